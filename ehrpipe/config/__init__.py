@@ -1,0 +1,1 @@
+"""Settings: the YAML grammar, presets and tasks."""

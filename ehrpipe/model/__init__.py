@@ -1,0 +1,1 @@
+"""The BEHRT survival model and its training."""

@@ -1,0 +1,1 @@
+"""Raw files to typed rows, bucketed by subject."""

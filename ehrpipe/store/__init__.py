@@ -1,0 +1,1 @@
+"""The output folder: atomic, content-keyed entries and run records."""

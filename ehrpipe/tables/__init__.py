@@ -1,0 +1,1 @@
+"""The clinical rules: subjects, visits, events, tokens and labels."""

@@ -1,0 +1,1 @@
+"""The shard format, windows, and batches with their contract."""

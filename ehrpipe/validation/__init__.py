@@ -1,0 +1,1 @@
+"""Runs the schemas, the leak audit and the drift checks."""

@@ -1,0 +1,1 @@
+"""What valid data means: Pandera models and Great Expectations suites."""
