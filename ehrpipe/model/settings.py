@@ -1,0 +1,94 @@
+"""The `model` and `training` sections of the config. Reading them does not import torch."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from ehrpipe.tensors.windows import MIN_LENGTH, WindowRule
+
+Size = Literal["tiny", "small", "medium", "large"]
+Attention = Literal["visit_causal", "full", "hierarchical"]
+Pooling = Literal["mean", "sqrt", "max", "attention", "cls"]
+Device = Literal["auto", "cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    width: int
+    layers: int
+    heads: int
+
+
+SIZES: dict[Size, Dimensions] = {
+    "tiny": Dimensions(width=32, layers=2, heads=2),
+    "small": Dimensions(width=64, layers=2, heads=2),
+    "medium": Dimensions(width=128, layers=4, heads=4),
+    "large": Dimensions(width=256, layers=6, heads=8),
+}
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    size: Size = "small"
+    max_length: int = 256  # tokens in a window; a visit takes at most half
+    attention: Attention = "visit_causal"
+    pooling: Pooling = "mean"
+    dropout: float = 0.1
+    sex_embedding: bool = False
+    gap_embedding: bool = False  # of the time since the previous visit
+
+    def __post_init__(self) -> None:
+        _require_choice("size", self.size, Size)
+        _require_choice("attention", self.attention, Attention)
+        _require_choice("pooling", self.pooling, Pooling)
+        _require_at_least("max_length", self.max_length, MIN_LENGTH)
+        if not 0 <= self.dropout < 1:
+            raise ValueError("dropout: must be at least 0 and below 1. Try 0.1.")
+
+    @property
+    def dimensions(self) -> Dimensions:
+        return SIZES[self.size]
+
+    @property
+    def window(self) -> WindowRule:
+        return WindowRule(
+            self.max_length, cls=self.pooling == "cls", cut_at_landmark=self.attention == "full"
+        )
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    epochs: int = 6  # at most
+    patience: int = 2  # epochs without a better loss on `tuning` before training stops
+    learning_rate: float | None = None  # the peak; by default it follows the model's width
+    batch_tokens: int | None = None  # per step and process; by default it follows the cohort's size
+    pretraining_epochs: int = 0
+    pretrained_from: str | None = None  # a model whose encoder is the starting point
+    freeze_encoder: bool = False
+    seed: int = 0
+    device: Device = "auto"
+
+    def __post_init__(self) -> None:
+        _require_choice("device", self.device, Device)
+        _require_at_least("epochs", self.epochs, 1)
+        _require_at_least("patience", self.patience, 1)
+        _require_at_least("pretraining_epochs", self.pretraining_epochs, 0)
+        _require_at_least("seed", self.seed, 0)
+        if self.batch_tokens is not None:
+            _require_at_least("batch_tokens", self.batch_tokens, 1)
+        if self.learning_rate is not None and not 0 < self.learning_rate <= 1:
+            raise ValueError("learning_rate: must be above 0 and at most 1. Try 0.001.")
+        if self.freeze_encoder and not (self.pretraining_epochs or self.pretrained_from):
+            raise ValueError(
+                "freeze_encoder: would freeze random weights. "
+                "Set training.pretraining_epochs or training.pretrained_from as well."
+            )
+
+
+def _require_at_least(name: str, value: int, least: int) -> None:
+    if value < least:
+        raise ValueError(f"{name}: is {value}. Set it to {least} or more.")
+
+
+def _require_choice(name: str, value: str, choices: object) -> None:
+    if value not in get_args(choices):
+        raise ValueError(f'{name}: is "{value}". Choose from {", ".join(get_args(choices))}.')
