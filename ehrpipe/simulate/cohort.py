@@ -1,0 +1,120 @@
+"""Draws subjects, their stays and their deaths. Knows nothing of any file layout."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ehrpipe.simulate.hazard import NEXT_ORDER, Order, daily_hazard
+from ehrpipe.simulate.scenarios import AGES_YEARS, CHRONIC_CONDITIONS, Scenario
+
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+MINUTES_PER_DAY = 1440
+FOLLOW_UP_DAYS = 365
+MOST_VISITS_OF_AN_ATTENDER = 200
+IN_HOSPITAL_SHARE_OF_DEATHS = 0.3
+
+
+@dataclass(frozen=True)
+class Subjects:
+    age_years: Integers  # in the year of the first discharge
+    first_year: Integers
+    female: Flags
+    chronic: Flags  # (subjects, conditions)
+    died: Flags  # recorded deaths only: those within a year of the last discharge
+    death_day: Integers  # days since 1970; meaningless unless `died`
+
+
+@dataclass(frozen=True)
+class Visits:
+    """Sorted by subject, then time. Times are minutes since 1970."""
+
+    subject: Integers
+    number: Integers
+    start_minute: Integers
+    end_minute: Integers
+    order_before: Integers
+    order: Integers
+    acute: Flags
+    fatal: Flags
+
+
+def draw_cohort(scenario: Scenario, size: int, rng: np.random.Generator) -> tuple[Subjects, Visits]:
+    age_index = (rng.beta(2.6, 1.9, size) * len(AGES_YEARS)).astype(np.int64)
+    chronic = rng.random((size, CHRONIC_CONDITIONS)) < scenario.chronic_prevalence
+    hazard = daily_hazard(scenario)[age_index, chronic.sum(axis=1)]  # (size, order, acute)
+    first_year = rng.integers(2110, 2190, size)
+    new_year = (first_year - 1970).astype("datetime64[Y]").astype("datetime64[D]").astype(np.int64)
+    day = new_year + rng.integers(0, 365, size)
+    planned_visits, mean_gap_days = _plan_visits(scenario, size, rng)
+
+    order = np.full(size, Order.NEITHER, dtype=np.int64)
+    gap_days = np.full(size, FOLLOW_UP_DAYS)  # since the previous discharge
+    dying = np.zeros(size, dtype=bool)  # the next stay ends in death
+    died = np.zeros(size, dtype=bool)
+    rounds = []
+    active = np.arange(size)
+    while count := len(active):
+        number = len(rounds)
+        before = order[active]
+        marked = rng.random(count) < scenario.marker_chance
+        after = np.where(marked, NEXT_ORDER[before, rng.integers(0, 2, count)], before)
+        acute = (rng.random(count) < scenario.acute_chance).astype(np.int64)
+        numbers = np.full(count, number)
+        rounds.append(
+            np.stack(
+                [
+                    active,
+                    numbers,
+                    day[active],
+                    gap_days[active],
+                    before,
+                    after,
+                    acute,
+                    dying[active],
+                ]
+            )
+        )
+        order[active] = after
+
+        to_death = rng.geometric(-np.expm1(-hazard[active, after, acute]))
+        to_visit = rng.geometric(1 / mean_gap_days[active])
+        alive = ~dying[active]
+        returns = alive & (number + 1 < planned_visits[active]) & (to_visit < to_death)
+        dies = alive & ~returns & (to_death <= FOLLOW_UP_DAYS)
+        in_hospital = dies & (rng.random(count) < IN_HOSPITAL_SHARE_OF_DEATHS)
+        gap_days[active] = np.where(returns, to_visit, np.where(dies, to_death, 0))
+        day[active] += gap_days[active]
+        died[active[dies]] = True
+        dying[active] = in_hospital
+        active = active[returns | in_hospital]
+
+    female = rng.random(size) < 0.52
+    subjects = Subjects(age_index + AGES_YEARS.start, first_year, female, chronic, died, day)
+    return subjects, _time_stays(np.concatenate(rounds, axis=1), size, rng)
+
+
+def _plan_visits(
+    scenario: Scenario, size: int, rng: np.random.Generator
+) -> tuple[Integers, NDArray[np.float64]]:
+    """How many visits each subject makes unless death comes first, and the mean gap between."""
+    usual = rng.geometric(1 - scenario.return_chance, size)
+    many = np.minimum(10 * (1 + rng.pareto(1.3, size)), MOST_VISITS_OF_AN_ATTENDER).astype(np.int64)
+    frequent = rng.random(size) < scenario.frequent_attenders
+    return np.where(frequent, many, usual), np.where(frequent, 2000 / many, scenario.mean_gap_days)
+
+
+def _time_stays(rows: Integers, size: int, rng: np.random.Generator) -> Visits:
+    subject, number, day, gap_days, before, after, acute, fatal = rows[
+        :, np.argsort(rows[0], kind="stable")
+    ]
+    # A subject always leaves at the same time of day. Durations between discharges and to death
+    # are then whole days, whether a layout keeps timestamps or only dates.
+    end_minute = day * MINUTES_PER_DAY + rng.integers(9 * 60, 20 * 60, size)[subject]
+    stay_minutes = 180 + rng.gamma(1.5, 3 * MINUTES_PER_DAY, len(subject)).astype(np.int64)
+    stay_minutes = np.minimum(stay_minutes, gap_days * MINUTES_PER_DAY - 16 * 60)
+    return Visits(
+        subject, number, end_minute - stay_minutes, end_minute, before, after, acute > 0, fatal > 0
+    )
