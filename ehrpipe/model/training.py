@@ -1,0 +1,61 @@
+"""From prepared shards and labels to a bundle."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from ehrpipe.model.bundle import Bundle, save_bundle
+from ehrpipe.model.distributed import enlist
+from ehrpipe.model.job import Job
+from ehrpipe.model.settings import ModelSettings, TrainingSettings
+from ehrpipe.model.trainer import Trainer
+from ehrpipe.tensors.prepared import Prepared
+
+
+def train(
+    prepared: Prepared,
+    model: ModelSettings,
+    training: TrainingSettings,
+    folder: Path,
+    checkpoints: Path,
+    say: Callable[[str], None],
+) -> None:
+    """Write a bundle into `folder`. Training resumes from `checkpoints`, this job's own folder."""
+    job = Job(prepared, model, training, checkpoints)
+    trainer = Trainer(job, say)
+    device = trainer.device
+    # With these settled, no follower can decide otherwise.
+    settled = replace(
+        training,
+        device="cuda" if device.type == "cuda" else "cpu",
+        batch_tokens=trainer.batch_tokens,
+        learning_rate=trainer.learning_rate,
+    )
+    team = enlist(replace(job, training=settled))
+
+    parameters = sum(weight.numel() for weight in trainer.model.parameters())
+    where = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "the CPU"
+    why = " (no GPU found)" if training.device == "auto" and device.type == "cpu" else ""
+    processes = f" in {team.size} processes" if team.size > 1 else ""
+    say(f"Training {parameters:,} parameters on {where}{why}{processes}")
+    progress = trainer.fit(team)
+    recalibration = trainer.recalibration()
+
+    bundle = Bundle(
+        model=trainer.model,
+        settings=model,
+        vocabulary=trainer.vocabulary,
+        task=prepared.task,
+        horizons_days=prepared.horizons_days,
+        offsets=recalibration.offsets,
+    )
+    history = {
+        "device": device.type,
+        "parameters": parameters,
+        "best_epoch": progress.best_epoch,
+        "recalibration": asdict(recalibration),
+        "epochs": progress.history,
+    }
+    save_bundle(bundle, settled, history, folder)

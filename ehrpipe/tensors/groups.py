@@ -1,0 +1,124 @@
+"""Holds a few shards in memory at a time, with their labels and the windows of one split."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+from numpy.typing import NDArray
+
+from ehrpipe.errors import UsageError
+from ehrpipe.tensors.batch import Batch, Inputs
+from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.shards import SPLITS, Shard, count_tokens, join_shards, read_shard
+from ehrpipe.tensors.windows import Indices, WindowRule, Windows, pad_windows, plan_windows, spans
+
+# About 40 MB. Subjects fall into shards by a hash, so a group is a random sample of them.
+GROUP_TOKENS = 4_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class ShardGroup:
+    shard: Shard
+    windows: Windows  # of every split
+    rows: Indices  # the windows to serve
+    label_offsets: Indices  # (windows + 1,) window w scores the labels from [w] to [w + 1]
+    first_label: int  # how many labels the groups before this one hold
+    visit_index: Indices
+    duration_days: NDArray[np.float32]
+    event: Indices
+
+    @property
+    def lengths(self) -> Indices:
+        return self.windows.lengths[self.rows]
+
+    def labels_of(self, rows: Indices) -> tuple[Indices, Indices]:
+        """The labels that these windows score, and how many each scores."""
+        counts = self.label_offsets[rows + 1] - self.label_offsets[rows]
+        return spans(self.label_offsets[rows], counts), counts
+
+    def batch(self, rows: Indices) -> Batch:
+        labels, counts = self.labels_of(rows)
+        first_visit = np.repeat(self.windows.first_visit[rows], counts)
+        return Batch(
+            *Inputs.of(pad_windows(self.shard, self.windows, rows)),
+            landmark_rows=torch.from_numpy(np.repeat(np.arange(len(rows)), counts)),
+            landmark_visits=torch.from_numpy(self.visit_index[labels] - first_visit),
+            duration_days=torch.from_numpy(self.duration_days[labels]),
+            event=torch.from_numpy(self.event[labels]),
+            label_index=torch.from_numpy(labels + self.first_label),
+        )
+
+
+class ShardGroups:
+    """A split as a sequence of groups. Only the one last asked for is kept, and no file open."""
+
+    def __init__(
+        self, prepared: Prepared, split: str, rule: WindowRule, *, landmarks_only: bool = False
+    ) -> None:
+        if split not in SPLITS:
+            raise UsageError(f'There is no split "{split}". Choose from {", ".join(SPLITS)}.')
+        self._prepared = prepared
+        self._split = SPLITS.index(split)
+        self._rule = rule
+        self._landmarks_only = landmarks_only
+        self._members = _even_groups([count_tokens(folder) for folder in prepared.shards])
+        label_counts = [pq.read_metadata(path).num_rows for path in prepared.labels]
+        self._first_labels = np.cumsum([0, *label_counts])
+        self._held: dict[int, ShardGroup] = {}
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[ShardGroup]:
+        return (self[number] for number in range(len(self)))
+
+    def __getitem__(self, number: int) -> ShardGroup:
+        if number not in self._held:
+            self._held.clear()
+            self._held[number] = self._load(self._members[number])
+        return self._held[number]
+
+    def _load(self, members: list[int]) -> ShardGroup:
+        shards = [read_shard(self._prepared.shards[member]) for member in members]
+        first_visits = np.cumsum([0, *(len(shard.gap_days) for shard in shards[:-1])])
+        labels = [_read_labels(self._prepared.labels[member]) for member in members]
+        for columns, first_visit in zip(labels, first_visits, strict=True):
+            columns["visit_index"] += first_visit
+        joined = {name: np.concatenate([part[name] for part in labels]) for name in _LABEL_DTYPES}
+
+        shard = join_shards(shards)
+        windows = plan_windows(shard, self._rule)
+        label_offsets = np.searchsorted(joined["visit_index"], np.append(0, windows.end_visit))
+        served = shard.split[windows.subjects] == self._split
+        if self._landmarks_only:
+            served &= np.diff(label_offsets) > 0
+        first_label = int(self._first_labels[members[0]])
+        return ShardGroup(
+            shard, windows, np.flatnonzero(served), label_offsets, first_label, **joined
+        )
+
+
+_LABEL_DTYPES = {"visit_index": np.int64, "duration_days": np.float32, "event": np.int64}
+
+
+def _read_labels(path: Path) -> dict[str, NDArray[Any]]:
+    with pq.ParquetFile(path) as file:
+        table = file.read(list(_LABEL_DTYPES), use_threads=False)
+    return {name: table[name].to_numpy().astype(dtype) for name, dtype in _LABEL_DTYPES.items()}
+
+
+def _even_groups(token_counts: Sequence[int]) -> list[list[int]]:
+    """Runs of shards of about equal size: a small last group would fill its buckets badly."""
+    total = max(sum(token_counts), 1)
+    count = -(-total // GROUP_TOKENS)
+    groups: dict[int, list[int]] = {}
+    before = 0
+    for member, tokens in enumerate(token_counts):
+        middle = before + tokens // 2
+        groups.setdefault(min(middle * count // total, count - 1), []).append(member)
+        before += tokens
+    return list(groups.values())
