@@ -54,7 +54,7 @@ def draw_cohort(scenario: Scenario, size: int, rng: np.random.Generator) -> tupl
     gap_days = np.full(size, FOLLOW_UP_DAYS)  # since the previous discharge
     dying = np.zeros(size, dtype=bool)  # the next stay ends in death
     died = np.zeros(size, dtype=bool)
-    rounds = []
+    rounds: list[Integers] = []
     active = np.arange(size)
     while count := len(active):
         number = len(rounds)

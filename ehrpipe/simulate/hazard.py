@@ -42,7 +42,10 @@ def daily_hazard(scenario: Scenario) -> NDArray[np.float64]:
     """Shape (age - youngest age, chronic conditions, order, acute)."""
     hazard = scenario.hazard
     age_years, chronic, order_sign, acute = np.ix_(
-        np.array(AGES_YEARS), np.arange(CHRONIC_CONDITIONS + 1), [0, 0, 0, 1, -1], [0, 1]
+        np.array(AGES_YEARS),
+        np.arange(CHRONIC_CONDITIONS + 1),
+        np.array([0, 0, 0, 1, -1]),
+        np.arange(2),
     )
     log_ratio = (
         hazard.per_decade_of_age * (age_years - 60) / 10

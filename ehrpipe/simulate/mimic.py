@@ -1,11 +1,12 @@
 """Writes a cohort with a known hazard in MIMIC-IV's layout."""
 
+import gzip
 import hashlib
 import io
 import json
 import tempfile
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import polars as pl
@@ -48,15 +49,7 @@ def _write(scratch: Path, chunks: Iterable[dict[str, pl.DataFrame]]) -> dict[str
     """Files bear no table's name yet, so that what a killed run leaves is never read as data."""
     rows = dict.fromkeys(TABLES, 0)
     with ExitStack() as stack:
-        # No name and no time in the gzip header: the same arguments give the same bytes.
-        files = {
-            table: stack.enter_context(
-                igzip.IGzipFile(
-                    "", "wb", 1, stack.enter_context(_partial(scratch, table).open("wb")), mtime=0
-                )
-            )
-            for table in TABLES
-        }
+        files = {table: stack.enter_context(_gzip(_partial(scratch, table))) for table in TABLES}
         truth_file = None
         for index, chunk in enumerate(chunks):
             for table, file in files.items():
@@ -108,6 +101,16 @@ def _refuse_foreign_files(folder: Path) -> None:
                 f"{path} was not written by the simulator, or has changed since, so it will not "
                 "be replaced. Choose an empty folder."
             )
+
+
+@contextmanager
+def _gzip(path: Path) -> Iterator[gzip.GzipFile]:
+    """With no name and no time in the header, so that the same rows give the same bytes."""
+    with (
+        path.open("wb") as raw,
+        igzip.IGzipFile("", "wb", 1, raw, mtime=0) as file,  # type: ignore[no-untyped-call]
+    ):
+        yield file
 
 
 def _partial(scratch: Path, name: str) -> Path:

@@ -1,0 +1,73 @@
+"""What is known of each landmark at a horizon, and the weights that stand in for the rest.
+
+Throughout this package, `counts` has shape (resamples, landmarks) and says how many times each
+landmark is in each resample. The data as they are is one row of ones.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+CENSORED, OUTCOME, COMPETING = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    duration_days: Floats
+    event: Integers
+    horizon_days: float
+
+    def __len__(self) -> int:
+        return len(self.event)
+
+    def __getitem__(self, rows: Flags | Integers) -> "Outcomes":
+        return Outcomes(self.duration_days[rows], self.event[rows], self.horizon_days)
+
+    @cached_property
+    def is_case(self) -> Flags:
+        """An outcome at exactly the horizon counts."""
+        return np.equal(self.event, OUTCOME) & (self.duration_days <= self.horizon_days)
+
+    @cached_property
+    def is_event_free(self) -> Flags:
+        """Labels are cut at the longest horizon, so censoring exactly there is full follow-up."""
+        reached = np.equal(self.event, CENSORED) & (self.duration_days == self.horizon_days)
+        return np.asarray(reached | (self.duration_days > self.horizon_days))
+
+    def once(self) -> Floats:
+        return np.ones((1, len(self)))
+
+
+def censoring_weights(outcomes: Outcomes, counts: Floats) -> Floats:
+    """One over the chance of staying uncensored until a landmark's status was settled.
+
+    It is 0 where censoring came before the horizon. The chance is the Kaplan-Meier estimate, in
+    which events precede censoring at a tie; the weighted share of cases is then exactly the
+    Aalen-Johansen estimate.
+    """
+    early = np.flatnonzero(~outcomes.is_event_free)
+    early = early[np.lexsort((outcomes.event[early] == CENSORED, outcomes.duration_days[early]))]
+    censored = outcomes.event[early] == CENSORED
+    leaving = counts[:, early]
+    remaining = counts.sum(axis=1, keepdims=True) - np.cumsum(leaving, axis=1)
+    # Each censored landmark hands its weight to those that remain. Counts are whole numbers, so
+    # the floor of 1 only acts where nobody remains to receive it.
+    inflation = np.cumprod(1 + leaving * censored / np.maximum(remaining, 1), axis=1)
+
+    weights = np.empty_like(counts)
+    weights[:] = inflation[:, -1:] if len(early) else 1
+    weights[:, early] = inflation * ~censored
+    return weights
+
+
+def ratio(numerator: Floats, denominator: Floats) -> Floats:
+    """NaN where there is nothing to divide by, as in a resample with no case."""
+    return np.divide(
+        numerator, denominator, out=np.full_like(numerator, np.nan), where=denominator > 0
+    )
