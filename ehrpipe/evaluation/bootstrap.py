@@ -1,0 +1,79 @@
+"""95% intervals from resampling subjects, since one subject's landmarks are not independent."""
+
+from collections.abc import Callable
+from typing import TypedDict
+
+import numpy as np
+
+from ehrpipe.evaluation.outcomes import Flags, Floats, Integers
+
+RESAMPLES = 200
+# Past both of these sizes, resampling draws on a share of the subjects, which bounds its cost.
+ENOUGH_LANDMARKS = 40_000
+ENOUGH_CASES = 500
+CELLS_PER_BLOCK = 1_000_000
+
+# From `counts` (resamples, landmarks) to one value per resample, by name.
+Statistic = Callable[[Floats], dict[str, Floats]]
+
+
+class Estimate(TypedDict):
+    value: float
+    low: float
+    high: float
+
+
+def bootstrap(
+    statistic_of: Callable[[Integers], Statistic],
+    subject: Integers,
+    is_case: Flags,
+    rng: np.random.Generator,
+) -> dict[str, Estimate | None]:
+    """Percentile intervals; None for a value that is undefined here or in most resamples.
+
+    `statistic_of` gives the statistic on some of the rows. Values always come from all of them,
+    and all names share the same resamples, so that an interval of a difference is paired.
+    """
+    rows = np.arange(len(subject))
+    statistic = statistic_of(rows)
+    values = centres = statistic(np.ones((1, len(rows))))
+
+    subject = np.unique(subject, return_inverse=True)[1]
+    everyone = subjects = int(subject.max()) + 1
+    share = max(ENOUGH_LANDMARKS / len(rows), ENOUGH_CASES / max(int(is_case.sum()), 1))
+    if share < 1:
+        subjects = int(np.ceil(share * everyone))
+        subject = rng.permutation(everyone)[subject]
+        rows = np.flatnonzero(subject < subjects)
+        subject, statistic = subject[rows], statistic_of(rows)
+        centres = statistic(np.ones((1, len(rows))))
+
+    block = max(1, CELLS_PER_BLOCK // len(rows))
+    blocks = [
+        statistic(_draw_counts(subjects, min(block, RESAMPLES - done), rng).take(subject, axis=1))
+        for done in range(0, RESAMPLES, block)
+    ]
+    # Sampling error shrinks with the square root of the number of subjects.
+    shrink = np.sqrt(subjects / everyone)
+    return {
+        name: _estimate(
+            float(value[0]),
+            shrink * (np.concatenate([block[name] for block in blocks]) - centres[name]),
+        )
+        for name, value in values.items()
+    }
+
+
+def _draw_counts(subjects: int, resamples: int, rng: np.random.Generator) -> Floats:
+    draws = rng.integers(0, subjects, (resamples, subjects))
+    return np.array([np.bincount(draw, minlength=subjects) for draw in draws], dtype=np.float64)
+
+
+def _estimate(value: float, deviations: Floats) -> Estimate | None:
+    deviations = deviations[np.isfinite(deviations)]
+    if not np.isfinite(value) or len(deviations) < RESAMPLES / 2:
+        return None
+    # Weibull's positions are unbiased in coverage; numpy's default would give 94% from 200 draws.
+    low, high = value + np.quantile(deviations, [0.025, 0.975], method="weibull")
+    # Ten decimals drop the float noise that would put an exact 0.5 outside its own interval.
+    return Estimate(value=round(value, 10), low=round(float(low), 10), high=round(float(high), 10))
