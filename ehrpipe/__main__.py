@@ -1,0 +1,3 @@
+from ehrpipe.cli import main
+
+main()

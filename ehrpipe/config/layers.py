@@ -1,0 +1,106 @@
+"""Settings come in layers: a preset, the config file, the task, then each --set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ehrpipe.config.convert import Keys, from_tree, suggestion
+from ehrpipe.config.settings import Config
+from ehrpipe.config.task import BUILT_IN
+from ehrpipe.config.yamltext import parse_yaml, read_yaml
+from ehrpipe.errors import UsageError
+
+_PRESET_FOLDER = Path(__file__).parent / "presets"
+PRESETS = tuple(sorted(path.stem for path in _PRESET_FOLDER.glob("*.yaml")))
+
+# Each of these is one choice among several forms, so a later layer replaces it whole.
+_REPLACED = frozenset({"follow_up_ends", "birth", "death", "start", "end", "time", "outcome"})
+
+
+@dataclass(frozen=True)
+class Layer:
+    origin: str
+    tree: dict[str, Any]
+    folder: Path | None = None  # what its relative paths start from; None if not the user's own
+
+    def depth(self, keys: Keys) -> int:
+        """How many of these nested keys the layer has."""
+        tree: Any = self.tree
+        for count, key in enumerate(keys):
+            if not isinstance(tree, dict) or key not in tree:
+                return count
+            tree = tree[key]
+        return len(keys)
+
+    def gives(self, keys: Keys) -> bool:
+        return self.depth(keys) == len(keys)
+
+
+def preset_text(name: str) -> str:
+    if name not in PRESETS:
+        remedy = suggestion(name, PRESETS) or f"The presets are: {', '.join(PRESETS)}."
+        raise UsageError(f'There is no preset "{name}". {remedy}')
+    return (_PRESET_FOLDER / f"{name}.yaml").read_text(encoding="utf-8")
+
+
+def preset_layer(name: str) -> Layer:
+    return Layer(f"preset {name}", parse_yaml(preset_text(name), name) | {"preset": name})
+
+
+def file_layer(path: Path) -> Layer:
+    return Layer(path.name, read_yaml(path), path.parent)
+
+
+def task_layer(task: str, folder: Path = Path()) -> Layer:
+    if task in BUILT_IN:
+        return Layer(f"task {task}", {"task": BUILT_IN[task]})
+    path = folder / task
+    if not path.is_file():
+        remedy = suggestion(task, BUILT_IN) or "Give mortality, readmission or a task file's path."
+        raise UsageError(f'There is no task "{task}". {remedy}')
+    return Layer(path.name, {"task": {"name": path.stem} | read_yaml(path)}, path.parent)
+
+
+def override_layer(assignments: Sequence[str]) -> Layer:
+    tree: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise UsageError(f"--set {assignment}: write key=value, as in training.epochs=3.")
+        value = parse_yaml(text, f"--set {key}")
+        for part in reversed(key.strip().split(".")):
+            value = {part: value}
+        tree = _merge(tree, value, frozenset())
+    return Layer("--set", tree, Path())
+
+
+def _merge(below: Any, above: Any, replaced: frozenset[str]) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {
+        key: value if key in replaced else _merge(below.get(key), value, replaced)
+        for key, value in above.items()
+    }
+
+
+def deciding_layer(layers: Sequence[Layer], keys: Keys) -> Layer:
+    """The last of the layers that say most about these keys."""
+    return max(reversed(layers), key=lambda layer: layer.depth(keys))
+
+
+def _anchored(layer: Layer) -> dict[str, Any]:
+    """Paths to other output folders start where they were written, and outlive the command."""
+    tree = layer.tree
+    for section, key in (("vocabulary", "from"), ("training", "pretrained_from")):
+        if layer.folder and layer.gives((section, key)) and isinstance(tree[section][key], str):
+            path = str((layer.folder / tree[section][key]).resolve())
+            tree = tree | {section: tree[section] | {key: path}}
+    return tree
+
+
+def combine(layers: Sequence[Layer]) -> Config:
+    tree: dict[str, Any] = {}
+    for layer in layers:
+        tree = _merge(tree, _anchored(layer), _REPLACED)
+    return from_tree(Config, tree, lambda keys: deciding_layer(layers, keys).origin)

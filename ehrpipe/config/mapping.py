@@ -1,0 +1,208 @@
+"""The mapping grammar: which files and columns give subjects, visits and events.
+
+`Columns` is a first-of list: a row takes its first non-empty cell, and one of the columns must
+exist. A name that ends in `?` may be absent from the file.
+"""
+
+import re
+from dataclasses import dataclass, field
+from datetime import date
+from typing import ClassVar, Literal
+
+Columns = tuple[str, ...]
+
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+RESERVED_TABLES = ("subjects", "visits", "deaths", "follow_up", "splits", "tokens", "labels")
+MISSING_VALUES = ("NULL", "null", "NA", "N/A", "n/a", "#N/A", "\\N", "NaN", "nan", "NaT", "None")
+
+
+@dataclass(frozen=True)
+class Time:
+    SHORTHAND: ClassVar[str] = "column"
+
+    column: Columns = ()
+    midnight_is_date: bool = False
+    time_format: tuple[str, ...] = ()
+    year: Columns = ()
+    month: Columns = ()
+    day: Columns = ()
+    age: Columns = ()  # the subject's age in `year`
+
+    def __post_init__(self) -> None:
+        if bool(self.column) == bool(self.year):
+            raise ValueError("give a column, or `year` with `month` and `day` or with `age`.")
+
+
+@dataclass(frozen=True)
+class Condition:
+    SHORTHAND: ClassVar[str] = "is"
+
+    is_: tuple[str, ...] = ()
+    not_: tuple[str, ...] = ()
+    prefix: tuple[str, ...] = ()
+    not_prefix: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    file: tuple[str, ...]
+    subject_id: Columns = ()
+    where: dict[str, Condition] = field(default_factory=dict)
+    time_format: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.file:
+            raise ValueError("file: name the table's file.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subjects(Table):
+    birth: Time
+    sex: Columns = ()
+    death: Time | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Visits(Table):
+    visit_id: Columns = ()
+    start: Time | None = None
+    end: Time | None = None
+    kind: Columns = ()
+    death: Time | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.start is None and self.end is None:
+            raise ValueError("end: name the column of the visit's end, of its start, or both.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deaths(Table):
+    time: Time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Splits(Table):
+    split: Columns = ("split",)
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Descriptions:
+    file: tuple[str, ...]
+    code: tuple[str, ...]
+    text: Columns
+
+
+@dataclass(frozen=True, kw_only=True)
+class Events(Table):
+    code: tuple[str, ...]  # first-of templates
+    visit_id: Columns = ()
+    subject_from_visit: bool = False
+    time: Time | None = None
+    value: Columns = ()
+    unit: Columns = ()
+    each: tuple[str, ...] = ()  # side-by-side code columns, which fill {each} in turn
+    unmapped: tuple[str, ...] = ()
+    untimed_is_static: bool = False
+    strip_dots: bool = False
+    prefix_length: int | None = None
+    crosswalk: str | None = None
+    descriptions: Descriptions | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.code:
+            raise ValueError('code: give a column or a template, such as "DX//{DxCode}".')
+        for template in self.code:
+            if re.search(r"[{}]", PLACEHOLDER.sub("", template)):
+                raise ValueError("code: a brace is unmatched. Write columns as {Name}.")
+        if bool(self.each) != any("{each}" in template for template in self.code):
+            raise ValueError("each: list the columns in `each` and write {each} in `code`.")
+        if self.prefix_length is not None and self.prefix_length < 1:
+            raise ValueError("prefix_length: must be at least 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Periods(Table):
+    end: Time
+    start: Time | None = None
+
+
+@dataclass(frozen=True)
+class FollowUp:
+    """Until when outcomes are known. `at` is a date, a subjects column, or an inferred end."""
+
+    SHORTHAND: ClassVar[str] = "at"
+
+    at: str | None = None
+    periods: Periods | None = None
+    days_after_landmark: int | None = None
+
+    def __post_init__(self) -> None:
+        if sum(v is not None for v in (self.at, self.periods, self.days_after_landmark)) != 1:
+            raise ValueError(
+                "say until when outcomes are known: a date, a column, end_of_data, last_record, "
+                "`periods` or `days_after_landmark`."
+            )
+        if self.days_after_landmark is not None and self.days_after_landmark < 1:
+            raise ValueError("days_after_landmark: must be at least 1.")
+        if self.rule == "date":
+            try:
+                date.fromisoformat(str(self.at))
+            except ValueError:
+                raise ValueError(f'"{self.at}" is no date. Write it as YYYY-MM-DD.') from None
+
+    @property
+    def rule(self) -> str:
+        if self.at is None:
+            return "periods" if self.periods else "days_after_landmark"
+        if self.at in ("end_of_data", "last_record"):
+            return self.at
+        return "date" if re.fullmatch(r"[\d./-]+", self.at) else "column"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    subject_id: Columns = ()
+    visit_id: Columns = ()
+    subjects: Subjects
+    visits: Visits | None = None
+    deaths: Deaths | None = None
+    splits: Splits | None = None
+    events: dict[str, Events] = field(default_factory=dict)
+    follow_up_ends: FollowUp
+    deaths_after_follow_up: Literal["censor", "count"] = "censor"
+    time_format: tuple[str, ...] = ()
+    decimal: Literal["auto", "point", "comma"] = "auto"
+    missing_values: tuple[str, ...] = MISSING_VALUES
+
+    def __post_init__(self) -> None:
+        if len(self.events) > 250:
+            raise ValueError("events: more than the limit of 250 blocks. Merge some.")
+        for name, block in self.events.items():
+            if name in RESERVED_TABLES or not re.fullmatch(r"\w[\w-]*", name):
+                raise ValueError(f'events: "{name}" cannot name a block. Choose another word.')
+            linked = self.visits is not None and (block.visit_id or self.visit_id)
+            if not linked and (block.time is None or block.subject_from_visit):
+                raise ValueError(
+                    f'events: "{name}" has no link to a visit. Map `visit_id`, or give the block '
+                    "its own `time` and subject."
+                )
+        if self.visits is None and not self.events:
+            raise ValueError("visits: map a table of visits, or at least one block of events.")
+        if not self.subject_id and not all(table.subject_id for table in self.tables.values()):
+            raise ValueError("subject_id: name the column that identifies a subject.")
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """Every mapped table, under its name in the ledger."""
+        named: dict[str, Table | None] = {
+            "subjects": self.subjects,
+            "visits": self.visits,
+            "deaths": self.deaths,
+            "follow_up": self.follow_up_ends.periods,
+            "splits": self.splits,
+            **self.events,
+        }
+        return {name: table for name, table in named.items() if table is not None}

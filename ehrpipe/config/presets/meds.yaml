@@ -1,0 +1,25 @@
+# MEDS 0.3 and 0.4. It has no visits, so each day with events is one.
+source:
+  subject_id: [subject_id, patient_id]
+  subjects:
+    file: &shards "data/**/*.parquet"
+    where: {code: {prefix: MEDS_BIRTH}}
+    birth: time
+  deaths:
+    file: *shards
+    where: {code: {prefix: MEDS_DEATH}}
+    time: {column: time, midnight_is_date: true}
+  splits: {file: metadata/subject_splits.parquet, split: split, optional: true}
+  events:
+    events:
+      file: *shards
+      code: "{code}"
+      time: time
+      value: numeric_value?
+      untimed_is_static: true
+      # MIMIC's discharge code for a death gives the outcome away.
+      where: {code: {not_prefix: [MEDS_BIRTH, MEDS_DEATH, HOSPITAL_DISCHARGE//DIED]}}
+      descriptions: {file: metadata/codes.parquet, code: "{code}", text: description}
+  # MEDS records no end of follow-up. This one biases risks upward, and every run says so until
+  # the config states the real one.
+  follow_up_ends: last_record

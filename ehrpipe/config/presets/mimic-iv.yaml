@@ -1,0 +1,40 @@
+# MIMIC-IV 2.x and 3.x. discharge_location and hospital_expire_flag are left out on purpose:
+# they give the outcome away.
+source:
+  subject_id: subject_id
+  visit_id: hadm_id
+  subjects:
+    file: patients
+    birth: {year: anchor_year, age: anchor_age}
+    sex: gender?
+    death: dod
+  visits:
+    file: admissions
+    start: admittime
+    end: dischtime
+    kind: admission_type?
+    death: deathtime?
+  events:
+    # Billing codes have no time of their own: they are known at discharge. The same string can
+    # be an ICD-9 and an ICD-10 code, and a diagnosis as well as a procedure.
+    diagnoses:
+      file: diagnoses_icd
+      code: "DX//ICD{icd_version}//{icd_code}"
+      descriptions: {file: d_icd_diagnoses, code: "DX//ICD{icd_version}//{icd_code}", text: long_title}
+    procedures:
+      file: procedures_icd
+      code: "PR//ICD{icd_version}//{icd_code}"
+      descriptions: {file: d_icd_procedures, code: "PR//ICD{icd_version}//{icd_code}", text: long_title}
+    prescriptions:
+      file: prescriptions
+      code: "RX//{drug}"
+      time: starttime
+    labs:
+      file: labevents
+      code: "LAB//{itemid}"
+      time: [storetime, charttime]
+      value: valuenum
+      unit: valueuom?
+      descriptions: {file: d_labitems, code: "LAB//{itemid}", text: label}
+  # Deaths are recorded until one year after a subject's last discharge.
+  follow_up_ends: {days_after_landmark: 365}

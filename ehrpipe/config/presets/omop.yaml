@@ -1,0 +1,57 @@
+# OMOP CDM 5.3 and 5.4. Concept 0 is unmapped, so a code falls back to its source concept.
+# Source values are never read: they may hold free text. The CDM writes an unknown time as midnight.
+source:
+  subject_id: person_id
+  visit_id: visit_occurrence_id?
+  subjects:
+    file: person
+    birth: {year: year_of_birth, month: "month_of_birth?", day: "day_of_birth?"}
+    sex: gender_concept_id?
+  deaths:
+    file: death
+    time: {column: [death_datetime, death_date], midnight_is_date: true}
+  visits:
+    file: visit_occurrence
+    visit_id: visit_occurrence_id
+    start: {column: [visit_start_datetime, visit_start_date], midnight_is_date: true}
+    end: {column: [visit_end_datetime, visit_end_date], midnight_is_date: true}
+    kind: visit_concept_id?
+  events:
+    conditions:
+      file: condition_occurrence
+      code: ["DX//{condition_concept_id}", "DX//{condition_source_concept_id}"]
+      unmapped: "0"
+      time: {column: [condition_start_datetime, condition_start_date], midnight_is_date: true}
+      descriptions: {file: &concepts [concept, 2b_concept], code: "DX//{concept_id}", text: concept_name}
+    procedures:
+      file: procedure_occurrence
+      code: ["PR//{procedure_concept_id}", "PR//{procedure_source_concept_id}"]
+      unmapped: "0"
+      time: {column: [procedure_datetime, procedure_date], midnight_is_date: true}
+      descriptions: {file: *concepts, code: "PR//{concept_id}", text: concept_name}
+    drugs:
+      file: drug_exposure
+      code: ["RX//{drug_concept_id}", "RX//{drug_source_concept_id}"]
+      unmapped: "0"
+      time: {column: [drug_exposure_start_datetime, drug_exposure_start_date], midnight_is_date: true}
+      descriptions: {file: *concepts, code: "RX//{concept_id}", text: concept_name}
+    devices:
+      file: device_exposure
+      code: ["DEVICE//{device_concept_id}", "DEVICE//{device_source_concept_id}"]
+      unmapped: "0"
+      time: {column: [device_exposure_start_datetime, device_exposure_start_date], midnight_is_date: true}
+      descriptions: {file: *concepts, code: "DEVICE//{concept_id}", text: concept_name}
+    measurements:
+      file: measurement
+      code: ["LAB//{measurement_concept_id}", "LAB//{measurement_source_concept_id}"]
+      unmapped: "0"
+      time: {column: [measurement_datetime, measurement_date], midnight_is_date: true}
+      value: value_as_number?
+      unit: unit_concept_id?
+      descriptions: {file: *concepts, code: "LAB//{concept_id}", text: concept_name}
+  follow_up_ends:
+    periods:
+      file: observation_period
+      start: observation_period_start_date
+      end: observation_period_end_date
+  deaths_after_follow_up: censor

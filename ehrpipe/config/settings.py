@@ -1,0 +1,119 @@
+"""Every section of ehrpipe.yaml."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ehrpipe.config.mapping import Source
+from ehrpipe.config.task import Task
+from ehrpipe.model.settings import ModelSettings, TrainingSettings
+
+
+@dataclass(frozen=True)
+class SplitSettings:
+    seed: int = 0
+    tuning: float = 0.15
+    held_out: float = 0.15
+
+    def __post_init__(self) -> None:
+        if min(self.tuning, self.held_out) < 0 or self.tuning + self.held_out >= 1:
+            raise ValueError("`tuning` and `held_out` are shares, and must leave some for train.")
+
+
+@dataclass(frozen=True)
+class VocabularySettings:
+    from_: str | None = None
+    min_count: int = 1
+    value_bins: int = 5
+
+    def __post_init__(self) -> None:
+        for name in ("min_count", "value_bins"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name}: must be at least 1.")
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """The shares of failing rows above which a check warns and fails. 1 means never."""
+
+    warn: float | None = None
+    fail: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("warn", "fail"):
+            if not 0 <= (getattr(self, name) or 0) <= 1:
+                raise ValueError(f"{name}: must be a share between 0 and 1.")
+
+
+@dataclass(frozen=True)
+class Range:
+    min: float | None = None
+    max: float | None = None
+
+
+@dataclass(frozen=True)
+class Expectation:
+    table: Literal["subjects", "visits", "events", "tokens", "labels"]
+    type: str
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    name: str | None = None
+    severity: Literal["warn", "fail"] = "fail"
+
+
+@dataclass(frozen=True)
+class ValidationSettings:
+    max_faulty_share: float = 0.01
+    max_age: int = 120
+    value_ranges: dict[str, Range] = field(default_factory=dict)
+    thresholds: dict[str, Threshold] = field(default_factory=dict)
+    expectations: tuple[Expectation, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_faulty_share <= 1:
+            raise ValueError("max_faulty_share: must be a share between 0 and 1.")
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    baselines: bool = True
+
+
+@dataclass(frozen=True)
+class ScoringSettings:
+    model: str | None = None
+
+
+@dataclass(frozen=True)
+class ExecutionSettings:
+    partitions: int | None = None
+    workers: int | None = None
+    dask_address: str | None = None
+    gpus: int = 1
+
+    def __post_init__(self) -> None:
+        if self.partitions is not None and not 1 <= self.partitions <= 512:
+            raise ValueError("partitions: must be between 1 and 512.")
+        for name in ("workers", "gpus"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise ValueError(f"{name}: must be at least 1.")
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    shared_with_group: bool = False
+    wait_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Config:
+    source: Source
+    task: Task
+    preset: str | None = None
+    splits: SplitSettings = field(default_factory=SplitSettings)
+    vocabulary: VocabularySettings = field(default_factory=VocabularySettings)
+    validation: ValidationSettings = field(default_factory=ValidationSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    training: TrainingSettings = field(default_factory=TrainingSettings)
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    scoring: ScoringSettings = field(default_factory=ScoringSettings)
+    execution: ExecutionSettings = field(default_factory=ExecutionSettings)
+    output: OutputSettings = field(default_factory=OutputSettings)

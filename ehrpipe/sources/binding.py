@@ -1,0 +1,206 @@
+"""Fits a mapping to the files at hand, and collects everything that does not fit."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ehrpipe.config.convert import Keys, suggestion
+from ehrpipe.config.layers import Layer
+from ehrpipe.config.mapping import Columns, Events, Source, Splits, Table
+from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
+from ehrpipe.sources.files import SourceFile, match_files, stamp, table_key
+from ehrpipe.sources.header import Header, column_key, looks_like_names, read_header
+
+
+@dataclass(frozen=True)
+class BoundFile:
+    file: SourceFile
+    header: Header
+    keys: tuple[str, ...]  # the mapped columns that this file has
+    stamp: tuple[int, ...]
+
+    def ensure_unchanged(self) -> None:
+        if not self.file.path.exists() or stamp(self.file.path) != self.stamp:
+            raise DataError(
+                f"{self.file.name}: the file changed while it was being read. "
+                "Run again once the delivery is complete."
+            )
+
+
+@dataclass(frozen=True)
+class BoundTable:
+    name: str
+    place: str
+    table: Table
+    files: tuple[BoundFile, ...]
+    follow_up_column: str | None
+    optional: bool
+    crosswalk: BoundFile | None = None
+    dictionary: tuple[BoundFile, ...] = ()
+
+
+@dataclass(frozen=True)
+class Problem:
+    check: str  # table_present, columns_present or file_readable
+    table: str
+    error: EhrpipeError
+
+
+@dataclass
+class Binding:
+    tables: dict[str, BoundTable] = field(default_factory=dict)
+    absent: list[str] = field(default_factory=list)  # optional tables with no file
+    problems: list[Problem] = field(default_factory=list)
+    columns_needed: dict[str, int] = field(default_factory=dict)
+
+
+def config_keys(name: str, table: Table) -> Keys:
+    if isinstance(table, Events):
+        return ("source", "events", name)
+    return ("source", "follow_up_ends", "periods") if name == "follow_up" else ("source", name)
+
+
+def bind(source: Source, files: Sequence[SourceFile], layer: Callable[[Keys], Layer]) -> Binding:
+    binding = Binding()
+    for name, table in source.tables.items():
+        keys = config_keys(name, table)
+        _TableBinder(binding, files, layer, name, keys).bind(with_defaults(table, source), source)
+    return binding
+
+
+def loose_file(path: Path) -> SourceFile:
+    return SourceFile(path.name, path.resolve(), (), path.stat().st_size)
+
+
+def bind_whole(file: SourceFile, wanted: Sequence[str]) -> BoundFile:
+    """A small list that comes with the config, with all of its columns."""
+    before = stamp(file.path)
+    header = read_header(file, wanted)
+    keys = dict.fromkeys(column_key(name) for name in header.names)
+    return BoundFile(file, header, tuple(keys), before)
+
+
+@dataclass(frozen=True)
+class _TableBinder:
+    binding: Binding
+    files: Sequence[SourceFile]
+    layer: Callable[[Keys], Layer]
+    name: str
+    keys: Keys
+
+    def place(self, key: str) -> str:
+        keys = ("source", "follow_up_ends") if key == "follow_up" else (*self.keys, key)
+        if key in ("subject_id", "visit_id") and not self.layer(keys).gives(keys):
+            keys = ("source", key)
+        return f"{self.layer(keys).origin}, {'.'.join(keys)}"
+
+    def note(self, check: str, error: EhrpipeError) -> None:
+        self.binding.problems.append(Problem(check, self.name, error))
+
+    def bind(self, table: Table, source: Source) -> None:
+        # A preset lists every table its format can have. A user's own mapping means what it says.
+        may_lack = isinstance(table, Events) or self.name == "deaths"
+        optional = may_lack and self.layer((*self.keys, "file")).folder is None
+        optional |= isinstance(table, Splits) and table.optional
+        follow_up = source.follow_up_ends
+        column = follow_up.at if follow_up.rule == "column" and self.name == "subjects" else None
+        try:
+            if optional and not any(self.find(pattern, "file") for pattern in table.file):
+                self.binding.absent.append(self.name)
+                return
+            found = [file for pattern in table.file for file in self.require(pattern, "file")]
+            walk = table.crosswalk if isinstance(table, Events) else None
+            crosswalk = self.require(walk, "crosswalk")[0] if walk else None
+        except UsageError as error:
+            self.note("table_present", error)
+            return
+        wanted = [(key, columns) for key, columns in needs(table, column) if columns]
+        self.binding.columns_needed[self.name] = len({columns for _, columns in wanted}) * len(
+            found
+        )
+        problems = len(self.binding.problems)
+        try:
+            bound = BoundTable(
+                self.name,
+                f"{self.layer(self.keys).origin}, {'.'.join(self.keys)}",
+                table,
+                tuple(self.columns(file, wanted, self.note) for file in dict.fromkeys(found)),
+                column,
+                optional,
+                bind_whole(crosswalk, ("from", "to")) if crosswalk else None,
+                self.dictionary(table),
+            )
+        except DataError as error:
+            self.note("file_readable", error)
+            return
+        if len(self.binding.problems) == problems:
+            self.binding.tables[self.name] = bound
+
+    def find(self, pattern: str, key: str) -> list[SourceFile]:
+        found = match_files(self.files, pattern, self.place(key))
+        folder = self.layer((*self.keys, key)).folder
+        # Splits and crosswalks often lie with the config. A patient table must be in the data.
+        is_aid = key == "crosswalk" or self.name == "splits"
+        path = (folder or Path()) / pattern
+        if ((folder and is_aid) or Path(pattern).is_absolute()) and path.is_file():
+            return [loose_file(path)]
+        return found
+
+    def require(self, pattern: str, key: str) -> list[SourceFile]:
+        if found := self.find(pattern, key):
+            return found
+        names = {table_key(file.name).rpartition("/")[2] for file in self.files}
+        remedy = suggestion(table_key(pattern), names) or "Add the file, or correct the mapping."
+        raise UsageError(f'{self.place(key)}: the data holds no table "{pattern}". {remedy}')
+
+    def columns(
+        self,
+        file: SourceFile,
+        wanted: Iterable[tuple[str, Columns]],
+        note: Callable[[str, EhrpipeError], None],
+    ) -> BoundFile:
+        before = stamp(file.path)
+        needed = {columns: key for key, columns in wanted}
+        header = read_header(file, [column for columns in needed for column in columns])
+        available = [column_key(name) for name in header.names]
+        found = {
+            columns: [key for name in columns for key in matching(column_key(name), available)]
+            for columns in needed
+        }
+        keys = tuple(dict.fromkeys(key for hits in found.values() for key in hits))
+        for columns, hits in found.items():
+            twice = [key for key in hits if available.count(key) > 1]
+            if twice:
+                problem = f'has two columns "{twice[0]}". Remove or rename one.'
+            elif not hits and not all(name.endswith("?") for name in columns):
+                names = header.names if keys or looks_like_names(header.names) else ()
+                remedy = suggestion(columns[0], names) or "Export it, or correct the mapping."
+                either = '" or "'.join(columns)
+                problem = f'has no column "{either}". {remedy}'
+            else:
+                continue
+            place = self.place(needed[columns])
+            note("columns_present", UsageError(f"{place}: {file.name} {problem}"))
+        return BoundFile(file, header, keys, before)
+
+    def dictionary(self, table: Table) -> tuple[BoundFile, ...]:
+        """Descriptions are a convenience, so a preset's dictionary that does not fit is skipped."""
+        if not isinstance(table, Events) or table.descriptions is None:
+            return ()
+        spec = table.descriptions
+        wanted = [("descriptions", columns) for columns in (*code_needs(spec.code), spec.text)]
+        if self.layer((*self.keys, "descriptions")).folder is not None:
+            try:
+                found = [file for name in spec.file for file in self.require(name, "descriptions")]
+            except UsageError as error:
+                self.note("table_present", error)
+                return ()
+            return tuple(self.columns(file, wanted, self.note) for file in found)
+        misfits: list[EhrpipeError] = []
+        try:
+            found = [file for name in spec.file for file in self.find(name, "descriptions")]
+            bound = [self.columns(file, wanted, lambda _, e: misfits.append(e)) for file in found]
+        except EhrpipeError:
+            return ()
+        return () if misfits else tuple(bound)

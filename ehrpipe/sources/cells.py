@@ -1,0 +1,176 @@
+"""A file's cells, in blocks, each row with the line on which it starts.
+
+Blocks with one sound row a line go through Arrow's parser. Any other block is read record by
+record, since both Arrow and Polars lose or mend broken rows without saying where.
+"""
+
+import csv
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+import pyarrow.parquet as pq
+
+from ehrpipe.errors import DataError
+from ehrpipe.sources.decoding import line_blocks
+from ehrpipe.sources.files import SourceFile
+from ehrpipe.sources.header import Header, column_key, damaged_parquet
+
+# Column keys are lower case, so these two cannot collide with a file's own.
+LINE = "LINE"
+MALFORMED = "MALFORMED"
+
+MAX_LINES_IN_A_ROW = 10_000
+_PARQUET_ROWS = 250_000
+
+
+def read_cells(
+    file: SourceFile, header: Header, keys: Sequence[str], missing_values: Sequence[str]
+) -> Iterator[pl.DataFrame]:
+    """Cells are text without surrounding spaces, or null. Parquet keeps its times and floats.
+
+    A malformed row's cells are what stood at each position: a hint, never data.
+    """
+    positions = {key: [column_key(name) for name in header.names].index(key) for key in keys}
+    read = _parquet_blocks if file.is_parquet else _text_blocks
+    for block in read(file, header, positions):
+        texts = [key for key in keys if block.schema[key] == pl.String]
+        absent = ["", *missing_values]
+        yield block.with_columns(pl.col(key).str.strip_chars() for key in texts).with_columns(
+            pl.when(~pl.col(key).is_in(absent)).then(pl.col(key)) for key in texts
+        )
+
+
+def _numbered(block: pl.DataFrame, first_line: int) -> pl.DataFrame:
+    return block.with_row_index(LINE, first_line).with_columns(pl.lit(False).alias(MALFORMED))
+
+
+def _parquet_blocks(
+    file: SourceFile, header: Header, positions: dict[str, int]
+) -> Iterator[pl.DataFrame]:
+    names = {header.names[position]: key for key, position in positions.items()}
+    row = 1
+    with file.open() as stream:
+        try:
+            for batch in pq.ParquetFile(stream).iter_batches(_PARQUET_ROWS, columns=list(names)):
+                block = pl.DataFrame(batch).rename(names)
+                yield _numbered(pl.DataFrame([_plain(file, column) for column in block]), row)
+                row += len(block)
+        except (pa.ArrowException, OSError):
+            raise damaged_parquet(file) from None
+
+
+def _plain(file: SourceFile, column: pl.Series) -> pl.Series:
+    if column.dtype.is_nested():
+        raise DataError(f'{file.name}: column "{column.name}" is nested. Flatten it first.')
+    keeps_type = column.dtype.is_float() or column.dtype in (pl.Date, pl.Datetime)
+    return column if keeps_type else column.cast(pl.String)
+
+
+def _text_blocks(
+    file: SourceFile, header: Header, positions: dict[str, int]
+) -> Iterator[pl.DataFrame]:
+    line, unfinished = 1, b""
+    for block in line_blocks(file):
+        while line <= header.line and block:
+            block = block[block.index(b"\n") + 1 :]
+            line += 1
+        block = unfinished + block
+        lines = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+        rows = _parse_sound(block, lines, header, positions)
+        if rows is not None:
+            yield _numbered(rows, line)
+            line, unfinished = line + lines, b""
+        else:
+            rows, unfinished = _parse_carefully(block, line, header, positions, is_last=False)
+            yield rows
+            line += lines - unfinished.count(b"\n")
+    if unfinished:
+        yield _parse_carefully(unfinished, line, header, positions, is_last=True)[0]
+
+
+def _parse_sound(
+    block: bytes, lines: int, header: Header, positions: dict[str, int]
+) -> pl.DataFrame | None:
+    last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
+    if not block or _ends_inside_quotes(last_line.decode(), header.delimiter):
+        return None
+    names = [str(position) for position in range(len(header.names))]
+    wanted = {str(position): key for key, position in positions.items()}
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(block),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block)),
+            arrow_csv.ParseOptions(delimiter=header.delimiter),
+            arrow_csv.ConvertOptions(
+                include_columns=list(wanted),
+                column_types=dict.fromkeys(wanted, pa.large_string()),
+                check_utf8=False,
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if table.num_rows != lines:
+        return None
+    rows = pl.DataFrame(table).rename(wanted)
+    # A row of empty cells may be a blank line; a cell that starts ` "` is quoted after a space.
+    cells = [pl.col(key) for key in positions]
+    blank = pl.all_horizontal(cell.str.strip_chars() == "" for cell in cells)
+    spaced = pl.any_horizontal(cell.str.starts_with(' "') for cell in cells)
+    return None if rows.select((blank | spaced).any()).item() else rows
+
+
+def _loose_cells(line: str, delimiter: str) -> list[str]:
+    text = line.replace("\r", "")
+    return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _ends_inside_quotes(line: str, delimiter: str) -> bool:
+    return '"' in line and _loose_cells(line, delimiter)[-1].endswith("\n")
+
+
+def _quoted_record(lines: list[str], start: int, delimiter: str) -> tuple[list[str] | None, int]:
+    """The record that opens a quote on this line, and how many lines were looked at."""
+    span = (lines[i] for i in range(start, min(len(lines), start + MAX_LINES_IN_A_ROW)))
+    reader = csv.reader(span, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        return next(reader), reader.line_num
+    except csv.Error:
+        return None, reader.line_num
+
+
+def _parse_carefully(
+    block: bytes, first_line: int, header: Header, positions: dict[str, int], *, is_last: bool
+) -> tuple[pl.DataFrame, bytes]:
+    """The block's rows, and any lines at its end that wait for a closing quote."""
+    lines = [f"{line}\n" for line in block.decode().replace("\r\n", "\n").split("\n")[:-1]]
+    delimiter, width = header.delimiter, len(header.names)
+    records: list[list[str]] = []
+    starts: list[int] = []
+    malformed: list[bool] = []
+    index = 0
+    while index < len(lines):
+        line, used, unclosed = lines[index], 1, False
+        quoted = '"' in line
+        cells = _loose_cells(line, delimiter) if quoted else line[:-1].split(delimiter)
+        if quoted and cells[-1].endswith("\n"):
+            record, seen = _quoted_record(lines, index, delimiter)
+            if record is None and index + seen == len(lines) and not is_last:
+                break
+            if record is not None and len(record) == width:
+                cells, used = record, seen
+            else:
+                unclosed = True  # it costs its own line, and not the rows that follow
+        if cells[0].strip() or "".join(cells).strip() or unclosed:
+            malformed.append(unclosed or len(cells) != width)
+            records.append(cells if len(cells) >= width else cells + [""] * (width - len(cells)))
+            starts.append(first_line + index)
+        index += used
+    columns = [
+        pl.Series(key, [record[position] for record in records], pl.String)
+        for key, position in positions.items()
+    ]
+    marks = [pl.Series(LINE, starts, pl.UInt32), pl.Series(MALFORMED, malformed, pl.Boolean)]
+    return pl.DataFrame([*columns, *marks]), "".join(lines[index:]).encode()

@@ -1,0 +1,103 @@
+"""The fields that each kind of table yields, and the columns that they need."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from ehrpipe.config.mapping import (
+    PLACEHOLDER,
+    Columns,
+    Deaths,
+    Events,
+    Periods,
+    Source,
+    Splits,
+    Subjects,
+    Table,
+    Time,
+    Visits,
+)
+
+
+def with_defaults(table: Table, source: Source) -> Table:
+    """The table with what the source states for all tables filled in."""
+    table = replace(
+        table,
+        subject_id=table.subject_id or source.subject_id,
+        time_format=table.time_format or source.time_format,
+    )
+    if isinstance(table, Visits | Events) and source.visits is not None:
+        table = replace(table, visit_id=table.visit_id or source.visit_id)
+    if isinstance(table, Events) and table.subject_from_visit:
+        table = replace(table, subject_id=())
+    return table
+
+
+def text_fields(table: Table) -> dict[str, Columns]:
+    fields = {"subject_id": table.subject_id}
+    match table:
+        case Subjects():
+            fields["sex"] = table.sex
+        case Visits():
+            fields |= {"visit_id": table.visit_id, "kind": table.kind}
+        case Splits():
+            fields["split"] = table.split
+        case Events():
+            fields |= {"visit_id": table.visit_id, "unit": table.unit}
+    return fields
+
+
+def time_fields(table: Table, follow_up_column: str | None) -> dict[str, Time | None]:
+    match table:
+        case Subjects():
+            follow_up = Time((follow_up_column,)) if follow_up_column else None
+            return {"birth": table.birth, "death": table.death, "follow_up": follow_up}
+        case Visits():
+            return {
+                "start": table.start or table.end,
+                "end": table.end or table.start,
+                "death": table.death,
+            }
+        case Deaths():
+            return {"death": table.time}
+        case Periods():
+            return {"start": table.start, "end": table.end}
+        case Events():
+            return {"time": table.time}
+    return {}
+
+
+def as_template(code: str) -> str:
+    """A bare word is a column. With `//` and no braces it is one code for every row."""
+    return code if "{" in code or "//" in code else f"{{{code}}}"
+
+
+def code_needs(templates: tuple[str, ...]) -> Iterator[Columns]:
+    """The first template must be usable. Those it falls back on may name absent columns."""
+    for rank, template in enumerate(templates):
+        for column in PLACEHOLDER.findall(as_template(template)):
+            if column != "each":
+                yield (f"{column}?" if rank else column,)
+
+
+def needs(table: Table, follow_up_column: str | None) -> Iterator[tuple[str, Columns]]:
+    """Each config key with the columns of which it needs one."""
+    for key, columns in text_fields(table).items():
+        yield key, columns
+    for key, time in time_fields(table, follow_up_column).items():
+        if time is not None:
+            for columns in (time.column, time.year, time.month, time.day, time.age):
+                yield "time" if isinstance(table, Deaths) else key, columns
+    for column in table.where:
+        yield "where", (column,)
+    if isinstance(table, Events):
+        yield "value", table.value
+        yield from (("each", (pattern,)) for pattern in table.each)
+        yield from (("code", columns) for columns in code_needs(table.code))
+
+
+def matching(key: str, available: list[str]) -> list[str]:
+    """The columns that one name stands for: itself, or all that fit its `*`."""
+    if key in available or "*" not in key:
+        return [key] if key in available else []
+    return [name for name in available if fnmatchcase(name, key)]

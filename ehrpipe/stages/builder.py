@@ -1,0 +1,144 @@
+"""Runs the jobs whose entries are missing, and remembers what ran and why."""
+
+import errno
+import os
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ehrpipe.errors import DamagedOutputError, EhrpipeError, UsageError
+from ehrpipe.store.entries import Entry, Job, build_entry, digest_of, whole_entry
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.records import Record
+
+Outcome = Entry | EhrpipeError
+Execute = Callable[[Folder, Sequence[Job], int], list[Outcome]]  # at most so many jobs at once
+Say = Callable[[str], None]
+
+_MOST_WORKERS = 8  # each holds a partition in memory, and Polars has threads of its own
+
+
+def without_values(error: Exception, doing: str) -> Exception:
+    """An error that is safe to log and store. Libraries quote cells in theirs."""
+    if os.environ.get("EHRPIPE_DEBUG") == "1":
+        return error
+    if isinstance(error, EhrpipeError):
+        return type(error)(str(error))
+    if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
+        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, os.strerror(error.errno), error.filename)
+    if isinstance(error, MemoryError):
+        return UsageError(f"{doing}: out of memory. Raise execution.partitions.")
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames]
+    return EhrpipeError(
+        f"{doing}: {type(error).__name__} at {' > '.join(places[-10:])}. This is a fault in "
+        "ehrpipe; please report it. Its message is withheld because it may quote patient data."
+    )
+
+
+def run_job(out: Folder, job: Job) -> Entry:
+    """The stage boundary. Raises only an EhrpipeError, or an OSError that may pass if retried."""
+    try:
+        return build_entry(out, job)
+    except Exception as error:
+        safe = without_values(error, job.label)
+    raise safe  # outside the handler, so that the original is not attached as context
+
+
+def run_here(out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome]:
+    def attempt(job: Job) -> Outcome:
+        try:
+            return run_job(out, job)
+        except EhrpipeError as error:
+            return error
+
+    if len(jobs) == 1:
+        return [attempt(jobs[0])]  # in this thread, where Ctrl-C reaches it
+    pool = ThreadPoolExecutor(workers)
+    try:
+        return list(pool.map(attempt, jobs))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a long read
+
+
+@dataclass
+class Builder:
+    out: Folder
+    execute: Execute
+    say: Say
+    earlier: Sequence[Record] = ()  # newest first
+    workers: int | None = None
+    outputs: dict[str, str] = field(default_factory=dict)
+    reruns: dict[str, dict[str, Any]] = field(default_factory=dict)
+    repaired: dict[str, int] = field(default_factory=dict)  # damaged files, by stage
+
+    @property
+    def stages(self) -> dict[str, str]:
+        return {stage: "ran" if count["ran"] else "cached" for stage, count in self.reruns.items()}
+
+    def one(self, job: Job) -> Entry:
+        return self.all([job])[0]
+
+    def all(self, jobs: Sequence[Job]) -> list[Entry]:
+        entries = []
+        for outcome in self.attempt(jobs):
+            if isinstance(outcome, EhrpipeError):
+                raise outcome
+            entries.append(outcome)
+        return entries
+
+    def attempt(
+        self, jobs: Sequence[Job], on_work: Callable[[], None] | None = None
+    ) -> list[Outcome]:
+        """A stored entry is used only after all its files were hashed again."""
+        found: list[Outcome | None] = [whole_entry(job.location(self.out)) for job in jobs]
+        missing = [index for index, entry in enumerate(found) if entry is None]
+        for job, entry in zip(jobs, found, strict=True):
+            counts = self.reruns.setdefault(job.stage, {"ran": 0, "cached": 0, "why": []})
+            counts["cached" if entry else "ran"] += 1
+            if not entry:
+                counts["why"] = sorted({*counts["why"], *self._why(job)})
+                self.out.discard(job.location(self.out))
+        for stage in dict.fromkeys(job.stage for job in jobs):
+            self._announce(stage)
+        if missing:
+            if on_work:
+                on_work()
+            workers = self.workers or min(os.cpu_count() or 1, _MOST_WORKERS)
+            built = self.execute(self.out, [jobs[index] for index in missing], workers)
+            for index, outcome in zip(missing, built, strict=True):
+                found[index] = outcome
+        for job, outcome in zip(jobs, found, strict=True):
+            if isinstance(outcome, Entry):
+                self.outputs[job.label] = outcome.address
+        return [outcome for outcome in found if outcome is not None]
+
+    def _announce(self, stage: str) -> None:
+        counts = self.reruns[stage]
+        total = counts["ran"] + counts["cached"]
+        share = f" {counts['ran']} of {total}" if total > 1 else ""
+        state = f"running{share} ({'; '.join(counts['why'])})" if counts["ran"] else "cached"
+        self.say(f"{stage}: {state}")
+
+    def _why(self, job: Job) -> list[str]:
+        if job.location(self.out).exists():
+            try:
+                damaged = len(Entry.open(job.location(self.out)).damaged_files())
+            except DamagedOutputError:
+                damaged = 1
+            self.repaired[job.stage] = self.repaired.get(job.stage, 0) + damaged
+            return ["its stored output was damaged"]
+        record = next((record for record in self.earlier if job.label in record.outputs), None)
+        if record is None:
+            return ["new"]
+        try:
+            before = record.entry(self.out, job.label).inputs
+        except DamagedOutputError:
+            return ["its stored output was missing"]
+        changed = [name for name, v in job.inputs.items() if before.get(name) != digest_of(v)]
+        return [f"{name} changed" for name in changed]

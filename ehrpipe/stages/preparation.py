@@ -1,0 +1,166 @@
+"""The order of the stages from raw tables to shards. It does not know who executes them."""
+
+import importlib
+import threading
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+from ehrpipe.config.mapping import Events
+from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.sources.binding import Problem
+from ehrpipe.stages import judging, partitions, reading
+from ehrpipe.stages.builder import Builder
+from ehrpipe.stages.gate import Partition, gate_job
+from ehrpipe.stages.plan import Plan
+from ehrpipe.stages.profile import SNAPSHOT, Built, profile_job
+from ehrpipe.stages.wording import describe_checks, describe_follow_up
+from ehrpipe.store.entries import Entry, whole_entry
+from ehrpipe.store.records import Record
+from ehrpipe.tables.labels import FollowUpRule
+from ehrpipe.validation.checks import REFUSING
+
+
+@dataclass(frozen=True)
+class Judged:
+    summary: dict[str, Any]
+    built: Built | None
+    baseline: str | None
+    error: EhrpipeError | None
+
+
+def _load_validators() -> None:
+    """Their import takes seconds of one core, so it runs beside the reading."""
+    threading.Thread(target=importlib.import_module, args=["ehrpipe.validation.gate"]).start()
+
+
+def _read(plan: Plan, builder: Builder, digests: reading.FileDigests) -> dict[str, Entry]:
+    """The tables that could be read. Each of the others adds a problem to the binding."""
+    binding, reads = plan.binding, dict[str, Entry]()
+    tables = sorted(binding.tables.values(), key=lambda t: -sum(f.file.size for f in t.files))
+    for linked in (False, True):
+        visits = reads.get("visits") if linked else None
+        wave = [
+            t
+            for t in tables
+            if (isinstance(t.table, Events) and t.table.subject_from_visit) == linked
+        ]
+        if linked and visits is None:
+            break
+        jobs = [
+            reading.read_job(table, plan.config.source, plan.partitions, digests, visits)
+            for table in wave
+        ]
+        for job, outcome in zip(jobs, builder.attempt(jobs, _load_validators), strict=True):
+            if isinstance(outcome, Entry):
+                reads[job.part] = outcome
+            elif isinstance(outcome, DataError | UsageError):
+                binding.problems.append(Problem("file_readable", job.part, outcome))
+            else:
+                raise outcome
+    for name in reads:
+        for file in binding.tables[name].files:
+            file.ensure_unchanged()  # the tables must all be of one delivery
+    return {name: reads[name] for name in binding.tables if name in reads}
+
+
+def _follow_up_rule(plan: Plan, reads: dict[str, Entry]) -> FollowUpRule:
+    source = plan.config.source
+    rule = "unknown" if plan.scoring else source.follow_up_ends.rule
+    last = source.follow_up_ends.at if rule == "date" else None
+    if rule == "end_of_data":
+        last = reading.last_day(reads)
+    counted = source.deaths_after_follow_up == "count"
+    return FollowUpRule(rule, date.fromisoformat(last) if last else None, counted)
+
+
+def _build(plan: Plan, builder: Builder, reads: dict[str, Entry], rule: FollowUpRule) -> Built:
+    config, count = plan.config, plan.partitions
+    ingests = builder.all([partitions.ingest_job(config.source, reads, p) for p in range(count)])
+    supplied = partitions.uses_supplied_splits(ingests)
+    vocabulary, _, *labels = builder.all(
+        [
+            partitions.vocabulary_job(ingests, config),
+            judging.rejects_job(ingests),
+            *(partitions.labels_job(e, config, rule, supplied, p) for p, e in enumerate(ingests)),
+        ]
+    )
+    tokens = builder.all(
+        [
+            partitions.tokens_job(e, vocabulary, config.splits, supplied, p)
+            for p, e in enumerate(ingests)
+        ]
+    )
+    parts = [Partition(*entries) for entries in zip(ingests, tokens, labels, strict=True)]
+    gates = builder.all([gate_job(part, vocabulary, config, p) for p, part in enumerate(parts)])
+    return Built(reads, vocabulary, parts, gates)
+
+
+def _with_baseline(
+    evidence: judging.Evidence, builder: Builder, good: Record | None
+) -> judging.Evidence:
+    """A delivery that is run again keeps its baseline, so that its verdict does not change."""
+    if good is None or evidence.profile is None:
+        return evidence
+    address: str | None = good.outputs["profile"]
+    last = whole_entry(builder.out.root / "store" / good.outputs["profile"])
+    if last and last.files.get(SNAPSHOT) == evidence.profile.files.get(SNAPSHOT):
+        address = good.baseline
+        accepted = evidence.drift_accepted or good.summary["drift_accepted"]
+        evidence = replace(evidence, drift_accepted=accepted)
+    baseline = whole_entry(builder.out.root / "store" / address) if address else None
+    return replace(evidence, baseline=baseline)
+
+
+def _error(plan: Plan, checks: list[dict[str, Any]]) -> EhrpipeError | None:
+    if problems := [problem.error for problem in plan.binding.problems]:
+        kind = UsageError if any(isinstance(p, UsageError) for p in problems) else DataError
+        return kind("\n".join(dict.fromkeys(map(str, problems))))
+    if refusing := [check for check in checks if check["status"] in REFUSING]:
+        return DataError("\n".join(["The data failed validation.", *describe_checks(refusing)]))
+    return None
+
+
+def judge_delivery(
+    plan: Plan, builder: Builder, good: Record | None, *, accept_drift: bool, data_docs: bool
+) -> Judged:
+    """Reads, builds and checks all it can, so that one run reports every problem."""
+    config, binding, digests = plan.config, plan.binding, reading.FileDigests()
+    reads = _read(plan, builder, digests)
+    structure = list(judging.structure_measures(binding, reads, list(config.source.tables)))
+    evidence = judging.Evidence(structure, drift_accepted=accept_drift)
+    summary: dict[str, Any] = {}
+    lacks_rows = any(not reads[n].facts["rows"] for n in ("subjects", "visits") if n in reads)
+    if not lacks_rows and all(p.table in config.source.events for p in binding.problems):
+        rule = _follow_up_rule(plan, reads)
+        built = _build(plan, builder, reads, rule)
+        profile = builder.one(profile_job(built, config, scoring=plan.scoring))
+        evidence = replace(evidence, built=built, profile=profile)
+        evidence = _with_baseline(evidence, builder, good)
+        summary = profile.facts["summary"] | {
+            "follow_up": describe_follow_up(config, rule.last_day)
+        }
+    jobs = [judging.validate_job(evidence, config.validation)]
+    if evidence.profile and SNAPSHOT in evidence.profile.files and not plan.scoring:
+        tables = [binding.tables[name] for name in reads]
+        jobs.append(reading.describe_job(tables, config.source, digests, evidence.profile))
+    validated = builder.all(jobs)[0]
+    if data_docs:
+        builder.one(judging.data_docs_job(validated))
+    files = dict(digests.of([file for table in binding.tables.values() for file in table.files]))
+    summary |= {
+        "checks": validated.facts["checks"],
+        "files": files,
+        "partitions": plan.partitions,
+        "drift_accepted": evidence.drift_accepted,
+    }
+    error = _error(plan, summary["checks"])
+    if error is None and evidence.built is None:
+        error = DataError("The subjects or visits table is empty. Export it again.")
+    return Judged(summary, evidence.built, evidence.baseline and evidence.baseline.address, error)
+
+
+def write_shards(built: Built, builder: Builder) -> list[Entry]:
+    return builder.all(
+        [partitions.shards_job(p.ingested, p.tokens, i) for i, p in enumerate(built.partitions)]
+    )

@@ -1,0 +1,149 @@
+"""The stages that open the delivery: tables to partitions, and the codes' descriptions."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from ehrpipe.config.convert import to_tree
+from ehrpipe.config.mapping import Events, Source
+from ehrpipe.sources.binding import BoundFile, BoundTable
+from ehrpipe.sources.buckets import part_name, write_buckets
+from ehrpipe.sources.cells import MALFORMED, read_cells
+from ehrpipe.sources.codes import code_from, first_text, read_list
+from ehrpipe.sources.fields import time_fields
+from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
+from ehrpipe.sources.rows import RowReader
+from ehrpipe.store.entries import Entry, Facts, Job, file_digest
+
+VERSION = 1
+CROSSWALK = "crosswalk.parquet"
+
+
+class FileDigests(dict[Path, str]):
+    """Each file of a delivery is hashed once, and always: a date of change proves nothing."""
+
+    def of(self, files: Sequence[BoundFile]) -> list[tuple[str, str]]:
+        for bound in files:
+            if bound.file.path not in self:
+                self[bound.file.path] = file_digest(bound.file.path)
+        return [(bound.file.name, self[bound.file.path]) for bound in files]
+
+
+def scan_parts(entry: Entry) -> pl.LazyFrame:
+    names = [name for name in entry.files if name.startswith("part-")]
+    return pl.scan_ipc([entry.folder / name for name in names], glob=False)
+
+
+def load_part(entry: Entry, partition: int) -> pl.DataFrame:
+    """A column whose every time is midnight holds dates, however they were written."""
+    with (entry.folder / part_name(partition)).open("rb") as stream:
+        rows = pl.read_ipc(stream)
+    return rows.with_columns(pl.lit(True).alias(f"{name}_is_date") for name in entry.facts["dates"])
+
+
+def _subjects_from_visits(blocks: Iterator[pl.DataFrame], visits: Entry) -> Iterator[pl.DataFrame]:
+    links = scan_parts(visits).select("visit_id", "subject_id").drop_nulls().unique().collect()
+    links = links.filter(pl.col("visit_id").is_unique())
+    for rows in blocks:
+        linked = rows.drop("subject_id").join(links, "visit_id", "left", maintain_order="left")
+        unknown = Reason.UNKNOWN_VISIT.where(pl.col("subject_id").is_null())
+        yield linked.with_columns(first_reason("reason", unknown))
+
+
+def read_table(
+    bound: BoundTable, source: Source, partitions: int, visits: Entry | None, folder: Path
+) -> Facts:
+    crosswalk = None
+    if bound.crosswalk:
+        crosswalk = read_list(bound.crosswalk, ["from", "to"], "a crosswalk")
+        crosswalk.write_parquet(folder / CROSSWALK)  # frozen here for `predict`
+    reader = RowReader(bound, source.missing_values, source.decimal, crosswalk)
+    blocks = reader.blocks()
+    try:
+        write_buckets(
+            _subjects_from_visits(blocks, visits) if visits else blocks, partitions, folder
+        )
+    finally:
+        # Also after an error: a file that is still being copied looks truncated.
+        for file in (*bound.files, *filter(None, [bound.crosswalk])):
+            file.ensure_unchanged()
+    times = time_fields(bound.table, bound.follow_up_column)
+    return {
+        "rows": reader.counts.pop("rows", 0),
+        "counts": dict(reader.counts),
+        "files": [file.file.name for file in bound.files],
+        "dates": [name for name in times if name not in reader.timed_fields],
+    }
+
+
+def read_job(
+    bound: BoundTable, source: Source, partitions: int, digests: FileDigests, visits: Entry | None
+) -> Job:
+    table = bound.table
+    if isinstance(table, Events):
+        table = replace(table, descriptions=None)
+    inputs = {
+        "stage version": VERSION,
+        "input files": digests.of([*bound.files, *filter(None, [bound.crosswalk])]),
+        "mapping": [to_tree(table), bound.follow_up_column, source.missing_values, source.decimal],
+        "partitions": partitions,
+        "visits": visits and visits.digest(),
+    }
+    return Job("read", bound.name, inputs, partial(read_table, bound, source, partitions, visits))
+
+
+def last_day(reads: Mapping[str, Entry]) -> str | None:
+    """The last day on which a visit starts or, with no visit table, an event is recorded.
+
+    A visit's end can be one that was only planned, so ends are left out.
+    """
+    names = ("start", "death") if "visits" in reads else ("time", "death")
+    scans = (scan_parts(entry).filter(IS_KEPT) for name, entry in reads.items())
+    latest = [
+        rows.select(pl.col(name).max()).collect().item()
+        for rows in scans
+        for name in names
+        if name in rows.collect_schema()
+    ]
+    return max((time.date().isoformat() for time in latest if time), default=None)
+
+
+def _descriptions(bound: BoundTable, missing: Sequence[str], codes: pl.Series) -> Iterator[Any]:
+    block = bound.table
+    assert isinstance(block, Events) and block.descriptions
+    # A rolled-up code takes the description of the code that is spelled like it, not of a child.
+    block, spec = replace(block, prefix_length=None), block.descriptions
+    for file in bound.dictionary:
+        for cells in read_cells(file.file, file.header, file.keys, missing):
+            found = cells.filter(~pl.col(MALFORMED)).select(
+                code=code_from(cells.schema, spec.code, block),
+                description=first_text(cells.schema, spec.text),
+            )
+            yield found.drop_nulls().filter(pl.col("code").is_in(codes.implode())).unique()
+        file.ensure_unchanged()
+
+
+def describe(tables: Sequence[BoundTable], source: Source, profile: Entry, folder: Path) -> Facts:
+    codes = pl.read_parquet(profile.folder / "codes.parquet", glob=False)["code"]
+    found = [rows for t in tables for rows in _descriptions(t, source.missing_values, codes)]
+    none = pl.DataFrame(schema={"code": pl.String, "description": pl.String})
+    described = pl.concat([none, *found]).group_by("code").min().sort("code")
+    described.write_parquet(folder / "descriptions.parquet")
+    return {"described": len(described), "codes": len(codes)}
+
+
+def describe_job(
+    tables: Sequence[BoundTable], source: Source, digests: FileDigests, profile: Entry
+) -> Job:
+    tables = [table for table in tables if table.dictionary]
+    inputs = {
+        "stage version": VERSION,
+        "input files": [digests.of(table.dictionary) for table in tables],
+        "mapping": [to_tree(table.table) for table in tables],
+        "codes": profile.digest("codes.parquet"),
+    }
+    return Job("describe", "", inputs, partial(describe, tables, source, profile))

@@ -1,0 +1,54 @@
+"""Whole-file writes that no reader can see half of, and versioned JSON."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ehrpipe.errors import DamagedOutputError, UsageError
+
+FORMAT_VERSION = 1  # of the folder's index, its run records, pins and manifests
+PARTIAL = ".partial"
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o600) -> Iterator[Path]:
+    """Gives a file to write, which takes the place of `path` only if the block ends well."""
+    handle, name = tempfile.mkstemp(PARTIAL, f".{path.name}.", path.parent)
+    aside = Path(name)
+    try:
+        yield aside
+        os.fsync(handle)
+        aside.chmod(mode)
+        aside.replace(path)
+    finally:
+        os.close(handle)
+        aside.unlink(missing_ok=True)
+
+
+def to_json(document: dict[str, Any]) -> str:
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def write_document(path: Path, document: dict[str, Any], mode: int = 0o600) -> None:
+    with replacing(path, mode) as aside:
+        aside.write_text(to_json({"format_version": FORMAT_VERSION, **document}), encoding="utf-8")
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        document: dict[str, Any] = json.loads(path.read_bytes())
+        version = int(document.pop("format_version"))
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        raise DamagedOutputError(
+            f"{path}: is missing or damaged. Run the command that made it again."
+        ) from None
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path}: has format {version}, and this ehrpipe reads up to {FORMAT_VERSION}. "
+            "Upgrade ehrpipe."
+        )
+    return document

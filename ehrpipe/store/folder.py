@@ -1,0 +1,138 @@
+"""An output folder: its layout, who may read it, and the lock that gives it one writer."""
+
+import os
+import shutil
+import socket
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.store.documents import PARTIAL, read_document, write_document
+
+MARKER = "ehrpipe-runs.json"
+_OWN_FOLDERS = ("store", "runs", "pins", "checkpoints", "work", "gx", "data-docs")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+    shared: bool = False  # with the owner's group
+
+    @classmethod
+    def open(cls, root: Path) -> "Folder":
+        if not (root / MARKER).is_file():
+            raise UsageError(
+                f"{root} holds no ehrpipe run. Give the folder that was --out of "
+                "`ehrpipe prepare` or `ehrpipe run`."
+            )
+        return cls(root.resolve(), bool((root / MARKER).stat().st_mode & stat.S_IRGRP))
+
+    @classmethod
+    def create(cls, root: Path, *, shared: bool = False) -> "Folder":
+        folder = cls(root.resolve(), shared)
+        if root.exists() and not root.is_dir():
+            raise UsageError(f"{root} is a file. Give a folder for --out.")
+        root.mkdir(parents=True, exist_ok=True)
+        if not (root / MARKER).exists():
+            names = {path.name for path in root.iterdir()}
+            taken = sorted(names & set(_OWN_FOLDERS))
+            if taken and ".lock" not in names:
+                raise UsageError(
+                    f'{root} has a "{taken[0]}" that ehrpipe did not make. Give --out a new folder.'
+                )
+            if not names:  # a folder with other things in it keeps its permissions
+                folder.protect(root)
+        return folder
+
+    @property
+    def file_mode(self) -> int:
+        return 0o660 if self.shared else 0o600
+
+    def protect(self, top: Path) -> None:
+        """Gives a file, or a folder with all in it, to the owner or to the owner's group alone."""
+        for path in (top, *top.rglob("*")):
+            mode = (0o2770 if self.shared else 0o700) if path.is_dir() else self.file_mode
+            with suppress(PermissionError):  # another member of the group made it
+                path.chmod(mode)
+
+    def subfolder(self, *names: str) -> Path:
+        path = self.root
+        for name in names:
+            path /= name
+            with suppress(FileExistsError):
+                path.mkdir(0o700)
+                self.protect(path)
+        return path
+
+    def workspace(self) -> Path:
+        """A new folder on the same file system, cleared away by the next holder of the lock."""
+        path = Path(tempfile.mkdtemp(dir=self.subfolder("work")))
+        self.protect(path)
+        return path
+
+    def discard(self, path: Path) -> None:
+        """Moved first, so that no reader finds a part of it."""
+        if path.exists():
+            aside = self.workspace()
+            path.rename(aside / path.name)
+            shutil.rmtree(aside)
+
+    @contextmanager
+    def locked(self, command: str, wait_seconds: float = 0) -> Iterator[None]:
+        """The system frees the lock when its process ends, so a dead holder blocks nobody."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.root / ".lock", mode=self.file_mode)
+        try:
+            lock.acquire(timeout=wait_seconds)
+        except Timeout:
+            raise UsageError(
+                f"{self.root} is in use by {self._holder()}. Wait for it to end, "
+                "or let this run wait with --set output.wait_seconds=3600."
+            ) from None
+        try:
+            self._clear_leftovers()
+            self._adopt()
+            holder = {"command": command, "host": socket.gethostname(), "pid": os.getpid()}
+            write_document(self.root / ".holder", holder | {"since": now()}, self.file_mode)
+            yield
+        finally:
+            with suppress(OSError):
+                (self.root / ".holder").unlink()
+            lock.release()
+
+    def _holder(self) -> str:
+        try:
+            holder = read_document(self.root / ".holder")
+        except DamagedOutputError:
+            return "another run"
+        return "`ehrpipe {command}` (process {pid} on {host}, since {since})".format(**holder)
+
+    def _clear_leftovers(self) -> None:
+        for path in self.root.glob("work/*"):
+            # Renamed first: a cluster worker that outlived its run must fail, not commit a part.
+            with suppress(OSError):
+                shutil.rmtree(path.rename(path.with_suffix(".old")))
+        for pattern in (f".*{PARTIAL}", f"runs/.*{PARTIAL}"):
+            for path in self.root.glob(pattern):
+                path.unlink(missing_ok=True)
+
+    def _adopt(self) -> None:
+        marker = self.root / MARKER
+        if not marker.exists():
+            write_document(marker, {"runs": []}, self.file_mode)
+        elif Folder.open(self.root).shared != self.shared:
+            for name in (*_OWN_FOLDERS, MARKER):
+                if (self.root / name).exists():
+                    self.protect(self.root / name)
+            if stat.S_IMODE(self.root.stat().st_mode) & 0o777 in (0o700, 0o770):
+                self.root.chmod(0o2770 if self.shared else 0o700)

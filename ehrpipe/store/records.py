@@ -1,0 +1,123 @@
+"""Run records, the index that lists them, and pins that keep one for another process."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.store.documents import read_document, write_document
+from ehrpipe.store.entries import Entry, digest_of
+from ehrpipe.store.folder import MARKER, Folder
+
+
+@dataclass
+class Record:
+    id: str
+    config: dict[str, Any]
+    summary: dict[str, Any]
+    outputs: dict[str, str] = field(default_factory=dict)  # job label -> address in the store
+    baseline: str | None = None  # the profile that drift was measured against
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.summary["status"] != "failed")
+
+    def has(self, stage: str) -> bool:
+        return any(label.partition("/")[0] == stage for label in self.outputs)
+
+    def entry(self, out: Folder, label: str) -> Entry:
+        return Entry.open(out.root / "store" / self.outputs[label])
+
+    def entries(self, out: Folder, stage: str) -> list[Entry]:
+        return [self.entry(out, label) for label in self.outputs if label.startswith(f"{stage}/")]
+
+
+def run_ids(out: Folder) -> list[str]:
+    """Oldest first."""
+    ids = read_document(out.root / MARKER).get("runs")
+    if not isinstance(ids, list):
+        raise DamagedOutputError(f"{out.root / MARKER}: is damaged. Run the last command again.")
+    return ids
+
+
+def write_run_ids(out: Folder, ids: list[str]) -> None:
+    write_document(out.root / MARKER, {"runs": ids}, out.file_mode)
+
+
+def repair_index(out: Folder) -> None:
+    """Under the lock: lists the whole records again, if the index or one of them is damaged."""
+    try:
+        for run_id in run_ids(out)[-1:]:
+            read_record(out, run_id)
+    except DamagedOutputError:
+        stored = sorted(path.stem for path in out.root.glob("runs/[0-9]*.json"))
+        write_run_ids(out, [run_id for run_id in stored if _whole_record(out, run_id)])
+
+
+def next_run_id(out: Folder) -> str:
+    return f"{int(max(run_ids(out), default=0)) + 1:06d}"
+
+
+def read_record(out: Folder, run_id: str) -> Record:
+    path = out.root / "runs" / f"{run_id}.json"
+    document = read_document(path)
+    if document.pop("digest", None) != digest_of(document):
+        raise DamagedOutputError(f"{path}: is damaged. Run the last command again.")
+    return Record(**document)
+
+
+def _whole_record(out: Folder, run_id: str) -> Record | None:
+    try:
+        return read_record(out, run_id)
+    except DamagedOutputError:
+        return None
+
+
+def named_record(out: Folder, run_id: str) -> Record:
+    known = run_ids(out)
+    if run_id.zfill(6) not in known:
+        raise UsageError(f"{out.root} has no run {run_id}. Its last runs: {', '.join(known[-5:])}.")
+    return read_record(out, run_id.zfill(6))
+
+
+def write_record(out: Folder, record: Record) -> None:
+    """The index is written last: a run exists once it is listed."""
+    document = asdict(record)
+    path = out.subfolder("runs") / f"{record.id}.json"
+    write_document(path, document | {"digest": digest_of(document)}, out.file_mode)
+    write_run_ids(out, sorted({*run_ids(out), record.id}))
+
+
+def newest_first(out: Folder, *, skip_damaged: bool = False) -> Iterator[Record]:
+    read = _whole_record if skip_damaged else read_record
+    return filter(None, (read(out, run_id) for run_id in reversed(run_ids(out))))
+
+
+def latest(
+    out: Folder, wanted: Callable[[Record], bool] = lambda _: True, *, skip_damaged: bool = False
+) -> Record | None:
+    return next(filter(wanted, newest_first(out, skip_damaged=skip_damaged)), None)
+
+
+def pin(out: Folder, name: str, run_id: str) -> None:
+    write_document(out.subfolder("pins") / f"{name}.json", {"run": run_id}, out.file_mode)
+
+
+def unpin(out: Folder, name: str) -> None:
+    (out.root / "pins" / f"{name}.json").unlink(missing_ok=True)
+
+
+def pinned_runs(out: Folder) -> set[str]:
+    return {read_document(path)["run"] for path in out.root.glob("pins/*.json")}
+
+
+def damage(out: Folder, record: Record, stage: str) -> tuple[int, int]:
+    """How many files of a stage's entries are damaged, and how many there are."""
+    damaged = total = 0
+    for label in (label for label in record.outputs if label.startswith(f"{stage}/")):
+        try:
+            entry = record.entry(out, label)
+            damaged, total = damaged + len(entry.damaged_files()), total + len(entry.files)
+        except DamagedOutputError:
+            damaged, total = damaged + 1, total + 1
+    return damaged, total

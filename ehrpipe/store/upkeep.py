@@ -1,0 +1,86 @@
+"""Re-hashing an output folder, and removing what nothing needs."""
+
+import contextlib
+from dataclasses import dataclass
+
+from ehrpipe.errors import DamagedOutputError
+from ehrpipe.store import records
+from ehrpipe.store.documents import read_document
+from ehrpipe.store.entries import Entry, file_digest
+from ehrpipe.store.folder import Folder
+
+PUBLISHED = ".published"  # the digests of the copies at the folder's top
+
+
+def kept_runs(out: Folder, keep: int) -> list[records.Record]:
+    """The newest runs, the pinned, and the latest that passed, was prepared and has a model."""
+    runs = list(records.newest_first(out, skip_damaged=True))
+    passed = [run for run in runs if run.passed]
+    ids = records.pinned_runs(out) | {run.id for run in runs[:keep] + passed[:1]}
+    for stage in ("shards", "train"):
+        ids.update([run.id for run in passed if run.has(stage)][:1])
+    for run in runs[:1] + passed[:1]:
+        if model := run.config["scoring"]["model"]:
+            ids.add(model.zfill(6))
+    return [run for run in runs if run.id in ids]
+
+
+def _addresses(runs: list[records.Record]) -> set[str]:
+    return {address for run in runs for address in (*run.outputs.values(), run.baseline) if address}
+
+
+def verify(out: Folder) -> tuple[int, list[str]]:
+    """How many files were hashed, and which of them are damaged."""
+    runs, damaged = [], []
+    for run_id in records.run_ids(out):
+        try:
+            runs.append(records.read_record(out, run_id))
+        except DamagedOutputError:
+            damaged.append(f"runs/{run_id}.json")
+    files = len(runs) + len(damaged)
+    for address in sorted(_addresses(runs)):
+        try:
+            entry = Entry.open(out.root / "store" / address)
+            names, files = entry.damaged_files(), files + len(entry.files) + 1
+        except DamagedOutputError:
+            names, files = ["manifest.json"], files + 1
+        damaged += [f"store/{address}/{name}" for name in names]
+    if (out.root / PUBLISHED).exists():
+        for name, digest in read_document(out.root / PUBLISHED)["files"].items():
+            files += 1
+            if not (out.root / name).is_file() or file_digest(out.root / name) != digest:
+                damaged.append(name)
+    return files, damaged
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    runs: int
+    entries: int
+    bytes: int
+
+
+def clean(out: Folder, keep: int = 1) -> Cleaned:
+    with out.locked("clean"):
+        records.repair_index(out)
+        before, kept = records.run_ids(out), kept_runs(out, keep)
+        ids, needed = sorted(run.id for run in kept), _addresses(kept)
+        records.write_run_ids(out, ids)  # first, so that no listed run ever lacks an entry
+        for path in out.root.glob("runs/*.json"):
+            if path.stem not in ids:
+                path.unlink()
+        unused = [
+            path
+            for path in out.root.glob("store/*/*")
+            if f"{path.parent.name}/{path.name}" not in needed
+        ]
+        # A checkpoint names the run it trains on, and is of use for as long as that run is kept.
+        for path in out.root.glob("checkpoints/*"):
+            with contextlib.suppress(DamagedOutputError):
+                if read_document(path / "owner.json")["run"] in ids:
+                    continue
+            unused.append(path)
+        size = sum(file.stat().st_size for path in unused for file in path.rglob("*"))
+        for path in unused:
+            out.discard(path)
+        return Cleaned(len(before) - len(kept), len(unused), size)

@@ -1,0 +1,127 @@
+"""Puts each event in the visit at whose end it is known, and keeps a code once per visit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import polars as pl
+
+from ehrpipe.config.mapping import Events
+from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
+from ehrpipe.tables.moments import END, EVENT, NEVER, START, TIME, close_of_day
+from ehrpipe.tables.subjects import outside_life, with_subject
+from ehrpipe.tables.visits import Stays, holding_slots
+
+_SLOT = pl.col("slot")
+
+NO_EVENTS = pl.DataFrame(
+    schema={
+        **dict.fromkeys(["subject_id", "code", "unit"], pl.String),
+        **dict.fromkeys(["file", "line", "slot"], pl.UInt32),
+        "value": pl.Float32,
+        "time": TIME,
+        "time_is_date": pl.Boolean,
+        "block": pl.UInt8,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Placed:
+    kept: pl.DataFrame  # as NO_EVENTS; `slot` is null where a day visit is needed
+    set_aside: pl.DataFrame  # file, line, reason
+    counts: dict[str, int]
+
+
+def place_events(
+    rows: pl.DataFrame,
+    block: Events,
+    rank: int,
+    states: pl.DataFrame,
+    stays: Stays,
+    known_visit_ids: Callable[[pl.Series], pl.Series],
+) -> Placed:
+    """`known_visit_ids` says which of some IDs the whole visit table has, for any subject."""
+    key = ["subject_id", "visit_id"]
+    rows = with_subject(rows, states).join(stays.links, key, "left", maintain_order="left")
+    unlinked = _SLOT.is_null() & pl.col("visit_reason").is_null()
+    dangling = unlinked & pl.col("visit_id").is_not_null()
+    strays = rows.filter(dangling)["visit_id"].unique()
+    others = known_visit_ids(strays) if len(strays) else strays
+    borrowed = dangling & pl.col("visit_id").is_in(others.implode())
+    adrift = unlinked & EVENT.time.is_null()
+    rows = rows.with_columns(
+        first_reason(
+            "reason",
+            "visit_reason",
+            (Reason.STATIC if block.untimed_is_static else Reason.UNKNOWN_VISIT).where(
+                adrift & ~borrowed
+            ),
+            Reason.OTHER_SUBJECTS_VISIT.where(borrowed),
+            *outside_life(EVENT.day),
+        )
+    )
+    late = EVENT.time > END.time  # a date is its own midnight, and `end` is a latest instant
+    timed = IS_KEPT & _SLOT.is_not_null() & EVENT.time.is_not_null()
+    counts = rows.select(
+        links=(IS_KEPT & pl.col("visit_id").is_not_null()).sum(),
+        dangling_links=(IS_KEPT & dangling).sum(),
+        timed_in_visit=timed.sum(),
+        outside_visit=(timed & (late | (EVENT.latest < START.time))).sum(),
+    ).row(0, named=True)
+
+    rows = rows.with_columns(*EVENT.or_else(END), slot=pl.when(~late.fill_null(False)).then(_SLOT))
+    homeless = rows.select(pl.arg_where(IS_KEPT & _SLOT.is_null())).to_series()
+    if len(homeless) and len(stays.kept):
+        spans = rows.select("subject_id", earliest=EVENT.time, latest=EVENT.latest)[homeless]
+        slots = rows["slot"].scatter(homeless, holding_slots(spans, stays.kept))
+        rows = rows.with_columns(slots)
+    open_slots = stays.kept.filter(END.time == NEVER)["slot"]
+    withheld = Reason.OPEN_VISIT.where(_SLOT.is_in(open_slots.implode()))
+    rows = rows.with_columns(first_reason("reason", withheld), block=pl.lit(rank, pl.UInt8))
+    return Placed(
+        kept=rows.select(*NO_EVENTS.columns, "reason").filter(IS_KEPT).drop("reason"),
+        set_aside=rows.select("file", "line", "reason").filter(~IS_KEPT),
+        counts=counts,
+    )
+
+
+def open_day_visits(events: pl.DataFrame, first_slot: int) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The events, each now with a slot, and the day visits that some of them form."""
+    alone = events.filter(_SLOT.is_null()).drop("slot").with_columns(end=close_of_day(EVENT.time))
+    days = alone.select("subject_id", "end").unique().with_row_index("slot", first_slot)
+    alone = alone.join(days, ["subject_id", "end"], maintain_order="left").select(events.columns)
+    return pl.concat([events.filter(_SLOT.is_not_null()), alone]).drop("subject_id"), days
+
+
+def once_per_visit(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The events in sequence order, and the repeats. Neither depends on the order of the files.
+
+    Of a code's rows in a visit, the first block's wins; then the last with a value, which is what
+    a clinician would see at discharge; or, with no values, the first.
+    """
+    codes = events["code"].unique().sort()
+    rank = pl.col("code").cast(pl.Enum(codes)).to_physical().cast(pl.UInt64)
+    visit, block = pl.col("visit_index").cast(pl.UInt64), pl.col("block").cast(pl.UInt64)
+    events = events.with_columns(rank=rank).with_columns(key=visit * len(codes) + pl.col("rank"))
+    repeated = pl.col("key").is_duplicated()
+    events = events.with_columns(repeated=repeated, first_known_at=EVENT.earliest)
+    instant = EVENT.time.cast(pl.Int64)
+    valued = pl.col("value").is_not_null()
+    contested = (
+        events.filter("repeated")
+        .sort(
+            "key",
+            block * 2 + ~valued,
+            pl.when(valued).then(-instant).otherwise(instant),
+            -pl.col("value"),
+            "time_is_date",
+            maintain_order=True,
+        )
+        .with_columns(
+            pl.col("first_known_at").min().over("key"),
+            repeated=pl.col("key").eq_missing(pl.col("key").shift()),
+        )
+    )
+    kept = pl.concat([events.filter(~pl.col("repeated")), contested.filter(~pl.col("repeated"))])
+    order = (visit * 256 + block) * len(codes) + pl.col("rank")
+    return kept.sort(order).drop("rank", "key", "repeated"), contested.filter("repeated")

@@ -1,0 +1,77 @@
+"""Times that may be only dates. Where either side is a date, calendar days decide."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+import polars as pl
+
+TIME = pl.Datetime("us")
+NEVER = pl.lit(datetime.max, TIME)
+_DAY = timedelta(days=1)
+
+
+def close_of_day(time: pl.Expr) -> pl.Expr:
+    return time.dt.truncate("1d") + (_DAY - timedelta(microseconds=1))
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The columns `name` and `name_is_date`."""
+
+    name: str
+
+    @property
+    def time(self) -> pl.Expr:
+        return pl.col(self.name)
+
+    @property
+    def is_date(self) -> pl.Expr:
+        return pl.col(f"{self.name}_is_date")
+
+    @property
+    def day(self) -> pl.Expr:
+        return self.time.dt.date()
+
+    @property
+    def earliest(self) -> pl.Expr:
+        return pl.when(self.is_date).then(self.time.dt.truncate("1d")).otherwise(self.time)
+
+    @property
+    def latest(self) -> pl.Expr:
+        return pl.when(self.is_date).then(close_of_day(self.time)).otherwise(self.time)
+
+    def by(self, other: "Moment") -> pl.Expr:
+        """At or before the other."""
+        return self.earliest <= other.latest
+
+    def days_until(self, other: "Moment") -> pl.Expr:
+        microseconds = (other.time - self.time).dt.total_microseconds()
+        return (
+            pl.when(self.is_date | other.is_date)
+            .then((other.day - self.day).dt.total_days())
+            .otherwise(microseconds / (_DAY // timedelta(microseconds=1)))
+        )
+
+    def renamed(self, name: str) -> list[pl.Expr]:
+        return [self.time.alias(name), self.is_date.alias(f"{name}_is_date")]
+
+    def or_else(self, other: "Moment") -> list[pl.Expr]:
+        is_date = pl.when(self.time.is_null()).then(other.is_date).otherwise(self.is_date)
+        return [self.time.fill_null(other.time), is_date.alias(f"{self.name}_is_date")]
+
+    def first_in_group(self) -> list[pl.Expr]:
+        """The earliest. On one day, a time of day says more than a date does."""
+        order = [self.latest, self.is_date]
+        return [c.sort_by(order, nulls_last=True).first() for c in (self.time, self.is_date)]
+
+
+BIRTH, DEATH, FOLLOW_UP = Moment("birth"), Moment("death"), Moment("follow_up")
+START, END, EVENT = Moment("start"), Moment("end"), Moment("time")
+
+
+def age_years(at: pl.Expr) -> pl.Expr:
+    def day_of_year(time: pl.Expr) -> pl.Expr:
+        return time.dt.month().cast(pl.Int32) * 100 + time.dt.day()
+
+    before_birthday = day_of_year(at) < day_of_year(BIRTH.time)
+    return at.dt.year() - BIRTH.time.dt.year() - before_birthday.cast(pl.Int32)

@@ -1,0 +1,148 @@
+"""Who is in the cohort. A subject whose birth or death is in doubt is set aside whole."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
+from ehrpipe.tables.moments import BIRTH, DEATH, FOLLOW_UP
+
+_SEXES = {
+    **dict.fromkeys(["f", "female", "w", "woman", "weiblich", "2", "8532"], "female"),
+    **dict.fromkeys(["m", "male", "man", "männlich", "1", "8507"], "male"),
+}
+_ID = pl.col("subject_id")
+_USED = ~has_reason(Reason.FILTERED)
+_SOUND = ~has_reason(Reason.FILTERED, Reason.MALFORMED_ROW)
+
+
+@dataclass(frozen=True)
+class Subjects:
+    rows: pl.DataFrame  # the table's rows, each with its reason
+    kept: pl.DataFrame  # one row a subject, sorted
+    states: pl.DataFrame  # every subject named: `subject_reason`, `birth_day`, `death_day`
+    deaths_recorded: int
+
+
+def _distinct(value: pl.Expr) -> pl.Expr:
+    return value.drop_nulls().n_unique()
+
+
+def _reported_deaths(deaths: pl.DataFrame | None, visits: pl.DataFrame | None) -> pl.DataFrame:
+    """Per subject, the earliest death that other tables give, and any doubt about it."""
+    columns = ["subject_id", "death", "death_is_date", "death_given"]
+    reports = []
+    if deaths is not None:
+        # Here any broken row may be a death.
+        reports.append(deaths.filter(_USED).select(*columns[:3], death_given=True, sole=True))
+    if visits is not None:
+        reports.append(visits.filter(_SOUND, "death_given").select(*columns, sole=False))
+    empty = {"subject_id": pl.String, "death": pl.Datetime("us"), "death_is_date": pl.Boolean}
+    none = pl.DataFrame(schema=empty | {"death_given": pl.Boolean, "sole": pl.Boolean})
+    return (
+        pl.concat([none, *reports])
+        .group_by("subject_id")
+        .agg(
+            *DEATH.first_in_group(),
+            reports=pl.len(),
+            doubt=pl.coalesce(
+                Reason.UNREADABLE_TIME.where(DEATH.time.is_null().any()),
+                Reason.CONFLICTING_ROWS.where(_distinct(DEATH.day.filter("sole")) > 1),
+            ),
+        )
+        .rename({"death": "reported", "death_is_date": "reported_is_date"})
+    )
+
+
+def settle_subjects(
+    rows: pl.DataFrame,
+    deaths: pl.DataFrame | None,
+    visits: pl.DataFrame | None,
+    *,
+    filter_is_cohort: bool,
+) -> Subjects:
+    """`filter_is_cohort`: a filtered row leaves its subject out, and is not just another event."""
+    rows = rows.with_columns(first_reason("reason", Reason.MISSING_ID.where(_ID.is_null())))
+    reported = _reported_deaths(deaths, visits)
+    sex = pl.col("sex").str.to_lowercase().replace_strict(_SEXES, default=None)
+    merged = (
+        rows.filter(_USED, _ID.is_not_null())
+        .with_columns(sex=sex.cast(pl.String), follow_up=FOLLOW_UP.latest)
+        .sort("subject_id", "follow_up", nulls_last=False)
+        .group_by("subject_id", maintain_order=True)
+        .agg(
+            BIRTH.time.min(),
+            *DEATH.first_in_group(),
+            FOLLOW_UP.time.last(),
+            FOLLOW_UP.is_date.last(),
+            pl.col("death_given").any(),
+            sex=pl.when(_distinct(pl.col("sex")) == 1).then(pl.col("sex").drop_nulls().first()),
+            conflict=(_distinct(BIRTH.day) > 1) | (_distinct(DEATH.day) > 1),
+            broken=(~IS_KEPT).any(),
+        )
+        .join(reported, "subject_id", "left", maintain_order="left")
+        .with_columns(
+            pl.col("sex").fill_null("unknown"),
+            death=pl.coalesce("reported", "death"),
+            death_is_date=pl.coalesce("reported_is_date", "death_is_date"),
+        )
+        .with_columns(
+            doubt=pl.min_horizontal(
+                "doubt",
+                Reason.CONFLICTING_ROWS.where(pl.col("conflict")),
+                Reason.SUBJECT_SET_ASIDE.where(pl.col("broken")),
+                Reason.MISSING_TIME.where(BIRTH.time.is_null()),
+                Reason.BEFORE_BIRTH.where(DEATH.day < BIRTH.day),
+            )
+        )
+    )
+    rows = rows.join(
+        merged.select("subject_id", "doubt"), "subject_id", "left", maintain_order="left"
+    ).with_columns(first_reason("reason", "doubt"))
+    states = merged.select(
+        "subject_id",
+        subject_reason=Reason.SUBJECT_SET_ASIDE.where(pl.col("doubt").is_not_null()),
+        birth_day=BIRTH.day,
+        death_day=DEATH.day,
+    )
+    left_out = rows.filter(~_USED, filter_is_cohort).join(merged, "subject_id", "anti")
+    filtered = left_out.select(_ID.drop_nulls().unique()).with_columns(
+        subject_reason=pl.lit(Reason.FILTERED.value, pl.UInt8)
+    )
+    named = pl.concat([merged.filter("death_given").select(_ID), reported.select(_ID)])
+    nameless = len(rows.filter(_USED, _ID.is_null(), "death_given"))
+    nameless += int(reported.filter(_ID.is_null())["reports"].sum())
+    kept = merged.filter(pl.col("doubt").is_null())
+    return Subjects(
+        rows=mark_repeats(rows, "subject_id"),
+        kept=kept.select("subject_id", "sex", "birth", "^(death|follow_up)(_is_date)?$"),
+        states=pl.concat([states, filtered], how="diagonal"),
+        deaths_recorded=len(named.drop_nulls().unique().join(filtered, "subject_id", "anti"))
+        + nameless,
+    )
+
+
+def mark_repeats(rows: pl.DataFrame, *key: str | pl.Expr) -> pl.DataFrame:
+    """Of the sound rows that share a key, the first is kept."""
+    repeat = ~pl.struct(*key, sound=IS_KEPT).is_first_distinct()
+    return rows.with_columns(first_reason("reason", Reason.DUPLICATE.where(repeat)))
+
+
+def with_subject(rows: pl.DataFrame, states: pl.DataFrame) -> pl.DataFrame:
+    """Adds the subject's days of birth and death, and sets aside rows of no kept subject."""
+    known = states.with_columns(known=True)
+    unknown = Reason.UNKNOWN_SUBJECT.where(pl.col("known").is_null())
+    # A row whose subject was to come from its visit already says that the visit is unknown.
+    unknown = pl.when(~has_reason(Reason.UNKNOWN_VISIT)).then(unknown)
+    return (
+        rows.join(known, "subject_id", "left", maintain_order="left")
+        .with_columns(first_reason("reason", "subject_reason", unknown))
+        .drop("known", "subject_reason")
+    )
+
+
+def outside_life(day: pl.Expr) -> list[pl.Expr]:
+    return [
+        Reason.BEFORE_BIRTH.where(day < pl.col("birth_day")),
+        Reason.AFTER_DEATH.where(day > pl.col("death_day")),
+    ]

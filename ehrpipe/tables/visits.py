@@ -1,0 +1,157 @@
+"""Stays (the sound rows of the visit table) and the timeline of visits that they form."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
+from ehrpipe.tables.moments import END, NEVER, START, TIME, age_years
+from ehrpipe.tables.subjects import mark_repeats, outside_life, with_subject
+
+TOP_AGE = 90
+
+NO_VISIT_ROWS = pl.DataFrame(
+    schema={
+        **dict.fromkeys(["subject_id", "visit_id", "kind"], pl.String),
+        **dict.fromkeys(["start", "end"], TIME),
+        **dict.fromkeys(["start_is_date", "end_is_date"], pl.Boolean),
+        **dict.fromkeys(["file", "line"], pl.UInt32),
+        "reason": pl.UInt8,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Stays:
+    rows: pl.DataFrame
+    # Sorted by subject and end. `start` is its earliest instant and `end` its latest; an open
+    # stay ends NEVER. Stays that end together share a `slot`.
+    kept: pl.DataFrame
+    links: pl.DataFrame  # what a (subject_id, visit_id) leads to: a `slot`, or a `visit_reason`
+
+
+def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
+    # Rows with one ID are one stay: they may fill each other's gaps, but not disagree.
+    nameless = pl.when(pl.col("visit_id").is_null()).then(pl.struct("start", "end", "kind"))
+    rows = rows.with_columns(
+        stay=pl.struct("subject_id", "visit_id", sound=IS_KEPT, times=nameless).rank("dense")
+    )
+    differs = [(c.min() != c.max()).over("stay") for c in (START.time, END.time)]
+    conflict = Reason.CONFLICTING_ROWS.where(pl.any_horizontal(differs))
+    rows = (
+        rows.with_columns(first_reason("reason", conflict))
+        .with_columns(
+            *(moment.time.min().over("stay") for moment in (START, END)),
+            *(
+                (moment.is_date & moment.time.is_not_null()).any().over("stay")
+                for moment in (START, END)
+            ),
+            pl.col("kind").min().over("stay"),
+        )
+        .with_columns(START.or_else(END))
+        .pipe(with_subject, states)
+        .with_columns(
+            first_reason(
+                "reason",
+                Reason.MISSING_TIME.where(START.time.is_null()),
+                Reason.ENDS_BEFORE_START.where(~START.by(END)),
+                *outside_life(START.day),
+            )
+        )
+        .pipe(mark_repeats, "stay")
+        .with_columns(first_reason("reason", Reason.OPEN_VISIT.where(IS_KEPT & END.time.is_null())))
+    )
+    kept = (
+        rows.filter(IS_KEPT | has_reason(Reason.OPEN_VISIT))
+        .select(
+            "subject_id",
+            "visit_id",
+            "kind",
+            "start",
+            "start_is_date",
+            "end_is_date",
+            end=END.latest.fill_null(NEVER),
+        )
+        .sort("subject_id", "end", "start", "visit_id", "kind")
+        .with_columns(slot=pl.struct("subject_id", "end").rle_id())
+    )
+    key = ["subject_id", "visit_id"]
+    lost = (
+        rows.drop_nulls(key)
+        .join(kept, key, "anti")
+        .group_by(key)
+        .agg(filtered=has_reason(Reason.FILTERED).all())
+        .select(
+            *key,
+            visit_reason=pl.coalesce(
+                Reason.FILTERED.where(pl.col("filtered")),
+                Reason.VISIT_SET_ASIDE.where(~pl.col("filtered")),
+            ),
+        )
+    )
+    links = kept.drop_nulls("visit_id").select(*key, "slot", "start", "end", "end_is_date")
+    return Stays(rows, kept, pl.concat([links, lost], how="diagonal"))
+
+
+def holding_slots(events: pl.DataFrame, stays: pl.DataFrame) -> pl.Series:
+    """For each event (`subject_id`, `earliest`, `latest`), the earliest-ending stay that holds it.
+
+    An as-of join finds the first stay to end at or after the event. If that one starts too late,
+    a binary search over range minima finds the next that does not: never a join of all with all.
+    """
+    candidates = stays.select(
+        "subject_id",
+        "end",
+        first=pl.int_range(pl.len()),
+        soonest=START.time.cum_min(reverse=True).over("subject_id"),
+    )
+    found = (
+        events.with_row_index()
+        .sort("earliest")
+        .join_asof(
+            candidates.sort("end", "first"),
+            left_on="earliest",
+            right_on="end",
+            by="subject_id",
+            strategy="forward",
+            check_sortedness=False,
+        )
+        .filter(pl.col("soonest") <= pl.col("latest"))
+    )
+    position, latest = found["first"].to_numpy().copy(), found["latest"].to_numpy()
+    # minima[k][i] is the earliest start among the 2**k stays from i on.
+    minima = [stays["start"].to_numpy()]
+    late = np.flatnonzero(minima[0][position] > latest)
+    while len(late) and (width := 1 << (len(minima) - 1)) < len(stays):
+        below = minima[-1]
+        minima.append(np.concatenate([np.minimum(below[:-width], below[width:]), below[-width:]]))
+    for level in reversed(range(len(minima))):
+        position[late] += (minima[level][position[late]] > latest[late]) * (1 << level)
+    slots = pl.repeat(None, len(events), dtype=pl.UInt32, eager=True)
+    return slots.scatter(found["index"], stays["slot"].gather(position))
+
+
+def timeline(stays: pl.DataFrame, days: pl.DataFrame, subjects: pl.DataFrame) -> pl.DataFrame:
+    """One row a visit, in sequence order. `days` has the day visits' subject, end and slot."""
+    real = (
+        stays.filter(END.time != NEVER)
+        .group_by("slot")
+        .agg(pl.col("subject_id", "end").first(), END.is_date.any(), START.time.min())
+        .with_columns(is_day_visit=False)
+    )
+    day_visits = days.with_columns(
+        end_is_date=True, start=END.time.dt.truncate("1d"), is_day_visit=True
+    )
+    return (
+        pl.concat([real, day_visits.select(real.columns)])
+        .join(subjects.select("subject_id", "birth"), "subject_id")
+        .sort("subject_id", "end", "is_day_visit")
+        .with_columns(
+            subject_index=pl.col("subject_id").rle_id().cast(pl.Int32),
+            visit_id=pl.int_range(pl.len(), dtype=pl.Int32).over("subject_id"),
+            age_years=age_years(END.time),
+        )
+        .with_columns(age=pl.col("age_years").clip(0, TOP_AGE).cast(pl.UInt8))
+        .drop("birth")
+    )

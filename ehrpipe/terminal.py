@@ -1,0 +1,88 @@
+"""What the commands print. Text from data stays text: no markup, and no control characters."""
+
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_WARNINGS_SHOWN = 5
+_LEADING_CATEGORIES = ("leaks", "cohort", "drift")  # these make a wrong model, not a poorer one
+
+
+def show(text: str, *, error: bool = False) -> None:
+    stream = sys.stderr if error else sys.stdout
+    safe = _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    encoding = stream.encoding or "utf-8"
+    print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def progress() -> Callable[[str], None]:
+    started = time.monotonic()
+    return lambda line: show(f"[{time.monotonic() - started:5.1f}s] {line}", error=True)
+
+
+def _estimate(name: str, estimate: dict[str, float | None]) -> str:
+    low, high = estimate["low"], estimate["high"]
+    interval = "" if low is None or high is None else f" ({low:.3f} to {high:.3f})"
+    return f"{name} {estimate['value']:.3f}{interval}"
+
+
+def _metrics(metrics: dict[str, Any]) -> list[str]:
+    lines = []
+    for horizon in metrics.get("horizons", {}).values():
+        names = {"concordance": "concordance", "auc": "AUC", "brier": "Brier"}
+        found = [_estimate(name, horizon[key]) for key, name in names.items() if horizon[key]]
+        lines.append(f"Held out, {horizon['days']} days: {', '.join(found) or horizon['note']}")
+    return lines
+
+
+def show_summary(summary: dict[str, Any], places: dict[str, Path]) -> None:
+    from ehrpipe.stages.wording import describe_checks
+
+    counts = ("subjects", "deaths", "visits", "tokens", "landmarks", "outcomes")
+    statuses = [check["status"] for check in summary["checks"]]
+    warnings = [check for check in summary["checks"] if check["status"] == "warn"]
+    warnings.sort(key=lambda check: check["category"] not in _LEADING_CATEGORIES)
+    read, kept = (sum(rows[key] for rows in summary["ledger"].values()) for key in ("read", "kept"))
+    lines = [
+        "",
+        ", ".join(f"{summary[name]:,} {name}" for name in counts if summary[name] is not None),
+        f"Rows: {read:,} read = {kept:,} kept + {read - kept:,} set aside",
+        f"Checks: {statuses.count('pass')} pass, {len(warnings)} warn, "
+        f"{statuses.count('not_applicable')} not applicable",
+        *(f"  warning: {line}" for line in describe_checks(warnings[:_WARNINGS_SHOWN])),
+    ]
+    if len(warnings) > _WARNINGS_SHOWN:
+        lines.append(f"  and {len(warnings) - _WARNINGS_SHOWN} more in the report")
+    lines += _metrics(summary["metrics"])
+    show("\n".join([*lines, *(f"{name}: {path}" for name, path in places.items())]))
+
+
+def show_run(summary: dict[str, Any], out: Path) -> None:
+    places = {}
+    if summary["model"]:
+        places = {
+            "Model": out / summary["model"]["folder"],
+            "Predictions": out / "predictions.parquet",
+        }
+    show_summary(summary, places | {"Report": out / "report.html"})
+
+
+def show_table(title: str, rows: "pl.DataFrame", limit: int | None) -> None:
+    def cell(value: object) -> str:
+        if value is None or isinstance(value, float):
+            return "" if value is None else f"{value:g}"
+        return str(value).replace("\n", "\\n").removesuffix(".999999")
+
+    shown = rows if limit is None else rows.head(limit)
+    lines = [rows.columns, *([cell(value) for value in row] for row in shown.rows())]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    rest = [f"... {len(rows) - len(shown):,} more; --all shows them"] * (len(rows) > len(shown))
+    show("\n".join([f"{title} ({len(rows):,})", *(f"  {line}" for line in (*table, *rest)), ""]))

@@ -1,0 +1,108 @@
+"""Measures (what was counted) and checks (what that means under the thresholds)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+from ehrpipe.config.convert import suggestion
+from ehrpipe.config.settings import ValidationSettings
+from ehrpipe.errors import UsageError
+
+Check = dict[str, Any]
+
+REFUSING = ("fail", "error")
+_LIMITED_BY_FAULTY_SHARE = ("faulty_rows", "lost_deaths")
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str  # a kind from the catalogue, then `:table` where there is one for each
+    failed: int
+    total: int
+    detail: str = ""  # may name files, columns, codes and units, and no other value
+    advisory: bool = False  # warns where its kind would fail
+    error: bool = False  # could not be measured
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+
+@cache
+def catalogue() -> dict[str, dict[str, Any]]:
+    text = (files("ehrpipe.schemas") / "checks.yaml").read_text(encoding="utf-8")
+    return {
+        kind: entry | {"category": category}
+        for category, kinds in yaml.safe_load(text).items()
+        for kind, entry in kinds.items()
+    }
+
+
+def refuse_unknown_thresholds(settings: ValidationSettings, tables: Iterable[str]) -> None:
+    for name in settings.thresholds:
+        kind, _, table = name.partition(":")
+        place = f"validation.thresholds.{name}"
+        if kind not in catalogue():
+            remedy = suggestion(kind, catalogue()) or "summary.json lists the names of checks."
+            raise UsageError(f"{place}: there is no such check. {remedy}")
+        if catalogue()[kind].get("fixed") or kind == "expectation":
+            raise UsageError(f"{place}: this check has no threshold to change. Remove the entry.")
+        if table and table not in tables:
+            raise UsageError(f'{place}: no table "{table}" is mapped. {suggestion(table, tables)}')
+
+
+def limits(measure: Measure, settings: ValidationSettings) -> tuple[float, float]:
+    """The shares above which it warns and fails."""
+    entry = catalogue()[measure.kind]
+    warn, fail = entry.get("warn", 0), entry.get("fail", 0 if entry.get("fixed") else 1)
+    if measure.kind in _LIMITED_BY_FAULTY_SHARE:
+        fail = settings.max_faulty_share
+    if measure.advisory:
+        fail = 1
+    for name in (measure.kind, measure.name):
+        if threshold := settings.thresholds.get(name):
+            warn = warn if threshold.warn is None else threshold.warn
+            fail = fail if threshold.fail is None else threshold.fail
+    return float(warn), float(fail)
+
+
+def as_check(measure: Measure, status: str) -> Check:
+    """Nothing passes on zero rows, whatever the thresholds say."""
+    entry, table = catalogue()[measure.kind], measure.name.partition(":")[2]
+    return {
+        "name": measure.name,
+        "status": "error" if measure.error else status if measure.total else "not_applicable",
+        "failed": measure.failed,
+        "total": measure.total,
+        "unit": entry.get("unit", table),
+        "category": entry["category"],
+        "table": table or None,
+        "title": entry["title"],
+        "detail": measure.detail,
+        "remedy": entry["remedy"],
+    }
+
+
+def summed(measures: Iterable[Measure]) -> list[Measure]:
+    """One measure a name, over all partitions."""
+    totals: dict[str, Measure] = {}
+    for measure in measures:
+        before = totals.get(measure.name, replace(measure, failed=0, total=0))
+        totals[measure.name] = replace(
+            before,
+            failed=before.failed + measure.failed,
+            total=before.total + measure.total,
+            detail=before.detail or measure.detail,
+            error=before.error or measure.error,
+        )
+    return list(totals.values())
+
+
+def naming(names: Iterable[str], most: int = 5) -> str:
+    listed = list(names)
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

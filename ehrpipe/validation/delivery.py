@@ -1,0 +1,125 @@
+"""Measures of the delivered tables: the ledger, and what the rows that were kept look like."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import polars as pl
+
+from ehrpipe.config.mapping import Events, Source
+from ehrpipe.config.settings import ValidationSettings
+from ehrpipe.sources.reasons import FAULTS, NAMES
+from ehrpipe.tables.vocabulary import Bins
+from ehrpipe.validation.checks import Measure, naming
+
+Facts = Mapping[str, Any]
+
+_ANY_TABLE = ("malformed_row", "damaged_id", "subject_set_aside")
+_LINKED = (*_ANY_TABLE, "unreadable_time", "unknown_subject")
+_KEYED = ("conflicting_rows", "duplicate", "missing_time", "before_birth")
+_REASONS_BY_TABLE = {
+    "subjects": (*_ANY_TABLE, *_KEYED, "unreadable_time", "missing_id"),
+    "visits": (*_LINKED, *_KEYED, "ends_before_start", "after_death", "open_visit"),
+    "deaths": (*_LINKED, "duplicate"),
+    "follow_up": (*_LINKED, "missing_time", "ends_before_start"),
+    "splits": ("malformed_row", "damaged_id"),
+}
+_EVENT_REASONS = (
+    *_LINKED,
+    "unknown_visit",
+    "other_subjects_visit",
+    "visit_set_aside",
+    "missing_code",
+)
+_OUTLIER_SPREADS = 100  # how far beyond its code's outer bin edges a value must lie
+
+
+def build_ledger(reads: Mapping[str, Facts], ingests: Sequence[Facts]) -> dict[str, Any]:
+    """`read` is counted by the reader, the rest after all joins: they balance only if all is well."""
+    ledger = {}
+    for table, read in reads.items():
+        parts = [facts["ledger"][table] for facts in ingests]
+        aside = sum((Counter(part["set_aside"]) for part in parts), Counter())
+        ledger[table] = {
+            "read": read["rows"],
+            "kept": sum(part["kept"] for part in parts),
+            "set_aside": {reason: aside[reason] for reason in NAMES if aside[reason]},
+        }
+    return ledger
+
+
+def _reasons(table: str, source: Source) -> tuple[str, ...]:
+    if table not in source.events:
+        return _REASONS_BY_TABLE[table]
+    block = source.events[table]
+    timed = ("before_birth", "after_death") if block.time else ()
+    return (*_EVENT_REASONS, *timed, *(("unmapped",) if block.unmapped else ()))
+
+
+def ledger_measures(
+    ledger: Facts, source: Source, reads: Mapping[str, Facts], ingests: Sequence[Facts]
+) -> Iterator[Measure]:
+    off = [t for t, r in ledger.items() if r["read"] != r["kept"] + sum(r["set_aside"].values())]
+    yield Measure("ledger_balances", len(off), len(ledger), naming(off))
+    for table, rows in ledger.items():
+        aside = rows["set_aside"]
+        total = rows["read"] - aside.get("filtered", 0)
+        faults = {reason: count for reason, count in aside.items() if reason in FAULTS}
+        detail = ", ".join(f"{count:,} {reason}" for reason, count in faults.items())
+        yield Measure(f"faulty_rows:{table}", sum(faults.values()), total, detail)
+        for reason in (name for name in NAMES if name in {*_reasons(table, source), *faults}):
+            yield Measure(f"{reason}:{table}", aside.get(reason, 0), total)
+        if table in source.events:
+            links = sum((Counter(facts["links"][table]) for facts in ingests), Counter())
+            yield from _event_measures(
+                table, source.events[table], Counter(reads[table]["counts"]) + links
+            )
+    recorded = sum(facts["deaths_recorded"] for facts in ingests)
+    yield Measure("lost_deaths", recorded - sum(facts["deaths"] for facts in ingests), recorded)
+
+
+def _event_measures(table: str, block: Events, counts: Counter[str]) -> Iterator[Measure]:
+    if block.time:
+        yield Measure(f"dangling_links:{table}", counts["dangling_links"], counts["links"])
+        yield Measure(f"outside_visit:{table}", counts["outside_visit"], counts["timed_in_visit"])
+    if block.value:
+        yield Measure(f"unreadable_values:{table}", counts["unreadable_values"], counts["values"])
+    if block.crosswalk:
+        misses, rows = counts["crosswalk_misses"], counts["crosswalk_rows"]
+        yield Measure(f"crosswalk_coverage:{table}", misses, rows)
+
+
+def implausible_values(
+    values: pl.DataFrame, bins: Bins, settings: ValidationSettings
+) -> pl.DataFrame:
+    """Per code: its values, and those outside its stated range or very far from its usual ones."""
+    ranges: dict[str, tuple[float | None, float | None]] = {}
+    for code, edges in bins.items():
+        if len(edges) > 1:
+            margin = _OUTLIER_SPREADS * (edges[-1] - edges[0])
+            ranges[code] = (edges[0] - margin, edges[-1] + margin)
+    ranges |= {code: (limit.min, limit.max) for code, limit in settings.value_ranges.items()}
+    schema = {"code": pl.String, "low": pl.Float32, "high": pl.Float32}
+    limits = pl.DataFrame([(code, *r) for code, r in ranges.items()], schema, orient="row")
+    outside = (pl.col("value") < pl.col("low")) | (pl.col("value") > pl.col("high"))
+    return values.join(limits, "code").group_by("code").agg(rows=pl.len(), outside=outside.sum())
+
+
+def value_measures(values: pl.DataFrame, units: pl.DataFrame) -> Iterator[Measure]:
+    odd = values.filter(pl.col("outside") > 0).sort("outside", "code", descending=[True, False])
+    yield Measure(
+        "implausible_values",
+        int(odd["outside"].sum()),
+        int(values["rows"].sum()),
+        naming(odd["code"]),
+    )
+    by_code = units.sort("code", "unit").group_by("code", maintain_order=True).agg("unit")
+    mixed = by_code.filter(pl.col("unit").list.len() > 1)
+    listed = naming(f"{code} ({naming(found, 3)})" for code, found in mixed.rows())
+    yield Measure("mixed_units", len(mixed), len(by_code), listed)
+
+
+def shared_visit_ids(stays: pl.LazyFrame) -> Measure:
+    # Among kept stays a subject has an ID once, so an ID that repeats is shared.
+    ids = stays.select(pl.col("visit_id").drop_nulls()).collect().to_series()
+    return Measure("shared_visit_ids", ids.filter(ids.is_duplicated()).n_unique(), ids.n_unique())

@@ -1,0 +1,66 @@
+"""How this delivery differs from the last good one in the same folder."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ehrpipe.validation.checks import Measure, naming
+
+# rows: {table: read}; codes: {code: events}; task: a digest; landmarks and outcomes: counts
+Snapshot = Mapping[str, Any]
+
+_COMMON = 20  # a rarer code, or a rate from fewer outcomes, comes and goes by chance
+_NO_BASELINE: Snapshot = {"rows": {}, "codes": {}, "task": None}
+
+
+def _only_in(codes: Mapping[str, int], other: Mapping[str, int], name: str) -> Measure:
+    # Common means that it would be expected often in a delivery of the other's size too.
+    scale = min(1, sum(other.values()) / max(sum(codes.values()), 1))
+    common = [code for code, count in codes.items() if count * scale >= _COMMON]
+    alone = sorted((code for code in common if code not in other), key=lambda code: -codes[code])
+    return Measure(name, len(alone), len(common), naming(alone))
+
+
+def _shifted_tokens(now: Mapping[str, int], before: Mapping[str, int]) -> Measure:
+    """How many tokens would have to change their code to restore the old frequencies."""
+    total, old_total = sum(now.values()), sum(before.values())
+    if not old_total:
+        return Measure("code_frequencies", 0, 0)
+    excess = {code: n - before.get(code, 0) * total / old_total for code, n in now.items()}
+    risen = sorted(
+        (c for c in now if now[c] >= _COMMON and excess[c] > 0), key=lambda c: -excess[c]
+    )
+    shifted = round(sum(excess[code] for code in risen))
+    return Measure(
+        "code_frequencies", shifted, total, f"Up most: {naming(risen[:3])}" * bool(shifted)
+    )
+
+
+def _event_rate(now: Snapshot, before: Snapshot) -> Measure:
+    if now["task"] != before["task"] or before["outcomes"] < _COMMON or not now["landmarks"]:
+        return Measure("event_rate", 0, 0)
+    rate, old_rate = (s["outcomes"] / s["landmarks"] for s in (now, before))
+    expected = round(old_rate * now["landmarks"])
+    detail = f"{rate:.1%} of landmarks now, {old_rate:.1%} before."
+    change = abs(now["outcomes"] - expected)
+    return Measure("event_rate", change, max(expected, change), detail)
+
+
+def _measures(now: Snapshot, before: Snapshot) -> Iterator[Measure]:
+    for table, rows in now["rows"].items():
+        old = before["rows"].get(table, 0)
+        detail = f"{rows:,} rows now, {old:,} before." if old else ""
+        yield Measure(f"rows_lost:{table}", max(old - rows, 0), old, detail)
+        gained, total = (max(rows - old, 0), rows) if old else (0, 0)
+        yield Measure(f"rows_gained:{table}", gained, total, detail)
+    yield _shifted_tokens(now["codes"], before["codes"])
+    yield _only_in(now["codes"], before["codes"], "new_codes")
+    yield _only_in(before["codes"], now["codes"], "vanished_codes")
+    yield _event_rate(now, before)
+
+
+def drift_measures(now: Snapshot, before: Snapshot | None) -> list[Measure]:
+    measures = list(_measures(now, before or _NO_BASELINE))
+    if before is None:
+        return [replace(m, detail="No earlier good run to compare with.") for m in measures]
+    return measures

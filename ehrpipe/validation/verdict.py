@@ -1,0 +1,26 @@
+"""Great Expectations holds each measured share against its thresholds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from ehrpipe.config.settings import ValidationSettings
+from ehrpipe.schemas.suites import threshold_suite
+from ehrpipe.validation.checks import Check, Measure, as_check, limits
+from ehrpipe.validation.expectations import run_suite, save_result
+
+
+def judge(measures: Sequence[Measure], settings: ValidationSettings, folder: Path) -> list[Check]:
+    shares = pd.DataFrame(
+        [(m.failed / max(m.total, 1), *limits(m, settings)) for m in measures],
+        columns=["share", "warn_above", "fail_above"],
+        index=[measure.name for measure in measures],
+    )
+    result = run_suite("delivery", threshold_suite(), shares, name_rows=True)
+    save_result(result, folder)
+    warned, failed = (set(one["result"]["unexpected_index_list"]) for one in result["results"])
+    return [
+        as_check(m, "fail" if m.name in failed else "warn" if m.name in warned else "pass")
+        for m in measures
+    ]

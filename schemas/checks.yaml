@@ -1,0 +1,125 @@
+# Every check, by category. A check counts `failed` of `total`. It warns when that share is above
+# `warn` and fails when it is above `fail`; 1 means never, and `fail` defaults to it. A config
+# changes these under validation.thresholds, except for `fixed` checks, which are invariants.
+conformance:
+  table_present: {title: The table is there, unit: tables, fail: 0,
+    remedy: "Deliver the table, or remove it from the mapping."}
+  file_readable: {title: The table can be read, unit: tables, fixed: true,
+    remedy: "Correct the file or the setting named here, then run again."}
+  columns_present: {title: Mapped columns are there, unit: columns, fixed: true,
+    remedy: "Export the column, or correct its name in the mapping."}
+  malformed_row: {title: Rows have as many cells as the header, unit: rows,
+    remedy: "Export again with quotes around cells that hold the separator or a quote."}
+  unreadable_time: {title: Dates and times can be read, unit: rows,
+    remedy: "Correct the cells, or give their spelling in source.time_format."}
+  unreadable_values: {title: Values are numbers, unit: values,
+    remedy: "These rows keep their code and lose their value. Map a numeric column if there is one."}
+  damaged_id: {title: No ID was turned into scientific notation by a spreadsheet, unit: rows,
+    remedy: "The digits are lost. Export again without saving the file from a spreadsheet."}
+  conflicting_rows: {title: Rows with one key agree, unit: rows,
+    remedy: "Decide at the source which row is right, and deliver only that one."}
+  duplicate: {title: Keys are unique, unit: rows,
+    remedy: "Repeats were merged. Check whether the export ran twice or joined too widely."}
+  shared_visit_ids: {title: A visit ID belongs to one subject, unit: visit IDs,
+    remedy: "Harmless if visits are numbered per subject. Otherwise correct the IDs."}
+  unknown_subject: {title: Rows name a known subject, unit: rows,
+    remedy: "Export all tables for the same subjects, with IDs spelled alike (007 is not 7)."}
+  unknown_visit: {title: Rows without a time name a known visit, unit: rows,
+    remedy: "Export the missing visits, or map a time for these events."}
+  dangling_links: {title: Rows with a time name a known visit, unit: rows,
+    remedy: "These rows were placed by their own time. Export the missing visits if they exist."}
+  other_subjects_visit: {title: Rows name a visit of their own subject, unit: rows,
+    remedy: "Correct the link at the source. Merged or reused IDs are the usual cause."}
+completeness:
+  table_has_rows: {title: The table has rows, unit: tables, fail: 0,
+    remedy: "The table is empty. Export it again, or remove it from the mapping."}
+  faulty_rows: {title: Faulty rows stay within the limit, unit: rows, warn: 1,
+    remedy: "Correct the rows listed in faulty_rows.csv, or raise validation.max_faulty_share."}
+  lost_deaths: {title: Recorded deaths are kept, unit: deaths,
+    remedy: "Correct these subjects' rows (see faulty_rows.csv). Losing deaths lowers every risk."}
+  ledger_balances: {title: Rows read equal rows kept plus rows set aside, unit: tables, fixed: true,
+    remedy: &bug "This is a fault in ehrpipe and not in the data. Please report it with summary.json."}
+  missing_id: {title: Subjects have an ID, unit: rows, remedy: "Fill in the ID, or leave the rows out."}
+  missing_time: {title: Required dates are filled in, unit: rows, remedy: "Fill in the date at the source."}
+  missing_code: {title: Events have a code, unit: rows,
+    remedy: "Fill in the code, or filter such rows out with `where`."}
+  unmapped: {title: Codes are mapped to a concept, unit: rows,
+    remedy: "These rows give no token. Extend the source's concept mapping if they matter."}
+  crosswalk_coverage: {title: The crosswalk knows each code, unit: rows,
+    remedy: "Unlisted codes stay as they are. Add them to the crosswalk."}
+  subject_set_aside: {title: Rows belong to a subject who was kept, unit: rows,
+    remedy: "Correct the subject's birth or death, and these rows come back."}
+  visit_set_aside: {title: Rows belong to a visit that was kept, unit: rows,
+    remedy: "Correct the visit, and these rows come back."}
+  open_visit: {title: Visits have ended, unit: rows, warn: 0.05,
+    remedy: "An open visit's events are withheld. Fill in the end of visits that are over."}
+  subjects_without_visit: {title: Subjects have a visit, unit: subjects,
+    remedy: "These subjects give no landmark. Check that all visits were exported."}
+plausibility:
+  ends_before_start: {title: Start comes before end, unit: rows,
+    remedy: "Check for swapped columns, and for swapped day and month."}
+  before_birth: {title: Nothing happens before birth, unit: rows,
+    remedy: "Check for placeholder dates such as 1800-01-01, and for wrong birth dates."}
+  after_death: {title: Nothing happens after death, unit: rows,
+    remedy: "Check the date of death, and whether the mapped time is one of billing."}
+  outside_visit: {title: Events lie within their visit, unit: rows,
+    remedy: "A late event counts only from when it was known. Check the time column if many are late."}
+  implausible_age: {title: Ages are plausible, unit: visits,
+    remedy: "Check for placeholder birth dates. The limit is validation.max_age."}
+  implausible_values: {title: Values are plausible, unit: values,
+    remedy: "Check units and placeholders such as 9999, or state validation.value_ranges."}
+  mixed_units: {title: A code has one unit, unit: codes,
+    remedy: "Convert to one unit, or put the unit into the code's template."}
+cohort:
+  outcome_found: {title: The outcome occurs in the data, unit: tasks, fail: 0,
+    remedy: "Check the task against the data, or choose another with --task."}
+  cohort_not_empty: {title: Some landmarks are eligible, unit: tasks, fail: 0,
+    remedy: "The cohort is empty. Loosen the rule that removed the last landmarks."}
+  events_in_splits: {title: Each split holds an outcome, unit: splits,
+    remedy: "Expect no usable metrics. Use more subjects or a longer horizon."}
+  supplied_splits: {title: The supplied splits cover the subjects, unit: subjects,
+    remedy: "These subjects were split by hash. List them, with some in train."}
+  follow_up_at_last_visit: {title: Survivors are followed past their last visit, unit: survivors, warn: 0.5,
+    remedy: "Risks will be too high. Set source.follow_up_ends to when deaths stopped being recorded."}
+  deaths_after_follow_up: {title: Deaths lie within follow-up, unit: deaths,
+    remedy: "Correct source.follow_up_ends, or choose with source.deaths_after_follow_up."}
+  landmarks_without_follow_up: {title: Landmarks lie within follow-up, unit: landmarks,
+    remedy: "They are censored at day 0. Check source.follow_up_ends."}
+tensors:
+  contract: {title: A stage's table has the agreed columns and types, unit: partitions, fixed: true, remedy: *bug}
+  monotone_visit_ids: {title: Visit IDs count up from 0 without gaps, fixed: true, remedy: *bug}
+  ids_in_range: {title: Code IDs and ages are in range, fixed: true, remedy: *bug}
+  aligned_lengths: {title: The four tensors have one length that fits the window, fixed: true, remedy: *bug}
+  mask_sum: {title: The mask sums to the expected token count, fixed: true, remedy: *bug}
+  mask_ones_then_zeros: {title: The mask is ones and then zeros, fixed: true, remedy: *bug}
+  padding_values: {title: Padding holds the pad values, fixed: true, remedy: *bug}
+  no_real_pad_id: {title: No real token has the pad ID, fixed: true, remedy: *bug}
+  visit_zero_is_real: {title: Visit 0 counts as real, fixed: true, remedy: *bug}
+  shard_digests: {title: Stored shards match their digests, unit: files,
+    remedy: "`ehrpipe prepare` rebuilds damaged shards. Check the disk."}
+  unknown_codes: {title: Codes are in the vocabulary, unit: tokens, warn: 0.05,
+    remedy: "Many tokens are [UNK]. Check the coding system, or roll codes up with prefix_length."}
+  truncation: {title: Visits fit in half a window, unit: tokens, warn: 0.05,
+    remedy: "Raise model.max_length, or map fewer tables."}
+  padding: {title: Batches are mostly real tokens, unit: slots, warn: 0.5,
+    remedy: "Only speed suffers. Few or very uneven records are the usual cause."}
+leaks:
+  token_after_landmark: {title: No token is known after its landmark, unit: tokens, fixed: true, remedy: *bug}
+  subject_in_two_splits: {title: No subject is in two splits, unit: subjects, fixed: true, remedy: *bug}
+  vocabulary_from_train: {title: The vocabulary comes from train alone, unit: codes, fixed: true, remedy: *bug}
+  at_risk_at_landmark: {title: Everyone is at risk at their landmark, unit: landmarks, fixed: true, remedy: *bug}
+  telling_code: {title: No single code gives the outcome away, unit: codes,
+    remedy: "Find out when this code is really recorded. Filter it out with `where` if it follows the outcome."}
+  telling_history: {title: The length and start of history do not give the outcome away, unit: measures,
+    remedy: "Check that the export kept the same span of history for those with and without the outcome."}
+drift:
+  rows_lost: {title: The table kept its volume, unit: rows, warn: 0.1, fail: 0.33,
+    remedy: &drift "Check the export. If the change is real, run again with --accept-drift."}
+  rows_gained: {title: The table did not leap in volume, unit: rows, warn: 0.33, remedy: *drift}
+  code_frequencies: {title: Code frequencies are steady, unit: tokens, warn: 0.2, remedy: *drift}
+  new_codes: {title: No common code is new, unit: codes, remedy: *drift}
+  vanished_codes: {title: No common code has vanished, unit: codes, remedy: *drift}
+  event_rate: {title: The outcome's rate is steady, unit: outcomes, warn: 0.25, remedy: *drift}
+custom:
+  expectation: {title: Your own expectation holds, unit: rows,
+    remedy: "Correct the data, or the entry in validation.expectations."}
