@@ -1,0 +1,112 @@
+"""The verdict, and the checks that need action, most urgent first."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ehrpipe.report.spelling import Facts, count, counted, listed, share
+
+STATUSES = {
+    "fail": "Fail",
+    "error": "Error",
+    "warn": "Warning",
+    "pass": "Pass",
+    "not_applicable": "Not applicable",
+}
+# A warning in these makes a wrong model, and not merely a poorer one.
+MISLEADING = ("leaks", "cohort", "drift")
+_REFUSING = ("fail", "error")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: str  # fail, warn or pass
+    headline: str
+    explanation: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Checks of one kind that share a status and a remedy. They differ in their table."""
+
+    kind: str
+    status: str
+    category: str
+    title: str
+    remedy: str
+    checks: list[Facts]
+
+
+@dataclass(frozen=True)
+class Actions:
+    failures: list[Finding]
+    misleading: list[Finding]
+    warnings: list[Finding]
+
+
+def statuses(checks: Iterable[Facts]) -> Counter[str]:
+    return Counter(check["status"] for check in checks)
+
+
+def extent(check: Facts) -> str:
+    if check["status"] == "error":
+        return "could not be checked"
+    failed, total = check["failed"], check["total"]
+    return f"{count(failed)} of {counted(total, check['unit'])} ({share(failed, total)})"
+
+
+def grouped(checks: Iterable[Facts]) -> list[Finding]:
+    groups: dict[tuple[str, str, str, str, str], list[Facts]] = {}
+    for check in checks:
+        kind = check["name"].partition(":")[0]
+        key = (kind, check["status"], check["category"], check["title"], check["remedy"])
+        groups.setdefault(key, []).append(check)
+    return [Finding(*key, members) for key, members in groups.items()]
+
+
+def _largest_share(finding: Finding) -> float:
+    return float(max(check["failed"] / max(check["total"], 1) for check in finding.checks))
+
+
+def actions(summary: Facts) -> Actions:
+    findings = grouped(summary["checks"])
+    warned = sorted((f for f in findings if f.status == "warn"), key=_largest_share, reverse=True)
+    misleading = [finding for finding in warned if finding.category in MISLEADING]
+    return Actions(
+        failures=[finding for finding in findings if finding.status in _REFUSING],
+        misleading=sorted(misleading, key=lambda finding: MISLEADING.index(finding.category)),
+        warnings=[finding for finding in warned if finding.category not in MISLEADING],
+    )
+
+
+def unexplained_failure(summary: Facts) -> str | None:
+    """The run's own message, where no check says why it failed."""
+    explained = any(check["status"] in _REFUSING for check in summary["checks"])
+    return None if explained or summary["status"] == "passed" else summary["message"]
+
+
+def verdict(summary: Facts) -> Verdict:
+    found, scoring = statuses(summary["checks"]), summary["command"] == "predict"
+    if summary["status"] != "passed":
+        causes = [
+            f"{counted(found[status], 'checks')} {words}"
+            for status, words in (("fail", "failed"), ("error", "could not be made"))
+            if found[status]
+        ]
+        result = "Nothing was scored" if scoring else "The data is not fit to model as delivered"
+        explanation = f"{listed(causes) or 'The run stopped early'}. {result}."
+        if summary["subjects"] is None:
+            explanation += " Only the files were checked; the rows follow once these are right."
+        return Verdict("fail", "Failed validation", explanation)
+    sentences = [f"None of the {count(found['pass'] + found['warn'])} checks that apply failed."]
+    serious = sum(c["status"] == "warn" and c["category"] in MISLEADING for c in summary["checks"])
+    if serious:
+        sentences.append(f"{counted(serious, 'warnings')} could make the risks misleading.")
+    if scoring:
+        sentences.append(f"Scored: {counted(summary['scored'], 'landmarks')}.")
+    if summary.get("drift_accepted"):
+        sentences.append("Drift was accepted, so this delivery is the new baseline.")
+    if not found["warn"]:
+        return Verdict("pass", "Passed validation", " ".join(sentences))
+    headline = f"Passed validation with {counted(found['warn'], 'warnings')}"
+    return Verdict("warn", headline, " ".join(sentences))

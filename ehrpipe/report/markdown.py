@@ -1,0 +1,79 @@
+"""The verdict, the ledger and the metrics as Markdown, for Prefect's artifacts."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+
+from ehrpipe.report import findings, ledger, performance
+from ehrpipe.report.spelling import Facts, count, days, estimate, visible
+
+# An underscore within a word is no markup. The last three would turn bare text into a link.
+_MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.|@", re.IGNORECASE)
+
+
+def _text(value: str) -> str:
+    """Safe anywhere but at the start of a line."""
+    one_line = visible(value).replace("\n", " ")
+    return html.escape(_MARKUP.sub(r"\\\g<0>", one_line), quote=False)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(_text, line))} |" for line in lines)
+
+
+def verdict_markdown(summary: Facts) -> str:
+    verdict, actions = findings.verdict(summary), findings.actions(summary)
+    parts = [f"## {verdict.headline}", f"Run {_text(summary['run'])}. {verdict.explanation}"]
+    if message := findings.unexplained_failure(summary):
+        parts.append(f"The reason: {_text(message)}")
+    rows = [
+        [findings.STATUSES[c["status"]], c["name"], findings.extent(c), c["detail"], c["remedy"]]
+        for finding in (*actions.failures, *actions.misleading, *actions.warnings)
+        for c in finding.checks
+    ]
+    if rows:
+        parts.append(_table(["Status", "Check", "Found", "Detail", "What to do"], rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def ledger_markdown(summary: Facts) -> str:
+    def reasons(counts: dict[str, int]) -> str:
+        return ", ".join(f"{count(rows)} {reason}" for reason, rows in counts.items()) or "0"
+
+    rows = [
+        [account.table, count(account.read), count(account.kept)]
+        + [reasons(counts) for counts in (account.faults, account.others)]
+        for account in ledger.accounts(summary)
+    ]
+    header = ["Table", "Read", "Kept", "Set aside: faulty", "Set aside: no fault"]
+    body = _table(header, rows) if rows else "The run stopped before rows were counted."
+    return f"## Row ledger\n\n{body}\n"
+
+
+def metrics_markdown(summary: Facts) -> str:
+    """Empty for a run with no metrics."""
+    horizons = performance.horizons(summary)
+    if not horizons:
+        return ""
+    parts = ["## Held-out performance", _text(performance.headline(summary))]
+    if scored := [horizon for horizon in horizons if not horizon["note"]]:
+        rows = [["Outcomes", *(count(horizon["events"]) for horizon in scored)]]
+        for metric in performance.METRICS:
+            rows.append([metric.name, *(estimate(h[metric.key], metric.places) for h in scored)])
+        parts.append(_table(["With 95% intervals", *(days([h["days"]]) for h in scored)], rows))
+    parts += [f"At {days([h['days']])}: {_text(h['note'])}" for h in horizons if h["note"]]
+    rows = [
+        [
+            days([horizon["days"]]),
+            baseline["name"],
+            estimate(baseline["auc"]),
+            estimate(baseline["auc_difference"], signed=True),
+            baseline["verdict"] or baseline["note"] or "not compared",
+        ]
+        for horizon in scored
+        for baseline in horizon["baselines"]
+    ]
+    if rows:
+        parts.append(_table(["Horizon", "Baseline", "Its AUC", "BEHRT's gain", "Verdict"], rows))
+    return "\n\n".join([*parts, "For research. Not validated for care."]) + "\n"

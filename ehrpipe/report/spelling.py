@@ -1,0 +1,64 @@
+"""How numbers and text from data are written, in HTML and Markdown alike."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# The run summary, or any part of it.
+Facts = Mapping[str, Any]
+
+ABSENT = "\N{EN DASH}"
+_UNSEEN = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """Spells out control characters, which could hide or reorder the text around them."""
+    return _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def count(number: float | None) -> str:
+    if number is None:
+        return ABSENT
+    return f"{number:,.0f}" if number == int(number) else f"{number:,.1f}"
+
+
+def counted(number: int, noun: str) -> str:
+    """`noun` is a regular plural."""
+    return f"{number:,} {noun.removesuffix('s') if number == 1 else noun}"
+
+
+def share(part: float, whole: float) -> str:
+    """Only none is 0% and only all is 100%: one bad row in a million must still show."""
+    if not whole:
+        return ABSENT
+    percent = 100 * part / whole
+    if part in (0, whole):
+        return f"{percent:.0f}%"
+    if 99.9 < percent < 100:
+        return "over 99.9%"
+    return f"{percent:.{max(1, 1 - math.floor(math.log10(percent)))}f}%"
+
+
+def decimal(number: float, places: int = 3, *, signed: bool = False) -> str:
+    return f"{number:{'+' * signed}.{places}f}".replace("-", "\N{MINUS SIGN}")
+
+
+def interval(found: Facts, places: int = 3, *, signed: bool = False) -> str:
+    return " to ".join(decimal(found[end], places, signed=signed) for end in ("low", "high"))
+
+
+def estimate(found: Facts | None, places: int = 3, *, signed: bool = False) -> str:
+    if not found:
+        return ABSENT
+    value = decimal(found["value"], places, signed=signed)
+    return f"{value} ({interval(found, places, signed=signed)})"
+
+
+def listed(items: Sequence[object]) -> str:
+    *first, last = [str(item) for item in items] or [""]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def days(horizons: Sequence[int]) -> str:
+    return f"{listed(horizons)} day{'s' * (list(horizons) != [1])}"
