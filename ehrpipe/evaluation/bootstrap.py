@@ -8,8 +8,9 @@ import numpy as np
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers
 
 RESAMPLES = 200
-# Past both of these sizes, resampling draws on a share of the subjects, which bounds its cost.
-ENOUGH_LANDMARKS = 40_000
+# Past all of these sizes, resampling draws on a share of the subjects, which bounds its cost.
+ENOUGH_LANDMARKS = 15_000
+ENOUGH_SUBJECTS = 1_000
 ENOUGH_CASES = 500
 CELLS_PER_BLOCK = 1_000_000
 
@@ -40,7 +41,11 @@ def bootstrap(
 
     subject = np.unique(subject, return_inverse=True)[1]
     everyone = subjects = int(subject.max()) + 1
-    share = max(ENOUGH_LANDMARKS / len(rows), ENOUGH_CASES / max(int(is_case.sum()), 1))
+    share = max(
+        ENOUGH_LANDMARKS / len(rows),
+        ENOUGH_SUBJECTS / everyone,
+        ENOUGH_CASES / max(int(is_case.sum()), 1),
+    )
     if share < 1:
         subjects = int(np.ceil(share * everyone))
         subject = rng.permutation(everyone)[subject]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ehrpipe.evaluation.incidence import cumulative_incidence
-from ehrpipe.evaluation.outcomes import Flags, Floats, Outcomes, ratio
+from ehrpipe.evaluation.outcomes import Flags, Floats, Outcomes, ratio, weighted_sums
 
 MOST_GROUPS = 10
 CASES_PER_GROUP = 10
@@ -43,8 +43,8 @@ def newton_steps(line: Floats, log_odds: Floats, is_case: Flags, weights: Floats
     """(resamples, 2): one Newton step from `line` towards the fit of each row of `weights`."""
     fitted = expit(line[0] + line[1] * log_odds)
     error, spread = is_case - fitted, fitted * (1 - fitted)
-    terms = np.stack([error, error * log_odds, spread, spread * log_odds, spread * log_odds**2])
-    pull_0, pull_1, curve_00, curve_01, curve_11 = terms @ weights.T
+    terms = (error, error * log_odds, spread, spread * log_odds, spread * log_odds**2)
+    pull_0, pull_1, curve_00, curve_01, curve_11 = (weighted_sums(weights, term) for term in terms)
     determinant = curve_00 * curve_11 - curve_01**2
     intercept = ratio(curve_11 * pull_0 - curve_01 * pull_1, determinant)
     slope = ratio(curve_00 * pull_1 - curve_01 * pull_0, determinant)

@@ -96,7 +96,9 @@ def _best(candidates: Sequence[Scorer], tuning: Examples | None) -> Scorer:
     sign = np.where(tuning.is_case, -1, 1)
     return min(
         candidates,
-        key=lambda score: float(tuning.weights @ np.logaddexp(0, sign * score(tuning.features))),
+        key=lambda score: np.average(
+            np.logaddexp(0, sign * score(tuning.features)), 0, tuning.weights
+        ),
     )
 
 

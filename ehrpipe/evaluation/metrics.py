@@ -6,7 +6,16 @@ import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Estimate, Statistic, bootstrap
 from ehrpipe.evaluation.calibration import fit_line, logit, newton_steps
-from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes, censoring_weights, ratio
+from ehrpipe.evaluation.outcomes import (
+    Flags,
+    Floats,
+    Integers,
+    Outcomes,
+    censoring_weights,
+    columns,
+    ratio,
+    weighted_sums,
+)
 from ehrpipe.evaluation.ranking import concordance, weighted_auc
 
 METRICS = ("concordance", "auc", "brier", "brier_skill", "observed_expected", "calibration_slope")
@@ -56,14 +65,14 @@ def metrics_statistic(risk: Floats, outcomes: Outcomes, rivals: Mapping[str, Flo
         ipcw = censoring_weights(outcomes, counts)
         weights = counts * ipcw
         landmarks = counts.sum(axis=1)
-        observed = weights[:, is_case].sum(axis=1) / landmarks
+        observed = columns(weights, is_case).sum(axis=1) / landmarks
         brier = _squared_error(risk, is_case, weights) / landmarks
         values = {
             "concordance": concordance(risk, outcomes, counts, ipcw),
             "auc": weighted_auc(risk, is_case, weights),
             "brier": brier,
             "brier_skill": 1 - ratio(brier, observed * (1 - observed)),
-            "observed_expected": ratio(observed, counts @ risk / landmarks),
+            "observed_expected": ratio(observed, weighted_sums(counts, risk) / landmarks),
             # A resample's fit lies close to the data's own, so one step from there reaches it.
             "calibration_slope": line[1] + newton_steps(line, log_odds, is_case, weights)[:, 1],
         }
@@ -77,4 +86,4 @@ def metrics_statistic(risk: Floats, outcomes: Outcomes, rivals: Mapping[str, Flo
 
 
 def _squared_error(risk: Floats, is_case: Flags, weights: Floats) -> Floats:
-    return weights @ (is_case - risk) ** 2
+    return weighted_sums(weights, (is_case - risk) ** 2)

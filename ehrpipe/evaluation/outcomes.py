@@ -54,7 +54,7 @@ def censoring_weights(outcomes: Outcomes, counts: Floats) -> Floats:
     early = np.flatnonzero(~outcomes.is_event_free)
     early = early[np.lexsort((outcomes.event[early] == CENSORED, outcomes.duration_days[early]))]
     censored = outcomes.event[early] == CENSORED
-    leaving = counts[:, early]
+    leaving = columns(counts, early)
     remaining = counts.sum(axis=1, keepdims=True) - np.cumsum(leaving, axis=1)
     # Each censored landmark hands its weight to those that remain. Counts are whole numbers, so
     # the floor of 1 only acts where nobody remains to receive it.
@@ -64,6 +64,16 @@ def censoring_weights(outcomes: Outcomes, counts: Floats) -> Floats:
     weights[:] = inflation[:, -1:] if len(early) else 1
     weights[:, early] = inflation * ~censored
     return weights
+
+
+def columns(matrix: Floats, which: Flags | Integers) -> Floats:
+    """`matrix[:, which]`, but row-major, which makes every later pass several times quicker."""
+    return matrix.take(np.flatnonzero(which) if which.dtype == bool else which, axis=1)
+
+
+def weighted_sums(weights: Floats, values: Floats) -> Floats:
+    """`weights @ values` without BLAS, whose threads cost 100 times the work on a busy machine."""
+    return np.asarray(np.einsum("rl,l->r", weights, values))
 
 
 def ratio(numerator: Floats, denominator: Floats) -> Floats:

@@ -10,6 +10,7 @@ from ehrpipe.evaluation.outcomes import (
     Floats,
     Integers,
     Outcomes,
+    columns,
     ratio,
 )
 
@@ -23,7 +24,7 @@ def auc(score: ArrayLike, is_case: ArrayLike) -> float:
 
 def weighted_auc(score: Floats, is_case: Flags, weights: Floats) -> Floats:
     """One AUC per row of `weights`. With censoring weights it is the time-dependent AUC."""
-    cases, controls = weights[:, is_case], weights * ~is_case
+    cases, controls = columns(weights, is_case), weights * ~is_case
     outscored = _weight_below(score, controls, score[is_case])
     return ratio((cases * outscored).sum(axis=1), cases.sum(axis=1) * controls.sum(axis=1))
 
@@ -44,13 +45,13 @@ def concordance(score: Floats, outcomes: Outcomes, counts: Floats, ipcw: Floats)
         np.searchsorted(case_times, outcomes.duration_days, side="left"),
     )
     rank = np.unique(score, return_inverse=True)[1]
-    case_ipcw = ipcw[:, cases]
-    case_weights = counts[:, cases] * case_ipcw
+    case_ipcw = columns(ipcw, cases)
+    case_weights = columns(counts, cases) * case_ipcw
 
     # Most landmarks outlast every case, and for those the order of time plays no part.
     last = outlasted == len(case_times)
     below, total = _weight_after(
-        outlasted[~last], rank[~last], counts[:, ~last], case_step, rank[cases]
+        outlasted[~last], rank[~last], columns(counts, ~last), case_step, rank[cases]
     )
     last_counts = counts * last
     below += _weight_below(rank, last_counts, rank[cases])
@@ -64,7 +65,7 @@ def concordance(score: Floats, outcomes: Outcomes, counts: Floats, ipcw: Floats)
         rivals_below, rivals_total = _weight_after(
             len(case_times) - outlasted[rivals],
             rank[rivals],
-            counts[:, rivals] * ipcw[:, rivals],
+            columns(counts, rivals) * columns(ipcw, rivals),
             len(case_times) - 1 - case_step,
             rank[cases],
         )
@@ -78,7 +79,7 @@ def _weight_below(values: Floats | Integers, weights: Floats, queries: Floats | 
     order = np.argsort(values)
     running, ordered = _running_sum(weights, order), values[order]
     left, right = np.searchsorted(ordered, queries), np.searchsorted(ordered, queries, "right")
-    return (running.take(left, axis=1) + running.take(right, axis=1)) / 2
+    return (columns(running, left) + columns(running, right)) / 2
 
 
 def _weight_after(
@@ -93,19 +94,20 @@ def _weight_after(
     span = max(rank.max(initial=0), query_rank.max(initial=0)) + 1
     for bit in range(int(step.max(initial=0)).bit_length()):
         rows = np.flatnonzero(step >> bit & 1)
-        asking = np.flatnonzero(~query_step >> bit & 1)
         key = (step[rows] >> bit + 1) * span + rank[rows]
         order = np.argsort(key)
         running, key = _running_sum(weights, rows[order]), key[order]
-        group = (query_step[asking] >> bit + 1) * span
-        left = running.take(np.searchsorted(key, group + query_rank[asking]), axis=1)
-        right = running.take(np.searchsorted(key, group + query_rank[asking], "right"), axis=1)
-        below[:, asking] += (left + right) / 2 - running.take(np.searchsorted(key, group), axis=1)
+        group = (query_step >> bit + 1) * span
+        asking = ~query_step >> bit & 1  # the other queries read the sum of no rows
+        start = np.searchsorted(key, group) * asking
+        left = np.searchsorted(key, group + query_rank) * asking
+        right = np.searchsorted(key, group + query_rank, "right") * asking
+        below += (columns(running, left) + columns(running, right)) / 2 - columns(running, start)
     # Even against odd: no step ties with a query, so none counts half.
     return below, _weight_below(-2 * step, weights, -2 * query_step - 1)
 
 
 def _running_sum(weights: Floats, order: Integers) -> Floats:
     running = np.zeros((len(weights), len(order) + 1))
-    np.cumsum(weights.take(order, axis=1), axis=1, out=running[:, 1:])
+    np.cumsum(columns(weights, order), axis=1, out=running[:, 1:])
     return running
