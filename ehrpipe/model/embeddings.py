@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ehrpipe.model.dropout import Dropout
 from ehrpipe.model.settings import ModelSettings
 from ehrpipe.tensors.batch import Inputs
 from ehrpipe.tensors.shards import SEXES
@@ -11,10 +12,13 @@ from ehrpipe.tensors.shards import SEXES
 MAX_AGE = 90
 MAX_VISITS = 128  # later visits of a window share the last row
 GAP_EDGES_DAYS = (1, 3, 7, 14, 30, 60, 90, 180, 365, 730, 1825)
-INITIAL_SCALE = 0.02
+# Codes start large, which tells them apart from the first step. It also keeps Adam's steps small
+# beside the sum, so that the tables are slow to memorise subjects.
+CODE_SCALE = 1.0
+CONTEXT_SCALE = 0.3
 
 
-def table(rows: int, width: int, scale: float = INITIAL_SCALE) -> nn.Embedding:
+def table(rows: int, width: int, scale: float = CONTEXT_SCALE) -> nn.Embedding:
     embedding = nn.Embedding(rows, width)
     nn.init.normal_(embedding.weight, std=scale)
     return embedding
@@ -29,8 +33,8 @@ class AgeEmbedding(nn.Module):
         super().__init__()
         order = torch.arange(count)
         angle = torch.linspace(0, torch.pi, MAX_AGE + 1)[:, None] * order
-        self.register_buffer("curves", angle.cos() / order.clamp(min=1), persistent=False)
-        self.weight = nn.Parameter(torch.randn(count, width) * INITIAL_SCALE)
+        self.register_buffer("curves", angle.cos() / order.clamp(min=1) ** 2, persistent=False)
+        self.weight = nn.Parameter(torch.randn(count, width) * CONTEXT_SCALE)
 
     def forward(self, ages: Tensor) -> Tensor:
         return functional.embedding(ages.clamp(max=MAX_AGE), (self.curves @ self.weight).float())
@@ -55,14 +59,14 @@ class TokenEmbeddings(nn.Module):
     def __init__(self, settings: ModelSettings, vocabulary_size: int) -> None:
         super().__init__()
         width = settings.dimensions.width
-        self.code = table(vocabulary_size, width)
+        self.code = table(vocabulary_size, width, CODE_SCALE)
         self.age = AgeEmbedding(width)
-        self.visit = table(MAX_VISITS, width, scale=0)
+        self.visit = table(MAX_VISITS, width)
         self.position = table(settings.max_length, width, scale=0)
         self.sex = table(len(SEXES), width) if settings.sex_embedding else None
         self.gap = GapEmbedding(width) if settings.gap_embedding else None
         self.norm = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
         """(B, L, width). Padding must already hold valid indices."""

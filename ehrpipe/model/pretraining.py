@@ -51,6 +51,7 @@ class MaskedCodeLoss(nn.Module):
         # Reading the visit's vector too trains the pooling, and any encoder over visits.
         visits = encoded.visits.flatten(0, 1).index_select(0, send(own_visits, device))
         hidden = self.head(torch.cat([tokens, visits], dim=1))
+        hidden = hidden / hidden.shape[1] ** 0.5  # so that the logits start near unit scale
         logits = functional.linear(hidden, self.encoder.embeddings.code.weight, self.bias)
         loss = functional.cross_entropy(logits.float(), send(targets, device), reduction="sum")
         return loss, len(positions)

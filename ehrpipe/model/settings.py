@@ -16,13 +16,14 @@ class Dimensions:
     width: int
     layers: int
     heads: int
+    mlp_width: int
 
 
 SIZES: dict[Size, Dimensions] = {
-    "tiny": Dimensions(width=32, layers=2, heads=2),
-    "small": Dimensions(width=64, layers=2, heads=2),
-    "medium": Dimensions(width=128, layers=4, heads=4),
-    "large": Dimensions(width=256, layers=6, heads=8),
+    "tiny": Dimensions(width=32, layers=2, heads=2, mlp_width=64),
+    "small": Dimensions(width=64, layers=2, heads=4, mlp_width=128),
+    "medium": Dimensions(width=128, layers=4, heads=4, mlp_width=512),
+    "large": Dimensions(width=256, layers=6, heads=8, mlp_width=1024),
 }
 
 

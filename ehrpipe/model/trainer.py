@@ -22,10 +22,10 @@ from ehrpipe.tensors.loader import Loader
 from ehrpipe.tensors.vocabulary import Vocabulary
 
 # A small cohort needs small batches to get enough steps; a large one fills the device.
-STEPS_PER_EPOCH = 200
+STEPS_PER_EPOCH = 300
 MIN_BATCH_TOKENS = 512
 MAX_BATCH_TOKENS = {"cpu": 4096, "cuda": 32768}
-LEARNING_RATE_TIMES_WIDTH = 0.128
+LEARNING_RATE_TIMES_WIDTH = 0.192
 
 
 class Trainer:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ehrpipe.model.dropout import Dropout
 from ehrpipe.model.settings import Dimensions
 
 
@@ -16,9 +17,9 @@ class Block(nn.Module):
         self.query_key_value = nn.Linear(width, 3 * width)
         self.attention_out = nn.Linear(width, width)
         self.mlp_norm = nn.LayerNorm(width)
-        self.mlp_in = nn.Linear(width, 4 * width)
-        self.mlp_out = nn.Linear(4 * width, width)
-        self.dropout = nn.Dropout(dropout)
+        self.mlp_in = nn.Linear(width, dimensions.mlp_width)
+        self.mlp_out = nn.Linear(dimensions.mlp_width, width)
+        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         parts = self.query_key_value(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
@@ -26,7 +27,7 @@ class Block(nn.Module):
         # No dropout on the attention weights: it would cost the CPU its fused kernel.
         attended = functional.scaled_dot_product_attention(query, key, value, bias)
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
-        hidden = functional.gelu(self.mlp_in(self.mlp_norm(x)))
+        hidden = functional.relu(self.mlp_in(self.mlp_norm(x)))
         update: Tensor = self.dropout(self.mlp_out(hidden))
         return x + update
 
@@ -37,12 +38,11 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(dimensions, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(dimensions.width)
 
-    def forward(self, x: Tensor, sees: Tensor) -> Tensor:
-        """`sees[b, i, j]` lets position i attend to j. Each must see something, or it is NaN."""
+    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
+        """`bias`, (B or 1, heads or 1, L, L), is added to the attention logits."""
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        # Made once here; given booleans, every layer would make it again.
-        bias = torch.where(sees, 0.0, -torch.inf).to(dtype)[:, None]
+        bias = bias.to(dtype)  # once here, and not in every layer
         for block in self.blocks:
             x = block(x, bias)
         normed: Tensor = self.norm(x)

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
 
-from ehrpipe.errors import UsageError
+from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.tensors.batch import Batch, Inputs
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import SPLITS, Shard, count_tokens, join_shards, read_shard
@@ -66,7 +67,7 @@ class ShardGroups:
         self._rule = rule
         self._landmarks_only = landmarks_only
         self._members = _even_groups([count_tokens(folder) for folder in prepared.shards])
-        label_counts = [pq.read_metadata(path).num_rows for path in prepared.labels]
+        label_counts = [_count_labels(path) for path in prepared.labels]
         self._first_labels = np.cumsum([0, *label_counts])
         self._held: dict[int, ShardGroup] = {}
 
@@ -103,6 +104,15 @@ class ShardGroups:
 
 
 _LABEL_DTYPES = {"visit_index": np.int64, "duration_days": np.float32, "event": np.int64}
+
+
+def _count_labels(path: Path) -> int:
+    try:
+        return int(pq.read_metadata(path).num_rows)
+    except (FileNotFoundError, pa.ArrowInvalid):
+        raise DamagedOutputError(
+            f"{path}: is missing or is not a label file. Run `ehrpipe prepare` again to repair it."
+        ) from None
 
 
 def _read_labels(path: Path) -> dict[str, NDArray[Any]]:

@@ -5,7 +5,7 @@ import numpy as np
 import psutil
 import pytest
 
-from ehrpipe.errors import UsageError
+from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.tensors import groups
 from ehrpipe.tensors.buckets import length_buckets
 from ehrpipe.tensors.loader import batches
@@ -87,6 +87,13 @@ def test_buckets_keep_to_the_budget_with_under_five_percent_padding():
 
 def test_a_window_longer_than_the_budget_is_a_batch_by_itself():
     assert [b.tolist() for b in length_buckets(np.array([2, 9, 2]), 4)] == [[1], [0, 2]]
+
+
+def test_a_label_file_cut_short_is_reported_as_damaged(tmp_path):
+    prepared = prepare(tmp_path, random_subjects(4))
+    prepared.labels[1].write_bytes(prepared.labels[1].read_bytes()[:-9])
+    with pytest.raises(DamagedOutputError, match="label file"):
+        batches(prepared, "train", RULE)
 
 
 def test_more_shards_take_no_more_memory_and_no_open_files(tmp_path):

@@ -1,0 +1,34 @@
+"""What each process runs under torchrun: `-m tests.model.launched FOLDER [JOB]`."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+from ehrpipe.model.distributed import follow, is_follower, leading
+from ehrpipe.model.job import Job
+from ehrpipe.model.optimiser import Optimiser
+from ehrpipe.model.training import train
+
+steps = []
+real_step = Optimiser.step
+
+
+def recorded_step(self, batch, number, scale):
+    result = real_step(self, batch, number, scale)
+    weights = b"".join(p.detach().numpy().tobytes() for p in self.objective.parameters())
+    labels = ",".join(map(str, batch.label_index.tolist())) if scale else ""
+    steps.append(f"{hashlib.sha256(weights).hexdigest()} {labels}\n")
+    return result
+
+
+if __name__ == "__main__":
+    Optimiser.step = recorded_step
+    if is_follower():
+        follow()
+    else:
+        with leading():
+            for job in map(Job.from_json, sys.argv[2:]):
+                folder = job.checkpoints.parent
+                train(job.prepared, job.model, job.training, folder, job.checkpoints, print)
+    Path(sys.argv[1], f"steps-{os.environ['RANK']}").write_text("".join(steps))

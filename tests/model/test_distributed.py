@@ -1,0 +1,76 @@
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from ehrpipe.model.distributed import enlist, is_follower, leading
+from ehrpipe.model.job import Job, Team
+from ehrpipe.model.settings import TrainingSettings
+from ehrpipe.tensors.groups import ShardGroups
+from ehrpipe.tensors.loader import Loader
+from tests.model.models import TINY, history_of
+from tests.tensors.cohorts import prepare, random_subjects
+
+
+def torchrun(folder, *jobs):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*launcher, *meeting, "-m", "tests.model.launched", folder, *(j.to_json() for j in jobs)],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    steps = [(folder / f"steps-{rank}").read_text().splitlines() for rank in (0, 1)]
+    return done.stdout, *([line.split(" ") for line in lines] for lines in steps)
+
+
+@pytest.mark.slow
+def test_two_processes_share_each_epoch_in_equal_steps_and_keep_equal_weights(tmp_path):
+    subjects = random_subjects(60)
+    prepared = prepare(tmp_path, subjects)
+    model = replace(TINY, attention="hierarchical", pooling="attention")
+    groups = ShardGroups(prepared, "train", model.window)
+    # An odd number of batches leaves one process without a batch for the last step.
+    budget = next(n for n in range(100, 999) if len(Loader(groups, batch_tokens=n)) % 2)
+    steps = len(Loader(groups, batch_tokens=budget)) // 2 + 1
+    training = TrainingSettings(epochs=2, pretraining_epochs=1, batch_tokens=budget, device="cpu")
+
+    output, leader, follower = torchrun(tmp_path, Job(prepared, model, training, tmp_path / "c"))
+
+    assert output.count("in 2 processes") == output.count("Epoch 2 of") == 1
+    assert len(leader) == len(follower) == 3 * steps
+    assert [weights for weights, _ in leader] == [weights for weights, _ in follower]
+    last_epoch = ",".join(labels for _, labels in leader[-steps:] + follower[-steps:] if labels)
+    splits = [subject.split for subject in subjects for _ in subject.visits]
+    expected = [index for index, split in enumerate(splits) if split == "train"]
+    assert sorted(map(int, last_epoch.split(","))) == expected
+    assert len(history_of(tmp_path)["epochs"]) == 3
+
+
+@pytest.mark.slow
+def test_followers_are_dismissed_when_there_is_nothing_to_train(tmp_path):
+    assert torchrun(tmp_path) == ("", [], [])
+
+
+def test_without_a_launcher_a_process_trains_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    job = Job(prepare(tmp_path, []), TINY, TrainingSettings(), tmp_path)
+    with leading():
+        assert (is_follower(), enlist(job)) == (False, Team(0, 1))
+
+
+def test_a_job_survives_the_trip_to_a_follower(tmp_path):
+    job = Job(prepare(tmp_path, []), TINY, TrainingSettings(pretrained_from="model"), tmp_path)
+    assert Job.from_json(job.to_json()) == job

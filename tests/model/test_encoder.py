@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from ehrpipe.model.dropout import Dropout
+from ehrpipe.model.embeddings import MAX_VISITS
+from ehrpipe.model.pretraining import hide_codes
+from ehrpipe.model.settings import ModelSettings, TrainingSettings
+from ehrpipe.tensors.batch import Inputs
+from ehrpipe.tensors.vocabulary import MASK
+from ehrpipe.tensors.windows import pad_windows, plan_windows
+from tests.model.models import EVERY_MODEL, TINY, random_model
+from tests.tensors.cohorts import Subject, Visit, random_subjects, shard_of
+
+
+def inputs_of(subjects, settings):
+    shard = shard_of(subjects)
+    windows = plan_windows(shard, settings.window)
+    return Inputs.of(pad_windows(shard, windows, np.arange(len(windows))))
+
+
+@pytest.mark.parametrize("settings", EVERY_MODEL)
+def test_garbage_under_mask_0_changes_no_output_and_no_gradient(settings):
+    model, clean = random_model(settings), inputs_of(random_subjects(6), settings)
+    padding = clean.attention_mask == 0
+    present = model.encoder(clean).visit_mask
+    assert padding.any() and not present.all()
+
+    def spoilt(tensor):
+        return torch.where(padding, torch.randint_like(tensor, -(10**6), 10**6), tensor)
+
+    dirty = clean._replace(
+        codes=spoilt(clean.codes),
+        ages=spoilt(clean.ages),
+        visit_ids=spoilt(clean.visit_ids),
+        gap_days=clean.gap_days.masked_fill(~present, torch.inf),
+    )
+
+    def outcome(inputs):
+        logits = model(inputs, *present.nonzero().T)
+        return logits, torch.autograd.grad(logits.square().sum(), list(model.parameters()))
+
+    torch.testing.assert_close(outcome(dirty), outcome(clean), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("settings", EVERY_MODEL)
+def test_a_row_that_is_all_padding_has_no_visit_and_no_nan(settings):
+    inputs = inputs_of(random_subjects(2), settings)
+    inputs.attention_mask[0] = 0
+    encoded = random_model(settings).encoder(inputs)
+    assert encoded.tokens.isfinite().all() and encoded.visits.isfinite().all()
+    assert not encoded.visit_mask[0].any()
+
+
+@pytest.mark.parametrize(
+    ("attention", "reached"),
+    [("visit_causal", [0, 0, 1, 1, 1]), ("full", [1] * 5), ("hierarchical", [0, 0, 1, 1, 0])],
+)
+def test_a_code_reaches_only_the_tokens_its_attention_allows(attention, reached):
+    model = random_model(replace(TINY, attention=attention))
+    inputs = inputs_of([Subject([Visit([5, 6]), Visit([7, 8]), Visit([9])])], TINY)
+    changed = inputs._replace(codes=torch.tensor([[5, 6, 7, 20, 9]]))
+    moved = model.encoder(inputs).tokens != model.encoder(changed).tokens
+    assert moved[0].any(1).int().tolist() == reached
+
+
+def test_visits_past_the_embedding_table_stay_apart():
+    count = MAX_VISITS + 5
+    settings = replace(TINY, max_length=count)
+    inputs = inputs_of([Subject([Visit([5 + i % 30]) for i in range(count)])], settings)
+    encoded = random_model(settings).encoder(inputs)
+    torch.testing.assert_close(encoded.visits, encoded.tokens)
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+@pytest.mark.parametrize(
+    ("setting", "name"), [("sex_embedding", "sex"), ("gap_embedding", "gap_days")]
+)
+def test_sex_and_gap_matter_only_when_asked_for(setting, name, wanted):
+    settings = replace(TINY, **{setting: wanted})
+    encoder, inputs = random_model(settings).encoder, inputs_of(random_subjects(3), settings)
+    changed = inputs._replace(**{name: torch.zeros_like(getattr(inputs, name))})
+    assert torch.equal(encoder(inputs).visits, encoder(changed).visits) != wanted
+
+
+def test_dropout_drops_its_share_keeps_the_mean_and_rests_in_eval_mode():
+    torch.manual_seed(0)
+    dropout, ones = Dropout(0.1), torch.ones(1001, 199)
+    dropped = dropout(ones)
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9], abs=1e-4)
+    # Each of the four values that share a random number is dropped as often.
+    shares = [(dropped.flatten()[i::4] == 0).float().mean().item() for i in range(4)]
+    assert shares == pytest.approx([0.1] * 4, abs=0.005)
+    assert torch.equal(dropout.eval()(ones), ones)
+
+
+def test_pretraining_hides_some_ordinary_codes_and_no_special_one():
+    torch.manual_seed(0)
+    codes = torch.randint(0, 40, (200, 100))
+    hidden, positions = hide_codes(codes, 40)
+    assert (codes.flatten()[positions] >= 5).all()
+    assert set((hidden != codes).flatten().nonzero()[:, 0].tolist()) <= set(positions.tolist())
+    assert len(positions) / (codes >= 5).sum() == pytest.approx(0.15, abs=0.01)
+    assert (hidden.flatten()[positions] == MASK).float().mean() == pytest.approx(0.8, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "value"),
+    [
+        (ModelSettings, "max_length", 3),
+        (ModelSettings, "dropout", 1.0),
+        (ModelSettings, "pooling", "median"),
+        (TrainingSettings, "epochs", 0),
+        (TrainingSettings, "learning_rate", float("nan")),
+        (TrainingSettings, "batch_tokens", 0),
+        (TrainingSettings, "seed", -1),
+        (TrainingSettings, "freeze_encoder", True),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(section, name, value):
+    with pytest.raises(ValueError, match=f"^{name}: "):
+        section(**{name: value})

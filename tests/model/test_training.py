@@ -1,0 +1,208 @@
+import itertools
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ehrpipe.errors import DataError, UsageError
+from ehrpipe.model import epochs
+from ehrpipe.model.bundle import load_bundle
+from ehrpipe.model.job import Job
+from ehrpipe.model.optimiser import Optimiser
+from ehrpipe.model.scoring import Scorer
+from ehrpipe.model.settings import TrainingSettings
+from ehrpipe.model.survival import SurvivalLoss
+from ehrpipe.tensors.loader import batches
+from tests.model.models import TINY, bytes_of, every_visit, history_of, trained
+from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of
+
+SUBJECTS = random_subjects(60)
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    return prepare(tmp_path / "prepared", SUBJECTS)
+
+
+def encoder_of(bundle):
+    weights = load_file(bundle / "model.safetensors")
+    return torch.cat([weights[name].flatten() for name in sorted(weights) if "encoder." in name])
+
+
+def fail_at_step(monkeypatch, count, error):
+    step, calls = Optimiser.step, itertools.count(1)
+
+    def failing(*arguments):
+        if next(calls) == count:
+            raise error
+        return step(*arguments)
+
+    monkeypatch.setattr(Optimiser, "step", failing)
+
+
+def test_the_same_job_gives_the_same_bytes_and_another_seed_does_not(tmp_path, prepared):
+    first, second = (bytes_of(trained(tmp_path / name, prepared)) for name in "ab")
+    assert first == second
+    assert set(first) == {"model.safetensors", "config.json", "vocabulary.json", "history.json"}
+    other = bytes_of(trained(tmp_path / "c", prepared, seed=1))
+    assert other["model.safetensors"] != first["model.safetensors"]
+
+
+def test_held_out_subjects_have_no_part_in_the_model(tmp_path, prepared):
+    others = prepare(tmp_path / "others", [s for s in SUBJECTS if s.split != "held_out"])
+    bundles = [
+        trained(tmp_path / name, data, pretraining_epochs=1)
+        for name, data in (("a", prepared), ("b", others))
+    ]
+    assert bytes_of(bundles[0]) == bytes_of(bundles[1])
+
+
+def test_training_leaves_the_callers_random_state_alone(tmp_path, prepared):
+    before = torch.get_rng_state()
+    Scorer(trained(tmp_path, prepared, pretraining_epochs=1))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("freeze_encoder", [False, True])
+@pytest.mark.parametrize("seconds_between_checkpoints", [0, 300])
+def test_training_resumed_in_either_phase_ends_with_the_same_bytes(
+    tmp_path, prepared, monkeypatch, seconds_between_checkpoints, freeze_encoder
+):
+    job = {"pretraining_epochs": 2, "batch_tokens": 256, "freeze_encoder": freeze_encoder}
+    undisturbed = bytes_of(trained(tmp_path / "a", prepared, **job))
+    monkeypatch.setattr(epochs, "CHECKPOINT_SECONDS", seconds_between_checkpoints)
+    said = []
+    for _ in range(12):
+        with monkeypatch.context() as patch:
+            fail_at_step(patch, 6, KeyboardInterrupt)
+            try:
+                resumed = trained(tmp_path / "b", prepared, say=said.append, **job)
+                break
+            except KeyboardInterrupt:
+                continue
+    assert {line.split()[1] for line in said if "Resuming" in line} == {"pretraining", "survival"}
+    assert bytes_of(resumed) == undisturbed
+
+
+def test_a_damaged_checkpoint_is_not_used(tmp_path, prepared):
+    expected = bytes_of(trained(tmp_path, prepared))
+    path = tmp_path / "checkpoints" / "checkpoint"
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    said = []
+    assert bytes_of(trained(tmp_path, prepared, say=said.append)) == expected
+    assert not any("Resuming" in line for line in said)
+
+
+def test_a_checkpoint_with_other_steps_is_not_used(tmp_path, prepared):
+    trained(tmp_path / "a", prepared, batch_tokens=128)
+    assert bytes_of(trained(tmp_path / "a", prepared)) == bytes_of(
+        trained(tmp_path / "b", prepared)
+    )
+
+
+def test_training_stops_once_tuning_worsens_and_keeps_the_best_epoch(tmp_path):
+    def subjects(split, dies):
+        return [Subject([Visit([c], label=(30.0, int(c == dies)))], split) for c in (5, 6)] * 20
+
+    prepared = prepare(tmp_path, subjects("train", dies=5) + subjects("tuning", dies=6))
+    bundle = trained(tmp_path, prepared, epochs=30, patience=2, batch_tokens=8)
+    history = history_of(bundle)
+    losses = [epoch["tuning_loss"] for epoch in history["epochs"]]
+    assert len(losses) == history["best_epoch"] + 2 < 30
+    assert min(losses) == losses[history["best_epoch"] - 1]
+    assert tuning_loss_of(bundle, prepared) == pytest.approx(min(losses), abs=1e-6)
+
+
+def tuning_loss_of(bundle, prepared):
+    [batch] = batches(prepared, "tuning", TINY.window)
+    loss, landmarks = SurvivalLoss(load_bundle(bundle).model)(batch)
+    return loss.item() / landmarks
+
+
+@pytest.mark.parametrize("label", [(0.0, 0), (30.0, 0), (0.0, 1), (2.0, 2)])
+@pytest.mark.parametrize("codes", [[5], [2]], ids=["a code", "[EMPTY]"])
+def test_one_landmark_and_no_tuning_still_give_a_model(tmp_path, label, codes):
+    subjects = [Subject([Visit(codes, label=label)])]
+    prepared = prepare(tmp_path, subjects, shards=3, horizons_days=(30,), causes=2)
+    bundle = trained(tmp_path, prepared, epochs=3, pretraining_epochs=1)
+    history = history_of(bundle)
+    assert [epoch["tuning_loss"] for epoch in history["epochs"]] == [None] * 4
+    assert (history["best_epoch"], history["recalibration"]["offsets"]) == (3, None)
+    assert 0 < Scorer(bundle).risks(shard_of(subjects), np.array([0]))[0, 0] <= 1
+
+
+def test_a_train_split_without_landmarks_is_a_data_error(tmp_path):
+    subjects = [Subject([Visit([5])]), Subject([Visit([5], label=(3.0, 1))], "tuning")]
+    with pytest.raises(DataError, match="no landmark"):
+        trained(tmp_path, prepare(tmp_path, subjects))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_cuda_is_an_error_and_auto_says_what_it_chose(tmp_path, prepared):
+    with pytest.raises(UsageError, match=r"training\.device=cpu"):
+        trained(tmp_path, prepared, device="cuda")
+    said = []
+    trained(tmp_path, prepared, say=said.append, device="auto")
+    assert "on the CPU (no GPU found)" in said[0]
+
+
+def test_running_out_of_memory_names_the_setting_to_lower(tmp_path, prepared, monkeypatch):
+    fail_at_step(monkeypatch, 1, torch.OutOfMemoryError())
+    with pytest.raises(UsageError, match=r"training\.batch_tokens=300"):
+        trained(tmp_path, prepared, batch_tokens=600)
+
+
+def test_pretraining_learns_the_codes(tmp_path):
+    pairs = [Subject([Visit([5 + i, 20 + i], label=(9.0, 0))]) for i in range(8)] * 20
+    prepared = prepare(tmp_path, pairs + [replace(s, split="tuning") for s in pairs])
+    bundle = trained(tmp_path, prepared, pretraining_epochs=20, patience=20, batch_tokens=80)
+    losses = [e["tuning_loss"] for e in history_of(bundle)["epochs"] if e["phase"] == "pretraining"]
+    # Knowing the position alone leaves eight candidates; the other code of the pair leaves one.
+    assert min(losses) < 0.75 * np.log(8)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_encoder_carries_over_to_another_task_frozen_or_tuned(tmp_path, prepared, frozen):
+    source = trained(tmp_path / "a", prepared, pretraining_epochs=1, seed=5)
+    other_task = replace(prepared, task="readmission", horizons_days=(400,), causes=2)
+    bundle = trained(tmp_path / "b", other_task, pretrained_from=str(source), freeze_encoder=frozen)
+    change = (encoder_of(bundle) - encoder_of(source)).abs().max()
+    assert (change == 0) == frozen and change < 0.05
+    shard = shard_of(SUBJECTS)
+    assert Scorer(bundle).risks(shard, every_visit(shard)).std() > 0
+    assert str(tmp_path).encode() not in b"".join(bytes_of(bundle).values())
+
+
+def test_an_encoder_of_another_vocabulary_or_shape_is_refused(tmp_path, prepared):
+    source = str(trained(tmp_path / "a", prepared))
+    other = prepare(tmp_path / "other", SUBJECTS, vocabulary_size=41)
+    with pytest.raises(UsageError, match="another vocabulary"):
+        trained(tmp_path / "b", other, pretrained_from=source)
+    with pytest.raises(UsageError, match=r"model\.max_length=24"):
+        trained(tmp_path / "b", prepared, replace(TINY, max_length=32), pretrained_from=source)
+
+
+BARE = """
+import sys
+for name in ("polars", "pandas", "pandera", "great_expectations", "prefect", "pydantic", "sklearn"):
+    sys.modules[name] = None
+from ehrpipe.model.job import Job
+from ehrpipe.model.scoring import Scorer
+from ehrpipe.model.training import train
+job = Job.from_json(sys.argv[1])
+train(job.prepared, job.model, job.training, job.checkpoints.parent, job.checkpoints, print)
+print(Scorer(job.checkpoints.parent).horizons_days)
+"""
+
+
+@pytest.mark.slow
+def test_training_and_scoring_need_no_data_frame_library(tmp_path, prepared):
+    job = Job(prepared, TINY, TrainingSettings(epochs=1), tmp_path / "checkpoints")
+    output = subprocess.check_output([sys.executable, "-c", BARE, job.to_json()], text=True)
+    assert output.endswith("(30, 365)\n")
