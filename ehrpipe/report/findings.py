@@ -48,11 +48,16 @@ def statuses(checks: Iterable[Facts]) -> Counter[str]:
     return Counter(check["status"] for check in checks)
 
 
-def extent(check: Facts) -> str:
+def counts(check: Facts) -> str:
     if check["status"] == "error":
         return "could not be checked"
-    failed, total = check["failed"], check["total"]
-    return f"{count(failed)} of {counted(total, check['unit'])} ({share(failed, total)})"
+    return f"{count(check['failed'])} of {counted(check['total'], check['unit'])}"
+
+
+def extent(check: Facts) -> str:
+    if check["status"] == "error":
+        return counts(check)
+    return f"{counts(check)} ({share(check['failed'], check['total'])})"
 
 
 def grouped(checks: Iterable[Facts]) -> list[Finding]:
@@ -64,13 +69,22 @@ def grouped(checks: Iterable[Facts]) -> list[Finding]:
     return [Finding(*key, members) for key, members in groups.items()]
 
 
-def _largest_share(finding: Finding) -> float:
-    return float(max(check["failed"] / max(check["total"], 1) for check in finding.checks))
+def by_category(summary: Facts) -> dict[str, list[Finding]]:
+    categories: dict[str, list[Finding]] = {}
+    for finding in grouped(summary["checks"]):
+        categories.setdefault(finding.category, []).append(finding)
+    return categories
+
+
+def _urgency(finding: Finding) -> tuple[bool, float]:
+    """Faults in the delivery come before rates of the tensors, and larger shares first."""
+    shares = (check["failed"] / max(check["total"], 1) for check in finding.checks)
+    return finding.category == "tensors", -max(shares)
 
 
 def actions(summary: Facts) -> Actions:
     findings = grouped(summary["checks"])
-    warned = sorted((f for f in findings if f.status == "warn"), key=_largest_share, reverse=True)
+    warned = sorted((f for f in findings if f.status == "warn"), key=_urgency)
     misleading = [finding for finding in warned if finding.category in MISLEADING]
     return Actions(
         failures=[finding for finding in findings if finding.status in _REFUSING],

@@ -1,9 +1,73 @@
-"""The report page."""
+"""The report: one HTML file that runs no script and loads nothing."""
 
-import html
-import json
+import base64
+import hashlib
+import re
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
 from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from ehrpipe.report import card, figures, findings, ledger, performance, spelling
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def _printable(value: object) -> object:
+    return spelling.visible(value) if type(value) is str else value
+
+
+def _with_code(remedy: str) -> Markup:
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(spelling.visible(remedy))))
+
+
+def _moment(timestamp: str) -> str:
+    return f"{datetime.fromisoformat(timestamp).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+@cache
+def _page() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,  # a process renders once or twice, so compiling is the larger cost
+    )
+    style = (_TEMPLATES / "report.css").read_text(encoding="utf-8")
+    environment.globals |= {
+        "style": Markup(style),
+        "style_digest": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        "card": card,
+        "figures": figures,
+        "findings": findings,
+        "ledger": ledger,
+        "performance": performance,
+        "share": spelling.share,
+        "decimal": spelling.decimal,
+        "interval": spelling.interval,
+        "estimate": spelling.estimate,
+    }
+    environment.filters |= {
+        "n": spelling.count,
+        "counted": spelling.counted,
+        "days": spelling.days,
+        "with_code": _with_code,
+        "moment": _moment,
+    }
+    return environment.get_template("page.html")
 
 
 def render_report(summary: dict[str, Any]) -> str:
-    return f"<!doctype html><pre>{html.escape(json.dumps(summary, indent=1))}</pre>"
+    """A run that stopped early has fewer parts in its summary, and so fewer sections."""
+    return _page().render(
+        summary=summary,
+        scoring=summary["command"] == "predict",
+        verdict=findings.verdict(summary),
+        horizons=performance.horizons(summary),
+    )

@@ -1,0 +1,94 @@
+"""The model card: what was trained, on what, and what it must not be taken for."""
+
+from collections.abc import Iterator
+
+from ehrpipe.report import findings, performance
+from ehrpipe.report.spelling import Facts, count, counted, days, decimal, estimate, listed
+
+_ENCODERS = {
+    "visit_causal": "A token sees its own visit and earlier ones.",
+    "full": "Tokens see each other freely, in samples cut at the landmark.",
+    "hierarchical": "Codes are encoded within their visit, and a visit sees only earlier ones.",
+}
+_STANDING_LIMITS = (
+    "Performance is measured on held-out subjects of the same source and period. "
+    "It is unknown for another hospital, coding practice or time.",
+    "Codes record care and billing as well as health, so the model learns any inequity in those. "
+    "Groups other than by sex and age were not examined.",
+    "A risk is an association. It does not say what a change in care would do.",
+    "Risks and metrics assume that the end of follow-up is unrelated to the outcome.",
+)
+
+
+def _data(summary: Facts) -> str:
+    cohort = summary.get("cohort")
+    if not cohort:
+        return f"See the report of run {summary['model']['run']}, which trained the model."
+    train, tuning, held_out = (cohort[split] for split in ("train", "tuning", "held_out"))
+    return (
+        f"Trained on {counted(train['landmarks'], 'landmarks')} of "
+        f"{counted(train['subjects'], 'subjects')}, with {counted(train['outcomes'], 'outcomes')}. "
+        f"Tuned on {counted(tuning['subjects'], 'other subjects')}, and evaluated on "
+        f"{count(held_out['subjects'])} more. The vocabulary has {count(summary['vocabulary'])} "
+        f"entries. Tables: {listed(list(summary['ledger']))}."
+    )
+
+
+def _architecture(model: Facts) -> str:
+    settings = model["settings"]
+    inputs = ["codes", "age", "the order of visits"]
+    inputs += ["sex"] * settings["sex_embedding"]
+    inputs += ["the time between visits"] * settings["gap_embedding"]
+    return (
+        f"BEHRT, size {settings['size']}, with {count(model['parameters'])} parameters, "
+        f"{settings['pooling']} pooling and a hazard for each time bin. "
+        f"{_ENCODERS[settings['attention']]} It reads {listed(inputs)}."
+    )
+
+
+def _training(model: Facts) -> str:
+    survival = sum(epoch["phase"] == "survival" for epoch in model["epochs"])
+    before = len(model["epochs"]) - survival
+    pretraining = f", after {before} of masked-code pretraining" if before else ""
+    return (
+        f"{counted(survival, 'epochs')} in run {model['run']} (device: {model['device']})"
+        f"{pretraining}. The weights are those of epoch {model['best_epoch']}."
+    )
+
+
+def _recalibration(found: Facts) -> str:
+    causes = zip(found["offsets"] or (), ("the outcome", "the competing event"), strict=False)
+    offsets = [f"{decimal(offset, signed=True)} for {cause}" for offset, cause in causes]
+    return f"{found['note']} Logit offset: {listed(offsets)}." if offsets else str(found["note"])
+
+
+def entries(summary: Facts) -> dict[str, str]:
+    model, task = summary["model"], summary["task"]
+    return {
+        "Data": _data(summary),
+        "Task": f"{task['outcome']} The risk is given within {days(task['horizons_days'])} of the "
+        "end of a visit.",
+        "Censoring rule": summary.get("follow_up") or f"See the report of run {model['run']}.",
+        "Model": _architecture(model),
+        "Training": _training(model),
+        "Recalibration": _recalibration(model["recalibration"]),
+    }
+
+
+def limits(summary: Facts) -> Iterator[str]:
+    """Those that this run found come before those of every run."""
+    horizons = performance.horizons(summary)
+    for finding in findings.actions(summary).misleading:
+        yield f"The check “{finding.title}” did not hold on this data."
+    if unscored := [horizon["days"] for horizon in horizons if horizon["note"]]:
+        yield f"Performance at {days(unscored)} could not be measured."
+    for horizon in horizons:
+        ratio = horizon["observed_expected"]
+        if ratio and not ratio["low"] <= 1 <= ratio["high"]:
+            yield (
+                f"Risks at {days([horizon['days']])} are too {'low' if ratio['low'] > 1 else 'high'}"
+                f" on average: observed / expected is {estimate(ratio, 2)}."
+            )
+    window = summary["model"]["settings"]["max_length"]
+    yield f"A prediction sees at most {window:,} tokens of the record, so older visits can be missed."
+    yield from _STANDING_LIMITS

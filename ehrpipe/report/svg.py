@@ -1,0 +1,113 @@
+"""A plot with two linear axes, drawn as SVG. The page's style sheet gives the colours."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from markupsafe import Markup
+
+Point = tuple[float, float]
+Tick = tuple[float, str]
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 26, 26, 40
+_ROW_HEIGHT = 22
+
+
+def element(tag: str, content: str = "", **attributes: str | float) -> Markup:
+    """Escapes all but `Markup`. `style` names a class, as the page forbids inline styles."""
+    pairs = (
+        Markup(' {}="{}"').format(
+            "class" if name == "style" else name.replace("_", "-"),
+            value if isinstance(value, str) else round(value, 1),
+        )
+        for name, value in attributes.items()
+    )
+    return Markup("<{0}{1}>{2}</{0}>").format(tag, Markup().join(pairs), content)
+
+
+def picture(parts: Iterable[Markup], width: int, height: int, label: str, style: str) -> Markup:
+    box = f"0 0 {width} {height}"
+    content = Markup().join(parts)
+    return element("svg", content, viewBox=box, role="img", aria_label=label, style=style)
+
+
+def round_levels(low: float, high: float, least_step: float = 0) -> list[float]:
+    """About five round numbers, evenly spaced, that enclose `low` and `high`."""
+    rough = max((high - low) / 5, least_step) or abs(high) / 10 or 1
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    first = math.floor(low / step)
+    return [round(i * step, 12) for i in range(first, max(math.ceil(high / step), first + 1) + 1)]
+
+
+@dataclass
+class Plot:
+    x_range: Point
+    y_ticks: Sequence[Tick]  # the first and the last bound the axis
+    width: int = 460
+    height: int = 230
+    parts: list[Markup] = field(default_factory=list)
+
+    def _x(self, value: float) -> float:
+        low, high = self.x_range
+        return _LEFT + (value - low) / (high - low) * (self.width - _LEFT - _RIGHT)
+
+    def _y(self, value: float) -> float:
+        low, high = self.y_ticks[0][0], self.y_ticks[-1][0]
+        return self._floor - (value - low) / (high - low) * (self._floor - _TOP)
+
+    @property
+    def _floor(self) -> int:
+        return self.height - _BOTTOM
+
+    def bar(self, left: float, right: float, value: float, tip: str, style: str) -> None:
+        x, width = self._x(left), self._x(right) - self._x(left)
+        height = max(self._floor - self._y(value), 1.5)  # one in a million must still be seen
+        box = {"x": x + 0.5, "y": self._floor - height, "width": width - 1, "height": height}
+        self.parts.append(element("rect", element("title", tip), style=style, **box))
+
+    def line(self, points: Iterable[Point], style: str) -> None:
+        path = " ".join(f"{self._x(x):.1f},{self._y(y):.1f}" for x, y in points)
+        self.parts.append(element("polyline", points=path, style=f"line {style}"))
+
+    def dot(self, point: Point, tip: str, style: str) -> None:
+        x, y = self._x(point[0]), self._y(point[1])
+        self.parts.append(element("circle", element("title", tip), cx=x, cy=y, r=3.5, style=style))
+
+    def marker(self, value: float, label: str) -> None:
+        x = self._x(value)
+        side, offset = ("end", -5) if x > self.width / 2 else ("start", 5)
+        self.parts += [
+            element("line", x1=x, x2=x, y1=_TOP - 20, y2=self._floor, style="line guide"),
+            element("text", label, x=x + offset, y=_TOP - 10, style=side),
+        ]
+
+    def draw(
+        self,
+        x_ticks: Iterable[Tick],
+        titles: tuple[str, str],
+        label: str,
+        at_risk: Sequence[Tick] = (),
+    ) -> Markup:
+        """`titles` are of x and y. `at_risk` is a row of numbers beneath the axis."""
+        right, floor, frame = self.width - _RIGHT, self._floor, []
+        for value, text in self.y_ticks:
+            y = self._y(value)
+            frame.append(element("line", x1=_LEFT, x2=right, y1=y, y2=y, style="grid"))
+            frame.append(element("text", text, x=_LEFT - 6, y=y + 4, style="end"))
+        for value, text in x_ticks:
+            x = self._x(value)
+            frame.append(element("line", x1=x, x2=x, y1=floor, y2=floor + 4, style="axis"))
+            frame.append(element("text", text, x=x, y=floor + 17))
+        middle = (_TOP + floor) / 2
+        frame += [
+            element("line", x1=_LEFT, x2=right, y1=floor, y2=floor, style="axis"),
+            element("text", titles[0], x=(_LEFT + right) / 2, y=floor + 35),
+            element("text", titles[1], transform=f"translate(11 {middle}) rotate(-90)"),
+        ]
+        if at_risk:
+            frame.append(element("text", "At risk", x=0, y=self.height, style="start strong"))
+            y = self.height + _ROW_HEIGHT - 6
+            frame += [element("text", n, x=self._x(day), y=y, style="strong") for day, n in at_risk]
+        height = self.height + _ROW_HEIGHT * bool(at_risk)
+        return picture([*frame, *self.parts], self.width, height, label, "plot")
