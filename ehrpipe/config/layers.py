@@ -68,7 +68,10 @@ def override_layer(assignments: Sequence[str]) -> Layer:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
             raise UsageError(f"--set {assignment}: write key=value, as in training.epochs=3.")
-        value = parse_yaml(text, f"--set {key}")
+        # Only lists, mappings and quotes are YAML here: %d/%m/%Y and a#b are plain text.
+        is_yaml = text.startswith(("[", "{", "'", '"')) or text in ("", "null")
+        is_yaml &= not (key.endswith(".code") and text.startswith("{"))
+        value = parse_yaml(text, f"--set {key}") if is_yaml else text
         for part in reversed(key.strip().split(".")):
             value = {part: value}
         tree = _merge(tree, value, frozenset())

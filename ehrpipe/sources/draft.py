@@ -16,23 +16,40 @@ UNSETTLED = "# FILL IN:"
 
 # Patterns over a column's name in lower case without punctuation, the likeliest first.
 _WHEN = "(date|dt|time|datetime|ts|at|on|datum)"
+_ID = "(id|key|no|nr|num|number)"
 _GUESSES = {
-    "subject_id": [r"(subject|patient|person|member|bene|pat|pt)(id|key|no|nr|num|number)", r"mrn|patient|pid|nhsnumber|desynpufid"],
-    "visit_id": [r"(visit|encounter|enc|hadm|admission|stay|clm|claim|episode|case|fall)(occurrence)?(id|key|no|nr|num|number)", r"encounter|csn|visit"],
-    "birth": [r"dob|born|geb(urts)?datum", r".*birth(?!place|weight|city|country).*"],
-    "death": [r"dod|died|sterbedatum", rf".*(death|died|deceased){_WHEN}.*|{_WHEN}ofdeath"],
-    "sex": [r"sex|gender|geschlecht", r".*(sex|gender).*"],
-    "start": [rf".*(admit|admi?ss?i?o?n|start|begin|from|arriv.*|aufnahme){_WHEN}|admitted|start", rf"(visit|encounter|service)?{_WHEN}"],
-    "end": [rf".*(disch|discharged?|dschrg|end|stop|thru|entlass.*){_WHEN}|discharged|end|stop"],
-    "kind": [r"(visit|encounter|admission|stay)?(type|class|kind)"],
-    "code": [r"(dx|diag.*|icd\d*|proc.*|cpt|drug|med.*|lab|test|item|loinc|atc|ndc|snomed)?(code|cd)", r"icd.*|dx|diagnosis|procedure|drug.*|medication|itemid|loinc|atc|ndc|cpt|test(name)?|analyte", r"(?!zip|post).*code"],
-    "time": [rf"(store|result(ed)?){_WHEN}", r"(?!end|stop|disch|birth).*(date|time|dt|datum)|.*ed(at|on)|start"],
-    "value": [r"valuenum|valueasnumber|numericvalue", r"(result|lab)?value|result"],
-    "unit": [r"(value|result)?(units?|uom)"],
-}  # fmt: skip
+    "subject_id": [
+        f"(subject|patient|person|member|bene|pat|pt){_ID}",
+        "mrn|patient|pid|nhsnumber|desynpufid",
+    ],
+    "visit_id": [
+        f"(visit|encounter|enc|hadm|admission|stay|clm|claim|episode|case|fall)(occurrence)?{_ID}",
+        "encounter|csn|visit",
+    ],
+    "birth": ["dob|born|geb(urts)?datum", ".*birth(?!place|weight|city|country).*"],
+    "death": ["dod|died|sterbedatum", f".*(death|died|deceased){_WHEN}.*|{_WHEN}ofdeath|death"],
+    "sex": ["sex|gender|geschlecht", ".*(sex|gender).*"],
+    "start": [
+        f".*(admit|admi?ss?i?o?n|start|begin|from|arriv.*|aufnahme){_WHEN}|admitted|start",
+        f"(visit|encounter|service)?{_WHEN}",
+    ],
+    "end": [f".*(disch|discharged?|dschrg|end|stop|thru|entlass.*){_WHEN}|discharged|end|stop"],
+    "kind": ["(visit|encounter|admission|stay)?(type|class|kind)"],
+    "code": [
+        "(dx|diag.*|icd[0-9]*|proc.*|cpt|drug|med.*|lab|test|item|loinc|atc|ndc|snomed)?(code|cd)",
+        "icd.*|dx|diagnosis|procedure|drug.*|medication|itemid|loinc|atc|ndc|cpt|test(name)?",
+        "(?!zip|post).*code",
+    ],
+    "time": [
+        f"(store|result(ed)?){_WHEN}",
+        "(?!end|stop|disch|birth).*(date|time|dt|datum)|.*ed(at|on)|start",
+    ],
+    "value": ["valuenum|valueasnumber|numericvalue", "(result|lab)?value|result"],
+    "unit": ["(value|result)?(units?|uom)"],
+}
 _PREFIXES = {
-    "diag|dx|cond|problem": "DX",
-    "proc": "PR",
+    "diag|dgns|dx|cond|problem": "DX",
+    "proc|prcdr": "PR",
     "med|drug|presc|rx": "RX",
     "lab|measure": "LAB",
 }
@@ -180,7 +197,7 @@ def draft_mapping(files: Sequence[SourceFile]) -> str:
     lines = [
         "# Drafted from the headers. Check every guess, and settle each line marked FILL IN.",
         "source:",
-        *(f"  {line}" for line in _line("subject_id", ids["subject_id"], "the subject's ID column")),
+        *(f"  {line}" for line in _line("subject_id", ids["subject_id"], "the subject's ID")),
         *(f"  {line}" for line in _line("visit_id", ids["visit_id"] if visits else None)),
         *_block("subjects", subjects, [
             *_own_id(person, "subject_id", ids["subject_id"], "subject"),
@@ -203,8 +220,8 @@ def draft_mapping(files: Sequence[SourceFile]) -> str:
             [table for table in rest if table is not deaths],
             ids,
         ),
-        "  # Until when would a death have been recorded? A date such as 2024-12-31, a column of the",
-        "  # subjects table, or {days_after_landmark: 365}. A wrong end gives wrong risks.",
+        "  # Until when would a death have been recorded? A date such as 2024-12-31, a column of",
+        "  # the subjects table, or {days_after_landmark: 365}. A wrong end gives wrong risks.",
         f"  follow_up_ends:  {UNSETTLED} no header can tell this",
     ]  # fmt: skip
     return "\n".join(lines) + "\n"

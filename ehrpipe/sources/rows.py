@@ -213,6 +213,7 @@ class RowReader:
             wide = [coded(cells.with_columns(each=pl.col(key)), Reason.NO_CODE) for key in keys]
             # The first column stands for the line even if empty, so that no line vanishes.
             rows = pl.concat([wide[0], *(more.drop_nulls("code") for more in wide[1:])])
+            rows = rows.sort("line", maintain_order=True)
         else:
             rows = coded(cells, Reason.MISSING_CODE)
         if self.crosswalk is None:

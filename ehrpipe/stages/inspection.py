@@ -80,8 +80,8 @@ def _risks(out: Folder, record: Record, shard: Shard, labels: pl.DataFrame) -> I
         (scorer.vocabulary.codes[code], round(change, 4))
         for code, change in scorer.explain(shard, int(visits[-1]), top=10)
     ]
-    title = f"Codes that move the last {max(scorer.horizons_days)}-day risk most (risk with, less risk without)"
-    moved = pl.DataFrame(moves, {"code": pl.String, "change": pl.Float64}, orient="row")
+    title = f"Codes that move the last {max(scorer.horizons_days)}-day risk most"
+    moved = pl.DataFrame(moves, {"code": pl.String, "risk_added": pl.Float64}, orient="row")
     yield (
         title,
         _readable(

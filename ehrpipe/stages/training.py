@@ -11,9 +11,11 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.layers import Layer, combine, override_layer
 from ehrpipe.config.settings import Config
 from ehrpipe.errors import UsageError
+from ehrpipe.model.job import Job as Training
 from ehrpipe.model.settings import ModelSettings, TrainingSettings
 from ehrpipe.stages import stored
 from ehrpipe.stages.builder import Builder, Execute, Say, run_here
+from ehrpipe.stages.launch import train_under_torchrun, under_torchrun
 from ehrpipe.stages.publishing import PREDICTIONS, commit
 from ehrpipe.stages.summary import finished
 from ehrpipe.store import records
@@ -44,12 +46,16 @@ def _train(
     prepared: Prepared,
     settings: tuple[ModelSettings, TrainingSettings],
     checkpoints: Path,
+    gpus: int,
     say: Say,
     folder: Path,
 ) -> Facts:
-    from ehrpipe.model.training import train
+    if gpus > 1 and not under_torchrun():
+        train_under_torchrun(Training(prepared, *settings, checkpoints), folder, gpus, say)
+    else:
+        from ehrpipe.model.training import train
 
-    train(prepared, *settings, folder, checkpoints, say)
+        train(prepared, *settings, folder, checkpoints, say)
     facts: Facts = json.loads((folder / "history.json").read_bytes())
     return facts | {"settings": to_tree(settings[0])}
 
@@ -60,7 +66,9 @@ def _predict(prepared: Prepared, model: Entry, device: str, folder: Path) -> Fac
     from ehrpipe.stages.risks import risk_tables
 
     columns = ["subject_id", "prediction_time", "split"]
-    tables = risk_tables(model.folder, device, zip(prepared.shards, prepared.labels), columns)
+    tables = risk_tables(
+        model.folder, device, zip(prepared.shards, prepared.labels, strict=True), columns
+    )
     first = next(tables)
     with pq.ParquetWriter(folder / PREDICTIONS, first.schema) as writer:
         writer.write_table(first)
@@ -105,7 +113,8 @@ def train_stages(builder: Builder, record: Record, config: Config) -> Record:
     checkpoints = out.subfolder("checkpoints", key)
     write_document(checkpoints / "owner.json", {"run": record.id}, out.file_mode)
     state = out.subfolder("checkpoints", key, "state")
-    build = partial(_train, prepared, (config.model, training), state, builder.say)
+    gpus = config.execution.gpus
+    build = partial(_train, prepared, (config.model, training), state, gpus, builder.say)
     model = builder.one(job("train", inputs, build))
     out.discard(checkpoints)
 

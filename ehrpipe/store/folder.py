@@ -131,7 +131,7 @@ class Folder:
         if not marker.exists():
             write_document(marker, {"runs": []}, self.file_mode)
         elif Folder.open(self.root).shared != self.shared:
-            for name in (*_OWN_FOLDERS, MARKER):
+            for name in (*_OWN_FOLDERS, MARKER, ".lock"):
                 if (self.root / name).exists():
                     self.protect(self.root / name)
             if stat.S_IMODE(self.root.stat().st_mode) & 0o777 in (0o700, 0o770):

@@ -1,5 +1,6 @@
 """Run records, the index that lists them, and pins that keep one for another process."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -99,8 +100,10 @@ def latest(
     return next(filter(wanted, newest_first(out, skip_damaged=skip_damaged)), None)
 
 
-def pin(out: Folder, name: str, run_id: str) -> None:
-    write_document(out.subfolder("pins") / f"{name}.json", {"run": run_id}, out.file_mode)
+def pin(out: Folder, name: str, run_id: str, seconds: float | None = None) -> None:
+    """With `seconds` the pin lapses, so that a holder that dies keeps nothing for ever."""
+    document = {"run": run_id, "until": None if seconds is None else time.time() + seconds}
+    write_document(out.subfolder("pins") / f"{name}.json", document, out.file_mode)
 
 
 def unpin(out: Folder, name: str) -> None:
@@ -108,7 +111,8 @@ def unpin(out: Folder, name: str) -> None:
 
 
 def pinned_runs(out: Folder) -> set[str]:
-    return {read_document(path)["run"] for path in out.root.glob("pins/*.json")}
+    pins = (read_document(path) for path in out.root.glob("pins/*.json"))
+    return {pin["run"] for pin in pins if pin.get("until") is None or pin["until"] > time.time()}
 
 
 def damage(out: Folder, record: Record, stage: str) -> tuple[int, int]:

@@ -18,7 +18,8 @@ def tally(frames: Iterable[pl.DataFrame], *key: str) -> pl.DataFrame:
     """Sums the other columns by key, one frame at a time. There must be at least one."""
     total: list[pl.DataFrame] = []
     for frame in frames:
-        total = [pl.concat([*total, frame]).group_by(key).agg(pl.all().cast(pl.Int64).sum())]
+        counts = frame.with_columns(pl.exclude(key).cast(pl.Int64))
+        total = [pl.concat([*total, counts]).group_by(key).sum()]
     return total[0].sort(key)
 
 

@@ -72,7 +72,8 @@ def run_custom(
         save_result(result, folder)
         (one,) = result["results"]
         # An expectation on an aggregate holds or not as a whole.
-        counts = one["result"] or {"element_count": min(len(frame), 1)}
+        by_row = "unexpected_count" in one["result"] and "element_count" in one["result"]
+        counts = one["result"] if by_row else {"element_count": min(len(frame), 1)}
         on_nulls = "null" in spec.type.lower()
         measure = Measure(
             f"expectation:{spec.name or number}",

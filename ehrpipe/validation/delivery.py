@@ -35,7 +35,7 @@ _OUTLIER_SPREADS = 100  # how far beyond its code's outer bin edges a value must
 
 
 def build_ledger(reads: Mapping[str, Facts], ingests: Sequence[Facts]) -> dict[str, Any]:
-    """`read` is counted by the reader, the rest after all joins: they balance only if all is well."""
+    """`read` is counted by the reader and the rest after all joins, so the balance can fail."""
     ledger = {}
     for table, read in reads.items():
         parts = [facts["ledger"][table] for facts in ingests]

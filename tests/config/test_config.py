@@ -1,0 +1,91 @@
+import pytest
+
+from ehrpipe.config.convert import from_tree, to_tree
+from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
+from ehrpipe.config.settings import Config
+from ehrpipe.config.yamltext import parse_config
+from ehrpipe.errors import UsageError
+from ehrpipe.stages.plan import make_plan
+from ehrpipe.stages.request import Request
+from tests.deliveries import MAPPING, deliver
+from tests.engine import planned
+
+ALIASES = "a0: &a0 [x, x]\n" + "".join(
+    f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 25)
+)
+
+
+def test_scalars_stay_as_written():
+    assert parse_config(b"a: [0010, 250.00, NO, 2020-01-01, 'null', null]", "f") == {
+        "a": ["0010", "250.00", "NO", "2020-01-01", "null", None]
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a: 1\na: 2", 'f, line 2: "a" is given twice'),
+        ("a: [1\nb: 2", "f, line 2: not valid YAML"),
+        ("- a", "expected `key: value` lines"),
+        ("a: " + "[" * 5000, "limit of 32 levels"),
+        ("a: &a [*a]", "limit of 32 levels"),
+        (ALIASES, "limit of 200,000 values"),
+        ("a: " + "x" * 10**6, "limit of 1,000,000 bytes"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_faulty_yaml_is_refused_by_place(text, expected):
+    with pytest.raises(UsageError, match=expected):
+        parse_config(text.encode(), "f")
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("training.epoch=3", '--set, training.epoch: unknown key. Did you mean "epochs"'),
+        ("training.epochs=many", 'training.epochs: expected a whole number, not "many"'),
+        ("training.epochs=0", "--set, training.epochs: is 0"),
+        ("training.epochs", "write key=value"),
+        ("model.pooling=sum", "is not one of: mean"),
+        ("model=3", "model: expected `key: value` pairs"),
+        ("validation.max_faulty_share=nan", "expected a number"),
+        ("validation.thresholds.paddin.warn=1", 'no such check. Did you mean "padding"'),
+        ("validation.thresholds.mask_sum.fail=1", "no threshold to change"),
+        ("source.follow_up_ends=31.12.2020", "Write it as YYYY-MM-DD"),
+        ("source.events.visits={file: x, code: y}", "cannot name a block"),
+        ("preset=mimic4", 'Did you mean "mimic-iv"'),
+        ("task=readmision", 'Did you mean "readmission"'),
+    ],
+)
+def test_a_faulty_setting_is_refused_with_its_place_and_remedy(tmp_path, override, expected):
+    with pytest.raises(UsageError, match=expected):
+        planned(deliver(tmp_path), override)
+
+
+def test_an_error_names_the_file_that_gave_the_key(tmp_path):
+    with pytest.raises(UsageError, match=r'ehrpipe.yaml, modle: unknown key. Did you mean "model"'):
+        planned(deliver(tmp_path, MAPPING + "modle: {}"), "training.epochs=1")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_stored_config_reads_back_the_same(preset):
+    config = combine([preset_layer(preset), task_layer("readmission")])
+    assert from_tree(Config, to_tree(config), str) == config
+
+
+def test_a_config_adjusts_a_detected_preset(simulated, tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "source: {events: {procedures: null}, follow_up_ends: 2300-01-01}"
+    )
+    config = make_plan(Request(simulated, config=tmp_path / "c.yaml")).config
+    assert config.preset == "mimic-iv"
+    assert list(config.source.events) == ["diagnoses", "prescriptions", "labs"]
+    assert config.source.follow_up_ends.rule == "date"
+
+
+def test_a_named_task_replaces_the_configs_and_set_adjusts_it(tmp_path):
+    deliver(tmp_path, MAPPING + "task: {outcome: {codes: X}, gap_days: 3}")
+    assert planned(tmp_path).config.task.name == "custom"
+    request = Request(tmp_path, task="readmission", overrides=("task.horizons_days=[7, 14]",))
+    task = make_plan(request).config.task
+    assert (task.outcome.event, task.gap_days, task.horizons_days) == ("next_visit", 0, (7, 14))

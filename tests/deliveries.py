@@ -1,0 +1,106 @@
+"""Small deliveries written as text, and the pipeline run on them."""
+
+import gzip
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from textwrap import dedent
+
+import polars as pl
+import pytest
+
+from ehrpipe import open_run
+from ehrpipe.errors import DataError
+from ehrpipe.stages.pipeline import process
+from ehrpipe.stages.request import Request
+
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests" / "cases"
+QUICK_MODEL = ("model.size=tiny", "training.epochs=1", "evaluation.baselines=false")
+
+MAPPING = """
+source:
+  subject_id: id
+  visit_id: visit?
+  subjects: {file: subjects, birth: birth, death: death, sex: "sex?"}
+  visits: {file: visits, start: start, end: end, kind: "kind?"}
+  events:
+    events: {file: events, code: code, time: "time?", value: "value?", unit: "unit?"}
+  follow_up_ends: 2025-12-31
+validation:
+  max_faulty_share: 1
+  thresholds: {outcome_found: {fail: 1}, cohort_not_empty: {fail: 1}}
+"""
+DEFAULT_TABLES = {
+    "subjects": "id,birth,death\na,1950-06-15,",
+    "visits": "id,visit,start,end\na,v1,2020-01-01,2020-01-05",
+    "events": "id,visit,code\na,v1,X",
+}
+
+
+def deliver(folder, mapping=MAPPING, **tables):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "ehrpipe.yaml").write_text(dedent(mapping))
+    for name, text in (DEFAULT_TABLES | tables).items():
+        content = text if isinstance(text, bytes) else (dedent(text).strip() + "\n").encode()
+        (folder / f"{name}.csv").write_bytes(content)
+    return folder
+
+
+def run(command, data, out, *overrides, **options):
+    process(command, Request(Path(data), overrides=overrides, **options), out)
+    return open_run(out)
+
+
+def validate(data, out, *overrides, **options):
+    return run("validate", data, out, *overrides, **options)
+
+
+def refused(data, out, *overrides, error=DataError, command="prepare", **options):
+    """The message with which the run was refused."""
+    with pytest.raises(error) as caught:
+        run(command, data, out, *overrides, **options)
+    return str(caught.value)
+
+
+def checks(summary):
+    return {c["name"]: (c["status"], c["failed"], c["total"]) for c in summary["checks"]}
+
+
+def raised(summary):
+    """The failing count of each check that did not pass."""
+    quiet = ("pass", "not_applicable")
+    return {c["name"]: c["failed"] for c in summary["checks"] if c["status"] not in quiet}
+
+
+def visit_codes(result):
+    visits = result.tokens().group_by("subject_id", "visit_id", maintain_order=True).agg("code")
+    return visits["code"].to_list()
+
+
+def outcomes(result):
+    labels = result.labels().with_columns(pl.col("prediction_time").dt.strftime("%F"))
+    return labels.select("subject_id", "prediction_time", "duration_days", "event").rows()
+
+
+def copy_tables(source, target):
+    return Path(shutil.copytree(source, target))
+
+
+def edit_table(folder, name, change):
+    """Rewrites one table of a cohort in MIMIC-IV's layout."""
+    path = folder / "hosp" / f"{name}.csv.gz"
+    rows = change(pl.read_csv(path, infer_schema=False))
+    path.write_bytes(gzip.compress(rows.write_csv().encode(), 1, mtime=0))
+    return rows
+
+
+def command_line(*arguments):
+    return [sys.executable, "-m", "ehrpipe", *map(str, arguments)]
+
+
+def ehrpipe(*arguments, **options):
+    return subprocess.run(
+        command_line(*arguments), capture_output=True, text=True, timeout=600, **options
+    )

@@ -1,0 +1,116 @@
+"""The rules for time, tokens and labels in plain Python, to check the Polars engine against.
+
+A time is a `date` or a `datetime`. Rows are assumed readable, with unique keys.
+"""
+
+from collections import Counter, namedtuple
+from datetime import date, datetime, time
+
+Subject = namedtuple("Subject", "id birth death")
+Stay = namedtuple("Stay", "id visit start end")
+Event = namedtuple("Event", "id visit time code")
+
+
+def day(moment):
+    return moment.date() if isinstance(moment, datetime) else moment
+
+
+def both_timed(a, b):
+    return isinstance(a, datetime) and isinstance(b, datetime)
+
+
+def by(a, b):
+    return a <= b if both_timed(a, b) else day(a) <= day(b)
+
+
+def days_between(a, b):
+    return (b - a).total_seconds() / 86400 if both_timed(a, b) else (day(b) - day(a)).days
+
+
+def instant(end):
+    if end is None:
+        return datetime.max
+    return end if isinstance(end, datetime) else datetime.combine(end, time.max)
+
+
+def opening(start):
+    return start if isinstance(start, datetime) else datetime.combine(start, time.min)
+
+
+def outside_life(subject, moment):
+    if day(moment) < subject.birth:
+        return "before_birth"
+    if subject.death and day(moment) > day(subject.death):
+        return "after_death"
+    return None
+
+
+def stay_fault(subject, stay):
+    if stay.end and not by(stay.start, stay.end):
+        return "ends_before_start"
+    return outside_life(subject, stay.start)
+
+
+def place(subject, event, own, all_stays):
+    """A reason, or the visit as (its end, whether it is a day visit)."""
+    linked = next((s for s in all_stays if s.visit == event.visit), None)
+    if not linked and not event.time:
+        return "unknown_visit"
+    if linked and linked.id != subject.id:
+        return "other_subjects_visit"
+    if linked and linked not in own:
+        return "visit_set_aside"
+    if event.time and (fault := outside_life(subject, event.time)):
+        return fault
+    if linked and event.time and linked.end and not by(event.time, linked.end):
+        linked = None
+    if not linked:
+        holding = [
+            s for s in own if by(s.start, event.time) and (not s.end or by(event.time, s.end))
+        ]
+        linked = min(holding, key=lambda s: instant(s.end), default=None)
+    if not linked:
+        return instant(day(event.time)), True
+    return (instant(linked.end), False) if linked.end else "open_visit"
+
+
+def age(birth, at):
+    return min(90, at.year - birth.year - ((at.month, at.day) < (birth.month, birth.day)))
+
+
+def label(end, outcome, death, follow_up: date, horizon):
+    if outcome and death and not by(outcome, death):
+        outcome = None
+    for event, moment in ((1, outcome), (2, death)):
+        if moment and by(moment, follow_up) and days_between(end, moment) <= horizon:
+            return days_between(end, moment), event
+    return max(0, min(days_between(end, follow_up), horizon)), 0
+
+
+def tokenise_and_label(subjects, stays, events, follow_up, horizon):
+    tokens, labels, ledger = [], {"mortality": [], "readmission": []}, Counter()
+    for subject in sorted(subjects):
+        own = [s for s in stays if s.id == subject.id and not stay_fault(subject, s)]
+        visits = {(instant(s.end), False): set() for s in own if s.end}
+        for event in (e for e in events if e.id == subject.id):
+            where = place(subject, event, own, stays)
+            if isinstance(where, str):
+                ledger[where] += 1
+            else:
+                codes = visits.setdefault(where, set())
+                ledger["duplicate" if event.code in codes else "kept"] += 1
+                codes.add(event.code)
+        for number, (key, codes) in enumerate(sorted(visits.items())):
+            years = age(subject.birth, key[0])
+            tokens += [(subject.id, number, years, code) for code in sorted(codes) or ["[EMPTY]"]]
+        for end in sorted({s.end for s in own if s.end}, key=instant):
+            if subject.death and day(end) >= day(subject.death):
+                continue
+            row = (subject.id, instant(end))
+            labels["mortality"].append(row + label(end, subject.death, None, follow_up, horizon))
+            later = [s.start for s in own if instant(s.end) > instant(end)]
+            if not any(by(start, end) for start in later):
+                following = min(later, key=opening, default=None)
+                found = label(end, following, subject.death, follow_up, horizon)
+                labels["readmission"].append(row + found)
+    return tokens, labels, ledger

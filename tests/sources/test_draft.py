@@ -1,0 +1,50 @@
+import pytest
+
+from ehrpipe.errors import UsageError
+from ehrpipe.sources.draft import UNSETTLED, draft_mapping, draft_preset
+from ehrpipe.sources.files import list_files
+from tests.deliveries import CASES, validate, visit_codes
+
+LENIENT = ("source.follow_up_ends=2023-12-31", "validation.max_faulty_share=0.5")
+
+
+def drafted(data, path):
+    path.write_text(draft_mapping(list_files(data)))
+    lines = path.read_text().splitlines()
+    return [line.split(":")[0].strip() for line in lines if UNSETTLED in line]
+
+
+@pytest.mark.parametrize("case", ["clinic", "clinic-spreadsheet"])
+def test_a_draft_needs_only_the_end_of_follow_up(case, tmp_path):
+    config = tmp_path / "draft.yaml"
+    assert drafted(CASES / case, config) == ["follow_up_ends"]
+    with pytest.raises(UsageError, match=r"draft.yaml, source.follow_up_ends: say until when"):
+        validate(CASES / case, tmp_path / "out", config=config)
+    run = validate(CASES / case, tmp_path / "out", *LENIENT, config=config)
+    assert run.tokens().equals(validate(CASES / case, tmp_path / "own").tokens())
+
+
+def test_a_draft_marks_what_it_could_not_guess(tmp_path):
+    (tmp_path / "people.csv").write_text("patient_id,x\n1,2\n")
+    unsettled = drafted(tmp_path, tmp_path / "draft.yaml")
+    assert {"file", "birth", "start", "code", "follow_up_ends"} <= set(unsettled)
+
+
+def test_a_draft_finds_deaths_values_and_tables_keyed_by_visit(tmp_path):
+    for name, text in {
+        "members": "member_id,date_of_birth\nm,1950-01-01",
+        "deaths": "member_id,death_date\nm,2020-06-01",
+        "stays": "stay_id,member_id,admit_date,discharge_date\ns,m,2020-01-01,2020-01-05",
+        "labs": "member_id,test_code,result_date,result_value\nm,K,2020-01-02,4.1",
+        "problems": "stay_id,icd10\ns,I10",
+    }.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    assert drafted(tmp_path, tmp_path / "ehrpipe.yaml") == ["follow_up_ends"]
+    run = validate(tmp_path, tmp_path / "out", *LENIENT, "splits={tuning: 0, held_out: 0}")
+    assert (visit_codes(run), run.summary["deaths"]) == ([["DX//I10", "LAB//K//Q1"]], 1)
+
+
+def test_the_draft_for_a_preset_runs_as_it_is(simulated, tmp_path):
+    (tmp_path / "draft.yaml").write_text(draft_preset("mimic-iv"))
+    run = validate(simulated, tmp_path / "out", config=tmp_path / "draft.yaml")
+    assert run.summary["subjects"] == 300

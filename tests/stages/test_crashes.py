@@ -1,0 +1,164 @@
+"""After any crash, the same command ends with the bytes of an undisturbed run."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from ehrpipe import open_run
+from ehrpipe.errors import UsageError
+from ehrpipe.stages import builder
+from ehrpipe.store import records, upkeep
+from ehrpipe.store.entries import Job
+from ehrpipe.store.folder import Folder
+from tests.deliveries import CASES, QUICK_MODEL, ROOT, command_line, ehrpipe, run, validate
+
+STAGES = [
+    "read",
+    "ingest",
+    "vocabulary",
+    "rejects",
+    "labels",
+    "tokens",
+    "gate",
+    "profile",
+    "validate",
+    "describe",
+    "shards",
+    "train",
+    "predict",
+    "evaluate",
+]
+SETTINGS = [argument for override in QUICK_MODEL for argument in ("--set", override)]
+
+
+def stored_bytes(root):
+    out = Folder.open(root)
+    record = records.latest(out)
+    assert upkeep.verify(out)[1] == []
+    return {label: record.entry(out, label).digest() for label in record.outputs}
+
+
+@pytest.mark.slow
+def test_a_run_killed_at_every_stage_in_turn_ends_with_the_same_bytes(
+    simulated, trained_once, tmp_path
+):
+    assert set(STAGES) == set(open_run(trained_once).summary["stages"])
+    arguments = [
+        "run",
+        simulated,
+        "--out",
+        tmp_path,
+        "--no-prefect",
+        *SETTINGS,
+        "--set",
+        "execution.workers=1",
+    ]
+    for stage in [*STAGES[:11], "publish", *STAGES[11:]]:
+        command = [sys.executable, "-m", "tests.stages.crashing", stage, *map(str, arguments)]
+        assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == -signal.SIGKILL
+    assert ehrpipe(*arguments).returncode == 0
+    assert stored_bytes(tmp_path) == stored_bytes(trained_once)
+    assert not any((tmp_path / "work").iterdir())
+
+
+def test_a_disk_that_fills_at_every_stage_in_turn_ends_with_the_same_bytes(
+    simulated, trained_once, tmp_path, monkeypatch
+):
+    build_entry = builder.build_entry
+
+    def full(job, folder):
+        job.build(folder)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    for stage in STAGES:
+
+        def failing(out, job, stage=stage):
+            failed = Job(job.stage, job.part, job.inputs, lambda folder: full(job, folder))
+            return build_entry(out, failed if job.stage == stage else job)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(builder, "build_entry", failing)
+            with pytest.raises(OSError, match="No space"):
+                run("run", simulated, tmp_path, *QUICK_MODEL, "execution.workers=1")
+    run("run", simulated, tmp_path, *QUICK_MODEL)
+    assert stored_bytes(tmp_path) == stored_bytes(trained_once)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["96k", "640k", "1200k"])
+def test_a_disk_that_is_really_full_gets_a_clear_error_and_a_rerun_finishes(
+    simulated, trained_once, tmp_path, size
+):
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("this machine allows no mount namespace")
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    script = (
+        f'mount -t tmpfs -o size={size} none "$0" && "$@"; echo "exit $?"; '
+        'mount -o remount,size=64m "$0" && "$@" >/dev/null 2>&1 && cp -r "$0/out" "$0/../copy"'
+    )
+    command = command_line("run", simulated, "--out", disk / "out", "--no-prefect", *SETTINGS)
+    environment = {key: value for key, value in os.environ.items() if key != "EHRPIPE_DEBUG"}
+    done = subprocess.run(
+        [*private, script, disk, *command], capture_output=True, text=True, env=environment
+    )
+    assert done.stdout == "exit 2\n"
+    assert "The disk is full" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert stored_bytes(tmp_path / "copy") == stored_bytes(trained_once)
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_training_without_a_traceback_and_the_next_run_resumes(simulated, tmp_path):
+    arguments = [
+        "run",
+        simulated,
+        "--no-prefect",
+        *SETTINGS,
+        "--set",
+        "training={epochs: 25, patience: 25}",
+    ]
+    with subprocess.Popen(
+        command_line(*arguments, "--out", tmp_path / "a"),
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        next(line for line in process.stderr if "Epoch 3" in line)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130
+    resumed = ehrpipe(*arguments, "--out", tmp_path / "a")
+    assert "Epoch 1 of" not in resumed.stderr
+    assert ehrpipe(*arguments, "--out", tmp_path / "b").returncode == 0
+    assert stored_bytes(tmp_path / "a") == stored_bytes(tmp_path / "b")
+
+
+HOLDER = """
+import sys, pathlib
+from ehrpipe.store.folder import Folder
+with Folder.create(pathlib.Path(sys.argv[1])).locked("prepare"):
+    print("held", flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_second_run_says_who_holds_the_folder_or_waits_and_a_dead_holder_blocks_nobody(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", HOLDER, tmp_path], **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(
+            UsageError, match=rf"in use by `ehrpipe prepare` \(process {holder.pid} on"
+        ):
+            validate(CASES / "clinic", tmp_path)
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(validate, CASES / "clinic", tmp_path, "output.wait_seconds=300")
+            assert not wait([waiting], timeout=1).done
+            holder.kill()
+            assert waiting.result().summary["status"] == "passed"

@@ -1,0 +1,117 @@
+"""The same command reruns exactly what changed, and says why."""
+
+import os
+
+import polars as pl
+import pytest
+
+from ehrpipe import open_run
+from ehrpipe.errors import UsageError
+from ehrpipe.sources.buckets import partition_of
+from ehrpipe.stages import partitions, reading
+from tests.deliveries import QUICK_MODEL, copy_tables, edit_table, refused, run, validate
+
+MODEL = {"train", "predict", "evaluate"}
+
+
+def ran(result):
+    return {stage for stage, state in result.summary["stages"].items() if state == "ran"}
+
+
+def test_an_unchanged_run_reruns_nothing_even_from_a_copy(simulated, trained, tmp_path):
+    result = run("run", copy_tables(simulated, tmp_path / "data"), trained, *QUICK_MODEL)
+    assert ran(result) == set()
+    assert result.summary["stages"].keys() > MODEL
+
+
+@pytest.mark.parametrize(
+    ("override", "stages", "why"),
+    [
+        ("training.seed=1", MODEL, ("train", "training settings changed")),
+        (
+            "validation.max_faulty_share=0.2",
+            {"validate"},
+            ("validate", "validation settings changed"),
+        ),
+        (
+            "model.max_length=32",
+            {"gate", "profile", "validate", *MODEL},
+            ("gate", "window changed"),
+        ),
+        (
+            "task=readmission",
+            {"labels", "gate", "profile", "validate", *MODEL},
+            ("labels", "task changed"),
+        ),
+    ],
+)
+def test_a_setting_reruns_what_depends_on_it(simulated, trained, override, stages, why):
+    result = run("run", simulated, trained, *QUICK_MODEL, override)
+    assert ran(result) == stages
+    assert result.summary["reruns"][why[0]]["why"] == [why[1]]
+
+
+def test_a_new_stage_version_reruns_that_stage(simulated, trained, monkeypatch):
+    monkeypatch.setitem(partitions.VERSIONS, "tokens", 0)
+    result = run("run", simulated, trained, *QUICK_MODEL)
+    assert ran(result) == {"tokens"}
+    assert result.summary["reruns"]["tokens"]["why"] == ["stage version changed"]
+
+
+def test_new_input_of_the_same_size_and_date_never_gives_old_output(clinic, tmp_path):
+    validate(clinic, tmp_path / "out")
+    path = clinic / "diagnoses.csv"
+    before = path.stat()
+    path.write_text(path.read_text().replace("E11.9", "E10.9"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    result = validate(clinic, tmp_path / "out")
+    assert result.summary["reruns"]["read"] == {
+        "ran": 1,
+        "cached": 2,
+        "why": ["input files changed"],
+    }
+    assert "DX//E10.9" in result.tokens()["code"]
+
+
+def test_with_a_frozen_vocabulary_only_the_changed_subjects_partitions_are_rebuilt(
+    simulated, trained, tmp_path
+):
+    data, out = copy_tables(simulated, tmp_path / "data"), tmp_path / "out"
+    frozen = (f"vocabulary.from={trained}", "execution.partitions=6")
+    run("prepare", data, out, *frozen)
+    changed = edit_table(data, "diagnoses_icd", lambda rows: rows)["subject_id"][:1].to_list()
+    edit_table(
+        data, "diagnoses_icd", lambda rows: rows.filter(~pl.col("subject_id").is_in(changed))
+    )
+    result = run("prepare", data, out, *frozen)
+    rebuilt = len({partition_of(subject, 6) for subject in changed})
+    assert [result.summary["reruns"][stage]["ran"] for stage in ("tokens", "shards")] == [
+        rebuilt
+    ] * 2
+    assert result.tokens().equals(validate(data, tmp_path / "fresh", *frozen).tokens())
+
+
+def test_predictions_last_as_long_as_the_data_they_were_made_from(simulated, trained, tmp_path):
+    before = open_run(trained).predictions()
+    assert validate(simulated, trained, *QUICK_MODEL).predictions().equals(before)
+    data = copy_tables(simulated, tmp_path / "data")
+    edit_table(data, "diagnoses_icd", lambda rows: rows.head(-5))
+    with pytest.raises(UsageError, match="has no predictions"):
+        run("prepare", data, trained, *QUICK_MODEL).predictions()
+    assert not (trained / "predictions.parquet").exists()
+
+
+def test_an_input_that_changes_while_it_is_read_is_noticed(clinic, tmp_path, monkeypatch):
+    original = reading.write_buckets
+
+    def append_meanwhile(*arguments):
+        original(*arguments)
+        with (clinic / "diagnoses.csv").open("a") as file:
+            file.write("007,E1,V70.0\n")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(reading, "write_buckets", append_meanwhile)
+        assert "diagnoses.csv: the file changed while it was being read" in refused(
+            clinic, tmp_path / "out"
+        )
+    assert "DX//V70.0" in validate(clinic, tmp_path / "out").tokens()["code"]

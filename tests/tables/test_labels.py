@@ -1,0 +1,192 @@
+import polars as pl
+import pytest
+
+from ehrpipe.config.settings import SplitSettings
+from ehrpipe.errors import UsageError
+from ehrpipe.tables.splits import hash_split
+from tests.deliveries import MAPPING, checks, deliver, outcomes, refused, validate
+
+STRICT = MAPPING.replace("  thresholds", "  # thresholds")
+VISITS = """
+    id,visit,start,end,kind
+    a,1,2020-01-01,2020-01-05,ward
+    a,2,2020-01-10,2020-01-10,clinic
+    a,3,2020-01-20,2020-01-25,ward
+    a,4,2020-03-01,2020-03-05,ward"""
+EVENTS = "id,visit,code\na,1,DX//E11\na,2,DX//I10\na,3,DX//I50.1\na,4,DX//I50.9"
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    def of(task, *overrides, **tables):
+        data = deliver(tmp_path / "data", **{"visits": VISITS, "events": EVENTS} | tables)
+        if ":" in task:
+            (tmp_path / "task.yaml").write_text(task)
+            task = str(tmp_path / "task.yaml")
+        return validate(data, tmp_path / "out", *overrides, task=task)
+
+    return of
+
+
+def days_and_events(run):
+    return [row[2:] for row in outcomes(run)]
+
+
+def test_death_on_the_day_of_discharge_is_not_a_landmark(labelled):
+    run = labelled("mortality", subjects="id,birth,death\na,1950-01-01,2020-03-05 23:00:00")
+    assert days_and_events(run) == [(60, 1), (55, 1), (40, 1)]
+
+
+def test_the_last_visit_is_censored_and_not_dropped(labelled):
+    run = labelled("readmission", "source.follow_up_ends=2020-03-05")
+    assert days_and_events(run) == [(5, 1), (10, 1), (30, 0), (0, 0)]
+
+
+def test_a_task_can_name_the_kinds_of_visit_that_count(labelled):
+    task = "outcome: {event: next_visit, visit_kinds: Ward}\nhorizons_days: 30"
+    run = labelled(task + "\neligibility: {visit_kinds: ward}")
+    assert days_and_events(run) == [(15, 1), (30, 0), (30, 0)]
+
+
+def test_a_same_day_transfer_is_no_readmission_and_an_open_visit_is_one(labelled):
+    visits = (
+        "id,visit,start,end\na,1,2020-01-01,2020-01-05\na,2,2020-01-05,2020-01-09\na,3,2020-01-12,"
+    )
+    run = labelled("readmission", visits=visits)
+    assert outcomes(run) == [("a", "2020-01-09", 3, 1)]
+
+
+def test_an_outcome_at_the_landmark_is_never_also_an_input(labelled):
+    run = labelled("outcome: {prefixes: DX//I50}\nhorizons_days: [30]")
+    assert outcomes(run) == [("a", "2020-01-05", 20, 1), ("a", "2020-01-10", 15, 1)]
+    last = run.summary["attrition"][-1]
+    assert (last["rule"], last["landmarks"], last["landmarks_removed"]) == (
+        "outcome has not yet occurred",
+        2,
+        2,
+    )
+
+
+def test_an_outcome_wins_a_tie_with_death(labelled):
+    subjects = "id,birth,death\na,1950-01-01,2020-01-25"
+    assert days_and_events(labelled("outcome: {codes: DX//I50.1}", subjects=subjects)) == [
+        (20, 1),
+        (15, 1),
+    ]
+    assert days_and_events(labelled("outcome: {codes: DX//I50.9}", subjects=subjects)) == [
+        (20, 2),
+        (15, 2),
+    ]
+
+
+@pytest.mark.parametrize("listing", ["code,name\nDX//I50.9,failure\n", "DX//I50.9\nDX//none\n"])
+def test_an_outcome_can_be_a_code_list(labelled, tmp_path, listing):
+    (tmp_path / "list.csv").write_text(listing)
+    assert days_and_events(labelled("outcome: {code_list: list.csv}")) == [
+        (60, 1),
+        (55, 1),
+        (40, 1),
+    ]
+
+
+def test_a_gap_removes_landmarks_whose_outcome_falls_in_it(labelled):
+    run = labelled("outcome: {prefixes: DX//I50}\ngap_days: 15")
+    assert outcomes(run) == [("a", "2020-01-05", 20, 1)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "visit_ids"),
+    [
+        ("nth_visit: 2", [1]),
+        ("from_visit: 3", [2, 3]),
+        ("min_age: 70", [2, 3]),
+        ("max_age: 69", [0, 1]),
+        ("with_codes: DX//I10", [1, 2, 3]),
+        ("without_codes: {prefixes: DX//I5}", [0, 1]),
+    ],
+)
+def test_eligibility_sees_the_past_alone(labelled, rule, visit_ids):
+    task = f"outcome: death\neligibility:\n  {rule}"
+    run = labelled(task, subjects="id,birth,death\na,1950-01-20,")
+    assert run.labels()["visit_id"].to_list() == visit_ids
+    assert run.summary["attrition"][-1]["landmarks_removed"] == 4 - len(visit_ids)
+
+
+def test_follow_up_can_be_a_column(labelled):
+    subjects = "id,birth,death,seen\na,1950-01-01,,2020-01-25"
+    run = labelled("mortality", "source.follow_up_ends=seen", subjects=subjects)
+    assert days_and_events(run) == [(20, 0), (15, 0), (0, 0), (0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [("censor", [(7, 0), (2, 0), (0, 0), (5, 0)]), ("count", [(87, 1), (82, 1), (67, 1), (27, 1)])],
+)
+def test_follow_up_ends_with_the_period_that_holds_the_landmark(labelled, choice, expected):
+    run = labelled(
+        "mortality",
+        "source.follow_up_ends={periods: {file: periods, start: from, end: to}}",
+        f"source.deaths_after_follow_up={choice}",
+        subjects="id,birth,death\na,1950-01-01,2020-04-01",
+        periods="id,from,to\na,2019-01-01,2020-01-12\na,2020-02-01,2020-03-10",
+    )
+    assert days_and_events(run) == expected
+    assert checks(run.summary)["deaths_after_follow_up"] == ("warn", 1, 1)
+    assert checks(run.summary)["landmarks_without_follow_up"] == ("warn", 1, 4)
+
+
+def test_default_horizons_are_cut_to_the_follow_up_and_stated_ones_are_refused(labelled):
+    short = "source.follow_up_ends={days_after_landmark: 90}"
+    assert labelled("mortality", short).summary["task"]["horizons_days"] == [30, 90]
+    with pytest.raises(UsageError, match="365 days is more than the 90"):
+        labelled("outcome: death\nhorizons_days: 365", short)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (
+            ["task.outcome={codes: I50}"],
+            'matches no code. Write codes whole, as they are in the tokens, such as "DX//E11"',
+        ),
+        (["task=readmission", "task.eligibility.min_age=99"], 'after the rule "aged 99 or more"'),
+        ([], "No death is recorded"),
+    ],
+)
+def test_a_task_with_nothing_to_learn_is_refused(tmp_path, overrides, expected):
+    data = deliver(tmp_path / "data", STRICT, visits=VISITS, events=EVENTS)
+    assert expected in refused(data, tmp_path / "out", *overrides)
+
+
+def test_tokens_are_built_with_no_sight_of_the_label(simulated, tmp_path):
+    tokens = validate(simulated, tmp_path, task="mortality").tokens()
+    other = validate(simulated, tmp_path, task="readmission")
+    assert other.summary["stages"]["tokens"] == "cached"
+    assert other.tokens().equals(tokens)
+
+
+def test_splits_follow_from_the_id_and_the_seed_alone():
+    settings = SplitSettings()
+    # Recorded: a release that changed these would move subjects between splits.
+    assert (
+        " ".join(hash_split(str(i), settings)[:2] for i in range(12))
+        == "tu he tu tr tr tr tu tr tr tr tr tr"
+    )
+    shares = pl.Series([hash_split(str(i), settings) for i in range(20_000)]).value_counts(
+        normalize=True
+    )
+    assert dict(shares.rows()) == pytest.approx(
+        {"train": 0.7, "tuning": 0.15, "held_out": 0.15}, abs=0.01
+    )
+    assert any(
+        hash_split(str(i), settings) != hash_split(str(i), SplitSettings(seed=1)) for i in range(9)
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [("a,other", "line 2: the split is not"), ("a,train\na,test", "in two splits")],
+)
+def test_a_faulty_splits_file_is_refused_by_line(labelled, rows, expected):
+    with pytest.raises(UsageError, match=expected):
+        labelled("mortality", "source.splits={file: splits}", splits=f"id,split\n{rows}")

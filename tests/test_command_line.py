@@ -1,0 +1,111 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from ehrpipe import open_run
+from ehrpipe.cli import main
+from ehrpipe.store import upkeep
+from ehrpipe.store.folder import Folder
+from tests.deliveries import CASES, QUICK_MODEL, ROOT, copy_tables, edit_table, run
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    def with_arguments(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ehrpipe", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    return with_arguments
+
+
+@pytest.fixture(scope="module")
+def good(simulated, tmp_path_factory):
+    out = tmp_path_factory.mktemp("good") / "out"
+    run("run", simulated, out, *QUICK_MODEL)
+    return out
+
+
+def truncate(data):
+    path = data / "hosp" / "prescriptions.csv.gz"
+    path.write_bytes(path.read_bytes()[:-500])
+
+
+@pytest.mark.filterwarnings("ignore:Run .* failed")
+@pytest.mark.parametrize(
+    ("spoil", "code", "message"),
+    [
+        (shutil.rmtree, 2, "data does not exist"),
+        (lambda data: (data / "hosp" / "admissions.csv.gz").unlink(), 2, 'no table "admissions"'),
+        (
+            lambda data: edit_table(data, "patients", lambda t: t.drop("dod")),
+            2,
+            'patients.csv.gz has no column "dod"',
+        ),
+        (
+            lambda data: edit_table(data, "admissions", lambda t: t.clear()),
+            3,
+            "table_has_rows:visits",
+        ),
+        (truncate, 3, "prescriptions.csv.gz: the compressed file is truncated"),
+        (
+            lambda data: (data / "ehrpipe.yaml").write_text("trainig: {}"),
+            2,
+            'Did you mean "training"',
+        ),
+    ],
+    ids=["folder", "table", "column", "empty table", "truncated gzip", "config key"],
+)
+def test_bad_input_gets_one_message_and_leaves_the_last_good_output(
+    call, simulated, good, tmp_path, spoil, code, message
+):
+    data, out = copy_tables(simulated, tmp_path / "data"), shutil.copytree(good, tmp_path / "out")
+    spoil(data)
+    exit_code, printed, errors = call("run", data, "--out", out, "--no-prefect")
+    assert (exit_code, printed, errors.count("error:"), errors.count(message)) == (code, "", 1, 1)
+    assert upkeep.verify(Folder.open(out))[1] == []
+    assert open_run(out).predictions().equals(open_run(good).predictions())
+    assert (out / "predictions.parquet").read_bytes() == (good / "predictions.parquet").read_bytes()
+
+
+def test_data_from_before_a_failed_run_comes_with_a_warning(call, clinic, tmp_path):
+    arguments = ("prepare", clinic, "--out", tmp_path / "out", "--no-prefect")
+    assert call(*arguments)[0] == 0
+    assert call(*arguments, "--set", "validation.max_faulty_share=0")[0] == 3
+    result = open_run(tmp_path / "out")
+    assert result.summary["status"] == "failed"
+    with pytest.warns(UserWarning, match="This data is from run 000001"):
+        assert len(result.tokens()) == 11
+
+
+def test_four_subjects_in_eight_partitions_run_to_the_end(call, tmp_path):
+    code, printed, _ = call(
+        "run",
+        CASES / "clinic",
+        "--out",
+        tmp_path,
+        "--no-prefect",
+        "--set",
+        "execution.partitions=8",
+    )
+    assert code == 0
+    assert "4 subjects, 2 deaths, 7 visits, 11 tokens, 6 landmarks" in printed
+    assert open_run(tmp_path).predictions()["risk_365d"].is_between(0, 1).sum() == 6
+    assert "DX//038.9" in call("inspect", tmp_path, "--subject", "7")[1]
+
+
+def test_init_never_overwrites_a_config(call, clinic):
+    before = (clinic / "ehrpipe.yaml").read_text()
+    assert call("init", clinic)[0] == 2
+    assert (clinic / "ehrpipe.yaml").read_text() == before
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "ehrpipe", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "polars", "torch", "prefect", "great_expectations", "pyarrow"}

@@ -1,0 +1,155 @@
+"""Good data is corrupted between the stages, and the gate must refuse it."""
+
+import dataclasses
+import json
+from datetime import datetime
+
+import numpy as np
+import polars as pl
+import pytest
+
+from ehrpipe import open_run
+from ehrpipe.stages import partitions
+from ehrpipe.tensors import groups
+from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.validation import gate
+from tests.deliveries import CASES, checks, raised, refused, run, validate
+
+CLINIC = CASES / "clinic"
+
+
+def corrupt(monkeypatch, module, name, change):
+    original = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *a, **k: change(original(*a, **k)))
+
+
+def cell(column, row, value):
+    return lambda rows: rows.with_columns(rows[column].clone().scatter(row, value))
+
+
+def slot(tensor, row, position, value):
+    """The clinic's windows come longest first: 6, 3, 1 and 1 tokens."""
+
+    def change(padded):
+        array = getattr(padded, tensor).copy()
+        array[row, position] = value
+        return dataclasses.replace(padded, **{tensor: array})
+
+    return change
+
+
+def refusal(out):
+    refused(CLINIC, out)
+    assert not (out / "store" / "shards").exists()
+    return checks(open_run(out).summary)
+
+
+@pytest.mark.parametrize(
+    ("check", "count", "change"),
+    [
+        ("monotone_visit_ids:tokens", 1, cell("visit_id", 5, 0)),  # a step back
+        ("monotone_visit_ids:tokens", 1, cell("visit_id", 5, 3)),  # a gap
+        ("monotone_visit_ids:tokens", 1, cell("visit_id", 10, 1)),  # a subject that starts at 1
+        ("ids_in_range:tokens", 1, cell("code_id", 2, 10_000)),
+        ("ids_in_range:tokens", 1, cell("age", 2, 91)),
+        ("no_real_pad_id:tokens", 2, cell("code_id", [0, 7], 0)),
+        ("no_real_pad_id:windows", 2, cell("code_id", [0, 7], 0)),
+        ("contract:tokens", 1, cell("code_id", 0, None)),
+        ("contract:tokens", 1, lambda rows: rows.cast({"age": pl.Float32})),
+        ("token_after_landmark", 2, cell("known_at", [0, 1], datetime(2022, 4, 6))),
+    ],
+)
+def test_the_gate_refuses_corrupt_token_rows(monkeypatch, tmp_path, check, count, change):
+    corrupt(monkeypatch, partitions, "token_rows", change)
+    assert refusal(tmp_path)[check][:2] == ("fail", count)
+
+
+@pytest.mark.parametrize(
+    ("check", "count", "change"),
+    [
+        ("monotone_visit_ids", 1, slot("visit_ids", 0, 4, 0)),
+        ("ids_in_range", 1, slot("codes", 1, 0, -1)),
+        ("aligned_lengths", 4, lambda p: dataclasses.replace(p, ages=p.ages[:, :-1])),
+        ("mask_sum", 1, slot("attention_mask", 0, 5, 0)),
+        ("mask_ones_then_zeros", 1, slot("attention_mask", 0, 2, 0)),
+        ("mask_ones_then_zeros", 1, slot("attention_mask", 1, 4, 2)),
+        ("padding_values", 1, slot("codes", 1, 5, 7)),
+        ("padding_values", 2, slot("ages", [2, 3], 3, 50)),
+        ("padding_values", 1, slot("visit_ids", 1, 3, 1)),
+        ("no_real_pad_id", 1, slot("codes", 0, 0, 0)),
+        # The classic fault: validity read from visit_ids, which masks visit 0.
+        (
+            "visit_zero_is_real",
+            4,
+            lambda p: dataclasses.replace(p, attention_mask=(p.visit_ids > 0).view(np.uint8)),
+        ),
+    ],
+)
+def test_the_gate_refuses_corrupt_windows(monkeypatch, tmp_path, check, count, change):
+    corrupt(monkeypatch, gate, "pad_windows", change)
+    assert refusal(tmp_path)[f"{check}:windows"] == ("fail", count, 4)
+
+
+def test_the_gate_and_the_loader_share_one_window_builder():
+    assert gate.pad_windows is groups.pad_windows
+
+
+@pytest.mark.parametrize(
+    ("check", "change"),
+    [
+        ("subject_in_two_splits", cell("split", 0, "held_out")),
+        ("at_risk_at_landmark", cell("prediction_time", 4, datetime(2022, 11, 20))),
+        ("contract:labels", cell("duration_days", 0, -1.0)),
+    ],
+)
+def test_the_audit_refuses_corrupt_labels(monkeypatch, tmp_path, check, change):
+    corrupt(monkeypatch, partitions, "build_labels", lambda made: (change(made[0]), made[1]))
+    assert refusal(tmp_path)[check][:2] == ("fail", 1)
+
+
+def test_the_audit_refuses_a_code_that_train_never_had(monkeypatch, tmp_path):
+    corrupt(monkeypatch, partitions, "fit_vocabulary", lambda v: Vocabulary((*v.codes, "DX//new")))
+    assert refusal(tmp_path)["vocabulary_from_train"][:2] == ("fail", 1)
+
+
+def test_a_row_that_vanishes_unbalances_the_ledger(monkeypatch, tmp_path):
+    corrupt(
+        monkeypatch, partitions, "load_part", lambda rows: rows.head(-1) if "code" in rows else rows
+    )
+    assert refusal(tmp_path)["ledger_balances"] == ("fail", 1, 3)
+
+
+def test_a_blind_pandera_is_noticed_and_the_environment_cannot_blind_it(monkeypatch, tmp_path):
+    corrupt(monkeypatch, partitions, "token_rows", cell("code_id", 0, 0))
+    from pandera.config import config_context
+
+    with config_context(validation_enabled=False):
+        assert refusal(tmp_path / "a")["no_real_pad_id:tokens"][0] == "fail"
+    monkeypatch.setattr(gate, "broken_checks", lambda *_: set())
+    assert refusal(tmp_path / "b")["no_real_pad_id:tokens"][0] == "error"
+
+
+def test_great_expectations_results_cover_every_row(simulated, tmp_path):
+    summary = validate(simulated, tmp_path, "execution.partitions=3").summary
+    result = json.loads((tmp_path / "gx" / "tokens.json").read_text())
+    assert {one["result"]["element_count"] for one in result["results"]} == {summary["tokens"]}
+
+
+def test_a_short_window_is_reported_as_truncation(tmp_path):
+    assert checks(validate(CLINIC, tmp_path, "model.max_length=4").summary)["truncation"] == (
+        "warn",
+        1,
+        11,
+    )
+
+
+def test_a_flipped_byte_in_a_shard_is_reported_and_repaired(tmp_path):
+    run("prepare", CLINIC, tmp_path)
+    (path,) = tmp_path.glob("store/shards/*/codes.npy")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-1] + b"\x01")
+    assert raised(validate(CLINIC, tmp_path).summary)["shard_digests"] == 1
+    repaired = run("prepare", CLINIC, tmp_path).summary
+    assert repaired["reruns"]["shards"]["why"] == ["its stored output was damaged"]
+    assert path.read_bytes() == whole
+    assert checks(run("prepare", CLINIC, tmp_path).summary)["shard_digests"] == ("pass", 0, 9)
