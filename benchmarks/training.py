@@ -79,13 +79,15 @@ def write_workload(folder: Path, shards: int, subjects_per_shard: int) -> Prepar
 
 
 def useful_flops(batch: Batch) -> float:
-    """The transformer's matmuls, forward and backward, for real tokens and visible pairs only."""
+    """The transformer's matmuls, forward and backward, for real tokens alone.
+
+    Attention is counted over all pairs of a window's real tokens, as is usual for causal models.
+    """
     size = SETTINGS.dimensions
-    visit_sizes = torch.zeros_like(batch.gap_days, dtype=torch.int64)
-    visit_sizes.scatter_add_(1, batch.visit_ids, batch.attention_mask)
-    pairs = int((visit_sizes * visit_sizes.cumsum(1)).sum())
+    lengths = batch.attention_mask.sum(1)
+    tokens, pairs = int(lengths.sum()), int(lengths.square().sum())
     weights = 4 * size.width**2 + 2 * size.width * size.mlp_width
-    return 6.0 * size.layers * (weights * int(visit_sizes.sum()) + 2 * size.width * pairs)
+    return 6.0 * size.layers * (weights * tokens + 2 * size.width * pairs)
 
 
 def endless(loader: Loader) -> Iterator[Batch]:

@@ -11,7 +11,7 @@ from ehrpipe.model.devices import mixed_precision
 from ehrpipe.tensors.batch import Batch
 
 WARM_UP_SHARE = 0.05
-WEIGHT_DECAY = 0.1
+WEIGHT_DECAY = 0.4
 # Only against blow-ups. Routine clipping would shrink the batches with most events.
 MAX_GRADIENT_NORM = 5.0
 

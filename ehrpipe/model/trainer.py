@@ -25,7 +25,7 @@ from ehrpipe.tensors.vocabulary import Vocabulary
 STEPS_PER_EPOCH = 300
 MIN_BATCH_TOKENS = 512
 MAX_BATCH_TOKENS = {"cpu": 4096, "cuda": 32768}
-LEARNING_RATE_TIMES_WIDTH = 0.192
+LEARNING_RATE_TIMES_WIDTH = 0.128
 
 
 class Trainer:

@@ -86,21 +86,23 @@ class Batch:
         return None
 
     def _invalid(self) -> str | None:
-        # At this size numpy's comparisons cost a fraction of torch's.
+        # Comparisons alone, in numpy: they make only small boolean arrays, which stay in the cache.
         codes, ages, visit_ids, mask = (tensor.numpy() for tensor in self.inputs[:4])
         real = mask == 1
-        if np.count_nonzero(real) != np.count_nonzero(mask != 0):
+        if ((mask != 0) > real).any():
             return "attention_mask must hold only 0 and 1"
         if not real[:, :1].all() or (real[:, 1:] > real[:, :-1]).any():
             return "each row of attention_mask must be at least one 1, then only zeros"
-        if (((codes | ages | visit_ids) != 0) > real).any():
+        if (((codes != 0) | (ages != 0) | (visit_ids != 0)) > real).any():
             return "padding must hold 0"
-        if ((codes <= PAD) & real).any():
+        if ((codes > PAD) < real).any():
             return "no real token may have the pad ID"
-        steps = visit_ids[:, 1:] - visit_ids[:, :-1]
-        if visit_ids[:, :1].any() or (((steps >> 1) != 0) & real[:, 1:]).any():
-            return "visit_ids must start at 0 and rise by 0 or 1"
         last_visit = visit_ids.max(axis=1, initial=0)
+        # A row that starts at 0 and never falls skips no ID if it rises once per later visit.
+        before, after = visit_ids[:, :-1], visit_ids[:, 1:]
+        skips = np.count_nonzero(after > before) != last_visit.sum()
+        if visit_ids[:, :1].any() or ((after < before) & real[:, 1:]).any() or skips:
+            return "visit_ids must start at 0 and rise by 0 or 1"
         if (last_visit >= self.gap_days.shape[1]).any():
             return "gap_days must have a column for each visit"
         if (self.landmark_visits.numpy() > last_visit[self.landmark_rows.numpy()]).any():

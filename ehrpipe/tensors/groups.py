@@ -118,7 +118,11 @@ def _count_labels(path: Path) -> int:
 def _read_labels(path: Path) -> dict[str, NDArray[Any]]:
     with pq.ParquetFile(path) as file:
         table = file.read(list(_LABEL_DTYPES), use_threads=False)
-    return {name: table[name].to_numpy().astype(dtype) for name, dtype in _LABEL_DTYPES.items()}
+    # Through DLPack, since to_numpy imports pandas where it is installed.
+    return {
+        name: np.from_dlpack(table[name].combine_chunks()).astype(dtype)
+        for name, dtype in _LABEL_DTYPES.items()
+    }
 
 
 def _even_groups(token_counts: Sequence[int]) -> list[list[int]]:
