@@ -42,7 +42,7 @@ def size_bars(histogram: Histogram, limit: int | None = None) -> list[Bar]:
     """One bar a value or, for a long tail, bars that double in span. One ends at `limit`."""
     least, most = min(histogram[0][0], 1), max(histogram[-1][0], limit or 1)
     if most <= _MOST_SINGLE_VALUES:
-        return _fill(histogram, range(least, max(most + 1, _FEWEST_BARS) + 1))
+        return _fill(histogram, range(least, max(most, _FEWEST_BARS) + 2))
     anchor = limit or 1
     ends = [anchor >> halvings for halvings in reversed(range(anchor.bit_length()))]
     while ends[-1] < most:

@@ -85,10 +85,11 @@ def limits(summary: Facts) -> Iterator[str]:
     for horizon in horizons:
         ratio = horizon["observed_expected"]
         if ratio and not ratio["low"] <= 1 <= ratio["high"]:
+            error = "too low" if ratio["low"] > 1 else "too high"
             yield (
-                f"Risks at {days([horizon['days']])} are too {'low' if ratio['low'] > 1 else 'high'}"
-                f" on average: observed / expected is {estimate(ratio, 2)}."
+                f"Risks at {days([horizon['days']])} are {error} on average: "
+                f"observed / expected is {estimate(ratio, 2)}."
             )
     window = summary["model"]["settings"]["max_length"]
-    yield f"A prediction sees at most {window:,} tokens of the record, so older visits can be missed."
+    yield f"A prediction sees at most {window:,} tokens, so it can miss older visits."
     yield from _STANDING_LIMITS

@@ -148,7 +148,7 @@ def incidence(summary: Facts) -> Figure | None:
     title = "Cumulative incidence"
     caption = (
         f"The outcome follows {share(curves['outcome'][known - 1], 1)} of landmarks by day"
-        f" {count(grid[known - 1])} (Aalen-Johansen, all splits). Numbers at risk are landmarks."
+        f" {count(grid[known - 1])} (Aalen-Johansen, all splits)."
     )
     svg = plot.draw(
         [(grid[mark], count(grid[mark])) for mark in marks],

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import html
 import re
 from datetime import UTC, datetime
 from functools import cache
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from ehrpipe.report import card, figures, findings, ledger, performance, spelling
 
@@ -21,7 +22,8 @@ def _printable(value: object) -> object:
 
 
 def _with_code(remedy: str) -> Markup:
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(spelling.visible(remedy))))
+    escaped = html.escape(spelling.visible(remedy))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escaped))
 
 
 def _moment(timestamp: str) -> str:

@@ -77,14 +77,15 @@ def headline(summary: Facts) -> str:
     groups: dict[str, list[str]] = {}
     for name, found in verdicts.items():
         groups.setdefault(_standing(found), []).append(name)
-    return " ".join(sentence.format(listed(names)) for sentence, names in groups.items())
+    clauses = (clause.format(listed(names)) for clause, names in groups.items())
+    return f"Against the baselines, BEHRT {'; it '.join(clauses)}."
 
 
 def _standing(verdicts: set[str | None]) -> str:
     if not verdicts:
-        return "BEHRT was not compared with {}."
+        return "was not compared with {}"
     if verdicts == {"better"}:
-        return "BEHRT beats {}."
+        return "beats {}"
     if "better" in verdicts:
-        return "BEHRT beats {} at some horizons only."
-    return "BEHRT does not beat {}."
+        return "beats {} at some horizons only"
+    return "loses to {}" if verdicts == {"worse"} else "does not beat {}"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 Point = tuple[float, float]
 Tick = tuple[float, str]
@@ -15,14 +15,11 @@ _ROW_HEIGHT = 22
 
 def element(tag: str, content: str = "", **attributes: str | float) -> Markup:
     """Escapes all but `Markup`. `style` names a class, as the page forbids inline styles."""
-    pairs = (
-        Markup(' {}="{}"').format(
-            "class" if name == "style" else name.replace("_", "-"),
-            value if isinstance(value, str) else round(value, 1),
-        )
-        for name, value in attributes.items()
-    )
-    return Markup("<{0}{1}>{2}</{0}>").format(tag, Markup().join(pairs), content)
+    opening = tag
+    for key, value in attributes.items():
+        name = "class" if key == "style" else key.replace("_", "-")
+        opening += f' {name}="{escape(value) if isinstance(value, str) else round(value, 1)}"'
+    return Markup(f"<{opening}>{escape(content)}</{tag}>")
 
 
 def picture(parts: Iterable[Markup], width: int, height: int, label: str, style: str) -> Markup:
@@ -106,8 +103,8 @@ class Plot:
             element("text", titles[1], transform=f"translate(11 {middle}) rotate(-90)"),
         ]
         if at_risk:
-            frame.append(element("text", "At risk", x=0, y=self.height, style="start strong"))
-            y = self.height + _ROW_HEIGHT - 6
+            y = self.height + _ROW_HEIGHT - 4
+            frame.append(element("text", "Landmarks at risk", x=0, y=y - 16, style="start strong"))
             frame += [element("text", n, x=self._x(day), y=y, style="strong") for day, n in at_risk]
         height = self.height + _ROW_HEIGHT * bool(at_risk)
         return picture([*frame, *self.parts], self.width, height, label, "plot")
