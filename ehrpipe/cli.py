@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -11,11 +12,13 @@ from typer import Argument, Option
 
 from ehrpipe import __version__
 from ehrpipe.errors import DamagedOutputError, EhrpipeError, UsageError
+from ehrpipe.stages.launch import under_torchrun
 from ehrpipe.stages.request import Request
 from ehrpipe.terminal import progress, show, show_run, show_summary, show_table
 
 if TYPE_CHECKING:
     from ehrpipe.stages.pipeline import Command
+    from ehrpipe.stages.plan import Plan
 
 DEMO_SUBJECTS = 2000
 
@@ -53,13 +56,27 @@ def _ehrpipe(
     """From raw hospital records to validated tensors and a BEHRT survival model."""
 
 
+def _without_cluster(plan: "Plan") -> "Plan":
+    if plan.config.execution.dask_address:
+        raise UsageError(
+            "execution.dask_address: jobs reach Dask through Prefect. "
+            "Leave out --no-prefect, or remove the setting."
+        )
+    return plan
+
+
 def _process(command: "Command", request: Request, out: Path, no_prefect: bool) -> None:
+    say = progress()
     if no_prefect:
-        from ehrpipe.stages.pipeline import process
+        from ehrpipe.stages.pipeline import process_plan
+        from ehrpipe.stages.plan import make_plan
+
+        record = process_plan(command, _without_cluster(make_plan(request)), request, out, say=say)
     else:
         from ehrpipe.flows.local import process
 
-    show_run(process(command, request, out, progress()).summary, out)
+        record = process(command, request, out, say)
+    show_run(record.summary, out)
 
 
 @app.command()
@@ -177,17 +194,33 @@ def predict(
     no_prefect: NoPrefect = False,
 ) -> None:
     """Score new tables with a trained model."""
-    from ehrpipe.stages.scoring import Scoring
-
-    if no_prefect:
-        from ehrpipe.stages.scoring import predict as score
-    else:
-        from ehrpipe.flows.local import predict as score
+    from ehrpipe.stages import scoring
 
     request = Request(data, preset, config, task, tuple(overrides or ()))
-    summary = score(request, Scoring(model, to, latest, embeddings), progress())
+    asked = scoring.Scoring(model, to, latest, embeddings)
+    if no_prefect:
+        _without_cluster(scoring._plan(request, asked)[0])
+        summary = scoring.predict(request, asked, progress())
+    else:
+        from ehrpipe.flows import local
+
+        summary = local.predict(request, asked, progress())
     places = {f"{summary['scored']:,} predictions": to, "Report": to.with_suffix(".report.html")}
     show_summary(summary, places)
+
+
+@app.command()
+def serve(
+    data: Annotated[Path, Option(help="The folder or zip where deliveries arrive.")],
+    out: Out,
+    config: ConfigFile = None,
+    port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1; 0 is any free one.")] = 4200,
+    deployments: Annotated[Path | None, Option(help="Your own copy of prefect.yaml.")] = None,
+) -> None:
+    """Run a Prefect server, workers and the scheduled deployments."""
+    from ehrpipe.flows.serve import serve as run_until_stopped
+
+    run_until_stopped(Request(data, config=config), out, port, deployments, progress())
 
 
 @app.command()
@@ -255,9 +288,8 @@ def export_meds(out: OutFolder, to: Annotated[Path, Option(help="The folder to w
     from ehrpipe.stages.meds_export import export_meds as export
 
     facts = export(out, to)
-    show(
-        f"Wrote {to}: {facts['subjects']:,} subjects, {facts['events']:,} events (run {facts['run']})"
-    )
+    counts = f"{facts['subjects']:,} subjects, {facts['events']:,} events"
+    show(f"Wrote {to}: {counts} (run {facts['run']})")
     for days, count in facts["censored_left_out"].items():
         show(f"  labels at {days} days leave out {count:,} censored landmarks")
 
@@ -278,6 +310,9 @@ def _explain(error: Exception) -> tuple[str, int]:
 
 
 def main() -> None:
+    # A rank that waits for its peers runs no Python, so torchrun could not stop it with a handler.
+    if not under_torchrun():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="ehrpipe")
     except Exception as error:

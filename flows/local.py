@@ -1,0 +1,121 @@
+"""Runs a command as a flow: on the user's Prefect server if one is named, else on our own."""
+
+import gc
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+
+from ehrpipe.errors import UsageError
+from ehrpipe.flows.hosting import bypass_proxies_for_loopback, running_server
+from ehrpipe.stages import scoring as scoring_stage
+from ehrpipe.stages.builder import Say
+from ehrpipe.stages.pipeline import Command
+from ehrpipe.stages.plan import make_plan
+from ehrpipe.stages.request import Request
+from ehrpipe.stages.scoring import Scoring
+from ehrpipe.stages.summary import Summary
+from ehrpipe.store.records import Record
+
+_FLUSH_SECONDS = 10
+
+
+def process(command: Command, request: Request, out: Path, say: Say = lambda _: None) -> Record:
+    make_plan(request)  # a mistake in the request is reported before any server starts
+    with _prefect(say):
+        from ehrpipe.flows import pipelines
+
+        flows = {"validate": pipelines.validate, "prepare": pipelines.prepare, "run": pipelines.run}
+        return flows[command](
+            request.data.absolute(),  # a Dask worker has another working directory
+            out,
+            request.preset,
+            request.config and request.config.absolute(),
+            request.task,
+            request.overrides,
+            request.accept_drift,
+            request.data_docs,
+        )
+
+
+def predict(request: Request, scoring: Scoring, say: Say = lambda _: None) -> Summary:
+    scoring_stage._plan(request, scoring)
+    with _prefect(say):
+        from ehrpipe.flows.pipelines import score
+
+        return score(
+            request.data.absolute(),
+            scoring.model,
+            scoring.to,
+            scoring.latest_only,
+            scoring.embeddings,
+            request.preset,
+            request.config and request.config.absolute(),
+            request.overrides,
+        )
+
+
+@contextmanager
+def _prefect(say: Say) -> Iterator[None]:
+    """The server starts before we know that it is needed, since finding out takes seconds."""
+    bypass_proxies_for_loopback()
+    password = f"ehrpipe:{secrets.token_hex()}"  # other users of this machine can reach loopback
+    with ExitStack() as stack:
+        server = None
+        if not os.environ.get("PREFECT_API_URL"):
+            private = {"PREFECT_SERVER_API_AUTH_STRING": password}
+            server = stack.enter_context(running_server("temporary", settings=private))
+        _import_prefect_quietly()
+        from prefect import settings
+
+        from ehrpipe.flows.reporting import terminal
+
+        if not settings.get_current_settings().api.url and server:
+            say("Starting a temporary Prefect server")
+            import_module("ehrpipe.validation.gate")  # takes about as long, on another core
+            server.wait_until_ready()
+            ours = {
+                settings.PREFECT_API_URL: server.api_url,
+                settings.PREFECT_API_AUTH_STRING: password,
+                settings.PREFECT_API_KEY: None,
+            }
+            stack.enter_context(settings.temporary_settings(ours))
+        else:
+            _require_answer()
+        stack.callback(terminal.reset, terminal.set(say))
+        stack.callback(_flush_records)
+        yield
+
+
+def _import_prefect_quietly() -> None:
+    """Prefect's log goes to its server alone: on the terminal it would repeat our own lines."""
+    if os.environ.get("EHRPIPE_DEBUG") != "1":
+        os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
+        os.environ["PREFECT_LOGGING_HANDLERS_DEBUG_LEVEL"] = "CRITICAL"
+    gc.disable()  # a fifth of the import's time would go to looking for garbage
+    try:
+        import_module("ehrpipe.flows.pipelines")
+    finally:
+        gc.enable()
+
+
+def _require_answer() -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if client.api_healthcheck() is not None:
+            raise UsageError(
+                f"No Prefect server answers at {client.api_url.copy_with(userinfo=b'')}. Start it, "
+                "unset PREFECT_API_URL (also in Prefect's profile), or run with --no-prefect."
+            )
+
+
+def _flush_records() -> None:
+    """Prefect sends task states and logs in the background. At exit our server would be gone."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all(_FLUSH_SECONDS, at_exit=False)
+    APILogWorker.drain_all(_FLUSH_SECONDS, at_exit=False)

@@ -1,0 +1,88 @@
+"""`ehrpipe serve`: a server, a worker for each pool and the deployments, all on loopback."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NoReturn
+
+from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.flows.hosting import bypass_proxies_for_loopback, running_server
+from ehrpipe.flows.project import POOLS, project_text
+from ehrpipe.stages.builder import Say
+from ehrpipe.stages.launch import tethered
+from ehrpipe.stages.plan import make_plan
+from ehrpipe.stages.request import Request
+
+Processes = Mapping[str, "subprocess.Popen[str]"]
+
+_PREFECT = "prefect.cli:app"
+_POLL_SECONDS = 0.5
+
+
+def serve(request: Request, out: Path, port: int, project: Path | None, say: Say) -> NoReturn:
+    """Until it is interrupted, or one of its processes ends."""
+    make_plan(request)  # better to learn of a mistake now than from tonight's run
+    if project and not project.is_file():
+        raise UsageError(f"--deployments {project}: there is no such file. Correct the path.")
+    bypass_proxies_for_loopback()
+    paths = {"DATA": request.data, "OUT": out, "CONFIG": request.config}
+    os.environ.update({f"EHRPIPE_{key}": str(p.absolute()) for key, p in paths.items() if p})
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ehrpipe-")))
+        say("Starting the Prefect server")
+        # The UI is unpacked on start, by default into Prefect's own installation.
+        unpacked = {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(scratch / "ui")}
+        server = stack.enter_context(running_server("full", port, unpacked))
+        os.environ["PREFECT_API_URL"] = server.api_url
+        server.wait_until_ready()
+
+        say("Starting the workers")
+        processes = {"server": server.process}
+        for pool in POOLS:
+            # A worker makes its own pool. `prefect work-pool create` would ask GitHub for a list.
+            command = ["worker", "start", f"--pool={pool}", "--type=process"]
+            command += ["--install-policy=never", *(["--limit=1"] if pool == "gpu" else [])]
+            processes[f"{pool} worker"] = stack.enter_context(tethered(_PREFECT, *command))
+        _wait_for_pools(processes)
+
+        if project is None:
+            project = scratch / "prefect.yaml"
+            project.write_text(project_text(), encoding="utf-8")
+        _deploy(project.absolute(), scratch)
+        say(f"Ready. The UI is at {server.api_url.removesuffix('/api')}, and Ctrl-C stops it all.")
+        say(f"For other commands: export PREFECT_API_URL={server.api_url}")
+        while True:
+            _watch(processes)
+
+
+def _watch(processes: Processes) -> None:
+    time.sleep(_POLL_SECONDS)
+    for name, process in processes.items():
+        if process.poll() is not None:
+            raise EhrpipeError(
+                f"The Prefect {name} ended with code {process.returncode}, so the rest was "
+                "stopped. Run the same command again."
+            )
+
+
+def _wait_for_pools(processes: Processes) -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        while not {pool.name for pool in client.read_work_pools()}.issuperset(POOLS):
+            _watch(processes)
+
+
+def _deploy(project: Path, scratch: Path) -> None:
+    command = ["--no-prompt", "deploy", "--all", f"--prefect-file={project}"]
+    with tethered(
+        _PREFECT, *command, cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as deploy:
+        output = "".join(deploy.stdout or ())
+        if deploy.wait() != 0:
+            reason = output.strip().splitlines()[-3:]
+            raise UsageError("\n".join([f"{project}: `prefect deploy` refused it.", *reason]))

@@ -1,0 +1,78 @@
+"""Each job of a stage as a Prefect task."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import Context, copy_context
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from prefect import Task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import State
+from prefect.utilities.annotations import quote
+
+from ehrpipe.config.settings import ExecutionSettings
+from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.stages.builder import Execute, Outcome, Say, run_job
+from ehrpipe.store.entries import Entry, Job
+from ehrpipe.store.folder import Folder
+
+RETRY_DELAYS_SECONDS = [1.0, 3.0, 10.0]
+
+
+def _is_io_fault(_task: object, _run: object, state: State[Any]) -> bool:
+    return isinstance(state.data, OSError)
+
+
+def task_for(job: Job) -> Task[..., Entry]:
+    return Task(
+        run_job,
+        name=job.stage,
+        task_run_name=job.label.replace("{", "{{").replace("}", "}}"),  # it is read as a template
+        cache_policy=NO_CACHE,  # the store is the one cache
+        persist_result=False,
+        retries=len(RETRY_DELAYS_SECONDS),
+        retry_delay_seconds=RETRY_DELAYS_SECONDS,
+        retry_condition_fn=_is_io_fault,
+    )
+
+
+def arguments_for(out: Folder, job: Job) -> dict[str, Any]:
+    """Quoted, or Prefect would search every setting and manifest in the job for futures."""
+    return {"out": out, "job": quote(job)}
+
+
+def run_as_tasks(out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome]:
+    """In threads of our own: on Ctrl-C, Prefect's pool would wait for every running job."""
+
+    def attempt(job: Job, context: Context) -> Outcome:
+        try:
+            return context.run(lambda: task_for(job)(**arguments_for(out, job)))
+        except EhrpipeError as error:
+            return error
+
+    if len(jobs) == 1:
+        return [attempt(jobs[0], copy_context())]  # in this thread, where Ctrl-C reaches it
+    pool = ThreadPoolExecutor(workers)
+    try:
+        return list(pool.map(attempt, jobs, [copy_context() for _ in jobs]))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+@contextmanager
+def executor(settings: ExecutionSettings, data: Path, say: Say) -> Iterator[Execute]:
+    if settings.dask_address is None:
+        yield run_as_tasks
+        return
+    if find_spec("prefect_dask") is None:
+        raise UsageError(
+            "execution.dask_address: prefect-dask is not installed. "
+            "Install it with `pip install 'ehrpipe[dask]'`, or remove the setting."
+        )
+    from ehrpipe.flows.cluster import connected
+
+    with connected(settings.dask_address, settings.workers, data, say) as cluster:
+        yield cluster.execute
