@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 # Each is a value and how often it occurs, in order of value.
 Histogram = Sequence[Sequence[int]]
 
-_MOST_SINGLE_VALUES = 48
+_MOST_SINGLE_VALUES = 80
 _MOST_PERIODS = 64
 _FEWEST_BARS = 7  # padded with empty ones, so that a lone bar does not fill the plot
 # A period shorter than a year with fewer visits could give away the date of one patient's stay.

@@ -68,7 +68,7 @@ def _sizes(
         every = math.ceil(len(bars) / _MOST_TICKS)
         ticks = [(place + 1.0, _short(bar.last)) for place, bar in enumerate(bars)][::every]
     else:
-        every = next(step for step in (1, 2, 5) if len(bars) <= step * _MOST_TICKS)
+        every = next(step for step in (1, 2, 5, 10) if len(bars) <= step * _MOST_TICKS)
         ticks = [(i + 0.5, str(b.first)) for i, b in enumerate(bars) if b.first % every == 0]
     titles = (units[0].capitalize() + " (each step doubles)" * doubling, units[1].capitalize())
     return Figure(title, caption, plot.draw(ticks, titles, f"{title}. {caption}"))
@@ -102,7 +102,7 @@ def _volume(visits_per_month: Histogram) -> Figure:
     title, most = "Volume over time", max(bar.count for bar in bars)
     caption = f"Visits per {period}, by their end; {count(most)} at most."
     if visits_per_month[-1][0] - visits_per_month[0][0] > 12 * 50:
-        caption += " So long a span suggests shifted or placeholder dates."
+        caption += " So long a span can come from shifted or placeholder dates."
     return Figure(
         title, caption, plot.draw(ticks, ("End of visit", "Visits"), f"{title}. {caption}")
     )

@@ -107,10 +107,12 @@ def verdict(summary: Facts) -> Verdict:
             for status, words in (("fail", "failed"), ("error", "could not be made"))
             if found[status]
         ]
-        result = "Nothing was scored" if scoring else "The data is not fit to model as delivered"
+        result = (
+            "Nothing was scored" if scoring else "Do not model this data until that is resolved"
+        )
         explanation = f"{listed(causes) or 'The run stopped early'}. {result}."
         if summary["subjects"] is None:
-            explanation += " Only the files were checked; the rows follow once these are right."
+            explanation += " Only the files were checked so far, and not their rows."
         return Verdict("fail", "Failed validation", explanation)
     sentences = [f"None of the {count(found['pass'] + found['warn'])} checks that apply failed."]
     serious = sum(c["status"] == "warn" and c["category"] in MISLEADING for c in summary["checks"])

@@ -77,7 +77,10 @@ def headline(summary: Facts) -> str:
     groups: dict[str, list[str]] = {}
     for name, found in verdicts.items():
         groups.setdefault(_standing(found), []).append(name)
-    clauses = (clause.format(listed(names)) for clause, names in groups.items())
+    clauses = (
+        clause.format(listed(names, "or" if " not " in clause else "and"))
+        for clause, names in groups.items()
+    )
     return f"Against the baselines, BEHRT {'; it '.join(clauses)}."
 
 

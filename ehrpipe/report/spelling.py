@@ -55,9 +55,9 @@ def estimate(found: Facts | None, places: int = 3, *, signed: bool = False) -> s
     return f"{value} ({interval(found, places, signed=signed)})"
 
 
-def listed(items: Sequence[object]) -> str:
+def listed(items: Sequence[object], joint: str = "and") -> str:
     *first, last = [str(item) for item in items] or [""]
-    return f"{', '.join(first)} and {last}" if first else last
+    return f"{', '.join(first)} {joint} {last}" if first else last
 
 
 def days(horizons: Sequence[int]) -> str:

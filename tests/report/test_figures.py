@@ -28,13 +28,13 @@ def marks_lie_inside(figure: figures.Figure) -> bool:
 
 
 @settings(deadline=None, max_examples=60)
-@given(histograms(40) | histograms(10**6), st.integers(4, 5000))
+@given(histograms(80) | histograms(10**6), st.integers(4, 5000))
 def test_bars_lose_nobody_and_none_straddles_the_window(sizes: bins.Histogram, window: int) -> None:
     bars = bins.size_bars(sizes, window)
     assert sum(bar.count for bar in bars) == sum(count for _, count in sizes)
     assert all(one.last + 1 == other.first for one, other in pairwise(bars))
     assert window in [bar.last for bar in bars]
-    assert len(bars) <= 50
+    assert len(bars) <= 81
 
 
 @settings(deadline=None, max_examples=60)
@@ -65,7 +65,7 @@ def test_a_sequence_as_long_as_the_window_fits_it() -> None:
 
 
 @settings(deadline=None, max_examples=25)
-@given(histograms(3) | histograms(10**5))
+@given(histograms(3) | histograms(80) | histograms(10**5))
 def test_any_histogram_is_drawn_inside_its_frame(sizes: bins.Histogram) -> None:
     drawn = figures.shapes(validated(histograms=dict.fromkeys(validated()["histograms"], sizes)))
     assert len(drawn) == 4 and all(map(marks_lie_inside, drawn))

@@ -47,7 +47,7 @@ def reports(browser: Browser, tmp_path_factory: pytest.TempPathFactory) -> dict[
     """A trained run, then a second delivery that lost half its diagnoses and gained a code."""
     root = tmp_path_factory.mktemp("reports")
     data, out = root / "data", root / "out"
-    simulate(data, 600)
+    simulate(data, 500)
     request = Request(data, overrides=("model.size=tiny", "training.epochs=1"))
     process("run", request, out)
     passing = shutil.copy(out / "report.html", root / "passing.html")
