@@ -3,7 +3,7 @@
 # changes these under validation.thresholds, except for `fixed` checks, which are invariants.
 conformance:
   table_present: {title: The table is there, unit: tables, fail: 0,
-    remedy: "Deliver the table, or remove it from the mapping."}
+    remedy: "Deliver the table. One of events that you do not need can be set to null in the mapping."}
   file_readable: {title: The table can be read, unit: tables, fixed: true,
     remedy: "Correct the file or the setting named here, then run again."}
   columns_present: {title: Mapped columns are there, unit: columns, fixed: true,
@@ -32,7 +32,7 @@ conformance:
     remedy: "Correct the link at the source. Merged or reused IDs are the usual cause."}
 completeness:
   table_has_rows: {title: The table has rows, unit: tables, fail: 0,
-    remedy: "The table is empty. Export it again, or remove it from the mapping."}
+    remedy: "The table is empty. Export it again."}
   faulty_rows: {title: Faulty rows stay within the limit, unit: rows, warn: 1,
     remedy: "Correct the rows listed in faulty_rows.csv, or raise validation.max_faulty_share."}
   lost_deaths: {title: Recorded deaths are kept, unit: deaths,

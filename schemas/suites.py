@@ -7,8 +7,11 @@ from ehrpipe.schemas.rules import Rule
 
 
 def rule_suite(rules: Sequence[Rule]) -> list[gxe.Expectation]:
+    # A set is tested by pandas, where a range would be tested row by row in Python.
     return [
-        gxe.ExpectColumnValuesToBeBetween(column=rule.name, min_value=rule.low, max_value=rule.high)
+        gxe.ExpectColumnValuesToBeInSet(
+            column=rule.name, value_set=list(range(rule.low, rule.high + 1))
+        )
         for rule in rules
     ]
 

@@ -34,13 +34,17 @@ def read_cells(
     A malformed row's cells are what stood at each position: a hint, never data.
     """
     positions = {key: [column_key(name) for name in header.names].index(key) for key in keys}
-    read = _parquet_blocks if file.is_parquet else _text_blocks
-    for block in read(file, header, positions):
-        texts = [key for key in keys if block.schema[key] == pl.String]
-        absent = ["", *missing_values]
-        yield block.with_columns(pl.col(key).str.strip_chars() for key in texts).with_columns(
-            pl.when(~pl.col(key).is_in(absent)).then(pl.col(key)) for key in texts
-        )
+    absent = ["", *missing_values]
+    if file.is_parquet:
+        return (_tidied(block, absent) for block in _parquet_blocks(file, header, positions))
+    return _text_blocks(file, header, positions, absent)
+
+
+def _tidied(block: pl.DataFrame, absent: list[str]) -> pl.DataFrame:
+    texts = [pl.col(name) for name, kind in block.schema.items() if kind == pl.String]
+    return block.with_columns(cell.str.strip_chars() for cell in texts).with_columns(
+        pl.when(~cell.is_in(absent)).then(cell) for cell in texts
+    )
 
 
 def _numbered(block: pl.DataFrame, first_line: int) -> pl.DataFrame:
@@ -70,7 +74,7 @@ def _plain(file: SourceFile, column: pl.Series) -> pl.Series:
 
 
 def _text_blocks(
-    file: SourceFile, header: Header, positions: dict[str, int]
+    file: SourceFile, header: Header, positions: dict[str, int], absent: list[str]
 ) -> Iterator[pl.DataFrame]:
     line, unfinished = 1, b""
     for block in line_blocks(file):
@@ -79,20 +83,21 @@ def _text_blocks(
             line += 1
         block = unfinished + block
         lines = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-        rows = _parse_sound(block, lines, header, positions)
+        rows = _parse_sound(block, lines, header, positions, absent)
         if rows is not None:
             yield _numbered(rows, line)
             line, unfinished = line + lines, b""
         else:
             rows, unfinished = _parse_carefully(block, line, header, positions, is_last=False)
-            yield rows
+            yield _tidied(rows, absent)
             line += lines - unfinished.count(b"\n")
     if unfinished:
-        yield _parse_carefully(unfinished, line, header, positions, is_last=True)[0]
+        rows, _ = _parse_carefully(unfinished, line, header, positions, is_last=True)
+        yield _tidied(rows, absent)
 
 
 def _parse_sound(
-    block: bytes, lines: int, header: Header, positions: dict[str, int]
+    block: bytes, lines: int, header: Header, positions: dict[str, int], absent: list[str]
 ) -> pl.DataFrame | None:
     last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
     if not block or _ends_inside_quotes(last_line.decode(), header.delimiter):
@@ -108,6 +113,8 @@ def _parse_sound(
                 include_columns=list(wanted),
                 column_types=dict.fromkeys(wanted, pa.large_string()),
                 check_utf8=False,
+                strings_can_be_null=True,
+                null_values=absent,
             ),
         )
     except pa.ArrowInvalid:
@@ -115,11 +122,22 @@ def _parse_sound(
     if table.num_rows != lines:
         return None
     rows = pl.DataFrame(table).rename(wanted)
-    # A row of empty cells may be a blank line; a cell that starts ` "` is quoted after a space.
-    cells = [pl.col(key) for key in positions]
-    blank = pl.all_horizontal(cell.str.strip_chars() == "" for cell in cells)
-    spaced = pl.any_horizontal(cell.str.starts_with(' "') for cell in cells)
-    return None if rows.select((blank | spaced).any()).item() else rows
+    if any(_may_be_padded(chunk) for column in table.columns for chunk in column.chunks):
+        if any(column.str.starts_with(' "').any() for column in rows):
+            return None  # quoted after a space, which Arrow takes for text
+        rows = _tidied(rows, absent)
+    # A row of empty cells may be a blank line, which is no row.
+    return None if rows.select(pl.all_horizontal(pl.all().is_null()).any()).item() else rows
+
+
+def _may_be_padded(cells: pa.LargeStringArray) -> bool:
+    """Whether a cell starts or ends with anything but a visible ASCII character."""
+    _, offset_buffer, text_buffer = cells.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(cells) + 1)
+    if not offsets[-1]:
+        return False
+    text = np.frombuffer(text_buffer, np.int8, offsets[-1])  # beyond ASCII is negative
+    return bool(min(text.take(offsets - side, mode="clip").min() for side in (0, 1)) <= ord(" "))
 
 
 def _loose_cells(line: str, delimiter: str) -> list[str]:

@@ -103,12 +103,10 @@ class RowReader:
         ).with_columns(file=pl.lit(file, pl.UInt32))
         for name, time in time_fields(table, self.bound.follow_up_column).items():
             rows = self._with_time(rows, name, self._time(cells, name, time))
-        ids = [pl.col(name) for name in ("subject_id", "visit_id") if name in rows.columns]
-        damaged = pl.any_horizontal(
-            cell.str.contains("+", literal=True) & cell.str.contains(_SPREADSHEET_NUMBER)
-            for cell in ids
-        )
-        rows = rows.with_columns(first_reason("reason", Reason.DAMAGED_ID.where(damaged)))
+        for name in ("subject_id", "visit_id"):
+            if name in rows and rows[name].str.contains("+", literal=True).any():
+                damaged = Reason.DAMAGED_ID.where(pl.col(name).str.contains(_SPREADSHEET_NUMBER))
+                rows = rows.with_columns(first_reason("reason", damaged))
         return self._events(rows, cells, table) if isinstance(table, Events) else rows
 
     def _with_time(self, rows: pl.DataFrame, name: str, parsed: pl.DataFrame) -> pl.DataFrame:

@@ -1,4 +1,4 @@
-"""The Parquet tables inside entries."""
+"""The tables inside entries: Arrow files, which are several times as quick to write as Parquet."""
 
 from pathlib import Path
 
@@ -6,16 +6,25 @@ import polars as pl
 
 from ehrpipe.store.entries import Entry
 
+_PARQUET = ("labels", "predictions")  # these are also read by others' tools
+
+
+def frame_file(name: str) -> str:
+    return f"{name}.parquet" if name in _PARQUET else f"{name}.arrow"
+
 
 def write_frame(frame: pl.DataFrame, folder: Path, name: str) -> None:
-    # One chunk and a fixed group size: the bytes then follow from the rows alone.
-    frame.rechunk().write_parquet(
-        folder / f"{name}.parquet", compression="lz4", statistics=False, row_group_size=2**18
-    )
+    # One chunk and plain strings: the bytes then follow from the rows alone.
+    frame, path = frame.rechunk(), folder / frame_file(name)
+    if name in _PARQUET:
+        frame.write_parquet(path, row_group_size=2**18)
+    else:
+        frame.write_ipc(path, compression="lz4", compat_level=pl.CompatLevel.oldest())
 
 
 def scan_frame(entry: Entry, name: str) -> pl.LazyFrame:
-    return pl.scan_parquet(entry.folder / f"{name}.parquet", glob=False, hive_partitioning=False)
+    scan = pl.scan_parquet if name in _PARQUET else pl.scan_ipc
+    return scan(entry.folder / frame_file(name), glob=False, hive_partitioning=False)
 
 
 def read_frame(entry: Entry, name: str, *columns: str) -> pl.DataFrame:
@@ -24,5 +33,14 @@ def read_frame(entry: Entry, name: str, *columns: str) -> pl.DataFrame:
 
 def verified_frame(entry: Entry, name: str) -> pl.DataFrame:
     """For readers outside a run, which has not just hashed the entry."""
-    entry.verified(f"{name}.parquet")
+    entry.verified(frame_file(name))
     return read_frame(entry, name)
+
+
+def frames_digest(entry: Entry, *names: str) -> str:
+    return entry.digest(*map(frame_file, names))
+
+
+# Within a partition a code is an Enum of that partition's own codes, so rows of several
+# partitions meet only as text.
+CODE_AS_TEXT = pl.col("^code$").cast(pl.String)

@@ -8,8 +8,9 @@ import polars as pl
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.settings import Config
-from ehrpipe.stages.frames import read_frame, write_frame
+from ehrpipe.stages.frames import CODE_AS_TEXT, frames_digest, read_frame, write_frame
 from ehrpipe.store.entries import Entry, Facts, Job
+from ehrpipe.tables.codes import count_codes
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS
 from ehrpipe.tensors.vocabulary import UNK, Vocabulary
@@ -53,12 +54,7 @@ def _gate(part: Partition, vocabulary_entry: Entry, config: Config, folder: Path
 
     horizon = max(config.task.horizons_days)
     in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
-    usage = (
-        tokens.select("code_id", in_train=in_train.gather(tokens["visit_index"]))
-        .group_by("code_id")
-        .agg(pl.col("in_train").sum(), elsewhere=(~pl.col("in_train")).sum())
-        .join(leaks.code_evidence(visits, tokens, labels, horizon), "code_id")
-    )
+    usage = leaks.code_usage(visits.with_columns(in_train=in_train), tokens, labels, horizon)
     events = read_frame(part.ingested, "events", "code", "value")
     landmarks = labels.select(
         pl.col("split").cast(pl.Enum(SPLITS)),
@@ -69,9 +65,11 @@ def _gate(part: Partition, vocabulary_entry: Entry, config: Config, folder: Path
         is_first=pl.col("subject_index").is_first_distinct(),
         is_female=pl.col("sex") == "female",
     ).hstack(leaks.history_measures(visits, labels))
-    odd = implausible_values(events.drop_nulls(), vocabulary.bins, config.validation)
-    write_frame(usage.sort("code_id"), folder, "usage")
-    write_frame(events.group_by("code").len("rows").sort("code"), folder, "codes")
+    odd = implausible_values(
+        events.drop_nulls().with_columns(CODE_AS_TEXT), vocabulary.bins, config.validation
+    )
+    write_frame(usage, folder, "usage")
+    write_frame(count_codes(events["code"]), folder, "codes")
     write_frame(odd.sort("code"), folder, "values")
     write_frame(landmarks, folder, "landmarks")
     return {
@@ -94,7 +92,7 @@ def unknown_codes(usage: pl.DataFrame, *, frozen: bool) -> Measure:
 def gate_job(part: Partition, vocabulary: Entry, config: Config, partition: int) -> Job:
     inputs = {
         "stage version": VERSION,
-        "tokens": [part.tokens.digest(), part.ingested.digest("visits.parquet", "events.parquet")],
+        "tokens": [part.tokens.digest(), frames_digest(part.ingested, "visits", "events")],
         "vocabulary": vocabulary.digest(),
         "labels": [part.labels.digest(), config.task.horizons_days],
         "window": to_tree(config.model.window),

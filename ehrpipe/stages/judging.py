@@ -12,7 +12,7 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.sources.binding import Binding
 from ehrpipe.sources.reasons import FAULTS
-from ehrpipe.stages.frames import scan_frame
+from ehrpipe.stages.frames import CODE_AS_TEXT, frames_digest, scan_frame
 from ehrpipe.stages.profile import SNAPSHOT, Built
 from ehrpipe.store.entries import Entry, Facts, Job
 from ehrpipe.validation.checks import Measure, catalogue
@@ -67,7 +67,8 @@ def _users_table(built: Built, name: str) -> pl.LazyFrame:
         "tokens": ("tokens", ["visit_id", "age", "code", "code_id"]),
         "labels": ("labels", ["prediction_time", "duration_days", "event", "split", "age", "sex"]),
     }[name]
-    return pl.concat(scan_frame(getattr(p, stage), name).select(columns) for p in built.partitions)
+    parts = (scan_frame(getattr(part, stage), name) for part in built.partitions)
+    return pl.concat(rows.select(columns).with_columns(CODE_AS_TEXT) for rows in parts)
 
 
 def _snapshot(profile: Entry | None) -> Facts | None:
@@ -124,7 +125,7 @@ def _rejects(ingests: Sequence[Entry], folder: Path) -> Facts:
 def rejects_job(ingests: Sequence[Entry]) -> Job:
     inputs = {
         "stage version": VERSION,
-        "rows set aside": [entry.digest("set_aside.parquet") for entry in ingests],
+        "rows set aside": [frames_digest(entry, "set_aside") for entry in ingests],
     }
     return Job("rejects", "", inputs, partial(_rejects, ingests))
 

@@ -12,7 +12,7 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import Config, SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.sources.buckets import part_name
-from ehrpipe.stages.frames import read_frame, scan_frame, write_frame
+from ehrpipe.stages.frames import frames_digest, read_frame, scan_frame, write_frame
 from ehrpipe.stages.reading import load_part, scan_parts
 from ehrpipe.stages.stored import stored_vocabulary
 from ehrpipe.store.entries import Entry, Facts, Job
@@ -94,7 +94,7 @@ def _saved(vocabulary: Vocabulary, folder: Path) -> Facts:
 
 def _records_digest(ingested: Entry, *more: str) -> str:
     """Leaves out the rows set aside, whose line numbers shift when other subjects change."""
-    return ingested.digest(*(f"{name}.parquet" for name in ("subjects", "visits", "events", *more)))
+    return frames_digest(ingested, "subjects", "visits", "events", *more)
 
 
 def vocabulary_job(ingests: Sequence[Entry], config: Config) -> Job:
@@ -181,5 +181,5 @@ def _shards(ingested: Entry, tokens: Entry, folder: Path) -> Facts:
 
 
 def shards_job(ingested: Entry, tokens: Entry, partition: int) -> Job:
-    inputs = {"tokens": [tokens.digest(), ingested.digest("visits.parquet")]}
+    inputs = {"tokens": [tokens.digest(), frames_digest(ingested, "visits")]}
     return partition_job("shards", partition, inputs, partial(_shards, ingested, tokens))

@@ -1,6 +1,8 @@
 """The order of the stages from raw tables to shards. It does not know who executes them."""
 
+import gc
 import importlib
+import sys
 import threading
 from dataclasses import dataclass, replace
 from datetime import date
@@ -29,9 +31,21 @@ class Judged:
     error: EhrpipeError | None
 
 
+def _import_validators() -> None:
+    # The import makes a million objects that all live on. Collecting among them costs a third.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        importlib.import_module("ehrpipe.validation.gate")
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def _load_validators() -> None:
     """Their import takes seconds of one core, so it runs beside the reading."""
-    threading.Thread(target=importlib.import_module, args=["ehrpipe.validation.gate"]).start()
+    if "ehrpipe.validation.gate" not in sys.modules:
+        threading.Thread(target=_import_validators).start()
 
 
 def _read(plan: Plan, builder: Builder, digests: reading.FileDigests) -> dict[str, Entry]:

@@ -1,6 +1,6 @@
 """The stages that open the delivery: tables to partitions, and the codes' descriptions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,20 @@ from ehrpipe.sources.codes import code_from, first_text, read_list
 from ehrpipe.sources.fields import time_fields
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.rows import RowReader
+from ehrpipe.sources.times import TIME
+from ehrpipe.stages.frames import frames_digest, read_frame, write_frame
 from ehrpipe.store.entries import Entry, Facts, Job, file_digest
 
 VERSION = 1
 CROSSWALK = "crosswalk.parquet"
+
+# What an event holds in a field that its block does not map. These are not stored.
+_UNMAPPED_FIELDS = {
+    "time": pl.lit(None, TIME),
+    "time_is_date": pl.lit(True),
+    "value": pl.lit(None, pl.Float32),
+    "unit": pl.lit(None, pl.String),
+}
 
 
 class FileDigests(dict[Path, str]):
@@ -42,10 +52,14 @@ def load_part(entry: Entry, partition: int) -> pl.DataFrame:
     """A column whose every time is midnight holds dates, however they were written."""
     with (entry.folder / part_name(partition)).open("rb") as stream:
         rows = pl.read_ipc(stream)
+    if "code" in rows:
+        rows = rows.with_columns(
+            value.alias(name) for name, value in _UNMAPPED_FIELDS.items() if name not in rows
+        )
     return rows.with_columns(pl.lit(True).alias(f"{name}_is_date") for name in entry.facts["dates"])
 
 
-def _subjects_from_visits(blocks: Iterator[pl.DataFrame], visits: Entry) -> Iterator[pl.DataFrame]:
+def _subjects_from_visits(blocks: Iterable[pl.DataFrame], visits: Entry) -> Iterator[pl.DataFrame]:
     links = scan_parts(visits).select("visit_id", "subject_id").drop_nulls().unique().collect()
     links = links.filter(pl.col("visit_id").is_unique())
     for rows in blocks:
@@ -62,7 +76,10 @@ def read_table(
         crosswalk = read_list(bound.crosswalk, ["from", "to"], "a crosswalk")
         crosswalk.write_parquet(folder / CROSSWALK)  # frozen here for `predict`
     reader = RowReader(bound, source.missing_values, source.decimal, crosswalk)
-    blocks = reader.blocks()
+    table = bound.table
+    fields = _UNMAPPED_FIELDS if isinstance(table, Events) else ()
+    unmapped = [name for name in fields if not getattr(table, name.removesuffix("_is_date"))]
+    blocks = (rows.drop(unmapped) for rows in reader.blocks())
     try:
         write_buckets(
             _subjects_from_visits(blocks, visits) if visits else blocks, partitions, folder
@@ -128,11 +145,11 @@ def _descriptions(bound: BoundTable, missing: Sequence[str], codes: pl.Series) -
 
 
 def describe(tables: Sequence[BoundTable], source: Source, profile: Entry, folder: Path) -> Facts:
-    codes = pl.read_parquet(profile.folder / "codes.parquet", glob=False)["code"]
+    codes = read_frame(profile, "codes")["code"]
     found = [rows for t in tables for rows in _descriptions(t, source.missing_values, codes)]
     none = pl.DataFrame(schema={"code": pl.String, "description": pl.String})
     described = pl.concat([none, *found]).group_by("code").min().sort("code")
-    described.write_parquet(folder / "descriptions.parquet")
+    write_frame(described, folder, "descriptions")
     return {"described": len(described), "codes": len(codes)}
 
 
@@ -144,6 +161,6 @@ def describe_job(
         "stage version": VERSION,
         "input files": [digests.of(table.dictionary) for table in tables],
         "mapping": [to_tree(table.table) for table in tables],
-        "codes": profile.digest("codes.parquet"),
+        "codes": frames_digest(profile, "codes"),
     }
     return Job("describe", "", inputs, partial(describe, tables, source, profile))

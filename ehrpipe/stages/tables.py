@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from ehrpipe.stages.frames import verified_frame
+from ehrpipe.stages.frames import CODE_AS_TEXT, verified_frame
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 
@@ -10,7 +10,8 @@ _BIN = r"//Q\d+$"
 
 
 def partition_frame(out: Folder, record: Record, stage: str, name: str, index: int) -> pl.DataFrame:
-    return verified_frame(record.entry(out, f"{stage}/{index:03d}"), name)
+    rows = verified_frame(record.entry(out, f"{stage}/{index:03d}"), name)
+    return rows.with_columns(CODE_AS_TEXT)
 
 
 def descriptions(out: Folder, record: Record) -> pl.DataFrame:

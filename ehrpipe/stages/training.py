@@ -57,7 +57,12 @@ def _train(
 
         train(prepared, *settings, folder, checkpoints, say)
     facts: Facts = json.loads((folder / "history.json").read_bytes())
-    return facts | {"settings": to_tree(settings[0])}
+    model, training = settings
+    return facts | {
+        "settings": to_tree(model),
+        "from_another_model": training.pretrained_from is not None,
+        "frozen_encoder": training.freeze_encoder,
+    }
 
 
 def _predict(prepared: Prepared, model: Entry, device: str, folder: Path) -> Facts:

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from ehrpipe.config.mapping import Events
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
+from ehrpipe.tables.codes import as_enum, code_positions
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, TIME, close_of_day
 from ehrpipe.tables.subjects import outside_life, with_subject
 from ehrpipe.tables.visits import Stays, holding_slots
@@ -99,29 +101,30 @@ def once_per_visit(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     Of a code's rows in a visit, the first block's wins; then the last with a value, which is what
     a clinician would see at discharge; or, with no values, the first.
     """
-    codes = events["code"].unique().sort()
-    rank = pl.col("code").cast(pl.Enum(codes)).to_physical().cast(pl.UInt64)
-    visit, block = pl.col("visit_index").cast(pl.UInt64), pl.col("block").cast(pl.UInt64)
-    events = events.with_columns(rank=rank).with_columns(key=visit * len(codes) + pl.col("rank"))
-    repeated = pl.col("key").is_duplicated()
-    events = events.with_columns(repeated=repeated, first_known_at=EVENT.earliest)
-    instant = EVENT.time.cast(pl.Int64)
-    valued = pl.col("value").is_not_null()
-    contested = (
-        events.filter("repeated")
+    events = events.with_columns(as_enum(events["code"]), first_known_at=EVENT.earliest).rechunk()
+    visit = events["visit_index"].to_numpy().astype(np.int64)
+    key = visit << 32 | code_positions(events["code"])
+    order = pl.Series(key).arg_sort().to_numpy().copy()
+    repeats = np.diff(key[order], prepend=-1) == 0
+    contested = repeats | np.append(repeats[1:], False)
+
+    rows = np.sort(order[contested])
+    instant, valued = EVENT.time.cast(pl.Int64), pl.col("value").is_not_null()
+    ranked = (
+        events[rows]
+        .with_columns(row=rows, key=key[rows])
         .sort(
             "key",
-            block * 2 + ~valued,
+            pl.col("block").cast(pl.Int32) * 2 + ~valued,
             pl.when(valued).then(-instant).otherwise(instant),
             -pl.col("value"),
             "time_is_date",
-            maintain_order=True,
+            "row",
         )
-        .with_columns(
-            pl.col("first_known_at").min().over("key"),
-            repeated=pl.col("key").eq_missing(pl.col("key").shift()),
-        )
+        .select("row", pl.col("first_known_at").min().over("key"))
     )
-    kept = pl.concat([events.filter(~pl.col("repeated")), contested.filter(~pl.col("repeated"))])
-    order = (visit * 256 + block) * len(codes) + pl.col("rank")
-    return kept.sort(order).drop("rank", "key", "repeated"), contested.filter("repeated")
+    order[contested] = ranked["row"].to_numpy()
+    first_known = events["first_known_at"].scatter(ranked["row"], ranked["first_known_at"])
+    events, kept = events.with_columns(first_known), order[~repeats]
+    by_block = np.argsort(visit[kept] << 8 | events["block"].to_numpy()[kept], kind="stable")
+    return events[kept[by_block]], events.select("block", "file", "line")[order[repeats]]

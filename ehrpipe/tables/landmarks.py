@@ -42,7 +42,7 @@ def _of_kind(stays: pl.DataFrame, kinds: tuple[str, ...]) -> pl.DataFrame:
 
 
 def _occurrences(records: Records, codes: CodeSet) -> pl.DataFrame:
-    code = pl.col("code")
+    code = pl.col("code").cast(pl.String)
     prefixes = (code.str.starts_with(prefix) for prefix in codes.prefixes)
     found = records.events.filter(pl.any_horizontal(code.is_in(codes.codes), *prefixes)).collect()
     return found.hstack(records.visits.select("subject_index", "visit_id")[found["visit_index"]])

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from ehrpipe.tables.codes import code_names, with_more_names
 from ehrpipe.tables.moments import END, Moment
 from ehrpipe.tables.vocabulary import token_codes
 from ehrpipe.tensors.shards import SEXES, SPLITS, Shard
@@ -10,13 +11,18 @@ from ehrpipe.tensors.vocabulary import EMPTY, SPECIAL_CODES, UNK, Vocabulary
 
 
 def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
+    codes = with_more_names(token_codes(events, vocabulary.bins), pl.Series([SPECIAL_CODES[EMPTY]]))
     # A code that is spelled like a special token must not act as one.
     first = len(SPECIAL_CODES)
-    known = pl.Enum(pl.Series(vocabulary.codes[first:], dtype=pl.String))
-    position = pl.col("code").cast(known, strict=False).to_physical().cast(pl.Int32)
+    ids = code_names(codes).replace_strict(
+        pl.Series(vocabulary.codes[first:], dtype=pl.String),
+        pl.int_range(first, len(vocabulary), dtype=pl.Int32, eager=True),
+        default=UNK,
+        return_dtype=pl.Int32,
+    )
     tokens = events.select(
-        "visit_index", "block", "known_at", code=token_codes(events, vocabulary.bins)
-    ).with_columns(code_id=(position + first).fill_null(UNK))
+        "visit_index", "block", "known_at", code=codes, code_id=ids.gather(codes.to_physical())
+    )
     sizes = np.bincount(events["visit_index"].to_numpy(), minlength=len(visits))
     if not sizes.all():
         empty = visits.with_row_index("visit_index").filter(sizes == 0)
@@ -24,7 +30,7 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
             "visit_index",
             block=pl.lit(0, pl.UInt8),
             known_at=END.earliest,
-            code=pl.lit(SPECIAL_CODES[EMPTY]),
+            code=pl.lit(SPECIAL_CODES[EMPTY], codes.dtype),
             code_id=pl.lit(EMPTY, pl.Int32),
         )
         tokens = tokens.merge_sorted(fillers, "visit_index")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import polars as pl
 
 from ehrpipe.config.settings import VocabularySettings
+from ehrpipe.tables.codes import count_codes, with_more_names
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 
 Bins = Mapping[str, tuple[float, ...]]
@@ -23,17 +24,14 @@ def tally(frames: Iterable[pl.DataFrame], *key: str) -> pl.DataFrame:
     return total[0].sort(key)
 
 
-def _counted(events: pl.DataFrame, *key: str | pl.Expr) -> pl.DataFrame:
-    return events.group_by(*key).agg(rows=pl.len().cast(pl.Int64))
+def _levels(events: pl.DataFrame) -> pl.DataFrame:
+    counts = events.drop_nulls("value").group_by("code", _LEVEL).len("rows")
+    return counts.with_columns(pl.col("code").cast(pl.String))
 
 
 def fit_bins(partitions: Iterable[pl.DataFrame], bins: int) -> dict[str, tuple[float, ...]]:
     """Per code, the upper edges of all bins but the last. Ties make fewer bins."""
-    levels = tally(
-        (_counted(events.drop_nulls("value"), "code", _LEVEL) for events in partitions),
-        "code",
-        "level",
-    )
+    levels = tally(map(_levels, partitions), "code", "level")
     below, total = pl.col("rows").cum_sum().over("code"), pl.col("rows").sum().over("code")
     reaches_a_quantile = below * bins // total > (below - pl.col("rows")) * bins // total
     edges = (
@@ -54,10 +52,8 @@ def token_codes(events: pl.DataFrame, bins: Bins) -> pl.Series:
         for number, edge in enumerate((*edges, float("inf")), start=1)
     ]
     table = pl.DataFrame(uppers, ["code", "edge", "token"], orient="row").sort("edge")
-    levels = events.select("code", _LEVEL)
-    tokens = (
-        levels.drop_nulls()
-        .unique()
+    found = (
+        _levels(events)
         .sort("level")
         .join_asof(
             table,
@@ -68,7 +64,11 @@ def token_codes(events: pl.DataFrame, bins: Bins) -> pl.Series:
             check_sortedness=False,
         )
     )
-    joined = levels.join(tokens, ["code", "level"], "left", maintain_order="left")
+    codes = with_more_names(events["code"], found["token"].drop_nulls().unique().sort())
+    found = found.select("level", pl.col("code", "token").cast(codes.dtype))
+    joined = events.select(codes, _LEVEL).join(
+        found, ["code", "level"], "left", maintain_order="left"
+    )
     return joined.select(code=pl.coalesce("token", "code")).to_series()
 
 
@@ -79,8 +79,7 @@ def fit_vocabulary(
     has_values: bool,
 ) -> Vocabulary:
     bins = fit_bins(train_events(), settings.value_bins) if has_values else {}
-    tokens = (token_codes(events, bins).to_frame() for events in train_events())
-    counts = tally((_counted(frame, "code") for frame in tokens), "code")
+    counts = tally((count_codes(token_codes(events, bins)) for events in train_events()), "code")
     common = counts.filter(
         pl.col("rows") >= settings.min_count, ~pl.col("code").is_in(SPECIAL_CODES)
     ).sort("rows", "code", descending=[True, False])

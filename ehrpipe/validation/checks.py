@@ -84,6 +84,8 @@ def as_check(measure: Measure, status: str) -> Check:
         "title": entry["title"],
         "detail": measure.detail,
         "remedy": entry["remedy"],
+        "warn_above": None,
+        "fail_above": None,
     }
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
@@ -14,6 +16,8 @@ _LEAST_SUBJECTS = 10
 _TELLING_AUC = 0.85
 _TELLING_PRECISION = 0.95
 
+_PER_VISIT = ("in_train", "elsewhere", "cases", "controls")
+_PER_SUBJECT = ("cases_since", "controls_since", "case_subjects")
 _HISTORY = {
     "visits_so_far": "the number of visits so far",
     "history_days": "the length of history",
@@ -52,33 +56,41 @@ def audit_times(
     ]
 
 
-def code_evidence(
+def code_usage(
     visits: pl.DataFrame, tokens: pl.DataFrame, labels: pl.DataFrame, horizon_days: int
 ) -> pl.DataFrame:
-    """Per code: the cases and controls that have it in the landmark's visit, or in any so far."""
+    """Per code: its tokens inside and outside train (`visits` has `in_train`), and the cases and
+    controls that have it in the landmark's visit, or in any visit so far."""
     marks = labels.select(pl.col("visit_index").cast(pl.UInt32), is_case(horizon_days))
+    counts = pl.col("cases", "controls")
     per_visit = (
         visits.with_row_index("visit_index")
         .join(marks, "visit_index", "left", maintain_order="left")
-        .select("subject_index", cases=pl.col("is_case"), controls=~pl.col("is_case"))
-        .with_columns(pl.col("cases", "controls").fill_null(False).cast(pl.Int32))
-        .select(
-            "cases",
-            "controls",
-            pl.col("cases", "controls")
-            .cum_sum(reverse=True)
-            .over("subject_index")
-            .name.suffix("_since"),
-        )
-    )
-    rows = per_visit[tokens["visit_index"]].with_columns(tokens["code_id"], tokens["subject_index"])
-    first = (pl.col("subject_index").cast(pl.Int64) * 2**32 + pl.col("code_id")).is_first_distinct()
-    return (
-        rows.with_columns(first=first.cast(pl.Int32))
-        .with_columns(pl.col("cases_since", "controls_since") * pl.col("first"))
+        .with_columns(cases=pl.col("is_case"), controls=~pl.col("is_case"))
+        .with_columns(counts.fill_null(False).cast(pl.Int32), elsewhere=~pl.col("in_train"))
+        .with_columns(counts.cum_sum(reverse=True).over("subject_index").name.suffix("_since"))
         .with_columns(case_subjects=pl.col("cases_since") > 0)
-        .group_by("code_id")
-        .agg(pl.col("cases", "controls", "cases_since", "controls_since", "case_subjects").sum())
+    )
+    visit, code = tokens["visit_index"].to_numpy(), tokens["code_id"].to_numpy()
+    # Sorted by code and then visit, a subject's first visit with a code opens a run.
+    pairs = np.sort(code.astype(np.int64) << 32 | visit)
+    code, visit = pairs >> 32, pairs & 0xFFFFFFFF
+    owner = visits["subject_index"].to_numpy()[visit]
+    first = (np.diff(code, prepend=-1) != 0) | (np.diff(owner, prepend=-1) != 0)
+    starts = np.flatnonzero(np.diff(code[first], prepend=-1))
+    all_starts, first_visit = np.flatnonzero(first)[starts], visit[first]
+
+    def total(
+        column: str, rows: NDArray[np.int64], offsets: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        return np.add.reduceat(per_visit[column].to_numpy()[rows], offsets, dtype=np.int64)
+
+    return pl.DataFrame(
+        {
+            "code_id": code[all_starts],
+            **{name: total(name, visit, all_starts) for name in _PER_VISIT},
+            **{name: total(name, first_visit, starts) for name in _PER_SUBJECT},
+        }
     )
 
 

@@ -22,5 +22,6 @@ def judge(measures: Sequence[Measure], settings: ValidationSettings, folder: Pat
     warned, failed = (set(one["result"]["unexpected_index_list"]) for one in result["results"])
     return [
         as_check(m, "fail" if m.name in failed else "warn" if m.name in warned else "pass")
+        | dict(zip(("warn_above", "fail_above"), limits(m, settings), strict=True))
         for m in measures
     ]

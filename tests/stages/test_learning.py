@@ -1,0 +1,34 @@
+"""From raw tables to held-out AUC: signal is learnt, and noise is not."""
+
+import polars as pl
+import pytest
+
+from ehrpipe.evaluation.ranking import auc
+from ehrpipe.simulate.mimic import simulate
+from tests.deliveries import run
+
+pytestmark = pytest.mark.slow
+
+
+def test_noise_in_records_longer_than_the_window_gives_an_auc_of_a_half(tmp_path):
+    simulate(tmp_path / "data", 2000, scenario="noise")
+    settings = ("model={size: tiny, max_length: 32}", "training.epochs=2", "splits.held_out=0.4")
+    result = run(
+        "run", tmp_path / "data", tmp_path / "out", *settings, "evaluation.baselines=false"
+    )
+    assert (result.tokens()["subject_id"].value_counts()["count"] > 32).mean() > 0.5
+    estimate = result.summary["metrics"]["horizons"]["365"]["auc"]
+    half_width = (estimate["high"] - estimate["low"]) / 2
+    assert half_width < 0.06
+    assert estimate["value"] == pytest.approx(0.5, abs=1.5 * half_width)
+
+
+def test_signal_is_learnt_with_default_settings(tmp_path):
+    simulate(tmp_path / "data", 4000)
+    result = run("run", tmp_path / "data", tmp_path / "out", "evaluation.baselines=false")
+    truth = pl.read_parquet(tmp_path / "data" / "truth.parquet")
+    rows = result.labels().join(truth, ["subject_id", "prediction_time"]).filter(split="held_out")
+    best = auc(rows["risk_365d"].to_numpy(), (rows["event"] == 1).to_numpy())
+    estimate = result.summary["metrics"]["horizons"]["365"]["auc"]
+    assert estimate["low"] > 0.62
+    assert estimate["value"] > best - 0.06
