@@ -28,8 +28,8 @@ class Block(nn.Module):
         attended = functional.scaled_dot_product_attention(query, key, value, bias)
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
         hidden = functional.relu(self.mlp_in(self.mlp_norm(x)))
-        update: Tensor = self.dropout(self.mlp_out(hidden))
-        return x + update
+        updated: Tensor = x + self.dropout(self.mlp_out(hidden))
+        return updated
 
 
 class Transformer(nn.Module):

@@ -3,9 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ehrpipe.model import encoder
+from ehrpipe.model.attention import token_bias
 from ehrpipe.model.scoring import Scorer
 from tests.model.models import EVERY_MODEL, TINY, every_visit, history_of, trained
-from tests.tensors.cohorts import RISKY_CODE, prepare, random_subjects, shard_of
+from tests.tensors.cohorts import RISKY_CODE, Subject, Visit, prepare, random_subjects, shard_of
 
 
 def auc(scores, outcomes):
@@ -19,18 +21,32 @@ def risks_and_outcomes(bundle, subjects):
     return Scorer(bundle, "cpu").risks(shard, every_visit(shard))[:, -1], outcomes
 
 
-@pytest.fixture(scope="module")
-def noise(tmp_path_factory):
-    prepared = prepare(tmp_path_factory.mktemp("noise"), random_subjects(300, seed=1))
-    return prepared, random_subjects(700, seed=2)
+def noise(count, seed):
+    """Whatever came before, each visit has a chance of 1 in 4 to be the last before death."""
+    random = np.random.default_rng(seed)
+
+    def visit(dies):
+        codes = np.unique(random.integers(5, 40, random.integers(1, 6))).tolist()
+        return Visit(codes, label=(30.0, int(dies)))
+
+    return [Subject([visit(i == n - 1) for i in range(n)]) for n in random.geometric(0.25, count)]
+
+
+def auc_on_noise(folder, settings):
+    """Its sampling error is about 0.009."""
+    prepared = prepare(folder, noise(400, seed=1), horizons_days=(30,))
+    bundle = trained(folder, prepared, settings, epochs=4, batch_tokens=256, learning_rate=0.01)
+    return auc(*risks_and_outcomes(bundle, noise(1500, seed=2)))
 
 
 @pytest.mark.parametrize("settings", EVERY_MODEL)
-def test_noise_gives_an_auc_of_one_half_also_beyond_the_window(tmp_path, noise, settings):
-    prepared, unseen = noise
-    bundle = trained(tmp_path, prepared, settings, epochs=3, batch_tokens=256)
-    # The sampling error is about 0.017. A model that sees later visits scores 0.65 and more.
-    assert auc(*risks_and_outcomes(bundle, unseen)) == pytest.approx(0.5, abs=0.05)
+def test_noise_gives_an_auc_of_one_half_also_beyond_the_window(tmp_path, settings):
+    assert auc_on_noise(tmp_path, settings) == pytest.approx(0.5, abs=0.035)
+
+
+def test_the_same_noise_exposes_a_model_that_sees_later_visits(tmp_path, monkeypatch):
+    monkeypatch.setattr(encoder, "token_bias", lambda _, *rest: token_bias("full", *rest))
+    assert auc_on_noise(tmp_path, replace(TINY, max_length=16)) > 0.65
 
 
 @pytest.mark.slow
