@@ -1,24 +1,26 @@
-"""Sends the jobs of partitions to a Dask cluster. Workers get paths, and read the rows themselves."""
+"""Sends the jobs of partitions to a Dask cluster. Workers get paths, never rows."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 from distributed import KilledWorker
 from prefect.settings import get_current_settings
-from prefect_dask import DaskTaskRunner
-from prefect_dask.task_runners import PrefectDaskFuture
+from prefect_dask.task_runners import DaskTaskRunner, PrefectDaskFuture
 
 from ehrpipe import __version__
 from ehrpipe.errors import EhrpipeError, UsageError
-from ehrpipe.flows.hosting import bypass_proxies_for_loopback
-from ehrpipe.flows.tasks import arguments_for, run_as_tasks, task_for
 from ehrpipe.stages.builder import Outcome, Say
 from ehrpipe.store.entries import Entry, Job
 from ehrpipe.store.folder import MARKER, Folder
+
+from .hosting import bypass_proxies_for_loopback
+from .reporting import flush_records
+from .tasks import arguments_for, run_as_tasks, task_for
 
 PARTITION_STAGES = frozenset({"read", "ingest", "tokens", "labels", "gate", "shards"})
 
@@ -45,6 +47,10 @@ def _unfit(version: str, paths: list[Path], api_url: str) -> str | None:
     return None
 
 
+async def _flush() -> None:
+    await asyncio.to_thread(flush_records)  # a worker's event loop must not be held up
+
+
 @dataclass
 class Cluster:
     runner: DaskTaskRunner
@@ -68,9 +74,15 @@ class Cluster:
             outcomes[job.label] = _outcome(job, future)
         return [outcomes[job.label] for job in jobs]
 
+    def flush(self) -> None:
+        """Not on Ctrl-C, which must not wait for a cluster."""
+        if self.checked and self.runner.client.status == "running":
+            with suppress(OSError):
+                self.runner.client.run(_flush, on_error="ignore")
+
     def _check_workers(self, out: Folder) -> None:
         client = self.runner.client
-        if not client.nthreads():
+        if not client.scheduler_info()["workers"]:
             self.say("Waiting for a Dask worker")
         try:
             client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
@@ -114,10 +126,16 @@ def connected(address: str, limit: int | None, data: Path, say: Say) -> Iterator
     runner = DaskTaskRunner(address=address, client_kwargs={"timeout": _CONNECT_SECONDS})
     with runner:
         try:
-            runner.client.nthreads()
+            runner.client.scheduler_info()  # the first use connects
         except (OSError, ValueError):
             raise UsageError(
                 f"{_SETTING}: no Dask scheduler answers at {address}. "
                 "Start it, correct the address (as in tcp://HOST:8786), or remove the setting."
             ) from None
-        yield Cluster(runner, limit, data, say)
+        cluster = Cluster(runner, limit, data, say)
+        try:
+            yield cluster
+        except EhrpipeError:
+            cluster.flush()
+            raise
+        cluster.flush()

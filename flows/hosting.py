@@ -73,7 +73,8 @@ def running_server(
     port = listener.getsockname()[1]
     fixed = {
         "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",  # done under a lock instead
-        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(kind == "full"),
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(kind == "full"),  # it takes seconds
+        "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": str(kind == "full"),
         "PREFECT_SERVER_API_BASE_PATH": "/api",
         "PREFECT_SERVER_UI_API_URL": api_url(port),
     }

@@ -9,7 +9,6 @@ from importlib import import_module
 from pathlib import Path
 
 from ehrpipe.errors import UsageError
-from ehrpipe.flows.hosting import bypass_proxies_for_loopback, running_server
 from ehrpipe.stages import scoring as scoring_stage
 from ehrpipe.stages.builder import Say
 from ehrpipe.stages.pipeline import Command
@@ -19,13 +18,13 @@ from ehrpipe.stages.scoring import Scoring
 from ehrpipe.stages.summary import Summary
 from ehrpipe.store.records import Record
 
-_FLUSH_SECONDS = 10
+from .hosting import bypass_proxies_for_loopback, running_server
 
 
 def process(command: Command, request: Request, out: Path, say: Say = lambda _: None) -> Record:
     make_plan(request)  # a mistake in the request is reported before any server starts
     with _prefect(say):
-        from ehrpipe.flows import pipelines
+        from . import pipelines
 
         flows = {"validate": pipelines.validate, "prepare": pipelines.prepare, "run": pipelines.run}
         return flows[command](
@@ -43,7 +42,7 @@ def process(command: Command, request: Request, out: Path, say: Say = lambda _: 
 def predict(request: Request, scoring: Scoring, say: Say = lambda _: None) -> Summary:
     scoring_stage._plan(request, scoring)
     with _prefect(say):
-        from ehrpipe.flows.pipelines import score
+        from .pipelines import score
 
         return score(
             request.data.absolute(),
@@ -70,22 +69,20 @@ def _prefect(say: Say) -> Iterator[None]:
         _import_prefect_quietly()
         from prefect import settings
 
-        from ehrpipe.flows.reporting import terminal
+        from .reporting import flush_records, terminal
 
         if not settings.get_current_settings().api.url and server:
             say("Starting a temporary Prefect server")
             import_module("ehrpipe.validation.gate")  # takes about as long, on another core
             server.wait_until_ready()
-            ours = {
-                settings.PREFECT_API_URL: server.api_url,
-                settings.PREFECT_API_AUTH_STRING: password,
-                settings.PREFECT_API_KEY: None,
-            }
-            stack.enter_context(settings.temporary_settings(ours))
+            ours = settings.temporary_settings(
+                {"api.url": server.api_url, "api.auth_string": password, "api.key": None}
+            )
+            stack.enter_context(ours)
         else:
             _require_answer()
         stack.callback(terminal.reset, terminal.set(say))
-        stack.callback(_flush_records)
+        stack.callback(flush_records)
         yield
 
 
@@ -110,12 +107,3 @@ def _require_answer() -> None:
                 f"No Prefect server answers at {client.api_url.copy_with(userinfo=b'')}. Start it, "
                 "unset PREFECT_API_URL (also in Prefect's profile), or run with --no-prefect."
             )
-
-
-def _flush_records() -> None:
-    """Prefect sends task states and logs in the background. At exit our server would be gone."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    EventsWorker.drain_all(_FLUSH_SECONDS, at_exit=False)
-    APILogWorker.drain_all(_FLUSH_SECONDS, at_exit=False)

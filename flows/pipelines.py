@@ -1,4 +1,4 @@
-"""The flows. Commands and deployments run the same ones; Prefect makes forms of their parameters."""
+"""The flows. Commands and deployments run the same ones. The UI makes forms of the parameters."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -7,13 +7,9 @@ from typing import Annotated
 
 from prefect import Flow, flow
 from prefect.runtime import deployment, flow_run
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ehrpipe.errors import UsageError
-from ehrpipe.flows.handoff import train_elsewhere
-from ehrpipe.flows.project import TRAIN_DEPLOYMENT
-from ehrpipe.flows.reporting import leave_artifacts, reporting
-from ehrpipe.flows.tasks import executor, run_as_tasks
 from ehrpipe.stages import scoring
 from ehrpipe.stages.builder import Say
 from ehrpipe.stages.pipeline import Command, process_plan
@@ -26,10 +22,19 @@ from ehrpipe.store.documents import read_document
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 
+from .handoff import train_elsewhere
+from .project import TRAIN_DEPLOYMENT
+from .reporting import leave_artifacts, reporting
+from .tasks import executor, run_as_tasks
+
 Data = Annotated[Path, Field(description="A folder or zip of tables, as the worker sees it.")]
 Out = Annotated[Path, Field(description="The output folder, as the worker sees it.")]
 Preset = Annotated[str | None, Field(description="A layout's name. Detected if not given.")]
-ConfigFile = Annotated[Path | None, Field(description="Default: ehrpipe.yaml among the tables.")]
+ConfigFile = Annotated[
+    Path | None,
+    BeforeValidator(lambda path: path or None),  # an unset variable in prefect.yaml becomes ""
+    Field(description="Default: ehrpipe.yaml among the tables."),
+]
 Task = Annotated[str | None, Field(description="mortality, readmission or a task file.")]
 Overrides = Annotated[tuple[str, ...], Field(description="Settings, each as key=value.")]
 AcceptDrift = Annotated[bool, Field(description="Make this delivery the baseline for drift.")]

@@ -6,11 +6,15 @@ from contextvars import ContextVar
 
 import httpx
 from prefect.artifacts import create_markdown_artifact
+from prefect.events.worker import EventsWorker
 from prefect.logging import get_run_logger
+from prefect.logging.handlers import APILogWorker
 
 from ehrpipe.report.markdown import ledger_markdown, metrics_markdown, verdict_markdown
 from ehrpipe.stages.builder import Say, without_values
 from ehrpipe.stages.summary import Summary
+
+_FLUSH_SECONDS = 10
 
 # Where a command shows progress. It is no parameter of the flows, as those are stored.
 terminal: ContextVar[Say] = ContextVar("terminal", default=lambda _: None)
@@ -31,7 +35,10 @@ def reporting() -> Iterator[Say]:
         safe = without_values(error, "ehrpipe")
         if safe is error:
             raise
-        raise safe from None
+        try:
+            raise safe from None
+        finally:
+            safe.__context__ = None  # Prefect pickles it, and once Dask is loaded, with its context
 
 
 def leave_artifacts(summary: Summary, say: Say) -> None:
@@ -46,3 +53,9 @@ def leave_artifacts(summary: Summary, say: Say) -> None:
             create_markdown_artifact(page, f"ehrpipe-{name}", about)
     except httpx.HTTPError:
         say("warning: the Prefect server took no artifacts. The report holds the same facts.")
+
+
+def flush_records() -> None:
+    """Prefect sends task states and logs in the background. At exit our server would be gone."""
+    EventsWorker.drain_all(_FLUSH_SECONDS, at_exit=False)
+    APILogWorker.drain_all(_FLUSH_SECONDS, at_exit=False)

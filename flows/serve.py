@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from ehrpipe.errors import EhrpipeError, UsageError
-from ehrpipe.flows.hosting import bypass_proxies_for_loopback, running_server
-from ehrpipe.flows.project import POOLS, project_text
 from ehrpipe.stages.builder import Say
 from ehrpipe.stages.launch import tethered
 from ehrpipe.stages.plan import make_plan
 from ehrpipe.stages.request import Request
+
+from .hosting import bypass_proxies_for_loopback, running_server
+from .project import POOLS, project_text
 
 Processes = Mapping[str, "subprocess.Popen[str]"]
 

@@ -1,9 +1,10 @@
 """Each job of a stage as a Prefect task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context, copy_context
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
-from prefect.utilities.annotations import quote
 
 from ehrpipe.config.settings import ExecutionSettings
 from ehrpipe.errors import EhrpipeError, UsageError
@@ -26,9 +26,13 @@ def _is_io_fault(_task: object, _run: object, state: State[Any]) -> bool:
     return isinstance(state.data, OSError)
 
 
+def _build(work: Callable[[], Entry]) -> Entry:
+    return work()
+
+
 def task_for(job: Job) -> Task[..., Entry]:
     return Task(
-        run_job,
+        _build,
         name=job.stage,
         task_run_name=job.label.replace("{", "{{").replace("}", "}}"),  # it is read as a template
         cache_policy=NO_CACHE,  # the store is the one cache
@@ -40,8 +44,8 @@ def task_for(job: Job) -> Task[..., Entry]:
 
 
 def arguments_for(out: Folder, job: Job) -> dict[str, Any]:
-    """Quoted, or Prefect would search every setting and manifest in the job for futures."""
-    return {"out": out, "job": quote(job)}
+    """Wrapped, or Prefect and Dask would search every setting and manifest in it for futures."""
+    return {"work": partial(run_job, out, job)}
 
 
 def run_as_tasks(out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome]:
@@ -49,9 +53,10 @@ def run_as_tasks(out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome
 
     def attempt(job: Job, context: Context) -> Outcome:
         try:
-            return context.run(lambda: task_for(job)(**arguments_for(out, job)))
+            entry: Entry = context.run(task_for(job), **arguments_for(out, job))
         except EhrpipeError as error:
             return error
+        return entry
 
     if len(jobs) == 1:
         return [attempt(jobs[0], copy_context())]  # in this thread, where Ctrl-C reaches it
@@ -72,7 +77,7 @@ def executor(settings: ExecutionSettings, data: Path, say: Say) -> Iterator[Exec
             "execution.dask_address: prefect-dask is not installed. "
             "Install it with `pip install 'ehrpipe[dask]'`, or remove the setting."
         )
-    from ehrpipe.flows.cluster import connected
+    from .cluster import connected
 
     with connected(settings.dask_address, settings.workers, data, say) as cluster:
         yield cluster.execute

@@ -108,9 +108,12 @@ def _cause(failures: list[dict[str, Any]]) -> Exception:
 
 
 def _torchrun() -> None:
-    from torch.distributed import TCPStore, run
+    torchrun(int(sys.argv[1]), __name__, *sys.argv[2:])
 
-    processes, *arguments = sys.argv[1:]
+
+def torchrun(processes: int, module: str, *arguments: str) -> None:
+    from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
+
     # torchrun's own store would listen on every interface. It shares one that is already there.
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
@@ -119,7 +122,7 @@ def _torchrun() -> None:
     )
     meeting = [f"--master-addr={LOOPBACK}", f"--local-addr={LOOPBACK}"]
     meeting.append(f"--master-port={store.port}")
-    run.main([f"--nproc-per-node={processes}", *meeting, "-m", __name__, *arguments])
+    run.main([f"--nproc-per-node={processes}", *meeting, "-m", module, *arguments])
 
 
 def _report(**report: Any) -> None:

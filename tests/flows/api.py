@@ -1,0 +1,51 @@
+"""A Prefect server's REST API, as the UI uses it."""
+
+from pathlib import Path
+
+import httpx
+
+from tests.flows.processes import eventually
+
+FINAL = {"COMPLETED", "FAILED", "CRASHED", "CANCELLED"}
+
+
+class Api:
+    def __init__(self, url):
+        self.url = url
+
+    def call(self, method, path, body=None):
+        def answer():
+            reply = httpx.request(method, self.url + path, json=body, timeout=120, trust_env=False)
+            return reply.status_code != 503 and reply  # SQLite was busy; every client tries again
+
+        response = eventually(answer, "the server is free").raise_for_status()
+        return response.json() if response.content else None
+
+    def find(self, kind, **filters):
+        return self.call("POST", f"/{kind}/filter", filters)
+
+    def deployment(self, name):
+        return self.call("GET", f"/deployments/name/ehrpipe-{name}")
+
+    def start(self, name, **parameters):
+        parameters = {k: str(v) if isinstance(v, Path) else v for k, v in parameters.items()}
+        path = f"/deployments/{self.deployment(name)['id']}/create_flow_run"
+        return self.call("POST", path, {"parameters": parameters})
+
+    def ended(self, run):
+        def final():
+            now = self.call("GET", f"/flow_runs/{run['id']}")
+            return now["state_type"] in FINAL and now
+
+        return eventually(final, f"{run['name']} has ended")
+
+    def children(self, run):
+        return self.find("flow_runs", flow_runs={"parent_flow_run_id": {"any_": [run["id"]]}})
+
+    def artifacts(self, run):
+        found = self.find("artifacts", artifacts={"flow_run_id": {"any_": [run["id"]]}})
+        return {artifact["key"]: artifact for artifact in found if artifact["key"]}
+
+    def log(self, run):
+        lines = self.find("logs", logs={"flow_run_id": {"any_": [run["id"]]}})
+        return "\n".join(line["message"] for line in lines)

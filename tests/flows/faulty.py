@@ -1,0 +1,56 @@
+"""A flow of jobs that go wrong and quote a cell: `python faulty.py FOLDER CELL`."""
+
+import errno
+import json
+import sys
+import threading
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from ehrpipe.flows.reporting import reporting
+from ehrpipe.flows.tasks import run_as_tasks
+from prefect import flow
+
+from ehrpipe.errors import DataError
+from ehrpipe.store.entries import Job
+from ehrpipe.store.folder import Folder
+
+folder, cell = Path(sys.argv[1]), sys.argv[2]
+attempts, running, most_at_once = Counter(), set(), [0]
+
+
+def build(name, _):
+    attempts[name] += 1
+    running.add(threading.get_ident())
+    most_at_once.append(len(running))
+    time.sleep(0.3)
+    running.remove(threading.get_ident())
+    if name == "io" and attempts[name] < 3:
+        raise OSError(errno.EIO, cell)
+    if name == "data":
+        raise DataError("The data failed validation.")
+    if name == "bug":
+        raise ValueError(cell)
+    return {}
+
+
+@flow
+def faulty():
+    with reporting():
+        names = ["io", "data", "bug", "sound"]
+        jobs = [Job("test", name, {"name": name}, partial(build, name)) for name in names]
+        outcomes = run_as_tasks(Folder.create(folder), jobs, 2)
+        kinds = {
+            name: type(outcome).__name__ for name, outcome in zip(names, outcomes, strict=True)
+        }
+        report = {"attempts": attempts, "outcomes": kinds, "most_at_once": max(most_at_once)}
+        (folder / "report.json").write_text(json.dumps(report))
+        raise ValueError(cell)
+
+
+if __name__ == "__main__":
+    import distributed  # noqa: F401  # it makes exceptions pickle with their context
+
+    faulty(return_state=True)

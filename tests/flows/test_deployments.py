@@ -1,0 +1,260 @@
+"""Against one `ehrpipe serve`: a real server, two workers and `prefect deploy --all`."""
+
+import base64
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from ehrpipe.store import records
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.upkeep import clean
+from tests.flows.api import Api
+from tests.flows.cohorts import ENDLESS, MARKER, files_with_marker, summary_of
+from tests.flows.processes import Machine, eventually
+
+pytestmark = pytest.mark.slow
+
+WEEKLY = "pipeline/weekly"
+BRISK = {
+    "PREFECT_WORKER_QUERY_SECONDS": "1",
+    "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
+}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, machine, good_delivery):
+    out = tmp_path_factory.mktemp("site") / "out"
+    options = ["--data", good_delivery, "--out", out, "--port", 0]
+    with machine.ehrpipe("serve", *options, **BRISK) as serve:
+        serve.wait_for("export PREFECT_API_URL=")
+        api = Api(re.search(r"PREFECT_API_URL=(\S+)", serve.output)[1])
+        deployed = api.find("deployments")
+        for deployment in deployed:  # the tests may be running at one in the morning
+            for schedule in deployment["schedules"]:
+                api.call("DELETE", f"/deployments/{deployment['id']}/schedules/{schedule['id']}")
+        yield SimpleNamespace(api=api, out=out, serve=serve, deployed=deployed)
+
+        # It is stopped in the middle of a run, which must end too.
+        api.start("train/gpu", overrides=ENDLESS)
+        if (out / "summary.json").exists():
+            trainer_of(out)
+        os.killpg(serve.process.pid, signal.SIGINT)
+        assert serve.wait() == 130
+        assert serve.family() == []
+        assert files_with_marker(machine.home, serve.log) == []
+
+
+def trainer_of(out):
+    def holder():
+        try:
+            found = json.loads((out / ".holder").read_text())
+        except FileNotFoundError:
+            return None
+        return found["command"] == "train" and psutil.Process(found["pid"])
+
+    return eventually(holder, "training holds the lock")
+
+
+@pytest.fixture(scope="module")
+def weekly(site):
+    """The weekly deployment's first run, which only the scheduler starts."""
+    deployment = site.api.deployment(WEEKLY)["id"]
+    due = datetime.now(UTC)
+
+    def scheduled():
+        nonlocal due
+        runs = site.api.find("flow_runs", deployments={"id": {"any_": [deployment]}})
+        runs = [run for run in runs if run["auto_scheduled"]]
+        if not runs and datetime.now(UTC) > due:
+            # A busy scheduler may look only after the time has passed. Then it gets another.
+            due = datetime.now(UTC) + timedelta(seconds=8)
+            once = {"rrule": f"DTSTART:{due:%Y%m%dT%H%M%S}Z\nRRULE:FREQ=DAILY;COUNT=1"}
+            site.api.call("POST", f"/deployments/{deployment}/schedules", [{"schedule": once}])
+        return runs
+
+    run = site.api.ended(eventually(scheduled, "a run is scheduled")[0])
+    assert run["state_name"] == "Completed", site.api.log(run)
+    return run
+
+
+@pytest.fixture
+def trained(site, weekly, tmp_path):
+    return Path(shutil.copytree(site.out, tmp_path / "out"))
+
+
+def test_the_deployments_have_their_pools_schedules_and_typed_parameters(site):
+    found = {
+        (d["entrypoint"].rpartition(".")[2], d["work_pool_name"], len(d["schedules"]))
+        for d in site.deployed
+    }
+    assert found == {
+        ("validate", "cpu", 0),
+        ("prepare", "cpu", 1),
+        ("pipeline", "cpu", 1),
+        ("train", "gpu", 0),
+        ("score", "cpu", 1),
+    }
+    form = site.api.deployment(WEEKLY)["parameter_openapi_schema"]
+    types = {name: field.get("type") for name, field in form["properties"].items()}
+    assert (types["data"], types["overrides"]) == ("string", "array")
+    assert (types["accept_drift"], types["train_timeout_hours"]) == ("boolean", "number")
+    assert all(field["description"] for field in form["properties"].values())
+    assert all(deployment["parameters"]["wait_seconds"] > 0 for deployment in site.deployed)
+
+
+def test_everything_listens_on_loopback_only(site):
+    assert site.serve.listening_on() == {"127.0.0.1"}
+
+
+def test_a_scheduled_run_prepares_on_cpu_and_trains_that_run_on_gpu(site, weekly):
+    (child,) = site.api.children(weekly)
+    assert (weekly["work_pool_name"], child["work_pool_name"]) == ("cpu", "gpu")
+    assert (child["state_name"], child["parameters"]["run"]) == ("Completed", "000001")
+    assert set(site.api.artifacts(weekly)) == {"ehrpipe-verdict", "ehrpipe-ledger"}
+    assert "ehrpipe-metrics" in site.api.artifacts(child)
+    assert (site.out / "predictions.parquet").is_file()
+    assert list(site.out.glob("pins/*")) == []
+
+
+def test_a_bad_delivery_fails_trains_nothing_and_keeps_the_last_good_outputs(
+    site, trained, bad_delivery
+):
+    predictions = (trained / "predictions.parquet").read_bytes()
+    run = site.api.ended(site.api.start(WEEKLY, data=bad_delivery, out=trained))
+    assert (run["state_name"], run["run_count"]) == ("Failed", 1)
+    assert "The data failed validation" in run["state"]["message"]
+    assert site.api.children(run) == []
+    assert "ehrpipe-verdict" in site.api.artifacts(run)
+    assert summary_of(trained)["status"] == "failed"
+    assert (trained / "predictions.parquet").read_bytes() == predictions
+
+
+@pytest.fixture(scope="module")
+def overtaken(site, weekly, tmp_path_factory):
+    """While a child that cannot train is queued, a sound run is recorded and `clean` runs."""
+    root = Path(shutil.copytree(site.out, tmp_path_factory.mktemp("overtaken") / "out"))
+    out, absent = Folder.open(root), f"training.pretrained_from={root / 'absent'}"
+    site.api.call("PATCH", "/work_pools/gpu", {"is_paused": True})
+    try:
+        run = site.api.start(WEEKLY, out=root, overrides=[absent])
+        eventually(lambda: site.api.children(run), "the child is queued")
+        records.write_record(out, replace(records.read_record(out, "000002"), id="000004"))
+        clean(out)  # which refuses if the lock is held
+    finally:
+        site.api.call("PATCH", "/work_pools/gpu", {"is_paused": False})
+    return SimpleNamespace(out=out, run=site.api.ended(run))
+
+
+def test_a_waiting_parent_holds_no_lock_and_its_pin_outlasts_clean(overtaken):
+    assert records.run_ids(overtaken.out) == ["000003", "000004"]
+    assert list(overtaken.out.root.glob("pins/*")) == []
+
+
+def test_the_child_takes_the_pinned_run_and_its_failure_fails_the_parent(site, overtaken):
+    assert [child["state_name"] for child in site.api.children(overtaken.run)] == ["Failed"]
+    assert overtaken.run["state_name"] == "Failed"
+    assert "absent holds no ehrpipe run" in overtaken.run["state"]["message"]
+
+
+def test_a_child_that_is_killed_fails_its_parent(site, trained):
+    run = site.api.start(WEEKLY, out=trained, overrides=ENDLESS)
+    trainer_of(trained).kill()
+    run = site.api.ended(run)
+    assert run["state_name"] == "Failed"
+    assert "ended as Crashed" in run["state"]["message"]
+
+
+def test_a_child_that_times_out_is_cancelled_and_fails_its_parent(site, trained):
+    run = site.api.start(WEEKLY, out=trained, overrides=ENDLESS, train_timeout_hours=0.003)
+    run = site.api.ended(run)
+    assert run["state_name"] == "Failed"
+    assert "was cancelled" in run["state"]["message"]
+    (child,) = site.api.children(run)
+    assert site.api.ended(child)["state_name"] == "Cancelled"
+    with Folder.open(trained).locked("test", wait_seconds=300):  # so the training has stopped
+        assert list(trained.glob("pins/*")) == []
+
+
+def test_scoring_uses_the_latest_model_unless_one_is_pinned_and_says_which(site, trained):
+    out = Folder.open(trained)
+    records.write_record(out, replace(records.read_record(out, "000002"), id="000003"))
+    asked = {"000003": [], "000002": ["scoring.model=2"]}
+    runs = {
+        model: site.api.start(
+            "score/nightly", model=trained, to=trained / f"{model}.csv", overrides=o
+        )
+        for model, o in asked.items()
+    }
+    for model, run in runs.items():
+        assert site.api.ended(run)["state_name"] == "Completed", site.api.log(run)
+        summary = json.loads((trained / f"{model}.summary.json").read_text())
+        assert (summary["run"], summary["scored"]) == (model, summary_of(trained)["landmarks"])
+        assert model in site.api.artifacts(run)["ehrpipe-verdict"]["description"]
+
+
+def test_a_deployment_waits_for_the_lock(site, trained):
+    with Folder.open(trained).locked("test"):
+        run = site.api.start("validate/on-demand", out=trained)
+
+        def has_begun():
+            return "Beginning flow run" in site.api.log(run)
+
+        eventually(has_begun, "the flow has begun")
+        assert site.api.call("GET", f"/flow_runs/{run['id']}")["state_name"] == "Running"
+    assert site.api.ended(run)["state_name"] == "Completed"
+
+
+def test_a_deployment_refuses_a_relative_path(site):
+    run = site.api.ended(site.api.start("prepare/nightly", out="out"))
+    assert run["state_name"] == "Failed"
+    assert 'out: "out" is relative' in run["state"]["message"]
+
+
+@pytest.fixture(scope="module")
+def faults(site, tmp_path_factory):
+    machine = Machine(tmp_path_factory.mktemp("faults"), PREFECT_API_URL=site.api.url)
+    script = Path(__file__).with_name("faulty.py")
+    with machine.python("-P", script, machine.folder / "out", MARKER) as flow:
+        assert flow.wait() == 0, flow.output
+    report = json.loads((machine.folder / "out" / "report.json").read_text())
+    return SimpleNamespace(home=machine.home, output=flow.output, **report)
+
+
+def test_an_io_fault_is_retried_and_no_other_error_is(faults):
+    assert faults.attempts == {"io": 3, "data": 1, "bug": 1, "sound": 1}
+    assert faults.outcomes == {
+        "io": "Entry",
+        "data": "DataError",
+        "bug": "EhrpipeError",
+        "sound": "Entry",
+    }
+
+
+def test_no_more_jobs_run_at_once_than_there_are_workers(faults):
+    assert faults.most_at_once <= 2
+
+
+def test_a_librarys_error_that_quotes_a_cell_is_withheld_from_prefect(site, faults):
+    (run,) = site.api.find("flow_runs", flows={"name": {"any_": ["faulty"]}})
+    assert "ValueError at" in run["state"]["message"]
+    assert MARKER not in json.dumps(run) + site.api.log(run) + faults.output
+    (pickled,) = faults.home.glob("storage/*")  # Prefect keeps a failed flow's exception
+    assert b"ValueError at" in base64.b64decode(pickled.read_bytes())
+    assert MARKER.encode() not in base64.b64decode(pickled.read_bytes())
+
+
+def test_a_port_in_use_is_explained(tmp_path, good_delivery):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        options = ["--data", good_delivery, "--out", tmp_path, "--port", taken.getsockname()[1]]
+        output = Machine(tmp_path).finish("serve", *options, code=2)
+    assert "Choose another with --port" in output

@@ -1,0 +1,135 @@
+import json
+import os
+import signal
+import socket
+import sqlite3
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from ehrpipe import open_run
+from tests.flows.cohorts import ENDLESS, MARKER, as_options, files_with_marker, summary_of
+from tests.flows.processes import Machine, eventually
+
+pytestmark = pytest.mark.slow
+
+
+def recorded(machine, out, table, columns):
+    """Rows of the first flow run on this folder, from the database that the server left."""
+    with closing(sqlite3.connect(machine.home / "prefect.db")) as database:
+        runs = database.execute("select id, parameters from flow_run order by created").fetchall()
+        run = next(run for run, text in runs if json.loads(text).get("out") == str(out))
+        key = "id" if table == "flow_run" else "flow_run_id"
+        return database.execute(f"select {columns} from {table} where {key} = ?", [run]).fetchall()
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory, good_delivery, bad_delivery):
+    """A good and a bad delivery at once, on a PREFECT_HOME that has no database yet."""
+    folder = tmp_path_factory.mktemp("pair")
+    machine, good, bad = Machine(folder), folder / "good", folder / "bad"
+    with (
+        machine.ehrpipe("run", good_delivery, "--out", good) as passed,
+        machine.ehrpipe("run", bad_delivery, "--out", bad) as failed,
+    ):
+        assert passed.wait() == 0, passed.output
+        assert failed.wait() == 3, failed.output
+        assert passed.family() == failed.family() == []
+    return SimpleNamespace(machine=machine, good=good, bad=bad, passed=passed, failed=failed)
+
+
+def test_every_job_is_a_task_of_one_completed_flow_run(pair):
+    outputs = json.loads((pair.good / "runs" / "000001.json").read_text())["outputs"]
+    tasks = dict(recorded(pair.machine, pair.good, "task_run", "name, state_name"))
+    assert "train" in tasks
+    assert tasks == dict.fromkeys(outputs, "Completed")
+    assert recorded(pair.machine, pair.good, "flow_run", "state_name") == [("Completed",)]
+
+
+def test_a_run_leaves_its_verdict_ledger_and_metrics(pair):
+    keys = {key for (key,) in recorded(pair.machine, pair.good, "artifact", "key")}
+    assert keys == {"ehrpipe-verdict", "ehrpipe-ledger", "ehrpipe-metrics"}
+
+
+def test_a_failed_validation_fails_the_flow_and_still_leaves_its_verdict(pair):
+    assert recorded(pair.machine, pair.bad, "flow_run", "state_name") == [("Failed",)]
+    artifacts = dict(recorded(pair.machine, pair.bad, "artifact", "key, data"))
+    assert set(filter(None, artifacts)) == {"ehrpipe-verdict", "ehrpipe-ledger"}
+    assert ("train",) not in recorded(pair.machine, pair.bad, "task_run", "name")
+
+
+def test_the_terminal_shows_our_lines_and_none_of_prefects(pair):
+    progress, _, error = pair.failed.output.partition("error: ")
+    assert error.startswith("The data failed validation.")
+    assert error.rstrip().endswith("report.html")
+    lines = [*progress.splitlines(), *pair.passed.output.partition("\n\n")[0].splitlines()]
+    assert [line for line in lines if not line.startswith("[")] == []
+
+
+def test_no_subject_id_or_bad_cell_reaches_prefect_the_terminal_or_a_report(pair):
+    assert MARKER in open_run(pair.good).predictions()["subject_id"][0]
+    assert "unreadable_time" in pair.failed.output
+    assert len(recorded(pair.machine, pair.bad, "log", "message")) > 10
+    reports = [out / n for out in (pair.good, pair.bad) for n in ("report.html", "summary.json")]
+    assert files_with_marker(pair.machine.home, *reports) == []
+    assert MARKER not in pair.passed.output + pair.failed.output
+
+
+def test_a_second_run_reruns_nothing(pair, good_delivery):
+    pair.machine.finish("run", good_delivery, "--out", pair.good)
+    stages = summary_of(pair.good)["stages"]
+    assert "train" in stages
+    assert set(stages.values()) == {"cached"}
+
+
+def test_predict_runs_as_a_flow(pair, good_delivery, tmp_path):
+    to = tmp_path / "scores.csv"
+    output = pair.machine.finish("predict", good_delivery, "--model", pair.good, "--to", to)
+    assert "temporary Prefect server" in output
+    assert len(to.read_text().splitlines()) - 1 == summary_of(pair.good)["landmarks"]
+
+
+@pytest.mark.parametrize("mistake", ["folder", "setting"])
+def test_a_mistake_in_the_request_comes_before_any_server(tmp_path, good_delivery, mistake):
+    machine = Machine(tmp_path)
+    request = [tmp_path / "absent"] if mistake == "folder" else [good_delivery, "--set=modle.x=1"]
+    output = machine.finish("run", *request, "--out", tmp_path / "out", code=2)
+    assert output.startswith("error: ")
+    assert not machine.home.exists()
+
+
+def test_a_server_named_in_the_profile_is_used_and_its_absence_explained(tmp_path, good_delivery):
+    machine = Machine(tmp_path)
+    machine.home.mkdir()
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{refusing.getsockname()[1]}/api"
+        profile = f'active = "site"\n[profiles.site]\nPREFECT_API_URL = "{url}"\n'
+        (machine.home / "profiles.toml").write_text(profile)
+        output = machine.finish("validate", good_delivery, "--out", tmp_path / "out", code=2)
+    assert f"No Prefect server answers at {url}" in output
+    assert not (machine.home / "prefect.db").exists()
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+def test_an_interrupted_run_ends_with_130_and_leaves_no_process(pair, good_delivery, sent):
+    out = pair.machine.folder / sent.name
+    with pair.machine.ehrpipe("run", good_delivery, "--out", out, *as_options(ENDLESS)) as run:
+        run.wait_for("Epoch 1 " if sent == signal.SIGINT else "read: running")
+        assert run.listening_on() == {"127.0.0.1"}
+        os.killpg(run.process.pid, sent)  # as a terminal does
+        assert run.wait() == 130, run.output
+        assert run.family() == []
+    assert run.output.splitlines()[-1].startswith("Interrupted.")
+    assert "Traceback" not in run.output
+    assert recorded(pair.machine, out, "flow_run", "state_name") == [("Crashed",)]
+
+
+def test_the_temporary_server_ends_after_the_command_is_killed(pair, good_delivery, tmp_path):
+    with pair.machine.ehrpipe("run", good_delivery, "--out", tmp_path, *as_options(ENDLESS)) as run:
+        run.wait_for("read: running")
+        assert len(run.family()) > 1
+        run.process.kill()
+        run.wait()
+        eventually(lambda: not run.family(), "the server has ended")
