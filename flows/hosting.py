@@ -76,6 +76,7 @@ def running_server(
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(kind == "full"),  # it takes seconds
         "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": str(kind == "full"),
         "PREFECT_SERVER_API_BASE_PATH": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_UI_API_URL": api_url(port),
     }
     with (

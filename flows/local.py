@@ -18,11 +18,12 @@ from ehrpipe.stages.scoring import Scoring
 from ehrpipe.stages.summary import Summary
 from ehrpipe.store.records import Record
 
+from .extras import require_extras
 from .hosting import bypass_proxies_for_loopback, running_server
 
 
 def process(command: Command, request: Request, out: Path, say: Say = lambda _: None) -> Record:
-    make_plan(request)  # a mistake in the request is reported before any server starts
+    require_extras(make_plan(request).config.execution)  # mistakes come before any server starts
     with _prefect(say):
         from . import pipelines
 
@@ -40,7 +41,7 @@ def process(command: Command, request: Request, out: Path, say: Say = lambda _: 
 
 
 def predict(request: Request, scoring: Scoring, say: Say = lambda _: None) -> Summary:
-    scoring_stage._plan(request, scoring)
+    require_extras(scoring_stage._plan(request, scoring)[0].config.execution)
     with _prefect(say):
         from .pipelines import score
 

@@ -15,6 +15,7 @@ from ehrpipe.stages.launch import tethered
 from ehrpipe.stages.plan import make_plan
 from ehrpipe.stages.request import Request
 
+from .extras import require_extras
 from .hosting import bypass_proxies_for_loopback, running_server
 from .project import POOLS, project_text
 
@@ -26,18 +27,15 @@ _POLL_SECONDS = 0.5
 
 def serve(request: Request, out: Path, port: int, project: Path | None, say: Say) -> NoReturn:
     """Until it is interrupted, or one of its processes ends."""
-    make_plan(request)  # better to learn of a mistake now than from tonight's run
+    require_extras(make_plan(request).config.execution)  # better now than in tonight's run
     if project and not project.is_file():
         raise UsageError(f"--deployments {project}: there is no such file. Correct the path.")
     bypass_proxies_for_loopback()
     paths = {"DATA": request.data, "OUT": out, "CONFIG": request.config}
     os.environ.update({f"EHRPIPE_{key}": str(p.absolute()) for key, p in paths.items() if p})
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ehrpipe-")))
         say("Starting the Prefect server")
-        # The UI is unpacked on start, by default into Prefect's own installation.
-        unpacked = {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(scratch / "ui")}
-        server = stack.enter_context(running_server("full", port, unpacked))
+        server = stack.enter_context(running_server("full", port))
         os.environ["PREFECT_API_URL"] = server.api_url
         server.wait_until_ready()
 
@@ -50,10 +48,11 @@ def serve(request: Request, out: Path, port: int, project: Path | None, say: Say
             processes[f"{pool} worker"] = stack.enter_context(tethered(_PREFECT, *command))
         _wait_for_pools(processes)
 
-        if project is None:
-            project = scratch / "prefect.yaml"
-            project.write_text(project_text(), encoding="utf-8")
-        _deploy(project.absolute(), scratch)
+        with tempfile.TemporaryDirectory() as scratch:
+            if project is None:
+                project = Path(scratch, "prefect.yaml")
+                project.write_text(project_text(), encoding="utf-8")
+            _deploy(project.absolute(), Path(scratch))
         say(f"Ready. The UI is at {server.api_url.removesuffix('/api')}, and Ctrl-C stops it all.")
         say(f"For other commands: export PREFECT_API_URL={server.api_url}")
         while True:

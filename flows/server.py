@@ -10,7 +10,7 @@ from pathlib import Path
 def main() -> None:
     descriptor, temporary = int(sys.argv[1]), sys.argv[2] == "temporary"
     gc.disable()  # the imports make millions of objects, and none is garbage
-    from prefect.settings import get_current_settings
+    from prefect.settings import get_current_settings, temporary_settings
 
     settings = get_current_settings()
     if temporary and settings.api.url:
@@ -23,7 +23,10 @@ def main() -> None:
     # The UI's pages make the server fetch these from GitHub. With no address it uses its copies.
     collections.KNOWN_VIEWS.update(dict.fromkeys(collections.KNOWN_VIEWS, ""))
     _migrate(settings.home)
-    app = create_app(ephemeral=temporary)
+    # The UI is unpacked on the first start, by default into Prefect's own installation.
+    unpacked = settings.server.ui.static_directory or str(settings.home / "ui")
+    with temporary_settings({"server.ui.static_directory": unpacked}):
+        app = create_app(ephemeral=temporary)
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, lifespan="on", log_level="error", timeout_graceful_shutdown=2)

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context, copy_context
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,12 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
 
 from ehrpipe.config.settings import ExecutionSettings
-from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.errors import EhrpipeError
 from ehrpipe.stages.builder import Execute, Outcome, Say, run_job
 from ehrpipe.store.entries import Entry, Job
 from ehrpipe.store.folder import Folder
+
+from .extras import require_extras
 
 RETRY_DELAYS_SECONDS = [1.0, 3.0, 10.0]
 
@@ -31,7 +32,7 @@ def _build(work: Callable[[], Entry]) -> Entry:
 
 
 def task_for(job: Job) -> Task[..., Entry]:
-    return Task(
+    task = Task(
         _build,
         name=job.stage,
         task_run_name=job.label.replace("{", "{{").replace("}", "}}"),  # it is read as a template
@@ -41,6 +42,8 @@ def task_for(job: Job) -> Task[..., Entry]:
         retry_delay_seconds=RETRY_DELAYS_SECONDS,
         retry_condition_fn=_is_io_fault,
     )
+    task.__name__ = job.stage  # type: ignore[attr-defined]  # Dask's dashboard groups by this
+    return task
 
 
 def arguments_for(out: Folder, job: Job) -> dict[str, Any]:
@@ -69,14 +72,10 @@ def run_as_tasks(out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome
 
 @contextmanager
 def executor(settings: ExecutionSettings, data: Path, say: Say) -> Iterator[Execute]:
-    if settings.dask_address is None:
+    if not settings.dask_address:
         yield run_as_tasks
         return
-    if find_spec("prefect_dask") is None:
-        raise UsageError(
-            "execution.dask_address: prefect-dask is not installed. "
-            "Install it with `pip install 'ehrpipe[dask]'`, or remove the setting."
-        )
+    require_extras(settings)
     from .cluster import connected
 
     with connected(settings.dask_address, settings.workers, data, say) as cluster:

@@ -112,7 +112,7 @@ def _torchrun() -> None:
 
 
 def torchrun(processes: int, module: str, *arguments: str) -> None:
-    from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
+    from torch.distributed import TCPStore, run
 
     # torchrun's own store would listen on every interface. It shares one that is already there.
     listener = socket.create_server((LOOPBACK, 0))

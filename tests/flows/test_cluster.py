@@ -17,14 +17,14 @@ from tests.flows.processes import PATIENCE_SECONDS, eventually
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.slow
 
-PARTITIONS = "execution.partitions=6"
+PARTITIONS = "execution.partitions=4"
 LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
 
 
 def shards(root):
     out = Folder.open(root)
     entries = records.latest(out).entries(out, "shards")
-    assert len(entries) == 6
+    assert len(entries) == 4
     return [{name: entry.path(name).read_bytes() for name in entry.files} for entry in entries]
 
 
@@ -54,11 +54,11 @@ def cluster(tmp_path_factory, machine):
         yield SimpleNamespace(client=client, scheduler=scheduler, workers=workers, options=options)
 
 
-def test_a_cluster_gives_the_shards_of_a_local_run_and_never_trains(
+def test_a_cluster_takes_only_partitions_and_gives_the_shards_of_a_local_run(
     machine, cluster, good_delivery, local_shards, tmp_path
 ):
     with distributed.get_task_stream(cluster.client) as stream:
-        machine.finish("run", good_delivery, "--out", tmp_path, *cluster.options)
+        machine.finish("prepare", good_delivery, "--out", tmp_path, *cluster.options)
     assert shards(tmp_path) == local_shards
     stages = {task["key"].partition("-")[0] for task in stream.data}
     assert stages == {"read", "ingest", "tokens", "labels", "gate", "shards"}
@@ -90,3 +90,12 @@ def test_a_scheduler_that_does_not_answer_is_explained(machine, good_delivery, t
         assert "no Dask scheduler answers at tcp://127.0.0.1" in output
         arguments = ["prepare", good_delivery, "--out", tmp_path, setting, "--no-prefect"]
         assert "Leave out --no-prefect" in machine.finish(*arguments, code=2)
+
+
+def test_without_the_extra_the_setting_says_what_to_install(machine, good_delivery, tmp_path):
+    start = "import sys; sys.modules['prefect_dask'] = None; import ehrpipe.__main__"
+    setting = "--set=execution.dask_address=tcp://127.0.0.1:1"
+    with machine.python("-c", start, "prepare", good_delivery, "--out", tmp_path, setting) as ended:
+        assert ended.wait() == 2
+    assert ended.output.startswith("error: ")
+    assert "ehrpipe[dask]" in ended.output

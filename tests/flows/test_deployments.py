@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import psutil
 import pytest
 
@@ -110,6 +111,12 @@ def test_the_deployments_have_their_pools_schedules_and_typed_parameters(site):
     assert (types["accept_drift"], types["train_timeout_hours"]) == ("boolean", "number")
     assert all(field["description"] for field in form["properties"].values())
     assert all(deployment["parameters"]["wait_seconds"] > 0 for deployment in site.deployed)
+
+
+def test_the_ui_is_served_with_its_analytics_off(site):
+    page = httpx.get(site.api.url.removesuffix("api"), timeout=120, trust_env=False)
+    assert "<html" in page.text
+    assert site.api.call("GET", "/admin/settings")["server"]["analytics_enabled"] is False
 
 
 def test_everything_listens_on_loopback_only(site):
