@@ -32,4 +32,4 @@ lint: $(READY)
 	cp -R ehrpipe build/lint/
 	cp -R flows schemas build/lint/ehrpipe/
 	cd build/lint && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache ehrpipe
-	cd build/lint && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/lint && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache

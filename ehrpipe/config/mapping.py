@@ -12,8 +12,19 @@ from typing import ClassVar, Literal
 Columns = tuple[str, ...]
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+_FORMAT_WORDS = ("day_first", "month_first", "spreadsheet")
 RESERVED_TABLES = ("subjects", "visits", "deaths", "follow_up", "splits", "tokens", "labels")
 MISSING_VALUES = ("NULL", "null", "NA", "N/A", "n/a", "#N/A", "\\N", "NaN", "nan", "NaT", "None")
+
+
+def _require_formats(formats: tuple[str, ...]) -> None:
+    for text in formats:
+        known = re.fullmatch(r"([^%]|%[-_0.:#369]*[YymbBhdeaAjDFHkIlPpMSfRTrZzs+%])*", text)
+        if text not in _FORMAT_WORDS and not (known and "%" in text):
+            raise ValueError(
+                f'time_format: "{text}" is no format. Give a strftime pattern such as '
+                f'"%d/%m/%Y", or one of: {", ".join(_FORMAT_WORDS)}.'
+            )
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class Time:
     age: Columns = ()  # the subject's age in `year`
 
     def __post_init__(self) -> None:
+        _require_formats(self.time_format)
         if bool(self.column) == bool(self.year):
             raise ValueError("give a column, or `year` with `month` and `day` or with `age`.")
 
@@ -51,6 +63,7 @@ class Table:
     time_format: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        _require_formats(self.time_format)
         if not self.file:
             raise ValueError("file: name the table's file.")
 
@@ -178,6 +191,7 @@ class Source:
     missing_values: tuple[str, ...] = MISSING_VALUES
 
     def __post_init__(self) -> None:
+        _require_formats(self.time_format)
         if len(self.events) > 250:
             raise ValueError("events: more than the limit of 250 blocks. Merge some.")
         for name, block in self.events.items():
@@ -193,6 +207,15 @@ class Source:
             raise ValueError("visits: map a table of visits, or at least one block of events.")
         if not self.subject_id and not all(table.subject_id for table in self.tables.values()):
             raise ValueError("subject_id: name the column that identifies a subject.")
+
+    @property
+    def filter_is_cohort(self) -> bool:
+        """False where `where` picks the births out of a table of events, as in MEDS."""
+        subjects = self.subjects
+        return not any(
+            block.file == subjects.file and block.where and block.where != subjects.where
+            for block in self.events.values()
+        )
 
     @property
     def tables(self) -> dict[str, Table]:

@@ -10,7 +10,7 @@ from ehrpipe.config.mapping import Columns, Events, Source, Splits, Table
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
 from ehrpipe.sources.files import SourceFile, match_files, stamp, table_key
-from ehrpipe.sources.header import Header, column_key, looks_like_names, read_header
+from ehrpipe.sources.header import Header, column_key, read_header
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class _TableBinder:
 
     def bind(self, table: Table, source: Source) -> None:
         # A preset lists every table its format can have. A user's own mapping means what it says.
-        may_lack = isinstance(table, Events) or self.name == "deaths"
+        may_lack = isinstance(table, Events) or self.name in ("deaths", "follow_up")
         optional = may_lack and self.layer((*self.keys, "file")).folder is None
         optional |= isinstance(table, Splits) and table.optional
         follow_up = source.follow_up_ends
@@ -174,7 +174,7 @@ class _TableBinder:
             if twice:
                 problem = f'has two columns "{twice[0]}". Remove or rename one.'
             elif not hits and not all(name.endswith("?") for name in columns):
-                names = header.names if keys or looks_like_names(header.names) else ()
+                names = header.names if keys else ()  # with no known name, it may be a row of data
                 remedy = suggestion(columns[0], names) or "Export it, or correct the mapping."
                 either = '" or "'.join(columns)
                 problem = f'has no column "{either}". {remedy}'

@@ -58,7 +58,9 @@ def _parquet_blocks(
     row = 1
     with file.open() as stream:
         try:
-            for batch in pq.ParquetFile(stream).iter_batches(_PARQUET_ROWS, columns=list(names)):
+            # Spark's INT96 times would overflow as nanoseconds.
+            parquet = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us")
+            for batch in parquet.iter_batches(_PARQUET_ROWS, columns=list(names)):
                 block = pl.DataFrame(batch).rename(names)
                 yield _numbered(pl.DataFrame([_plain(file, column) for column in block]), row)
                 row += len(block)
@@ -69,6 +71,14 @@ def _parquet_blocks(
 def _plain(file: SourceFile, column: pl.Series) -> pl.Series:
     if column.dtype.is_nested():
         raise DataError(f'{file.name}: column "{column.name}" is nested. Flatten it first.')
+    if column.dtype.is_decimal():
+        # Databases export whole numbers as DECIMAL(38, 10).
+        return column.cast(pl.String).str.replace(r"(\.\d*?)0*$", "$1").str.strip_suffix(".")
+    if column.dtype == pl.Binary:
+        try:
+            return column.cast(pl.String)
+        except pl.exceptions.PolarsError:
+            return column.bin.encode("hex")
     keeps_type = column.dtype.is_float() or column.dtype in (pl.Date, pl.Datetime)
     return column if keeps_type else column.cast(pl.String)
 

@@ -45,7 +45,8 @@ def _chunks(file: SourceFile, stream: IO[bytes]) -> Iterator[bytes]:
 def _as_utf8(block: bytes) -> bytes:
     if block.isascii():
         return block
-    return block.decode("utf-8", "ehrpipe.cp1252").replace("\ufeff", "").encode()
+    text = block.decode("utf-8", "ehrpipe.cp1252")
+    return text.replace("\ufeff", "").replace("\u00a0", " ").encode()
 
 
 def line_blocks(file: SourceFile) -> Iterator[bytes]:

@@ -10,7 +10,7 @@ from ehrpipe.config.layers import preset_text
 from ehrpipe.config.mapping import RESERVED_TABLES
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.files import SourceFile, table_key
-from ehrpipe.sources.header import column_key, looks_like_names, read_header
+from ehrpipe.sources.header import column_key, read_header
 
 UNSETTLED = "# FILL IN:"
 
@@ -37,7 +37,7 @@ _GUESSES = {
     "kind": ["(visit|encounter|admission|stay)?(type|class|kind)"],
     "code": [
         "(dx|diag.*|icd[0-9]*|proc.*|cpt|drug|med.*|lab|test|item|loinc|atc|ndc|snomed)?(code|cd)",
-        "icd.*|dx|diagnosis|procedure|drug.*|medication|itemid|loinc|atc|ndc|cpt|test(name)?",
+        "icd.*|dx|diagnosis|procedure|drug.*|medication|itemid|loinc|atc|ndc|cpt|(test|lab)name",
         "(?!zip|post).*code",
     ],
     "time": [
@@ -45,7 +45,7 @@ _GUESSES = {
         "(?!end|stop|disch|birth).*(date|time|dt|datum)|.*ed(at|on)|start",
     ],
     "value": ["valuenum|valueasnumber|numericvalue", "(result|lab)?value|result"],
-    "unit": ["(value|result)?(units?|uom)"],
+    "unit": [".*(units?|uom)"],
 }
 _PREFIXES = {
     "diag|dgns|dx|cond|problem": "DX",
@@ -82,6 +82,11 @@ class _Table:
         return [stem for stem, count in stems.items() if count > 2 and coded.search(stem)]
 
 
+def _looks_like_names(names: Sequence[str]) -> bool:
+    """False for a row of data, whose cells must not be repeated in the draft."""
+    return all(re.fullmatch(r"|[^\W\d][^\d]*\d{0,3}[^\d]*\d{0,3}", name) for name in names)
+
+
 def _tables(files: Sequence[SourceFile]) -> list[_Table]:
     """Files with the same header and, digits aside, the same name are parts of one table."""
     groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
@@ -90,7 +95,7 @@ def _tables(files: Sequence[SourceFile]) -> list[_Table]:
             names = read_header(file).names
         except DataError:
             continue
-        if len(names) > 1 and looks_like_names(names):
+        if len(names) > 1 and _looks_like_names(names):
             stem = re.sub(r"[\d\W_]", "", table_key(file.name))
             groups.setdefault((stem, names), []).append(file.name)
     return [_Table(tuple(names), columns) for (_, columns), names in groups.items()]

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
-from isal import igzip, isal_zlib
+from isal import igzip
+from isal.igzip_lib import IsalError
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.store.folder import MARKER
@@ -20,7 +21,7 @@ MAX_EXPANSION = 300  # real tables inflate 5 to 40 times
 EXPANSION_FLOOR_BYTES = 64 * 2**20
 
 _SUFFIXES = re.compile(r"(\s*\.(csv|tsv|tab|txt|psv|parquet|pq|gz|zip))+$")
-_DAMAGE = (EOFError, zlib.error, isal_zlib.error, gzip.BadGzipFile, zipfile.BadZipFile)
+_DAMAGE: tuple[Any, ...] = (EOFError, zlib.error, IsalError, gzip.BadGzipFile, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Where a file's header is, and what separates its cells."""
 
 import csv
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -72,8 +71,3 @@ def _text_header(file: SourceFile, wanted: set[str]) -> Header:
     if not best.names:
         raise DataError(f"{file.name}: the file is empty. Export the table again.")
     return best
-
-
-def looks_like_names(names: Collection[str]) -> bool:
-    """False for a row of data, whose cells must not be repeated in a message."""
-    return all(re.fullmatch(r"|[^\W\d][^\d]*\d{0,3}[^\d]*\d{0,3}", name) for name in names)

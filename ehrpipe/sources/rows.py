@@ -6,11 +6,12 @@ A time `x` comes with `x_is_date`. Side-by-side codes and crosswalks can give on
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 
 import polars as pl
 
-from ehrpipe.config.mapping import Condition, Events, Time
+from ehrpipe.config.mapping import Condition, Events, Periods, Time, Visits
 from ehrpipe.errors import UsageError
 from ehrpipe.sources import spelling
 from ehrpipe.sources.binding import BoundFile, BoundTable
@@ -22,6 +23,7 @@ from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.times import SHORT_YEAR, TIME, DayOrder, parse_times, stated_order
 
 _SPREADSHEET_NUMBER = r"^-?\d([.,]\d+)?[eE]\+\d+$"
+_FAR_FUTURE = datetime(2500, 1, 1)  # MIMIC's shifted dates stay well below it
 _USED = "USED"  # neither malformed nor filtered
 
 
@@ -45,7 +47,10 @@ def _from_parts(schema: pl.Schema, time: Time) -> pl.Expr:
         age = part(time.age).str.replace(r"[.,]\d*$", "")
         born = year.cast(pl.Int32, strict=False) - age.cast(pl.Int32, strict=False)
         year = pl.when((year + age).is_not_null()).then(born.cast(pl.String).fill_null("?"))
-    rest = [part(columns).fill_null("1").str.zfill(2) for columns in (time.month, time.day)]
+    rest = [
+        part(columns).fill_null("0").str.zfill(2).replace("00", "01")
+        for columns in (time.month, time.day)
+    ]
     return pl.concat_str(year, *rest, separator="-")
 
 
@@ -56,8 +61,7 @@ class RowReader:
     decimal: str
     crosswalk: pl.DataFrame | None = None
     counts: Counter[str] = field(default_factory=Counter)
-    timed_fields: set[str] = field(default_factory=set)  # those with a time other than midnight
-    _orders: dict[str, DayOrder] = field(default_factory=dict)
+    day_orders: dict[str, DayOrder] = field(default_factory=dict)
     _marks: dict[str, spelling.Decimal] = field(default_factory=dict)
 
     def blocks(self) -> Iterator[pl.DataFrame]:
@@ -111,8 +115,6 @@ class RowReader:
 
     def _with_time(self, rows: pl.DataFrame, name: str, parsed: pl.DataFrame) -> pl.DataFrame:
         time = parsed["time"]
-        if name not in self.timed_fields and (time != time.dt.truncate("1d")).any():
-            self.timed_fields.add(name)
         unreadable = pl.lit(parsed["given"] & time.is_null()) & ~pl.col("reason").eq_missing(
             Reason.FILTERED.value
         )
@@ -138,7 +140,10 @@ class RowReader:
                 column = as_text(column)
                 if name == "birth":
                     column = column.str.replace(r"^(\d{4})$", "$1-01-01")
-            usable = column.set(~cells[_USED] | parsed["given"], None)
+            # A visit that is filtered out may still be the only record of a death.
+            in_any_row = name == "death" and isinstance(self.bound.table, Visits)
+            skipped = cells[MALFORMED] if in_any_row else ~cells[_USED]
+            usable = column.set(skipped | parsed["given"], None)
             order = partial(self._day_order, column.name, formats)
             more = parse_times(usable, () if time.year else formats, order)
             if not time.year:
@@ -146,18 +151,27 @@ class RowReader:
             more = more.with_columns(given=column.is_not_null())
             done = parsed["given"]
             parsed = pl.DataFrame([parsed[c].zip_with(done, more[c]) for c in parsed.columns])
+        parsed = self._without_placeholders(parsed, name)
         if time.midnight_is_date:
             midnight = pl.col("time") == pl.col("time").dt.truncate("1d")
             parsed = parsed.with_columns(is_date=midnight)
         return parsed
 
+    def _without_placeholders(self, parsed: pl.DataFrame, name: str) -> pl.DataFrame:
+        """9999-12-31 means "not yet" for a death or an end. Else it is a fault."""
+        far = (pl.col("time") >= _FAR_FUTURE).fill_null(False)
+        if name == "follow_up" or (name == "end" and isinstance(self.bound.table, Periods)):
+            return parsed.with_columns(pl.col("time").clip(upper_bound=_FAR_FUTURE))
+        given = pl.col("given") & ~far if name in ("death", "end") else pl.col("given")
+        return parsed.with_columns(time=pl.when(~far).then("time"), given=given)
+
     def _day_order(self, key: str, formats: Sequence[str]) -> DayOrder:
-        if key not in self._orders:
+        if key not in self.day_orders:
             order = stated_order(formats)
-            self._orders[key] = order or spelling.settle_day_order(
+            self.day_orders[key] = order or spelling.settle_day_order(
                 self._column(key), self._place(key)
             )
-        return self._orders[key]
+        return self.day_orders[key]
 
     def _refuse_short_years(self, cells: pl.Series, times: pl.Series) -> None:
         if times.null_count() > cells.null_count() and times.is_null().all():

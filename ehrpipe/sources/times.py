@@ -43,6 +43,8 @@ def parse_times(
         time = cells.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else cells
         return _flagged(time.cast(TIME), cells.dtype == pl.Date)
     parsed = _flagged(pl.repeat(None, len(cells), dtype=TIME, eager=True), False)
+    if "spreadsheet" in formats:
+        parsed = _by_serial_number(cells)
     stated = [(None, text) for text in formats if "%" in text]
     for length, text in [*stated, *_COMMON.items()]:
         if parsed["time"].null_count() == cells.null_count():
@@ -66,6 +68,14 @@ def _flagged(time: pl.Series, is_date: bool) -> pl.DataFrame:
 def _fill(parsed: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:
     done = parsed["time"].is_not_null()
     return pl.DataFrame([parsed[name].zip_with(done, more[name]) for name in parsed.columns])
+
+
+def _by_serial_number(cells: pl.Series) -> pl.DataFrame:
+    """Only on request: SAS and Stata count their days from other years."""
+    days = pl.lit(cells.str.replace(",", ".").cast(pl.Float64, strict=False))
+    seconds = pl.when(days.is_between(61, 999_999)).then((days * 86_400).round()).cast(pl.Int64)
+    time = pl.datetime(1899, 12, 30) + pl.duration(seconds=seconds)
+    return pl.select(time=time, is_date=days == days.floor())
 
 
 def _by_format(cells: pl.Series, text: str) -> pl.DataFrame:

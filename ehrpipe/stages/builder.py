@@ -113,9 +113,9 @@ class Builder:
             built = self.execute(self.out, [jobs[index] for index in missing], workers)
             for index, outcome in zip(missing, built, strict=True):
                 found[index] = outcome
-        for job, outcome in zip(jobs, found, strict=True):
-            if isinstance(outcome, Entry):
-                self.outputs[job.label] = outcome.address
+        for job, entry in zip(jobs, found, strict=True):
+            if isinstance(entry, Entry):
+                self.outputs[job.label] = entry.address
         return [outcome for outcome in found if outcome is not None]
 
     def _announce(self, stage: str) -> None:

@@ -1,46 +1,63 @@
-"""The tables inside entries: Arrow files, which are several times as quick to write as Parquet."""
+"""The tables inside entries: Arrow files, which are several times as quick to write as Parquet.
+
+Within a partition a code is an Enum of that partition's own codes. It is stored as integers, with
+the names in a file beside them, and rows of several partitions meet only as text.
+"""
 
 from pathlib import Path
 
 import polars as pl
 
 from ehrpipe.store.entries import Entry
+from ehrpipe.tables.codes import code_names
+
+CODE_AS_TEXT = pl.col("^code$").cast(pl.String)
 
 _PARQUET = ("labels", "predictions")  # these are also read by others' tools
 
 
-def frame_file(name: str) -> str:
+def _file(name: str) -> str:
     return f"{name}.parquet" if name in _PARQUET else f"{name}.arrow"
 
 
+def _files(entry: Entry, name: str) -> list[str]:
+    return [_file(name), *({_file(f"{name}-codes")} & entry.files.keys())]
+
+
 def write_frame(frame: pl.DataFrame, folder: Path, name: str) -> None:
+    if isinstance(frame.schema.get("code"), pl.Enum):
+        write_frame(code_names(frame["code"]).to_frame(), folder, f"{name}-codes")
+        frame = frame.with_columns(pl.col("code").to_physical())
     # One chunk and plain strings: the bytes then follow from the rows alone.
-    frame, path = frame.rechunk(), folder / frame_file(name)
+    frame, path = frame.rechunk(), folder / _file(name)
     if name in _PARQUET:
         frame.write_parquet(path, row_group_size=2**18)
     else:
         frame.write_ipc(path, compression="lz4", compat_level=pl.CompatLevel.oldest())
 
 
-def scan_frame(entry: Entry, name: str) -> pl.LazyFrame:
+def _scan(entry: Entry, name: str) -> pl.LazyFrame:
     scan = pl.scan_parquet if name in _PARQUET else pl.scan_ipc
-    return scan(entry.folder / frame_file(name), glob=False, hive_partitioning=False)
+    return scan(entry.folder / _file(name), glob=False, hive_partitioning=False)
+
+
+def scan_frame(entry: Entry, name: str, *columns: str) -> pl.LazyFrame:
+    rows = _scan(entry, name).select(columns or pl.all())
+    if _file(f"{name}-codes") not in entry.files or (columns and "code" not in columns):
+        return rows
+    names = _scan(entry, f"{name}-codes").collect().to_series()
+    return rows.with_columns(pl.col("code").cat.to(pl.Enum(names)))
 
 
 def read_frame(entry: Entry, name: str, *columns: str) -> pl.DataFrame:
-    return scan_frame(entry, name).select(columns or pl.all()).collect().rechunk()
+    return scan_frame(entry, name, *columns).collect().rechunk()
 
 
 def verified_frame(entry: Entry, name: str) -> pl.DataFrame:
     """For readers outside a run, which has not just hashed the entry."""
-    entry.verified(frame_file(name))
+    entry.verified(*_files(entry, name))
     return read_frame(entry, name)
 
 
 def frames_digest(entry: Entry, *names: str) -> str:
-    return entry.digest(*map(frame_file, names))
-
-
-# Within a partition a code is an Enum of that partition's own codes, so rows of several
-# partitions meet only as text.
-CODE_AS_TEXT = pl.col("^code$").cast(pl.String)
+    return entry.digest(*(file for name in names for file in _files(entry, name)))

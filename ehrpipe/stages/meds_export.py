@@ -108,7 +108,7 @@ def _export(out: Folder, record: Record, folder: Path) -> dict[str, Any]:
     (folder / _DATASET).write_text(json.dumps(dataset, indent=1), encoding="utf-8")
     task = record.summary["task"] | {"censored_left_out": facts["censored_left_out"]}
     (folder / "metadata/task.json").write_text(json.dumps(task, indent=1), encoding="utf-8")
-    return facts | {"run": record.id}
+    return facts | {"run": record.id, "warning": stored.staleness(out, record)}
 
 
 def _may_replace(to: Path) -> bool:

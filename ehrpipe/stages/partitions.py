@@ -53,17 +53,35 @@ def _ingest(source: Source, reads: Mapping[str, Entry], partition: int, folder: 
 
 def ingest_job(source: Source, reads: Mapping[str, Entry], partition: int) -> Job:
     rows = {
-        name: [entry.digest(part_name(partition)), entry.facts["files"], entry.facts["dates"]]
+        name: [entry.digest(part_name(partition)), entry.facts["files"]]
         for name, entry in reads.items()
     }
     blocks = [
-        (b.file == source.subjects.file, b.untimed_is_static, bool(b.each or b.crosswalk))
+        (b.untimed_is_static, bool(b.each or b.crosswalk))
         for name, b in source.events.items()
         if name in reads
     ]
     # An event can name the visit of a subject in another partition.
-    inputs = {"rows": [rows, "visits" in reads and reads["visits"].digest()], "mapping": blocks}
+    inputs = {
+        "rows": [rows, "visits" in reads and reads["visits"].digest()],
+        "mapping": [blocks, source.filter_is_cohort],
+    }
     return partition_job("ingest", partition, inputs, partial(_ingest, source, reads, partition))
+
+
+def last_day(ingests: Sequence[Entry]) -> date | None:
+    """The last day on which a kept visit starts or a kept subject dies.
+
+    A visit's end can be one that was only planned, so ends are left out.
+    """
+    visits = "stays" if "visits" in ingests[0].facts["ledger"] else "visits"
+    columns = [
+        scan_frame(entry, name).select(day=pl.col(column).dt.date())
+        for entry in ingests
+        for name, column in ((visits, "start"), ("subjects", "death"))
+    ]
+    day: date | None = pl.concat(columns).max().collect().item()
+    return day
 
 
 def uses_supplied_splits(ingests: Sequence[Entry]) -> bool:
@@ -142,7 +160,10 @@ def _labels(
 ) -> Facts:
     records = Records(
         _subjects(ingested, splits, supplied),
-        *(read_frame(ingested, name) for name in ("stays", "visits", "periods")),
+        stays=read_frame(ingested, "stays"),
+        visits=read_frame(ingested, "visits"),
+        periods=read_frame(ingested, "periods"),
+        withheld=read_frame(ingested, "withheld"),
         events=scan_frame(ingested, "events"),
         has_visit_table="visits" in ingested.facts["ledger"],
     )
@@ -155,7 +176,10 @@ def labels_job(
     ingested: Entry, config: Config, rule: FollowUpRule, supplied: bool, partition: int
 ) -> Job:
     inputs = {
-        "records": [_records_digest(ingested, "stays", "periods"), list(ingested.facts["ledger"])],
+        "records": [
+            _records_digest(ingested, "stays", "periods", "withheld"),
+            list(ingested.facts["ledger"]),
+        ],
         "task": to_tree(config.task),
         "follow-up": [
             rule.rule,

@@ -78,20 +78,22 @@ def _read(plan: Plan, builder: Builder, digests: reading.FileDigests) -> dict[st
     return {name: reads[name] for name in binding.tables if name in reads}
 
 
-def _follow_up_rule(plan: Plan, reads: dict[str, Entry]) -> FollowUpRule:
+def _follow_up_rule(plan: Plan, reads: dict[str, Entry], ingests: list[Entry]) -> FollowUpRule:
     source = plan.config.source
-    rule = "unknown" if plan.scoring else source.follow_up_ends.rule
-    last = source.follow_up_ends.at if rule == "date" else None
+    rule, last = "unknown" if plan.scoring else source.follow_up_ends.rule, None
+    if rule == "periods" and not ("follow_up" in reads and reads["follow_up"].facts["rows"]):
+        rule = "last_record"  # for a preset's table that was not delivered; two checks warn of it
+    if rule == "date":
+        last = date.fromisoformat(str(source.follow_up_ends.at))
     if rule == "end_of_data":
-        last = reading.last_day(reads)
-    counted = source.deaths_after_follow_up == "count"
-    return FollowUpRule(rule, date.fromisoformat(last) if last else None, counted)
+        last = partitions.last_day(ingests)
+    return FollowUpRule(rule, last, source.deaths_after_follow_up == "count")
 
 
-def _build(plan: Plan, builder: Builder, reads: dict[str, Entry], rule: FollowUpRule) -> Built:
+def _build(plan: Plan, builder: Builder, reads: dict[str, Entry]) -> tuple[Built, FollowUpRule]:
     config, count = plan.config, plan.partitions
     ingests = builder.all([partitions.ingest_job(config.source, reads, p) for p in range(count)])
-    supplied = partitions.uses_supplied_splits(ingests)
+    supplied, rule = partitions.uses_supplied_splits(ingests), _follow_up_rule(plan, reads, ingests)
     vocabulary, _, *labels = builder.all(
         [
             partitions.vocabulary_job(ingests, config),
@@ -107,7 +109,7 @@ def _build(plan: Plan, builder: Builder, reads: dict[str, Entry], rule: FollowUp
     )
     parts = [Partition(*entries) for entries in zip(ingests, tokens, labels, strict=True)]
     gates = builder.all([gate_job(part, vocabulary, config, p) for p, part in enumerate(parts)])
-    return Built(reads, vocabulary, parts, gates)
+    return Built(reads, vocabulary, parts, gates), rule
 
 
 def _with_baseline(
@@ -146,13 +148,14 @@ def judge_delivery(
     summary: dict[str, Any] = {}
     lacks_rows = any(not reads[n].facts["rows"] for n in ("subjects", "visits") if n in reads)
     if not lacks_rows and all(p.table in config.source.events for p in binding.problems):
-        rule = _follow_up_rule(plan, reads)
-        built = _build(plan, builder, reads, rule)
+        built, rule = _build(plan, builder, reads)
         profile = builder.one(profile_job(built, config, scoring=plan.scoring))
         evidence = replace(evidence, built=built, profile=profile)
         evidence = _with_baseline(evidence, builder, good)
         summary = profile.facts["summary"] | {
-            "follow_up": describe_follow_up(config, rule.last_day)
+            "follow_up": None
+            if plan.scoring
+            else describe_follow_up(config, rule.rule, rule.last_day)
         }
     jobs = [judging.validate_job(evidence, config.validation)]
     if evidence.profile and SNAPSHOT in evidence.profile.files and not plan.scoring:
@@ -171,7 +174,8 @@ def judge_delivery(
     error = _error(plan, summary["checks"])
     if error is None and evidence.built is None:
         error = DataError("The subjects or visits table is empty. Export it again.")
-    return Judged(summary, evidence.built, evidence.baseline and evidence.baseline.address, error)
+    baseline = evidence.baseline.address if evidence.baseline else None
+    return Judged(summary, evidence.built, baseline, error)
 
 
 def write_shards(built: Built, builder: Builder) -> list[Entry]:

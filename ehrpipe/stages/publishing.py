@@ -23,7 +23,7 @@ def write_text(path: Path, text: str, mode: int) -> None:
 
 def _copies(out: Folder, record: Record) -> dict[str, Path]:
     """Reports are the latest run's. Predictions are those of the latest run that passed."""
-    copies = {}
+    copies: dict[str, Path] = {}
     for label, prefix in (("rejects", ""), ("validate", ""), ("data-docs", "data-docs/")):
         if record.has(label):
             entry = record.entry(out, label)

@@ -1,12 +1,13 @@
 """The stages that open the delivery: tables to partitions, and the codes' descriptions."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import Events, Source
@@ -14,8 +15,7 @@ from ehrpipe.sources.binding import BoundFile, BoundTable
 from ehrpipe.sources.buckets import part_name, write_buckets
 from ehrpipe.sources.cells import MALFORMED, read_cells
 from ehrpipe.sources.codes import code_from, first_text, read_list
-from ehrpipe.sources.fields import time_fields
-from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
+from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.rows import RowReader
 from ehrpipe.sources.times import TIME
 from ehrpipe.stages.frames import frames_digest, read_frame, write_frame
@@ -49,14 +49,13 @@ def scan_parts(entry: Entry) -> pl.LazyFrame:
 
 
 def load_part(entry: Entry, partition: int) -> pl.DataFrame:
-    """A column whose every time is midnight holds dates, however they were written."""
-    with (entry.folder / part_name(partition)).open("rb") as stream:
-        rows = pl.read_ipc(stream)
+    with pa.memory_map(str(entry.folder / part_name(partition))) as stream:
+        rows = pl.DataFrame(pa.ipc.open_file(stream).read_all())
     if "code" in rows:
         rows = rows.with_columns(
             value.alias(name) for name, value in _UNMAPPED_FIELDS.items() if name not in rows
         )
-    return rows.with_columns(pl.lit(True).alias(f"{name}_is_date") for name in entry.facts["dates"])
+    return rows
 
 
 def _subjects_from_visits(blocks: Iterable[pl.DataFrame], visits: Entry) -> Iterator[pl.DataFrame]:
@@ -88,12 +87,11 @@ def read_table(
         # Also after an error: a file that is still being copied looks truncated.
         for file in (*bound.files, *filter(None, [bound.crosswalk])):
             file.ensure_unchanged()
-    times = time_fields(bound.table, bound.follow_up_column)
     return {
         "rows": reader.counts.pop("rows", 0),
         "counts": dict(reader.counts),
         "files": [file.file.name for file in bound.files],
-        "dates": [name for name in times if name not in reader.timed_fields],
+        "day_orders": sorted(set(reader.day_orders.values())),
     }
 
 
@@ -113,27 +111,12 @@ def read_job(
     return Job("read", bound.name, inputs, partial(read_table, bound, source, partitions, visits))
 
 
-def last_day(reads: Mapping[str, Entry]) -> str | None:
-    """The last day on which a visit starts or, with no visit table, an event is recorded.
-
-    A visit's end can be one that was only planned, so ends are left out.
-    """
-    names = ("start", "death") if "visits" in reads else ("time", "death")
-    scans = (scan_parts(entry).filter(IS_KEPT) for name, entry in reads.items())
-    latest = [
-        rows.select(pl.col(name).max()).collect().item()
-        for rows in scans
-        for name in names
-        if name in rows.collect_schema()
-    ]
-    return max((time.date().isoformat() for time in latest if time), default=None)
-
-
 def _descriptions(bound: BoundTable, missing: Sequence[str], codes: pl.Series) -> Iterator[Any]:
     block = bound.table
     assert isinstance(block, Events) and block.descriptions
     # A rolled-up code takes the description of the code that is spelled like it, not of a child.
-    block, spec = replace(block, prefix_length=None), block.descriptions
+    spec = block.descriptions
+    block = replace(block, prefix_length=None)
     for file in bound.dictionary:
         for cells in read_cells(file.file, file.header, file.keys, missing):
             found = cells.filter(~pl.col(MALFORMED)).select(

@@ -54,6 +54,12 @@ def _frozen_layer(out: Folder, record: Record, model: Entry) -> Layer:
     source = _without_outcomes(config["source"], max(config["task"]["horizons_days"]))
     # A table that the model never saw would give nothing but [UNK].
     source["events"] = {n: b for n, b in source["events"].items() if f"read/{n}" in record.outputs}
+    # A few rows may not settle whether the day comes first, as the training tables did.
+    for name, table in {**source, **source["events"]}.items():
+        if f"read/{name}" in record.outputs and table and "file" in table:
+            orders = record.entry(out, f"read/{name}").facts["day_orders"]
+            if len(orders) == 1 and not (table["time_format"] or source["time_format"]):
+                table["time_format"] = orders
     for name, block in source["events"].items():
         block["descriptions"] = None
         if block["crosswalk"]:
@@ -162,7 +168,7 @@ def predict(
             builder = Builder(work, execute, say, workers=config.execution.workers)
             judged = judge_delivery(plan, builder, None, accept_drift=False, data_docs=False)
             summary = new_summary(record.id, "predict", config) | judged.summary
-            summary |= {"outcomes": None, "follow_up": None, "scored": None}
+            summary |= {"outcomes": None, "scored": None}
             summary["model"] = record.summary["model"]
             if judged.built and not judged.error:
                 shards = write_shards(judged.built, builder)

@@ -31,6 +31,14 @@ def good_run(out: Folder, stage: str, run_id: str | None = None) -> Record:
     return record
 
 
+def staleness(out: Folder, record: Record) -> str | None:
+    """A warning, if a later delivery than this run's has failed."""
+    last = records.latest(out, skip_damaged=True)
+    if last is None or last.passed:
+        return None
+    return f"warning: run {last.id} failed. This is the data of run {record.id}, which passed."
+
+
 def stored_config(record: Record) -> Config:
     return from_tree(Config, record.config, lambda _: f"run {record.id}")
 

@@ -171,7 +171,7 @@ def train_folder(
         earlier = [
             r for r in [records.latest(out, lambda r: r.has("train"), skip_damaged=True)] if r
         ]
-        say(f"Using the shards of run {source.id}")
+        say(stored.staleness(out, source) or f"Using the shards of run {source.id}")
         builder = Builder(out, execute, say, earlier)
         fresh = source.summary | {"command": "train", "stages": {}, "reruns": {}}
         record = train_stages(

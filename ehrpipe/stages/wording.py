@@ -31,7 +31,7 @@ def describe_task(task: Task) -> str:
     return f"The first occurrence of {', '.join(listed[:5])}{more}, with death competing."
 
 
-def describe_follow_up(config: Config, last_day: date | None) -> str:
+def describe_follow_up(config: Config, rule: str, last_day: date | None) -> str:
     ends = config.source.follow_up_ends
     sentence = {
         "date": f"Follow-up ends on {ends.at}.",
@@ -42,8 +42,8 @@ def describe_follow_up(config: Config, last_day: date | None) -> str:
         "end_of_data": "Follow-up ends with the data, inferred from the last visit or death"
         + (f" ({last_day:%B %Y})." if last_day else "."),
         "last_record": "Follow-up ends at each subject's last record, which overstates risks.",
-    }[ends.rule]
-    if ends.rule == "days_after_landmark":
+    }[rule]
+    if rule == "days_after_landmark":
         assumed = " For outcomes other than death this is an assumption."
         return sentence + assumed * (config.task.causes > 1)
     if config.source.deaths_after_follow_up == "count":

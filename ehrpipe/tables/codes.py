@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 def as_enum(codes: pl.Series) -> pl.Series:
     """Its categories are in the order of their text."""
-    return codes.cast(pl.Enum(codes.unique().sort()))
+    encoded = codes.rechunk().to_arrow().dictionary_encode()
+    names = pl.Series("code", encoded.dictionary, pl.String)
+    return names.cast(pl.Enum(names.sort())).gather(encoded.indices.to_numpy())
 
 
 def code_names(codes: pl.Series) -> pl.Series:

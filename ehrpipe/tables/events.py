@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.config.mapping import Events
-from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
+from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.tables.codes import as_enum, code_positions
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, TIME, close_of_day
 from ehrpipe.tables.subjects import outside_life, with_subject
@@ -30,6 +30,7 @@ NO_EVENTS = pl.DataFrame(
 @dataclass(frozen=True)
 class Placed:
     kept: pl.DataFrame  # as NO_EVENTS; `slot` is null where a day visit is needed
+    withheld: pl.DataFrame  # as `kept`: timed events of open visits, which can be outcomes
     set_aside: pl.DataFrame  # file, line, reason
     counts: dict[str, int]
 
@@ -82,6 +83,9 @@ def place_events(
     rows = rows.with_columns(first_reason("reason", withheld), block=pl.lit(rank, pl.UInt8))
     return Placed(
         kept=rows.select(*NO_EVENTS.columns, "reason").filter(IS_KEPT).drop("reason"),
+        withheld=rows.select(*NO_EVENTS.columns, "reason")
+        .filter(has_reason(Reason.OPEN_VISIT), EVENT.time < NEVER)
+        .drop("reason"),
         set_aside=rows.select("file", "line", "reason").filter(~IS_KEPT),
         counts=counts,
     )

@@ -50,12 +50,11 @@ def ingest(
 ) -> Ingested:
     """`files` names the tables that are present; `load` gives one's rows."""
     small = {name: load(name) for name in files if name not in source.events}
-    event_files = {block.file for block in source.events.values()}
     subjects = settle_subjects(
         small["subjects"],
         small.get("deaths"),
         small.get("visits"),
-        filter_is_cohort=source.subjects.file not in event_files,
+        filter_is_cohort=source.filter_is_cohort,
     )
     stays = settle_stays(small.get("visits", NO_VISIT_ROWS), subjects.states)
     settled = {"subjects": subjects.rows, "visits": stays.rows}
@@ -117,6 +116,9 @@ def ingest(
             known_at_is_date=EVENT.is_date,
         ),
         "periods": periods.select("subject_id", "start", "end", "end_is_date").sort(pl.all()),
+        "withheld": pl.concat([NO_EVENTS, *(b.withheld for b in placed.values())])
+        .select("subject_id", "code", "time", "time_is_date")
+        .sort(pl.all()),
         "units": units,
         "set_aside": pl.concat(set_aside),
     }

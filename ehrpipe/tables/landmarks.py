@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from ehrpipe.config.task import CodeSet, Eligibility, Task
-from ehrpipe.tables.moments import DEATH, END, START, Moment
+from ehrpipe.tables.moments import DEATH, END, EVENT, START, Moment
 
 OUTCOME = Moment("outcome")
 
@@ -19,6 +19,7 @@ class Records:
     stays: pl.DataFrame
     visits: pl.DataFrame
     periods: pl.DataFrame
+    withheld: pl.DataFrame
     events: pl.LazyFrame
     has_visit_table: bool
 
@@ -41,11 +42,16 @@ def _of_kind(stays: pl.DataFrame, kinds: tuple[str, ...]) -> pl.DataFrame:
     return stays.filter(pl.col("kind").str.to_lowercase().is_in(wanted)) if kinds else stays
 
 
-def _occurrences(records: Records, codes: CodeSet) -> pl.DataFrame:
+def _is_among(codes: CodeSet) -> pl.Expr:
     code = pl.col("code").cast(pl.String)
     prefixes = (code.str.starts_with(prefix) for prefix in codes.prefixes)
-    found = records.events.filter(pl.any_horizontal(code.is_in(codes.codes), *prefixes)).collect()
-    return found.hstack(records.visits.select("subject_index", "visit_id")[found["visit_index"]])
+    return pl.any_horizontal(code.is_in(codes.codes), *prefixes)
+
+
+def _occurrences(records: Records, codes: CodeSet) -> pl.DataFrame:
+    found = records.events.filter(_is_among(codes)).collect()
+    owners = records.visits.select("subject_id", "subject_index", "visit_id")
+    return found.hstack(owners[found["visit_index"]])
 
 
 def _seen(cohort: Cohort, records: Records, codes: CodeSet) -> pl.Expr:
@@ -129,10 +135,12 @@ def find_landmarks(records: Records, task: Task) -> tuple[Cohort, int]:
         cohort.rows = _with_next_start(cohort.rows, stays)
         cohort.keep("no other visit under way", not_yet)
         return cohort, len(stays)
-    found = _occurrences(records, task.outcome).with_columns(
-        outcome="first_known_at", outcome_is_date="known_at_is_date"
+    visible = _occurrences(records, task.outcome).select(
+        "subject_id", outcome="first_known_at", outcome_is_date="known_at_is_date"
     )
-    first = found.group_by("subject_index").agg(OUTCOME.first_in_group())
-    cohort.rows = cohort.rows.join(first, "subject_index", "left", maintain_order="left")
+    withheld = records.withheld.filter(_is_among(task.outcome))
+    found = pl.concat([visible, withheld.select("subject_id", *EVENT.renamed("outcome"))])
+    first = found.group_by("subject_id").agg(OUTCOME.first_in_group())
+    cohort.rows = cohort.rows.join(first, "subject_id", "left", maintain_order="left")
     cohort.keep("outcome has not yet occurred", not_yet)
     return cohort, len(found)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
-from ehrpipe.tables.moments import BIRTH, DEATH, FOLLOW_UP
+from ehrpipe.tables.moments import BIRTH, DEATH, FOLLOW_UP, TIME
 
 _SEXES = {
     **dict.fromkeys(["f", "female", "w", "woman", "weiblich", "2", "8532"], "female"),
@@ -13,7 +13,6 @@ _SEXES = {
 }
 _ID = pl.col("subject_id")
 _USED = ~has_reason(Reason.FILTERED)
-_SOUND = ~has_reason(Reason.FILTERED, Reason.MALFORMED_ROW)
 
 
 @dataclass(frozen=True)
@@ -30,24 +29,28 @@ def _distinct(value: pl.Expr) -> pl.Expr:
 
 def _reported_deaths(deaths: pl.DataFrame | None, visits: pl.DataFrame | None) -> pl.DataFrame:
     """Per subject, the earliest death that other tables give, and any doubt about it."""
-    columns = ["subject_id", "death", "death_is_date", "death_given"]
-    reports = []
+    reports = [pl.DataFrame(schema={"subject_id": pl.String, "death": TIME})]
+    reports[0] = reports[0].with_columns(death_is_date=False, listed=False, hint=False)
+    columns = ["subject_id", "death", "death_is_date"]
     if deaths is not None:
         # Here any broken row may be a death.
-        reports.append(deaths.filter(_USED).select(*columns[:3], death_given=True, sole=True))
+        reports.append(deaths.filter(_USED).select(*columns, listed=True, hint=False))
     if visits is not None:
-        reports.append(visits.filter(_SOUND, "death_given").select(*columns, sole=False))
-    empty = {"subject_id": pl.String, "death": pl.Datetime("us"), "death_is_date": pl.Boolean}
-    none = pl.DataFrame(schema=empty | {"death_given": pl.Boolean, "sole": pl.Boolean})
+        # A malformed row only hints at a death, and matters if nothing else records one.
+        hint = has_reason(Reason.MALFORMED_ROW)
+        reports.append(visits.filter("death_given").select(*columns, listed=False, hint=hint))
+    listed_day = DEATH.day.filter("listed")
     return (
-        pl.concat([none, *reports])
+        pl.concat(reports)
         .group_by("subject_id")
         .agg(
             *DEATH.first_in_group(),
             reports=pl.len(),
+            listed_day=listed_day.min(),
+            hinted=pl.col("hint").any(),
             doubt=pl.coalesce(
-                Reason.UNREADABLE_TIME.where(DEATH.time.is_null().any()),
-                Reason.CONFLICTING_ROWS.where(_distinct(DEATH.day.filter("sole")) > 1),
+                Reason.UNREADABLE_TIME.where((DEATH.time.is_null() & ~pl.col("hint")).any()),
+                Reason.CONFLICTING_ROWS.where(_distinct(listed_day) > 1),
             ),
         )
         .rename({"death": "reported", "death_is_date": "reported_is_date"})
@@ -83,14 +86,18 @@ def settle_subjects(
         .join(reported, "subject_id", "left", maintain_order="left")
         .with_columns(
             pl.col("sex").fill_null("unknown"),
+            conflict=pl.col("conflict") | (pl.col("listed_day") != DEATH.day),
             death=pl.coalesce("reported", "death"),
-            death_is_date=pl.coalesce("reported_is_date", "death_is_date"),
+            death_is_date=pl.when(pl.col("reported").is_null())
+            .then("death_is_date")
+            .otherwise("reported_is_date"),
         )
         .with_columns(
             doubt=pl.min_horizontal(
                 "doubt",
                 Reason.CONFLICTING_ROWS.where(pl.col("conflict")),
                 Reason.SUBJECT_SET_ASIDE.where(pl.col("broken")),
+                Reason.UNREADABLE_TIME.where(pl.col("hinted") & DEATH.time.is_null()),
                 Reason.MISSING_TIME.where(BIRTH.time.is_null()),
                 Reason.BEFORE_BIRTH.where(DEATH.day < BIRTH.day),
             )

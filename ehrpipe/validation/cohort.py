@@ -77,7 +77,7 @@ def cohort_measures(
     *,
     scoring: bool,
 ) -> Iterator[Measure]:
-    counts = sum((Counter(facts["counts"]) for facts in partitions), Counter())
+    counts: Counter[str] = sum((Counter(facts["counts"]) for facts in partitions), Counter())
     emptied = [step["rule"] for step in total_attrition(partitions) if not step["subjects"]]
     detail = f'No landmark is left after the rule "{emptied[0]}".' if emptied else ""
     yield Measure("cohort_not_empty", len(emptied[:1]), 1, detail)

@@ -27,7 +27,7 @@ def build_data_docs(results: Iterable[Path], folder: Path) -> None:
             document["meta"] |= {"run_id": run.to_json_dict(), "expectation_suite_name": name}
             key = ValidationResultIdentifier(ExpectationSuiteIdentifier(name), run, "all-rows")
             result = ExpectationSuiteValidationResultSchema().load(document)
-            context.validation_results_store.set(key, result)  # type: ignore[no-untyped-call]
+            context.validation_results_store.set(key, result)
         backend = {"class_name": "TupleFilesystemStoreBackend", "base_directory": str(folder)}
         site = {
             "class_name": "SiteBuilder",

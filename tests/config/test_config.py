@@ -53,6 +53,7 @@ def test_faulty_yaml_is_refused_by_place(text, expected):
         ("validation.thresholds.mask_sum.fail=1", "no threshold to change"),
         ("source.follow_up_ends=31.12.2020", "Write it as YYYY-MM-DD"),
         ("source.events.visits={file: x, code: y}", "cannot name a block"),
+        ("source.time_format=DD/MM/YYYY", "is no format"),
         ("preset=mimic4", 'Did you mean "mimic-iv"'),
         ("task=readmision", 'Did you mean "readmission"'),
     ],

@@ -4,8 +4,11 @@ import gzip
 import io
 import zipfile
 from datetime import date, datetime
+from decimal import Decimal
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from ehrpipe.errors import DataError, UsageError
@@ -144,6 +147,16 @@ def test_time_format_settles_them(events):
     assert rows["time"].to_list() == [datetime(2020, 1, 2), datetime(2020, 1, 2, 10)]
 
 
+def test_serial_numbers_are_dates_on_request(events):
+    rows = events("id,code,time\na,X,43905\na,X,43905.25\n", "source.time_format=spreadsheet")
+    expected = [(datetime(2020, 3, 15), True), (datetime(2020, 3, 15, 6), False)]
+    assert rows.select("time", "time_is_date").rows() == expected
+
+
+def test_a_hard_space_in_a_code_is_a_space(events):
+    assert events("id,code\na,X\u00a0Y\n")["code"].item() == "X Y"
+
+
 def test_the_value_that_settles_a_column_may_come_last(events):
     rows = events(
         "id,code,time,value\n" + 'a,X,01/02/2020,"1,250"\n' * 20_000 + "a,X,01/13/2020,2.5\n"
@@ -193,6 +206,23 @@ def test_broken_rows_are_counted_on_their_own_lines(events, monkeypatch, block_b
 def test_ids_that_a_spreadsheet_damaged_are_named_as_such(events):
     rows = events("id;visit;code\n1.23E+17;v1;X\na;1,23E+17;X\n123E45;v1;X\n")
     assert named_reasons(rows) == ["damaged_id", "damaged_id", None]
+
+
+def test_parquet_types_of_databases_give_plain_text_and_times(events):
+    table = pa.table(
+        {
+            "id": [b"\xff\x01"],
+            "visit": pa.array([Decimal(120)], pa.decimal128(38, 10)),
+            "code": pa.array([Decimal(0)], pa.decimal128(38, 10)),
+            "value": pa.array([Decimal("1.50")], pa.decimal128(9, 2)),
+            "time": [datetime(2400, 1, 1)],
+        }
+    )
+    buffer = io.BytesIO()
+    pq.write_table(table, buffer, use_deprecated_int96_timestamps=True)
+    rows = events({"events.parquet": buffer.getvalue()})
+    found = rows.select("subject_id", "visit_id", "code", "value", "time").row(0)
+    assert found == ("ff01", "120", "0", 1.5, datetime(2400, 1, 1))
 
 
 def test_an_integer_column_that_parquet_stored_as_floats_keeps_its_ids(events):

@@ -9,7 +9,7 @@ import pytest
 
 from ehrpipe.errors import UsageError
 from ehrpipe.stages.meds_export import export_meds
-from tests.deliveries import copy_tables, edit_table, outcomes, refused, validate
+from tests.deliveries import copy_tables, edit_table, outcomes, raised, refused, validate
 from tests.layouts import LAYOUTS, write_layout
 
 A_YEAR = "source.follow_up_ends={days_after_landmark: 365}"
@@ -46,6 +46,14 @@ def test_omop_without_deaths_refuses_mortality(simulated, tmp_path):
         path for path in (tmp_path / "data").iterdir() if path.name.lower().startswith("death")
     ).unlink()
     assert "No death is recorded" in refused(tmp_path / "data", tmp_path / "out")
+
+
+def test_omop_without_observation_periods_warns_of_its_follow_up(simulated, tmp_path):
+    write_layout(simulated, "omop-5.4", tmp_path / "data")
+    next(p for p in (tmp_path / "data").iterdir() if "period" in p.name.lower()).unlink()
+    summary = validate(tmp_path / "data", tmp_path / "out").summary
+    assert {"table_present:follow_up", "follow_up_at_last_visit"} <= raised(summary).keys()
+    assert "last record" in summary["follow_up"]
 
 
 def test_measurements_become_binned_tokens_and_telling_observations_never_do(simulated, tmp_path):

@@ -104,6 +104,14 @@ def test_the_crosswalk_is_frozen_and_csv_ids_stay_text(tmp_path):
     assert (written["subject_id"].to_list(), written.columns[-1]) == (["-5", "'=a"], "embedding_31")
 
 
+def test_the_order_of_day_and_month_is_frozen_too(tmp_path):
+    data = deliver(tmp_path / "data", visits="id,visit,start,end\na,v1,13/01/2020,14/01/2020")
+    run("run", data, tmp_path / "out", *QUICK_MODEL, "splits={tuning: 0, held_out: 0}")
+    deliver(data, visits="id,visit,start,end\na,v1,01/02/2020,03/02/2020")
+    found = scored(data, tmp_path / "out", tmp_path / "s.parquet")
+    assert found["prediction_time"].dt.strftime("%F").item() == "2020-02-03"
+
+
 def test_weights_carry_over_to_another_task_on_the_same_vocabulary(
     simulated, trained_once, tmp_path
 ):

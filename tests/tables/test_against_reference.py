@@ -95,7 +95,7 @@ def test_polars_agrees_with_the_plain_engine(tmp_path, random, days_followed):
 
     records = Records(
         with_splits(frames["subjects"], SplitSettings(), supplied=False),
-        *(frames[name] for name in ("stays", "visits", "periods")),
+        *(frames[name] for name in ("stays", "visits", "periods", "withheld")),
         frames["events"].lazy(),
         has_visit_table=True,
     )

@@ -89,6 +89,22 @@ def test_an_outcome_can_be_a_code_list(labelled, tmp_path, listing):
     ]
 
 
+def test_an_outcome_with_its_own_time_counts_while_its_visit_is_open(labelled):
+    run = labelled(
+        "outcome: {codes: HF}",
+        visits="id,visit,start,end\na,1,2020-01-01,2020-01-05\na,2,2020-02-01,",
+        events="id,visit,code,time\na,2,HF,2020-02-03",
+    )
+    assert days_and_events(run) == [(29, 1)]
+    assert "HF" not in run.tokens()["code"]
+
+
+def test_a_faulty_row_cannot_move_the_inferred_end_of_follow_up(labelled):
+    visits = VISITS + "\n    nobody,9,2091-01-01,2091-01-02,ward"
+    run = labelled("mortality", "source.follow_up_ends=end_of_data", visits=visits)
+    assert days_and_events(run) == [(56, 0), (51, 0), (36, 0), (0, 0)]
+
+
 def test_a_gap_removes_landmarks_whose_outcome_falls_in_it(labelled):
     run = labelled("outcome: {prefixes: DX//I50}\ngap_days: 15")
     assert outcomes(run) == [("a", "2020-01-05", 20, 1)]

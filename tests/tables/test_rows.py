@@ -214,9 +214,56 @@ def test_order_within_a_visit_is_by_block_then_code(result):
     assert set_aside(run, "events") == {"duplicate": 1}
 
 
-def test_times_that_are_all_midnight_are_dates(result):
+@pytest.mark.parametrize(("is_date", "codes"), [("false", [["[EMPTY]"], ["X"]]), ("true", [["X"]])])
+def test_midnight_is_a_date_only_if_the_mapping_says_so(result, is_date, codes):
     run = result(
+        f"source.visits.end={{column: end, midnight_is_date: {is_date}}}",
         visits="id,visit,start,end\na,v1,2020-01-01 00:00:00,2020-01-05 00:00:00",
         events="id,visit,code,time\na,v1,X,2020-01-05 10:00:00",
     )
-    assert visit_codes(run) == [["X"]]
+    assert visit_codes(run) == codes
+
+
+def test_a_far_placeholder_is_no_death_and_no_end(result):
+    run = result(
+        subjects="id,birth,death\na,1950-01-01,9999-12-31",
+        visits="""
+        id,visit,start,end
+        a,v1,2020-01-01,2020-01-05
+        a,v2,2020-02-01,9999-12-31 00:00:00
+        a,v3,9999-12-31T23:00:00-05:00,""",
+    )
+    assert run.summary["deaths"] == 0
+    assert set_aside(run, "visits") == {"unreadable_time": 1, "open_visit": 1}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected", "lost"),
+    [("call,2020-01-10", [("a", "2020-01-05", 5, 1)], 0), ("stay,2020-01-10,extra", [], 1)],
+)
+def test_a_death_in_a_filtered_or_malformed_visit_makes_no_survivor(result, row, expected, lost):
+    first = "id,visit,start,end,kind,died\na,v1,2020-01-01,2020-01-05,stay,"
+    run = result(
+        "source.visits={death: died, where: {kind: stay}}",
+        visits=f"{first}\na,v2,2020-01-10,2020-01-10,{row}",
+    )
+    assert outcomes(run) == expected
+    assert checks(run.summary)["lost_deaths"][1:] == (lost, 1)
+
+
+def test_two_tables_that_disagree_on_a_death_set_the_subject_aside(result):
+    run = result(
+        "source.deaths={file: deaths, time: at}",
+        subjects="id,birth,death\na,1950-01-01,2020-02-01",
+        deaths="id,at\na,2023-02-01",
+    )
+    assert set_aside(run, "subjects") == {"conflicting_rows": 1}
+
+
+def test_a_cohort_filter_holds_when_codes_come_from_the_subjects_file_too(result):
+    run = result(
+        "source.subjects.where={consent: y}",
+        "source.events.own={file: subjects, code: consent, time: birth}",
+        subjects="id,birth,death,consent\na,1950-01-01,,n\nb,1950-01-01,,y",
+    )
+    assert set_aside(run, "visits") == set_aside(run, "own") == {"filtered": 1}

@@ -20,31 +20,31 @@ source:
     conditions:
       file: condition_occurrence
       code: ["DX//{condition_concept_id}", "DX//{condition_source_concept_id}"]
-      unmapped: "0"
+      unmapped: &none ["0", "0.0"]
       time: {column: [condition_start_datetime, condition_start_date], midnight_is_date: true}
       descriptions: {file: &concepts [concept, 2b_concept], code: "DX//{concept_id}", text: concept_name}
     procedures:
       file: procedure_occurrence
       code: ["PR//{procedure_concept_id}", "PR//{procedure_source_concept_id}"]
-      unmapped: "0"
+      unmapped: *none
       time: {column: [procedure_datetime, procedure_date], midnight_is_date: true}
       descriptions: {file: *concepts, code: "PR//{concept_id}", text: concept_name}
     drugs:
       file: drug_exposure
       code: ["RX//{drug_concept_id}", "RX//{drug_source_concept_id}"]
-      unmapped: "0"
+      unmapped: *none
       time: {column: [drug_exposure_start_datetime, drug_exposure_start_date], midnight_is_date: true}
       descriptions: {file: *concepts, code: "RX//{concept_id}", text: concept_name}
     devices:
       file: device_exposure
       code: ["DEVICE//{device_concept_id}", "DEVICE//{device_source_concept_id}"]
-      unmapped: "0"
+      unmapped: *none
       time: {column: [device_exposure_start_datetime, device_exposure_start_date], midnight_is_date: true}
       descriptions: {file: *concepts, code: "DEVICE//{concept_id}", text: concept_name}
     measurements:
       file: measurement
       code: ["LAB//{measurement_concept_id}", "LAB//{measurement_source_concept_id}"]
-      unmapped: "0"
+      unmapped: *none
       time: {column: [measurement_datetime, measurement_date], midnight_is_date: true}
       value: value_as_number?
       unit: unit_concept_id?
