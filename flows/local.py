@@ -1,16 +1,15 @@
 """Runs a command as a flow: on the user's Prefect server if one is named, else on our own."""
 
-import gc
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from pathlib import Path
 
 from ehrpipe.errors import UsageError
 from ehrpipe.stages import scoring as scoring_stage
 from ehrpipe.stages.builder import Say
+from ehrpipe.stages.imports import VALIDATORS, import_quickly
 from ehrpipe.stages.pipeline import Command
 from ehrpipe.stages.plan import make_plan
 from ehrpipe.stages.request import Request
@@ -41,7 +40,7 @@ def process(command: Command, request: Request, out: Path, say: Say = lambda _: 
 
 
 def predict(request: Request, scoring: Scoring, say: Say = lambda _: None) -> Summary:
-    require_extras(scoring_stage._plan(request, scoring)[0].config.execution)
+    require_extras(scoring_stage.plan_scoring(request, scoring)[0].config.execution)
     with _prefect(say):
         from .pipelines import score
 
@@ -74,7 +73,7 @@ def _prefect(say: Say) -> Iterator[None]:
 
         if not settings.get_current_settings().api.url and server:
             say("Starting a temporary Prefect server")
-            import_module("ehrpipe.validation.gate")  # takes about as long, on another core
+            import_quickly(VALIDATORS)  # takes about as long, on another core
             server.wait_until_ready()
             ours = settings.temporary_settings(
                 {"api.url": server.api_url, "api.auth_string": password, "api.key": None}
@@ -92,11 +91,7 @@ def _import_prefect_quietly() -> None:
     if os.environ.get("EHRPIPE_DEBUG") != "1":
         os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
         os.environ["PREFECT_LOGGING_HANDLERS_DEBUG_LEVEL"] = "CRITICAL"
-    gc.disable()  # a fifth of the import's time would go to looking for garbage
-    try:
-        import_module("ehrpipe.flows.pipelines")
-    finally:
-        gc.enable()
+    import_quickly("ehrpipe.flows.pipelines")
 
 
 def _require_answer() -> None:

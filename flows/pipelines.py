@@ -164,7 +164,7 @@ def score(
     asked = scoring.Scoring(model, to, latest_only, embeddings)
     with reporting() as say:
         _refuse_relative(data=data, model=model, to=to, config=config)
-        execution = scoring._plan(request, asked)[0].config.execution
+        execution = scoring.plan_scoring(request, asked)[0].config.execution
         summary = to.resolve().with_suffix(".summary.json")
         before = _version_of(summary)
         try:

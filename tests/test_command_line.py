@@ -107,5 +107,5 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "ehrpipe", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported
+    assert "argparse" in imported
     assert not imported & {"numpy", "polars", "torch", "prefect", "great_expectations", "pyarrow"}

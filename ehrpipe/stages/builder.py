@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ehrpipe.config.settings import ExecutionSettings
 from ehrpipe.errors import DamagedOutputError, EhrpipeError, UsageError
 from ehrpipe.store.entries import Entry, Job, build_entry, digest_of, whole_entry
 from ehrpipe.store.folder import Folder
@@ -64,6 +65,14 @@ def run_here(out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome]:
         return list(pool.map(attempt, jobs))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a long read
+
+
+def refuse_unused_cluster(execute: Execute, settings: ExecutionSettings) -> None:
+    if settings.dask_address and execute is run_here:
+        raise UsageError(
+            "execution.dask_address: jobs reach Dask through Prefect. "
+            "Leave out --no-prefect, or remove the setting."
+        )
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Literal
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.stages import training
-from ehrpipe.stages.builder import Builder, Execute, Say, run_here
+from ehrpipe.stages.builder import Builder, Execute, Say, refuse_unused_cluster, run_here
 from ehrpipe.stages.plan import Plan, make_plan
 from ehrpipe.stages.preparation import judge_delivery, write_shards
 from ehrpipe.stages.publishing import commit
@@ -63,14 +63,19 @@ def process_plan(
 ) -> Record:
     """`on_record` is called for each committed record, passed or failed, while the lock is held."""
     config = plan.config
+    refuse_unused_cluster(execute, config.execution)
     folder = Folder.create(out, shared=config.output.shared_with_group)
-    with folder.locked(command, config.output.wait_seconds):
+    with folder.locked(command, config.output.wait_seconds, say):
         records.repair_index(folder)
         earlier = list(islice(records.newest_first(folder, skip_damaged=True), 10))
         good = records.latest(folder, lambda record: record.passed, skip_damaged=True)
         builder = Builder(folder, execute, say, earlier, config.execution.workers)
         judged = judge_delivery(
-            plan, builder, good, accept_drift=request.accept_drift, data_docs=request.data_docs
+            plan,
+            builder,
+            records.last_delivery(folder),
+            accept_drift=request.accept_drift,
+            data_docs=request.data_docs,
         )
         if judged.built and not judged.error and command != "validate":
             write_shards(judged.built, builder)

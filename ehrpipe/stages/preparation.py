@@ -1,9 +1,5 @@
 """The order of the stages from raw tables to shards. It does not know who executes them."""
 
-import gc
-import importlib
-import sys
-import threading
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
@@ -14,6 +10,7 @@ from ehrpipe.sources.binding import Problem
 from ehrpipe.stages import judging, partitions, reading
 from ehrpipe.stages.builder import Builder
 from ehrpipe.stages.gate import Partition, gate_job
+from ehrpipe.stages.imports import preload_validators
 from ehrpipe.stages.plan import Plan
 from ehrpipe.stages.profile import SNAPSHOT, Built, profile_job
 from ehrpipe.stages.wording import describe_checks, describe_follow_up
@@ -29,23 +26,6 @@ class Judged:
     built: Built | None
     baseline: str | None
     error: EhrpipeError | None
-
-
-def _import_validators() -> None:
-    # The import makes a million objects that all live on. Collecting among them costs a third.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        importlib.import_module("ehrpipe.validation.gate")
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _load_validators() -> None:
-    """Their import takes seconds of one core, so it runs beside the reading."""
-    if "ehrpipe.validation.gate" not in sys.modules:
-        threading.Thread(target=_import_validators).start()
 
 
 def _read(plan: Plan, builder: Builder, digests: reading.FileDigests) -> dict[str, Entry]:
@@ -65,7 +45,7 @@ def _read(plan: Plan, builder: Builder, digests: reading.FileDigests) -> dict[st
             reading.read_job(table, plan.config.source, plan.partitions, digests, visits)
             for table in wave
         ]
-        for job, outcome in zip(jobs, builder.attempt(jobs, _load_validators), strict=True):
+        for job, outcome in zip(jobs, builder.attempt(jobs, preload_validators), strict=True):
             if isinstance(outcome, Entry):
                 reads[job.part] = outcome
             elif isinstance(outcome, DataError | UsageError):

@@ -10,12 +10,13 @@ from typing import Any
 
 import polars as pl
 
+from ehrpipe.config.convert import to_tree
 from ehrpipe.config.layers import Layer, override_layer, preset_layer
 from ehrpipe.errors import UsageError
 from ehrpipe.report.page import render_report
 from ehrpipe.sources.files import list_files
 from ehrpipe.stages import stored
-from ehrpipe.stages.builder import Builder, Execute, Say, run_here
+from ehrpipe.stages.builder import Builder, Execute, Say, refuse_unused_cluster, run_here
 from ehrpipe.stages.judging import FORMULA_START
 from ehrpipe.stages.plan import Plan, own_layers, plan_from
 from ehrpipe.stages.preparation import judge_delivery, write_shards
@@ -50,7 +51,7 @@ def _without_outcomes(source: dict[str, Any], horizon: int) -> dict[str, Any]:
 
 
 def _frozen_layer(out: Folder, record: Record, model: Entry) -> Layer:
-    config = record.config
+    config = to_tree(stored.stored_config(record))  # with any keys added since it was stored
     source = _without_outcomes(config["source"], max(config["task"]["horizons_days"]))
     # A table that the model never saw would give nothing but [UNK].
     source["events"] = {n: b for n, b in source["events"].items() if f"read/{n}" in record.outputs}
@@ -84,7 +85,9 @@ def _frozen_layer(out: Folder, record: Record, model: Entry) -> Layer:
     return Layer(f"the model of run {record.id}", tree)
 
 
-def _plan(request: Request, scoring: Scoring) -> tuple[Plan, Record, Entry]:
+def plan_scoring(request: Request, scoring: Scoring) -> tuple[Plan, Record, Entry]:
+    if scoring.to.suffix.lower() not in (".parquet", ".csv") or scoring.to.is_dir():
+        raise UsageError(f"--to {scoring.to}: give a file that ends in .parquet or .csv.")
     files, overrides = list_files(request.data), override_layer(request.overrides)
     for section in (*(s for s in _FROZEN if s in overrides.tree), *["task"] * bool(request.task)):
         raise UsageError(f"{section}: this is fixed by the model. Train another to change it.")
@@ -157,13 +160,12 @@ def predict(
 ) -> Summary:
     """Beside the scores go NAME.report.html and NAME.summary.json, which names the model used."""
     to = scoring.to.resolve()
-    if to.suffix.lower() not in (".parquet", ".csv") or to.is_dir():
-        raise UsageError(f"--to {scoring.to}: give a file that ends in .parquet or .csv.")
-    plan, record, model = _plan(request, scoring)
+    plan, record, model = plan_scoring(request, scoring)
     config = plan.config
+    refuse_unused_cluster(execute, config.execution)
     say(f"Using the model of run {record.id}")
     work = Folder.create(to.with_name(f".{to.name}.work"), shared=config.output.shared_with_group)
-    with work.locked("predict", config.output.wait_seconds):
+    with work.locked("predict", config.output.wait_seconds, say):
         try:
             builder = Builder(work, execute, say, workers=config.execution.workers)
             judged = judge_delivery(plan, builder, None, accept_drift=False, data_docs=False)

@@ -22,8 +22,10 @@ def good_run(out: Folder, stage: str, run_id: str | None = None) -> Record:
     """The named run, or the latest that passed and has this stage's output."""
     if run_id:
         record: Record | None = records.named_record(out, run_id)
-    else:
+    elif stage == "train":
         record = records.latest(out, lambda record: record.passed and record.has(stage))
+    else:
+        record = records.last_delivery(out, stage)
     if record is None or not (record.passed and record.has(stage)):
         what, command = _MADE_BY[stage]
         where = f"Run {run_id} in {out.root}" if run_id else out.root

@@ -166,13 +166,11 @@ def train_folder(
     """Trains on the named run, or on the latest that was prepared, and records a new run."""
     out = Folder.open(root)
     wait = training_config(stored.good_run(out, "shards", run_id), overrides).output.wait_seconds
-    with out.locked("train", wait):
+    with out.locked("train", wait, say):
         source = stored.good_run(out, "shards", run_id)
-        earlier = [
-            r for r in [records.latest(out, lambda r: r.has("train"), skip_damaged=True)] if r
-        ]
+        trained = records.latest(out, lambda run: run.has("train"), skip_damaged=True)
         say(stored.staleness(out, source) or f"Using the shards of run {source.id}")
-        builder = Builder(out, execute, say, earlier)
+        builder = Builder(out, execute, say, [trained] if trained else [])
         fresh = source.summary | {"command": "train", "stages": {}, "reruns": {}}
         record = train_stages(
             builder, replace(source, summary=fresh), training_config(source, overrides)

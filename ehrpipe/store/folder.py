@@ -5,7 +5,7 @@ import shutil
 import socket
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -87,13 +87,20 @@ class Folder:
             shutil.rmtree(aside)
 
     @contextmanager
-    def locked(self, command: str, wait_seconds: float = 0) -> Iterator[None]:
+    def locked(
+        self, command: str, wait_seconds: float = 0, say: Callable[[str], None] = lambda _: None
+    ) -> Iterator[None]:
         """The system frees the lock when its process ends, so a dead holder blocks nobody."""
         from filelock import FileLock, Timeout
 
         lock = FileLock(self.root / ".lock", mode=self.file_mode)
         try:
-            lock.acquire(timeout=wait_seconds)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                if wait_seconds:
+                    say(f"Waiting for {self._holder()}")
+                lock.acquire(timeout=wait_seconds)
         except Timeout:
             raise UsageError(
                 f"{self.root} is in use by {self._holder()}. Wait for it to end, "

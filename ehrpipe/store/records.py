@@ -100,6 +100,18 @@ def latest(
     return next(filter(wanted, newest_first(out, skip_damaged=skip_damaged)), None)
 
 
+def last_delivery(out: Folder, stage: str = "profile") -> Record | None:
+    """The newest data that passed and has this stage. A training may be of older data."""
+
+    def fits(record: Record) -> bool:
+        return record.passed and record.has(stage)
+
+    delivered = latest(
+        out, lambda r: fits(r) and r.summary["command"] != "train", skip_damaged=True
+    )
+    return delivered or latest(out, fits, skip_damaged=True)
+
+
 def pin(out: Folder, name: str, run_id: str, seconds: float | None = None) -> None:
     """With `seconds` the pin lapses, so that a holder that dies keeps nothing for ever."""
     document = {"run": run_id, "until": None if seconds is None else time.time() + seconds}

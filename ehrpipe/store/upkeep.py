@@ -17,8 +17,9 @@ def kept_runs(out: Folder, keep: int) -> list[records.Record]:
     runs = list(records.newest_first(out, skip_damaged=True))
     passed = [run for run in runs if run.passed]
     ids = records.pinned_runs(out) | {run.id for run in runs[:keep] + passed[:1]}
-    for stage in ("shards", "train"):
-        ids.update([run.id for run in passed if run.has(stage)][:1])
+    ids.update([run.id for run in passed if run.has("train")][:1])
+    deliveries = (records.last_delivery(out, stage) for stage in ("profile", "shards"))
+    ids.update(run.id for run in deliveries if run)
     for run in runs[:1] + passed[:1]:
         if model := run.config["scoring"]["model"]:
             ids.add(model.zfill(6))

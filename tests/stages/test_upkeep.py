@@ -73,6 +73,13 @@ def test_clean_keeps_the_latest_run_the_latest_model_and_pins(simulated, trained
     )
 
 
+def test_training_on_an_older_run_leaves_the_newest_delivery_the_default(simulated, trained):
+    run("prepare", simulated, trained, *QUICK_MODEL, task="readmission")
+    assert train_folder(trained, run_id="1").summary["task"]["name"] == "mortality"
+    upkeep.clean(Folder.open(trained))
+    assert train_folder(trained).summary["task"]["name"] == "readmission"
+
+
 def test_outputs_are_private_unless_shared_with_the_group(tmp_path):
     out = tmp_path / "out"
 
@@ -127,8 +134,8 @@ def test_a_folder_written_in_format_1_opens_whole(tmp_path):
 
 BARE = """
 import sys
-for name in "polars pandera great_expectations prefect pydantic pandas sklearn scipy isal".split():
-    sys.modules[name] = None
+absent = "polars pandera great_expectations prefect pydantic pandas sklearn scipy isal rich"
+sys.modules.update(dict.fromkeys(absent.split()))
 from ehrpipe.cli import main
 main()
 """

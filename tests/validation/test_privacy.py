@@ -3,9 +3,9 @@ import traceback
 import polars as pl
 import pytest
 
+from ehrpipe.cli.terminal import show
 from ehrpipe.errors import EhrpipeError
 from ehrpipe.stages import partitions
-from ehrpipe.terminal import show
 from tests.deliveries import MAPPING, deliver, ehrpipe, validate
 
 MARKER = "ZQ7MARK"
