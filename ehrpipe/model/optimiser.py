@@ -11,7 +11,8 @@ from ehrpipe.model.devices import mixed_precision
 from ehrpipe.tensors.batch import Batch
 
 WARM_UP_SHARE = 0.05
-WEIGHT_DECAY = 0.4
+# Strong, since most codes say nothing about the outcome and a model soon memorises them.
+WEIGHT_DECAY = 1.2
 # Only against blow-ups. Routine clipping would shrink the batches with most events.
 MAX_GRADIENT_NORM = 5.0
 

@@ -13,11 +13,14 @@ def import_quickly(name: str) -> None:
     if name in sys.modules:
         importlib.import_module(name)  # waits, if another thread is still at it
         return
-    collecting = gc.isenabled()
+    collecting, interval = gc.isenabled(), sys.getswitchinterval()
     gc.disable()
+    # Each call that a reading thread makes into Polars would else wait 5 ms for Python's lock.
+    sys.setswitchinterval(min(interval, 1e-4))
     try:
         importlib.import_module(name)
     finally:
+        sys.setswitchinterval(interval)
         gc.freeze()
         if collecting:
             gc.enable()
