@@ -10,5 +10,5 @@ def require_extras(settings: ExecutionSettings) -> None:
     if settings.dask_address and find_spec("prefect_dask") is None:
         raise UsageError(
             "execution.dask_address: prefect-dask is not installed. "
-            "Install it with `pip install 'ehrpipe[dask]'`, or remove the setting."
+            "Install ehrpipe's `dask` extra, or remove the setting."
         )

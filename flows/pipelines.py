@@ -23,7 +23,7 @@ from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 
 from .handoff import train_elsewhere
-from .project import TRAIN_DEPLOYMENT
+from .project import TRAIN_DEPLOYMENT, pin_name
 from .reporting import leave_artifacts, reporting
 from .tasks import executor, run_as_tasks
 
@@ -120,7 +120,7 @@ def pipeline(
 
         def pin(folder: Folder, record: Record) -> None:
             """Under the lock, so that no `clean` comes between. It lapses if this process dies."""
-            name = f"flow-run-{flow_run.id}"
+            name = pin_name(flow_run.id)
             records.pin(folder, name, record.id, train_timeout_hours * 3600 + _PIN_MARGIN_SECONDS)
             pins.callback(records.unpin, folder, name)
 

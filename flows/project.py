@@ -27,6 +27,10 @@ def _deployment(
     }
 
 
+def pin_name(flow_run_id: object) -> str:
+    return f"flow-run-{flow_run_id}"
+
+
 def project_text() -> str:
     out = "{{ $EHRPIPE_OUT }}"
     tables = {"data": "{{ $EHRPIPE_DATA }}", "config": "{{ $EHRPIPE_CONFIG }}"}

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,10 +14,12 @@ from ehrpipe.stages.builder import Say
 from ehrpipe.stages.launch import tethered
 from ehrpipe.stages.plan import make_plan
 from ehrpipe.stages.request import Request
+from ehrpipe.store import records
+from ehrpipe.store.folder import Folder
 
 from .extras import require_extras
 from .hosting import bypass_proxies_for_loopback, running_server
-from .project import POOLS, project_text
+from .project import POOLS, pin_name, project_text
 
 Processes = Mapping[str, "subprocess.Popen[str]"]
 
@@ -38,6 +40,7 @@ def serve(request: Request, out: Path, port: int, project: Path | None, say: Say
         server = stack.enter_context(running_server("full", port))
         os.environ["PREFECT_API_URL"] = server.api_url
         server.wait_until_ready()
+        stack.callback(_close_runs, out)  # after the workers have stopped, and before the server
 
         say("Starting the workers")
         processes = {"server": server.process}
@@ -57,6 +60,24 @@ def serve(request: Request, out: Path, port: int, project: Path | None, say: Say
         say(f"For other commands: export PREFECT_API_URL={server.api_url}")
         while True:
             _watch(processes)
+
+
+def _close_runs(out: Path) -> None:
+    """A run that ended with its worker would stay Running for ever, and keep its pin."""
+    import httpx
+    from prefect import get_client
+    from prefect.client.schemas import filters
+    from prefect.client.schemas.objects import StateType
+    from prefect.states import Crashed
+
+    running = filters.FlowRunFilterStateType(any_=[StateType.RUNNING, StateType.PENDING])
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(
+            flow_run_filter=filters.FlowRunFilter(state=filters.FlowRunFilterState(type=running)),
+            work_pool_filter=filters.WorkPoolFilter(name=filters.WorkPoolFilterName(any_=[*POOLS])),
+        ):
+            client.set_flow_run_state(run.id, Crashed(message="ehrpipe serve stopped."), force=True)
+            records.unpin(Folder(out), pin_name(run.id))
 
 
 def _watch(processes: Processes) -> None:

@@ -1,7 +1,6 @@
 """Each job of a stage as a Prefect task."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context, copy_context
 from functools import partial
@@ -14,7 +13,7 @@ from prefect.client.schemas import State
 
 from ehrpipe.config.settings import ExecutionSettings
 from ehrpipe.errors import EhrpipeError
-from ehrpipe.stages.builder import Execute, Outcome, Say, run_job
+from ehrpipe.stages.builder import Execute, Outcome, Say, in_threads, run_job
 from ehrpipe.store.entries import Entry, Job
 from ehrpipe.store.folder import Folder
 
@@ -61,13 +60,7 @@ def run_as_tasks(out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome
             return error
         return entry
 
-    if len(jobs) == 1:
-        return [attempt(jobs[0], copy_context())]  # in this thread, where Ctrl-C reaches it
-    pool = ThreadPoolExecutor(workers)
-    try:
-        return list(pool.map(attempt, jobs, [copy_context() for _ in jobs]))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return in_threads([partial(attempt, job, copy_context()) for job in jobs], workers)
 
 
 @contextmanager

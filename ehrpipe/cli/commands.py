@@ -43,7 +43,7 @@ def init(data: Path, preset: str | None, config: Path | None) -> None:
     from ehrpipe.sources.draft import UNSETTLED, draft_mapping, draft_preset
     from ehrpipe.sources.files import list_files
     from ehrpipe.stages.plan import CONFIG_NAME
-    from ehrpipe.stages.publishing import write_text
+    from ehrpipe.store.documents import write_text
 
     files = list_files(data)
     path = config or (data if data.is_dir() else Path()) / CONFIG_NAME

@@ -99,7 +99,7 @@ class ExecutionSettings:
 
 @dataclass(frozen=True)
 class OutputSettings:
-    shared_with_group: bool = False
+    shared_with_group: bool | None = None  # None leaves an existing folder as it is
     wait_seconds: float = 0
 
 

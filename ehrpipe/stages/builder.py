@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +59,15 @@ def run_here(out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome]:
         except EhrpipeError as error:
             return error
 
-    if len(jobs) == 1:
-        return [attempt(jobs[0])]  # in this thread, where Ctrl-C reaches it
+    return in_threads([partial(attempt, job) for job in jobs], workers)
+
+
+def in_threads(calls: Sequence[Callable[[], Outcome]], workers: int) -> list[Outcome]:
+    if len(calls) == 1:
+        return [calls[0]()]  # in this thread, where Ctrl-C reaches it
     pool = ThreadPoolExecutor(workers)
     try:
-        return list(pool.map(attempt, jobs))
+        return list(pool.map(lambda call: call(), calls))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a long read
 

@@ -1,11 +1,13 @@
 """`validate`, `prepare` and `run`: the stages under the folder's lock, ending in a record."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 from ehrpipe.config.convert import to_tree
+from ehrpipe.errors import EhrpipeError
 from ehrpipe.stages import training
 from ehrpipe.stages.builder import Builder, Execute, Say, refuse_unused_cluster, run_here
 from ehrpipe.stages.plan import Plan, make_plan
@@ -25,7 +27,7 @@ _MODEL_STAGES = ("train", "predict", "evaluate")
 
 
 def _carry_over(out: Folder, record: Record, good: Record) -> None:
-    """Shards and a model stay current for as long as what they were made from is unchanged."""
+    """Shards and a model stay current for as long as the data they were made from is unchanged."""
 
     def of(run: Record, *stages: str) -> dict[str, str]:
         return {k: v for k, v in run.outputs.items() if k.partition("/")[0] in stages}
@@ -34,10 +36,9 @@ def _carry_over(out: Folder, record: Record, good: Record) -> None:
         return
     if not record.has("shards"):
         record.outputs |= of(good, "shards")
-    same = all(record.config[key] == good.config[key] for key in ("model", "training"))
     addresses = of(good, *_MODEL_STAGES).values()
     whole = all(whole_entry(out.root / "store" / address) for address in addresses)
-    if same and whole and of(record, "labels", "shards") == of(good, "labels", "shards"):
+    if whole and of(record, "labels", "shards") == of(good, "labels", "shards"):
         record.outputs |= of(good, *_MODEL_STAGES)
         record.summary |= {key: good.summary[key] for key in ("metrics", "model")}
 
@@ -50,6 +51,12 @@ def _shard_check(out: Folder, record: Record, builder: Builder) -> Check:
     else:
         measure = Measure("shard_digests", *records.damage(out, record, "shards"))
     return as_check(measure, "warn" if measure.failed else "pass")
+
+
+def _failed_training(out: Folder, record: Record, builder: Builder, error: Exception) -> Record:
+    run_id = records.next_run_id(out)
+    summary = record.summary | {"run": run_id, "metrics": {}, "model": None}
+    return replace(record, id=run_id, summary=finished(summary, builder, error))
 
 
 def process_plan(
@@ -90,7 +97,11 @@ def process_plan(
         # Committed before training too, so that a training that fails leaves the shards usable.
         commit(folder, record)
         if command == "run" and not judged.error:
-            record = training.train_stages(builder, record, config)
+            try:
+                record = training.train_stages(builder, record, config)
+            except EhrpipeError as error:
+                commit(folder, _failed_training(folder, record, builder, error))
+                raise
             commit(folder, record)
         on_record(folder, record)
     if judged.error:

@@ -61,7 +61,7 @@ def _layers(request: Request, files: Sequence[SourceFile]) -> list[Layer]:
         if preset is None and not any("source" in layer.tree for layer in own):
             raise UsageError(
                 f"{request.data}: its tables fit no preset ({', '.join(config_layers.PRESETS)}). "
-                "Name one with --preset, or draft your own mapping with `ehrpipe init`."
+                "Name one with --preset or `preset:`, or draft a mapping with `ehrpipe init`."
             )
     base = [config_layers.preset_layer(str(preset))] if preset else []
     chosen = [Layer("--preset", {"preset": preset})] if preset else []

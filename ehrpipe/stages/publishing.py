@@ -1,24 +1,18 @@
 """Commits a run, then refreshes the copies at the top of the output folder."""
 
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from ehrpipe.errors import DamagedOutputError
 from ehrpipe.report.page import render_report
 from ehrpipe.store import records
-from ehrpipe.store.documents import read_document, replacing, to_json, write_document
+from ehrpipe.store.documents import copy_file, read_document, to_json, write_document, write_text
 from ehrpipe.store.entries import file_digest
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.store.upkeep import PUBLISHED
 
 REPORT, SUMMARY, PREDICTIONS = "report.html", "summary.json", "predictions.parquet"
-
-
-def write_text(path: Path, text: str, mode: int) -> None:
-    with replacing(path, mode) as aside:
-        aside.write_text(text, encoding="utf-8")
 
 
 def _copies(out: Folder, record: Record) -> dict[str, Path]:
@@ -48,7 +42,6 @@ def commit(out: Folder, record: Record) -> None:
     write_text(out.root / REPORT, report, out.file_mode)
     for name, source in copies.items():
         *folders, file = name.split("/")
-        with replacing(out.subfolder(*folders) / file, out.file_mode) as aside:
-            shutil.copyfile(source, aside)
+        copy_file(source, out.subfolder(*folders) / file, out.file_mode)
     files = {name: file_digest(out.root / name) for name in (SUMMARY, REPORT, *copies)}
     write_document(out.root / PUBLISHED, {"files": files}, out.file_mode)

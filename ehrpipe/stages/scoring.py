@@ -3,6 +3,7 @@
 import copy
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,21 +13,22 @@ import polars as pl
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.layers import Layer, override_layer, preset_layer
-from ehrpipe.errors import UsageError
+from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.report.page import render_report
 from ehrpipe.sources.files import list_files
 from ehrpipe.stages import stored
 from ehrpipe.stages.builder import Builder, Execute, Say, refuse_unused_cluster, run_here
-from ehrpipe.stages.judging import FORMULA_START
+from ehrpipe.stages.judging import FAULTY_ROWS, FORMULA_START, REJECTS
 from ehrpipe.stages.plan import Plan, own_layers, plan_from
 from ehrpipe.stages.preparation import judge_delivery, write_shards
-from ehrpipe.stages.publishing import write_text
+from ehrpipe.stages.publishing import PREDICTIONS
 from ehrpipe.stages.reading import CROSSWALK
 from ehrpipe.stages.request import Request
 from ehrpipe.stages.summary import Summary, finished, new_summary
-from ehrpipe.store.documents import replacing, to_json
+from ehrpipe.store import records
+from ehrpipe.store.documents import copy_file, read_document, to_json, write_text
 from ehrpipe.store.entries import Entry, Facts, Job
-from ehrpipe.store.folder import Folder
+from ehrpipe.store.folder import MARKER, Folder
 from ehrpipe.store.records import Record
 
 _FROZEN = ("task", "vocabulary", "model", "splits")
@@ -88,6 +90,11 @@ def _frozen_layer(out: Folder, record: Record, model: Entry) -> Layer:
 def plan_scoring(request: Request, scoring: Scoring) -> tuple[Plan, Record, Entry]:
     if scoring.to.suffix.lower() not in (".parquet", ".csv") or scoring.to.is_dir():
         raise UsageError(f"--to {scoring.to}: give a file that ends in .parquet or .csv.")
+    if (
+        scoring.to.name in (PREDICTIONS, REJECTS, FAULTY_ROWS)
+        and (scoring.to.parent / MARKER).exists()
+    ):
+        raise UsageError(f"--to {scoring.to}: that file belongs to the run. Choose another name.")
     files, overrides = list_files(request.data), override_layer(request.overrides)
     for section in (*(s for s in _FROZEN if s in overrides.tree), *["task"] * bool(request.task)):
         raise UsageError(f"{section}: this is fixed by the model. Train another to change it.")
@@ -150,9 +157,18 @@ def _score(
     return {"rows": len(rows)}
 
 
-def _copy(source: Path, target: Path, mode: int) -> None:
-    with replacing(target, mode) as aside:
-        shutil.copyfile(source, aside)
+def _pin(out: Folder, record: Record) -> None:
+    """`clean` cannot see the config that names a model, so its use leaves a pin."""
+    with suppress(OSError):  # a model's folder may be read-only
+        records.pin(out, f"scoring-{record.id}", record.id)
+
+
+def _earlier_model(to: Path) -> str | None:
+    """The run whose model made the scores that a failed scoring leaves in place."""
+    with suppress(DamagedOutputError):
+        if to.exists():
+            return read_document(to.with_suffix(".summary.json")).get("scores_from_run")
+    return None
 
 
 def predict(
@@ -163,14 +179,19 @@ def predict(
     plan, record, model = plan_scoring(request, scoring)
     config = plan.config
     refuse_unused_cluster(execute, config.execution)
-    say(f"Using the model of run {record.id}")
-    work = Folder.create(to.with_name(f".{to.name}.work"), shared=config.output.shared_with_group)
+    trained_in = record.summary["model"]["run"]
+    say(f"Using the model of run {trained_in}")
+    if config.scoring.model:
+        _pin(Folder.open(scoring.model), record)
+    work = Folder.create(
+        to.with_name(f".{to.name}.work"), shared=bool(config.output.shared_with_group)
+    )
     with work.locked("predict", config.output.wait_seconds, say):
         try:
             builder = Builder(work, execute, say, workers=config.execution.workers)
             judged = judge_delivery(plan, builder, None, accept_drift=False, data_docs=False)
-            summary = new_summary(record.id, "predict", config) | judged.summary
-            summary |= {"outcomes": None, "scored": None}
+            summary = new_summary(trained_in, "predict", config) | judged.summary
+            summary |= {"outcomes": None, "scored": None, "scores_from_run": _earlier_model(to)}
             summary["model"] = record.summary["model"]
             if judged.built and not judged.error:
                 shards = write_shards(judged.built, builder)
@@ -183,15 +204,15 @@ def predict(
                     "data": dict(builder.outputs),
                 }
                 scores = builder.one(Job("predict", "", inputs, build))
-                _copy(scores.folder / "scores", to, work.file_mode)
-                summary["scored"] = scores.facts["rows"]
+                copy_file(scores.folder / "scores", to, work.file_mode)
+                summary |= {"scored": scores.facts["rows"], "scores_from_run": trained_in}
             summary = finished(summary, builder, judged.error)
             report = to.with_suffix(".report.html")
             write_text(report, render_report(summary), work.file_mode)
             write_text(to.with_suffix(".summary.json"), to_json(summary), work.file_mode)
             if "rejects" in builder.outputs:
-                faulty = work.root / "store" / builder.outputs["rejects"] / "faulty_rows.csv"
-                _copy(faulty, to.with_suffix(".faulty_rows.csv"), work.file_mode)
+                faulty = work.root / "store" / builder.outputs["rejects"] / FAULTY_ROWS
+                copy_file(faulty, to.with_suffix(".faulty_rows.csv"), work.file_mode)
         finally:
             for path in work.root.iterdir():
                 if path.is_dir():

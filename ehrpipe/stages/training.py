@@ -116,7 +116,8 @@ def train_stages(builder: Builder, record: Record, config: Config) -> Record:
     }
     key = job("train", inputs, partial(dict)).key
     checkpoints = out.subfolder("checkpoints", key)
-    write_document(checkpoints / "owner.json", {"run": record.id}, out.file_mode)
+    trains_on = [e.address for stage in ("shards", "labels") for e in record.entries(out, stage)]
+    write_document(checkpoints / "owner.json", {"data": trains_on}, out.file_mode)
     state = out.subfolder("checkpoints", key, "state")
     gpus = config.execution.gpus
     build = partial(_train, prepared, (config.model, training), state, gpus, builder.say)
@@ -165,8 +166,10 @@ def train_folder(
 ) -> Record:
     """Trains on the named run, or on the latest that was prepared, and records a new run."""
     out = Folder.open(root)
-    wait = training_config(stored.good_run(out, "shards", run_id), overrides).output.wait_seconds
-    with out.locked("train", wait, say):
+    output = training_config(stored.good_run(out, "shards", run_id), overrides).output
+    if override_layer(overrides).gives(("output", "shared_with_group")):
+        out = Folder.create(root, shared=output.shared_with_group)
+    with out.locked("train", output.wait_seconds, say):
         source = stored.good_run(out, "shards", run_id)
         trained = records.latest(out, lambda run: run.has("train"), skip_damaged=True)
         say(stored.staleness(out, source) or f"Using the shards of run {source.id}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,13 +30,22 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[Path]:
         aside.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str, mode: int) -> None:
+    with replacing(path, mode) as aside:
+        aside.write_text(text, encoding="utf-8")
+
+
+def copy_file(source: Path, target: Path, mode: int) -> None:
+    with replacing(target, mode) as aside:
+        shutil.copyfile(source, aside)
+
+
 def to_json(document: dict[str, Any]) -> str:
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
 def write_document(path: Path, document: dict[str, Any], mode: int = 0o600) -> None:
-    with replacing(path, mode) as aside:
-        aside.write_text(to_json({"format_version": FORMAT_VERSION, **document}), encoding="utf-8")
+    write_text(path, to_json({"format_version": FORMAT_VERSION, **document}), mode)
 
 
 def read_document(path: Path) -> dict[str, Any]:

@@ -37,7 +37,9 @@ class Folder:
         return cls(root.resolve(), bool((root / MARKER).stat().st_mode & stat.S_IRGRP))
 
     @classmethod
-    def create(cls, root: Path, *, shared: bool = False) -> "Folder":
+    def create(cls, root: Path, *, shared: bool | None = None) -> "Folder":
+        if shared is None:
+            shared = (root / MARKER).is_file() and cls.open(root).shared
         folder = cls(root.resolve(), shared)
         if root.exists() and not root.is_dir():
             raise UsageError(f"{root} is a file. Give a folder for --out.")

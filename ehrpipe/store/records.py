@@ -123,7 +123,14 @@ def unpin(out: Folder, name: str) -> None:
 
 
 def pinned_runs(out: Folder) -> set[str]:
-    pins = (read_document(path) for path in out.root.glob("pins/*.json"))
+    pins = []
+    for path in out.root.glob("pins/*.json"):
+        try:
+            pins.append(read_document(path))
+        except DamagedOutputError:
+            raise DamagedOutputError(
+                f"{path}: is damaged. Delete it once no training or scoring depends on it."
+            ) from None
     return {pin["run"] for pin in pins if pin.get("until") is None or pin["until"] > time.time()}
 
 

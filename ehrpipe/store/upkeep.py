@@ -20,7 +20,7 @@ def kept_runs(out: Folder, keep: int) -> list[records.Record]:
     ids.update([run.id for run in passed if run.has("train")][:1])
     deliveries = (records.last_delivery(out, stage) for stage in ("profile", "shards"))
     ids.update(run.id for run in deliveries if run)
-    for run in runs[:1] + passed[:1]:
+    for run in [run for run in runs if run.id in ids]:
         if model := run.config["scoring"]["model"]:
             ids.add(model.zfill(6))
     return [run for run in runs if run.id in ids]
@@ -46,6 +46,12 @@ def verify(out: Folder) -> tuple[int, list[str]]:
         except DamagedOutputError:
             names, files = ["manifest.json"], files + 1
         damaged += [f"store/{address}/{name}" for name in names]
+    for path in out.root.glob("pins/*.json"):
+        files += 1
+        try:
+            read_document(path)
+        except DamagedOutputError:
+            damaged.append(f"pins/{path.name} (delete it)")
     if (out.root / PUBLISHED).exists():
         for name, digest in read_document(out.root / PUBLISHED)["files"].items():
             files += 1
@@ -75,10 +81,10 @@ def clean(out: Folder, keep: int = 1) -> Cleaned:
             for path in out.root.glob("store/*/*")
             if f"{path.parent.name}/{path.name}" not in needed
         ]
-        # A checkpoint names the run it trains on, and is of use for as long as that run is kept.
+        # A checkpoint is of use for as long as the data that it trains on is kept.
         for path in out.root.glob("checkpoints/*"):
             with contextlib.suppress(DamagedOutputError):
-                if read_document(path / "owner.json")["run"] in ids:
+                if needed.issuperset(read_document(path / "owner.json")["data"]):
                     continue
             unused.append(path)
         size = sum(file.stat().st_size for path in unused for file in path.rglob("*"))

@@ -98,4 +98,4 @@ def test_without_the_extra_the_setting_says_what_to_install(machine, good_delive
     with machine.python("-c", start, "prepare", good_delivery, "--out", tmp_path, setting) as ended:
         assert ended.wait() == 2
     assert ended.output.startswith("error: ")
-    assert "ehrpipe[dask]" in ended.output
+    assert "`dask` extra" in ended.output

@@ -69,6 +69,7 @@ def test_predict_warns_of_unknown_codes_and_keeps_old_scores_when_the_gate_fails
     with pytest.raises(DataError, match="faulty_rows:visits"):
         predict(Request(data), Scoring(trained_once, to))
     assert to.read_bytes() == before
+    assert json.loads((tmp_path / "s.summary.json").read_text())["scores_from_run"] == "000001"
 
 
 def test_scoring_uses_the_latest_model_unless_one_is_pinned(simulated, trained, tmp_path):

@@ -101,6 +101,13 @@ def test_predictions_last_as_long_as_the_data_they_were_made_from(simulated, tra
     assert not (trained / "predictions.parquet").exists()
 
 
+def test_a_training_that_fails_is_recorded_and_keeps_the_last_predictions(simulated, trained):
+    before = (trained / "predictions.parquet").read_bytes()
+    refused(simulated, trained, "training.pretrained_from=nowhere", error=UsageError, command="run")
+    assert open_run(trained).summary["status"] == "failed"
+    assert (trained / "predictions.parquet").read_bytes() == before
+
+
 def test_an_input_that_changes_while_it_is_read_is_noticed(clinic, tmp_path, monkeypatch):
     original = reading.write_buckets
 

@@ -80,6 +80,15 @@ def test_training_on_an_older_run_leaves_the_newest_delivery_the_default(simulat
     assert train_folder(trained).summary["task"]["name"] == "readmission"
 
 
+def test_clean_keeps_a_model_that_scoring_has_named(simulated, trained, tmp_path):
+    for seed in (1, 2):
+        train_folder(trained, [f"training.seed={seed}"])
+    request = Request(simulated, overrides=("scoring.model=2",))
+    for _ in range(2):
+        assert predict(request, Scoring(trained, tmp_path / "s.csv"))["scores_from_run"] == "000002"
+        upkeep.clean(Folder.open(trained))
+
+
 def test_outputs_are_private_unless_shared_with_the_group(tmp_path):
     out = tmp_path / "out"
 
@@ -98,6 +107,8 @@ def test_outputs_are_private_unless_shared_with_the_group(tmp_path):
         "output.shared_with_group=true",
         task="readmission",
     )
+    assert modes() == {(True, 0o770), (False, 0o660)}
+    run("validate", CASES / "clinic", out)
     assert modes() == {(True, 0o770), (False, 0o660)}
 
 
