@@ -7,6 +7,8 @@ import re
 import shutil
 import signal
 import socket
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -46,12 +48,17 @@ def site(tmp_path_factory, machine, good_delivery):
         yield SimpleNamespace(api=api, out=out, serve=serve, deployed=deployed)
 
         # It is stopped in the middle of a run, which must end too.
-        api.start("train/gpu", overrides=ENDLESS)
-        if (out / "summary.json").exists():
-            trainer_of(out)
+        stopped = api.start(WEEKLY, overrides=ENDLESS)
+        trainer_of(out)
         os.killpg(serve.process.pid, signal.SIGINT)
         assert serve.wait() == 130
         assert serve.family() == []
+        assert list(out.glob("pins/flow-run-*")) == []
+        with closing(sqlite3.connect(next(machine.home.rglob("prefect.db")))) as database:
+            query = database.execute(
+                "SELECT state_type FROM flow_run WHERE id = ?", [stopped["id"]]
+            )
+            assert query.fetchone()[0] in ("CRASHED", "CANCELLED", "FAILED")
         assert files_with_marker(machine.home, serve.log) == []
 
 
