@@ -12,7 +12,7 @@ import pyarrow as pa
 from ehrpipe.sources.files import SourceFile
 
 _ROWS_PER_WRITE = 250_000
-_TEXT_BYTES_PER_PARTITION = 96 * 2**20
+_TEXT_BYTES_PER_PARTITION = 128 * 2**20
 _TYPICAL_COMPRESSION = 5
 
 

@@ -68,6 +68,9 @@ def in_threads(calls: Sequence[Callable[[], Outcome]], workers: int) -> list[Out
     pool = ThreadPoolExecutor(workers)
     try:
         return list(pool.map(lambda call: call(), calls))
+    except Exception:
+        pool.shutdown(cancel_futures=True)  # no job may outlast the lock
+        raise
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a long read
 

@@ -79,7 +79,7 @@ def test_a_disk_that_fills_at_every_stage_in_turn_ends_with_the_same_bytes(
 
         def failing(out, job, stage=stage):
             failed = Job(job.stage, job.part, job.inputs, lambda folder: full(job, folder))
-            return build_entry(out, failed if job.stage == stage else job)
+            return build_entry(out, failed if job.stage in STAGES[STAGES.index(stage) :] else job)
 
         with monkeypatch.context() as patch:
             patch.setattr(builder, "build_entry", failing)
@@ -122,7 +122,7 @@ def test_ctrl_c_ends_training_without_a_traceback_and_the_next_run_resumes(simul
         "--no-prefect",
         *SETTINGS,
         "--set",
-        "training={epochs: 25, patience: 25}",
+        "training={epochs: 12, patience: 12}",
     ]
     with subprocess.Popen(
         command_line(*arguments, "--out", tmp_path / "a"),

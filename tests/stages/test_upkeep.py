@@ -145,6 +145,14 @@ def test_a_folder_written_in_format_1_opens_whole(tmp_path):
 
 BARE = """
 import sys
+class NoPandas:  # pyarrow's compiled import would take the None below for the module
+    def find_spec(name, *_):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, NoPandas)
+import pyarrow
+pyarrow.array([0])
+sys.meta_path.remove(NoPandas)
 absent = "polars pandera great_expectations prefect pydantic pandas sklearn scipy isal rich"
 sys.modules.update(dict.fromkeys(absent.split()))
 from ehrpipe.cli import main
