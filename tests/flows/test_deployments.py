@@ -201,7 +201,9 @@ def test_a_child_that_times_out_is_cancelled_and_fails_its_parent(site, trained)
 
 def test_scoring_uses_the_latest_model_unless_one_is_pinned_and_says_which(site, trained):
     out = Folder.open(trained)
-    records.write_record(out, replace(records.read_record(out, "000002"), id="000003"))
+    newer = replace(records.read_record(out, "000002"), id="000003")
+    newer.summary["model"]["run"] = newer.id
+    records.write_record(out, newer)
     asked = {"000003": [], "000002": ["scoring.model=2"]}
     runs = {
         model: site.api.start(
