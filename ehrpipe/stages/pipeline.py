@@ -14,7 +14,7 @@ from ehrpipe.stages.plan import Plan, make_plan
 from ehrpipe.stages.preparation import judge_delivery, write_shards
 from ehrpipe.stages.publishing import commit
 from ehrpipe.stages.request import Request
-from ehrpipe.stages.summary import finished, new_summary
+from ehrpipe.stages.summary import Summary, finished, new_summary
 from ehrpipe.store import records
 from ehrpipe.store.entries import whole_entry
 from ehrpipe.store.folder import Folder
@@ -55,7 +55,7 @@ def _shard_check(out: Folder, record: Record, builder: Builder) -> Check:
 
 def _failed_training(out: Folder, record: Record, builder: Builder, error: Exception) -> Record:
     run_id = records.next_run_id(out)
-    summary = record.summary | {"run": run_id, "metrics": {}, "model": None}
+    summary: Summary = record.summary | {"run": run_id, "metrics": {}, "model": None}
     return replace(record, id=run_id, summary=finished(summary, builder, error))
 
 
