@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 
 from ehrpipe.errors import UsageError
+from ehrpipe.threads import one_ahead
 
 Item = TypeVar("Item")
 
@@ -44,15 +44,7 @@ def seed_generators(device: torch.device, seed: int) -> None:
 
 def prefetched(items: Iterable[Item], device: torch.device) -> Iterator[Item]:
     """For a GPU, a thread builds the next item meanwhile. A CPU has no core to spare for that."""
-    if device.type == "cpu":
-        yield from items
-        return
-    source = iter(items)
-    with ThreadPoolExecutor(1) as thread:
-        upcoming = thread.submit(next, source, None)
-        while (item := upcoming.result()) is not None:
-            upcoming = thread.submit(next, source, None)
-            yield item
+    return iter(items) if device.type == "cpu" else one_ahead(items)
 
 
 @contextmanager

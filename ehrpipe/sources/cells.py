@@ -23,7 +23,7 @@ LINE = "LINE"
 MALFORMED = "MALFORMED"
 
 MAX_LINES_IN_A_ROW = 10_000
-_PARQUET_ROWS = 250_000
+_ROWS_AT_ONCE = 250_000
 
 
 def read_cells(
@@ -60,7 +60,7 @@ def _parquet_blocks(
         try:
             # Spark's INT96 times would overflow as nanoseconds.
             parquet = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us")
-            for batch in parquet.iter_batches(_PARQUET_ROWS, columns=list(names)):
+            for batch in parquet.iter_batches(_ROWS_AT_ONCE, columns=list(names)):
                 block = pl.DataFrame(batch).rename(names)
                 yield _numbered(pl.DataFrame([_plain(file, column) for column in block]), row)
                 row += len(block)
@@ -87,20 +87,32 @@ def _text_blocks(
     file: SourceFile, header: Header, positions: dict[str, int], absent: list[str]
 ) -> Iterator[pl.DataFrame]:
     line, unfinished = 1, b""
+    sound: list[pa.Table] = []  # the lines just before `line`, kept until they are worth a frame
+
+    def waiting() -> Iterator[pl.DataFrame]:
+        if sound:
+            rows = pl.DataFrame(pa.concat_tables(sound).combine_chunks())
+            sound.clear()
+            yield _numbered(rows, line - len(rows))
+
     for block in line_blocks(file):
         while line <= header.line and block:
             block = block[block.index(b"\n") + 1 :]
             line += 1
         block = unfinished + block
         lines = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-        rows = _parse_sound(block, lines, header, positions, absent)
-        if rows is not None:
-            yield _numbered(rows, line)
-            line, unfinished = line + lines, b""
-        else:
+        table = _parse_sound(block, lines, header, positions, absent)
+        if table is None:
+            yield from waiting()
             rows, unfinished = _parse_carefully(block, line, header, positions, is_last=False)
             yield _tidied(rows, absent)
             line += lines - unfinished.count(b"\n")
+        else:
+            sound.append(table)
+            line, unfinished = line + lines, b""
+            if sum(map(len, sound)) >= _ROWS_AT_ONCE:
+                yield from waiting()
+    yield from waiting()
     if unfinished:
         rows, _ = _parse_carefully(unfinished, line, header, positions, is_last=True)
         yield _tidied(rows, absent)
@@ -108,36 +120,42 @@ def _text_blocks(
 
 def _parse_sound(
     block: bytes, lines: int, header: Header, positions: dict[str, int], absent: list[str]
-) -> pl.DataFrame | None:
+) -> pa.Table | None:
     last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
     if not block or _ends_inside_quotes(last_line.decode(), header.delimiter):
         return None
     names = [str(position) for position in range(len(header.names))]
-    wanted = {str(position): key for key, position in positions.items()}
+    wanted = [str(position) for position in positions.values()]
     try:
         table = arrow_csv.read_csv(
             pa.py_buffer(block),
             arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block)),
             arrow_csv.ParseOptions(delimiter=header.delimiter),
             arrow_csv.ConvertOptions(
-                include_columns=list(wanted),
+                include_columns=wanted,
                 column_types=dict.fromkeys(wanted, pa.large_string()),
                 check_utf8=False,
                 strings_can_be_null=True,
                 null_values=absent,
             ),
-        )
+        ).rename_columns(list(positions))
     except pa.ArrowInvalid:
         return None
     if table.num_rows != lines:
         return None
-    rows = pl.DataFrame(table).rename(wanted)
     if any(_may_be_padded(chunk) for column in table.columns for chunk in column.chunks):
+        rows = pl.DataFrame(table)
         if any(column.str.starts_with(' "').any() for column in rows):
             return None  # quoted after a space, which Arrow takes for text
-        rows = _tidied(rows, absent)
-    # A row of empty cells may be a blank line, which is no row.
-    return None if rows.select(pl.all_horizontal(pl.all().is_null()).any()).item() else rows
+        table = _tidied(rows, absent).to_arrow()
+    return None if _has_empty_row(table) else table
+
+
+def _has_empty_row(table: pa.Table) -> bool:
+    """It may be a blank line, which is no row."""
+    if not all(column.null_count for column in table.columns):
+        return False
+    return bool(pl.DataFrame(table).select(pl.all_horizontal(pl.all().is_null()).any()).item())
 
 
 def _may_be_padded(cells: pa.LargeStringArray) -> bool:

@@ -15,6 +15,7 @@ from ehrpipe.sources.files import SourceFile
 MAX_COLUMNS = 10_000
 MAX_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
+_TYPICAL_COMPRESSION = 5
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
@@ -22,6 +23,7 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 @dataclass(frozen=True)
 class Header:
     names: tuple[str, ...]
+    rows: int = 0  # a rough estimate, from the size of a text file and of its first lines
     delimiter: str = ""
     line: int = 0
 
@@ -40,7 +42,8 @@ def read_header(file: SourceFile, wanted: Collection[str] = ()) -> Header:
     if file.is_parquet:
         with file.open() as stream:
             try:
-                header = Header(tuple(pq.read_schema(stream).names))
+                parquet = pq.ParquetFile(stream)
+                header = Header(tuple(parquet.schema_arrow.names), parquet.metadata.num_rows)
             except (pa.ArrowException, OSError):
                 raise damaged_parquet(file) from None
     else:
@@ -58,6 +61,8 @@ def _text_header(file: SourceFile, wanted: set[str]) -> Header:
         raise DataError(f"{file.name}: not a text table. Export it as CSV or Parquet.")
     lines = block.decode().split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]
     patterns = [name for name in wanted if "*" in name]
+    text_bytes = file.size * (_TYPICAL_COMPRESSION if file.name.lower().endswith("gz") else 1)
+    rows = text_bytes * block.count(b"\n") // max(len(block), 1)
     best, best_score = Header(()), (0, 0)
     for number, line in enumerate(lines, start=1):
         for delimiter in _DELIMITERS:
@@ -67,7 +72,7 @@ def _text_header(file: SourceFile, wanted: set[str]) -> Header:
             found = len(keys & wanted) + sum(fnmatchcase(k, p) for k in keys for p in patterns)
             score = (found, len(keys))
             if score > best_score:
-                best, best_score = Header(names, delimiter, number), score
+                best, best_score = Header(names, rows, delimiter, number), score
     if not best.names:
         raise DataError(f"{file.name}: the file is empty. Export the table again.")
     return best

@@ -21,6 +21,7 @@ from ehrpipe.sources.fields import matching, text_fields, time_fields
 from ehrpipe.sources.header import column_key
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.times import SHORT_YEAR, TIME, DayOrder, parse_times, stated_order
+from ehrpipe.threads import one_ahead
 
 _SPREADSHEET_NUMBER = r"^-?\d([.,]\d+)?[eE]\+\d+$"
 _FAR_FUTURE = datetime(2500, 1, 1)  # MIMIC's shifted dates stay well below it
@@ -34,6 +35,10 @@ def _holds(cell: pl.Expr, condition: Condition) -> pl.Expr:
     chosen = cell.is_in(condition.is_) | starts(condition.prefix)
     refused = cell.is_in(condition.not_) | starts(condition.not_prefix)
     return (chosen if condition.is_ or condition.prefix else pl.lit(True)) & ~refused
+
+
+def _has_plus(ids: pl.Series) -> bool:
+    return bool(ids.filter(ids.ne_missing(ids.shift())).str.contains("+", literal=True).any())
 
 
 def _from_parts(schema: pl.Schema, time: Time) -> pl.Expr:
@@ -70,7 +75,7 @@ class RowReader:
         no_cells = dict.fromkeys(first.keys, pl.String) | {LINE: pl.UInt32, MALFORMED: pl.Boolean}
         yield self._rows(pl.DataFrame(schema=no_cells), 0)
         for index, bound in enumerate(self.bound.files):
-            for cells in self._cells(bound):
+            for cells in one_ahead(self._cells(bound)):
                 self.counts["rows"] += len(cells)
                 yield self._rows(cells, index)
 
@@ -108,7 +113,7 @@ class RowReader:
         for name, time in time_fields(table, self.bound.follow_up_column).items():
             rows = self._with_time(rows, name, self._time(cells, name, time))
         for name in ("subject_id", "visit_id"):
-            if name in rows and rows[name].str.contains("+", literal=True).any():
+            if name in rows and _has_plus(rows[name]):
                 damaged = Reason.DAMAGED_ID.where(pl.col(name).str.contains(_SPREADSHEET_NUMBER))
                 rows = rows.with_columns(first_reason("reason", damaged))
         return self._events(rows, cells, table) if isinstance(table, Events) else rows

@@ -82,7 +82,7 @@ def _by_format(cells: pl.Series, text: str) -> pl.DataFrame:
     if not re.search("%-?[HITRXs+]", text):
         return _flagged(cells.str.to_date(text, strict=False).cast(TIME), True)
     text = text.replace(".%f", "%.f")  # Python's spelling of fractions
-    time = cells.str.to_datetime(text, time_unit="us", strict=False)
+    time = cells.str.to_datetime(text, time_unit="us", strict=False, cache=False)
     return _flagged(time.dt.replace_time_zone(None), False)
 
 

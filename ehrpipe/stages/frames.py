@@ -1,4 +1,4 @@
-"""The tables inside entries: Arrow files, which are several times as quick to write as Parquet.
+"""The tables inside entries: plain Arrow files, which are read without a copy.
 
 Within a partition a code is an Enum of that partition's own codes. It is stored as integers, with
 the names in a file beside them, and rows of several partitions meet only as text.
@@ -7,6 +7,7 @@ the names in a file beside them, and rows of several partitions meet only as tex
 from pathlib import Path
 
 import polars as pl
+import pyarrow as pa
 
 from ehrpipe.store.entries import Entry
 from ehrpipe.tables.codes import code_names
@@ -32,25 +33,36 @@ def write_frame(frame: pl.DataFrame, folder: Path, name: str) -> None:
     frame, path = frame.rechunk(), folder / _file(name)
     if name in _PARQUET:
         frame.write_parquet(path, row_group_size=2**18)
-    else:
-        frame.write_ipc(path, compression="lz4", compat_level=pl.CompatLevel.oldest())
+        return
+    table = frame.to_arrow()
+    with path.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+        writer.write_table(table)
 
 
-def _scan(entry: Entry, name: str) -> pl.LazyFrame:
-    scan = pl.scan_parquet if name in _PARQUET else pl.scan_ipc
-    return scan(entry.folder / _file(name), glob=False, hive_partitioning=False)
+def _read(entry: Entry, name: str, *columns: str) -> pl.DataFrame:
+    if name in _PARQUET:
+        return scan_frame(entry, name, *columns).collect().rechunk()
+    with pa.memory_map(str(entry.folder / _file(name))) as stream:
+        table = pa.ipc.open_file(stream).read_all()
+    return pl.DataFrame(table.select(columns) if columns else table)
+
+
+def _code_names(entry: Entry, name: str, columns: tuple[str, ...]) -> pl.Series | None:
+    if _file(f"{name}-codes") not in entry.files or (columns and "code" not in columns):
+        return None
+    return _read(entry, f"{name}-codes").to_series()
 
 
 def scan_frame(entry: Entry, name: str, *columns: str) -> pl.LazyFrame:
-    rows = _scan(entry, name).select(columns or pl.all())
-    if _file(f"{name}-codes") not in entry.files or (columns and "code" not in columns):
-        return rows
-    names = _scan(entry, f"{name}-codes").collect().to_series()
-    return rows.with_columns(pl.col("code").cat.to(pl.Enum(names)))
+    scan = pl.scan_parquet if name in _PARQUET else pl.scan_ipc
+    rows = scan(entry.folder / _file(name), glob=False, hive_partitioning=False)
+    rows, names = rows.select(columns or pl.all()), _code_names(entry, name, columns)
+    return rows if names is None else rows.with_columns(pl.col("code").cat.to(pl.Enum(names)))
 
 
 def read_frame(entry: Entry, name: str, *columns: str) -> pl.DataFrame:
-    return scan_frame(entry, name, *columns).collect().rechunk()
+    rows, names = _read(entry, name, *columns), _code_names(entry, name, columns)
+    return rows if names is None else rows.with_columns(names.cast(pl.Enum(names))[rows["code"]])
 
 
 def verified_frame(entry: Entry, name: str) -> pl.DataFrame:

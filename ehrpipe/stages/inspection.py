@@ -44,7 +44,7 @@ def _source_rows(out: Folder, record: Record, subject: pl.Expr, index: int) -> I
     for table in record.summary["ledger"]:
         entry = record.entry(out, f"read/{table}")
         entry.verified(part_name(index))
-        rows = load_part(entry, index).filter(subject).drop("reason")
+        rows = load_part(entry, index).rows().filter(subject).drop("reason")
         rows = rows.with_columns(file=pl.Series(entry.facts["files"]).gather(rows["file"]))
         reasons = aside.filter(pl.col("table") == table).drop("table")
         rows = rows.join(reasons, ["file", "line"], "left").sort("file", "line")

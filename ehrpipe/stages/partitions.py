@@ -13,7 +13,7 @@ from ehrpipe.config.settings import Config, SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.sources.buckets import part_name
 from ehrpipe.stages.frames import frames_digest, read_frame, scan_frame, write_frame
-from ehrpipe.stages.reading import load_part, scan_parts
+from ehrpipe.stages.reading import load_part, scan_ids
 from ehrpipe.stages.stored import stored_vocabulary
 from ehrpipe.store.entries import Entry, Facts, Job
 from ehrpipe.tables.ingest import ingest
@@ -34,7 +34,7 @@ def partition_job(stage: str, partition: int, inputs: Facts, build: "partial[Fac
 
 def _ingest(source: Source, reads: Mapping[str, Entry], partition: int, folder: Path) -> Facts:
     def known_visit_ids(ids: pl.Series) -> pl.Series:
-        rows = scan_parts(reads["visits"]).select("visit_id")
+        rows = scan_ids(reads["visits"], "visit_id")
         return rows.filter(pl.col("visit_id").is_in(ids.implode())).collect().to_series()
 
     files = {name: entry.facts["files"] for name, entry in reads.items()}

@@ -122,8 +122,7 @@ def plan_from(layers: Sequence[Layer], files: Sequence[SourceFile], *, scoring: 
     config = replace(config, task=task)
     refuse_unknown_thresholds(config.validation, list(config.source.tables))
     binding = bind(config.source, files, partial(deciding_layer, layers))
-    # A file that holds several tables, as in MEDS, is counted once.
-    read = (bound.file for table in binding.tables.values() for bound in table.files)
+    read = (bound for table in binding.tables.values() for bound in table.files)
     return Plan(config, binding, config.execution.partitions or enough_partitions(read), scoring)
 
 

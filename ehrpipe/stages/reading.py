@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
-import pyarrow as pa
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import Events, Source
 from ehrpipe.sources.binding import BoundFile, BoundTable
-from ehrpipe.sources.buckets import part_name, write_buckets
+from ehrpipe.sources.buckets import part_name, read_bucket, write_buckets
 from ehrpipe.sources.cells import MALFORMED, read_cells
 from ehrpipe.sources.codes import code_from, first_text, read_list
 from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.rows import RowReader
+from ehrpipe.sources.runs import Runs
 from ehrpipe.sources.times import TIME
 from ehrpipe.stages.frames import frames_digest, read_frame, write_frame
 from ehrpipe.store.entries import Entry, Facts, Job, file_digest
@@ -43,23 +43,22 @@ class FileDigests(dict[Path, str]):
         return [(bound.file.name, self[bound.file.path]) for bound in files]
 
 
-def scan_parts(entry: Entry) -> pl.LazyFrame:
+def scan_ids(entry: Entry, *columns: str) -> pl.LazyFrame:
+    """Of all partitions. An ID comes once for each run of rows that has it."""
     names = [name for name in entry.files if name.startswith("part-")]
-    return pl.scan_ipc([entry.folder / name for name in names], glob=False)
+    return pl.scan_ipc([entry.folder / name for name in names], glob=False).select(columns)
 
 
-def load_part(entry: Entry, partition: int) -> pl.DataFrame:
-    with pa.memory_map(str(entry.folder / part_name(partition))) as stream:
-        rows = pl.DataFrame(pa.ipc.open_file(stream).read_all())
-    if "code" in rows:
-        rows = rows.with_columns(
-            value.alias(name) for name, value in _UNMAPPED_FIELDS.items() if name not in rows
-        )
-    return rows
+def load_part(entry: Entry, partition: int) -> Runs:
+    runs = read_bucket(entry.folder / part_name(partition))
+    if "code" not in runs.own:
+        return runs
+    absent = (value.alias(name) for name, value in _UNMAPPED_FIELDS.items() if name not in runs.own)
+    return replace(runs, own=runs.own.with_columns(absent))
 
 
 def _subjects_from_visits(blocks: Iterable[pl.DataFrame], visits: Entry) -> Iterator[pl.DataFrame]:
-    links = scan_parts(visits).select("visit_id", "subject_id").drop_nulls().unique().collect()
+    links = scan_ids(visits, "visit_id", "subject_id").drop_nulls().unique().collect()
     links = links.filter(pl.col("visit_id").is_unique())
     for rows in blocks:
         linked = rows.drop("subject_id").join(links, "visit_id", "left", maintain_order="left")

@@ -44,8 +44,12 @@ def to_json(document: dict[str, Any]) -> str:
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
+def versioned(document: dict[str, Any]) -> str:
+    return to_json({"format_version": FORMAT_VERSION, **document})
+
+
 def write_document(path: Path, document: dict[str, Any], mode: int = 0o600) -> None:
-    write_text(path, to_json({"format_version": FORMAT_VERSION, **document}), mode)
+    write_text(path, versioned(document), mode)
 
 
 def read_document(path: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ehrpipe.errors import DamagedOutputError
-from ehrpipe.store.documents import read_document, write_document
+from ehrpipe.store.documents import read_document, versioned
 from ehrpipe.store.folder import Folder
 
 MANIFEST = "manifest.json"
@@ -109,7 +109,9 @@ def build_entry(out: Folder, job: Job) -> Entry:
             "files": {path.relative_to(aside).as_posix(): file_digest(path) for path in paths},
             "facts": facts,
         }
-        write_document(aside / MANIFEST, manifest | {"digest": digest_of(manifest)})
+        # Not synced to the disk: whatever a power cut damages is found by its digest and rebuilt.
+        text = versioned(manifest | {"digest": digest_of(manifest)})
+        (aside / MANIFEST).write_text(text, encoding="utf-8")
         out.protect(aside)
         location = out.subfolder("store", job.stage) / job.key
         try:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from ehrpipe.config.mapping import Events
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
-from ehrpipe.tables.codes import as_enum, code_positions
+from ehrpipe.sources.runs import Runs
+from ehrpipe.tables.codes import as_enum, code_names, code_positions
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, TIME, close_of_day
 from ehrpipe.tables.subjects import outside_life, with_subject
 from ehrpipe.tables.visits import Stays, holding_slots
@@ -35,8 +37,29 @@ class Placed:
     counts: dict[str, int]
 
 
+def _linked(
+    heads: pl.DataFrame,
+    states: pl.DataFrame,
+    stays: Stays,
+    known_visit_ids: Callable[[pl.Series], pl.Series],
+) -> pl.DataFrame:
+    """What each run's IDs lead to."""
+    key = ["subject_id", "visit_id"]
+    heads = with_subject(heads, states).join(stays.links, key, "left", maintain_order="left")
+    unlinked = _SLOT.is_null() & pl.col("visit_reason").is_null()
+    has_link = pl.col("visit_id").is_not_null()
+    strays = heads.filter(unlinked, has_link)["visit_id"].unique()
+    others = known_visit_ids(strays) if len(strays) else strays
+    borrowed = unlinked & has_link & pl.col("visit_id").is_in(others.implode())
+    return heads.with_columns(
+        first_reason("reason", "visit_reason", Reason.OTHER_SUBJECTS_VISIT.where(borrowed)),
+        has_link=has_link,
+        unlinked=unlinked & ~borrowed,
+    ).drop("visit_id", "visit_reason")
+
+
 def place_events(
-    rows: pl.DataFrame,
+    runs: Runs,
     block: Events,
     rank: int,
     states: pl.DataFrame,
@@ -44,30 +67,20 @@ def place_events(
     known_visit_ids: Callable[[pl.Series], pl.Series],
 ) -> Placed:
     """`known_visit_ids` says which of some IDs the whole visit table has, for any subject."""
-    key = ["subject_id", "visit_id"]
-    rows = with_subject(rows, states).join(stays.links, key, "left", maintain_order="left")
-    unlinked = _SLOT.is_null() & pl.col("visit_reason").is_null()
-    dangling = unlinked & pl.col("visit_id").is_not_null()
-    strays = rows.filter(dangling)["visit_id"].unique()
-    others = known_visit_ids(strays) if len(strays) else strays
-    borrowed = dangling & pl.col("visit_id").is_in(others.implode())
-    adrift = unlinked & EVENT.time.is_null()
+    rows = runs.rows(_linked(runs.heads, states, stays, known_visit_ids))
+    adrift = Reason.STATIC if block.untimed_is_static else Reason.UNKNOWN_VISIT
     rows = rows.with_columns(
         first_reason(
             "reason",
-            "visit_reason",
-            (Reason.STATIC if block.untimed_is_static else Reason.UNKNOWN_VISIT).where(
-                adrift & ~borrowed
-            ),
-            Reason.OTHER_SUBJECTS_VISIT.where(borrowed),
+            adrift.where(pl.col("unlinked") & EVENT.time.is_null()),
             *outside_life(EVENT.day),
         )
     )
     late = EVENT.time > END.time  # a date is its own midnight, and `end` is a latest instant
     timed = IS_KEPT & _SLOT.is_not_null() & EVENT.time.is_not_null()
     counts = rows.select(
-        links=(IS_KEPT & pl.col("visit_id").is_not_null()).sum(),
-        dangling_links=(IS_KEPT & dangling).sum(),
+        links=(IS_KEPT & pl.col("has_link")).sum(),
+        dangling_links=(IS_KEPT & pl.col("has_link") & pl.col("unlinked")).sum(),
         timed_in_visit=timed.sum(),
         outside_visit=(timed & (late | (EVENT.latest < START.time))).sum(),
     ).row(0, named=True)
@@ -99,6 +112,18 @@ def open_day_visits(events: pl.DataFrame, first_slot: int) -> tuple[pl.DataFrame
     return pl.concat([events.filter(_SLOT.is_not_null()), alone]).drop("subject_id"), days
 
 
+def stable_order(key: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For keys of 0 or more. Sorting with the index packed in is four times as quick as argsort."""
+    index_bits = len(key).bit_length()
+    if int(key.max(initial=0)).bit_length() + index_bits > 63:
+        return np.argsort(key, kind="stable")
+    packed = key << index_bits
+    packed |= np.arange(len(key))
+    packed.sort()
+    packed &= (1 << index_bits) - 1
+    return packed
+
+
 def once_per_visit(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The events in sequence order, and the repeats. Neither depends on the order of the files.
 
@@ -107,8 +132,8 @@ def once_per_visit(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """
     events = events.with_columns(as_enum(events["code"]), first_known_at=EVENT.earliest).rechunk()
     visit = events["visit_index"].to_numpy().astype(np.int64)
-    key = visit << 32 | code_positions(events["code"])
-    order = pl.Series(key).arg_sort().to_numpy().copy()
+    key = visit * len(code_names(events["code"])) + code_positions(events["code"])
+    order = stable_order(key)
     repeats = np.diff(key[order], prepend=-1) == 0
     contested = repeats | np.append(repeats[1:], False)
 
@@ -130,5 +155,5 @@ def once_per_visit(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     order[contested] = ranked["row"].to_numpy()
     first_known = events["first_known_at"].scatter(ranked["row"], ranked["first_known_at"])
     events, kept = events.with_columns(first_known), order[~repeats]
-    by_block = np.argsort(visit[kept] << 8 | events["block"].to_numpy()[kept], kind="stable")
+    by_block = stable_order(visit[kept] << 8 | events["block"].to_numpy()[kept])
     return events[kept[by_block]], events.select("block", "file", "line")[order[repeats]]

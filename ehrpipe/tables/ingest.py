@@ -8,6 +8,7 @@ import polars as pl
 
 from ehrpipe.config.mapping import Source
 from ehrpipe.sources.reasons import IS_KEPT, NAMES, Reason, first_reason
+from ehrpipe.sources.runs import Runs
 from ehrpipe.tables.events import NO_EVENTS, once_per_visit, open_day_visits, place_events
 from ehrpipe.tables.moments import END, EVENT, START
 from ehrpipe.tables.splits import settle_splits
@@ -44,12 +45,12 @@ def _visit_index(visits: pl.DataFrame, slots: pl.Series) -> pl.Series:
 
 def ingest(
     source: Source,
-    load: Callable[[str], pl.DataFrame],
+    load: Callable[[str], Runs],
     files: dict[str, list[str]],
     known_visit_ids: Callable[[pl.Series], pl.Series],
 ) -> Ingested:
     """`files` names the tables that are present; `load` gives one's rows."""
-    small = {name: load(name) for name in files if name not in source.events}
+    small = {name: load(name).rows() for name in files if name not in source.events}
     subjects = settle_subjects(
         small["subjects"],
         small.get("deaths"),

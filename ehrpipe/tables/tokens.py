@@ -47,9 +47,9 @@ def _offsets(*keys: np.ndarray) -> np.ndarray:
 def to_shard(tokens: pl.DataFrame, visits: pl.DataFrame, subjects: pl.DataFrame) -> Shard:
     subjects = subjects.filter(pl.col("subject_id").is_in(visits["subject_id"].implode()))
     previous = Moment("previous")
-    gaps = visits.with_columns(
-        column.shift().over("subject_index") for column in END.renamed("previous")
-    ).select(previous.days_until(END).cast(pl.Float32))
+    gaps = visits.with_columns(column.shift() for column in END.renamed("previous")).select(
+        pl.when(pl.col("visit_id") > 0).then(previous.days_until(END)).cast(pl.Float32)
+    )
 
     def index_in(column: str, names: tuple[str, ...]) -> np.ndarray:
         return subjects[column].cast(pl.Enum(names)).to_physical().cast(pl.UInt8).to_numpy()

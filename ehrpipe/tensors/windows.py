@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ehrpipe.tensors.shards import Shard
@@ -35,6 +36,20 @@ class WindowRule:
 
 
 @dataclass(frozen=True, eq=False)
+class Slots:
+    """A shard's tokens after the cap and with any CLS tokens, so that each window is one slice.
+
+    Row i of an array is a view of what follows slot i, which makes a batch a gather of rows.
+    """
+
+    offsets: Indices  # (V + 1,) each visit's first slot
+    codes: NDArray[np.int32]  # (slots + 1, max_length)
+    ages: NDArray[np.uint8]
+    visit_ids: NDArray[np.int32]
+    gap_days: NDArray[np.float32]  # (V + 1, max_length), by visit
+
+
+@dataclass(frozen=True, eq=False)
 class Windows:
     """Window w holds visits first_visit[w] to end_visit[w] - 1 of the shard.
 
@@ -49,6 +64,7 @@ class Windows:
     subjects: Indices
     lengths: Indices  # real tokens
     cut_tokens: int  # lost to the visit cap, each counted once
+    slots: Slots
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -98,31 +114,26 @@ def plan_windows(shard: Shard, rule: WindowRule) -> Windows:
         subjects=subject[first_scored],
         lengths=offsets[end] - offsets[first],
         cut_tokens=int((uncapped - sizes).sum()),
+        slots=_lay_out(shard, rule),
     )
 
 
 def pad_windows(shard: Shard, windows: Windows, rows: NDArray[np.integer[Any]]) -> PaddedWindows:
     """All the tensors are gathered through one index, so they cannot be cut differently."""
-    first_visit = windows.first_visit[rows]
-    visit_counts = windows.end_visit[rows] - first_visit
-    visits = spans(first_visit, visit_counts)
-    tokens, offsets = _token_index(shard, visits, windows.rule)
-
-    codes = shard.codes.take(tokens)
-    if windows.rule.cls:
-        codes[offsets[:-1]] = CLS
-    ends = offsets[np.cumsum(visit_counts)]
-    lengths = np.diff(ends, prepend=0)
-    visit_ids = shard.visit_ids.take(tokens)
-    visit_ids -= np.repeat(visit_ids[ends - lengths], lengths)
-
-    real = _prefix_mask(lengths)
+    slots, first, end = windows.slots, windows.first_visit[rows], windows.end_visit[rows]
+    starts = slots.offsets[first]
+    real, real_visits = _prefix_mask(slots.offsets[end] - starts), _prefix_mask(end - first)
+    index = (starts, slice(real.shape[1]))
+    codes, ages, visit_ids = slots.codes[index], slots.ages[index], slots.visit_ids[index]
+    visit_ids -= visit_ids[:, :1].copy()
+    for array in (codes, ages, visit_ids):
+        array *= real
     return PaddedWindows(
-        codes=_spread(codes, real),
-        ages=_spread(shard.ages.take(tokens), real),
-        visit_ids=_spread(visit_ids, real),
+        codes=codes,
+        ages=ages,
+        visit_ids=visit_ids,
         attention_mask=real.view(np.uint8),
-        gap_days=_spread(shard.gap_days.take(visits), _prefix_mask(visit_counts)),
+        gap_days=np.where(real_visits, slots.gap_days[first, : real_visits.shape[1]], 0),
         sex=shard.sex[windows.subjects[rows]],
     )
 
@@ -146,43 +157,35 @@ def _opening_visits(record_starts: Indices, end: Indices, record_end: Indices) -
     return np.flatnonzero(opens)
 
 
-def _token_index(shard: Shard, visits: Indices, rule: WindowRule) -> tuple[Indices, Indices]:
-    """The shard's token for each slot of these visits, and the offsets of the visits' slots.
-
-    A CLS slot points at its visit's first token, whose age and visit ID it shares.
-    """
-    starts = shard.visit_offsets[visits]
-    counts = shard.visit_offsets[visits + 1] - starts
-    room = rule.visit_cap - rule.cls
-    sizes = np.minimum(counts, room) + rule.cls
-    offsets = np.concatenate([[0], np.cumsum(sizes)])
-    tokens = spans(starts - rule.cls, sizes)
+def _lay_out(shard: Shard, rule: WindowRule) -> Slots:
+    cut = _cut_tokens(shard, rule.visit_cap - rule.cls)
+    offsets = shard.visit_offsets - np.searchsorted(cut, shard.visit_offsets)
+    codes, ages, visit_ids = (np.delete(a, cut) for a in (shard.codes, shard.ages, shard.visit_ids))
     if rule.cls:
-        tokens[offsets[:-1]] = starts
-    capped = np.flatnonzero(counts > room)
-    if len(capped):
-        slots = offsets[capped, None] + rule.cls + np.arange(room)
-        tokens[slots] = _kept_tokens(shard, starts[capped], counts[capped], room)
-    return tokens, offsets
+        firsts = offsets[:-1]
+        codes = np.insert(codes, firsts, CLS)
+        ages, visit_ids = (np.insert(array, firsts, array[firsts]) for array in (ages, visit_ids))
+        offsets = offsets + np.arange(len(offsets))
+
+    def onward(array: NDArray[Any]) -> NDArray[Any]:
+        return sliding_window_view(np.pad(array, (0, rule.max_length)), rule.max_length)
+
+    return Slots(offsets, *map(onward, (codes, ages, visit_ids, shard.gap_days)))
 
 
-def _kept_tokens(shard: Shard, starts: Indices, counts: Indices, room: int) -> Indices:
-    """(visits, room), in sequence order. Later blocks are cut first, then the rarest codes."""
+def _cut_tokens(shard: Shard, room: int) -> Indices:
+    """In sequence order. A visit loses its later blocks first, then its rarest codes."""
+    counts = np.diff(shard.visit_offsets)
+    starts, counts = shard.visit_offsets[:-1][counts > room], counts[counts > room]
     tokens = spans(starts, counts)
     codes = shard.codes.take(tokens)
     rarity = np.where(codes == UNK, np.iinfo(np.int32).max, codes)
     # Bits of the sort key: 31 of rarity, 8 of block, the rest of visit.
     visit = np.repeat(np.arange(len(starts)), counts)
     key = (visit << 8 | shard.blocks.take(tokens)) << 31 | rarity
-    best = (np.cumsum(counts) - counts)[:, None] + np.arange(room)
-    return np.sort(tokens[np.argsort(key, kind="stable")[best]], axis=1)
+    worst = spans(np.cumsum(counts) - counts + room, counts - room)
+    return np.sort(tokens[np.argsort(key, kind="stable")[worst]])
 
 
 def _prefix_mask(counts: Indices) -> NDArray[np.bool_]:
     return np.arange(counts.max(initial=0), dtype=np.int32) < counts.astype(np.int32)[:, None]
-
-
-def _spread(values: NDArray[Any], real: NDArray[np.bool_]) -> NDArray[Any]:
-    padded = np.zeros(real.shape, dtype=values.dtype)
-    padded[real] = values
-    return padded

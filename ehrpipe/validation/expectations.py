@@ -10,6 +10,7 @@ from typing import Any
 
 import great_expectations as gx
 import pandas as pd
+from great_expectations.execution_engine import pandas_execution_engine
 from great_expectations.expectations import Expectation
 
 Result = dict[str, Any]
@@ -23,6 +24,8 @@ def _batch_definition() -> Any:
     logger = logging.getLogger("great_expectations")
     logger.propagate = False  # its tracebacks quote cells
     logger.addHandler(logging.NullHandler())
+    # Or it hashes each frame twice, at more cost than the checks, for a fingerprint that we drop.
+    pandas_execution_engine.HASH_THRESHOLD = 0
     context = gx.get_context(mode="ephemeral")
     context.variables.progress_bars = {"globally": False}  # type: ignore[assignment]
     asset = context.data_sources.add_pandas("ehrpipe").add_dataframe_asset("rows")
