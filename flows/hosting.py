@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import IO, Literal
 
 from ehrpipe.errors import UsageError
-from ehrpipe.stages.launch import LOOPBACK, tethered
+from ehrpipe.processes import LOOPBACK, tethered
 
 _STARTUP_SECONDS = 600  # the first start builds a database, perhaps on a busy machine
 

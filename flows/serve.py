@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.processes import tethered
 from ehrpipe.stages.builder import Say
-from ehrpipe.stages.launch import tethered
 from ehrpipe.stages.plan import make_plan
 from ehrpipe.stages.request import Request
 from ehrpipe.store import records

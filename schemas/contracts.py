@@ -10,9 +10,8 @@ from ehrpipe.schemas.rules import Rule
 from pandera.config import ValidationDepth, config_context
 from pandera.errors import SchemaErrors
 
+from ehrpipe.sources.times import TIME
 from ehrpipe.tensors.shards import SEXES, SPLITS
-
-_TIME = pl.Datetime("us")
 
 
 def _every_row(condition: pl.Expr, data: pa.PolarsData) -> pl.LazyFrame:
@@ -35,13 +34,13 @@ def _contract(columns: dict[str, Any], **conditions: pl.Expr) -> pa.DataFrameSch
 
 CONTRACTS = {
     "subjects": _contract(
-        {"subject_id": pl.String, "sex": pl.String, "birth": _TIME, "split": pl.String},
+        {"subject_id": pl.String, "sex": pl.String, "birth": TIME, "split": pl.String},
         once_each=pl.col("subject_id").is_unique(),
         known_sex=pl.col("sex").is_in(SEXES),
         known_split=pl.col("split").is_in(SPLITS),
     ),
     "visits": _contract(
-        {"subject_index": pl.Int32, "visit_id": pl.Int32, "start": _TIME, "end": _TIME},
+        {"subject_index": pl.Int32, "visit_id": pl.Int32, "start": TIME, "end": TIME},
         start_before_end=pl.col("start") <= pl.col("end"),
         ordered_by_end=(pl.col("visit_id") == 0) | (pl.col("end") >= pl.col("end").shift()),
     ),
@@ -53,14 +52,14 @@ CONTRACTS = {
             "age": pl.UInt8,
             "block": pl.UInt8,
             "code_id": pl.Int32,
-            "known_at": _TIME,
+            "known_at": TIME,
         },
         no_visit_skipped=pl.col("visit_index").cast(pl.Int64).diff().fill_null(0).is_between(0, 1),
     ),
     "labels": _contract(
         {
             "subject_id": pl.String,
-            "prediction_time": _TIME,
+            "prediction_time": TIME,
             "duration_days": pl.Float64,
             "event": pl.Int8,
             "split": pl.String,

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.tables.visits import TOP_AGE
+from ehrpipe.tensors.shards import TOP_AGE
 from ehrpipe.tensors.vocabulary import PAD
 from ehrpipe.tensors.windows import PaddedWindows
 

@@ -30,7 +30,7 @@ def _explain(error: Exception) -> tuple[str, int]:
 
 def main() -> None:
     options = vars(parser().parse_args())
-    from ehrpipe.stages.launch import under_torchrun
+    from ehrpipe.model.distributed import under_torchrun
 
     # A rank that waits for its peers runs no Python, so torchrun could not stop it with a handler.
     if not under_torchrun():

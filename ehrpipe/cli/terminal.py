@@ -1,25 +1,25 @@
 """What the commands print. Text from data stays text: no markup, and no control characters."""
 
-import re
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ehrpipe.report.findings import MISLEADING
+from ehrpipe.report.spelling import visible
+
 if TYPE_CHECKING:
     import polars as pl
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _WARNINGS_SHOWN = 5
-_LEADING_CATEGORIES = ("leaks", "cohort", "drift")  # these make a wrong model, not a poorer one
 
 
 def show(text: str, *, error: bool = False) -> None:
     stream = sys.stderr if error else sys.stdout
-    safe = _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     encoding = stream.encoding or "utf-8"
-    print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    safe = visible(text).encode(encoding, "backslashreplace").decode(encoding)
+    print(safe, file=stream, flush=True)
 
 
 def progress() -> Callable[[str], None]:
@@ -48,7 +48,7 @@ def show_summary(summary: dict[str, Any], places: dict[str, Path]) -> None:
     counts = ("subjects", "deaths", "visits", "tokens", "landmarks", "outcomes")
     statuses = [check["status"] for check in summary["checks"]]
     warnings = [check for check in summary["checks"] if check["status"] == "warn"]
-    warnings.sort(key=lambda check: check["category"] not in _LEADING_CATEGORIES)
+    warnings.sort(key=lambda check: check["category"] not in MISLEADING)
     read, kept = (sum(rows[key] for rows in summary["ledger"].values()) for key in ("read", "kept"))
     lines = [
         "",

@@ -67,7 +67,7 @@ def _library_problem() -> str | None:
 def _learn(
     prepared: Prepared, landmarks: Landmarks, longest_first: Sequence[int], rng: np.random.Generator
 ) -> dict[int, dict[str, Baseline]]:
-    from ehrpipe.evaluation.learners import Examples, Scorer, fit_boosting, fit_logistic
+    from ehrpipe.evaluation.learners import Examples, LogOdds, fit_boosting, fit_logistic
 
     def examples(split: Landmarks, features: Matrix, days: int) -> Examples | None:
         outcomes = split.outcomes(days)
@@ -89,7 +89,7 @@ def _learn(
     tuning_features = feature_matrix(prepared, tuning, codes)
 
     sampled = len(train) < landmarks.in_split("train").sum()
-    scorers: dict[tuple[int, str], Scorer] = {}
+    scorers: dict[tuple[int, str], LogOdds] = {}
     notes: dict[int, list[str]] = {}
     boosted = None
     for days in longest_first:

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ehrpipe.errors import DamagedOutputError
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
+from ehrpipe.tensors.labels import read_labels
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import SEXES, SPLITS
 
@@ -45,7 +44,7 @@ class Landmarks:
 
 
 def read_landmarks(prepared: Prepared) -> Landmarks:
-    files = [_read_labels(path) for path in prepared.labels]
+    files = [_label_arrays(path) for path in prepared.labels]
 
     def column(name: str, dtype: type[np.generic] = np.int64) -> NDArray[Any]:
         return np.concatenate([np.empty(0, dtype), *(file[name].astype(dtype) for file in files)])
@@ -63,15 +62,8 @@ def read_landmarks(prepared: Prepared) -> Landmarks:
     )
 
 
-def _read_labels(path: Path) -> dict[str, NDArray[Any]]:
-    try:
-        with pq.ParquetFile(path) as file:
-            table = file.read(columns=_COLUMNS)
-        columns = {name: table[name] for name in _COLUMNS}
-    except (OSError, KeyError, pa.ArrowException):
-        raise DamagedOutputError(
-            f"{path}: is missing or is not a label file. Run `ehrpipe prepare` again to repair it."
-        ) from None
+def _label_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    columns = dict(zip(_COLUMNS, read_labels(path, _COLUMNS).columns, strict=True))
     for name, words in (("split", SPLITS), ("sex", SEXES)):
         columns[name] = pc.index_in(columns[name].cast(pa.string()), value_set=pa.array(words))
     return {name: column.to_numpy() for name, column in columns.items()}

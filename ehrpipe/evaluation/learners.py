@@ -18,8 +18,7 @@ from ehrpipe.evaluation.calibration import fit_line
 from ehrpipe.evaluation.features import BASIC_COLUMNS, Matrix
 from ehrpipe.evaluation.outcomes import Flags, Floats
 
-# From a feature matrix to log odds.
-Scorer = Callable[[Matrix], Floats]
+LogOdds = Callable[[Matrix], Floats]
 
 INVERSE_PENALTIES = (0.1, 0.001, 10.0)
 TREE_LEAVES = (4, 16)
@@ -35,12 +34,12 @@ class Examples:
     weights: Floats
 
 
-def fit_logistic(train: Examples, tuning: Examples | None) -> Scorer:
+def fit_logistic(train: Examples, tuning: Examples | None) -> LogOdds:
     """On age, sex and prior use alone."""
     scaler = StandardScaler().fit(_basic(train.features))
     scaled = scaler.transform(_basic(train.features))
 
-    def fit(inverse_penalty: float) -> Scorer:
+    def fit(inverse_penalty: float) -> LogOdds:
         model = LogisticRegression(C=inverse_penalty, solver="newton-cholesky")
         model.fit(scaled, train.is_case, sample_weight=train.weights)
         return lambda features: _log_odds(model, scaler.transform(_basic(features)))
@@ -49,11 +48,11 @@ def fit_logistic(train: Examples, tuning: Examples | None) -> Scorer:
         return _best(list(map(fit, INVERSE_PENALTIES[: None if tuning else 1])), tuning)
 
 
-def fit_boosting(train: Examples, tuning: Examples | None, longer: Scorer | None) -> Scorer:
+def fit_boosting(train: Examples, tuning: Examples | None, longer: LogOdds | None) -> LogOdds:
     """`longer` is the fit for a longer horizon. It saw more events, so rescaled it often wins."""
     threads = None if train.features.size > CELLS_WORTH_THREADS else 1
 
-    def fit(leaves: int) -> Scorer:
+    def fit(leaves: int) -> LogOdds:
         model = HistGradientBoostingClassifier(
             max_iter=500 if tuning else UNTUNED_TREES,
             max_leaf_nodes=leaves,
@@ -89,7 +88,7 @@ def fit_boosting(train: Examples, tuning: Examples | None, longer: Scorer | None
     return _best(candidates, tuning)
 
 
-def _best(candidates: Sequence[Scorer], tuning: Examples | None) -> Scorer:
+def _best(candidates: Sequence[LogOdds], tuning: Examples | None) -> LogOdds:
     """By log loss on `tuning`; without it, the first."""
     if tuning is None:
         return candidates[0]

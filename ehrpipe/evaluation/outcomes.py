@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from ehrpipe.tensors.labels import CENSORED, OCCURRED
+
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
-
-CENSORED, OUTCOME, COMPETING = range(3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Outcomes:
     @cached_property
     def is_case(self) -> Flags:
         """An outcome at exactly the horizon counts."""
-        return np.equal(self.event, OUTCOME) & (self.duration_days <= self.horizon_days)
+        return np.equal(self.event, OCCURRED) & (self.duration_days <= self.horizon_days)
 
     @cached_property
     def is_event_free(self) -> Flags:

@@ -3,16 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ehrpipe.evaluation.outcomes import (
-    CENSORED,
-    COMPETING,
-    Flags,
-    Floats,
-    Integers,
-    Outcomes,
-    columns,
-    ratio,
-)
+from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes, columns, ratio
+from ehrpipe.tensors.labels import CENSORED, COMPETING
 
 
 def auc(score: ArrayLike, is_case: ArrayLike) -> float:

@@ -10,12 +10,12 @@ import torch
 from safetensors import SafetensorError
 
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.model.files import CONFIG, HISTORY, WEIGHTS
 from ehrpipe.model.settings import ModelSettings, TrainingSettings
 from ehrpipe.model.survival import SurvivalModel
 from ehrpipe.tensors.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
-WEIGHTS, CONFIG, HISTORY = "model.safetensors", "config.json", "history.json"
 
 
 @dataclass(frozen=True)

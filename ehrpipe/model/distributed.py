@@ -17,6 +17,11 @@ PATIENCE = timedelta(hours=24)
 _followers_waiting = ContextVar("followers_waiting", default=False)
 
 
+def under_torchrun() -> bool:
+    """A scheduler may set RANK for its own ends; only a launcher also says where to meet."""
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
 def is_follower() -> bool:
     return _team().rank > 0
 
@@ -56,8 +61,7 @@ def enlist(job: Job) -> Team:
 
 
 def _team() -> Team:
-    # A scheduler may set RANK for its own ends; only a launcher also says where to meet.
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+    if not under_torchrun():
         return Team()
     return Team(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 

@@ -7,14 +7,13 @@ from torch.nn import functional
 from ehrpipe.model.dropout import Dropout
 from ehrpipe.model.settings import ModelSettings
 from ehrpipe.tensors.batch import Inputs
-from ehrpipe.tensors.shards import SEXES
+from ehrpipe.tensors.shards import SEXES, TOP_AGE
 
-MAX_AGE = 90
 MAX_VISITS = 128  # later visits of a window share the last row
 GAP_EDGES_DAYS = (1, 3, 7, 14, 30, 60, 90, 180, 365, 730, 1825)
 # Codes start large, which tells them apart from the first step. It also keeps Adam's steps small
 # beside the sum, so that the tables are slow to memorise subjects.
-CODE_SCALE = 1.0
+CODE_SCALE = 2.0
 CONTEXT_SCALE = 0.3
 
 
@@ -32,12 +31,12 @@ class AgeEmbedding(nn.Module):
     def __init__(self, width: int, count: int = 8) -> None:
         super().__init__()
         order = torch.arange(count)
-        angle = torch.linspace(0, torch.pi, MAX_AGE + 1)[:, None] * order
+        angle = torch.linspace(0, torch.pi, TOP_AGE + 1)[:, None] * order
         self.register_buffer("curves", angle.cos() / order.clamp(min=1) ** 2, persistent=False)
         self.weight = nn.Parameter(torch.randn(count, width) * CONTEXT_SCALE)
 
     def forward(self, ages: Tensor) -> Tensor:
-        return functional.embedding(ages.clamp(max=MAX_AGE), (self.curves @ self.weight).float())
+        return functional.embedding(ages.clamp(max=TOP_AGE), (self.curves @ self.weight).float())
 
 
 class GapEmbedding(nn.Module):

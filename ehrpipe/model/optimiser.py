@@ -1,4 +1,4 @@
-"""The training step: AdamW on a schedule, and a running average of the weights."""
+"""The training step: Muon and AdamW on one schedule, and a running average of the weights."""
 
 import copy
 import math
@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ehrpipe.model.devices import mixed_precision
+from ehrpipe.model.muon import Muon
 from ehrpipe.tensors.batch import Batch
 
 WARM_UP_SHARE = 0.05
 # Strong, since most codes say nothing about the outcome and a model soon memorises them.
-WEIGHT_DECAY = 1.2
+WEIGHT_DECAY = 1.0
 # Only against blow-ups. Routine clipping would shrink the batches with most events.
 MAX_GRADIENT_NORM = 5.0
 
@@ -43,6 +44,8 @@ class Optimiser:
         self._weights: list[Tensor] = list(trained.values())
         self._averages: list[Tensor] = [self.averaged.get_parameter(name) for name in trained]
         self._device = self._weights[0].device
+        in_blocks = [name for name in trained if ".blocks." in name and trained[name].ndim == 2]
+        self._muon = Muon([trained.pop(name) for name in in_blocks])
         groups: dict[float, list[Tensor]] = {}
         for name, weight in trained.items():
             decays = weight.ndim > 1 and not name.endswith("baseline")
@@ -59,10 +62,12 @@ class Optimiser:
             loss, count = self._forward(batch)
         (loss * scale).backward()
         nn.utils.clip_grad_norm_(self._weights, MAX_GRADIENT_NORM, foreach=True)
+        rate = self._peak_rate * self._rate_share(number)
         for group in self._adamw.param_groups:
-            group["lr"] = self._peak_rate * self._rate_share(number)
+            group["lr"] = rate
         self._adamw.step()
-        self._adamw.zero_grad()
+        self._muon.step(rate, WEIGHT_DECAY)
+        self.objective.zero_grad()
         memory = max(min(number / 4, self._steps_per_epoch / 2), 1)
         with torch.no_grad():
             torch._foreach_lerp_(self._averages, self._weights, 1 / memory)
@@ -74,11 +79,14 @@ class Optimiser:
             **self.objective.state_dict(prefix="live."),
             **self.averaged.state_dict(prefix="averaged."),
             **{f"adamw.{i}.{key}": moments[i][key] for i in moments for key in moments[i]},
+            **{f"muon.{shape}": momenta for shape, momenta in self._muon.momenta.items()},
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.objective.load_state_dict(under("live.", state))
         self.averaged.load_state_dict(under("averaged.", state))
+        for shape, momenta in self._muon.momenta.items():
+            momenta.copy_(state[f"muon.{shape}"])
         moments: dict[int, dict[str, Tensor]] = {}
         for name, tensor in under("adamw.", state).items():
             index, key = name.split(".")

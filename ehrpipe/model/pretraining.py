@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ehrpipe.model.embeddings import CODE_SCALE
 from ehrpipe.model.encoder import Encoder
 from ehrpipe.tensors.batch import Batch, send
 from ehrpipe.tensors.vocabulary import MASK, SPECIAL_CODES
@@ -51,7 +52,7 @@ class MaskedCodeLoss(nn.Module):
         # Reading the visit's vector too trains the pooling, and any encoder over visits.
         visits = encoded.visits.flatten(0, 1).index_select(0, send(own_visits, device))
         hidden = self.head(torch.cat([tokens, visits], dim=1))
-        hidden = hidden / hidden.shape[1] ** 0.5  # so that the logits start near unit scale
+        hidden = hidden / (CODE_SCALE * hidden.shape[1] ** 0.5)  # the logits start near unit scale
         logits = functional.linear(hidden, self.encoder.embeddings.code.weight, self.bias)
         loss = functional.cross_entropy(logits.float(), send(targets, device), reduction="sum")
         return loss, len(positions)

@@ -53,6 +53,8 @@ def _training(model: Facts) -> str:
     return (
         f"{counted(survival, 'epochs')} in run {model['run']} (device: {model['device']})"
         f"{pretraining}. The weights are those of epoch {model['best_epoch']}."
+        + " The encoder started from that of another model." * model["from_another_model"]
+        + " Only the hazard head learnt from outcomes here." * model["frozen_encoder"]
     )
 
 
@@ -90,6 +92,8 @@ def limits(summary: Facts) -> Iterator[str]:
                 f"Risks at {days([horizon['days']])} are {error} on average: "
                 f"observed / expected is {estimate(ratio, 2)}."
             )
+    if summary["model"]["from_another_model"]:
+        yield "If the other model trained on subjects held out here, the metrics are too good."
     window = summary["model"]["settings"]["max_length"]
     yield f"A prediction sees at most {window:,} tokens, so it can miss older visits."
     yield from _STANDING_LIMITS

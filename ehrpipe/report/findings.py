@@ -15,7 +15,7 @@ STATUSES = {
 }
 # A warning in these makes a wrong model, and not merely a poorer one.
 MISLEADING = ("leaks", "cohort", "drift")
-_REFUSING = ("fail", "error")
+REFUSING = ("fail", "error")
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def actions(summary: Facts) -> Actions:
     warned = sorted((f for f in findings if f.status == "warn"), key=_urgency)
     misleading = [finding for finding in warned if finding.category in MISLEADING]
     return Actions(
-        failures=[finding for finding in findings if finding.status in _REFUSING],
+        failures=[finding for finding in findings if finding.status in REFUSING],
         misleading=sorted(misleading, key=lambda finding: MISLEADING.index(finding.category)),
         warnings=[finding for finding in warned if finding.category not in MISLEADING],
     )
@@ -95,7 +95,7 @@ def actions(summary: Facts) -> Actions:
 
 def unexplained_failure(summary: Facts) -> str | None:
     """The run's own message, where no check says why it failed."""
-    explained = any(check["status"] in _REFUSING for check in summary["checks"])
+    explained = any(check["status"] in REFUSING for check in summary["checks"])
     return None if explained or summary["status"] == "passed" else summary["message"]
 
 

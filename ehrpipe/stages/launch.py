@@ -1,73 +1,28 @@
-"""Child processes that cannot outlive this one, and training under torchrun in one of them.
+"""Training under torchrun, in a child process.
 
 Run as a module, this is what torchrun starts for each GPU.
 """
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from importlib import import_module
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ehrpipe import errors
 from ehrpipe.errors import EhrpipeError
+from ehrpipe.model.distributed import follow, is_follower, leading
+from ehrpipe.model.job import Job
+from ehrpipe.processes import LOOPBACK, tethered
+from ehrpipe.stages.builder import Say, without_values
 
-if TYPE_CHECKING:
-    from ehrpipe.model.job import Job
-    from ehrpipe.stages.builder import Say
-
-LOOPBACK = "127.0.0.1"
-
-_GRACE_SECONDS = 20  # from being asked to stop to being killed
 _REPORT = "ehrpipe-report "  # NCCL and gloo write to the same pipe
 
 
-@contextmanager
-def tethered(function: str, *arguments: str, **options: Any) -> Iterator["subprocess.Popen[str]"]:
-    """Calls `module:function` in a new process, which ends with the block or with this process.
-
-    It has a session of its own, so Ctrl-C reaches only us, and we stop our children in order.
-    """
-    start = f"from ehrpipe.stages.launch import _tether; _tether({function!r})"
-    command = [sys.executable, "-P", "-c", start, *arguments]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, text=True, start_new_session=True, **options
-    ) as child:
-        try:
-            yield child
-        finally:
-            child.terminate()
-            try:
-                child.wait(_GRACE_SECONDS)
-            except subprocess.TimeoutExpired:
-                os.killpg(child.pid, signal.SIGKILL)
-
-
-def _tether(function: str) -> None:
-    def end_with_parent() -> None:
-        os.read(0, 1)  # nothing is written: this returns when the system closes the parent's end
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(_GRACE_SECONDS)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    module, _, name = function.partition(":")
-    getattr(import_module(module), name)()
-
-
-def under_torchrun() -> bool:
-    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-
-
-def train_under_torchrun(job: "Job", folder: Path, processes: int, say: "Say") -> None:
+def train_under_torchrun(job: Job, folder: Path, processes: int, say: Say) -> None:
     """Writes the bundle into `folder`. The caller keeps the lock and makes the record.
 
     torchrun turns every failure into exit code 1 and a traceback, so the ranks report theirs.
@@ -131,10 +86,7 @@ def _report(**report: Any) -> None:
 
 
 def _rank(job_json: str, folder: str) -> None:
-    from ehrpipe.model.distributed import follow, is_follower, leading
-    from ehrpipe.model.job import Job
     from ehrpipe.model.training import train
-    from ehrpipe.stages.builder import without_values
 
     def say(line: str) -> None:
         _report(progress=line)

@@ -14,11 +14,12 @@ import pyarrow.parquet as pq
 
 from ehrpipe import __version__
 from ehrpipe.errors import UsageError
+from ehrpipe.sources.times import TIME
 from ehrpipe.stages import stored, tables
 from ehrpipe.stages.frames import verified_frame
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
-from ehrpipe.tables.moments import DEATH, TIME, Moment
+from ehrpipe.tables.moments import DEATH, Moment
 
 _DATASET = "metadata/dataset.json"
 _SUBJECT = pl.col("meds_id").alias("subject_id")

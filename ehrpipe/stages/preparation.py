@@ -6,6 +6,7 @@ from typing import Any
 
 from ehrpipe.config.mapping import Events
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.report.findings import REFUSING
 from ehrpipe.sources.binding import Problem
 from ehrpipe.stages import judging, partitions, reading
 from ehrpipe.stages.builder import Builder
@@ -17,7 +18,6 @@ from ehrpipe.stages.wording import describe_checks, describe_follow_up
 from ehrpipe.store.entries import Entry, whole_entry
 from ehrpipe.store.records import Record
 from ehrpipe.tables.labels import FollowUpRule
-from ehrpipe.validation.checks import REFUSING
 
 
 @dataclass(frozen=True)

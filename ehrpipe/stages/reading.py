@@ -21,7 +21,7 @@ from ehrpipe.sources.times import TIME
 from ehrpipe.stages.frames import frames_digest, read_frame, write_frame
 from ehrpipe.store.entries import Entry, Facts, Job, file_digest
 
-VERSION = 1
+VERSION = 2
 CROSSWALK = "crosswalk.parquet"
 
 # What an event holds in a field that its block does not map. These are not stored.

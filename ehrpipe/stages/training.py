@@ -11,11 +11,13 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.layers import Layer, combine, override_layer
 from ehrpipe.config.settings import Config
 from ehrpipe.errors import UsageError
+from ehrpipe.model.distributed import under_torchrun
+from ehrpipe.model.files import HISTORY, WEIGHTS
 from ehrpipe.model.job import Job as Training
 from ehrpipe.model.settings import ModelSettings, TrainingSettings
 from ehrpipe.stages import stored
 from ehrpipe.stages.builder import Builder, Execute, Say, run_here
-from ehrpipe.stages.launch import train_under_torchrun, under_torchrun
+from ehrpipe.stages.launch import train_under_torchrun
 from ehrpipe.stages.publishing import PREDICTIONS, commit
 from ehrpipe.stages.summary import finished
 from ehrpipe.store import records
@@ -25,8 +27,7 @@ from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.prepared import Prepared
 
-VERSIONS = {"train": 1, "predict": 1, "evaluate": 1}
-WEIGHTS = "model.safetensors"
+VERSIONS = {"train": 2, "predict": 1, "evaluate": 1}
 
 _TRAINING_SECTIONS = ("model", "training", "evaluation", "execution", "output")
 
@@ -56,7 +57,7 @@ def _train(
         from ehrpipe.model.training import train
 
         train(prepared, *settings, folder, checkpoints, say)
-    facts: Facts = json.loads((folder / "history.json").read_bytes())
+    facts: Facts = json.loads((folder / HISTORY).read_bytes())
     model, training = settings
     return facts | {
         "settings": to_tree(model),

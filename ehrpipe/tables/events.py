@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from ehrpipe.config.mapping import Events
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.runs import Runs
+from ehrpipe.sources.times import TIME
 from ehrpipe.tables.codes import as_enum, code_names, code_positions
-from ehrpipe.tables.moments import END, EVENT, NEVER, START, TIME, close_of_day
+from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
 from ehrpipe.tables.subjects import outside_life, with_subject
 from ehrpipe.tables.visits import Stays, holding_slots
 

@@ -7,10 +7,10 @@ from typing import Any
 import polars as pl
 
 from ehrpipe.config.task import Task
+from ehrpipe.sources.times import TIME
 from ehrpipe.tables.landmarks import OUTCOME, Records, find_landmarks
-from ehrpipe.tables.moments import DEATH, END, FOLLOW_UP, NEVER, START, TIME
-
-CENSORED, OCCURRED, COMPETING = range(3)
+from ehrpipe.tables.moments import DEATH, END, FOLLOW_UP, NEVER, START
+from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
 
 
 @dataclass(frozen=True)

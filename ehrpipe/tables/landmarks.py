@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 
 from ehrpipe.config.task import CodeSet, Eligibility, Task
+from ehrpipe.sources.times import TIME
 from ehrpipe.tables.moments import DEATH, END, EVENT, START, Moment
 
 OUTCOME = Moment("outcome")
@@ -103,7 +104,7 @@ def _with_next_start(landmarks: pl.DataFrame, stays: pl.DataFrame) -> pl.DataFra
             check_sortedness=False,
         )
         .with_columns(
-            outcome=(pl.col("packed") // 2).cast(pl.Datetime("us")),
+            outcome=(pl.col("packed") // 2).cast(TIME),
             outcome_is_date=pl.col("packed") % 2 == 0,
         )
         .sort("visit_index")

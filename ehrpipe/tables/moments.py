@@ -5,7 +5,8 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-TIME = pl.Datetime("us")
+from ehrpipe.sources.times import TIME
+
 NEVER = pl.lit(datetime.max, TIME)
 _DAY = timedelta(days=1)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
-from ehrpipe.tables.moments import BIRTH, DEATH, FOLLOW_UP, TIME
+from ehrpipe.sources.times import TIME
+from ehrpipe.tables.moments import BIRTH, DEATH, FOLLOW_UP
 
 _SEXES = {
     **dict.fromkeys(["f", "female", "w", "woman", "weiblich", "2", "8532"], "female"),

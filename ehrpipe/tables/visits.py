@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
-from ehrpipe.tables.moments import END, NEVER, START, TIME, age_years
+from ehrpipe.sources.times import TIME
+from ehrpipe.tables.moments import END, NEVER, START, age_years
 from ehrpipe.tables.subjects import mark_repeats, outside_life, with_subject
-
-TOP_AGE = 90
+from ehrpipe.tensors.shards import TOP_AGE
 
 NO_VISIT_ROWS = pl.DataFrame(
     schema={

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
 
-from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.errors import UsageError
 from ehrpipe.tensors.batch import Batch, Inputs
+from ehrpipe.tensors.labels import count_labels, read_labels
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import SPLITS, Shard, count_tokens, join_shards, read_shard
 from ehrpipe.tensors.windows import Indices, WindowRule, Windows, pad_windows, plan_windows, spans
@@ -67,7 +66,7 @@ class ShardGroups:
         self._rule = rule
         self._landmarks_only = landmarks_only
         self._members = _even_groups([count_tokens(folder) for folder in prepared.shards])
-        label_counts = [_count_labels(path) for path in prepared.labels]
+        label_counts = [count_labels(path) for path in prepared.labels]
         self._first_labels = np.cumsum([0, *label_counts])
         self._held: dict[int, ShardGroup] = {}
 
@@ -86,7 +85,7 @@ class ShardGroups:
     def _load(self, members: list[int]) -> ShardGroup:
         shards = [read_shard(self._prepared.shards[member]) for member in members]
         first_visits = np.cumsum([0, *(len(shard.gap_days) for shard in shards[:-1])])
-        labels = [_read_labels(self._prepared.labels[member]) for member in members]
+        labels = [_label_arrays(self._prepared.labels[member]) for member in members]
         for columns, first_visit in zip(labels, first_visits, strict=True):
             columns["visit_index"] += first_visit
         joined = {name: np.concatenate([part[name] for part in labels]) for name in _LABEL_DTYPES}
@@ -106,18 +105,8 @@ class ShardGroups:
 _LABEL_DTYPES = {"visit_index": np.int64, "duration_days": np.float32, "event": np.int64}
 
 
-def _count_labels(path: Path) -> int:
-    try:
-        return int(pq.read_metadata(path).num_rows)
-    except (FileNotFoundError, pa.ArrowInvalid):
-        raise DamagedOutputError(
-            f"{path}: is missing or is not a label file. Run `ehrpipe prepare` again to repair it."
-        ) from None
-
-
-def _read_labels(path: Path) -> dict[str, NDArray[Any]]:
-    with pq.ParquetFile(path) as file:
-        table = file.read(list(_LABEL_DTYPES), use_threads=False)
+def _label_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    table = read_labels(path, list(_LABEL_DTYPES))
     # Through DLPack, since to_numpy imports pandas where it is installed.
     return {
         name: np.from_dlpack(table[name].combine_chunks()).astype(dtype)

@@ -7,9 +7,7 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Prepared:
     shards: tuple[Path, ...]  # folders
-    # One Parquet file per shard, with a row per landmark in the order of `visit_index` (into the
-    # shard's visits). `event` is 0 for censored, 1 for the outcome and 2 for the competing event.
-    labels: tuple[Path, ...]
+    labels: tuple[Path, ...]  # a file for each shard
     vocabulary: Path  # folder
     task: str
     horizons_days: tuple[int, ...]

@@ -12,6 +12,7 @@ from ehrpipe.errors import DamagedOutputError
 
 SPLITS = ("train", "tuning", "held_out")
 SEXES = ("unknown", "female", "male")
+TOP_AGE = 90  # also stands for every age above it
 
 _DTYPES = {
     "codes": "<i4",

@@ -14,7 +14,6 @@ from ehrpipe.errors import UsageError
 
 Check = dict[str, Any]
 
-REFUSING = ("fail", "error")
 _LIMITED_BY_FAULTY_SHARE = ("faulty_rows", "lost_deaths")
 
 

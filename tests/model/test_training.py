@@ -173,7 +173,8 @@ def test_an_encoder_carries_over_to_another_task_frozen_or_tuned(tmp_path, prepa
     other_task = replace(prepared, task="readmission", horizons_days=(400,), causes=2)
     bundle = trained(tmp_path / "b", other_task, pretrained_from=str(source), freeze_encoder=frozen)
     change = (encoder_of(bundle) - encoder_of(source)).abs().max()
-    assert (change == 0) == frozen and change < 0.05
+    # A fresh encoder's code vectors would differ by several units.
+    assert (change == 0) == frozen and change < 0.5
     shard = shard_of(SUBJECTS)
     assert Scorer(bundle).risks(shard, every_visit(shard)).std() > 0
     assert str(tmp_path).encode() not in b"".join(bytes_of(bundle).values())

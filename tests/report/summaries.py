@@ -132,6 +132,8 @@ def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
                 "device": "cpu",
                 "parameters": 12_345,
                 "best_epoch": 1,
+                "from_another_model": False,
+                "frozen_encoder": False,
                 "recalibration": {"offsets": [-0.25], "note": "Fitted on tuning."},
                 "epochs": [
                     losses | {"phase": "pretraining", "tuning_loss": None},

@@ -176,6 +176,15 @@ def test_a_model_with_no_metric_at_all_is_said_to_be_of_unknown_worth() -> None:
     assert "AUC" not in shown.text
 
 
+@pytest.mark.parametrize("borrowed", [True, False])
+def test_the_model_card_owns_up_to_an_encoder_from_another_model(borrowed: bool) -> None:
+    summary = trained(horizon(30))
+    summary["model"] |= {"from_another_model": borrowed, "frozen_encoder": borrowed}
+    card = page(summary).sections["model-card"]
+    for words in ("that of another model", "Only the hazard head", "subjects held out here"):
+        assert (words in card) == borrowed
+
+
 def test_the_model_card_says_what_the_model_is_and_is_not_for() -> None:
     card = page(trained(horizon(30))).sections["model-card"]
     assert "for research. It is not validated for care" in card

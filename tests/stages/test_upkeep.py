@@ -11,6 +11,7 @@ import pytest
 
 from ehrpipe import open_run
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.stages.inspection import trace
 from ehrpipe.stages.request import Request
 from ehrpipe.stages.scoring import Scoring, predict
 from ehrpipe.stages.training import train_folder
@@ -137,6 +138,8 @@ def test_a_folder_written_in_format_1_opens_whole(tmp_path):
     assert len(result.tokens()) == result.summary["tokens"] > 0
     assert len(result.labels()) == result.summary["landmarks"]
     assert sum(int(batch.attention_mask.sum()) for batch in result.batches("train")) > 0
+    sections = dict(trace(tmp_path / "out", result.labels()["subject_id"][0]))
+    assert len(sections["Source rows: diagnoses"]) > 0 and len(sections["Risk by visit"]) > 0
     predict(Request(tmp_path / "data"), Scoring(tmp_path / "out", tmp_path / "again.parquet"))
     again = pl.read_parquet(tmp_path / "again.parquet")["risk_365d"].to_list()
     assert again == pytest.approx(result.predictions()["risk_365d"].to_list(), abs=1e-5)
