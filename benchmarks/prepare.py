@@ -62,11 +62,12 @@ def commands(name: str, data: Path, out: Path, peers: Path) -> tuple[list[Comman
         f"MEDS_dataset_dir={out / 'meds'}",
         f"output_dir={out / 'tensors'}",
     ]
+    load_ours: Command = [sys.executable, HERE / "load_ehrpipe.py", out]
     load_meds: Command = [peers / "meds-torch-data/bin/python", PEERS / "load_meds.py"]
     return {
         "bare": ([[sys.executable, HERE / "bare_polars.py", data, out]], None),
         "prefect": ([ehrpipe], None),
-        "no-prefect": ([[*ehrpipe, "--no-prefect"]], None),
+        "no-prefect": ([[*ehrpipe, "--no-prefect"]], load_ours),
         "rerun": ([[*ehrpipe, "--no-prefect"]], None),
         "meds": ([extract, tensorize], [*load_meds, out / "tensors"]),
         "pyhealth": ([[*pyhealth, "prepare", data, out]], [*pyhealth, "load", data, out]),

@@ -9,7 +9,7 @@ from pathlib import Path
 from ehrpipe.errors import UsageError
 from ehrpipe.stages import scoring as scoring_stage
 from ehrpipe.stages.builder import Say
-from ehrpipe.stages.imports import VALIDATORS, import_quickly
+from ehrpipe.stages.imports import import_quickly, import_validators
 from ehrpipe.stages.pipeline import Command
 from ehrpipe.stages.plan import make_plan
 from ehrpipe.stages.request import Request
@@ -73,7 +73,7 @@ def _prefect(say: Say) -> Iterator[None]:
 
         if not settings.get_current_settings().api.url and server:
             say("Starting a temporary Prefect server")
-            import_quickly(VALIDATORS)  # takes about as long, on another core
+            import_validators()  # takes about as long, on another core
             server.wait_until_ready()
             ours = settings.temporary_settings(
                 {"api.url": server.api_url, "api.auth_string": password, "api.key": None}

@@ -1,4 +1,4 @@
-"""Times a peer's loader: shuffled, 64 samples of up to 256 tokens a batch, no workers."""
+"""Times a loader: shuffled, 64 samples of up to 256 tokens a batch, no workers."""
 
 import time
 from collections.abc import Callable, Iterable

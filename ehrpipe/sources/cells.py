@@ -17,6 +17,7 @@ from ehrpipe.errors import DataError
 from ehrpipe.sources.decoding import line_blocks
 from ehrpipe.sources.files import SourceFile
 from ehrpipe.sources.header import Header, column_key, damaged_parquet
+from ehrpipe.threads import one_ahead
 
 # Column keys are lower case, so these two cannot collide with a file's own.
 LINE = "LINE"
@@ -95,7 +96,7 @@ def _text_blocks(
             sound.clear()
             yield _numbered(rows, line - len(rows))
 
-    for block in line_blocks(file):
+    for block in one_ahead(line_blocks(file)):
         while line <= header.line and block:
             block = block[block.index(b"\n") + 1 :]
             line += 1

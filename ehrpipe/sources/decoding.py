@@ -8,7 +8,7 @@ from ehrpipe.errors import DataError
 from ehrpipe.sources.files import SourceFile, refuse_expansion
 
 FIRST_BLOCK_BYTES = 2**18
-BLOCK_BYTES = 2**20  # several passes go over a block, so it should stay in the cache
+BLOCK_BYTES = 2**22
 MAX_LINE_BYTES = 2**23
 
 

@@ -5,7 +5,7 @@ import importlib
 import sys
 import threading
 
-VALIDATORS = "ehrpipe.validation.gate"
+_VALIDATORS = "ehrpipe.validation.gate"
 
 
 def import_quickly(name: str) -> None:
@@ -26,7 +26,23 @@ def import_quickly(name: str) -> None:
             gc.enable()
 
 
+class _StatsOnDemand:
+    def __getattr__(self, name: str) -> object:
+        return getattr(importlib.import_module("scipy.stats"), name)
+
+
+def import_validators() -> None:
+    """Great Expectations imports scipy.stats, a quarter of its time, for three expectations."""
+    scipy, stand_in = vars(importlib.import_module("scipy")), _StatsOnDemand()
+    scipy.setdefault("stats", stand_in)
+    try:
+        import_quickly(_VALIDATORS)
+    finally:
+        if scipy.get("stats") is stand_in:
+            del scipy["stats"]
+
+
 def preload_validators() -> None:
     """Beside the reading, which mostly runs without Python's lock."""
-    if VALIDATORS not in sys.modules:
-        threading.Thread(target=import_quickly, args=[VALIDATORS]).start()
+    if _VALIDATORS not in sys.modules:
+        threading.Thread(target=import_validators).start()
