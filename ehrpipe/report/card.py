@@ -53,8 +53,8 @@ def _training(model: Facts) -> str:
     return (
         f"{counted(survival, 'epochs')} in run {model['run']} (device: {model['device']})"
         f"{pretraining}. The weights are those of epoch {model['best_epoch']}."
-        + " The encoder started from that of another model." * model["from_another_model"]
-        + " Only the hazard head learnt from outcomes here." * model["frozen_encoder"]
+        + " The encoder started from that of another model." * bool(model["from_another_model"])
+        + " Only the hazard head learnt from outcomes here." * bool(model["frozen_encoder"])
     )
 
 

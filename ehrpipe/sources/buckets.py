@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ehrpipe.sources.binding import BoundFile
 from ehrpipe.sources.files import SourceFile
-from ehrpipe.sources.runs import Runs
+from ehrpipe.sources.stretches import Stretches
 
 _ROWS_PER_WRITE = 250_000
 _CELLS_PER_PARTITION = 8_000_000  # of mapped columns; a worker then needs up to 0.7 GB
@@ -54,9 +54,9 @@ def write_buckets(blocks: Iterable[pl.DataFrame], partitions: int, folder: Path)
     with ExitStack() as stack:
         writers: Sequence[pa.ipc.RecordBatchFileWriter] = ()
         for rows in _gathered(blocks):
-            runs = Runs.of(rows)
-            owner = _partitions(runs.heads["subject_id"], partitions)
-            table = runs.take(np.argsort(owner, kind="stable")).to_arrow()
+            stretches = Stretches.of(rows)
+            owner = _partitions(stretches.heads["subject_id"], partitions)
+            table = stretches.take(np.argsort(owner, kind="stable")).to_arrow()
             writers = writers or [
                 stack.enter_context(pa.ipc.new_file(str(folder / part_name(index)), table.schema))
                 for index in range(partitions)
@@ -67,6 +67,6 @@ def write_buckets(blocks: Iterable[pl.DataFrame], partitions: int, folder: Path)
                     writer.write_table(table.slice(end - count, count))
 
 
-def read_bucket(path: Path) -> Runs:
+def read_bucket(path: Path) -> Stretches:
     with pa.memory_map(str(path)) as stream:
-        return Runs.from_arrow(pa.ipc.open_file(stream).read_all())
+        return Stretches.from_arrow(pa.ipc.open_file(stream).read_all())

@@ -16,7 +16,7 @@ from ehrpipe.sources.cells import MALFORMED, read_cells
 from ehrpipe.sources.codes import code_from, first_text, read_list
 from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.rows import RowReader
-from ehrpipe.sources.runs import Runs
+from ehrpipe.sources.stretches import Stretches
 from ehrpipe.sources.times import TIME
 from ehrpipe.stages.frames import frames_digest, read_frame, write_frame
 from ehrpipe.store.entries import Entry, Facts, Job, file_digest
@@ -44,17 +44,19 @@ class FileDigests(dict[Path, str]):
 
 
 def scan_ids(entry: Entry, *columns: str) -> pl.LazyFrame:
-    """Of all partitions. An ID comes once for each run of rows that has it."""
+    """Of all partitions. An ID comes once for each stretch of rows that has it."""
     names = [name for name in entry.files if name.startswith("part-")]
     return pl.scan_ipc([entry.folder / name for name in names], glob=False).select(columns)
 
 
-def load_part(entry: Entry, partition: int) -> Runs:
-    runs = read_bucket(entry.folder / part_name(partition))
-    if "code" not in runs.own:
-        return runs
-    absent = (value.alias(name) for name, value in _UNMAPPED_FIELDS.items() if name not in runs.own)
-    return replace(runs, own=runs.own.with_columns(absent))
+def load_part(entry: Entry, partition: int) -> Stretches:
+    stretches = read_bucket(entry.folder / part_name(partition))
+    if "code" not in stretches.own:
+        return stretches
+    absent = (
+        value.alias(name) for name, value in _UNMAPPED_FIELDS.items() if name not in stretches.own
+    )
+    return replace(stretches, own=stretches.own.with_columns(absent))
 
 
 def _subjects_from_visits(blocks: Iterable[pl.DataFrame], visits: Entry) -> Iterator[pl.DataFrame]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.config.mapping import Events
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
-from ehrpipe.sources.runs import Runs
+from ehrpipe.sources.stretches import Stretches
 from ehrpipe.sources.times import TIME
 from ehrpipe.tables.codes import as_enum, code_names, code_positions
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
@@ -44,7 +44,7 @@ def _linked(
     stays: Stays,
     known_visit_ids: Callable[[pl.Series], pl.Series],
 ) -> pl.DataFrame:
-    """What each run's IDs lead to."""
+    """What each stretch's IDs lead to."""
     key = ["subject_id", "visit_id"]
     heads = with_subject(heads, states).join(stays.links, key, "left", maintain_order="left")
     unlinked = _SLOT.is_null() & pl.col("visit_reason").is_null()
@@ -60,7 +60,7 @@ def _linked(
 
 
 def place_events(
-    runs: Runs,
+    stretches: Stretches,
     block: Events,
     rank: int,
     states: pl.DataFrame,
@@ -68,7 +68,7 @@ def place_events(
     known_visit_ids: Callable[[pl.Series], pl.Series],
 ) -> Placed:
     """`known_visit_ids` says which of some IDs the whole visit table has, for any subject."""
-    rows = runs.rows(_linked(runs.heads, states, stays, known_visit_ids))
+    rows = stretches.rows(_linked(stretches.heads, states, stays, known_visit_ids))
     adrift = Reason.STATIC if block.untimed_is_static else Reason.UNKNOWN_VISIT
     rows = rows.with_columns(
         first_reason(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Outcome, Task
-from ehrpipe.sources.runs import Runs
+from ehrpipe.sources.stretches import Stretches
 from ehrpipe.tables.ingest import ingest
 from ehrpipe.tables.labels import FollowUpRule, build_labels
 from ehrpipe.tables.landmarks import Records
@@ -83,7 +83,7 @@ def test_polars_agrees_with_the_plain_engine(tmp_path, random, days_followed):
     visit_ids = pl.Series([stay.visit for stay in stays], dtype=pl.String)
     result = ingest(
         plan.config.source,
-        lambda name: Runs.of(read_rows(plan, name)),
+        lambda name: Stretches.of(read_rows(plan, name)),
         {name: [name] for name in tables},
         lambda ids: ids.filter(ids.is_in(visit_ids.implode())),
     )

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from ehrpipe import open_run
-from ehrpipe.sources.runs import Runs
+from ehrpipe.sources.stretches import Stretches
 from ehrpipe.stages import partitions
 from ehrpipe.tensors import groups
 from ehrpipe.tensors.vocabulary import Vocabulary
@@ -114,8 +114,8 @@ def test_the_audit_refuses_a_code_that_train_never_had(monkeypatch, tmp_path):
 
 
 def test_a_row_that_vanishes_unbalances_the_ledger(monkeypatch, tmp_path):
-    def less_one_event(runs):
-        return Runs.of(runs.rows().head(-1)) if "code" in runs.own else runs
+    def less_one_event(stretches):
+        return Stretches.of(stretches.rows().head(-1)) if "code" in stretches.own else stretches
 
     corrupt(monkeypatch, partitions, "load_part", less_one_event)
     assert refusal(tmp_path)["ledger_balances"] == ("fail", 1, 3)

@@ -1,7 +1,7 @@
-"""Rows grouped into runs: neighbours that share their IDs, file and reason.
+"""Rows grouped into stretches: neighbours that share their IDs, file and reason.
 
 Exports mostly come in the order of subject and visit, so hashing, storing and joining the IDs once
-a run saves most of that work. In a table with no such order, each row is a run.
+a stretch saves most of that work. In a table with no such order, each row is a stretch.
 """
 
 from dataclasses import dataclass
@@ -17,38 +17,38 @@ _OWN = "rows"
 
 
 @dataclass(frozen=True, eq=False)
-class Runs:
-    heads: pl.DataFrame  # what the rows of each run share
+class Stretches:
+    heads: pl.DataFrame  # what the rows of each stretch share
     sizes: Indices
-    own: pl.DataFrame  # the other columns of every row, run after run
+    own: pl.DataFrame  # the other columns of every row, stretch after stretch
 
     @classmethod
-    def of(cls, rows: pl.DataFrame) -> "Runs":
+    def of(cls, rows: pl.DataFrame) -> "Stretches":
         shared = [name for name in _SHARED if name in rows]
         differs = pl.any_horizontal(pl.col(shared).ne_missing(pl.col(shared).shift()))
         starts = rows.select(pl.arg_where(differs)).to_series()  # `file` is never null
-        sizes = np.diff(starts.to_numpy().astype(np.int64), append=len(rows))
+        sizes: Indices = np.diff(np.asarray(starts, np.int64), append=len(rows))
         return cls(rows.select(shared)[starts], sizes, rows.drop(shared))
 
     @classmethod
-    def from_arrow(cls, table: pa.Table) -> "Runs":
+    def from_arrow(cls, table: pa.Table) -> "Stretches":
         lists = table[_OWN].combine_chunks()
         own = pl.DataFrame(pa.RecordBatch.from_struct_array(lists.flatten()))
         heads = pl.DataFrame(table.drop_columns(_OWN).combine_chunks())
         return cls(heads, np.diff(np.from_dlpack(lists.offsets)), own)
 
     def to_arrow(self) -> pa.Table:
-        """A row a run, with its own rows as a list."""
+        """A row a stretch, with its own rows as a list."""
         own = self.own.rechunk().to_arrow().to_struct_array().combine_chunks()
         offsets = pl.Series(np.append(0, self.sizes.cumsum())).to_arrow()
         heads = self.heads.rechunk().to_arrow()
         return heads.append_column(_OWN, pa.LargeListArray.from_arrays(offsets, own))
 
-    def take(self, order: Indices) -> "Runs":
+    def take(self, order: Indices) -> "Stretches":
         starts, sizes = (self.sizes.cumsum() - self.sizes)[order], self.sizes[order]
-        return Runs(self.heads[order], sizes, self.own[spans(starts, sizes).astype(np.uint32)])
+        return Stretches(self.heads[order], sizes, self.own[spans(starts, sizes).astype(np.uint32)])
 
     def rows(self, heads: pl.DataFrame | None = None) -> pl.DataFrame:
         """`heads` may be given with columns added or changed."""
-        run = np.repeat(np.arange(len(self.sizes), dtype=np.uint32), self.sizes)
-        return (self.heads if heads is None else heads)[run].hstack(self.own)
+        stretch = np.repeat(np.arange(len(self.sizes), dtype=np.uint32), self.sizes)
+        return (self.heads if heads is None else heads)[stretch].hstack(self.own)
