@@ -56,16 +56,25 @@ def _reasons(table: str, source: Source) -> tuple[str, ...]:
     return (*_EVENT_REASONS, *timed, *(("unmapped",) if block.unmapped else ()))
 
 
+def _nobody_passes(source: Source) -> str:
+    wanted = [text for test in source.subjects.where.values() for text in (*test.is_, *test.prefix)]
+    asks = f", which asks for {naming(wanted)}" if wanted else ""
+    return f"There are no subjects: no row passes source.subjects.where{asks}."
+
+
 def ledger_measures(
     ledger: Facts, source: Source, reads: Mapping[str, Facts], ingests: Sequence[Facts]
 ) -> Iterator[Measure]:
     off = [t for t, r in ledger.items() if r["read"] != r["kept"] + sum(r["set_aside"].values())]
     yield Measure("ledger_balances", len(off), len(ledger), naming(off))
+    nobody = ledger["subjects"]["set_aside"].get("filtered") == ledger["subjects"]["read"]
     for table, rows in ledger.items():
         aside = rows["set_aside"]
         total = rows["read"] - aside.get("filtered", 0)
         faults = {reason: count for reason, count in aside.items() if reason in FAULTS}
         detail = ", ".join(f"{count:,} {reason}" for reason, count in faults.items())
+        if nobody and "unknown_subject" in faults:
+            detail += f". {_nobody_passes(source)}"
         yield Measure(f"faulty_rows:{table}", sum(faults.values()), total, detail)
         for reason in (name for name in NAMES if name in {*_reasons(table, source), *faults}):
             yield Measure(f"{reason}:{table}", aside.get(reason, 0), total)

@@ -153,6 +153,14 @@ def test_one_run_reports_every_problem(tmp_path):
     assert found["columns_present:events"][0] == found["faulty_rows:visits"][0] == "fail"
 
 
+def test_meds_without_births_is_told_that_it_has_none(tmp_path):
+    (tmp_path / "meds" / "data").mkdir(parents=True)
+    events = pl.DataFrame({"subject_id": [1], "time": ["2020-01-01"], "code": ["DX//1"]})
+    events.write_parquet(tmp_path / "meds" / "data" / "0.parquet")
+    message = refused(tmp_path / "meds", tmp_path / "out", preset="meds")
+    assert "no row passes source.subjects.where, which asks for MEDS_BIRTH" in message
+
+
 def test_nothing_passes_on_zero_rows(tmp_path):
     summary = validate(deliver(tmp_path / "data"), tmp_path / "out").summary
     on_nothing = {status for status, _, total in checks(summary).values() if not total}
