@@ -3,7 +3,7 @@
 # changes these under validation.thresholds, except for `fixed` checks, which are invariants.
 conformance:
   table_present: {title: The table is there, unit: tables, fail: 0,
-    remedy: "Deliver the table. One of events that you do not need can be set to null in the mapping."}
+    remedy: "The table is missing. Deliver it or, to do without a block of events, set source.events.NAME to null."}
   file_readable: {title: The table can be read, unit: tables, fixed: true,
     remedy: "Correct the file or the setting named here, then run again."}
   columns_present: {title: Mapped columns are there, unit: columns, fixed: true,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ehrpipe.cli.terminal import progress, show, show_run, show_summary, show_table
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.report.spelling import counted
 from ehrpipe.stages.request import Request
 
 if TYPE_CHECKING:
@@ -99,7 +100,10 @@ def predict(
         from ehrpipe.flows import local
 
         summary = local.predict(request, scoring, say)
-    places = {f"{summary['scored']:,} predictions": to, "Report": to.with_suffix(".report.html")}
+    places = {
+        counted(summary["scored"], "predictions"): to,
+        "Report": to.with_suffix(".report.html"),
+    }
     show_summary(summary, places)
 
 

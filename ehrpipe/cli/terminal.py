@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ehrpipe.report.findings import MISLEADING
-from ehrpipe.report.spelling import visible
+from ehrpipe.report.performance import contamination
+from ehrpipe.report.spelling import counted, visible
 
 if TYPE_CHECKING:
     import polars as pl
@@ -52,7 +53,7 @@ def show_summary(summary: dict[str, Any], places: dict[str, Path]) -> None:
     read, kept = (sum(rows[key] for rows in summary["ledger"].values()) for key in ("read", "kept"))
     lines = [
         "",
-        ", ".join(f"{summary[name]:,} {name}" for name in counts if summary[name] is not None),
+        ", ".join(counted(summary[name], name) for name in counts if summary[name] is not None),
         f"Rows: {read:,} read = {kept:,} kept + {read - kept:,} set aside",
         f"Checks: {statuses.count('pass')} pass, {len(warnings)} warn, "
         f"{statuses.count('not_applicable')} not applicable",
@@ -61,6 +62,8 @@ def show_summary(summary: dict[str, Any], places: dict[str, Path]) -> None:
     if len(warnings) > _WARNINGS_SHOWN:
         lines.append(f"  and {len(warnings) - _WARNINGS_SHOWN} more in the report")
     lines += _metrics(summary["metrics"])
+    if summary["metrics"] and (doubt := contamination(summary)):
+        lines.append(f"  warning: {doubt}")
     show("\n".join([*lines, *(f"{name}: {path}" for name, path in places.items())]))
 
 

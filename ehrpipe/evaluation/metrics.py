@@ -34,7 +34,7 @@ def shortfall(outcomes: Outcomes, subject: Integers) -> str | None:
         )
     if (found := len(np.unique(subject[outcomes.is_event_free]))) < FEWEST_SUBJECTS:
         return (
-            f"Too little follow-up: {found} of the subjects stay free of events for {days}, "
+            f"Too few controls: {found} of the subjects are followed for {days} with no event, "
             f"and {FEWEST_SUBJECTS} are needed."
         )
     return None

@@ -5,6 +5,7 @@ torch's own Muon works in bf16, which most CPUs have to emulate.
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ class Muon:
     @torch.no_grad()
     def step(self, rate: float, weight_decay: float) -> None:
         for shape, weights in self._weights.items():
-            gradients = torch.stack([w.grad for w in weights if w.grad is not None])
+            gradients = torch.stack([cast(Tensor, weight.grad) for weight in weights])
             ahead = gradients.lerp(self.momenta[shape].lerp_(gradients, 1 - MOMENTUM), MOMENTUM)
             size = rate * STEP * max(weights[0].shape) ** 0.5
             torch._foreach_mul_(weights, 1 - rate * weight_decay)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ehrpipe.indices import spans
 from ehrpipe.model.bundle import load_bundle
 from ehrpipe.model.devices import choose_device
 from ehrpipe.model.hazards import cumulative_incidence
@@ -16,7 +17,7 @@ from ehrpipe.tensors.batch import Inputs, send
 from ehrpipe.tensors.buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.vocabulary import EMPTY
-from ehrpipe.tensors.windows import pad_windows, plan_windows, spans
+from ehrpipe.tensors.windows import pad_windows, plan_windows
 
 BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 

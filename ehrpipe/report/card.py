@@ -92,8 +92,8 @@ def limits(summary: Facts) -> Iterator[str]:
                 f"Risks at {days([horizon['days']])} are {error} on average: "
                 f"observed / expected is {estimate(ratio, 2)}."
             )
-    if summary["model"]["from_another_model"]:
-        yield "If the other model trained on subjects held out here, the metrics are too good."
+    if doubt := performance.contamination(summary):
+        yield doubt
     window = summary["model"]["settings"]["max_length"]
     yield f"A prediction sees at most {window:,} tokens, so it can miss older visits."
     yield from _STANDING_LIMITS

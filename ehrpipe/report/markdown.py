@@ -57,6 +57,8 @@ def metrics_markdown(summary: Facts) -> str:
     if not horizons:
         return ""
     parts = ["## Held-out performance", _text(performance.headline(summary))]
+    if doubt := performance.contamination(summary):
+        parts.append(_text(doubt))
     if scored := [horizon for horizon in horizons if not horizon["note"]]:
         rows = [["Outcomes", *(count(horizon["events"]) for horizon in scored)]]
         for metric in performance.METRICS:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ehrpipe.report.spelling import Facts, days, listed
+from ehrpipe.report.spelling import Facts, counted, days, listed
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,22 @@ _OUTCOMES = {
 class Comparison:
     baseline: str
     sentence: str
+
+
+def contamination(summary: Facts) -> str | None:
+    """What stands against the held-out subjects being new to the model."""
+    seen = summary["model"]["held_out_seen"] if summary["model"] else 0
+    if seen is None:
+        return (
+            "It is unknown whom the model in training.pretrained_from learnt from. "
+            "If any of them is held out here, the metrics are too good."
+        )
+    if not seen:
+        return None
+    return (
+        f"The model in training.pretrained_from learnt from {counted(seen, 'subjects')} held out "
+        "here, going by their IDs, so the metrics are too good. Use the same splits in both runs."
+    )
 
 
 def horizons(summary: Facts) -> list[Facts]:

@@ -219,5 +219,6 @@ def _parse_carefully(
         pl.Series(key, [record[position] for record in records], pl.String)
         for key, position in positions.items()
     ]
-    marks = [pl.Series(LINE, starts, pl.UInt32), pl.Series(MALFORMED, malformed, pl.Boolean)]
-    return pl.DataFrame([*columns, *marks]), "".join(lines[index:]).encode()
+    columns = [pl.Series(LINE, starts, pl.UInt32), *columns]
+    columns.append(pl.Series(MALFORMED, malformed, pl.Boolean))
+    return pl.DataFrame(columns), "".join(lines[index:]).encode()

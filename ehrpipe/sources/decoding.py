@@ -56,7 +56,9 @@ def line_blocks(file: SourceFile) -> Iterator[bytes]:
         carriage_returns_only = None
         for chunk in _chunks(file, stream):
             if carriage_returns_only is None:
-                carriage_returns_only = b"\r" in chunk and b"\n" not in chunk
+                # By the majority, since a quoted cell may hold a line feed all the same.
+                lone_returns = chunk.count(b"\r") - chunk.count(b"\r\n")
+                carriage_returns_only = lone_returns > chunk.count(b"\n")
             if carriage_returns_only:
                 chunk = chunk.replace(b"\r", b"\n")
             end = chunk.rfind(b"\n") + 1

@@ -20,6 +20,8 @@ from ehrpipe.store.folder import MARKER
 MAX_EXPANSION = 300  # real tables inflate 5 to 40 times
 EXPANSION_FLOOR_BYTES = 64 * 2**20
 
+_GZIP_MARK = b"\x1f\x8b"
+_SAMPLE_BYTES = 2**16
 _SUFFIXES = re.compile(r"(\s*\.(csv|tsv|tab|txt|psv|parquet|pq|gz|zip))+$")
 _DAMAGE: tuple[Any, ...] = (EOFError, zlib.error, IsalError, gzip.BadGzipFile, zipfile.BadZipFile)
 
@@ -38,6 +40,27 @@ class SourceFile:
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The file's bytes, unpacked."""
+        with self._outside_zips() as stream:
+            is_gzip = stream.read(2) == _GZIP_MARK
+            stream.seek(0)
+            if is_gzip:
+                with igzip.IGzipFile(fileobj=stream) as unpacked:  # type: ignore[no-untyped-call]
+                    yield cast(IO[bytes], unpacked)
+            else:
+                yield stream
+
+    def unpacked_size(self) -> int:
+        """Of a gzip, judged by its start: the size in its trailer wraps at 4 GiB."""
+        with self._outside_zips() as stream:
+            start = stream.read(_SAMPLE_BYTES)
+            if not start.startswith(_GZIP_MARK):
+                return self.size
+            inflater = zlib.decompressobj(wbits=31)
+            text = inflater.decompress(start, MAX_EXPANSION * _SAMPLE_BYTES)
+        return self.size * len(text) // (len(start) - len(inflater.unused_data))
+
+    @contextmanager
+    def _outside_zips(self) -> Iterator[IO[bytes]]:
         try:
             with ExitStack() as stack:
                 stream: IO[bytes] = stack.enter_context(self.path.open("rb"))
@@ -46,11 +69,6 @@ class SourceFile:
                     stream = stack.enter_context(self._open_member(archive, member))
                 if not self.members and self.name.lower().endswith(".zip"):
                     raise zipfile.BadZipFile  # a sound zip is listed by its members
-                is_gzip = stream.read(2) == b"\x1f\x8b"
-                stream.seek(0)
-                if is_gzip:
-                    unpacked = igzip.IGzipFile(fileobj=stream)  # type: ignore[no-untyped-call]
-                    stream = cast(IO[bytes], stack.enter_context(unpacked))
                 yield stream
         except _DAMAGE:
             raise DataError(

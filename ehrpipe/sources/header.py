@@ -15,7 +15,6 @@ from ehrpipe.sources.files import SourceFile
 MAX_COLUMNS = 10_000
 MAX_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
-_TYPICAL_COMPRESSION = 5
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
@@ -61,8 +60,7 @@ def _text_header(file: SourceFile, wanted: set[str]) -> Header:
         raise DataError(f"{file.name}: not a text table. Export it as CSV or Parquet.")
     lines = block.decode().split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]
     patterns = [name for name in wanted if "*" in name]
-    text_bytes = file.size * (_TYPICAL_COMPRESSION if file.name.lower().endswith("gz") else 1)
-    rows = text_bytes * block.count(b"\n") // max(len(block), 1)
+    rows = file.unpacked_size() * block.count(b"\n") // max(len(block), 1)
     best, best_score = Header(()), (0, 0)
     for number, line in enumerate(lines, start=1):
         for delimiter in _DELIMITERS:

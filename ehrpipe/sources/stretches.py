@@ -10,10 +10,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ehrpipe.tensors.windows import Indices, spans
+from ehrpipe.indices import Indices, spans
 
 _SHARED = ("subject_id", "visit_id", "file", "reason")
-_OWN = "rows"
+_OWN = "own"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Stretches:
         shared = [name for name in _SHARED if name in rows]
         differs = pl.any_horizontal(pl.col(shared).ne_missing(pl.col(shared).shift()))
         starts = rows.select(pl.arg_where(differs)).to_series()  # `file` is never null
-        sizes: Indices = np.diff(np.asarray(starts, np.int64), append=len(rows))
+        sizes = np.diff(starts.to_numpy(), append=len(rows)).astype(np.int64)
         return cls(rows.select(shared)[starts], sizes, rows.drop(shared))
 
     @classmethod

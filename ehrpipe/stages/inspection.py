@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.errors import UsageError
+from ehrpipe.model.settings import ModelSettings
 from ehrpipe.sources.buckets import part_name, partition_of
 from ehrpipe.stages import stored, tables
 from ehrpipe.stages.frames import verified_frame
@@ -55,7 +56,9 @@ def _source_rows(out: Folder, record: Record, subject: pl.Expr, index: int) -> I
 
 
 def _tensors(shard: Shard, subject_index: int, record: Record) -> pl.DataFrame:
-    windows = plan_windows(shard, stored.stored_config(record).model.window)
+    trained = record.summary["model"]  # `train --set` may have changed the window since
+    model = ModelSettings(**trained["settings"]) if trained else stored.stored_config(record).model
+    windows = plan_windows(shard, model.window)
     lines = []
     for number, row in enumerate(np.flatnonzero(windows.subjects == subject_index)):
         padded = pad_windows(shard, windows, np.array([row]))

@@ -12,7 +12,7 @@ from ehrpipe.config.layers import Layer, combine, override_layer
 from ehrpipe.config.settings import Config
 from ehrpipe.errors import UsageError
 from ehrpipe.model.distributed import under_torchrun
-from ehrpipe.model.files import HISTORY, WEIGHTS
+from ehrpipe.model.files import HISTORY
 from ehrpipe.model.job import Job as Training
 from ehrpipe.model.settings import ModelSettings, TrainingSettings
 from ehrpipe.stages import stored
@@ -20,9 +20,10 @@ from ehrpipe.stages.builder import Builder, Execute, Say, run_here
 from ehrpipe.stages.launch import train_under_torchrun
 from ehrpipe.stages.publishing import PREDICTIONS, commit
 from ehrpipe.stages.summary import finished
+from ehrpipe.stages.transfer import find_start
 from ehrpipe.store import records
 from ehrpipe.store.documents import write_document
-from ehrpipe.store.entries import Entry, Facts, Job, file_digest
+from ehrpipe.store.entries import Entry, Facts, Job
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.prepared import Prepared
@@ -30,17 +31,6 @@ from ehrpipe.tensors.prepared import Prepared
 VERSIONS = {"train": 2, "predict": 1, "evaluate": 1}
 
 _TRAINING_SECTIONS = ("model", "training", "evaluation", "execution", "output")
-
-
-def _pretrained(settings: TrainingSettings) -> tuple[TrainingSettings, str | None]:
-    """With the path settled to a model's own folder, and that model's digest."""
-    if settings.pretrained_from is None:
-        return settings, None
-    path = Path(settings.pretrained_from)
-    if not (path / WEIGHTS).is_file():
-        other = Folder.open(path)
-        path = stored.good_run(other, "train").entry(other, "train").verified()
-    return replace(settings, pretrained_from=str(path)), file_digest(path / WEIGHTS)
 
 
 def _train(
@@ -108,12 +98,13 @@ def train_stages(builder: Builder, record: Record, config: Config) -> Record:
     def job(stage: str, inputs: Facts, build: "partial[Facts]") -> Job:
         return Job(stage, "", {"stage version": VERSIONS[stage], **data, **inputs}, build)
 
-    training, start = _pretrained(config.training)
+    start = find_start(config.training.pretrained_from, out, record)
+    training = replace(config.training, pretrained_from=start.folder)
     inputs = {
         "vocabulary": record.entry(out, "vocabulary").digest(),
         "task": [prepared.task, prepared.horizons_days, prepared.causes],
         "model settings": to_tree(config.model),
-        "training settings": to_tree(replace(training, pretrained_from=start)),
+        "training settings": to_tree(replace(training, pretrained_from=start.digest)),
     }
     key = job("train", inputs, partial(dict)).key
     checkpoints = out.subfolder("checkpoints", key)
@@ -135,6 +126,7 @@ def train_stages(builder: Builder, record: Record, config: Config) -> Record:
     build = partial(_evaluate, prepared, predictions, training.seed, baselines)
     metrics = builder.one(job("evaluate", inputs, build))
     trained = model.facts | {"folder": f"store/{model.address}", "run": record.id}
+    trained["held_out_seen"] = start.held_out_seen
     summary = finished(record.summary | {"metrics": metrics.facts, "model": trained}, builder)
     return replace(record, summary=summary, outputs=record.outputs | builder.outputs)
 

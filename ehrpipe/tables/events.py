@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from ehrpipe.config.mapping import Events
+from ehrpipe.indices import stable_order
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.stretches import Stretches
 from ehrpipe.sources.times import TIME
@@ -111,18 +111,6 @@ def open_day_visits(events: pl.DataFrame, first_slot: int) -> tuple[pl.DataFrame
     days = alone.select("subject_id", "end").unique().with_row_index("slot", first_slot)
     alone = alone.join(days, ["subject_id", "end"], maintain_order="left").select(events.columns)
     return pl.concat([events.filter(_SLOT.is_not_null()), alone]).drop("subject_id"), days
-
-
-def stable_order(key: NDArray[np.int64]) -> NDArray[np.int64]:
-    """For keys of 0 or more. Sorting with the index packed in is four times as quick as argsort."""
-    index_bits = len(key).bit_length()
-    if int(key.max(initial=0)).bit_length() + index_bits > 63:
-        return np.argsort(key, kind="stable")
-    packed = key << index_bits
-    packed |= np.arange(len(key))
-    packed.sort()
-    packed &= (1 << index_bits) - 1
-    return packed
 
 
 def once_per_visit(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ehrpipe.tensors.windows import Indices
+from ehrpipe.indices import Indices
 
 
 def length_buckets(

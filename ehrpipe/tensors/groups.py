@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from ehrpipe.errors import UsageError
+from ehrpipe.indices import Indices, spans
 from ehrpipe.tensors.batch import Batch, Inputs
 from ehrpipe.tensors.labels import count_labels, read_labels
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import SPLITS, Shard, count_tokens, join_shards, read_shard
-from ehrpipe.tensors.windows import Indices, WindowRule, Windows, pad_windows, plan_windows, spans
+from ehrpipe.tensors.windows import WindowRule, Windows, pad_windows, plan_windows
 
 # About 40 MB. Subjects fall into shards by a hash, so a group is a random sample of them.
 GROUP_TOKENS = 4_000_000

@@ -6,11 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from ehrpipe.errors import UsageError
+from ehrpipe.indices import Indices
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.buckets import length_buckets
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.prepared import Prepared
-from ehrpipe.tensors.windows import Indices, WindowRule
+from ehrpipe.tensors.windows import WindowRule
 
 BATCH_TOKENS = 4096
 

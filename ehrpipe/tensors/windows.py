@@ -11,10 +11,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from ehrpipe.indices import Indices, spans
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.vocabulary import CLS, UNK
-
-Indices = NDArray[np.int64]
 
 MIN_LENGTH = 4  # half of it holds a CLS token and one code
 
@@ -136,13 +135,6 @@ def pad_windows(shard: Shard, windows: Windows, rows: NDArray[np.integer[Any]]) 
         gap_days=np.where(real_visits, slots.gap_days[first, : real_visits.shape[1]], 0),
         sex=shard.sex[windows.subjects[rows]],
     )
-
-
-def spans(starts: Indices, counts: Indices) -> Indices:
-    """The ranges from starts[i] to starts[i] + counts[i], laid end to end."""
-    index = np.repeat(starts - (np.cumsum(counts) - counts), counts)
-    index += np.arange(len(index))
-    return index
 
 
 def _opening_visits(record_starts: Indices, end: Indices, record_end: Indices) -> Indices:

@@ -172,7 +172,7 @@ DIES = Visit([8], duration_days=20, event=1)
         ([Subject([DIES], "train")] * 30, "Too few events"),
         ([Subject([Visit([8])])] * 30, "Too few events"),
         ([Subject([DIES] * 50), *[Subject([Visit([8])])] * 30], "Too few events"),
-        ([Subject([DIES]), Subject([Visit([8], duration_days=0)])] * 30, "Too little follow-up"),
+        ([Subject([DIES]), Subject([Visit([8], duration_days=0)])] * 30, "Too few controls"),
         ([Subject([Visit([8], risk=np.nan)])], "not finite"),
     ],
     ids=["empty", "tiny", "no held-out", "no events", "one death", "no follow-up", "diverged"],

@@ -134,6 +134,7 @@ def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
                 "best_epoch": 1,
                 "from_another_model": False,
                 "frozen_encoder": False,
+                "held_out_seen": 0,
                 "recalibration": {"offsets": [-0.25], "note": "Fitted on tuning."},
                 "epochs": [
                     losses | {"phase": "pretraining", "tuning_loss": None},

@@ -13,6 +13,9 @@ import pytest
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources import cells, decoding
+from ehrpipe.sources.binding import bind_whole, loose_file
+from ehrpipe.sources.codes import read_list
+from ehrpipe.sources.header import read_header
 from tests.deliveries import deliver
 from tests.engine import named_reasons, planned, read_rows
 
@@ -258,3 +261,28 @@ def test_an_integer_column_that_parquet_stored_as_floats_keeps_its_ids(events):
 def test_a_file_that_cannot_be_read_gets_a_clear_error(events, content, error, expected):
     with pytest.raises(error, match=expected):
         events(content())
+
+
+def test_a_line_feed_in_a_cell_does_not_hide_that_lines_end_in_carriage_returns(events):
+    rows = events('id,code,note\ra,A,"one\ntwo"\ra,B,\ra,C,\r')
+    assert (rows["code"].to_list(), named_reasons(rows)) == (["A", "B", "C"], [None] * 3)
+
+
+def test_a_list_that_spans_sound_and_broken_blocks_is_read_whole(tmp_path):
+    path = tmp_path / "walk.csv"
+    lines = "from,to\n" + "".join(f"{number:010},X\n" for number in range(30_000))
+
+    def read(text):
+        path.write_text(text)
+        return read_list(bind_whole(loose_file(path), ["from", "to"]), ["from", "to"], "a list")
+
+    assert len(read(lines + "\n")) == 30_000
+    with pytest.raises(UsageError, match="line 30002: a cell is missing"):
+        read(lines + "short\n")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_rows_are_estimated_alike_however_well_a_file_packs(tmp_path, pack):
+    path = tmp_path / "vitals.csv.gz"
+    path.write_bytes(pack(b"id,code,value\n" + b"a,HEART_RATE,60\n" * 300_000))
+    assert read_header(loose_file(path)).rows == pytest.approx(300_000, rel=0.1)

@@ -3,8 +3,8 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from ehrpipe.indices import stable_order
 from ehrpipe.sources.buckets import part_name, partition_of, read_bucket, write_buckets
-from ehrpipe.tables.events import stable_order
 from tests.deliveries import deliver
 from tests.engine import planned
 

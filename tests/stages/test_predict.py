@@ -9,11 +9,14 @@ import polars as pl
 import pytest
 
 from ehrpipe import open_run
+from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.stages.inspection import trace
 from ehrpipe.stages.request import Request
 from ehrpipe.stages.scoring import Scoring, predict
 from ehrpipe.stages.training import train_folder
+from ehrpipe.tables.splits import hash_split
+from ehrpipe.tensors.vocabulary import CLS
 from tests.deliveries import QUICK_MODEL, checks, copy_tables, deliver, edit_table, run
 
 KEY = ["subject_id", "prediction_time"]
@@ -111,6 +114,35 @@ def test_the_order_of_day_and_month_is_frozen_too(tmp_path):
     deliver(data, visits="id,visit,start,end\na,v1,01/02/2020,03/02/2020")
     found = scored(data, tmp_path / "out", tmp_path / "s.parquet")
     assert found["prediction_time"].dt.strftime("%F").item() == "2020-02-03"
+
+
+@pytest.mark.parametrize("case", ["same splits", "other splits", "a bundle alone"])
+def test_held_out_subjects_that_the_first_model_learnt_from_are_reported(
+    simulated, trained_once, tmp_path, case
+):
+    first = open_run(trained_once)
+    source = trained_once / (first.summary["model"]["folder"] if case == "a bundle alone" else "")
+    reuse = (f"training.pretrained_from={source}", f"vocabulary.from={source}")
+    seed = f"splits.seed={int(case == 'other splits')}"
+    second = run("run", simulated, tmp_path, *QUICK_MODEL, *reuse, seed)
+    seen = {
+        subject
+        for subject in second.tokens()["subject_id"].unique()
+        if hash_split(subject, SplitSettings(seed=1)) == "held_out"
+        and hash_split(subject, SplitSettings()) != "held_out"
+    }
+    expected = {"same splits": 0, "other splits": len(seen), "a bundle alone": None}[case]
+    assert second.summary["model"]["held_out_seen"] == expected
+    report = (tmp_path / "report.html").read_text()
+    assert ("none used to train or tune" in report) == (case == "same splits")
+    assert ("the metrics are too good" in report) == (case != "same splits")
+
+
+def test_inspect_shows_the_windows_of_the_model_that_was_trained(trained):
+    subject = open_run(trained).tokens()["subject_id"].mode().min()
+    train_folder(trained, ["model.max_length=16", "model.pooling=cls"])
+    rows = dict(trace(trained, subject))["Tensors"].filter(tensor="codes")["values"]
+    assert all(row.split()[0] == str(CLS) and len(row.split()) <= 16 for row in rows)
 
 
 def test_weights_carry_over_to_another_task_on_the_same_vocabulary(
