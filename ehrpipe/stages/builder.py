@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ehrpipe.config.settings import ExecutionSettings
 from ehrpipe.errors import DamagedOutputError, EhrpipeError, UsageError
@@ -19,6 +19,7 @@ from ehrpipe.store.records import Record
 Outcome = Entry | EhrpipeError
 Execute = Callable[[Folder, Sequence[Job], int], list[Outcome]]  # at most so many jobs at once
 Say = Callable[[str], None]
+Result = TypeVar("Result")
 
 _MOST_WORKERS = 8  # each holds a partition in memory, and Polars has threads of its own
 
@@ -62,7 +63,7 @@ def run_here(out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome]:
     return in_threads([partial(attempt, job) for job in jobs], workers)
 
 
-def in_threads(calls: Sequence[Callable[[], Outcome]], workers: int) -> list[Outcome]:
+def in_threads(calls: Sequence[Callable[[], Result]], workers: int) -> list[Result]:
     if len(calls) == 1:
         return [calls[0]()]  # in this thread, where Ctrl-C reaches it
     pool = ThreadPoolExecutor(workers)
@@ -113,7 +114,9 @@ class Builder:
         self, jobs: Sequence[Job], on_work: Callable[[], None] | None = None
     ) -> list[Outcome]:
         """A stored entry is used only after all its files were hashed again."""
-        found: list[Outcome | None] = [whole_entry(job.location(self.out)) for job in jobs]
+        workers = self.workers or min(os.cpu_count() or 1, _MOST_WORKERS)
+        hashings = [partial(whole_entry, job.location(self.out)) for job in jobs]
+        found: list[Outcome | None] = in_threads(hashings, workers)
         missing = [index for index, entry in enumerate(found) if entry is None]
         for job, entry in zip(jobs, found, strict=True):
             counts = self.reruns.setdefault(job.stage, {"ran": 0, "cached": 0, "why": []})
@@ -126,7 +129,6 @@ class Builder:
         if missing:
             if on_work:
                 on_work()
-            workers = self.workers or min(os.cpu_count() or 1, _MOST_WORKERS)
             built = self.execute(self.out, [jobs[index] for index in missing], workers)
             for index, outcome in zip(missing, built, strict=True):
                 found[index] = outcome
