@@ -12,6 +12,7 @@ import pyarrow as pa
 from ehrpipe.sources.binding import BoundFile
 from ehrpipe.sources.files import SourceFile
 from ehrpipe.sources.stretches import Stretches
+from ehrpipe.store.arrow import map_table
 
 _ROWS_PER_WRITE = 250_000
 _CELLS_PER_PARTITION = 8_000_000  # of mapped columns; a worker then needs up to 0.7 GB
@@ -68,5 +69,4 @@ def write_buckets(blocks: Iterable[pl.DataFrame], partitions: int, folder: Path)
 
 
 def read_bucket(path: Path) -> Stretches:
-    with pa.memory_map(str(path)) as stream:
-        return Stretches.from_arrow(pa.ipc.open_file(stream).read_all())
+    return Stretches.from_arrow(map_table(path))

@@ -9,6 +9,7 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
+from ehrpipe.store.arrow import map_table
 from ehrpipe.store.entries import Entry
 from ehrpipe.tables.codes import code_names
 
@@ -39,11 +40,16 @@ def write_frame(frame: pl.DataFrame, folder: Path, name: str) -> None:
         writer.write_table(table)
 
 
+def _scan(entry: Entry, name: str, *columns: str) -> pl.LazyFrame:
+    scan = pl.scan_parquet if name in _PARQUET else pl.scan_ipc
+    rows = scan(entry.folder / _file(name), glob=False, hive_partitioning=False)
+    return rows.select(columns or pl.all())
+
+
 def _read(entry: Entry, name: str, *columns: str) -> pl.DataFrame:
     if name in _PARQUET:
-        return scan_frame(entry, name, *columns).collect().rechunk()
-    with pa.memory_map(str(entry.folder / _file(name))) as stream:
-        table = pa.ipc.open_file(stream).read_all()
+        return _scan(entry, name, *columns).collect().rechunk()
+    table = map_table(entry.folder / _file(name))
     return pl.DataFrame(table.select(columns) if columns else table)
 
 
@@ -54,9 +60,7 @@ def _code_names(entry: Entry, name: str, columns: tuple[str, ...]) -> pl.Series 
 
 
 def scan_frame(entry: Entry, name: str, *columns: str) -> pl.LazyFrame:
-    scan = pl.scan_parquet if name in _PARQUET else pl.scan_ipc
-    rows = scan(entry.folder / _file(name), glob=False, hive_partitioning=False)
-    rows, names = rows.select(columns or pl.all()), _code_names(entry, name, columns)
+    rows, names = _scan(entry, name, *columns), _code_names(entry, name, columns)
     return rows if names is None else rows.with_columns(pl.col("code").cat.to(pl.Enum(names)))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from ehrpipe.errors import DamagedOutputError
 from ehrpipe.model.files import WEIGHTS
 from ehrpipe.stages import stored
+from ehrpipe.store.arrow import map_table
 from ehrpipe.store.entries import file_digest
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -20,12 +21,9 @@ class Start:
 
 
 def _subjects(out: Folder, record: Record, *, held_out: bool) -> set[str]:
-    import pyarrow as pa
-
     found: set[str] = set()
     for entry in record.entries(out, "tokens"):
-        with pa.memory_map(str(entry.path("subjects.arrow"))) as stream:
-            table = pa.ipc.open_file(stream).read_all()
+        table = map_table(entry.path("subjects.arrow"))
         pairs = zip(table["subject_id"].to_pylist(), table["split"].to_pylist(), strict=True)
         found.update(subject for subject, split in pairs if (split == "held_out") == held_out)
     return found

@@ -173,8 +173,9 @@ def test_an_encoder_carries_over_to_another_task_frozen_or_tuned(tmp_path, prepa
     other_task = replace(prepared, task="readmission", horizons_days=(400,), causes=2)
     bundle = trained(tmp_path / "b", other_task, pretrained_from=str(source), freeze_encoder=frozen)
     change = (encoder_of(bundle) - encoder_of(source)).abs().max()
-    # A fresh encoder's code vectors would differ by several units.
-    assert (change == 0) == frozen and change < 0.5
+    assert change < 0.5  # a fresh encoder's code vectors would differ by several units
+    before, after = (load_file(folder / "model.safetensors") for folder in (source, bundle))
+    assert {before[n].equal(after[n]) for n in before if n.startswith("encoder.")} == {frozen}
     shard = shard_of(SUBJECTS)
     assert Scorer(bundle).risks(shard, every_visit(shard)).std() > 0
     assert str(tmp_path).encode() not in b"".join(bytes_of(bundle).values())
