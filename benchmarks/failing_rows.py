@@ -14,7 +14,7 @@ from pathlib import Path
 
 import polars as pl
 
-from ehrpipe.simulate.mimic import simulate
+from ehrpipe.simulation.mimic import simulate
 
 ROWS = 1_000_000
 FAULTS = {

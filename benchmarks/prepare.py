@@ -26,7 +26,7 @@ import polars as pl
 import psutil
 from isal import igzip
 
-from ehrpipe.simulate.mimic import simulate
+from ehrpipe.simulation.mimic import simulate
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / "peers"

@@ -24,18 +24,18 @@ from torch.nn import functional
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from ehrpipe.config.model import ModelSettings
 from ehrpipe.model.devices import choose_device, mixed_precision, prefetched, seed_generators
 from ehrpipe.model.hazards import time_bins
-from ehrpipe.model.optimiser import Optimiser
-from ehrpipe.model.settings import ModelSettings
 from ehrpipe.model.survival import SurvivalLoss, SurvivalModel
-from ehrpipe.model.trainer import MAX_BATCH_TOKENS
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import Shard, write_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
+from ehrpipe.training.optimiser import Optimiser
+from ehrpipe.training.trainer import MAX_BATCH_TOKENS
 
 SETTINGS = ModelSettings(size="medium", max_length=512)
 VOCABULARY_SIZE = 37_000

@@ -3,6 +3,11 @@
 No message may hold a subject ID or a cell value other than a code or a unit.
 """
 
+import errno
+import os
+import traceback
+from pathlib import Path
+
 
 class EhrpipeError(Exception):
     """Printed without a traceback; the process ends with `exit_code`."""
@@ -26,3 +31,23 @@ class DamagedOutputError(EhrpipeError):
     """A stored output no longer matches its manifest."""
 
     exit_code = 4
+
+
+def without_values(error: Exception, doing: str) -> Exception:
+    """An error that is safe to log and store. Libraries quote cells in theirs."""
+    if os.environ.get("EHRPIPE_DEBUG") == "1":
+        return error
+    if isinstance(error, EhrpipeError):
+        return type(error)(str(error))
+    if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
+        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, os.strerror(error.errno), error.filename)
+    if isinstance(error, MemoryError):
+        return UsageError(f"{doing}: out of memory. Raise execution.partitions.")
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames]
+    return EhrpipeError(
+        f"{doing}: {type(error).__name__} at {' > '.join(places[-10:])}. This is a fault in "
+        "ehrpipe; please report it. Its message is withheld because it may quote patient data."
+    )

@@ -10,8 +10,9 @@ from prefect.events.worker import EventsWorker
 from prefect.logging import get_run_logger
 from prefect.logging.handlers import APILogWorker
 
+from ehrpipe.errors import without_values
 from ehrpipe.report.markdown import ledger_markdown, metrics_markdown, verdict_markdown
-from ehrpipe.stages.builder import Say, without_values
+from ehrpipe.stages.builder import Say
 from ehrpipe.stages.summary import Summary
 
 _FLUSH_SECONDS = 10

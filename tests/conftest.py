@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ehrpipe.simulate.mimic import simulate
+from ehrpipe.simulation.mimic import simulate
 from tests.deliveries import CASES, ROOT
 
 # Test processes run side by side, and OpenMP's threads spin when they must share a core.

@@ -14,7 +14,7 @@ INTERRUPTED = 130
 
 
 def _explain(error: Exception) -> tuple[str, int]:
-    from ehrpipe.stages.builder import without_values
+    from ehrpipe.errors import without_values
 
     safe = without_values(error, "ehrpipe")
     if isinstance(safe, EhrpipeError):
@@ -30,7 +30,7 @@ def _explain(error: Exception) -> tuple[str, int]:
 
 def main() -> None:
     options = vars(parser().parse_args())
-    from ehrpipe.model.distributed import under_torchrun
+    from ehrpipe.training.distributed import under_torchrun
 
     # A rank that waits for its peers runs no Python, so torchrun could not stop it with a handler.
     if not under_torchrun():

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from ehrpipe.cli.terminal import progress, show, show_run, show_summary, show_table
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.report.spelling import counted
+from ehrpipe.report.formatting import counted
 from ehrpipe.stages.request import Request
 
 if TYPE_CHECKING:
-    from ehrpipe.simulate.scenarios import ScenarioName
+    from ehrpipe.simulation.scenarios import ScenarioName
 
 DEMO_SUBJECTS = 2000
 
@@ -66,8 +66,8 @@ def init(data: Path, preset: str | None, config: Path | None) -> None:
 
 def train(out: Path, overrides: list[str], run: str | None, no_prefect: bool) -> None:
     """Train and evaluate on a prepared folder. Needs no Prefect."""
-    from ehrpipe.model.distributed import follow, is_follower, leading
     from ehrpipe.stages.training import train_folder
+    from ehrpipe.training.distributed import follow, is_follower, leading
 
     if is_follower():
         follow()
@@ -148,7 +148,7 @@ def clean(out: Path, keep: int) -> None:
 
 def simulate(folder: Path, subjects: int, seed: int, scenario: "ScenarioName") -> None:
     """Write a cohort with a known hazard, in MIMIC-IV's layout."""
-    from ehrpipe.simulate.mimic import simulate as write
+    from ehrpipe.simulation.mimic import simulate as write
 
     rows = write(folder, subjects, seed=seed, scenario=scenario)
     show(f"Simulated {folder}: " + ", ".join(f"{n:,} {table}" for table, n in rows.items()))

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ehrpipe.report.findings import MISLEADING
+from ehrpipe.report.formatting import counted, visible
 from ehrpipe.report.performance import contamination
-from ehrpipe.report.spelling import counted, visible
 
 if TYPE_CHECKING:
     import polars as pl

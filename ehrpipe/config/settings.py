@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ehrpipe.config.mapping import Source
+from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.config.task import Task
-from ehrpipe.model.settings import ModelSettings, TrainingSettings
 
 
 @dataclass(frozen=True)

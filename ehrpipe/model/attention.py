@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ehrpipe.model.settings import Attention
+from ehrpipe.config.model import Attention
 
 STEEPEST_RECENCY = 6.0  # logits per visit back
 

@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
+from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.model.files import CONFIG, HISTORY, WEIGHTS
-from ehrpipe.model.settings import ModelSettings, TrainingSettings
 from ehrpipe.model.survival import SurvivalModel
 from ehrpipe.tensors.vocabulary import Vocabulary
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ehrpipe.config.model import ModelSettings
 from ehrpipe.model.dropout import Dropout
-from ehrpipe.model.settings import ModelSettings
 from ehrpipe.tensors.batch import Inputs
 from ehrpipe.tensors.shards import SEXES, TOP_AGE
 

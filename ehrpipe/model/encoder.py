@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ehrpipe.config.model import ModelSettings
 from ehrpipe.model.attention import token_bias, visit_bias
 from ehrpipe.model.embeddings import TokenEmbeddings
 from ehrpipe.model.pooling import VisitPooling
-from ehrpipe.model.settings import ModelSettings
 from ehrpipe.model.transformer import Transformer
 from ehrpipe.tensors.batch import Inputs
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ehrpipe.model.settings import Pooling
+from ehrpipe.config.model import Pooling
 
 
 class Visits(NamedTuple):

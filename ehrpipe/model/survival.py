@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ehrpipe.config.model import ModelSettings
 from ehrpipe.model.encoder import Encoder
 from ehrpipe.model.hazards import hazard_loss
-from ehrpipe.model.settings import ModelSettings
 from ehrpipe.tensors.batch import Batch, Inputs
 
 # A single bin sees few events, so its own departure from proportional hazards is learnt slowly.

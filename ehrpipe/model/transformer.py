@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ehrpipe.config.model import Dimensions
 from ehrpipe.model.dropout import Dropout
-from ehrpipe.model.settings import Dimensions
 
 
 class Block(nn.Module):

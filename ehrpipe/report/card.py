@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ehrpipe.report import findings, performance
-from ehrpipe.report.spelling import Facts, count, counted, days, decimal, estimate, listed
+from ehrpipe.report.formatting import Facts, count, counted, days, decimal, estimate, listed
 
 _ENCODERS = {
     "visit_causal": "A token sees its own visit and earlier ones.",

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from ehrpipe.report import bins
 from ehrpipe.report.bins import Bar, Histogram
-from ehrpipe.report.spelling import Facts, count, counted, days, share
+from ehrpipe.report.formatting import Facts, count, counted, days, share
 from ehrpipe.report.svg import Plot, Point, Tick, element, picture, round_levels
 
 _MOST_TICKS = 10

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ehrpipe.report.spelling import Facts, count, counted, listed, share
+from ehrpipe.report.formatting import Facts, count, counted, listed, share
 
 STATUSES = {
     "fail": "Fail",

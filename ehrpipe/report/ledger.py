@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ehrpipe.report.spelling import Facts, share
+from ehrpipe.report.formatting import Facts, share
 
 # Every other reason is a fault. The reader's own list needs Polars, so a test holds the two equal.
 NO_FAULTS = {

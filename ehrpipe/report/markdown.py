@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ehrpipe.report import findings, ledger, performance
-from ehrpipe.report.spelling import Facts, count, days, estimate, visible
+from ehrpipe.report.formatting import Facts, count, days, estimate, visible
 
 # An underscore within a word is no markup. The last three would turn bare text into a link.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.|@", re.IGNORECASE)

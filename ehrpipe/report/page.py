@@ -12,17 +12,17 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from ehrpipe.report import card, figures, findings, ledger, performance, spelling
+from ehrpipe.report import card, figures, findings, formatting, ledger, performance
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def _printable(value: object) -> object:
-    return spelling.visible(value) if type(value) is str else value
+    return formatting.visible(value) if type(value) is str else value
 
 
 def _with_code(remedy: str) -> Markup:
-    escaped = html.escape(spelling.visible(remedy))
+    escaped = html.escape(formatting.visible(remedy))
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escaped))
 
 
@@ -50,15 +50,15 @@ def _page() -> jinja2.Template:
         "findings": findings,
         "ledger": ledger,
         "performance": performance,
-        "share": spelling.share,
-        "decimal": spelling.decimal,
-        "interval": spelling.interval,
-        "estimate": spelling.estimate,
+        "share": formatting.share,
+        "decimal": formatting.decimal,
+        "interval": formatting.interval,
+        "estimate": formatting.estimate,
     }
     environment.filters |= {
-        "n": spelling.count,
-        "counted": spelling.counted,
-        "days": spelling.days,
+        "n": formatting.count,
+        "counted": formatting.counted,
+        "days": formatting.days,
         "with_code": _with_code,
         "moment": _moment,
     }

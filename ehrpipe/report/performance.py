@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ehrpipe.report.spelling import Facts, counted, days, listed
+from ehrpipe.report.formatting import Facts, counted, days, listed
 
 
 @dataclass(frozen=True)

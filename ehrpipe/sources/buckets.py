@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ehrpipe.sources.binding import BoundFile
 from ehrpipe.sources.files import SourceFile
-from ehrpipe.sources.stretches import Stretches
+from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.store.arrow import map_table
 
 _ROWS_PER_WRITE = 250_000
@@ -55,9 +55,9 @@ def write_buckets(blocks: Iterable[pl.DataFrame], partitions: int, folder: Path)
     with ExitStack() as stack:
         writers: Sequence[pa.ipc.RecordBatchFileWriter] = ()
         for rows in _gathered(blocks):
-            stretches = Stretches.of(rows)
-            owner = _partitions(stretches.heads["subject_id"], partitions)
-            table = stretches.take(np.argsort(owner, kind="stable")).to_arrow()
+            groups = RowGroups.of(rows)
+            owner = _partitions(groups.heads["subject_id"], partitions)
+            table = groups.take(np.argsort(owner, kind="stable")).to_arrow()
             writers = writers or [
                 stack.enter_context(pa.ipc.new_file(str(folder / part_name(index)), table.schema))
                 for index in range(partitions)
@@ -68,5 +68,5 @@ def write_buckets(blocks: Iterable[pl.DataFrame], partitions: int, folder: Path)
                     writer.write_table(table.slice(end - count, count))
 
 
-def read_bucket(path: Path) -> Stretches:
-    return Stretches.from_arrow(map_table(path))
+def read_bucket(path: Path) -> RowGroups:
+    return RowGroups.from_arrow(map_table(path))

@@ -1,18 +1,15 @@
 """Runs the jobs whose entries are missing, and remembers what ran and why."""
 
-import errno
 import os
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from ehrpipe.config.settings import ExecutionSettings
-from ehrpipe.errors import DamagedOutputError, EhrpipeError, UsageError
-from ehrpipe.store.entries import Entry, Job, build_entry, digest_of, whole_entry
+from ehrpipe.errors import DamagedOutputError, EhrpipeError, UsageError, without_values
+from ehrpipe.store.entries import Entry, Job, build_entry, digest_of, intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 
@@ -22,26 +19,6 @@ Say = Callable[[str], None]
 Result = TypeVar("Result")
 
 _MOST_WORKERS = 8  # each holds a partition in memory, and Polars has threads of its own
-
-
-def without_values(error: Exception, doing: str) -> Exception:
-    """An error that is safe to log and store. Libraries quote cells in theirs."""
-    if os.environ.get("EHRPIPE_DEBUG") == "1":
-        return error
-    if isinstance(error, EhrpipeError):
-        return type(error)(str(error))
-    if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
-        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    if isinstance(error, OSError) and error.errno:
-        return OSError(error.errno, os.strerror(error.errno), error.filename)
-    if isinstance(error, MemoryError):
-        return UsageError(f"{doing}: out of memory. Raise execution.partitions.")
-    frames = traceback.extract_tb(error.__traceback__)
-    places = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames]
-    return EhrpipeError(
-        f"{doing}: {type(error).__name__} at {' > '.join(places[-10:])}. This is a fault in "
-        "ehrpipe; please report it. Its message is withheld because it may quote patient data."
-    )
 
 
 def run_job(out: Folder, job: Job) -> Entry:
@@ -115,7 +92,7 @@ class Builder:
     ) -> list[Outcome]:
         """A stored entry is used only after all its files were hashed again."""
         workers = self.workers or min(os.cpu_count() or 1, _MOST_WORKERS)
-        hashings = [partial(whole_entry, job.location(self.out)) for job in jobs]
+        hashings = [partial(intact_entry, job.location(self.out)) for job in jobs]
         found: list[Outcome | None] = in_threads(hashings, workers)
         missing = [index for index, entry in enumerate(found) if entry is None]
         for job, entry in zip(jobs, found, strict=True):

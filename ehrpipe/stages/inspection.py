@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from ehrpipe.config.model import ModelSettings
 from ehrpipe.errors import UsageError
-from ehrpipe.model.settings import ModelSettings
 from ehrpipe.sources.buckets import part_name, partition_of
 from ehrpipe.stages import stored, tables
 from ehrpipe.stages.frames import verified_frame

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import polars as pl
 
+from ehrpipe.cohort.labels import FollowUpRule, build_labels
+from ehrpipe.cohort.landmarks import PartitionTables
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import Config, SplitSettings
@@ -17,8 +19,6 @@ from ehrpipe.stages.reading import load_part, scan_ids
 from ehrpipe.stages.stored import stored_vocabulary
 from ehrpipe.store.entries import Entry, Facts, Job
 from ehrpipe.tables.ingest import ingest
-from ehrpipe.tables.labels import FollowUpRule, build_labels
-from ehrpipe.tables.landmarks import Records
 from ehrpipe.tables.splits import with_splits
 from ehrpipe.tables.tokens import to_shard, token_rows
 from ehrpipe.tables.vocabulary import fit_vocabulary
@@ -158,7 +158,7 @@ def _labels(
     supplied: bool,
     folder: Path,
 ) -> Facts:
-    records = Records(
+    records = PartitionTables(
         _subjects(ingested, splits, supplied),
         stays=read_frame(ingested, "stays"),
         visits=read_frame(ingested, "visits"),

@@ -16,7 +16,7 @@ from ehrpipe.stages.publishing import commit
 from ehrpipe.stages.request import Request
 from ehrpipe.stages.summary import Summary, finished, new_summary
 from ehrpipe.store import records
-from ehrpipe.store.entries import whole_entry
+from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.validation.checks import Check, Measure, as_check
@@ -37,7 +37,7 @@ def _carry_over(out: Folder, record: Record, good: Record) -> None:
     if not record.has("shards"):
         record.outputs |= of(good, "shards")
     addresses = of(good, *_MODEL_STAGES).values()
-    whole = all(whole_entry(out.root / "store" / address) for address in addresses)
+    whole = all(intact_entry(out.root / "store" / address) for address in addresses)
     if whole and of(record, "labels", "shards") == of(good, "labels", "shards"):
         record.outputs |= of(good, *_MODEL_STAGES)
         record.summary |= {key: good.summary[key] for key in ("metrics", "model")}

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
+from ehrpipe.cohort.labels import FollowUpRule
 from ehrpipe.config.mapping import Events
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.report.findings import REFUSING
@@ -15,9 +16,8 @@ from ehrpipe.stages.imports import preload_validators
 from ehrpipe.stages.plan import Plan
 from ehrpipe.stages.profile import SNAPSHOT, Built, profile_job
 from ehrpipe.stages.wording import describe_checks, describe_follow_up
-from ehrpipe.store.entries import Entry, whole_entry
+from ehrpipe.store.entries import Entry, intact_entry
 from ehrpipe.store.records import Record
-from ehrpipe.tables.labels import FollowUpRule
 
 
 @dataclass(frozen=True)
@@ -99,12 +99,12 @@ def _with_baseline(
     if good is None or evidence.profile is None:
         return evidence
     address: str | None = good.outputs["profile"]
-    last = whole_entry(builder.out.root / "store" / good.outputs["profile"])
+    last = intact_entry(builder.out.root / "store" / good.outputs["profile"])
     if last and last.files.get(SNAPSHOT) == evidence.profile.files.get(SNAPSHOT):
         address = good.baseline
         accepted = evidence.drift_accepted or good.summary["drift_accepted"]
         evidence = replace(evidence, drift_accepted=accepted)
-    baseline = whole_entry(builder.out.root / "store" / address) if address else None
+    baseline = intact_entry(builder.out.root / "store" / address) if address else None
     return replace(evidence, baseline=baseline)
 
 

@@ -86,8 +86,8 @@ def _profile(built: Built, config: Config, scoring: bool, folder: Path) -> Facts
         ]
         if not scoring:
             measures += [
-                leaks.telling_codes(usage, landmarks["is_case"], vocabulary),
-                leaks.telling_history(landmarks),
+                leaks.leaking_codes(usage, landmarks["is_case"], vocabulary),
+                leaks.leaking_history(landmarks),
             ]
             summary |= {
                 "cohort": table,

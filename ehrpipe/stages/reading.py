@@ -15,8 +15,8 @@ from ehrpipe.sources.buckets import part_name, read_bucket, write_buckets
 from ehrpipe.sources.cells import MALFORMED, read_cells
 from ehrpipe.sources.codes import code_from, first_text, read_list
 from ehrpipe.sources.reasons import Reason, first_reason
+from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.rows import RowReader
-from ehrpipe.sources.stretches import Stretches
 from ehrpipe.sources.times import TIME
 from ehrpipe.stages.frames import frames_digest, read_frame, write_frame
 from ehrpipe.store.entries import Entry, Facts, Job, file_digest
@@ -49,14 +49,14 @@ def scan_ids(entry: Entry, *columns: str) -> pl.LazyFrame:
     return pl.scan_ipc([entry.folder / name for name in names], glob=False).select(columns)
 
 
-def load_part(entry: Entry, partition: int) -> Stretches:
-    stretches = read_bucket(entry.folder / part_name(partition))
-    if "code" not in stretches.own:
-        return stretches
+def load_part(entry: Entry, partition: int) -> RowGroups:
+    groups = read_bucket(entry.folder / part_name(partition))
+    if "code" not in groups.own:
+        return groups
     absent = (
-        value.alias(name) for name, value in _UNMAPPED_FIELDS.items() if name not in stretches.own
+        value.alias(name) for name, value in _UNMAPPED_FIELDS.items() if name not in groups.own
     )
-    return replace(stretches, own=stretches.own.with_columns(absent))
+    return replace(groups, own=groups.own.with_columns(absent))
 
 
 def _subjects_from_visits(blocks: Iterable[pl.DataFrame], visits: Entry) -> Iterator[pl.DataFrame]:

@@ -9,15 +9,12 @@ from pathlib import Path
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.layers import Layer, combine, override_layer
+from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.config.settings import Config
 from ehrpipe.errors import UsageError
-from ehrpipe.model.distributed import under_torchrun
 from ehrpipe.model.files import HISTORY
-from ehrpipe.model.job import Job as Training
-from ehrpipe.model.settings import ModelSettings, TrainingSettings
 from ehrpipe.stages import stored
 from ehrpipe.stages.builder import Builder, Execute, Say, run_here
-from ehrpipe.stages.launch import train_under_torchrun
 from ehrpipe.stages.publishing import PREDICTIONS, commit
 from ehrpipe.stages.summary import finished
 from ehrpipe.stages.transfer import find_start
@@ -27,6 +24,9 @@ from ehrpipe.store.entries import Entry, Facts, Job
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.training.distributed import under_torchrun
+from ehrpipe.training.spec import TrainingSpec
+from ehrpipe.training.torchrun import train_under_torchrun
 
 VERSIONS = {"train": 2, "predict": 1, "evaluate": 1}
 
@@ -42,9 +42,9 @@ def _train(
     folder: Path,
 ) -> Facts:
     if gpus > 1 and not under_torchrun():
-        train_under_torchrun(Training(prepared, *settings, checkpoints), folder, gpus, say)
+        train_under_torchrun(TrainingSpec(prepared, *settings, checkpoints), folder, gpus, say)
     else:
-        from ehrpipe.model.training import train
+        from ehrpipe.training.fit import train
 
         train(prepared, *settings, folder, checkpoints, say)
     facts: Facts = json.loads((folder / HISTORY).read_bytes())

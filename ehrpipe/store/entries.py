@@ -91,7 +91,7 @@ class Job:
         return out.root / "store" / self.stage / self.key
 
 
-def whole_entry(location: Path) -> Entry | None:
+def intact_entry(location: Path) -> Entry | None:
     try:
         entry = Entry.open(location)
     except DamagedOutputError:
@@ -118,7 +118,7 @@ def build_entry(out: Folder, job: Job) -> Entry:
             aside.rename(location)
         except OSError:
             # Two jobs can share a key, as empty partitions do, and a cluster may run one twice.
-            if whole_entry(location) is None:
+            if intact_entry(location) is None:
                 raise
         return Entry.open(location)
     finally:

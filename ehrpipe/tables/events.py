@@ -9,7 +9,7 @@ import polars as pl
 from ehrpipe.config.mapping import Events
 from ehrpipe.indices import stable_order
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
-from ehrpipe.sources.stretches import Stretches
+from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.times import TIME
 from ehrpipe.tables.codes import as_enum, code_names, code_positions
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
@@ -60,7 +60,7 @@ def _linked(
 
 
 def place_events(
-    stretches: Stretches,
+    groups: RowGroups,
     block: Events,
     rank: int,
     states: pl.DataFrame,
@@ -68,7 +68,7 @@ def place_events(
     known_visit_ids: Callable[[pl.Series], pl.Series],
 ) -> Placed:
     """`known_visit_ids` says which of some IDs the whole visit table has, for any subject."""
-    rows = stretches.rows(_linked(stretches.heads, states, stays, known_visit_ids))
+    rows = groups.rows(_linked(groups.heads, states, stays, known_visit_ids))
     adrift = Reason.STATIC if block.untimed_is_static else Reason.UNKNOWN_VISIT
     rows = rows.with_columns(
         first_reason(

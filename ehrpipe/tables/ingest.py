@@ -8,7 +8,7 @@ import polars as pl
 
 from ehrpipe.config.mapping import Source
 from ehrpipe.sources.reasons import IS_KEPT, NAMES, Reason, first_reason
-from ehrpipe.sources.stretches import Stretches
+from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.tables.events import NO_EVENTS, once_per_visit, open_day_visits, place_events
 from ehrpipe.tables.moments import END, EVENT, START
 from ehrpipe.tables.splits import settle_splits
@@ -45,7 +45,7 @@ def _visit_index(visits: pl.DataFrame, slots: pl.Series) -> pl.Series:
 
 def ingest(
     source: Source,
-    load: Callable[[str], Stretches],
+    load: Callable[[str], RowGroups],
     files: dict[str, list[str]],
     known_visit_ids: Callable[[pl.Series], pl.Series],
 ) -> Ingested:

@@ -94,7 +94,7 @@ def code_usage(
     )
 
 
-def telling_codes(evidence: pl.DataFrame, known: pl.Series, codes: Sequence[str]) -> Measure:
+def leaking_codes(evidence: pl.DataFrame, known: pl.Series, codes: Sequence[str]) -> Measure:
     """A code tells if it alone ranks cases very well, or if nearly all who have it are cases."""
     cases = int(known.sum())
     controls = known.count() - cases
@@ -128,7 +128,7 @@ def history_measures(visits: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame
     return history[labels["visit_index"]]
 
 
-def telling_history(landmarks: pl.DataFrame) -> Measure:
+def leaking_history(landmarks: pl.DataFrame) -> Measure:
     known = landmarks.drop_nulls("is_case")
     cases = known["is_case"].to_numpy()
     if min(cases.sum(), (~cases).sum()) < _LEAST_CASES:

@@ -4,7 +4,7 @@ import json
 
 import polars as pl
 
-from ehrpipe.simulate.mimic import simulate
+from ehrpipe.simulation.mimic import simulate
 from tests.deliveries import edit_table
 
 MARKER = "Zq7Confidential"

@@ -5,10 +5,10 @@ import os
 import sys
 from pathlib import Path
 
-from ehrpipe.model.distributed import follow, is_follower, leading
-from ehrpipe.model.job import Job
-from ehrpipe.model.optimiser import Optimiser
-from ehrpipe.model.training import train
+from ehrpipe.training.distributed import follow, is_follower, leading
+from ehrpipe.training.fit import train
+from ehrpipe.training.optimiser import Optimiser
+from ehrpipe.training.spec import TrainingSpec
 
 steps = []
 real_step = Optimiser.step
@@ -28,7 +28,7 @@ if __name__ == "__main__":
         follow()
     else:
         with leading():
-            for job in map(Job.from_json, sys.argv[2:]):
-                folder = job.checkpoints.parent
-                train(job.prepared, job.model, job.training, folder, job.checkpoints, print)
+            for spec in map(TrainingSpec.from_json, sys.argv[2:]):
+                folder = spec.checkpoints.parent
+                train(spec.prepared, spec.model, spec.training, folder, spec.checkpoints, print)
     Path(sys.argv[1], f"steps-{os.environ['RANK']}").write_text("".join(steps))

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from ehrpipe.config.model import Attention, ModelSettings, Pooling, TrainingSettings
 from ehrpipe.model.bundle import Bundle, save_bundle
 from ehrpipe.model.hazards import time_bins
-from ehrpipe.model.settings import Attention, ModelSettings, Pooling, TrainingSettings
 from ehrpipe.model.survival import SurvivalModel
-from ehrpipe.model.training import train
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
+from ehrpipe.training.fit import train
 from tests.tensors.cohorts import VOCABULARY_SIZE
 
 TINY = ModelSettings(size="tiny", max_length=24)

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from ehrpipe.model.devices import prefetched
-from ehrpipe.model.optimiser import Optimiser
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.survival import SurvivalLoss
 from ehrpipe.tensors.loader import batches
+from ehrpipe.training.optimiser import Optimiser
 from tests.model.models import (
     EVERY_MODEL,
     TINY,

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from ehrpipe.model.distributed import enlist, is_follower, leading
-from ehrpipe.model.job import Job, Team
-from ehrpipe.model.settings import TrainingSettings
+from ehrpipe.config.model import TrainingSettings
 from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.loader import Loader
+from ehrpipe.training.distributed import is_follower, leading, start_workers
+from ehrpipe.training.spec import TrainingSpec, World
 from tests.model.models import TINY, history_of
 from tests.tensors.cohorts import prepare, random_subjects
 
@@ -46,7 +46,9 @@ def test_two_processes_share_each_epoch_in_equal_steps_and_keep_equal_weights(tm
     steps = len(Loader(groups, batch_tokens=budget)) // 2 + 1
     training = TrainingSettings(epochs=2, pretraining_epochs=1, batch_tokens=budget, device="cpu")
 
-    output, leader, follower = torchrun(tmp_path, Job(prepared, model, training, tmp_path / "c"))
+    output, leader, follower = torchrun(
+        tmp_path, TrainingSpec(prepared, model, training, tmp_path / "c")
+    )
 
     assert output.count("in 2 processes") == output.count("Epoch 2 of") == 1
     assert len(leader) == len(follower) == 3 * steps
@@ -66,11 +68,13 @@ def test_followers_are_dismissed_when_there_is_nothing_to_train(tmp_path):
 def test_without_a_launcher_a_process_trains_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "3")
     monkeypatch.delenv("MASTER_ADDR", raising=False)
-    job = Job(prepare(tmp_path, []), TINY, TrainingSettings(), tmp_path)
+    spec = TrainingSpec(prepare(tmp_path, []), TINY, TrainingSettings(), tmp_path)
     with leading():
-        assert (is_follower(), enlist(job)) == (False, Team(0, 1))
+        assert (is_follower(), start_workers(spec)) == (False, World(0, 1))
 
 
 def test_a_job_survives_the_trip_to_a_follower(tmp_path):
-    job = Job(prepare(tmp_path, []), TINY, TrainingSettings(pretrained_from="model"), tmp_path)
-    assert Job.from_json(job.to_json()) == job
+    spec = TrainingSpec(
+        prepare(tmp_path, []), TINY, TrainingSettings(pretrained_from="model"), tmp_path
+    )
+    assert TrainingSpec.from_json(spec.to_json()) == spec

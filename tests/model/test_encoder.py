@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.model.dropout import Dropout
 from ehrpipe.model.embeddings import MAX_VISITS
-from ehrpipe.model.pretraining import hide_codes
-from ehrpipe.model.settings import ModelSettings, TrainingSettings
 from ehrpipe.tensors.batch import Inputs
 from ehrpipe.tensors.vocabulary import MASK
 from ehrpipe.tensors.windows import pad_windows, plan_windows
+from ehrpipe.training.pretraining import hide_codes
 from tests.model.models import EVERY_MODEL, TINY, random_model
 from tests.tensors.cohorts import Subject, Visit, random_subjects, shard_of
 

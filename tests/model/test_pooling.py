@@ -3,8 +3,8 @@ from typing import get_args
 import pytest
 import torch
 
+from ehrpipe.config.model import Pooling
 from ehrpipe.model.pooling import VisitPooling
-from ehrpipe.model.settings import Pooling
 
 VISIT_IDS = torch.tensor([[0, 0, 0, 1, 1, 2, 0], [0, 1, 1, 1, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0]])
 MASK = torch.tensor([[1, 1, 1, 1, 1, 1, 0], [1, 1, 1, 1, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0]])

@@ -8,15 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ehrpipe.config.model import TrainingSettings
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.model import epochs
 from ehrpipe.model.bundle import load_bundle
-from ehrpipe.model.job import Job
-from ehrpipe.model.optimiser import Optimiser
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.model.settings import TrainingSettings
 from ehrpipe.model.survival import SurvivalLoss
 from ehrpipe.tensors.loader import batches
+from ehrpipe.training import epochs
+from ehrpipe.training.optimiser import Optimiser
+from ehrpipe.training.spec import TrainingSpec
 from tests.model.models import TINY, bytes_of, every_visit, history_of, trained
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of
 
@@ -72,15 +72,15 @@ def test_training_leaves_the_callers_random_state_alone(tmp_path, prepared):
 def test_training_resumed_in_either_phase_ends_with_the_same_bytes(
     tmp_path, prepared, monkeypatch, seconds_between_checkpoints, freeze_encoder
 ):
-    job = {"pretraining_epochs": 2, "batch_tokens": 256, "freeze_encoder": freeze_encoder}
-    undisturbed = bytes_of(trained(tmp_path / "a", prepared, **job))
+    spec = {"pretraining_epochs": 2, "batch_tokens": 256, "freeze_encoder": freeze_encoder}
+    undisturbed = bytes_of(trained(tmp_path / "a", prepared, **spec))
     monkeypatch.setattr(epochs, "CHECKPOINT_SECONDS", seconds_between_checkpoints)
     said = []
     for _ in range(12):
         with monkeypatch.context() as patch:
             fail_at_step(patch, 6, KeyboardInterrupt)
             try:
-                resumed = trained(tmp_path / "b", prepared, say=said.append, **job)
+                resumed = trained(tmp_path / "b", prepared, say=said.append, **spec)
                 break
             except KeyboardInterrupt:
                 continue
@@ -194,17 +194,17 @@ BARE = """
 import sys
 for name in ("polars", "pandas", "pandera", "great_expectations", "prefect", "pydantic", "sklearn"):
     sys.modules[name] = None
-from ehrpipe.model.job import Job
+from ehrpipe.training.spec import TrainingSpec
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.model.training import train
-job = Job.from_json(sys.argv[1])
-train(job.prepared, job.model, job.training, job.checkpoints.parent, job.checkpoints, print)
-print(Scorer(job.checkpoints.parent).horizons_days)
+from ehrpipe.training.fit import train
+spec = TrainingSpec.from_json(sys.argv[1])
+train(spec.prepared, spec.model, spec.training, spec.checkpoints.parent, spec.checkpoints, print)
+print(Scorer(spec.checkpoints.parent).horizons_days)
 """
 
 
 @pytest.mark.slow
 def test_training_and_scoring_need_no_data_frame_library(tmp_path, prepared):
-    job = Job(prepared, TINY, TrainingSettings(epochs=1), tmp_path / "checkpoints")
-    output = subprocess.check_output([sys.executable, "-c", BARE, job.to_json()], text=True)
+    spec = TrainingSpec(prepared, TINY, TrainingSettings(epochs=1), tmp_path / "checkpoints")
+    output = subprocess.check_output([sys.executable, "-c", BARE, spec.to_json()], text=True)
     assert output.endswith("(30, 365)\n")

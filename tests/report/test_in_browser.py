@@ -15,7 +15,7 @@ import pytest
 
 from ehrpipe.errors import DataError
 from ehrpipe.report.page import render_report
-from ehrpipe.simulate.mimic import simulate
+from ehrpipe.simulation.mimic import simulate
 from ehrpipe.stages.pipeline import process
 from ehrpipe.stages.request import Request
 from tests.report.browser import Browser, find_chromium, launched

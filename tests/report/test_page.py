@@ -4,7 +4,7 @@ import pytest
 
 from ehrpipe.evaluation import metrics
 from ehrpipe.report import ledger, performance
-from ehrpipe.report.spelling import share
+from ehrpipe.report.formatting import share
 from ehrpipe.sources.reasons import FAULTS, NAMES
 from tests.report.summaries import check, estimate, horizon, page, stopped, trained, validated
 

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from ehrpipe.evaluation.ranking import auc
-from ehrpipe.simulate.mimic import simulate
+from ehrpipe.simulation.mimic import simulate
 from tests.deliveries import run
 
 pytestmark = pytest.mark.slow

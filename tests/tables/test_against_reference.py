@@ -6,12 +6,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from ehrpipe.cohort.labels import FollowUpRule, build_labels
+from ehrpipe.cohort.landmarks import PartitionTables
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Outcome, Task
-from ehrpipe.sources.stretches import Stretches
+from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.tables.ingest import ingest
-from ehrpipe.tables.labels import FollowUpRule, build_labels
-from ehrpipe.tables.landmarks import Records
 from ehrpipe.tables.splits import with_splits
 from ehrpipe.tables.tokens import token_rows
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
@@ -83,7 +83,7 @@ def test_polars_agrees_with_the_plain_engine(tmp_path, random, days_followed):
     visit_ids = pl.Series([stay.visit for stay in stays], dtype=pl.String)
     result = ingest(
         plan.config.source,
-        lambda name: Stretches.of(read_rows(plan, name)),
+        lambda name: RowGroups.of(read_rows(plan, name)),
         {name: [name] for name in tables},
         lambda ids: ids.filter(ids.is_in(visit_ids.implode())),
     )
@@ -94,7 +94,7 @@ def test_polars_agrees_with_the_plain_engine(tmp_path, random, days_followed):
     rows = rows.with_columns(frames["visits"]["subject_id"].gather(rows["visit_index"]))
     assert rows.select("subject_id", "visit_id", "age", "code").rows() == tokens
 
-    records = Records(
+    records = PartitionTables(
         with_splits(frames["subjects"], SplitSettings(), supplied=False),
         *(frames[name] for name in ("stays", "visits", "periods", "withheld")),
         frames["events"].lazy(),

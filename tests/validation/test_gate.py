@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from ehrpipe import open_run
-from ehrpipe.sources.stretches import Stretches
+from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.stages import partitions
 from ehrpipe.tensors import groups
 from ehrpipe.tensors.vocabulary import Vocabulary
@@ -114,8 +114,8 @@ def test_the_audit_refuses_a_code_that_train_never_had(monkeypatch, tmp_path):
 
 
 def test_a_row_that_vanishes_unbalances_the_ledger(monkeypatch, tmp_path):
-    def less_one_event(stretches):
-        return Stretches.of(stretches.rows().head(-1)) if "code" in stretches.own else stretches
+    def less_one_event(groups):
+        return RowGroups.of(groups.rows().head(-1)) if "code" in groups.own else groups
 
     corrupt(monkeypatch, partitions, "load_part", less_one_event)
     assert refusal(tmp_path)["ledger_balances"] == ("fail", 1, 3)

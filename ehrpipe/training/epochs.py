@@ -11,22 +11,22 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ehrpipe.errors import UsageError
-from ehrpipe.model.checkpoints import Checkpoint, Phase, Progress, save_checkpoint
 from ehrpipe.model.devices import mixed_precision, prefetched, seed_generators
-from ehrpipe.model.job import Job, Team
-from ehrpipe.model.optimiser import Optimiser, under
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.loader import Loader
+from ehrpipe.training.checkpoints import Checkpoint, PhaseName, Progress, save_checkpoint
+from ehrpipe.training.optimiser import Optimiser, under
+from ehrpipe.training.spec import TrainingSpec, World
 
 CHECKPOINT_SECONDS = 300  # within an epoch; one is also saved after each
 REPORT_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Course:
+class Phase:
     """What one phase learns, and from what."""
 
-    phase: Phase
+    phase: PhaseName
     objective: nn.Module  # maps a batch to (summed loss, number of terms)
     train: Loader
     tuning: Loader
@@ -34,22 +34,24 @@ class Course:
     epochs: int
     learning_rate: float
 
-    def steps_per_epoch(self, team: Team) -> int:
-        return -(-len(self.train) // team.size)
+    def steps_per_epoch(self, world: World) -> int:
+        return -(-len(self.train) // world.size)
 
 
 class EpochLoop:
-    def __init__(self, course: Course, job: Job, team: Team, say: Callable[[str], None]) -> None:
-        self._course, self._job, self._team, self._say = course, job, team, say
+    def __init__(
+        self, course: Phase, spec: TrainingSpec, world: World, say: Callable[[str], None]
+    ) -> None:
+        self._course, self._spec, self._world, self._say = course, spec, world, say
         self._device = next(course.objective.parameters()).device
         self._best: dict[str, Tensor] = {}
-        self.progress = Progress(course.phase, course.steps_per_epoch(team))
+        self.progress = Progress(course.phase, course.steps_per_epoch(world))
         self._optimiser = Optimiser(
             course.objective,
             learning_rate=course.learning_rate,
             steps_per_epoch=self.progress.steps_per_epoch,
             epochs=course.epochs,
-            distributed=team.size > 1,
+            distributed=world.size > 1,
         )
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -60,7 +62,7 @@ class EpochLoop:
 
     def run(self) -> None:
         """Leaves the objective with the weights that did best on `tuning`, or else the last."""
-        progress, patience = self.progress, self._job.training.patience
+        progress, patience = self.progress, self._spec.training.patience
         while progress.epoch < min(self._course.epochs, progress.best_epoch + patience):
             train_loss = self._train_epoch()
             self._finish_epoch(train_loss, self._tuning_loss())
@@ -75,7 +77,7 @@ class EpochLoop:
         saved = reported = time.monotonic()
         for batch, weight in prefetched(self._remaining_batches(), self._device):
             number = progress.epoch * steps + progress.step
-            self._seed(0, number, self._team.rank)
+            self._seed(0, number, self._world.rank)
             loss, terms = self._optimiser.step(batch, number, scale * weight)
             loss_sum += loss
             progress.loss_terms += terms
@@ -91,24 +93,24 @@ class EpochLoop:
 
     def _remaining_batches(self) -> Iterator[tuple[Batch, float]]:
         """A rank left without a batch for the last step takes it anyway, at weight 0."""
-        loader, progress, team = self._course.train, self.progress, self._team
+        loader, progress, world = self._course.train, self.progress, self._world
         count = progress.steps_per_epoch - progress.step
-        start = progress.step * team.size + team.rank
-        own = ((batch, 1.0) for batch in loader.epoch(progress.epoch, start=start, step=team.size))
+        start = progress.step * world.size + world.rank
+        own = ((batch, 1.0) for batch in loader.epoch(progress.epoch, start=start, step=world.size))
         spare = ((batch, 0.0) for batch in loader.epoch(progress.epoch))
         return itertools.islice(itertools.chain(own, spare), count)
 
     @torch.no_grad()
     def _tuning_loss(self) -> float | None:
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
-        self._seed(1, 0, self._team.rank)  # the same codes are hidden in every epoch
-        share = self._course.tuning.epoch(0, start=self._team.rank, step=self._team.size)
+        self._seed(1, 0, self._world.rank)  # the same codes are hidden in every epoch
+        share = self._course.tuning.epoch(0, start=self._world.rank, step=self._world.size)
         for batch in prefetched(share, self._device):
             with mixed_precision(self._device):
                 loss, terms = self._optimiser.averaged(batch)
             totals[0] += loss
             totals[1] += terms
-        if self._team.size > 1:
+        if self._world.size > 1:
             distributed.all_reduce(totals)
         loss_sum, count = totals.tolist()
         return loss_sum / count if count else None
@@ -139,13 +141,13 @@ class EpochLoop:
         self._say(f"{self._title(progress.epoch)}: loss {train_loss:.4f} on train{tuning}")
 
     def _save(self) -> None:
-        if self._team.rank == 0:
+        if self._world.rank == 0:
             best = {f"best.{name}": tensor for name, tensor in self._best.items()}
             checkpoint = Checkpoint(self.progress, self._optimiser.state() | best)
-            save_checkpoint(checkpoint, self._job.checkpoints)
+            save_checkpoint(checkpoint, self._spec.checkpoints)
 
     def _seed(self, *place: int) -> None:
-        entropy = [self._job.training.seed, self._course.phase == "survival", *place]
+        entropy = [self._spec.training.seed, self._course.phase == "survival", *place]
         seed_generators(self._device, int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
     def _title(self, epoch: int) -> str:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ehrpipe.simulate.hazard import NEXT_ORDER, Order, daily_hazard
-from ehrpipe.simulate.scenarios import AGES_YEARS, CHRONIC_CONDITIONS, Scenario
+from ehrpipe.simulation.hazard import NEXT_ORDER, Order, daily_hazard
+from ehrpipe.simulation.scenarios import AGES_YEARS, CHRONIC_CONDITIONS, Scenario
 
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]

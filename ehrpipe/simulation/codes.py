@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ehrpipe.simulate.cohort import Integers, Subjects, Visits
-from ehrpipe.simulate.hazard import Order
-from ehrpipe.simulate.scenarios import ACUTE_CONDITIONS, CHRONIC_CONDITIONS, Background
+from ehrpipe.simulation.cohort import Integers, Subjects, Visits
+from ehrpipe.simulation.hazard import Order
+from ehrpipe.simulation.scenarios import ACUTE_CONDITIONS, CHRONIC_CONDITIONS, Background
 
 # The diagnoses that can carry risk come first in the list, as ICD-10-CM codes.
 CHRONIC_CODES = ("I509", "N189", "J449", "E119", "K7460", "C3490")

@@ -4,12 +4,12 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ehrpipe.model.settings import ModelSettings, TrainingSettings
+from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.tensors.prepared import Prepared
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
     """This process's place among those that train together. Only rank 0 writes."""
 
     rank: int = 0
@@ -17,7 +17,7 @@ class Team:
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingSpec:
     prepared: Prepared
     model: ModelSettings
     training: TrainingSettings
@@ -27,7 +27,7 @@ class Job:
         return json.dumps(asdict(self), default=lambda path: str(path.absolute()))
 
     @classmethod
-    def from_json(cls, text: str) -> "Job":
+    def from_json(cls, text: str) -> "TrainingSpec":
         record = json.loads(text)
         prepared = record["prepared"]
         return cls(

@@ -1,4 +1,4 @@
-"""Rows grouped into stretches: neighbours that share their IDs, file and reason.
+"""Rows grouped into groups: neighbours that share their IDs, file and reason.
 
 Exports mostly come in the order of subject and visit, so hashing, storing and joining the IDs once
 a stretch saves most of that work. In a table with no such order, each row is a stretch.
@@ -17,13 +17,13 @@ _OWN = "own"
 
 
 @dataclass(frozen=True, eq=False)
-class Stretches:
+class RowGroups:
     heads: pl.DataFrame  # what the rows of each stretch share
     sizes: Indices
     own: pl.DataFrame  # the other columns of every row, stretch after stretch
 
     @classmethod
-    def of(cls, rows: pl.DataFrame) -> "Stretches":
+    def of(cls, rows: pl.DataFrame) -> "RowGroups":
         shared = [name for name in _SHARED if name in rows]
         differs = pl.any_horizontal(pl.col(shared).ne_missing(pl.col(shared).shift()))
         starts = rows.select(pl.arg_where(differs)).to_series()  # `file` is never null
@@ -31,7 +31,7 @@ class Stretches:
         return cls(rows.select(shared)[starts], sizes, rows.drop(shared))
 
     @classmethod
-    def from_arrow(cls, table: pa.Table) -> "Stretches":
+    def from_arrow(cls, table: pa.Table) -> "RowGroups":
         lists = table[_OWN].combine_chunks()
         own = pl.DataFrame(pa.RecordBatch.from_struct_array(lists.flatten()))
         heads = pl.DataFrame(table.drop_columns(_OWN).combine_chunks())
@@ -44,9 +44,9 @@ class Stretches:
         heads = self.heads.rechunk().to_arrow()
         return heads.append_column(_OWN, pa.LargeListArray.from_arrays(offsets, own))
 
-    def take(self, order: Indices) -> "Stretches":
+    def take(self, order: Indices) -> "RowGroups":
         starts, sizes = (self.sizes.cumsum() - self.sizes)[order], self.sizes[order]
-        return Stretches(self.heads[order], sizes, self.own[spans(starts, sizes).astype(np.uint32)])
+        return RowGroups(self.heads[order], sizes, self.own[spans(starts, sizes).astype(np.uint32)])
 
     def rows(self, heads: pl.DataFrame | None = None) -> pl.DataFrame:
         """`heads` may be given with columns added or changed."""

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ehrpipe.model.devices import mixed_precision
-from ehrpipe.model.muon import Muon
 from ehrpipe.tensors.batch import Batch
+from ehrpipe.training.muon import Muon
 
 WARM_UP_SHARE = 0.05
 # Strong, since most codes say nothing about the outcome and a model soon memorises them.

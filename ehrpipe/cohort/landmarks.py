@@ -13,7 +13,7 @@ OUTCOME = Moment("outcome")
 
 
 @dataclass(frozen=True)
-class Records:
+class PartitionTables:
     """One partition, as ingest leaves it. `subjects` has gained `split`."""
 
     subjects: pl.DataFrame
@@ -49,19 +49,19 @@ def _is_among(codes: CodeSet) -> pl.Expr:
     return pl.any_horizontal(code.is_in(codes.codes), *prefixes)
 
 
-def _occurrences(records: Records, codes: CodeSet) -> pl.DataFrame:
+def _occurrences(records: PartitionTables, codes: CodeSet) -> pl.DataFrame:
     found = records.events.filter(_is_among(codes)).collect()
     owners = records.visits.select("subject_id", "subject_index", "visit_id")
     return found.hstack(owners[found["visit_index"]])
 
 
-def _seen(cohort: Cohort, records: Records, codes: CodeSet) -> pl.Expr:
+def _seen(cohort: Cohort, records: PartitionTables, codes: CodeSet) -> pl.Expr:
     first = _occurrences(records, codes).group_by("subject_index").agg(seen=pl.min("visit_id"))
     seen = cohort.rows.join(first, "subject_index", "left", maintain_order="left")["seen"]
     return pl.lit(seen <= cohort.rows["visit_id"]).fill_null(False)
 
 
-def _apply_eligibility(cohort: Cohort, records: Records, rules: Eligibility) -> None:
+def _apply_eligibility(cohort: Cohort, records: PartitionTables, rules: Eligibility) -> None:
     if rules.min_age is not None:
         cohort.keep(f"aged {rules.min_age} or more", pl.col("age_years") >= rules.min_age)
     if rules.max_age is not None:
@@ -111,7 +111,7 @@ def _with_next_start(landmarks: pl.DataFrame, stays: pl.DataFrame) -> pl.DataFra
     )
 
 
-def find_landmarks(records: Records, task: Task) -> tuple[Cohort, int]:
+def find_landmarks(records: PartitionTables, task: Task) -> tuple[Cohort, int]:
     """Landmarks with their next `outcome`, and how often the outcome occurs in the records."""
     visits = records.visits.with_row_index("visit_index")
     if records.has_visit_table:

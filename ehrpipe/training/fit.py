@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
+from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.model.bundle import Bundle, save_bundle
-from ehrpipe.model.distributed import enlist
-from ehrpipe.model.job import Job
-from ehrpipe.model.settings import ModelSettings, TrainingSettings
-from ehrpipe.model.trainer import Trainer
 from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.training.distributed import start_workers
+from ehrpipe.training.spec import TrainingSpec
+from ehrpipe.training.trainer import Trainer
 
 
 def train(
@@ -22,9 +22,9 @@ def train(
     checkpoints: Path,
     say: Callable[[str], None],
 ) -> None:
-    """Write a bundle into `folder`. Training resumes from `checkpoints`, this job's own folder."""
-    job = Job(prepared, model, training, checkpoints)
-    trainer = Trainer(job, say)
+    """Write a bundle into `folder`. Training resumes from `checkpoints`, this spec's own folder."""
+    spec = TrainingSpec(prepared, model, training, checkpoints)
+    trainer = Trainer(spec, say)
     device = trainer.device
     # With these settled, no follower can decide otherwise.
     settled = replace(
@@ -33,14 +33,14 @@ def train(
         batch_tokens=trainer.batch_tokens,
         learning_rate=trainer.learning_rate,
     )
-    team = enlist(replace(job, training=settled))
+    world = start_workers(replace(spec, training=settled))
 
     parameters = sum(weight.numel() for weight in trainer.model.parameters())
     where = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "the CPU"
     why = " (no GPU found)" if training.device == "auto" and device.type == "cpu" else ""
-    processes = f" in {team.size} processes" if team.size > 1 else ""
+    processes = f" in {world.size} processes" if world.size > 1 else ""
     say(f"Training {parameters:,} parameters on {where}{why}{processes}")
-    progress = trainer.fit(team)
+    progress = trainer.fit(world)
     recalibration = trainer.recalibration()
 
     bundle = Bundle(

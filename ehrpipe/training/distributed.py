@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 
-from ehrpipe.model.job import Job, Team
+from ehrpipe.training.spec import TrainingSpec, World
 
 # Rank 0 may first wait for a lock or verify shards. If it dies, torchrun ends the followers.
 PATIENCE = timedelta(hours=24)
@@ -23,22 +23,22 @@ def under_torchrun() -> bool:
 
 
 def is_follower() -> bool:
-    return _team().rank > 0
+    return _world().rank > 0
 
 
 def follow() -> None:
-    """Wait for rank 0's job and take part in it, or return once dismissed."""
-    from ehrpipe.model.trainer import Trainer
+    """Wait for rank 0's spec and take part in it, or return once dismissed."""
+    from ehrpipe.training.trainer import Trainer
 
     with _process_group():
         if message := _broadcast(""):
-            Trainer(Job.from_json(message), say=lambda _: None).fit(_team())
+            Trainer(TrainingSpec.from_json(message), say=lambda _: None).fit(_world())
 
 
 @contextmanager
 def leading() -> Iterator[None]:
-    """Wraps rank 0's whole command. Followers that were given no job are dismissed at its end."""
-    if _team().size == 1:
+    """Wraps rank 0's whole command. Followers that were given no spec are dismissed at its end."""
+    if _world().size == 1:
         yield
         return
     with _process_group():
@@ -51,19 +51,19 @@ def leading() -> Iterator[None]:
                 _broadcast("")
 
 
-def enlist(job: Job) -> Team:
-    """Hand the job to the followers, if any are waiting for one."""
+def start_workers(spec: TrainingSpec) -> World:
+    """Hand the spec to the followers, if any are waiting for one."""
     if not _followers_waiting.get():
-        return Team()
+        return World()
     _followers_waiting.set(False)
-    _broadcast(job.to_json())
-    return _team()
+    _broadcast(spec.to_json())
+    return _world()
 
 
-def _team() -> Team:
+def _world() -> World:
     if not under_torchrun():
-        return Team()
-    return Team(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+        return World()
+    return World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
 
 @contextmanager

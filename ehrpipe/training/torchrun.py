@@ -8,21 +8,23 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ehrpipe import errors
-from ehrpipe.errors import EhrpipeError
-from ehrpipe.model.distributed import follow, is_follower, leading
-from ehrpipe.model.job import Job
+from ehrpipe.errors import EhrpipeError, without_values
 from ehrpipe.processes import LOOPBACK, tethered
-from ehrpipe.stages.builder import Say, without_values
+from ehrpipe.training.distributed import follow, is_follower, leading
+from ehrpipe.training.spec import TrainingSpec
 
 _REPORT = "ehrpipe-report "  # NCCL and gloo write to the same pipe
 
 
-def train_under_torchrun(job: Job, folder: Path, processes: int, say: Say) -> None:
+def train_under_torchrun(
+    spec: TrainingSpec, folder: Path, processes: int, say: Callable[[str], None]
+) -> None:
     """Writes the bundle into `folder`. The caller keeps the lock and makes the record.
 
     torchrun turns every failure into exit code 1 and a traceback, so the ranks report theirs.
@@ -31,7 +33,7 @@ def train_under_torchrun(job: Job, folder: Path, processes: int, say: Say) -> No
     failures: list[dict[str, Any]] = []
     with tethered(
         f"{__name__}:_torchrun",
-        *(str(processes), job.to_json(), str(folder)),
+        *(str(processes), spec.to_json(), str(folder)),
         env=os.environ | {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface},
         stdout=subprocess.PIPE,
         stderr=None if os.environ.get("EHRPIPE_DEBUG") == "1" else subprocess.DEVNULL,
@@ -85,8 +87,8 @@ def _report(**report: Any) -> None:
         os.write(1, f"{_REPORT}{json.dumps(report)}\n".encode())
 
 
-def _rank(job_json: str, folder: str) -> None:
-    from ehrpipe.model.training import train
+def _rank(spec_json: str, folder: str) -> None:
+    from ehrpipe.training.fit import train
 
     def say(line: str) -> None:
         _report(progress=line)
@@ -95,9 +97,9 @@ def _rank(job_json: str, folder: str) -> None:
         if is_follower():
             follow()
         else:
-            job = Job.from_json(job_json)
+            spec = TrainingSpec.from_json(spec_json)
             with leading():
-                train(job.prepared, job.model, job.training, Path(folder), job.checkpoints, say)
+                train(spec.prepared, spec.model, spec.training, Path(folder), spec.checkpoints, say)
     except Exception as error:
         safe = without_values(error, "train")
         if isinstance(safe, OSError):

@@ -9,17 +9,17 @@ import torch
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.bundle import load_bundle
-from ehrpipe.model.checkpoints import Checkpoint, Progress, load_checkpoint
 from ehrpipe.model.devices import advice_when_out_of_memory, choose_device
-from ehrpipe.model.epochs import Course, EpochLoop
 from ehrpipe.model.hazards import crude_logits, event_cells, exposure, time_bins
-from ehrpipe.model.job import Job, Team
-from ehrpipe.model.pretraining import HIDDEN_SHARE, MaskedCodeLoss
 from ehrpipe.model.recalibration import Recalibration, recalibrate
 from ehrpipe.model.survival import SurvivalLoss, SurvivalModel
 from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.training.checkpoints import Checkpoint, Progress, load_checkpoint
+from ehrpipe.training.epochs import EpochLoop, Phase
+from ehrpipe.training.pretraining import HIDDEN_SHARE, MaskedCodeLoss
+from ehrpipe.training.spec import TrainingSpec, World
 
 # A small cohort needs small batches to get enough steps; a large one fills the device.
 STEPS_PER_EPOCH = 300
@@ -29,11 +29,11 @@ LEARNING_RATE_TIMES_WIDTH = 0.128
 
 
 class Trainer:
-    """Making one raises whatever is wrong with the job, before any other process is involved."""
+    """Making one raises whatever is wrong with the spec, before any other process is involved."""
 
-    def __init__(self, job: Job, say: Callable[[str], None]) -> None:
-        self._job, self._say = job, say
-        prepared, training, rule = job.prepared, job.training, job.model.window
+    def __init__(self, spec: TrainingSpec, say: Callable[[str], None]) -> None:
+        self._spec, self._say = spec, say
+        prepared, training, rule = spec.prepared, spec.training, spec.model.window
         self.device = choose_device(training.device)
         self.vocabulary = Vocabulary.load(prepared.vocabulary)
         self._train = ShardGroups(prepared, "train", rule, landmarks_only=True)
@@ -41,7 +41,7 @@ class Trainer:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(training.seed)
             edges = time_bins(prepared.horizons_days)
-            self.model = SurvivalModel(job.model, len(self.vocabulary), edges, prepared.causes)
+            self.model = SurvivalModel(spec.model, len(self.vocabulary), edges, prepared.causes)
             self._masked_code_loss = MaskedCodeLoss(self.model.encoder)
         self._landmarks, tokens = self._start_at_crude_rates()
         if not self._landmarks:
@@ -55,25 +55,25 @@ class Trainer:
             max(tokens // STEPS_PER_EPOCH, MIN_BATCH_TOKENS), MAX_BATCH_TOKENS[self.device.type]
         )
         self.learning_rate = (
-            training.learning_rate or LEARNING_RATE_TIMES_WIDTH / job.model.dimensions.width
+            training.learning_rate or LEARNING_RATE_TIMES_WIDTH / spec.model.dimensions.width
         )
 
-    def fit(self, team: Team) -> Progress:
+    def fit(self, world: World) -> Progress:
         gpus = [self.device] if self.device.type == "cuda" else []
         if gpus:
             torch.cuda.set_device(self.device)
         with torch.random.fork_rng(gpus), advice_when_out_of_memory(self.batch_tokens):
             self.model.to(self.device)
-            courses = [self._pretraining()] if self._job.training.pretraining_epochs else []
+            courses = [self._pretraining()] if self._spec.training.pretraining_epochs else []
             courses.append(self._survival())
-            checkpoint = self._usable_checkpoint(courses, team)
+            checkpoint = self._usable_checkpoint(courses, world)
             if checkpoint is not None and checkpoint.progress.phase == "survival":
                 del courses[:-1]
             history: list[dict[str, Any]] = []
             for course in courses:
-                if course.phase == "survival" and self._job.training.freeze_encoder:
+                if course.phase == "survival" and self._spec.training.freeze_encoder:
                     self.model.encoder.requires_grad_(False).eval()
-                loop = EpochLoop(course, self._job, team, self._say)
+                loop = EpochLoop(course, self._spec, world, self._say)
                 loop.progress.history = history
                 if checkpoint is not None and checkpoint.progress.phase == course.phase:
                     loop.resume(checkpoint)
@@ -93,37 +93,39 @@ class Trainer:
         logits, duration_days, event = (torch.cat(part) for part in zip(*parts, strict=True))
         return recalibrate(logits, duration_days, event, self.model.edges.cpu())
 
-    def _survival(self) -> Course:
-        return Course(
+    def _survival(self) -> Phase:
+        return Phase(
             phase="survival",
             objective=SurvivalLoss(self.model),
-            train=Loader(self._train, batch_tokens=self.batch_tokens, seed=self._job.training.seed),
+            train=Loader(
+                self._train, batch_tokens=self.batch_tokens, seed=self._spec.training.seed
+            ),
             tuning=Loader(self._tuning, batch_tokens=self.batch_tokens),
             terms=self._landmarks,
-            epochs=self._job.training.epochs,
+            epochs=self._spec.training.epochs,
             learning_rate=self.learning_rate,
         )
 
-    def _pretraining(self) -> Course:
+    def _pretraining(self) -> Phase:
         # It needs no labels, so it reads every training subject, and not once per landmark.
-        rule = replace(self._job.model.window, cut_at_landmark=False)
-        train, tuning = (ShardGroups(self._job.prepared, s, rule) for s in ("train", "tuning"))
-        return Course(
+        rule = replace(self._spec.model.window, cut_at_landmark=False)
+        train, tuning = (ShardGroups(self._spec.prepared, s, rule) for s in ("train", "tuning"))
+        return Phase(
             phase="pretraining",
             objective=self._masked_code_loss.to(self.device),
-            train=Loader(train, batch_tokens=self.batch_tokens, seed=self._job.training.seed),
+            train=Loader(train, batch_tokens=self.batch_tokens, seed=self._spec.training.seed),
             tuning=Loader(tuning, batch_tokens=self.batch_tokens),
             terms=HIDDEN_SHARE * sum(int(group.lengths.sum()) for group in train),
-            epochs=self._job.training.pretraining_epochs,
+            epochs=self._spec.training.pretraining_epochs,
             learning_rate=self.learning_rate,
         )
 
-    def _usable_checkpoint(self, courses: list[Course], team: Team) -> Checkpoint | None:
+    def _usable_checkpoint(self, courses: list[Phase], world: World) -> Checkpoint | None:
         """Another number of processes or kind of device changes the steps, and so the schedule."""
-        checkpoint = load_checkpoint(self._job.checkpoints)
+        checkpoint = load_checkpoint(self._spec.checkpoints)
         if checkpoint is None:
             return None
-        steps = {course.phase: course.steps_per_epoch(team) for course in courses}
+        steps = {course.phase: course.steps_per_epoch(world) for course in courses}
         if steps.get(checkpoint.progress.phase) == checkpoint.progress.steps_per_epoch:
             return checkpoint
         self._say("The checkpoint was made on other hardware, so training starts again")
@@ -153,7 +155,7 @@ class Trainer:
                 f"training.pretrained_from: the model in {folder} has another vocabulary. "
                 "Point vocabulary.from at that model too."
             )
-        ours = asdict(self._job.model)
+        ours = asdict(self._spec.model)
         for name, theirs in asdict(source.settings).items():
             if name != "dropout" and theirs != ours[name]:
                 raise UsageError(

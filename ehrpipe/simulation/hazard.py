@@ -10,7 +10,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from ehrpipe.simulate.scenarios import AGES_YEARS, CHRONIC_CONDITIONS, Scenario
+from ehrpipe.simulation.scenarios import AGES_YEARS, CHRONIC_CONDITIONS, Scenario
 
 DAYS_PER_YEAR = 365
 

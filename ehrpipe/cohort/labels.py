@@ -6,9 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from ehrpipe.cohort.landmarks import OUTCOME, PartitionTables, find_landmarks
 from ehrpipe.config.task import Task
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.landmarks import OUTCOME, Records, find_landmarks
 from ehrpipe.tables.moments import DEATH, END, FOLLOW_UP, NEVER, START
 from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
 
@@ -20,7 +20,7 @@ class FollowUpRule:
     count_later_deaths: bool
 
 
-def _last_records(records: Records) -> pl.DataFrame:
+def _last_records(records: PartitionTables) -> pl.DataFrame:
     ends = pl.concat(
         [
             records.visits.select("subject_id", "end"),
@@ -30,7 +30,9 @@ def _last_records(records: Records) -> pl.DataFrame:
     return ends.group_by("subject_id").agg(last_record=END.time.max())
 
 
-def _with_follow_up(rows: pl.DataFrame, records: Records, rule: FollowUpRule) -> pl.DataFrame:
+def _with_follow_up(
+    rows: pl.DataFrame, records: PartitionTables, rule: FollowUpRule
+) -> pl.DataFrame:
     """Sets `follow_up`, which is null where the source says nothing for this landmark."""
     if rule.rule == "periods":
         # Of the periods that have begun, the one that lasts longest.
@@ -61,7 +63,7 @@ def _with_follow_up(rows: pl.DataFrame, records: Records, rule: FollowUpRule) ->
 
 
 def build_labels(
-    records: Records, task: Task, rule: FollowUpRule
+    records: PartitionTables, task: Task, rule: FollowUpRule
 ) -> tuple[pl.DataFrame, dict[str, Any]]:
     cohort, occurrences = find_landmarks(records, task)
     rows = cohort.rows.join(_last_records(records), "subject_id", maintain_order="left")

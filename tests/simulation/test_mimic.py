@@ -6,9 +6,9 @@ import pytest
 
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.ranking import auc
-from ehrpipe.simulate import mimic, tables
-from ehrpipe.simulate.mimic import simulate
-from ehrpipe.simulate.scenarios import SCENARIOS
+from ehrpipe.simulation import mimic, tables
+from ehrpipe.simulation.mimic import simulate
+from ehrpipe.simulation.scenarios import SCENARIOS
 
 TIMES = pl.col("^.*time$").str.to_datetime("%Y-%m-%d %H:%M:%S")
 ADMITTED, DISCHARGED = pl.col("admittime"), pl.col("dischtime")

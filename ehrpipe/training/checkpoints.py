@@ -20,12 +20,12 @@ FORMAT_VERSION = 1
 FILE_NAME = "checkpoint"
 DIGEST_BYTES = 32
 
-Phase = Literal["pretraining", "survival"]
+PhaseName = Literal["pretraining", "survival"]
 
 
 @dataclass
 class Progress:
-    phase: Phase
+    phase: PhaseName
     steps_per_epoch: int
     epoch: int = 0  # finished in this phase
     step: int = 0  # finished in the epoch under way

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from ehrpipe.simulate.codes import RISK_CODES, Events, draw_background, draw_diagnoses
-from ehrpipe.simulate.cohort import Integers, Subjects, Visits, draw_cohort
-from ehrpipe.simulate.hazard import true_risk
-from ehrpipe.simulate.scenarios import AGES_YEARS, Scenario
+from ehrpipe.simulation.codes import RISK_CODES, Events, draw_background, draw_diagnoses
+from ehrpipe.simulation.cohort import Integers, Subjects, Visits, draw_cohort
+from ehrpipe.simulation.hazard import true_risk
+from ehrpipe.simulation.scenarios import AGES_YEARS, Scenario
 
 TABLES = ("patients", "admissions", "diagnoses_icd", "procedures_icd", "prescriptions")
 HORIZONS_DAYS = (30, 90, 365)

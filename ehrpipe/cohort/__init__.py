@@ -1,0 +1,1 @@
+"""Who is predicted for and when, and what happened to them afterwards."""
