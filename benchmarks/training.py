@@ -25,15 +25,16 @@ from torch.nn import functional
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ehrpipe.config.model import ModelSettings
+from ehrpipe.model.behrt import Behrt
 from ehrpipe.model.devices import choose_device, mixed_precision, prefetched, seed_generators
 from ehrpipe.model.hazards import time_bins
-from ehrpipe.model.survival import SurvivalLoss, SurvivalModel
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import Shard, write_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
+from ehrpipe.training.losses import SurvivalLoss
 from ehrpipe.training.optimiser import Optimiser
 from ehrpipe.training.trainer import MAX_BATCH_TOKENS
 
@@ -95,7 +96,7 @@ def endless(loader: Loader) -> Iterator[Batch]:
 
 
 def ehrpipe_steps(loader: Loader, device: torch.device) -> Work:
-    model = SurvivalModel(SETTINGS, VOCABULARY_SIZE, time_bins(HORIZONS_DAYS), 1).to(device)
+    model = Behrt(SETTINGS, VOCABULARY_SIZE, time_bins(HORIZONS_DAYS), 1).to(device)
     optimiser = Optimiser(
         SurvivalLoss(model), learning_rate=1e-3, steps_per_epoch=len(loader), epochs=10
     )

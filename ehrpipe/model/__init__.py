@@ -1,1 +1,1 @@
-"""The BEHRT survival model and its training."""
+"""The survival models, how they are stored, and how they score."""

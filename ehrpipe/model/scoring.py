@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ehrpipe.indices import spans
-from ehrpipe.model.bundle import load_bundle
 from ehrpipe.model.devices import choose_device
 from ehrpipe.model.hazards import cumulative_incidence
 from ehrpipe.model.occlusion import seen_at, with_each_removed
+from ehrpipe.model.storage import load_model
 from ehrpipe.tensors.batch import Inputs, send
 from ehrpipe.tensors.buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
@@ -31,15 +31,15 @@ class Scorer:
     """
 
     def __init__(self, bundle_folder: Path, device: str = "auto") -> None:
-        bundle = load_bundle(bundle_folder)
-        self.horizons_days = bundle.horizons_days
-        self.vocabulary = bundle.vocabulary
+        stored = load_model(bundle_folder)
+        self.horizons_days = stored.horizons_days
+        self.vocabulary = stored.vocabulary
         self._device = choose_device(device)
-        self._settings = bundle.settings
-        edges = bundle.model.edges.tolist()
-        self._horizon_bins = [edges.index(days) - 1 for days in bundle.horizons_days]
-        self._offsets = torch.tensor(bundle.offsets or 0.0)
-        self._model = bundle.model.to(self._device)
+        self._settings = stored.settings
+        edges = stored.model.edges.tolist()
+        self._horizon_bins = [edges.index(days) - 1 for days in stored.horizons_days]
+        self._offsets = torch.tensor(stored.offsets or 0.0)
+        self._model = stored.model.to(self._device)
 
     @torch.inference_mode()
     def risks(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float64]:

@@ -1,6 +1,7 @@
 """The stages after the shards: train, predict and evaluate. They run on a bare GPU image."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from ehrpipe.config.layers import Layer, combine, override_layer
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.config.settings import Config
 from ehrpipe.errors import UsageError
-from ehrpipe.model.files import HISTORY
+from ehrpipe.model.file_names import HISTORY
 from ehrpipe.stages import stored
 from ehrpipe.stages.builder import Builder, Execute, Say, run_here
 from ehrpipe.stages.publishing import PREDICTIONS, commit
@@ -41,12 +42,19 @@ def _train(
     say: Say,
     folder: Path,
 ) -> Facts:
-    if gpus > 1 and not under_torchrun():
-        train_under_torchrun(TrainingSpec(prepared, *settings, checkpoints), folder, gpus, say)
-    else:
-        from ehrpipe.training.fit import train
+    handler, logger = logging.Handler(logging.INFO), logging.getLogger("ehrpipe")
+    handler.emit = lambda record: say(record.getMessage())  # type: ignore[method-assign]
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        if gpus > 1 and not under_torchrun():
+            train_under_torchrun(TrainingSpec(prepared, *settings, checkpoints), folder, gpus)
+        else:
+            from ehrpipe.training.fit import train
 
-        train(prepared, *settings, folder, checkpoints, say)
+            train(prepared, *settings, folder, checkpoints)
+    finally:
+        logger.removeHandler(handler)
     facts: Facts = json.loads((folder / HISTORY).read_bytes())
     model, training = settings
     return facts | {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ehrpipe.errors import DamagedOutputError
-from ehrpipe.model.files import WEIGHTS
+from ehrpipe.model.file_names import WEIGHTS
 from ehrpipe.stages import stored
 from ehrpipe.store.arrow import map_table
 from ehrpipe.store.entries import file_digest

@@ -24,7 +24,7 @@ PhaseName = Literal["pretraining", "survival"]
 
 
 @dataclass
-class Progress:
+class PhaseState:
     phase: PhaseName
     steps_per_epoch: int
     epoch: int = 0  # finished in this phase
@@ -38,13 +38,13 @@ class Progress:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    progress: Progress
+    state: PhaseState
     tensors: dict[str, Tensor]
 
 
 def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
-    """A SHA-256 digest and then safetensors, one of which holds the progress as JSON."""
-    record = json.dumps({"format_version": FORMAT_VERSION, **asdict(checkpoint.progress)})
+    """A SHA-256 digest and then safetensors, one of which holds the state as JSON."""
+    record = json.dumps({"format_version": FORMAT_VERSION, **asdict(checkpoint.state)})
     tensors = {name: tensor.cpu() for name, tensor in checkpoint.tensors.items()}
     tensors["progress"] = torch.frombuffer(bytearray(record.encode()), dtype=torch.uint8)
     body = safetensors.torch.save(tensors)
@@ -71,4 +71,4 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
     record = json.loads(tensors.pop("progress").numpy().tobytes())
     if record.pop("format_version") > FORMAT_VERSION:
         raise UsageError(f"{path}: a newer ehrpipe wrote it. Upgrade ehrpipe, or delete the file.")
-    return Checkpoint(Progress(**record), tensors)
+    return Checkpoint(PhaseState(**record), tensors)

@@ -32,7 +32,7 @@ def follow() -> None:
 
     with _process_group():
         if message := _broadcast(""):
-            Trainer(TrainingSpec.from_json(message), say=lambda _: None).fit(_world())
+            Trainer(TrainingSpec.from_json(message)).fit(_world())
 
 
 @contextmanager

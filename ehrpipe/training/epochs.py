@@ -1,9 +1,11 @@
 """The loop over epochs that pretraining and survival training share."""
 
 import itertools
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,21 +14,23 @@ from torch import Tensor, distributed, nn
 
 from ehrpipe.errors import UsageError
 from ehrpipe.model.devices import mixed_precision, prefetched, seed_generators
+from ehrpipe.progress import progress
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.loader import Loader
-from ehrpipe.training.checkpoints import Checkpoint, PhaseName, Progress, save_checkpoint
+from ehrpipe.training.checkpoints import Checkpoint, PhaseName, PhaseState, save_checkpoint
 from ehrpipe.training.optimiser import Optimiser, under
 from ehrpipe.training.spec import TrainingSpec, World
 
+logger = logging.getLogger(__name__)
+
 CHECKPOINT_SECONDS = 300  # within an epoch; one is also saved after each
-REPORT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Phase:
     """What one phase learns, and from what."""
 
-    phase: PhaseName
+    name: PhaseName
     objective: nn.Module  # maps a batch to (summed loss, number of terms)
     train: Loader
     tuning: Loader
@@ -39,72 +43,72 @@ class Phase:
 
 
 class EpochLoop:
-    def __init__(
-        self, course: Phase, spec: TrainingSpec, world: World, say: Callable[[str], None]
-    ) -> None:
-        self._course, self._spec, self._world, self._say = course, spec, world, say
-        self._device = next(course.objective.parameters()).device
+    def __init__(self, phase: Phase, spec: TrainingSpec, world: World) -> None:
+        self._phase, self._spec, self._world = phase, spec, world
+        self._device = next(phase.objective.parameters()).device
         self._best: dict[str, Tensor] = {}
-        self.progress = Progress(course.phase, course.steps_per_epoch(world))
+        self.state = PhaseState(phase.name, phase.steps_per_epoch(world))
         self._optimiser = Optimiser(
-            course.objective,
-            learning_rate=course.learning_rate,
-            steps_per_epoch=self.progress.steps_per_epoch,
-            epochs=course.epochs,
+            phase.objective,
+            learning_rate=phase.learning_rate,
+            steps_per_epoch=self.state.steps_per_epoch,
+            epochs=phase.epochs,
             distributed=world.size > 1,
         )
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        self.progress = checkpoint.progress
+        self.state = checkpoint.state
         self._optimiser.restore(checkpoint.tensors)
         self._best = under("best.", checkpoint.tensors)
-        self._say(f"Resuming {self._course.phase} after {self.progress.epoch} whole epochs")
+        self._log(f"Resuming {self._phase.name} after {self.state.epoch} whole epochs")
 
     def run(self) -> None:
         """Leaves the objective with the weights that did best on `tuning`, or else the last."""
-        progress, patience = self.progress, self._spec.training.patience
-        while progress.epoch < min(self._course.epochs, progress.best_epoch + patience):
-            train_loss = self._train_epoch()
-            self._finish_epoch(train_loss, self._tuning_loss())
-        self._course.objective.load_state_dict(self._best)
+        state, patience = self.state, self._spec.training.patience
+        title = "Pretraining BEHRT" if self._phase.name == "pretraining" else "Training BEHRT"
+        meter = progress(title, "steps", state.steps_per_epoch * self._phase.epochs)
+        with meter if self._world.rank == 0 else nullcontext(lambda _: None) as advance:
+            advance(state.epoch * state.steps_per_epoch + state.step)
+            while state.epoch < min(self._phase.epochs, state.best_epoch + patience):
+                train_loss = self._train_epoch(advance)
+                self._finish_epoch(train_loss, self._tuning_loss())
+        self._phase.objective.load_state_dict(self._best)
 
-    def _train_epoch(self) -> float:
+    def _train_epoch(self, advance: Callable[[int], None]) -> float:
         """The mean loss of this rank's share."""
-        progress, steps = self.progress, self.progress.steps_per_epoch
+        state, steps = self.state, self.state.steps_per_epoch
         # A constant, and not the batch's own count: length buckets correlate with the outcome.
-        scale = len(self._course.train) / self._course.terms
-        loss_sum = torch.tensor(progress.loss_sum, dtype=torch.float64, device=self._device)
-        saved = reported = time.monotonic()
+        scale = len(self._phase.train) / self._phase.terms
+        loss_sum = torch.tensor(state.loss_sum, dtype=torch.float64, device=self._device)
+        saved = time.monotonic()
         for batch, weight in prefetched(self._remaining_batches(), self._device):
-            number = progress.epoch * steps + progress.step
+            number = state.epoch * steps + state.step
             self._seed(0, number, self._world.rank)
             loss, terms = self._optimiser.step(batch, number, scale * weight)
             loss_sum += loss
-            progress.loss_terms += terms
-            progress.step += 1
-            if time.monotonic() - reported >= REPORT_SECONDS:
-                self._say(f"{self._title(progress.epoch + 1)}: step {progress.step} of {steps}")
-                reported = time.monotonic()
+            state.loss_terms += terms
+            state.step += 1
+            advance(1)
             if time.monotonic() - saved >= CHECKPOINT_SECONDS:
-                progress.loss_sum = loss_sum.item()
+                state.loss_sum = loss_sum.item()
                 self._save()
                 saved = time.monotonic()
-        return loss_sum.item() / max(progress.loss_terms, 1)
+        return loss_sum.item() / max(state.loss_terms, 1)
 
     def _remaining_batches(self) -> Iterator[tuple[Batch, float]]:
         """A rank left without a batch for the last step takes it anyway, at weight 0."""
-        loader, progress, world = self._course.train, self.progress, self._world
-        count = progress.steps_per_epoch - progress.step
-        start = progress.step * world.size + world.rank
-        own = ((batch, 1.0) for batch in loader.epoch(progress.epoch, start=start, step=world.size))
-        spare = ((batch, 0.0) for batch in loader.epoch(progress.epoch))
+        loader, state, world = self._phase.train, self.state, self._world
+        count = state.steps_per_epoch - state.step
+        start = state.step * world.size + world.rank
+        own = ((batch, 1.0) for batch in loader.epoch(state.epoch, start=start, step=world.size))
+        spare = ((batch, 0.0) for batch in loader.epoch(state.epoch))
         return itertools.islice(itertools.chain(own, spare), count)
 
     @torch.no_grad()
     def _tuning_loss(self) -> float | None:
         totals = torch.zeros(2, dtype=torch.float64, device=self._device)
         self._seed(1, 0, self._world.rank)  # the same codes are hidden in every epoch
-        share = self._course.tuning.epoch(0, start=self._world.rank, step=self._world.size)
+        share = self._phase.tuning.epoch(0, start=self._world.rank, step=self._world.size)
         for batch in prefetched(share, self._device):
             with mixed_precision(self._device):
                 loss, terms = self._optimiser.averaged(batch)
@@ -116,40 +120,44 @@ class EpochLoop:
         return loss_sum / count if count else None
 
     def _finish_epoch(self, train_loss: float, tuning_loss: float | None) -> None:
-        progress = self.progress
+        state = self.state
         if not math.isfinite(train_loss + (tuning_loss or 0)):
             raise UsageError(
                 "training.learning_rate: the loss is no longer finite. "
-                f"Set it below {self._course.learning_rate:g}."
+                f"Set it below {self._phase.learning_rate:g}."
             )
-        progress.epoch += 1
-        progress.step, progress.loss_sum, progress.loss_terms = 0, 0.0, 0
-        if tuning_loss is None or progress.best_loss is None or tuning_loss < progress.best_loss:
-            progress.best_epoch, progress.best_loss = progress.epoch, tuning_loss
+        state.epoch += 1
+        state.step, state.loss_sum, state.loss_terms = 0, 0.0, 0
+        if tuning_loss is None or state.best_loss is None or tuning_loss < state.best_loss:
+            state.best_epoch, state.best_loss = state.epoch, tuning_loss
             weights = self._optimiser.averaged.state_dict()
             self._best = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
-        progress.history.append(
+        state.history.append(
             {
-                "phase": progress.phase,
-                "epoch": progress.epoch,
+                "phase": state.phase,
+                "epoch": state.epoch,
                 "train_loss": train_loss,
                 "tuning_loss": tuning_loss,
             }
         )
         self._save()
         tuning = "" if tuning_loss is None else f", {tuning_loss:.4f} on tuning"
-        self._say(f"{self._title(progress.epoch)}: loss {train_loss:.4f} on train{tuning}")
+        self._log(f"{self._title(state.epoch)}: loss {train_loss:.4f} on train{tuning}")
+
+    def _log(self, message: str) -> None:
+        if self._world.rank == 0:
+            logger.info("%s", message)
 
     def _save(self) -> None:
         if self._world.rank == 0:
             best = {f"best.{name}": tensor for name, tensor in self._best.items()}
-            checkpoint = Checkpoint(self.progress, self._optimiser.state() | best)
+            checkpoint = Checkpoint(self.state, self._optimiser.state() | best)
             save_checkpoint(checkpoint, self._spec.checkpoints)
 
     def _seed(self, *place: int) -> None:
-        entropy = [self._spec.training.seed, self._course.phase == "survival", *place]
+        entropy = [self._spec.training.seed, self._phase.name == "survival", *place]
         seed_generators(self._device, int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
     def _title(self, epoch: int) -> str:
-        name = "Pretraining epoch" if self._course.phase == "pretraining" else "Epoch"
-        return f"{name} {epoch} of at most {self._course.epochs}"
+        name = "Pretraining epoch" if self._phase.name == "pretraining" else "Epoch"
+        return f"{name} {epoch} of at most {self._phase.epochs}"

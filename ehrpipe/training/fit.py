@@ -1,17 +1,19 @@
-"""From prepared shards and labels to a bundle."""
+"""From prepared shards and labels to a stored model."""
 
-from collections.abc import Callable
+import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
-from ehrpipe.model.bundle import Bundle, save_bundle
+from ehrpipe.model.storage import StoredModel, save_model
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.training.distributed import start_workers
 from ehrpipe.training.spec import TrainingSpec
 from ehrpipe.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 
 def train(
@@ -20,11 +22,10 @@ def train(
     training: TrainingSettings,
     folder: Path,
     checkpoints: Path,
-    say: Callable[[str], None],
 ) -> None:
-    """Write a bundle into `folder`. Training resumes from `checkpoints`, this spec's own folder."""
+    """Write a model into `folder`. Training resumes from `checkpoints`, this spec's own folder."""
     spec = TrainingSpec(prepared, model, training, checkpoints)
-    trainer = Trainer(spec, say)
+    trainer = Trainer(spec)
     device = trainer.device
     # With these settled, no follower can decide otherwise.
     settled = replace(
@@ -39,11 +40,11 @@ def train(
     where = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "the CPU"
     why = " (no GPU found)" if training.device == "auto" and device.type == "cpu" else ""
     processes = f" in {world.size} processes" if world.size > 1 else ""
-    say(f"Training {parameters:,} parameters on {where}{why}{processes}")
-    progress = trainer.fit(world)
+    logger.info("Training %s parameters on %s%s%s", f"{parameters:,}", where, why, processes)
+    state = trainer.fit(world)
     recalibration = trainer.recalibration()
 
-    bundle = Bundle(
+    stored = StoredModel(
         model=trainer.model,
         settings=model,
         vocabulary=trainer.vocabulary,
@@ -54,8 +55,8 @@ def train(
     history = {
         "device": device.type,
         "parameters": parameters,
-        "best_epoch": progress.best_epoch,
+        "best_epoch": state.best_epoch,
         "recalibration": asdict(recalibration),
-        "epochs": progress.history,
+        "epochs": state.history,
     }
-    save_bundle(bundle, settled, history, folder)
+    save_model(stored, settled, history, folder)

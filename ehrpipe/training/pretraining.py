@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ehrpipe.model.embeddings import CODE_SCALE
-from ehrpipe.model.encoder import Encoder
+from ehrpipe.model.behrt import CODE_SCALE, Encoder
 from ehrpipe.tensors.batch import Batch, send
 from ehrpipe.tensors.vocabulary import MASK, SPECIAL_CODES
 

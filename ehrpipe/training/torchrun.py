@@ -4,28 +4,28 @@ Run as a module, this is what torchrun starts for each GPU.
 """
 
 import json
+import logging
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ehrpipe import errors
 from ehrpipe.errors import EhrpipeError, without_values
 from ehrpipe.processes import LOOPBACK, tethered
+from ehrpipe.progress import Meter
 from ehrpipe.training.distributed import follow, is_follower, leading
 from ehrpipe.training.spec import TrainingSpec
 
 _REPORT = "ehrpipe-report "  # NCCL and gloo write to the same pipe
 
 
-def train_under_torchrun(
-    spec: TrainingSpec, folder: Path, processes: int, say: Callable[[str], None]
-) -> None:
-    """Writes the bundle into `folder`. The caller keeps the lock and makes the record.
+def train_under_torchrun(spec: TrainingSpec, folder: Path, processes: int) -> None:
+    """Writes the model into `folder`. The caller keeps the lock and makes the record.
 
     torchrun turns every failure into exit code 1 and a traceback, so the ranks report theirs.
     """
@@ -41,12 +41,17 @@ def train_under_torchrun(
         for line in torchrun.stdout or ():
             if text := line.partition(_REPORT)[2]:
                 report = json.loads(text)
-                if "progress" in report:
-                    say(report["progress"])
+                if "message" in report:
+                    _log_again(**report)
                 else:
                     failures.append(report)
         if torchrun.wait() != 0:
             raise _cause(failures)
+
+
+def _log_again(logger: str, level: int, message: str, meter: dict[str, Any] | None) -> None:
+    extra = {} if meter is None else {"meter": Meter(**meter)}
+    logging.getLogger(logger).log(level, "%s", message, extra=extra)
 
 
 def _cause(failures: list[dict[str, Any]]) -> Exception:
@@ -87,11 +92,23 @@ def _report(**report: Any) -> None:
         os.write(1, f"{_REPORT}{json.dumps(report)}\n".encode())
 
 
+class _LogToParent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        meter = getattr(record, "meter", None)
+        _report(
+            logger=record.name,
+            level=record.levelno,
+            message=record.getMessage(),
+            meter=meter and asdict(meter),
+        )
+
+
 def _rank(spec_json: str, folder: str) -> None:
     from ehrpipe.training.fit import train
 
-    def say(line: str) -> None:
-        _report(progress=line)
+    # This process is ours alone. The parent's logging decides what is shown.
+    logging.getLogger("ehrpipe").setLevel(logging.DEBUG)
+    logging.getLogger("ehrpipe").addHandler(_LogToParent())
 
     try:
         if is_follower():
@@ -99,7 +116,7 @@ def _rank(spec_json: str, folder: str) -> None:
         else:
             spec = TrainingSpec.from_json(spec_json)
             with leading():
-                train(spec.prepared, spec.model, spec.training, Path(folder), spec.checkpoints, say)
+                train(spec.prepared, spec.model, spec.training, Path(folder), spec.checkpoints)
     except Exception as error:
         safe = without_values(error, "train")
         if isinstance(safe, OSError):

@@ -1,6 +1,6 @@
 """Sets up one training and takes it through its phases. Every rank runs this alike."""
 
-from collections.abc import Callable
+import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -8,18 +8,21 @@ from typing import Any
 import torch
 
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.model.bundle import load_bundle
+from ehrpipe.model.behrt import Behrt
 from ehrpipe.model.devices import advice_when_out_of_memory, choose_device
 from ehrpipe.model.hazards import crude_logits, event_cells, exposure, time_bins
 from ehrpipe.model.recalibration import Recalibration, recalibrate
-from ehrpipe.model.survival import SurvivalLoss, SurvivalModel
+from ehrpipe.model.storage import load_model
 from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.tensors.vocabulary import Vocabulary
-from ehrpipe.training.checkpoints import Checkpoint, Progress, load_checkpoint
+from ehrpipe.training.checkpoints import Checkpoint, PhaseState, load_checkpoint
 from ehrpipe.training.epochs import EpochLoop, Phase
+from ehrpipe.training.losses import SurvivalLoss
 from ehrpipe.training.pretraining import HIDDEN_SHARE, MaskedCodeLoss
 from ehrpipe.training.spec import TrainingSpec, World
+
+logger = logging.getLogger(__name__)
 
 # A small cohort needs small batches to get enough steps; a large one fills the device.
 STEPS_PER_EPOCH = 300
@@ -31,8 +34,8 @@ LEARNING_RATE_TIMES_WIDTH = 0.128
 class Trainer:
     """Making one raises whatever is wrong with the spec, before any other process is involved."""
 
-    def __init__(self, spec: TrainingSpec, say: Callable[[str], None]) -> None:
-        self._spec, self._say = spec, say
+    def __init__(self, spec: TrainingSpec) -> None:
+        self._spec = spec
         prepared, training, rule = spec.prepared, spec.training, spec.model.window
         self.device = choose_device(training.device)
         self.vocabulary = Vocabulary.load(prepared.vocabulary)
@@ -41,7 +44,7 @@ class Trainer:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(training.seed)
             edges = time_bins(prepared.horizons_days)
-            self.model = SurvivalModel(spec.model, len(self.vocabulary), edges, prepared.causes)
+            self.model = Behrt(spec.model, len(self.vocabulary), edges, prepared.causes)
             self._masked_code_loss = MaskedCodeLoss(self.model.encoder)
         self._landmarks, tokens = self._start_at_crude_rates()
         if not self._landmarks:
@@ -58,29 +61,29 @@ class Trainer:
             training.learning_rate or LEARNING_RATE_TIMES_WIDTH / spec.model.dimensions.width
         )
 
-    def fit(self, world: World) -> Progress:
+    def fit(self, world: World) -> PhaseState:
         gpus = [self.device] if self.device.type == "cuda" else []
         if gpus:
             torch.cuda.set_device(self.device)
         with torch.random.fork_rng(gpus), advice_when_out_of_memory(self.batch_tokens):
             self.model.to(self.device)
-            courses = [self._pretraining()] if self._spec.training.pretraining_epochs else []
-            courses.append(self._survival())
-            checkpoint = self._usable_checkpoint(courses, world)
-            if checkpoint is not None and checkpoint.progress.phase == "survival":
-                del courses[:-1]
+            phases = [self._pretraining()] if self._spec.training.pretraining_epochs else []
+            phases.append(self._survival())
+            checkpoint = self._usable_checkpoint(phases, world)
+            if checkpoint is not None and checkpoint.state.phase == "survival":
+                del phases[:-1]
             history: list[dict[str, Any]] = []
-            for course in courses:
-                if course.phase == "survival" and self._spec.training.freeze_encoder:
+            for phase in phases:
+                if phase.name == "survival" and self._spec.training.freeze_encoder:
                     self.model.encoder.requires_grad_(False).eval()
-                loop = EpochLoop(course, self._spec, world, self._say)
-                loop.progress.history = history
-                if checkpoint is not None and checkpoint.progress.phase == course.phase:
+                loop = EpochLoop(phase, self._spec, world)
+                loop.state.history = history
+                if checkpoint is not None and checkpoint.state.phase == phase.name:
                     loop.resume(checkpoint)
                 loop.run()
-                history = loop.progress.history
+                history = loop.state.history
         self.model.eval()
-        return loop.progress
+        return loop.state
 
     @torch.no_grad()
     def recalibration(self) -> Recalibration:
@@ -95,7 +98,7 @@ class Trainer:
 
     def _survival(self) -> Phase:
         return Phase(
-            phase="survival",
+            name="survival",
             objective=SurvivalLoss(self.model),
             train=Loader(
                 self._train, batch_tokens=self.batch_tokens, seed=self._spec.training.seed
@@ -111,7 +114,7 @@ class Trainer:
         rule = replace(self._spec.model.window, cut_at_landmark=False)
         train, tuning = (ShardGroups(self._spec.prepared, s, rule) for s in ("train", "tuning"))
         return Phase(
-            phase="pretraining",
+            name="pretraining",
             objective=self._masked_code_loss.to(self.device),
             train=Loader(train, batch_tokens=self.batch_tokens, seed=self._spec.training.seed),
             tuning=Loader(tuning, batch_tokens=self.batch_tokens),
@@ -120,15 +123,16 @@ class Trainer:
             learning_rate=self.learning_rate,
         )
 
-    def _usable_checkpoint(self, courses: list[Phase], world: World) -> Checkpoint | None:
+    def _usable_checkpoint(self, phases: list[Phase], world: World) -> Checkpoint | None:
         """Another number of processes or kind of device changes the steps, and so the schedule."""
         checkpoint = load_checkpoint(self._spec.checkpoints)
         if checkpoint is None:
             return None
-        steps = {course.phase: course.steps_per_epoch(world) for course in courses}
-        if steps.get(checkpoint.progress.phase) == checkpoint.progress.steps_per_epoch:
+        steps = {phase.name: phase.steps_per_epoch(world) for phase in phases}
+        if steps.get(checkpoint.state.phase) == checkpoint.state.steps_per_epoch:
             return checkpoint
-        self._say("The checkpoint was made on other hardware, so training starts again")
+        if world.rank == 0:
+            logger.info("The checkpoint was made on other hardware, so training starts again")
         return None
 
     def _start_at_crude_rates(self) -> tuple[int, int]:
@@ -149,7 +153,7 @@ class Trainer:
         return landmarks, tokens
 
     def _take_encoder(self, folder: Path) -> None:
-        source = load_bundle(folder)
+        source = load_model(folder)
         if source.vocabulary.digest != self.vocabulary.digest:
             raise UsageError(
                 f"training.pretrained_from: the model in {folder} has another vocabulary. "

@@ -1,6 +1,7 @@
 """What each process runs under torchrun: `-m tests.model.launched FOLDER [JOB]`."""
 
 import hashlib
+import logging
 import os
 import sys
 from pathlib import Path
@@ -23,6 +24,7 @@ def recorded_step(self, batch, number, scale):
 
 
 if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, stream=sys.stdout)
     Optimiser.step = recorded_step
     if is_follower():
         follow()
@@ -30,5 +32,5 @@ if __name__ == "__main__":
         with leading():
             for spec in map(TrainingSpec.from_json, sys.argv[2:]):
                 folder = spec.checkpoints.parent
-                train(spec.prepared, spec.model, spec.training, folder, spec.checkpoints, print)
+                train(spec.prepared, spec.model, spec.training, folder, spec.checkpoints)
     Path(sys.argv[1], f"steps-{os.environ['RANK']}").write_text("".join(steps))

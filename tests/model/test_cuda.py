@@ -6,8 +6,8 @@ import torch
 
 from ehrpipe.model.devices import prefetched
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.model.survival import SurvivalLoss
 from ehrpipe.tensors.loader import batches
+from ehrpipe.training.losses import SurvivalLoss
 from ehrpipe.training.optimiser import Optimiser
 from tests.model.models import (
     EVERY_MODEL,
@@ -15,7 +15,7 @@ from tests.model.models import (
     every_visit,
     history_of,
     random_model,
-    save_random_bundle,
+    save_random_model,
     trained,
 )
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of
@@ -29,8 +29,8 @@ on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=N
 def test_a_gpu_gives_the_risks_of_the_cpu(tmp_path, device):
     shard = shard_of(random_subjects(30))
     for case in EVERY_MODEL:
-        bundle = save_random_bundle(tmp_path, *case.values)
-        risks = [Scorer(bundle, d).risks(shard, every_visit(shard)) for d in ("cpu", device)]
+        saved = save_random_model(tmp_path, *case.values)
+        risks = [Scorer(saved, d).risks(shard, every_visit(shard)) for d in ("cpu", device)]
         np.testing.assert_allclose(*risks, atol=1e-4, err_msg=case.id)
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
+from ehrpipe.model.behrt import MAX_VISITS
 from ehrpipe.model.dropout import Dropout
-from ehrpipe.model.embeddings import MAX_VISITS
 from ehrpipe.tensors.batch import Inputs
 from ehrpipe.tensors.vocabulary import MASK
 from ehrpipe.tensors.windows import pad_windows, plan_windows

@@ -10,7 +10,7 @@ from ehrpipe.model.hazards import cumulative_incidence
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.tensors.loader import batches
 from ehrpipe.tensors.vocabulary import EMPTY, SPECIAL_CODES, Vocabulary
-from tests.model.models import EVERY_MODEL, TINY, every_visit, random_model, save_random_bundle
+from tests.model.models import EVERY_MODEL, TINY, every_visit, random_model, save_random_model
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of
 
 
@@ -20,7 +20,7 @@ def last_risk(scorer, visits):
 
 @pytest.mark.parametrize("settings", EVERY_MODEL)
 def test_a_risk_depends_neither_on_later_visits_nor_on_batch_mates(tmp_path, settings):
-    scorer = Scorer(save_random_bundle(tmp_path, settings), "cpu")
+    scorer = Scorer(save_random_model(tmp_path, settings), "cpu")
     subjects = sorted(random_subjects(30, most_codes=12), key=lambda s: -len(s.visits))
     longest, shard = subjects[0], shard_of(subjects)
     assert sum(len(visit.codes) for visit in longest.visits) > 3 * settings.max_length
@@ -34,7 +34,7 @@ def test_a_risk_depends_neither_on_later_visits_nor_on_batch_mates(tmp_path, set
 
 @pytest.mark.parametrize("settings", EVERY_MODEL)
 def test_a_risk_depends_on_earlier_visits(tmp_path, settings):
-    scorer = Scorer(save_random_bundle(tmp_path, settings), "cpu")
+    scorer = Scorer(save_random_model(tmp_path, settings), "cpu")
     risks = [last_risk(scorer, [Visit([code]), Visit([9])]) for code in (5, 6)]
     assert abs(risks[0] - risks[1]) > 1e-4
 
@@ -43,7 +43,7 @@ def test_a_risk_depends_on_earlier_visits(tmp_path, settings):
 def test_scoring_gives_what_training_batches_give_plus_the_offsets(tmp_path, attention):
     settings, subjects = replace(TINY, attention=attention), random_subjects(20)
     shard, model = shard_of(subjects), random_model(settings)
-    scorer = Scorer(save_random_bundle(tmp_path, settings, offsets=(0.5, -1.0)), "cpu")
+    scorer = Scorer(save_random_model(tmp_path, settings, offsets=(0.5, -1.0)), "cpu")
     risks = scorer.risks(shard, every_visit(shard))
     [batch] = batches(prepare(tmp_path, subjects), "train", settings.window, batch_size=999)
     logits = model(batch.inputs, batch.landmark_rows, batch.landmark_visits).detach()
@@ -52,7 +52,7 @@ def test_scoring_gives_what_training_batches_give_plus_the_offsets(tmp_path, att
 
 
 def test_visits_may_be_asked_for_in_any_order_twice_or_not_at_all(tmp_path):
-    scorer, shard = Scorer(save_random_bundle(tmp_path, TINY), "cpu"), shard_of(random_subjects(9))
+    scorer, shard = Scorer(save_random_model(tmp_path, TINY), "cpu"), shard_of(random_subjects(9))
     asked = np.array([17, 2, 17, 0])
     everything = scorer.embeddings(shard, every_visit(shard))
     np.testing.assert_allclose(scorer.embeddings(shard, asked), everything[asked], atol=1e-5)
@@ -64,7 +64,7 @@ def test_visits_may_be_asked_for_in_any_order_twice_or_not_at_all(tmp_path):
 
 @pytest.mark.parametrize("settings", EVERY_MODEL[::2])
 def test_a_code_is_explained_by_the_risk_of_the_record_without_it(tmp_path, settings):
-    scorer = Scorer(save_random_bundle(tmp_path, settings), "cpu")
+    scorer = Scorer(save_random_model(tmp_path, settings), "cpu")
     past = [Visit([5, 6]), Visit([7]), Visit([5, 8])]
     shard = shard_of([Subject([Visit([30])]), Subject([*past, Visit([9])])])
     explained = scorer.explain(shard, 3, top=9)
@@ -79,11 +79,11 @@ def test_a_code_is_explained_by_the_risk_of_the_record_without_it(tmp_path, sett
 
 
 def test_a_record_without_codes_has_nothing_to_explain(tmp_path):
-    scorer = Scorer(save_random_bundle(tmp_path, TINY), "cpu")
+    scorer = Scorer(save_random_model(tmp_path, TINY), "cpu")
     assert scorer.explain(shard_of([Subject([Visit([EMPTY])])]), 0) == []
 
 
-def test_a_newer_bundle_is_refused(tmp_path):
+def test_a_newer_model_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UsageError, match="Upgrade"):
         Scorer(tmp_path)
@@ -103,7 +103,7 @@ def test_a_folder_without_a_model_is_refused(tmp_path):
     ],
     ids=["another vocabulary", "weights", "config"],
 )
-def test_a_damaged_bundle_is_refused(tmp_path, damage):
-    damage(save_random_bundle(tmp_path, TINY))
+def test_a_damaged_model_is_refused(tmp_path, damage):
+    damage(save_random_model(tmp_path, TINY))
     with pytest.raises(DamagedOutputError):
         Scorer(tmp_path)

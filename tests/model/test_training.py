@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from ehrpipe.config.model import TrainingSettings
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.model.bundle import load_bundle
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.model.survival import SurvivalLoss
+from ehrpipe.model.storage import load_model
 from ehrpipe.tensors.loader import batches
 from ehrpipe.training import epochs
+from ehrpipe.training.losses import SurvivalLoss
 from ehrpipe.training.optimiser import Optimiser
 from ehrpipe.training.spec import TrainingSpec
 from tests.model.models import TINY, bytes_of, every_visit, history_of, trained
@@ -28,8 +28,8 @@ def prepared(tmp_path):
     return prepare(tmp_path / "prepared", SUBJECTS)
 
 
-def encoder_of(bundle):
-    weights = load_file(bundle / "model.safetensors")
+def encoder_of(saved):
+    weights = load_file(saved / "model.safetensors")
     return torch.cat([weights[name].flatten() for name in sorted(weights) if "encoder." in name])
 
 
@@ -54,11 +54,11 @@ def test_the_same_job_gives_the_same_bytes_and_another_seed_does_not(tmp_path, p
 
 def test_held_out_subjects_have_no_part_in_the_model(tmp_path, prepared):
     others = prepare(tmp_path / "others", [s for s in SUBJECTS if s.split != "held_out"])
-    bundles = [
+    folders = [
         trained(tmp_path / name, data, pretraining_epochs=1)
         for name, data in (("a", prepared), ("b", others))
     ]
-    assert bytes_of(bundles[0]) == bytes_of(bundles[1])
+    assert bytes_of(folders[0]) == bytes_of(folders[1])
 
 
 def test_training_leaves_the_callers_random_state_alone(tmp_path, prepared):
@@ -70,33 +70,36 @@ def test_training_leaves_the_callers_random_state_alone(tmp_path, prepared):
 @pytest.mark.parametrize("freeze_encoder", [False, True])
 @pytest.mark.parametrize("seconds_between_checkpoints", [0, 300])
 def test_training_resumed_in_either_phase_ends_with_the_same_bytes(
-    tmp_path, prepared, monkeypatch, seconds_between_checkpoints, freeze_encoder
+    tmp_path, prepared, monkeypatch, caplog, seconds_between_checkpoints, freeze_encoder
 ):
     spec = {"pretraining_epochs": 2, "batch_tokens": 256, "freeze_encoder": freeze_encoder}
     undisturbed = bytes_of(trained(tmp_path / "a", prepared, **spec))
     monkeypatch.setattr(epochs, "CHECKPOINT_SECONDS", seconds_between_checkpoints)
-    said = []
+    caplog.set_level("INFO")
     for _ in range(12):
         with monkeypatch.context() as patch:
             fail_at_step(patch, 6, KeyboardInterrupt)
             try:
-                resumed = trained(tmp_path / "b", prepared, say=said.append, **spec)
+                resumed = trained(tmp_path / "b", prepared, **spec)
                 break
             except KeyboardInterrupt:
                 continue
-    assert {line.split()[1] for line in said if "Resuming" in line} == {"pretraining", "survival"}
+    assert {line.split()[1] for line in caplog.messages if "Resuming" in line} == {
+        "pretraining",
+        "survival",
+    }
     assert bytes_of(resumed) == undisturbed
 
 
-def test_a_damaged_checkpoint_is_not_used(tmp_path, prepared):
+def test_a_damaged_checkpoint_is_not_used(tmp_path, prepared, caplog):
     expected = bytes_of(trained(tmp_path, prepared))
     path = tmp_path / "checkpoints" / "checkpoint"
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
-    said = []
-    assert bytes_of(trained(tmp_path, prepared, say=said.append)) == expected
-    assert not any("Resuming" in line for line in said)
+    caplog.set_level("INFO")
+    assert bytes_of(trained(tmp_path, prepared)) == expected
+    assert not any("Resuming" in line for line in caplog.messages)
 
 
 def test_a_checkpoint_with_other_steps_is_not_used(tmp_path, prepared):
@@ -111,17 +114,17 @@ def test_training_stops_once_tuning_worsens_and_keeps_the_best_epoch(tmp_path):
         return [Subject([Visit([c], label=(30.0, int(c == dies)))], split) for c in (5, 6)] * 20
 
     prepared = prepare(tmp_path, subjects("train", dies=5) + subjects("tuning", dies=6))
-    bundle = trained(tmp_path, prepared, epochs=30, patience=2, batch_tokens=8)
-    history = history_of(bundle)
+    saved = trained(tmp_path, prepared, epochs=30, patience=2, batch_tokens=8)
+    history = history_of(saved)
     losses = [epoch["tuning_loss"] for epoch in history["epochs"]]
     assert len(losses) == history["best_epoch"] + 2 < 30
     assert min(losses) == losses[history["best_epoch"] - 1]
-    assert tuning_loss_of(bundle, prepared) == pytest.approx(min(losses), abs=1e-6)
+    assert tuning_loss_of(saved, prepared) == pytest.approx(min(losses), abs=1e-6)
 
 
-def tuning_loss_of(bundle, prepared):
+def tuning_loss_of(saved, prepared):
     [batch] = batches(prepared, "tuning", TINY.window)
-    loss, landmarks = SurvivalLoss(load_bundle(bundle).model)(batch)
+    loss, landmarks = SurvivalLoss(load_model(saved).model)(batch)
     return loss.item() / landmarks
 
 
@@ -130,11 +133,11 @@ def tuning_loss_of(bundle, prepared):
 def test_one_landmark_and_no_tuning_still_give_a_model(tmp_path, label, codes):
     subjects = [Subject([Visit(codes, label=label)])]
     prepared = prepare(tmp_path, subjects, shards=3, horizons_days=(30,), causes=2)
-    bundle = trained(tmp_path, prepared, epochs=3, pretraining_epochs=1)
-    history = history_of(bundle)
+    saved = trained(tmp_path, prepared, epochs=3, pretraining_epochs=1)
+    history = history_of(saved)
     assert [epoch["tuning_loss"] for epoch in history["epochs"]] == [None] * 4
     assert (history["best_epoch"], history["recalibration"]["offsets"]) == (3, None)
-    assert 0 < Scorer(bundle).risks(shard_of(subjects), np.array([0]))[0, 0] <= 1
+    assert 0 < Scorer(saved).risks(shard_of(subjects), np.array([0]))[0, 0] <= 1
 
 
 def test_a_train_split_without_landmarks_is_a_data_error(tmp_path):
@@ -144,12 +147,12 @@ def test_a_train_split_without_landmarks_is_a_data_error(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_without_a_gpu_cuda_is_an_error_and_auto_says_what_it_chose(tmp_path, prepared):
+def test_without_a_gpu_cuda_is_an_error_and_auto_says_what_it_chose(tmp_path, prepared, caplog):
     with pytest.raises(UsageError, match=r"training\.device=cpu"):
         trained(tmp_path, prepared, device="cuda")
-    said = []
-    trained(tmp_path, prepared, say=said.append, device="auto")
-    assert "on the CPU (no GPU found)" in said[0]
+    caplog.set_level("INFO")
+    trained(tmp_path, prepared, device="auto")
+    assert "on the CPU (no GPU found)" in caplog.messages[0]
 
 
 def test_running_out_of_memory_names_the_setting_to_lower(tmp_path, prepared, monkeypatch):
@@ -161,8 +164,8 @@ def test_running_out_of_memory_names_the_setting_to_lower(tmp_path, prepared, mo
 def test_pretraining_learns_the_codes(tmp_path):
     pairs = [Subject([Visit([5 + i, 20 + i], label=(9.0, 0))]) for i in range(8)] * 20
     prepared = prepare(tmp_path, pairs + [replace(s, split="tuning") for s in pairs])
-    bundle = trained(tmp_path, prepared, pretraining_epochs=20, patience=20, batch_tokens=80)
-    losses = [e["tuning_loss"] for e in history_of(bundle)["epochs"] if e["phase"] == "pretraining"]
+    saved = trained(tmp_path, prepared, pretraining_epochs=20, patience=20, batch_tokens=80)
+    losses = [e["tuning_loss"] for e in history_of(saved)["epochs"] if e["phase"] == "pretraining"]
     # Knowing the position alone leaves eight candidates; the other code of the pair leaves one.
     assert min(losses) < 0.75 * np.log(8)
 
@@ -171,14 +174,14 @@ def test_pretraining_learns_the_codes(tmp_path):
 def test_an_encoder_carries_over_to_another_task_frozen_or_tuned(tmp_path, prepared, frozen):
     source = trained(tmp_path / "a", prepared, pretraining_epochs=1, seed=5)
     other_task = replace(prepared, task="readmission", horizons_days=(400,), causes=2)
-    bundle = trained(tmp_path / "b", other_task, pretrained_from=str(source), freeze_encoder=frozen)
-    change = (encoder_of(bundle) - encoder_of(source)).abs().max()
+    saved = trained(tmp_path / "b", other_task, pretrained_from=str(source), freeze_encoder=frozen)
+    change = (encoder_of(saved) - encoder_of(source)).abs().max()
     assert change < 0.5  # a fresh encoder's code vectors would differ by several units
-    before, after = (load_file(folder / "model.safetensors") for folder in (source, bundle))
+    before, after = (load_file(folder / "model.safetensors") for folder in (source, saved))
     assert {before[n].equal(after[n]) for n in before if n.startswith("encoder.")} == {frozen}
     shard = shard_of(SUBJECTS)
-    assert Scorer(bundle).risks(shard, every_visit(shard)).std() > 0
-    assert str(tmp_path).encode() not in b"".join(bytes_of(bundle).values())
+    assert Scorer(saved).risks(shard, every_visit(shard)).std() > 0
+    assert str(tmp_path).encode() not in b"".join(bytes_of(saved).values())
 
 
 def test_an_encoder_of_another_vocabulary_or_shape_is_refused(tmp_path, prepared):
@@ -198,7 +201,7 @@ from ehrpipe.training.spec import TrainingSpec
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.training.fit import train
 spec = TrainingSpec.from_json(sys.argv[1])
-train(spec.prepared, spec.model, spec.training, spec.checkpoints.parent, spec.checkpoints, print)
+train(spec.prepared, spec.model, spec.training, spec.checkpoints.parent, spec.checkpoints)
 print(Scorer(spec.checkpoints.parent).horizons_days)
 """
 

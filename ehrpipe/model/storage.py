@@ -11,16 +11,16 @@ from safetensors import SafetensorError
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.model.files import CONFIG, HISTORY, WEIGHTS
-from ehrpipe.model.survival import SurvivalModel
+from ehrpipe.model.behrt import Behrt
+from ehrpipe.model.file_names import CONFIG, HISTORY, WEIGHTS
 from ehrpipe.tensors.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Bundle:
-    model: SurvivalModel
+class StoredModel:
+    model: Behrt
     settings: ModelSettings
     vocabulary: Vocabulary
     task: str
@@ -28,22 +28,22 @@ class Bundle:
     offsets: tuple[float, ...] | None  # added to the logits, by cause
 
 
-def save_bundle(
-    bundle: Bundle, training: TrainingSettings, history: dict[str, Any], folder: Path
+def save_model(
+    stored: StoredModel, training: TrainingSettings, history: dict[str, Any], folder: Path
 ) -> None:
     """No path or time is written, so equal models are equal bytes."""
-    weights = {name: tensor.cpu() for name, tensor in bundle.model.state_dict().items()}
+    weights = {name: tensor.cpu() for name, tensor in stored.model.state_dict().items()}
     (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
-    bundle.vocabulary.save(folder)
+    stored.vocabulary.save(folder)
     config = {
         "format_version": FORMAT_VERSION,
-        "task": bundle.task,
-        "horizons_days": bundle.horizons_days,
-        "bin_edges_days": bundle.model.edges.int().tolist(),
-        "causes": bundle.model.head.baseline.shape[1],
-        "offsets": bundle.offsets,
-        "vocabulary_digest": bundle.vocabulary.digest,
-        "model": asdict(bundle.settings),
+        "task": stored.task,
+        "horizons_days": stored.horizons_days,
+        "bin_edges_days": stored.model.edges.int().tolist(),
+        "causes": stored.model.head.baseline.shape[1],
+        "offsets": stored.offsets,
+        "vocabulary_digest": stored.vocabulary.digest,
+        "model": asdict(stored.settings),
         "training": {k: v for k, v in asdict(training).items() if k != "pretrained_from"},
         "from_another_model": training.pretrained_from is not None,
     }
@@ -51,7 +51,7 @@ def save_bundle(
         (folder / name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
-def load_bundle(folder: Path) -> Bundle:
+def load_model(folder: Path) -> StoredModel:
     """On the CPU, in eval mode."""
     if not (folder / CONFIG).is_file():
         raise UsageError(f"{folder}: holds no model. Train one with `ehrpipe train`.")
@@ -63,7 +63,7 @@ def load_bundle(folder: Path) -> Bundle:
         ) from None
 
 
-def _read(folder: Path) -> Bundle:
+def _read(folder: Path) -> StoredModel:
     config = json.loads((folder / CONFIG).read_bytes())
     if config["format_version"] > FORMAT_VERSION:
         raise UsageError(
@@ -77,9 +77,9 @@ def _read(folder: Path) -> Bundle:
         )
     settings = ModelSettings(**config["model"])
     with torch.random.fork_rng(devices=[]):
-        model = SurvivalModel(settings, len(vocabulary), config["bin_edges_days"], config["causes"])
+        model = Behrt(settings, len(vocabulary), config["bin_edges_days"], config["causes"])
     model.load_state_dict(safetensors.torch.load((folder / WEIGHTS).read_bytes()))
-    return Bundle(
+    return StoredModel(
         model=model.eval(),
         settings=settings,
         vocabulary=vocabulary,

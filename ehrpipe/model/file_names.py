@@ -1,3 +1,3 @@
-"""The files of a bundle, for code that must not import torch."""
+"""The files of a stored model, for code that must not import torch."""
 
 WEIGHTS, CONFIG, HISTORY = "model.safetensors", "config.json", "history.json"
