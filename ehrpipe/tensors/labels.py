@@ -1,15 +1,40 @@
-"""A shard's label file: Parquet, with a row per landmark in the order of `visit_index`."""
+"""A shard's label file: Parquet, with a row per landmark in the order of `visit_index`.
+
+Each outcome has a column of durations and one of events. The first outcome's have no suffix, so a
+format 1 file is simply a file with one outcome.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from ehrpipe.errors import DamagedOutputError
 
 CENSORED, OCCURRED, COMPETING = range(3)  # the values of `event`
+NOT_AT_RISK = -1  # of this outcome; the duration is 0, and the landmark counts for another outcome
+
+
+def outcome_columns(outcome: int) -> tuple[str, str]:
+    """The names of an outcome's duration and event, by its position in the task."""
+    suffix = f"_{outcome}" if outcome else ""
+    return f"duration_days{suffix}", f"event{suffix}"
+
+
+def read_outcomes(path: Path, outcomes: int) -> tuple[NDArray[np.float64], NDArray[np.int8]]:
+    """Durations in days and events, each of shape (landmarks, outcomes)."""
+    durations, events = zip(*map(outcome_columns, range(outcomes)), strict=True)
+    table = read_labels(path, [*durations, *events])
+
+    def stacked(names: Sequence[str]) -> NDArray[np.float64]:
+        # Through DLPack, since to_numpy imports pandas where it is installed.
+        return np.stack([np.from_dlpack(table[name].combine_chunks()) for name in names], axis=1)
+
+    return stacked(durations).astype(np.float64), stacked(events).astype(np.int8)
 
 
 def count_labels(path: Path) -> int:

@@ -38,6 +38,8 @@ class TrainingSpec:
                 task=prepared["task"],
                 horizons_days=tuple(prepared["horizons_days"]),
                 causes=prepared["causes"],
+                outcomes=tuple(prepared["outcomes"]),
+                outcome_causes=tuple(prepared["outcome_causes"]),
             ),
             ModelSettings(**record["model"]),
             TrainingSettings(**record["training"]),
