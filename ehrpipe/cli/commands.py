@@ -40,13 +40,13 @@ def demo(out: Path, overrides: list[str], no_prefect: bool) -> None:
 
 def init(data: Path, preset: str | None, config: Path | None) -> None:
     """Draft ehrpipe.yaml from the tables' headers."""
+    from ehrpipe.sources.connectors import list_parts
     from ehrpipe.sources.detect import detect_preset
     from ehrpipe.sources.draft import UNSETTLED, draft_mapping, draft_preset
-    from ehrpipe.sources.files import list_files
     from ehrpipe.stages.plan import CONFIG_NAME
     from ehrpipe.store.documents import write_text
 
-    files = list_files(data)
+    files = list_parts(data)
     path = config or (data if data.is_dir() else Path()) / CONFIG_NAME
     if path.exists():
         raise UsageError(f"{path} exists and was left as it is. Write elsewhere with --config.")

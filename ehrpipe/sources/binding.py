@@ -1,27 +1,37 @@
 """Fits a mapping to the files at hand, and collects everything that does not fit."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import polars as pl
 
 from ehrpipe.config.convert import Keys, suggestion
 from ehrpipe.config.layers import Layer
 from ehrpipe.config.mapping import Columns, Events, Source, Splits, Table
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.sources.connectors.files import loose_file
+from ehrpipe.sources.connectors.parts import Header, Part, column_key
 from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
-from ehrpipe.sources.files import SourceFile, match_files, stamp, table_key
-from ehrpipe.sources.header import Header, column_key, read_header
+from ehrpipe.sources.names import match_files, table_key
 
 
 @dataclass(frozen=True)
 class BoundFile:
-    file: SourceFile
+    """A part with its mapped columns. Two are equal if reading them gives the same rows."""
+
+    name: str
+    fingerprint: str
     header: Header
     keys: tuple[str, ...]  # the mapped columns that this file has
-    stamp: tuple[int, ...]
+    file: Part = field(compare=False)
+    stamp: str = field(compare=False)
+
+    def cells(self, missing_values: Sequence[str]) -> Iterator[pl.DataFrame]:
+        return self.file.cells(self.header, self.keys, missing_values)
 
     def ensure_unchanged(self) -> None:
-        if not self.file.path.exists() or stamp(self.file.path) != self.stamp:
+        if self.file.stamp() != self.stamp:
             raise DataError(
                 f"{self.file.name}: the file changed while it was being read. "
                 "Run again once the delivery is complete."
@@ -31,7 +41,7 @@ class BoundFile:
 @dataclass(frozen=True)
 class BoundTable:
     name: str
-    place: str
+    place: str = field(compare=False)
     table: Table
     files: tuple[BoundFile, ...]
     follow_up_column: str | None
@@ -53,6 +63,7 @@ class Binding:
     absent: list[str] = field(default_factory=list)  # optional tables with no file
     problems: list[Problem] = field(default_factory=list)
     columns_needed: dict[str, int] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)  # by stamp: a zip is hashed once
 
 
 def config_keys(name: str, table: Table) -> Keys:
@@ -61,7 +72,7 @@ def config_keys(name: str, table: Table) -> Keys:
     return ("source", "follow_up_ends", "periods") if name == "follow_up" else ("source", name)
 
 
-def bind(source: Source, files: Sequence[SourceFile], layer: Callable[[Keys], Layer]) -> Binding:
+def bind(source: Source, files: Sequence[Part], layer: Callable[[Keys], Layer]) -> Binding:
     binding = Binding()
     for name, table in source.tables.items():
         keys = config_keys(name, table)
@@ -69,22 +80,18 @@ def bind(source: Source, files: Sequence[SourceFile], layer: Callable[[Keys], La
     return binding
 
 
-def loose_file(path: Path) -> SourceFile:
-    return SourceFile(path.name, path.resolve(), (), path.stat().st_size)
-
-
-def bind_whole(file: SourceFile, wanted: Sequence[str]) -> BoundFile:
+def bind_whole(file: Part, wanted: Sequence[str]) -> BoundFile:
     """A small list that comes with the config, with all of its columns."""
-    before = stamp(file.path)
-    header = read_header(file, wanted)
+    before = file.stamp()
+    header = file.header(wanted)
     keys = dict.fromkeys(column_key(name) for name in header.names)
-    return BoundFile(file, header, tuple(keys), before)
+    return BoundFile(file.name, file.fingerprint(), header, tuple(keys), file, before)
 
 
 @dataclass(frozen=True)
 class _TableBinder:
     binding: Binding
-    files: Sequence[SourceFile]
+    files: Sequence[Part]
     layer: Callable[[Keys], Layer]
     name: str
     keys: Keys
@@ -137,7 +144,7 @@ class _TableBinder:
         if len(self.binding.problems) == problems:
             self.binding.tables[self.name] = bound
 
-    def find(self, pattern: str, key: str) -> list[SourceFile]:
+    def find(self, pattern: str, key: str) -> list[Part]:
         found = match_files(self.files, pattern, self.place(key))
         folder = self.layer((*self.keys, key)).folder
         # Splits and crosswalks often lie with the config. A patient table must be in the data.
@@ -147,7 +154,7 @@ class _TableBinder:
             return [loose_file(path)]
         return found
 
-    def require(self, pattern: str, key: str) -> list[SourceFile]:
+    def require(self, pattern: str, key: str) -> list[Part]:
         if found := self.find(pattern, key):
             return found
         names = {table_key(file.name).rpartition("/")[2] for file in self.files}
@@ -156,13 +163,13 @@ class _TableBinder:
 
     def columns(
         self,
-        file: SourceFile,
+        file: Part,
         wanted: Iterable[tuple[str, Columns]],
         note: Callable[[str, EhrpipeError], None],
     ) -> BoundFile:
-        before = stamp(file.path)
+        before = file.stamp()
         needed = {columns: key for key, columns in wanted}
-        header = read_header(file, [column for columns in needed for column in columns])
+        header = file.header([column for columns in needed for column in columns])
         available = [column_key(name) for name in header.names]
         found = {
             columns: [key for name in columns for key in matching(column_key(name), available)]
@@ -182,7 +189,10 @@ class _TableBinder:
                 continue
             place = self.place(needed[columns])
             note("columns_present", UsageError(f"{place}: {file.name} {problem}"))
-        return BoundFile(file, header, keys, before)
+        fingerprints = self.binding.fingerprints
+        if before not in fingerprints:
+            fingerprints[before] = file.fingerprint()
+        return BoundFile(file.name, fingerprints[before], header, keys, file, before)
 
     def dictionary(self, table: Table) -> tuple[BoundFile, ...]:
         """Descriptions are a convenience, so a preset's dictionary that does not fit is skipped."""

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from ehrpipe.sources.binding import BoundFile
-from ehrpipe.sources.files import SourceFile
+from ehrpipe.sources.connectors.parts import Part
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.store.arrow import map_table
 
@@ -28,7 +28,7 @@ def partition_of(subject_id: str, partitions: int) -> int:
 
 def enough_partitions(files: Iterable[BoundFile]) -> int:
     """A power of two, so that the number stays put as deliveries grow a little."""
-    cells: dict[SourceFile, int] = {}  # a file that holds several tables, as in MEDS, counts once
+    cells: dict[Part, int] = {}  # a file that holds several tables, as in MEDS, counts once
     for bound in files:
         cells[bound.file] = max(cells.get(bound.file, 0), bound.header.rows * len(bound.keys))
     return min(512, 1 << (sum(cells.values()) // _CELLS_PER_PARTITION).bit_length())

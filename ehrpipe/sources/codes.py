@@ -7,9 +7,8 @@ import polars as pl
 from ehrpipe.config.mapping import PLACEHOLDER, Events
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import BoundFile
-from ehrpipe.sources.cells import LINE, MALFORMED, read_cells
+from ehrpipe.sources.connectors.parts import LINE, MALFORMED, column_key
 from ehrpipe.sources.fields import as_template
-from ehrpipe.sources.header import column_key
 
 NO_TEXT = pl.lit(None, pl.String)
 
@@ -76,7 +75,7 @@ def read_list(bound: BoundFile, columns: Sequence[str], purpose: str) -> pl.Data
     if not set(columns) <= set(bound.keys):
         wanted = " and ".join(f'"{column}"' for column in columns)
         raise UsageError(f"{name}: {purpose} needs a header line with {wanted}. Add it.")
-    blocks = list(read_cells(bound.file, bound.header, columns, ()))
+    blocks = list(bound.file.cells(bound.header, columns, ()))
     if not sum(map(len, blocks)):
         raise UsageError(f"{name}: {purpose} has no rows. Fill it in.")
     rows = pl.concat(blocks)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
 from ehrpipe.errors import EhrpipeError
+from ehrpipe.sources.connectors.parts import Part, column_key
 from ehrpipe.sources.fields import needs, with_defaults
-from ehrpipe.sources.files import SourceFile, match_files
-from ehrpipe.sources.header import column_key, read_header
+from ehrpipe.sources.names import match_files
 
 
-def _fit(preset: str, files: Sequence[SourceFile]) -> tuple[int, int]:
+def _fit(preset: str, files: Sequence[Part]) -> tuple[int, int]:
     """How many of its subject and visit tables have all their columns, and how many columns."""
     source = combine([preset_layer(preset), task_layer("mortality")]).source
     whole = columns_found = 0
@@ -21,7 +21,7 @@ def _fit(preset: str, files: Sequence[SourceFile]) -> tuple[int, int]:
         ]
         try:
             found = match_files(files, table.file[0], preset, strict=False)
-            names = read_header(found[0], set().union(*wanted)).names if found else ()
+            names = found[0].header(set().union(*wanted)).names if found else ()
         except EhrpipeError:
             continue  # binding reports an unreadable file in its place
         present = [bool(keys & set(map(column_key, names))) for keys in wanted]
@@ -30,7 +30,7 @@ def _fit(preset: str, files: Sequence[SourceFile]) -> tuple[int, int]:
     return whole, columns_found
 
 
-def detect_preset(files: Sequence[SourceFile]) -> str | None:
+def detect_preset(files: Sequence[Part]) -> str | None:
     """The one that fits best, even with a table missing, so that the error can name that table."""
     fits = sorted(((_fit(preset, files), preset) for preset in PRESETS), reverse=True)
     (best, preset), (second, _) = fits[:2]

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from ehrpipe.config.layers import preset_text
 from ehrpipe.config.mapping import RESERVED_TABLES
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.sources.files import SourceFile, table_key
-from ehrpipe.sources.header import column_key, read_header
+from ehrpipe.sources.connectors.parts import Part, column_key
+from ehrpipe.sources.names import table_key
 
 UNSETTLED = "# FILL IN:"
 
@@ -87,12 +87,12 @@ def _looks_like_names(names: Sequence[str]) -> bool:
     return all(re.fullmatch(r"|[^\W\d][^\d]*\d{0,3}[^\d]*\d{0,3}", name) for name in names)
 
 
-def _tables(files: Sequence[SourceFile]) -> list[_Table]:
+def _tables(files: Sequence[Part]) -> list[_Table]:
     """Files with the same header and, digits aside, the same name are parts of one table."""
     groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for file in files:
         try:
-            names = read_header(file).names
+            names = file.header().names
         except DataError:
             continue
         if len(names) > 1 and _looks_like_names(names):
@@ -179,7 +179,7 @@ def _commonest(tables: Sequence[_Table], field: str) -> str | None:
     return next((name for name, _ in guesses.most_common(1)), None)
 
 
-def draft_mapping(files: Sequence[SourceFile]) -> str:
+def draft_mapping(files: Sequence[Part]) -> str:
     tables = _tables(files)
     if not tables:
         raise UsageError(

@@ -15,10 +15,9 @@ from ehrpipe.config.mapping import Condition, Events, Periods, Time, Visits
 from ehrpipe.errors import UsageError
 from ehrpipe.sources import spelling
 from ehrpipe.sources.binding import BoundFile, BoundTable
-from ehrpipe.sources.cells import LINE, MALFORMED, read_cells
 from ehrpipe.sources.codes import as_text, code_from, cross, first_text, is_unmapped, text
+from ehrpipe.sources.connectors.parts import LINE, MALFORMED, column_key
 from ehrpipe.sources.fields import matching, text_fields, time_fields
-from ehrpipe.sources.header import column_key
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.times import SHORT_YEAR, TIME, DayOrder, parse_times, stated_order
 from ehrpipe.threads import one_ahead
@@ -80,7 +79,7 @@ class RowReader:
                 yield self._rows(cells, index)
 
     def _cells(self, bound: BoundFile) -> Iterator[pl.DataFrame]:
-        return read_cells(bound.file, bound.header, bound.keys, self.missing_values)
+        return bound.cells(self.missing_values)
 
     def _used(self, schema: pl.Schema) -> pl.Expr:
         where = self.bound.table.where.items()

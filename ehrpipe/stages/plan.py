@@ -15,12 +15,15 @@ from ehrpipe.config.settings import Config
 from ehrpipe.config.task import CodeSet
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.binding import Binding, bind, bind_whole, loose_file
+from ehrpipe.sources.binding import Binding, bind, bind_whole
 from ehrpipe.sources.buckets import enough_partitions
 from ehrpipe.sources.codes import read_list
-from ehrpipe.sources.decoding import line_blocks
+from ehrpipe.sources.connectors import list_parts
+from ehrpipe.sources.connectors.decoding import line_blocks
+from ehrpipe.sources.connectors.files import is_parquet, loose_file
+from ehrpipe.sources.connectors.packing import LocalBlob, PackedFile
+from ehrpipe.sources.connectors.parts import Part
 from ehrpipe.sources.detect import detect_preset
-from ehrpipe.sources.files import SourceFile, list_files
 from ehrpipe.stages.request import Request
 from ehrpipe.validation.checks import refuse_unknown_thresholds
 
@@ -46,12 +49,14 @@ def own_layers(request: Request) -> list[Layer]:
         names = [name for name in archive.namelist() if name.split("/")[-1] == CONFIG_NAME]
     if not names:
         return []
-    with SourceFile(CONFIG_NAME, request.data, (min(names, key=len),), 0).open() as stream:
+    with PackedFile(
+        CONFIG_NAME, LocalBlob(request.data), (min(names, key=len),), 0
+    ).open() as stream:
         tree = parse_config(stream.read(MAX_BYTES + 1), CONFIG_NAME)
     return [Layer(CONFIG_NAME, tree, request.data.parent)]
 
 
-def _layers(request: Request, files: Sequence[SourceFile]) -> list[Layer]:
+def _layers(request: Request, files: Sequence[Part]) -> list[Layer]:
     own, overrides = own_layers(request), config_layers.override_layer(request.overrides)
     stated = {key: value for layer in (*own, overrides) for key, value in layer.tree.items()}
     preset = request.preset or stated.get("preset")
@@ -94,8 +99,8 @@ def _listed_codes(path: Path, place: str) -> list[str]:
     if not path.is_file():
         raise UsageError(f"{place}: there is no file {path}. Correct the path.")
     bound = bind_whole(loose_file(path), ["code"])
-    if "code" not in bound.keys and not bound.file.is_parquet:
-        lines = b"".join(line_blocks(bound.file)).decode().splitlines()
+    if "code" not in bound.keys and not is_parquet(bound.name):
+        lines = b"".join(line_blocks(loose_file(path))).decode().splitlines()
         if not any(re.search("[,;\t]", line) for line in lines):
             return [line.strip() for line in lines if line.strip()]
     return read_list(bound, ["code"], "a code list")["code"].to_list()
@@ -116,7 +121,7 @@ def _with_code_lists(section: Any, keys: Keys, layers: Sequence[Layer]) -> Any:
     )
 
 
-def plan_from(layers: Sequence[Layer], files: Sequence[SourceFile], *, scoring: bool) -> Plan:
+def plan_from(layers: Sequence[Layer], files: Sequence[Part], *, scoring: bool) -> Plan:
     config = combine(layers)
     task = _with_code_lists(config.task, ("task",), layers).within(config.source.follow_up_ends)
     config = replace(config, task=task)
@@ -127,5 +132,5 @@ def plan_from(layers: Sequence[Layer], files: Sequence[SourceFile], *, scoring: 
 
 
 def make_plan(request: Request) -> Plan:
-    files = list_files(request.data)
+    files = list_parts(request.data)
     return plan_from(_layers(request, files), files, scoring=False)

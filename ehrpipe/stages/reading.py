@@ -12,14 +12,14 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import Events, Source
 from ehrpipe.sources.binding import BoundFile, BoundTable
 from ehrpipe.sources.buckets import part_name, read_bucket, write_buckets
-from ehrpipe.sources.cells import MALFORMED, read_cells
 from ehrpipe.sources.codes import code_from, first_text, read_list
+from ehrpipe.sources.connectors.parts import MALFORMED
 from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.rows import RowReader
 from ehrpipe.sources.times import TIME
 from ehrpipe.stages.frames import frames_digest, read_frame, write_frame
-from ehrpipe.store.entries import Entry, Facts, Job, file_digest
+from ehrpipe.store.entries import Entry, Facts, Job
 
 VERSION = 2
 CROSSWALK = "crosswalk.parquet"
@@ -37,10 +37,7 @@ class FileDigests(dict[Path, str]):
     """Each file of a delivery is hashed once, and always: a date of change proves nothing."""
 
     def of(self, files: Sequence[BoundFile]) -> list[tuple[str, str]]:
-        for bound in files:
-            if bound.file.path not in self:
-                self[bound.file.path] = file_digest(bound.file.path)
-        return [(bound.file.name, self[bound.file.path]) for bound in files]
+        return [(bound.name, bound.fingerprint) for bound in files]
 
 
 def scan_ids(entry: Entry, *columns: str) -> pl.LazyFrame:
@@ -119,7 +116,7 @@ def _descriptions(bound: BoundTable, missing: Sequence[str], codes: pl.Series) -
     spec = block.descriptions
     block = replace(block, prefix_length=None)
     for file in bound.dictionary:
-        for cells in read_cells(file.file, file.header, file.keys, missing):
+        for cells in file.cells(missing):
             found = cells.filter(~pl.col(MALFORMED)).select(
                 code=code_from(cells.schema, spec.code, block),
                 description=first_text(cells.schema, spec.text),

@@ -15,7 +15,7 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.layers import Layer, override_layer, preset_layer
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.report.page import render_report
-from ehrpipe.sources.files import list_files
+from ehrpipe.sources.connectors import list_parts
 from ehrpipe.stages import stored
 from ehrpipe.stages.builder import Builder, Execute, Say, refuse_unused_cluster, run_here
 from ehrpipe.stages.judging import FAULTY_ROWS, FORMULA_START, REJECTS
@@ -95,7 +95,7 @@ def plan_scoring(request: Request, scoring: Scoring) -> tuple[Plan, Record, Entr
         and (scoring.to.parent / MARKER).exists()
     ):
         raise UsageError(f"--to {scoring.to}: that file belongs to the run. Choose another name.")
-    files, overrides = list_files(request.data), override_layer(request.overrides)
+    files, overrides = list_parts(request.data), override_layer(request.overrides)
     for section in (*(s for s in _FROZEN if s in overrides.tree), *["task"] * bool(request.task)):
         raise UsageError(f"{section}: this is fixed by the model. Train another to change it.")
     # Of a config that merely lies with the data, the mapping gives way to the model's.

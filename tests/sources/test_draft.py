@@ -1,8 +1,8 @@
 import pytest
 
 from ehrpipe.errors import UsageError
+from ehrpipe.sources.connectors.files import list_files
 from ehrpipe.sources.draft import UNSETTLED, draft_mapping, draft_preset
-from ehrpipe.sources.files import list_files
 from tests.deliveries import CASES, validate, visit_codes
 
 LENIENT = ("source.follow_up_ends=2023-12-31", "validation.max_faulty_share=0.5")

@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.sources import cells, decoding
-from ehrpipe.sources.binding import bind_whole, loose_file
+from ehrpipe.sources.binding import bind_whole
 from ehrpipe.sources.codes import read_list
-from ehrpipe.sources.header import read_header
+from ehrpipe.sources.connectors import csv_rows, decoding
+from ehrpipe.sources.connectors.files import loose_file
 from tests.deliveries import deliver
 from tests.engine import named_reasons, planned, read_rows
 
@@ -100,7 +100,7 @@ def test_a_saved_file_gives_the_clean_rows(events, form):
 
 
 def test_a_clean_file_stays_on_the_fast_reader(events, monkeypatch):
-    monkeypatch.delattr(cells, "_parse_carefully")
+    monkeypatch.delattr(csv_rows, "_parse_carefully")
     assert len(events(SAVED["all quoted"])) == len(events(SAVED["crlf"])) == 2
 
 
@@ -285,4 +285,4 @@ def test_a_list_that_spans_sound_and_broken_blocks_is_read_whole(tmp_path):
 def test_rows_are_estimated_alike_however_well_a_file_packs(tmp_path, pack):
     path = tmp_path / "vitals.csv.gz"
     path.write_bytes(pack(b"id,code,value\n" + b"a,HEART_RATE,60\n" * 300_000))
-    assert read_header(loose_file(path)).rows == pytest.approx(300_000, rel=0.1)
+    assert loose_file(path).header().rows == pytest.approx(300_000, rel=0.1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from ehrpipe.errors import DataError
-from ehrpipe.sources.files import SourceFile, refuse_expansion
+from ehrpipe.sources.connectors.packing import PackedFile, refuse_expansion
 
 FIRST_BLOCK_BYTES = 2**18
 BLOCK_BYTES = 2**22
@@ -30,7 +30,7 @@ def _wide_encoding(start: bytes) -> str | None:
     return None
 
 
-def _chunks(file: SourceFile, stream: IO[bytes]) -> Iterator[bytes]:
+def _chunks(file: PackedFile, stream: IO[bytes]) -> Iterator[bytes]:
     chunk = stream.read(FIRST_BLOCK_BYTES)
     encoding = _wide_encoding(chunk)
     decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
@@ -49,7 +49,7 @@ def _as_utf8(block: bytes) -> bytes:
     return text.replace("\ufeff", "").replace("\u00a0", " ").encode()
 
 
-def line_blocks(file: SourceFile) -> Iterator[bytes]:
+def line_blocks(file: PackedFile) -> Iterator[bytes]:
     """Every block ends in a line feed."""
     with file.open() as stream:
         rest = b""

@@ -11,82 +11,26 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
-import pyarrow.parquet as pq
 
-from ehrpipe.errors import DataError
-from ehrpipe.sources.decoding import line_blocks
-from ehrpipe.sources.files import SourceFile
-from ehrpipe.sources.header import Header, column_key, damaged_parquet
+from ehrpipe.sources.connectors.decoding import line_blocks
+from ehrpipe.sources.connectors.packing import PackedFile
+from ehrpipe.sources.connectors.parts import (
+    LINE,
+    MALFORMED,
+    ROWS_PER_BLOCK,
+    Header,
+    numbered,
+    tidied,
+)
 from ehrpipe.threads import one_ahead
 
-# Column keys are lower case, so these two cannot collide with a file's own.
-LINE = "LINE"
-MALFORMED = "MALFORMED"
-
 MAX_LINES_IN_A_ROW = 10_000
-_ROWS_AT_ONCE = 250_000
 
 
 def read_cells(
-    file: SourceFile, header: Header, keys: Sequence[str], missing_values: Sequence[str]
+    file: PackedFile, header: Header, keys: Sequence[str], missing_values: Sequence[str]
 ) -> Iterator[pl.DataFrame]:
-    """Cells are text without surrounding spaces, or null. Parquet keeps its times and floats.
-
-    A malformed row's cells are what stood at each position: a hint, never data.
-    """
-    positions = {key: [column_key(name) for name in header.names].index(key) for key in keys}
-    absent = ["", *missing_values]
-    if file.is_parquet:
-        return (_tidied(block, absent) for block in _parquet_blocks(file, header, positions))
-    return _text_blocks(file, header, positions, absent)
-
-
-def _tidied(block: pl.DataFrame, absent: list[str]) -> pl.DataFrame:
-    texts = [pl.col(name) for name, kind in block.schema.items() if kind == pl.String]
-    return block.with_columns(cell.str.strip_chars() for cell in texts).with_columns(
-        pl.when(~cell.is_in(absent)).then(cell) for cell in texts
-    )
-
-
-def _numbered(block: pl.DataFrame, first_line: int) -> pl.DataFrame:
-    return block.with_row_index(LINE, first_line).with_columns(pl.lit(False).alias(MALFORMED))
-
-
-def _parquet_blocks(
-    file: SourceFile, header: Header, positions: dict[str, int]
-) -> Iterator[pl.DataFrame]:
-    names = {header.names[position]: key for key, position in positions.items()}
-    row = 1
-    with file.open() as stream:
-        try:
-            # Spark's INT96 times would overflow as nanoseconds.
-            parquet = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us")
-            for batch in parquet.iter_batches(_ROWS_AT_ONCE, columns=list(names)):
-                block = pl.DataFrame(batch).rename(names)
-                yield _numbered(pl.DataFrame([_plain(file, column) for column in block]), row)
-                row += len(block)
-        except (pa.ArrowException, OSError):
-            raise damaged_parquet(file) from None
-
-
-def _plain(file: SourceFile, column: pl.Series) -> pl.Series:
-    if column.dtype.is_nested():
-        raise DataError(f'{file.name}: column "{column.name}" is nested. Flatten it first.')
-    if column.dtype.is_decimal():
-        # Databases export whole numbers as DECIMAL(38, 10).
-        return column.cast(pl.String).str.replace(r"(\.\d*?)0*$", "$1").str.strip_suffix(".")
-    if column.dtype == pl.Binary:
-        try:
-            return column.cast(pl.String)
-        except pl.exceptions.PolarsError:
-            return column.bin.encode("hex")
-    keeps_type = column.dtype.is_float() or column.dtype in (pl.Date, pl.Datetime)
-    return column if keeps_type else column.cast(pl.String)
-
-
-def _text_blocks(
-    file: SourceFile, header: Header, positions: dict[str, int], absent: list[str]
-) -> Iterator[pl.DataFrame]:
+    positions, absent = header.positions(keys), ["", *missing_values]
     line, unfinished = 1, b""
     sound: list[pa.Table] = []  # the lines just before `line`, kept until they are worth a frame
 
@@ -94,7 +38,7 @@ def _text_blocks(
         if sound:
             rows = pl.DataFrame(pa.concat_tables(sound).combine_chunks())
             sound.clear()
-            yield _numbered(rows, line - len(rows))
+            yield numbered(rows, line - len(rows))
 
     for block in one_ahead(line_blocks(file)):
         while line <= header.line and block:
@@ -106,17 +50,17 @@ def _text_blocks(
         if table is None:
             yield from waiting()
             rows, unfinished = _parse_carefully(block, line, header, positions, is_last=False)
-            yield _tidied(rows, absent)
+            yield tidied(rows, absent)
             line += lines - unfinished.count(b"\n")
         else:
             sound.append(table)
             line, unfinished = line + lines, b""
-            if sum(map(len, sound)) >= _ROWS_AT_ONCE:
+            if sum(map(len, sound)) >= ROWS_PER_BLOCK:
                 yield from waiting()
     yield from waiting()
     if unfinished:
         rows, _ = _parse_carefully(unfinished, line, header, positions, is_last=True)
-        yield _tidied(rows, absent)
+        yield tidied(rows, absent)
 
 
 def _parse_sound(
@@ -148,7 +92,7 @@ def _parse_sound(
         rows = pl.DataFrame(table)
         if any(column.str.starts_with(' "').any() for column in rows):
             return None  # quoted after a space, which Arrow takes for text
-        table = _tidied(rows, absent).to_arrow()
+        table = tidied(rows, absent).to_arrow()
     return None if _has_empty_row(table) else table
 
 
