@@ -103,7 +103,7 @@ def summed(measures: Iterable[Measure]) -> list[Measure]:
     return list(totals.values())
 
 
-def naming(names: Iterable[str], most: int = 5) -> str:
+def list_names(names: Iterable[str], most: int = 5) -> str:
     listed = list(names)
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest

@@ -10,7 +10,7 @@ from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.sources.reasons import FAULTS, NAMES
 from ehrpipe.tables.vocabulary import Bins
-from ehrpipe.validation.checks import Measure, naming
+from ehrpipe.validation.checks import Measure, list_names
 
 Facts = Mapping[str, Any]
 
@@ -58,7 +58,7 @@ def _reasons(table: str, source: Source) -> tuple[str, ...]:
 
 def _nobody_passes(source: Source) -> str:
     wanted = [text for test in source.subjects.where.values() for text in (*test.is_, *test.prefix)]
-    asks = f", which asks for {naming(wanted)}" if wanted else ""
+    asks = f", which asks for {list_names(wanted)}" if wanted else ""
     return f"There are no subjects: no row passes source.subjects.where{asks}."
 
 
@@ -66,7 +66,7 @@ def ledger_measures(
     ledger: Facts, source: Source, reads: Mapping[str, Facts], ingests: Sequence[Facts]
 ) -> Iterator[Measure]:
     off = [t for t, r in ledger.items() if r["read"] != r["kept"] + sum(r["set_aside"].values())]
-    yield Measure("ledger_balances", len(off), len(ledger), naming(off))
+    yield Measure("ledger_balances", len(off), len(ledger), list_names(off))
     nobody = ledger["subjects"]["set_aside"].get("filtered") == ledger["subjects"]["read"]
     for table, rows in ledger.items():
         aside = rows["set_aside"]
@@ -120,11 +120,11 @@ def value_measures(values: pl.DataFrame, units: pl.DataFrame) -> Iterator[Measur
         "implausible_values",
         int(odd["outside"].sum()),
         int(values["rows"].sum()),
-        naming(odd["code"]),
+        list_names(odd["code"]),
     )
     by_code = units.sort("code", "unit").group_by("code", maintain_order=True).agg("unit")
     mixed = by_code.filter(pl.col("unit").list.len() > 1)
-    listed = naming(f"{code} ({naming(found, 3)})" for code, found in mixed.rows())
+    listed = list_names(f"{code} ({list_names(found, 3)})" for code, found in mixed.rows())
     yield Measure("mixed_units", len(mixed), len(by_code), listed)
 
 

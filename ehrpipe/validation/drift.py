@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ehrpipe.validation.checks import Measure, naming
+from ehrpipe.validation.checks import Measure, list_names
 
 # rows: {table: read}; codes: {code: events}; task: a digest; landmarks and outcomes: counts
 Snapshot = Mapping[str, Any]
@@ -18,7 +18,7 @@ def _only_in(codes: Mapping[str, int], other: Mapping[str, int], name: str) -> M
     scale = min(1, sum(other.values()) / max(sum(codes.values()), 1))
     common = [code for code, count in codes.items() if count * scale >= _COMMON]
     alone = sorted((code for code in common if code not in other), key=lambda code: -codes[code])
-    return Measure(name, len(alone), len(common), naming(alone))
+    return Measure(name, len(alone), len(common), list_names(alone))
 
 
 def _shifted_tokens(now: Mapping[str, int], before: Mapping[str, int]) -> Measure:
@@ -32,7 +32,7 @@ def _shifted_tokens(now: Mapping[str, int], before: Mapping[str, int]) -> Measur
     )
     shifted = round(sum(excess[code] for code in risen))
     return Measure(
-        "code_frequencies", shifted, total, f"Up most: {naming(risen[:3])}" * bool(shifted)
+        "code_frequencies", shifted, total, f"Up most: {list_names(risen[:3])}" * bool(shifted)
     )
 
 

@@ -13,7 +13,7 @@ from ehrpipe.schemas.suites import rule_suite
 from ehrpipe.tensors.buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.windows import Windows, pad_windows
-from ehrpipe.validation.checks import Measure, naming
+from ehrpipe.validation.checks import Measure, list_names
 from ehrpipe.validation.expectations import run_suite, save_result
 
 _SLOTS_AT_ONCE = 2**17
@@ -25,7 +25,7 @@ def check_contracts(frames: Mapping[str, pl.DataFrame]) -> list[Measure]:
         broken = broken_checks(CONTRACTS[name], frame)
         total = int(bool(len(frame) or broken))
         measures.append(
-            Measure(f"contract:{name}", int(bool(broken)), total, naming(sorted(broken)))
+            Measure(f"contract:{name}", int(bool(broken)), total, list_names(sorted(broken)))
         )
     return measures
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
-from ehrpipe.validation.checks import Measure, naming
+from ehrpipe.validation.checks import Measure, list_names
 
 # Below these, chance alone would raise warnings.
 _LEAST_CASES = 10
@@ -114,7 +114,7 @@ def leaking_codes(evidence: pl.DataFrame, known: pl.Series, codes: Sequence[str]
         "cases", "code_id", descending=True
     )
     return Measure(
-        "telling_code", len(found), len(real), naming(codes[i] for i in found["code_id"])
+        "telling_code", len(found), len(real), list_names(codes[i] for i in found["code_id"])
     )
 
 
@@ -139,11 +139,11 @@ def leaking_history(landmarks: pl.DataFrame) -> Measure:
         for words, area in areas.items()
         if max(area, 1 - area) >= _TELLING_AUC
     ]
-    return Measure("telling_history", len(found), len(areas), naming(found))
+    return Measure("telling_history", len(found), len(areas), list_names(found))
 
 
 def vocabulary_from_train(usage: pl.DataFrame, codes: Sequence[str]) -> Measure:
     seen = set(usage.filter(pl.col("in_train") > 0)["code_id"])
     foreign = [codes[i] for i in range(len(SPECIAL_CODES), len(codes)) if i not in seen]
     total = len(codes[len(SPECIAL_CODES) :])
-    return Measure("vocabulary_from_train", len(foreign), total, naming(foreign))
+    return Measure("vocabulary_from_train", len(foreign), total, list_names(foreign))
