@@ -137,7 +137,7 @@ def find_landmarks(records: PartitionTables, task: Task) -> tuple[Cohort, int]:
         cohort.keep("no other visit under way", not_yet)
         return cohort, len(stays)
     visible = _occurrences(records, task.outcome).select(
-        "subject_id", outcome="first_known_at", outcome_is_date="known_at_is_date"
+        "subject_id", outcome="known_at", outcome_is_date="known_at_is_date"
     )
     withheld = records.withheld.filter(_is_among(task.outcome))
     found = pl.concat([visible, withheld.select("subject_id", *EVENT.renamed("outcome"))])

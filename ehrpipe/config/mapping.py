@@ -12,8 +12,13 @@ from typing import ClassVar, Literal
 Columns = tuple[str, ...]
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+ATTRIBUTE = "attribute:"  # before an attribute's name, it gives the column in every frame
 _FORMAT_WORDS = ("day_first", "month_first", "spreadsheet")
 RESERVED_TABLES = ("subjects", "visits", "deaths", "follow_up", "splits", "tokens", "labels")
+# An attribute becomes a column beside these, in labels and scores.
+_OUTPUT_COLUMNS = re.compile(
+    r"subject_id|(source_)?visit_id|prediction_time|duration_days|event|split|outcome|risk_\d+d"
+)
 MISSING_VALUES = ("NULL", "null", "NA", "N/A", "n/a", "#N/A", "\\N", "NaN", "nan", "NaT", "None")
 
 
@@ -73,6 +78,8 @@ class Subjects(Table):
     birth: Time
     sex: Columns = ()
     death: Time | None = None
+    died: dict[str, Condition] = field(default_factory=dict)  # a flag, tested like `where`
+    attributes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +89,8 @@ class Visits(Table):
     end: Time | None = None
     kind: Columns = ()
     death: Time | None = None
+    died: dict[str, Condition] = field(default_factory=dict)
+    attributes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,7 +126,9 @@ class Events(Table):
     unit: Columns = ()
     each: tuple[str, ...] = ()  # side-by-side code columns, which fill {each} in turn
     unmapped: tuple[str, ...] = ()
+    static: bool = False  # traits, known from the start
     untimed_is_static: bool = False
+    input: bool = True  # false: for outcomes, landmarks and eligibility alone
     strip_dots: bool = False
     prefix_length: int | None = None
     crosswalk: str | None = None
@@ -132,6 +143,8 @@ class Events(Table):
                 raise ValueError("code: a brace is unmatched. Write columns as {Name}.")
         if bool(self.each) != any("{each}" in template for template in self.code):
             raise ValueError("each: list the columns in `each` and write {each} in `code`.")
+        if self.static and self.time:
+            raise ValueError("static: traits have no time. Remove `time` or `static`.")
         if self.prefix_length is not None and self.prefix_length < 1:
             raise ValueError("prefix_length: must be at least 1.")
 
@@ -198,23 +211,36 @@ class Source:
             if name in RESERVED_TABLES or not re.fullmatch(r"\w[\w-]*", name):
                 raise ValueError(f'events: "{name}" cannot name a block. Choose another word.')
             linked = self.visits is not None and (block.visit_id or self.visit_id)
-            if not linked and (block.time is None or block.subject_from_visit):
+            if not linked and (not (block.time or block.static) or block.subject_from_visit):
                 raise ValueError(
                     f'events: "{name}" has no link to a visit. Map `visit_id`, or give the block '
-                    "its own `time` and subject."
+                    "its own subject, and a `time` or `static: true`."
                 )
         if self.visits is None and not self.events:
             raise ValueError("visits: map a table of visits, or at least one block of events.")
         if not self.subject_id and not all(table.subject_id for table in self.tables.values()):
             raise ValueError("subject_id: name the column that identifies a subject.")
+        for name in self.attributes:
+            if _OUTPUT_COLUMNS.fullmatch(name) or self.attributes.count(name) > 1:
+                raise ValueError(
+                    f'the attribute "{name}" has the name of another column of the labels. '
+                    "List it once, or rename it in a query."
+                )
+
+    @property
+    def attributes(self) -> tuple[str, ...]:
+        """The names of the subjects' attributes, and then of the visits'."""
+        columns = (*self.subjects.attributes, *(self.visits.attributes if self.visits else ()))
+        return tuple(column.removesuffix("?") for column in columns)
 
     @property
     def filter_is_cohort(self) -> bool:
         """False where `where` picks the births out of a table of events, as in MEDS."""
         subjects = self.subjects
         return not any(
-            block.file == subjects.file and block.where and block.where != subjects.where
+            block.file == subjects.file and block.where.get(column, test) != test
             for block in self.events.values()
+            for column, test in subjects.where.items()
         )
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from ehrpipe.config.mapping import (
+    ATTRIBUTE,
     PLACEHOLDER,
     Columns,
     Deaths,
@@ -26,6 +27,8 @@ def with_defaults(table: Table, source: Source) -> Table:
         subject_id=table.subject_id or source.subject_id,
         time_format=table.time_format or source.time_format,
     )
+    if isinstance(table, Events) and table.static and not table.subject_from_visit:
+        return replace(table, visit_id=())
     if isinstance(table, Visits | Events) and source.visits is not None:
         table = replace(table, visit_id=table.visit_id or source.visit_id)
     if isinstance(table, Events) and table.subject_from_visit:
@@ -44,6 +47,8 @@ def text_fields(table: Table) -> dict[str, Columns]:
             fields["split"] = table.split
         case Events():
             fields |= {"visit_id": table.visit_id, "unit": table.unit}
+    if isinstance(table, Subjects | Visits):
+        fields |= {ATTRIBUTE + column.removesuffix("?"): (column,) for column in table.attributes}
     return fields
 
 
@@ -83,13 +88,15 @@ def code_needs(templates: tuple[str, ...]) -> Iterator[Columns]:
 def needs(table: Table, follow_up_column: str | None) -> Iterator[tuple[str, Columns]]:
     """Each config key with the columns of which it needs one."""
     for key, columns in text_fields(table).items():
-        yield key, columns
+        yield "attributes" if key.startswith(ATTRIBUTE) else key, columns
     for key, time in time_fields(table, follow_up_column).items():
         if time is not None:
             for columns in (time.column, time.year, time.month, time.day, time.age):
                 yield "time" if isinstance(table, Deaths) else key, columns
     for column in table.where:
         yield "where", (column,)
+    if isinstance(table, Subjects | Visits):
+        yield from (("died", (column,)) for column in table.died)
     if isinstance(table, Events):
         yield "value", table.value
         yield from (("each", (pattern,)) for pattern in table.each)

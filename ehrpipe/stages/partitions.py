@@ -25,7 +25,7 @@ from ehrpipe.tables.vocabulary import fit_vocabulary
 from ehrpipe.tensors.shards import Shard, write_shard
 from ehrpipe.tensors.vocabulary import FILE_NAME, Vocabulary
 
-VERSIONS = {"ingest": 1, "vocabulary": 1, "tokens": 1, "labels": 1, "shards": 1}
+VERSIONS = {"ingest": 2, "vocabulary": 1, "tokens": 1, "labels": 1, "shards": 1}
 
 
 def partition_job(stage: str, partition: int, inputs: Facts, build: "partial[Facts]") -> Job:
@@ -57,7 +57,7 @@ def ingest_job(source: Source, reads: Mapping[str, Entry], partition: int) -> Jo
         for name, entry in reads.items()
     }
     blocks = [
-        (b.untimed_is_static, bool(b.each or b.crosswalk))
+        (b.untimed_is_static, b.static, b.input, bool(b.each or b.crosswalk))
         for name, b in source.events.items()
         if name in reads
     ]

@@ -7,9 +7,11 @@ from numpy.typing import NDArray
 
 def as_enum(codes: pl.Series) -> pl.Series:
     """Its categories are in the order of their text."""
+    if codes.null_count() == len(codes):
+        return pl.Series(codes.name, dtype=pl.Enum([])).extend_constant(None, len(codes))
     encoded = codes.rechunk().to_arrow().dictionary_encode()
-    names = pl.Series("code", encoded.dictionary, pl.String)
-    return names.cast(pl.Enum(names.sort())).gather(encoded.indices.to_numpy())
+    names = pl.Series(codes.name, encoded.dictionary, pl.String)
+    return names.cast(pl.Enum(names.sort())).gather(pl.Series(encoded.indices))
 
 
 def code_names(codes: pl.Series) -> pl.Series:

@@ -1,31 +1,41 @@
-"""Puts each event in the visit at whose end it is known, and keeps a code once per visit."""
+"""Puts each event in the visit at whose end it is known, or with its subject alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import polars as pl
 
 from ehrpipe.config.mapping import Events
-from ehrpipe.indices import stable_order
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.codes import as_enum, code_names, code_positions
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
-from ehrpipe.tables.subjects import outside_life, with_subject
+from ehrpipe.tables.results import RESULT
+from ehrpipe.tables.subjects import mark_repeats, outside_life, with_subject
 from ehrpipe.tables.visits import Stays, holding_slots
 
 _SLOT = pl.col("slot")
 
 NO_EVENTS = pl.DataFrame(
     schema={
-        **dict.fromkeys(["subject_id", "code", "unit"], pl.String),
+        **dict.fromkeys(["subject_id", "code"], pl.String),
         **dict.fromkeys(["file", "line", "slot"], pl.UInt32),
-        "value": pl.Float32,
+        **RESULT,
         "time": TIME,
         "time_is_date": pl.Boolean,
         "block": pl.UInt8,
+    }
+)
+NO_WITHHELD = pl.DataFrame(
+    schema={
+        "subject_id": pl.String,
+        "block": pl.UInt8,
+        "code": pl.String,
+        **RESULT,
+        "time": TIME,
+        "time_is_date": pl.Boolean,
+        "visit_start": TIME,  # of the visit that the event is linked to
+        "is_input": pl.Boolean,
     }
 )
 
@@ -33,7 +43,9 @@ NO_EVENTS = pl.DataFrame(
 @dataclass(frozen=True)
 class Placed:
     kept: pl.DataFrame  # as NO_EVENTS; `slot` is null where a day visit is needed
-    withheld: pl.DataFrame  # as `kept`: timed events of open visits, which can be outcomes
+    traits: pl.DataFrame  # as `kept`, with no time and no slot
+    withheld: pl.DataFrame  # timed events of open visits, and all events that are no input
+    lines: pl.DataFrame  # `file` and `line` of the rows that are kept, but not in `kept`
     set_aside: pl.DataFrame  # file, line, reason
     counts: dict[str, int]
 
@@ -69,14 +81,22 @@ def place_events(
 ) -> Placed:
     """`known_visit_ids` says which of some IDs the whole visit table has, for any subject."""
     rows = groups.rows(_linked(groups.heads, states, stays, known_visit_ids))
-    adrift = Reason.STATIC if block.untimed_is_static else Reason.UNKNOWN_VISIT
+    absent = {name: kind for name, kind in RESULT.items() if name not in rows}
+    adrift = pl.col("unlinked") & EVENT.time.is_null()
+    is_trait = pl.lit(True) if block.static else adrift & block.untimed_is_static
     rows = rows.with_columns(
+        *(pl.lit(None, kind).alias(name) for name, kind in absent.items()),
         first_reason(
-            "reason",
-            adrift.where(pl.col("unlinked") & EVENT.time.is_null()),
-            *outside_life(EVENT.day),
-        )
+            "reason", Reason.UNKNOWN_VISIT.where(adrift & ~is_trait), *outside_life(EVENT.day)
+        ),
+        block=pl.lit(rank, pl.UInt8),
     )
+    traits = rows.clear()
+    if block.static or block.untimed_is_static:
+        traits, rows = rows.filter(IS_KEPT & is_trait), rows.filter(~(IS_KEPT & is_trait))
+    repeat = pl.struct("subject_id", "code", *RESULT).is_first_distinct().not_()
+    traits = traits.with_columns(first_reason("reason", Reason.DUPLICATE.where(repeat)))
+
     late = EVENT.time > END.time  # a date is its own midnight, and `end` is a latest instant
     timed = IS_KEPT & _SLOT.is_not_null() & EVENT.time.is_not_null()
     counts = rows.select(
@@ -87,6 +107,37 @@ def place_events(
     ).row(0, named=True)
 
     rows = rows.with_columns(*EVENT.or_else(END), slot=pl.when(~late.fill_null(False)).then(_SLOT))
+    if block.input:
+        rows = _in_visits(rows, stays)
+    else:
+        # A trait is known from birth on. None of these rows may open a day visit, which is input.
+        born = traits.with_columns(time=pl.col("birth_day").cast(TIME), time_is_date=True)
+        rows, traits = pl.concat([rows, born]), traits.clear()
+        rows = rows.with_columns(
+            first_reason("reason", Reason.OPEN_VISIT.where(IS_KEPT & (EVENT.time == NEVER)))
+        )
+        rows = mark_repeats(rows, "subject_id", "code", "time", "time_is_date", *RESULT)
+    recorded = rows.filter(has_reason(Reason.OPEN_VISIT) if block.input else IS_KEPT)
+    withheld = recorded.filter(EVENT.time < NEVER).with_columns(
+        visit_start=pl.when(_SLOT.is_not_null()).then("start"),
+        is_input=pl.lit(block.input),
+    )
+    rows, traits = (frame.select(*NO_EVENTS.columns, "reason") for frame in (rows, traits))
+    kept = rows.filter(IS_KEPT).drop("reason")
+    lines = pl.concat(frame.select("file", "line", "reason") for frame in (rows, traits))
+    traits = traits.filter(IS_KEPT).drop("reason")
+    return Placed(
+        kept=kept if block.input else NO_EVENTS,
+        traits=traits,
+        withheld=withheld.select(NO_WITHHELD.columns),
+        lines=(traits if block.input else kept).select("file", "line"),
+        set_aside=lines.filter(~IS_KEPT),
+        counts=counts,
+    )
+
+
+def _in_visits(rows: pl.DataFrame, stays: Stays) -> pl.DataFrame:
+    """Finds a stay for events that their link gave none, and withholds those of open stays."""
     homeless = rows.select(pl.arg_where(IS_KEPT & _SLOT.is_null())).to_series()
     if len(homeless) and len(stays.kept):
         spans = rows.select("subject_id", earliest=EVENT.time, latest=EVENT.latest)[homeless]
@@ -94,15 +145,7 @@ def place_events(
         rows = rows.with_columns(slots)
     open_slots = stays.kept.filter(END.time == NEVER)["slot"]
     withheld = Reason.OPEN_VISIT.where(_SLOT.is_in(open_slots.implode()))
-    rows = rows.with_columns(first_reason("reason", withheld), block=pl.lit(rank, pl.UInt8))
-    return Placed(
-        kept=rows.select(*NO_EVENTS.columns, "reason").filter(IS_KEPT).drop("reason"),
-        withheld=rows.select(*NO_EVENTS.columns, "reason")
-        .filter(has_reason(Reason.OPEN_VISIT), EVENT.time < NEVER)
-        .drop("reason"),
-        set_aside=rows.select("file", "line", "reason").filter(~IS_KEPT),
-        counts=counts,
-    )
+    return rows.with_columns(first_reason("reason", withheld))
 
 
 def open_day_visits(events: pl.DataFrame, first_slot: int) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -111,38 +154,3 @@ def open_day_visits(events: pl.DataFrame, first_slot: int) -> tuple[pl.DataFrame
     days = alone.select("subject_id", "end").unique().with_row_index("slot", first_slot)
     alone = alone.join(days, ["subject_id", "end"], maintain_order="left").select(events.columns)
     return pl.concat([events.filter(_SLOT.is_not_null()), alone]).drop("subject_id"), days
-
-
-def once_per_visit(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The events in sequence order, and the repeats. Neither depends on the order of the files.
-
-    Of a code's rows in a visit, the first block's wins; then the last with a value, which is what
-    a clinician would see at discharge; or, with no values, the first.
-    """
-    events = events.with_columns(as_enum(events["code"]), first_known_at=EVENT.earliest).rechunk()
-    visit = events["visit_index"].to_numpy().astype(np.int64)
-    key = visit * len(code_names(events["code"])) + code_positions(events["code"])
-    order = stable_order(key)
-    repeats = np.diff(key[order], prepend=-1) == 0
-    contested = repeats | np.append(repeats[1:], False)
-
-    rows = np.sort(order[contested])
-    instant, valued = EVENT.time.cast(pl.Int64), pl.col("value").is_not_null()
-    ranked = (
-        events[rows]
-        .with_columns(row=rows, key=key[rows])
-        .sort(
-            "key",
-            pl.col("block").cast(pl.Int32) * 2 + ~valued,
-            pl.when(valued).then(-instant).otherwise(instant),
-            -pl.col("value"),
-            "time_is_date",
-            "row",
-        )
-        .select("row", pl.col("first_known_at").min().over("key"))
-    )
-    order[contested] = ranked["row"].to_numpy()
-    first_known = events["first_known_at"].scatter(ranked["row"], ranked["first_known_at"])
-    events, kept = events.with_columns(first_known), order[~repeats]
-    by_block = stable_order(visit[kept] << 8 | events["block"].to_numpy()[kept])
-    return events[kept[by_block]], events.select("block", "file", "line")[order[repeats]]

@@ -9,8 +9,9 @@ import polars as pl
 from ehrpipe.config.mapping import Source
 from ehrpipe.sources.reasons import IS_KEPT, NAMES, Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.tables.events import NO_EVENTS, once_per_visit, open_day_visits, place_events
+from ehrpipe.tables.events import NO_EVENTS, NO_WITHHELD, open_day_visits, place_events
 from ehrpipe.tables.moments import END, EVENT, START
+from ehrpipe.tables.results import RESULT, compact, without_repeats
 from ehrpipe.tables.splits import settle_splits
 from ehrpipe.tables.subjects import mark_repeats, settle_subjects, with_subject
 from ehrpipe.tables.visits import NO_VISIT_ROWS, settle_stays, timeline
@@ -75,17 +76,19 @@ def ingest(
         for rank, name in enumerate(blocks)
     }
     events = pl.concat([NO_EVENTS, *(block.kept for block in placed.values())])
-    units = events.drop_nulls(["unit", "value"]).group_by("code", "unit").len().sort("code", "unit")
-    events, days = open_day_visits(events.drop("unit"), first_slot=len(stays.kept))
+    traits = pl.concat([NO_EVENTS, *(block.traits for block in placed.values())])
+    events, days = open_day_visits(events, first_slot=len(stays.kept))
     visits = timeline(stays.kept, days, subjects.kept)
     events = events.with_columns(visit_index=_visit_index(visits, events["slot"]))
-    events, repeats = once_per_visit(events.drop("slot"))
+    events, repeats = without_repeats(events.drop("slot"))
+    traits = compact(traits.select("subject_id", "block", "code", *RESULT).sort(pl.all()))
 
     ledger, set_aside = {}, []
     for name in files:
         if name in placed:
             own = pl.col("block") == blocks.index(name)
             kept = events.select("block", *_LINE).filter(own).select(_LINE)
+            kept = pl.concat([kept, placed[name].lines])
             duplicate = pl.lit(Reason.DUPLICATE.value, pl.UInt8)
             again = repeats.filter(own).select(*_LINE).with_columns(reason=duplicate)
             aside = pl.concat([placed[name].set_aside, again])
@@ -111,16 +114,16 @@ def ingest(
             "visit_index",
             "block",
             "code",
-            "value",
-            "first_known_at",
+            *RESULT,
             known_at=EVENT.earliest,
             known_at_is_date=EVENT.is_date,
         ),
+        "traits": traits,
         "periods": periods.select("subject_id", "start", "end", "end_is_date").sort(pl.all()),
-        "withheld": pl.concat([NO_EVENTS, *(b.withheld for b in placed.values())])
-        .select("subject_id", "code", "time", "time_is_date")
+        "withheld": pl.concat([NO_WITHHELD, *(block.withheld for block in placed.values())])
+        .unique()
         .sort(pl.all()),
-        "units": units,
+        "units": _units(events, traits),
         "set_aside": pl.concat(set_aside),
     }
     facts = {
@@ -134,6 +137,19 @@ def ingest(
 
 
 _NO_SPLITS = {"subject_id": pl.String, "split": pl.String, "reason": pl.UInt8}
+
+
+def _units(*results: pl.DataFrame) -> pl.DataFrame:
+    """How many numbers each code has in each unit."""
+    counts = (
+        rows.select("code", "unit", "value")
+        .drop_nulls()
+        .group_by("code", "unit")
+        .len()
+        .with_columns(pl.col("code", "unit").cast(pl.String))
+        for rows in results
+    )
+    return pl.concat(counts).group_by("code", "unit").sum().sort("code", "unit")
 
 
 def _telling_reason() -> pl.Expr:

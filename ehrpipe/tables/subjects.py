@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.times import TIME
 from ehrpipe.tables.moments import BIRTH, DEATH, FOLLOW_UP
@@ -12,6 +13,7 @@ _SEXES = {
     **dict.fromkeys(["f", "female", "w", "woman", "weiblich", "2", "8532"], "female"),
     **dict.fromkeys(["m", "male", "man", "männlich", "1", "8507"], "male"),
 }
+ATTRIBUTES = pl.col(f"^{ATTRIBUTE}.*$")
 _ID = pl.col("subject_id")
 _USED = ~has_reason(Reason.FILTERED)
 
@@ -80,6 +82,7 @@ def settle_subjects(
             FOLLOW_UP.time.last(),
             FOLLOW_UP.is_date.last(),
             pl.col("death_given").any(),
+            ATTRIBUTES.min(),  # where rows differ, the choice must not hang on their order
             sex=pl.when(_distinct(pl.col("sex")) == 1).then(pl.col("sex").drop_nulls().first()),
             conflict=(_distinct(BIRTH.day) > 1) | (_distinct(DEATH.day) > 1),
             broken=(~IS_KEPT).any(),
@@ -123,7 +126,9 @@ def settle_subjects(
     kept = merged.filter(pl.col("doubt").is_null())
     return Subjects(
         rows=mark_repeats(rows, "subject_id"),
-        kept=kept.select("subject_id", "sex", "birth", "^(death|follow_up)(_is_date)?$"),
+        kept=kept.select(
+            "subject_id", "sex", "birth", "^(death|follow_up)(_is_date)?$", ATTRIBUTES
+        ),
         states=pl.concat([states, filtered], how="diagonal"),
         deaths_recorded=len(named.drop_nulls().unique().join(filtered, "subject_id", "anti"))
         + nameless,

@@ -5,12 +5,14 @@ import polars as pl
 
 from ehrpipe.tables.codes import code_names, with_more_names
 from ehrpipe.tables.moments import END, Moment
+from ehrpipe.tables.results import one_per_visit
 from ehrpipe.tables.vocabulary import token_codes
 from ehrpipe.tensors.shards import SEXES, SPLITS, Shard
 from ehrpipe.tensors.vocabulary import EMPTY, SPECIAL_CODES, UNK, Vocabulary
 
 
 def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
+    events = one_per_visit(events)
     codes = with_more_names(token_codes(events, vocabulary.bins), pl.Series([SPECIAL_CODES[EMPTY]]))
     # A code that is spelled like a special token must not act as one.
     first = len(SPECIAL_CODES)

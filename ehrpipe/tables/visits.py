@@ -1,6 +1,7 @@
 """Stays (the sound rows of the visit table) and the timeline of visits that they form."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 import numpy as np
 import polars as pl
@@ -8,8 +9,12 @@ import polars as pl
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.times import TIME
 from ehrpipe.tables.moments import END, NEVER, START, age_years
-from ehrpipe.tables.subjects import mark_repeats, outside_life, with_subject
+from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats, outside_life, with_subject
 from ehrpipe.tensors.shards import TOP_AGE
+
+# A stay that was never closed must not swallow the years after it. While a stay is open nobody
+# can tell whether it will be closed, so the limit holds for every stay alike.
+LONGEST_STAY = timedelta(days=365)
 
 NO_VISIT_ROWS = pl.DataFrame(
     schema={
@@ -48,6 +53,7 @@ def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
                 for moment in (START, END)
             ),
             pl.col("kind").min().over("stay"),
+            ATTRIBUTES.min().over("stay"),
         )
         .with_columns(START.or_else(END))
         .pipe(with_subject, states)
@@ -71,7 +77,9 @@ def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
             "start",
             "start_is_date",
             "end_is_date",
+            ATTRIBUTES,
             end=END.latest.fill_null(NEVER),
+            stale_at=START.time + LONGEST_STAY,
         )
         .sort("subject_id", "end", "start", "visit_id", "kind")
         .with_columns(slot=pl.struct("subject_id", "end").rle_id())
@@ -100,6 +108,8 @@ def holding_slots(events: pl.DataFrame, stays: pl.DataFrame) -> pl.Series:
     An as-of join finds the first stay to end at or after the event. If that one starts too late,
     a binary search over range minima finds the next that does not: never a join of all with all.
     """
+    stays = stays.select("subject_id", "start", "slot", end=pl.min_horizontal("end", "stale_at"))
+    stays = stays.sort("subject_id", "end", "start", "slot")
     candidates = stays.select(
         "subject_id",
         "end",
@@ -137,14 +147,22 @@ def timeline(stays: pl.DataFrame, days: pl.DataFrame, subjects: pl.DataFrame) ->
     real = (
         stays.filter(END.time != NEVER)
         .group_by("slot")
-        .agg(pl.col("subject_id", "end").first(), END.is_date.any(), START.time.min())
+        .agg(
+            pl.col("subject_id", "end").first(),
+            END.is_date.any(),
+            START.time.min(),
+            # Of the stays that end together, the one that began first speaks for the visit.
+            pl.col("kind").first(),
+            ATTRIBUTES.first(),
+            source_visit_id=pl.col("visit_id").first(),
+        )
         .with_columns(is_day_visit=False)
     )
     day_visits = days.with_columns(
         end_is_date=True, start=END.time.dt.truncate("1d"), is_day_visit=True
     )
     return (
-        pl.concat([real, day_visits.select(real.columns)])
+        pl.concat([real, day_visits], how="diagonal")
         .join(subjects.select("subject_id", "birth"), "subject_id")
         .sort("subject_id", "end", "is_day_visit")
         .with_columns(

@@ -6,6 +6,7 @@ import polars as pl
 
 from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.tables.codes import count_codes, with_more_names
+from ehrpipe.tables.results import one_per_visit
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 
 Bins = Mapping[str, tuple[float, ...]]
@@ -78,8 +79,9 @@ def fit_vocabulary(
     *,
     has_values: bool,
 ) -> Vocabulary:
-    bins = fit_bins(train_events(), settings.value_bins) if has_values else {}
-    counts = tally((count_codes(token_codes(events, bins)) for events in train_events()), "code")
+    bins = fit_bins(map(one_per_visit, train_events()), settings.value_bins) if has_values else {}
+    shown = map(one_per_visit, train_events())
+    counts = tally((count_codes(token_codes(events, bins)) for events in shown), "code")
     common = counts.filter(
         pl.col("rows") >= settings.min_count, ~pl.col("code").is_in(SPECIAL_CODES)
     ).sort("rows", "code", descending=[True, False])

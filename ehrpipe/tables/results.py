@@ -1,0 +1,59 @@
+"""Every result of a code in a visit, in order, and the true repeats among them."""
+
+import numpy as np
+import polars as pl
+
+from ehrpipe.indices import stable_order
+from ehrpipe.tables.codes import as_enum, code_names, code_positions
+
+# What a row says besides its code. `>50` is the value 50 with the bound 1, `<5` has the bound -1,
+# and `positive` is a text with no value.
+RESULT = {"value": pl.Float32, "value_bound": pl.Int8, "value_text": pl.String, "unit": pl.String}
+
+
+def compact(rows: pl.DataFrame) -> pl.DataFrame:
+    """With its texts as Enums, which take a byte or two a row."""
+    return rows.with_columns(as_enum(rows[name]) for name in ("code", "value_text", "unit"))
+
+
+def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The events by visit, block, code and time, and the `block`, `file` and `line` of repeats.
+
+    A repeat has the visit, code, time and result of another row, in the same block or an earlier
+    one. The events that are left do not depend on the order of the files.
+    """
+    events = compact(events).rechunk()
+    visit = events["visit_index"].to_numpy().astype(np.int64)
+    key = visit * len(code_names(events["code"])) + code_positions(events["code"])
+    order = stable_order(key)
+    follows = np.diff(key[order], prepend=-1) == 0
+    # Sorting on many columns is slow, so only codes with several rows in a visit go through it.
+    contested = follows | np.append(follows[1:], False)
+    rows = order[contested]
+    filled = [name for name in RESULT if events[name].null_count() < len(events)]
+    same = ["key", "time", *filled, "time_is_date"]
+    ranked = (
+        events.select(pl.col(*same[1:], "block").to_physical())[rows]
+        .with_columns(row=rows, key=key[rows])
+        .sort(*same, "block", "row")
+        .select("row", repeat=pl.all_horizontal(pl.col(same).eq_missing(pl.col(same).shift())))
+    )
+    order[contested] = ranked["row"].to_numpy()
+    repeats = np.zeros(len(order), dtype=bool)
+    repeats[contested] = ranked["repeat"].to_numpy()
+    kept = order[~repeats]
+    by_block = stable_order(visit[kept] << 8 | events["block"].to_numpy()[kept])
+    return events[kept[by_block]], events.select("block", "file", "line")[order[repeats]]
+
+
+def one_per_visit(events: pl.DataFrame) -> pl.DataFrame:
+    """Of a code's rows in a visit's first block that has it, the last with a value, which is what
+    a clinician would see at discharge; or, with no values, the first."""
+    visit = events["visit_index"].to_numpy().astype(np.int64)
+    key = visit * len(code_names(events["code"])) + code_positions(events["code"])
+    starts = np.flatnonzero(np.diff(key, prepend=-1))
+    if len(starts):
+        valued = np.where(events["value"].is_not_null().to_numpy(), np.arange(len(key)), 0)
+        chosen = np.maximum(starts, np.maximum.reduceat(valued, starts))
+        return events[chosen].filter(pl.Series(key[starts]).is_first_distinct())
+    return events
