@@ -1,5 +1,7 @@
 """Positions in flat arrays."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +13,11 @@ def spans(starts: Indices, counts: Indices) -> Indices:
     index = np.repeat(starts - (np.cumsum(counts) - counts), counts)
     index += np.arange(len(index))
     return index
+
+
+def offsets_of(counts: NDArray[np.integer[Any] | np.bool_]) -> Indices:
+    """Where each of some runs starts when they are laid end to end, and where the last ends."""
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def stable_order(key: Indices) -> Indices:

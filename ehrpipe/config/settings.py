@@ -24,9 +24,10 @@ class VocabularySettings:
     from_: str | None = None
     min_count: int = 1
     value_bins: int = 5
+    min_subjects: int = 1  # what fewer subjects of `train` have is left out of the model
 
     def __post_init__(self) -> None:
-        for name in ("min_count", "value_bins"):
+        for name in ("min_count", "value_bins", "min_subjects"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name}: must be at least 1.")
 

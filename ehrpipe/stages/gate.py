@@ -40,7 +40,7 @@ def _gate(part: Partition, vocabulary_entry: Entry, config: Config, folder: Path
     if any(measure.failed for measure in measures):
         return {"measures": [asdict(measure) for measure in measures], "sound": False}
 
-    shard = to_shard(tokens, visits, subjects)
+    shard = to_shard(tokens, visits, subjects, read_frame(part.ingested, "traits"), vocabulary)
     windows = plan_windows(shard, config.model.window)
     too_old = int((visits["age_years"] > config.validation.max_age).sum())
     measures += [

@@ -123,7 +123,7 @@ def trace(root: Path, subject_id: str) -> Iterator[Section]:
     tokens = tables.partition_tokens(out, record, index).filter(subject)
     yield "Tokens", _readable(tokens.drop("visit_end", "is_day_visit"))
     tokenised.verified()
-    shard = shard_of(ingested, tokenised)
+    shard = shard_of(ingested, tokenised, record.entry(out, "vocabulary"))
     yield "Tensors", _tensors(shard, visits["subject_index"][0], record)
     labels = tables.partition_frame(out, record, "labels", "labels", index).filter(subject)
     shown = labels.select(

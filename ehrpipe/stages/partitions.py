@@ -21,11 +21,11 @@ from ehrpipe.store.entries import Entry, Facts, Job
 from ehrpipe.tables.ingest import ingest
 from ehrpipe.tables.splits import with_splits
 from ehrpipe.tables.tokens import to_shard, token_rows
-from ehrpipe.tables.vocabulary import fit_vocabulary
+from ehrpipe.tables.vocabulary import TrainRows, fit_vocabulary
 from ehrpipe.tensors.shards import Shard, write_shard
 from ehrpipe.tensors.vocabulary import FILE_NAME, Vocabulary
 
-VERSIONS = {"ingest": 2, "vocabulary": 1, "tokens": 1, "labels": 1, "shards": 1}
+VERSIONS = {"ingest": 2, "vocabulary": 2, "tokens": 2, "labels": 1, "shards": 2}
 
 
 def partition_job(stage: str, partition: int, inputs: Facts, build: "partial[Facts]") -> Job:
@@ -47,7 +47,6 @@ def _ingest(source: Source, reads: Mapping[str, Entry], partition: int, folder: 
     return ingested.facts | {
         "supplied": supplied.count(),
         "supplied_train": int((supplied == "train").sum()),
-        "values": ingested.frames["events"]["value"].count(),
     }
 
 
@@ -93,16 +92,14 @@ def _subjects(ingested: Entry, splits: SplitSettings, supplied: bool) -> pl.Data
 
 
 def _fit(ingests: Sequence[Entry], config: Config, folder: Path) -> Facts:
-    def train_events() -> Iterator[pl.DataFrame]:
+    def train_rows() -> Iterator[TrainRows]:
         for entry in ingests:
             subjects = _subjects(entry, config.splits, uses_supplied_splits(ingests))
             train = subjects.filter(pl.col("split") == "train")["subject_id"]
-            owners = read_frame(entry, "visits", "subject_id").to_series()
-            events = read_frame(entry, "events", "visit_index", "code", "value")
-            yield events.filter(owners.is_in(train.implode()).gather(events["visit_index"]))
+            visits, events, traits = (read_frame(entry, n) for n in ("visits", "events", "traits"))
+            yield TrainRows.of(visits, events, traits, visits["subject_id"].is_in(train.implode()))
 
-    has_values = any(entry.facts["values"] for entry in ingests)
-    return _saved(fit_vocabulary(train_events, config.vocabulary, has_values=has_values), folder)
+    return _saved(fit_vocabulary(train_rows, config.vocabulary), folder)
 
 
 def _saved(vocabulary: Vocabulary, folder: Path) -> Facts:
@@ -112,7 +109,7 @@ def _saved(vocabulary: Vocabulary, folder: Path) -> Facts:
 
 def _records_digest(ingested: Entry, *more: str) -> str:
     """Leaves out the rows set aside, whose line numbers shift when other subjects change."""
-    return frames_digest(ingested, "subjects", "visits", "events", *more)
+    return frames_digest(ingested, "subjects", "visits", "events", "traits", *more)
 
 
 def vocabulary_job(ingests: Sequence[Entry], config: Config) -> Job:
@@ -131,7 +128,7 @@ def vocabulary_job(ingests: Sequence[Entry], config: Config) -> Job:
 def _tokens(
     ingested: Entry, vocabulary: Entry, splits: SplitSettings, supplied: bool, folder: Path
 ) -> Facts:
-    events = read_frame(ingested, "events", "visit_index", "block", "code", "value", "known_at")
+    events = read_frame(ingested, "events")
     tokens = token_rows(read_frame(ingested, "visits"), events, Vocabulary.load(vocabulary.folder))
     write_frame(tokens, folder, "tokens")
     write_frame(_subjects(ingested, splits, supplied), folder, "subjects")
@@ -192,18 +189,26 @@ def labels_job(
     return partition_job("labels", partition, inputs, build)
 
 
-def shard_of(ingested: Entry, tokens: Entry) -> Shard:
-    columns = ("visit_index", "visit_id", "age", "block", "code_id")
-    rows = read_frame(tokens, "tokens", *columns)
-    return to_shard(rows, read_frame(ingested, "visits"), read_frame(tokens, "subjects"))
+def shard_of(ingested: Entry, tokens: Entry, vocabulary: Entry) -> Shard:
+    rows, subjects = read_frame(tokens, "tokens"), read_frame(tokens, "subjects")
+    visits, traits = read_frame(ingested, "visits"), read_frame(ingested, "traits")
+    return to_shard(rows, visits, subjects, traits, Vocabulary.load(vocabulary.folder))
 
 
-def _shards(ingested: Entry, tokens: Entry, folder: Path) -> Facts:
-    shard = shard_of(ingested, tokens)
+def _shards(ingested: Entry, tokens: Entry, vocabulary: Entry, folder: Path) -> Facts:
+    shard = shard_of(ingested, tokens, vocabulary)
     write_shard(shard, folder)
     return {"subjects": len(shard.split), "visits": len(shard.gap_days), "tokens": len(shard.codes)}
 
 
-def shards_job(ingested: Entry, tokens: Entry, partition: int) -> Job:
-    inputs = {"tokens": [tokens.digest(), frames_digest(ingested, "visits")]}
-    return partition_job("shards", partition, inputs, partial(_shards, ingested, tokens))
+def shards_job(ingested: Entry, tokens: Entry, vocabulary: Entry, partition: int) -> Job:
+    inputs = {
+        "tokens": [
+            tokens.digest(),
+            vocabulary.digest(),
+            frames_digest(ingested, "visits", "traits"),
+        ]
+    }
+    return partition_job(
+        "shards", partition, inputs, partial(_shards, ingested, tokens, vocabulary)
+    )

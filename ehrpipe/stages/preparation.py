@@ -160,5 +160,8 @@ def judge_delivery(
 
 def write_shards(built: Built, builder: Builder) -> list[Entry]:
     return builder.all(
-        [partitions.shards_job(p.ingested, p.tokens, i) for i, p in enumerate(built.partitions)]
+        [
+            partitions.shards_job(p.ingested, p.tokens, built.vocabulary, i)
+            for i, p in enumerate(built.partitions)
+        ]
     )

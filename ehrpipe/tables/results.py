@@ -44,16 +44,3 @@ def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     kept = order[~repeats]
     by_block = stable_order(visit[kept] << 8 | events["block"].to_numpy()[kept])
     return events[kept[by_block]], events.select("block", "file", "line")[order[repeats]]
-
-
-def one_per_visit(events: pl.DataFrame) -> pl.DataFrame:
-    """Of a code's rows in a visit's first block that has it, the last with a value, which is what
-    a clinician would see at discharge; or, with no values, the first."""
-    visit = events["visit_index"].to_numpy().astype(np.int64)
-    key = visit * len(code_names(events["code"])) + code_positions(events["code"])
-    starts = np.flatnonzero(np.diff(key, prepend=-1))
-    if len(starts):
-        valued = np.where(events["value"].is_not_null().to_numpy(), np.arange(len(key)), 0)
-        chosen = np.maximum(starts, np.maximum.reduceat(valued, starts))
-        return events[chosen].filter(pl.Series(key[starts]).is_first_distinct())
-    return events

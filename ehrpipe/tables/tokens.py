@@ -1,69 +1,260 @@
-"""Token rows, built with no sight of any label, and the shard that holds them."""
+"""Token rows, built with no sight of any label, and the shard that holds them.
+
+A token stands for all the rows of one code in one visit.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from ehrpipe.tables.codes import code_names, with_more_names
-from ehrpipe.tables.moments import END, Moment
-from ehrpipe.tables.results import one_per_visit
-from ehrpipe.tables.vocabulary import token_codes
-from ehrpipe.tensors.shards import SEXES, SPLITS, Shard
-from ehrpipe.tensors.vocabulary import EMPTY, SPECIAL_CODES, UNK, Vocabulary
+from ehrpipe.indices import Indices, spans, stable_order
+from ehrpipe.tables.codes import code_names, code_positions, with_more_names
+from ehrpipe.tables.moments import END, START, Moment
+from ehrpipe.tables.values import normal_scores, settle_results, token_codes
+from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES, Shard
+from ehrpipe.tensors.vocabulary import (
+    DAY_VISIT,
+    EMPTY,
+    IN_PROGRESS,
+    SPECIAL_CODES,
+    SPECIAL_KINDS,
+    UNK,
+    UNKNOWN_KIND,
+    Vocabulary,
+)
+
+RUN_COLUMNS = ("visit_index", "block", "code", "value", "known_at", "known_at_is_date")
+
+_KNOWN_AT = Moment("known_at")
+# In `recent`, a code's first result in a visit weighs exp(-4) times as much as its last.
+_RECENT_DECAY = 4.0
+_MOST_ROWS = np.iinfo(np.uint16).max
+_LONGEST_DAYS = float(np.finfo(np.float16).max)
+
+
+class CodeRuns(NamedTuple):
+    """Events sorted by visit, code and time, so that each token's rows are one run."""
+
+    rows: pl.DataFrame
+    offsets: Indices  # (tokens + 1,)
+    chosen: Indices  # (tokens,) the row that gives the token its block, bin and time
+
+
+def code_runs(events: pl.DataFrame) -> CodeRuns:
+    """The result does not depend on the order of the rows.
+
+    The chosen row is of the first block that has the code. It is the last with a value, which is
+    what a clinician would see at discharge, or with no values the first.
+    """
+    key = events["visit_index"].to_numpy().astype(np.int64) * len(code_names(events["code"]))
+    key += code_positions(events["code"])
+    order = stable_order(key)
+    offsets = _offsets(key[order])
+    sizes = np.diff(offsets)
+    several = spans(offsets[:-1][sizes > 1], sizes[sizes > 1])
+    order[several] = (
+        events[order[several]]
+        .with_columns(row=order[several], key=key[order[several]])
+        .sort("key", "known_at", "value", "known_at_is_date", "block")["row"]
+        .to_numpy()
+    )
+    rows = events[order]
+    valued, position = rows["value"].is_not_null().to_numpy(), np.arange(len(rows))
+    preference = (rows["block"].to_numpy().astype(np.int64) * 2 + ~valued) << 40
+    preference |= np.where(valued, len(rows) - position, position)
+    best = np.minimum.reduceat(preference, offsets[:-1])
+    place = best & ((1 << 40) - 1)
+    return CodeRuns(rows, offsets, np.where(best >> 40 & 1, place, len(rows) - place))
 
 
 def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
-    events = one_per_visit(events)
-    codes = with_more_names(token_codes(events, vocabulary.bins), pl.Series([SPECIAL_CODES[EMPTY]]))
-    # A code that is spelled like a special token must not act as one.
-    first = len(SPECIAL_CODES)
-    ids = code_names(codes).replace_strict(
-        pl.Series(vocabulary.codes[first:], dtype=pl.String),
-        pl.int_range(first, len(vocabulary), dtype=pl.Int32, eager=True),
-        default=UNK,
-        return_dtype=pl.Int32,
+    """In sequence order: by visit, block and code. A visit with no event gets an [EMPTY] token."""
+    if vocabulary.bins_only:
+        # Format 1 read neither bounded numbers nor words, and its models keep their risks.
+        exact = pl.col("value_bound").fill_null(0) == 0
+        events = events.with_columns(value=pl.when(exact).then("value"))
+    else:
+        events = settle_results(events, vocabulary.free_text)
+    runs = code_runs(events.select(RUN_COLUMNS))
+    chosen, latest = runs.rows[runs.chosen], runs.rows[runs.offsets[1:] - 1]
+    codes = with_more_names(token_codes(chosen, vocabulary.bins), pl.Series([SPECIAL_CODES[EMPTY]]))
+    ids = _ids(code_names(codes), vocabulary.codes, len(SPECIAL_CODES), default=UNK)
+    ends = visits.select(END.time, END.is_date)[latest["visit_index"]]
+    elapsed = latest.hstack(ends).select(_KNOWN_AT.days_until(END).clip(0, _LONGEST_DAYS))
+    tokens = chosen.select(
+        "visit_index",
+        "block",
+        "known_at",
+        "value",
+        code=codes,
+        code_id=ids.gather(codes.to_physical()),
+        last_known_at=latest["known_at"],
+        count=pl.Series(np.diff(runs.offsets).clip(max=_MOST_ROWS), dtype=pl.UInt16),
+        elapsed_days=elapsed.to_series().cast(pl.Float32),
     )
-    tokens = events.select(
-        "visit_index", "block", "known_at", code=codes, code_id=ids.gather(codes.to_physical())
-    )
-    sizes = np.bincount(events["visit_index"].to_numpy(), minlength=len(visits))
+    if vocabulary.scales:
+        summaries = _summaries(runs, normal_scores(runs.rows, vocabulary.scales))
+        # The model cannot tell what an unknown code's value is a value of.
+        summaries[tokens["code_id"].to_numpy() == UNK] = np.nan
+        tokens = tokens.hstack(pl.DataFrame(summaries, SUMMARIES, orient="row"))
+    visit_index = tokens["visit_index"].to_numpy().astype(np.int64)
+    tokens = tokens[stable_order(visit_index << 8 | tokens["block"].to_numpy())]
+
+    sizes = np.bincount(visit_index, minlength=len(visits))
     if not sizes.all():
         empty = visits.with_row_index("visit_index").filter(sizes == 0)
         fillers = empty.select(
             "visit_index",
-            block=pl.lit(0, pl.UInt8),
+            block=0,
             known_at=END.earliest,
             code=pl.lit(SPECIAL_CODES[EMPTY], codes.dtype),
-            code_id=pl.lit(EMPTY, pl.Int32),
+            code_id=EMPTY,
+            last_known_at=END.earliest,
+            count=1,
+            elapsed_days=0,
         )
+        fillers = fillers.cast({name: tokens.schema[name] for name in fillers.columns})
+        fillers = pl.concat([tokens.clear(), fillers], how="diagonal")
         tokens = tokens.merge_sorted(fillers, "visit_index")
     return visits.select("subject_index", "visit_id", "age")[tokens["visit_index"]].hstack(tokens)
 
 
-def _offsets(*keys: np.ndarray) -> np.ndarray:
-    """Where each run of equal keys starts, and where the last one ends."""
-    starts = np.ones(len(keys[0]), dtype=bool)
-    starts[1:] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
-    return np.append(np.flatnonzero(starts), len(starts))
+def _summaries(runs: CodeRuns, scores: NDArray[np.float32]) -> NDArray[np.float32]:
+    """(tokens, SUMMARIES), of the rows that have a score."""
+    summaries = np.full((len(runs.chosen), len(SUMMARIES)), np.nan, np.float32)
+    scored = ~np.isnan(scores)
+    token = np.repeat(np.arange(len(runs.chosen)), np.diff(runs.offsets))[scored]
+    score = scores[scored].astype(np.float64)
+    time = runs.rows["known_at"].to_physical().to_numpy()[scored]
+    offsets = _offsets(token)
+    first, last, sizes = offsets[:-1], offsets[1:] - 1, np.diff(offsets)
+
+    def total(values: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.add.reduceat(values, first)
+
+    span = np.repeat((time[last] - time[first]).clip(min=1), sizes)
+    weight = np.exp(-_RECENT_DECAY * (np.repeat(time[last], sizes) - time) / span)
+    mean = total(score) / sizes
+    columns = {
+        "last": score[last],
+        "first": score[first],
+        "mean": mean,
+        "lowest": np.minimum.reduceat(score, first),
+        "highest": np.maximum.reduceat(score, first),
+        "recent": total(score * weight) / total(weight),
+        "spread": np.sqrt(total((score - np.repeat(mean, sizes)) ** 2) / sizes),
+    }
+    summaries[token[first]] = np.column_stack([columns[name] for name in SUMMARIES])
+    return summaries
 
 
-def to_shard(tokens: pl.DataFrame, visits: pl.DataFrame, subjects: pl.DataFrame) -> Shard:
-    subjects = subjects.filter(pl.col("subject_id").is_in(visits["subject_id"].implode()))
+def to_shard(
+    tokens: pl.DataFrame,
+    visits: pl.DataFrame,
+    subjects: pl.DataFrame,
+    traits: pl.DataFrame,
+    vocabulary: Vocabulary,
+) -> Shard:
+    """A record is a run of `subject_index` in `visits`. Several records may share a `subject_id`.
+
+    `visits` may have a column `is_open`, for a stay in progress. Its `end` is then the landmark.
+    """
+    subject_offsets = _offsets(visits["subject_index"].to_numpy())
+    owners = visits.select("subject_id")[subject_offsets[:-1]]
+    records = owners.join(subjects, "subject_id", "left", maintain_order="left")
     previous = Moment("previous")
     gaps = visits.with_columns(column.shift() for column in END.renamed("previous")).select(
         pl.when(pl.col("visit_id") > 0).then(previous.days_until(END)).cast(pl.Float32)
     )
 
     def index_in(column: str, names: tuple[str, ...]) -> np.ndarray:
-        return subjects[column].cast(pl.Enum(names)).to_physical().cast(pl.UInt8).to_numpy()
+        return records[column].cast(pl.Enum(names)).to_physical().cast(pl.UInt8).to_numpy()
 
-    return Shard(
+    shard = Shard(
         codes=tokens["code_id"].to_numpy(),
         ages=tokens["age"].to_numpy(),
         visit_ids=tokens["visit_id"].to_numpy(),
         blocks=tokens["block"].to_numpy(),
         visit_offsets=_offsets(tokens["visit_index"].to_numpy()),
-        subject_offsets=_offsets(visits["subject_index"].to_numpy()),
+        subject_offsets=subject_offsets,
         gap_days=gaps.to_series().fill_null(np.nan).to_numpy(),
         sex=index_in("sex", SEXES),
         split=index_in("split", SPLITS),
     )
+    if vocabulary.bins_only:
+        return shard
+    return replace(
+        shard,
+        **_token_details(tokens),
+        **_visit_details(visits, vocabulary),
+        **_trait_arrays(owners, traits, vocabulary),
+    )
+
+
+def _token_details(tokens: pl.DataFrame) -> dict[str, NDArray[Any]]:
+    """Those that say anything. A shard reads the others as their defaults."""
+    arrays = {}
+    if SUMMARIES[0] in tokens.columns:
+        arrays["values"] = tokens.select(SUMMARIES).to_numpy(order="c").astype(np.float16)
+    if (tokens["count"] > 1).any():
+        arrays["counts"] = tokens["count"].to_numpy()
+    if (tokens["elapsed_days"] > 0).any():
+        arrays["elapsed_days"] = tokens["elapsed_days"].to_numpy().astype(np.float16)
+    return arrays
+
+
+def _visit_details(visits: pl.DataFrame, vocabulary: Vocabulary) -> dict[str, NDArray[Any]]:
+    is_open = pl.col("is_open") if "is_open" in visits.columns else pl.lit(False)
+    named = _ids(visits["kind"], vocabulary.visit_kinds, len(SPECIAL_KINDS), default=UNKNOWN_KIND)
+    # A stay's kind can be settled at discharge, as when an emergency visit becomes an admission.
+    kind = pl.when(is_open).then(IN_PROGRESS).when("is_day_visit").then(DAY_VISIT).otherwise(named)
+    details = visits.with_columns(start_is_date=False).select(
+        stay_days=START.days_until(END).clip(0).cast(pl.Float32), visit_kinds=kind.cast(pl.UInt16)
+    )
+    return {column.name: column.to_numpy() for column in details}
+
+
+def _trait_arrays(
+    owners: pl.DataFrame, traits: pl.DataFrame, vocabulary: Vocabulary
+) -> dict[str, NDArray[Any]]:
+    """A trait outside the vocabulary is left out. Several values of one trait give their mean."""
+    if not vocabulary.traits or traits.is_empty():
+        return {}
+    traits = settle_results(traits, vocabulary.free_text)
+    scores = normal_scores(traits, vocabulary.scales)
+    known = (
+        traits.select(
+            "subject_id",
+            code_id=_ids(traits["code"], vocabulary.traits, 0, default=-1),
+            score=pl.Series(scores, nan_to_null=True).cast(pl.Float64),
+        )
+        .filter(pl.col("code_id") >= 0)
+        .group_by("subject_id", "code_id")
+        .mean()
+    )
+    rows = owners.with_row_index("record").join(known, "subject_id").sort("record", "code_id")
+    return {
+        "trait_offsets": np.searchsorted(rows["record"].to_numpy(), np.arange(len(owners) + 1)),
+        "trait_codes": rows["code_id"].to_numpy(),
+        "trait_values": rows["score"].cast(pl.Float32).to_numpy(),
+    }
+
+
+def _ids(names: pl.Series, listed: tuple[str, ...], first: int, *, default: int) -> pl.Series:
+    """Each name's index in `listed`, from `first` on: no code may pass for a special token."""
+    return names.cast(pl.String).replace_strict(
+        pl.Series(listed[first:], dtype=pl.String),
+        pl.int_range(first, len(listed), dtype=pl.Int32, eager=True),
+        default=default,
+        return_dtype=pl.Int32,
+    )
+
+
+def _offsets(key: NDArray[Any]) -> Indices:
+    """Where each run of equal keys starts, and where the last one ends."""
+    starts = np.ones(len(key), dtype=bool)
+    starts[1:] = key[1:] != key[:-1]
+    return np.append(np.flatnonzero(starts), len(starts))

@@ -1,19 +1,66 @@
-"""Fits value bins and the vocabulary. Both see `train` alone, and neither sees row order."""
+"""Fits the vocabulary, with its bins and scales. It sees `train` alone, and never row order."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
+import numpy as np
 import polars as pl
 
 from ehrpipe.config.settings import VocabularySettings
-from ehrpipe.tables.codes import count_codes, with_more_names
-from ehrpipe.tables.results import one_per_visit
-from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
+from ehrpipe.tables.codes import code_names, code_positions
+from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
+from ehrpipe.tables.values import (
+    Bins,
+    count_levels,
+    fit_bins,
+    fit_scale,
+    settle_results,
+    token_codes,
+)
+from ehrpipe.tensors.vocabulary import (
+    SPECIAL_CODES,
+    SPECIAL_KINDS,
+    Scale,
+    SubjectCounts,
+    Vocabulary,
+)
 
-Bins = Mapping[str, tuple[float, ...]]
+# Past this, the column of kinds holds something else, such as free text. The commonest are kept.
+MAX_VISIT_KINDS = 250
+# Likewise for the results in words of one code. The others count as the plain code.
+MAX_CATEGORIES = 32
+# A longer result that only one subject has is a note, which must not be stored in a model.
+MAX_CATEGORY_CHARACTERS = 20
 
-# Values are tallied at this precision, which bounds the tally however many rows there are.
-_SIGNIFICANT_DIGITS = 4
-_LEVEL = pl.col("value").cast(pl.Float64).round_sig_figs(_SIGNIFICANT_DIGITS).alias("level")
+_CODE = pl.col("code").cast(pl.String)
+
+
+@dataclass(frozen=True)
+class TrainRows:
+    """What one partition gives to the vocabulary. No subject is in two partitions."""
+
+    visits: pl.DataFrame
+    events: pl.DataFrame  # with their `subject_index`
+    traits: pl.DataFrame
+
+    @classmethod
+    def of(
+        cls, visits: pl.DataFrame, events: pl.DataFrame, traits: pl.DataFrame, in_train: pl.Series
+    ) -> "TrainRows":
+        """`in_train` says of each visit whether a model may learn from it."""
+        events = events.filter(in_train.gather(events["visit_index"]))
+        events = events.with_columns(visits["subject_index"].gather(events["visit_index"]))
+        visits = visits.filter(in_train)
+        return cls(visits, events, traits.join(visits, "subject_id", "semi"))
+
+    def settled(self, free_text: dict[str, tuple[str, ...]]) -> "TrainRows":
+        events, traits = (settle_results(rows, free_text) for rows in (self.events, self.traits))
+        return replace(self, events=events, traits=traits)
+
+    def chosen_events(self) -> pl.DataFrame:
+        """A row per token."""
+        runs = code_runs(self.events.select(*RUN_COLUMNS, "subject_index"))
+        return runs.rows[runs.chosen]
 
 
 def tally(frames: Iterable[pl.DataFrame], *key: str) -> pl.DataFrame:
@@ -25,64 +72,139 @@ def tally(frames: Iterable[pl.DataFrame], *key: str) -> pl.DataFrame:
     return total[0].sort(key)
 
 
-def _levels(events: pl.DataFrame) -> pl.DataFrame:
-    counts = events.drop_nulls("value").group_by("code", _LEVEL).len("rows")
-    return counts.with_columns(pl.col("code").cast(pl.String))
-
-
-def fit_bins(partitions: Iterable[pl.DataFrame], bins: int) -> dict[str, tuple[float, ...]]:
-    """Per code, the upper edges of all bins but the last. Ties make fewer bins."""
-    levels = tally(map(_levels, partitions), "code", "level")
-    below, total = pl.col("rows").cum_sum().over("code"), pl.col("rows").sum().over("code")
-    reaches_a_quantile = below * bins // total > (below - pl.col("rows")) * bins // total
-    edges = (
-        levels.with_columns(edge=pl.when(reaches_a_quantile & (below < total)).then("level"))
-        .group_by("code", maintain_order=True)
-        .agg(pl.col("edge").drop_nulls())
-    )
-    return {code: tuple(values) for code, values in edges.rows()}
-
-
-def token_codes(events: pl.DataFrame, bins: Bins) -> pl.Series:
-    """`CODE//Q3` for a value in the third bin; the plain code with no value or no bins."""
-    if not bins or events["value"].is_null().all():
-        return events["code"]
-    uppers = [
-        (code, edge, f"{code}//Q{number}")
-        for code, edges in bins.items()
-        for number, edge in enumerate((*edges, float("inf")), start=1)
-    ]
-    table = pl.DataFrame(uppers, ["code", "edge", "token"], orient="row").sort("edge")
-    found = (
-        _levels(events)
-        .sort("level")
-        .join_asof(
-            table,
-            left_on="level",
-            right_on="edge",
-            by="code",
-            strategy="forward",
-            check_sortedness=False,
-        )
-    )
-    codes = with_more_names(events["code"], found["token"].drop_nulls().unique().sort())
-    found = found.select("level", pl.col("code", "token").cast(codes.dtype))
-    joined = events.select(codes, _LEVEL).join(
-        found, ["code", "level"], "left", maintain_order="left"
-    )
-    return joined.select(code=pl.coalesce("token", "code")).to_series()
-
-
 def fit_vocabulary(
-    train_events: Callable[[], Iterator[pl.DataFrame]],
-    settings: VocabularySettings,
-    *,
-    has_values: bool,
+    train_rows: Callable[[], Iterator[TrainRows]], settings: VocabularySettings
 ) -> Vocabulary:
-    bins = fit_bins(map(one_per_visit, train_events()), settings.value_bins) if has_values else {}
-    shown = map(one_per_visit, train_events())
-    counts = tally((count_codes(token_codes(events, bins)) for events in shown), "code")
+    """`train_rows` is called once for each pass over the partitions."""
+    values = _fit_values(train_rows(), settings)
+    settled = (rows.settled(values.free_text) for rows in train_rows())
+    counts = tally((_count_entries(rows, values.bins) for rows in settled), "part", "code")
     common = counts.filter(
-        pl.col("rows") >= settings.min_count, ~pl.col("code").is_in(SPECIAL_CODES)
+        pl.col("rows") >= settings.min_count, pl.col("subjects") >= settings.min_subjects
     ).sort("rows", "code", descending=[True, False])
-    return Vocabulary((*SPECIAL_CODES, *common["code"]), bins)
+
+    def subjects_of(part: str, special: tuple[str, ...] = ()) -> dict[str, int]:
+        entries = common.filter(pl.col("part") == part, ~pl.col("code").is_in(list(special)))
+        return dict(entries.select("code", "subjects").rows())
+
+    codes, traits = subjects_of("codes", SPECIAL_CODES), subjects_of("traits")
+    kinds = dict(list(subjects_of("visit_kinds", SPECIAL_KINDS).items())[:MAX_VISIT_KINDS])
+    return Vocabulary(
+        (*SPECIAL_CODES, *codes),
+        values.bins,
+        values.scales,
+        values.units,
+        values.free_text,
+        traits=tuple(traits),
+        visit_kinds=(*SPECIAL_KINDS, *kinds),
+        subjects=SubjectCounts(codes, traits, kinds, values.bin_subjects, values.scale_subjects),
+    )
+
+
+def _count_entries(rows: TrainRows, bins: Bins) -> pl.DataFrame:
+    """Per `part` of the vocabulary and `code`: its `rows` and `subjects`."""
+    chosen = rows.chosen_events()
+    codes = token_codes(chosen, bins)
+    names, positions = code_names(codes), code_positions(codes)
+    pairs = np.sort(positions << 32 | chosen["subject_index"].to_numpy())
+    holders = pairs[np.diff(pairs, prepend=-1) != 0] >> 32
+    tokens = pl.DataFrame(
+        {
+            "code": names,
+            "rows": np.bincount(positions, minlength=len(names)),
+            "subjects": np.bincount(holders, minlength=len(names)),
+        }
+    )
+    counts = (pl.len().alias("rows"), pl.col("subject_id").n_unique().alias("subjects"))
+    kinds = rows.visits.drop_nulls("kind").group_by(code=pl.col("kind").cast(pl.String))
+    parts = {
+        "codes": tokens.filter(pl.col("rows") > 0),
+        "traits": rows.traits.group_by(_CODE).agg(counts),
+        "visit_kinds": kinds.agg(counts),
+    }
+    named = (frame.with_columns(part=pl.lit(part)) for part, frame in parts.items())
+    return pl.concat(named, how="vertical_relaxed")
+
+
+@dataclass(frozen=True)
+class _FittedValues:
+    bins: dict[str, tuple[float, ...]]
+    scales: dict[str, Scale]
+    units: dict[str, str]
+    free_text: dict[str, tuple[str, ...]]
+    bin_subjects: dict[str, int]
+    scale_subjects: dict[str, int]
+
+
+def _fit_values(partitions: Iterable[TrainRows], settings: VocabularySettings) -> _FittedValues:
+    """Bins go by the one result that names a token, and scales by all results."""
+    counts = tally(map(_count_values, partitions), "part", "code", "level", "text")
+
+    def part(name: str) -> pl.DataFrame:
+        return counts.filter(pl.col("part") == name)
+
+    def enough(name: str) -> dict[str, int]:
+        kept = part(name).filter(pl.col("rows") >= settings.min_subjects)
+        return dict(kept.select("code", "rows").rows())
+
+    bin_subjects, scale_subjects = enough("bin_subjects"), enough("scale_subjects")
+    bins = fit_bins(part("bins").filter(_CODE.is_in(list(bin_subjects))), settings.value_bins)
+    scales = {
+        code: fit_scale(
+            levels["level"].to_numpy(),
+            levels["rows"].to_numpy(),
+            # The most extreme results are those that could single someone out.
+            tail=(settings.min_subjects - 1) / (2 * scale_subjects[code]),
+        )
+        for (code,), levels in part("scales").partition_by("code", as_dict=True).items()
+        if code in scale_subjects
+    }
+
+    def by_use(name: str) -> pl.DataFrame:
+        return part(name).sort("rows", "text", descending=[True, False])
+
+    usual_units = by_use("units").group_by("code").agg(pl.col("text").first())
+    units = {code: unit for code, unit in usual_units.rows() if code in scales}
+    shared = pl.col("text").filter(pl.col("rows") >= max(settings.min_subjects, 2))
+    is_note = (pl.col("text").str.len_chars() > MAX_CATEGORY_CHARACTERS) & (pl.col("rows") == 1)
+    wordy = by_use("categories").filter(((pl.len() > MAX_CATEGORIES) | is_note.any()).over("code"))
+    usual_texts = wordy.group_by("code").agg(shared.head(MAX_CATEGORIES))
+    free_text = {code: tuple(texts) for code, texts in usual_texts.rows()}
+    return _FittedValues(bins, scales, units, free_text, bin_subjects, scale_subjects)
+
+
+def _count_values(rows: TrainRows) -> pl.DataFrame:
+    worded = pl.concat(
+        frame.drop_nulls("value_text")
+        .group_by(_CODE, text=pl.col("value_text").cast(pl.String))
+        .agg(rows=pl.col(subject).n_unique())
+        for frame, subject in ((rows.events, "subject_index"), (rows.traits, "subject_id"))
+    )
+    measured = pl.col("code").is_in(rows.events.drop_nulls("value")["code"].unique().implode())
+    rows = replace(rows, events=rows.events.filter(measured, pl.col("value_text").is_null()))
+    rows = rows.settled({})
+    chosen = rows.chosen_events().drop_nulls("value")
+    results = rows.events.drop_nulls("value")
+    traits = rows.traits.drop_nulls("value").join(
+        rows.visits.select("subject_id", "subject_index").unique(), "subject_id"
+    )
+
+    def subjects(*frames: pl.DataFrame) -> pl.DataFrame:
+        pairs = (frame.select("code", "subject_index").unique() for frame in frames)
+        named = pl.concat(frame.with_columns(_CODE) for frame in pairs)
+        return named.unique().group_by("code").len("rows")
+
+    def units(frame: pl.DataFrame) -> pl.DataFrame:
+        counts = frame.drop_nulls("unit").group_by("code", text="unit").len("rows")
+        return counts.with_columns(_CODE, pl.col("text").cast(pl.String))
+
+    parts = {
+        "bins": count_levels(chosen),
+        "bin_subjects": subjects(chosen),
+        "scales": pl.concat(map(count_levels, (results, traits))),
+        "scale_subjects": subjects(results, traits),
+        "categories": worded,
+        "units": pl.concat(map(units, (results, traits))),
+    }
+    named = (frame.with_columns(part=pl.lit(part)) for part, frame in parts.items())
+    return pl.concat(named, how="diagonal")

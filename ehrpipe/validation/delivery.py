@@ -9,7 +9,7 @@ import polars as pl
 from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.sources.reasons import FAULTS, NAMES
-from ehrpipe.tables.vocabulary import Bins
+from ehrpipe.tables.values import Bins
 from ehrpipe.validation.checks import Measure, list_names
 
 Facts = Mapping[str, Any]

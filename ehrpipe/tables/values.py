@@ -1,0 +1,130 @@
+"""Turns a code's values into bins and into normal scores. Both go by rank in `train`.
+
+A rank is robust: a pH of 735 counts as the highest pH, and moves no other value's score.
+"""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from statistics import NormalDist
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from ehrpipe.indices import stable_order
+from ehrpipe.tables.codes import code_names, code_positions, with_more_names
+from ehrpipe.tensors.vocabulary import Scale
+
+Bins = Mapping[str, tuple[float, ...]]
+
+# Values are tallied at this precision, which bounds the tally however many rows there are.
+_SIGNIFICANT_DIGITS = 4
+_LEVEL = pl.col("value").cast(pl.Float64).round_sig_figs(_SIGNIFICANT_DIGITS).alias("level")
+
+_NORMAL = NormalDist()
+# A scale has at most one point between two of these ranks, whose scores run from -3 to 3.
+_GRID = np.array([_NORMAL.cdf(score) for score in np.linspace(-3, 3, 49)])
+
+
+def settle_results(rows: pl.DataFrame, free_text: Mapping[str, tuple[str, ...]]) -> pl.DataFrame:
+    """`>50` becomes a value just above 50, and `positive` a code of its own, `CODE//positive`."""
+    if rows["value_bound"].is_not_null().any():
+        step = pl.col("value").abs() * 10.0 ** (1 - _SIGNIFICANT_DIGITS)
+        nudged = pl.col("value") + pl.col("value_bound").fill_null(0) * step
+        rows = rows.with_columns(nudged.cast(pl.Float32))
+    worded = rows["value_text"].is_not_null().arg_true()
+    if worded.is_empty():
+        return rows
+    code, text = pl.col("code").cast(pl.String), pl.col("value_text").cast(pl.String)
+    own_code = code + "//" + text
+    usual = [f"{name}//{one}" for name, texts in free_text.items() for one in texts]
+    too_rare = code.is_in(list(free_text)) & ~own_code.is_in(usual)
+    names = rows.select("code", "value_text")[worded].select(
+        pl.when(too_rare).then(code).otherwise(own_code)
+    )["code"]
+    # In the order of their text, which is the order of a visit's tokens.
+    kind = pl.Enum(pl.concat([code_names(rows["code"]), names]).unique().sort())
+    positions = code_names(rows["code"]).cast(kind).to_physical().gather(rows["code"].to_physical())
+    positions = positions.scatter(worded, names.cast(kind).to_physical())
+    return rows.with_columns(kind.categories.cast(kind).gather(positions).alias("code"))
+
+
+def count_levels(rows: pl.DataFrame) -> pl.DataFrame:
+    """`code`, `level` and `rows`: how often each code has each value."""
+    counts = rows.drop_nulls("value").group_by("code", _LEVEL).len("rows")
+    return counts.with_columns(pl.col("code").cast(pl.String))
+
+
+def fit_bins(levels: pl.DataFrame, bins: int) -> dict[str, tuple[float, ...]]:
+    """Per code, the upper edges of all bins but the last. Ties make fewer bins.
+
+    `levels` is as from `count_levels`, sorted by code and level.
+    """
+    below, total = pl.col("rows").cum_sum().over("code"), pl.col("rows").sum().over("code")
+    reaches_a_quantile = below * bins // total > (below - pl.col("rows")) * bins // total
+    edges = (
+        levels.with_columns(edge=pl.when(reaches_a_quantile & (below < total)).then("level"))
+        .group_by("code", maintain_order=True)
+        .agg(pl.col("edge").drop_nulls())
+    )
+    return {code: tuple(values) for code, values in edges.rows()}
+
+
+def fit_scale(levels: NDArray[np.float64], rows: NDArray[np.int64], tail: float = 0) -> Scale:
+    """From one code's levels in rising order. No point lies in the outer `tail` of either end."""
+    up_to = np.cumsum(rows) / rows.sum()
+    share = rows / rows.sum()
+    tail = max(tail, _GRID[0])
+    inner = np.flatnonzero((up_to >= tail) & (up_to - share <= 1 - tail))
+    ranks = (up_to - share / 2)[inner]  # tied values share their middle rank
+    _, points = np.unique(np.searchsorted(_GRID, ranks), return_index=True)
+    scores = (_NORMAL.inv_cdf(rank) for rank in ranks[points])
+    return Scale(tuple(levels[inner[points]].tolist()), tuple(round(s, 3) for s in scores))
+
+
+def normal_scores(rows: pl.DataFrame, scales: Mapping[str, Scale]) -> NDArray[np.float32]:
+    """Of each row's `value`. NaN where there is none, or where its `code` has no scale."""
+    scores = np.full(len(rows), np.nan, np.float32)
+    valued = np.flatnonzero(rows["value"].is_not_null().to_numpy())
+    codes = code_positions(rows["code"].gather(valued))
+    order = stable_order(codes)
+    valued, codes = valued[order], codes[order]
+    values = rows["value"].gather(valued).to_numpy()
+    names = code_names(rows["code"]).to_list()
+    bounds = np.append(np.flatnonzero(np.diff(codes, prepend=-1)), len(codes))
+    for start, end in pairwise(bounds):
+        if scale := scales.get(names[codes[start]]):
+            # Values are stored in float32, in which they must meet the scale's points exactly.
+            points = np.array(scale.values, np.float32)
+            scores[valued[start:end]] = np.interp(values[start:end], points, scale.scores)
+    return scores
+
+
+def token_codes(events: pl.DataFrame, bins: Bins) -> pl.Series:
+    """`CODE//Q3` for a value in the third bin; the plain code with no value or no bins."""
+    if not bins or events["value"].is_null().all():
+        return events["code"]
+    uppers = [
+        (code, edge, f"{code}//Q{number}")
+        for code, edges in bins.items()
+        for number, edge in enumerate((*edges, float("inf")), start=1)
+    ]
+    table = pl.DataFrame(uppers, ["code", "edge", "token"], orient="row").sort("edge")
+    found = (
+        count_levels(events)
+        .sort("level")
+        .join_asof(
+            table,
+            left_on="level",
+            right_on="edge",
+            by="code",
+            strategy="forward",
+            check_sortedness=False,
+        )
+    )
+    codes = with_more_names(events["code"], found["token"].drop_nulls().unique().sort())
+    found = found.select("level", pl.col("code", "token").cast(codes.dtype))
+    joined = events.select(codes, _LEVEL).join(
+        found, ["code", "level"], "left", maintain_order="left"
+    )
+    return joined.select(code=pl.coalesce("token", "code")).to_series()
