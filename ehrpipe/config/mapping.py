@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import date
 from typing import ClassVar, Literal
+from zoneinfo import ZoneInfo
 
 Columns = tuple[str, ...]
 
@@ -19,7 +20,10 @@ RESERVED_TABLES = ("subjects", "visits", "deaths", "follow_up", "splits", "token
 _OUTPUT_COLUMNS = re.compile(
     r"subject_id|(source_)?visit_id|prediction_time|duration_days|event|split|outcome|risk_\d+d"
 )
-MISSING_VALUES = ("NULL", "null", "NA", "N/A", "n/a", "#N/A", "\\N", "NaN", "nan", "NaT", "None")
+MISSING_VALUES = (
+    *("NULL", "null", "NA", "N/A", "n/a", "#N/A", "\\N", "NaN", "nan", "NaT", "None", "<NA>"),
+    *(".", "0000-00-00"),  # as SAS and MySQL write it
+)
 
 
 def _require_formats(formats: tuple[str, ...]) -> None:
@@ -32,6 +36,11 @@ def _require_formats(formats: tuple[str, ...]) -> None:
             )
 
 
+def _require_century(year: int | None) -> None:
+    if year is not None and not 1000 <= year <= 2400:
+        raise ValueError("century_from: give a year of four digits, such as 1925.")
+
+
 @dataclass(frozen=True)
 class Time:
     SHORTHAND: ClassVar[str] = "column"
@@ -39,6 +48,7 @@ class Time:
     column: Columns = ()
     midnight_is_date: bool = False
     time_format: tuple[str, ...] = ()
+    century_from: int | None = None  # the first of the hundred years that two digits can mean
     year: Columns = ()
     month: Columns = ()
     day: Columns = ()
@@ -46,6 +56,7 @@ class Time:
 
     def __post_init__(self) -> None:
         _require_formats(self.time_format)
+        _require_century(self.century_from)
         if bool(self.column) == bool(self.year):
             raise ValueError("give a column, or `year` with `month` and `day` or with `age`.")
 
@@ -58,6 +69,34 @@ class Condition:
     not_: tuple[str, ...] = ()
     prefix: tuple[str, ...] = ()
     not_prefix: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sex:
+    """Without `female` and `male`, the usual words and codes are understood."""
+
+    SHORTHAND: ClassVar[str] = "column"
+
+    column: Columns = ()
+    female: tuple[str, ...] = ()
+    male: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if (self.female or self.male) and not self.column:
+            raise ValueError("column: name the column that holds these values.")
+        if {text.lower() for text in self.female} & {text.lower() for text in self.male}:
+            raise ValueError("male: a value is also listed under `female`. List it once.")
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A column that says whether a value is only a bound, and its cells for each side."""
+
+    SHORTHAND: ClassVar[str] = "column"
+
+    column: Columns = ()
+    above: tuple[str, ...] = (">", ">=")
+    below: tuple[str, ...] = ("<", "<=")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +115,7 @@ class Table:
 @dataclass(frozen=True, kw_only=True)
 class Subjects(Table):
     birth: Time
-    sex: Columns = ()
+    sex: Sex = Sex()
     death: Time | None = None
     died: dict[str, Condition] = field(default_factory=dict)  # a flag, tested like `where`
     attributes: tuple[str, ...] = ()
@@ -123,6 +162,8 @@ class Events(Table):
     subject_from_visit: bool = False
     time: Time | None = None
     value: Columns = ()
+    operator: Operator = Operator()
+    category: Columns = ()  # a coded result, for rows with no number
     unit: Columns = ()
     each: tuple[str, ...] = ()  # side-by-side code columns, which fill {each} in turn
     unmapped: tuple[str, ...] = ()
@@ -199,12 +240,28 @@ class Source:
     events: dict[str, Events] = field(default_factory=dict)
     follow_up_ends: FollowUp
     deaths_after_follow_up: Literal["censor", "count"] = "censor"
+    encoding: str | None = None
     time_format: tuple[str, ...] = ()
+    century_from: int | None = None
+    time_zone: str | None = None
     decimal: Literal["auto", "point", "comma"] = "auto"
     missing_values: tuple[str, ...] = MISSING_VALUES
 
     def __post_init__(self) -> None:
         _require_formats(self.time_format)
+        _require_century(self.century_from)
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(
+                f'encoding: "{self.encoding}" is unknown. Give one such as utf-8, cp1250 or gbk.'
+            ) from None
+        try:
+            ZoneInfo(self.time_zone or "UTC")
+        except (LookupError, ValueError, OSError):
+            raise ValueError(
+                f'time_zone: "{self.time_zone}" is unknown. Give one such as Europe/Berlin or UTC.'
+            ) from None
         if len(self.events) > 250:
             raise ValueError("events: more than the limit of 250 blocks. Merge some.")
         for name, block in self.events.items():

@@ -40,7 +40,7 @@ def text_fields(table: Table) -> dict[str, Columns]:
     fields = {"subject_id": table.subject_id}
     match table:
         case Subjects():
-            fields["sex"] = table.sex
+            fields["sex"] = table.sex.column
         case Visits():
             fields |= {"visit_id": table.visit_id, "kind": table.kind}
         case Splits():
@@ -99,6 +99,8 @@ def needs(table: Table, follow_up_column: str | None) -> Iterator[tuple[str, Col
         yield from (("died", (column,)) for column in table.died)
     if isinstance(table, Events):
         yield "value", table.value
+        yield "operator", table.operator.column
+        yield "category", table.category
         yield from (("each", (pattern,)) for pattern in table.each)
         yield from (("code", columns) for columns in code_needs(table.code))
 
