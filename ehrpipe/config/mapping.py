@@ -41,6 +41,11 @@ def _require_century(year: int | None) -> None:
         raise ValueError("century_from: give a year of four digits, such as 1925.")
 
 
+def _require_one_origin(file: tuple[str, ...], query: str | None) -> None:
+    if bool(file) == bool(query):
+        raise ValueError("file: name the table's file or give a `query`, but not both.")
+
+
 @dataclass(frozen=True)
 class Time:
     SHORTHAND: ClassVar[str] = "column"
@@ -101,15 +106,15 @@ class Operator:
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
-    file: tuple[str, ...]
+    file: tuple[str, ...] = ()
+    query: str | None = None
     subject_id: Columns = ()
     where: dict[str, Condition] = field(default_factory=dict)
     time_format: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         _require_formats(self.time_format)
-        if not self.file:
-            raise ValueError("file: name the table's file.")
+        _require_one_origin(self.file, self.query)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,11 +153,15 @@ class Splits(Table):
     optional: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Descriptions:
-    file: tuple[str, ...]
+    file: tuple[str, ...] = ()
+    query: str | None = None
     code: tuple[str, ...]
     text: Columns
+
+    def __post_init__(self) -> None:
+        _require_one_origin(self.file, self.query)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -295,7 +304,8 @@ class Source:
         """False where `where` picks the births out of a table of events, as in MEDS."""
         subjects = self.subjects
         return not any(
-            block.file == subjects.file and block.where.get(column, test) != test
+            (block.file, block.query) == (subjects.file, subjects.query)
+            and block.where.get(column, test) != test
             for block in self.events.values()
             for column, test in subjects.where.items()
         )
