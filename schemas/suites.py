@@ -1,24 +1,90 @@
-"""Great Expectations: the suites for the tensors and for the delivery's measured shares."""
+"""Great Expectations: the named suites. invariants.py builds the tables that the tensors' test.
 
-from collections.abc import Sequence
+Each expectation on the tensors names, in its `meta`, the check of checks.yaml that it decides.
+"""
+
+from dataclasses import dataclass
 
 import great_expectations.expectations as gxe
-from ehrpipe.schemas.rules import Rule
+from ehrpipe.schemas.invariants import MASKED_TENSORS
+
+from ehrpipe.tensors.shards import TOP_AGE
+from ehrpipe.tensors.vocabulary import PAD
 
 
-def rule_suite(rules: Sequence[Rule]) -> list[gxe.Expectation]:
-    # A set is tested by pandas, where a range would be tested row by row in Python.
-    return [
-        gxe.ExpectColumnValuesToBeInSet(
-            column=rule.name, value_set=list(range(rule.low, rule.high + 1))
-        )
-        for rule in rules
-    ]
+@dataclass(frozen=True)
+class Suite:
+    """A `gx.ExpectationSuite` can only be made inside a context, so the checkpoint makes it."""
+
+    name: str
+    expectations: list[gxe.Expectation]
 
 
-def threshold_suite() -> list[gxe.Expectation]:
-    """For a frame with one row a check: its `share` of failures and its two thresholds."""
-    return [
-        gxe.ExpectColumnPairValuesAToBeGreaterThanB(column_A=limit, column_B="share", or_equal=True)
-        for limit in ("warn_above", "fail_above")
-    ]
+def _between(check: str, column: str, low: int | None, high: int | None) -> gxe.Expectation:
+    return gxe.ExpectColumnValuesToBeBetween(
+        column=column, min_value=low, max_value=high, meta={"check": check}
+    )
+
+
+def _equal(check: str, column: str, other: str) -> gxe.Expectation:
+    return gxe.ExpectColumnPairValuesToBeEqual(
+        column_A=column, column_B=other, ignore_row_if="neither", meta={"check": check}
+    )
+
+
+def tokens(vocabulary_size: int) -> Suite:
+    """A row per stored token."""
+    return Suite(
+        "tokens",
+        [
+            _between("monotone_visit_ids", "visit_id_step", 0, 1),
+            _between("ids_in_range", "codes", 0, vocabulary_size - 1),
+            _between("ids_in_range", "ages", 0, TOP_AGE),
+            gxe.ExpectColumnValuesToNotBeInSet(
+                column="codes", value_set=[PAD], meta={"check": "no_real_pad_id"}
+            ),
+        ],
+    )
+
+
+def windows(max_length: int) -> Suite:
+    """A row per window that the model is given."""
+    lengths = [f"{name}_length" for name in ("attention_mask", *MASKED_TENSORS)]
+    return Suite(
+        "windows",
+        [
+            gxe.ExpectMulticolumnValuesToBeEqual(
+                column_list=lengths, ignore_row_if="never", meta={"check": "aligned_lengths"}
+            ),
+            _between("aligned_lengths", "attention_mask_length", 1, max_length),
+            _equal("mask_sum", "mask_sum", "token_count"),
+            # Visit 0 and padding share the ID 0, so only the mask can say that a token is real.
+            _between("visit_zero_is_real", "first_visit_id", 0, 0),
+            _between("visit_zero_is_real", "first_mask", 1, 1),
+        ],
+    )
+
+
+def real_slots(vocabulary_size: int) -> Suite:
+    """A row per slot whose mask is 1: it is a token, and no padding comes before it."""
+    unbroken = _between("mask_ones_then_zeros", "previous_mask", 1, 1)
+    return Suite("real_slots", [*tokens(vocabulary_size).expectations, unbroken])
+
+
+def padding() -> Suite:
+    """A row per slot whose mask is not 1."""
+    zeros = [_between("padding_values", name, 0, 0) for name in MASKED_TENSORS]
+    return Suite("padding", [_between("mask_ones_then_zeros", "attention_mask", 0, 0), *zeros])
+
+
+def delivery() -> Suite:
+    """A row per check, with its `share` of failures and its two thresholds."""
+    return Suite(
+        "delivery",
+        [
+            gxe.ExpectColumnPairValuesAToBeGreaterThanB(
+                column_A=limit, column_B="share", or_equal=True
+            )
+            for limit in ("warn_above", "fail_above")
+        ],
+    )

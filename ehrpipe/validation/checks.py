@@ -25,6 +25,7 @@ class Measure:
     detail: str = ""  # may name files, columns, codes and units, and no other value
     advisory: bool = False  # warns where its kind would fail
     error: bool = False  # could not be measured
+    unit: str = ""  # what was counted, where checks.yaml does not say
 
     @property
     def kind(self) -> str:
@@ -77,7 +78,7 @@ def as_check(measure: Measure, status: str) -> Check:
         "status": "error" if measure.error else status if measure.total else "not_applicable",
         "failed": measure.failed,
         "total": measure.total,
-        "unit": entry.get("unit", table),
+        "unit": measure.unit or entry.get("unit", table),
         "category": entry["category"],
         "table": table or None,
         "title": entry["title"],

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-import great_expectations as gx
 from great_expectations.core import RunIdentifier
 from great_expectations.core.expectation_validation_result import (
     ExpectationSuiteValidationResultSchema,
@@ -14,12 +13,11 @@ from great_expectations.data_context.types.resource_identifiers import (
     ValidationResultIdentifier,
 )
 
-from ehrpipe.validation.expectations import ONE_AT_A_TIME
+from ehrpipe.schemas.checkpoints import private_context
 
 
 def build_data_docs(results: Iterable[Path], folder: Path) -> None:
-    with ONE_AT_A_TIME:
-        context = gx.get_context(mode="ephemeral")
+    with private_context() as context:
         run = RunIdentifier(run_name="ehrpipe")
         for path in results:
             document = json.loads(path.read_bytes())

@@ -1,70 +1,99 @@
-"""The tensor gate: Pandera and Great Expectations on every token row and every window."""
+"""Runs schemas/ on one partition: Pandera on its frames, Great Expectations on its tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import polars as pl
 
-from ehrpipe.schemas.contracts import CONTRACTS, broken_checks, rule_schema
-from ehrpipe.schemas.rules import TOKEN_RULES, WINDOW_RULES, Rule, token_facts, window_facts
-from ehrpipe.schemas.suites import rule_suite
+from ehrpipe.indices import Indices
+from ehrpipe.schemas import invariants, suites
+from ehrpipe.schemas.checkpoints import Result, run_checkpoint
+from ehrpipe.schemas.frames import MODELS, violations
+from ehrpipe.schemas.invariants import Columns
 from ehrpipe.tensors.buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.windows import Windows, pad_windows
-from ehrpipe.validation.checks import Measure, list_names
-from ehrpipe.validation.expectations import run_suite, save_result
+from ehrpipe.validation.checks import Measure
+from ehrpipe.validation.expectations import merged, save_result
 
-_SLOTS_AT_ONCE = 2**17
+_SLOTS_PER_BATCH = 2**17
+# A checkpoint costs 0.1 s however few its rows, and about 50 bytes of memory for each.
+_BATCHES_PER_CHECKPOINT = 32
 
 
 def check_contracts(frames: Mapping[str, pl.DataFrame]) -> list[Measure]:
     measures = []
     for name, frame in frames.items():
-        broken = broken_checks(CONTRACTS[name], frame)
+        broken = violations(MODELS[name], frame)
         total = int(bool(len(frame) or broken))
-        measures.append(
-            Measure(f"contract:{name}", int(bool(broken)), total, list_names(sorted(broken)))
-        )
-    return measures
-
-
-def _enforce(name: str, rules: Sequence[Rule], facts: pl.DataFrame, folder: Path) -> list[Measure]:
-    if facts.is_empty():
-        return [Measure(f"{rule.name}:{name}", 0, 0) for rule in rules]
-    refused = broken_checks(rule_schema(rules), facts)
-    frame = pd.DataFrame({column.name: column.to_numpy() for column in facts})
-    result = run_suite(name, rule_suite(rules), frame)
-    save_result(result, folder)
-    measures = []
-    for rule, one in zip(rules, result["results"], strict=True):
-        failed = one["result"].get("unexpected_count", 0)
-        agreed = (rule.name in refused) == bool(failed) and one["success"] == (not failed)
-        detail = "" if agreed else "Pandera and Great Expectations disagree."
-        measures.append(
-            Measure(f"{rule.name}:{name}", failed, len(facts), detail, error=not agreed)
-        )
+        measures.append(Measure(f"contract:{name}", int(bool(broken)), total, ", ".join(broken)))
     return measures
 
 
 def check_tokens(tokens: pl.DataFrame, vocabulary_size: int, folder: Path) -> list[Measure]:
-    return _enforce("tokens", TOKEN_RULES, token_facts(tokens, vocabulary_size), folder)
+    result = _validate(suites.tokens(vocabulary_size), [invariants.token_rows(tokens)])
+    save_result(result, folder)
+    return list(_measures([result], "tokens", len(tokens), "tokens"))
 
 
 def check_windows(
     shard: Shard, windows: Windows, vocabulary_size: int, folder: Path
 ) -> list[Measure]:
     """On the arrays of `pad_windows`, which is where the model's batches come from."""
-    chunks = [
-        window_facts(
-            pad_windows(shard, windows, rows),
-            windows.lengths[rows],
-            vocabulary_size,
-            windows.rule.max_length,
-        )
-        for rows in length_buckets(windows.lengths, _SLOTS_AT_ONCE)
+    per_window = suites.windows(windows.rule.max_length)
+    per_slot = suites.real_slots(vocabulary_size), suites.padding()
+    if not len(windows):
+        checks = {one.meta["check"] for s in (per_window, *per_slot) for one in s.expectations}
+        return [Measure(f"{check}:windows", 0, 0) for check in sorted(checks)]
+    parts, slots = defaultdict[str, list[Result]](list), 0
+    for batches in _groups(length_buckets(windows.lengths, _SLOTS_PER_BATCH)):
+        tables = []
+        for rows in batches:
+            padded = pad_windows(shard, windows, rows)
+            slots += padded.attention_mask.size
+            whole = invariants.window_rows(padded, windows.lengths[rows])
+            tables.append((whole, *invariants.slot_rows(padded)))
+        for position, suite in enumerate((per_window, *per_slot)):
+            parts[suite.name].append(_validate(suite, [table[position] for table in tables]))
+    results = [merged(part) for part in parts.values()]
+    for result in results:
+        save_result(result, folder)
+    return [
+        *_measures(results[:1], "windows", len(windows), "windows"),
+        *_measures(results[1:], "windows", slots, "slots"),
     ]
-    names = [rule.name for rule in WINDOW_RULES] if chunks else []
-    facts = pl.DataFrame({name: np.concatenate([c[name] for c in chunks]) for name in names})
-    return _enforce("windows", WINDOW_RULES, facts, folder)
+
+
+def _groups(batches: list[Indices]) -> Iterator[list[Indices]]:
+    for start in range(0, len(batches), _BATCHES_PER_CHECKPOINT):
+        yield batches[start : start + _BATCHES_PER_CHECKPOINT]
+
+
+def _validate(suite: suites.Suite, parts: Sequence[Columns]) -> Result:
+    # Great Expectations compares 64-bit numbers in bulk, and all others one by one in Python.
+    columns = {}
+    for name, first in parts[0].items():
+        wide = np.float64 if first.dtype.kind == "f" else np.int64
+        columns[name] = np.concatenate([part[name] for part in parts], dtype=wide)
+    return run_checkpoint(suite, pd.DataFrame(columns, copy=False))
+
+
+def _measures(results: Iterable[Result], table: str, total: int, unit: str) -> Iterator[Measure]:
+    """A check holds only if the checkpoint says that each of its expectations succeeded."""
+    failed, errors, details = Counter[str](), set(), defaultdict[str, list[str]](list)
+    for result in results:
+        for one in result["results"]:
+            config = one["expectation_config"]
+            check, count = config["meta"]["check"], one["result"].get("unexpected_count", 0)
+            failed[check] += count
+            if not one["success"]:
+                details[check].append(f"{config['type']} in gx/{result['suite_name']}.json")
+                errors |= set() if count else {check}
+    for check, count in failed.items():
+        detail = ", ".join(dict.fromkeys(details[check]))
+        yield Measure(
+            f"{check}:{table}", min(count, total), total, detail, error=check in errors, unit=unit
+        )

@@ -6,9 +6,10 @@ from pathlib import Path
 import pandas as pd
 
 from ehrpipe.config.settings import ValidationSettings
-from ehrpipe.schemas.suites import threshold_suite
+from ehrpipe.schemas import suites
+from ehrpipe.schemas.checkpoints import run_checkpoint
 from ehrpipe.validation.checks import Check, Measure, as_check, limits
-from ehrpipe.validation.expectations import run_suite, save_result
+from ehrpipe.validation.expectations import save_result
 
 
 def judge(measures: Sequence[Measure], settings: ValidationSettings, folder: Path) -> list[Check]:
@@ -17,7 +18,7 @@ def judge(measures: Sequence[Measure], settings: ValidationSettings, folder: Pat
         columns=["share", "warn_above", "fail_above"],
         index=[measure.name for measure in measures],
     )
-    result = run_suite("delivery", threshold_suite(), shares, name_rows=True)
+    result = run_checkpoint(suites.delivery(), shares, patient_data=False)
     save_result(result, folder)
     warned, failed = (set(one["result"]["unexpected_index_list"]) for one in result["results"])
     return [

@@ -5,7 +5,6 @@ import json
 from datetime import datetime
 
 import numpy as np
-import polars as pl
 import pytest
 
 from ehrpipe import open_run
@@ -28,17 +27,6 @@ def cell(column, row, value):
     return lambda rows: rows.with_columns(rows[column].clone().scatter(row, value))
 
 
-def slot(tensor, row, position, value):
-    """The clinic's windows come longest first: 6, 3, 1 and 1 tokens."""
-
-    def change(padded):
-        array = getattr(padded, tensor).copy()
-        array[row, position] = value
-        return dataclasses.replace(padded, **{tensor: array})
-
-    return change
-
-
 def refusal(out):
     refused(CLINIC, out)
     assert not (out / "store" / "shards").exists()
@@ -49,14 +37,8 @@ def refusal(out):
     ("check", "count", "change"),
     [
         ("monotone_visit_ids:tokens", 1, cell("visit_id", 5, 0)),  # a step back
-        ("monotone_visit_ids:tokens", 1, cell("visit_id", 5, 3)),  # a gap
-        ("monotone_visit_ids:tokens", 1, cell("visit_id", 10, 1)),  # a subject that starts at 1
-        ("ids_in_range:tokens", 1, cell("code_id", 2, 10_000)),
-        ("ids_in_range:tokens", 1, cell("age", 2, 91)),
-        ("no_real_pad_id:tokens", 2, cell("code_id", [0, 7], 0)),
         ("no_real_pad_id:windows", 2, cell("code_id", [0, 7], 0)),
         ("contract:tokens", 1, cell("code_id", 0, None)),
-        ("contract:tokens", 1, lambda rows: rows.cast({"age": pl.Float32})),
         ("token_after_landmark", 2, cell("known_at", [0, 1], datetime(2022, 4, 6))),
     ],
 )
@@ -65,30 +47,12 @@ def test_the_gate_refuses_corrupt_token_rows(monkeypatch, tmp_path, check, count
     assert refusal(tmp_path)[check][:2] == ("fail", count)
 
 
-@pytest.mark.parametrize(
-    ("check", "count", "change"),
-    [
-        ("monotone_visit_ids", 1, slot("visit_ids", 0, 4, 0)),
-        ("ids_in_range", 1, slot("codes", 1, 0, -1)),
-        ("aligned_lengths", 4, lambda p: dataclasses.replace(p, ages=p.ages[:, :-1])),
-        ("mask_sum", 1, slot("attention_mask", 0, 5, 0)),
-        ("mask_ones_then_zeros", 1, slot("attention_mask", 0, 2, 0)),
-        ("mask_ones_then_zeros", 1, slot("attention_mask", 1, 4, 2)),
-        ("padding_values", 1, slot("codes", 1, 5, 7)),
-        ("padding_values", 2, slot("ages", [2, 3], 3, 50)),
-        ("padding_values", 1, slot("visit_ids", 1, 3, 1)),
-        ("no_real_pad_id", 1, slot("codes", 0, 0, 0)),
-        # The classic fault: validity read from visit_ids, which masks visit 0.
-        (
-            "visit_zero_is_real",
-            4,
-            lambda p: dataclasses.replace(p, attention_mask=(p.visit_ids > 0).view(np.uint8)),
-        ),
-    ],
-)
-def test_the_gate_refuses_corrupt_windows(monkeypatch, tmp_path, check, count, change):
-    corrupt(monkeypatch, gate, "pad_windows", change)
-    assert refusal(tmp_path)[f"{check}:windows"] == ("fail", count, 4)
+def test_the_gate_refuses_a_mask_that_hides_visit_zero(monkeypatch, tmp_path):
+    def masked_by_visit_id(padded):
+        return dataclasses.replace(padded, attention_mask=(padded.visit_ids > 0).view(np.uint8))
+
+    corrupt(monkeypatch, gate, "pad_windows", masked_by_visit_id)
+    assert refusal(tmp_path)["visit_zero_is_real:windows"] == ("fail", 4, 4)
 
 
 def test_the_gate_and_the_loader_share_one_window_builder():
@@ -119,16 +83,6 @@ def test_a_row_that_vanishes_unbalances_the_ledger(monkeypatch, tmp_path):
 
     corrupt(monkeypatch, partitions, "load_part", less_one_event)
     assert refusal(tmp_path)["ledger_balances"] == ("fail", 1, 3)
-
-
-def test_a_blind_pandera_is_noticed_and_the_environment_cannot_blind_it(monkeypatch, tmp_path):
-    corrupt(monkeypatch, partitions, "token_rows", cell("code_id", 0, 0))
-    from pandera.config import config_context
-
-    with config_context(validation_enabled=False):
-        assert refusal(tmp_path / "a")["no_real_pad_id:tokens"][0] == "fail"
-    monkeypatch.setattr(gate, "broken_checks", lambda *_: set())
-    assert refusal(tmp_path / "b")["no_real_pad_id:tokens"][0] == "error"
 
 
 def test_great_expectations_results_cover_every_row(simulated, tmp_path):

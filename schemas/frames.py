@@ -1,0 +1,222 @@
+"""Pandera: a model for each frame that one stage stores and another reads.
+
+A column is declared here, and nowhere else. It holds no nulls unless it says so. A frame may have
+more columns than its model, since the user's attributes are carried along under their own names.
+"""
+
+from functools import partial
+
+import pandera.polars as pa
+import polars as pl
+from pandera.config import ValidationDepth, config_context
+from pandera.errors import SchemaError, SchemaErrors
+
+from ehrpipe.sources.reasons import NAMES
+from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK
+from ehrpipe.tensors.shards import SEXES, SPLITS
+
+# Pandera would else gather every failing cell, which takes minutes for millions of them.
+Field = partial(pa.Field, n_failure_cases=1)
+
+
+def _on_every_row(data: pa.PolarsData, condition: pl.Expr) -> pl.LazyFrame:
+    # Pandera lets a null verdict pass.
+    return data.lazyframe.select(condition.fill_null(False).all())
+
+
+class Subjects(pa.DataFrameModel):
+    """The subjects that ingest kept."""
+
+    subject_id: pl.String = Field(unique=True)
+    sex: pl.String = Field(isin=SEXES)
+    birth: pl.Datetime
+    death: pl.Datetime = Field(nullable=True)
+    death_is_date: pl.Boolean = Field(nullable=True)
+    follow_up: pl.Datetime = Field(nullable=True)
+    follow_up_is_date: pl.Boolean = Field(nullable=True)
+    supplied_split: pl.String = Field(nullable=True, isin=SPLITS)
+
+
+class SplitSubjects(Subjects):
+    """The same subjects, once each has a split."""
+
+    split: pl.String = Field(isin=SPLITS)
+
+
+class Stays(pa.DataFrameModel):
+    """The rows of the source's visit table that were kept."""
+
+    subject_id: pl.String
+    visit_id: pl.String = Field(nullable=True)  # the source's own
+    kind: pl.String = Field(nullable=True)
+    start: pl.Datetime
+    start_is_date: pl.Boolean
+    end: pl.Datetime = Field(nullable=True)  # null while the stay is open
+    end_is_date: pl.Boolean = Field(nullable=True)
+    stale_at: pl.Datetime = Field(nullable=True)  # when an open stay stops counting
+
+
+class Visits(pa.DataFrameModel):
+    """Each subject's timeline. A row's position is the `visit_index` of other frames."""
+
+    subject_id: pl.String
+    subject_index: pl.Int32
+    visit_id: pl.Int32 = Field(ge=0)  # from 0 within a subject
+    start: pl.Datetime
+    end: pl.Datetime
+    end_is_date: pl.Boolean
+    is_day_visit: pl.Boolean
+    kind: pl.String = Field(nullable=True)
+    source_visit_id: pl.String = Field(nullable=True)
+    age_years: pl.Int32
+    age: pl.UInt8  # top-coded
+
+    @pa.dataframe_check
+    def start_before_end(cls, data: pa.PolarsData) -> pl.LazyFrame:
+        return _on_every_row(data, pl.col("start") <= pl.col("end"))
+
+    @pa.dataframe_check
+    def ordered_by_end(cls, data: pa.PolarsData) -> pl.LazyFrame:
+        end = pl.col("end")
+        return _on_every_row(data, (pl.col("visit_id") == 0) | (end >= end.shift()))
+
+
+class _Results(pa.DataFrameModel):
+    """A code of an event block, with the result that came with it."""
+
+    block: pl.UInt8
+    code: pl.Enum
+    value: pl.Float32 = Field(nullable=True)
+    value_bound: pl.Int8 = Field(nullable=True, isin=(-1, 1))  # for `<5` and `>50`
+    value_text: pl.Enum = Field(nullable=True)
+    unit: pl.Enum = Field(nullable=True)
+
+
+class Events(_Results):
+    """The events that were kept, each placed in a visit."""
+
+    visit_index: pl.UInt32
+    known_at: pl.Datetime
+    known_at_is_date: pl.Boolean
+
+    @pa.dataframe_check
+    def ordered_by_visit(cls, data: pa.PolarsData) -> pl.LazyFrame:
+        index = pl.col("visit_index")
+        return _on_every_row(data, index >= index.shift(fill_value=0))
+
+
+class Traits(_Results):
+    """Events with no time, which are known from the start."""
+
+    subject_id: pl.String
+
+
+class Withheld(_Results):
+    """Events that give no token, but that cohort rules must see."""
+
+    subject_id: pl.String
+    code: pl.String
+    value_text: pl.String = Field(nullable=True)
+    unit: pl.String = Field(nullable=True)
+    time: pl.Datetime = Field(nullable=True)
+    time_is_date: pl.Boolean = Field(nullable=True)
+    visit_start: pl.Datetime = Field(nullable=True)
+    is_input: pl.Boolean  # true in a stay that is still open, false for `input: false`
+
+
+class Periods(pa.DataFrameModel):
+    """When a subject was under observation."""
+
+    subject_id: pl.String
+    start: pl.Datetime = Field(nullable=True)
+    end: pl.Datetime = Field(nullable=True)
+    end_is_date: pl.Boolean = Field(nullable=True)
+
+
+class Units(pa.DataFrameModel):
+    """How many of a code's values came in each unit."""
+
+    code: pl.String
+    unit: pl.String
+    len: pl.UInt32 = Field(gt=0)
+
+
+class SetAside(pa.DataFrameModel):
+    """Where each row that was not kept is, and why it was not."""
+
+    table: pl.String
+    file: pl.String
+    line: pl.UInt32
+    reason: pl.String = Field(isin=NAMES)
+
+
+class Tokens(pa.DataFrameModel):
+    """A row per token, in the order of the shard. The `tokens` suite checks the IDs."""
+
+    subject_index: pl.Int32
+    visit_id: pl.Int32
+    visit_index: pl.UInt32
+    age: pl.UInt8
+    block: pl.UInt8
+    code: pl.Enum
+    code_id: pl.Int32
+    known_at: pl.Datetime
+
+    @pa.dataframe_check
+    def no_visit_skipped(cls, data: pa.PolarsData) -> pl.LazyFrame:
+        index = pl.col("visit_index").cast(pl.Int64)
+        return _on_every_row(data, (index - index.shift(fill_value=-1)).is_between(0, 1))
+
+
+class Labels(pa.DataFrameModel):
+    """A row per landmark, with a duration and an event for each outcome."""
+
+    subject_id: pl.String
+    subject_index: pl.Int32
+    visit_index: pl.Int64 = Field(ge=0)
+    visit_id: pl.Int32
+    prediction_time: pl.Datetime
+    split: pl.String = Field(isin=SPLITS)
+    age: pl.UInt8
+    sex: pl.String = Field(isin=SEXES)
+    durations: pl.Float64 = Field(alias=r"^duration_days(_\d+)?$", regex=True, ge=0)
+    events: pl.Int8 = Field(alias=r"^event(_\d+)?$", regex=True, ge=NOT_AT_RISK, le=COMPETING)
+
+    @pa.dataframe_check
+    def one_per_visit_in_order(cls, data: pa.PolarsData) -> pl.LazyFrame:
+        return _on_every_row(data, pl.col("visit_index").diff().fill_null(1) > 0)
+
+
+# By the name of the check, `contract:NAME`.
+MODELS: dict[str, type[pa.DataFrameModel]] = {
+    "ingested_subjects": Subjects,
+    "subjects": SplitSubjects,
+    "stays": Stays,
+    "visits": Visits,
+    "events": Events,
+    "traits": Traits,
+    "withheld": Withheld,
+    "periods": Periods,
+    "units": Units,
+    "set_aside": SetAside,
+    "tokens": Tokens,
+    "labels": Labels,
+}
+
+
+def violations(model: type[pa.DataFrameModel], frame: pl.DataFrame) -> list[str]:
+    """The columns and rules that the frame breaks. Pandera's own messages can quote cells."""
+    # The explicit context overrides environment variables that would switch Pandera off.
+    with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
+        try:
+            model.validate(frame, lazy=True)
+        except SchemaErrors as errors:
+            return sorted({_violation(error) for error in errors.schema_errors})
+    return []
+
+
+def _violation(error: SchemaError) -> str:
+    rule = getattr(error.check, "name", error.check)
+    if rule == "column_in_dataframe":
+        return f"{error.failure_cases} is missing"
+    return f"{error.schema.name} {rule}" if isinstance(error.schema, pa.Column) else str(rule)

@@ -1,0 +1,63 @@
+"""The tensors as tables, a row per token, window or slot, for the suites to test.
+
+Nothing is judged or counted here. Great Expectations cannot group by subject or look at the row
+before, so a row also carries its step from that row. A slot is one position of one padded window.
+"""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from ehrpipe.tensors.windows import PaddedWindows
+
+Columns = dict[str, NDArray[Any]]
+
+# The (windows, slots) arrays of `PaddedWindows` that lie under the mask. All are padded with 0.
+MASKED_TENSORS = ("codes", "ages", "visit_ids")
+
+
+def token_rows(tokens: pl.DataFrame) -> Columns:
+    subject, visit = pl.col("subject_index"), pl.col("visit_id").cast(pl.Int64)
+    subject_step = subject - subject.shift(fill_value=-1)
+    # A subject's first token has no step. It must be in visit 0, and subjects must not interleave.
+    opens_well = (subject_step == 1) & (visit == 0)
+    step = pl.when(subject_step == 0).then(visit.diff()).when(opens_well).then(0).otherwise(-1)
+    rows = tokens.select(codes="code_id", ages="age", visit_id_step=step)
+    return {column.name: column.to_numpy() for column in rows}
+
+
+def window_rows(padded: PaddedWindows, token_counts: NDArray[Any]) -> Columns:
+    """`token_counts` come from the window plan, which knows nothing of the mask."""
+    mask = padded.attention_mask
+    lengths = {
+        f"{name}_length": np.full(len(mask), getattr(padded, name).shape[1])
+        for name in ("attention_mask", *MASKED_TENSORS)
+    }
+    return lengths | {
+        "token_count": token_counts,
+        "mask_sum": mask.sum(axis=1, dtype=np.int64),
+        "first_visit_id": padded.visit_ids[:, 0],
+        "first_mask": mask[:, 0],
+    }
+
+
+def slot_rows(padded: PaddedWindows) -> tuple[Columns, Columns]:
+    """The real slots and the padding. The mask alone tells them apart, as it does in the model."""
+    tensors = {name: getattr(padded, name) for name in ("attention_mask", *MASKED_TENSORS)}
+    # Unequal lengths are the `windows` suite's to report.
+    length = min(tensor.shape[1] for tensor in tensors.values())
+    tensors = {name: tensor[:, :length] for name, tensor in tensors.items()}
+    mask, visit_ids = tensors["attention_mask"], tensors["visit_ids"]
+    is_real = mask == 1
+    real = {
+        "codes": tensors["codes"],
+        "ages": tensors["ages"],
+        "visit_id_step": np.diff(visit_ids, prepend=visit_ids[:, :1]),
+        "previous_mask": np.hstack([mask[:, :1], mask[:, :-1]]),
+    }
+    return (
+        {name: tensor[is_real] for name, tensor in real.items()},
+        {name: tensor[~is_real] for name, tensor in tensors.items()},
+    )
