@@ -81,6 +81,9 @@ def override_layer(assignments: Sequence[str]) -> Layer:
 def _merge(below: Any, above: Any, replaced: frozenset[str]) -> Any:
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
+    for given, other in (("file", "query"), ("query", "file")):
+        if above.get(given):  # a table comes from one or the other
+            below = {key: value for key, value in below.items() if key != other}
     return below | {
         key: value if key in replaced else _merge(below.get(key), value, replaced)
         for key, value in above.items()

@@ -8,12 +8,13 @@ import polars as pl
 
 from ehrpipe.config.convert import Keys, suggestion
 from ehrpipe.config.layers import Layer
-from ehrpipe.config.mapping import Columns, Events, Source, Splits, Table
+from ehrpipe.config.mapping import Columns, Descriptions, Events, Source, Splits, Table
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.sources.connectors.files import loose_file
-from ehrpipe.sources.connectors.parts import Header, Part, column_key
+from ehrpipe.sources.connectors.parts import Header, Part, changed_during_read, column_key
 from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
 from ehrpipe.sources.names import match_files, table_key
+from ehrpipe.sources.queries import TableMissingError, query_part
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,7 @@ class BoundFile:
 
     def ensure_unchanged(self) -> None:
         if self.file.stamp() != self.stamp:
-            raise DataError(
-                f"{self.file.name}: the file changed while it was being read. "
-                "Run again once the delivery is complete."
-            )
+            raise changed_during_read(self.name)
 
 
 @dataclass(frozen=True)
@@ -108,21 +106,26 @@ class _TableBinder:
     def bind(self, table: Table, source: Source) -> None:
         # A preset lists every table its format can have. A user's own mapping means what it says.
         may_lack = isinstance(table, Events) or self.name in ("deaths", "follow_up")
-        optional = may_lack and self.layer((*self.keys, "file")).folder is None
+        optional = (
+            may_lack and self.layer((*self.keys, "query" if table.query else "file")).folder is None
+        )
         optional |= isinstance(table, Splits) and table.optional
         follow_up = source.follow_up_ends
         column = follow_up.at if follow_up.rule == "column" and self.name == "subjects" else None
+        wanted = [(key, columns) for key, columns in needs(table, column) if columns]
         try:
-            if optional and not any(self.find(pattern, "file") for pattern in table.file):
+            found = self.parts(table, source, wanted, "file", optional=optional)
+            if not found:
                 self.binding.absent.append(self.name)
                 return
-            found = [file for pattern in table.file for file in self.require(pattern, "file")]
             walk = table.crosswalk if isinstance(table, Events) else None
             crosswalk = self.require(walk, "crosswalk")[0] if walk else None
         except UsageError as error:
             self.note("table_present", error)
             return
-        wanted = [(key, columns) for key, columns in needs(table, column) if columns]
+        except DataError as error:
+            self.note("file_readable", error)
+            return
         self.binding.columns_needed[self.name] = len({columns for _, columns in wanted}) * len(
             found
         )
@@ -136,13 +139,36 @@ class _TableBinder:
                 column,
                 optional,
                 bind_whole(crosswalk, ("from", "to")) if crosswalk else None,
-                self.dictionary(table),
+                self.dictionary(table, source),
             )
         except DataError as error:
             self.note("file_readable", error)
             return
         if len(self.binding.problems) == problems:
             self.binding.tables[self.name] = bound
+
+    def parts(
+        self,
+        spec: Table | Descriptions,
+        source: Source,
+        wanted: Iterable[tuple[str, Columns]],
+        key: str,
+        *,
+        optional: bool = False,
+    ) -> list[Part]:
+        """What its `file` or `query` stands for. Only an optional table may have no parts."""
+        if spec.query is None:
+            if optional and not any(self.find(pattern, key) for pattern in spec.file):
+                return []
+            return [file for pattern in spec.file for file in self.require(pattern, key)]
+        name = f"the query for {self.name}" + ("" if key == "file" else f" ({key})")
+        mapped = [column for _, columns in wanted for column in columns]
+        try:
+            return [query_part(name, spec.query, self.files, source, mapped)]
+        except TableMissingError:
+            if optional:
+                return []
+            raise
 
     def find(self, pattern: str, key: str) -> list[Part]:
         found = match_files(self.files, pattern, self.place(key))
@@ -194,7 +220,7 @@ class _TableBinder:
             fingerprints[before] = file.fingerprint()
         return BoundFile(file.name, fingerprints[before], header, keys, file, before)
 
-    def dictionary(self, table: Table) -> tuple[BoundFile, ...]:
+    def dictionary(self, table: Table, source: Source) -> tuple[BoundFile, ...]:
         """Descriptions are a convenience, so a preset's dictionary that does not fit is skipped."""
         if not isinstance(table, Events) or table.descriptions is None:
             return ()
@@ -202,14 +228,14 @@ class _TableBinder:
         wanted = [("descriptions", columns) for columns in (*code_needs(spec.code), spec.text)]
         if self.layer((*self.keys, "descriptions")).folder is not None:
             try:
-                found = [file for name in spec.file for file in self.require(name, "descriptions")]
+                found = self.parts(spec, source, wanted, "descriptions")
             except UsageError as error:
                 self.note("table_present", error)
                 return ()
             return tuple(self.columns(file, wanted, self.note) for file in found)
         misfits: list[EhrpipeError] = []
         try:
-            found = [file for name in spec.file for file in self.find(name, "descriptions")]
+            found = self.parts(spec, source, wanted, "descriptions", optional=True)
             bound = [self.columns(file, wanted, lambda _, e: misfits.append(e)) for file in found]
         except EhrpipeError:
             return ()

@@ -7,6 +7,7 @@ from ehrpipe.errors import EhrpipeError
 from ehrpipe.sources.connectors.parts import Part, column_key
 from ehrpipe.sources.fields import needs, with_defaults
 from ehrpipe.sources.names import match_files
+from ehrpipe.sources.queries import query_part
 
 
 def _fit(preset: str, files: Sequence[Part]) -> tuple[int, int]:
@@ -20,7 +21,10 @@ def _fit(preset: str, files: Sequence[Part]) -> tuple[int, int]:
             if columns and not columns[0].endswith("?")
         ]
         try:
-            found = match_files(files, table.file[0], preset, strict=False)
+            if table.query:
+                found = [query_part(preset, table.query, files, source, set().union(*wanted))]
+            else:
+                found = match_files(files, table.file[0], preset, strict=False)
             names = found[0].header(set().union(*wanted)).names if found else ()
         except EhrpipeError:
             continue  # binding reports an unreadable file in its place

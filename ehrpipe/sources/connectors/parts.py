@@ -68,6 +68,13 @@ class Part(Protocol):
         """Cheap. Names the stored thing and its version, to notice a change during the read."""
 
 
+def changed_during_read(name: str) -> DataError:
+    return DataError(
+        f"{name}: the file changed while it was being read. "
+        "Run again once the delivery is complete."
+    )
+
+
 def tidied(block: pl.DataFrame, missing_values: Sequence[str]) -> pl.DataFrame:
     texts = [pl.col(name) for name, kind in block.schema.items() if kind == pl.String]
     return block.with_columns(cell.str.strip_chars() for cell in texts).with_columns(

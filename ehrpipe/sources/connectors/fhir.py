@@ -1,0 +1,110 @@
+"""A FHIR bulk export as views: one for each type of resource, with `file` and `resource`."""
+
+import io
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import polars as pl
+import pyarrow.parquet as pq
+
+from ehrpipe.errors import DataError
+from ehrpipe.sources.connectors.packing import PackedFile
+from ehrpipe.sources.connectors.parts import Part
+
+MAX_RESOURCE_CHARACTERS = 2**26  # a resource may carry a scanned document
+_CHARACTERS_PER_BLOCK = 2**24
+_SCHEMA = {"file": pl.String, "resource": pl.String, "type": pl.String}
+
+EMPTY_VIEW = "SELECT '' AS file, '{}'::JSON AS resource WHERE false"
+
+# Servers list a concept's codings in any order, so the choice must not depend on it: a standard
+# system comes before a local one, and then the alphabet decides. docs/sources.md describes these.
+MACROS = (
+    """CREATE MACRO fhir_id(reference) AS regexp_extract(
+        regexp_replace(reference->>'reference', '/_history/[^/]*$', ''), '[^/:]*$')""",
+    """CREATE MACRO fhir_system(url) AS CASE
+        WHEN url LIKE '%loinc.org' OR url = 'urn:oid:2.16.840.1.113883.6.1' THEN 'LOINC'
+        WHEN url LIKE '%/rxnorm' OR url = 'urn:oid:2.16.840.1.113883.6.88' THEN 'RXNORM'
+        WHEN url LIKE '%/sid/cvx' OR url = 'urn:oid:2.16.840.1.113883.12.292' THEN 'CVX'
+        WHEN url LIKE '%snomed.info/sct%' OR url = 'urn:oid:2.16.840.1.113883.6.96' THEN 'SNOMED'
+        WHEN url LIKE '%hl7.org/fhir/sid/%' THEN upper(regexp_extract(url, '[^/]*$'))
+        ELSE coalesce(regexp_replace(url, '^https?://|^urn:oid:', ''), 'LOCAL') END""",
+    """CREATE MACRO fhir_coding(concept) AS list_sort([
+        {
+            'rank': coalesce(list_position(
+                ['LOINC', 'RXNORM', 'CVX', 'SNOMED', 'ICD-10-CM', 'ICD-10', 'ICD-9-CM', 'NDC'],
+                fhir_system(coding->>'system')), 99),
+            'code': fhir_system(coding->>'system') || '//' || (coding->>'code'),
+            'display': coding->>'display'
+        }
+        FOR coding IN concept->'$.coding[*]' IF (coding->>'code') IS NOT NULL])[1]""",
+)
+
+
+def export_files(parts: Sequence[Part]) -> dict[PackedFile, str]:
+    """The NDJSON files of resources, each with its first one's type. An export's log is none."""
+    files = {}
+    for file in parts:
+        if isinstance(file, PackedFile) and is_ndjson(file.name):
+            first = next(((number, line) for number, line in _lines(file)), None)
+            try:
+                resource = json.loads(first[1]) if first else {"resourceType": ""}
+            except (ValueError, RecursionError):
+                raise _not_a_resource(file, first[0] if first else 1) from None
+            if isinstance(resource, dict) and "resourceType" in resource:
+                files[file] = str(resource["resourceType"]).lower()
+    return files
+
+
+def is_ndjson(name: str) -> bool:
+    return bool({"ndjson", "jsonl"} & set(name.lower().rpartition("/")[2].split(".")[1:]))
+
+
+def write_resources(files: Sequence[PackedFile], path: Path) -> Path:
+    """Every line goes by its own `resourceType`, whatever its file is called."""
+    with pq.ParquetWriter(path, pl.DataFrame(schema=_SCHEMA).to_arrow().schema) as writer:
+        for file in files:
+            for block in _blocks(file):
+                kind = pl.col("resource").str.json_path_match("$.resourceType").str.to_lowercase()
+                typed = block.with_columns(file=pl.lit(file.name), type=kind)
+                if len(broken := typed.filter(pl.col("type").is_null())):
+                    raise _not_a_resource(file, broken["line"][0])
+                writer.write_table(typed.select(list(_SCHEMA)).to_arrow())
+    return path
+
+
+def _blocks(file: PackedFile) -> Iterator[pl.DataFrame]:
+    schema = {"line": pl.Int64, "resource": pl.String}
+    lines, characters = [], 0
+    for number, line in _lines(file):
+        lines.append((number, line))
+        characters += len(line)
+        if characters > _CHARACTERS_PER_BLOCK:
+            yield pl.DataFrame(lines, schema, orient="row")
+            lines, characters = [], 0
+    yield pl.DataFrame(lines, schema, orient="row")
+
+
+def _lines(file: PackedFile) -> Iterator[tuple[int, str]]:
+    with file.open() as stream:
+        text = io.TextIOWrapper(stream, "utf-8-sig")
+        try:
+            lines = iter(lambda: text.readline(MAX_RESOURCE_CHARACTERS + 1), "")
+            for number, line in enumerate(lines, start=1):
+                if len(line) > MAX_RESOURCE_CHARACTERS:
+                    raise DataError(
+                        f"{file.name}, line {number}: longer than the limit of 64 MiB. "
+                        "Export one resource a line."
+                    )
+                if not line.isspace():
+                    yield number, line
+        except UnicodeDecodeError:
+            raise DataError(f"{file.name}: FHIR must be UTF-8 text. Export it again.") from None
+
+
+def _not_a_resource(file: PackedFile, line: int) -> DataError:
+    return DataError(
+        f"{file.name}, line {line}: not a whole FHIR resource. A bulk export has one a line, "
+        "in JSON. Export the file again."
+    )

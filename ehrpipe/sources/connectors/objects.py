@@ -1,0 +1,185 @@
+"""Object stores, through fsspec. A command downloads the objects that it reads, each once."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import IO, Any, TypeVar, cast
+from urllib.parse import parse_qsl, unquote
+
+from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.locations import shown, split_url, without_secrets
+from ehrpipe.sources.connectors.drivers import needs_extra
+from ehrpipe.sources.connectors.files import SourceFile, as_parts, zip_members
+from ehrpipe.sources.connectors.packing import LocalBlob, PackedFile
+from ehrpipe.sources.connectors.snapshot import Snapshot
+from ehrpipe.store.folder import MARKER
+
+T = TypeVar("T")
+
+_READ_AHEAD_BYTES = 2**20  # while only headers are read
+_DOWNLOAD_BYTES = 2**25
+_VERSION_KEYS = ("etag", "generation", "mtime", "created")  # the first that a store gives
+
+
+@dataclass(frozen=True)
+class Store:
+    url: str = field(repr=False)  # may hold a key
+    filesystem: Any = field(compare=False, repr=False)
+    root: str
+
+    def listing(self) -> dict[str, "StoredObject"]:
+        with self.translated(shown(self.url)):
+            self.filesystem.invalidate_cache()
+            found = self.filesystem.find(self.root, detail=True)
+        return {
+            path: StoredObject(self, path, info["size"], _version(info))
+            for path, info in sorted(found.items())
+            if not path.endswith("/")
+        }
+
+    @contextmanager
+    def translated(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except EhrpipeError:
+            raise
+        except Exception as error:  # each store's library has its own
+            if isinstance(error, FileNotFoundError) or type(error).__name__ == "FileExpired":
+                raise _changed(place) from None
+            words = without_secrets(f"{type(error).__name__}: {error}", self.url).rstrip(".")
+            if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+                raise UsageError(
+                    f"{place}: the store refused access ({words}). Check the keys, which for S3 "
+                    "come from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+                ) from None
+            raise EhrpipeError(
+                f"{place}: the connection to the store failed ({words}). Run the command again."
+            ) from None
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    """A `Blob`, as the listing showed it."""
+
+    store: Store
+    path: str
+    size: int
+    version: str
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        with self._stream(_READ_AHEAD_BYTES) as stream:
+            yield stream
+
+    def _stream(self, block_bytes: int) -> Any:
+        with self.store.translated(self.path):
+            stream = self.store.filesystem.open(self.path, "rb", block_size=block_bytes)
+        read = stream.read
+
+        def translated_read(length: int = -1) -> bytes:
+            with self.store.translated(self.path):
+                return cast(bytes, read(length))
+
+        # Else a parser that meets a lost connection would call the file damaged.
+        stream.read = translated_read
+        return stream
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.stamp().encode()).hexdigest()
+
+    def stamp(self) -> str:
+        return f"{self.path} {self.size} {self.version}"
+
+    def download(self, snapshot: Snapshot) -> LocalBlob:
+        path = snapshot.new_path()
+        with self._stream(_DOWNLOAD_BYTES) as stream, path.open("wb") as copy:
+            shutil.copyfileobj(stream, copy, _DOWNLOAD_BYTES)
+        if path.stat().st_size != self.size:
+            raise _changed(self.path)
+        return LocalBlob(path)
+
+
+def _version(info: dict[str, Any]) -> str:
+    details = {key.lower(): value for key, value in info.items()}
+    return next((str(details[key]) for key in _VERSION_KEYS if key in details), "")
+
+
+def _changed(place: str) -> DataError:
+    return DataError(
+        f"{place}: the object was replaced or removed while it was being read. "
+        "Run again once the delivery is complete."
+    )
+
+
+def local(part: T, snapshot: Snapshot) -> T:
+    """The same part, read from a download if it lies in a store."""
+    if not (isinstance(part, PackedFile) and isinstance(blob := part.blob, StoredObject)):
+        return part
+    downloaded = snapshot.once(blob.store, lambda: _checked_at_end(blob.store, snapshot))
+    if blob not in downloaded:
+        downloaded[blob] = blob.download(snapshot)
+    return replace(part, blob=downloaded[blob])
+
+
+def _checked_at_end(store: Store, snapshot: Snapshot) -> dict[StoredObject, LocalBlob]:
+    """A store has no transactions, but a second listing shows that the downloads fit together."""
+    downloaded: dict[StoredObject, LocalBlob] = {}
+
+    def check(kind: type[BaseException] | None, *_: object) -> None:
+        # Also after a fault in the data: an object that was replaced may look damaged.
+        if kind is None or kind is DataError:
+            now = store.listing()
+            for blob in downloaded:
+                if now.get(blob.path) != blob:
+                    raise _changed(blob.path)
+
+    snapshot.push(check)
+    return downloaded
+
+
+def open_store(url: str) -> Store:
+    import fsspec
+
+    scheme, user, password, rest = split_url(url)
+    address, options = url, {}
+    if scheme in ("s3", "s3a"):
+        with needs_extra("s3", "Reading from S3"):
+            import s3fs  # noqa: F401
+        path, _, query = rest.partition("?")
+        address, options = f"{scheme}://{path}", dict(parse_qsl(query))
+        if unknown := set(options) - {"endpoint_url", "profile"}:
+            raise UsageError(
+                f'{shown(url)}: "{min(unknown)}" is unknown. Use endpoint_url or profile.'
+            )
+        if user:
+            options |= {"key": unquote(user), "secret": unquote(password)}
+    try:
+        # A cached file system would keep the listing and the keys of an earlier command.
+        filesystem, root = fsspec.url_to_fs(address, skip_instance_cache=True, **options)
+    except ImportError as error:
+        raise UsageError(f"{shown(url)}: {error}. Install that with pip.") from None
+    except Exception as error:
+        words = without_secrets(str(error), url)
+        raise UsageError(f"{shown(url)}: cannot be opened ({words}). Check the URL.") from None
+    return Store(url, filesystem, root.rstrip("/"))
+
+
+def list_objects(store: Store) -> list[SourceFile]:
+    objects = store.listing()
+    if not objects:
+        raise UsageError(
+            f"{shown(store.url)} does not exist, or holds nothing. Check the bucket and the prefix."
+        )
+    if list(objects) == [store.root] and store.root.lower().endswith(".zip"):
+        archive = objects[store.root]
+        return list(zip_members(SourceFile("", archive, (), archive.size)))
+    outputs = tuple(path.removesuffix(MARKER) for path in objects if path.endswith(f"/{MARKER}"))
+    return as_parts(
+        SourceFile(
+            path[len(store.root) :].lstrip("/") or path.rpartition("/")[2], blob, (), blob.size
+        )
+        for path, blob in objects.items()
+        if not path.startswith(outputs)
+    )

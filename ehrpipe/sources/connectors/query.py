@@ -1,0 +1,160 @@
+"""A query on files or frames. It runs in DuckDB, where each table is a view of text columns.
+
+DuckDB never opens the data. The tables are read as any others are, and it sees copies of them.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ehrpipe.errors import DataError
+from ehrpipe.sources.connectors import duck, fhir, sql
+from ehrpipe.sources.connectors.objects import local
+from ehrpipe.sources.connectors.packing import PackedFile
+from ehrpipe.sources.connectors.parts import (
+    LINE,
+    MALFORMED,
+    Header,
+    Part,
+    changed_during_read,
+    column_key,
+    typed_cells,
+)
+from ehrpipe.sources.connectors.snapshot import LivePart, Snapshot, names_of
+
+TableName = tuple[str, str]  # the schema, which may be empty, and the table
+
+
+@dataclass(frozen=True)
+class Input:
+    """A part that a query reads, and the columns of it that the query can see."""
+
+    part: Part
+    header: Header
+    keys: tuple[str, ...]
+    missing_values: tuple[str, ...]
+    stamp: str
+
+    def empty_view(self) -> str:
+        names = names_of(self.header, self.keys)
+        return f"SELECT {', '.join(f'NULL::TEXT AS {sql.quoted(n)}' for n in names)} WHERE false"
+
+    def copy(self, snapshot: Snapshot) -> Path:
+        path, names = snapshot.new_path(), names_of(self.header, self.keys)
+        part = local(self.part, snapshot)
+        if isinstance(part, LivePart):
+            blocks = typed_cells(part.name, part.batches(names, snapshot), self.missing_values)
+        else:
+            blocks = part.cells(self.header, self.keys, self.missing_values)
+        schema = pa.schema([(name, pa.large_string()) for name in names])
+        with pq.ParquetWriter(path, schema) as writer:
+            for block in blocks:
+                if block[MALFORMED].any():
+                    raise DataError(
+                        f"{part.name}, line {block.filter(MALFORMED)[LINE][0]}: the row has too "
+                        "few or too many cells, and a query would lose it uncounted. Correct it."
+                    )
+                texts = pl.DataFrame([_as_text(block[key]) for key in self.keys])
+                writer.write_table(texts.to_arrow().rename_columns(names).cast(schema))
+        if self.part.stamp() != self.stamp:
+            raise changed_during_read(part.name)
+        return path
+
+
+@dataclass(frozen=True)
+class Query(LivePart):
+    name: str = field(compare=False)  # blocks that share a query share its extract
+    columns: tuple[str, ...]
+    relation: str
+    views: tuple[tuple[TableName, tuple[Input, ...]], ...]
+    resource_types: tuple[str, ...]  # the FHIR views that it names
+    export: tuple[PackedFile, ...]  # and the files in which their resources may be
+    reads: tuple[str, ...]  # the names of the parts that it is known to read
+
+    def planned_columns(self) -> tuple[str, ...]:
+        views = {name: [one.empty_view() for one in inputs] for name, inputs in self.views}
+        views |= {("", kind): [fhir.EMPTY_VIEW] for kind in self.resource_types}
+        with duck.sandbox(self._setup(views), [], None) as session:
+            return session.columns(self.name, self.relation)
+
+    def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
+        views: dict[TableName, list[str]] = {}
+        paths = []
+        for name, inputs in self.views:
+            copies = [snapshot.once(one, partial(one.copy, snapshot)) for one in inputs]
+            views[name] = [f"FROM {_scan(copies)}"]
+            paths += copies
+        for kind in self.resource_types:
+            resources = snapshot.once(self.export, partial(self._resources, snapshot))
+            views["", kind] = [
+                f"SELECT file, resource::JSON AS resource FROM {_scan([resources])} "
+                f"WHERE type = {sql.literal(kind)}"
+            ]
+            paths.append(resources)
+        with duck.sandbox(self._setup(views), paths, snapshot.folder) as session:
+            yield from session.batches(self.name, self.relation, columns)
+
+    def _resources(self, snapshot: Snapshot) -> Path:
+        stamps = {file: file.blob.stamp() for file in self.export}
+        files = [local(file, snapshot) for file in self.export]
+        path = fhir.write_resources(files, snapshot.new_path())
+        for file, stamp in stamps.items():
+            if file.blob.stamp() != stamp:
+                raise changed_during_read(file.name)
+        return path
+
+    def _setup(self, views: dict[TableName, list[str]]) -> Iterator[str]:
+        yield from fhir.MACROS if self.resource_types else ()
+        for (schema, table), selects in views.items():
+            owner = sql.quoted(schema or "main")
+            union = " UNION ALL BY NAME ".join(dict.fromkeys(selects))
+            yield f"CREATE SCHEMA IF NOT EXISTS {owner}"
+            yield f"CREATE OR REPLACE VIEW {owner}.{sql.quoted(table)} AS {union}"
+
+
+def _as_text(cells: pl.Series) -> pl.Series:
+    if cells.dtype.is_float():
+        return cells.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    return cells.cast(pl.String)
+
+
+def _scan(paths: Sequence[Path]) -> str:
+    listed = ", ".join(map(sql.literal, paths))
+    return f"read_parquet([{listed}], union_by_name = true, hive_partitioning = false)"
+
+
+def visible_keys(header: Header) -> tuple[str, ...]:
+    """A column with no name, or with the name of another, cannot be told apart in SQL."""
+    keys = [column_key(name) for name in header.names]
+    return tuple(key for key in keys if key and keys.count(key) == 1)
+
+
+def named_tables(name: str, relation: str) -> tuple[list[TableName], set[str]]:
+    """The tables that a query names, and the names that it defines with WITH, in lower case."""
+    with duck.sandbox([], [], None) as session:
+        parsed = session.connection.execute(
+            "SELECT json_serialize_sql(?::VARCHAR)", [f"SELECT * FROM {relation}"]
+        ).fetchall()[0][0]
+    tables: dict[TableName, None] = {}
+    defined: set[str] = set()
+
+    def note(node: dict[str, Any]) -> dict[str, Any]:
+        if node.get("type") == "BASE_TABLE":
+            tables[node["schema_name"].lower(), node["table_name"].lower()] = None
+        defined.update(entry["key"].lower() for entry in node.get("cte_map", {}).get("map", ()))
+        return node
+
+    try:
+        tree = json.loads(parsed, object_hook=note)
+    except RecursionError:
+        raise sql.invalid_query(name, "it is nested too deeply") from None
+    if tree["error"]:
+        raise sql.invalid_query(name, tree["error_message"])
+    return list(tables), defined

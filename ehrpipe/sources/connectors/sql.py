@@ -1,0 +1,145 @@
+"""What all databases share: a table or a query as a part, and the rule for a query's text."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from ehrpipe.errors import DataError, UsageError
+from ehrpipe.sources.connectors.snapshot import LivePart, Snapshot
+
+ROWS_PER_FETCH = 50_000  # of drivers that give Python objects
+
+_COMMENT = r"--[^\n\r]*|/\*.*?\*/"
+_QUOTED = r"""\b[eE]'(?:[^'\\]|\\.)*'|'[^']*'|"[^"]*"|`[^`]*`|\$(\w*)\$.*?\$\1\$"""
+_COMMENT_OR_QUOTED = re.compile(f"{_COMMENT}|{_QUOTED}", re.DOTALL)
+
+
+class Session(Protocol):
+    """A read-only transaction. `relation` is SQL that can follow FROM; `name` is for errors."""
+
+    def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
+        """The name, relation and columns of each table and view."""
+
+    def columns(self, name: str, relation: str) -> tuple[str, ...]:
+        """Reads no row, so its errors may quote the database's own words."""
+
+    def batches(
+        self, name: str, relation: str, columns: Sequence[str]
+    ) -> Iterator[pa.RecordBatch]: ...
+
+
+@dataclass(frozen=True)
+class Database:
+    # Takes the address, and a folder for temporary files if rows are to be read.
+    connect: Callable[[str, Path | None], AbstractContextManager[Session]]
+    address: str = field(repr=False)  # may hold a password
+
+    def tables(self) -> list["Relation"]:
+        with self.connect(self.address, None) as session:
+            return [Relation(name, columns, self, sql) for name, sql, columns in session.tables()]
+
+    def query(self, name: str, select: str) -> "Relation":
+        relation = subquery(name, select)
+        with self.connect(self.address, None) as session:
+            return Relation(name, session.columns(name, relation), self, relation)
+
+
+@dataclass(frozen=True)
+class Relation(LivePart):
+    """A table, a view or a query in a database."""
+
+    name: str = field(compare=False)  # blocks that share a query share its extract
+    columns: tuple[str, ...]
+    database: Database
+    sql: str
+
+    def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
+        database = self.database
+        session = snapshot.once(
+            database,
+            lambda: snapshot.enter_context(database.connect(database.address, snapshot.folder)),
+        )
+        return session.batches(self.name, self.sql, columns)
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: object) -> str:
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+def subquery(name: str, select: str) -> str:
+    """One SELECT, wrapped so that it can follow FROM.
+
+    This gives the clear message. Each connector also has its database enforce the rule.
+    """
+    code = _COMMENT_OR_QUOTED.sub(_blanked, select).rstrip().rstrip("; \t\r\n")
+    depth = 0
+    for bracket in re.findall(r"[()]", code):
+        depth += 1 if bracket == "(" else -1
+        if depth < 0:
+            break
+    if ";" in code or not re.match(r"[\s(]*(select|with|from|values|unpivot|pivot)\b", code, re.I):
+        raise not_one_select(name)
+    if depth:
+        raise UsageError(f"{name}: its brackets do not match. Correct the query.")
+    return f"(\n{select[: len(code)]}\n) q"
+
+
+def _blanked(found: re.Match[str]) -> str:
+    return (" " if found[0].startswith(("--", "/*")) else "'") * len(found[0])
+
+
+def not_one_select(name: str) -> UsageError:
+    return UsageError(f"{name}: a query must be one SELECT that changes nothing. Correct it.")
+
+
+def invalid_query(name: str, message: str) -> UsageError:
+    words = " ".join(message.split("\nLINE ")[0].split()).rstrip(".")
+    return UsageError(f"{name}: {words}. Correct the query.")
+
+
+def failed_on_rows(name: str, kind: str) -> DataError:
+    """The database's own message may quote the cell that it failed on."""
+    return DataError(
+        f"{name}: reading it failed ({kind}). The database's message is withheld because it may "
+        "quote a cell. If a cast fails, leave the column as text or use TRY_CAST, so that the "
+        "ledger counts those rows."
+    )
+
+
+def text_batch(rows: Sequence[Sequence[Any]], columns: Sequence[str]) -> pa.RecordBatch:
+    """Rows of Python objects as text, since their types can change from one row to the next."""
+    cells = [
+        pa.array(
+            [cell if cell is None or type(cell) is str else _text(cell) for cell in column],
+            pa.string(),
+        )
+        for column in zip(*rows, strict=True)
+    ]
+    return pa.record_batch(cells, names=list(columns))
+
+
+def _text(cell: Any) -> str | None:
+    match cell:
+        case bool():
+            return "true" if cell else "false"
+        case float():
+            return None if cell != cell else repr(cell).removesuffix(".0")
+        case Decimal():
+            digits = f"{cell:f}"
+            return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+        case bytes() | memoryview():
+            return cell.hex()
+        case date():
+            return cell.isoformat().replace("T", " ")
+    return str(cell)

@@ -1,0 +1,60 @@
+"""Reads, once for a command, all that is not a file on this machine's disk."""
+
+import logging
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from ehrpipe.sources.binding import Binding, BoundFile, BoundTable
+from ehrpipe.sources.connectors.objects import local
+from ehrpipe.sources.connectors.snapshot import Extract, LivePart, Snapshot, extract, names_of
+
+logger = logging.getLogger(__name__)
+
+
+def with_extracts(binding: Binding, folder: Path) -> Binding:
+    """The same binding, with every part replaced by a file in `folder` unless it is one already.
+
+    The connections are closed when this returns, so no stage and no worker needs a password.
+    """
+    columns: dict[LivePart, dict[str, None]] = defaultdict(dict)
+    for table in binding.tables.values():
+        for bound in _files(table):
+            if isinstance(bound.file, LivePart):
+                columns[bound.file] |= dict.fromkeys(names_of(bound.header, bound.keys))
+    with Snapshot(folder) as snapshot:
+        extracts: dict[object, Extract] = {}
+        for part, names in columns.items():
+            extracts[part] = extract(part, list(names), snapshot)
+            logger.info("Extracted %s: %s rows", part.name, f"{extracts[part].rows:,}")
+
+        def on_disk(bound: BoundFile) -> BoundFile:
+            if bound.file in extracts:
+                file = replace(extracts[bound.file], name=bound.name)
+                return replace(
+                    bound,
+                    file=file,
+                    header=file.header(),
+                    fingerprint=file.digest,
+                    stamp=file.digest,
+                )
+            copy = local(bound.file, snapshot)
+            if copy is bound.file:
+                return bound
+            fingerprint = snapshot.once(copy.stamp(), copy.fingerprint)
+            return replace(bound, file=copy, fingerprint=fingerprint, stamp=copy.stamp())
+
+        tables = {
+            name: replace(
+                table,
+                files=tuple(map(on_disk, table.files)),
+                crosswalk=table.crosswalk and on_disk(table.crosswalk),
+                dictionary=tuple(map(on_disk, table.dictionary)),
+            )
+            for name, table in binding.tables.items()
+        }
+    return replace(binding, tables=tables)
+
+
+def _files(table: BoundTable) -> list[BoundFile]:
+    return [*table.files, *table.dictionary, *filter(None, [table.crosswalk])]

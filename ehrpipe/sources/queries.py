@@ -1,0 +1,72 @@
+"""A mapping's `query:` as a part: where it runs, and which tables it reads."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache
+
+from ehrpipe.config.convert import suggestion
+from ehrpipe.config.layers import PRESETS, preset_layer
+from ehrpipe.config.mapping import Source
+from ehrpipe.errors import UsageError
+from ehrpipe.sources.connectors import fhir, sql
+from ehrpipe.sources.connectors.parts import Part, column_key
+from ehrpipe.sources.connectors.query import Input, Query, TableName, named_tables, visible_keys
+from ehrpipe.sources.connectors.sql import Relation
+from ehrpipe.sources.names import match_files, table_key
+
+
+class TableMissingError(UsageError):
+    """A query names a table that the data lacks."""
+
+
+def query_part(
+    name: str, select: str, parts: Sequence[Part], source: Source, mapped: Collection[str] = ()
+) -> Part:
+    """`name` is what the ledger and errors call it. `mapped` are the columns asked of it."""
+    # A preset is written for DuckDB, and must work unchanged on tables in any database.
+    if parts and isinstance(parts[0], Relation) and select not in _queries_of_presets():
+        return parts[0].database.query(name, select)
+    relation = sql.subquery(name, select)
+    tables, defined = named_tables(name, relation)
+    words = {column_key(word) for word in (*re.findall(r"\w+", select), *mapped)}
+    words |= {column_key(word) for word in re.findall(r'"([^"]+)"', select)}
+    files = [part for part in parts if not fhir.is_ndjson(part.name)]
+    views: dict[TableName, tuple[Input, ...]] = {}
+    others = []
+    for schema, table in tables:
+        if found := match_files(files, f"{schema}/{table}".lstrip("/"), name):
+            views[schema, table] = tuple(_input(part, words, source) for part in found)
+        elif table not in defined:
+            others.append(table)
+    export = fhir.export_files(parts) if others else {}
+    if others and not export:
+        names = {table_key(part.name).rpartition("/")[2] for part in files}
+        remedy = suggestion(others[0], names) or "Add it, or correct the query."
+        raise TableMissingError(f'{name}: the data holds no table "{others[0]}". {remedy}')
+    reads = [one.part.name for inputs in views.values() for one in inputs]
+    reads += [file.name for file, kind in export.items() if kind in ("", *others)]
+    query = Query(
+        name, (), relation, tuple(views.items()), tuple(others), tuple(export), tuple(reads)
+    )
+    return replace(query, columns=query.planned_columns())
+
+
+def _input(part: Part, words: set[str], source: Source) -> Input:
+    stamp = part.stamp()
+    header = part.header(words, getattr(source, "encoding", None))
+    keys = visible_keys(header)
+    if isinstance(part, Relation):
+        keys = tuple(key for key in keys if key in words) or keys[:1]
+    return Input(part, header, keys, source.missing_values, stamp)
+
+
+@cache
+def _queries_of_presets() -> set[str]:
+    found = set()
+    sections = [preset_layer(name).tree for name in PRESETS]
+    while sections:
+        section = sections.pop()
+        found.add(section.get("query", ""))
+        sections += [value for value in section.values() if isinstance(value, dict)]
+    return found
