@@ -68,7 +68,7 @@ def tally(frames: Iterable[pl.DataFrame], *key: str) -> pl.DataFrame:
     total: list[pl.DataFrame] = []
     for frame in frames:
         counts = frame.with_columns(pl.exclude(key).cast(pl.Int64))
-        total = [pl.concat([*total, counts]).group_by(key).sum()]
+        total = [pl.concat([*total, counts], how="diagonal").group_by(key).sum()]
     return total[0].sort(key)
 
 
