@@ -1,0 +1,45 @@
+"""How the landmarks of `train` and `tuning` are cut into folds, alike for every family of model.
+
+A model is fitted without each validation fold and judged on it, and the family is the mean of those
+models. A large cohort has one validation fold, which is `tuning`. In a small one every fold has its
+turn, so that no choice hangs on a few dozen events.
+"""
+
+import hashlib
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ehrpipe.indices import Indices
+from ehrpipe.tensors.labels import OCCURRED
+
+FOLDS = 5
+# With this many subjects who have each outcome, `tuning` alone can settle a choice.
+ENOUGH_TUNING_CASES = 500
+
+
+def subject_hashes(subject_ids: pa.ChunkedArray) -> Indices:
+    """Numbers of 0 or more that stand for the IDs, however the subjects fell into shards."""
+
+    def hashed(subject_id: str) -> int:
+        digest = hashlib.blake2b(subject_id.encode(), digest_size=8, person=b"folds").digest()
+        return int.from_bytes(digest) >> 1
+
+    ids = subject_ids.cast(pa.string()).combine_chunks().dictionary_encode()
+    hashes = np.array([hashed(subject_id) for subject_id in ids.dictionary.to_pylist()], np.int64)
+    return np.asarray(hashes[np.from_dlpack(ids.indices)])
+
+
+def assign_folds(
+    subject: Indices, is_tuning: NDArray[np.bool_], event: NDArray[np.int8]
+) -> tuple[Indices, int]:
+    """Each landmark's fold, and how many folds, from 0 on, are validation folds.
+
+    `subject` holds hashes, and `event` is (landmarks, outcomes). No fold is empty, and `tuning`, if
+    there is any, is fold 0.
+    """
+    fold = np.where(is_tuning, -1, subject % (FOLDS - int(is_tuning.any())))
+    in_use, fold = np.unique(fold, return_inverse=True)
+    cases = min(len(np.unique(subject[is_tuning & is_case])) for is_case in event.T == OCCURRED)
+    return fold, 1 if cases >= ENOUGH_TUNING_CASES else len(in_use)
