@@ -53,6 +53,12 @@ completeness:
     remedy: "Correct the visit, and these rows come back."}
   open_visit: {title: Visits have ended, unit: rows, warn: 0.05,
     remedy: "An open visit's events are withheld. Fill in the end of visits that are over."}
+  unclosed_visits: {title: No open visit is followed by a finished one, unit: rows,
+    remedy: "Fill in the end. Until then such a visit withholds its own events, and for a year those with no link (see open_visit)."}
+  death_day_unknown: {title: Deaths are known to the day, unit: deaths,
+    remedy: "A death known by month or year is put on its last day, or on the day follow-up ends in it. Short horizons are too hopeful for these subjects."}
+  death_flag: {title: A death flag agrees with a date of death, unit: subjects,
+    remedy: "With no date, a flagged visit ends in death and a flagged subject is set aside. A later date is believed. Correct the date or the flag."}
   subjects_without_visit: {title: Subjects have a visit, unit: subjects,
     remedy: "These subjects give no landmark. Check that all visits were exported."}
 plausibility:

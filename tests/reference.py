@@ -57,7 +57,9 @@ def place(subject, event, own, all_stays):
     if not linked and not event.time:
         return "unknown_visit"
     if linked and linked.id != subject.id:
-        return "other_subjects_visit"
+        if not event.time or by(linked.start, event.time):
+            return "other_subjects_visit"
+        linked = None
     if linked and linked not in own:
         return "visit_set_aside"
     if event.time and (fault := outside_life(subject, event.time)):
@@ -89,6 +91,7 @@ def label(end, outcome, death, follow_up: date, horizon):
 
 def tokenise_and_label(subjects, stays, events, follow_up, horizon):
     tokens, labels, ledger = [], {"mortality": [], "readmission": []}, Counter()
+    seen = set()
     for subject in sorted(subjects):
         own = [s for s in stays if s.id == subject.id and not stay_fault(subject, s)]
         visits = {(instant(s.end), False): set() for s in own if s.end}
@@ -97,9 +100,11 @@ def tokenise_and_label(subjects, stays, events, follow_up, horizon):
             if isinstance(where, str):
                 ledger[where] += 1
             else:
-                codes = visits.setdefault(where, set())
-                ledger["duplicate" if event.code in codes else "kept"] += 1
-                codes.add(event.code)
+                visits.setdefault(where, set()).add(event.code)
+                stay = next((s for s in own if s.visit == event.visit), None)
+                row = (subject.id, where, event.code, event.time or stay.end)
+                ledger["duplicate" if row in seen else "kept"] += 1
+                seen.add(row)
         for number, (key, codes) in enumerate(sorted(visits.items())):
             years = age(subject.birth, key[0])
             tokens += [(subject.id, number, years, code) for code in sorted(codes) or ["[EMPTY]"]]

@@ -11,7 +11,7 @@ NO_FAULTS = {
     "static": "a fact about the subject that has no time",
     "no_code": "the row holds no code to make a token from",
     "open_visit": "the visit has not ended",
-    "duplicate": "a repeated row, or a code repeated within a visit",
+    "duplicate": "a row that repeats another",
 }
 
 

@@ -16,6 +16,13 @@ _SHARED = ("subject_id", "visit_id", "file", "reason")
 _OWN = "own"
 
 
+def earliest_starts(stored: pl.LazyFrame, visit_ids: pl.Series) -> pl.DataFrame:
+    """Of the visits' rows as `RowGroups.to_arrow` stores them: when each ID came into use."""
+    starts = pl.col(_OWN).list.eval(pl.element().struct.field("start")).list.min()
+    wanted = stored.filter(pl.col("visit_id").is_in(visit_ids.implode()))
+    return wanted.select("visit_id", start=starts).group_by("visit_id").min().collect()
+
+
 @dataclass(frozen=True, eq=False)
 class RowGroups:
     heads: pl.DataFrame  # what the rows of each stretch share

@@ -14,6 +14,7 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import Config, SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.sources.buckets import part_name
+from ehrpipe.sources.row_groups import earliest_starts
 from ehrpipe.stages.frames import frames_digest, read_frame, scan_frame, write_frame
 from ehrpipe.stages.reading import load_part, scan_ids
 from ehrpipe.stages.stored import stored_vocabulary
@@ -33,14 +34,11 @@ def partition_job(stage: str, partition: int, inputs: Facts, build: "partial[Fac
 
 
 def _ingest(source: Source, reads: Mapping[str, Entry], partition: int, folder: Path) -> Facts:
-    def known_visit_ids(ids: pl.Series) -> pl.Series:
-        rows = scan_ids(reads["visits"], "visit_id")
-        return rows.filter(pl.col("visit_id").is_in(ids.implode())).collect().to_series()
+    def first_starts(ids: pl.Series) -> pl.DataFrame:
+        return earliest_starts(scan_ids(reads["visits"], "visit_id", "own"), ids)
 
     files = {name: entry.facts["files"] for name, entry in reads.items()}
-    ingested = ingest(
-        source, lambda name: load_part(reads[name], partition), files, known_visit_ids
-    )
+    ingested = ingest(source, lambda name: load_part(reads[name], partition), files, first_starts)
     for name, frame in ingested.frames.items():
         write_frame(frame, folder, name)
     supplied = ingested.frames["subjects"]["supplied_split"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 
 import polars as pl
 
@@ -12,9 +13,14 @@ from ehrpipe.sources.times import TIME
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
 from ehrpipe.tables.results import RESULT
 from ehrpipe.tables.subjects import mark_repeats, outside_life, with_subject
-from ehrpipe.tables.visits import Stays, holding_slots
+from ehrpipe.tables.visits import LINKED, Stays, holding_slots
+
+# For those of some visit IDs that any subject has: `visit_id`, and the earliest `start` with it.
+FirstStarts = Callable[[pl.Series], pl.DataFrame]
 
 _SLOT = pl.col("slot")
+_KEY = ["subject_id", "visit_id"]
+_ALWAYS = pl.lit(datetime.min, TIME)
 
 NO_EVENTS = pl.DataFrame(
     schema={
@@ -38,6 +44,7 @@ NO_WITHHELD = pl.DataFrame(
         "is_input": pl.Boolean,
     }
 )
+_NO_STARTS = pl.DataFrame(schema={"visit_id": pl.String, "start": TIME})
 
 
 @dataclass(frozen=True)
@@ -51,24 +58,49 @@ class Placed:
 
 
 def _linked(
-    heads: pl.DataFrame,
-    states: pl.DataFrame,
-    stays: Stays,
-    known_visit_ids: Callable[[pl.Series], pl.Series],
+    groups: RowGroups, states: pl.DataFrame, stays: Stays, first_starts: FirstStarts
 ) -> pl.DataFrame:
-    """What each stretch's IDs lead to."""
-    key = ["subject_id", "visit_id"]
-    heads = with_subject(heads, states).join(stays.links, key, "left", maintain_order="left")
+    """The rows, with what their IDs lead to."""
+    heads = with_subject(groups.heads, states).join(
+        stays.links, _KEY, "left", maintain_order="left"
+    )
     unlinked = _SLOT.is_null() & pl.col("visit_reason").is_null()
     has_link = pl.col("visit_id").is_not_null()
     strays = heads.filter(unlinked, has_link)["visit_id"].unique()
-    others = known_visit_ids(strays) if len(strays) else strays
-    borrowed = unlinked & has_link & pl.col("visit_id").is_in(others.implode())
-    return heads.with_columns(
-        first_reason("reason", "visit_reason", Reason.OTHER_SUBJECTS_VISIT.where(borrowed)),
-        has_link=has_link,
-        unlinked=unlinked & ~borrowed,
-    ).drop("visit_id", "visit_reason")
+    heads = heads.with_columns(
+        first_reason("reason", "visit_reason"), has_link=has_link, unlinked=unlinked
+    ).drop("visit_reason")
+    if not len(strays) and not len(stays.reused):
+        return groups.rows(heads.drop("visit_id", "reused")).with_columns(borrowed=False)
+    others = first_starts(strays) if len(strays) else _NO_STARTS
+    others = others.rename({"start": "others_start"}).with_columns(borrowed=True)
+    heads = heads.join(others, "visit_id", "left", maintain_order="left").with_columns(
+        borrowed=pl.col("borrowed").fill_null(False) & pl.col("unlinked")
+    )
+    rows = _in_own_use(groups.rows(heads), stays.reused)
+    # If the other subject's visit came later, the event was placed by its time until then, and an
+    # ID that is handed out again must not take it away.
+    stands = (EVENT.latest < pl.col("others_start")).fill_null(False)
+    theirs = pl.col("borrowed") & ~stands
+    return rows.with_columns(
+        first_reason("reason", Reason.OTHER_SUBJECTS_VISIT.where(theirs)),
+        unlinked=pl.col("unlinked") & ~theirs,
+    ).drop("visit_id", "reused", "others_start")
+
+
+def _in_own_use(rows: pl.DataFrame, uses: pl.DataFrame) -> pl.DataFrame:
+    """A timed event whose visit ID is reused belongs to the latest such stay that had begun."""
+    timed = rows.with_row_index().filter("reused", EVENT.time.is_not_null())
+    if timed.is_empty():
+        return rows
+    is_first = pl.struct(_KEY).is_first_distinct()
+    uses = uses.with_columns(since=pl.when(is_first).then(_ALWAYS).otherwise("start"))
+    found = (
+        timed.select("index", *_KEY, since=EVENT.latest)
+        .sort("since")
+        .join_asof(uses.sort("since"), on="since", by=_KEY, check_sortedness=False)
+    )
+    return rows.with_columns(rows[name].scatter(found["index"], found[name]) for name in LINKED)
 
 
 def place_events(
@@ -77,10 +109,9 @@ def place_events(
     rank: int,
     states: pl.DataFrame,
     stays: Stays,
-    known_visit_ids: Callable[[pl.Series], pl.Series],
+    first_starts: FirstStarts,
 ) -> Placed:
-    """`known_visit_ids` says which of some IDs the whole visit table has, for any subject."""
-    rows = groups.rows(_linked(groups.heads, states, stays, known_visit_ids))
+    rows = _linked(groups, states, stays, first_starts)
     absent = {name: kind for name, kind in RESULT.items() if name not in rows}
     adrift = pl.col("unlinked") & EVENT.time.is_null()
     is_trait = pl.lit(True) if block.static else adrift & block.untimed_is_static
@@ -101,7 +132,10 @@ def place_events(
     timed = IS_KEPT & _SLOT.is_not_null() & EVENT.time.is_not_null()
     counts = rows.select(
         links=(IS_KEPT & pl.col("has_link")).sum(),
-        dangling_links=(IS_KEPT & pl.col("has_link") & pl.col("unlinked")).sum(),
+        dangling_links=(
+            IS_KEPT & pl.col("has_link") & pl.col("unlinked") & ~pl.col("borrowed")
+        ).sum(),
+        kept_before_others_visit=(IS_KEPT & pl.col("borrowed")).sum(),
         timed_in_visit=timed.sum(),
         outside_visit=(timed & (late | (EVENT.latest < START.time))).sum(),
     ).row(0, named=True)

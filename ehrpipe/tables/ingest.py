@@ -7,16 +7,28 @@ from typing import Any
 import polars as pl
 
 from ehrpipe.config.mapping import Source
-from ehrpipe.sources.reasons import IS_KEPT, NAMES, Reason, first_reason
+from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.tables.events import NO_EVENTS, NO_WITHHELD, open_day_visits, place_events
+from ehrpipe.tables.deaths import with_death_days
+from ehrpipe.tables.events import (
+    NO_EVENTS,
+    NO_WITHHELD,
+    FirstStarts,
+    Placed,
+    open_day_visits,
+    place_events,
+)
+from ehrpipe.tables.ledger import LINE, Lines, kept_once
 from ehrpipe.tables.moments import END, EVENT, START
 from ehrpipe.tables.results import RESULT, compact, without_repeats
 from ehrpipe.tables.splits import settle_splits
-from ehrpipe.tables.subjects import mark_repeats, settle_subjects, with_subject
-from ehrpipe.tables.visits import NO_VISIT_ROWS, settle_stays, timeline
-
-_LINE = ["file", "line"]
+from ehrpipe.tables.subjects import (
+    mark_repeats,
+    settle_subjects,
+    with_sex_from_traits,
+    with_subject,
+)
+from ehrpipe.tables.visits import NO_VISIT_ROWS, count_unclosed, settle_stays, timeline
 
 
 @dataclass(frozen=True)
@@ -44,14 +56,23 @@ def _visit_index(visits: pl.DataFrame, slots: pl.Series) -> pl.Series:
     ]
 
 
+def _block_lines(placed: Placed, rank: int, events: pl.DataFrame, repeats: pl.DataFrame) -> Lines:
+    def own(rows: pl.DataFrame) -> pl.DataFrame:
+        return rows.select("block", *LINE).filter(pl.col("block") == rank).drop("block")
+
+    again = own(repeats).with_columns(reason=pl.lit(Reason.DUPLICATE.value, pl.UInt8))
+    return Lines(pl.concat([own(events), placed.lines]), pl.concat([placed.set_aside, again]))
+
+
 def ingest(
     source: Source,
     load: Callable[[str], RowGroups],
     files: dict[str, list[str]],
-    known_visit_ids: Callable[[pl.Series], pl.Series],
+    first_starts: FirstStarts,
 ) -> Ingested:
     """`files` names the tables that are present; `load` gives one's rows."""
     small = {name: load(name).rows() for name in files if name not in source.events}
+    small, death_counts = with_death_days(small)
     subjects = settle_subjects(
         small["subjects"],
         small.get("deaths"),
@@ -71,7 +92,7 @@ def ingest(
     blocks = [name for name in source.events if name in files]
     placed = {
         name: place_events(
-            load(name), source.events[name], rank, subjects.states, stays, known_visit_ids
+            load(name), source.events[name], rank, subjects.states, stays, first_starts
         )
         for rank, name in enumerate(blocks)
     }
@@ -81,33 +102,22 @@ def ingest(
     visits = timeline(stays.kept, days, subjects.kept)
     events = events.with_columns(visit_index=_visit_index(visits, events["slot"]))
     events, repeats = without_repeats(events.drop("slot"))
+    people = subjects.kept
+    if not source.subjects.sex.column:
+        people = with_sex_from_traits(people, traits)
     traits = compact(traits.select("subject_id", "block", "code", *RESULT).sort(pl.all()))
 
-    ledger, set_aside = {}, []
-    for name in files:
-        if name in placed:
-            own = pl.col("block") == blocks.index(name)
-            kept = events.select("block", *_LINE).filter(own).select(_LINE)
-            kept = pl.concat([kept, placed[name].lines])
-            duplicate = pl.lit(Reason.DUPLICATE.value, pl.UInt8)
-            again = repeats.filter(own).select(*_LINE).with_columns(reason=duplicate)
-            aside = pl.concat([placed[name].set_aside, again])
-            if source.events[name].each or source.events[name].crosswalk:
-                # A line with several codes is kept if any of them is.
-                kept = kept.unique()
-                aside = aside.join(kept, _LINE, "anti").group_by(_LINE).agg(_telling_reason())
-        else:
-            kept = settled[name].filter(IS_KEPT)
-            aside = settled[name].filter(~IS_KEPT).select(*_LINE, "reason")
-        counts = sorted(aside["reason"].value_counts().rows())
-        ledger[name] = {"kept": len(kept), "set_aside": {NAMES[r]: n for r, n in counts}}
-        set_aside.append(_spelled_out(aside, name, files[name]))
+    lines = {name: Lines.of(settled[name]) for name in small}
+    for rank, name in enumerate(blocks):
+        lines[name] = _block_lines(placed[name], rank, events, repeats)
+        if source.events[name].each or source.events[name].crosswalk:
+            lines[name] = lines[name].once_each()
 
     chosen = settled.get("splits", pl.DataFrame(schema=_NO_SPLITS)).filter(IS_KEPT)
     supplied = chosen.select("subject_id", supplied_split="split")
     periods = settled.get("follow_up", NO_VISIT_ROWS).filter(IS_KEPT)
     frames = {
-        "subjects": subjects.kept.join(supplied, "subject_id", "left", maintain_order="left"),
+        "subjects": people.join(supplied, "subject_id", "left", maintain_order="left"),
         "stays": stays.kept.drop("slot"),
         "visits": visits.drop("slot"),
         "events": events.select(
@@ -124,10 +134,13 @@ def ingest(
         .unique()
         .sort(pl.all()),
         "units": _units(events, traits),
-        "set_aside": pl.concat(set_aside),
+        "set_aside": pl.concat(lines[name].spelled_out(name, files[name]) for name in files),
     }
     facts = {
-        "ledger": ledger,
+        "ledger": {name: lines[name].counts() for name in files},
+        "kept_once": kept_once(lines, files),
+        "doubts": death_counts
+        | {"reused_visit_ids": len(stays.reused), "unclosed_visits": count_unclosed(stays.kept)},
         "blocks": blocks,
         "links": {name: block.counts for name, block in placed.items()},
         "deaths": subjects.kept["death"].count(),
@@ -150,21 +163,3 @@ def _units(*results: pl.DataFrame) -> pl.DataFrame:
         for rows in results
     )
     return pl.concat(counts).group_by("code", "unit").sum().sort("code", "unit")
-
-
-def _telling_reason() -> pl.Expr:
-    """An empty first cell says nothing about the codes beside it."""
-    reason = pl.col("reason")
-    return reason.filter(reason != Reason.NO_CODE.value).min().fill_null(Reason.NO_CODE.value)
-
-
-def _spelled_out(aside: pl.DataFrame, table: str, files: list[str]) -> pl.DataFrame:
-    aside = aside.sort(pl.col("file").cast(pl.UInt64) * 2**32 + pl.col("line"))
-    return pl.DataFrame(
-        {
-            "table": pl.repeat(table, len(aside), dtype=pl.String, eager=True),
-            "file": pl.Series(files, dtype=pl.String).gather(aside["file"]),
-            "line": aside["line"],
-            "reason": pl.Series(NAMES).gather(aside["reason"]),
-        }
-    )

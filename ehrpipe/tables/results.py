@@ -5,6 +5,7 @@ import polars as pl
 
 from ehrpipe.indices import stable_order
 from ehrpipe.tables.codes import as_enum, code_names, code_positions
+from ehrpipe.tables.moments import EVENT
 
 # What a row says besides its code. `>50` is the value 50 with the bound 1, `<5` has the bound -1,
 # and `positive` is a text with no value.
@@ -34,6 +35,7 @@ def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     same = ["key", "time", *filled, "time_is_date"]
     ranked = (
         events.select(pl.col(*same[1:], "block").to_physical())[rows]
+        .with_columns(time=EVENT.earliest)
         .with_columns(row=rows, key=key[rows])
         .sort(*same, "block", "row")
         .select("row", repeat=pl.all_horizontal(pl.col(same).eq_missing(pl.col(same).shift())))

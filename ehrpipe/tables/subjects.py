@@ -8,6 +8,7 @@ from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.times import TIME
 from ehrpipe.tables.moments import BIRTH, DEATH, FOLLOW_UP
+from ehrpipe.tensors.shards import TOP_AGE
 
 _SEXES = {
     **dict.fromkeys(["f", "female", "w", "woman", "weiblich", "2", "8532"], "female"),
@@ -15,6 +16,7 @@ _SEXES = {
 }
 ATTRIBUTES = pl.col(f"^{ATTRIBUTE}.*$")
 _ID = pl.col("subject_id")
+_AGE = pl.col("birth_age")  # where the birth was worked out from an age
 _USED = ~has_reason(Reason.FILTERED)
 
 
@@ -28,6 +30,13 @@ class Subjects:
 
 def _distinct(value: pl.Expr) -> pl.Expr:
     return value.drop_nulls().n_unique()
+
+
+def _births_differ() -> pl.Expr:
+    """A year less an age gives the year of birth or the one after. A top age gives only a limit."""
+    year = BIRTH.time.dt.year()
+    by_age = year.filter(_AGE < TOP_AGE).max() - year.filter(_AGE.is_not_null()).min() > 1
+    return (_distinct(BIRTH.day.filter(_AGE.is_null())) > 1) | by_age.fill_null(False)
 
 
 def _reported_deaths(deaths: pl.DataFrame | None, visits: pl.DataFrame | None) -> pl.DataFrame:
@@ -69,6 +78,8 @@ def settle_subjects(
 ) -> Subjects:
     """`filter_is_cohort`: a filtered row leaves its subject out, and is not just another event."""
     rows = rows.with_columns(first_reason("reason", Reason.MISSING_ID.where(_ID.is_null())))
+    if "birth_age" not in rows:
+        rows = rows.with_columns(birth_age=pl.lit(None, pl.Int16))
     reported = _reported_deaths(deaths, visits)
     sex = pl.col("sex").str.to_lowercase().replace_strict(_SEXES, default=None)
     merged = (
@@ -77,14 +88,15 @@ def settle_subjects(
         .sort("subject_id", "follow_up", nulls_last=False)
         .group_by("subject_id", maintain_order=True)
         .agg(
-            BIRTH.time.min(),
+            # The earliest statement of an age decides, so that later ones change no past age.
+            BIRTH.time.sort_by(BIRTH.time.dt.year() + _AGE, BIRTH.time, nulls_last=True).first(),
             *DEATH.first_in_group(),
             FOLLOW_UP.time.last(),
             FOLLOW_UP.is_date.last(),
             pl.col("death_given").any(),
             ATTRIBUTES.min(),  # where rows differ, the choice must not hang on their order
             sex=pl.when(_distinct(pl.col("sex")) == 1).then(pl.col("sex").drop_nulls().first()),
-            conflict=(_distinct(BIRTH.day) > 1) | (_distinct(DEATH.day) > 1),
+            conflict=_births_differ() | (_distinct(DEATH.day) > 1),
             broken=(~IS_KEPT).any(),
         )
         .join(reported, "subject_id", "left", maintain_order="left")
@@ -132,6 +144,22 @@ def settle_subjects(
         states=pl.concat([states, filtered], how="diagonal"),
         deaths_recorded=len(named.drop_nulls().unique().join(filtered, "subject_id", "anti"))
         + nameless,
+    )
+
+
+def with_sex_from_traits(subjects: pl.DataFrame, traits: pl.DataFrame) -> pl.DataFrame:
+    """For sources such as MEDS, where sex is a static code like `GENDER//F` and no column."""
+    word = pl.col("code").str.to_lowercase().str.extract(r"^(?:gender|sex)[/:_]+(f|m|female|male)$")
+    stated = (
+        traits.select(_ID, stated=word.replace_strict(_SEXES, default=None, return_dtype=pl.String))
+        .drop_nulls()
+        .unique()
+        .filter(_ID.is_unique())
+    )
+    return (
+        subjects.join(stated, "subject_id", "left", maintain_order="left")
+        .with_columns(sex=pl.coalesce("stated", "sex"))
+        .drop("stated")
     )
 
 

@@ -16,6 +16,8 @@ from ehrpipe.tensors.shards import TOP_AGE
 # can tell whether it will be closed, so the limit holds for every stay alike.
 LONGEST_STAY = timedelta(days=365)
 
+LINKED = ("slot", "start", "end", "end_is_date")  # what an event learns of its stay
+
 NO_VISIT_ROWS = pl.DataFrame(
     schema={
         **dict.fromkeys(["subject_id", "visit_id", "kind"], pl.String),
@@ -33,14 +35,36 @@ class Stays:
     # Sorted by subject and end. `start` is its earliest instant and `end` its latest; an open
     # stay ends NEVER. Stays that end together share a `slot`.
     kept: pl.DataFrame
-    links: pl.DataFrame  # what a (subject_id, visit_id) leads to: a `slot`, or a `visit_reason`
+    # What a (subject_id, visit_id) leads to: LINKED, or a `visit_reason`. If it is `reused`, that
+    # is its last stay, so that a code with no time is never known too soon.
+    links: pl.DataFrame
+    reused: pl.DataFrame  # subject_id, visit_id and LINKED of every stay whose ID is reused
+
+
+def _with_uses(rows: pl.DataFrame) -> pl.DataFrame:
+    """Numbers in `use` the stays that share an ID: a row that starts after all the earlier ones
+    with its ID have ended is a new stay, which must not undo them."""
+    key = ["subject_id", "visit_id"]
+    use = pl.zeros(len(rows), pl.UInt32, eager=True).alias("use")
+    shared = (
+        rows.with_row_index()
+        .filter(IS_KEPT, pl.col("visit_id").is_not_null())
+        .filter(pl.len().over(key) > 1)
+        .with_columns(START.or_else(END))
+        .with_columns(until=END.latest.max().over(*key, "start"))
+        .sort(*key, "start")
+    )
+    until = pl.col("until").fill_null(START.time + LONGEST_STAY)
+    is_new = (START.earliest > until.cum_max().shift()).fill_null(False)
+    numbers = shared.select(is_new.cum_sum().over(key)).to_series()
+    return rows.with_columns(use.scatter(shared["index"], numbers))
 
 
 def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
     # Rows with one ID are one stay: they may fill each other's gaps, but not disagree.
     nameless = pl.when(pl.col("visit_id").is_null()).then(pl.struct("start", "end", "kind"))
-    rows = rows.with_columns(
-        stay=pl.struct("subject_id", "visit_id", sound=IS_KEPT, times=nameless).rank("dense")
+    rows = _with_uses(rows).with_columns(
+        stay=pl.struct("subject_id", "visit_id", "use", sound=IS_KEPT, times=nameless).rank("dense")
     )
     differs = [(c.min() != c.max()).over("stay") for c in (START.time, END.time)]
     conflict = Reason.CONFLICTING_ROWS.where(pl.any_horizontal(differs))
@@ -98,8 +122,16 @@ def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
             ),
         )
     )
-    links = kept.drop_nulls("visit_id").select(*key, "slot", "start", "end", "end_is_date")
-    return Stays(rows, kept, pl.concat([links, lost], how="diagonal"))
+    uses = kept.drop_nulls("visit_id").select(*key, *LINKED, reused=pl.len().over(key) > 1)
+    links = pl.concat([uses.unique(key, keep="last"), lost], how="diagonal")
+    return Stays(rows, kept, links, uses.filter("reused").drop("reused"))
+
+
+def count_unclosed(stays: pl.DataFrame) -> int:
+    """Open stays that a later, finished stay suggests were never closed."""
+    is_open = END.time == NEVER
+    latest_finished = START.day.filter(~is_open).max().over("subject_id")
+    return len(stays.filter(is_open, START.day < latest_finished))
 
 
 def holding_slots(events: pl.DataFrame, stays: pl.DataFrame) -> pl.Series:

@@ -30,7 +30,10 @@ _EVENT_REASONS = (
     "other_subjects_visit",
     "visit_set_aside",
     "missing_code",
+    "open_visit",
 )
+_REUSED = "are kept as separate stays with one ID. Their codes with no time go to the last."
+_BORROWED = "are kept and placed by their own time, which lies before that visit began."
 _OUTLIER_SPREADS = 100  # how far beyond its code's outer bin edges a value must lie
 
 
@@ -56,10 +59,15 @@ def _reasons(table: str, source: Source) -> tuple[str, ...]:
     return (*_EVENT_REASONS, *timed, *(("unmapped",) if block.unmapped else ()))
 
 
-def _nobody_passes(source: Source) -> str:
+def _why_unknown(source: Source, *, nobody: bool) -> str:
+    """Where a filter picks the subjects' rows, it is the likely cause of unknown subjects."""
     wanted = [text for test in source.subjects.where.values() for text in (*test.is_, *test.prefix)]
-    asks = f", which asks for {list_names(wanted)}" if wanted else ""
-    return f"There are no subjects: no row passes source.subjects.where{asks}."
+    rule = "source.subjects.where" + (f", which asks for {list_names(wanted)}" if wanted else "")
+    if nobody:
+        return f". There are no subjects: no row passes {rule}."
+    if not source.filter_is_cohort:
+        return f". These subjects have no birth: none of their rows passes {rule}."
+    return ""
 
 
 def ledger_measures(
@@ -67,24 +75,39 @@ def ledger_measures(
 ) -> Iterator[Measure]:
     off = [t for t, r in ledger.items() if r["read"] != r["kept"] + sum(r["set_aside"].values())]
     yield Measure("ledger_balances", len(off), len(ledger), list_names(off))
+    doubts = sum((Counter(facts["doubts"]) for facts in ingests), Counter[str]())
     nobody = ledger["subjects"]["set_aside"].get("filtered") == ledger["subjects"]["read"]
     for table, rows in ledger.items():
         aside = rows["set_aside"]
         total = rows["read"] - aside.get("filtered", 0)
         faults = {reason: count for reason, count in aside.items() if reason in FAULTS}
         detail = ", ".join(f"{count:,} {reason}" for reason, count in faults.items())
-        if nobody and "unknown_subject" in faults:
-            detail += f". {_nobody_passes(source)}"
+        if "unknown_subject" in faults:
+            detail += _why_unknown(source, nobody=nobody)
         yield Measure(f"faulty_rows:{table}", sum(faults.values()), total, detail)
+        links = sum((Counter(facts["links"].get(table)) for facts in ingests), Counter[str]())
+        # Setting these rows aside would let a later row change an earlier prediction.
+        kept_anyway = {
+            "conflicting_rows": (doubts["reused_visit_ids"] * (table == "visits"), _REUSED),
+            "other_subjects_visit": (links["kept_before_others_visit"], _BORROWED),
+        }
         for reason in (name for name in NAMES if name in {*_reasons(table, source), *faults}):
-            yield Measure(f"{reason}:{table}", aside.get(reason, 0), total)
+            kept, note = kept_anyway.get(reason, (0, ""))
+            detail = f"{kept:,} of them {note}" if kept else ""
+            yield Measure(f"{reason}:{table}", aside.get(reason, 0) + kept, total, detail)
         if table in source.events:
-            links = sum((Counter(facts["links"][table]) for facts in ingests), Counter())
             yield from _event_measures(
                 table, source.events[table], Counter(reads[table]["counts"]) + links
             )
     recorded = sum(facts["deaths_recorded"] for facts in ingests)
     yield Measure("lost_deaths", recorded - sum(facts["deaths"] for facts in ingests), recorded)
+    yield Measure("death_day_unknown", doubts["vague_deaths"], recorded)
+    if source.subjects.died or (source.visits and source.visits.died):
+        undated, early = doubts["undated_death_flags"], doubts["early_death_flags"]
+        detail = f"{undated:,} with no date, {early:,} with a later one." if undated + early else ""
+        yield Measure("death_flag", undated + early, doubts["death_flags"], detail)
+    if "visits" in ledger:
+        yield Measure("unclosed_visits", doubts["unclosed_visits"], ledger["visits"]["read"])
 
 
 def _event_measures(table: str, block: Events, counts: Counter[str]) -> Iterator[Measure]:

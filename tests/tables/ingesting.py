@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from ehrpipe.sources.row_groups import RowGroups
+from ehrpipe.sources.row_groups import RowGroups, earliest_starts
 from ehrpipe.tables.ingest import ingest
 from tests.engine import planned, read_rows
 
@@ -10,10 +10,15 @@ from tests.engine import planned, read_rows
 def ingested(data, *overrides):
     plan = planned(data, *overrides)
     rows = {name: read_rows(plan, name) for name in plan.binding.tables}
-    visit_ids = rows["visits"]["visit_id"] if "visits" in rows else pl.Series([], dtype=pl.String)
     return ingest(
         plan.config.source,
         lambda name: RowGroups.of(rows[name]),
         {name: [name] for name in rows},
-        lambda ids: ids.filter(ids.is_in(visit_ids.implode())),
+        lambda ids: earliest_starts(pl.LazyFrame(RowGroups.of(rows["visits"]).to_arrow()), ids),
     )
+
+
+def codes_by_visit(result):
+    """Of the visits that have any."""
+    visits = result.frames["events"].group_by("visit_index", maintain_order=True).agg("code")
+    return visits["code"].to_list()

@@ -1,7 +1,6 @@
 from collections import Counter
 from datetime import date, datetime, time, timedelta
 
-import polars as pl
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -10,14 +9,12 @@ from ehrpipe.cohort.labels import FollowUpRule, build_labels
 from ehrpipe.cohort.landmarks import PartitionTables
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Outcome, Task
-from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.tables.ingest import ingest
 from ehrpipe.tables.splits import with_splits
 from ehrpipe.tables.tokens import token_rows
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 from tests.deliveries import deliver
-from tests.engine import planned, read_rows
 from tests.reference import Event, Stay, Subject, day, tokenise_and_label
+from tests.tables.ingesting import ingested
 
 # Few days and hours, so that ties, overlaps and birthdays are the rule.
 FIRST_DAY, HORIZON = date(2020, 2, 24), 5
@@ -79,14 +76,7 @@ def test_polars_agrees_with_the_plain_engine(tmp_path, random, days_followed):
     tokens, labels, ledger = tokenise_and_label(subjects, stays, events, follow_up, HORIZON)
 
     tables = {"subjects": (Subject, subjects), "visits": (Stay, stays), "events": (Event, events)}
-    plan = planned(deliver(tmp_path, **{name: as_text(*table) for name, table in tables.items()}))
-    visit_ids = pl.Series([stay.visit for stay in stays], dtype=pl.String)
-    result = ingest(
-        plan.config.source,
-        lambda name: RowGroups.of(read_rows(plan, name)),
-        {name: [name] for name in tables},
-        lambda ids: ids.filter(ids.is_in(visit_ids.implode())),
-    )
+    result = ingested(deliver(tmp_path, **{name: as_text(*rows) for name, rows in tables.items()}))
     frames, counted = result.frames, result.facts["ledger"]["events"]
     assert Counter(counted["set_aside"] | {"kept": counted["kept"]}) == ledger
 

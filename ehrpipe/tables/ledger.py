@@ -1,0 +1,62 @@
+"""What became of each line of a table: kept, or set aside for a reason."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from ehrpipe.sources.reasons import IS_KEPT, NAMES, Reason
+
+LINE = ["file", "line"]
+
+
+@dataclass(frozen=True)
+class Lines:
+    kept: pl.DataFrame  # file, line
+    set_aside: pl.DataFrame  # file, line, reason
+
+    @classmethod
+    def of(cls, rows: pl.DataFrame) -> "Lines":
+        rows = rows.select(*LINE, "reason")
+        return cls(rows.filter(IS_KEPT).drop("reason"), rows.filter(~IS_KEPT))
+
+    def once_each(self) -> "Lines":
+        """A line with several codes is kept if any of them is."""
+        kept = self.kept.unique()
+        # An empty first cell says nothing about the codes beside it.
+        reason, no_code = pl.col("reason"), Reason.NO_CODE.value
+        telling = reason.filter(reason != no_code).min().fill_null(no_code)
+        return Lines(kept, self.set_aside.join(kept, LINE, "anti").group_by(LINE).agg(telling))
+
+    def counts(self) -> dict[str, Any]:
+        reasons = sorted(self.set_aside["reason"].value_counts().rows())
+        return {"kept": len(self.kept), "set_aside": {NAMES[r]: n for r, n in reasons}}
+
+    def spelled_out(self, table: str, files: Sequence[str]) -> pl.DataFrame:
+        """The lines set aside, with the names of their files and reasons."""
+        aside = self.set_aside.sort(pl.col("file").cast(pl.UInt64) * 2**32 + pl.col("line"))
+        return pl.DataFrame(
+            {
+                "table": pl.repeat(table, len(aside), dtype=pl.String, eager=True),
+                "file": pl.Series(files, dtype=pl.String).gather(aside["file"]),
+                "line": aside["line"],
+                "reason": pl.Series(NAMES).gather(aside["reason"]),
+            }
+        )
+
+
+def kept_once(lines: Mapping[str, Lines], files: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    """The lines kept of each set of files, under the name of the first table that reads it.
+
+    In MEDS one file gives subjects, deaths and events. Its line is kept if any of them keeps it.
+    """
+    readers: dict[tuple[str, ...], list[str]] = {}
+    for table in lines:
+        readers.setdefault(tuple(files[table]), []).append(table)
+    return {
+        first: pl.concat(lines[table].kept for table in (first, *others)).n_unique()
+        if others
+        else len(lines[first].kept)
+        for first, *others in readers.values()
+    }
