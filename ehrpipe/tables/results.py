@@ -34,7 +34,7 @@ def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     filled = [name for name in RESULT if events[name].null_count() < len(events)]
     same = ["key", "time", *filled, "time_is_date"]
     ranked = (
-        events.select(pl.col(*same[1:], "block").to_physical())[rows]
+        events.select(*same[1:], "block")[rows]
         .with_columns(time=EVENT.earliest)
         .with_columns(row=rows, key=key[rows])
         .sort(*same, "block", "row")
