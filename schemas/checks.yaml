@@ -83,6 +83,8 @@ cohort:
     remedy: "The cohort is empty. Loosen the rule that removed the last landmarks."}
   events_in_splits: {title: Each split holds an outcome, unit: splits,
     remedy: "Expect no usable metrics. Use more subjects or a longer horizon."}
+  other_split_names: {title: "Supplied splits are named train, tuning or held_out", unit: subjects,
+    remedy: "Subjects of any other split count as held_out. Rename the split if it is meant for training."}
   supplied_splits: {title: The supplied splits cover the subjects, unit: subjects,
     remedy: "These subjects were split by hash. List them, with some in train."}
   follow_up_at_last_visit: {title: Survivors are followed past their last visit, unit: survivors, warn: 0.5,

@@ -134,6 +134,7 @@ class Visits(Table):
     kind: Columns = ()
     death: Time | None = None
     died: dict[str, Condition] = field(default_factory=dict)
+    in_progress: dict[str, Condition] = field(default_factory=dict)  # such a row's end is not real
     attributes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -151,6 +152,7 @@ class Deaths(Table):
 class Splits(Table):
     split: Columns = ("split",)
     optional: bool = False
+    other_names: Literal["refuse", "held_out"] = "refuse"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +180,7 @@ class Events(Table):
     unmapped: tuple[str, ...] = ()
     static: bool = False  # traits, known from the start
     untimed_is_static: bool = False
+    optional: bool = False  # its file may be absent, without a warning
     input: bool = True  # false: for outcomes, landmarks and eligibility alone
     strip_dots: bool = False
     prefix_length: int | None = None

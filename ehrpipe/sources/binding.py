@@ -109,7 +109,7 @@ class _TableBinder:
         optional = (
             may_lack and self.layer((*self.keys, "query" if table.query else "file")).folder is None
         )
-        optional |= isinstance(table, Splits) and table.optional
+        optional |= isinstance(table, Splits | Events) and table.optional
         follow_up = source.follow_up_ends
         column = follow_up.at if follow_up.rule == "column" and self.name == "subjects" else None
         wanted = [(key, columns) for key, columns in needs(table, column) if columns]

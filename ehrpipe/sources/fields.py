@@ -97,6 +97,8 @@ def needs(table: Table, follow_up_column: str | None) -> Iterator[tuple[str, Col
         yield "where", (column,)
     if isinstance(table, Subjects | Visits):
         yield from (("died", (column,)) for column in table.died)
+    if isinstance(table, Visits):
+        yield from (("in_progress", (column,)) for column in table.in_progress)
     if isinstance(table, Events):
         yield "value", table.value
         yield "operator", table.operator.column

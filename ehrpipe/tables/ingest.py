@@ -28,7 +28,13 @@ from ehrpipe.tables.subjects import (
     with_sex_from_traits,
     with_subject,
 )
-from ehrpipe.tables.visits import NO_VISIT_ROWS, count_unclosed, settle_stays, timeline
+from ehrpipe.tables.visits import (
+    NO_VISIT_ROWS,
+    count_unclosed,
+    settle_stays,
+    timeline,
+    without_provisional_ends,
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,8 @@ def ingest(
 ) -> Ingested:
     """`files` names the tables that are present; `load` gives one's rows."""
     small = {name: load(name).rows() for name in files if name not in source.events}
+    if "visits" in small:
+        small["visits"] = without_provisional_ends(small["visits"])
     small, death_counts = with_death_days(small)
     subjects = settle_subjects(
         small["subjects"],
@@ -81,10 +89,13 @@ def ingest(
     )
     stays = settle_stays(small.get("visits", NO_VISIT_ROWS), subjects.states)
     settled = {"subjects": subjects.rows, "visits": stays.rows}
+    hold_out_others = bool(source.splits and source.splits.other_names == "held_out")
     rules: dict[str, Callable[[pl.DataFrame], pl.DataFrame]] = {
         "deaths": lambda rows: mark_repeats(rows, "subject_id"),
         "follow_up": _settle_periods,
-        "splits": lambda rows: settle_splits(rows, files["splits"]),
+        "splits": lambda rows: settle_splits(
+            rows, files["splits"], hold_out_others=hold_out_others
+        ),
     }
     for name in rules.keys() & small.keys():
         settled[name] = rules[name](with_subject(small[name], subjects.states))
@@ -140,7 +151,11 @@ def ingest(
         "ledger": {name: lines[name].counts() for name in files},
         "kept_once": kept_once(lines, files),
         "doubts": death_counts
-        | {"reused_visit_ids": len(stays.reused), "unclosed_visits": count_unclosed(stays.kept)},
+        | {
+            "other_split_names": int(chosen["other_name"].sum()),
+            "reused_visit_ids": len(stays.reused),
+            "unclosed_visits": count_unclosed(stays.kept),
+        },
         "blocks": blocks,
         "links": {name: block.counts for name, block in placed.items()},
         "deaths": subjects.kept["death"].count(),
@@ -149,7 +164,12 @@ def ingest(
     return Ingested(frames, facts)
 
 
-_NO_SPLITS = {"subject_id": pl.String, "split": pl.String, "reason": pl.UInt8}
+_NO_SPLITS = {
+    "subject_id": pl.String,
+    "split": pl.String,
+    "other_name": pl.Boolean,
+    "reason": pl.UInt8,
+}
 
 
 def _units(*results: pl.DataFrame) -> pl.DataFrame:

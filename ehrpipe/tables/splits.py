@@ -32,9 +32,13 @@ def with_splits(subjects: pl.DataFrame, settings: SplitSettings, *, supplied: bo
     )
 
 
-def settle_splits(rows: pl.DataFrame, files: list[str]) -> pl.DataFrame:
+def settle_splits(rows: pl.DataFrame, files: list[str], *, hold_out_others: bool) -> pl.DataFrame:
     """Rows for subjects outside this delivery are no fault: one file may serve many."""
     named = pl.col("split").str.to_lowercase().replace_strict(_SPELLINGS, default=None)
+    rows = rows.with_columns(other_name=named.is_null() & pl.col("split").is_not_null())
+    if hold_out_others:
+        # Whatever such a split was meant for, it is safe not to learn from it.
+        named = pl.when("other_name").then(pl.lit("held_out")).otherwise(named)
     absent = pl.col("reason").is_in([Reason.UNKNOWN_SUBJECT.value, Reason.SUBJECT_SET_ASIDE.value])
     rows = rows.with_columns(
         first_reason("reason", Reason.FILTERED.where(absent)), split=named.cast(pl.String)

@@ -41,6 +41,13 @@ class Stays:
     reused: pl.DataFrame  # subject_id, visit_id and LINKED of every stay whose ID is reused
 
 
+def without_provisional_ends(rows: pl.DataFrame) -> pl.DataFrame:
+    """Some sources give a stay in progress the day of the export as its end."""
+    if "in_progress" not in rows:
+        return rows
+    return rows.with_columns(end=pl.when(~pl.col("in_progress")).then(END.time))
+
+
 def _with_uses(rows: pl.DataFrame) -> pl.DataFrame:
     """Numbers in `use` the stays that share an ID: a row that starts after all the earlier ones
     with its ID have ended is a new stay, which must not undo them."""

@@ -9,14 +9,15 @@ source:
     file: *shards
     where: {code: {prefix: MEDS_DEATH}}
     time: {column: time, midnight_is_date: true}
-  splits: {file: metadata/subject_splits.parquet, split: split, optional: true}
+  splits: {file: metadata/subject_splits.parquet, split: split, optional: true, other_names: held_out}
   events:
     events:
       file: *shards
       code: "{code}"
       time: time
-      value: numeric_value?
-      untimed_is_static: true
+      value: ["numeric_value?", "text_value?"]
+      unit: unit?
+      untimed_is_static: true  # traits, of which GENDER//F or SEX//female also gives the sex
       # MIMIC's discharge code for a death gives the outcome away.
       where: {code: {not_prefix: [MEDS_BIRTH, MEDS_DEATH, HOSPITAL_DISCHARGE//DIED]}}
       descriptions: {file: metadata/codes.parquet, code: "{code}", text: description}

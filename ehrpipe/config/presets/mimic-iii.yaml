@@ -13,6 +13,7 @@ source:
     end: dischtime
     kind: admission_type?
     death: deathtime?
+    died: {"hospital_expire_flag?": "1"}
   events:
     diagnoses:
       file: diagnoses_icd
@@ -30,7 +31,7 @@ source:
       file: labevents
       code: "LAB//{itemid}"
       time: charttime
-      value: valuenum
+      value: [valuenum, value]
       unit: valueuom?
       descriptions: {file: d_labitems, code: "LAB//{itemid}", text: label}
   # Only about 90 days of follow-up is assured for everyone, so later deaths are censored too.

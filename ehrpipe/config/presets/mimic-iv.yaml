@@ -1,5 +1,5 @@
-# MIMIC-IV 2.x and 3.x. discharge_location and hospital_expire_flag are left out on purpose:
-# they give the outcome away.
+# MIMIC-IV 2.x and 3.x. discharge_location and hospital_expire_flag give the outcome away, so they
+# are never inputs.
 source:
   subject_id: subject_id
   visit_id: hadm_id
@@ -14,6 +14,7 @@ source:
     end: dischtime
     kind: admission_type?
     death: deathtime?
+    died: {"hospital_expire_flag?": "1"}
   events:
     # Billing codes have no time of their own: they are known at discharge. The same string can
     # be an ICD-9 and an ICD-10 code, and a diagnosis as well as a procedure.
@@ -33,7 +34,7 @@ source:
       file: labevents
       code: "LAB//{itemid}"
       time: [storetime, charttime]
-      value: valuenum
+      value: [valuenum, value]
       unit: valueuom?
       descriptions: {file: d_labitems, code: "LAB//{itemid}", text: label}
   # Deaths are recorded until one year after a subject's last discharge.

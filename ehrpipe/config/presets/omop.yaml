@@ -16,6 +16,7 @@ source:
     start: {column: [visit_start_datetime, visit_start_date], midnight_is_date: true}
     end: {column: [visit_end_datetime, visit_end_date], midnight_is_date: true}
     kind: visit_concept_id?
+    in_progress: {"visit_type_concept_id?": "32220"}  # "Still patient": its end is the export's day
   events:
     conditions:
       file: condition_occurrence
@@ -47,8 +48,19 @@ source:
       unmapped: *none
       time: {column: [measurement_datetime, measurement_date], midnight_is_date: true}
       value: value_as_number?
+      operator: {column: "operator_concept_id?", above: [4172704, 4171755], below: [4171756, 4171754]}
+      category: value_as_concept_id?
       unit: unit_concept_id?
       descriptions: {file: *concepts, code: "LAB//{concept_id}", text: concept_name}
+    observations:
+      file: observation
+      code: ["OBS//{observation_concept_id}", "OBS//{observation_source_concept_id}"]
+      unmapped: *none
+      time: {column: [observation_datetime, observation_date], midnight_is_date: true}
+      value: value_as_number?
+      category: value_as_concept_id?
+      unit: unit_concept_id?
+      descriptions: {file: *concepts, code: "OBS//{concept_id}", text: concept_name}
   follow_up_ends:
     periods:
       file: observation_period
