@@ -2,13 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ehrpipe.run import Run
+from ehrpipe.api import open_run, predict, prepare, run, train, validate
 
-__version__ = "0.1.0"
-__all__ = ["__version__", "open_run"]
+__version__ = "0.2.0"
+__all__ = ["__version__", "open_run", "predict", "prepare", "run", "train", "validate"]
 
 # These libraries read their telemetry switches on import, and every route to them passes here.
 os.environ["DO_NOT_TRACK"] = "1"
@@ -19,10 +17,3 @@ os.environ["GX_ANALYTICS_ENABLED"] = "false"
 _here = Path(__file__).parent
 if not (_here / "schemas").is_dir():
     __path__.append(str(_here.parent))
-
-
-def open_run(out: str | os.PathLike[str]) -> "Run":
-    """Open the latest run in an output folder."""
-    from ehrpipe.run import Run
-
-    return Run(Path(out))

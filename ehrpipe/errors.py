@@ -6,6 +6,7 @@ No message may hold a subject ID or a cell value other than a code or a unit.
 import errno
 import os
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 
 
@@ -51,3 +52,22 @@ def without_values(error: Exception, doing: str) -> Exception:
         f"{doing}: {type(error).__name__} at {' > '.join(places[-10:])}. This is a fault in "
         "ehrpipe; please report it. Its message is withheld because it may quote patient data."
     )
+
+
+@dataclass(frozen=True)
+class Explanation:
+    message: str
+    exit_code: int
+
+
+def explain(error: Exception) -> Explanation:
+    """For an error that `without_values` gave."""
+    if isinstance(error, EhrpipeError):
+        return Explanation(str(error), error.exit_code)
+    if not isinstance(error, OSError):
+        return Explanation(type(error).__name__, EhrpipeError.exit_code)
+    if error.errno == errno.ENOSPC:
+        problem = "The disk is full. Free some space (`ehrpipe clean` may help)"
+    else:
+        problem = f"{error.filename or 'A file'}: {error.strerror}. Correct that"
+    return Explanation(f"{problem} and run the same command again.", UsageError.exit_code)

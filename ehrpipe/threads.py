@@ -1,6 +1,6 @@
-"""Work that overlaps its consumer's."""
+"""Work that is done side by side, or ahead of its consumer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -15,3 +15,18 @@ def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
         while (item := upcoming.result()) is not None:
             upcoming = thread.submit(next, source, None)
             yield item
+
+
+def in_threads(calls: Sequence[Callable[[], Item]], workers: int) -> Iterator[Item]:
+    """Their results, in order."""
+    if len(calls) == 1:
+        yield calls[0]()  # in this thread, where Ctrl-C reaches it
+        return
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield from pool.map(lambda call: call(), calls)
+    except Exception:
+        pool.shutdown(cancel_futures=True)  # no job may outlast the folder's lock
+        raise
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a long read

@@ -1,11 +1,12 @@
 """Sends the jobs of partitions to a Dask cluster. Workers get paths, never rows."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 from distributed import KilledWorker
@@ -13,14 +14,17 @@ from prefect.settings import get_current_settings
 from prefect_dask.task_runners import DaskTaskRunner, PrefectDaskFuture
 
 from ehrpipe import __version__
+from ehrpipe.engine.executor import JobResult
+from ehrpipe.engine.plan import Plan
+from ehrpipe.engine.stage import Job
 from ehrpipe.errors import EhrpipeError, UsageError
-from ehrpipe.stages.builder import Outcome, Say
-from ehrpipe.store.entries import Entry, Job
 from ehrpipe.store.folder import MARKER, Folder
 
-from .hosting import bypass_proxies_for_loopback
 from .reporting import flush_records
-from .tasks import arguments_for, run_as_tasks, task_for
+from .server.hosting import bypass_proxies_for_loopback
+from .tasks import TaskRunner, arguments_for, task_for
+
+logger = logging.getLogger(__name__)
 
 PARTITION_STAGES = frozenset({"read", "ingest", "tokens", "labels", "gate", "shards"})
 
@@ -51,39 +55,53 @@ async def _flush() -> None:
     await asyncio.to_thread(flush_records)  # a worker's event loop must not be held up
 
 
-@dataclass
-class Cluster:
-    runner: DaskTaskRunner
-    limit: int | None  # on jobs at once; without one, the cluster's size decides
-    data: Path
-    say: Say
-    checked: bool = False
+class ClusterRunner(TaskRunner):
+    def __init__(self, dask: DaskTaskRunner, plan: Plan, on_passed: Callable[[str], None]) -> None:
+        super().__init__(on_passed)
+        self.dask, self.data, self.checked = dask, plan.request.data, False
+        self.limit = plan.config.execution.workers  # without one, the cluster's size decides
 
-    def execute(self, out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome]:
-        away = [job for job in jobs if job.stage in PARTITION_STAGES]
-        here = [job for job in jobs if job.stage not in PARTITION_STAGES]
+    def run(self, out: Folder, jobs: Sequence[Job[Any]], workers: int) -> Iterator[JobResult]:
+        away = [job for job in jobs if job.stage.name in PARTITION_STAGES]
+        here = [job for job in jobs if job.stage.name not in PARTITION_STAGES]
         if away and not self.checked:
             self._check_workers(out)
-        futures: list[PrefectDaskFuture[Entry]] = []
+        futures: list[PrefectDaskFuture[Any]] = []
         for job in away:
             if self.limit and len(futures) >= self.limit:
                 futures[-self.limit].wait()
-            futures.append(self.runner.submit(task_for(job), arguments_for(out, job)))
-        outcomes = dict(zip((j.label for j in here), run_as_tasks(out, here, workers), strict=True))
-        for job, future in zip(away, futures, strict=True):
-            outcomes[job.label] = _outcome(job, future)
-        return [outcomes[job.label] for job in jobs]
+            futures.append(
+                self.dask.submit(task_for(job), arguments_for(out, job), self.upstream(job))
+            )
+        local, remote = iter(list(super().run(out, here, workers))), iter(futures)
+        for job in jobs:
+            is_away = job.stage.name in PARTITION_STAGES
+            yield self._fetch(job, next(remote)) if is_away else next(local)
+
+    def _fetch(self, job: Job[Any], future: PrefectDaskFuture[Any]) -> JobResult:
+        """Trouble with the cluster is raised, so that it is never taken for a fault of the data."""
+        try:
+            return self.result(job, future.wrapped_future.result())
+        except KilledWorker:
+            raise UsageError(
+                f"{job.label}: every Dask worker that took this job died. "
+                "Give the workers more memory, or raise execution.partitions."
+            ) from None
+        except CancelledError:
+            raise UsageError(
+                f"{_SETTING}: the scheduler was lost. Start it, and run the same command again."
+            ) from None
 
     def flush(self) -> None:
         """Not on Ctrl-C, which must not wait for a cluster."""
-        if self.checked and self.runner.client.status == "running":
+        if self.checked and self.dask.client.status == "running":
             with suppress(OSError):
-                self.runner.client.run(_flush, on_error="ignore")
+                self.dask.client.run(_flush, on_error="ignore")
 
     def _check_workers(self, out: Folder) -> None:
-        client = self.runner.client
+        client = self.dask.client
         if not client.scheduler_info()["workers"]:
-            self.say("Waiting for a Dask worker")
+            logger.info("Waiting for a Dask worker")
         try:
             client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
         except TimeoutError:
@@ -100,29 +118,13 @@ class Cluster:
         for worker, problem in answers.items():
             if problem:
                 raise UsageError(f"{_SETTING}: the worker at {worker} {problem}")
-        self.say(f"Partitions go to Dask: {len(answers)} workers")
+        logger.info("Partitions go to Dask: %d workers", len(answers))
         self.checked = True
 
 
-def _outcome(job: Job, future: PrefectDaskFuture[Entry]) -> Outcome:
-    """Trouble with the cluster is raised, so that it is never recorded as a fault of the data."""
-    try:
-        return future.result()
-    except EhrpipeError as error:
-        return error
-    except KilledWorker:
-        raise UsageError(
-            f"{job.label}: every Dask worker that took this job died. "
-            "Give the workers more memory, or raise execution.partitions."
-        ) from None
-    except CancelledError:
-        raise UsageError(
-            f"{_SETTING}: the scheduler was lost. Start it, and run the same command again."
-        ) from None
-
-
 @contextmanager
-def connected(address: str, limit: int | None, data: Path, say: Say) -> Iterator[Cluster]:
+def connected(plan: Plan, on_passed: Callable[[str], None]) -> Iterator[ClusterRunner]:
+    address = plan.config.execution.dask_address
     runner = DaskTaskRunner(address=address, client_kwargs={"timeout": _CONNECT_SECONDS})
     with runner:
         try:
@@ -132,7 +134,7 @@ def connected(address: str, limit: int | None, data: Path, say: Say) -> Iterator
                 f"{_SETTING}: no Dask scheduler answers at {address}. "
                 "Start it, correct the address (as in tcp://HOST:8786), or remove the setting."
             ) from None
-        cluster = Cluster(runner, limit, data, say)
+        cluster = ClusterRunner(runner, plan, on_passed)
         try:
             yield cluster
         except EhrpipeError:

@@ -1,5 +1,6 @@
 """Has another work pool train on a prepared run, and answers for how that ends."""
 
+import logging
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +14,13 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling
 
 from ehrpipe.errors import EhrpipeError, UsageError
-from ehrpipe.stages.builder import Say
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2
 
 
-def train_elsewhere(deployment: str, out: Path, run_id: str, hours: float, say: Say) -> None:
+def train_elsewhere(deployment: str, out: Path, run_id: str, hours: float) -> None:
     """`hours` counts from now, so that a pool with no worker cannot hold the parent for ever."""
     deadline = time.monotonic() + hours * 3600
     parameters = {"out": str(out), "run": run_id}
@@ -29,7 +31,7 @@ def train_elsewhere(deployment: str, out: Path, run_id: str, hours: float, say: 
             f'train_deployment: there is no deployment "{deployment}". '
             "Give it as FLOW/NAME, or make it with `prefect deploy --all`."
         ) from None
-    say(f"Run {run_id} goes to {deployment} for training, as {child.name}")
+    logger.info("Run %s goes to %s for training", run_id, deployment)
     with get_client(sync_client=True) as client:
         try:
             while not (child.state and child.state.is_final()) and time.monotonic() < deadline:

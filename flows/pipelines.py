@@ -1,31 +1,32 @@
 """The flows. Commands and deployments run the same ones. The UI makes forms of the parameters."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from prefect import Flow, flow
 from prefect.runtime import deployment, flow_run
 from pydantic import BeforeValidator, Field
 
+from ehrpipe.commands import predict as predict_command
+from ehrpipe.commands import train as train_command
+from ehrpipe.commands.prepare import Command, run_pipeline
+from ehrpipe.engine.plan import Plan, make_plan
+from ehrpipe.engine.request import Request, Scoring
 from ehrpipe.errors import UsageError
-from ehrpipe.stages import scoring
-from ehrpipe.stages.builder import Say
-from ehrpipe.stages.pipeline import Command, process_plan
-from ehrpipe.stages.plan import make_plan
-from ehrpipe.stages.request import Request
-from ehrpipe.stages.summary import Summary
-from ehrpipe.stages.training import train_folder
+from ehrpipe.results import history
 from ehrpipe.store import records
-from ehrpipe.store.documents import read_document
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 
+from .executors import runner_for
 from .handoff import train_elsewhere
 from .project import TRAIN_DEPLOYMENT, pin_name
-from .reporting import leave_artifacts, reporting
-from .tasks import executor, run_as_tasks
+from .reporting import name_run, reporting
+from .tasks import TaskRunner
 
 Data = Annotated[Path, Field(description="A folder or zip of tables, as the worker sees it.")]
 Out = Annotated[Path, Field(description="The output folder, as the worker sees it.")]
@@ -57,27 +58,55 @@ def _refuse_relative(**paths: Path | None) -> None:
             raise UsageError(f'{name}: "{path}" is relative. Give a deployment absolute paths.')
 
 
-def _process(
-    command: Command,
-    request: Request,
-    out: Path,
-    say: Say,
-    on_passed: Callable[[Folder, Record], None] = lambda *_: None,
-) -> Record:
-    def on_record(folder: Folder, record: Record) -> None:
-        leave_artifacts(record.summary, say)
-        if record.passed:
-            on_passed(folder, record)
+@dataclass
+class Handover:
+    """What a command has planned before its flow starts. Parameters are stored, so it is none."""
 
+    plan: Plan
+    scoring: predict_command.PlannedScoring | None = None
+    scores: predict_command.Scores | None = None  # left here by the flow
+
+
+_handover: ContextVar[Handover | None] = ContextVar("handover", default=None)
+
+
+@contextmanager
+def handing_over(
+    plan: Plan, scoring: predict_command.PlannedScoring | None = None
+) -> Iterator[Handover]:
+    handover = Handover(plan, scoring)
+    token = _handover.set(handover)
+    try:
+        yield handover
+    finally:
+        _handover.reset(token)
+
+
+def _first_name() -> str:
+    """Of the data, or else of the output folder. The task is added once it is known."""
+    parameters = flow_run.parameters
+    return Path(str(parameters.get("data") or parameters["out"])).name
+
+
+def _run_pipeline(
+    command: Command, request: Request, out: Path, on_passed: Callable[[str], None] = lambda _: None
+) -> Record:
     _refuse_relative(data=request.data, out=out, config=request.config)
-    plan = make_plan(request)
-    with executor(plan.config.execution, request.data, say) as execute:
-        return process_plan(command, plan, request, out, execute, say, on_record)
+    handover = _handover.get()
+    plan = handover.plan if handover else make_plan(request)
+    name_run(f"{_first_name()}, {plan.config.task.name}")
+    with runner_for(plan, on_passed) as runner:
+        return run_pipeline(command, plan, out, runner)
 
 
 def _processing_flow(command: Command, description: str) -> Flow[..., Record]:
-    @flow(name=f"ehrpipe-{command}", description=description, persist_result=False)
-    def process(
+    @flow(
+        name=f"ehrpipe-{command}",
+        description=description,
+        flow_run_name=_first_name,
+        persist_result=False,
+    )
+    def on_delivery(
         data: Data,
         out: Out,
         preset: Preset = None,
@@ -90,10 +119,10 @@ def _processing_flow(command: Command, description: str) -> Flow[..., Record]:
     ) -> Record:
         settings = _waiting(wait_seconds, overrides)
         request = Request(data, preset, config, task, settings, accept_drift, data_docs)
-        with reporting() as say:
-            return _process(command, request, out, say)
+        with reporting():
+            return _run_pipeline(command, request, out)
 
-    return process
+    return on_delivery
 
 
 validate = _processing_flow("validate", "Check a delivery and write the report.")
@@ -101,7 +130,7 @@ prepare = _processing_flow("prepare", "Validate, then write shards and labels.")
 run = _processing_flow("run", "Validate, prepare, train and evaluate, in one process.")
 
 
-@flow(name="ehrpipe-pipeline", persist_result=False)
+@flow(name="ehrpipe-pipeline", flow_run_name=_first_name, persist_result=False)
 def pipeline(
     data: Data,
     out: Out,
@@ -116,19 +145,19 @@ def pipeline(
 ) -> None:
     """Prepare here, then have the GPU pool train on exactly those shards."""
     request = Request(data, preset, config, task, _waiting(wait_seconds, overrides), accept_drift)
-    with reporting() as say, ExitStack() as pins:
+    with reporting(), ExitStack() as pins:
 
-        def pin(folder: Folder, record: Record) -> None:
+        def pin(run_id: str) -> None:
             """Under the lock, so that no `clean` comes between. It lapses if this process dies."""
-            name = pin_name(flow_run.id)
-            records.pin(folder, name, record.id, train_timeout_hours * 3600 + _PIN_MARGIN_SECONDS)
+            folder, name = Folder.open(out), pin_name(flow_run.id)
+            records.pin(folder, name, run_id, train_timeout_hours * 3600 + _PIN_MARGIN_SECONDS)
             pins.callback(records.unpin, folder, name)
 
-        prepared = _process("prepare", request, out, say, pin)
-        train_elsewhere(train_deployment, out, prepared.id, train_timeout_hours, say)
+        prepared = _run_pipeline("prepare", request, out, pin)
+        train_elsewhere(train_deployment, out, prepared.id, train_timeout_hours)
 
 
-@flow(name="ehrpipe-train", persist_result=False)
+@flow(name="ehrpipe-train", flow_run_name=_first_name, persist_result=False)
 def train(
     out: Out,
     run: Annotated[str | None, Field(description="A prepared run. Default: the latest.")] = None,
@@ -136,18 +165,14 @@ def train(
     wait_seconds: Wait = None,
 ) -> Record:
     """Train and evaluate on a prepared folder."""
-    with reporting() as say:
+    with reporting():
         _refuse_relative(out=out)
-        record = train_folder(out, _waiting(wait_seconds, overrides), run, run_as_tasks, say)
-        leave_artifacts(record.summary, say)
-        return record
+        prepared = history.latest_passed(Folder.open(out), "shards", run)
+        name_run(f"{_first_name()} run {prepared.id}, {history.config_of(prepared).task.name}")
+        return train_command.train(out, _waiting(wait_seconds, overrides), run, TaskRunner())
 
 
-def _version_of(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
-
-
-@flow(name="ehrpipe-score", persist_result=False)
+@flow(name="ehrpipe-score", flow_run_name=_first_name, persist_result=False)
 def score(
     data: Data,
     model: Annotated[Path, Field(description="The output folder that holds the model.")],
@@ -158,18 +183,19 @@ def score(
     config: ConfigFile = None,
     overrides: Overrides = (),
     wait_seconds: Wait = None,
-) -> Summary:
+    accept_drift: Annotated[bool, Field(description="Score data unlike the model's.")] = False,
+) -> dict[str, Any]:
     """Score tables with the latest model, or with that of the run named by scoring.model."""
-    request = Request(data, preset, config, None, _waiting(wait_seconds, overrides))
-    asked = scoring.Scoring(model, to, latest_only, embeddings)
-    with reporting() as say:
+    request = Request(data, preset, config, None, _waiting(wait_seconds, overrides), accept_drift)
+    handover = _handover.get()
+    with reporting(), ExitStack() as stack:
         _refuse_relative(data=data, model=model, to=to, config=config)
-        execution = scoring.plan_scoring(request, asked)[0].config.execution
-        summary = to.resolve().with_suffix(".summary.json")
-        before = _version_of(summary)
-        try:
-            with executor(execution, data, say) as execute:
-                return scoring.predict(request, asked, say, execute)
-        finally:
-            if _version_of(summary) != before:  # it is also written when validation fails
-                leave_artifacts(read_document(summary), say)
+        asked = Scoring(model, to, latest_only, embeddings)
+        job = (handover and handover.scoring) or stack.enter_context(
+            predict_command.planned(request, asked)
+        )
+        name_run(f"{_first_name()}, {job.plan.config.task.name}")
+        scores = predict_command.predict(job, stack.enter_context(runner_for(job.plan)))
+        if handover:
+            handover.scores = scores
+        return scores.summary.to_dict()

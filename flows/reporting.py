@@ -1,37 +1,49 @@
 """All that Prefect is told about a run: progress, artifacts and errors, with no patient's value."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import httpx
+from prefect import get_client
 from prefect.artifacts import create_markdown_artifact
 from prefect.events.worker import EventsWorker
+from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
 from prefect.logging.handlers import APILogWorker
+from prefect.runtime import flow_run
 
 from ehrpipe.errors import without_values
 from ehrpipe.report.markdown import ledger_markdown, metrics_markdown, verdict_markdown
-from ehrpipe.stages.builder import Say
-from ehrpipe.stages.summary import Summary
+
+logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 10
 
-# Where a command shows progress. It is no parameter of the flows, as those are stored.
-terminal: ContextVar[Say] = ContextVar("terminal", default=lambda _: None)
+
+class _ToPrefect(logging.Handler):
+    """Sends a line to the task run or flow run in which it was logged."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(MissingContextError):
+            get_run_logger().log(record.levelno, "%s", record.getMessage())
+
+
+_TO_PREFECT = _ToPrefect(logging.INFO)
 
 
 @contextmanager
-def reporting() -> Iterator[Say]:
+def reporting() -> Iterator[None]:
     """Around a flow's body. Prefect stores the text of whatever a flow raises."""
-    log, show = get_run_logger(), terminal.get()
-
-    def say(line: str) -> None:
-        show(line)
-        log.info("%s", line)
-
+    library = logging.getLogger("ehrpipe")
+    level, propagate = library.level, library.propagate
+    if not library.isEnabledFor(logging.INFO):
+        library.setLevel(logging.INFO)
+        library.propagate = False  # the host did not ask for these lines
+    library.addHandler(_TO_PREFECT)
     try:
-        yield say
+        yield
     except Exception as error:
         safe = without_values(error, "ehrpipe")
         if safe is error:
@@ -40,9 +52,19 @@ def reporting() -> Iterator[Say]:
             raise safe from None
         finally:
             safe.__context__ = None  # Prefect pickles it, and once Dask is loaded, with its context
+    finally:
+        library.removeHandler(_TO_PREFECT)
+        library.setLevel(level)
+        library.propagate = propagate
 
 
-def leave_artifacts(summary: Summary, say: Say) -> None:
+def name_run(name: str) -> None:
+    """The task is known only once the flow has read its config."""
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        client.update_flow_run(flow_run.id, name=name)
+
+
+def leave_artifacts(summary: dict[str, Any]) -> None:
     pages = {"verdict": verdict_markdown(summary), "ledger": ledger_markdown(summary)}
     if metrics := metrics_markdown(summary):
         pages["metrics"] = metrics
@@ -53,7 +75,9 @@ def leave_artifacts(summary: Summary, say: Say) -> None:
         for name, page in pages.items():
             create_markdown_artifact(page, f"ehrpipe-{name}", about)
     except httpx.HTTPError:
-        say("warning: the Prefect server took no artifacts. The report holds the same facts.")
+        logger.warning(
+            "warning: the Prefect server took no artifacts. The report holds the same facts."
+        )
 
 
 def flush_records() -> None:

@@ -1,23 +1,25 @@
-"""Each job of a stage as a Prefect task."""
+"""Each node of the graph as a Prefect task run, with the runs that it depends on."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context, copy_context
 from functools import partial
-from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
+from prefect.client.schemas.objects import StateDetails
+from prefect.states import Completed
 
 from ehrpipe.config.settings import ExecutionSettings
+from ehrpipe.engine.executor import JobResult, Runner, run_job
+from ehrpipe.engine.stage import Job
 from ehrpipe.errors import EhrpipeError
-from ehrpipe.stages.builder import Execute, Outcome, Say, in_threads, run_job
-from ehrpipe.store.entries import Entry, Job
 from ehrpipe.store.folder import Folder
+from ehrpipe.threads import in_threads
 
-from .extras import require_extras
+from .reporting import leave_artifacts
 
 RETRY_DELAYS_SECONDS = [1.0, 3.0, 10.0]
 
@@ -26,14 +28,18 @@ def _is_io_fault(_task: object, _run: object, state: State[Any]) -> bool:
     return isinstance(state.data, OSError)
 
 
-def _build(work: Callable[[], Entry]) -> Entry:
+def _build(work: Callable[[], Any]) -> Any:
     return work()
 
 
-def task_for(job: Job) -> Task[..., Entry]:
+def _cached() -> State[Any]:
+    return Completed(name="Cached", message="Its stored output is intact, and was reused.")
+
+
+def task_for(job: Job[Any]) -> Task[..., Any]:
     task = Task(
         _build,
-        name=job.stage,
+        name=job.stage.name,
         task_run_name=job.label.replace("{", "{{").replace("}", "}}"),  # it is read as a template
         cache_policy=NO_CACHE,  # the store is the one cache
         persist_result=False,
@@ -41,35 +47,50 @@ def task_for(job: Job) -> Task[..., Entry]:
         retry_delay_seconds=RETRY_DELAYS_SECONDS,
         retry_condition_fn=_is_io_fault,
     )
-    task.__name__ = job.stage  # type: ignore[attr-defined]  # Dask's dashboard groups by this
+    task.__name__ = job.stage.name  # type: ignore[attr-defined]  # Dask's dashboard groups by this
     return task
 
 
-def arguments_for(out: Folder, job: Job) -> dict[str, Any]:
+def arguments_for(out: Folder, job: Job[Any]) -> dict[str, Any]:
     """Wrapped, or Prefect and Dask would search every setting and manifest in it for futures."""
     return {"work": partial(run_job, out, job)}
 
 
-def run_as_tasks(out: Folder, jobs: Sequence[Job], workers: int) -> list[Outcome]:
-    """In threads of our own: on Ctrl-C, Prefect's pool would wait for every running job."""
+class TaskRunner(Runner):
+    def __init__(self, on_passed: Callable[[str], None] = lambda _: None) -> None:
+        self._on_passed = on_passed  # is given the run's ID
+        self._task_runs: dict[str, UUID | None] = {}  # by label
 
-    def attempt(job: Job, context: Context) -> Outcome:
+    def upstream(self, job: Job[Any]) -> list[State[Any]]:
+        """For `wait_for`. These states name their task runs, and carry no results to a cluster."""
+        runs = (self._task_runs[label] for label in sorted(job.upstream & self._task_runs.keys()))
+        return [Completed(state_details=StateDetails(task_run_id=run)) for run in runs]
+
+    def result(self, job: Job[Any], state: State[Any]) -> JobResult:
+        self._task_runs[job.label] = state.state_details.task_run_id
         try:
-            entry: Entry = context.run(task_for(job), **arguments_for(out, job))
+            result: JobResult = state.result()
         except EhrpipeError as error:
             return error
-        return entry
+        return result
 
-    return in_threads([partial(attempt, job, copy_context()) for job in jobs], workers)
+    def run(self, out: Folder, jobs: Sequence[Job[Any]], workers: int) -> Iterable[JobResult]:
+        """In threads of our own: on Ctrl-C, Prefect's pool would wait for every running job."""
 
+        def attempt(job: Job[Any], context: Context) -> JobResult:
+            call = partial(task_for(job), wait_for=self.upstream(job), return_state=True)
+            return self.result(job, context.run(call, **arguments_for(out, job)))
 
-@contextmanager
-def executor(settings: ExecutionSettings, data: Path, say: Say) -> Iterator[Execute]:
-    if not settings.dask_address:
-        yield run_as_tasks
-        return
-    require_extras(settings)
-    from .cluster import connected
+        return in_threads([partial(attempt, job, copy_context()) for job in jobs], workers)
 
-    with connected(settings.dask_address, settings.workers, data, say) as cluster:
-        yield cluster.execute
+    def reused(self, job: Job[Any]) -> None:
+        state = task_for(job)(_cached, wait_for=self.upstream(job), return_state=True)
+        self._task_runs[job.label] = state.state_details.task_run_id
+
+    def ended(self, summary: dict[str, Any]) -> None:
+        leave_artifacts(summary)
+        if summary["status"] == "passed":
+            self._on_passed(summary["run"])
+
+    def refuse_unusable(self, settings: ExecutionSettings) -> None:
+        """`executors.runner_for` has given us a cluster, if one is set."""

@@ -1,6 +1,7 @@
 """Small deliveries written as text, and the pipeline run on them."""
 
 import gzip
+import json
 import shutil
 import subprocess
 import sys
@@ -10,10 +11,8 @@ from textwrap import dedent
 import polars as pl
 import pytest
 
-from ehrpipe import open_run
+from ehrpipe import api
 from ehrpipe.errors import DataError
-from ehrpipe.stages.pipeline import process
-from ehrpipe.stages.request import Request
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
@@ -49,8 +48,13 @@ def deliver(folder, mapping=MAPPING, **tables):
 
 
 def run(command, data, out, *overrides, **options):
-    process(command, Request(Path(data), overrides=overrides, **options), out)
-    return open_run(out)
+    return getattr(api, command)(data, out, settings=overrides, **options)
+
+
+def predicted(data, model, to, *overrides, **options):
+    """The summary that `predict` leaves beside its scores."""
+    api.predict(data, model, to, settings=overrides, **options)
+    return json.loads(to.with_suffix(".summary.json").read_text())
 
 
 def validate(data, out, *overrides, **options):

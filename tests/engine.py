@@ -2,10 +2,10 @@
 
 import polars as pl
 
+from ehrpipe.engine.plan import make_plan
+from ehrpipe.engine.request import Request
 from ehrpipe.sources.reasons import NAMES
 from ehrpipe.sources.rows import RowReader
-from ehrpipe.stages.plan import make_plan
-from ehrpipe.stages.request import Request
 
 
 def planned(data, *overrides):

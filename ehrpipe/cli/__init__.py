@@ -1,31 +1,16 @@
 """The command line. It uses the standard library alone, so that it starts on a bare GPU image."""
 
-import errno
 import gc
 import os
 import signal
 import sys
 
 from ehrpipe.cli.arguments import parser
+from ehrpipe.cli.progress import showing_progress
 from ehrpipe.cli.terminal import show
-from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.errors import EhrpipeError, explain, without_values
 
 INTERRUPTED = 130
-
-
-def _explain(error: Exception) -> tuple[str, int]:
-    from ehrpipe.errors import without_values
-
-    safe = without_values(error, "ehrpipe")
-    if isinstance(safe, EhrpipeError):
-        return str(safe), safe.exit_code
-    if not isinstance(safe, OSError):
-        raise safe
-    if safe.errno == errno.ENOSPC:
-        problem = "The disk is full. Free some space (`ehrpipe clean` may help)"
-    else:
-        problem = f"{safe.filename or 'A file'}: {safe.strerror}. Correct that"
-    return f"{problem} and run the same command again.", UsageError.exit_code
 
 
 def main() -> None:
@@ -38,16 +23,22 @@ def main() -> None:
     # OpenMP's threads spin while they wait. Where another process shares the cores, the default
     # spin makes training tens of times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # This process is ours. Its libraries make a million objects on import, and none is garbage.
+    gc.set_threshold(100_000)
     try:
-        options.pop("action")(**options)
+        with showing_progress():
+            options.pop("action")(**options)
     except KeyboardInterrupt:
         show("Interrupted. The same command carries on from here.", error=True)
         os._exit(INTERRUPTED)  # stages still running in threads have committed nothing
     except BrokenPipeError:
         os._exit(0)  # as in `ehrpipe inspect ... | head`
     except Exception as error:
-        message, code = _explain(error)
-        show(f"error: {message}", error=True)
-        sys.exit(code)
+        safe = without_values(error, "ehrpipe")
+        if not isinstance(safe, EhrpipeError | OSError):
+            raise  # under EHRPIPE_DEBUG
+        explanation = explain(safe)
+        show(f"error: {explanation.message}", error=True)
+        sys.exit(explanation.exit_code)
     gc.freeze()  # or the interpreter spends a second collecting on its way out
     sys.exit(0)

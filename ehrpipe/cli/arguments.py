@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from ehrpipe import __version__
+from ehrpipe import __version__, api
 from ehrpipe.cli import commands
 
 _PROCESSING = {
@@ -44,7 +44,7 @@ class _Command:
     def settings(self, no_prefect: str = "run the same stages without Prefect") -> None:
         text = "change a setting; repeatable"
         self.add(
-            "--set", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help=text
+            "--set", dest="settings", action="append", default=[], metavar="KEY=VALUE", help=text
         )
         self.switch("--no-prefect", no_prefect)
 
@@ -75,15 +75,15 @@ def parser() -> ArgumentParser:
     init.config("where to write; default: DATA/ehrpipe.yaml")
 
     for name, text in _PROCESSING.items():
-        process = command(name, partial(commands.process, name), text)
-        process.path("data", "DATA", _DATA)
-        process.path("--out", "OUT", "the output folder")
-        process.add("--preset", help=_PRESETS)
-        process.config()
-        process.add("--task", help="mortality (the default), readmission or a task file")
-        process.settings()
-        process.switch("--accept-drift", "make this delivery the new baseline for drift")
-        process.switch("--data-docs", "also build Great Expectations' Data Docs")
+        delivery = command(name, partial(commands.on_delivery, getattr(api, name)), text)
+        delivery.path("data", "DATA", _DATA)
+        delivery.path("--out", "OUT", "the output folder")
+        delivery.add("--preset", help=_PRESETS)
+        delivery.config()
+        delivery.add("--task", help="mortality (the default), readmission or a task file")
+        delivery.settings()
+        delivery.switch("--accept-drift", "make this delivery the new baseline for drift")
+        delivery.switch("--data-docs", "also build Great Expectations' Data Docs")
 
     train = command("train", commands.train)
     train.path("out", "OUT", "a prepared output folder")
@@ -100,6 +100,7 @@ def parser() -> ArgumentParser:
     predict.config()
     predict.add("--task", help=SUPPRESS)
     predict.settings()
+    predict.switch("--accept-drift", "score a delivery that is unlike the model's training data")
 
     inspect = command("inspect", commands.inspect)
     inspect.path("out", "OUT", "an output folder")

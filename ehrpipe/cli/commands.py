@@ -1,31 +1,30 @@
 """What each command does. Libraries are imported inside, so that --help answers at once."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from ehrpipe.cli.terminal import progress, show, show_run, show_summary, show_table
+from ehrpipe import api
+from ehrpipe.cli.terminal import show, show_run, show_summary, show_table
+from ehrpipe.engine.request import Request, Scoring
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.report.formatting import counted
-from ehrpipe.stages.request import Request
 
 if TYPE_CHECKING:
+    from ehrpipe.results.run import Run
     from ehrpipe.simulation.scenarios import ScenarioName
 
 DEMO_SUBJECTS = 2000
 
 
-def process(
-    command: Any, data: Path, out: Path, overrides: list[str], no_prefect: bool, **options: Any
+def on_delivery(
+    function: Callable[..., "Run"], out: Path, no_prefect: bool, **options: Any
 ) -> None:
-    request, say = Request(data, overrides=tuple(overrides), **options), progress()
-    if no_prefect:
-        from ehrpipe.stages.pipeline import process as carry_out
-    else:
-        from ehrpipe.flows.local import process as carry_out
-    show_run(carry_out(command, request, out, say).summary, out)
+    """`function` is `validate`, `prepare` or `run`."""
+    show_run(function(out=out, prefect=not no_prefect, **options).summary, out)
 
 
-def demo(out: Path, overrides: list[str], no_prefect: bool) -> None:
+def demo(out: Path, settings: list[str], no_prefect: bool) -> None:
     """Simulate a small cohort and run everything on it."""
     from importlib.resources import files
 
@@ -35,15 +34,17 @@ def demo(out: Path, overrides: list[str], no_prefect: bool) -> None:
     simulate(out / "tables", DEMO_SUBJECTS, seed=0, scenario="signal")
     in_checkout = Path(__file__).parents[2] / "data" / "demo.yaml"
     config = in_checkout if in_checkout.is_file() else files("ehrpipe.example") / "demo.yaml"
-    process("run", out / "tables", out, overrides, no_prefect, config=Path(str(config)))
+    on_delivery(
+        api.run, out, no_prefect, data=out / "tables", settings=settings, config=str(config)
+    )
 
 
 def init(data: Path, preset: str | None, config: Path | None) -> None:
     """Draft ehrpipe.yaml from the tables' headers."""
+    from ehrpipe.engine.plan import CONFIG_NAME
     from ehrpipe.sources.connectors import list_parts
     from ehrpipe.sources.detect import detect_preset
     from ehrpipe.sources.draft import UNSETTLED, draft_mapping, draft_preset
-    from ehrpipe.stages.plan import CONFIG_NAME
     from ehrpipe.store.documents import write_text
 
     files = list_parts(data)
@@ -64,17 +65,16 @@ def init(data: Path, preset: str | None, config: Path | None) -> None:
     show(f"Check it, then run: ehrpipe validate {data}{flag} --out OUT")
 
 
-def train(out: Path, overrides: list[str], run: str | None, no_prefect: bool) -> None:
+def train(out: Path, settings: list[str], run: str | None, no_prefect: bool) -> None:
     """Train and evaluate on a prepared folder. Needs no Prefect."""
-    from ehrpipe.stages.training import train_folder
     from ehrpipe.training.distributed import follow, is_follower, leading
 
     if is_follower():
         follow()
         return
     with leading():
-        record = train_folder(out, overrides, run, say=progress())
-    show_run(record.summary, out)
+        trained = api.train(out, run=run, settings=settings)
+    show_run(trained.summary, out)
 
 
 def predict(
@@ -83,40 +83,29 @@ def predict(
     to: Path,
     latest: bool,
     embeddings: bool,
-    overrides: list[str],
     no_prefect: bool,
     **options: Any,
 ) -> None:
     """Score new tables with a trained model."""
-    from ehrpipe.stages.scoring import Scoring
-
-    request, say = Request(data, overrides=tuple(overrides), **options), progress()
-    scoring = Scoring(model, to, latest, embeddings)
-    if no_prefect:
-        from ehrpipe.stages.scoring import predict as score
-
-        summary = score(request, scoring, say)
-    else:
-        from ehrpipe.flows import local
-
-        summary = local.predict(request, scoring, say)
+    given = cast(api.DeliveryOptions, options | {"prefect": not no_prefect})
+    scores = api.score_delivery(data, Scoring(model, to, latest, embeddings), given)
     places = {
-        counted(summary["scored"], "predictions"): to,
+        counted(len(scores.rows), "predictions"): to,
         "Report": to.with_suffix(".report.html"),
     }
-    show_summary(summary, places)
+    show_summary(scores.summary.to_dict(), places)
 
 
 def serve(data: Path, out: Path, config: Path | None, port: int, deployments: Path | None) -> None:
     """Run a Prefect server, workers and the scheduled deployments."""
-    from ehrpipe.flows.serve import serve as run_until_stopped
+    from ehrpipe.flows.server.serve import serve as run_until_stopped
 
-    run_until_stopped(Request(data, config=config), out, port, deployments, progress())
+    run_until_stopped(Request(data, config=config), out, port, deployments)
 
 
 def inspect(out: Path, subject: str, everything: bool) -> None:
     """Trace one subject from source rows to risks. Prints patient data."""
-    from ehrpipe.stages.inspection import trace
+    from ehrpipe.commands.inspect import trace
 
     for title, rows in trace(out, subject):
         show_table(title, rows, None if everything else 60)
@@ -124,7 +113,7 @@ def inspect(out: Path, subject: str, everything: bool) -> None:
 
 def verify(out: Path) -> None:
     """Hash every stored file again."""
-    from ehrpipe.store import upkeep
+    from ehrpipe.commands import upkeep
     from ehrpipe.store.folder import Folder
 
     count, damaged = upkeep.verify(Folder.open(out))
@@ -139,7 +128,7 @@ def verify(out: Path) -> None:
 
 def clean(out: Path, keep: int) -> None:
     """Remove what no kept run, model or pin needs."""
-    from ehrpipe.store import upkeep
+    from ehrpipe.commands import upkeep
     from ehrpipe.store.folder import Folder
 
     done = upkeep.clean(Folder.open(out), keep)
@@ -156,7 +145,7 @@ def simulate(folder: Path, subjects: int, seed: int, scenario: "ScenarioName") -
 
 def export_meds(out: Path, to: Path) -> None:
     """Write events, splits and labels as a MEDS data set."""
-    from ehrpipe.stages.meds_export import export_meds as export
+    from ehrpipe.commands.export import export_meds as export
 
     facts = export(out, to)
     if facts["warning"]:

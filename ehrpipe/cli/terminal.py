@@ -1,8 +1,6 @@
 """What the commands print. Text from data stays text: no markup, and no control characters."""
 
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +21,6 @@ def show(text: str, *, error: bool = False) -> None:
     print(safe, file=stream, flush=True)
 
 
-def progress() -> Callable[[str], None]:
-    started = time.monotonic()
-    return lambda line: show(f"[{time.monotonic() - started:5.1f}s] {line}", error=True)
-
-
 def _estimate(name: str, estimate: dict[str, float | None]) -> str:
     low, high = estimate["low"], estimate["high"]
     interval = "" if low is None or high is None else f" ({low:.3f} to {high:.3f})"
@@ -44,7 +37,7 @@ def _metrics(metrics: dict[str, Any]) -> list[str]:
 
 
 def show_summary(summary: dict[str, Any], places: dict[str, Path]) -> None:
-    from ehrpipe.stages.wording import describe_checks
+    from ehrpipe.results.wording import describe_checks
 
     counts = ("subjects", "deaths", "visits", "tokens", "landmarks", "outcomes")
     statuses = [check["status"] for check in summary["checks"]]

@@ -99,8 +99,27 @@ def unexplained_failure(summary: Facts) -> str | None:
     return None if explained or summary["status"] == "passed" else summary["message"]
 
 
+def _stopped(summary: Facts) -> Verdict:
+    """The command did not end well, and the data is not to blame."""
+    ending = {
+        "failed": "failed",
+        "interrupted": "was interrupted",
+        "unfinished": "has not finished",
+    }
+    if summary["verdict"] is None:
+        explanation = "It stopped before the data was judged, so this says nothing about the data."
+    elif summary["command"] == "predict":
+        explanation = "The data passed validation, but the scores may not be this delivery's."
+    else:
+        explanation = "The data passed validation, and this run gave no model."
+    tone = "fail" if summary["status"] == "failed" else "warn"
+    return Verdict(tone, f"The command {ending[summary['status']]}", explanation)
+
+
 def verdict(summary: Facts) -> Verdict:
     found, scoring = statuses(summary["checks"]), summary["command"] == "predict"
+    if summary["status"] != "passed" and summary.get("verdict", "failed") != "failed":
+        return _stopped(summary)
     if summary["status"] != "passed":
         causes = [
             f"{counted(found[status], 'checks')} {words}"

@@ -1,1 +1,1 @@
-"""Stages, and the order in which they run."""
+"""One file a stage. `graph.py` gives their order."""

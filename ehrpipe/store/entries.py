@@ -4,17 +4,15 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ehrpipe.errors import DamagedOutputError
 from ehrpipe.store.documents import read_document, versioned
-from ehrpipe.store.folder import Folder
+from ehrpipe.store.folder import MANIFEST, Folder
 
-MANIFEST = "manifest.json"
-
-Facts = dict[str, Any]
+Facts = TypeVar("Facts", covariant=True)
 
 
 def digest_of(value: Any) -> str:
@@ -28,28 +26,43 @@ def file_digest(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Entry(Generic[Facts]):
+    """What one job of a stage has stored."""
+
     folder: Path
     inputs: dict[str, str]  # the digest of each thing that the key was made from
     files: dict[str, str]  # and of each file
-    facts: Facts  # counts; never a patient's values
+    facts: Facts  # counts, never a patient's values: the stage's dataclass, or a dict as stored
+    label: str = ""  # of the job that made it
 
     @classmethod
-    def open(cls, folder: Path) -> "Entry":
+    def open(cls, folder: Path) -> "Entry[dict[str, Any]]":
         manifest = read_document(folder / MANIFEST)
         if manifest.pop("digest", None) != digest_of(manifest):
             raise DamagedOutputError(
                 f"{folder / MANIFEST}: is damaged. Run the command that made it again."
             )
-        return cls(folder, **manifest)
+        return Entry(folder, **manifest)
 
     @property
     def address(self) -> str:
         return f"{self.folder.parent.name}/{self.folder.name}"
 
-    def digest(self, *names: str) -> str:
-        """Of the named files, or of all files and facts."""
-        return digest_of([self.files[n] for n in names] if names else [self.files, self.facts])
+    def digest(self) -> str:
+        return digest_of([self.files, vars(self.facts) if is_dataclass(self.facts) else self.facts])
+
+    def only(self, *names: str) -> "Entry[None]":
+        """These files and no facts. A stage that is given this can read no more of the entry."""
+        return Entry(self.folder, {}, {name: self.files[name] for name in names}, None, self.label)
+
+    def without(self, *names: str) -> "Entry[None]":
+        return self.only(*(name for name in self.files if name not in names))
+
+    def file(self, name: str) -> Path:
+        """For a stage, whose inputs have just been hashed. Others take `path`."""
+        if name not in self.files:
+            raise KeyError(f"{name} is not among the files of {self.label} that were given")
+        return self.folder / name
 
     def damaged_files(self, *names: str) -> list[str]:
         return [
@@ -72,26 +85,7 @@ class Entry:
         return self.verified(name) / name
 
 
-@dataclass(frozen=True)
-class Job:
-    stage: str
-    part: str  # a table or a partition; empty for a stage of one piece
-    inputs: dict[str, Any]  # the stage's version, the settings it reads and its inputs' digests
-    build: Callable[[Path], Facts]  # fills an empty folder; must pickle, to reach a cluster
-
-    @property
-    def label(self) -> str:
-        return f"{self.stage}/{self.part}" if self.part else self.stage
-
-    @property
-    def key(self) -> str:
-        return digest_of([self.stage, self.inputs])[:24]
-
-    def location(self, out: Folder) -> Path:
-        return out.root / "store" / self.stage / self.key
-
-
-def intact_entry(location: Path) -> Entry | None:
+def intact_entry(location: Path) -> Entry[dict[str, Any]] | None:
     try:
         entry = Entry.open(location)
     except DamagedOutputError:
@@ -99,13 +93,15 @@ def intact_entry(location: Path) -> Entry | None:
     return None if entry.damaged_files() else entry
 
 
-def build_entry(out: Folder, job: Job) -> Entry:
+def build_entry(
+    out: Folder, location: Path, inputs: dict[str, str], fill: Callable[[Path], dict[str, Any]]
+) -> Entry[dict[str, Any]]:
     aside = out.workspace()
     try:
-        facts = json.loads(json.dumps(job.build(aside)))
+        facts = json.loads(json.dumps(fill(aside)))
         paths = sorted(path for path in aside.rglob("*") if path.is_file())
         manifest = {
-            "inputs": {name: digest_of(value) for name, value in job.inputs.items()},
+            "inputs": inputs,
             "files": {path.relative_to(aside).as_posix(): file_digest(path) for path in paths},
             "facts": facts,
         }
@@ -113,7 +109,7 @@ def build_entry(out: Folder, job: Job) -> Entry:
         text = versioned(manifest | {"digest": digest_of(manifest)})
         (aside / MANIFEST).write_text(text, encoding="utf-8")
         out.protect(aside)
-        location = out.subfolder("store", job.stage) / job.key
+        out.subfolder("store", location.parent.name)
         try:
             aside.rename(location)
         except OSError:

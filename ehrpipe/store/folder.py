@@ -1,11 +1,13 @@
 """An output folder: its layout, who may read it, and the lock that gives it one writer."""
 
+import logging
 import os
+import re
 import shutil
 import socket
 import stat
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -14,8 +16,18 @@ from pathlib import Path
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.store.documents import PARTIAL, read_document, write_document
 
-MARKER = "ehrpipe-runs.json"
+logger = logging.getLogger(__name__)
+
+MARKER, MANIFEST = "ehrpipe-runs.json", "manifest.json"
 _OWN_FOLDERS = ("store", "runs", "pins", "checkpoints", "work", "gx", "data-docs")
+REPORT, SUMMARY, PREDICTIONS = "report.html", "summary.json", "predictions.parquet"
+REJECTS, FAULTY_ROWS = "rejects.parquet", "faulty_rows.csv"
+# All that ehrpipe writes at the top of an output folder, but for hidden files.
+OWN_NAMES = (*_OWN_FOLDERS, MARKER, REPORT, SUMMARY, PREDICTIONS, REJECTS, FAULTY_ROWS)
+
+# Users keep files among ours, so only these names are ever cleared away.
+_UNFINISHED = re.compile(rf"\..+\.[a-z0-9_]{{8}}{re.escape(PARTIAL)}(\.old)?")
+_KEY = re.compile("[0-9a-f]{24}")
 
 
 def now() -> str:
@@ -46,8 +58,8 @@ class Folder:
         root.mkdir(parents=True, exist_ok=True)
         if not (root / MARKER).exists():
             names = {path.name for path in root.iterdir()}
-            taken = sorted(names & set(_OWN_FOLDERS))
-            if taken and ".lock" not in names:
+            taken = sorted(names & set(OWN_NAMES))
+            if taken and not any(root.glob("store/*/*/manifest.json")):  # ours, less its run list
                 raise UsageError(
                     f'{root} has a "{taken[0]}" that ehrpipe did not make. Give --out a new folder.'
                 )
@@ -77,21 +89,22 @@ class Folder:
 
     def workspace(self) -> Path:
         """A new folder on the same file system, cleared away by the next holder of the lock."""
-        path = Path(tempfile.mkdtemp(dir=self.subfolder("work")))
+        path = Path(tempfile.mkdtemp(PARTIAL, ".entry.", self.subfolder("work")))
         self.protect(path)
         return path
 
     def discard(self, path: Path) -> None:
-        """Moved first, so that no reader finds a part of it."""
+        """Its manifest goes first, so no reader trusts what is left. A full disk allows this."""
         if path.exists():
-            aside = self.workspace()
-            path.rename(aside / path.name)
-            shutil.rmtree(aside)
+            (path / MANIFEST).unlink(missing_ok=True)
+            shutil.rmtree(path)
+
+    def keyed_folders(self, pattern: str) -> list[Path]:
+        """Entries or checkpoints, and nothing that a user has put beside them."""
+        return [p for p in self.root.glob(pattern) if _KEY.fullmatch(p.name) and p.is_dir()]
 
     @contextmanager
-    def locked(
-        self, command: str, wait_seconds: float = 0, say: Callable[[str], None] = lambda _: None
-    ) -> Iterator[None]:
+    def locked(self, command: str, wait_seconds: float = 0) -> Iterator[None]:
         """The system frees the lock when its process ends, so a dead holder blocks nobody."""
         from filelock import FileLock, Timeout
 
@@ -101,7 +114,7 @@ class Folder:
                 lock.acquire(timeout=0)
             except Timeout:
                 if wait_seconds:
-                    say(f"Waiting for {self._holder()}")
+                    logger.info("Waiting for %s", self._holder())
                 lock.acquire(timeout=wait_seconds)
         except Timeout:
             raise UsageError(
@@ -112,7 +125,8 @@ class Folder:
             self._clear_leftovers()
             self._adopt()
             holder = {"command": command, "host": socket.gethostname(), "pid": os.getpid()}
-            write_document(self.root / ".holder", holder | {"since": now()}, self.file_mode)
+            with suppress(OSError):  # `clean` must work on a full disk
+                write_document(self.root / ".holder", holder | {"since": now()}, self.file_mode)
             yield
         finally:
             with suppress(OSError):
@@ -127,13 +141,16 @@ class Folder:
         return "`ehrpipe {command}` (process {pid} on {host}, since {since})".format(**holder)
 
     def _clear_leftovers(self) -> None:
-        for path in self.root.glob("work/*"):
-            # Renamed first: a cluster worker that outlived its run must fail, not commit a part.
-            with suppress(OSError):
-                shutil.rmtree(path.rename(path.with_suffix(".old")))
-        for pattern in (f".*{PARTIAL}", f"runs/.*{PARTIAL}"):
+        for pattern in (".*", "work/.*", "runs/.*", "pins/.*"):
             for path in self.root.glob(pattern):
-                path.unlink(missing_ok=True)
+                if not _UNFINISHED.fullmatch(path.name):
+                    continue
+                with suppress(OSError):
+                    if path.is_file():
+                        path.unlink()
+                    else:  # renamed first: a worker that outlived its run must not commit a part
+                        old = path.name.removesuffix(".old") + ".old"
+                        shutil.rmtree(path.rename(path.with_name(old)))
 
     def _adopt(self) -> None:
         marker = self.root / MARKER

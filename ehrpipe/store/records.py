@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ehrpipe.errors import DamagedOutputError, UsageError
@@ -21,15 +21,18 @@ class Record:
 
     @property
     def passed(self) -> bool:
-        return bool(self.summary["status"] != "failed")
+        return bool(self.summary["status"] == "passed")
 
     def has(self, stage: str) -> bool:
-        return any(label.partition("/")[0] == stage for label in self.outputs)
+        return bool(self.of(stage))
 
-    def entry(self, out: Folder, label: str) -> Entry:
-        return Entry.open(out.root / "store" / self.outputs[label])
+    def of(self, *stages: str) -> dict[str, str]:
+        return {label: at for label, at in self.outputs.items() if label.split("/")[0] in stages}
 
-    def entries(self, out: Folder, stage: str) -> list[Entry]:
+    def entry(self, out: Folder, label: str) -> Entry[dict[str, Any]]:
+        return replace(Entry.open(out.root / "store" / self.outputs[label]), label=label)
+
+    def entries(self, out: Folder, stage: str) -> list[Entry[dict[str, Any]]]:
         return [self.entry(out, label) for label in self.outputs if label.startswith(f"{stage}/")]
 
 
@@ -46,13 +49,13 @@ def write_run_ids(out: Folder, ids: list[str]) -> None:
 
 
 def repair_index(out: Folder) -> None:
-    """Under the lock: lists the whole records again, if the index or one of them is damaged."""
+    """Under the lock: lists the intact records again, if the index or one of them is damaged."""
     try:
         for run_id in run_ids(out)[-1:]:
             read_record(out, run_id)
     except DamagedOutputError:
         stored = sorted(path.stem for path in out.root.glob("runs/[0-9]*.json"))
-        write_run_ids(out, [run_id for run_id in stored if _whole_record(out, run_id)])
+        write_run_ids(out, [run_id for run_id in stored if intact_record(out, run_id)])
 
 
 def next_run_id(out: Folder) -> str:
@@ -67,7 +70,7 @@ def read_record(out: Folder, run_id: str) -> Record:
     return Record(**document)
 
 
-def _whole_record(out: Folder, run_id: str) -> Record | None:
+def intact_record(out: Folder, run_id: str) -> Record | None:
     try:
         return read_record(out, run_id)
     except DamagedOutputError:
@@ -90,7 +93,7 @@ def write_record(out: Folder, record: Record) -> None:
 
 
 def newest_first(out: Folder, *, skip_damaged: bool = False) -> Iterator[Record]:
-    read = _whole_record if skip_damaged else read_record
+    read = intact_record if skip_damaged else read_record
     return filter(None, (read(out, run_id) for run_id in reversed(run_ids(out))))
 
 
@@ -98,18 +101,6 @@ def latest(
     out: Folder, wanted: Callable[[Record], bool] = lambda _: True, *, skip_damaged: bool = False
 ) -> Record | None:
     return next(filter(wanted, newest_first(out, skip_damaged=skip_damaged)), None)
-
-
-def last_delivery(out: Folder, stage: str = "profile") -> Record | None:
-    """The newest data that passed and has this stage. A training may be of older data."""
-
-    def fits(record: Record) -> bool:
-        return record.passed and record.has(stage)
-
-    delivered = latest(
-        out, lambda r: fits(r) and r.summary["command"] != "train", skip_damaged=True
-    )
-    return delivered or latest(out, fits, skip_damaged=True)
 
 
 def pin(out: Folder, name: str, run_id: str, seconds: float | None = None) -> None:

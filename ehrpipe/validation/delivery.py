@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from ehrpipe.config.mapping import Events, Source
-from ehrpipe.config.settings import ValidationSettings
+from ehrpipe.config.settings import Range
 from ehrpipe.sources.reasons import FAULTS, NAMES
 from ehrpipe.tables.values import Bins
 from ehrpipe.validation.checks import Measure, list_names
@@ -124,7 +124,7 @@ def _event_measures(table: str, block: Events, counts: Counter[str]) -> Iterator
 
 
 def implausible_values(
-    values: pl.DataFrame, bins: Bins, settings: ValidationSettings
+    values: pl.DataFrame, bins: Bins, stated: Mapping[str, Range]
 ) -> pl.DataFrame:
     """Per code: its values, and those outside its stated range or very far from its usual ones."""
     ranges: dict[str, tuple[float | None, float | None]] = {}
@@ -132,7 +132,7 @@ def implausible_values(
         if len(edges) > 1:
             margin = _OUTLIER_SPREADS * (edges[-1] - edges[0])
             ranges[code] = (edges[0] - margin, edges[-1] + margin)
-    ranges |= {code: (limit.min, limit.max) for code, limit in settings.value_ranges.items()}
+    ranges |= {code: (limit.min, limit.max) for code, limit in stated.items()}
     schema = {"code": pl.String, "low": pl.Float32, "high": pl.Float32}
     limits = pl.DataFrame([(code, *r) for code, r in ranges.items()], schema, orient="row")
     outside = (pl.col("value") < pl.col("low")) | (pl.col("value") > pl.col("high"))

@@ -4,9 +4,9 @@ from ehrpipe.config.convert import from_tree, to_tree
 from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
 from ehrpipe.config.settings import Config
 from ehrpipe.config.yamltext import parse_config
+from ehrpipe.engine.plan import make_plan
+from ehrpipe.engine.request import Request
 from ehrpipe.errors import UsageError
-from ehrpipe.stages.plan import make_plan
-from ehrpipe.stages.request import Request
 from tests.deliveries import MAPPING, deliver
 from tests.engine import planned
 

@@ -6,22 +6,22 @@ import sys
 import threading
 import time
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 from ehrpipe.flows.reporting import reporting
-from ehrpipe.flows.tasks import run_as_tasks
+from ehrpipe.flows.tasks import TaskRunner
 from prefect import flow
 
+from ehrpipe.engine.stage import stage
 from ehrpipe.errors import DataError
-from ehrpipe.store.entries import Job
 from ehrpipe.store.folder import Folder
 
 folder, cell = Path(sys.argv[1]), sys.argv[2]
 attempts, running, most_at_once = Counter(), set(), [0]
 
 
-def build(name, _):
+@stage(version=1)
+def build(folder, name) -> None:
     attempts[name] += 1
     running.add(threading.get_ident())
     most_at_once.append(len(running))
@@ -33,15 +33,14 @@ def build(name, _):
         raise DataError("The data failed validation.")
     if name == "bug":
         raise ValueError(cell)
-    return {}
 
 
 @flow
 def faulty():
     with reporting():
         names = ["io", "data", "bug", "sound"]
-        jobs = [Job("test", name, {"name": name}, partial(build, name)) for name in names]
-        outcomes = run_as_tasks(Folder.create(folder), jobs, 2)
+        jobs = [build(name).of(name) for name in names]
+        outcomes = TaskRunner().run(Folder.create(folder), jobs, 2)
         kinds = {
             name: type(outcome).__name__ for name, outcome in zip(names, outcomes, strict=True)
         }

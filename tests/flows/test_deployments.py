@@ -17,10 +17,10 @@ from types import SimpleNamespace
 import httpx
 import psutil
 import pytest
+from ehrpipe.store.upkeep import clean
 
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.upkeep import clean
 from tests.flows.api import Api
 from tests.flows.cohorts import ENDLESS, MARKER, files_with_marker, summary_of
 from tests.flows.processes import Machine, eventually

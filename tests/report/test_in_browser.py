@@ -16,8 +16,7 @@ import pytest
 from ehrpipe.errors import DataError
 from ehrpipe.report.page import render_report
 from ehrpipe.simulation.mimic import simulate
-from ehrpipe.stages.pipeline import process
-from ehrpipe.stages.request import Request
+from tests.deliveries import run
 from tests.report.browser import Browser, find_chromium, launched
 from tests.report.summaries import validated
 
@@ -48,8 +47,8 @@ def reports(browser: Browser, tmp_path_factory: pytest.TempPathFactory) -> dict[
     root = tmp_path_factory.mktemp("reports")
     data, out = root / "data", root / "out"
     simulate(data, 500)
-    request = Request(data, overrides=("model.size=tiny", "training.epochs=1"))
-    process("run", request, out)
+    settings = ("model.size=tiny", "training.epochs=1")
+    run("run", data, out, *settings)
     passing = shutil.copy(out / "report.html", root / "passing.html")
 
     file = data / "hosp" / "diagnoses_icd.csv.gz"
@@ -57,7 +56,7 @@ def reports(browser: Browser, tmp_path_factory: pytest.TempPathFactory) -> dict[
     code = pl.when(pl.int_range(pl.len()) < 500).then(pl.lit(HOSTILE_CODE)).otherwise("icd_code")
     file.write_bytes(gzip.compress(rows.with_columns(icd_code=code).write_csv().encode()))
     with pytest.raises(DataError):
-        process("validate", request, out)
+        run("validate", data, out, *settings)
     return {"passing": Path(passing), "failing": out / "report.html"}
 
 

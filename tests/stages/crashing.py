@@ -5,26 +5,23 @@ import signal
 import sys
 
 from ehrpipe.cli import main
-from ehrpipe.stages import builder, publishing
-from ehrpipe.store.entries import Job
+from ehrpipe.commands import publishing
+from ehrpipe.engine.stage import Job
 
 stage = sys.argv.pop(1)
-build_entry = builder.build_entry
+fill = Job.fill
 
 
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def fatal(out, job):
-    if job.stage == stage:
-        job = Job(
-            job.stage, job.part, job.inputs, lambda folder, build=job.build: die(build(folder))
-        )
-    return build_entry(out, job)
+def fatal(job, folder):
+    facts = fill(job, folder)
+    return die() if job.stage.name == stage else facts
 
 
-builder.build_entry = fatal
+Job.fill = fatal
 if stage == "publish":
     publishing.write_text = die
 main()

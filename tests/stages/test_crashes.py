@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from ehrpipe import open_run
+from ehrpipe.commands import upkeep
+from ehrpipe.engine.stage import Job
 from ehrpipe.errors import UsageError
-from ehrpipe.stages import builder
-from ehrpipe.store import records, upkeep
-from ehrpipe.store.entries import Job
+from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from tests.deliveries import CASES, QUICK_MODEL, ROOT, command_line, ehrpipe, run, validate
 
@@ -30,6 +30,7 @@ STAGES = [
     "describe",
     "shards",
     "train",
+    "freeze",
     "predict",
     "evaluate",
 ]
@@ -69,20 +70,17 @@ def test_a_run_killed_at_every_stage_in_turn_ends_with_the_same_bytes(
 def test_a_disk_that_fills_at_every_stage_in_turn_ends_with_the_same_bytes(
     simulated, trained_once, tmp_path, monkeypatch
 ):
-    build_entry = builder.build_entry
-
-    def full(job, folder):
-        job.build(folder)
-        raise OSError(errno.ENOSPC, "No space left on device")
-
+    fill = Job.fill
     for stage in STAGES:
 
-        def failing(out, job, stage=stage):
-            failed = Job(job.stage, job.part, job.inputs, lambda folder: full(job, folder))
-            return build_entry(out, failed if job.stage in STAGES[STAGES.index(stage) :] else job)
+        def failing(job, folder, stage=stage):
+            facts = fill(job, folder)
+            if job.stage.name in STAGES[STAGES.index(stage) :]:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return facts
 
         with monkeypatch.context() as patch:
-            patch.setattr(builder, "build_entry", failing)
+            patch.setattr(Job, "fill", failing)
             with pytest.raises(OSError, match="No space"):
                 run("run", simulated, tmp_path, *QUICK_MODEL, "execution.workers=1")
     run("run", simulated, tmp_path, *QUICK_MODEL)

@@ -8,23 +8,20 @@ from datetime import datetime, timedelta
 import polars as pl
 import pytest
 
-from ehrpipe import open_run
+from ehrpipe import open_run, predict, train
+from ehrpipe.commands.inspect import trace
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.stages.inspection import trace
-from ehrpipe.stages.request import Request
-from ehrpipe.stages.scoring import Scoring, predict
-from ehrpipe.stages.training import train_folder
 from ehrpipe.tables.splits import hash_split
 from ehrpipe.tensors.vocabulary import CLS
-from tests.deliveries import QUICK_MODEL, checks, copy_tables, deliver, edit_table, run
+from tests.deliveries import QUICK_MODEL, checks, copy_tables, deliver, edit_table, predicted, run
 
 KEY = ["subject_id", "prediction_time"]
 CUT = datetime(2020, 3, 1)
 
 
 def scored(data, model, to, *overrides, **options):
-    predict(Request(data, overrides=overrides), Scoring(model, to, **options))
+    predict(data, model, to, settings=overrides, **options)
     return pl.read_parquet(to)
 
 
@@ -36,7 +33,7 @@ def largest_difference(a, b):
 def test_predict_reproduces_the_runs_predictions(simulated, trained_once, tmp_path):
     found = scored(simulated, trained_once, tmp_path / "s.parquet", "execution.partitions=3")
     expected = open_run(trained_once).predictions().drop("split")
-    assert found.columns == expected.columns
+    assert found.columns == [*expected.columns, "model"]
     assert largest_difference(found, expected) < 1e-6
     assert {path.name for path in tmp_path.iterdir()} == {
         "s.parquet",
@@ -53,7 +50,7 @@ def test_predict_needs_no_outcomes_and_can_score_the_latest_visit(
     edit_table(data, "patients", lambda rows: rows.drop("dod"))
     edit_table(data, "admissions", lambda rows: rows.drop("deathtime"))
     everything = scored(data, trained_once, tmp_path / "all.parquet")
-    latest = scored(data, trained_once, tmp_path / "s.parquet", latest_only=True, embeddings=True)
+    latest = scored(data, trained_once, tmp_path / "s.parquet", latest=True, embeddings=True)
     assert (
         largest_difference(latest, everything.group_by("subject_id", maintain_order=True).last())
         < 1e-6
@@ -66,18 +63,18 @@ def test_predict_warns_of_unknown_codes_and_keeps_old_scores_when_the_gate_fails
 ):
     data, to = copy_tables(simulated, tmp_path / "data"), tmp_path / "s.csv"
     edit_table(data, "diagnoses_icd", lambda rows: rows.with_columns(icd_version=pl.lit("11")))
-    assert checks(predict(Request(data), Scoring(trained_once, to)))["unknown_codes"][0] == "warn"
+    assert checks(predicted(data, trained_once, to))["unknown_codes"][0] == "warn"
     before = to.read_bytes()
     edit_table(data, "admissions", lambda rows: rows.with_columns(dischtime=pl.lit("?")))
     with pytest.raises(DataError, match="faulty_rows:visits"):
-        predict(Request(data), Scoring(trained_once, to))
+        predicted(data, trained_once, to)
     assert to.read_bytes() == before
     assert json.loads((tmp_path / "s.summary.json").read_text())["scores_from_run"] == "000001"
 
 
 def test_scoring_uses_the_latest_model_unless_one_is_pinned(simulated, trained, tmp_path):
     first = open_run(trained).predictions()
-    train_folder(trained, ["training.seed=1"])
+    train(trained, settings=["training.seed=1"])
     for overrides, run_id in (((), "000002"), (("scoring.model=1",), "000001")):
         found = scored(simulated, trained, tmp_path / "s.parquet", *overrides)
         assert json.loads((tmp_path / "s.summary.json").read_text())["model"]["run"] == run_id
@@ -102,7 +99,7 @@ def test_the_crosswalk_is_frozen_and_csv_ids_stay_text(tmp_path):
         "splits={tuning: 0, held_out: 0}",
     )
     (data / "walk.csv").unlink()
-    summary = predict(Request(data), Scoring(tmp_path / "out", tmp_path / "s.csv", embeddings=True))
+    summary = predicted(data, tmp_path / "out", tmp_path / "s.csv", embeddings=True)
     assert checks(summary)["unknown_codes"] == ("pass", 0, 2)
     written = pl.read_csv(tmp_path / "s.csv")
     assert (written["subject_id"].to_list(), written.columns[-1]) == (["-5", "'=a"], "embedding_31")
@@ -140,7 +137,7 @@ def test_held_out_subjects_that_the_first_model_learnt_from_are_reported(
 
 def test_inspect_shows_the_windows_of_the_model_that_was_trained(trained):
     subject = open_run(trained).tokens()["subject_id"].mode().min()
-    train_folder(trained, ["model.max_length=16", "model.pooling=cls"])
+    train(trained, settings=["model.max_length=16", "model.pooling=cls"])
     rows = dict(trace(trained, subject))["Tensors"].filter(tensor="codes")["values"]
     assert all(row.split()[0] == str(CLS) and len(row.split()) <= 16 for row in rows)
 
@@ -151,9 +148,7 @@ def test_weights_carry_over_to_another_task_on_the_same_vocabulary(
     reuse = (f"training.pretrained_from={trained_once}", "training.freeze_encoder=true")
     run("run", simulated, tmp_path / "out", *QUICK_MODEL, *reuse, task="readmission")
     first, second = (
-        scored(simulated, model, tmp_path / "s.parquet", latest_only=True, embeddings=True)[
-            "embedding"
-        ]
+        scored(simulated, model, tmp_path / "s.parquet", latest=True, embeddings=True)["embedding"]
         for model in (trained_once, tmp_path / "out")
     )
     assert first.to_numpy() == pytest.approx(second.to_numpy(), abs=1e-5)
@@ -241,7 +236,7 @@ def test_cutting_the_tables_back_to_a_date_changes_no_earlier_risk(
     whole_and_cut, tmp_path, attention, pooling
 ):
     out = shutil.copytree(whole_and_cut / "out", tmp_path / "out")
-    train_folder(out, [f"model.attention={attention}", f"model.pooling={pooling}"])
+    train(out, settings=[f"model.attention={attention}", f"model.pooling={pooling}"])
     before = open_run(out).predictions().filter(pl.col("prediction_time") <= CUT)
     assert len(before) > 200
     assert before["risk_365d"].std() > 1e-4

@@ -8,10 +8,10 @@ import pytest
 from ehrpipe import open_run
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.buckets import partition_of
-from ehrpipe.stages import partitions, reading
+from ehrpipe.stages import read, tokens
 from tests.deliveries import QUICK_MODEL, copy_tables, edit_table, refused, run, validate
 
-MODEL = {"train", "predict", "evaluate"}
+MODEL = {"train", "freeze", "predict", "evaluate"}
 
 
 def ran(result):
@@ -30,7 +30,7 @@ def test_an_unchanged_run_reruns_nothing_even_from_a_copy(simulated, trained, tm
         ("training.seed=1", MODEL, ("train", "training settings changed")),
         (
             "validation.max_faulty_share=0.2",
-            {"validate"},
+            {"validate", "freeze"},
             ("validate", "validation settings changed"),
         ),
         (
@@ -52,7 +52,7 @@ def test_a_setting_reruns_what_depends_on_it(simulated, trained, override, stage
 
 
 def test_a_new_stage_version_reruns_that_stage(simulated, trained, monkeypatch):
-    monkeypatch.setitem(partitions.VERSIONS, "tokens", 0)
+    monkeypatch.setattr(tokens.tokens, "version", 0)
     result = run("run", simulated, trained, *QUICK_MODEL)
     assert ran(result) == {"tokens"}
     assert result.summary["reruns"]["tokens"]["why"] == ["stage version changed"]
@@ -109,7 +109,7 @@ def test_a_training_that_fails_is_recorded_and_keeps_the_last_predictions(simula
 
 
 def test_an_input_that_changes_while_it_is_read_is_noticed(clinic, tmp_path, monkeypatch):
-    original = reading.write_buckets
+    original = read.write_buckets
 
     def append_meanwhile(*arguments):
         original(*arguments)
@@ -117,7 +117,7 @@ def test_an_input_that_changes_while_it_is_read_is_noticed(clinic, tmp_path, mon
             file.write("007,E1,V70.0\n")
 
     with monkeypatch.context() as patch:
-        patch.setattr(reading, "write_buckets", append_meanwhile)
+        patch.setattr(read, "write_buckets", append_meanwhile)
         assert "diagnoses.csv: the file changed while it was being read" in refused(
             clinic, tmp_path / "out"
         )

@@ -9,15 +9,22 @@ import sys
 import polars as pl
 import pytest
 
-from ehrpipe import open_run
+from ehrpipe import open_run, train
+from ehrpipe.commands import upkeep
+from ehrpipe.commands.inspect import trace
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.stages.inspection import trace
-from ehrpipe.stages.request import Request
-from ehrpipe.stages.scoring import Scoring, predict
-from ehrpipe.stages.training import train_folder
-from ehrpipe.store import records, upkeep
+from ehrpipe.store import records
 from ehrpipe.store.folder import MARKER, Folder
-from tests.deliveries import CASES, QUICK_MODEL, copy_tables, edit_table, ehrpipe, refused, run
+from tests.deliveries import (
+    CASES,
+    QUICK_MODEL,
+    copy_tables,
+    edit_table,
+    ehrpipe,
+    predicted,
+    refused,
+    run,
+)
 
 
 def flip_a_byte(path):
@@ -68,25 +75,24 @@ def test_clean_keeps_the_latest_run_the_latest_model_and_pins(simulated, trained
     assert len(list(trained.glob("store/shards/*"))) == 3
     records.unpin(out, "child")
     assert upkeep.clean(out).runs == 1
-    assert (
-        predict(Request(simulated), Scoring(trained, tmp_path / "s.csv"))["model"]["run"]
-        == "000001"
-    )
+    assert predicted(simulated, trained, tmp_path / "s.csv")["model"]["run"] == "000001"
 
 
 def test_training_on_an_older_run_leaves_the_newest_delivery_the_default(simulated, trained):
     run("prepare", simulated, trained, *QUICK_MODEL, task="readmission")
-    assert train_folder(trained, run_id="1").summary["task"]["name"] == "mortality"
+    assert train(trained, run="1").summary["task"]["name"] == "mortality"
     upkeep.clean(Folder.open(trained))
-    assert train_folder(trained).summary["task"]["name"] == "readmission"
+    assert train(trained).summary["task"]["name"] == "readmission"
 
 
 def test_clean_keeps_a_model_that_scoring_has_named(simulated, trained, tmp_path):
     for seed in (1, 2):
-        train_folder(trained, [f"training.seed={seed}"])
-    request = Request(simulated, overrides=("scoring.model=2",))
+        train(trained, settings=[f"training.seed={seed}"])
     for _ in range(2):
-        assert predict(request, Scoring(trained, tmp_path / "s.csv"))["scores_from_run"] == "000002"
+        assert (
+            predicted(simulated, trained, tmp_path / "s.csv", "scoring.model=2")["scores_from_run"]
+            == "000002"
+        )
         upkeep.clean(Folder.open(trained))
 
 
@@ -140,10 +146,10 @@ def test_a_folder_written_in_format_1_opens_whole(tmp_path):
     assert sum(int(batch.attention_mask.sum()) for batch in result.batches("train")) > 0
     sections = dict(trace(tmp_path / "out", result.labels()["subject_id"][0]))
     assert len(sections["Source rows: diagnoses"]) > 0 and len(sections["Risk by visit"]) > 0
-    predict(Request(tmp_path / "data"), Scoring(tmp_path / "out", tmp_path / "again.parquet"))
+    predicted(tmp_path / "data", tmp_path / "out", tmp_path / "again.parquet")
     again = pl.read_parquet(tmp_path / "again.parquet")["risk_365d"].to_list()
     assert again == pytest.approx(result.predictions()["risk_365d"].to_list(), abs=1e-5)
-    assert train_folder(tmp_path / "out", ["training.seed=3"]).summary["stages"]["train"] == "ran"
+    assert train(tmp_path / "out", settings=["training.seed=3"]).summary["stages"]["train"] == "ran"
 
 
 BARE = """

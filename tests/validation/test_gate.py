@@ -9,7 +9,7 @@ import pytest
 
 from ehrpipe import open_run
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.stages import partitions
+from ehrpipe.stages import ingest, labels, tokens, vocabulary
 from ehrpipe.tensors import groups
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import gate
@@ -43,7 +43,7 @@ def refusal(out):
     ],
 )
 def test_the_gate_refuses_corrupt_token_rows(monkeypatch, tmp_path, check, count, change):
-    corrupt(monkeypatch, partitions, "token_rows", change)
+    corrupt(monkeypatch, tokens, "token_rows", change)
     assert refusal(tmp_path)[check][:2] == ("fail", count)
 
 
@@ -68,12 +68,12 @@ def test_the_gate_and_the_loader_share_one_window_builder():
     ],
 )
 def test_the_audit_refuses_corrupt_labels(monkeypatch, tmp_path, check, change):
-    corrupt(monkeypatch, partitions, "build_labels", lambda made: (change(made[0]), made[1]))
+    corrupt(monkeypatch, labels, "build_labels", lambda made: (change(made[0]), made[1]))
     assert refusal(tmp_path)[check][:2] == ("fail", 1)
 
 
 def test_the_audit_refuses_a_code_that_train_never_had(monkeypatch, tmp_path):
-    corrupt(monkeypatch, partitions, "fit_vocabulary", lambda v: Vocabulary((*v.codes, "DX//new")))
+    corrupt(monkeypatch, vocabulary, "fit_vocabulary", lambda v: Vocabulary((*v.codes, "DX//new")))
     assert refusal(tmp_path)["vocabulary_from_train"][:2] == ("fail", 1)
 
 
@@ -81,7 +81,7 @@ def test_a_row_that_vanishes_unbalances_the_ledger(monkeypatch, tmp_path):
     def less_one_event(groups):
         return RowGroups.of(groups.rows().head(-1)) if "code" in groups.own else groups
 
-    corrupt(monkeypatch, partitions, "load_part", less_one_event)
+    corrupt(monkeypatch, ingest, "load_part", less_one_event)
     assert refusal(tmp_path)["ledger_balances"] == ("fail", 1, 3)
 
 

@@ -1,0 +1,132 @@
+"""The commands as Python functions. The command line only parses for them and prints.
+
+Libraries are imported inside, so that `import ehrpipe` is quick and works on a bare GPU image.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from ehrpipe.engine.request import Request, Scoring
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from ehrpipe.commands.predict import Scores
+    from ehrpipe.commands.prepare import Command
+    from ehrpipe.results.run import Run
+
+Location = str | os.PathLike[str]
+Settings = Mapping[str, Any] | Sequence[str]  # {"model.size": "tiny"}, or ["model.size=tiny"]
+
+
+class DeliveryOptions(TypedDict, total=False):
+    """The keywords of every function that is given `data`. Each is a flag of the command too."""
+
+    preset: str | None
+    config: Location | None
+    task: Location | None
+    settings: Settings
+    accept_drift: bool
+    data_docs: bool
+    prefect: bool  # run as a Prefect flow; False by default
+
+
+def _overrides(settings: Settings | None) -> tuple[str, ...]:
+    if isinstance(settings, Mapping):
+        texts = (json.dumps(value, default=str, ensure_ascii=False) for value in settings.values())
+        return tuple(f"{key}={text}" for key, text in zip(settings, texts, strict=True))
+    return (settings,) if isinstance(settings, str) else tuple(settings or ())
+
+
+def _request(data: Location, options: DeliveryOptions) -> Request:
+    for name in options.keys() - DeliveryOptions.__optional_keys__:
+        known = ", ".join(DeliveryOptions.__annotations__)
+        raise TypeError(f'There is no argument "{name}". The options are: {known}.')
+    config, task = options.get("config"), options.get("task")
+    return Request(
+        Path(data),
+        options.get("preset"),
+        Path(config) if config else None,
+        os.fspath(task) if task else None,
+        _overrides(options.get("settings")),
+        options.get("accept_drift", False),
+        options.get("data_docs", False),
+    )
+
+
+def open_run(out: Location, run: str | int | None = None) -> "Run":
+    """Open the latest run in an output folder, or the one that is named."""
+    from ehrpipe.results.run import Run
+
+    return Run(Path(out), None if run is None else str(run))
+
+
+def _run_pipeline(
+    command: "Command", data: Location, out: Location, options: DeliveryOptions
+) -> "Run":
+    from ehrpipe.commands.prepare import run_pipeline
+    from ehrpipe.engine.executor import Runner
+    from ehrpipe.engine.plan import make_plan
+
+    plan = make_plan(_request(data, options))
+    if options.get("prefect"):
+        from ehrpipe.flows.server.local import run_pipeline_flow
+
+        return open_run(out, run_pipeline_flow(command, plan, Path(out)).id)
+    return open_run(out, run_pipeline(command, plan, Path(out), Runner()).id)
+
+
+def validate(data: Location, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
+    """Check a delivery and write the report. Raises `DataError` if the data fails."""
+    return _run_pipeline("validate", data, out, options)
+
+
+def prepare(data: Location, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
+    """Validate, then write shards and labels."""
+    return _run_pipeline("prepare", data, out, options)
+
+
+def run(data: Location, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
+    """Validate, prepare, train and evaluate."""
+    return _run_pipeline("run", data, out, options)
+
+
+def train(out: Location, *, run: str | int | None = None, settings: Settings = ()) -> "Run":
+    """Train and evaluate on the latest prepared run of a folder, or on the one that is named."""
+    from ehrpipe.commands.train import train as train_folder
+    from ehrpipe.engine.executor import Runner
+
+    run_id = None if run is None else str(run)
+    return open_run(out, train_folder(Path(out), _overrides(settings), run_id, Runner()).id)
+
+
+def score_delivery(data: Location, scoring: Scoring, options: DeliveryOptions) -> "Scores":
+    from ehrpipe.commands.predict import planned, predict
+    from ehrpipe.engine.executor import Runner
+
+    with planned(_request(data, options), scoring) as job:
+        if options.get("prefect"):
+            from ehrpipe.flows.server.local import run_score_flow
+
+            return run_score_flow(job)
+        return predict(job, Runner())
+
+
+def predict(
+    data: Location,
+    model: Location,
+    to: Location | None = None,
+    *,
+    latest: bool = False,
+    embeddings: bool = False,
+    **options: Unpack[DeliveryOptions],
+) -> "pl.DataFrame":
+    """Score new tables. With `to`, the scores are also written there, with their report."""
+    with tempfile.TemporaryDirectory() as scratch:
+        target = Path(to or Path(scratch, "scores.parquet"))
+        scoring = Scoring(Path(model), target, latest, embeddings, keeps_files=to is not None)
+        return score_delivery(data, scoring, options).rows

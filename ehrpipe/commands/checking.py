@@ -1,0 +1,41 @@
+"""The first half of every command that is given a delivery: read it, check it, give the verdict."""
+
+from dataclasses import replace
+
+from ehrpipe.commands.recording import Recording
+from ehrpipe.engine.plan import Plan
+from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.report.findings import REFUSING
+from ehrpipe.results.wording import describe_checks
+from ehrpipe.stages import graph
+from ehrpipe.store.records import Record
+
+
+def _refusal(checked: graph.Validation) -> EhrpipeError | None:
+    if problems := [problem.error for problem in checked.reading.binding.problems]:
+        kind = UsageError if any(isinstance(p, UsageError) for p in problems) else DataError
+        return kind("\n".join(dict.fromkeys(map(str, problems))))
+    if refusing := [c for c in checked.verdict.facts.checks if c["status"] in REFUSING]:
+        return DataError("\n".join(["The data failed validation.", *describe_checks(refusing)]))
+    if checked.outputs is None:
+        return DataError("The subjects or visits table is empty. Export it again.")
+    return None
+
+
+def check_delivery(
+    run: Recording, plan: Plan, last_good: Record | None
+) -> tuple[graph.Validation, EhrpipeError | None]:
+    """The error, if there is one, says why the delivery is refused."""
+    checked = graph.validation(run.executor, plan, last_good)
+    refusal = _refusal(checked)
+    tables = plan.binding.tables.values()
+    run.summary = replace(
+        run.summary,
+        **(checked.profile.facts.summary if checked.profile else {}),
+        verdict="failed" if refusal else "passed",
+        checks=checked.verdict.facts.checks,
+        files={file.name: file.fingerprint for table in tables for file in table.files},
+        partitions=plan.partitions,
+        drift_accepted=checked.baseline.accepted,
+    )
+    return checked, refusal

@@ -1,0 +1,138 @@
+"""`inspect`: one subject's way from source rows to risks. This alone shows patient values."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from ehrpipe.config.model import ModelSettings
+from ehrpipe.errors import UsageError
+from ehrpipe.results import history, tables
+from ehrpipe.sources.buckets import part_name, partition_of
+from ehrpipe.stages.read import load_part
+from ehrpipe.stages.shards import shard_of
+from ehrpipe.store import records
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.frames import verified_frame
+from ehrpipe.store.records import Record
+from ehrpipe.tables.moments import Moment
+from ehrpipe.tensors.shards import Shard
+from ehrpipe.tensors.windows import pad_windows, plan_windows
+
+Section = tuple[str, pl.DataFrame]
+
+_EVENTS = {0: "censored", 1: "outcome", 2: "competing"}
+
+
+def _readable(rows: pl.DataFrame) -> pl.DataFrame:
+    """Dates are shown as dates, and columns with nothing in them are left out."""
+    moments = [
+        Moment(name.removesuffix("_is_date")) for name in rows.columns if name.endswith("_is_date")
+    ]
+    rows = rows.with_columns(
+        pl.when(moment.is_date)
+        .then(moment.time.dt.strftime("%F"))
+        .otherwise(moment.time.dt.strftime("%F %T"))
+        .alias(moment.name)
+        for moment in moments
+    ).drop("^.*_is_date$", "subject_id", "death_given", strict=False)
+    return rows.select(column.name for column in rows if column.count())
+
+
+def _source_rows(out: Folder, record: Record, subject: pl.Expr, index: int) -> Iterator[Section]:
+    aside = tables.partition_frame(out, record, "ingest", "set_aside", index)
+    for table in history.summary_of(record).ledger:
+        entry = record.entry(out, f"read/{table}")
+        entry.verified(part_name(index))
+        rows = load_part(entry, index).rows().filter(subject).drop("reason")
+        rows = rows.with_columns(file=pl.Series(entry.facts["files"]).gather(rows["file"]))
+        reasons = aside.filter(pl.col("table") == table).drop("table")
+        rows = rows.join(reasons, ["file", "line"], "left").sort("file", "line")
+        if len(rows):
+            fate = pl.col("reason").fill_null("kept").alias("fate")
+            rest = pl.exclude("file", "line", "reason")
+            yield f"Source rows: {table}", _readable(rows.select("file", "line", fate, rest))
+
+
+def _tensors(shard: Shard, subject_index: int, record: Record) -> pl.DataFrame:
+    trained = history.summary_of(record).model  # `train --set` may have changed the window since
+    model = ModelSettings(**trained["settings"]) if trained else history.config_of(record).model
+    windows = plan_windows(shard, model.window)
+    lines = []
+    for number, row in enumerate(np.flatnonzero(windows.subjects == subject_index)):
+        padded = pad_windows(shard, windows, np.array([row]))
+        for name in ("codes", "ages", "visit_ids", "attention_mask"):
+            lines.append((number, name, " ".join(map(str, getattr(padded, name)[0]))))
+    return pl.DataFrame(lines, ["window", "tensor", "values"], orient="row")
+
+
+def _risks(out: Folder, record: Record, shard: Shard, labels: pl.DataFrame) -> Iterator[Section]:
+    from ehrpipe.model.scoring import Scorer
+
+    scorer = Scorer(record.entry(out, "train").verified())
+    visits = labels["visit_index"].to_numpy()
+    risks = pl.DataFrame(
+        scorer.risks(shard, visits), [f"risk_{d}d" for d in scorer.horizons_days], orient="row"
+    )
+    yield (
+        "Risk by visit",
+        labels.select("visit_id", "prediction_time").hstack(risks.select(pl.all().round(4))),
+    )
+    moves = [
+        (scorer.vocabulary.codes[code], round(change, 4))
+        for code, change in scorer.explain(shard, int(visits[-1]), top=10)
+    ]
+    title = f"Codes that move the last {max(scorer.horizons_days)}-day risk most"
+    moved = pl.DataFrame(moves, {"code": pl.String, "risk_added": pl.Float64}, orient="row")
+    yield (
+        title,
+        _readable(
+            moved.join(tables.descriptions(out, record), "code", "left", maintain_order="left")
+        ),
+    )
+
+
+def trace(root: Path, subject_id: str) -> Iterator[Section]:
+    """From the latest run that got as far as tokens, also if it failed validation."""
+    out = Folder.open(root)
+    record = records.latest(out, lambda record: record.has("profile"))
+    if record is None:
+        raise UsageError(f"{root} has no tokens yet. Run `ehrpipe validate` first.")
+    index, subject = (
+        partition_of(subject_id, len(record.of("tokens"))),
+        pl.col("subject_id") == subject_id,
+    )
+    sources = list(_source_rows(out, record, subject, index))
+    if not sources:
+        raise UsageError(
+            f"--subject: no row of run {record.id} has this ID. Spell it as the source does, "
+            "with any leading zeros."
+        )
+    yield from sources
+    ingested, tokenised = (
+        record.entry(out, f"{stage}/{index:03d}") for stage in ("ingest", "tokens")
+    )
+    visits = verified_frame(ingested, "visits").filter(subject)
+    if visits.is_empty():
+        return
+    yield (
+        "Visits",
+        _readable(visits.select("visit_id", "end", "end_is_date", "age", "is_day_visit")),
+    )
+    tokens = tables.partition_tokens(out, record, index).filter(subject)
+    yield "Tokens", _readable(tokens.drop("visit_end", "is_day_visit"))
+    tokenised.verified()
+    shard = shard_of(ingested, tokenised, record.entry(out, "vocabulary"))
+    yield "Tensors", _tensors(shard, visits["subject_index"][0], record)
+    labels = tables.partition_frame(out, record, "labels", "labels", index).filter(subject)
+    shown = labels.select(
+        "visit_id",
+        "prediction_time",
+        pl.col("duration_days").round(2),
+        pl.col("event").replace_strict(_EVENTS, return_dtype=pl.String),
+        "split",
+    )
+    yield f"Labels: {history.config_of(record).task.name}", shown
+    if record.has("train") and len(labels):
+        yield from _risks(out, record, shard, labels)

@@ -1,0 +1,113 @@
+"""`predict`: new tables through a frozen model's mapping, vocabulary and gate, to scores."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import polars as pl
+
+from ehrpipe.commands.checking import check_delivery
+from ehrpipe.commands.recording import Recording, ending
+from ehrpipe.commands.scores import ScoreFiles, write_scores
+from ehrpipe.engine.executor import Executor, Runner
+from ehrpipe.engine.plan import Plan
+from ehrpipe.engine.request import Request, Scoring
+from ehrpipe.engine.scoring_plan import early_settings, plan_scoring, scoring_layers
+from ehrpipe.engine.stage import Digested
+from ehrpipe.results import history
+from ehrpipe.results.prepared import copy_model
+from ehrpipe.results.summary import Summary
+from ehrpipe.stages import graph
+from ehrpipe.stages.score import Wanted
+from ehrpipe.store import records
+from ehrpipe.store.folder import FAULTY_ROWS, PREDICTIONS, Folder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PlannedScoring:
+    plan: Plan
+    scoring: Scoring
+    work: Folder  # hidden beside the scores, and locked
+    trained: Summary  # of the run that holds the model
+    model_address: str
+
+
+@dataclass(frozen=True)
+class Scores:
+    rows: pl.DataFrame
+    summary: Summary
+
+
+@contextmanager
+def _work_folder(to: Path, *, shared: bool, wait_seconds: float) -> Iterator[Folder]:
+    work = Folder.create(to.with_name(f".{to.name}.work"), shared=shared)
+    with work.locked("predict", wait_seconds):
+        try:
+            yield work
+        finally:
+            for name in ("store", "work"):  # they hold patients' rows
+                shutil.rmtree(work.root / name, ignore_errors=True)
+            shutil.rmtree(work.root, ignore_errors=True)
+
+
+@contextmanager
+def planned(request: Request, scoring: Scoring) -> Iterator[PlannedScoring]:
+    """Takes a copy of the model, so that no `train` or `clean` can change it under us."""
+    files, out = ScoreFiles(scoring.to.resolve()), Folder.open(scoring.model)
+    files.refuse_files_of_others()
+    layers = scoring_layers(request)
+    output, named_run = early_settings(layers)
+    shared = bool(output.shared_with_group)
+    with _work_folder(files.scores, shared=shared, wait_seconds=output.wait_seconds) as work:
+        model, record = copy_model(out, named_run, work.workspace())
+        work.protect(model.folder)
+        plan = plan_scoring(request, layers, model)
+        if named_run:
+            with suppress(OSError):  # a model's folder may be read-only
+                records.pin(out, f"scoring-{record.id}", record.id)  # `clean` sees no config
+        yield PlannedScoring(
+            plan, scoring, work, history.summary_of(record), record.outputs["train"]
+        )
+
+
+def predict(job: PlannedScoring, runner: Runner) -> Scores:
+    plan, work, model = job.plan, job.work, job.trained.model or {}
+    assert plan.model
+    runner.refuse_unusable(plan.config.execution)
+    logger.info("Using the model of run %s", model["run"])
+    files, scores = ScoreFiles(job.scoring.to.resolve()), None
+    summary = replace(Summary.begin(model["run"], "predict", plan.config), model=model)
+    run = Recording(summary, Executor(work, runner, workers=plan.config.execution.workers))
+
+    def publish(summary: Summary) -> None:
+        rejects = run.executor.outputs.get("rejects")
+        faulty = work.root / "store" / rejects / FAULTY_ROWS if rejects else None
+        files.publish(
+            summary, scores if summary.status == "passed" else None, faulty, work.file_mode
+        )
+        run.summary = files.earlier() or summary
+
+    with ending(run, publish, files.report if job.scoring.keeps_files else None):
+        checked, refusal = check_delivery(run, plan, None)
+        run.summary = replace(run.summary, outcomes=None)
+        if refusal:
+            raise refusal
+        columns = ("subject_id", "prediction_time")
+        wanted = Wanted(columns, job.scoring.latest_only, job.scoring.embeddings)
+        predictor = Digested(job.model_address, plan.model.folder)
+        risks = graph.scoring(run.executor, plan, checked, predictor, wanted)
+        rows = pl.read_parquet(risks.file(PREDICTIONS), glob=False, hive_partitioning=False)
+        rows = rows.sort("subject_id", maintain_order=True).select(
+            pl.exclude("embedding"),
+            pl.lit(f"{model['run']}-{job.model_address[-8:]}").alias("model"),
+            pl.col("^embedding$"),
+        )
+        scores = work.workspace() / files.scores.name
+        write_scores(rows, scores, job.model_address)
+        run.summary = replace(run.summary, scored=len(rows))
+    return Scores(rows, run.summary)

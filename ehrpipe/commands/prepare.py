@@ -1,0 +1,84 @@
+"""`validate`, `prepare` and `run`. Each goes one step further along the graph than the last."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from ehrpipe.commands.checking import check_delivery
+from ehrpipe.commands.recording import RunRecording, recording
+from ehrpipe.commands.train import train_model
+from ehrpipe.engine.executor import Runner
+from ehrpipe.engine.plan import Plan
+from ehrpipe.results import history
+from ehrpipe.stages import graph
+from ehrpipe.store import records
+from ehrpipe.store.entries import intact_entry
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.records import Record
+from ehrpipe.validation.checks import Measure, as_check
+
+Command = Literal["validate", "prepare", "run"]
+
+
+def _same(out: Folder, record: Record, other: Record, *stages: str) -> bool:
+    """By their files, since another release stores the same files under other keys."""
+
+    def files(run: Record) -> dict[str, object]:
+        entries = {
+            label: intact_entry(out.root / "store" / at) for label, at in run.of(*stages).items()
+        }
+        return {label: entry.files if entry else run.id for label, entry in entries.items()}
+
+    return record.of(*stages) == other.of(*stages) or files(record) == files(other)
+
+
+def _inherit(run: RunRecording, *, with_metrics: bool) -> None:
+    """Shards and a model stay current for as long as the data they were made from is unchanged."""
+    out = run.executor.out
+    sharded = history.last_delivery(out, "shards")
+    if sharded and not run.record().has("shards"):
+        same = _same(out, run.record(), sharded, "ingest", "tokens", "vocabulary", "labels")
+        run.inherited |= sharded.of("shards") if same else {}
+    trained = history.current_model(out, skip_damaged=True)
+    if not (trained and _same(out, run.record(), trained, "vocabulary", "labels", "shards")):
+        return
+    model = trained.of(*graph.MODEL_STAGES)
+    if all(intact_entry(out.root / "store" / address) for address in model.values()):
+        run.inherited |= model
+        if with_metrics:
+            earlier = history.summary_of(trained)
+            run.summary = replace(run.summary, metrics=earlier.metrics, model=earlier.model)
+
+
+def _check_shards(run: RunRecording) -> None:
+    """Outside the cached verdict, since a disk can fail on any day."""
+    executor, record = run.executor, run.record()
+    if "shards" in executor.tallies:
+        total = sum(len(entry.files) for entry in record.entries(executor.out, "shards"))
+        measure = Measure("shard_digests", executor.repaired.get("shards", 0), total)
+    else:
+        measure = Measure("shard_digests", *records.damage(executor.out, record, "shards"))
+    check = as_check(measure, "warn" if measure.failed else "pass")
+    run.summary = replace(run.summary, checks=[*run.summary.checks, check])
+
+
+def run_pipeline(command: Command, plan: Plan, root: Path, runner: Runner) -> Record:
+    config = plan.config
+    runner.refuse_unusable(config.execution)
+    out = Folder.create(root, shared=config.output.shared_with_group)
+    with (
+        out.locked(command, config.output.wait_seconds),
+        recording(out, command, config, runner, root) as run,
+    ):
+        checked, refusal = check_delivery(run, plan, history.last_delivery(out))
+        run.baseline = checked.baseline.profile.address if checked.baseline.profile else None
+        if not refusal:
+            if command != "validate":
+                graph.sharding(run.executor, checked)
+            _inherit(run, with_metrics=command != "run")
+        _check_shards(run)
+        if refusal:
+            raise refusal
+        if command == "run":
+            train_model(run)
+    return run.record()

@@ -1,0 +1,73 @@
+"""`train`: a model, its predictions and their metrics, from a prepared folder. Needs no Polars."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ehrpipe.commands.recording import RunRecording, recording
+from ehrpipe.config.layers import Layer, combine, override_layer
+from ehrpipe.config.settings import Config
+from ehrpipe.engine.executor import Runner
+from ehrpipe.errors import UsageError
+from ehrpipe.results import history
+from ehrpipe.results.transfer import find_start
+from ehrpipe.stages import graph
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.records import Record
+
+logger = logging.getLogger(__name__)
+
+_TRAINING_SECTIONS = ("model", "training", "evaluation", "execution", "output")
+
+
+def train_model(run: RunRecording) -> None:
+    """Adds a model to a run that has shards."""
+    out = run.executor.out
+    run.commit(run.ended_as("unfinished"))  # if it is killed, the shards are still on record
+    prepared, before = run.record(), dict(run.executor.outputs)
+    start = find_start(run.config.training.pretrained_from, out, prepared)
+    try:
+        trained = graph.training(run.executor, prepared, start)
+    except BaseException:
+        run.executor.outputs = before  # a new model must not stand beside older predictions
+        raise
+    run.inherited = {
+        k: v for k, v in run.inherited.items() if k not in prepared.of(*graph.MODEL_STAGES)
+    }
+    model = trained.model.facts.model | {
+        "folder": f"store/{trained.frozen.address}",
+        "run": prepared.id,
+        "held_out_seen": start.held_out_seen,
+    }
+    run.summary = replace(run.summary, metrics=trained.evaluation.facts.metrics, model=model)
+
+
+def _with_overrides(record: Record, overrides: Sequence[str]) -> Config:
+    layer = override_layer(overrides)
+    config = combine([Layer(f"run {record.id}", record.config), layer])
+    for section in layer.tree.keys() - set(_TRAINING_SECTIONS):
+        raise UsageError(
+            f"--set, {section}: this is fixed when the data is prepared. "
+            "Give it to `ehrpipe prepare` or `ehrpipe run`."
+        )
+    return config
+
+
+def train(root: Path, overrides: Sequence[str], run_id: str | None, runner: Runner) -> Record:
+    """Trains on the named run, or on the latest that was prepared, and records a new run."""
+    out = Folder.open(root)
+    output = _with_overrides(history.latest_passed(out, "shards", run_id), overrides).output
+    if override_layer(overrides).gives(("output", "shared_with_group")):
+        out = Folder.create(root, shared=output.shared_with_group)
+    with out.locked("train", output.wait_seconds):
+        source = history.latest_passed(out, "shards", run_id)  # another may have come meanwhile
+        logger.info("%s", history.staleness(out, source) or f"Using the shards of run {source.id}")
+        config = _with_overrides(source, overrides)
+        with recording(out, "train", config, runner, root) as run:
+            model = source.of(*graph.MODEL_STAGES)
+            run.inherited = {k: v for k, v in source.outputs.items() if k not in model}
+            run.baseline = source.baseline
+            run.summary = run.summary.on_data_of(history.summary_of(source))
+            train_model(run)
+    return run.record()

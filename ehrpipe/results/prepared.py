@@ -1,0 +1,107 @@
+"""What a prepared run hands to training and to a frozen model. It needs no Polars."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ehrpipe.config.convert import to_tree
+from ehrpipe.config.task import Task
+from ehrpipe.errors import DamagedOutputError
+from ehrpipe.model.frozen import FrozenModel, Setup, write_frozen
+from ehrpipe.results import history
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.records import Record
+from ehrpipe.tensors.prepared import Prepared
+
+CROSSWALK, TRAINING_PROFILE = "crosswalk.parquet", "training-profile.json"
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    shards: tuple[Entry[Any], ...]
+    labels: tuple[Entry[Any], ...]
+    vocabulary: Entry[Any]
+    task: Task
+
+    @property
+    def prepared(self) -> Prepared:
+        return Prepared(
+            shards=tuple(entry.folder for entry in self.shards),
+            labels=tuple(entry.file("labels.parquet") for entry in self.labels),
+            vocabulary=self.vocabulary.folder,
+            task=self.task.name,
+            horizons_days=self.task.horizons_days,
+            causes=self.task.causes,
+        )
+
+
+def training_data(out: Folder, record: Record) -> TrainingData:
+    """Every file is hashed first, so that a damaged shard never reaches a model."""
+    data = TrainingData(
+        tuple(record.entries(out, "shards")),
+        tuple(entry.only("labels.parquet") for entry in record.entries(out, "labels")),
+        record.entry(out, "vocabulary"),
+        history.config_of(record).task,
+    )
+    for entry in (*data.shards, *data.labels, data.vocabulary):
+        entry.verified()
+    return data
+
+
+def _training_profile(out: Folder, record: Record) -> dict[str, Any]:
+    entry = record.entry(out, "profile")
+    if TRAINING_PROFILE not in entry.files:
+        return {}
+    profile: dict[str, Any] = json.loads(entry.path(TRAINING_PROFILE).read_bytes())
+    return profile
+
+
+def scoring_setup(out: Folder, record: Record) -> tuple[Setup, dict[str, Entry[None]]]:
+    """How this run read its tables, and the crosswalks that it used."""
+    config = to_tree(history.config_of(record))  # with any keys added since it was stored
+    reads = {entry.label.partition("/")[2]: entry for entry in record.entries(out, "read")}
+    source = config["source"] | {"splits": None}
+    # A table that the model never saw would give nothing but [UNK].
+    source["events"] = {name: block for name, block in source["events"].items() if name in reads}
+    for name, table in {**source, **source["events"]}.items():
+        orders = reads[name].facts.get("day_orders", ()) if name in reads else ()
+        # A few rows may not settle whether the day comes first, as the training tables did.
+        if len(orders) == 1 and not (table["time_format"] or source["time_format"]):
+            table["time_format"] = orders
+    for block in source["events"].values():
+        block |= {"descriptions": None, "crosswalk": block["crosswalk"] and CROSSWALK}
+    sections = {name: config[name] for name in ("preset", "task", "model", "validation")}
+    setup = Setup(
+        sections | {"source": source},
+        {name: entry.facts.get("dialects", {}) for name, entry in reads.items()},
+        _training_profile(out, record),
+    )
+    walks = {
+        name: entry.only(CROSSWALK) for name, entry in reads.items() if CROSSWALK in entry.files
+    }
+    return setup, walks
+
+
+def _copy_model(out: Folder, record: Record, folder: Path) -> None:
+    if record.has("freeze"):
+        entry = record.entry(out, "freeze")
+        setup = FrozenModel.open(entry.verified()).setup
+        write_frozen(folder, entry, setup, {})
+    else:  # format 1
+        setup, crosswalks = scoring_setup(out, history.trainer_of(out, record))
+        setup.settings["model"] = (history.summary_of(record).model or {})["settings"]
+        write_frozen(folder, record.entry(out, "train"), setup, crosswalks)
+
+
+def copy_model(out: Folder, run_id: str | None, folder: Path) -> tuple[FrozenModel, Record]:
+    """The named or current model, copied into an empty folder where no `clean` can reach it."""
+    record = history.latest_passed(out, "train", run_id)
+    try:
+        _copy_model(out, record, folder)
+    except (DamagedOutputError, FileNotFoundError):
+        if history.latest_passed(out, "train", run_id).id == record.id:
+            raise
+        return copy_model(out, run_id, folder)  # it was replaced and cleaned at this very moment
+    return FrozenModel.open(folder), record

@@ -1,0 +1,89 @@
+"""A finished run, as `ehrpipe.open_run` gives it."""
+
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ehrpipe.errors import UsageError
+from ehrpipe.results import history
+from ehrpipe.results.prepared import training_data
+from ehrpipe.store import records
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.records import Record
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from ehrpipe.tensors.batch import Batch
+
+_LACKS = {
+    "tokens": "no tokens: its tables could not be read",
+    "labels": "no labels: its tables could not be read",
+    "shards": "no shards. They are written by `ehrpipe prepare`, if validation passes",
+    "predict": "no predictions. Run `ehrpipe train`",
+}
+_ENDINGS = {"failed": "failed", "interrupted": "was interrupted", "unfinished": "has not finished"}
+
+
+class Run:
+    """A run in an output folder. Every file is checked against its digest when read.
+
+    Where the latest run failed, `summary` describes the failure and the data members give the
+    last data that passed, with a warning. A run that is named gives its own data.
+    """
+
+    def __init__(self, out: Path, run_id: str | None = None) -> None:
+        self._out = Folder.open(out)
+        record = records.named_record(self._out, run_id) if run_id else records.latest(self._out)
+        if record is None:
+            raise UsageError(f"{out}: no run has finished here yet. Run the command again.")
+        self._latest = record
+        self._data = record if run_id else history.latest_sound(self._out) or record
+        self.summary: dict[str, Any] = record.summary
+
+    def __repr__(self) -> str:
+        return f"<Run {self._latest.id} in {self._out.root}: {self.summary['status']}>"
+
+    def _with(self, stage: str) -> Record:
+        if not self._data.has(stage):
+            raise UsageError(f"Run {self._data.id} in {self._out.root} has {_LACKS[stage]}.")
+        if self._data.id != self._latest.id:
+            warnings.warn(
+                f"Run {self._latest.id} {_ENDINGS[self.summary['status']]}. "
+                f"This data is from run {self._data.id}, "
+                "the last that passed.",
+                stacklevel=3,
+            )
+        return self._data
+
+    def tokens(self) -> "pl.DataFrame":
+        """Uncapped, in sequence order. `code` is kept where `code_id` is that of [UNK]."""
+        from ehrpipe.results import tables
+
+        return tables.tokens(self._out, self._with("tokens"))
+
+    def labels(self) -> "pl.DataFrame":
+        """One row a landmark. `event` is 0 for censored, 1 for the outcome, 2 for competing."""
+        from ehrpipe.results import tables
+
+        return tables.labels(self._out, self._with("labels"))
+
+    def predictions(self) -> "pl.DataFrame":
+        """The risk at each horizon, row for row with `labels`."""
+        from ehrpipe.results import tables
+
+        return tables.predictions(self._out, self._with("predict"))
+
+    def batches(
+        self, split: str, *, batch_size: int | None = None, shuffle: bool = False, seed: int = 0
+    ) -> Iterable["Batch"]:
+        """Right-padded windows. Without `batch_size`, a batch holds windows of like length."""
+        from ehrpipe.tensors.loader import batches
+
+        record = self._with("shards")
+        prepared, rule = (
+            training_data(self._out, record).prepared,
+            history.config_of(record).model.window,
+        )
+        return batches(prepared, split, rule, batch_size=batch_size, shuffle=shuffle, seed=seed)

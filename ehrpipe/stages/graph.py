@@ -1,0 +1,157 @@
+"""The order of the stages, from raw tables to metrics. It does not know who runs them.
+
+    read -> ingest -> vocabulary -> tokens -> gate -> profile -> validate -> shards
+               |--> labels -------------------^          '--> describe
+               '--> rejects
+
+    shards, labels -> train -> freeze
+                        '----> predict -> evaluate
+
+A job depends on the entries that it is given. That is all that its key, and Prefect's graph, are
+made from. Data stages are imported inside the functions, since a GPU image has no Polars.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ehrpipe.engine.executor import Executor
+from ehrpipe.engine.stage import Digested, Job
+from ehrpipe.results import history
+from ehrpipe.results.prepared import scoring_setup, training_data
+from ehrpipe.results.transfer import Start
+from ehrpipe.stages import evaluate, freeze, score, train
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.records import Record
+
+if TYPE_CHECKING:
+    from ehrpipe.engine.plan import Plan
+    from ehrpipe.stages.profile import ProfileFacts, StageOutputs
+    from ehrpipe.stages.read import Reading
+    from ehrpipe.stages.validate import Baseline, ValidateFacts
+
+MODEL_STAGES = ("train", "freeze", "predict", "evaluate")
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A delivery, built and checked as far as its tables allowed."""
+
+    reading: "Reading"
+    outputs: "StageOutputs | None"  # None where the subjects or visits could not be read
+    profile: "Entry[ProfileFacts] | None"
+    baseline: "Baseline"
+    verdict: "Entry[ValidateFacts]"
+
+
+@dataclass(frozen=True)
+class Training:
+    model: Entry[train.TrainFacts]
+    frozen: Entry[None]
+    evaluation: Entry[evaluate.EvaluateFacts]
+
+
+def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validation:
+    """Reads, builds and checks all that it can, so that one run reports every problem."""
+    from ehrpipe.stages import describe, profile, read, validate
+    from ehrpipe.store.frames import only_frames
+
+    config, outputs, profiled = plan.config, None, None
+    reading = read.read_tables(run, plan)
+    if reading.can_be_built:
+        outputs = _tokens_and_labels(run, plan, reading)
+        frozen_vocabulary = config.vocabulary.from_ is not None
+        scoring = plan.model is not None
+        profiled = run.one(
+            profile.profile(outputs, config.source, config.task, frozen_vocabulary, scoring)
+        )
+
+    baseline = validate.choose_baseline(run.out, plan, profiled, last_good)
+    structure = list(validate.structure_measures(reading, list(config.source.tables)))
+    verdict = run.one(validate.validate(structure, outputs, profiled, baseline, config.validation))
+    if plan.request.data_docs:
+        run.one(validate.data_docs(verdict))
+    if profiled and profiled.facts.sound and plan.model is None:
+        codes = only_frames(profiled, "codes")
+        run.one(describe.describe(reading.dictionaries, config.source.missing_values, codes))
+    return Validation(reading, outputs, profiled, baseline, verdict)
+
+
+def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "StageOutputs":
+    from ehrpipe.stages import gate, ingest, labels, profile, rejects, tokens, vocabulary
+
+    config, reads, parts = plan.config, reading.entries, range(plan.partitions)
+    ingests = run.all(
+        ingest.ingest(
+            config.source, reading.partition(p), reading.file_names, reads.get("visits"), p
+        ).of(p)
+        for p in parts
+    )
+    records = [ingest.kept_rows(entry) for entry in ingests]
+    splits = vocabulary.Splits(config.splits, any(e.facts.supplied_train for e in ingests))
+    follow_up = labels.follow_up_rule(config.source, reads, records, scoring=plan.model is not None)
+
+    if config.vocabulary.from_:
+        frozen = history.stored_vocabulary(Path(config.vocabulary.from_))
+        vocabulary_job = vocabulary.reuse(Digested(frozen.digest, frozen))
+    else:
+        vocabulary_job = vocabulary.fit(records, config.vocabulary, splits)
+    side_by_side: list[Job[Any]] = [
+        vocabulary_job,
+        rejects.rejects([entry.only("set_aside.arrow") for entry in ingests]),
+        *(
+            labels.labels(records[p], config.task, follow_up, splits, "visits" in reads).of(p)
+            for p in parts
+        ),
+    ]
+    codes, _, *labelled = run.all(side_by_side)
+    tokenised = run.all(tokens.tokens(records[p], codes, splits).of(p) for p in parts)
+
+    partitions = [gate.Partition(*each) for each in zip(records, tokenised, labelled, strict=True)]
+    limits = gate.Limits(config.validation.max_age, config.validation.value_ranges)
+    gates = run.all(
+        gate.gate(partitions[p], codes, config.task, config.model.window, limits).of(p)
+        for p in parts
+    )
+    return profile.StageOutputs(reads, ingests, codes, follow_up, partitions, gates)
+
+
+def sharding(run: Executor, checked: Validation) -> list[Entry[Any]]:
+    """Only for data that has passed."""
+    from ehrpipe.stages.shards import shards
+
+    assert checked.outputs
+    return run.all(
+        shards(part.records, part.tokens, checked.outputs.vocabulary).of(p).after(checked.verdict)
+        for p, part in enumerate(checked.outputs.partitions)
+    )
+
+
+def training(run: Executor, prepared: Record, start: Start) -> Training:
+    config, data = history.config_of(prepared), training_data(run.out, prepared)
+    settings = replace(config.training, pretrained_from=None)  # it counts by its weights alone
+    weights = Digested(start.digest, start.folder) if start.folder else None
+    job = partial(train.train, data, config.model, settings, weights)
+    with train.checkpoints(run.out, job(train.Machine()).key, data) as checkpoints:
+        model = run.one(job(train.Machine(checkpoints, config.execution.gpus)))
+    frozen = run.one(freeze.freeze(model, *scoring_setup(run.out, prepared)))
+
+    wanted = score.Wanted(("subject_id", "prediction_time", "split"))
+    predictor = Digested(model.digest(), model.folder)
+    predictions = run.one(
+        score.score(predictor, data.shards, data.labels, wanted, settings.device).after(model)
+    )
+    libraries = evaluate.has_scikit_learn()
+    evaluation = run.one(
+        evaluate.evaluate(data, predictions, config.evaluation, settings.seed, libraries)
+    )
+    return Training(model, frozen, evaluation)
+
+
+def scoring(
+    run: Executor, plan: "Plan", checked: Validation, model: Digested[Path], wanted: score.Wanted
+) -> Entry[score.ScoreFacts]:
+    assert checked.outputs
+    shards, labels = sharding(run, checked), [part.labels for part in checked.outputs.partitions]
+    return run.one(score.score(model, shards, labels, wanted, plan.config.training.device))

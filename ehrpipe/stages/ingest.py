@@ -1,0 +1,55 @@
+"""ingest: one partition's typed rows become subjects, visits and events, or are set aside."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from ehrpipe.config.mapping import Source
+from ehrpipe.engine.stage import stage
+from ehrpipe.sources.row_groups import earliest_starts
+from ehrpipe.stages.read import load_part, scan_ids
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.frames import write_frame
+from ehrpipe.tables.ingest import ingest as apply_rules
+
+
+@dataclass(frozen=True)
+class IngestFacts:
+    counts: dict[str, Any]  # the ledger, and what the checks need
+    supplied: int  # subjects whose split was delivered
+    supplied_train: int
+
+
+def kept_rows(ingested: Entry[IngestFacts]) -> Entry[None]:
+    """Leaves out the rows set aside, whose line numbers shift when other subjects change."""
+    return ingested.without("set_aside.arrow")
+
+
+@stage(version=2)
+def ingest(
+    folder: Path,
+    mapping: Source,
+    rows: Mapping[str, Entry[None]],
+    file_names: Mapping[str, list[str]],
+    all_visits: Entry[Any] | None,
+    partition: int,
+) -> IngestFacts:
+    def first_starts(ids: pl.Series) -> pl.DataFrame:
+        """An event can name the visit of a subject in another partition."""
+        assert all_visits
+        return earliest_starts(scan_ids(all_visits, "visit_id", "own"), ids)
+
+    ingested = apply_rules(
+        mapping, lambda name: load_part(rows[name], partition), file_names, first_starts
+    )
+    for name, frame in ingested.frames.items():
+        write_frame(frame, folder, name)
+    supplied = ingested.frames["subjects"]["supplied_split"]
+    return IngestFacts(
+        counts=ingested.facts,
+        supplied=supplied.count(),
+        supplied_train=int((supplied == "train").sum()),
+    )

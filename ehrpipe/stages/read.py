@@ -1,0 +1,177 @@
+"""read: each table of the delivery, typed and streamed into partitions of subjects."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from ehrpipe.config.mapping import Events
+from ehrpipe.engine.executor import Executor
+from ehrpipe.engine.plan import Plan
+from ehrpipe.engine.stage import stage
+from ehrpipe.errors import DataError, UsageError
+from ehrpipe.progress import progress
+from ehrpipe.results.prepared import CROSSWALK
+from ehrpipe.sources.binding import Binding, BoundFile, BoundTable, Problem
+from ehrpipe.sources.buckets import part_name, read_bucket, write_buckets
+from ehrpipe.sources.codes import read_list
+from ehrpipe.sources.reasons import Reason, first_reason
+from ehrpipe.sources.row_groups import RowGroups
+from ehrpipe.sources.rows import RowReader
+from ehrpipe.sources.times import TIME
+from ehrpipe.store.entries import Entry
+
+# What an event holds in a field that its block does not map. These are not stored.
+_UNMAPPED_FIELDS = {
+    "time": pl.lit(None, TIME),
+    "time_is_date": pl.lit(True),
+    "value": pl.lit(None, pl.Float32),
+    "unit": pl.lit(None, pl.String),
+}
+
+
+@dataclass(frozen=True)
+class ReadFacts:
+    rows: int
+    counts: dict[str, int]
+    files: list[str]
+    day_orders: list[str]
+
+
+def scan_ids(entry: Entry[Any], *columns: str) -> pl.LazyFrame:
+    """Of all partitions. An ID comes once for each stretch of rows that has it."""
+    names = [name for name in entry.files if name.startswith("part-")]
+    return pl.scan_ipc([entry.folder / name for name in names], glob=False).select(columns)
+
+
+def load_part(entry: Entry[Any], partition: int) -> RowGroups:
+    groups = read_bucket(entry.file(part_name(partition)))
+    if "code" not in groups.own:
+        return groups
+    absent = (
+        value.alias(name) for name, value in _UNMAPPED_FIELDS.items() if name not in groups.own
+    )
+    return replace(groups, own=groups.own.with_columns(absent))
+
+
+def _subjects_from_visits(
+    blocks: Iterable[pl.DataFrame], visits: Entry[Any]
+) -> Iterator[pl.DataFrame]:
+    links = scan_ids(visits, "visit_id", "subject_id").drop_nulls().unique().collect()
+    links = links.filter(pl.col("visit_id").is_unique())
+    for rows in blocks:
+        linked = rows.drop("subject_id").join(links, "visit_id", "left", maintain_order="left")
+        unknown = Reason.UNKNOWN_VISIT.where(pl.col("subject_id").is_null())
+        yield linked.with_columns(first_reason("reason", unknown))
+
+
+def _counted(blocks: Iterable[pl.DataFrame], table: str) -> Iterator[pl.DataFrame]:
+    with progress(f"read/{table}", "rows") as advance:
+        for rows in blocks:
+            advance(len(rows))
+            yield rows
+
+
+@stage(version=3)
+def read(
+    folder: Path,
+    input_files: tuple[BoundFile, ...],
+    mapping: BoundTable,
+    missing_values: Sequence[str],
+    decimal: str,
+    partitions: int,
+    visits: Entry[Any] | None,
+) -> ReadFacts:
+    bound, crosswalk = replace(mapping, files=input_files), None
+    if bound.crosswalk:
+        crosswalk = read_list(bound.crosswalk, ["from", "to"], "a crosswalk")
+        crosswalk.write_parquet(folder / CROSSWALK)  # a frozen model takes it from here
+    reader = RowReader(bound, missing_values, decimal, crosswalk)
+    table = bound.table
+    fields = _UNMAPPED_FIELDS if isinstance(table, Events) else ()
+    unmapped = [name for name in fields if not getattr(table, name.removesuffix("_is_date"))]
+    blocks = _counted((rows.drop(unmapped) for rows in reader.blocks()), bound.name)
+    try:
+        write_buckets(
+            _subjects_from_visits(blocks, visits) if visits else blocks, partitions, folder
+        )
+    finally:
+        # Also after an error: a file that is still being copied looks truncated.
+        for file in (*bound.files, *filter(None, [bound.crosswalk])):
+            file.ensure_unchanged()
+    return ReadFacts(
+        rows=reader.counts.pop("rows", 0),
+        counts=dict(reader.counts),
+        files=[file.name for file in bound.files],
+        day_orders=sorted(set(reader.day_orders.values())),
+    )
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The tables that could be read. Each of the others is among the binding's problems."""
+
+    binding: Binding
+    entries: dict[str, Entry[ReadFacts]]
+    can_be_built: bool  # there are subjects and visits, and only event tables have problems
+
+    @property
+    def file_names(self) -> dict[str, list[str]]:
+        return {name: entry.facts.files for name, entry in self.entries.items()}
+
+    @property
+    def dictionaries(self) -> list[BoundTable]:
+        tables = (self.binding.tables[name] for name in self.entries)
+        return [replace(table, files=()) for table in tables if table.dictionary]
+
+    def partition(self, index: int) -> dict[str, Entry[None]]:
+        return {name: entry.only(part_name(index)) for name, entry in self.entries.items()}
+
+
+def _mapping_of(bound: BoundTable) -> BoundTable:
+    """Without what `read` does not use: a new dictionary must not read the table again."""
+    table = bound.table
+    if isinstance(table, Events):
+        table = replace(table, descriptions=None)
+    return replace(bound, table=table, files=(), dictionary=())
+
+
+def read_tables(run: Executor, plan: Plan) -> Reading:
+    """Largest first. Tables that know their subjects only by their visits come after the rest."""
+    source, entries = plan.config.source, dict[str, Entry[ReadFacts]]()
+    binding = replace(plan.binding, problems=list(plan.binding.problems))
+    tables = sorted(binding.tables.values(), key=lambda t: -sum(f.file.size for f in t.files))
+    linked = [t for t in tables if isinstance(t.table, Events) and t.table.subject_from_visit]
+    for wave in ([table for table in tables if table not in linked], linked):
+        visits = entries.get("visits")
+        if wave is linked and visits is None:
+            break
+        jobs = [
+            read(
+                table.files,
+                _mapping_of(table),
+                source.missing_values,
+                source.decimal,
+                plan.partitions,
+                visits,
+            ).of(table.name)
+            for table in wave
+        ]
+        for job, result in zip(jobs, run.attempt(jobs), strict=True):
+            if isinstance(result, Entry):
+                entries[job.part] = result
+            elif isinstance(result, DataError | UsageError):
+                binding.problems.append(Problem("file_readable", job.part, result))
+            else:
+                raise result
+    for name in entries:
+        for file in binding.tables[name].files:
+            file.ensure_unchanged()  # the tables must all be of one delivery
+    has_rows = all(entries[n].facts.rows for n in ("subjects", "visits") if n in entries)
+    return Reading(
+        binding,
+        {name: entries[name] for name in binding.tables if name in entries},
+        has_rows and all(problem.table in source.events for problem in binding.problems),
+    )

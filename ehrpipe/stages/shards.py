@@ -1,0 +1,34 @@
+"""shards: one partition's token rows as the arrays that a model reads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ehrpipe.engine.stage import stage
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.frames import read_frame
+from ehrpipe.tables.tokens import to_shard
+from ehrpipe.tensors.shards import Shard, write_shard
+from ehrpipe.tensors.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class ShardFacts:
+    subjects: int
+    visits: int
+    tokens: int
+
+
+def shard_of(records: Entry[Any], tokens: Entry[Any], vocabulary: Entry[Any]) -> Shard:
+    rows, subjects = read_frame(tokens, "tokens"), read_frame(tokens, "subjects")
+    visits, traits = read_frame(records, "visits"), read_frame(records, "traits")
+    return to_shard(rows, visits, subjects, traits, Vocabulary.load(vocabulary.folder))
+
+
+@stage(version=2)
+def shards(
+    folder: Path, records: Entry[None], tokens: Entry[Any], vocabulary: Entry[Any]
+) -> ShardFacts:
+    shard = shard_of(records, tokens, vocabulary)
+    write_shard(shard, folder)
+    return ShardFacts(len(shard.split), len(shard.gap_days), len(shard.codes))

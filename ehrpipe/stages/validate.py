@@ -1,0 +1,137 @@
+"""validate: the measures against their thresholds, which gives the checks and the verdict."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from ehrpipe.config.settings import ValidationSettings
+from ehrpipe.engine.plan import Plan
+from ehrpipe.engine.stage import stage
+from ehrpipe.results import history
+from ehrpipe.stages.profile import SNAPSHOT, ProfileFacts, StageOutputs
+from ehrpipe.stages.read import Reading
+from ehrpipe.store.entries import Entry, intact_entry
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.frames import CODE_AS_TEXT, scan_frame
+from ehrpipe.store.records import Record
+from ehrpipe.validation.checks import Check, Measure, catalogue
+from ehrpipe.validation.drift import drift_measures
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What drift is measured against."""
+
+    profile: Entry[Any] | None = None  # of the last good delivery
+    accepted: bool = False
+
+
+@dataclass(frozen=True)
+class ValidateFacts:
+    checks: list[Check]
+
+
+def choose_baseline(
+    out: Folder, plan: Plan, profile: Entry[ProfileFacts] | None, last_good: Record | None
+) -> Baseline:
+    """A delivery that is run again keeps its baseline, so that its verdict does not change."""
+    accepted = plan.request.accept_drift
+    if last_good is None or profile is None:
+        return Baseline(accepted=accepted)
+    last = intact_entry(out.root / "store" / last_good.outputs["profile"])
+    if last and last.files.get(SNAPSHOT) == profile.files.get(SNAPSHOT):
+        accepted = accepted or bool(history.summary_of(last_good).drift_accepted)
+        last = intact_entry(out.root / "store" / last_good.baseline) if last_good.baseline else None
+    return Baseline(last, accepted)
+
+
+def structure_measures(reading: Reading, tables: Sequence[str]) -> Iterator[Measure]:
+    binding, reads = reading.binding, reading.entries
+    for table in tables:
+        found = {
+            kind: [str(p.error) for p in binding.problems if (p.table, p.check) == (table, kind)]
+            for kind in ("table_present", "file_readable", "columns_present")
+        }
+        absent = table in binding.absent
+        if absent and table == "splits":
+            continue
+        present = not (absent or found["table_present"])
+        totals = {
+            "table_present": 1,
+            "file_readable": int(present),
+            "columns_present": binding.columns_needed.get(table, 0),
+        }
+        for kind, problems in found.items():
+            failed = len(problems) or int(absent and kind == "table_present")
+            yield Measure(f"{kind}:{table}", failed, totals[kind], " ".join(problems), absent)
+        empty = table in reads and not reads[table].facts.rows
+        names = ", ".join(reads[table].facts.files[:3]) if empty else ""
+        optional = empty and binding.tables[table].optional
+        yield Measure(f"table_has_rows:{table}", int(empty), int(table in reads), names, optional)
+
+
+def _users_table(results: StageOutputs, name: str) -> pl.LazyFrame:
+    """What the user's own expectations can see."""
+    stage, columns = {
+        "subjects": ("tokens", ["sex", "birth", "death", "split"]),
+        "visits": ("records", ["visit_id", "start", "end", "age_years", "is_day_visit"]),
+        "events": ("records", ["code", "value", "known_at"]),
+        "tokens": ("tokens", ["visit_id", "age", "code", "code_id"]),
+        "labels": ("labels", ["prediction_time", "duration_days", "event", "split", "age", "sex"]),
+    }[name]
+    parts = (scan_frame(getattr(part, stage), name) for part in results.partitions)
+    return pl.concat(rows.select(columns).with_columns(CODE_AS_TEXT) for rows in parts)
+
+
+def _snapshot(profile: Entry[Any] | None) -> dict[str, Any] | None:
+    if profile is None or SNAPSHOT not in profile.files:
+        return None
+    snapshot: dict[str, Any] = json.loads((profile.folder / SNAPSHOT).read_bytes())
+    return snapshot
+
+
+@stage(version=2)
+def validate(
+    folder: Path,
+    tables_found: Sequence[Measure],
+    results: StageOutputs | None,
+    profile: Entry[ProfileFacts] | None,
+    baseline: Baseline,
+    validation_settings: ValidationSettings,
+) -> ValidateFacts:
+    # Slow to import, and not needed by a cached run.
+    from ehrpipe.validation import custom, expectations, verdict
+
+    measures = list(tables_found)
+    if profile:
+        measures += [Measure(**measure) for measure in profile.facts.measures]
+    if snapshot := _snapshot(profile):
+        measures += drift_measures(snapshot, _snapshot(baseline.profile))
+    order = list(catalogue())
+    checks = verdict.judge(
+        sorted(measures, key=lambda m: order.index(m.kind)), validation_settings, folder
+    )
+    for check in checks if baseline.accepted else ():
+        if check["category"] == "drift" and check["status"] in ("warn", "fail"):
+            check |= {"status": "warn", "remedy": "Accepted: this delivery is the new baseline."}
+    if results:
+        for name in ("gx/tokens.json", "gx/windows.json"):
+            paths = [gate.folder / name for gate in results.gates if name in gate.files]
+            if found := [json.loads(path.read_bytes()) for path in paths]:
+                expectations.save_result(expectations.merged(found), folder)
+        checks += custom.run_custom(
+            validation_settings.expectations, partial(_users_table, results), folder
+        )
+    return ValidateFacts(checks)
+
+
+@stage(version=1, name="data-docs")
+def data_docs(folder: Path, results: Entry[ValidateFacts]) -> None:
+    from ehrpipe.validation.data_docs import build_data_docs
+
+    build_data_docs([results.file(name) for name in results.files], folder)

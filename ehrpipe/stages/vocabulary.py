@@ -1,0 +1,58 @@
+"""vocabulary: the codes and value bins, fitted on `train` alone or taken from another run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from ehrpipe.config.settings import SplitSettings, VocabularySettings
+from ehrpipe.engine.stage import Digested, stage
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.frames import read_frame
+from ehrpipe.tables.splits import with_splits
+from ehrpipe.tables.vocabulary import TrainRows, fit_vocabulary
+from ehrpipe.tensors.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Splits:
+    """How subjects are split: as delivered, where that leaves some to train on, or by hash."""
+
+    settings: SplitSettings
+    supplied: bool
+
+    def subjects(self, records: Entry[None]) -> pl.DataFrame:
+        return with_splits(read_frame(records, "subjects"), self.settings, supplied=self.supplied)
+
+
+@dataclass(frozen=True)
+class VocabularyFacts:
+    size: int
+    digest: str
+
+
+def _saved(vocabulary: Vocabulary, folder: Path) -> VocabularyFacts:
+    vocabulary.save(folder)
+    return VocabularyFacts(len(vocabulary), vocabulary.digest)
+
+
+@stage(version=1, name="vocabulary")
+def fit(
+    folder: Path,
+    records: Sequence[Entry[None]],
+    settings: VocabularySettings,
+    splits: Splits,
+) -> VocabularyFacts:
+    def train_rows() -> Iterator[TrainRows]:
+        for entry in records:
+            train = splits.subjects(entry).filter(pl.col("split") == "train")["subject_id"]
+            visits, events, traits = (read_frame(entry, n) for n in ("visits", "events", "traits"))
+            yield TrainRows.of(visits, events, traits, visits["subject_id"].is_in(train.implode()))
+
+    return _saved(fit_vocabulary(train_rows, settings), folder)
+
+
+@stage(version=1, name="vocabulary")
+def reuse(folder: Path, frozen_vocabulary: Digested[Vocabulary]) -> VocabularyFacts:
+    return _saved(frozen_vocabulary.value, folder)

@@ -1,0 +1,86 @@
+"""The tables inside entries: plain Arrow files, which are read without a copy.
+
+Within a partition a code is an Enum of that partition's own codes. It is stored as integers, with
+the names in a file beside them, and rows of several partitions meet only as text.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from ehrpipe.store.arrow import map_table
+from ehrpipe.store.entries import Entry
+
+CODE_AS_TEXT = pl.col("^code$").cast(pl.String)
+
+_PARQUET = ("labels", "predictions")  # these are also read by others' tools
+
+
+def _file(name: str) -> str:
+    return f"{name}.parquet" if name in _PARQUET else f"{name}.arrow"
+
+
+def _files(entry: Entry[Any], name: str) -> list[str]:
+    return [_file(name), *({_file(f"{name}-codes")} & entry.files.keys())]
+
+
+def write_frame(frame: pl.DataFrame, folder: Path, name: str) -> None:
+    if isinstance(kind := frame.schema.get("code"), pl.Enum):
+        write_frame(kind.categories.alias("code").to_frame(), folder, f"{name}-codes")
+        frame = frame.with_columns(pl.col("code").to_physical())
+    # One chunk and plain strings: the bytes then follow from the rows alone.
+    frame, path = frame.rechunk(), folder / _file(name)
+    if name in _PARQUET:
+        frame.write_parquet(path, row_group_size=2**18)
+        return
+    table = frame.to_arrow()
+    with path.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+        writer.write_table(table)
+
+
+def _scan(entry: Entry[Any], name: str, *columns: str) -> pl.LazyFrame:
+    scan = pl.scan_parquet if name in _PARQUET else pl.scan_ipc
+    rows = scan(entry.file(_file(name)), glob=False, hive_partitioning=False)
+    return rows.select(columns or pl.all())
+
+
+def _read(entry: Entry[Any], name: str, *columns: str) -> pl.DataFrame:
+    if name in _PARQUET:
+        return _scan(entry, name, *columns).collect().rechunk()
+    table = map_table(entry.file(_file(name)))
+    return pl.DataFrame(table.select(columns) if columns else table)
+
+
+def _code_names(entry: Entry[Any], name: str, columns: tuple[str, ...]) -> pl.Series | None:
+    if _file(f"{name}-codes") not in entry.files or (columns and "code" not in columns):
+        return None
+    return _read(entry, f"{name}-codes").to_series()
+
+
+def scan_frame(entry: Entry[Any], name: str, *columns: str) -> pl.LazyFrame:
+    rows, names = _scan(entry, name, *columns), _code_names(entry, name, columns)
+    return rows if names is None else rows.with_columns(pl.col("code").cat.to(pl.Enum(names)))
+
+
+def read_frame(entry: Entry[Any], name: str, *columns: str) -> pl.DataFrame:
+    rows, names = _read(entry, name, *columns), _code_names(entry, name, columns)
+    return rows if names is None else rows.with_columns(names.cast(pl.Enum(names))[rows["code"]])
+
+
+def verified_frame(entry: Entry[Any], name: str) -> pl.DataFrame:
+    """For readers outside a run, which has not just hashed the entry."""
+    entry.verified(*_files(entry, name))
+    return read_frame(entry, name)
+
+
+def only_frames(entry: Entry[Any], *names: str) -> Entry[None]:
+    return entry.only(*(file for name in names for file in _files(entry, name)))
+
+
+def for_spreadsheets(column: str) -> pl.Expr:
+    """Text that starts like a formula gets a leading apostrophe. A negative number is safe."""
+    text = pl.col(column)
+    guarded = text.str.replace(r"^([=+\-@\t\r])", "'$1")
+    return pl.when(text.str.contains(r"^-\d+$")).then(text).otherwise(guarded)

@@ -1,0 +1,1 @@
+"""Prefect servers on loopback: a temporary one for a command, and `ehrpipe serve`."""

@@ -1,0 +1,109 @@
+"""Runs a command as a flow: on the user's Prefect server if one is named, else on our own."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+
+from ehrpipe.flows.extras import require_extras
+
+from ehrpipe.commands.predict import PlannedScoring, Scores
+from ehrpipe.commands.prepare import Command
+from ehrpipe.engine.plan import Plan
+from ehrpipe.errors import UsageError
+from ehrpipe.store.records import Record
+
+from .hosting import bypass_proxies_for_loopback, running_server
+
+logger = logging.getLogger(__name__)
+
+
+def run_pipeline_flow(command: Command, plan: Plan, out: Path) -> Record:
+    require_extras(plan.config.execution)  # mistakes come before any server starts
+    with _prefect():
+        from ehrpipe.flows import pipelines
+
+        flows = {"validate": pipelines.validate, "prepare": pipelines.prepare, "run": pipelines.run}
+        request = plan.request
+        with pipelines.handing_over(plan):
+            return flows[command](
+                request.data.absolute(),
+                out,
+                request.preset,
+                request.config and request.config.absolute(),
+                request.task,
+                request.overrides,
+                request.accept_drift,
+                request.data_docs,
+            )
+
+
+def run_score_flow(job: PlannedScoring) -> Scores:
+    require_extras(job.plan.config.execution)
+    with _prefect():
+        from ehrpipe.flows import pipelines
+
+        request, scoring = job.plan.request, job.scoring
+        with pipelines.handing_over(job.plan, job) as handover:
+            pipelines.score(
+                request.data.absolute(),
+                scoring.model,
+                scoring.to,
+                scoring.latest_only,
+                scoring.embeddings,
+                request.preset,
+                request.config and request.config.absolute(),
+                request.overrides,
+                accept_drift=request.accept_drift,
+            )
+        assert handover.scores
+        return handover.scores
+
+
+@contextmanager
+def _prefect() -> Iterator[None]:
+    """The server starts before we know that it is needed, since finding out takes seconds."""
+    bypass_proxies_for_loopback()
+    password = f"ehrpipe:{secrets.token_hex()}"  # other users of this machine can reach loopback
+    with ExitStack() as stack:
+        server = None
+        if not os.environ.get("PREFECT_API_URL"):
+            private = {"PREFECT_SERVER_API_AUTH_STRING": password}
+            server = stack.enter_context(running_server("temporary", settings=private))
+        _import_prefect_quietly()
+        from ehrpipe.flows.reporting import flush_records
+        from prefect import settings
+
+        if not settings.get_current_settings().api.url and server:
+            logger.info("Starting a temporary Prefect server")
+            server.wait_until_ready()
+            ours = settings.temporary_settings(
+                {"api.url": server.api_url, "api.auth_string": password, "api.key": None}
+            )
+            stack.enter_context(ours)
+        else:
+            _require_answer()
+        stack.callback(flush_records)
+        yield
+
+
+def _import_prefect_quietly() -> None:
+    """Prefect's log goes to its server alone: on the terminal it would repeat our own lines."""
+    if os.environ.get("EHRPIPE_DEBUG") != "1":
+        os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
+        os.environ["PREFECT_LOGGING_HANDLERS_DEBUG_LEVEL"] = "CRITICAL"
+    import_module("ehrpipe.flows.pipelines")
+
+
+def _require_answer() -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if client.api_healthcheck() is not None:
+            raise UsageError(
+                f"No Prefect server answers at {client.api_url.copy_with(userinfo=b'')}. Start it, "
+                "unset PREFECT_API_URL (also in Prefect's profile), or run with --no-prefect."
+            )

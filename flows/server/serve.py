@@ -1,0 +1,113 @@
+"""`ehrpipe serve`: a server, a worker for each pool and the deployments, all on loopback."""
+
+import logging
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from ehrpipe.flows.extras import require_extras
+from ehrpipe.flows.project import POOLS, pin_name, project_text
+
+from ehrpipe.engine.plan import make_plan
+from ehrpipe.engine.request import Request
+from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.processes import tethered
+from ehrpipe.store import records
+from ehrpipe.store.folder import Folder
+
+from .hosting import bypass_proxies_for_loopback, running_server
+
+logger = logging.getLogger(__name__)
+
+Processes = Mapping[str, "subprocess.Popen[str]"]
+
+_PREFECT = "prefect.cli:app"
+_POLL_SECONDS = 0.5
+
+
+def serve(request: Request, out: Path, port: int, project: Path | None) -> NoReturn:
+    """Until it is interrupted, or one of its processes ends."""
+    require_extras(make_plan(request).config.execution)  # better now than in tonight's run
+    if project and not project.is_file():
+        raise UsageError(f"--deployments {project}: there is no such file. Correct the path.")
+    bypass_proxies_for_loopback()
+    paths = {"DATA": request.data, "OUT": out, "CONFIG": request.config}
+    os.environ.update({f"EHRPIPE_{key}": str(p.absolute()) for key, p in paths.items() if p})
+    with ExitStack() as stack:
+        logger.info("Starting the Prefect server")
+        server = stack.enter_context(running_server("full", port))
+        os.environ["PREFECT_API_URL"] = server.api_url
+        server.wait_until_ready()
+        stack.callback(_close_runs, out)  # after the workers have stopped, and before the server
+
+        logger.info("Starting the workers")
+        processes = {"server": server.process}
+        for pool in POOLS:
+            # A worker makes its own pool. `prefect work-pool create` would ask GitHub for a list.
+            command = ["worker", "start", f"--pool={pool}", "--type=process"]
+            command += ["--install-policy=never", *(["--limit=1"] if pool == "gpu" else [])]
+            processes[f"{pool} worker"] = stack.enter_context(tethered(_PREFECT, *command))
+        _wait_for_pools(processes)
+
+        with tempfile.TemporaryDirectory() as scratch:
+            if project is None:
+                project = Path(scratch, "prefect.yaml")
+                project.write_text(project_text(), encoding="utf-8")
+            _deploy(project.absolute(), Path(scratch))
+        address = server.api_url.removesuffix("/api")
+        logger.info("Ready. The UI is at %s, and Ctrl-C stops it all.", address)
+        logger.info("For other commands: export PREFECT_API_URL=%s", server.api_url)
+        while True:
+            _watch(processes)
+
+
+def _close_runs(out: Path) -> None:
+    """A run that ended with its worker would stay Running for ever, and keep its pin."""
+    import httpx
+    from prefect import get_client
+    from prefect.client.schemas import filters
+    from prefect.client.schemas.objects import StateType
+    from prefect.states import Crashed
+
+    running = filters.FlowRunFilterStateType(any_=[StateType.RUNNING, StateType.PENDING])
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(
+            flow_run_filter=filters.FlowRunFilter(state=filters.FlowRunFilterState(type=running)),
+            work_pool_filter=filters.WorkPoolFilter(name=filters.WorkPoolFilterName(any_=[*POOLS])),
+        ):
+            client.set_flow_run_state(run.id, Crashed(message="ehrpipe serve stopped."), force=True)
+            records.unpin(Folder(out), pin_name(run.id))
+
+
+def _watch(processes: Processes) -> None:
+    time.sleep(_POLL_SECONDS)
+    for name, process in processes.items():
+        if process.poll() is not None:
+            raise EhrpipeError(
+                f"The Prefect {name} ended with code {process.returncode}, so the rest was "
+                "stopped. Run the same command again."
+            )
+
+
+def _wait_for_pools(processes: Processes) -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        while not {pool.name for pool in client.read_work_pools()}.issuperset(POOLS):
+            _watch(processes)
+
+
+def _deploy(project: Path, scratch: Path) -> None:
+    command = ["--no-prompt", "deploy", "--all", f"--prefect-file={project}"]
+    with tethered(
+        _PREFECT, *command, cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as deploy:
+        output = "".join(deploy.stdout or ())
+        if deploy.wait() != 0:
+            reason = output.strip().splitlines()[-3:]
+            raise UsageError("\n".join([f"{project}: `prefect deploy` refused it.", *reason]))
