@@ -43,7 +43,8 @@ def show_summary(summary: dict[str, Any], places: dict[str, Path]) -> None:
     statuses = [check["status"] for check in summary["checks"]]
     warnings = [check for check in summary["checks"] if check["status"] == "warn"]
     warnings.sort(key=lambda check: check["category"] not in MISLEADING)
-    read, kept = (sum(rows[key] for rows in summary["ledger"].values()) for key in ("read", "kept"))
+    totals = [summary["rows"]] if summary.get("rows") else summary["ledger"].values()
+    read, kept = (sum(rows[key] for rows in totals) for key in ("read", "kept"))
     lines = [
         "",
         ", ".join(counted(summary[name], name) for name in counts if summary[name] is not None),

@@ -76,7 +76,7 @@ def _layers(request: Request, files: Sequence[Part]) -> list[Layer]:
             )
     base = [config_layers.preset_layer(str(preset))] if preset else []
     chosen = [Layer("--preset", {"preset": preset})] if preset else []
-    return [*base, *_with_task(own, overrides, request.task), *chosen]
+    return [*_with_task([*base, *own], overrides, request.task), *chosen]
 
 
 def _with_task(own: list[Layer], overrides: Layer, flag: str | None) -> list[Layer]:

@@ -38,6 +38,7 @@ class Summary:
     visits: int | None = None
     tokens: int | None = None
     ledger: dict[str, Json] = field(default_factory=dict)
+    rows: dict[str, int] | None = None  # read and kept; a file of several tables counts once
     checks: list[Json] = field(default_factory=list)
     files: dict[str, str] | None = None
     partitions: int | None = None

@@ -68,7 +68,7 @@ def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validat
         )
 
     baseline = validate.choose_baseline(run.out, plan, profiled, last_good)
-    structure = list(validate.structure_measures(reading, list(config.source.tables)))
+    structure = list(validate.structure_measures(reading, config.source.tables))
     verdict = run.one(validate.validate(structure, outputs, profiled, baseline, config.validation))
     if plan.request.data_docs:
         run.one(validate.data_docs(verdict))

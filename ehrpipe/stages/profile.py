@@ -85,6 +85,7 @@ def profile(
         "tokens": sum(part.tokens.facts.tokens for part in results.partitions),
         "vocabulary": results.vocabulary.facts.size,
         "ledger": ledger,
+        "rows": delivery.count_rows_once(ledger, ingests),
         "attrition": cohort.total_attrition(labelled),
         "follow_up": None if scoring else describe_follow_up(mapping, task, results.follow_up),
     }

@@ -1,7 +1,7 @@
 """validate: the measures against their thresholds, which gives the checks and the verdict."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import polars as pl
 
+from ehrpipe.config.mapping import Table
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import stage
@@ -50,7 +51,7 @@ def choose_baseline(
     return Baseline(last, accepted)
 
 
-def structure_measures(reading: Reading, tables: Sequence[str]) -> Iterator[Measure]:
+def structure_measures(reading: Reading, tables: Mapping[str, Table]) -> Iterator[Measure]:
     binding, reads = reading.binding, reading.entries
     for table in tables:
         found = {
@@ -58,7 +59,7 @@ def structure_measures(reading: Reading, tables: Sequence[str]) -> Iterator[Meas
             for kind in ("table_present", "file_readable", "columns_present")
         }
         absent = table in binding.absent
-        if absent and table == "splits":
+        if absent and getattr(tables[table], "optional", False):
             continue
         present = not (absent or found["table_present"])
         totals = {

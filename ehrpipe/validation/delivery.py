@@ -51,6 +51,13 @@ def build_ledger(reads: Mapping[str, Facts], ingests: Sequence[Facts]) -> dict[s
     return ledger
 
 
+def count_rows_once(ledger: Facts, ingests: Sequence[Facts]) -> dict[str, int]:
+    """Rows read and kept in all, where tables that share their files count as one."""
+    kept = sum((Counter(facts["kept_once"]) for facts in ingests), Counter[str]())
+    read = {table: ledger[table]["read"] for table in ingests[0]["kept_once"]}
+    return {"read": sum(read.values()), "kept": kept.total()}
+
+
 def _reasons(table: str, source: Source) -> tuple[str, ...]:
     if table not in source.events:
         return _REASONS_BY_TABLE[table]

@@ -113,6 +113,8 @@ def omop(result):
 
 def meds(result):
     assert result.summary["ledger"]["events"]["read"] == 112_174
+    assert result.summary["rows"]["read"] == 112_174 + result.summary["ledger"]["splits"]["read"]
+    assert result.summary["cohort"]["all"]["female"] == 8
     assert checks(result.summary)["supplied_splits"] == ("warn", 20, 20)
     assert "train" in result.labels()["split"]
     assert not result.tokens()["code"].str.contains("DIED|MEDS_").any()

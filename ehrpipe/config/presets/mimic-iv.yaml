@@ -37,5 +37,36 @@ source:
       value: [valuenum, value]
       unit: valueuom?
       descriptions: {file: d_labitems, code: "LAB//{itemid}", text: label}
+    # The icu/ module. A row is known when it was stored. An infusion's amount and a procedure's
+    # length are known only when it ends, so they are not read.
+    icu_stays: {file: icustays, optional: true, code: "ICU//{first_careunit}", time: intime}
+    icu_chart:
+      file: chartevents
+      optional: true
+      code: "CHART//{itemid}"
+      time: [storetime, charttime]
+      value: [valuenum, value]
+      unit: valueuom?
+      descriptions: {file: d_items, code: "CHART//{itemid}", text: label}
+    icu_inputs:
+      file: inputevents
+      optional: true
+      code: "INPUT//{itemid}"
+      time: [storetime, starttime]
+      descriptions: {file: d_items, code: "INPUT//{itemid}", text: label}
+    icu_outputs:
+      file: outputevents
+      optional: true
+      code: "OUTPUT//{itemid}"
+      time: [storetime, charttime]
+      value: value
+      unit: valueuom?
+      descriptions: {file: d_items, code: "OUTPUT//{itemid}", text: label}
+    icu_procedures:
+      file: procedureevents
+      optional: true
+      code: "PR//ICU//{itemid}"
+      time: [storetime, starttime]
+      descriptions: {file: d_items, code: "PR//ICU//{itemid}", text: label}
   # Deaths are recorded until one year after a subject's last discharge.
   follow_up_ends: {days_after_landmark: 365}
