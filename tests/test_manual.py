@@ -79,6 +79,6 @@ def test_every_setting_check_and_reason_is_documented():
         task.Task,
         task.Eligibility,
     )
-    text = page("data") + page("tasks")
+    text = page("data") + page("rows") + page("tasks")
     names = [*NAMES, *(key for kind in grammar for key in keys(kind))]
     assert [name for name in names if not re.search(rf"[`{{ .]{name}[`:]", text)] == []
