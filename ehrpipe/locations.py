@@ -1,7 +1,12 @@
 """`DATA` as a URL, and how to show one without its secrets. Imports nothing heavy."""
 
 import re
+from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
+
+# A path, a URL, or tables by name as Polars or pandas frames.
+Data = str | Path | dict[str, Any]
 
 HIDDEN = "***"
 

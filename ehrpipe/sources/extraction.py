@@ -24,8 +24,10 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
                 columns[bound.file] |= dict.fromkeys(names_of(bound.header, bound.keys))
     with Snapshot(folder) as snapshot:
         extracts: dict[object, Extract] = {}
+        # Asked for all at once, so that a database locks every table before the first is read.
+        batches = {part: part.batches(list(names), snapshot) for part, names in columns.items()}
         for part, names in columns.items():
-            extracts[part] = extract(part, list(names), snapshot)
+            extracts[part] = extract(part, list(names), batches[part], snapshot.new_path())
             logger.info("Extracted %s: %s rows", part.name, f"{extracts[part].rows:,}")
 
         def on_disk(bound: BoundFile) -> BoundFile:

@@ -46,9 +46,8 @@ def query_part(
         raise TableMissingError(f'{name}: the data holds no table "{others[0]}". {remedy}')
     reads = [one.part.name for inputs in views.values() for one in inputs]
     reads += [file.name for file, kind in export.items() if kind in ("", *others)]
-    query = Query(
-        name, (), relation, tuple(views.items()), tuple(others), tuple(export), tuple(reads)
-    )
+    kinds = tuple(sorted({*others, "encounter"})) if export else ()
+    query = Query(name, (), relation, tuple(views.items()), kinds, tuple(export), tuple(reads))
     return replace(query, columns=query.planned_columns())
 
 

@@ -1,12 +1,71 @@
 """Where tables come from. A connector lists a delivery's parts, as `parts.py` defines them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
-from ehrpipe.sources.connectors.files import list_files
+from ehrpipe.errors import UsageError
+from ehrpipe.locations import Data, is_url, shown, split_url
+from ehrpipe.sources.connectors import alchemy, duck, objects, postgres, sas, sqlite, workbooks
+from ehrpipe.sources.connectors.files import SourceFile, list_files, loose_file
+from ehrpipe.sources.connectors.frames import list_frames
 from ehrpipe.sources.connectors.parts import Part
+from ehrpipe.sources.connectors.sql import Database
 
 
-def list_parts(data: Path) -> Sequence[Part]:
+def list_parts(data: Data) -> Sequence[Part]:
     """Everything that `DATA` holds, by the connector for its kind."""
-    return list_files(data)
+    if isinstance(data, dict):
+        return list_frames(data)
+    if is_url(data):
+        return _at_url(str(data))
+    path = Path(data)
+    if database := _database_file(path):
+        return _tables(database)
+    is_workbook = path.is_file() and path.suffix.lower() == ".xlsx"
+    return list(_by_format([loose_file(path)] if is_workbook else list_files(path)))
+
+
+def _at_url(url: str) -> Sequence[Part]:
+    scheme = split_url(url)[0]
+    if scheme.partition("+")[0] in ("sqlite", "duckdb"):
+        # As in SQLAlchemy, three slashes start a relative path and four an absolute one.
+        path = Path(unquote(url.partition(":///")[2].partition("?")[0]))
+        if database := _database_file(path):
+            return _tables(database)
+        raise UsageError(f"{shown(url)}: there is no such database file. Check the path.")
+    if scheme in ("postgresql", "postgres"):
+        return _tables(Database(postgres.connect, url))
+    if objects.is_store(url):
+        return list(_by_format(objects.list_objects(objects.open_store(url))))
+    return _tables(Database(alchemy.connect, url))
+
+
+def _database_file(path: Path) -> Database | None:
+    """Known by its first bytes, since .db is the ending of both kinds."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as stream:
+        start = stream.read(16)
+    if start == b"SQLite format 3\0":
+        return Database(sqlite.connect, str(path))
+    return Database(duck.connect, str(path)) if start[8:12] == b"DUCK" else None
+
+
+def _tables(database: Database) -> Sequence[Part]:
+    if tables := database.tables():
+        return tables
+    raise UsageError(
+        f"{shown(database.address)}: holds no table that this user may read. "
+        "Check the database, the schema and the user's grants."
+    )
+
+
+def _by_format(files: Iterable[SourceFile]) -> Iterator[Part]:
+    for file in files:
+        if file.name.strip().lower().endswith(".xlsx"):
+            yield from workbooks.sheets(file)
+        elif sas.is_sas(file.name):
+            yield sas.SasFile(file.name, file.blob, file.members, file.size)
+        else:
+            yield file

@@ -8,7 +8,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from ehrpipe.errors import DataError, UsageError
+from ehrpipe.errors import UsageError
 from ehrpipe.sources.connectors import sql
 from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK
 
@@ -58,7 +58,7 @@ class DuckSession:
         types = self._types(name, relation)
         selected = ", ".join(_selected(name, column, types[column]) for column in columns)
         try:
-            result = self.connection.execute(f"SELECT {selected} FROM {relation}")
+            result = self.connection.sql(f"SELECT {selected} FROM {relation}")
             yield from result.to_arrow_reader(ROWS_PER_BLOCK)
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if "No space left on device" in str(error):
@@ -70,10 +70,9 @@ class DuckSession:
 def _selected(name: str, column: str, kind: str) -> str:
     cell = alias = sql.quoted(column)
     if kind in _NESTED_TYPES:
-        raise DataError(f'{name}: column "{column}" is nested. Flatten it with UNNEST in a query.')
+        raise sql.nested_column(name, column)
     if kind in _TIME_TYPES:
-        bounds = "WHEN 'infinity' THEN '9999-12-31' WHEN '-infinity' THEN '0001-01-01'"
-        cell = f"CASE {cell} {bounds} ELSE {cell} END"
+        cell = sql.finite_time(cell)
     elif kind not in _KEPT_TYPES:
         cell = f"CAST({cell} AS VARCHAR)"
     return f"{cell} AS {alias}"

@@ -18,28 +18,8 @@ _SCHEMA = {"file": pl.String, "resource": pl.String, "type": pl.String}
 
 EMPTY_VIEW = "SELECT '' AS file, '{}'::JSON AS resource WHERE false"
 
-# Servers list a concept's codings in any order, so the choice must not depend on it: a standard
-# system comes before a local one, and then the alphabet decides. docs/sources.md describes these.
-MACROS = (
-    """CREATE MACRO fhir_id(reference) AS regexp_extract(
-        regexp_replace(reference->>'reference', '/_history/[^/]*$', ''), '[^/:]*$')""",
-    """CREATE MACRO fhir_system(url) AS CASE
-        WHEN url LIKE '%loinc.org' OR url = 'urn:oid:2.16.840.1.113883.6.1' THEN 'LOINC'
-        WHEN url LIKE '%/rxnorm' OR url = 'urn:oid:2.16.840.1.113883.6.88' THEN 'RXNORM'
-        WHEN url LIKE '%/sid/cvx' OR url = 'urn:oid:2.16.840.1.113883.12.292' THEN 'CVX'
-        WHEN url LIKE '%snomed.info/sct%' OR url = 'urn:oid:2.16.840.1.113883.6.96' THEN 'SNOMED'
-        WHEN url LIKE '%hl7.org/fhir/sid/%' THEN upper(regexp_extract(url, '[^/]*$'))
-        ELSE coalesce(regexp_replace(url, '^https?://|^urn:oid:', ''), 'LOCAL') END""",
-    """CREATE MACRO fhir_coding(concept) AS list_sort([
-        {
-            'rank': coalesce(list_position(
-                ['LOINC', 'RXNORM', 'CVX', 'SNOMED', 'ICD-10-CM', 'ICD-10', 'ICD-9-CM', 'NDC'],
-                fhir_system(coding->>'system')), 99),
-            'code': fhir_system(coding->>'system') || '//' || (coding->>'code'),
-            'display': coding->>'display'
-        }
-        FOR coding IN concept->'$.coding[*]' IF (coding->>'code') IS NOT NULL])[1]""",
-)
+# SQL functions for queries on an export. They need the view `Encounter`.
+FUNCTIONS = (Path(__file__).parent / "fhir.sql").read_text(encoding="utf-8")
 
 
 def export_files(parts: Sequence[Part]) -> dict[PackedFile, str]:

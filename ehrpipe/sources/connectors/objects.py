@@ -139,6 +139,12 @@ def _checked_at_end(store: Store, snapshot: Snapshot) -> dict[StoredObject, Loca
     return downloaded
 
 
+def is_store(url: str) -> bool:
+    import fsspec
+
+    return split_url(url)[0] in fsspec.available_protocols()
+
+
 def open_store(url: str) -> Store:
     import fsspec
 
@@ -177,9 +183,7 @@ def list_objects(store: Store) -> list[SourceFile]:
         return list(zip_members(SourceFile("", archive, (), archive.size)))
     outputs = tuple(path.removesuffix(MARKER) for path in objects if path.endswith(f"/{MARKER}"))
     return as_parts(
-        SourceFile(
-            path[len(store.root) :].lstrip("/") or path.rpartition("/")[2], blob, (), blob.size
-        )
+        SourceFile(path.removeprefix(f"{store.root}/"), blob, (), blob.size)
         for path, blob in objects.items()
         if not path.startswith(outputs)
     )

@@ -111,12 +111,13 @@ class Query(LivePart):
         return path
 
     def _setup(self, views: dict[TableName, list[str]]) -> Iterator[str]:
-        yield from fhir.MACROS if self.resource_types else ()
         for (schema, table), selects in views.items():
             owner = sql.quoted(schema or "main")
             union = " UNION ALL BY NAME ".join(dict.fromkeys(selects))
             yield f"CREATE SCHEMA IF NOT EXISTS {owner}"
             yield f"CREATE OR REPLACE VIEW {owner}.{sql.quoted(table)} AS {union}"
+        if self.resource_types:
+            yield fhir.FUNCTIONS
 
 
 def _as_text(cells: pl.Series) -> pl.Series:

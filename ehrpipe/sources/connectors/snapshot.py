@@ -104,9 +104,10 @@ def names_of(header: Header, keys: Sequence[str]) -> list[str]:
     return [header.names[position] for position in header.positions(keys).values()]
 
 
-def extract(part: LivePart, columns: Sequence[str], snapshot: Snapshot) -> Extract:
-    path, rows, total = snapshot.new_path(), 0, 0
-    batches = part.batches(columns, snapshot)
+def extract(
+    part: LivePart, columns: Sequence[str], batches: Iterator[pa.RecordBatch], path: Path
+) -> Extract:
+    rows = total = 0
     first = next(batches, None)
     if first is None:
         first = pa.record_batch({name: pa.array([], pa.string()) for name in columns})

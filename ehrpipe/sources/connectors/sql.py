@@ -11,7 +11,8 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from ehrpipe.errors import DataError, UsageError
+from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.locations import shown, without_secrets
 from ehrpipe.sources.connectors.snapshot import LivePart, Snapshot
 
 ROWS_PER_FETCH = 50_000  # of drivers that give Python objects
@@ -99,6 +100,32 @@ def _blanked(found: re.Match[str]) -> str:
     return (" " if found[0].startswith(("--", "/*")) else "'") * len(found[0])
 
 
+def finite_time(cell: str) -> str:
+    """A time of "infinity" becomes 9999-12-31, the placeholder that files use for "not yet"."""
+    bounds = "WHEN 'infinity' THEN '9999-12-31' WHEN '-infinity' THEN '0001-01-01'"
+    return f"(CASE {cell} {bounds} ELSE {cell} END)"
+
+
+def cannot_connect(url: str, message: str) -> EhrpipeError:
+    words = without_secrets(message, url).rstrip(".?")
+    if re.search("password|authenticat|login|access denied|does not exist", words, re.I):
+        return UsageError(
+            f"{shown(url)}: the server refused the connection ({words}). "
+            "Check the database's name, the user and the password."
+        )
+    return EhrpipeError(f"{shown(url)}: no connection ({words}). Check the URL and the server.")
+
+
+def connection_lost(name: str, url: str) -> EhrpipeError:
+    return EhrpipeError(
+        f"{shown(url)}: the connection was lost while reading {name}. Run the command again."
+    )
+
+
+def nested_column(name: str, column: str) -> DataError:
+    return DataError(f'{name}: column "{column}" is nested. Flatten it with UNNEST in a query.')
+
+
 def not_one_select(name: str) -> UsageError:
     return UsageError(f"{name}: a query must be one SELECT that changes nothing. Correct it.")
 
@@ -119,18 +146,18 @@ def failed_on_rows(name: str, kind: str) -> DataError:
 
 def text_batch(rows: Sequence[Sequence[Any]], columns: Sequence[str]) -> pa.RecordBatch:
     """Rows of Python objects as text, since their types can change from one row to the next."""
-    cells = [
-        pa.array(
-            [cell if cell is None or type(cell) is str else _text(cell) for cell in column],
-            pa.string(),
-        )
-        for column in zip(*rows, strict=True)
-    ]
+    cells = [text_array(column) for column in zip(*rows, strict=True)]
     return pa.record_batch(cells, names=list(columns))
 
 
-def _text(cell: Any) -> str | None:
+def text_array(cells: Iterable[Any]) -> pa.Array:
+    return pa.array(map(as_text, cells), pa.string())
+
+
+def as_text(cell: Any) -> str | None:
     match cell:
+        case None | str():
+            return cell
         case bool():
             return "true" if cell else "false"
         case float():

@@ -1,0 +1,142 @@
+"""PostgreSQL through ADBC, which streams a binary COPY into Arrow."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote, urlencode
+
+import pyarrow as pa
+
+from ehrpipe.locations import split_url
+from ehrpipe.sources.connectors import sql
+from ehrpipe.sources.connectors.drivers import needs_extra
+
+# Without these, libpq waits for hours on a server that has vanished.
+_TIMEOUTS = {"connect_timeout": "30", "keepalives_idle": "60", "keepalives_interval": "10"}
+
+# From the catalogue, since a role may be granted only some of a table's columns.
+_TABLES = """
+SELECT n.nspname::text, c.relname::text, pg_table_is_visible(c.oid),
+       array_agg(a.attname::text ORDER BY a.attnum)
+FROM pg_class c
+JOIN pg_namespace n ON n.oid = c.relnamespace
+JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT c.relispartition
+  AND n.nspname !~ '^(pg_|information_schema$)'
+  AND has_schema_privilege(n.oid, 'USAGE') AND has_column_privilege(c.oid, a.attnum, 'SELECT')
+GROUP BY c.oid, 1, 2 ORDER BY 1, 2
+"""
+
+
+@dataclass(frozen=True)
+class PostgresSession:
+    connection: Any
+    url: str
+    schemas: list[str]  # those that the URL names
+
+    def _fetch(self, statement: str) -> pa.Table:
+        with self.connection.cursor() as cursor:
+            cursor.execute(statement)
+            return cursor.fetch_arrow_table()
+
+    def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
+        with self._translated("the list of tables", reads_rows=False):
+            listed = self._fetch(_TABLES)
+        for schema, table, visible, columns in zip(*(c.to_pylist() for c in listed), strict=True):
+            if schema in self.schemas or not self.schemas:
+                name = table if visible else f"{schema}/{table}"
+                yield name, f"{sql.quoted(schema)}.{sql.quoted(table)}", tuple(columns)
+
+    def _schema(self, name: str, select: str) -> pa.Schema:
+        # The driver prepares each statement, and the server refuses to prepare two in one.
+        with self._translated(name, reads_rows=False):
+            return self._fetch(f"{select} LIMIT 0").schema
+
+    def columns(self, name: str, relation: str) -> tuple[str, ...]:
+        return tuple(self._schema(name, f"SELECT * FROM {relation}").names)
+
+    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        # This also locks the table against TRUNCATE, which no snapshot protects from.
+        schema = self._schema(name, f"SELECT {', '.join(map(sql.quoted, columns))} FROM {relation}")
+        selected = ", ".join(_selected(name, column) for column in schema)
+        return self._stream(name, f"SELECT {selected} FROM {relation}")
+
+    def _stream(self, name: str, select: str) -> Iterator[pa.RecordBatch]:
+        with self._translated(name, reads_rows=True), self.connection.cursor() as cursor:
+            cursor.execute(select)
+            yield from cursor.fetch_record_batch()
+
+    @contextmanager
+    def _translated(self, name: str, *, reads_rows: bool) -> Iterator[None]:
+        from adbc_driver_manager import Error
+
+        try:
+            yield
+        except (Error, OSError, pa.ArrowException) as error:
+            state = getattr(error, "sqlstate", None) or ""
+            # Classes 08 and 57P are the connection's. With no code, the server never answered.
+            if not state or state.startswith(("08", "57P")):
+                raise sql.connection_lost(name, self.url) from None
+            if state == "25006":
+                raise sql.not_one_select(name) from None
+            if not reads_rows and state.startswith(("42", "0A", "3F")):
+                words = re.split(r"ERROR: *", str(error))[-1].splitlines()[0]
+                raise sql.invalid_query(name, words) from None
+            raise sql.failed_on_rows(name, f"SQLSTATE {state}") from None
+
+
+def _selected(name: str, column: pa.Field) -> str:
+    cell = alias = sql.quoted(column.name)
+    kind = column.type
+    if pa.types.is_nested(kind):
+        raise sql.nested_column(name, column.name)
+    if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
+        cell = sql.finite_time(cell)
+        if getattr(kind, "tz", None):
+            cell += "::text"  # keeps the session's clock, which decides the calendar day
+    elif (column.metadata or {}).get(b"ADBC:postgresql:typname") == b"numeric":
+        cell = f"trim_scale({cell})::text"
+    elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
+        cell += "::text"
+    return f"{cell} AS {alias}"
+
+
+def _for_libpq(url: str) -> tuple[str, list[str]]:
+    """The URL without `schema`, which is ours, and the schemas that it named."""
+    _, user, password, rest = split_url(url)
+    place, _, query = rest.partition("?")
+    pairs = (pair.partition("=") for pair in query.split("&") if pair)
+    options = _TIMEOUTS | {key: unquote(value) for key, _, value in pairs}
+    schemas = [name for name in options.pop("schema", "").split(",") if name]
+    login = ":".join(quote(unquote(word), safe="") for word in (user, password)).rstrip(":")
+    parameters = urlencode(options, quote_via=quote)
+    return f"postgresql://{login}{'@' if login else ''}{place}?{parameters}", schemas
+
+
+@contextmanager
+def connect(url: str, scratch: Path | None) -> Iterator[PostgresSession]:
+    with needs_extra("postgres", "Reading from PostgreSQL"):
+        from adbc_driver_postgresql import dbapi
+    address, schemas = _for_libpq(url)
+    try:
+        connection = dbapi.connect(address, autocommit=True)
+    except dbapi.Error as error:
+        raise sql.cannot_connect(url, str(error).rpartition("Failed to connect: ")[2]) from None
+    settings = ["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "SET LOCAL DateStyle = ISO"]
+    if schemas:
+        settings.append(f"SET LOCAL search_path = {', '.join(map(sql.quoted, schemas))}")
+    session = PostgresSession(connection, url, schemas)
+    try:
+        with (
+            session._translated("the transaction", reads_rows=False),
+            connection.cursor() as cursor,
+        ):
+            for statement in settings:
+                cursor.executescript(statement)
+        yield session
+    finally:
+        with suppress(dbapi.Error, RuntimeError):
+            connection.close()  # which rolls back

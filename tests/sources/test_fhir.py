@@ -1,0 +1,160 @@
+"""The FHIR preset, on resources as different servers write them."""
+
+import gzip
+import json
+import shutil
+
+import pytest
+
+from ehrpipe.errors import DataError
+from tests.deliveries import run
+from tests.sources.connected import FHIR, query
+
+LOINC, SNOMED = "http://loinc.org", "http://snomed.info/sct"
+RXNORM = "http://www.nlm.nih.gov/research/umls/rxnorm"
+
+
+def concept(system, code):
+    return {"coding": [{"system": system, "code": code}]}
+
+
+def resource(kind, **fields):
+    links = {"subject": {"reference": "Patient/a"}, "encounter": {"reference": "Encounter/e"}}
+    return {"resourceType": kind, "id": "x", **links, **fields}
+
+
+def stay(name, start, end, status="finished", **fields):
+    return resource(
+        "Encounter", id=name, status=status, period={"start": start, "end": end}, **fields
+    )
+
+
+def export(folder, *resources):
+    """All in one file, whose name says nothing, beside an exporter's log."""
+    folder.mkdir(exist_ok=True)
+    lines = "\r\n".join(map(json.dumps, resources)) + "\n\n"
+    (folder / "1.ndjson.gz").write_bytes(gzip.compress(lines.encode("utf-8-sig")))
+    (folder / "log.ndjson").write_text('{"eventId": "kickoff"}\n')
+    return folder
+
+
+def rows(folder, block, *columns):
+    return set(query(folder, FHIR.tables[block].query).select(columns).rows())
+
+
+def test_a_reference_is_understood_in_every_spelling(tmp_path):
+    spellings = ["Patient/a", "https://h/r4/Patient/a/_history/2", "urn:uuid:a", "Group/a"]
+    export(tmp_path, *(resource("Procedure", subject={"reference": s}) for s in spellings))
+    assert rows(tmp_path, "procedures", "patient") == {("a",), ("Group/a",)}
+
+
+def test_the_code_does_not_depend_on_the_order_of_codings(tmp_path):
+    codings = [{"system": "urn:oid:1.2", "code": "1"}, {"system": SNOMED, "code": "22298006"}]
+    codes = [{"coding": codings}, {"coding": codings[::-1]}, {"text": "as Mr Doe said"}]
+    export(tmp_path, *(resource("Condition", code=code) for code in codes))
+    assert rows(tmp_path, "conditions", "system", "code") == {
+        ("SNOMED", "22298006"),
+        (None, "uncoded"),
+    }
+
+
+def test_a_condition_is_known_when_recorded_and_never_at_its_onset(tmp_path):
+    dates = [{}, {"recordedDate": "2020-03-04"}, {"recordedDate": "2020-02"}]
+    export(tmp_path, *(resource("Condition", onsetDateTime="2001-01-01", **date) for date in dates))
+    assert rows(tmp_path, "conditions", "time") == {(None,), ("2020-03-04",), ("2020-02-29",)}
+
+
+def test_a_drug_is_found_wherever_the_request_keeps_it(tmp_path):
+    def request(reference, **fields):
+        return resource("MedicationRequest", medicationReference={"reference": reference}, **fields)
+
+    parts = [
+        {"itemReference": {"reference": "Medication/m"}},
+        {"itemCodeableConcept": concept(RXNORM, "4")},
+    ]
+    export(
+        tmp_path,
+        resource("MedicationRequest", id="own", medicationCodeableConcept=concept(RXNORM, "1")),
+        request("#c", contained=[resource("Medication", id="c", code=concept(RXNORM, "2"))]),
+        request("Medication/m"),
+        request("Medication/mix"),
+        request("Medication/absent"),
+        *[resource("Medication", id="m", code=concept(RXNORM, "3"))] * 2,
+        resource("Medication", id="mix", ingredient=parts),
+    )
+    codes = query(tmp_path, FHIR.events["medications"].query)["code"].sort().to_list()
+    assert codes == ["1", "2", "3", "3", "4", "uncoded"]
+
+
+def test_results_keep_their_bounds_categories_and_components(tmp_path):
+    def result(code, **fields):
+        return {"code": concept(LOINC, code), **fields}
+
+    pressure = [result("8480-6", valueQuantity={"value": 120, "code": "mm[Hg]", "unit": "mmHg"})]
+    export(
+        tmp_path,
+        resource("Observation", **result("85354-9", component=pressure)),
+        resource("Observation", **result("a", valueQuantity={"value": 0.5, "comparator": "<"})),
+        resource("Observation", **result("b", valueCodeableConcept=concept(SNOMED, "10828004"))),
+        resource("Observation", **result("c", valueBoolean=False)),
+    )
+    assert rows(tmp_path, "observations", "code", "value", "comparator", "unit", "category") == {
+        ("85354-9", None, None, None, None),
+        ("8480-6", "120", None, "mm[Hg]", None),
+        ("a", "0.5", "<", None, None),
+        ("b", None, None, None, "10828004"),
+        ("c", None, None, None, "false"),
+    }
+
+
+def test_a_truncated_resource_is_refused_with_its_line(tmp_path):
+    (tmp_path / "a.ndjson").write_text('{"resourceType": "Patient"}\n{"resourceType": "Pat')
+    with pytest.raises(DataError, match=r"a\.ndjson, line 2"):
+        rows(tmp_path, "subjects", "patient")
+
+
+@pytest.mark.slow
+def test_what_was_withdrawn_or_is_part_of_a_stay_is_counted_as_filtered(tmp_path):
+    def coded(kind, code, **fields):
+        return resource(kind, code=concept(SNOMED, code), **fields)
+
+    shot = {
+        "patient": {"reference": "Patient/a"},
+        "vaccineCode": concept("http://hl7.org/fhir/sid/cvx", "08"),
+    }
+    data = export(
+        tmp_path / "data",
+        resource("Patient", id="a", birthDate="1950-03", deceasedDateTime="2021-03-20"),
+        stay("e", "2021-02-14T10:00:00+01:00", "2021-02-18T10:00:00+01:00"),
+        stay("ward", "2021-02-15", "2021-02-16", partOf={"reference": "Encounter/e"}),
+        stay("planned", "2021-06-01", "2021-06-02", "planned"),
+        stay("open", "2021-03-01", "2021-03-05", "in-progress"),
+        coded("Condition", "1", encounter={"reference": "Encounter/ward"}),
+        coded("Condition", "2", verificationStatus=concept("", "entered-in-error")),
+        coded("Procedure", "3", status="not-done"),
+        coded("Observation", "4", status="cancelled"),
+        resource("Immunization", status="completed", occurrenceDateTime="2021-02-15", **shot),
+    )
+    result = run("prepare", data, tmp_path / "out", "validation.thresholds.outcome_found.fail=1")
+    assert result.tokens()["code"].to_list() == ["DX//SNOMED//1", "VACCINE//CVX//08"]
+    assert result.labels()["event"].to_list() == [1]
+    filtered = {
+        name: t["set_aside"].get("filtered", 0) for name, t in result.summary["ledger"].items()
+    }
+    assert filtered == dict.fromkeys(FHIR.tables, 0) | dict(
+        visits=2, conditions=1, procedures=1, observations=1
+    )
+
+
+@pytest.mark.slow
+def test_the_mimic_demo_gives_the_landmarks_of_its_csv_files(public_data, tmp_path):
+    without_emergency = shutil.ignore_patterns("MimicEncounterED.*")
+    data = shutil.copytree(
+        public_data / "mimic-iv-demo-fhir", tmp_path / "d", ignore=without_emergency
+    )
+    result = run("prepare", data, tmp_path / "out")
+    ledger, labels = result.summary["ledger"], result.labels()
+    assert (ledger["subjects"]["kept"], ledger["visits"]["kept"]) == (100, 275)
+    assert all(t["read"] == t["kept"] + sum(t["set_aside"].values()) for t in ledger.values())
+    assert ledger["conditions"]["kept"] == 4506
+    assert (len(labels), labels["event"].sum()) == (260, 52)
