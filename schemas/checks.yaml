@@ -116,6 +116,8 @@ leaks:
   subject_in_two_splits: {title: No subject is in two splits, unit: subjects, fixed: true, remedy: *bug}
   vocabulary_from_train: {title: The vocabulary comes from train alone, unit: codes, fixed: true, remedy: *bug}
   at_risk_at_landmark: {title: Everyone is at risk at their landmark, unit: landmarks, fixed: true, remedy: *bug}
+  changing_traits: {title: A trait has one value for a subject, unit: traits,
+    remedy: "Every value counts as known from the start, so later ones leak. Map the block with a `time`, or keep only the first value."}
   telling_code: {title: No single code gives the outcome away, unit: codes,
     remedy: "Find out when this code is really recorded. Filter it out with `where` if it follows the outcome."}
   telling_history: {title: The length and start of history do not give the outcome away, unit: measures,

@@ -10,6 +10,7 @@ from ehrpipe.config.mapping import Events
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.times import TIME
+from ehrpipe.tables.ledger import Lines
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
 from ehrpipe.tables.results import RESULT
 from ehrpipe.tables.subjects import mark_repeats, outside_life, with_subject
@@ -19,6 +20,8 @@ from ehrpipe.tables.visits import LINKED, Stays, holding_slots
 FirstStarts = Callable[[pl.Series], pl.DataFrame]
 
 _SLOT = pl.col("slot")
+# An event's date is its own midnight, and a stay's `end` is its latest instant.
+_IS_LATE = (EVENT.time > END.time).fill_null(False)
 _KEY = ["subject_id", "visit_id"]
 _ALWAYS = pl.lit(datetime.min, TIME)
 
@@ -52,8 +55,7 @@ class Placed:
     kept: pl.DataFrame  # as NO_EVENTS; `slot` is null where a day visit is needed
     traits: pl.DataFrame  # as `kept`, with no time and no slot
     withheld: pl.DataFrame  # timed events of open visits, and all events that are no input
-    lines: pl.DataFrame  # `file` and `line` of the rows that are kept, but not in `kept`
-    set_aside: pl.DataFrame  # file, line, reason
+    lines: Lines  # of all rows but those in `kept`, which may yet prove to be repeats
     counts: dict[str, int]
 
 
@@ -125,49 +127,53 @@ def place_events(
     traits = rows.clear()
     if block.static or block.untimed_is_static:
         traits, rows = rows.filter(IS_KEPT & is_trait), rows.filter(~(IS_KEPT & is_trait))
-    repeat = pl.struct("subject_id", "code", *RESULT).is_first_distinct().not_()
-    traits = traits.with_columns(first_reason("reason", Reason.DUPLICATE.where(repeat)))
+    counts = _link_counts(rows)
+    rows = rows.with_columns(*EVENT.or_else(END), slot=pl.when(~_IS_LATE).then(_SLOT))
+    if not block.input:
+        return _kept_from_input(rows, traits, counts)
 
-    late = EVENT.time > END.time  # a date is its own midnight, and `end` is a latest instant
-    timed = IS_KEPT & _SLOT.is_not_null() & EVENT.time.is_not_null()
-    counts = rows.select(
-        links=(IS_KEPT & pl.col("has_link")).sum(),
-        dangling_links=(
-            IS_KEPT & pl.col("has_link") & pl.col("unlinked") & ~pl.col("borrowed")
-        ).sum(),
-        kept_before_others_visit=(IS_KEPT & pl.col("borrowed")).sum(),
-        timed_in_visit=timed.sum(),
-        outside_visit=(timed & (late | (EVENT.latest < START.time))).sum(),
-    ).row(0, named=True)
-
-    rows = rows.with_columns(*EVENT.or_else(END), slot=pl.when(~late.fill_null(False)).then(_SLOT))
-    if block.input:
-        rows = _in_visits(rows, stays)
-    else:
-        # A trait is known from birth on. None of these rows may open a day visit, which is input.
-        born = traits.with_columns(time=pl.col("birth_day").cast(TIME), time_is_date=True)
-        rows, traits = pl.concat([rows, born]), traits.clear()
-        rows = rows.with_columns(
-            first_reason("reason", Reason.OPEN_VISIT.where(IS_KEPT & (EVENT.time == NEVER)))
-        )
-        rows = mark_repeats(rows, "subject_id", "code", "time", "time_is_date", *RESULT)
-    recorded = rows.filter(has_reason(Reason.OPEN_VISIT) if block.input else IS_KEPT)
-    withheld = recorded.filter(EVENT.time < NEVER).with_columns(
-        visit_start=pl.when(_SLOT.is_not_null()).then("start"),
-        is_input=pl.lit(block.input),
-    )
-    rows, traits = (frame.select(*NO_EVENTS.columns, "reason") for frame in (rows, traits))
-    kept = rows.filter(IS_KEPT).drop("reason")
-    lines = pl.concat(frame.select("file", "line", "reason") for frame in (rows, traits))
-    traits = traits.filter(IS_KEPT).drop("reason")
+    rows = _in_visits(rows, stays)
+    traits = mark_repeats(traits, "subject_id", "code", *RESULT)
     return Placed(
-        kept=kept if block.input else NO_EVENTS,
-        traits=traits,
-        withheld=withheld.select(NO_WITHHELD.columns),
-        lines=(traits if block.input else kept).select("file", "line"),
-        set_aside=lines.filter(~IS_KEPT),
+        kept=_kept(rows),
+        traits=_kept(traits),
+        withheld=_withheld(rows.filter(has_reason(Reason.OPEN_VISIT)), is_input=True),
+        lines=Lines.of(pl.concat([rows.filter(~IS_KEPT), traits])),
         counts=counts,
     )
+
+
+def _kept_from_input(rows: pl.DataFrame, traits: pl.DataFrame, counts: dict[str, int]) -> Placed:
+    """These rows join no visit, since a day visit of theirs would tell the model of them."""
+    from_birth = traits.with_columns(time=pl.col("birth_day").cast(TIME), time_is_date=True)
+    not_yet_known = Reason.OPEN_VISIT.where(IS_KEPT & (EVENT.time == NEVER))
+    rows = pl.concat([rows, from_birth]).with_columns(first_reason("reason", not_yet_known))
+    rows = mark_repeats(rows, "subject_id", "code", "time", "time_is_date", *RESULT)
+    withheld = _withheld(rows.filter(IS_KEPT), is_input=False)
+    return Placed(NO_EVENTS, NO_EVENTS, withheld, Lines.of(rows), counts)
+
+
+def _kept(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.select(*NO_EVENTS.columns, "reason").filter(IS_KEPT).drop("reason")
+
+
+def _withheld(rows: pl.DataFrame, *, is_input: bool) -> pl.DataFrame:
+    """A code with no time is known at discharge, so in an open stay it is not known at all."""
+    visit_start = pl.when(_SLOT.is_not_null()).then("start")
+    known = rows.filter(EVENT.time < NEVER).with_columns(visit_start=visit_start, is_input=is_input)
+    return known.select(NO_WITHHELD.columns)
+
+
+def _link_counts(rows: pl.DataFrame) -> dict[str, int]:
+    has_link, borrowed = IS_KEPT & pl.col("has_link"), pl.col("borrowed")
+    timed = IS_KEPT & _SLOT.is_not_null() & EVENT.time.is_not_null()
+    return rows.select(
+        links=has_link.sum(),
+        dangling_links=(has_link & pl.col("unlinked") & ~borrowed).sum(),
+        kept_before_others_visit=(has_link & borrowed).sum(),
+        timed_in_visit=timed.sum(),
+        outside_visit=(timed & (_IS_LATE | (EVENT.latest < START.time))).sum(),
+    ).row(0, named=True)
 
 
 def _in_visits(rows: pl.DataFrame, stays: Stays) -> pl.DataFrame:

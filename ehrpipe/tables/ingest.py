@@ -20,7 +20,7 @@ from ehrpipe.tables.events import (
 )
 from ehrpipe.tables.ledger import LINE, Lines, kept_once
 from ehrpipe.tables.moments import END, EVENT, START
-from ehrpipe.tables.results import RESULT, compact, without_repeats
+from ehrpipe.tables.results import RESULT, compact, count_changing, without_repeats
 from ehrpipe.tables.splits import settle_splits
 from ehrpipe.tables.subjects import (
     mark_repeats,
@@ -67,7 +67,8 @@ def _block_lines(placed: Placed, rank: int, events: pl.DataFrame, repeats: pl.Da
         return rows.select("block", *LINE).filter(pl.col("block") == rank).drop("block")
 
     again = own(repeats).with_columns(reason=pl.lit(Reason.DUPLICATE.value, pl.UInt8))
-    return Lines(pl.concat([own(events), placed.lines]), pl.concat([placed.set_aside, again]))
+    kept, set_aside = placed.lines.kept, placed.lines.set_aside
+    return Lines(pl.concat([own(events), kept]), pl.concat([set_aside, again]))
 
 
 def ingest(
@@ -153,6 +154,8 @@ def ingest(
         "doubts": death_counts
         | {
             "other_split_names": int(chosen["other_name"].sum()),
+            "traits": traits.n_unique(["subject_id", "code"]),
+            "changing_traits": count_changing(traits),
             "reused_visit_ids": len(stays.reused),
             "unclosed_visits": count_unclosed(stays.kept),
         },

@@ -17,6 +17,12 @@ def compact(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(as_enum(rows[name]) for name in ("code", "value_text", "unit"))
 
 
+def count_changing(traits: pl.DataFrame) -> int:
+    """Traits with several results for one subject. All but one were probably recorded later."""
+    results = traits.group_by("subject_id", "code").agg(n=pl.struct(*RESULT).n_unique())
+    return len(results.filter(pl.col("n") > 1))
+
+
 def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The events by visit, block, code and time, and the `block`, `file` and `line` of repeats.
 

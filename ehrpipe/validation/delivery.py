@@ -113,6 +113,8 @@ def ledger_measures(
         undated, early = doubts["undated_death_flags"], doubts["early_death_flags"]
         detail = f"{undated:,} with no date, {early:,} with a later one." if undated + early else ""
         yield Measure("death_flag", undated + early, doubts["death_flags"], detail)
+    if doubts["traits"]:
+        yield Measure("changing_traits", doubts["changing_traits"], doubts["traits"])
     if "splits" in ledger:
         yield Measure("other_split_names", doubts["other_split_names"], ledger["splits"]["kept"])
     if "visits" in ledger:

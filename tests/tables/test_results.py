@@ -46,6 +46,14 @@ def test_a_static_block_gives_traits_and_needs_neither_visit_nor_time(result):
     assert found.frames["events"]["code"].to_list() == ["X"]
 
 
+def test_a_trait_that_changes_between_rows_is_counted(result):
+    found = result(
+        "source.events.bmi={file: subjects, static: true, code: TRAIT//bmi, value: bmi}",
+        subjects="id,birth,death,bmi\na,1950-01-01,,31\na,1950-01-01,,19\nb,1950-01-01,,25",
+    )
+    assert (found.facts["doubts"]["changing_traits"], found.facts["doubts"]["traits"]) == (1, 2)
+
+
 def test_an_event_that_is_no_input_opens_no_day_visit(result):
     found = result(
         "source.events.ends={file: ends, input: false, code: code, time: time}",
