@@ -161,6 +161,10 @@ class Tokens(pa.DataFrameModel):
     code: pl.Enum
     code_id: pl.Int32
     known_at: pl.Datetime
+    last_known_at: pl.Datetime  # of the last of the rows that the token stands for
+    count: pl.UInt16 = Field(ge=1)
+    elapsed_days: pl.Float32 = Field(ge=0)
+    value: pl.Float32 = Field(nullable=True)
 
     @pa.dataframe_check
     def no_visit_skipped(cls, data: pa.PolarsData) -> pl.LazyFrame:
