@@ -24,6 +24,26 @@ def _on_every_row(data: pa.PolarsData, condition: pl.Expr) -> pl.LazyFrame:
     return data.lazyframe.select(condition.fill_null(False).all())
 
 
+class RowKeys(pa.DataFrameModel):
+    """What a run of neighbouring rows shares, as `read` stores them. Faulty rows are still here."""
+
+    subject_id: pl.String = Field(nullable=True)
+    visit_id: pl.String | None = Field(nullable=True)
+    file: pl.UInt32
+    reason: pl.UInt8 = Field(nullable=True, lt=len(NAMES))
+
+
+class RowCells(pa.DataFrameModel):
+    """The rest of each row. A table has those columns that its mapping names."""
+
+    line: pl.UInt32
+    code: pl.String | None = Field(nullable=True)
+    value: pl.Float32 | None = Field(nullable=True)
+    times: pl.Datetime | None = Field(
+        alias="^(time|start|end|birth|death|follow_up)$", regex=True, nullable=True
+    )
+
+
 class Subjects(pa.DataFrameModel):
     """The subjects that ingest kept."""
 
@@ -191,8 +211,60 @@ class Labels(pa.DataFrameModel):
         return _on_every_row(data, pl.col("visit_index").diff().fill_null(1) > 0)
 
 
-# By the name of the check, `contract:NAME`.
+class CodeCounts(pa.DataFrameModel):
+    """How many events have each code."""
+
+    code: pl.String = Field(unique=True)
+    rows: pl.Int64 = Field(gt=0)
+
+
+class ValueCounts(pa.DataFrameModel):
+    """How many values each code has, and how many of them are implausible."""
+
+    code: pl.String = Field(unique=True)
+    rows: pl.UInt32
+    outside: pl.UInt32
+
+
+class CodeUsage(pa.DataFrameModel):
+    """Where each code of the vocabulary occurs, for the leak audit."""
+
+    code_id: pl.Int64 = Field(unique=True)
+    in_train: pl.Int64
+    elsewhere: pl.Int64
+    cases: pl.Int64
+    controls: pl.Int64
+    cases_since: pl.Int64
+    controls_since: pl.Int64
+    case_subjects: pl.Int64
+
+
+class Landmarks(pa.DataFrameModel):
+    """What the cohort's table and curves are made from. It names no subject."""
+
+    split: pl.Enum
+    duration_days: pl.Float64
+    event: pl.Int8
+    age: pl.UInt8
+    is_case: pl.Boolean = Field(nullable=True)  # null where follow-up is too short to tell
+    is_first: pl.Boolean
+    is_female: pl.Boolean
+    visits_so_far: pl.Int32
+    history_days: pl.Int32
+    history_start: pl.Int32
+
+
+class Descriptions(pa.DataFrameModel):
+    """What the source's dictionaries call the codes."""
+
+    code: pl.String
+    description: pl.String = Field(nullable=True)
+
+
+# By the name under which a frame is stored, which is also that of its check, `contract:NAME`.
 MODELS: dict[str, type[pa.DataFrameModel]] = {
+    "row_keys": RowKeys,
+    "row_cells": RowCells,
     "ingested_subjects": Subjects,
     "subjects": SplitSubjects,
     "stays": Stays,
@@ -205,6 +277,11 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "set_aside": SetAside,
     "tokens": Tokens,
     "labels": Labels,
+    "codes": CodeCounts,
+    "values": ValueCounts,
+    "usage": CodeUsage,
+    "landmarks": Landmarks,
+    "descriptions": Descriptions,
 }
 
 

@@ -11,8 +11,6 @@ from ehrpipe.report.performance import contamination
 if TYPE_CHECKING:
     import polars as pl
 
-_WARNINGS_SHOWN = 5
-
 
 def show(text: str, *, error: bool = False) -> None:
     stream = sys.stderr if error else sys.stdout
@@ -51,10 +49,8 @@ def show_summary(summary: dict[str, Any], places: dict[str, Path]) -> None:
         f"Rows: {read:,} read = {kept:,} kept + {read - kept:,} set aside",
         f"Checks: {statuses.count('pass')} pass, {len(warnings)} warn, "
         f"{statuses.count('not_applicable')} not applicable",
-        *(f"  warning: {line}" for line in describe_checks(warnings[:_WARNINGS_SHOWN])),
+        *(f"  warning: {line}" for line in describe_checks(warnings)),
     ]
-    if len(warnings) > _WARNINGS_SHOWN:
-        lines.append(f"  and {len(warnings) - _WARNINGS_SHOWN} more in the report")
     lines += _metrics(summary["metrics"])
     if summary["metrics"] and (doubt := contamination(summary)):
         lines.append(f"  warning: {doubt}")

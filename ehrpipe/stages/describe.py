@@ -13,6 +13,7 @@ from ehrpipe.sources.codes import code_from, first_text
 from ehrpipe.sources.connectors.parts import MALFORMED
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import read_frame, write_frame
+from ehrpipe.validation.contracts import validated
 
 
 @dataclass(frozen=True)
@@ -52,5 +53,5 @@ def describe(
     ]
     none = pl.DataFrame(schema={"code": pl.String, "description": pl.String})
     described = pl.concat([none, *found]).group_by("code").min().sort("code")
-    write_frame(described, folder, "descriptions")
+    write_frame(validated("descriptions", described), folder, "descriptions")
     return DescribeFacts(len(described), len(in_use))

@@ -13,7 +13,7 @@ from ehrpipe.stages.labels import LabelFacts
 from ehrpipe.stages.tokens import TokenFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import CODE_AS_TEXT, read_frame, write_frame
+from ehrpipe.store.frames import CODE_AS_TEXT, read_all_frames, write_frame
 from ehrpipe.tables.codes import count_codes
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS
@@ -21,6 +21,7 @@ from ehrpipe.tensors.vocabulary import UNK, Vocabulary
 from ehrpipe.tensors.windows import WindowRule, plan_windows
 from ehrpipe.validation import leaks, shapes
 from ehrpipe.validation.checks import Measure
+from ehrpipe.validation.contracts import check_contracts, validated
 from ehrpipe.validation.delivery import implausible_values
 
 
@@ -45,7 +46,7 @@ class GateFacts:
     day_visits: int = 0
 
 
-@stage(version=2)
+@stage(version=3)
 def gate(
     folder: Path,
     rows: Partition,
@@ -54,22 +55,24 @@ def gate(
     window: WindowRule,
     limits: Limits,
 ) -> GateFacts:
-    from ehrpipe.validation import gate as checks  # slow to import, and not needed by a cached run
+    from ehrpipe.validation import tensor_checks  # slow to import, and not needed by a cached run
 
     known = Vocabulary.load(vocabulary.folder)
-    subjects, tokens = read_frame(rows.tokens, "subjects"), read_frame(rows.tokens, "tokens")
-    visits, labels = read_frame(rows.records, "visits"), read_frame(rows.labels, "labels")
-    frames = {"subjects": subjects, "visits": visits, "tokens": tokens, "labels": labels}
-    measures = checks.check_contracts(frames)
+    frames = read_all_frames(rows.records)
+    frames["ingested_subjects"] = frames.pop("subjects")  # `tokens` stores them with their split
+    frames |= read_all_frames(rows.tokens) | read_all_frames(rows.labels)
+    measures = check_contracts(frames)
     if any(measure.failed for measure in measures):
         return GateFacts([asdict(measure) for measure in measures], sound=False)
 
-    shard = to_shard(tokens, visits, subjects, read_frame(rows.records, "traits"), known)
+    subjects, visits = frames["subjects"], frames["visits"]
+    tokens, labels = frames["tokens"], frames["labels"]
+    shard = to_shard(tokens, visits, subjects, frames["traits"], known)
     windows = plan_windows(shard, window)
     too_old = int((visits["age_years"] > limits.max_age).sum())
     measures += [
-        *checks.check_tokens(tokens, len(known), folder),
-        *checks.check_windows(shard, windows, len(known), folder),
+        *tensor_checks.check_tokens(tokens, len(known), folder),
+        *tensor_checks.check_windows(shard, windows, len(known), folder),
         *shapes.window_rates(shard, windows),
         *leaks.audit_times(subjects, visits, tokens, labels),
         Measure("implausible_age", too_old, len(visits)),
@@ -79,7 +82,7 @@ def gate(
     horizon = max(task.horizons_days)
     in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
     usage = leaks.code_usage(visits.with_columns(in_train=in_train), tokens, labels, horizon)
-    events = read_frame(rows.records, "events", "code", "value")
+    events = frames["events"].select("code", "value")
     landmarks = labels.select(
         pl.col("split").cast(pl.Enum(SPLITS)),
         "duration_days",
@@ -92,10 +95,10 @@ def gate(
     odd = implausible_values(
         events.drop_nulls().with_columns(CODE_AS_TEXT), known.bins, limits.value_ranges
     )
-    write_frame(usage, folder, "usage")
-    write_frame(count_codes(events["code"]), folder, "codes")
-    write_frame(odd.sort("code"), folder, "values")
-    write_frame(landmarks, folder, "landmarks")
+    codes = count_codes(events["code"])
+    measured = {"usage": usage, "codes": codes, "values": odd.sort("code"), "landmarks": landmarks}
+    for name, frame in measured.items():
+        write_frame(validated(name, frame), folder, name)
     return GateFacts(
         [asdict(measure) for measure in measures],
         sound=True,

@@ -9,11 +9,12 @@ import polars as pl
 
 from ehrpipe.config.mapping import Source
 from ehrpipe.engine.stage import stage
-from ehrpipe.sources.row_groups import earliest_starts
+from ehrpipe.sources.row_groups import RowGroups, earliest_starts
 from ehrpipe.stages.read import load_part, scan_ids
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import write_frame
 from ehrpipe.tables.ingest import ingest as apply_rules
+from ehrpipe.validation.contracts import validated
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,14 @@ def ingest(
         assert all_visits
         return earliest_starts(scan_ids(all_visits, "visit_id", "own"), ids)
 
-    ingested = apply_rules(
-        mapping, lambda name: load_part(rows[name], partition), file_names, first_starts
-    )
+    def load(table: str) -> RowGroups:
+        groups = load_part(rows[table], partition)
+        validated("row_keys", groups.heads)
+        validated("row_cells", groups.own)
+        return groups
+
+    ingested = apply_rules(mapping, load, file_names, first_starts)
+    validated("set_aside", ingested.frames["set_aside"])  # the gate checks the others
     for name, frame in ingested.frames.items():
         write_frame(frame, folder, name)
     supplied = ingested.frames["subjects"]["supplied_split"]

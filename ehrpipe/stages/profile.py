@@ -23,7 +23,7 @@ from ehrpipe.store.frames import read_frame, scan_frame, write_frame
 from ehrpipe.tables.vocabulary import tally
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import cohort, delivery, leaks, shapes
-from ehrpipe.validation.checks import Measure, summed
+from ehrpipe.validation.checks import Measure, sum_measures
 
 SNAPSHOT = "snapshot.json"
 
@@ -75,7 +75,7 @@ def profile(
     ledger = delivery.build_ledger(reads, ingests)
     measures = [
         *delivery.ledger_measures(ledger, mapping, reads, ingests),
-        *summed(Measure(**measure) for gate in gates for measure in gate.facts.measures),
+        *sum_measures(Measure(**measure) for gate in gates for measure in gate.facts.measures),
         *_split_measures([entry.facts for entry in ingested], ledger["subjects"]["kept"]),
         delivery.shared_visit_ids(pl.concat(scan_frame(entry, "stays") for entry in ingested)),
     ]
@@ -123,7 +123,7 @@ def profile(
         summary |= counts | {
             "visits": ledger["visits"]["kept"] if "visits" in ledger else day_visits,
             "day_visits": day_visits,
-            "histograms": shapes.added(gate.facts.histograms for gate in gates),
+            "histograms": shapes.sum_histograms(gate.facts.histograms for gate in gates),
         }
         snapshot = counts | {
             "rows": {name: ledger.get(name, {}).get("read", 0) for name in mapping.tables},

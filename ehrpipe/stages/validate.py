@@ -18,7 +18,7 @@ from ehrpipe.stages.profile import SNAPSHOT, ProfileFacts, StageOutputs
 from ehrpipe.stages.read import Reading
 from ehrpipe.store.entries import Entry, intact_entry
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.frames import CODE_AS_TEXT, scan_frame
+from ehrpipe.store.frames import scan_frame
 from ehrpipe.store.records import Record
 from ehrpipe.validation.checks import Check, Measure, catalogue
 from ehrpipe.validation.drift import drift_measures
@@ -80,13 +80,14 @@ def _users_table(results: StageOutputs, name: str) -> pl.LazyFrame:
     """What the user's own expectations can see."""
     stage, columns = {
         "subjects": ("tokens", ["sex", "birth", "death", "split"]),
-        "visits": ("records", ["visit_id", "start", "end", "age_years", "is_day_visit"]),
-        "events": ("records", ["code", "value", "known_at"]),
+        "visits": ("records", ["visit_id", "start", "end", "age_years", "is_day_visit", "kind"]),
+        "events": ("records", ["code", "value", "value_text", "unit", "known_at"]),
         "tokens": ("tokens", ["visit_id", "age", "code", "code_id"]),
         "labels": ("labels", ["prediction_time", "duration_days", "event", "split", "age", "sex"]),
     }[name]
     parts = (scan_frame(getattr(part, stage), name) for part in results.partitions)
-    return pl.concat(rows.select(columns).with_columns(CODE_AS_TEXT) for rows in parts)
+    as_text = pl.selectors.enum().cast(pl.String)  # each partition has its own categories
+    return pl.concat(rows.select(columns).with_columns(as_text) for rows in parts)
 
 
 def _snapshot(profile: Entry[Any] | None) -> dict[str, Any] | None:
@@ -96,7 +97,7 @@ def _snapshot(profile: Entry[Any] | None) -> dict[str, Any] | None:
     return snapshot
 
 
-@stage(version=2)
+@stage(version=3)
 def validate(
     folder: Path,
     tables_found: Sequence[Measure],
@@ -106,7 +107,7 @@ def validate(
     validation_settings: ValidationSettings,
 ) -> ValidateFacts:
     # Slow to import, and not needed by a cached run.
-    from ehrpipe.validation import custom, expectations, verdict
+    from ehrpipe.validation import custom, gx_results, verdict
 
     measures = list(tables_found)
     if profile:
@@ -114,17 +115,14 @@ def validate(
     if snapshot := _snapshot(profile):
         measures += drift_measures(snapshot, _snapshot(baseline.profile))
     order = list(catalogue())
-    checks = verdict.judge(
+    checks = verdict.apply_thresholds(
         sorted(measures, key=lambda m: order.index(m.kind)), validation_settings, folder
     )
     for check in checks if baseline.accepted else ():
         if check["category"] == "drift" and check["status"] in ("warn", "fail"):
             check |= {"status": "warn", "remedy": "Accepted: this delivery is the new baseline."}
     if results:
-        for name in ("gx/tokens.json", "gx/windows.json"):
-            paths = [gate.folder / name for gate in results.gates if name in gate.files]
-            if found := [json.loads(path.read_bytes()) for path in paths]:
-                expectations.save_result(expectations.merged(found), folder)
+        gx_results.save_merged([g.file(name) for g in results.gates for name in g.files], folder)
         checks += custom.run_custom(
             validation_settings.expectations, partial(_users_table, results), folder
         )

@@ -69,6 +69,11 @@ def read_frame(entry: Entry[Any], name: str, *columns: str) -> pl.DataFrame:
     return rows if names is None else rows.with_columns(names.cast(pl.Enum(names))[rows["code"]])
 
 
+def read_all_frames(entry: Entry[Any]) -> dict[str, pl.DataFrame]:
+    names = (Path(file).stem for file in entry.files if file == _file(Path(file).stem))
+    return {name: read_frame(entry, name) for name in names if not name.endswith("-codes")}
+
+
 def verified_frame(entry: Entry[Any], name: str) -> pl.DataFrame:
     """For readers outside a run, which has not just hashed the entry."""
     entry.verified(*_files(entry, name))

@@ -89,7 +89,7 @@ def as_check(measure: Measure, status: str) -> Check:
     }
 
 
-def summed(measures: Iterable[Measure]) -> list[Measure]:
+def sum_measures(measures: Iterable[Measure]) -> list[Measure]:
     """One measure a name, over all partitions."""
     totals: dict[str, Measure] = {}
     for measure in measures:

@@ -15,7 +15,7 @@ from ehrpipe.schemas.checkpoints import Result, run_checkpoint
 from ehrpipe.schemas.suites import Suite
 from ehrpipe.validation.checks import Check, Measure, as_check
 from ehrpipe.validation.custom_arguments import comparable, like_as_regex
-from ehrpipe.validation.expectations import save_result
+from ehrpipe.validation.gx_results import save_result
 
 _COLUMN_KEYS = ("column", "column_A", "column_B", "column_list")
 _KINDS = {

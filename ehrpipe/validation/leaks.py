@@ -13,8 +13,8 @@ from ehrpipe.validation.checks import Measure, list_names
 # Below these, chance alone would raise warnings.
 _LEAST_CASES = 10
 _LEAST_SUBJECTS = 10
-_TELLING_AUC = 0.85
-_TELLING_PRECISION = 0.95
+_LEAKING_AUC = 0.85
+_LEAKING_PRECISION = 0.95
 
 _PER_VISIT = ("in_train", "elsewhere", "cases", "controls")
 _PER_SUBJECT = ("cases_since", "controls_since", "case_subjects")
@@ -94,28 +94,28 @@ def code_usage(
     )
 
 
-def leaking_codes(evidence: pl.DataFrame, known: pl.Series, codes: Sequence[str]) -> Measure:
-    """A code tells if it alone ranks cases very well, or if nearly all who have it are cases."""
+def leaking_codes(usage: pl.DataFrame, known: pl.Series, codes: Sequence[str]) -> Measure:
+    """A code leaks if it alone ranks cases very well, or if nearly all who have it are cases."""
     cases = int(known.sum())
     controls = known.count() - cases
     if min(cases, controls) < _LEAST_CASES:
         return Measure("telling_code", 0, 0)
 
-    def tells(suffix: str) -> pl.Expr:
+    def leaks(suffix: str) -> pl.Expr:
         with_case, with_control = pl.col(f"cases{suffix}"), pl.col(f"controls{suffix}")
         area = 0.5 + (with_case / cases - with_control / controls).abs() / 2
-        precise = with_case >= _TELLING_PRECISION * (with_case + with_control)
+        precise = with_case >= _LEAKING_PRECISION * (with_case + with_control)
         surprising = with_case * pl.lit(cases / (cases + controls)).log10() < -9
-        return (area >= _TELLING_AUC) | (precise & surprising)
+        return (area >= _LEAKING_AUC) | (precise & surprising)
 
-    real = evidence.filter(pl.col("code_id").is_between(len(SPECIAL_CODES), len(codes) - 1))
+    real = usage.filter(pl.col("code_id").is_between(len(SPECIAL_CODES), len(codes) - 1))
     enough = pl.col("case_subjects") >= _LEAST_SUBJECTS
-    found = real.filter(enough, tells("") | tells("_since")).sort(
+    found = real.filter(enough, leaks("") | leaks("_since")).sort(
         "cases", "code_id", descending=True
     )
-    return Measure(
-        "telling_code", len(found), len(real), list_names(codes[i] for i in found["code_id"])
-    )
+    # Each of them must be dealt with before the model can be trusted, so all are named.
+    names = ", ".join(codes[i] for i in found["code_id"])
+    return Measure("telling_code", len(found), len(real), names)
 
 
 def history_measures(visits: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
@@ -137,7 +137,7 @@ def leaking_history(landmarks: pl.DataFrame) -> Measure:
     found = [
         f"{words} (AUC {max(area, 1 - area):.2f})"
         for words, area in areas.items()
-        if max(area, 1 - area) >= _TELLING_AUC
+        if max(area, 1 - area) >= _LEAKING_AUC
     ]
     return Measure("telling_history", len(found), len(areas), list_names(found))
 

@@ -36,7 +36,7 @@ def histograms(shard: Shard, visits: pl.DataFrame) -> Histograms:
     }
 
 
-def added(partitions: Iterable[Histograms]) -> dict[str, list[tuple[int, int]]]:
+def sum_histograms(partitions: Iterable[Histograms]) -> dict[str, list[tuple[int, int]]]:
     totals: dict[str, Counter[int]] = {}
     for partition in partitions:
         for name, pairs in partition.items():

@@ -9,10 +9,12 @@ from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.schemas import suites
 from ehrpipe.schemas.checkpoints import run_checkpoint
 from ehrpipe.validation.checks import Check, Measure, as_check, limits
-from ehrpipe.validation.expectations import save_result
+from ehrpipe.validation.gx_results import save_result
 
 
-def judge(measures: Sequence[Measure], settings: ValidationSettings, folder: Path) -> list[Check]:
+def apply_thresholds(
+    measures: Sequence[Measure], settings: ValidationSettings, folder: Path
+) -> list[Check]:
     shares = pd.DataFrame(
         [(m.failed / max(m.total, 1), *limits(m, settings)) for m in measures],
         columns=["share", "warn_above", "fail_above"],

@@ -12,7 +12,7 @@ from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.stages import ingest, labels, tokens, vocabulary
 from ehrpipe.tensors import groups
 from ehrpipe.tensors.vocabulary import Vocabulary
-from ehrpipe.validation import gate
+from ehrpipe.validation import tensor_checks
 from tests.deliveries import CASES, checks, raised, refused, run, validate
 
 CLINIC = CASES / "clinic"
@@ -51,12 +51,12 @@ def test_the_gate_refuses_a_mask_that_hides_visit_zero(monkeypatch, tmp_path):
     def masked_by_visit_id(padded):
         return dataclasses.replace(padded, attention_mask=(padded.visit_ids > 0).view(np.uint8))
 
-    corrupt(monkeypatch, gate, "pad_windows", masked_by_visit_id)
+    corrupt(monkeypatch, tensor_checks, "pad_windows", masked_by_visit_id)
     assert refusal(tmp_path)["visit_zero_is_real:windows"] == ("fail", 4, 4)
 
 
 def test_the_gate_and_the_loader_share_one_window_builder():
-    assert gate.pad_windows is groups.pad_windows
+    assert tensor_checks.pad_windows is groups.pad_windows
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from great_expectations.data_context.data_context.context_factory import project
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.windows import WindowRule, plan_windows
-from ehrpipe.validation import gate
+from ehrpipe.validation import tensor_checks
 from ehrpipe.validation.checks import Measure
-from ehrpipe.validation.verdict import judge
+from ehrpipe.validation.verdict import apply_thresholds
 
 VOCABULARY = 20
 TOKENS = pl.DataFrame(
@@ -49,7 +49,9 @@ def broken(measures):
 
 
 def check_windows(folder):
-    return gate.check_windows(SHARD, plan_windows(SHARD, WindowRule(8)), VOCABULARY, folder)
+    return tensor_checks.check_windows(
+        SHARD, plan_windows(SHARD, WindowRule(8)), VOCABULARY, folder
+    )
 
 
 def slot(tensor, row, position, value):
@@ -75,7 +77,7 @@ def slot(tensor, row, position, value):
 )
 def test_each_token_is_tested(tmp_path, column, row, value, found):
     tokens = TOKENS.with_columns(TOKENS[column].clone().scatter(row, value))
-    assert broken(gate.check_tokens(tokens, VOCABULARY, tmp_path)) == found
+    assert broken(tensor_checks.check_tokens(tokens, VOCABULARY, tmp_path)) == found
 
 
 @pytest.mark.parametrize(
@@ -97,14 +99,14 @@ def test_each_token_is_tested(tmp_path, column, row, value, found):
     ],
 )
 def test_each_window_and_slot_is_tested(monkeypatch, tmp_path, change, found):
-    pad_windows = gate.pad_windows
-    monkeypatch.setattr(gate, "pad_windows", lambda *args: change(pad_windows(*args)))
+    pad_windows = tensor_checks.pad_windows
+    monkeypatch.setattr(tensor_checks, "pad_windows", lambda *args: change(pad_windows(*args)))
     assert broken(check_windows(tmp_path)) == found
 
 
 def test_results_cover_every_slot_however_they_are_batched(monkeypatch, tmp_path):
-    monkeypatch.setattr(gate, "_SLOTS_PER_BATCH", 6)
-    monkeypatch.setattr(gate, "_BATCHES_PER_CHECKPOINT", 1)
+    monkeypatch.setattr(tensor_checks, "_SLOTS_PER_BATCH", 6)
+    monkeypatch.setattr(tensor_checks, "_BATCHES_PER_CHECKPOINT", 1)
     assert broken(check_windows(tmp_path)) == {}
     for suite, rows in {"windows": 3, "real_slots": 10, "padding": 2}.items():
         result = json.loads((tmp_path / "gx" / f"{suite}.json").read_text())
@@ -112,14 +114,16 @@ def test_results_cover_every_slot_however_they_are_batched(monkeypatch, tmp_path
 
 
 def test_an_expectation_that_cannot_run_is_an_error(monkeypatch, tmp_path):
-    monkeypatch.setattr(gate.invariants, "token_rows", lambda _: {"codes": np.array([10])})
-    errors = {m.kind for m in gate.check_tokens(TOKENS, VOCABULARY, tmp_path) if m.error}
+    monkeypatch.setattr(tensor_checks.invariants, "token_rows", lambda _: {"codes": np.array([10])})
+    errors = {m.kind for m in tensor_checks.check_tokens(TOKENS, VOCABULARY, tmp_path) if m.error}
     assert errors == {"monotone_visit_ids", "ids_in_range"}
 
 
 def test_every_failing_check_fails_however_many_there_are(tmp_path):
     measures = [Measure(f"table_present:t{number}", 1, 1) for number in range(300)]
-    assert {c["status"] for c in judge(measures, ValidationSettings(), tmp_path)} == {"fail"}
+    assert {c["status"] for c in apply_thresholds(measures, ValidationSettings(), tmp_path)} == {
+        "fail"
+    }
 
 
 def test_a_program_keeps_its_own_great_expectations_context_and_logging():

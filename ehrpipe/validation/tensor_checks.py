@@ -1,7 +1,7 @@
-"""Runs schemas/ on one partition: Pandera on its frames, Great Expectations on its tensors."""
+"""Runs the tensors' suites on one partition, and turns the checkpoints' results into measures."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,26 +11,16 @@ import polars as pl
 from ehrpipe.indices import Indices
 from ehrpipe.schemas import invariants, suites
 from ehrpipe.schemas.checkpoints import Result, run_checkpoint
-from ehrpipe.schemas.frames import MODELS, violations
 from ehrpipe.schemas.invariants import Columns
 from ehrpipe.tensors.buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.windows import Windows, pad_windows
 from ehrpipe.validation.checks import Measure
-from ehrpipe.validation.expectations import merged, save_result
+from ehrpipe.validation.gx_results import merged, save_result
 
 _SLOTS_PER_BATCH = 2**17
 # A checkpoint costs 0.1 s however few its rows, and about 50 bytes of memory for each.
 _BATCHES_PER_CHECKPOINT = 32
-
-
-def check_contracts(frames: Mapping[str, pl.DataFrame]) -> list[Measure]:
-    measures = []
-    for name, frame in frames.items():
-        broken = violations(MODELS[name], frame)
-        total = int(bool(len(frame) or broken))
-        measures.append(Measure(f"contract:{name}", int(bool(broken)), total, ", ".join(broken)))
-    return measures
 
 
 def check_tokens(tokens: pl.DataFrame, vocabulary_size: int, folder: Path) -> list[Measure]:

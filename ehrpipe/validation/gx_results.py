@@ -1,17 +1,27 @@
 """Great Expectations' results as files under gx/, and their sum over parts of the rows."""
 
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-Result = dict[str, Any]
+from ehrpipe.schemas.checkpoints import Result
 
 
 def save_result(result: Result, folder: Path) -> None:
     (folder / "gx").mkdir(exist_ok=True)
     path = folder / "gx" / f"{result['suite_name']}.json"
     path.write_text(json.dumps(result, indent=1), encoding="utf-8")
+
+
+def save_merged(files: Iterable[Path], folder: Path) -> None:
+    """Saves one result a suite, from those among the partitions' files."""
+    by_suite = defaultdict(list)
+    for path in files:
+        if path.parent.name == "gx":
+            by_suite[path.name].append(json.loads(path.read_bytes()))
+    for results in by_suite.values():
+        save_result(merged(results), folder)
 
 
 def merged(results: Sequence[Result]) -> Result:

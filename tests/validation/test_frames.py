@@ -1,0 +1,73 @@
+"""The Pandera models, on the frames of a real run with one fault put in."""
+
+from datetime import datetime
+
+import polars as pl
+import pytest
+from ehrpipe.schemas.frames import MODELS
+from pandera.config import config_context
+
+from ehrpipe.errors import EhrpipeError
+from ehrpipe.validation import contracts
+from tests.deliveries import CASES, run
+
+
+@pytest.fixture(scope="module")
+def exchanged(tmp_path_factory):
+    """The output folder, and the last frame of each name that was validated on the way."""
+    out, frames, violations = tmp_path_factory.mktemp("out"), {}, contracts._violations
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            contracts, "_violations", lambda n, f: frames.update({n: f}) or violations(n, f)
+        )
+        run("prepare", CASES / "clinic", out)
+    return out, frames
+
+
+def test_every_stored_frame_is_validated_and_every_model_is_used(exchanged):
+    out, frames = exchanged
+    stored = {
+        path.stem for path in out.glob("store/*/*/*") if path.suffix in (".arrow", ".parquet")
+    }
+    # A part holds row_keys and row_cells, rejects is set_aside, and -codes files hold an Enum.
+    stored = {name for name in stored if not name.endswith("-codes")} - {"part-000", "rejects"}
+    assert stored <= set(frames) == set(MODELS)
+
+
+def cell(column, row, value):
+    return lambda rows: rows.with_columns(rows[column].clone().scatter(row, value))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "why"),
+    [
+        ("subjects", cell("sex", 0, "SECRET"), "sex isin"),
+        ("subjects", lambda rows: rows.with_columns(subject_id=pl.lit("SECRET")), "subject_id"),
+        ("visits", cell("start", 0, datetime(2099, 1, 1)), "start_before_end"),
+        ("visits", cell("end", 0, datetime(2099, 1, 1)), "ordered_by_end"),
+        ("events", lambda rows: rows.reverse(), "ordered_by_visit"),
+        ("events", lambda rows: rows.cast({"code": pl.String}), "code dtype"),
+        ("tokens", lambda rows: rows.drop("known_at"), "known_at is missing"),
+        ("tokens", lambda rows: rows.cast({"age": pl.Float32}), "age dtype"),
+        ("tokens", lambda rows: rows.filter(pl.col("visit_index") != 1), "no_visit_skipped"),
+        ("tokens", cell("code_id", 0, None), "code_id not_nullable"),
+        ("labels", cell("duration_days", 0, float("nan")), "duration_days"),
+        ("labels", lambda rows: rows.with_columns(event_1=pl.lit(3, pl.Int8)), "event_1"),
+        ("labels", lambda rows: rows.drop("event"), "event"),
+        ("row_cells", lambda rows: rows.with_columns(time=pl.lit("SECRET")), "time dtype"),
+    ],
+)
+def test_a_broken_frame_is_refused_by_column_and_rule(exchanged, name, change, why):
+    frame = change(exchanged[1][name])
+    # A program, or its environment, may have switched Pandera off.
+    with config_context(validation_enabled=False):
+        (measure,) = contracts.check_contracts({name: frame})
+    assert measure.failed
+    assert why in measure.detail
+    with pytest.raises(EhrpipeError, match=why) as error:
+        contracts.validated(name, frame)
+    assert "SECRET" not in str(error.value)
+
+
+def test_a_frame_with_no_model_is_refused():
+    assert contracts.check_contracts({"new": pl.DataFrame()})[0].failed
