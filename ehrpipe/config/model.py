@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from ehrpipe.tensors.windows import MIN_LENGTH, WindowRule
+from ehrpipe.tensors.windows import WindowRule
 
 Size = Literal["tiny", "small", "medium", "large"]
 Attention = Literal["visit_causal", "full", "hierarchical"]
@@ -34,14 +34,16 @@ class ModelSettings:
     attention: Attention = "visit_causal"
     pooling: Pooling = "mean"
     dropout: float = 0.1
-    sex_embedding: bool = False
-    gap_embedding: bool = False  # of the time since the previous visit
+    sex_embedding: bool = True
+    gap_embedding: bool = True  # of the time since the previous visit
+    # Exact values and their times, stays, traits, and a path from all history to the hazards.
+    whole_record: bool = True
 
     def __post_init__(self) -> None:
         _require_choice("size", self.size, Size)
         _require_choice("attention", self.attention, Attention)
         _require_choice("pooling", self.pooling, Pooling)
-        _require_at_least("max_length", self.max_length, MIN_LENGTH)
+        WindowRule(self.max_length)  # refuses a length out of bounds
         if not 0 <= self.dropout < 1:
             raise ValueError("dropout: must be at least 0 and below 1. Try 0.1.")
 
@@ -67,6 +69,7 @@ class TrainingSettings:
     freeze_encoder: bool = False
     seed: int = 0
     device: Device = "auto"
+    cross_validate: bool | None = None  # a network per fold; by default, for a small cohort
 
     def __post_init__(self) -> None:
         _require_choice("device", self.device, Device)

@@ -1,6 +1,7 @@
 """BEHRT with a hazard head, in the order in which data passes through it.
 
     embeddings -> attention masks -> transformer -> a vector per visit -> hazard logits
+    a landmark's whole history -> a penalised linear path ------------------^
 
 A batch is B windows of up to L tokens in up to V visits, in which N landmarks are scored.
 """
@@ -8,15 +9,19 @@ A batch is B windows of up to L tokens in up to V visits, in which N landmarks a
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ehrpipe.config.model import Attention, Dimensions, ModelSettings
 from ehrpipe.model.dropout import Dropout
+from ehrpipe.model.features import Features
+from ehrpipe.model.history import History
 from ehrpipe.model.pooling import VisitPooling
 from ehrpipe.tensors.batch import Inputs
-from ehrpipe.tensors.shards import SEXES, TOP_AGE
+from ehrpipe.tensors.shards import SEXES, SUMMARIES, TOP_AGE
+from ehrpipe.tensors.vocabulary import Vocabulary
 
 MAX_VISITS = 128  # later visits of a window share the last row
 GAP_EDGES_DAYS = (1, 3, 7, 14, 30, 60, 90, 180, 365, 730, 1825)
@@ -27,6 +32,17 @@ CONTEXT_SCALE = 0.3
 STEEPEST_RECENCY = 6.0  # logits per visit back
 # A single bin sees few events, so its own departure from proportional hazards is learnt slowly.
 PER_BIN_SCALE = 0.25
+NO_HAZARD_LOGIT = -30.0  # of a competing cause, for an outcome that has none
+X = {
+    "value": 1.0,
+    "code": 2.0,
+    "delta": 0.0,
+    "trait": 1.0,
+    "wide": 1.0,
+    "l2": 100.0,
+    "l1": 0.0,
+    "deep": 1.0,
+}
 
 
 # Embeddings: each token becomes the sum of a few learnt vectors.
@@ -69,22 +85,88 @@ class GapEmbedding(nn.Module):
         return vectors
 
 
+class ResultEmbedding(nn.Module):
+    """What a code's rows in a visit say: each of a few measures times a vector of that code."""
+
+    rows: Tensor
+
+    def __init__(self, vocabulary: Vocabulary, width: int) -> None:
+        super().__init__()
+        # Only codes with values have vectors of their own. The others share row 0.
+        valued = torch.tensor([code in vocabulary.scales for code in vocabulary.base_codes])
+        self.register_buffer("rows", (valued.cumsum(0) * valued)[vocabulary.base_ids], False)
+        weight = torch.randn(int(valued.sum()) + 1, len(SUMMARIES) + 2, width)
+        weight[:, 0] *= X["value"]
+        weight[:, 1:] *= X["delta"]
+        self.weight = nn.Parameter(weight.flatten(1))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        last, first, mean, lowest, highest, recent, spread = inputs.values.unbind(2)
+        # Departures from the level are 0 for a single result, which so uses a single vector.
+        departures = (value - recent for value in (last, first, mean, lowest, highest))
+        rows, hours = inputs.counts.clamp(min=1).log() / 2, (24 * inputs.elapsed_days).log1p() / 3
+        measures = torch.stack([recent, *departures, spread, rows, hours], dim=2)
+        vectors = functional.embedding(self.rows[inputs.codes], self.weight)
+        return (vectors.unflatten(2, (measures.shape[2], -1)) * measures[..., None]).sum(2)
+
+
+class StayEmbedding(nn.Module):
+    def __init__(self, kinds: int, width: int) -> None:
+        super().__init__()
+        self.kind = table(kinds, width, scale=0)
+        self.length = nn.Parameter(torch.zeros(1, width))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """(B, L, width)"""
+        kinds, days = (
+            t.gather(1, inputs.visit_ids) for t in (inputs.visit_kinds, inputs.stay_days)
+        )
+        vectors: Tensor = self.kind(kinds) + days.log1p()[..., None] * self.length
+        return vectors
+
+
+class TraitEmbedding(nn.Module):
+    def __init__(self, traits: int, width: int) -> None:
+        super().__init__()
+        self.code = table(traits, width, X["trait"])
+        self.value = table(traits, width, X["trait"])
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """(B, width): one vector for all of a subject's traits."""
+        real = inputs.trait_mask.bool()
+        codes, values = inputs.trait_codes * real, torch.where(real, inputs.trait_values, 0)
+        vectors: Tensor = self.code(codes) * real[..., None] + self.value(codes) * values[..., None]
+        return vectors.sum(1) / real.sum(1, keepdim=True).clamp(min=1).sqrt()
+
+
 class TokenEmbeddings(nn.Module):
-    def __init__(self, settings: ModelSettings, vocabulary_size: int) -> None:
+    code_rows: Tensor
+
+    def __init__(self, settings: ModelSettings, vocabulary: Vocabulary) -> None:
         super().__init__()
         width = settings.dimensions.width
-        self.code = table(vocabulary_size, width, CODE_SCALE)
+        self.code = table(len(vocabulary), width, X["code"])
         self.age = AgeEmbedding(width)
         self.visit = table(MAX_VISITS, width)
         self.position = table(settings.max_length, width, scale=0)
         self.sex = table(len(SEXES), width) if settings.sex_embedding else None
         self.gap = GapEmbedding(width) if settings.gap_embedding else None
+        # Format 1 shards hold bins and none of the rest.
+        exact = settings.whole_record and not vocabulary.bins_only
+        self.result = ResultEmbedding(vocabulary, width) if exact else None
+        self.stay = StayEmbedding(len(vocabulary.visit_kinds), width) if exact else None
+        traits = len(vocabulary.traits) * exact
+        self.traits = TraitEmbedding(traits, width) if traits else None
+        # Beside an exact value a bin says nothing, so a code's bins share the first one's row.
+        first_bins = np.unique(vocabulary.base_ids, return_index=True)[1]
+        rows = first_bins[vocabulary.base_ids] if exact else np.arange(len(vocabulary))
+        self.register_buffer("code_rows", torch.from_numpy(rows), persistent=False)
         self.norm = nn.LayerNorm(width)
         self.dropout = Dropout(settings.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
         """(B, L, width). Padding must already hold valid indices."""
-        x = self.code(inputs.codes) + self.age(inputs.ages)
+        x = self.code(self.code_rows[inputs.codes]) + self.age(inputs.ages)
         # Only this index is clamped. Clamping the pooling key would merge visits.
         x = x + self.visit(inputs.visit_ids.clamp(max=MAX_VISITS - 1))
         x = x + self.position.weight[: x.shape[1]]
@@ -92,6 +174,11 @@ class TokenEmbeddings(nn.Module):
             x = x + self.sex(inputs.sex)[:, None]
         if self.gap is not None:
             x = x + self.gap(inputs.gap_days.gather(1, inputs.visit_ids))
+        for embedding in (self.result, self.stay):
+            if embedding is not None:
+                x = x + embedding(inputs)
+        if self.traits is not None:
+            x = x + self.traits(inputs)[:, None]
         embedded: Tensor = self.dropout(self.norm(x))
         return embedded
 
@@ -180,12 +267,12 @@ class Encoded(NamedTuple):
 
 
 class Encoder(nn.Module):
-    def __init__(self, settings: ModelSettings, vocabulary_size: int) -> None:
+    def __init__(self, settings: ModelSettings, vocabulary: Vocabulary) -> None:
         super().__init__()
         size = settings.dimensions
         visit_layers = size.layers // 2 if settings.attention == "hierarchical" else 0
         self.attention, self.heads = settings.attention, size.heads
-        self.embeddings = TokenEmbeddings(settings, vocabulary_size)
+        self.embeddings = TokenEmbeddings(settings, vocabulary)
         self.over_tokens = Transformer(size, size.layers - visit_layers, settings.dropout)
         self.pooling = VisitPooling(settings.pooling, size.width)
         self.over_visits = (
@@ -196,7 +283,12 @@ class Encoder(nn.Module):
         real = inputs.attention_mask.bool()
         # From here on, nothing that lay under mask 0 exists.
         inputs = inputs._replace(
-            codes=inputs.codes * real, ages=inputs.ages * real, visit_ids=inputs.visit_ids * real
+            **{
+                name: getattr(inputs, name) * real
+                for name in ("codes", "ages", "visit_ids", "counts")
+            },
+            values=torch.where((real & inputs.value_mask.bool())[..., None], inputs.values, 0),
+            elapsed_days=torch.where(real, inputs.elapsed_days, 0),
         )
         bias = token_bias(self.attention, inputs.visit_ids, real, self.heads)
         tokens = self.over_tokens(self.embeddings(inputs), bias)
@@ -228,23 +320,62 @@ class HazardHead(nn.Module):
             return torch.einsum("nw,kcw->nkc", hidden, weight) + self.baseline
 
 
+class HistoryPath(nn.Module):
+    """A linear model on every code and value so far, also those that no window has room for."""
+
+    def __init__(self, columns: int, causes: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(columns, causes))
+
+    def forward(self, history: History) -> Tensor:
+        """(N, causes)"""
+        with torch.autocast(self.weight.device.type, enabled=False):
+            terms = self.weight.index_select(0, history.columns) * history.values[:, None]
+            sums = terms.new_zeros(history.landmarks, terms.shape[1])
+            return sums.index_add(0, history.rows, terms) * X["wide"]
+
+    def penalty(self) -> Tensor:
+        """On the scale of the loss of a whole epoch."""
+        w = self.weight * X["wide"]
+        return X["l2"] / 2 * w.square().sum() + X["l1"] * (w.square() + 1e-5).sqrt().sum()
+
+
 class Behrt(nn.Module):
     edges: Tensor
+    has_cause: Tensor
 
     def __init__(
-        self, settings: ModelSettings, vocabulary_size: int, edges_days: Sequence[int], causes: int
+        self,
+        settings: ModelSettings,
+        vocabulary: Vocabulary,
+        edges_days: Sequence[int],
+        outcome_causes: Sequence[int],
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(settings, vocabulary_size)
-        self.head = HazardHead(settings.dimensions.width, len(edges_days) - 1, causes)
+        has_cause = torch.arange(max(outcome_causes)) < torch.tensor(outcome_causes)[:, None]
+        self.encoder = Encoder(settings, vocabulary)
+        # To the head, the causes of all outcomes are one list.
+        self.head = HazardHead(settings.dimensions.width, len(edges_days) - 1, has_cause.numel())
+        self.history = None
+        if settings.whole_record:
+            self.history = HistoryPath(len(Features(vocabulary).names), has_cause.numel())
         self.register_buffer("edges", torch.tensor(edges_days).float(), persistent=False)
+        self.register_buffer("has_cause", has_cause, persistent=False)
 
-    def forward(self, inputs: Inputs, rows: Tensor, visit_ids: Tensor) -> Tensor:
-        """Logits (N, bins, causes) of visit `visit_ids[n]` of window `rows[n]`."""
-        logits: Tensor = self.head(self.embed(inputs, rows, visit_ids))
-        return logits
+    def forward(
+        self, inputs: Inputs, rows: Tensor, visit_ids: Tensor, history: History | None
+    ) -> Tensor:
+        """Logits (N, outcomes, bins, causes) of visit `visit_ids[n]` of window `rows[n]`."""
+        return self.logits(self.embed(inputs, rows, visit_ids), history)
 
     def embed(self, inputs: Inputs, rows: Tensor, visit_ids: Tensor) -> Tensor:
         visits: Tensor = self.encoder(inputs).visits
         # index_select, as the gradient of plain indexing is summed in no fixed order.
         return visits.flatten(0, 1).index_select(0, rows * visits.shape[1] + visit_ids)
+
+    def logits(self, embedded: Tensor, history: History | None) -> Tensor:
+        logits: Tensor = self.head(embedded)
+        if self.history is not None:
+            logits = logits + self.history(history)[:, None]
+        by_outcome = logits.unflatten(2, self.has_cause.shape).transpose(1, 2)
+        return torch.where(self.has_cause[:, None], by_outcome, NO_HAZARD_LOGIT)

@@ -1,52 +1,37 @@
-"""Copies of one visit's window, each without one code, to see what that code adds to the risk."""
+"""A landmark's record without some of its codes, to see what they add to its risk."""
 
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ehrpipe.tensors.shards import Shard, join_shards
-from ehrpipe.tensors.vocabulary import CLS, EMPTY
-from ehrpipe.tensors.windows import WindowRule, pad_windows, plan_windows
+from ehrpipe.indices import offsets_of
+from ehrpipe.tensors.shards import TOKEN_ARRAYS, TRAIT_ARRAYS, Shard, take_records
+from ehrpipe.tensors.vocabulary import EMPTY
+
+_IN_AN_EMPTY_VISIT = {"codes": EMPTY, "values": np.nan, "counts": 1, "elapsed_days": 0}
 
 
-def seen_at(shard: Shard, visit_index: int, rule: WindowRule) -> Shard:
-    """What the model sees when it scores that visit, as a subject who fits in one window."""
-    windows = plan_windows(shard, rule)
-    row = windows.scoring(np.array([visit_index]))
-    padded = pad_windows(shard, windows, row)
-    visits = visit_index - int(windows.first_visit[row[0]]) + 1
-    seen = (padded.visit_ids[0] < visits) & (padded.codes[0] != CLS)
-    visit_ids = padded.visit_ids[0, seen]
-    return Shard(
-        codes=padded.codes[0, seen],
-        ages=padded.ages[0, seen],
-        visit_ids=visit_ids,
-        blocks=np.zeros(len(visit_ids), dtype=np.uint8),
-        visit_offsets=np.searchsorted(visit_ids, np.arange(visits + 1)),
-        subject_offsets=np.array([0, visits]),
-        gap_days=padded.gap_days[0, :visits],
-        sex=padded.sex,
-        split=np.zeros(1, dtype=np.uint8),
-    )
+def history_at(shard: Shard, visit_index: int) -> Shard:
+    """One subject, with the visits up to that one."""
+    if not 0 <= visit_index < len(shard.gap_days):
+        raise IndexError(f"visit_index must lie among the shard's {len(shard.gap_days)} visits")
+    subject = np.searchsorted(shard.subject_offsets, [visit_index], side="right") - 1
+    return take_records(shard, shard.subject_offsets[subject], np.array([visit_index + 1]))
 
 
-def with_each_removed(record: Shard, codes: NDArray[np.int32]) -> Shard:
-    """The record as it is, and then a subject for each code, who lacks that code."""
-    return join_shards([record, *(_without(record, code) for code in codes)])
-
-
-def _without(record: Shard, code: int) -> Shard:
-    kept = record.codes != code
-    starts = record.visit_offsets[:-1]
+def without_tokens(record: Shard, removed: NDArray[np.bool_]) -> Shard:
+    """A visit that loses all its tokens holds [EMPTY]."""
+    kept, starts = ~removed, record.visit_offsets[:-1]
     emptied = starts[~np.logical_or.reduceat(kept, starts)]
-    codes = record.codes.copy()
-    codes[emptied], kept[emptied] = EMPTY, True
-    return replace(
-        record,
-        codes=codes[kept],
-        ages=record.ages[kept],
-        visit_ids=record.visit_ids[kept],
-        blocks=record.blocks[kept],
-        visit_offsets=np.append(0, np.cumsum(kept))[record.visit_offsets],
-    )
+    kept[emptied] = True
+    arrays = {name: getattr(record, name).copy() for name in TOKEN_ARRAYS if record.holds(name)}
+    for name in arrays.keys() & _IN_AN_EMPTY_VISIT.keys():
+        arrays[name][emptied] = _IN_AN_EMPTY_VISIT[name]
+    arrays = {name: array[kept] for name, array in arrays.items()}
+    return replace(record, visit_offsets=offsets_of(kept)[record.visit_offsets], **arrays)
+
+
+def without_traits(record: Shard, removed: NDArray[np.bool_]) -> Shard:
+    arrays = {name: getattr(record, name)[~removed] for name in TRAIT_ARRAYS}
+    return replace(record, trait_offsets=offsets_of(~removed)[record.trait_offsets], **arrays)

@@ -15,32 +15,56 @@ from ehrpipe.model.behrt import Behrt
 from ehrpipe.model.file_names import CONFIG, HISTORY, WEIGHTS
 from ehrpipe.tensors.vocabulary import Vocabulary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_FORMAT_1_SETTINGS = {"whole_record": False}
 
 
 @dataclass(frozen=True)
 class StoredModel:
-    model: Behrt
+    networks: tuple[Behrt, ...]  # one, or one for each fold
     settings: ModelSettings
     vocabulary: Vocabulary
     task: str
     horizons_days: tuple[int, ...]
-    offsets: tuple[float, ...] | None  # added to the logits, by cause
+    outcomes: tuple[str, ...]
+    offsets: tuple[float, ...] | None = (
+        None  # format 1's recalibration, by cause
+    )
+
+    @property
+    def outcome_causes(self) -> tuple[int, ...]:
+        return tuple(self.networks[0].has_cause.sum(1).tolist())
+
+    @property
+    def edges_days(self) -> tuple[int, ...]:
+        return tuple(self.networks[0].edges.int().tolist())
+
+
+def _prefix(fold: int) -> str:
+    """Of a network's weights. The first has none, like format 1's only network."""
+    return f"fold{fold}." if fold else ""
 
 
 def save_model(
     stored: StoredModel, training: TrainingSettings, history: dict[str, Any], folder: Path
 ) -> None:
     """No path or time is written, so equal models are equal bytes."""
-    weights = {name: tensor.cpu() for name, tensor in stored.model.state_dict().items()}
+    weights = {
+        name: tensor.cpu()
+        for fold, network in enumerate(stored.networks)
+        for name, tensor in network.state_dict(prefix=_prefix(fold)).items()
+    }
     (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
     stored.vocabulary.save(folder)
     config = {
         "format_version": FORMAT_VERSION,
         "task": stored.task,
         "horizons_days": stored.horizons_days,
-        "bin_edges_days": stored.model.edges.int().tolist(),
-        "causes": stored.model.head.baseline.shape[1],
+        "bin_edges_days": stored.edges_days,
+        "causes": max(stored.outcome_causes),
+        "outcomes": stored.outcomes,
+        "outcome_causes": stored.outcome_causes,
+        "networks": len(stored.networks),
         "offsets": stored.offsets,
         "vocabulary_digest": stored.vocabulary.digest,
         "model": asdict(stored.settings),
@@ -75,15 +99,32 @@ def _read(folder: Path) -> StoredModel:
         raise DamagedOutputError(
             f"{folder}: its vocabulary is not the one the model was trained with. Train it again."
         )
+    if config["format_version"] == 1:
+        config["model"] |= _FORMAT_1_SETTINGS
+        config |= {
+            "outcomes": [config["task"]],
+            "outcome_causes": [config["causes"]],
+            "networks": 1,
+        }
     settings = ModelSettings(**config["model"])
+    weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+    networks = []
     with torch.random.fork_rng(devices=[]):
-        model = Behrt(settings, len(vocabulary), config["bin_edges_days"], config["causes"])
-    model.load_state_dict(safetensors.torch.load((folder / WEIGHTS).read_bytes()))
+        for fold in range(config["networks"]):
+            network = Behrt(
+                settings, vocabulary, config["bin_edges_days"], config["outcome_causes"]
+            )
+            own = {name: weights.pop(_prefix(fold) + name) for name in network.state_dict()}
+            network.load_state_dict(own)
+            networks.append(network.eval())
+    if weights or not networks:
+        raise ValueError("the weights are not those of the config's networks")
     return StoredModel(
-        model=model.eval(),
+        networks=tuple(networks),
         settings=settings,
         vocabulary=vocabulary,
         task=config["task"],
         horizons_days=tuple(config["horizons_days"]),
+        outcomes=tuple(config["outcomes"]),
         offsets=None if config["offsets"] is None else tuple(config["offsets"]),
     )

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from ehrpipe.engine.stage import stage
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import read_frame
@@ -21,8 +23,10 @@ class ShardFacts:
 
 def shard_of(records: Entry[Any], tokens: Entry[Any], vocabulary: Entry[Any]) -> Shard:
     rows, subjects = read_frame(tokens, "tokens"), read_frame(tokens, "subjects")
-    visits, traits = read_frame(records, "visits"), read_frame(records, "traits")
-    return to_shard(rows, visits, subjects, traits, Vocabulary.load(vocabulary.folder))
+    fitted = Vocabulary.load(vocabulary.folder)
+    # A format 1 folder, which `inspect` may be reading, has no traits.
+    traits = pl.DataFrame() if fitted.bins_only else read_frame(records, "traits")
+    return to_shard(rows, read_frame(records, "visits"), subjects, traits, fitted)
 
 
 @stage(version=2)

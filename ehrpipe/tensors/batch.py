@@ -5,15 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ehrpipe.errors import DataError
+from ehrpipe.tensors.shards import SUMMARIES
 from ehrpipe.tensors.vocabulary import PAD
 from ehrpipe.tensors.windows import PaddedWindows
 
 
 class Inputs(NamedTuple):
-    """All that the model reads of B windows, of up to L tokens in up to V visits."""
+    """All that the model reads of B windows, of up to L tokens in up to V visits.
+
+    `Batch` says what each tensor holds.
+    """
 
     codes: Tensor  # (B, L)
     ages: Tensor  # (B, L)
@@ -21,6 +26,15 @@ class Inputs(NamedTuple):
     attention_mask: Tensor  # (B, L)
     gap_days: Tensor  # (B, V)
     sex: Tensor  # (B,)
+    values: Tensor  # (B, L, SUMMARIES)
+    value_mask: Tensor  # (B, L)
+    counts: Tensor  # (B, L)
+    elapsed_days: Tensor  # (B, L)
+    stay_days: Tensor  # (B, V)
+    visit_kinds: Tensor  # (B, V)
+    trait_codes: Tensor  # (B, R)
+    trait_values: Tensor  # (B, R)
+    trait_mask: Tensor  # (B, R)
 
     @classmethod
     def of(cls, padded: PaddedWindows) -> "Inputs":
@@ -43,9 +57,20 @@ class Batch:
     sex: Tensor  # (B,)
     landmark_rows: Tensor  # (N,) into B
     landmark_visits: Tensor  # (N,) into V
-    duration_days: Tensor  # (N,)
-    event: Tensor  # (N,) 0 censored, 1 outcome, 2 competing
+    duration_days: Tensor  # (N,) of the first outcome
+    event: Tensor  # (N,) 0 censored, 1 outcome, 2 competing, -1 not at risk of this outcome
     label_index: Tensor  # (N,) into the label files, laid end to end
+    outcome_duration_days: Tensor  # (N, outcomes)
+    outcome_event: Tensor  # (N, outcomes)
+    values: Tensor  # (B, L, SUMMARIES) normal scores of the code's results in its visit, or 0
+    value_mask: Tensor  # (B, L) 1 where the token has a value
+    counts: Tensor  # (B, L) the code's rows in its visit
+    elapsed_days: Tensor  # (B, L) from its last row to the visit's end
+    stay_days: Tensor  # (B, V)
+    visit_kinds: Tensor  # (B, V) into Vocabulary.visit_kinds
+    trait_codes: Tensor  # (B, R) into Vocabulary.traits
+    trait_values: Tensor  # (B, R) a normal score, or 0
+    trait_mask: Tensor  # (B, R) 1 for a real trait
 
     def __post_init__(self) -> None:
         problem = self._misaligned()
@@ -76,12 +101,25 @@ class Batch:
 
     def _misaligned(self) -> str | None:
         tokens = (self.codes, self.ages, self.visit_ids, self.attention_mask)
-        if self.codes.ndim != 2 or len({tensor.shape for tensor in tokens}) > 1:
+        if self.codes.ndim != 2 or _differ(*tokens):
             return "codes, ages, visit_ids and attention_mask must share one shape (B, L)"
-        if not len(self.codes) == len(self.gap_days) == len(self.sex):
-            return "gap_days and sex must have a row for each window"
+        results = (self.value_mask, self.counts, self.elapsed_days)
+        if self.values.shape != (*self.codes.shape, len(SUMMARIES)) or _differ(
+            self.codes, *results
+        ):
+            return "values, value_mask, counts and elapsed_days must have an entry for each token"
+        if _differ(self.gap_days, self.stay_days, self.visit_kinds):
+            return "gap_days, stay_days and visit_kinds must share one shape (B, V)"
+        if _differ(self.trait_codes, self.trait_values, self.trait_mask):
+            return "trait_codes, trait_values and trait_mask must share one shape (B, R)"
+        if not len(self.codes) == len(self.gap_days) == len(self.sex) == len(self.trait_mask):
+            return "gap_days, sex and the traits must have a row for each window"
         labels = (self.landmark_visits, self.duration_days, self.event, self.label_index)
-        if any(tensor.shape != self.landmark_rows.shape for tensor in labels):
+        if (
+            _differ(self.landmark_rows, *labels)
+            or _differ(self.outcome_duration_days, self.outcome_event)
+            or len(self.outcome_event) != len(self.event)
+        ):
             return "the labels must have an entry for each landmark"
         return None
 
@@ -107,7 +145,27 @@ class Batch:
             return "gap_days must have a column for each visit"
         if (self.landmark_visits.numpy() > last_visit[self.landmark_rows.numpy()]).any():
             return "each landmark must be a visit of its window"
+        return self._invalid_details(real)
+
+    def _invalid_details(self, real: NDArray[np.bool_]) -> str | None:
+        held = (self[name].numpy() != 0 for name in ("value_mask", "counts", "elapsed_days"))
+        no_trait = self.trait_mask.numpy() == 0
+        if any((filled > real).any() for filled in held) or any(
+            tensor.numpy()[no_trait].any() for tensor in (self.trait_codes, self.trait_values)
+        ):
+            return "padding must hold 0"
+        values = self.values.numpy()
+        valued = values[self.value_mask.numpy() != 0]
+        if np.count_nonzero(values != 0) != np.count_nonzero(valued != 0):
+            return "values must hold 0 where value_mask does"
+        numbers = (self.elapsed_days, self.stay_days, self.trait_values)
+        if not all(np.isfinite(array).all() for array in (valued, *(t.numpy() for t in numbers))):
+            return "values and times must be finite"
         return None
+
+
+def _differ(*tensors: Tensor) -> bool:
+    return len({tensor.shape for tensor in tensors}) > 1
 
 
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from ehrpipe.errors import UsageError
 from ehrpipe.indices import Indices, spans
 from ehrpipe.tensors.batch import Batch, Inputs
-from ehrpipe.tensors.labels import count_labels, read_labels
+from ehrpipe.tensors.labels import count_labels, read_labels, read_outcomes
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import SPLITS, Shard, count_tokens, join_shards, read_shard
 from ehrpipe.tensors.windows import WindowRule, Windows, pad_windows, plan_windows
@@ -29,8 +28,8 @@ class ShardGroup:
     label_offsets: Indices  # (windows + 1,) window w scores the labels from [w] to [w + 1]
     first_label: int  # how many labels the groups before this one hold
     visit_index: Indices
-    duration_days: NDArray[np.float32]
-    event: Indices
+    duration_days: NDArray[np.float32]  # (labels, outcomes)
+    event: Indices  # (labels, outcomes)
 
     @property
     def lengths(self) -> Indices:
@@ -45,25 +44,34 @@ class ShardGroup:
         labels, counts = self.labels_of(rows)
         first_visit = np.repeat(self.windows.first_visit[rows], counts)
         return Batch(
-            *Inputs.of(pad_windows(self.shard, self.windows, rows)),
+            **Inputs.of(pad_windows(self.shard, self.windows, rows))._asdict(),
             landmark_rows=torch.from_numpy(np.repeat(np.arange(len(rows)), counts)),
             landmark_visits=torch.from_numpy(self.visit_index[labels] - first_visit),
-            duration_days=torch.from_numpy(self.duration_days[labels]),
-            event=torch.from_numpy(self.event[labels]),
+            duration_days=torch.from_numpy(self.duration_days[labels, 0]),
+            event=torch.from_numpy(self.event[labels, 0]),
+            outcome_duration_days=torch.from_numpy(self.duration_days[labels]),
+            outcome_event=torch.from_numpy(self.event[labels]),
             label_index=torch.from_numpy(labels + self.first_label),
         )
 
 
 class ShardGroups:
-    """A split as a sequence of groups. Only the one last asked for is kept, and no file open."""
+    """A split, or several, as a sequence of groups. Only the last one asked for stays in memory."""
 
     def __init__(
-        self, prepared: Prepared, split: str, rule: WindowRule, *, landmarks_only: bool = False
+        self,
+        prepared: Prepared,
+        split: str | tuple[str, ...],
+        rule: WindowRule,
+        *,
+        landmarks_only: bool = False,
     ) -> None:
-        if split not in SPLITS:
-            raise UsageError(f'There is no split "{split}". Choose from {", ".join(SPLITS)}.')
+        splits = split if isinstance(split, tuple) else (split,)
+        for name in splits:
+            if name not in SPLITS:
+                raise UsageError(f'There is no split "{name}". Choose from {", ".join(SPLITS)}.')
         self._prepared = prepared
-        self._split = SPLITS.index(split)
+        self._splits = [SPLITS.index(name) for name in splits]
         self._rule = rule
         self._landmarks_only = landmarks_only
         self._members = _even_groups([count_tokens(folder) for folder in prepared.shards])
@@ -86,33 +94,36 @@ class ShardGroups:
     def _load(self, members: list[int]) -> ShardGroup:
         shards = [read_shard(self._prepared.shards[member]) for member in members]
         first_visits = np.cumsum([0, *(len(shard.gap_days) for shard in shards[:-1])])
-        labels = [_label_arrays(self._prepared.labels[member]) for member in members]
-        for columns, first_visit in zip(labels, first_visits, strict=True):
-            columns["visit_index"] += first_visit
-        joined = {name: np.concatenate([part[name] for part in labels]) for name in _LABEL_DTYPES}
+        files = [self._prepared.labels[member] for member in members]
+        visit_index = np.concatenate(
+            [_visit_index(path) + first for path, first in zip(files, first_visits, strict=True)]
+        )
+        outcomes = len(self._prepared.outcomes)
+        durations, events = zip(*(read_outcomes(path, outcomes) for path in files), strict=True)
 
         shard = join_shards(shards)
         windows = plan_windows(shard, self._rule)
-        label_offsets = np.searchsorted(joined["visit_index"], np.append(0, windows.end_visit))
-        served = shard.split[windows.subjects] == self._split
+        label_offsets = np.searchsorted(visit_index, np.append(0, windows.end_visit))
+        served = np.isin(shard.split[windows.subjects], self._splits)
         if self._landmarks_only:
             served &= np.diff(label_offsets) > 0
         first_label = int(self._first_labels[members[0]])
         return ShardGroup(
-            shard, windows, np.flatnonzero(served), label_offsets, first_label, **joined
+            shard,
+            windows,
+            np.flatnonzero(served),
+            label_offsets,
+            first_label,
+            visit_index,
+            np.concatenate(durations).astype(np.float32),
+            np.concatenate(events).astype(np.int64),
         )
 
 
-_LABEL_DTYPES = {"visit_index": np.int64, "duration_days": np.float32, "event": np.int64}
-
-
-def _label_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    table = read_labels(path, list(_LABEL_DTYPES))
+def _visit_index(path: Path) -> Indices:
+    column = read_labels(path, ["visit_index"])["visit_index"]
     # Through DLPack, since to_numpy imports pandas where it is installed.
-    return {
-        name: np.from_dlpack(table[name].combine_chunks()).astype(dtype)
-        for name, dtype in _LABEL_DTYPES.items()
-    }
+    return np.from_dlpack(column.combine_chunks()).astype(np.int64)
 
 
 def _even_groups(token_counts: Sequence[int]) -> list[list[int]]:

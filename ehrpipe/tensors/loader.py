@@ -1,7 +1,8 @@
 """Batches of one split, for ehrpipe's trainer or anyone's own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from ehrpipe.tensors.windows import WindowRule
 
 BATCH_TOKENS = 4096
 
+Item = TypeVar("Item")
+
 
 def batches(
     prepared: Prepared,
@@ -24,7 +27,7 @@ def batches(
     batch_size: int | None = None,
     shuffle: bool = False,
     seed: int = 0,
-) -> "Loader":
+) -> "Loader[Batch]":
     """Every window of the split, also those that score no landmark.
 
     A batch holds up to `batch_size` windows of any length or, by default, windows of like length
@@ -33,19 +36,21 @@ def batches(
     if batch_size is not None and batch_size < 1:
         raise UsageError(f"batch_size: is {batch_size}. Set it to 1 or more.")
     groups = ShardGroups(prepared, split, rule)
-    return Loader(groups, batch_size=batch_size, seed=seed if shuffle else None)
+    return Loader(groups, ShardGroup.batch, batch_size=batch_size, seed=seed if shuffle else None)
 
 
-class Loader:
+class Loader(Generic[Item]):
     def __init__(
         self,
         groups: ShardGroups,
+        build: Callable[[ShardGroup, Indices], Item],  # a batch, from some of a group's windows
         *,
         batch_size: int | None = None,
         batch_tokens: int = BATCH_TOKENS,
         seed: int | None = None,  # None: not shuffled
     ) -> None:
         self._groups = groups
+        self._build = build
         self._batch_size = batch_size
         self._batch_tokens = batch_tokens
         self._seed = seed
@@ -54,11 +59,11 @@ class Loader:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Item]:
         self._passes += 1
         return self.epoch(self._passes - 1)
 
-    def epoch(self, number: int, *, start: int = 0, step: int = 1) -> Iterator[Batch]:
+    def epoch(self, number: int, *, start: int = 0, step: int = 1) -> Iterator[Item]:
         """Batches `start`, `start + step`, ... of that pass. The others are never built."""
         random = None if self._seed is None else np.random.default_rng([self._seed, number])
         count = len(self._groups)
@@ -67,7 +72,7 @@ class Loader:
             group = self._groups[index]
             for rows in self._divide(group, random):
                 if position >= start and (position - start) % step == 0:
-                    yield group.batch(rows)
+                    yield self._build(group, rows)
                 position += 1
             del group  # or it would stay in memory while the next one loads
 

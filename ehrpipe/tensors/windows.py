@@ -12,10 +12,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices, spans
-from ehrpipe.tensors.shards import Shard
+from ehrpipe.tensors.shards import SUMMARIES, VISIT_ARRAYS, Shard
 from ehrpipe.tensors.vocabulary import CLS, UNK
 
 MIN_LENGTH = 4  # half of it holds a CLS token and one code
+# Attention over one full window of this length already takes gigabytes.
+MAX_LENGTH = 16_384
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,11 @@ class WindowRule:
     cut_at_landmark: bool = False  # one window per visit, ending with it: for full attention
 
     def __post_init__(self) -> None:
-        if self.max_length < MIN_LENGTH:
-            raise ValueError(f"max_length: must be at least {MIN_LENGTH}")
+        if not MIN_LENGTH <= self.max_length <= MAX_LENGTH:
+            raise ValueError(
+                f"max_length: is {self.max_length:,}. Set it between {MIN_LENGTH} and "
+                f"{MAX_LENGTH:,}. A record that is longer is read in several windows."
+            )
 
     @property
     def visit_cap(self) -> int:
@@ -45,7 +50,8 @@ class Slots:
     codes: NDArray[np.int32]  # (slots + 1, max_length)
     ages: NDArray[np.uint8]
     visit_ids: NDArray[np.int32]
-    gap_days: NDArray[np.float32]  # (V + 1, max_length), by visit
+    # The slot's token in the shard, or -1 for a CLS token. None if no other array needs it.
+    tokens: NDArray[np.int32] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +81,8 @@ class Windows:
 
 @dataclass(frozen=True, eq=False)
 class PaddedWindows:
-    """B windows, right-padded with 0 to the longest (L tokens) and to the most visits (V)."""
+    """B windows, right-padded with 0 to the longest (L tokens) and to the most visits (V)
+    and traits (R). `Batch` says what each array holds."""
 
     codes: NDArray[np.int32]  # (B, L)
     ages: NDArray[np.uint8]  # (B, L)
@@ -83,6 +90,15 @@ class PaddedWindows:
     attention_mask: NDArray[np.uint8]  # (B, L) 1 for a real token
     gap_days: NDArray[np.float32]  # (B, V)
     sex: NDArray[np.uint8]  # (B,)
+    values: NDArray[np.float32]  # (B, L, SUMMARIES)
+    value_mask: NDArray[np.uint8]  # (B, L)
+    counts: NDArray[np.uint16]  # (B, L)
+    elapsed_days: NDArray[np.float32]  # (B, L)
+    stay_days: NDArray[np.float32]  # (B, V)
+    visit_kinds: NDArray[np.uint16]  # (B, V)
+    trait_codes: NDArray[np.int32]  # (B, R)
+    trait_values: NDArray[np.float32]  # (B, R)
+    trait_mask: NDArray[np.uint8]  # (B, R)
 
 
 def plan_windows(shard: Shard, rule: WindowRule) -> Windows:
@@ -121,20 +137,54 @@ def pad_windows(shard: Shard, windows: Windows, rows: NDArray[np.integer[Any]]) 
     """All the tensors are gathered through one index, so they cannot be cut differently."""
     slots, first, end = windows.slots, windows.first_visit[rows], windows.end_visit[rows]
     starts = slots.offsets[first]
-    real, real_visits = _prefix_mask(slots.offsets[end] - starts), _prefix_mask(end - first)
+    real = _prefix_mask(slots.offsets[end] - starts)
     index = (starts, slice(real.shape[1]))
     codes, ages, visit_ids = slots.codes[index], slots.ages[index], slots.visit_ids[index]
     visit_ids -= visit_ids[:, :1].copy()
     for array in (codes, ages, visit_ids):
         array *= real
+    subjects = windows.subjects[rows]
+    traits = shard.trait_offsets[subjects], shard.trait_offsets[subjects + 1]
     return PaddedWindows(
         codes=codes,
         ages=ages,
         visit_ids=visit_ids,
         attention_mask=real.view(np.uint8),
-        gap_days=np.where(real_visits, slots.gap_days[first, : real_visits.shape[1]], 0),
-        sex=shard.sex[windows.subjects[rows]],
+        sex=shard.sex[subjects],
+        **_results(shard, None if slots.tokens is None else slots.tokens[index], real),
+        **{name: _padded_ranges(getattr(shard, name), first, end) for name in VISIT_ARRAYS},
+        trait_codes=_padded_ranges(shard.trait_codes, *traits),
+        trait_values=np.nan_to_num(_padded_ranges(shard.trait_values, *traits)),
+        trait_mask=_prefix_mask(traits[1] - traits[0]).view(np.uint8),
     )
+
+
+def _results(
+    shard: Shard, tokens: NDArray[np.int32] | None, real: NDArray[np.bool_]
+) -> dict[str, NDArray[Any]]:
+    """What each slot's rows came to. A CLS token counts as one row with no value."""
+    arrays: dict[str, NDArray[Any]] = {
+        "values": np.zeros((*real.shape, len(SUMMARIES)), np.float32),
+        "value_mask": np.zeros(real.shape, np.uint8),
+        "counts": real.astype(np.uint16),
+        "elapsed_days": np.zeros(real.shape, np.float32),
+    }
+    if tokens is not None:
+        coded = real & (tokens >= 0)
+        for name in ("counts", "elapsed_days"):
+            arrays[name][coded] = getattr(shard, name)[tokens[coded]]
+        if shard.holds("values"):
+            valued = coded & ~np.isnan(shard.values[tokens, 0])
+            arrays["values"][valued] = shard.values[tokens[valued]]
+            arrays["value_mask"] = valued.view(np.uint8)
+    return arrays
+
+
+def _padded_ranges(array: NDArray[Any], starts: Indices, ends: Indices) -> NDArray[Any]:
+    real = _prefix_mask(ends - starts)
+    padded = np.zeros(real.shape, array.dtype)
+    padded[real] = array[spans(starts, ends - starts)]
+    return padded
 
 
 def _opening_visits(record_starts: Indices, end: Indices, record_end: Indices) -> Indices:
@@ -153,8 +203,12 @@ def _lay_out(shard: Shard, rule: WindowRule) -> Slots:
     cut = _cut_tokens(shard, rule.visit_cap - rule.cls)
     offsets = shard.visit_offsets - np.searchsorted(cut, shard.visit_offsets)
     codes, ages, visit_ids = (np.delete(a, cut) for a in (shard.codes, shard.ages, shard.visit_ids))
+    tokens = None
+    if any(map(shard.holds, ("values", "counts", "elapsed_days"))):
+        tokens = np.delete(np.arange(len(shard.codes), dtype=np.int32), cut)
     if rule.cls:
         firsts = offsets[:-1]
+        tokens = None if tokens is None else np.insert(tokens, firsts, -1)
         codes = np.insert(codes, firsts, CLS)
         ages, visit_ids = (np.insert(array, firsts, array[firsts]) for array in (ages, visit_ids))
         offsets = offsets + np.arange(len(offsets))
@@ -162,7 +216,8 @@ def _lay_out(shard: Shard, rule: WindowRule) -> Slots:
     def onward(array: NDArray[Any]) -> NDArray[Any]:
         return sliding_window_view(np.pad(array, (0, rule.max_length)), rule.max_length)
 
-    return Slots(offsets, *map(onward, (codes, ages, visit_ids, shard.gap_days)))
+    token_slots = None if tokens is None else onward(tokens)
+    return Slots(offsets, onward(codes), onward(ages), onward(visit_ids), token_slots)
 
 
 def _cut_tokens(shard: Shard, room: int) -> Indices:

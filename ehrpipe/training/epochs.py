@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,6 @@ from torch import Tensor, distributed, nn
 from ehrpipe.errors import UsageError
 from ehrpipe.model.devices import mixed_precision, prefetched, seed_generators
 from ehrpipe.progress import progress
-from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.training.checkpoints import Checkpoint, PhaseName, PhaseState, save_checkpoint
 from ehrpipe.training.optimiser import Optimiser, under
@@ -32,8 +32,8 @@ class Phase:
 
     name: PhaseName
     objective: nn.Module  # maps a batch to (summed loss, number of terms)
-    train: Loader
-    tuning: Loader
+    train: Loader[Any]
+    tuning: Loader[Any]  # in cross-validation, each network's own fold
     terms: float  # in the loss of a whole epoch
     epochs: int
     learning_rate: float
@@ -95,7 +95,7 @@ class EpochLoop:
                 saved = time.monotonic()
         return loss_sum.item() / max(state.loss_terms, 1)
 
-    def _remaining_batches(self) -> Iterator[tuple[Batch, float]]:
+    def _remaining_batches(self) -> Iterator[tuple[Any, float]]:
         """A rank left without a batch for the last step takes it anyway, at weight 0."""
         loader, state, world = self._phase.train, self.state, self._world
         count = state.steps_per_epoch - state.step

@@ -1,7 +1,7 @@
 """From prepared shards and labels to a stored model."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -33,30 +33,33 @@ def train(
         device="cuda" if device.type == "cuda" else "cpu",
         batch_tokens=trainer.batch_tokens,
         learning_rate=trainer.learning_rate,
+        cross_validate=len(trainer.networks) > 1,
     )
     world = start_workers(replace(spec, training=settled))
 
-    parameters = sum(weight.numel() for weight in trainer.model.parameters())
+    parameters = sum(weight.numel() for weight in trainer.networks[0].parameters())
     where = f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "the CPU"
     why = " (no GPU found)" if training.device == "auto" and device.type == "cpu" else ""
     processes = f" in {world.size} processes" if world.size > 1 else ""
     logger.info("Training %s parameters on %s%s%s", f"{parameters:,}", where, why, processes)
+    if len(trainer.networks) > 1:
+        logger.info("Cross-validating: a network for each of %s folds", len(trainer.networks))
     state = trainer.fit(world)
-    recalibration = trainer.recalibration()
 
     stored = StoredModel(
-        model=trainer.model,
+        networks=tuple(trainer.networks),
         settings=model,
         vocabulary=trainer.vocabulary,
         task=prepared.task,
         horizons_days=prepared.horizons_days,
-        offsets=recalibration.offsets,
+        outcomes=prepared.outcomes,
     )
     history = {
         "device": device.type,
         "parameters": parameters,
         "best_epoch": state.best_epoch,
-        "recalibration": asdict(recalibration),
+        "networks": len(trainer.networks),
+        "recalibration": {"offsets": None, "note": "None."},
         "epochs": state.history,
     }
     save_model(stored, settled, history, folder)

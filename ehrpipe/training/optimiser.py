@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ehrpipe.model.devices import mixed_precision
-from ehrpipe.tensors.batch import Batch
 from ehrpipe.training.muon import Muon
 
 WARM_UP_SHARE = 0.05
@@ -48,7 +47,7 @@ class Optimiser:
         self._muon = Muon([trained.pop(name) for name in in_blocks])
         groups: dict[float, list[Tensor]] = {}
         for name, weight in trained.items():
-            decays = weight.ndim > 1 and not name.endswith("baseline")
+            decays = weight.ndim > 1 and not name.endswith(("baseline", "history.weight"))
             groups.setdefault(WEIGHT_DECAY * decays, []).append(weight)
         self._adamw = torch.optim.AdamW(
             [{"params": weights, "weight_decay": decay} for decay, weights in groups.items()],
@@ -56,7 +55,7 @@ class Optimiser:
         )
         self._forward = DistributedDataParallel(objective) if distributed else objective
 
-    def step(self, batch: Batch, number: int, scale: float) -> tuple[Tensor, int]:
+    def step(self, batch: object, number: int, scale: float) -> tuple[Tensor, int]:
         """Step `number`, from 0, on the batch's loss times `scale`. It never waits for a GPU."""
         with mixed_precision(self._device):
             loss, count = self._forward(batch)

@@ -46,7 +46,10 @@ class MaskedCodeLoss(nn.Module):
         own_visits = rows * batch.gap_days.shape[1] + batch.visit_ids.flatten()[positions]
 
         device = self.bias.device
-        encoded = self.encoder(batch.inputs._replace(codes=codes).to(device))
+        # A hidden code's results would give it away.
+        shown = torch.ones_like(codes).flatten().index_fill(0, positions, 0).view_as(codes)
+        results = {name: batch[name] * shown for name in ("value_mask", "counts", "elapsed_days")}
+        encoded = self.encoder(batch.inputs._replace(codes=codes, **results).to(device))
         tokens = encoded.tokens.flatten(0, 1).index_select(0, send(positions, device))
         # Reading the visit's vector too trains the pooling, and any encoder over visits.
         visits = encoded.visits.flatten(0, 1).index_select(0, send(own_visits, device))

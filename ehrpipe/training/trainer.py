@@ -5,18 +5,20 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.behrt import Behrt
 from ehrpipe.model.devices import advice_when_out_of_memory, choose_device
+from ehrpipe.model.features import Features
 from ehrpipe.model.hazards import crude_logits, event_cells, exposure, time_bins
-from ehrpipe.model.recalibration import Recalibration, recalibrate
 from ehrpipe.model.storage import load_model
-from ehrpipe.tensors.groups import ShardGroups
+from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.training.checkpoints import Checkpoint, PhaseState, load_checkpoint
+from ehrpipe.training.cross_validation import plan_folds
 from ehrpipe.training.epochs import EpochLoop, Phase
 from ehrpipe.training.losses import SurvivalLoss
 from ehrpipe.training.pretraining import HIDDEN_SHARE, MaskedCodeLoss
@@ -39,19 +41,24 @@ class Trainer:
         prepared, training, rule = spec.prepared, spec.training, spec.model.window
         self.device = choose_device(training.device)
         self.vocabulary = Vocabulary.load(prepared.vocabulary)
-        self._train = ShardGroups(prepared, "train", rule, landmarks_only=True)
-        self._tuning = ShardGroups(prepared, "tuning", rule, landmarks_only=True)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(training.seed)
-            edges = time_bins(prepared.horizons_days)
-            self.model = Behrt(spec.model, len(self.vocabulary), edges, prepared.causes)
-            self._masked_code_loss = MaskedCodeLoss(self.model.encoder)
-        self._landmarks, tokens = self._start_at_crude_rates()
-        if not self._landmarks:
+        if not any(len(g.rows) for g in ShardGroups(prepared, "train", rule, landmarks_only=True)):
             raise DataError(
                 f'The train split has no landmark for the task "{prepared.task}", so there is '
                 "nothing to learn from. See the report's exclusions, or supply more subjects."
             )
+        features = Features(self.vocabulary) if spec.model.whole_record else None
+        self._folds = folds = plan_folds(prepared, rule, training.cross_validate, features)
+        self._learning = ShardGroups(prepared, folds.learning_splits, rule, landmarks_only=True)
+        self._judging = ShardGroups(prepared, folds.judging_splits, rule, landmarks_only=True)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(training.seed)
+            edges = time_bins(prepared.horizons_days)
+            self.networks = [
+                Behrt(spec.model, self.vocabulary, edges, prepared.outcome_causes)
+                for _ in range(folds.count)
+            ]
+            self._masked_code_loss = MaskedCodeLoss(self.networks[0].encoder)
+        self._landmarks, tokens = self._start_at_crude_rates()
         if training.pretrained_from is not None:
             self._take_encoder(Path(training.pretrained_from))
         self.batch_tokens = training.batch_tokens or min(
@@ -66,7 +73,8 @@ class Trainer:
         if gpus:
             torch.cuda.set_device(self.device)
         with torch.random.fork_rng(gpus), advice_when_out_of_memory(self.batch_tokens):
-            self.model.to(self.device)
+            for network in self.networks:
+                network.to(self.device)
             phases = [self._pretraining()] if self._spec.training.pretraining_epochs else []
             phases.append(self._survival())
             checkpoint = self._usable_checkpoint(phases, world)
@@ -74,36 +82,36 @@ class Trainer:
                 del phases[:-1]
             history: list[dict[str, Any]] = []
             for phase in phases:
-                if phase.name == "survival" and self._spec.training.freeze_encoder:
-                    self.model.encoder.requires_grad_(False).eval()
+                if phase.name == "survival":
+                    self._ready_encoders()
                 loop = EpochLoop(phase, self._spec, world)
                 loop.state.history = history
                 if checkpoint is not None and checkpoint.state.phase == phase.name:
                     loop.resume(checkpoint)
                 loop.run()
                 history = loop.state.history
-        self.model.eval()
+        for network in self.networks:
+            network.eval()
         return loop.state
 
-    @torch.no_grad()
-    def recalibration(self) -> Recalibration:
-        parts = [(torch.empty(0, *self.model.head.baseline.shape), torch.empty(0), torch.empty(0))]
-        with advice_when_out_of_memory(self.batch_tokens):
-            for batch in Loader(self._tuning, batch_tokens=self.batch_tokens):
-                sent = batch.to(self.device)
-                logits = self.model(sent.inputs, sent.landmark_rows, sent.landmark_visits)
-                parts.append((logits.cpu(), batch.duration_days, batch.event))
-        logits, duration_days, event = (torch.cat(part) for part in zip(*parts, strict=True))
-        return recalibrate(logits, duration_days, event, self.model.edges.cpu())
+    def _ready_encoders(self) -> None:
+        """Every network starts from the encoder that was pretrained or borrowed, if one was."""
+        training, first = self._spec.training, self.networks[0].encoder
+        for network in self.networks:
+            if training.pretraining_epochs or training.pretrained_from:
+                network.encoder.load_state_dict(first.state_dict())
+            if training.freeze_encoder:
+                network.encoder.requires_grad_(False).eval()
 
     def _survival(self) -> Phase:
+        folds, seed = self._folds, self._spec.training.seed
+        # Small batches serve only to get more steps, and judging takes none.
+        judged_tokens = self._spec.training.batch_tokens or MAX_BATCH_TOKENS[self.device.type]
         return Phase(
             name="survival",
-            objective=SurvivalLoss(self.model),
-            train=Loader(
-                self._train, batch_tokens=self.batch_tokens, seed=self._spec.training.seed
-            ),
-            tuning=Loader(self._tuning, batch_tokens=self.batch_tokens),
+            objective=SurvivalLoss(self.networks, penalty_share=folds.count / self._landmarks),
+            train=Loader(self._learning, folds.to_learn, batch_tokens=self.batch_tokens, seed=seed),
+            tuning=Loader(self._judging, folds.to_judge, batch_tokens=judged_tokens),
             terms=self._landmarks,
             epochs=self._spec.training.epochs,
             learning_rate=self.learning_rate,
@@ -116,8 +124,13 @@ class Trainer:
         return Phase(
             name="pretraining",
             objective=self._masked_code_loss.to(self.device),
-            train=Loader(train, batch_tokens=self.batch_tokens, seed=self._spec.training.seed),
-            tuning=Loader(tuning, batch_tokens=self.batch_tokens),
+            train=Loader(
+                train,
+                ShardGroup.batch,
+                batch_tokens=self.batch_tokens,
+                seed=self._spec.training.seed,
+            ),
+            tuning=Loader(tuning, ShardGroup.batch, batch_tokens=self.batch_tokens),
             terms=HIDDEN_SHARE * sum(int(group.lengths.sum()) for group in train),
             epochs=self._spec.training.pretraining_epochs,
             learning_rate=self.learning_rate,
@@ -136,20 +149,27 @@ class Trainer:
         return None
 
     def _start_at_crude_rates(self) -> tuple[int, int]:
-        """Sets the head's baseline. Returns the landmarks and tokens that this pass met."""
-        baseline, edges = self.model.head.baseline, self.model.edges.double()
-        events = torch.zeros(baseline.shape, dtype=torch.float64)
-        at_risk = torch.zeros(len(baseline), dtype=torch.float64)
+        """Sets each head's baseline. Returns the landmarks that all networks learn from together,
+        and the tokens of one pass."""
+        edges, causes = self.networks[0].edges.double(), self._spec.prepared.causes
+        shape = (len(self.networks), len(self._spec.prepared.outcomes), len(edges) - 1)
+        events = torch.zeros(*shape, causes, dtype=torch.float64)
+        at_risk = torch.zeros(shape, dtype=torch.float64)
         landmarks = tokens = 0
-        for group in self._train:
+        for group in self._learning:
             labels, _ = group.labels_of(group.rows)
-            duration_days = torch.from_numpy(group.duration_days[labels])
-            event = torch.from_numpy(group.event[labels])
-            events += event_cells(duration_days, event, edges, baseline.shape[1]).sum(0)
-            at_risk += exposure(duration_days, edges).sum(0)
-            landmarks += len(labels)
+            learnt = self._folds.learnt(labels + group.first_label)
+            for place in np.ndindex(shape[:2]):
+                own = labels[learnt[place[0]]], place[1]
+                duration_days = torch.from_numpy(group.duration_days[own])
+                event = torch.from_numpy(group.event[own])
+                events[place] += event_cells(duration_days, event, edges, causes).sum(0)
+                at_risk[place] += exposure(duration_days, edges).sum(0)
+            landmarks += int(learnt.sum())
             tokens += int(group.lengths.sum())
-        baseline.data.copy_(crude_logits(events, at_risk, edges))
+        for network, counts, times in zip(self.networks, events, at_risk, strict=True):
+            logits = [crude_logits(*own, edges) for own in zip(counts, times, strict=True)]
+            network.head.baseline.data.copy_(torch.cat(logits, dim=1))
         return landmarks, tokens
 
     def _take_encoder(self, folder: Path) -> None:
@@ -161,9 +181,14 @@ class Trainer:
             )
         ours = asdict(self._spec.model)
         for name, theirs in asdict(source.settings).items():
-            if name != "dropout" and theirs != ours[name]:
+            # An encoder may gain embeddings that the other lacked, as release 1's did by default.
+            gains = theirs is False and ours[name] is True
+            if name not in ("dropout", "kind") and theirs != ours[name] and not gains:
                 raise UsageError(
                     f"training.pretrained_from: the model in {folder} was built with another "
                     f"model.{name}. Set model.{name}={str(theirs).lower()}."
                 )
-        self.model.encoder.load_state_dict(source.model.encoder.state_dict())
+        encoder = self.networks[0].encoder
+        # What it gains starts at 0, so that it starts out as the other model's encoder.
+        nothing = {name: torch.zeros_like(w) for name, w in encoder.state_dict().items()}
+        encoder.load_state_dict(nothing | source.networks[0].encoder.state_dict())

@@ -1,0 +1,88 @@
+"""Runs a stored BEHRT on a shard, in the windows that training gave it, in float32."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ehrpipe.indices import Indices, spans
+from ehrpipe.model.devices import choose_device
+from ehrpipe.model.features import Features
+from ehrpipe.model.history import History
+from ehrpipe.model.storage import load_model
+from ehrpipe.tensors.batch import Inputs, send
+from ehrpipe.tensors.buckets import length_buckets
+from ehrpipe.tensors.shards import Shard
+from ehrpipe.tensors.windows import pad_windows, plan_windows
+
+BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
+
+VisitIndex = NDArray[np.integer[Any]]
+
+
+class BehrtPredictor:
+    """`visit_index` counts the shard's visits, and may come in any order."""
+
+    def __init__(self, folder: Path, device: str = "auto") -> None:
+        self.stored = load_model(folder)
+        self._device = choose_device(device)
+        self._networks = [network.to(self._device) for network in self.stored.networks]
+        self._features = Features(self.stored.vocabulary)
+
+    @property
+    def folds(self) -> int:
+        """How many networks there are. Network k did not learn from fold k."""
+        return len(self._networks)
+
+    @torch.inference_mode()
+    def logits(
+        self, shard: Shard, visit_index: VisitIndex, fold: int | None = None
+    ) -> NDArray[np.float32]:
+        """(visits, outcomes, bins, causes), not recalibrated: the networks' mean, or one's."""
+        networks = self._networks if fold is None else [self._networks[fold]]
+        first, visit_index = networks[0], np.asarray(visit_index, dtype=np.int64)
+        outcomes, causes = first.has_cause.shape
+        shape = (len(visit_index), outcomes, len(first.edges) - 1, causes)
+        logits = torch.empty(shape, device=self._device)
+        for places, inputs, rows, visit_ids in self._batches(shard, visit_index):
+            history = None
+            if first.history is not None:
+                history = History.of(self._features, shard, visit_index[places]).to(self._device)
+            each = [network(inputs, rows, visit_ids, history) for network in networks]
+            logits[self._send(places)] = torch.stack(each).mean(0)
+        return logits.cpu().numpy()
+
+    @torch.inference_mode()
+    def embeddings(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float32]:
+        """(visits, width): what the first network's hazard head reads."""
+        width = self.stored.settings.dimensions.width
+        embedded = torch.empty(len(visit_index), width, device=self._device)
+        for places, inputs, rows, visit_ids in self._batches(shard, visit_index):
+            embedded[self._send(places)] = self._networks[0].embed(inputs, rows, visit_ids)
+        return embedded.cpu().numpy()
+
+    def _batches(
+        self, shard: Shard, visit_index: VisitIndex
+    ) -> Iterator[tuple[Indices, Inputs, Tensor, Tensor]]:
+        """Some places in `visit_index`, their windows, and the row and visit ID of each."""
+        visit_index = np.asarray(visit_index, dtype=np.int64)
+        if ((visit_index < 0) | (visit_index >= len(shard.gap_days))).any():
+            raise IndexError(f"visit_index must lie among the shard's {len(shard.gap_days)} visits")
+        order = np.argsort(visit_index, kind="stable")
+        windows = plan_windows(shard, self.stored.settings.window)
+        needed, starts, counts = np.unique(
+            windows.scoring(visit_index[order]), return_index=True, return_counts=True
+        )
+        for bucket in length_buckets(windows.lengths[needed], BATCH_TOKENS[self._device.type]):
+            inputs = Inputs.of(pad_windows(shard, windows, needed[bucket])).to(self._device)
+            places = order[spans(starts[bucket], counts[bucket])]
+            rows = np.repeat(np.arange(len(bucket)), counts[bucket])
+            visit_ids = visit_index[places] - windows.first_visit[needed[bucket]][rows]
+            yield places, inputs, self._send(rows), self._send(visit_ids)
+
+    def _send(self, index: Indices) -> Tensor:
+        return send(torch.from_numpy(index), self._device)

@@ -1,0 +1,86 @@
+"""Which landmarks each of BEHRT's networks learns from, and which judge it.
+
+A large cohort has one network, which learns from `train` and is judged on `tuning`. A small one has
+a network for each fold of the two, and stops early by their losses together.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ehrpipe.indices import Indices
+from ehrpipe.model.features import Features
+from ehrpipe.model.history import History
+from ehrpipe.tensors.folds import ENOUGH_TUNING_CASES, assign_folds, subject_hashes
+from ehrpipe.tensors.groups import ShardGroup, ShardGroups
+from ehrpipe.tensors.labels import OCCURRED, read_labels
+from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.shards import SPLITS
+from ehrpipe.tensors.windows import WindowRule
+from ehrpipe.training.losses import SurvivalBatch
+
+# Five networks take five times as long as one. Past this many tokens, that is worth it only where
+# `tuning` has very few subjects with an outcome.
+SMALL_COHORT_TOKENS = 400_000
+VERY_FEW_TUNING_CASES = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Folds:
+    count: int  # of networks; network k never learns from fold k
+    by_label: Indices  # by row of the label files, laid end to end; -1 in `held_out`
+    features: Features | None  # of the history path, if the model has one
+
+    @property
+    def learning_splits(self) -> tuple[str, ...]:
+        return ("train",) if self.count == 1 else ("train", "tuning")
+
+    @property
+    def judging_splits(self) -> tuple[str, ...]:
+        return ("tuning",) if self.count == 1 else ("train", "tuning")
+
+    def learnt(self, label_index: Indices) -> np.ndarray:
+        """(networks, landmarks) bool"""
+        if self.count == 1:
+            return np.ones((1, len(label_index)), dtype=bool)
+        return np.not_equal(self.by_label[label_index], np.arange(self.count)[:, None])
+
+    def to_learn(self, group: ShardGroup, rows: Indices) -> SurvivalBatch:
+        batch, history = group.batch(rows), None
+        if self.features is not None:
+            visit_index = group.visit_index[group.labels_of(rows)[0]]
+            history = History.of(self.features, group.shard, visit_index)
+        return SurvivalBatch(
+            batch, history, torch.from_numpy(self.learnt(batch.label_index.numpy()))
+        )
+
+    def to_judge(self, group: ShardGroup, rows: Indices) -> SurvivalBatch:
+        item = self.to_learn(group, rows)
+        return item if self.count == 1 else item._replace(counted=~item.counted)
+
+
+def plan_folds(
+    prepared: Prepared, rule: WindowRule, wanted: bool | None, features: Features | None
+) -> Folds:
+    if wanted is False:
+        return Folds(1, np.empty(0, np.int64), features)
+    ids = (read_labels(path, ["subject_id"])["subject_id"] for path in prepared.labels)
+    subject = np.concatenate([subject_hashes(column) for column in ids])
+    used, is_tuning, is_case = np.zeros((3, len(subject)), dtype=bool)
+    tokens = 0
+    for group in ShardGroups(prepared, ("train", "tuning"), rule, landmarks_only=True):
+        labels, counts = group.labels_of(group.rows)
+        splits = group.shard.split[group.windows.subjects[group.rows]].repeat(counts)
+        places = labels + group.first_label
+        used[places], is_tuning[places] = True, splits == SPLITS.index("tuning")
+        # Any outcome counts, as the loss is that of all together.
+        is_case[places] = (group.event[labels] == OCCURRED).any(axis=1)
+        tokens += int(group.lengths.sum())
+    enough = ENOUGH_TUNING_CASES if tokens <= SMALL_COHORT_TOKENS else VERY_FEW_TUNING_CASES
+    if not wanted and len(np.unique(subject[is_tuning & is_case])) >= enough:
+        return Folds(1, np.empty(0, np.int64), features)
+    no_cases = np.zeros((int(used.sum()), 1), np.int8)  # so that every fold has its turn
+    by_label = np.full(len(subject), -1)
+    by_label[used], count = assign_folds(subject[used], is_tuning[used], no_cases)
+    return Folds(max(count, 1), by_label, features)
