@@ -11,11 +11,19 @@ conformance:
   malformed_row: {title: Rows have as many cells as the header, unit: rows,
     remedy: "Export again with quotes around cells that hold the separator or a quote."}
   unreadable_time: {title: Dates and times can be read, unit: rows,
-    remedy: "Correct the cells, or give their spelling in source.time_format."}
-  unreadable_values: {title: Values are numbers, unit: values,
-    remedy: "These rows keep their code and lose their value. Map a numeric column if there is one."}
-  damaged_id: {title: No ID was turned into scientific notation by a spreadsheet, unit: rows,
-    remedy: "The digits are lost. Export again without saving the file from a spreadsheet."}
+    remedy: "Correct the cells, or give their spelling in source.time_format. List placeholders in source.missing_values."}
+  unreadable_values: {title: "Values are numbers, bounds or categories", unit: values,
+    remedy: "These are broken numbers or prose, which give no value, or words among a code's numbers, which count as categories. Check source.decimal, and list placeholders in source.missing_values."}
+  damaged_id: {title: No ID or code was turned into scientific notation by a spreadsheet or a float, unit: rows,
+    remedy: "The digits are lost. Export IDs and codes as text, without saving the file from a spreadsheet."}
+  assumed_encoding: {title: Text is UTF-8 or in a stated encoding, unit: columns,
+    remedy: "These columns were read as Windows-1252. Set source.encoding to cp1252 if that is right, or else to their encoding."}
+  unclear_sex: {title: Each sex is understood, unit: rows,
+    remedy: "These subjects count as of unknown sex, and the others may be misread. State the coding: source.subjects.sex: {column: NAME, female: [...], male: [...]}."}
+  contradicted_times: {title: A datetime agrees with the date beside it, unit: rows,
+    remedy: "The date was used or, for an event, the later of the two. Correct the export, or set source.time_zone if the datetimes are in UTC."}
+  filter_near_misses: {title: No cell differs from a value in `where` by its letter case alone, unit: cells,
+    remedy: "`where` tells upper from lower case. List each spelling."}
   conflicting_rows: {title: Rows with one key agree, unit: rows,
     remedy: "Decide at the source which row is right, and deliver only that one."}
   duplicate: {title: Keys are unique, unit: rows,
@@ -33,6 +41,8 @@ conformance:
 completeness:
   table_has_rows: {title: The table has rows, unit: tables, fail: 0,
     remedy: "The table is empty. Export it again."}
+  unread_parts: {title: No file that is named like a part of the table was left unread, unit: files,
+    remedy: "These files are empty, or `file` does not take them in. Add them to `file`, or move them out of the data."}
   faulty_rows: {title: Faulty rows stay within the limit, unit: rows, warn: 1,
     remedy: "Correct the rows listed in faulty_rows.csv, or raise validation.max_faulty_share."}
   lost_deaths: {title: Recorded deaths are kept, unit: deaths,

@@ -5,7 +5,7 @@ import polars as pl
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.sources.reasons import NAMES
-from ehrpipe.sources.rows import RowReader
+from ehrpipe.sources.rows import read_rows as type_rows
 
 
 def planned(data, *overrides):
@@ -15,10 +15,15 @@ def planned(data, *overrides):
     return plan
 
 
+def read_table(plan, table):
+    """Its rows, and what the reader found out about them."""
+    passes = []
+    reading = type_rows(plan.binding.tables[table], lambda b: passes.append(pl.concat(b)))
+    return passes[-1], reading
+
+
 def read_rows(plan, table):
-    source = plan.config.source
-    reader = RowReader(plan.binding.tables[table], source.missing_values, source.decimal)
-    return pl.concat(reader.blocks())
+    return read_table(plan, table)[0]
 
 
 def named_reasons(rows):

@@ -1,9 +1,10 @@
 """The first half of every command that is given a delivery: read it, check it, give the verdict."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from ehrpipe.commands.recording import Recording
-from ehrpipe.engine.plan import Plan
+from ehrpipe.engine.plan import CONFIG_NAME, Plan
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.report.findings import REFUSING
 from ehrpipe.results.wording import describe_checks
@@ -35,6 +36,7 @@ def check_delivery(
         verdict="failed" if refusal else "passed",
         checks=checked.verdict.facts.checks,
         files={file.name: file.fingerprint for table in tables for file in table.files},
+        unread_files=[name for name in plan.binding.unread if Path(name).name != CONFIG_NAME],
         partitions=plan.partitions,
         drift_accepted=checked.baseline.accepted,
     )

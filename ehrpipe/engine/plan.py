@@ -137,7 +137,8 @@ def plan_from(
     task = _with_code_lists(config.task, ("task",), layers).within(config.source.follow_up_ends)
     config = replace(config, task=task)
     refuse_unknown_thresholds(config.validation, list(config.source.tables))
-    binding = bind(config.source, files, partial(deciding_layer, layers))
+    dialects = model.setup.dialects if model else {}
+    binding = bind(config.source, files, partial(deciding_layer, layers), dialects)
     return Plan(request, config, binding, model)
 
 

@@ -41,6 +41,7 @@ class Summary:
     rows: dict[str, int] | None = None  # read and kept; a file of several tables counts once
     checks: list[Json] = field(default_factory=list)
     files: dict[str, str] | None = None
+    unread_files: list[str] | None = None
     partitions: int | None = None
     drift_accepted: bool | None = None
     vocabulary: int | None = None

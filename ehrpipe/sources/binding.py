@@ -1,6 +1,6 @@
 """Fits a mapping to the files at hand, and collects everything that does not fit."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,9 +11,17 @@ from ehrpipe.config.layers import Layer
 from ehrpipe.config.mapping import Columns, Descriptions, Events, Source, Splits, Table
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.sources.connectors.files import loose_file
-from ehrpipe.sources.connectors.parts import Header, Part, changed_during_read, column_key
+from ehrpipe.sources.connectors.parts import (
+    Header,
+    Part,
+    changed_during_read,
+    column_key,
+    empty_table,
+    is_row_of_data,
+)
+from ehrpipe.sources.dialect import Dialect
 from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
-from ehrpipe.sources.names import match_files, table_key
+from ehrpipe.sources.names import look_alike, match_files, table_key
 from ehrpipe.sources.queries import TableMissingError, query_part
 
 
@@ -37,6 +45,16 @@ class BoundFile:
 
 
 @dataclass(frozen=True)
+class Conventions:
+    """What the source states about the cells of all its tables."""
+
+    missing_values: tuple[str, ...]
+    decimal: str
+    time_zone: str | None
+    century_from: int | None
+
+
+@dataclass(frozen=True)
 class BoundTable:
     name: str
     place: str = field(compare=False)
@@ -44,8 +62,11 @@ class BoundTable:
     files: tuple[BoundFile, ...]
     follow_up_column: str | None
     optional: bool
+    conventions: Conventions
     crosswalk: BoundFile | None = None
     dictionary: tuple[BoundFile, ...] = ()
+    # By column, what a model's training data settled. It decides where these files do not.
+    dialects: dict[str, Dialect] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,6 +83,8 @@ class Binding:
     problems: list[Problem] = field(default_factory=list)
     columns_needed: dict[str, int] = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)  # by stamp: a zip is hashed once
+    unread: list[str] = field(default_factory=list)  # every delivered file that gives no row
+    unread_parts: dict[str, list[str]] = field(default_factory=dict)  # those like a table's own
 
 
 def config_keys(name: str, table: Table) -> Keys:
@@ -70,18 +93,39 @@ def config_keys(name: str, table: Table) -> Keys:
     return ("source", "follow_up_ends", "periods") if name == "follow_up" else ("source", name)
 
 
-def bind(source: Source, files: Sequence[Part], layer: Callable[[Keys], Layer]) -> Binding:
+def bind(
+    source: Source,
+    files: Sequence[Part],
+    layer: Callable[[Keys], Layer],
+    dialects: Mapping[str, dict[str, Dialect]] | None = None,
+) -> Binding:
+    """`dialects` are those that a model stores, by table."""
     binding = Binding()
     for name, table in source.tables.items():
-        keys = config_keys(name, table)
-        _TableBinder(binding, files, layer, name, keys).bind(with_defaults(table, source), source)
+        binder = _TableBinder(
+            binding, files, layer, name, config_keys(name, table), source.encoding
+        )
+        binder.bind(with_defaults(table, source), source, (dialects or {}).get(name, {}))
+    read = {
+        name
+        for table in binding.tables.values()
+        for bound in (*table.files, *table.dictionary, *filter(None, [table.crosswalk]))
+        for name in getattr(bound.file, "reads", (bound.name,))  # a query reads other parts
+    }
+    unread = [file for file in files if file.name not in read]
+    binding.unread = [file.name for file in unread]
+    for name, bound_table in binding.tables.items():
+        own = [n for file in bound_table.files for n in getattr(file.file, "reads", (file.name,))]
+        binding.unread_parts[name] = look_alike(unread, own, bound_table.table.file)
     return binding
 
 
-def bind_whole(file: Part, wanted: Sequence[str]) -> BoundFile:
+def bind_whole(file: Part, wanted: Sequence[str], encoding: str | None = None) -> BoundFile:
     """A small list that comes with the config, with all of its columns."""
     before = file.stamp()
-    header = file.header(wanted)
+    header = file.header(wanted, encoding)
+    if not header.names:
+        raise empty_table(file.name)
     keys = dict.fromkeys(column_key(name) for name in header.names)
     return BoundFile(file.name, file.fingerprint(), header, tuple(keys), file, before)
 
@@ -93,6 +137,7 @@ class _TableBinder:
     layer: Callable[[Keys], Layer]
     name: str
     keys: Keys
+    encoding: str | None
 
     def place(self, key: str) -> str:
         keys = ("source", "follow_up_ends") if key == "follow_up" else (*self.keys, key)
@@ -103,7 +148,7 @@ class _TableBinder:
     def note(self, check: str, error: EhrpipeError) -> None:
         self.binding.problems.append(Problem(check, self.name, error))
 
-    def bind(self, table: Table, source: Source) -> None:
+    def bind(self, table: Table, source: Source, dialects: dict[str, Dialect]) -> None:
         # A preset lists every table its format can have. A user's own mapping means what it says.
         may_lack = isinstance(table, Events) or self.name in ("deaths", "follow_up")
         optional = (
@@ -131,15 +176,22 @@ class _TableBinder:
         )
         problems = len(self.binding.problems)
         try:
+            files = [self.columns(file, wanted, self.note) for file in dict.fromkeys(found)]
+            if not any(file.header.names for file in files):
+                raise empty_table(found[0].name)
             bound = BoundTable(
                 self.name,
                 f"{self.layer(self.keys).origin}, {'.'.join(self.keys)}",
                 table,
-                tuple(self.columns(file, wanted, self.note) for file in dict.fromkeys(found)),
+                tuple(file for file in files if file.header.names),  # Spark leaves empty parts
                 column,
                 optional,
-                bind_whole(crosswalk, ("from", "to")) if crosswalk else None,
-                self.dictionary(table, source),
+                Conventions(
+                    source.missing_values, source.decimal, source.time_zone, source.century_from
+                ),
+                bind_whole(crosswalk, ("from", "to"), self.encoding) if crosswalk else None,
+                tuple(file for file in self.dictionary(table, source) if file.header.names),
+                dialects,
             )
         except DataError as error:
             self.note("file_readable", error)
@@ -195,20 +247,26 @@ class _TableBinder:
     ) -> BoundFile:
         before = file.stamp()
         needed = {columns: key for key, columns in wanted}
-        header = file.header([column for columns in needed for column in columns])
+        header = file.header([column for columns in needed for column in columns], self.encoding)
         available = [column_key(name) for name in header.names]
         found = {
             columns: [key for name in columns for key in matching(column_key(name), available)]
             for columns in needed
         }
         keys = tuple(dict.fromkeys(key for hits in found.values() for key in hits))
-        for columns, hits in found.items():
+        if not keys and header.delimiter and is_row_of_data(header.names):
+            problem = "has no header line. Export it with the names of its columns."
+            note("columns_present", UsageError(f"{self.place('file')}: {file.name} {problem}"))
+            found = {}
+        for columns, hits in found.items() if header.names else ():
             twice = [key for key in hits if available.count(key) > 1]
             if twice:
                 problem = f'has two columns "{twice[0]}". Remove or rename one.'
             elif not hits and not all(name.endswith("?") for name in columns):
                 names = header.names if keys else ()  # with no known name, it may be a row of data
                 remedy = suggestion(columns[0], names) or "Export it, or correct the mapping."
+                if header.delimiter and not columns[0].isascii() and not self.encoding:
+                    remedy += " If the file is not UTF-8, set source.encoding."
                 either = '" or "'.join(columns)
                 problem = f'has no column "{either}". {remedy}'
             else:

@@ -1,39 +1,17 @@
 """Codes from templates, their normalisation, and the lists that come with a config."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import polars as pl
 
 from ehrpipe.config.mapping import PLACEHOLDER, Events
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import BoundFile
-from ehrpipe.sources.connectors.parts import LINE, MALFORMED, column_key
+from ehrpipe.sources.connectors.decoding import decoded
+from ehrpipe.sources.connectors.parts import LINE, MALFORMED
 from ehrpipe.sources.fields import as_template
-
-NO_TEXT = pl.lit(None, pl.String)
-
-
-def text(schema: pl.Schema, column: str) -> pl.Expr:
-    """A column as text, or nulls if the file lacks it."""
-    key = column_key(column)
-    if key not in schema:
-        return NO_TEXT
-    if not schema[key].is_float():
-        return pl.col(key).cast(pl.String)
-    # Parquet writers turn an integer column with gaps into floats.
-    number = pl.col(key).fill_nan(None)
-    whole = (number == number.floor()) & (number.abs() < 2**53)
-    digits = number.cast(pl.Int64, strict=False).cast(pl.String)
-    return pl.when(whole).then(digits).otherwise(number.cast(pl.String))
-
-
-def as_text(column: pl.Series) -> pl.Series:
-    cells = column.to_frame("cell")
-    return cells.select(text(cells.schema, "cell").alias(column.name)).to_series()
-
-
-def first_text(schema: pl.Schema, columns: Sequence[str]) -> pl.Expr:
-    return pl.coalesce(text(schema, column) for column in columns) if columns else NO_TEXT
+from ehrpipe.sources.text import EXPONENT_FORM, NO_TEXT, text
 
 
 def _code_proper(schema: pl.Schema, template: str) -> pl.Expr:
@@ -69,16 +47,22 @@ def is_unmapped(schema: pl.Schema, block: Events) -> pl.Expr:
     return pl.any_horizontal(marks).fill_null(False)
 
 
+def is_damaged(schema: pl.Schema, block: Events) -> pl.Expr:
+    """As `1.09E+15`, different codes look alike."""
+    whole = code_from(schema, block.code, replace(block, strip_dots=False, prefix_length=None))
+    return whole.str.contains(rf"(^|[^\w.,]){EXPONENT_FORM}").fill_null(False)
+
+
 def read_list(bound: BoundFile, columns: Sequence[str], purpose: str) -> pl.DataFrame:
     """These columns of a crosswalk or a code list, of which no row may be lost."""
     name = bound.file.name
     if not set(columns) <= set(bound.keys):
         wanted = " and ".join(f'"{column}"' for column in columns)
         raise UsageError(f"{name}: {purpose} needs a header line with {wanted}. Add it.")
-    blocks = list(bound.file.cells(bound.header, columns, ()))
+    blocks = [decoded(cells, name, ()) for cells in bound.file.cells(bound.header, columns, ())]
     if not sum(map(len, blocks)):
         raise UsageError(f"{name}: {purpose} has no rows. Fill it in.")
-    rows = pl.concat(blocks)
+    rows = pl.concat(blocks, how="diagonal")
     rows = rows.with_columns(text(rows.schema, column).alias(column) for column in columns)
     broken = rows.filter(pl.col(MALFORMED) | pl.any_horizontal(pl.col(columns).is_null()))
     if len(broken):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
-from ehrpipe.errors import EhrpipeError
-from ehrpipe.sources.connectors.parts import Part, column_key
+from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.sources.connectors.parts import Part, column_key, is_row_of_data
 from ehrpipe.sources.fields import needs, with_defaults
 from ehrpipe.sources.names import match_files
 from ehrpipe.sources.queries import query_part
@@ -38,4 +38,25 @@ def detect_preset(files: Sequence[Part]) -> str | None:
     """The one that fits best, even with a table missing, so that the error can name that table."""
     fits = sorted(((_fit(preset, files), preset) for preset in PRESETS), reverse=True)
     (best, preset), (second, _) = fits[:2]
+    if not best[1]:
+        _refuse_tables_without_headers(files)
     return preset if best[0] and best > second else None
+
+
+def _refuse_tables_without_headers(files: Sequence[Part]) -> None:
+    """OMOP is often delivered so. Its files' names then fit a preset, and their columns none."""
+    for preset in PRESETS:
+        source = combine([preset_layer(preset), task_layer("mortality")]).source
+        names = [name for t in (source.subjects, source.visits) if t for name in t.file[:1]]
+        found = [match_files(files, name, preset, strict=False)[:1] for name in names]
+        if len(found) < 2 or not all(found):
+            continue
+        try:
+            headers = [file.header() for (file,) in found]
+        except EhrpipeError:
+            continue
+        if all(header.delimiter and is_row_of_data(header.names) for header in headers):
+            raise UsageError(
+                f"{' and '.join(file.name for (file,) in found)} have no header line. "
+                "Export the tables with the names of their columns."
+            )

@@ -1,18 +1,23 @@
-"""`init`: a first mapping, guessed from file names and headers. No cell is read."""
+"""`init`: a first mapping, guessed from file names and headers. It repeats no cell."""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 
 from ehrpipe.config.layers import preset_text
-from ehrpipe.config.mapping import RESERVED_TABLES
+from ehrpipe.config.mapping import MISSING_VALUES, RESERVED_TABLES
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.sources.connectors.parts import Part, column_key
-from ehrpipe.sources.names import table_key
+from ehrpipe.sources.connectors.decoding import decoded
+from ehrpipe.sources.connectors.parts import Part, column_key, is_row_of_data
+from ehrpipe.sources.names import match_files, may_hold_rows, table_key
+from ehrpipe.sources.sexes import FEMALE_WORDS, MALE_WORDS, OMOP_CONCEPTS
+from ehrpipe.sources.text import exact_text
 
 UNSETTLED = "# FILL IN:"
+_IF_NO_VISITS = ", or remove this block"
 
 # Patterns over a column's name in lower case without punctuation, the likeliest first.
 _WHEN = "(date|dt|time|datetime|ts|at|on|datum)"
@@ -59,18 +64,38 @@ _PREFIXES = {
 class _Table:
     files: tuple[str, ...]
     columns: tuple[str, ...]
+    first_part: Part | None = None
 
     @property
     def name(self) -> str:
         stem = table_key(self.files[0]).rpartition("/")[2]
         return "_".join(re.findall(r"[a-z]+", stem)[:3]) or "table"
 
+    def guesses(self, field: str) -> list[str]:
+        fitting = (
+            column
+            for pattern in _GUESSES[field]
+            for column in self.columns
+            if re.fullmatch(pattern, re.sub(r"[\W_]", "", column.lower()))
+        )
+        return list(dict.fromkeys(fitting))
+
     def guess(self, field: str) -> str | None:
-        for pattern in _GUESSES[field]:
-            for column in self.columns:
-                if re.fullmatch(pattern, re.sub(r"[\W_]", "", column.lower())):
-                    return column
-        return None
+        return next(iter(self.guesses(field)), None)
+
+    def share_among(self, column: str, values: Sequence[str]) -> float:
+        """Of a column's first filled cells."""
+        if self.first_part is None:
+            return 0
+        part, key = self.first_part, column_key(column)
+        try:
+            cells = next(part.cells(part.header(), [key], MISSING_VALUES), None)
+        except DataError:
+            return 0
+        if cells is None:
+            return 0
+        texts = exact_text(decoded(cells, part.name, (), errors="replace")[key]).drop_nulls()
+        return texts.str.to_lowercase().is_in(values).sum() / max(len(texts), 1)
 
     def column(self, name: str | None) -> str | None:
         return next((c for c in self.columns if name and column_key(c) == column_key(name)), None)
@@ -82,23 +107,34 @@ class _Table:
         return [stem for stem, count in stems.items() if count > 2 and coded.search(stem)]
 
 
-def _looks_like_names(names: Sequence[str]) -> bool:
-    """False for a row of data, whose cells must not be repeated in the draft."""
-    return all(re.fullmatch(r"|[^\W\d][^\d]*\d{0,3}[^\d]*\d{0,3}", name) for name in names)
-
-
 def _tables(files: Sequence[Part]) -> list[_Table]:
     """Files with the same header and, digits aside, the same name are parts of one table."""
-    groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
-    for file in files:
+    groups: dict[tuple[str, tuple[str, ...]], list[Part]] = {}
+    for file in filter(may_hold_rows, files):
         try:
             names = file.header().names
         except DataError:
             continue
-        if len(names) > 1 and _looks_like_names(names):
-            stem = re.sub(r"[\d\W_]", "", table_key(file.name))
-            groups.setdefault((stem, names), []).append(file.name)
-    return [_Table(tuple(names), columns) for (_, columns), names in groups.items()]
+        if len(names) > 1 and not is_row_of_data(names):
+            groups.setdefault((re.sub(r"[\d\W_]", "", _table_path(file)), names), []).append(file)
+    return [_Table(_file_names(own, files), names, own[0]) for (_, names), own in groups.items()]
+
+
+def _table_path(file: Part) -> str:
+    """Parts as Spark and Hive name them stand for their folder."""
+    return re.sub(r"(/[^/]+=[^/]*/.*|/part-\d[^/]*)$", "", table_key(file.name))
+
+
+def _file_names(own: Sequence[Part], files: Sequence[Part]) -> tuple[str, ...]:
+    """A folder or a pattern where one fits, since a list would leave later parts out."""
+    start = commonprefix([_table_path(f) for f in own])  # noqa: RUF071 (labs_1, labs_2)
+    is_one_file = len(own) == 1 and start == table_key(own[0].name)
+    for pattern in () if is_one_file else (start.rstrip("/"), re.sub(r"\d*$", "*", start, count=1)):
+        if pattern.strip("*"):
+            found = match_files(files, pattern, "", strict=False)
+            if [file for file in found if file.size or file in own] == list(own):
+                return (pattern,)
+    return tuple(file.name for file in own)
 
 
 def _scalar(text: str) -> str:
@@ -113,7 +149,7 @@ def _line(key: str, value: str | None, lacking: str | None = None) -> list[str]:
 
 
 def _block(name: str, table: _Table | None, lines: list[str], depth: int = 1) -> Iterator[str]:
-    head = _line("file", None, f"the file with the {name}")
+    head = _line("file", None, f"the file with the {name}{_IF_NO_VISITS * (name == 'visits')}")
     if table:
         files = ", ".join(map(_scalar, table.files))
         columns = ", ".join(" ".join(column.split()) for column in table.columns[:30])
@@ -126,9 +162,24 @@ def _block(name: str, table: _Table | None, lines: list[str], depth: int = 1) ->
 
 
 def _own_id(table: _Table, field: str, shared: str | None, what: str) -> list[str]:
-    if table.column(shared):
+    if table.column(shared) or (shared and not table.columns):
         return []
     return _line(field, table.guess(field) or table.column("id"), f"the column of the {what}'s ID")
+
+
+def _sex_lines(table: _Table) -> list[str]:
+    """Words are understood. Numbers are not guessed at: 1 is male here and female there."""
+    columns, clear = table.guesses("sex"), (*FEMALE_WORDS, *MALE_WORDS, *OMOP_CONCEPTS)
+    shares = {column: table.share_among(column, clear) for column in columns}
+    best = max(shares, key=shares.__getitem__, default=None)
+    if best is None or shares[best] > 0.6:
+        return _line("sex", best)
+    return [
+        "sex:",
+        f"  column: {_scalar(best)}",
+        f"  female:  {UNSETTLED} the value in that column that means female",
+        f"  male:  {UNSETTLED} the value that means male",
+    ]
 
 
 def _event_lines(table: _Table, ids: dict[str, str | None], code: list[str]) -> list[str]:
@@ -154,7 +205,9 @@ def _events(
 ) -> Iterator[str]:
     used = set(RESERVED_TABLES)
     for table in tables:
-        blocks = [(stem, "each", [f"each: {_scalar(stem + '*')}"]) for stem in table.side_by_side()]
+        blocks = [
+            (stem, "each", [f"each: {_scalar(stem + '[0-9]*')}"]) for stem in table.side_by_side()
+        ]
         if table in rest and not blocks:
             blocks = [(table.name, table.guess("code") or "", [])]
         for stem, column, more in blocks:
@@ -167,7 +220,9 @@ def _events(
             )
             template = f"{prefix}//{{{column}}}" if column else None
             code = _line(
-                "code", template, 'a template such as "DX//{Column}", or remove this block'
+                "code",
+                template,
+                'a template in quotes, such as "DX//{Column}", or remove this block',
             )
             yield from _block(name, table, _event_lines(table, ids, code + more), depth=2)
 
@@ -203,11 +258,11 @@ def draft_mapping(files: Sequence[Part]) -> str:
         "# Drafted from the headers. Check every guess, and settle each line marked FILL IN.",
         "source:",
         *(f"  {line}" for line in _line("subject_id", ids["subject_id"], "the subject's ID")),
-        *(f"  {line}" for line in _line("visit_id", ids["visit_id"] if visits else None)),
+        *(f"  {line}" for line in _line("visit_id", ids["visit_id"])),
         *_block("subjects", subjects, [
             *_own_id(person, "subject_id", ids["subject_id"], "subject"),
             *_line("birth", person.guess("birth"), "the column of the date or year of birth"),
-            *_line("sex", person.guess("sex")),
+            *_sex_lines(person),
             *_line("death", person.guess("death"), no_death),
         ]),
         *_block("visits", visits, [
@@ -217,7 +272,10 @@ def draft_mapping(files: Sequence[Part]) -> str:
             *_line("end", stay.guess("end"), "the column of its end, or remove this line"),
             *_line("kind", stay.guess("kind")),
         ]),
-        *(_block("deaths", deaths, _line("time", deaths.guess("death"))) if deaths else ()),
+        *(_block("deaths", deaths, [
+            *_own_id(deaths, "subject_id", ids["subject_id"], "subject"),
+            *_line("time", deaths.guess("death")),
+        ]) if deaths else ()),
         "  # A visit that is too long loses the later blocks first, so put diagnoses before labs.",
         "  events:",
         *_events(

@@ -8,6 +8,7 @@ from ehrpipe.config.mapping import (
     ATTRIBUTE,
     PLACEHOLDER,
     Columns,
+    Condition,
     Deaths,
     Events,
     Periods,
@@ -72,6 +73,16 @@ def time_fields(table: Table, follow_up_column: str | None) -> dict[str, Time | 
     return {}
 
 
+def flag_fields(table: Table) -> dict[str, dict[str, Condition]]:
+    """Each is true where its tests hold, as `where` would, and false if it has none."""
+    match table:
+        case Subjects():
+            return {"died": table.died}
+        case Visits():
+            return {"died": table.died, "in_progress": table.in_progress}
+    return {}
+
+
 def as_template(code: str) -> str:
     """A bare word is a column. With `//` and no braces it is one code for every row."""
     return code if "{" in code or "//" in code else f"{{{code}}}"
@@ -95,10 +106,8 @@ def needs(table: Table, follow_up_column: str | None) -> Iterator[tuple[str, Col
                 yield "time" if isinstance(table, Deaths) else key, columns
     for column in table.where:
         yield "where", (column,)
-    if isinstance(table, Subjects | Visits):
-        yield from (("died", (column,)) for column in table.died)
-    if isinstance(table, Visits):
-        yield from (("in_progress", (column,)) for column in table.in_progress)
+    for key, tests in flag_fields(table).items():
+        yield from ((key, (column,)) for column in tests)
     if isinstance(table, Events):
         yield "value", table.value
         yield "operator", table.operator.column

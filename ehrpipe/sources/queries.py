@@ -10,9 +10,10 @@ from ehrpipe.config.layers import PRESETS, preset_layer
 from ehrpipe.config.mapping import Source
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.connectors import fhir, sql
-from ehrpipe.sources.connectors.parts import Part, column_key
+from ehrpipe.sources.connectors.parts import Part, column_key, empty_table
 from ehrpipe.sources.connectors.query import Input, Query, TableName, named_tables, visible_keys
 from ehrpipe.sources.connectors.sql import Relation
+from ehrpipe.sources.filters import spellings
 from ehrpipe.sources.names import match_files, table_key
 
 
@@ -36,7 +37,10 @@ def query_part(
     others = []
     for schema, table in tables:
         if found := match_files(files, f"{schema}/{table}".lstrip("/"), name):
-            views[schema, table] = tuple(_input(part, words, source) for part in found)
+            inputs = [_input(part, words, source) for part in found]
+            views[schema, table] = tuple(one for one in inputs if one.header.names)
+            if not views[schema, table]:
+                raise empty_table(found[0].name)
         elif table not in defined:
             others.append(table)
     export = fhir.export_files(parts) if others else {}
@@ -53,11 +57,11 @@ def query_part(
 
 def _input(part: Part, words: set[str], source: Source) -> Input:
     stamp = part.stamp()
-    header = part.header(words, getattr(source, "encoding", None))
+    header = part.header(words, source.encoding)
     keys = visible_keys(header)
     if isinstance(part, Relation):
         keys = tuple(key for key in keys if key in words) or keys[:1]
-    return Input(part, header, keys, source.missing_values, stamp)
+    return Input(part, header, keys, tuple(spellings(source.missing_values)), stamp)
 
 
 @cache

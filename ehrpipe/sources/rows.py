@@ -1,237 +1,280 @@
 """One table's cells as typed rows: the mapped fields, with `file`, `line` and `reason`.
 
-A time `x` comes with `x_is_date`. Side-by-side codes and crosswalks can give one line several rows.
+A time `x` comes with `x_is_date`, and those that may be compared by the hour with `x_offset`.
+Side-by-side codes and crosswalks can give one line several rows.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 
 import polars as pl
 
-from ehrpipe.config.mapping import Condition, Events, Periods, Time, Visits
-from ehrpipe.errors import UsageError
-from ehrpipe.sources import spelling
-from ehrpipe.sources.binding import BoundFile, BoundTable
-from ehrpipe.sources.codes import as_text, code_from, cross, first_text, is_unmapped, text
-from ehrpipe.sources.connectors.parts import LINE, MALFORMED, column_key
-from ehrpipe.sources.fields import matching, text_fields, time_fields
-from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
-from ehrpipe.sources.times import SHORT_YEAR, TIME, DayOrder, parse_times, stated_order
+from ehrpipe.config.mapping import PLACEHOLDER, Events, Periods, Subjects, Time, Visits
+from ehrpipe.sources.binding import BoundTable
+from ehrpipe.sources.codes import code_from, cross, is_damaged, is_unmapped
+from ehrpipe.sources.connectors.decoding import decoded
+from ehrpipe.sources.connectors.parts import LINE, MALFORMED, ROWS_PER_BLOCK, column_key
+from ehrpipe.sources.dialect import Dialect, Survey
+from ehrpipe.sources.fields import as_template, flag_fields, matching, text_fields, time_fields
+from ehrpipe.sources.filters import meanings, near_misses, passes, spellings
+from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
+from ehrpipe.sources.sexes import read_sexes
+from ehrpipe.sources.text import (
+    EXPONENT_FORM,
+    as_codes,
+    exact_text,
+    first_text,
+    has_marks,
+    without_float_ending,
+)
+from ehrpipe.sources.time_fields import TimeReader, age_as_read
+from ehrpipe.sources.times import choose, no_times
+from ehrpipe.sources.values import as_category, no_values, parse_values
 from ehrpipe.threads import one_ahead
 
-_SPREADSHEET_NUMBER = r"^-?\d([.,]\d+)?[eE]\+\d+$"
-_FAR_FUTURE = datetime(2500, 1, 1)  # MIMIC's shifted dates stay well below it
+_FILE = "FILE"
 _USED = "USED"  # neither malformed nor filtered
+_IDS = ("subject_id", "visit_id")
 
 
-def _holds(cell: pl.Expr, condition: Condition) -> pl.Expr:
-    def starts(prefixes: Sequence[str]) -> pl.Expr:
-        return pl.any_horizontal(False, *(cell.str.starts_with(prefix) for prefix in prefixes))
-
-    chosen = cell.is_in(condition.is_) | starts(condition.prefix)
-    refused = cell.is_in(condition.not_) | starts(condition.not_prefix)
-    return (chosen if condition.is_ or condition.prefix else pl.lit(True)) & ~refused
+@dataclass(frozen=True)
+class Findings:
+    rows: int
+    counts: dict[str, int]  # what the checks of this table need
+    dialects: dict[str, Dialect]  # by column
 
 
-def _has_plus(ids: pl.Series) -> bool:
-    return bool(ids.filter(ids.ne_missing(ids.shift())).str.contains("+", literal=True).any())
-
-
-def _from_parts(schema: pl.Schema, time: Time) -> pl.Expr:
-    """An ISO date where the parts are whole numbers. Anything else stays unreadable."""
-
-    def part(columns: Sequence[str]) -> pl.Expr:
-        return first_text(schema, columns).str.replace(r"\.0*$", "")
-
-    year = part(time.year)
-    if time.age:
-        age = part(time.age).str.replace(r"[.,]\d*$", "")
-        born = year.cast(pl.Int32, strict=False) - age.cast(pl.Int32, strict=False)
-        year = pl.when((year + age).is_not_null()).then(born.cast(pl.String).fill_null("?"))
-    rest = [
-        part(columns).fill_null("0").str.zfill(2).replace("00", "01")
-        for columns in (time.month, time.day)
-    ]
-    return pl.concat_str(year, *rest, separator="-")
+def read_rows(
+    bound: BoundTable,
+    write: Callable[[Iterator[pl.DataFrame]], object],
+    crosswalk: pl.DataFrame | None = None,
+) -> Findings:
+    """Hands the table's blocks to `write`. A second call must replace what the first wrote."""
+    survey = Survey(bound.dialects)
+    reader = _RowReader(bound, survey, crosswalk)
+    write(reader.blocks())
+    reader.times.refuse_short_years()
+    dialects = survey.settle(reader.place)
+    if survey.changed_its_answer:
+        reader = _RowReader(bound, survey, crosswalk)
+        write(reader.blocks())
+    counts = reader.counts
+    # A word among a code's numbers is kept as a category, but is more likely a failed test.
+    counts["unreadable_values"] += sum(
+        words for code, words in reader.words.items() if words < reader.numbers[code]
+    )
+    return Findings(counts.pop("rows", 0), dict(sorted(counts.items())), dialects)
 
 
 @dataclass
-class RowReader:
+class _RowReader:
     bound: BoundTable
-    missing_values: tuple[str, ...]
-    decimal: str
-    crosswalk: pl.DataFrame | None = None
+    survey: Survey
+    crosswalk: pl.DataFrame | None
     counts: Counter[str] = field(default_factory=Counter)
-    day_orders: dict[str, DayOrder] = field(default_factory=dict)
-    _marks: dict[str, spelling.Decimal] = field(default_factory=dict)
+    numbers: Counter[str] = field(default_factory=Counter)  # results, by code
+    words: Counter[str] = field(default_factory=Counter)
+
+    @cached_property
+    def times(self) -> TimeReader:
+        return TimeReader(self.bound, self.survey, self.counts, self.place)
+
+    def place(self, key: str) -> str:
+        bound = next(bound for bound in self.bound.files if key in bound.keys)
+        name = next(name for name in bound.header.names if column_key(name) == key)
+        return f'{bound.name}, column "{name}"'
 
     def blocks(self) -> Iterator[pl.DataFrame]:
         """At least one block, so that an empty table still has its columns."""
-        first = self.bound.files[0]
-        no_cells = dict.fromkeys(first.keys, pl.String) | {LINE: pl.UInt32, MALFORMED: pl.Boolean}
-        yield self._rows(pl.DataFrame(schema=no_cells), 0)
+        own = {LINE: pl.UInt32, MALFORMED: pl.Boolean, _FILE: pl.UInt32}
+        is_empty = True
+        for cells in one_ahead(self._cells()):
+            is_empty = False
+            self.counts["rows"] += len(cells)
+            yield self._rows(cells)
+        if is_empty:
+            yield self._rows(
+                pl.DataFrame(schema=dict.fromkeys(self.bound.files[0].keys, pl.String) | own)
+            )
+
+    def _cells(self) -> Iterator[pl.DataFrame]:
+        """Small files share a block, since typing one costs the same however few rows it has."""
+        missing = spellings(self.bound.conventions.missing_values)
+        waiting: list[pl.DataFrame] = []
+        rows = 0
         for index, bound in enumerate(self.bound.files):
-            for cells in one_ahead(self._cells(bound)):
-                self.counts["rows"] += len(cells)
-                yield self._rows(cells, index)
+            for cells in bound.cells(missing):
+                for key in (key for key, dtype in cells.schema.items() if dtype == pl.Binary):
+                    self.survey.ask(key, "encoding", {"cp1252": 1})
+                cells = decoded(cells, bound.name, missing)
+                cells = cells.with_columns(pl.lit(index, pl.UInt32).alias(_FILE))
+                if waiting and cells.schema != waiting[0].schema:
+                    yield pl.concat(waiting, rechunk=True)
+                    waiting, rows = [], 0
+                waiting.append(cells)
+                rows += len(cells)
+                if rows >= ROWS_PER_BLOCK:
+                    yield pl.concat(waiting, rechunk=True)
+                    waiting, rows = [], 0
+        if waiting:
+            yield pl.concat(waiting, rechunk=True)
 
-    def _cells(self, bound: BoundFile) -> Iterator[pl.DataFrame]:
-        return bound.cells(self.missing_values)
+    def _code_keys(self, cells: pl.DataFrame) -> list[str]:
+        """The columns whose cells become part of a code."""
+        table = self.bound.table
+        if not isinstance(table, Events):
+            return []
+        named = [c for template in table.code for c in PLACEHOLDER.findall(as_template(template))]
+        keys = (
+            k for name in (*named, *table.each) for k in matching(column_key(name), cells.columns)
+        )
+        return [key for key in dict.fromkeys(keys) if key == key.lower()]
 
-    def _used(self, schema: pl.Schema) -> pl.Expr:
-        where = self.bound.table.where.items()
-        tests = (_holds(text(schema, name).fill_null(""), test) for name, test in where)
-        return pl.all_horizontal(~pl.col(MALFORMED), *tests)
-
-    def _column(self, key: str) -> Iterator[pl.Series]:
-        """A second pass over one column, for the spellings that a single cell leaves open."""
-        for bound in self.bound.files:
-            for cells in self._cells(bound) if key in bound.keys else ():
-                if cells.schema[key] == pl.String:
-                    yield cells.filter(self._used(cells.schema))[key]
-
-    def _place(self, key: str) -> str:
-        bound = next(bound for bound in self.bound.files if key in bound.keys)
-        name = next(name for name in bound.header.names if column_key(name) == key)
-        return f'{bound.file.name}, column "{name}"'
-
-    def _rows(self, cells: pl.DataFrame, file: int) -> pl.DataFrame:
-        table, schema = self.bound.table, cells.schema
-        cells = cells.with_columns(self._used(schema).alias(_USED))
+    def _rows(self, cells: pl.DataFrame) -> pl.DataFrame:
+        table, codes = self.bound.table, self._code_keys(cells)
+        fields = text_fields(table)
+        named = (*fields.get("kind", ()), *fields.get("unit", ()), *getattr(table, "category", ()))
+        coded = [key for key in dict.fromkeys((*codes, *map(column_key, named))) if key in cells]
+        cells = cells.with_columns(as_codes(exact_text(cells[key]), self.survey) for key in coded)
+        ids = {column_key(column) for name in _IDS for column in fields.get(name, ())}
+        cells = cells.with_columns(exact_text(cells[key]) for key in ids if key in cells)
+        schema = cells.schema
+        used = ~pl.col(MALFORMED) & passes(schema, table.where, codes)
+        cells = cells.with_columns(used.alias(_USED))
+        self.counts["filter_cells"] += len(cells) * len(table.where)
+        self.counts["filter_near_misses"] += near_misses(cells, table.where, codes)
         rows = cells.select(
             line=LINE,
             reason=pl.coalesce(
                 Reason.MALFORMED_ROW.where(pl.col(MALFORMED)),
                 Reason.FILTERED.where(~pl.col(_USED)),
             ),
-            **{name: first_text(schema, columns) for name, columns in text_fields(table).items()},
-        ).with_columns(file=pl.lit(file, pl.UInt32))
+            **{name: first_text(schema, columns) for name, columns in fields.items()},
+            file=_FILE,
+        )
+        for name in _IDS:
+            if name in rows and has_marks(rows[name]):
+                damaged = Reason.DAMAGED_ID.where(pl.col(name).str.contains(f"^{EXPONENT_FORM}"))
+                rows = rows.with_columns(
+                    first_reason("reason", damaged), without_float_ending(rows[name])
+                )
         for name, time in time_fields(table, self.bound.follow_up_column).items():
-            rows = self._with_time(rows, name, self._time(cells, name, time))
-        for name in ("subject_id", "visit_id"):
-            if name in rows and _has_plus(rows[name]):
-                damaged = Reason.DAMAGED_ID.where(pl.col(name).str.contains(_SPREADSHEET_NUMBER))
-                rows = rows.with_columns(first_reason("reason", damaged))
+            rows = self._with_time(rows, cells, name, time)
+        for name, tests in flag_fields(table).items():
+            is_set = ~pl.col(MALFORMED) & passes(schema, tests, ()) & bool(tests)
+            rows = rows.with_columns(cells.select(is_set.alias(name)))
+        if isinstance(table, Subjects):
+            sexes, unclear = read_sexes(rows["sex"], table.sex)
+            self.counts["sexes"] += rows["sex"].filter(cells[_USED]).count()
+            self.counts["unclear_sex"] += int((unclear & cells[_USED]).sum())
+            ages = cells.with_columns(birth_age=age_as_read(schema, table.birth))["birth_age"]
+            rows = rows.with_columns(sexes, ages)
         return self._events(rows, cells, table) if isinstance(table, Events) else rows
 
-    def _with_time(self, rows: pl.DataFrame, name: str, parsed: pl.DataFrame) -> pl.DataFrame:
-        time = parsed["time"]
-        unreadable = pl.lit(parsed["given"] & time.is_null()) & ~pl.col("reason").eq_missing(
-            Reason.FILTERED.value
+    def _with_time(
+        self, rows: pl.DataFrame, cells: pl.DataFrame, name: str, time: Time | None
+    ) -> pl.DataFrame:
+        table = self.bound.table
+        # A visit that is filtered out may still be the only record of a death.
+        skipped = (
+            cells[MALFORMED] if name == "death" and isinstance(table, Visits) else ~cells[_USED]
         )
+        if time is None:
+            parsed = no_times(len(cells)).with_columns(given=False)
+        else:
+            parsed = self.times.read(cells, name, time, skipped)
+        unreadable = pl.lit(parsed["given"] & parsed["time"].is_null())
+        unreadable &= ~has_reason(Reason.FILTERED)
         rows = rows.with_columns(
-            time.alias(name),
+            parsed["time"].alias(name),
             parsed["is_date"].fill_null(False).alias(f"{name}_is_date"),
             first_reason("reason", Reason.UNREADABLE_TIME.where(unreadable)),
         )
-        return rows.with_columns(death_given=parsed["given"]) if name == "death" else rows
+        if time and name not in ("birth", "follow_up") and not isinstance(table, Periods):
+            rows = rows.with_columns(parsed["offset"].alias(f"{name}_offset"))
+        if name != "death":
+            return rows
+        return rows.with_columns(death_given=parsed["given"], death_span_days=parsed["span"])
 
-    def _time(self, cells: pl.DataFrame, name: str, time: Time | None) -> pl.DataFrame:
-        """`time` and `is_date` from the first filled cell, and `given`: whether one was filled."""
-        parsed = pl.select(time=pl.repeat(None, len(cells), dtype=TIME), is_date=False, given=False)
-        if time is None:
-            return parsed
-        formats = time.time_format or self.bound.table.time_format
-        keys = [key for key in map(column_key, time.column) if key in cells.columns]
-        columns = [cells[key] for key in keys]
-        if time.year:
-            columns = [cells.with_columns(PARTS=_from_parts(cells.schema, time))["PARTS"]]
-        for column in columns:
-            if not column.dtype.is_temporal():
-                column = as_text(column)
-                if name == "birth":
-                    column = column.str.replace(r"^(\d{4})$", "$1-01-01")
-            # A visit that is filtered out may still be the only record of a death.
-            in_any_row = name == "death" and isinstance(self.bound.table, Visits)
-            skipped = cells[MALFORMED] if in_any_row else ~cells[_USED]
-            usable = column.set(skipped | parsed["given"], None)
-            order = partial(self._day_order, column.name, formats)
-            more = parse_times(usable, () if time.year else formats, order)
-            if not time.year:
-                self._refuse_short_years(usable, more["time"])
-            more = more.with_columns(given=column.is_not_null())
-            done = parsed["given"]
-            parsed = pl.DataFrame([parsed[c].zip_with(done, more[c]) for c in parsed.columns])
-        parsed = self._without_placeholders(parsed, name)
-        if time.midnight_is_date:
-            midnight = pl.col("time") == pl.col("time").dt.truncate("1d")
-            parsed = parsed.with_columns(is_date=midnight)
-        return parsed
+    def _decimal(self, key: str, votes: Mapping[str, int]) -> str:
+        stated = self.bound.conventions.decimal
+        return self.survey.ask(key, "decimal", votes) if stated == "auto" else stated
 
-    def _without_placeholders(self, parsed: pl.DataFrame, name: str) -> pl.DataFrame:
-        """9999-12-31 means "not yet" for a death or an end. Else it is a fault."""
-        far = (pl.col("time") >= _FAR_FUTURE).fill_null(False)
-        if name == "follow_up" or (name == "end" and isinstance(self.bound.table, Periods)):
-            return parsed.with_columns(pl.col("time").clip(upper_bound=_FAR_FUTURE))
-        given = pl.col("given") & ~far if name in ("death", "end") else pl.col("given")
-        return parsed.with_columns(time=pl.when(~far).then("time"), given=given)
+    @cached_property
+    def _has_semicolons(self) -> bool:
+        """Spreadsheets part cells by semicolons in the countries that write 1.250 for 1250."""
+        return any(bound.header.delimiter == ";" for bound in self.bound.files)
 
-    def _day_order(self, key: str, formats: Sequence[str]) -> DayOrder:
-        if key not in self.day_orders:
-            order = stated_order(formats)
-            self.day_orders[key] = order or spelling.settle_day_order(
-                self._column(key), self._place(key)
-            )
-        return self.day_orders[key]
-
-    def _refuse_short_years(self, cells: pl.Series, times: pl.Series) -> None:
-        if times.null_count() > cells.null_count() and times.is_null().all():
-            filled = cells.drop_nulls()
-            if len(filled) > 1 and filled.str.contains(SHORT_YEAR).all():
-                raise UsageError(
-                    f"{self._place(cells.name)}: the years have two digits, which leaves the "
-                    "century open. Export four digits, or set source.time_format, "
-                    'for example to "%m/%d/%y" (1970 to 2069).'
-                )
-
-    def _decimal(self, cells: pl.Series) -> spelling.Decimal | None:
-        if self.decimal != "auto":
-            return "comma" if self.decimal == "comma" else "point"
-        key = cells.name
-        if key not in self._marks and spelling.has_decimal_commas(cells):
-            self._marks[key] = spelling.settle_decimal(self._column(key), self._place(key))
-        return self._marks.get(key)
-
-    def _values(self, cells: pl.DataFrame, block: Events) -> pl.Series:
-        values = pl.repeat(None, len(cells), dtype=pl.Float32, eager=True)
+    def _values(self, cells: pl.DataFrame, block: Events) -> pl.DataFrame:
+        values = no_values(len(cells))
         given = pl.repeat(False, len(cells), eager=True)
-        for key in (key for key in map(column_key, block.value) if key in cells.columns):
+        for rank, key in enumerate(key for key in map(column_key, block.value) if key in cells):
             column = cells[key].set(~cells[_USED] | given, None)
-            numbers = spelling.parse_numbers(column, partial(self._decimal, column))
-            values, given = values.zip_with(given, numbers), given | column.is_not_null()
+            more = parse_values(
+                column, partial(self._decimal, key), dots_in_doubt=self._has_semicolons
+            )
+            values = choose(given, values, more) if rank else more
+            given |= column.is_not_null()
+        unread = values["value"].is_null() & values["value_text"].is_null()
         self.counts["values"] += int(given.sum())
-        self.counts["unreadable_values"] += int((given & values.is_null()).sum())
-        return values.alias("value")
+        self.counts["unreadable_values"] += int((given & unread).sum())
+        if not (block.operator.column or block.category):
+            return values
+        beside = cells.with_columns(
+            SIGN=first_text(cells.schema, block.operator.column),
+            CATEGORY=first_text(cells.schema, block.category),
+        )
+        sign, category, is_number = (
+            pl.col("SIGN"),
+            pl.col("CATEGORY"),
+            pl.col("value").is_not_null(),
+        )
+        side = pl.when(is_number & sign.is_in(meanings(block.operator.above))).then(1)
+        side = side.when(is_number & sign.is_in(meanings(block.operator.below))).then(-1)
+        category = pl.when(~is_number & ~category.is_in(block.unmapped)).then(as_category(category))
+        return values.hstack(beside.select("SIGN", "CATEGORY")).select(
+            "value",
+            value_bound=pl.coalesce("value_bound", side.cast(pl.Int8)),
+            value_text=pl.coalesce(category, "value_text"),
+        )
 
     def _events(self, rows: pl.DataFrame, cells: pl.DataFrame, block: Events) -> pl.DataFrame:
+        marked = any(has_marks(cells[key]) for key in self._code_keys(cells))
+
         def coded(cells: pl.DataFrame, nothing: Reason) -> pl.DataFrame:
             found = cells.with_columns(
                 CODE=code_from(cells.schema, block.code, block),
                 UNMAPPED=is_unmapped(cells.schema, block),
+                DAMAGED=is_damaged(cells.schema, block) if marked else False,
             )
             absent = pl.col("code").is_null()
             unmapped = pl.lit(found["UNMAPPED"])
             return rows.with_columns(code=found["CODE"]).with_columns(
                 first_reason(
                     "reason",
+                    Reason.DAMAGED_ID.where(pl.lit(found["DAMAGED"])),
                     Reason.UNMAPPED.where(absent & unmapped),
                     nothing.where(absent & ~unmapped),
                 )
             )
 
-        rows = rows.with_columns(self._values(cells, block))
+        if block.value or block.category:
+            rows = rows.hstack(self._values(cells, block))
         if block.each:
-            names = [name for name in cells.columns if name not in (LINE, MALFORMED, _USED)]
+            names = [name for name in cells.columns if name not in (LINE, MALFORMED, _FILE, _USED)]
             keys = [key for name in block.each for key in matching(column_key(name), names)]
             wide = [coded(cells.with_columns(each=pl.col(key)), Reason.NO_CODE) for key in keys]
             # The first column stands for the line even if empty, so that no line vanishes.
             rows = pl.concat([wide[0], *(more.drop_nulls("code") for more in wide[1:])])
-            rows = rows.sort("line", maintain_order=True)
+            rows = rows.sort("file", "line", maintain_order=True)
         else:
             rows = coded(cells, Reason.MISSING_CODE)
+        if block.value and not block.category:
+            tally = rows.group_by("code").agg(pl.col("value", "value_text").count())
+            self.numbers.update(dict(tally.select("code", "value").rows()))
+            self.words.update(dict(tally.select("code", "value_text").rows()))
         if self.crosswalk is None:
             return rows
         known = cross(rows.filter(IS_KEPT).select("code").with_row_index(), self.crosswalk)

@@ -1,28 +1,48 @@
-"""Cells to times in UTC. Each time comes with a flag that says it is only a date."""
+"""Cells to times. Polars parses them, by a stated format or by the first usual one that fits.
+
+The result has a row per cell:
+
+    time     on the cell's own clock, or null if the cell is unreadable
+    is_date  whether the cell has no time of day
+    offset   that clock's minutes ahead of UTC, if the cell says
+    span     for a month or a year, the days from its first day, which is `time`, to its last
+"""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import partial
 
 import polars as pl
 
-DayOrder = Literal["day_first", "month_first"]
+from ehrpipe.sources.dialect import DOUBT
 
 TIME = pl.Datetime("us")
-NUMERIC_DATE = r"^(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(\d{4})"
-SHORT_YEAR = r"^\d{1,2}[-/. ](\d{1,2}|[A-Za-z]{3})[-/. ]\d{2}($|[ T])"
+PARSED = pl.Schema({"time": TIME, "is_date": pl.Boolean, "offset": pl.Int16, "span": pl.UInt16})
 
-_COMMON = {19: "%Y-%m-%d %H:%M:%S", 10: "%Y-%m-%d", 20: "%Y-%m-%dT%H:%M:%SZ"}  # by length
-_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
-_PARTS = (
-    r"^(?<year>\d{4})[-/.](?<month>\d{1,2}|[a-z]{3})[-/.](?<day>\d{1,2})"
-    r"(?:(?:t|:|,? +)(?<hour>\d{1,2})[:.](?<minute>\d\d)(?:[:.](?<second>\d\d)"
-    r"(?:[.,](?<fraction>\d+))?)? ?(?<half>[ap]m)?"
-    r" ?(?:z|utc|gmt)?(?:(?<sign>[+-])(?<zone_hour>\d\d):?(?<zone_minute>[0-5]\d)?)?)?$"
+DayOrder = Callable[[Mapping[str, int]], str]  # from a block's votes to the column's answer
+Century = Callable[[pl.Series], pl.Series]  # from times with two-digit years to the times meant
+
+# By the length of the cell. Nearly all large tables use one of these, which are quick to read.
+_ISO = {
+    19: "%Y-%m-%d %H:%M:%S",
+    10: "%Y-%m-%d",
+    20: "%Y-%m-%dT%H:%M:%SZ",
+    25: "%Y-%m-%dT%H:%M:%S%:z",
+}
+# Any other cell is split into day, clock and zone. A day's separators all become hyphens.
+_DAYS = ("%Y-%m-%d", "%Y-%b-%d", "%d-%b-%Y", "%b-%d-%Y")
+_DAYS_IN_ORDER = {"day_first": "%d-%m-%Y", "month_first": "%m-%d-%Y"}
+_CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p", "%H:%M:%S%.f%p", "%H:%M%p")
+_ZONE = r"(?:z|utc|gmt)?(?:[+-]\d\d:?(?:\d\d)?)?"
+_PIECES = (
+    r"^(?<day>.+?)"
+    rf"(?:(?:t|:|,? )(?<clock>\d\d?[:.]\d\d[\d:.,]*(?: ?[ap]m)?) ?(?<zone>{_ZONE}))?$"
 )
+_MAX_OFFSET_MINUTES = 14 * 60
 
 
-def stated_order(formats: Sequence[str]) -> DayOrder | None:
+def stated_order(formats: Sequence[str]) -> str | None:
     for text in formats:
         if text == "day_first" or re.match(r"%-?d.?%-?m", text):
             return "day_first"
@@ -31,94 +51,208 @@ def stated_order(formats: Sequence[str]) -> DayOrder | None:
     return None
 
 
+def no_times(length: int) -> pl.DataFrame:
+    return pl.DataFrame(schema=PARSED).clear(length)
+
+
+def _parsed(time: pl.Series, **known: pl.Series | bool) -> pl.DataFrame:
+    rest = (pl.lit(known.get(name)).cast(PARSED[name]).alias(name) for name in list(PARSED)[1:])
+    return time.cast(TIME).to_frame("time").with_columns(rest)
+
+
+def typed_times(cells: pl.Series) -> pl.DataFrame:
+    if isinstance(cells.dtype, pl.Datetime) and cells.dtype.time_zone:
+        offset = (cells.dt.base_utc_offset() + cells.dt.dst_offset()).dt.total_minutes()
+        return _parsed(cells.dt.replace_time_zone(None), is_date=False, offset=offset)
+    return _parsed(cells, is_date=cells.dtype == pl.Date)
+
+
 def parse_times(
-    cells: pl.Series, formats: Sequence[str], day_order: Callable[[], DayOrder]
+    cells: pl.Series,
+    formats: Sequence[str],
+    day_order: DayOrder,
+    century: Century,
+    last_resorts: Sequence[str] = (),
 ) -> pl.DataFrame:
-    """Columns `time` (null if unreadable) and `is_date`.
+    def attempts() -> Iterator[Callable[[pl.Series], pl.DataFrame]]:
+        if "spreadsheet" in formats:
+            yield _by_serial_number
+        yield from (partial(_by_format, text, century) for text in formats if "%" in text)
+        yield from (partial(_by_iso, length, century) for length in _ISO)
+        yield partial(_by_usual_formats, day_order)
+        yield from (partial(_by_format, text, century) for text in last_resorts)
 
-    `day_order` is asked only if a cell is spelled like 01/02/2024.
-    """
-    if cells.dtype.is_temporal():
-        zoned = isinstance(cells.dtype, pl.Datetime) and cells.dtype.time_zone
-        time = cells.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else cells
-        return _flagged(time.cast(TIME), cells.dtype == pl.Date)
-    parsed = _flagged(pl.repeat(None, len(cells), dtype=TIME, eager=True), False)
-    if "spreadsheet" in formats:
-        parsed = _by_serial_number(cells)
-    stated = [(None, text) for text in formats if "%" in text]
-    for length, text in [*stated, *_COMMON.items()]:
-        if parsed["time"].null_count() == cells.null_count():
-            return parsed
-        fits = cells.is_not_null() if length is None else cells.str.len_bytes() == length
-        if fits.any():
-            parsed = _fill(parsed, _by_format(cells.set(~fits.fill_null(False), None), text))
-    rest = cells.filter(parsed["time"].is_null()).drop_nulls().unique()
-    if rest.is_empty():
-        return parsed
-    order = day_order() if rest.str.contains(NUMERIC_DATE).any() else "day_first"
-    spelled = rest.to_frame("cell").hstack(_by_spelling(rest, order))
-    found = cells.to_frame("cell").join(spelled, "cell", "left", maintain_order="left")
-    return _fill(parsed, found.drop("cell"))
+    if formats or last_resorts:
+        cells = _without_float_ending(cells)
+    parsed = no_times(len(cells))
+    for attempt in attempts():
+        if cells.null_count() == len(cells):
+            break
+        more = attempt(cells)
+        found = more["time"].is_not_null()
+        if found.any():
+            is_first = parsed["time"].null_count() == len(parsed)
+            parsed = more if is_first else choose(found, more, parsed)
+            cells = cells.set(found, None)
+    return parsed
 
 
-def _flagged(time: pl.Series, is_date: bool) -> pl.DataFrame:
-    return time.to_frame("time").with_columns(is_date=pl.lit(is_date))
+def choose(condition: pl.Series, rows: pl.DataFrame, otherwise: pl.DataFrame) -> pl.DataFrame:
+    return pl.DataFrame([rows[name].zip_with(condition, otherwise[name]) for name in rows.columns])
 
 
-def _fill(parsed: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:
-    done = parsed["time"].is_not_null()
-    return pl.DataFrame([parsed[name].zip_with(done, more[name]) for name in parsed.columns])
+def _without_float_ending(cells: pl.Series) -> pl.Series:
+    """A column of 20240131 or 1950 that has gaps comes out of pandas as 20240131.0."""
+    return cells.str.replace(r"^(\d+)\.0+$", "$1") if cells.str.ends_with(".0").any() else cells
+
+
+def _by_iso(length: int, century: Century, cells: pl.Series) -> pl.DataFrame:
+    fits = (cells.str.len_bytes() == length).fill_null(False)
+    if not fits.any():
+        return no_times(len(cells))
+    return _by_format(_ISO[length], century, cells.set(~fits, None))
 
 
 def _by_serial_number(cells: pl.Series) -> pl.DataFrame:
     """Only on request: SAS and Stata count their days from other years."""
-    days = pl.lit(cells.str.replace(",", ".").cast(pl.Float64, strict=False))
-    seconds = pl.when(days.is_between(61, 999_999)).then((days * 86_400).round()).cast(pl.Int64)
-    time = pl.datetime(1899, 12, 30) + pl.duration(seconds=seconds)
-    return pl.select(time=time, is_date=days == days.floor())
+    days = cells.str.replace(",", ".").cast(pl.Float64, strict=False)
+    is_day = pl.lit(days).is_between(61, 999_999)
+    seconds = pl.when(is_day).then((days * 86_400).round()).cast(pl.Int64)
+    time = pl.select(pl.datetime(1899, 12, 30) + pl.duration(seconds=seconds)).to_series()
+    return _parsed(time, is_date=days == days.floor())
 
 
-def _by_format(cells: pl.Series, text: str) -> pl.DataFrame:
-    if not re.search("%-?[HITRXs+]", text):
-        return _flagged(cells.str.to_date(text, strict=False).cast(TIME), True)
-    text = text.replace(".%f", "%.f")  # Python's spelling of fractions
+def _by_format(text: str, century: Century, cells: pl.Series) -> pl.DataFrame:
+    letters = set(re.findall(r"%[-_0.:#369]*(.)", text))
+    if letters & set("HkIlMSPpRTrs+"):
+        parsed = _with_clock(cells, text.replace(".%f", "%.f"), letters)
+    elif letters & set("deDFj"):
+        parsed = _parsed(cells.str.to_date(text, strict=False), is_date=True)
+    else:
+        has_month = letters & set("mbBh")
+        rest, rest_format = (" 01", " %d") if has_month else (" 01 01", " %m %d")
+        first = (cells + rest).str.to_date(text + rest_format, strict=False)
+        span = (first.dt.offset_by("1mo" if has_month else "1y") - first).dt.total_days() - 1
+        parsed = _parsed(first, is_date=True, span=span)
+    time = parsed["time"]
+    if letters & set("yD"):
+        return parsed.with_columns(century(time))
+    earliest = time.min()
+    if isinstance(earliest, datetime) and earliest.year < 1000:
+        # %Y also takes the 21 of 13/01/21, as the year 21.
+        return parsed.with_columns(time.set(~cells.str.contains(r"\d{4}").fill_null(False), None))
+    return parsed
+
+
+def _with_clock(cells: pl.Series, text: str, letters: set[str]) -> pl.DataFrame:
     time = cells.str.to_datetime(text, time_unit="us", strict=False, cache=False)
-    return _flagged(time.dt.replace_time_zone(None), False)
+    time = time.dt.replace_time_zone(None)
+    if letters & set("z+"):
+        offset = _minutes(cells.str.extract(r"([zZ]|[+-]\d\d:?(?:\d\d)?)[^+-]*$"))
+        return _parsed(time + _as_duration(offset), is_date=False, offset=offset)
+    is_utc = "s" in letters or bool(re.search(r"(?<!%)Z$|UTC|GMT", text))
+    if "Z" in letters:  # Polars skips a zone's name
+        offset = _minutes(cells.str.extract(r"\b(UTC|GMT)\b"))
+        return _parsed(time, is_date=False, offset=offset)
+    parsed = _parsed(time, is_date=False)
+    return parsed.with_columns(offset=pl.lit(0, pl.Int16)) if is_utc else parsed
 
 
-def _by_spelling(cells: pl.Series, order: DayOrder) -> pl.DataFrame:
-    month = f"({'|'.join(_MONTHS)})[a-z]*\\.?"
-    day = r"(\d{1,2})(?:st|nd|rd|th|\.)?"
-    year_first = (
-        cells.str.to_lowercase()
+def _as_duration(minutes: pl.Series) -> pl.Series:
+    return (minutes.cast(pl.Int64) * 60_000_000).cast(pl.Duration("us"))
+
+
+def _minutes(zones: pl.Series) -> pl.Series:
+    """Null for a zone that is absent or cannot be."""
+
+    def minutes(zone: str) -> int | None:
+        digits = re.sub("[a-zA-Z:]", "", zone) or "+"
+        try:
+            offset = datetime.strptime(digits.ljust(5, "0"), "%z").utcoffset()
+        except ValueError:
+            return None
+        ahead = int(offset.total_seconds()) // 60 if offset else 0
+        return ahead if abs(ahead) <= _MAX_OFFSET_MINUTES else None
+
+    known = {zone: minutes(zone) for zone in zones.drop_nulls().unique() if zone}
+    if not known:
+        return pl.repeat(None, len(zones), dtype=pl.Int16, eager=True)
+    return zones.replace_strict(known, default=None, return_dtype=pl.Int16)
+
+
+def _by_usual_formats(day_order: DayOrder, cells: pl.Series) -> pl.DataFrame:
+    distinct = cells.drop_nulls().alias("cell").value_counts()
+    pieces = (
+        _without_float_ending(distinct["cell"])
+        .str.to_lowercase()
         .str.replace_all(r"\s+", " ")
         .str.replace(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? ", "")
-        .str.replace(NUMERIC_DATE, "$3-$2-$1" if order == "day_first" else "$3-$1-$2")
-        .str.replace(rf"^{day}[-/ ]?{month}[-/, ]*(\d{{4}})", "$3-$2-$1")
-        .str.replace(rf"^{month}[-/ ]{day}[-/, ]+(\d{{4}})", "$3-$1-$2")
         .str.replace(r"^(\d{8})[t ]?(\d\d)(\d\d)(\d\d)", "$1 $2:$3:$4")
         .str.replace(r"^(\d{8})[t ]?(\d\d)(\d\d)", "$1 $2:$3")
-        .str.replace(r"^(\d{4})(\d\d)(\d\d)", "$1-$2-$3")
+        .str.extract_groups(_PIECES)
+        .struct.unnest()
+        .with_columns(distinct)
     )
+    pieces = pieces.join(_days(pieces, day_order), "day", "left", maintain_order="left")
+    pieces = pieces.join(_clocks(pieces["clock"]), "clock", "left", maintain_order="left")
+    offset = _minutes(pieces["zone"])
+    is_date = pieces["clock"].is_null()
+    time = pieces["date"].cast(TIME) + pieces["since_midnight"].set(is_date, 0)
+    time = time.set(((pieces["zone"] != "") & offset.is_null()).fill_null(False), None)
+    parsed = _parsed(time, is_date=is_date, offset=offset).with_columns(distinct["cell"])
+    return cells.to_frame("cell").join(parsed, "cell", "left", maintain_order="left").drop("cell")
 
-    def number(name: str) -> pl.Expr:
-        return pl.col(name).cast(pl.Int64).fill_null(0)
 
-    month_number = pl.col("month").replace(_MONTHS, [str(n) for n in range(1, 13)])
-    date = pl.concat_str("year", month_number, "day", separator="-")
-    on_clock = pl.col("half").is_not_null() & (number("hour") <= 12)
-    afternoon = (pl.col("half") == "pm").cast(pl.Int64)
-    hour = pl.when(on_clock).then(number("hour") % 12 + 12 * afternoon).otherwise(number("hour"))
-    zone = number("zone_hour") * 60 + number("zone_minute")
-    clock = pl.duration(
-        hours=hour,
-        minutes=number("minute") + pl.when(pl.col("sign") == "-").then(zone).otherwise(-zone),
-        seconds=number("second"),
-        microseconds=pl.col("fraction").str.pad_end(6, "0").str.head(6).cast(pl.Int64).fill_null(0),
+def _days(pieces: pl.DataFrame, day_order: DayOrder) -> pl.DataFrame:
+    hyphenated = (
+        pl.col("day")
+        .str.replace(r"(\d)(st|nd|rd|th)", "$1")
+        .str.replace(r"([a-z]{3})[a-z]*", "-$1-")
+        .str.replace(r"^(\d{4})(\d\d)(\d\d)$", "$1-$2-$3")
+        .str.replace_all(r"[-/., ]+", "-")
+        .str.strip_chars("-")
     )
-    valid = (hour < 24) & (number("minute") < 60) & (number("second") < 61) & (zone <= 14 * 60)
-    parts = year_first.str.extract_groups(_PARTS).struct.unnest()
-    return parts.select(
-        time=pl.when(valid).then(date.str.to_date("%Y-%m-%d", strict=False).cast(TIME) + clock),
-        is_date=pl.col("hour").is_null(),
+    text = pl.col("text")
+    days = (
+        pieces.group_by("day")
+        .agg(pl.col("count").sum())
+        .with_columns(text=hyphenated)
+        .filter(text.str.contains(r"\d{4}"))
+        .with_columns(
+            date=pl.coalesce(text.str.to_date(spelling, strict=False) for spelling in _DAYS),
+            **{name: text.str.to_date(form, strict=False) for name, form in _DAYS_IN_ORDER.items()},
+        )
     )
+    day_first, month_first = map(pl.col, _DAYS_IN_ORDER)
+    voters = {
+        "day_first": day_first.is_not_null() & month_first.is_null(),
+        "month_first": month_first.is_not_null() & day_first.is_null(),
+        DOUBT: day_first != month_first,
+    }
+    votes = days.select(**{vote: pl.col("count").filter(c).sum() for vote, c in voters.items()})
+    return days.select("day", date=pl.coalesce("date", day_order(votes.row(0, named=True))))
+
+
+def _clocks(clocks: pl.Series) -> pl.DataFrame:
+    text = (
+        pl.col("clock")
+        .str.replace(r"^(\d+)[:.](\d\d)\.(\d\d)", "$1:$2:$3")
+        .str.replace(r"^(\d+)\.", "$1:")
+        .str.replace(",", ".", literal=True)
+        .str.replace(" ", "", literal=True)
+    )
+    distinct = clocks.drop_nulls().unique().to_frame("clock").with_columns(text=text)
+    time = pl.repeat(None, len(distinct), dtype=pl.Time, eager=True)
+    for spelling in _CLOCKS:
+        if time.has_nulls():
+            time = time.fill_null(distinct["text"].str.to_time(spelling, strict=False))
+    return distinct.select("clock", since_midnight=time.cast(pl.Duration("us")))
+
+
+def in_zone(parsed: pl.DataFrame, zone: str) -> pl.DataFrame:
+    """Times that have an offset, on the clock of this zone."""
+    if parsed["offset"].null_count() == len(parsed):
+        return parsed
+    utc = (parsed["time"] - _as_duration(parsed["offset"])).dt.replace_time_zone("UTC")
+    local = utc.dt.convert_time_zone(zone).dt.replace_time_zone(None)
+    return parsed.with_columns(local.fill_null(parsed["time"]), offset=pl.lit(None, pl.Int16))

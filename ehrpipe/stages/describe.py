@@ -9,8 +9,10 @@ import polars as pl
 from ehrpipe.config.mapping import Events
 from ehrpipe.engine.stage import stage
 from ehrpipe.sources.binding import BoundTable
-from ehrpipe.sources.codes import code_from, first_text
+from ehrpipe.sources.codes import code_from
+from ehrpipe.sources.connectors.decoding import decoded
 from ehrpipe.sources.connectors.parts import MALFORMED
+from ehrpipe.sources.text import first_text
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import read_frame, write_frame
 from ehrpipe.validation.contracts import validated
@@ -31,7 +33,8 @@ def _descriptions(
     spec = block.descriptions
     block = replace(block, prefix_length=None)
     for file in bound.dictionary:
-        for cells in file.cells(missing):
+        for raw in file.cells(missing):
+            cells = decoded(raw, file.name, missing, errors="replace")
             found = cells.filter(~pl.col(MALFORMED)).select(
                 code=code_from(cells.schema, spec.code, block),
                 description=first_text(cells.schema, spec.text),

@@ -1,6 +1,6 @@
 """read: each table of the delivery, typed and streamed into partitions of subjects."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ from ehrpipe.results.prepared import CROSSWALK
 from ehrpipe.sources.binding import Binding, BoundFile, BoundTable, Problem
 from ehrpipe.sources.buckets import part_name, read_bucket, write_buckets
 from ehrpipe.sources.codes import read_list
+from ehrpipe.sources.dialect import Dialect
 from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.sources.rows import RowReader
+from ehrpipe.sources.rows import read_rows
 from ehrpipe.sources.times import TIME
 from ehrpipe.store.entries import Entry
 
@@ -27,7 +28,6 @@ from ehrpipe.store.entries import Entry
 _UNMAPPED_FIELDS = {
     "time": pl.lit(None, TIME),
     "time_is_date": pl.lit(True),
-    "value": pl.lit(None, pl.Float32),
     "unit": pl.lit(None, pl.String),
 }
 
@@ -37,7 +37,7 @@ class ReadFacts:
     rows: int
     counts: dict[str, int]
     files: list[str]
-    day_orders: list[str]
+    dialects: dict[str, Dialect]  # by column; a model stores them
 
 
 def scan_ids(entry: Entry[Any], *columns: str) -> pl.LazyFrame:
@@ -74,13 +74,11 @@ def _counted(blocks: Iterable[pl.DataFrame], table: str) -> Iterator[pl.DataFram
             yield rows
 
 
-@stage(version=3)
+@stage(version=4)
 def read(
     folder: Path,
     input_files: tuple[BoundFile, ...],
     mapping: BoundTable,
-    missing_values: Sequence[str],
-    decimal: str,
     partitions: int,
     visits: Entry[Any] | None,
 ) -> ReadFacts:
@@ -88,25 +86,23 @@ def read(
     if bound.crosswalk:
         crosswalk = read_list(bound.crosswalk, ["from", "to"], "a crosswalk")
         crosswalk.write_parquet(folder / CROSSWALK)  # a frozen model takes it from here
-    reader = RowReader(bound, missing_values, decimal, crosswalk)
     table = bound.table
     fields = _UNMAPPED_FIELDS if isinstance(table, Events) else ()
     unmapped = [name for name in fields if not getattr(table, name.removesuffix("_is_date"))]
-    blocks = _counted((rows.drop(unmapped) for rows in reader.blocks()), bound.name)
-    try:
+
+    def write(blocks: Iterator[pl.DataFrame]) -> None:
+        blocks = _counted((rows.drop(unmapped) for rows in blocks), bound.name)
         write_buckets(
             _subjects_from_visits(blocks, visits) if visits else blocks, partitions, folder
         )
+
+    try:
+        found = read_rows(bound, write, crosswalk)
     finally:
         # Also after an error: a file that is still being copied looks truncated.
         for file in (*bound.files, *filter(None, [bound.crosswalk])):
             file.ensure_unchanged()
-    return ReadFacts(
-        rows=reader.counts.pop("rows", 0),
-        counts=dict(reader.counts),
-        files=[file.name for file in bound.files],
-        day_orders=sorted(set(reader.day_orders.values())),
-    )
+    return ReadFacts(found.rows, found.counts, [file.name for file in bound.files], found.dialects)
 
 
 @dataclass(frozen=True)
@@ -149,14 +145,7 @@ def read_tables(run: Executor, plan: Plan) -> Reading:
         if wave is linked and visits is None:
             break
         jobs = [
-            read(
-                table.files,
-                _mapping_of(table),
-                source.missing_values,
-                source.decimal,
-                plan.partitions,
-                visits,
-            ).of(table.name)
+            read(table.files, _mapping_of(table), plan.partitions, visits).of(table.name)
             for table in wave
         ]
         for job, result in zip(jobs, run.attempt(jobs), strict=True):

@@ -22,6 +22,7 @@ from ehrpipe.store.frames import scan_frame
 from ehrpipe.store.records import Record
 from ehrpipe.validation.checks import Check, Measure, catalogue
 from ehrpipe.validation.drift import drift_measures
+from ehrpipe.validation.reading import reading_measures
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ def structure_measures(reading: Reading, tables: Mapping[str, Table]) -> Iterato
         names = ", ".join(reads[table].facts.files[:3]) if empty else ""
         optional = empty and binding.tables[table].optional
         yield Measure(f"table_has_rows:{table}", int(empty), int(table in reads), names, optional)
+        if table in reads:
+            bound, facts = binding.tables[table], reads[table].facts
+            unread = binding.unread_parts[table]
+            yield from reading_measures(bound, unread, facts.counts, facts.dialects)
 
 
 def _users_table(results: StageOutputs, name: str) -> pl.LazyFrame:

@@ -9,6 +9,7 @@ import polars as pl
 from ehrpipe.config.mapping import Source
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
+from ehrpipe.tables.clocks import events_on_stay_clocks, on_stay_clocks, stay_clocks
 from ehrpipe.tables.deaths import with_death_days
 from ehrpipe.tables.events import (
     NO_EVENTS,
@@ -79,6 +80,8 @@ def ingest(
 ) -> Ingested:
     """`files` names the tables that are present; `load` gives one's rows."""
     small = {name: load(name).rows() for name in files if name not in source.events}
+    clocks = stay_clocks(small.get("visits"))
+    small = {name: on_stay_clocks(rows, clocks) for name, rows in small.items()}
     if "visits" in small:
         small["visits"] = without_provisional_ends(small["visits"])
     small, death_counts = with_death_days(small)
@@ -104,7 +107,12 @@ def ingest(
     blocks = [name for name in source.events if name in files]
     placed = {
         name: place_events(
-            load(name), source.events[name], rank, subjects.states, stays, first_starts
+            events_on_stay_clocks(load(name), clocks),
+            source.events[name],
+            rank,
+            subjects.states,
+            stays,
+            first_starts,
         )
         for rank, name in enumerate(blocks)
     }

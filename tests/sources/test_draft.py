@@ -1,9 +1,12 @@
+import re
+
 import pytest
 
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.connectors.files import list_files
 from ehrpipe.sources.draft import UNSETTLED, draft_mapping, draft_preset
 from tests.deliveries import CASES, validate, visit_codes
+from tests.engine import planned, read_rows
 
 LENIENT = ("source.follow_up_ends=2023-12-31", "validation.max_faulty_share=0.5")
 
@@ -48,3 +51,32 @@ def test_the_draft_for_a_preset_runs_as_it_is(simulated, tmp_path):
     (tmp_path / "draft.yaml").write_text(draft_preset("mimic-iv"))
     run = validate(simulated, tmp_path / "out", config=tmp_path / "draft.yaml")
     assert run.summary["subjects"] == 300
+
+
+def test_a_draft_takes_the_sex_that_is_in_words_and_asks_what_numbers_mean(tmp_path):
+    people = tmp_path / "people.csv"
+    people.write_text("patient_id,dob,sex,gender_name\n1,1950,1,Female\n2,1950,0,Male\n")
+    assert "    sex: gender_name\n" in draft_mapping(list_files(tmp_path))
+    people.write_text("patient_id,dob,sex\n1,1950,1\n2,1950,0\n")
+    assert {"female", "male"} <= set(drafted(tmp_path, tmp_path / "draft.yaml"))
+
+
+def test_a_draft_works_once_it_is_filled_in_as_it_asks(tmp_path):
+    (tmp_path / "people.csv").write_text("patient_id,dob,sex\n1,1950,1\n")
+    (tmp_path / "wards.csv").write_text(
+        "patient_id,visit_id,came,left\n1,v,2020-01-01,2020-01-05\n"
+    )
+    for year in (2019, 2020):
+        (tmp_path / f"dx_{year}.csv").write_text("patient_id,visit_id,icd10\n1,v,I10\n")
+    answers = {"female": "1", "male": "0", "file": "wards.csv", "start": "came", "end": "left"}
+    answers |= {"death": "", "code": "WARD//stay", "follow_up_ends": "2023-12-31"}
+    text = re.sub(
+        rf"(\w+):  {UNSETTLED}.*",
+        lambda line: f"{line[1]}: {answers[line[1]]}",
+        draft_mapping(list_files(tmp_path)),
+    )
+    (tmp_path / "ehrpipe.yaml").write_text(text)
+    (tmp_path / "dx_2021.csv").write_text("patient_id,visit_id,icd10\n1,v,E11\n")
+    plan = planned(tmp_path)
+    assert read_rows(plan, "subjects")["sex"].item() == "F"
+    assert read_rows(plan, "dx")["code"].to_list() == ["DX//I10", "DX//I10", "DX//E11"]

@@ -1,8 +1,9 @@
 """Files as people save them give the same rows as a clean one."""
 
+import bz2
 import gzip
 import io
-import zipfile
+import lzma
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -16,8 +17,8 @@ from ehrpipe.sources.binding import bind_whole
 from ehrpipe.sources.codes import read_list
 from ehrpipe.sources.connectors import csv_rows, decoding
 from ehrpipe.sources.connectors.files import loose_file
-from tests.deliveries import deliver
-from tests.engine import named_reasons, planned, read_rows
+from tests.engine import named_reasons
+from tests.sources.saving import parquet, zipped
 
 CLEAN = "id,visit,code,time,value,note\na,v1,Süd,2020-01-13,1.5,x\na,,007,2020-02-01,,y\n"
 EXPECTED = [
@@ -25,35 +26,6 @@ EXPECTED = [
     ("a", None, "007", datetime(2020, 2, 1), None),
 ]
 SEMICOLONS = CLEAN.replace(",", ";")
-
-
-def zipped(**members):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
-
-
-def parquet(rows):
-    buffer = io.BytesIO()
-    rows.write_parquet(buffer)
-    return buffer.getvalue()
-
-
-@pytest.fixture
-def events(tmp_path):
-    def read(content, *overrides):
-        deliver(tmp_path)
-        (tmp_path / "events.csv").unlink()
-        for name, data in (
-            content if isinstance(content, dict) else {"events.csv": content}
-        ).items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        return read_rows(planned(tmp_path, *overrides), "events")
-
-    return read
 
 
 HEADER, FIRST, SECOND = CLEAN.splitlines(keepends=True)
@@ -85,6 +57,21 @@ SAVED = {
     "file name": {"Events .CSV": CLEAN},
     "subfolder": {"export/events.tsv": CLEAN.replace(",", "\t")},
     "gzip": {"events.csv.gz": gzip.compress(CLEAN.encode())},
+    "bz2": {"events.csv.bz2": bz2.compress(CLEAN.encode())},
+    "xz": {"events.csv.xz": lzma.compress(CLEAN.encode())},
+    "zst": {"events.csv.zst": pa.compress(CLEAN.encode(), "zstd", asbytes=True)},
+    "another ending": {"events.export": CLEAN},
+    "parquet with another ending": {"events.parquet.gzip": parquet(TYPED)},
+    "parquet in a gzip": {"events.parquet.gz": gzip.compress(parquet(TYPED))},
+    "beside its workbook": {"events.csv": CLEAN, "events.xlsx": b"PK"},
+    "padded title": "Clinic 3,as of 1 May 2020,,,,\n" + CLEAN,
+    "labels above the names": "Patient ID,Visit,Diagnosis code,Entered on,Result,Free text\n"
+    + CLEAN,
+    "dots for nothing": CLEAN.replace("a,,", "a,.,").replace(",,y", ",.,y"),
+    "backslash escapes": CLEAN.replace(",x", r',"said \"fine\", left"'),
+    "unmapped cell in another encoding": CLEAN.encode().replace(b",x", b",\x8d\x8f"),
+    "two encodings": CLEAN.encode().replace(b",y", ",\u00e9".encode("cp1252")),
+    "two line endings": (HEADER + FIRST + SECOND).replace("x\n", "x\r") + "\n",
     "zip": {"events.zip": zipped(**{"export.csv": CLEAN})},
     "gzip in a zip": {"all.zip": zipped(**{"x/events.csv.gz": gzip.compress(CLEAN.encode())})},
     "parquet": {"events.parquet": parquet(TYPED)},
@@ -100,7 +87,7 @@ def test_a_saved_file_gives_the_clean_rows(events, form):
 
 
 def test_a_clean_file_stays_on_the_fast_reader(events, monkeypatch):
-    monkeypatch.delattr(csv_rows, "_parse_carefully")
+    monkeypatch.delattr(csv_rows, "parse_records")
     assert len(events(SAVED["all quoted"])) == len(events(SAVED["crlf"])) == 2
 
 
@@ -116,7 +103,7 @@ def test_a_clean_file_stays_on_the_fast_reader(events, monkeypatch):
         ("15MAR2020:14:30:00", datetime(2020, 3, 15, 14, 30)),
         ("2020-03-15T14:30:00Z", datetime(2020, 3, 15, 14, 30)),
         ("2020-03-15 14:30:00+00:00", datetime(2020, 3, 15, 14, 30)),
-        ("2020-03-15T23:30:00.25-0500", datetime(2020, 3, 16, 4, 30, 0, 250000)),
+        ("2020-03-15T23:30:00.25-0500", datetime(2020, 3, 15, 23, 30, 0, 250000)),
         ("2020-03-15 14:30 UTC", datetime(2020, 3, 15, 14, 30)),
         ("3/15/2020 12:05 AM", datetime(2020, 3, 15, 0, 5)),
         ("15/03/2020 2:30:10 pm", datetime(2020, 3, 15, 14, 30, 10)),
@@ -245,6 +232,16 @@ def test_an_integer_column_that_parquet_stored_as_floats_keeps_its_ids(events):
         ),
         (lambda: {"events.zip": zipped(**{"e.csv": CLEAN})[:-30]}, DataError, "truncated"),
         (lambda: {"events.parquet": parquet(TYPED)[:-9]}, DataError, "truncated"),
+        (lambda: {"events.csv.bz2": bz2.compress(CLEAN.encode())[:-9]}, DataError, "truncated"),
+        (
+            lambda: {"events.zst": pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-9]},
+            DataError,
+            "truncated",
+        ),
+        (lambda: FIRST + CLEAN, DataError, "line 1: this looks like a row of data"),
+        (lambda: FIRST + SECOND, UsageError, "has no header line"),
+        (lambda: CLEAN * 99 + "\0" * 4096 + SECOND, DataError, "filled with zero bytes"),
+        (lambda: CLEAN + '007,E1,a","b\n' * 20_000, DataError, "quotes .* past its limit"),
         (lambda: CLEAN + "x" * 2**24, DataError, "a line is longer than the limit"),
         (lambda: "id,code" + ",c" * 10_000, DataError, "limit of 10,000 columns"),
         (lambda: {"events.zip": zipped(**{"e.csv": b"\n" * 2**27})}, DataError, "expands past"),

@@ -1,10 +1,10 @@
-"""A file's cells, in blocks, each row with the line on which it starts.
+"""A text file's cells, in blocks, each row with the line on which it starts.
 
 Blocks with one sound row a line go through Arrow's parser. Any other block is read record by
-record, since both Arrow and Polars lose or mend broken rows without saying where.
+record (`csv_records.py`), since Arrow and Polars lose or mend broken rows without saying where.
 """
 
-import csv
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,19 +12,13 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
-from ehrpipe.sources.connectors.decoding import line_blocks
+from ehrpipe.sources.connectors.csv_records import ends_inside_quotes, parse_records
+from ehrpipe.sources.connectors.decoding import BLOCK_BYTES, line_blocks
 from ehrpipe.sources.connectors.packing import PackedFile
-from ehrpipe.sources.connectors.parts import (
-    LINE,
-    MALFORMED,
-    ROWS_PER_BLOCK,
-    Header,
-    numbered,
-    tidied,
-)
+from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK, Header, numbered, tidied
 from ehrpipe.threads import one_ahead
 
-MAX_LINES_IN_A_ROW = 10_000
+_LONE_RETURN = re.compile(rb"\r[^\r\n]")
 
 
 def read_cells(
@@ -40,35 +34,39 @@ def read_cells(
             sound.clear()
             yield numbered(rows, line - len(rows))
 
-    for block in one_ahead(line_blocks(file)):
+    blocks = line_blocks(file, header.encoding)
+    for block in one_ahead(blocks) if file.size > BLOCK_BYTES // 16 else blocks:
         while line <= header.line and block:
             block = block[block.index(b"\n") + 1 :]
             line += 1
+        if not block:
+            continue
         block = unfinished + block
-        lines = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-        table = _parse_sound(block, lines, header, positions, absent)
-        if table is None:
+        table = _parse_sound(block, header, positions, absent)
+        if table is None or (sound and table.schema != sound[0].schema):
             yield from waiting()
-            rows, unfinished = _parse_carefully(block, line, header, positions, is_last=False)
+        if table is None:
+            rows, line, unfinished = parse_records(file.name, block, line, header, positions)
             yield tidied(rows, absent)
-            line += lines - unfinished.count(b"\n")
         else:
             sound.append(table)
-            line, unfinished = line + lines, b""
+            line, unfinished = line + len(table), b""
             if sum(map(len, sound)) >= ROWS_PER_BLOCK:
                 yield from waiting()
     yield from waiting()
     if unfinished:
-        rows, _ = _parse_carefully(unfinished, line, header, positions, is_last=True)
+        rows, _, _ = parse_records(file.name, unfinished, line, header, positions, is_last=True)
         yield tidied(rows, absent)
 
 
 def _parse_sound(
-    block: bytes, lines: int, header: Header, positions: dict[str, int], absent: list[str]
+    block: bytes, header: Header, positions: dict[str, int], absent: list[str]
 ) -> pa.Table | None:
-    last_line = block[block.rfind(b"\n", 0, -1) + 1 :]
-    if not block or _ends_inside_quotes(last_line.decode(), header.delimiter):
-        return None
+    if b'"' in block:
+        last_line = block[block.rfind(b"\n", 0, -1) + 1 :].decode(errors="replace")
+        # Arrow ends a row at a lone return, which could make up for rows that quotes merged.
+        if ends_inside_quotes(last_line, header.delimiter) or _LONE_RETURN.search(block):
+            return None
     names = [str(position) for position in range(len(header.names))]
     wanted = [str(position) for position in positions.values()]
     try:
@@ -86,14 +84,27 @@ def _parse_sound(
         ).rename_columns(list(positions))
     except pa.ArrowInvalid:
         return None
-    if table.num_rows != lines:
+    if table.num_rows != np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")):
         return None
     if any(_may_be_padded(chunk) for column in table.columns for chunk in column.chunks):
-        rows = pl.DataFrame(table)
-        if any(column.str.starts_with(' "').any() for column in rows):
+        rows = pl.DataFrame(_text_or_bytes(table))
+        if any(column.cast(pl.Binary).bin.starts_with(b' "').any() for column in rows):
             return None  # quoted after a space, which Arrow takes for text
         table = tidied(rows, absent).to_arrow()
+    elif not block.isascii():
+        table = _text_or_bytes(table)
     return None if _has_empty_row(table) else table
+
+
+def _text_or_bytes(table: pa.Table) -> pa.Table:
+    def checked(column: pa.ChunkedArray) -> pa.ChunkedArray:
+        try:
+            column.validate(full=True)
+        except pa.ArrowInvalid:
+            return column.cast(pa.large_binary())
+        return column
+
+    return pa.table([checked(column) for column in table.columns], table.column_names)
 
 
 def _has_empty_row(table: pa.Table) -> bool:
@@ -111,58 +122,3 @@ def _may_be_padded(cells: pa.LargeStringArray) -> bool:
         return False
     text = np.frombuffer(text_buffer, np.int8, offsets[-1])  # beyond ASCII is negative
     return bool(min(text.take(offsets - side, mode="clip").min() for side in (0, 1)) <= ord(" "))
-
-
-def _loose_cells(line: str, delimiter: str) -> list[str]:
-    text = line.replace("\r", "")
-    return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _ends_inside_quotes(line: str, delimiter: str) -> bool:
-    return '"' in line and _loose_cells(line, delimiter)[-1].endswith("\n")
-
-
-def _quoted_record(lines: list[str], start: int, delimiter: str) -> tuple[list[str] | None, int]:
-    """The record that opens a quote on this line, and how many lines were looked at."""
-    span = (lines[i] for i in range(start, min(len(lines), start + MAX_LINES_IN_A_ROW)))
-    reader = csv.reader(span, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        return next(reader), reader.line_num
-    except csv.Error:
-        return None, reader.line_num
-
-
-def _parse_carefully(
-    block: bytes, first_line: int, header: Header, positions: dict[str, int], *, is_last: bool
-) -> tuple[pl.DataFrame, bytes]:
-    """The block's rows, and any lines at its end that wait for a closing quote."""
-    lines = [f"{line}\n" for line in block.decode().replace("\r\n", "\n").split("\n")[:-1]]
-    delimiter, width = header.delimiter, len(header.names)
-    records: list[list[str]] = []
-    starts: list[int] = []
-    malformed: list[bool] = []
-    index = 0
-    while index < len(lines):
-        line, used, unclosed = lines[index], 1, False
-        quoted = '"' in line
-        cells = _loose_cells(line, delimiter) if quoted else line[:-1].split(delimiter)
-        if quoted and cells[-1].endswith("\n"):
-            record, seen = _quoted_record(lines, index, delimiter)
-            if record is None and index + seen == len(lines) and not is_last:
-                break
-            if record is not None and len(record) == width:
-                cells, used = record, seen
-            else:
-                unclosed = True  # it costs its own line, and not the rows that follow
-        if cells[0].strip() or "".join(cells).strip() or unclosed:
-            malformed.append(unclosed or len(cells) != width)
-            records.append(cells if len(cells) >= width else cells + [""] * (width - len(cells)))
-            starts.append(first_line + index)
-        index += used
-    columns = [
-        pl.Series(key, [record[position] for record in records], pl.String)
-        for key, position in positions.items()
-    ]
-    columns = [pl.Series(LINE, starts, pl.UInt32), *columns]
-    columns.append(pl.Series(MALFORMED, malformed, pl.Boolean))
-    return pl.DataFrame(columns), "".join(lines[index:]).encode()

@@ -1,60 +1,81 @@
-"""A text file as UTF-8 blocks of whole lines, however it was encoded."""
+"""A text file as blocks of whole lines, in UTF-8 as far as its encoding is known.
+
+Bytes of an encoding that nobody stated are passed on as they are. They matter only if they stand in
+a mapped column, and `decoded` deals with those.
+"""
 
 import codecs
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from typing import IO
 
-from ehrpipe.errors import DataError
+import polars as pl
+
+from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.connectors.packing import PackedFile, refuse_expansion
+from ehrpipe.sources.connectors.parts import tidied
 
 FIRST_BLOCK_BYTES = 2**18
 BLOCK_BYTES = 2**22
 MAX_LINE_BYTES = 2**23
 
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+_NO_BREAK_SPACE = "\u00a0".encode()
+_HOLE = bytes(512)  # what a failed disk or download leaves where rows were
 
 
-codecs.register_error("ehrpipe.cp1252", _as_windows_1252)
+def is_utf8(text: bytes) -> bool:
+    try:
+        return text.isascii() or bool(text.decode())
+    except UnicodeDecodeError:
+        return False
 
 
-def _wide_encoding(start: bytes) -> str | None:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start[:4].count(0) == 2:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return None
-
-
-def _chunks(file: PackedFile, stream: IO[bytes]) -> Iterator[bytes]:
+def _chunks(file: PackedFile, stream: IO[bytes], stated: str | None) -> Iterator[bytes]:
     chunk = stream.read(FIRST_BLOCK_BYTES)
-    encoding = _wide_encoding(chunk)
-    decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
+    # The standard library knows byte-order marks, and UTF-16 and UTF-32 by their zero bytes.
+    encoding = json.detect_encoding(chunk)
+    # A source's other files may be UTF-8 all the same. Text in a code page is next to never that.
+    lines = chunk[: chunk.rfind(b"\n") + 1]
+    if stated and encoding == "utf-8" and (lines.isascii() or not is_utf8(lines)):
+        encoding = stated
+    is_ours = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+    decoder = codecs.getincrementaldecoder(encoding)()
     total = 0
-    while chunk:
-        total += len(chunk)
-        refuse_expansion(file.name, total, file.size)
-        yield decoder.decode(chunk).encode() if decoder else chunk
-        chunk = stream.read(BLOCK_BYTES)
+    try:
+        while chunk:
+            total += len(chunk)
+            refuse_expansion(file.name, total, file.size)
+            yield chunk if is_ours else decoder.decode(chunk).encode()
+            chunk = stream.read(BLOCK_BYTES)
+        decoder.decode(b"", final=True)
+    except UnicodeError:
+        if encoding == stated:
+            raise UsageError(
+                f"{file.name}: its encoding is not {stated}. Correct source.encoding."
+            ) from None
+        raise DataError(
+            f"{file.name}: not a text table, or its encoding ({encoding}) is damaged. "
+            "Export it as UTF-8."
+        ) from None
 
 
-def _as_utf8(block: bytes) -> bytes:
+def _plain(file: PackedFile, block: bytes) -> bytes:
+    if b"\0" in block and _HOLE in block:
+        raise DataError(
+            f"{file.name}: not a text table, or a stretch of it is lost and filled with zero "
+            "bytes. Export or copy it again, as CSV or Parquet."
+        )
     if block.isascii():
         return block
-    text = block.decode("utf-8", "ehrpipe.cp1252")
-    return text.replace("\ufeff", "").replace("\u00a0", " ").encode()
+    return block.replace(codecs.BOM_UTF8, b"").replace(_NO_BREAK_SPACE, b" ")
 
 
-def line_blocks(file: PackedFile) -> Iterator[bytes]:
+def line_blocks(file: PackedFile, encoding: str | None = None) -> Iterator[bytes]:
     """Every block ends in a line feed."""
     with file.open() as stream:
         rest = b""
         carriage_returns_only = None
-        for chunk in _chunks(file, stream):
+        for chunk in _chunks(file, stream, encoding):
             if carriage_returns_only is None:
                 # By the majority, since a quoted cell may hold a line feed all the same.
                 lone_returns = chunk.count(b"\r") - chunk.count(b"\r\n")
@@ -68,8 +89,32 @@ def line_blocks(file: PackedFile) -> Iterator[bytes]:
                     "Check that this is a table, and export it without its long text columns."
                 )
             if end:
-                yield _as_utf8(b"".join((rest, memoryview(chunk)[:end])))
+                yield _plain(file, b"".join((rest, memoryview(chunk)[:end])))
                 rest = b""
             rest += chunk[end:]
         if rest := rest.rstrip(b"\x1a"):  # the end-of-file mark of old Windows programs
-            yield _as_utf8(rest + b"\n")
+            yield _plain(file, rest + b"\n")
+
+
+def decoded(
+    cells: pl.DataFrame, file: str, missing_values: Sequence[str], errors: str = "strict"
+) -> pl.DataFrame:
+    """Columns that a text file gave as bytes, since they are not UTF-8, read as Windows-1252."""
+
+    def decode(cell: bytes) -> str:
+        try:
+            return cell.decode()  # a table may have been joined from two exports
+        except UnicodeDecodeError:
+            return cell.decode("cp1252", errors).replace("\u00a0", " ")
+
+    for key in (key for key, dtype in cells.schema.items() if dtype == pl.Binary):
+        try:
+            texts = {cell: decode(cell) for cell in cells[key].drop_nulls().unique()}
+        except UnicodeDecodeError:
+            raise UsageError(
+                f'{file}, column "{key}": its encoding is neither UTF-8 nor Windows-1252. Set '
+                "source.encoding, for example to cp1250, cp1251 or shift_jis, or export as UTF-8."
+            ) from None
+        column = cells[key].replace_strict(texts, return_dtype=pl.String)
+        cells = cells.with_columns(tidied(column.to_frame(), missing_values))
+    return cells

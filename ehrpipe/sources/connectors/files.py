@@ -3,54 +3,93 @@
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from urllib.parse import unquote
 
 import polars as pl
 
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.sources.connectors import csv_header, csv_rows, parquet
+from ehrpipe.sources.connectors import csv_header, csv_rows, delta, parquet
 from ehrpipe.sources.connectors.packing import LocalBlob, PackedFile
-from ehrpipe.sources.connectors.parts import MAX_COLUMNS, Header
-from ehrpipe.store.folder import MARKER
+from ehrpipe.sources.connectors.parts import MAX_COLUMNS, Header, Part, column_key, tidied
+from ehrpipe.store.folder import MARKER, OWN_NAMES
 
-ENDINGS = re.compile(r"(\s*\.(csv|tsv|tab|txt|psv|parquet|pq|ndjson|xlsx|sas7bdat|xpt|gz|zip))+$")
+ENDINGS = re.compile(
+    r"(\s*\.(csv|tsv|tab|txt|psv|dat|parquet|pq|ndjson|xlsx|sas7bdat|xpt"
+    r"|gz|gzip|bz2|xz|zst|zstd|snappy|zip))+$"
+)
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def is_parquet(name: str) -> bool:
-    return name.strip().lower().endswith((".parquet", ".pq"))
+    endings = ENDINGS.search(name.strip().lower())
+    return bool(endings and re.search(r"\.(parquet|pq)\b", endings[0]))
 
 
 @dataclass(frozen=True)
 class SourceFile(PackedFile):
     """A file as a `Part`."""
 
+    superseded: bool = field(default=False, kw_only=True)  # by the log of its Delta table
+    refusal: str = field(default="", kw_only=True)  # why its table cannot be read
+
     def header(self, wanted: Collection[str] = (), encoding: str | None = None) -> Header:
-        with self.open() as stream:
-            start = stream.read(4)
-        if start == b"PAR1" or is_parquet(self.name):
-            header = parquet.read_header(self)
-        else:
-            header = csv_header.read_header(self, wanted)
+        if self.refusal:
+            raise DataError(f"{self.name}: {self.refusal}")
+        header = self._own_header(wanted, encoding)
         if len(header.names) > MAX_COLUMNS:
             raise DataError(
                 f"{self.name}: more than the limit of {MAX_COLUMNS:,} columns. Export fewer."
             )
-        return header
+        own = set(map(column_key, header.names))
+        folders = [folder.partition("=") for folder in self.name.split("/")[:-1]]
+        more = {unquote(name): unquote(cell) for name, equals, cell in folders if name and equals}
+        more = {name: cell for name, cell in more.items() if own and column_key(name) not in own}
+        cells = tuple(None if cell == _HIVE_NULL else cell for cell in more.values())
+        return replace(header, names=(*header.names, *more), from_folders=cells)
 
     def cells(
         self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
     ) -> Iterator[pl.DataFrame]:
-        if not header.delimiter:
-            return parquet.read_cells(self, header, keys, missing_values)
-        return csv_rows.read_cells(self, header, keys, missing_values)
+        width = len(header.names) - len(header.from_folders)
+        more = dict(zip(map(column_key, header.names[width:]), header.from_folders, strict=True))
+        more = {key: cell for key, cell in more.items() if key in keys}
+        own = [key for key in keys if key not in more] or [column_key(header.names[0])]
+        header = replace(header, names=header.names[:width], from_folders=())
+        for block in self._own_cells(header, own, missing_values):
+            if more:
+                cells = (pl.lit(cell, pl.String).alias(key) for key, cell in more.items())
+                block = tidied(block.with_columns(cells), missing_values)
+            yield block
+
+    def _own_header(self, wanted: Collection[str], encoding: str | None) -> Header:
+        with self.open() as stream:
+            start = stream.read(4)
+        if not start:
+            return Header(())
+        if start == b"PAR1" or is_parquet(self.name):
+            return parquet.read_header(self)
+        return csv_header.read_header(self, wanted, encoding)
+
+    def _own_cells(
+        self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
+    ) -> Iterator[pl.DataFrame]:
+        if header.delimiter:
+            return csv_rows.read_cells(self, header, keys, missing_values)
+        return parquet.read_cells(self, header, keys, missing_values)
 
     def fingerprint(self) -> str:
         return self.blob.fingerprint()
 
     def stamp(self) -> str:
         return self.blob.stamp()
+
+
+def is_superseded(part: Part) -> bool:
+    return isinstance(part, SourceFile) and part.superseded
 
 
 def loose_file(path: Path) -> SourceFile:
@@ -60,7 +99,7 @@ def loose_file(path: Path) -> SourceFile:
 
 def list_files(data: Path) -> list[SourceFile]:
     if data.is_file() and zipfile.is_zipfile(data):
-        return list(zip_members(SourceFile("", LocalBlob(data), (), data.stat().st_size)))
+        return as_parts(zip_members(SourceFile("", LocalBlob(data), (), data.stat().st_size)))
     if not data.is_dir():
         problem = "is not a folder or a readable zip" if data.exists() else "does not exist"
         raise UsageError(f"{data} {problem}. Give the folder or zip that holds the tables.")
@@ -69,50 +108,69 @@ def list_files(data: Path) -> list[SourceFile]:
 
 def as_parts(stored: Iterable[SourceFile]) -> list[SourceFile]:
     """The parts that these files hold, wherever they are stored: zips give their members."""
-    files: list[SourceFile] = []
-    for file in stored:
-        if _is_table(file.name):
-            files.extend(zip_members(file) if _is_zip(file) else [file])
+    files = [member for file in stored for member in _unzipped(file)]
+    for folder, current in delta.current_files(files).items():
+        for index, file in enumerate(files):
+            if file.name.startswith(folder) and isinstance(current, str):
+                files[index] = replace(file, refusal=current)
+            elif file.name.startswith(folder):
+                files[index] = replace(file, superseded=file.name not in current)
     return files
 
 
 def _walk(data: Path) -> Iterator[SourceFile]:
+    def refuse(error: OSError) -> None:
+        # Some of a table's parts may lie there. A disk's lost+found holds none.
+        if Path(error.filename).name != "lost+found":
+            raise DataError(f"{error.filename}: {error.strerror}. Deliver a readable folder.")
+
     seen: set[str] = set()
-    for folder, subfolders, names in os.walk(data, followlinks=True):
-        is_output = MARKER in names and Path(folder) != data
-        if is_output or os.path.realpath(folder) in seen:
+    for folder, subfolders, names in os.walk(data, onerror=refuse, followlinks=True):
+        if MARKER in names:  # an output folder, in which tables may lie too
+            for found in (subfolders, names):
+                found[:] = [name for name in found if name not in OWN_NAMES and name[0] != "."]
+        if os.path.realpath(folder) in seen:
             subfolders.clear()
             continue
         seen.add(os.path.realpath(folder))
+        # A hidden folder, such as .git, is listed as one thing that was not read.
+        hidden = [f"{name}/" for name in subfolders if name.startswith(".")]
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        for path in (Path(folder, name) for name in sorted(names)):
-            size = path.stat().st_size if path.exists() else 0
-            yield SourceFile(path.relative_to(data).as_posix(), LocalBlob(path), (), size)
+        above = "".join(f"{name}/" for name in Path(folder).relative_to(data).parts)
+        for name in sorted([*names, *hidden]):
+            path = Path(folder, name)
+            if path.is_file():
+                yield SourceFile(above + name, LocalBlob(path), (), path.stat().st_size)
+            else:  # opening a pipe would wait for ever
+                refusal = "not a file, or a link that leads nowhere. Deliver the file."
+                yield SourceFile(above + name, LocalBlob(path), (), 0, refusal=refusal)
 
 
-def _is_table(name: str) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in name.split("/"))
-    return not hidden and bool(ENDINGS.search(name.strip().lower()))
+def _unzipped(file: SourceFile) -> list[SourceFile]:
+    """A zip that is damaged or nested too deep stays one part, which fails if it is mapped."""
+    if not file.name.strip().lower().endswith(".zip") or not file.size:
+        return [file]
+    if len(file.members) > 1:
+        return [replace(file, refusal="zips are nested past the limit of two. Unpack it first.")]
+    try:
+        return [part for member in zip_members(file) for part in _unzipped(member)] or [file]
+    except DataError as error:
+        return [replace(file, refusal=str(error).removeprefix(f"{file.name}: "))]
 
 
-def _is_zip(file: SourceFile) -> bool:
-    if not (file.name.lower().endswith(".zip") and file.size):
-        return False
-    with file.blob.open() as stream:
-        return zipfile.is_zipfile(stream)
-
-
-def zip_members(file: SourceFile) -> Iterator[SourceFile]:
-    with file.open() if file.members else file.blob.open() as stream:
-        try:
-            entries = zipfile.ZipFile(stream).infolist()
-        except zipfile.BadZipFile:
-            raise DataError(f"{file.name or 'The data'}: a damaged zip. Copy it again.") from None
-    for entry in sorted(entries, key=lambda entry: entry.filename):
-        name = f"{file.name}/{entry.filename}".lstrip("/").replace("\\", "/")
-        if entry.is_dir() or not _is_table(name):
-            continue
-        members = (*file.members, entry.filename)
-        member = SourceFile(name, file.blob, members, entry.file_size)
-        nested = name.lower().endswith(".zip") and len(members) == 1
-        yield from zip_members(member) if nested else [member]
+def zip_members(file: SourceFile) -> list[SourceFile]:
+    with file.open() as stream:
+        entries = zipfile.ZipFile(stream).infolist()
+    entries = [entry for entry in entries if not entry.is_dir()]
+    repeats = Counter(entry.filename for entry in entries)
+    return [
+        SourceFile(
+            f"{file.name}/{entry.filename}".lstrip("/").replace("\\", "/").removeprefix("./"),
+            file.blob,
+            (*file.members, entry.filename),
+            entry.file_size,
+            refusal="the zip holds two files of this name. Pack it again."
+            * (repeats[entry.filename] > 1),
+        )
+        for entry in sorted(entries, key=lambda entry: entry.filename)
+    ]

@@ -1,15 +1,19 @@
 """A file's bytes, wherever it is stored and however it is packed."""
 
-import gzip
+import bz2
 import hashlib
+import io
+import lzma
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Protocol, cast
+from typing import IO, Any, Protocol
 
+import pyarrow as pa
 from isal import igzip
 from isal.igzip_lib import IsalError
 
@@ -19,8 +23,18 @@ MAX_EXPANSION = 300  # real tables inflate 5 to 40 times
 EXPANSION_FLOOR_BYTES = 64 * 2**20
 
 _GZIP_MARK = b"\x1f\x8b"
+# By a file's first bytes, since its ending may be anything.
+_UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    _GZIP_MARK: igzip.open,
+    rb"BZh\d(1AY|\x17rE)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[P-_]\*M\x18": lambda stream: io.BufferedReader(
+        pa.CompressedInputStream(stream, "zstd")
+    ),
+}
+_USUAL_EXPANSION = 6
 _SAMPLE_BYTES = 2**16
-_DAMAGE: tuple[Any, ...] = (EOFError, zlib.error, IsalError, gzip.BadGzipFile, zipfile.BadZipFile)
+_DAMAGE: tuple[Any, ...] = (EOFError, zlib.error, IsalError, lzma.LZMAError, zipfile.BadZipFile)
 
 
 class Blob(Protocol):
@@ -64,20 +78,29 @@ class PackedFile:
     def open(self) -> Iterator[IO[bytes]]:
         """The file's bytes, unpacked."""
         with self._outside_zips() as stream:
-            is_gzip = stream.read(2) == _GZIP_MARK
-            stream.seek(0)
-            if is_gzip:
-                with igzip.IGzipFile(fileobj=stream) as unpacked:  # type: ignore[no-untyped-call]
-                    yield cast(IO[bytes], unpacked)
-            else:
+            if (unpack := _unpacker(stream)) is None:
                 yield stream
+                return
+            try:
+                with unpack(stream) as unpacked:
+                    yield unpacked
+            except OSError as error:
+                if error.errno:  # the disk's fault, and not the file's
+                    raise
+                raise EOFError from None
+
+    def is_compressed(self) -> bool:
+        with self._outside_zips() as stream:
+            return _unpacker(stream) is not None
 
     def unpacked_size(self) -> int:
-        """Of a gzip, judged by its start: the size in its trailer wraps at 4 GiB."""
+        """Roughly. A gzip is judged by its start: the size in its trailer wraps at 4 GiB."""
         with self._outside_zips() as stream:
+            if _unpacker(stream) is None:
+                return self.size
             start = stream.read(_SAMPLE_BYTES)
             if not start.startswith(_GZIP_MARK):
-                return self.size
+                return self.size * _USUAL_EXPANSION
             inflater = zlib.decompressobj(wbits=31)
             text = inflater.decompress(start, MAX_EXPANSION * _SAMPLE_BYTES)
         return self.size * len(text) // (len(start) - len(inflater.unused_data))
@@ -90,9 +113,9 @@ class PackedFile:
                 for member in self.members:
                     archive = stack.enter_context(zipfile.ZipFile(stream))
                     stream = stack.enter_context(self._open_member(archive, member))
-                if not self.members and self.name.lower().endswith(".zip"):
-                    raise zipfile.BadZipFile  # a sound zip is listed by its members
                 yield stream
+        except (FileNotFoundError, PermissionError) as error:
+            raise DataError(f"{self.name}: {error.strerror}. Deliver a readable file.") from None
         except _DAMAGE:
             raise DataError(
                 f"{self.name}: the compressed file is truncated or damaged. Copy it again."
@@ -108,6 +131,12 @@ class PackedFile:
                 f"{self.name}: the zip is encrypted or packed by an unsupported method. "
                 "Unpack it first."
             ) from None
+
+
+def _unpacker(stream: IO[bytes]) -> Callable[[IO[bytes]], Any] | None:
+    start = stream.read(8)
+    stream.seek(0)
+    return next((unpack for mark, unpack in _UNPACKERS.items() if re.match(mark, start)), None)
 
 
 def refuse_expansion(name: str, unpacked_bytes: int, packed_bytes: int) -> None:

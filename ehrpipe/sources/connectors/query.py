@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from ehrpipe.errors import DataError
 from ehrpipe.sources.connectors import duck, fhir, sql
+from ehrpipe.sources.connectors.decoding import decoded
 from ehrpipe.sources.connectors.objects import local
 from ehrpipe.sources.connectors.packing import PackedFile
 from ehrpipe.sources.connectors.parts import (
@@ -61,7 +62,8 @@ class Input:
                         f"{part.name}, line {block.filter(MALFORMED)[LINE][0]}: the row has too "
                         "few or too many cells, and a query would lose it uncounted. Correct it."
                     )
-                texts = pl.DataFrame([_as_text(block[key]) for key in self.keys])
+                cells = decoded(block, part.name, self.missing_values)
+                texts = pl.DataFrame([_as_text(cells[key]) for key in self.keys])
                 writer.write_table(texts.to_arrow().rename_columns(names).cast(schema))
         if self.part.stamp() != self.stamp:
             raise changed_during_read(part.name)

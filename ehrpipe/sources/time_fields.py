@@ -1,0 +1,182 @@
+"""A mapped time from its columns: the first that is filled, or a year and its parts."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date, datetime
+from functools import partial
+
+import polars as pl
+
+from ehrpipe.config.mapping import Events, Periods, Time
+from ehrpipe.errors import UsageError
+from ehrpipe.sources.binding import BoundTable
+from ehrpipe.sources.connectors.parts import column_key
+from ehrpipe.sources.dialect import Survey
+from ehrpipe.sources.text import exact_text, first_text
+from ehrpipe.sources.times import choose, in_zone, no_times, parse_times, stated_order, typed_times
+
+FAR_FUTURE = datetime(2500, 1, 1)  # MIMIC's shifted dates stay well below it
+_FAR_PAST = datetime(2, 1, 1)  # 0001-01-01 is how .NET and SQL Server write "none"
+_SHORT_YEAR = r"^\d{1,2}[-/. ]?(\d{1,2}[-/. ]|[A-Za-z]{3}[-/. ]?)\d{2}($|[ T:])"
+_PARTS = "PARTS"
+_MONTH, _YEAR = "%Y-%m", "%Y"
+_TIME = pl.col("time")
+_IS_MIDNIGHT = _TIME.dt.truncate("1d") == _TIME
+
+
+def age_as_read(schema: pl.Schema, time: Time) -> pl.Expr:
+    """Whole years. De-identified data puts all the oldest at `> 89`, `>= 90` or `90+`."""
+    text = first_text(schema, time.age).str.replace(r"[.,]\d*$", "")
+    years = text.str.extract(r"^(?:>=?|\u2265)? ?(\d+) ?\+?$").cast(pl.Int16, strict=False)
+    return years + text.str.contains(r"^> ?\d").cast(pl.Int16)
+
+
+def _from_parts(schema: pl.Schema, time: Time, *, is_birth: bool) -> pl.Expr:
+    """An ISO date, month or year where the parts are whole numbers. All else stays unreadable."""
+
+    def part(columns: Sequence[str]) -> pl.Expr:
+        return first_text(schema, columns).str.replace(r"\.0*$", "")
+
+    year = part(time.year)
+    if time.age:
+        born = year.cast(pl.Int32, strict=False) - age_as_read(schema, time)
+        is_given = (year + first_text(schema, time.age)).is_not_null()
+        year = pl.when(is_given).then(born.cast(pl.String).fill_null("?"))
+    month, day = (part(c).str.zfill(2).replace("00", None) for c in (time.month, time.day))
+    if is_birth:
+        month, day = month.fill_null("01"), day.fill_null("01")
+    return pl.coalesce(year + "-" + month + "-" + day, year + "-" + month, year)
+
+
+def _is_its_date(key: str, earlier: str) -> bool:
+    """OMOP gives a time twice: `death_datetime`, and `death_date` for those who have no clock."""
+    return key in (earlier.replace("datetime", "date"), earlier.replace("time", "date"))
+
+
+@dataclass
+class TimeReader:
+    bound: BoundTable
+    survey: Survey
+    counts: Counter[str]
+    place: Callable[[str], str]
+    short_years: dict[str, Counter[str]] = field(default_factory=dict)
+
+    def read(self, cells: pl.DataFrame, name: str, time: Time, skipped: pl.Series) -> pl.DataFrame:
+        """The columns of `times.PARSED`, and `given`: whether a cell was filled."""
+        if time.year:
+            parts = _from_parts(cells.schema, time, is_birth=name == "birth")
+            cells = cells.with_columns(parts.alias(_PARTS))
+        keys = [_PARTS] if time.year else [k for k in map(column_key, time.column) if k in cells]
+        parsed = no_times(len(cells)).with_columns(given=False)
+        for rank, key in enumerate(keys):
+            column = cells[key]
+            is_twin = rank > 0 and _is_its_date(key, keys[rank - 1])
+            needed = ~skipped & (~parsed["given"] | is_twin)
+            more = self._column(column.set(~needed, None), name, time)
+            more = more.with_columns(given=column.is_not_null())
+            keep = (
+                parsed["given"] & ~self._contradicted(parsed, more) if is_twin else parsed["given"]
+            )
+            parsed = choose(keep, parsed, more) if rank else more
+        return self._meant(parsed, name, time)
+
+    def _contradicted(self, times: pl.DataFrame, dates: pl.DataFrame) -> pl.Series:
+        """Where the date outranks the datetime beside it, which may be a clock on 1970-01-01."""
+        day, stated = times["time"].dt.date(), dates["time"].dt.date()
+        self.counts["twin_times"] += (day - stated).count()
+        self.counts["contradicted_times"] += int((day != stated).sum())
+        if isinstance(self.bound.table, Events):  # by the later one, nothing is known too early
+            return ((day < stated) | ((day != stated) & (day >= FAR_FUTURE.date()))).fill_null(
+                False
+            )
+        return (day != stated).fill_null(False)
+
+    def _column(self, column: pl.Series, name: str, time: Time) -> pl.DataFrame:
+        if column.dtype.is_temporal():
+            return typed_times(column)
+        key, column = column.name, exact_text(column)
+        formats = () if time.year else time.time_format or self.bound.table.time_format
+        partial_dates = {"birth": (_MONTH, _YEAR), "death": (_MONTH,)}.get(name, ())
+        try:
+            parsed = parse_times(
+                column,
+                formats,
+                partial(self._day_order, key, formats),
+                partial(self._century, key, name, time),
+                (_MONTH, _YEAR) if time.year else partial_dates,
+            )
+        except pl.exceptions.ComputeError:
+            if not formats:
+                raise
+            raise UsageError(
+                f"{self.place(key)}: its time_format does not give a whole time of day. Write "
+                "both hour and minute, with %H for 24 hours, or with %I and %p for 12."
+            ) from None
+        counts = self.short_years.setdefault(key, Counter())
+        counts["filled"] += column.count()
+        if parsed["time"].null_count() > column.null_count():
+            unread = column.filter(parsed["time"].is_null())
+            counts["short"] += int(unread.str.contains(_SHORT_YEAR).sum())
+        return parsed
+
+    def refuse_short_years(self) -> None:
+        """Once the whole table is read. A few such cells are only unreadable."""
+        for key, counts in self.short_years.items():
+            if key != _PARTS and counts["short"] > max(1, counts["filled"] / 2):
+                raise UsageError(
+                    f"{self.place(key)}: the years have two digits, which leaves the century "
+                    'open. Export four digits, or set source.time_format, for example to "%m/%d/%y"'
+                    ", and source.century_from to the earliest year that they can mean."
+                )
+
+    def _day_order(self, key: str, formats: Sequence[str], votes: Mapping[str, int]) -> str:
+        return stated_order(formats) or self.survey.ask(key, "day_order", votes)
+
+    def _century(self, key: str, name: str, time: Time, times: pl.Series) -> pl.Series:
+        """Polars reads two digits as 1970 to 2069. That stands only where nothing else can."""
+        years, this_year = times.dt.year(), date.today().year
+        first = time.century_from or self.bound.conventions.century_from
+        if first is None and name == "birth":
+            # Nobody is born in the future, but a birth in 15 may be a child's or a centenarian's.
+            first, in_doubt = this_year - 99, years.is_between(2000, this_year)
+        elif first is None:
+            first, in_doubt = 1970, (years > this_year + 1) & (not self._ends_follow_up(name))
+        else:
+            in_doubt = pl.Series([False])
+        if in_doubt.any():
+            raise UsageError(
+                f"{self.place(key)}: the years have two digits, and some could be of either "
+                "century. Set source.century_from to the earliest year that they can mean, such "
+                "as 1925, or export four digits."
+            )
+        shift = first + (years - first) % 100 - years
+        return times.dt.offset_by(shift.cast(pl.String) + "y")
+
+    def _ends_follow_up(self, name: str) -> bool:
+        return name == "follow_up" or (name == "end" and isinstance(self.bound.table, Periods))
+
+    def _meant(self, parsed: pl.DataFrame, name: str, time: Time) -> pl.DataFrame:
+        parsed = self._without_placeholders(parsed, name)
+        if name not in ("birth", "start") and parsed["span"].count():
+            # Like a date, a month means its close: nothing in it is taken to be known earlier.
+            parsed = parsed.with_columns(_TIME + pl.duration(days=pl.col("span").fill_null(0)))
+        # A date that was stored as midnight UTC must not move to the day before.
+        midnight_is_date = time.midnight_is_date or name == "birth"
+        if midnight_is_date:
+            parsed = parsed.with_columns(offset=pl.when(~_IS_MIDNIGHT).then("offset"))
+        if zone := self.bound.conventions.time_zone:
+            parsed = in_zone(parsed, zone)
+        return parsed.with_columns(is_date=_IS_MIDNIGHT) if time.midnight_is_date else parsed
+
+    def _without_placeholders(self, parsed: pl.DataFrame, name: str) -> pl.DataFrame:
+        """9999-12-31 means "not yet" for a death or an end. Else it is a fault."""
+        if self._ends_follow_up(name):
+            return parsed.with_columns(_TIME.clip(upper_bound=FAR_FUTURE))
+        is_far = (_TIME >= FAR_FUTURE).fill_null(False)
+        if name not in ("death", "end"):
+            return parsed.with_columns(time=pl.when(~is_far).then(_TIME))
+        is_far |= (_TIME < _FAR_PAST).fill_null(False)
+        return parsed.with_columns(
+            time=pl.when(~is_far).then(_TIME), given=pl.col("given") & ~is_far
+        )

@@ -1,0 +1,29 @@
+"""Measures of what the reader had to assume, or could not use, in one table."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ehrpipe.sources.binding import BoundTable
+from ehrpipe.validation.checks import Measure, list_names
+
+
+def reading_measures(
+    bound: BoundTable,
+    unread_parts: Sequence[str],
+    counts: Mapping[str, int],
+    dialects: Mapping[str, Mapping[str, str]],
+) -> Iterator[Measure]:
+    def measure(check: str, failed: int, total: int, detail: str = "") -> Measure:
+        return Measure(f"{check}:{bound.name}", failed, total, detail)
+
+    parts = len(bound.files) + len(unread_parts)
+    yield measure("unread_parts", len(unread_parts), parts, list_names(unread_parts))
+    if assumed := [column for column, dialect in dialects.items() if "encoding" in dialect]:
+        columns = len({key for file in bound.files for key in file.keys})
+        yield measure("assumed_encoding", len(assumed), columns, list_names(assumed))
+    for check, total in (
+        ("unclear_sex", "sexes"),
+        ("contradicted_times", "twin_times"),
+        ("filter_near_misses", "filter_cells"),
+    ):
+        if counts.get(total):
+            yield measure(check, counts[check], counts[total])

@@ -1,0 +1,216 @@
+"""Before the ledger: every file is read or listed, and every line is part of a row."""
+
+import json
+import random
+
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.sources.connectors import decoding
+from ehrpipe.sources.connectors.files import loose_file
+from ehrpipe.sources.connectors.parts import LINE, MALFORMED
+from tests.engine import named_reasons, read_rows
+from tests.sources.saving import parquet, zipped
+
+PATTERN = "source.events.events.file=labs_*"
+
+
+def part(code):
+    return f"id,code\na,{code}\n"
+
+
+def typed_part(*codes):
+    return parquet(pl.DataFrame({"id": "a", "code": codes}))
+
+
+@pytest.mark.parametrize(
+    "name", ["labs_2.dat", "labs_2", "labs_2.0001", "late/labs_2.csv", "labs_2/0.csv", "LABS_2.TSV"]
+)
+def test_a_pattern_takes_in_parts_of_any_ending_and_depth(events, name):
+    files = {"labs_1.csv": part("A"), name: part("B"), "labs_3.zip": zipped(**{"x.csv": part("C")})}
+    assert sorted(events(files, PATTERN)["code"]) == ["A", "B", "C"]
+
+
+@pytest.mark.parametrize(
+    "content", [b"7z\xbc\xaf'\x1c\0\4", b"PK\3\4 cut short", b"PAR1 cut short", b'{"id": "a"}\n']
+)
+@pytest.mark.parametrize("name", ["labs_2.7z", "labs_2.zip"])
+def test_a_table_with_a_part_that_cannot_be_read_fails(events, name, content):
+    with pytest.raises(EhrpipeError, match=name):
+        events({"labs_1.csv": part("A"), name: content}, PATTERN)
+
+
+def test_a_part_that_is_there_both_zipped_and_unpacked_is_refused(events):
+    files = {"labs_1.csv": part("A"), "labs_1.zip": zipped(**{"labs_1.csv": part("A")})}
+    with pytest.raises(UsageError, match="could mean"):
+        events(files, PATTERN)
+
+
+def test_what_is_not_read_is_listed_and_what_looks_like_a_part_is_singled_out(plan_with):
+    alike = ["events (2).csv", "events/0.csv", "events/2.csv.bak", "old/events/1.csv"]
+    others = [".git/", "README.md", "events/.1.csv.crc", "events/_SUCCESS", "notes.csv"]
+    files = dict.fromkeys([*alike, *others[1:], ".git/HEAD"], part("X"))
+    plan = plan_with(
+        files | {"events/0.csv": "", "events/1.csv": part("A")},
+        "source.events.events.file=events/*",
+    )
+    assert read_rows(plan, "events")["code"].to_list() == ["A"]
+    assert sorted(plan.binding.unread) == sorted([*alike, *others, "ehrpipe.yaml"])
+    assert sorted(plan.binding.unread_parts["events"]) == alike
+
+
+def test_folders_named_as_by_hive_are_columns(events):
+    files = {
+        "events/system=ICD%209/part-0.parquet": typed_part("4019"),
+        "events/system=ICD10/part-0.csv": part("I10"),
+        "events/system=__HIVE_DEFAULT_PARTITION__/part-0.csv": part("X"),
+    }
+    rows = events(files, "source.events.events.code={system}//{code}")
+    assert rows["code"].to_list() == ["ICD 9//4019", "ICD10//I10", None]
+
+
+def delta(*commits, first=0):
+    files = {"events/old.parquet": typed_part("A", "B"), "events/new one.parquet": typed_part("A")}
+    for version, actions in enumerate(commits, start=first):
+        files[f"events/_delta_log/{version:020}.json"] = "\n".join(map(json.dumps, actions))
+    return files
+
+
+WRITE = [{"add": {"path": "old.parquet"}}]
+DELETE = [{"add": {"path": "new%20one.parquet"}}, {"remove": {"path": "old.parquet"}}]
+
+
+def test_rows_deleted_from_a_delta_table_stay_deleted(events):
+    checkpoint = {f"events/_delta_log/{9:020}.checkpoint.parquet": parquet(pl.DataFrame(WRITE))}
+    assert events(delta(WRITE))["code"].to_list() == ["A", "B"]
+    assert events(delta(WRITE, DELETE))["code"].to_list() == ["A"]
+    assert events(delta(DELETE, first=10) | checkpoint)["code"].to_list() == ["A"]
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (delta(DELETE, first=1), "Delta table is incomplete"),
+        (delta(WRITE, [{"add": {"path": "lost.parquet"}}]), "Delta table lists is missing"),
+        (delta([{"add": {"path": "old.parquet", "deletionVector": {"a": 1}}}]), "deletion vectors"),
+        (delta() | {"events/metadata/v1.metadata.json": "{}"}, "Iceberg"),
+        (delta() | {"events/.hoodie/hoodie.properties": ""}, "Hudi"),
+    ],
+)
+def test_a_table_whose_current_files_are_unknown_is_refused(events, files, cause):
+    with pytest.raises(DataError, match=cause):
+        events(files)
+
+
+@pytest.mark.parametrize(("delimiter", "first"), [("\t", None), (",", "malformed_row")])
+def test_two_stray_quotes_do_not_merge_the_rows_between_them(events, delimiter, first):
+    text = 'id,note,code\n1,"dry cough,I10\n1,plain,E11\n2,wound of 2",I50\n'
+    rows = events(text.replace(",", delimiter))
+    assert named_reasons(rows) == [first, None, None]
+    assert rows.select("subject_id", "code").rows()[1:] == [("1", "E11"), ("2", "I50")]
+
+
+def test_a_note_on_two_lines_stays_one_row_even_if_each_has_the_commas_of_a_row(events):
+    rows = events('id,code,note\n1,I10,"seen today\ncough, fever, no rash"\n2,E11,\n')
+    assert (rows["code"].to_list(), named_reasons(rows)) == (["I10", "E11"], [None, None])
+
+
+def repeated(cell, rows):
+    return pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int8()), rows), [cell])
+
+
+@pytest.mark.parametrize(
+    ("cell", "rows", "options"),
+    [
+        ("X", 3_000_000, {"row_group_size": 10**7, "max_rows_per_page": 10**7}),
+        ("X" * 2**20, 100_000, {"store_schema": False}),
+    ],
+    ids=["rows", "text"],
+)
+def test_a_small_parquet_file_may_not_expand_without_bound(events, cell, rows, options):
+    table = pa.table({"id": repeated("a", rows), "code": repeated(cell, rows)})
+    content = parquet(table, compression="zstd", write_statistics=False, **options)
+    assert len(content) < 4000
+    with pytest.raises(DataError, match="expands past the limit"):
+        events({"events.parquet": content})
+
+
+DAMAGE = [
+    b'"',
+    b'"',
+    b'""',
+    b'\\"',
+    b",",
+    b"\t",
+    b"\n",
+    b"\r",
+    b"\r\n",
+    b"\0",
+    b"\xff",
+    b"\x1a",
+    b" ",
+]
+
+
+def cells_of(path, content):
+    path.write_bytes(content)
+    file = loose_file(path)
+    header = file.header(["id", "code"])
+    if not {"id", "code"} <= set(header.names):
+        raise DataError("a column is missing")
+    blocks = file.cells(header, ["id", "code"], ())
+    return [row for block in blocks for row in block.select(LINE, MALFORMED, "id", "code").rows()]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_for_any_damage_rows_are_conserved_or_the_file_is_refused(tmp_path, monkeypatch, seed):
+    """Whatever happens to the lines around it, an intact line is a sound row of its own."""
+    draw, read = random.Random(seed), 0
+    monkeypatch.setattr(decoding, "FIRST_BLOCK_BYTES", 200)
+    for _ in range(100):
+        monkeypatch.setattr(decoding, "BLOCK_BYTES", draw.choice([16, 100, 2**20]))
+        delimiter, end = draw.choice([b",", b"\t", b";"]), draw.choice([b"\n", b"\r\n"])
+        lines, intact = [delimiter.join([b"id", b"note", b"code"])], set()
+        for number in range(draw.randint(1, 30)):
+            note = draw.choice([b"", b"plain", b'"quoted"', b'"dry cough', b'wound of 2"'])
+            line = delimiter.join([b"P%d" % number, note, b"C%d" % number])
+            if draw.random() < 0.2:
+                at = draw.randint(0, len(line))
+                line = line[:at] + draw.choice(DAMAGE) + line[at:]
+            elif note != b'"dry cough':
+                intact.add((f"P{number}", f"C{number}"))
+            lines.append(line)
+        try:
+            rows = cells_of(tmp_path / "table.csv", end.join(lines) + end)
+        except DataError:
+            continue
+        read += 1
+        sound = {tuple(map(as_text, row[2:])) for row in rows if not row[1]}
+        assert intact <= sound, lines
+        assert len({row[0] for row in rows}) == len(rows), lines
+    assert read > 50
+
+
+def as_text(cell):
+    return cell.decode(errors="replace") if isinstance(cell, bytes) else cell
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_bytes_give_the_same_rows_in_any_blocks_or_a_refusal(tmp_path, monkeypatch, seed):
+    draw = random.Random(seed)
+    monkeypatch.setattr(decoding, "FIRST_BLOCK_BYTES", 8)
+
+    def outcome(content, block_bytes):
+        monkeypatch.setattr(decoding, "BLOCK_BYTES", block_bytes)
+        try:
+            rows = cells_of(tmp_path / "table.csv", content)
+        except DataError:
+            return None
+        return [(line, is_malformed) for line, is_malformed, *_ in rows]
+
+    for _ in range(150):
+        pieces = draw.choices([*DAMAGE, *[b"a,1\n"] * 6, draw.randbytes(2)], k=draw.randint(0, 25))
+        content = b"id,code\n" + b"".join(pieces)
+        assert outcome(content, 5) == outcome(content, 2**20), content
