@@ -6,8 +6,10 @@ from datetime import date, datetime, time, timedelta
 
 import polars as pl
 import pytest
+from polars.testing import assert_frame_equal
 
-from tests.deliveries import MAPPING, deliver
+from ehrpipe import api
+from tests.deliveries import MAPPING, QUICK_MODEL, deliver, run
 from tests.tables.ingesting import ingested
 
 FIRST_DAY, DAYS = date(2018, 1, 1), 1000
@@ -119,3 +121,20 @@ def test_a_cut_export_has_the_same_visits_and_events_before_the_cut(tmp_path, se
         )
         assert len(events) > 20
         assert (visits, events) == history(full, last_day)
+
+
+@pytest.mark.slow
+def test_a_cut_export_gives_the_same_risks_before_the_cut(tmp_path):
+    export, last_day = messy_export(seed=7, subjects=150), FIRST_DAY + timedelta(400)
+    full = written(tmp_path / "full", export)
+    cut = written(tmp_path / "cut", cut_at(export, last_day))
+    run("run", full, tmp_path / "out", *QUICK_MODEL)
+
+    def risks(data):
+        scores = api.predict(data, tmp_path / "out", accept_drift=True)
+        before = scores.filter(pl.col("prediction_time").dt.date() <= last_day)
+        return before.select("subject_id", "prediction_time", "^risk_.*$")
+
+    expected = risks(full)
+    assert expected["risk_365d"].n_unique() > 100
+    assert_frame_equal(risks(cut), expected, abs_tol=1e-5)
