@@ -13,7 +13,7 @@ def ingested(data, *overrides):
     return ingest(
         plan.config.source,
         lambda name: RowGroups.of(rows[name]),
-        {name: [name] for name in rows},
+        {name: [file.name for file in plan.binding.tables[name].files] for name in rows},
         lambda ids: earliest_starts(pl.LazyFrame(RowGroups.of(rows["visits"]).to_arrow()), ids),
     )
 
