@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from ehrpipe.engine.request import Request, Scoring
+from ehrpipe.locations import as_data
 
 if TYPE_CHECKING:
     import polars as pl
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ehrpipe.results.run import Run
 
 Location = str | os.PathLike[str]
+DataSource = Location | Mapping[str, Any]  # a path, a URL, or Polars or pandas frames by name
 Settings = Mapping[str, Any] | Sequence[str]  # {"model.size": "tiny"}, or ["model.size=tiny"]
 
 
@@ -42,13 +44,13 @@ def _overrides(settings: Settings | None) -> tuple[str, ...]:
     return (settings,) if isinstance(settings, str) else tuple(settings or ())
 
 
-def _request(data: Location, options: DeliveryOptions) -> Request:
+def _request(data: DataSource, options: DeliveryOptions) -> Request:
     for name in options.keys() - DeliveryOptions.__optional_keys__:
         known = ", ".join(DeliveryOptions.__annotations__)
         raise TypeError(f'There is no argument "{name}". The options are: {known}.')
     config, task = options.get("config"), options.get("task")
     return Request(
-        Path(data),
+        as_data(data),
         options.get("preset"),
         Path(config) if config else None,
         os.fspath(task) if task else None,
@@ -66,7 +68,7 @@ def open_run(out: Location, run: str | int | None = None) -> "Run":
 
 
 def _run_pipeline(
-    command: "Command", data: Location, out: Location, options: DeliveryOptions
+    command: "Command", data: DataSource, out: Location, options: DeliveryOptions
 ) -> "Run":
     from ehrpipe.commands.prepare import run_pipeline
     from ehrpipe.engine.executor import Runner
@@ -80,17 +82,17 @@ def _run_pipeline(
     return open_run(out, run_pipeline(command, plan, Path(out), Runner()).id)
 
 
-def validate(data: Location, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
+def validate(data: DataSource, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
     """Check a delivery and write the report. Raises `DataError` if the data fails."""
     return _run_pipeline("validate", data, out, options)
 
 
-def prepare(data: Location, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
+def prepare(data: DataSource, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
     """Validate, then write shards and labels."""
     return _run_pipeline("prepare", data, out, options)
 
 
-def run(data: Location, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
+def run(data: DataSource, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
     """Validate, prepare, train and evaluate."""
     return _run_pipeline("run", data, out, options)
 
@@ -104,7 +106,7 @@ def train(out: Location, *, run: str | int | None = None, settings: Settings = (
     return open_run(out, train_folder(Path(out), _overrides(settings), run_id, Runner()).id)
 
 
-def score_delivery(data: Location, scoring: Scoring, options: DeliveryOptions) -> "Scores":
+def score_delivery(data: DataSource, scoring: Scoring, options: DeliveryOptions) -> "Scores":
     from ehrpipe.commands.predict import planned, predict
     from ehrpipe.engine.executor import Runner
 
@@ -117,7 +119,7 @@ def score_delivery(data: Location, scoring: Scoring, options: DeliveryOptions) -
 
 
 def predict(
-    data: Location,
+    data: DataSource,
     model: Location,
     to: Location | None = None,
     *,

@@ -1,6 +1,8 @@
 """`DATA` as a URL, and how to show one without its secrets. Imports nothing heavy."""
 
+import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -9,6 +11,7 @@ from urllib.parse import unquote
 Data = str | Path | dict[str, Any]
 
 HIDDEN = "***"
+URL_VARIABLE = "EHRPIPE_DATA_URL"  # on a worker, the URL that a parameter gives without its secrets
 
 # A password may hold any character, so it runs up to the last "@" before the parameters.
 _URL = re.compile(
@@ -25,6 +28,13 @@ def is_url(data: object) -> bool:
     return isinstance(data, str) and _URL.fullmatch(data) is not None
 
 
+def as_data(given: str | os.PathLike[str] | Mapping[str, Any]) -> Data:
+    """From here on, only a URL is a `str`."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    return str(given) if is_url(given) else Path(given)
+
+
 def split_url(url: str) -> tuple[str, str, str, str]:
     """The scheme, the user, the password, and all that follows them."""
     found = _URL.fullmatch(url)
@@ -39,14 +49,16 @@ def shown(data: object) -> str:
     if not is_url(data):
         return str(data)
     scheme, user, password, rest = split_url(str(data))
+    scheme = str(data)[: len(scheme)]
     if password:
-        user = HIDDEN if scheme.startswith("s3") else f"{user}:{HIDDEN}"
+        user = HIDDEN if scheme.lower().startswith("s3") else f"{user}:{HIDDEN}"
     rest = _SECRET_PARAMETER.sub(rf"\1{HIDDEN}", rest)
     return f"{scheme}://{user}{'@' if user else ''}{rest}"
 
 
-def has_secrets(data: object) -> bool:
-    return is_url(data) and bool(_secrets(str(data)))
+def as_parameter(data: Data) -> str:
+    """What Prefect may store: an absolute path, or a URL without its secrets."""
+    return str(data.absolute()) if isinstance(data, Path) else shown(data)
 
 
 def without_secrets(message: str, url: str) -> str:

@@ -106,7 +106,9 @@ class ClusterRunner(TaskRunner):
             client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
         except TimeoutError:
             raise UsageError(f"{_SETTING}: the cluster has no worker. Start one.") from None
-        paths = [self.data.absolute(), out.root / MARKER]
+        # Any other source reaches the workers as extracts in the output folder.
+        data = [self.data.absolute()] if isinstance(self.data, Path) else []
+        paths = [*data, out.root / MARKER]
         api_url = get_current_settings().api.url
         try:
             answers = client.run(_unfit, __version__, paths, api_url)

@@ -1,5 +1,6 @@
 """The flows. Commands and deployments run the same ones. The UI makes forms of the parameters."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from ehrpipe.commands.prepare import Command, run_pipeline
 from ehrpipe.engine.plan import Plan, make_plan
 from ehrpipe.engine.request import Request, Scoring
 from ehrpipe.errors import UsageError
+from ehrpipe.locations import as_data, shown
 from ehrpipe.results import history
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
@@ -24,11 +26,16 @@ from ehrpipe.store.records import Record
 
 from .executors import runner_for
 from .handoff import train_elsewhere
+from .passwords import hide_in_parameters, with_password
 from .project import TRAIN_DEPLOYMENT, pin_name
 from .reporting import name_run, reporting
 from .tasks import TaskRunner
 
-Data = Annotated[Path, Field(description="A folder or zip of tables, as the worker sees it.")]
+Data = Annotated[
+    str,
+    BeforeValidator(lambda data: os.fspath(data) if isinstance(data, os.PathLike) else data),
+    Field(description="A path as the worker sees it, or a URL without its password."),
+]
 Out = Annotated[Path, Field(description="The output folder, as the worker sees it.")]
 Preset = Annotated[str | None, Field(description="A layout's name. Detected if not given.")]
 ConfigFile = Annotated[
@@ -51,10 +58,10 @@ def _waiting(wait_seconds: float | None, overrides: Sequence[str]) -> tuple[str,
     return (*wait, *overrides)
 
 
-def _refuse_relative(**paths: Path | None) -> None:
+def _refuse_relative(**paths: object) -> None:
     """A worker starts each run in a folder that nobody chose."""
     for name, path in paths.items():
-        if deployment.id and path and not path.is_absolute():
+        if deployment.id and isinstance(path, Path) and not path.is_absolute():
             raise UsageError(f'{name}: "{path}" is relative. Give a deployment absolute paths.')
 
 
@@ -85,7 +92,7 @@ def handing_over(
 def _first_name() -> str:
     """Of the data, or else of the output folder. The task is added once it is known."""
     parameters = flow_run.parameters
-    return Path(str(parameters.get("data") or parameters["out"])).name
+    return Path(shown(parameters.get("data") or parameters["out"])).name
 
 
 def _run_pipeline(
@@ -93,7 +100,7 @@ def _run_pipeline(
 ) -> Record:
     _refuse_relative(data=request.data, out=out, config=request.config)
     handover = _handover.get()
-    plan = handover.plan if handover else make_plan(request)
+    plan = handover.plan if handover else make_plan(with_password(request))
     name_run(f"{_first_name()}, {plan.config.task.name}")
     with runner_for(plan, on_passed) as runner:
         return run_pipeline(command, plan, out, runner)
@@ -118,7 +125,7 @@ def _processing_flow(command: Command, description: str) -> Flow[..., Record]:
         wait_seconds: Wait = None,
     ) -> Record:
         settings = _waiting(wait_seconds, overrides)
-        request = Request(data, preset, config, task, settings, accept_drift, data_docs)
+        request = Request(as_data(data), preset, config, task, settings, accept_drift, data_docs)
         with reporting():
             return _run_pipeline(command, request, out)
 
@@ -144,7 +151,9 @@ def pipeline(
     train_timeout_hours: Annotated[float, Field(gt=0, description="Queueing included.")] = 48,
 ) -> None:
     """Prepare here, then have the GPU pool train on exactly those shards."""
-    request = Request(data, preset, config, task, _waiting(wait_seconds, overrides), accept_drift)
+    request = Request(
+        as_data(data), preset, config, task, _waiting(wait_seconds, overrides), accept_drift
+    )
     with reporting(), ExitStack() as pins:
 
         def pin(run_id: str) -> None:
@@ -186,16 +195,21 @@ def score(
     accept_drift: Annotated[bool, Field(description="Score data unlike the model's.")] = False,
 ) -> dict[str, Any]:
     """Score tables with the latest model, or with that of the run named by scoring.model."""
-    request = Request(data, preset, config, None, _waiting(wait_seconds, overrides), accept_drift)
+    request = Request(
+        as_data(data), preset, config, None, _waiting(wait_seconds, overrides), accept_drift
+    )
     handover = _handover.get()
     with reporting(), ExitStack() as stack:
-        _refuse_relative(data=data, model=model, to=to, config=config)
+        _refuse_relative(data=request.data, model=model, to=to, config=config)
         asked = Scoring(model, to, latest_only, embeddings)
         job = (handover and handover.scoring) or stack.enter_context(
-            predict_command.planned(request, asked)
+            predict_command.planned(with_password(request), asked)
         )
         name_run(f"{_first_name()}, {job.plan.config.task.name}")
         scores = predict_command.predict(job, stack.enter_context(runner_for(job.plan)))
         if handover:
             handover.scores = scores
         return scores.summary.to_dict()
+
+
+hide_in_parameters(validate, prepare, run, pipeline, score)

@@ -7,14 +7,15 @@ from pathlib import Path
 
 from ehrpipe import __version__, api
 from ehrpipe.cli import commands
+from ehrpipe.locations import Data, as_data
 
 _PROCESSING = {
     "validate": "Check a delivery and write the report.",
     "prepare": "Validate, then write shards and labels.",
     "run": "Validate, prepare, train and evaluate.",
 }
-_DATA = "a folder or zip of tables"
-_PRESETS = "mimic-iv, mimic-iii, omop, synthea or meds; detected if not given"
+_DATA = "a folder, zip, workbook or database file, or the URL of a database or bucket"
+_PRESETS = "mimic-iv, mimic-iii, omop, synthea, meds, eicu or fhir; detected if not given"
 
 
 def _whole(least: int, most: int | None = None) -> Callable[[str], int]:
@@ -31,9 +32,12 @@ class _Command:
     def __init__(self, arguments: ArgumentParser) -> None:
         self.add = arguments.add_argument
 
-    def path(self, name: str, shown: str, text: str) -> None:
+    def data(self, name: str, text: str) -> None:
+        self.path(name, "DATA", text, as_data)
+
+    def path(self, name: str, shown: str, text: str, kind: Callable[[str], Data] = Path) -> None:
         needed = {"required": True} if name.startswith("--") else {}
-        self.add(name, type=Path, metavar=shown, help=text, **needed)  # type: ignore[arg-type]
+        self.add(name, type=kind, metavar=shown, help=text, **needed)  # type: ignore[arg-type]
 
     def switch(self, name: str, text: str) -> None:
         self.add(name, action="store_true", help=text)
@@ -70,13 +74,13 @@ def parser() -> ArgumentParser:
     demo.settings()
 
     init = command("init", commands.init)
-    init.path("data", "DATA", _DATA)
+    init.data("data", _DATA)
     init.add("--preset", help=_PRESETS)
     init.config("where to write; default: DATA/ehrpipe.yaml")
 
     for name, text in _PROCESSING.items():
         delivery = command(name, partial(commands.on_delivery, getattr(api, name)), text)
-        delivery.path("data", "DATA", _DATA)
+        delivery.data("data", _DATA)
         delivery.path("--out", "OUT", "the output folder")
         delivery.add("--preset", help=_PRESETS)
         delivery.config()
@@ -91,7 +95,7 @@ def parser() -> ArgumentParser:
     train.settings(no_prefect=SUPPRESS)
 
     predict = command("predict", commands.predict)
-    predict.path("data", "DATA", _DATA)
+    predict.data("data", _DATA)
     predict.path("--model", "OUT", "the output folder that holds the model")
     predict.path("--to", "FILE", "the .parquet or .csv file to write")
     predict.switch("--latest", "score only each subject's latest landmark")
@@ -129,7 +133,7 @@ def parser() -> ArgumentParser:
     export.path("--to", "DIR", "the folder to write")
 
     serve = command("serve", commands.serve)
-    serve.path("--data", "DATA", "the folder or zip where deliveries arrive")
+    serve.data("--data", "where deliveries arrive: " + _DATA)
     serve.path("--out", "OUT", "the output folder")
     serve.config()
     serve.add("--port", type=_whole(0, 65535), default=4200, help="on 127.0.0.1; 0 is any free one")

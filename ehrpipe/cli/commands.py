@@ -8,6 +8,7 @@ from ehrpipe import api
 from ehrpipe.cli.terminal import show, show_run, show_summary, show_table
 from ehrpipe.engine.request import Request, Scoring
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.locations import Data, shown
 from ehrpipe.report.formatting import counted
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def demo(out: Path, settings: list[str], no_prefect: bool) -> None:
     )
 
 
-def init(data: Path, preset: str | None, config: Path | None) -> None:
+def init(data: Data, preset: str | None, config: Path | None) -> None:
     """Draft ehrpipe.yaml from the tables' headers."""
     from ehrpipe.engine.plan import CONFIG_NAME
     from ehrpipe.sources.connectors import list_parts
@@ -48,7 +49,8 @@ def init(data: Path, preset: str | None, config: Path | None) -> None:
     from ehrpipe.store.documents import write_text
 
     files = list_parts(data)
-    path = config or (data if data.is_dir() else Path()) / CONFIG_NAME
+    beside = data / CONFIG_NAME if isinstance(data, Path) and data.is_dir() else None
+    path = config or beside or Path(CONFIG_NAME)
     if path.exists():
         raise UsageError(f"{path} exists and was left as it is. Write elsewhere with --config.")
     preset = preset or detect_preset(files)
@@ -61,8 +63,8 @@ def init(data: Path, preset: str | None, config: Path | None) -> None:
     for number, line in enumerate(text.splitlines(), start=1):
         if UNSETTLED in line:
             show(f"  line {number}: {line.strip()}")
-    flag = "" if path == data / CONFIG_NAME else f" --config {path}"
-    show(f"Check it, then run: ehrpipe validate {data}{flag} --out OUT")
+    flag = "" if path == beside else f" --config {path}"
+    show(f"Check it, then run: ehrpipe validate {shown(data)}{flag} --out OUT")
 
 
 def train(out: Path, settings: list[str], run: str | None, no_prefect: bool) -> None:
@@ -78,7 +80,7 @@ def train(out: Path, settings: list[str], run: str | None, no_prefect: bool) -> 
 
 
 def predict(
-    data: Path,
+    data: Data,
     model: Path,
     to: Path,
     latest: bool,
@@ -96,7 +98,7 @@ def predict(
     show_summary(scores.summary.to_dict(), places)
 
 
-def serve(data: Path, out: Path, config: Path | None, port: int, deployments: Path | None) -> None:
+def serve(data: Data, out: Path, config: Path | None, port: int, deployments: Path | None) -> None:
     """Run a Prefect server, workers and the scheduled deployments."""
     from ehrpipe.flows.server.serve import serve as run_until_stopped
 

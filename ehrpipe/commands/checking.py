@@ -1,5 +1,6 @@
 """The first half of every command that is given a delivery: read it, check it, give the verdict."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from ehrpipe.engine.plan import CONFIG_NAME, Plan
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.report.findings import REFUSING
 from ehrpipe.results.wording import describe_checks
+from ehrpipe.sources.extraction import with_extracts
 from ehrpipe.stages import graph
 from ehrpipe.store.records import Record
 
@@ -27,7 +29,12 @@ def check_delivery(
     run: Recording, plan: Plan, last_good: Record | None
 ) -> tuple[graph.Validation, EhrpipeError | None]:
     """The error, if there is one, says why the delivery is refused."""
-    checked = graph.validation(run.executor, plan, last_good)
+    scratch = run.executor.out.workspace()
+    try:
+        plan = replace(plan, binding=with_extracts(plan.binding, scratch))
+        checked = graph.validation(run.executor, plan, last_good)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
     refusal = _refusal(checked)
     tables = plan.binding.tables.values()
     run.summary = replace(

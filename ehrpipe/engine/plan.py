@@ -16,6 +16,7 @@ from ehrpipe.config.task import CodeSet
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import UsageError
+from ehrpipe.locations import shown
 from ehrpipe.model.frozen import FrozenModel
 from ehrpipe.sources.binding import Binding, bind, bind_whole
 from ehrpipe.sources.buckets import enough_partitions
@@ -23,6 +24,7 @@ from ehrpipe.sources.codes import read_list
 from ehrpipe.sources.connectors import list_parts
 from ehrpipe.sources.connectors.decoding import line_blocks
 from ehrpipe.sources.connectors.files import is_parquet, loose_file
+from ehrpipe.sources.connectors.objects import read_from_store
 from ehrpipe.sources.connectors.packing import LocalBlob, PackedFile
 from ehrpipe.sources.connectors.parts import Part
 from ehrpipe.sources.detect import detect_preset
@@ -46,9 +48,13 @@ class Plan:
 
 def own_layers(request: Request) -> list[Layer]:
     """The config file, if there is one."""
-    path = request.config or request.data / CONFIG_NAME
-    if request.config or path.is_file():
-        return [config_layers.file_layer(path)]
+    if request.config:
+        return [config_layers.file_layer(request.config)]
+    if not isinstance(request.data, Path):
+        text = read_from_store(request.data, CONFIG_NAME, MAX_BYTES + 1)
+        return [Layer(CONFIG_NAME, parse_config(text, CONFIG_NAME), Path())] if text else []
+    if (request.data / CONFIG_NAME).is_file():
+        return [config_layers.file_layer(request.data / CONFIG_NAME)]
     if not (request.data.is_file() and zipfile.is_zipfile(request.data)):
         return []
     with zipfile.ZipFile(request.data) as archive:
@@ -62,17 +68,25 @@ def own_layers(request: Request) -> list[Layer]:
     return [Layer(CONFIG_NAME, tree, request.data.parent)]
 
 
+def _maps_subjects(layer: Layer) -> bool:
+    """Then it is a whole mapping, and no adjustment to a preset."""
+    file, query, birth = (
+        layer.gives(("source", "subjects", k)) for k in ("file", "query", "birth")
+    )
+    return birth and (file or query)
+
+
 def _layers(request: Request, files: Sequence[Part]) -> list[Layer]:
     own, overrides = own_layers(request), config_layers.override_layer(request.overrides)
     stated = {key: value for layer in (*own, overrides) for key, value in layer.tree.items()}
     preset = request.preset or stated.get("preset")
-    whole = (("source", "subjects", "file"), ("source", "subjects", "birth"))
-    if not preset and not any(all(map(layer.gives, whole)) for layer in own):
+    if not preset and not any(map(_maps_subjects, own)):
         preset = detect_preset(files)
         if preset is None and not any("source" in layer.tree for layer in own):
             raise UsageError(
-                f"{request.data}: its tables fit no preset ({', '.join(config_layers.PRESETS)}). "
-                "Name one with --preset or `preset:`, or draft a mapping with `ehrpipe init`."
+                f"{shown(request.data)}: its tables fit no preset "
+                f"({', '.join(config_layers.PRESETS)}). Name one with --preset or `preset:`, "
+                "or draft a mapping with `ehrpipe init`."
             )
     base = [config_layers.preset_layer(str(preset))] if preset else []
     chosen = [Layer("--preset", {"preset": preset})] if preset else []

@@ -1,12 +1,14 @@
 """What a command was asked to do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from ehrpipe.locations import Data
 
 
 @dataclass(frozen=True)
 class Request:
-    data: Path
+    data: Data = field(repr=False)  # a URL may hold a password
     preset: str | None = None
     config: Path | None = None
     task: str | None = None

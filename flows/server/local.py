@@ -14,6 +14,7 @@ from ehrpipe.commands.predict import PlannedScoring, Scores
 from ehrpipe.commands.prepare import Command
 from ehrpipe.engine.plan import Plan
 from ehrpipe.errors import UsageError
+from ehrpipe.locations import as_parameter
 from ehrpipe.store.records import Record
 
 from .hosting import bypass_proxies_for_loopback, running_server
@@ -30,7 +31,7 @@ def run_pipeline_flow(command: Command, plan: Plan, out: Path) -> Record:
         request = plan.request
         with pipelines.handing_over(plan):
             return flows[command](
-                request.data.absolute(),
+                as_parameter(request.data),
                 out,
                 request.preset,
                 request.config and request.config.absolute(),
@@ -49,7 +50,7 @@ def run_score_flow(job: PlannedScoring) -> Scores:
         request, scoring = job.plan.request, job.scoring
         with pipelines.handing_over(job.plan, job) as handover:
             pipelines.score(
-                request.data.absolute(),
+                as_parameter(request.data),
                 scoring.model,
                 scoring.to,
                 scoring.latest_only,

@@ -16,6 +16,7 @@ from ehrpipe.flows.project import POOLS, pin_name, project_text
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.locations import URL_VARIABLE, as_parameter
 from ehrpipe.processes import tethered
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
@@ -36,8 +37,10 @@ def serve(request: Request, out: Path, port: int, project: Path | None) -> NoRet
     if project and not project.is_file():
         raise UsageError(f"--deployments {project}: there is no such file. Correct the path.")
     bypass_proxies_for_loopback()
-    paths = {"DATA": request.data, "OUT": out, "CONFIG": request.config}
-    os.environ.update({f"EHRPIPE_{key}": str(p.absolute()) for key, p in paths.items() if p})
+    places = {"DATA": request.data, "OUT": out, "CONFIG": request.config}
+    os.environ.update({f"EHRPIPE_{key}": as_parameter(p) for key, p in places.items() if p})
+    if isinstance(request.data, str):
+        os.environ[URL_VARIABLE] = request.data  # for the workers, which inherit it
     with ExitStack() as stack:
         logger.info("Starting the Prefect server")
         server = stack.enter_context(running_server("full", port))

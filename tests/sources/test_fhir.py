@@ -141,9 +141,8 @@ def test_what_was_withdrawn_or_is_part_of_a_stay_is_counted_as_filtered(tmp_path
     filtered = {
         name: t["set_aside"].get("filtered", 0) for name, t in result.summary["ledger"].items()
     }
-    assert filtered == dict.fromkeys(FHIR.tables, 0) | dict(
-        visits=2, conditions=1, procedures=1, observations=1
-    )
+    expected = {"visits": 2, "conditions": 1, "procedures": 1, "observations": 1}
+    assert {name: count for name, count in filtered.items() if count} == expected
 
 
 @pytest.mark.slow

@@ -3,13 +3,13 @@
 import hashlib
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import IO, Any, TypeVar, cast
 from urllib.parse import parse_qsl, unquote
 
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from ehrpipe.locations import shown, split_url, without_secrets
+from ehrpipe.locations import Data, is_url, shown, split_url, without_secrets
 from ehrpipe.sources.connectors.drivers import needs_extra
 from ehrpipe.sources.connectors.files import SourceFile, as_parts, zip_members
 from ehrpipe.sources.connectors.packing import LocalBlob, PackedFile
@@ -170,6 +170,16 @@ def open_store(url: str) -> Store:
         words = without_secrets(str(error), url)
         raise UsageError(f"{shown(url)}: cannot be opened ({words}). Check the URL.") from None
     return Store(url, filesystem, root.rstrip("/"))
+
+
+def read_from_store(data: Data, name: str, most_bytes: int) -> bytes | None:
+    """A small file at the top of the data, if that is in a store and has one."""
+    if not (is_url(data) and is_store(str(data))):
+        return None
+    store = open_store(str(data))
+    with store.translated(shown(data)), suppress(FileNotFoundError, NotADirectoryError):
+        return cast(bytes, store.filesystem.head(f"{store.root}/{name}", most_bytes))
+    return None
 
 
 def list_objects(store: Store) -> list[SourceFile]:

@@ -1,0 +1,298 @@
+"""Against real PostgreSQL and S3 servers, which .ci/run installs."""
+
+import json
+import logging
+import os
+from datetime import date, datetime
+from itertools import count
+from urllib.parse import quote
+
+import polars as pl
+import psycopg
+import pytest
+
+from ehrpipe import open_run
+from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.sources import extraction
+from ehrpipe.sources.connectors import list_parts, objects
+from ehrpipe.sources.connectors.snapshot import Snapshot
+from tests import servers
+from tests.deliveries import DEFAULT_TABLES, MAPPING, ehrpipe, refused, run
+from tests.sources.connected import cells_of, execute, query, table
+
+pytestmark = pytest.mark.slow
+
+CLINIC = """
+CREATE TABLE subjects (id text, birth date, death date);
+CREATE TABLE visits (id text, visit text, start timestamp, "end" timestamp);
+CREATE TABLE events (id text, visit text, code text);
+INSERT INTO subjects VALUES ('a', '1950-06-15', NULL);
+INSERT INTO visits VALUES ('a', 'v1', '2020-01-01', '2020-01-05');
+INSERT INTO events VALUES ('a', 'v1', 'X'), ('a', 'v1', 'Y');
+"""
+_numbers = count()
+
+
+def _require(name):
+    if not servers.program(name):
+        assert not os.environ.get("CI"), f".ci/run did not install {name}"
+        pytest.skip(f"{name} is not installed: see Tests in docs/sources.md")
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    _require("initdb")
+    with servers.postgres_server() as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def s3():
+    _require("weed")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setenv("AWS_ACCESS_KEY_ID", servers.S3_KEY)
+        patch.setenv("AWS_SECRET_ACCESS_KEY", servers.S3_SECRET)
+        with servers.s3_server() as (endpoint, store):
+            patch.setenv("AWS_ENDPOINT_URL", endpoint)
+            yield store
+
+
+@pytest.fixture
+def url(postgres):
+    """Of a new, empty database."""
+    name = f"hospital{next(_numbers)}"
+    sql(f"{postgres}/postgres", f"CREATE DATABASE {name}")
+    return f"{postgres}/{name}"
+
+
+@pytest.fixture(params=["postgresql", "postgresql+psycopg"])
+def through(request, url):
+    """The same database, through ADBC and through SQLAlchemy."""
+    return url.replace("postgresql", request.param, 1)
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "clinic.yaml").write_text(MAPPING)
+    return tmp_path / "clinic.yaml"
+
+
+def sql(url, script):
+    with psycopg.connect(url, autocommit=True) as connection:
+        result = connection.execute(script)
+        return result.fetchall() if result.description else None
+
+
+def assert_nowhere(secret, out, *texts):
+    assert not [text for text in texts if secret in text]
+    assert not [p for p in out.rglob("*") if p.is_file() and secret.encode() in p.read_bytes()]
+
+
+def assert_whole(out, tokens):
+    with pytest.warns(match="failed"):
+        assert open_run(out).tokens().equals(tokens)
+    assert not list(out.rglob("extract-*"))
+
+
+def test_every_type_of_column_is_read_as_its_export_would_be(url):
+    sql(url, "CREATE TYPE sex AS ENUM ('F'); CREATE TABLE t (a bigint, b numeric(38, 10), c uuid,"
+        "d sex, e char(5), f date, g timestamp, h timestamptz, i boolean, j float8)")  # fmt: skip
+    uuid = "00934dbb-5139-57fe-aca5-e26de86605c4"
+    sql(url, f"INSERT INTO t VALUES (-9007199254740993, 100, '{uuid}', 'F', '007', 'infinity',"
+        "'1900-01-02 03:04', '2020-01-01 23:30-05', true, 1.5); INSERT INTO t DEFAULT VALUES")  # fmt: skip
+    assert cells_of(table(f"{url}?options=-ctimezone%3DEST5EDT", "t")).rows() == [
+        (
+            *("-9007199254740993", "100", uuid, "F", "007", date(9999, 12, 31)),
+            *(datetime(1900, 1, 2, 3, 4), "2020-01-01 23:30:00-05", "true", 1.5),
+        ),
+        (None,) * 10,
+    ]
+
+
+def test_a_schema_is_chosen_in_the_url_or_the_mapping(url, through):
+    for schema in ("cdm", "old"):
+        sql(url, f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.person AS SELECT '{schema}' n")
+    assert cells_of(table(f"{through}?schema=cdm", "person")).rows() == [("cdm",)]
+    assert cells_of(table(url, "old.person")).rows() == [("old",)]
+    with pytest.raises(UsageError, match="could mean"):
+        table(url, "person")
+
+
+def test_a_role_needs_only_the_mapped_columns(url, config, tmp_path):
+    sql(url, f"{CLINIC}; ALTER TABLE subjects ADD name text; CREATE USER analyst PASSWORD 'p@ss/w:rd';"
+        "GRANT SELECT (id, birth, death) ON subjects TO analyst;"
+        "GRANT SELECT ON visits, events TO analyst")  # fmt: skip
+    own = url.replace(f"postgres:{servers.PASSWORD}", "analyst:p@ss/w:rd")
+    assert run("validate", own, tmp_path / "out", config=config).summary["status"] == "passed"
+
+
+def test_a_query_on_a_server_cannot_write_or_run_a_second_statement(url, through, tmp_path):
+    sql(url, f"{CLINIC}; CREATE SEQUENCE s; CREATE FUNCTION wipe() RETURNS int LANGUAGE sql "
+        "AS 'DELETE FROM events RETURNING 1'")  # fmt: skip
+    hidden = "SELECT 1 /* /* */ ' */"  # PostgreSQL nests comments, so no string starts here
+    for select in (
+        "SELECT wipe()",
+        "SELECT nextval('s')",
+        "SELECT set_config('transaction_read_only', 'off', true), wipe()",
+        "WITH gone AS (DELETE FROM events RETURNING *) SELECT * FROM gone",
+        "SELECT * INTO copy FROM events",
+        "SELECT 1; COMMIT; DELETE FROM events",
+        f"{hidden}) q; COMMIT; DELETE FROM events; SELECT * FROM (SELECT 1 --'",
+        f"{hidden}) q) TO '{tmp_path}/copy' /*' */ --",
+    ):
+        with pytest.raises(EhrpipeError, match="the query for labs"):
+            query(through, select)
+    assert sql(url, "SELECT count(*) FROM events") == [(2,)]
+    assert query(through, "SELECT code FROM events WHERE code LIKE 'X%';").rows() == [("X",)]
+
+
+def test_a_servers_error_quotes_no_cell(url, through):
+    sql(url, "CREATE TABLE labs AS SELECT 'private' AS result")
+    for cast in ("int", "regclass"):
+        with pytest.raises(DataError, match="the query for labs") as caught:
+            query(through, f"SELECT result::{cast} FROM labs")
+        assert "private" not in str(caught.value)
+    with pytest.raises(UsageError, match='column "resultt" does not exist'):
+        query(through, "SELECT resultt FROM labs")
+
+
+def test_all_tables_come_from_one_snapshot(url, through, tmp_path):
+    sql(url, CLINIC)
+    with Snapshot(tmp_path) as snapshot:
+        list(table(through, "subjects").batches(["id"], snapshot))
+        sql(url, "INSERT INTO events VALUES ('b', 'v2', 'Z')")
+        assert sum(map(len, table(through, "events").batches(["id"], snapshot))) == 2
+
+
+def test_later_stages_are_reused_when_the_rows_are_the_same_in_any_order(url, config, tmp_path):
+    def stages():
+        return run("prepare", url, tmp_path / "out", config=config).summary["stages"]
+
+    sql(url, CLINIC)
+    stages()
+    sql(url, "UPDATE events SET code = code WHERE code = 'X'; ALTER TABLE events ADD note text")
+    assert sql(url, "SELECT code FROM events") == [("Y",), ("X",)]
+    assert set(stages().values()) == {"cached"}
+    sql(url, "UPDATE events SET code = 'Z' WHERE code = 'X'")
+    assert stages()["tokens"] == "ran"
+
+
+def test_failures_of_a_database_leave_the_last_output_whole(url, through, config, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG, "ehrpipe")
+    sql(url, CLINIC)
+    out = tmp_path / "out"
+    tokens = run("prepare", through, out, config=config).tokens()
+
+    wrong = through.replace(servers.PASSWORD, f"not-{servers.PASSWORD}")
+    denied = refused(wrong, out, config=config, error=UsageError)
+    assert "password authentication failed" in denied
+
+    halfway = (
+        "source.events.events.query=SELECT 'a' id, 'v1' visit, CASE WHEN n < 400000 THEN md5(n::text) "
+        "ELSE pg_terminate_backend(pg_backend_pid())::text END code FROM generate_series(1, 500000) n"
+    )
+    lost = refused(through, out, halfway, config=config, error=EhrpipeError)
+    assert "the connection was lost while reading the query for events" in lost
+    assert_whole(out, tokens)
+
+    sql(url, "DROP TABLE visits")
+    assert 'no table "visits"' in refused(through, out, config=config, error=UsageError)
+    assert_whole(out, tokens)
+    assert_nowhere(servers.PASSWORD, out, denied, lost, caplog.text)
+
+
+def test_prefect_never_stores_a_password(url, config, tmp_path, monkeypatch):
+    from ehrpipe.flows import pipelines
+
+    sql(url, CLINIC)
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
+    done = ehrpipe("validate", url, "--out", tmp_path / "out", "--config", config)
+    assert done.returncode == 0, done.stderr
+    stored = pipelines.validate.serialize_parameters({"data": url, "out": tmp_path})
+    assert stored["data"] == url.replace(servers.PASSWORD, "***")
+    assert_nowhere(servers.PASSWORD, tmp_path, done.stdout, done.stderr, json.dumps(stored))
+
+
+def put_clinic(s3, prefix):
+    files = {f"{name}.csv": text for name, text in DEFAULT_TABLES.items()} | {
+        "ehrpipe.yaml": MAPPING
+    }
+    s3.pipe({f"hospital/{prefix}/{name}": text.encode() for name, text in files.items()})
+    return f"s3://hospital/{prefix}"
+
+
+def test_a_listing_goes_on_past_a_thousand_objects(s3, tmp_path):
+    data = put_clinic(s3, "many")
+    s3.rm("hospital/many/events.csv")
+    s3.pipe(
+        {
+            f"hospital/many/events/{n}.csv": f"id,visit,code\na,v1,C{n}\n".encode()
+            for n in range(1100)
+        }
+    )
+    s3.pipe("hospital/many-more/events/0.csv", b"id,visit,code\na,v1,OTHER\n")
+    ledger = run("validate", data, tmp_path / "out").summary["ledger"]
+    assert ledger["events"]["read"] == 1100
+
+
+def test_failures_of_a_store_leave_the_last_output_whole(s3, tmp_path, monkeypatch):
+    data, out = put_clinic(s3, "clinic"), tmp_path / "out"
+    keyed = data.replace("//", f"//{servers.S3_KEY}:{quote(servers.S3_SECRET, safe='')}@")
+    tokens = run("prepare", keyed, out).tokens()
+    assert set(run("prepare", data, out).summary["stages"].values()) == {"cached"}
+
+    denied = refused(keyed.replace("@", "x@"), out, error=UsageError)
+    assert "refused access" in denied
+    assert "does not exist" in refused("s3://absent/clinic", out, error=UsageError)
+
+    def replacing(part, snapshot):
+        copy = objects.local(part, snapshot)
+        if part.name == "visits.csv":  # the subjects are downloaded, and the events are not
+            s3.pipe("hospital/clinic/subjects.csv", b"id,birth,death\na,1950-06-16,")
+        return copy
+
+    monkeypatch.setattr(extraction, "local", replacing)
+    assert "subjects.csv: the object was replaced" in refused(keyed, out)
+    assert_whole(out, tokens)
+    assert_nowhere("secret", out, denied)
+
+
+def _typed(path):
+    """As the CDM's own definitions type the columns."""
+    rows = pl.read_csv(path, infer_schema=False)
+    return rows.with_columns(
+        pl.col("^.*_datetime$").str.to_datetime("%F %T"),
+        pl.col("^.*_date$").str.to_date("%F"),
+        pl.col("^(.*_id|.*_of_birth)$")
+        .exclude("^(.*(domain|vocabulary|class|device)_id)$")
+        .cast(pl.Int64),
+    )
+
+
+def test_the_omop_demo_is_the_same_from_every_source(public_data, url, s3, tmp_path):
+    folder = public_data / "mimic-iv-demo-omop"
+    frames = {
+        path.stem: _typed(path) for path in folder.glob("*.csv") if path.stat().st_size > 1000
+    }
+    sqlite, duck = tmp_path / "omop.sqlite", tmp_path / "omop.duckdb"
+    for name, rows in frames.items():
+        shuffled = rows.sample(fraction=1, shuffle=True, seed=0)
+        shuffled.write_database(name, url, engine="adbc")
+        shuffled.write_database(name, f"sqlite:///{sqlite}")
+        shuffled.write_parquet(tmp_path / "rows.parquet")
+        execute(duck, f"""CREATE TABLE "{name}" AS FROM '{tmp_path}/rows.parquet'""")
+        s3.put_file(folder / f"{name}.csv", f"hospital/omop/{name}.csv")
+    assert len(list_parts(url)) == len(frames)
+
+    expected = run("prepare", folder, tmp_path / "csv")
+    assert expected.summary["ledger"]["visits"]["read"] == 852
+    for number, data in enumerate((url, sqlite, duck, "s3://hospital/omop", frames)):
+        result = run("prepare", data, tmp_path / str(number))
+        assert result.summary["ledger"] == expected.summary["ledger"]
+        assert result.tokens().equals(expected.tokens())
+        assert result.labels().equals(expected.labels())
