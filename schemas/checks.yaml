@@ -107,7 +107,7 @@ tensors:
   contract: {title: A stage's table has the agreed columns and types, unit: partitions, fixed: true, remedy: *bug}
   monotone_visit_ids: {title: Visit IDs count up from 0 without gaps, fixed: true, remedy: *bug}
   ids_in_range: {title: Code IDs and ages are in range, fixed: true, remedy: *bug}
-  aligned_lengths: {title: The four tensors have one length that fits the window, fixed: true, remedy: *bug}
+  aligned_lengths: {title: The tensors have one length that fits the window, fixed: true, remedy: *bug}
   mask_sum: {title: The mask sums to the expected token count, fixed: true, remedy: *bug}
   mask_ones_then_zeros: {title: The mask is ones and then zeros, fixed: true, remedy: *bug}
   padding_values: {title: Padding holds the pad values, fixed: true, remedy: *bug}

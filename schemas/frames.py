@@ -4,6 +4,7 @@ A column is declared here, and nowhere else. It holds no nulls unless it says so
 more columns than its model, since the user's attributes are carried along under their own names.
 """
 
+import math
 from functools import partial
 
 import pandera.polars as pa
@@ -13,7 +14,7 @@ from pandera.errors import SchemaError, SchemaErrors
 
 from ehrpipe.sources.reasons import NAMES
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK
-from ehrpipe.tensors.shards import SEXES, SPLITS
+from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES
 
 # Pandera would else gather every failing cell, which takes minutes for millions of them.
 Field = partial(pa.Field, n_failure_cases=1)
@@ -185,6 +186,16 @@ class Tokens(pa.DataFrameModel):
     count: pl.UInt16 = Field(ge=1)
     elapsed_days: pl.Float32 = Field(ge=0)
     value: pl.Float32 = Field(nullable=True)
+    summaries: pl.Float32 | None = Field(
+        alias=f"^({'|'.join(SUMMARIES)})$", regex=True, nullable=True
+    )
+
+    @pa.dataframe_check
+    def summaries_finite_or_absent(cls, data: pa.PolarsData) -> pl.LazyFrame:
+        present = [pl.col(name) for name in SUMMARIES if name in data.lazyframe.collect_schema()]
+        finite = pl.sum_horizontal(0, *(column.is_finite() for column in present))
+        infinite = pl.any_horizontal(False, *(column.is_infinite() for column in present))
+        return _on_every_row(data, finite.is_in([0, len(SUMMARIES)]) & ~infinite.fill_null(False))
 
     @pa.dataframe_check
     def no_visit_skipped(cls, data: pa.PolarsData) -> pl.LazyFrame:
@@ -209,6 +220,21 @@ class Labels(pa.DataFrameModel):
     @pa.dataframe_check
     def one_per_visit_in_order(cls, data: pa.PolarsData) -> pl.LazyFrame:
         return _on_every_row(data, pl.col("visit_index").diff().fill_null(1) > 0)
+
+
+class ShardVisits(pa.DataFrameModel):
+    """A shard's arrays by visit."""
+
+    gap_days: pl.Float32 = Field(nullable=True, ge=0, lt=math.inf)  # null for a first visit
+    stay_days: pl.Float32 = Field(ge=0, lt=math.inf)
+    kind: pl.Enum
+
+
+class ShardTraits(pa.DataFrameModel):
+    """A shard's arrays by trait."""
+
+    trait: pl.Enum
+    value: pl.Float32 = Field(nullable=True, gt=-math.inf, lt=math.inf)
 
 
 class CodeCounts(pa.DataFrameModel):
@@ -277,6 +303,8 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "set_aside": SetAside,
     "tokens": Tokens,
     "labels": Labels,
+    "shard_visits": ShardVisits,
+    "shard_traits": ShardTraits,
     "codes": CodeCounts,
     "values": ValueCounts,
     "usage": CodeUsage,

@@ -1,4 +1,4 @@
-"""The tensors as tables, a row per token, window or slot, for the suites to test.
+"""The tensors as tables, a row per token, window or slot, for the suites and models to test.
 
 Nothing is judged or counted here. Great Expectations cannot group by subject or look at the row
 before, so a row also carries its step from that row. A slot is one position of one padded window.
@@ -10,12 +10,25 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from ehrpipe.tensors.shards import Shard
+from ehrpipe.tensors.vocabulary import PAD, Vocabulary
 from ehrpipe.tensors.windows import PaddedWindows
 
 Columns = dict[str, NDArray[Any]]
 
-# The (windows, slots) arrays of `PaddedWindows` that lie under the mask. All are padded with 0.
-MASKED_TENSORS = ("codes", "ages", "visit_ids")
+# The arrays of `PaddedWindows`, by what their second axis counts. The mask comes first.
+SLOT_TENSORS = (
+    "attention_mask",
+    "codes",
+    "ages",
+    "visit_ids",
+    "values",
+    "value_mask",
+    "counts",
+    "elapsed_days",
+)
+VISIT_TENSORS = ("gap_days", "stay_days", "visit_kinds")
+TRAIT_TENSORS = ("trait_mask", "trait_codes", "trait_values")
 
 
 def token_rows(tokens: pl.DataFrame) -> Columns:
@@ -33,7 +46,7 @@ def window_rows(padded: PaddedWindows, token_counts: NDArray[Any]) -> Columns:
     mask = padded.attention_mask
     lengths = {
         f"{name}_length": np.full(len(mask), getattr(padded, name).shape[1])
-        for name in ("attention_mask", *MASKED_TENSORS)
+        for name in (*SLOT_TENSORS, *VISIT_TENSORS, *TRAIT_TENSORS)
     }
     return lengths | {
         "token_count": token_counts,
@@ -45,7 +58,7 @@ def window_rows(padded: PaddedWindows, token_counts: NDArray[Any]) -> Columns:
 
 def slot_rows(padded: PaddedWindows) -> tuple[Columns, Columns]:
     """The real slots and the padding. The mask alone tells them apart, as it does in the model."""
-    tensors = {name: getattr(padded, name) for name in ("attention_mask", *MASKED_TENSORS)}
+    tensors = {name: getattr(padded, name) for name in SLOT_TENSORS}
     # Unequal lengths are the `windows` suite's to report.
     length = min(tensor.shape[1] for tensor in tensors.values())
     tensors = {name: tensor[:, :length] for name, tensor in tensors.items()}
@@ -57,7 +70,29 @@ def slot_rows(padded: PaddedWindows) -> tuple[Columns, Columns]:
         "visit_id_step": np.diff(visit_ids, prepend=visit_ids[:, :1]),
         "previous_mask": np.hstack([mask[:, :1], mask[:, :-1]]),
     }
-    return (
-        {name: tensor[is_real] for name, tensor in real.items()},
-        {name: tensor[~is_real] for name, tensor in tensors.items()},
-    )
+    padding = {name: tensor[~is_real] for name, tensor in tensors.items()}
+    padding["values"] = np.abs(padding["values"]).max(axis=1)  # a slot has several
+    padding["pad_value"] = np.full(len(padding["codes"]), PAD)
+    return {name: tensor[is_real] for name, tensor in real.items()}, padding
+
+
+def shard_frames(shard: Shard, vocabulary: Vocabulary) -> dict[str, pl.DataFrame]:
+    """The arrays that no token row shows, for their models. An unknown ID gets no name."""
+
+    def named(ids: NDArray[Any], names: tuple[str, ...]) -> pl.Series:
+        by_id = pl.Series([*names, None], dtype=pl.Enum(names))
+        return by_id.gather(np.where((ids >= 0) & (ids < len(names)), ids, len(names)))
+
+    def numbers(array: NDArray[Any]) -> pl.Series:
+        return pl.Series(np.ascontiguousarray(array), nan_to_null=True)
+
+    visits = {
+        "gap_days": numbers(shard.gap_days),
+        "stay_days": numbers(shard.stay_days),
+        "kind": named(shard.visit_kinds, vocabulary.visit_kinds),
+    }
+    traits = {
+        "trait": named(shard.trait_codes, vocabulary.traits),
+        "value": numbers(shard.trait_values),
+    }
+    return {"shard_visits": pl.DataFrame(visits), "shard_traits": pl.DataFrame(traits)}

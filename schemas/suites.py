@@ -1,4 +1,4 @@
-"""Great Expectations: the named suites. invariants.py builds the tables that the tensors' test.
+"""Great Expectations: the named suites. invariants.py lays the tensors out as their rows.
 
 Each expectation on the tensors names, in its `meta`, the check of checks.yaml that it decides.
 """
@@ -6,7 +6,7 @@ Each expectation on the tensors names, in its `meta`, the check of checks.yaml t
 from dataclasses import dataclass
 
 import great_expectations.expectations as gxe
-from ehrpipe.schemas.invariants import MASKED_TENSORS
+from ehrpipe.schemas.invariants import SLOT_TENSORS, TRAIT_TENSORS, VISIT_TENSORS
 
 from ehrpipe.tensors.shards import TOP_AGE
 from ehrpipe.tensors.vocabulary import PAD
@@ -26,9 +26,9 @@ def _between(check: str, column: str, low: int | None, high: int | None) -> gxe.
     )
 
 
-def _equal(check: str, column: str, other: str) -> gxe.Expectation:
-    return gxe.ExpectColumnPairValuesToBeEqual(
-        column_A=column, column_B=other, ignore_row_if="neither", meta={"check": check}
+def _equal(check: str, *columns: str) -> gxe.Expectation:
+    return gxe.ExpectMulticolumnValuesToBeEqual(
+        column_list=list(columns), ignore_row_if="never", meta={"check": check}
     )
 
 
@@ -49,13 +49,14 @@ def tokens(vocabulary_size: int) -> Suite:
 
 def windows(max_length: int) -> Suite:
     """A row per window that the model is given."""
-    lengths = [f"{name}_length" for name in ("attention_mask", *MASKED_TENSORS)]
+    aligned = [
+        _equal("aligned_lengths", *(f"{name}_length" for name in tensors))
+        for tensors in (SLOT_TENSORS, VISIT_TENSORS, TRAIT_TENSORS)
+    ]
     return Suite(
         "windows",
         [
-            gxe.ExpectMulticolumnValuesToBeEqual(
-                column_list=lengths, ignore_row_if="never", meta={"check": "aligned_lengths"}
-            ),
+            *aligned,
             _between("aligned_lengths", "attention_mask_length", 1, max_length),
             _equal("mask_sum", "mask_sum", "token_count"),
             # Visit 0 and padding share the ID 0, so only the mask can say that a token is real.
@@ -73,8 +74,14 @@ def real_slots(vocabulary_size: int) -> Suite:
 
 def padding() -> Suite:
     """A row per slot whose mask is not 1."""
-    zeros = [_between("padding_values", name, 0, 0) for name in MASKED_TENSORS]
-    return Suite("padding", [_between("mask_ones_then_zeros", "attention_mask", 0, 0), *zeros])
+    mask, *tensors = SLOT_TENSORS
+    return Suite(
+        "padding",
+        [
+            _between("mask_ones_then_zeros", mask, 0, 0),
+            _equal("padding_values", "pad_value", *tensors),
+        ],
+    )
 
 
 def delivery() -> Suite:

@@ -9,6 +9,7 @@ import polars as pl
 from ehrpipe.config.settings import Range
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
+from ehrpipe.schemas.invariants import shard_frames
 from ehrpipe.stages.labels import LabelFacts
 from ehrpipe.stages.tokens import TokenFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
@@ -71,6 +72,7 @@ def gate(
     windows = plan_windows(shard, window)
     too_old = int((visits["age_years"] > limits.max_age).sum())
     measures += [
+        *check_contracts(shard_frames(shard, known)),
         *tensor_checks.check_tokens(tokens, len(known), folder),
         *tensor_checks.check_windows(shard, windows, len(known), folder),
         *shapes.window_rates(shard, windows),

@@ -104,7 +104,7 @@ def sum_measures(measures: Iterable[Measure]) -> list[Measure]:
     return list(totals.values())
 
 
-def list_names(names: Iterable[str], most: int = 5) -> str:
+def list_names(names: Iterable[str], most: int = 25) -> str:
     listed = list(names)
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest

@@ -48,7 +48,8 @@ def audit_times(
     already = (pl.col("event") > 0) & (pl.col("duration_days") <= 0)
     splits = pl.concat([frame.select("subject_id", "split") for frame in (subjects, labels)])
     twice = splits.unique().group_by("subject_id").len().filter(pl.col("len") > 1)
-    late = int((tokens["known_at"] > first_seen).sum())
+    known_at = tokens.select(pl.max_horizontal("known_at", "last_known_at")).to_series()
+    late = int((known_at > first_seen).sum())
     return [
         Measure("token_after_landmark", late, first_seen.count()),
         Measure("at_risk_at_landmark", len(fates.filter(dead | already)), len(labels)),

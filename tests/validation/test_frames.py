@@ -51,6 +51,7 @@ def cell(column, row, value):
         ("tokens", lambda rows: rows.cast({"age": pl.Float32}), "age dtype"),
         ("tokens", lambda rows: rows.filter(pl.col("visit_index") != 1), "no_visit_skipped"),
         ("tokens", cell("code_id", 0, None), "code_id not_nullable"),
+        ("tokens", lambda rows: rows.with_columns(mean=pl.lit(1, pl.Float32)), "summaries"),
         ("labels", cell("duration_days", 0, float("nan")), "duration_days"),
         ("labels", lambda rows: rows.with_columns(event_1=pl.lit(3, pl.Int8)), "event_1"),
         ("labels", lambda rows: rows.drop("event"), "event"),

@@ -9,15 +9,17 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from ehrpipe.schemas import suites
+from ehrpipe.schemas import invariants, suites
 from ehrpipe.schemas.checkpoints import run_checkpoint
 from great_expectations.data_context.data_context.context_factory import project_manager
 
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.tensors.shards import Shard
-from ehrpipe.tensors.windows import WindowRule, plan_windows
+from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
+from ehrpipe.tensors.windows import PaddedWindows, WindowRule, plan_windows
 from ehrpipe.validation import tensor_checks
 from ehrpipe.validation.checks import Measure
+from ehrpipe.validation.contracts import check_contracts
 from ehrpipe.validation.verdict import apply_thresholds
 
 VOCABULARY = 20
@@ -89,19 +91,43 @@ def test_each_token_is_tested(tmp_path, column, row, value, found):
         (lambda p: dataclasses.replace(p, ages=p.ages[:, :-1]), {"aligned_lengths": 3}),
         (
             slot("attention_mask", 0, 2, 0),
-            {"mask_sum": 1, "mask_ones_then_zeros": 1, "padding_values": 3},
+            {"mask_sum": 1, "mask_ones_then_zeros": 1, "padding_values": 1},
         ),
         (slot("attention_mask", 1, 4, 2), {"mask_sum": 1, "mask_ones_then_zeros": 1}),
         (slot("visit_ids", 2, 0, 1), {"visit_zero_is_real": 1}),
         # What lies under mask 0 is no token, whatever it holds.
         (slot("codes", 1, 5, 9_999), {"padding_values": 1}),
         (slot("visit_ids", 1, 3, 7), {"padding_values": 1}),
+        (slot("values", 1, 3, np.nan), {"padding_values": 1}),
+        (slot("elapsed_days", 1, 3, 0.5), {"padding_values": 1}),
+        (lambda p: dataclasses.replace(p, stay_days=p.stay_days[:, 1:]), {"aligned_lengths": 3}),
     ],
 )
 def test_each_window_and_slot_is_tested(monkeypatch, tmp_path, change, found):
     pad_windows = tensor_checks.pad_windows
     monkeypatch.setattr(tensor_checks, "pad_windows", lambda *args: change(pad_windows(*args)))
     assert broken(check_windows(tmp_path)) == found
+
+
+def test_every_tensor_of_a_window_has_its_length_tested():
+    tested = {*invariants.SLOT_TENSORS, *invariants.VISIT_TENSORS, *invariants.TRAIT_TENSORS}
+    assert {field.name for field in dataclasses.fields(PaddedWindows)} == tested | {"sex"}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "why"),
+    [
+        ({}, ""),
+        ({"visit_kinds": np.full(6, 99, np.uint16)}, "kind not_nullable"),
+        ({"stay_days": np.full(6, np.nan, np.float32)}, "stay_days not_nullable"),
+        ({"gap_days": np.full(6, -1, np.float32)}, "gap_days greater_than_or_equal_to"),
+        ({"trait_codes": np.array([0, 1]), "trait_values": np.ones(2, "f4")}, "trait not_nullable"),
+    ],
+)
+def test_a_shards_visits_and_traits_are_held_against_their_models(arrays, why):
+    vocabulary = Vocabulary(SPECIAL_CODES, traits=("SMOKER",))
+    frames = invariants.shard_frames(dataclasses.replace(SHARD, **arrays), vocabulary)
+    assert "".join(measure.detail for measure in check_contracts(frames)) == why
 
 
 def test_results_cover_every_slot_however_they_are_batched(monkeypatch, tmp_path):
