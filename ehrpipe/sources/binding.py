@@ -17,8 +17,8 @@ from ehrpipe.sources.connectors.parts import (
     changed_during_read,
     column_key,
     empty_table,
-    is_row_of_data,
 )
+from ehrpipe.sources.connectors.titles import is_row_of_data
 from ehrpipe.sources.dialect import Dialect
 from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
 from ehrpipe.sources.names import look_alike, match_files, table_key

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
 from ehrpipe.errors import EhrpipeError, UsageError
-from ehrpipe.sources.connectors.parts import Part, column_key, is_row_of_data
+from ehrpipe.sources.connectors.parts import Part, column_key
+from ehrpipe.sources.connectors.titles import is_row_of_data
 from ehrpipe.sources.fields import needs, with_defaults
 from ehrpipe.sources.names import match_files
 from ehrpipe.sources.queries import query_part

@@ -11,7 +11,8 @@ from ehrpipe.config.layers import preset_text
 from ehrpipe.config.mapping import MISSING_VALUES, RESERVED_TABLES
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.connectors.decoding import decoded
-from ehrpipe.sources.connectors.parts import Part, column_key, is_row_of_data
+from ehrpipe.sources.connectors.parts import Part, column_key
+from ehrpipe.sources.connectors.titles import is_row_of_data
 from ehrpipe.sources.names import match_files, may_hold_rows, table_key
 from ehrpipe.sources.sexes import FEMALE_WORDS, MALE_WORDS, OMOP_CONCEPTS
 from ehrpipe.sources.text import exact_text

@@ -24,6 +24,7 @@ from ehrpipe.sources.sexes import read_sexes
 from ehrpipe.sources.text import (
     EXPONENT_FORM,
     as_codes,
+    blanked,
     exact_text,
     first_text,
     has_marks,
@@ -115,7 +116,7 @@ class _RowReader:
                     waiting, rows = [], 0
                 waiting.append(cells)
                 rows += len(cells)
-                if rows >= ROWS_PER_BLOCK:
+                if rows >= ROWS_PER_BLOCK // 4:
                     yield pl.concat(waiting, rechunk=True)
                     waiting, rows = [], 0
         if waiting:
@@ -137,9 +138,10 @@ class _RowReader:
         fields = text_fields(table)
         named = (*fields.get("kind", ()), *fields.get("unit", ()), *getattr(table, "category", ()))
         coded = [key for key in dict.fromkeys((*codes, *map(column_key, named))) if key in cells]
-        cells = cells.with_columns(as_codes(exact_text(cells[key]), self.survey) for key in coded)
-        ids = {column_key(column) for name in _IDS for column in fields.get(name, ())}
-        cells = cells.with_columns(exact_text(cells[key]) for key in ids if key in cells)
+        ids = [column_key(column) for name in _IDS for column in fields.get(name, ())]
+        cells = cells.with_columns(exact_text(cells[key]) for key in {*coded, *ids} if key in cells)
+        marked = [key for key in coded if has_marks(cells[key])]
+        cells = cells.with_columns(as_codes(cells[key], self.survey) for key in marked)
         schema = cells.schema
         used = ~pl.col(MALFORMED) & passes(schema, table.where, codes)
         cells = cells.with_columns(used.alias(_USED))
@@ -171,7 +173,9 @@ class _RowReader:
             self.counts["unclear_sex"] += int((unclear & cells[_USED]).sum())
             ages = cells.with_columns(birth_age=age_as_read(schema, table.birth))["birth_age"]
             rows = rows.with_columns(sexes, ages)
-        return self._events(rows, cells, table) if isinstance(table, Events) else rows
+        if isinstance(table, Events):
+            return self._events(rows, cells, table, marked=bool(set(marked) & set(codes)))
+        return rows
 
     def _with_time(
         self, rows: pl.DataFrame, cells: pl.DataFrame, name: str, time: Time | None
@@ -211,7 +215,7 @@ class _RowReader:
         values = no_values(len(cells))
         given = pl.repeat(False, len(cells), eager=True)
         for rank, key in enumerate(key for key in map(column_key, block.value) if key in cells):
-            column = cells[key].set(~cells[_USED] | given, None)
+            column = blanked(cells[key], ~cells[_USED] | given)
             more = parse_values(
                 column, partial(self._decimal, key), dots_in_doubt=self._has_semicolons
             )
@@ -240,8 +244,10 @@ class _RowReader:
             value_text=pl.coalesce(category, "value_text"),
         )
 
-    def _events(self, rows: pl.DataFrame, cells: pl.DataFrame, block: Events) -> pl.DataFrame:
-        marked = any(has_marks(cells[key]) for key in self._code_keys(cells))
+    def _events(
+        self, rows: pl.DataFrame, cells: pl.DataFrame, block: Events, *, marked: bool
+    ) -> pl.DataFrame:
+        """`marked`: a code may have passed through a float."""
 
         def coded(cells: pl.DataFrame, nothing: Reason) -> pl.DataFrame:
             found = cells.with_columns(
@@ -272,9 +278,10 @@ class _RowReader:
         else:
             rows = coded(cells, Reason.MISSING_CODE)
         if block.value and not block.category:
-            tally = rows.group_by("code").agg(pl.col("value", "value_text").count())
-            self.numbers.update(dict(tally.select("code", "value").rows()))
-            self.words.update(dict(tally.select("code", "value_text").rows()))
+            for tally, name in ((self.numbers, "value"), (self.words, "value_text")):
+                tally.update(
+                    dict(rows["code"].filter(rows[name].is_not_null()).value_counts().rows())
+                )
         if self.crosswalk is None:
             return rows
         known = cross(rows.filter(IS_KEPT).select("code").with_row_index(), self.crosswalk)

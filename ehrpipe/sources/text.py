@@ -52,9 +52,20 @@ def exact_text(column: pl.Series) -> pl.Series:
     return cells.select(spelled.alias(column.name)).to_series()
 
 
+def blanked(column: pl.Series, where: pl.Series) -> pl.Series:
+    return column.set(where, None) if where.any() else column
+
+
+def nulls(schema: pl.Schema, length: int) -> pl.DataFrame:
+    return pl.select(pl.repeat(None, length, dtype=schema[name]).alias(name) for name in schema)
+
+
 def has_marks(column: pl.Series) -> bool:
-    """Whether a cell may have passed through a float. Quick, since neighbours mostly repeat."""
-    return bool(column.filter(column.ne_missing(column.shift())).str.contains("[.,+]").any())
+    """Whether a cell may have passed through a float. Few cells differ, or few neighbours do."""
+    sample = column.head(1000)
+    repeats = sample.ne_missing(sample.shift()).sum() < len(sample) / 4
+    distinct = column.filter(column.ne_missing(column.shift())) if repeats else column.unique()
+    return bool(distinct.str.contains("[.,+]").any())
 
 
 def without_float_ending(column: pl.Series) -> pl.Series:

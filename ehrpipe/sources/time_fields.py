@@ -13,7 +13,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.connectors.parts import column_key
 from ehrpipe.sources.dialect import Survey
-from ehrpipe.sources.text import exact_text, first_text
+from ehrpipe.sources.text import blanked, exact_text, first_text
 from ehrpipe.sources.times import choose, in_zone, no_times, parse_times, stated_order, typed_times
 
 FAR_FUTURE = datetime(2500, 1, 1)  # MIMIC's shifted dates stay well below it
@@ -73,7 +73,7 @@ class TimeReader:
             column = cells[key]
             is_twin = rank > 0 and _is_its_date(key, keys[rank - 1])
             needed = ~skipped & (~parsed["given"] | is_twin)
-            more = self._column(column.set(~needed, None), name, time)
+            more = self._column(blanked(column, ~needed), name, time)
             more = more.with_columns(given=column.is_not_null())
             keep = (
                 parsed["given"] & ~self._contradicted(parsed, more) if is_twin else parsed["given"]

@@ -16,6 +16,7 @@ from functools import partial
 import polars as pl
 
 from ehrpipe.sources.dialect import DOUBT
+from ehrpipe.sources.text import blanked, nulls
 
 TIME = pl.Datetime("us")
 PARSED = pl.Schema({"time": TIME, "is_date": pl.Boolean, "offset": pl.Int16, "span": pl.UInt16})
@@ -52,7 +53,7 @@ def stated_order(formats: Sequence[str]) -> str | None:
 
 
 def no_times(length: int) -> pl.DataFrame:
-    return pl.DataFrame(schema=PARSED).clear(length)
+    return nulls(PARSED, length)
 
 
 def _parsed(time: pl.Series, **known: pl.Series | bool) -> pl.DataFrame:
@@ -86,14 +87,14 @@ def parse_times(
         cells = _without_float_ending(cells)
     parsed = no_times(len(cells))
     for attempt in attempts():
-        if cells.null_count() == len(cells):
+        if not cells.count():
             break
         more = attempt(cells)
         found = more["time"].is_not_null()
         if found.any():
             is_first = parsed["time"].null_count() == len(parsed)
             parsed = more if is_first else choose(found, more, parsed)
-            cells = cells.set(found, None)
+            cells = cells.set(found, None) if found.sum() < cells.count() else cells.clear()
     return parsed
 
 
@@ -110,7 +111,7 @@ def _by_iso(length: int, century: Century, cells: pl.Series) -> pl.DataFrame:
     fits = (cells.str.len_bytes() == length).fill_null(False)
     if not fits.any():
         return no_times(len(cells))
-    return _by_format(_ISO[length], century, cells.set(~fits, None))
+    return _by_format(_ISO[length], century, blanked(cells, ~fits))
 
 
 def _by_serial_number(cells: pl.Series) -> pl.DataFrame:

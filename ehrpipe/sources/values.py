@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import polars as pl
 
 from ehrpipe.sources.dialect import DOUBT, EITHER
-from ehrpipe.sources.text import exact_text
+from ehrpipe.sources.text import blanked, exact_text, nulls
 
 VALUES = pl.Schema({"value": pl.Float32, "value_bound": pl.Int8, "value_text": pl.String})
 MAX_CATEGORY_LENGTH = 60  # anything longer is prose
@@ -23,12 +23,12 @@ _MEANT_AS_NUMBER = r"^[-+]?(inf(inity)?|[\d.,' ]*(e[-+]?\d+)?)$"
 
 
 def no_values(length: int) -> pl.DataFrame:
-    return pl.DataFrame(schema=VALUES).clear(length)
+    return nulls(VALUES, length)
 
 
 def _finite(numbers: pl.Series) -> pl.Series:
     numbers = numbers.cast(pl.Float32, strict=False).alias("value")
-    return numbers.set(~numbers.is_finite().fill_null(False), None)
+    return blanked(numbers, ~numbers.is_finite().fill_null(True))
 
 
 def _number(text: pl.Expr, mark: str) -> pl.Expr:
@@ -51,9 +51,10 @@ def parse_values(cells: pl.Series, decimal: DecimalMark, *, dots_in_doubt: bool)
         return no_values(len(cells)).with_columns(_finite(cells))
     cells = exact_text(cells).alias("cell")
     plain = cells.cast(pl.Float32, strict=False)
-    dotted = cells.filter(plain.is_not_null() & cells.str.contains(".", literal=True))
-    either = int(dotted.str.contains(_COULD_BE_THOUSANDS).sum())
-    votes = {"point": len(dotted) - either, "comma": 0, DOUBT: 0, EITHER: 0}
+    dotted = int((plain.is_not_null() & cells.str.contains(".", literal=True)).sum())
+    is_long = (cells.str.len_bytes() > 4) & (plain.abs() >= 1)  # spares most cells the search
+    either = int(cells.filter(is_long).str.contains(_COULD_BE_THOUSANDS).sum())
+    votes = {"point": dotted - either, "comma": 0, DOUBT: 0, EITHER: 0}
     votes[DOUBT if dots_in_doubt else EITHER] = either
     odd = None
     if plain.null_count() > cells.null_count():
@@ -66,7 +67,7 @@ def parse_values(cells: pl.Series, decimal: DecimalMark, *, dots_in_doubt: bool)
         }.items():
             votes[vote] += int(odd.filter(voters)["count"].sum())
     mark = decimal(votes)
-    if mark == "comma" and len(dotted):
+    if mark == "comma" and dotted:
         odd = _readings(cells)
     if odd is None:
         return no_values(len(cells)).with_columns(_finite(plain))

@@ -8,12 +8,8 @@ from fnmatch import fnmatchcase
 from ehrpipe.errors import DataError
 from ehrpipe.sources.connectors.decoding import MAX_LINE_BYTES, is_utf8, line_blocks
 from ehrpipe.sources.connectors.packing import PackedFile
-from ehrpipe.sources.connectors.parts import (
-    MAX_COLUMNS,
-    Header,
-    column_key,
-    refuse_rows_above_header,
-)
+from ehrpipe.sources.connectors.parts import MAX_COLUMNS, Header, column_key
+from ehrpipe.sources.connectors.titles import refuse_rows_above_header
 
 MAX_TITLE_LINES = 50
 _LINES_BELOW = 20  # of data, with which the lines above the header are compared

@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 
 from ehrpipe.errors import DataError
 from ehrpipe.sources.connectors.packing import PackedFile, refuse_expansion
-from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK, Header, nested_column, typed_cells
+from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK, Header
+from ehrpipe.sources.connectors.typed import nested_column, typed_cells
 
 # Real tables take a byte or more for a row, and their text expands less than 100 times.
 MAX_ROWS_PER_BYTE = 300

@@ -26,9 +26,9 @@ from ehrpipe.sources.connectors.parts import (
     Part,
     changed_during_read,
     column_key,
-    typed_cells,
 )
 from ehrpipe.sources.connectors.snapshot import LivePart, Snapshot, names_of
+from ehrpipe.sources.connectors.typed import typed_cells
 
 TableName = tuple[str, str]  # the schema, which may be empty, and the table
 

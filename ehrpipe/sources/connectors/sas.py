@@ -11,8 +11,9 @@ import polars as pl
 from ehrpipe.errors import DataError
 from ehrpipe.sources.connectors.drivers import needs_extra
 from ehrpipe.sources.connectors.files import SourceFile
-from ehrpipe.sources.connectors.parts import Header, typed_cells
+from ehrpipe.sources.connectors.parts import Header
 from ehrpipe.sources.connectors.snapshot import names_of
+from ehrpipe.sources.connectors.typed import typed_cells
 
 _ROWS_PER_READ = 1_000_000  # each read skips over the rows before it, so they are large
 _TRANSPORT_RECORD_BYTES = 80

@@ -18,7 +18,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK, Header, typed_cells
+from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK, Header
+from ehrpipe.sources.connectors.typed import typed_cells
 from ehrpipe.store.entries import digest_of
 from ehrpipe.threads import one_ahead
 
