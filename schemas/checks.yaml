@@ -87,10 +87,14 @@ plausibility:
   mixed_units: {title: A code has one unit, unit: codes,
     remedy: "Convert to one unit, or put the unit into the code's template."}
 cohort:
-  outcome_found: {title: The outcome occurs in the data, unit: tasks, fail: 0,
+  outcome_found: {title: Some landmark has the outcome, unit: outcomes, fail: 0,
     remedy: "Check the task against the data, or choose another with --task."}
   cohort_not_empty: {title: Some landmarks are eligible, unit: tasks, fail: 0,
     remedy: "The cohort is empty. Loosen the rule that removed the last landmarks."}
+  splits_not_empty: {title: A stated split leaves landmarks on both sides, unit: splits, fail: 0,
+    remedy: "Choose a date, site or attribute that leaves some landmarks to train on and some to test on."}
+  dates_not_shifted: {title: A split by date is made on real dates, unit: splits,
+    remedy: "These dates were shifted for each subject, so the split is no test of a later period. Split by subject or by site."}
   events_in_splits: {title: Each split holds an outcome, unit: splits,
     remedy: "Expect no usable metrics. Use more subjects or a longer horizon."}
   other_split_names: {title: "Supplied splits are named train, tuning or held_out", unit: subjects,
@@ -99,6 +103,10 @@ cohort:
     remedy: "These subjects were split by hash. List them, with some in train."}
   follow_up_at_last_visit: {title: Survivors are followed past their last visit, unit: survivors, warn: 0.5,
     remedy: "Risks will be too high. Set source.follow_up_ends to when deaths stopped being recorded."}
+  follow_up_after_last_record: {title: Follow-up does not end a fixed time after the last record, unit: survivors, warn: 0.2,
+    remedy: "Survivors are censored for staying away, so risks will be too high. Set source.follow_up_ends to when outcomes stopped being recorded."}
+  stray_future_dates: {title: No stray date lies past the data's end, unit: deliveries,
+    remedy: "Correct these dates, or state the end as a date in source.follow_up_ends."}
   deaths_after_follow_up: {title: Deaths lie within follow-up, unit: deaths,
     remedy: "Correct source.follow_up_ends, or choose with source.deaths_after_follow_up."}
   landmarks_without_follow_up: {title: Landmarks lie within follow-up, unit: landmarks,
@@ -124,6 +132,7 @@ tensors:
 leaks:
   token_after_landmark: {title: No token is known after its landmark, unit: tokens, fixed: true, remedy: *bug}
   subject_in_two_splits: {title: No subject is in two splits, unit: subjects, fixed: true, remedy: *bug}
+  learnt_after_cut: {title: Training follow-up ends at the held-out date, unit: landmarks, fixed: true, remedy: *bug}
   vocabulary_from_train: {title: The vocabulary comes from train alone, unit: codes, fixed: true, remedy: *bug}
   at_risk_at_landmark: {title: Everyone is at risk at their landmark, unit: landmarks, fixed: true, remedy: *bug}
   changing_traits: {title: A trait has one value for a subject, unit: traits,

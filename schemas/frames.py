@@ -75,6 +75,7 @@ class Stays(pa.DataFrameModel):
     end: pl.Datetime = Field(nullable=True)  # null while the stay is open
     end_is_date: pl.Boolean = Field(nullable=True)
     stale_at: pl.Datetime = Field(nullable=True)  # when an open stay stops counting
+    ends_in_death: pl.Boolean = Field(nullable=True)  # the stay's own row gives a death
 
 
 class Visits(pa.DataFrameModel):
@@ -100,6 +101,12 @@ class Visits(pa.DataFrameModel):
     def ordered_by_end(cls, data: pa.PolarsData) -> pl.LazyFrame:
         end = pl.col("end")
         return _on_every_row(data, (pl.col("visit_id") == 0) | (end >= end.shift()))
+
+
+class RecordVisits(Visits):
+    """Where landmarks are instants, the visits of each one's own record."""
+
+    is_open: pl.Boolean  # it ends at the landmark, and holds what was known of unfinished visits
 
 
 class _Results(pa.DataFrameModel):
@@ -152,6 +159,14 @@ class Periods(pa.DataFrameModel):
     start: pl.Datetime = Field(nullable=True)
     end: pl.Datetime = Field(nullable=True)
     end_is_date: pl.Boolean = Field(nullable=True)
+
+
+class CohortTable(pa.DataFrameModel):
+    """The prediction times that the user listed."""
+
+    subject_id: pl.String
+    time: pl.Datetime
+    time_is_date: pl.Boolean
 
 
 class Units(pa.DataFrameModel):
@@ -211,6 +226,8 @@ class Labels(pa.DataFrameModel):
     visit_index: pl.Int64 = Field(ge=0)
     visit_id: pl.Int32
     prediction_time: pl.Datetime
+    prediction_time_is_date: pl.Boolean
+    source_visit_id: pl.String = Field(nullable=True)
     split: pl.String = Field(isin=SPLITS)
     age: pl.UInt8
     sex: pl.String = Field(isin=SEXES)
@@ -255,7 +272,8 @@ class ValueCounts(pa.DataFrameModel):
 class CodeUsage(pa.DataFrameModel):
     """Where each code of the vocabulary occurs, for the leak audit."""
 
-    code_id: pl.Int64 = Field(unique=True)
+    outcome: pl.Int64
+    code_id: pl.Int64
     in_train: pl.Int64
     elsewhere: pl.Int64
     cases: pl.Int64
@@ -272,8 +290,7 @@ class Landmarks(pa.DataFrameModel):
     duration_days: pl.Float64
     event: pl.Int8
     age: pl.UInt8
-    is_case: pl.Boolean = Field(nullable=True)  # null where follow-up is too short to tell
-    is_first: pl.Boolean
+    subject: pl.UInt32  # counted from 0 in each partition
     is_female: pl.Boolean
     visits_so_far: pl.Int32
     history_days: pl.Int32
@@ -299,6 +316,8 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "traits": Traits,
     "withheld": Withheld,
     "periods": Periods,
+    "cohort_table": CohortTable,
+    "record_visits": RecordVisits,
     "units": Units,
     "set_aside": SetAside,
     "tokens": Tokens,

@@ -4,7 +4,7 @@ A time is a `date` or a `datetime`. Rows are assumed readable, with unique keys.
 """
 
 from collections import Counter, namedtuple
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 
 Subject = namedtuple("Subject", "id birth death")
 Stay = namedtuple("Stay", "id visit start end")
@@ -70,6 +70,7 @@ def place(subject, event, own, all_stays):
         holding = [
             s for s in own if by(s.start, event.time) and (not s.end or by(event.time, s.end))
         ]
+        holding = [s for s in holding if by(event.time, opening(s.start) + timedelta(days=365))]
         linked = min(holding, key=lambda s: instant(s.end), default=None)
     if not linked:
         return instant(day(event.time)), True

@@ -1,123 +1,148 @@
-"""What follows each landmark: the outcome, a competing death, or censoring."""
+"""A partition's label file: landmarks, then eligibility, follow-up, outcomes and splits."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import date
+from datetime import datetime
 from typing import Any
 
 import polars as pl
 
-from ehrpipe.cohort.landmarks import OUTCOME, PartitionTables, find_landmarks
+from ehrpipe.cohort.eligibility import Cohort, Step, apply_eligibility
+from ehrpipe.cohort.follow_up import (
+    FollowUpRule,
+    ending_by,
+    follow_up_counts,
+    with_follow_up,
+    with_later_deaths,
+)
+from ehrpipe.cohort.landmarks import find_landmarks
+from ehrpipe.cohort.outcomes import follow_outcome
+from ehrpipe.cohort.partition import LANDMARK, PartitionTables
+from ehrpipe.cohort.records import with_record_indices
+from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
-from ehrpipe.sources.times import TIME
-from ehrpipe.tables.moments import DEATH, END, FOLLOW_UP, NEVER, START
-from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
+from ehrpipe.tables.moments import age_years
+from ehrpipe.tables.splits import is_at_held_out_site
+from ehrpipe.tables.subjects import ATTRIBUTES
+from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
+from ehrpipe.tensors.shards import TOP_AGE
 
 
 @dataclass(frozen=True)
-class FollowUpRule:
-    rule: str  # as in `FollowUp.rule`, or "unknown" where outcomes are not needed
-    last_day: date | None  # for `date` and `end_of_data`
-    count_later_deaths: bool
+class _Labelled:
+    cohort: Cohort
+    by_outcome: dict[str, list[Step]]  # with several outcomes, each one's own exclusions
+    occurrences: Counter[str]
 
 
-def _last_records(records: PartitionTables) -> pl.DataFrame:
-    ends = pl.concat(
-        [
-            records.visits.select("subject_id", "end"),
-            records.stays.select("subject_id", end="start"),
-        ]
+def _label(
+    tables: PartitionTables,
+    task: Task,
+    rule: FollowUpRule,
+    splits: SplitSettings,
+    since: datetime = datetime.min,
+) -> _Labelled:
+    rows, has_any = find_landmarks(tables, task, rule)
+    rows = (
+        rows.filter(LANDMARK.time.is_between(since, tables.cut, closed="left"))
+        .join(tables.subjects, "subject_id", maintain_order="left")
+        .with_columns(age_years=age_years(LANDMARK.time))
     )
-    return ends.group_by("subject_id").agg(last_record=END.time.max())
+    cohort = Cohort(rows, [Step("subjects kept", tables.subjects["subject_id"], len(rows))])
+    cohort.keep(has_any, pl.lit(True))
+    apply_eligibility(cohort, tables, task, rule)
+    if splits.held_out_where:
+        elsewhere = (pl.col("split") == "held_out") & ~is_at_held_out_site(splits)
+        cohort.keep("not another site's landmark of a held-out subject", ~elsewhere)
+
+    rows = with_follow_up(cohort.rows, tables, rule)
+    if rule.count_later_deaths:
+        rows = with_later_deaths(rows)
+    if tables.cut < datetime.max:
+        rows = rows.with_columns(ending_by(pl.lit(rule.data_end)))
+
+    by_outcome, occurrences, columns = {}, Counter[str](), {}
+    for number, name in enumerate(task.outcome_names):
+        outcome = follow_outcome(rows, tables, task, name, rule)
+        at_risk, steps = pl.repeat(True, len(rows), eager=True), [cohort.steps[-1]]
+        for words, meets in outcome.at_risk.items():
+            at_risk &= meets
+            steps.append(Step(words, rows["subject_id"].filter(at_risk).unique(), at_risk.sum()))
+        by_outcome[name], occurrences[name] = steps, outcome.occurrences
+        duration, event = outcome_columns(number)
+        columns[duration] = pl.when(at_risk).then(outcome.duration_days).otherwise(0.0)
+        columns[event] = pl.when(at_risk).then(outcome.event).otherwise(NOT_AT_RISK).cast(pl.Int8)
+    cohort.rows = rows.with_columns(**columns)
+    at_some_risk = pl.any_horizontal(pl.col(r"^event(_\d+)?$") != NOT_AT_RISK)
+    cohort.keep("at risk of at least one outcome", at_some_risk)
+    if len(by_outcome) == 1:
+        cohort.steps[-1:] = by_outcome.popitem()[1][1:]
+    return _Labelled(cohort, by_outcome, occurrences)
 
 
-def _with_follow_up(
-    rows: pl.DataFrame, records: PartitionTables, rule: FollowUpRule
-) -> pl.DataFrame:
-    """Sets `follow_up`, which is null where the source says nothing for this landmark."""
-    if rule.rule == "periods":
-        # Of the periods that have begun, the one that lasts longest.
-        begun = (
-            records.periods.with_columns(START.time.fill_null(pl.lit(date.min, TIME)))
-            .sort("start", "end")
-            .select("subject_id", begun="start", until=END.latest.cum_max().over("subject_id"))
-        )
-        rows = (
-            rows.sort("end")
-            .join_asof(
-                begun, left_on="end", right_on="begun", by="subject_id", check_sortedness=False
-            )
-            .sort("visit_index")
-        )
-        until = pl.col("until")
-        return rows.with_columns(
-            follow_up=pl.when(until.dt.date() >= END.day).then(until), follow_up_is_date=True
-        )
-    if rule.rule == "column":
-        return rows.with_columns(FOLLOW_UP.or_else(DEATH))
-    if rule.rule == "last_record":
-        last = pl.max_horizontal("last_record", "death")
-        return rows.with_columns(follow_up=last, follow_up_is_date=True)
-    # Horizons never exceed `days_after_landmark`, so that end cuts nothing short.
-    end = NEVER if rule.last_day is None else pl.lit(rule.last_day, TIME)
-    return rows.with_columns(follow_up=end, follow_up_is_date=rule.last_day is not None)
+def _attrition(sides: Sequence[Sequence[Step]]) -> list[dict[str, Any]]:
+    """A subject with landmarks on both sides of a date counts once."""
+    return [
+        {
+            "rule": steps[0].rule,
+            "subjects": pl.concat(step.subjects for step in steps).n_unique(),
+            "landmarks": sum(step.landmarks for step in steps),
+        }
+        for steps in zip(*sides, strict=True)
+    ]
 
 
 def build_labels(
-    records: PartitionTables, task: Task, rule: FollowUpRule
+    tables: PartitionTables, task: Task, rule: FollowUpRule, splits: SplitSettings
 ) -> tuple[pl.DataFrame, dict[str, Any]]:
-    cohort, occurrences = find_landmarks(records, task)
-    rows = cohort.rows.join(_last_records(records), "subject_id", maintain_order="left")
-    rows = _with_follow_up(rows, records, rule)
-    followed = END.by(FOLLOW_UP).fill_null(False)
-    dead = DEATH.time.is_not_null()
-    seen_to_die = DEATH.by(FOLLOW_UP).fill_null(False)
-    stops_early = (FOLLOW_UP.day - pl.col("last_record").dt.date()).dt.total_days() <= 1
-    per_subject = rows.group_by("subject_index").agg(
-        dead=dead.any(),
-        seen_to_die=seen_to_die.any(),
-        stops_early=stops_early.fill_null(True).all(),
-    )
-    counts = per_subject.select(
-        dead=pl.col("dead").sum(),
-        deaths_after_follow_up=(pl.col("dead") & ~pl.col("seen_to_die")).sum(),
-        survivors=(~pl.col("dead")).sum(),
-        followed_to_last_visit=(~pl.col("dead") & pl.col("stops_early")).sum(),
-    ).row(0, named=True)
-    counts |= {"unfollowed": len(rows.filter(~followed)), "eligible": len(rows)}
-    if rule.count_later_deaths:
-        later = pl.when(dead & ~seen_to_die)
-        rows = rows.with_columns(
-            follow_up=later.then(DEATH.time).otherwise(FOLLOW_UP.time),
-            follow_up_is_date=later.then(DEATH.is_date).otherwise(FOLLOW_UP.is_date),
+    """The label file's rows, and facts for the checks and the report."""
+    if cut := splits.cut:
+        # The earlier landmarks are worked out from an export that ends at the cut.
+        sides = [
+            _label(tables.before(cut), task, rule.before(cut), splits),
+            _label(tables, task, rule, splits, since=cut),
+        ]
+        earlier, later = (side.cohort.rows for side in sides)
+        rows = (
+            pl.concat([earlier, later.with_columns(split=pl.lit("held_out"))])
+            .sort("subject_id", LANDMARK.name)
+            .with_columns(
+                is_new_subject=~pl.col("subject_id").is_in(earlier["subject_id"].implode())
+            )
         )
+    else:
+        sides = [_label(tables, task, rule, splits)]
+        rows = sides[0].cohort.rows
+    if task.landmarks.kind != "visit_end":
+        rows = with_record_indices(rows, tables)
 
-    longest = max(task.horizons_days)
-    to_outcome, to_death = END.days_until(OUTCOME), END.days_until(DEATH)
-    first = OUTCOME.by(DEATH).fill_null(True)  # an outcome wins a tie
-    occurred = OUTCOME.by(FOLLOW_UP) & first & (to_outcome <= longest)
-    competing = DEATH.by(FOLLOW_UP) & (to_death <= longest)
-    censored_after = END.days_until(FOLLOW_UP).fill_null(0).clip(0, longest)
-    cohort.rows = rows.with_columns(
-        event=pl.when(occurred).then(OCCURRED).when(competing).then(COMPETING).otherwise(CENSORED),
-        duration_days=pl.when(occurred)
-        .then(to_outcome)
-        .when(competing)
-        .then(to_death)
-        .otherwise(censored_after),
-    )
-    if task.gap_days and rule.rule != "unknown":
-        in_gap = (pl.col("event") != CENSORED) & (pl.col("duration_days") <= task.gap_days)
-        cohort.keep(f"no event in the gap of {task.gap_days} days", ~in_gap)
-    labels = cohort.rows.select(
+    outcomes = [name for n in range(len(task.outcome_names)) for name in outcome_columns(n)]
+    labels = rows.select(
         "subject_id",
-        pl.col("end").alias("prediction_time"),
-        pl.col("duration_days").cast(pl.Float64),
-        pl.col("event").cast(pl.Int8),
+        LANDMARK.time,
+        *outcomes,
         "split",
-        "subject_index",
+        pl.col("subject_index").cast(pl.Int32),
         pl.col("visit_index").cast(pl.Int64),
-        "visit_id",
-        "age",
+        pl.col("visit_id").cast(pl.Int32),
+        pl.col("age_years").clip(0, TOP_AGE).cast(pl.UInt8).alias("age"),
         "sex",
+        LANDMARK.is_date,
+        "source_visit_id",
+        ATTRIBUTES,
+        "^is_new_subject$",
     )
-    return labels, {"attrition": cohort.attrition, "counts": counts | {"occurrences": occurrences}}
+    # The checks are about follow-up as the source gives it, with no cut and no later death added.
+    times = labels.select("subject_id", LANDMARK.time, LANDMARK.is_date)
+    fates = times.join(tables.subjects, "subject_id", maintain_order="left")
+    followed = with_follow_up(fates, tables, rule)
+    facts = follow_up_counts(followed, rule) | {
+        "attrition": _attrition([side.cohort.steps for side in sides]),
+        "outcome_attrition": {
+            name: _attrition([side.by_outcome[name] for side in sides])
+            for name in sides[0].by_outcome
+        },
+        "occurrences": dict(sides[-1].occurrences),
+    }
+    return labels, facts

@@ -26,11 +26,16 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f'Did you mean "{folded[close[0]]}"?' if close else ""
 
 
+def _keys(section: Any) -> dict[str, "dataclasses.Field[Any]"]:
+    """A section's fields by their keys. One that is derived from other settings has none."""
+    fields = dataclasses.fields(section)
+    return {field.name.rstrip("_"): field for field in fields if "derived" not in field.metadata}
+
+
 def to_tree(value: Any) -> Any:
     """The JSON form of a settings object, which `from_tree` reads back."""
     if dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value)
-        return {field.name.rstrip("_"): to_tree(getattr(value, field.name)) for field in fields}
+        return {key: to_tree(getattr(value, field.name)) for key, field in _keys(value).items()}
     if isinstance(value, dict):
         return {key: to_tree(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -79,7 +84,7 @@ class _Converter:
         if not isinstance(value, dict | None) and hasattr(kind, "SHORTHAND"):
             value = {kind.SHORTHAND: value}
         given = self.mapping(value, keys)
-        fields = {field.name.rstrip("_"): field for field in dataclasses.fields(kind)}
+        fields = _keys(kind)
         for key in given:
             if key not in fields:
                 remedy = suggestion(key, fields) or f"The keys here are: {', '.join(fields)}."

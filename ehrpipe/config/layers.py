@@ -16,6 +16,18 @@ PRESETS = tuple(sorted(path.stem for path in _PRESET_FOLDER.glob("*.yaml")))
 
 # Each of these is one choice among several forms, so a later layer replaces it whole.
 _REPLACED = frozenset({"follow_up_ends", "birth", "death", "start", "end", "time", "outcome"})
+COHORT_TABLE_KEYS = ("file", "query", "time", "subject_id", "where")
+# A later layer that gives one of these keys removes its alternatives from the layers below.
+_DISPLACES = {
+    "file": ("query", "after_visit_start", "first", "washout_days", "at"),
+    "query": ("file", "after_visit_start", "first", "washout_days", "at"),
+    "after_visit_start": (*COHORT_TABLE_KEYS, "first", "washout_days", "at"),
+    "first": (*COHORT_TABLE_KEYS, "after_visit_start", "at"),
+    "outcome": ("outcomes",),
+    "outcomes": ("outcome",),
+    "held_out_from": ("held_out_where",),
+    "held_out_where": ("held_out_from",),
+}
 
 
 @dataclass(frozen=True)
@@ -81,9 +93,8 @@ def override_layer(assignments: Sequence[str]) -> Layer:
 def _merge(below: Any, above: Any, replaced: frozenset[str]) -> Any:
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
-    for given, other in (("file", "query"), ("query", "file")):
-        if above.get(given):  # a table comes from one or the other
-            below = {key: value for key, value in below.items() if key != other}
+    displaced = {key for given in above if above[given] for key in _DISPLACES.get(given, ())}
+    below = {key: value for key, value in below.items() if key not in displaced}
     return below | {
         key: value if key in replaced else _merge(below.get(key), value, replaced)
         for key, value in above.items()

@@ -18,7 +18,7 @@ _FORMAT_WORDS = ("day_first", "month_first", "spreadsheet")
 RESERVED_TABLES = ("subjects", "visits", "deaths", "follow_up", "splits", "tokens", "labels")
 # An attribute becomes a column beside these, in labels and scores.
 _OUTPUT_COLUMNS = re.compile(
-    r"subject_id|(source_)?visit_id|prediction_time|duration_days|event|split|outcome|risk_\d+d"
+    r"subject_id|(source_)?visit_id|prediction_time|duration_days|event|split|outcome|model|risk_\d+d"
 )
 MISSING_VALUES = (
     *("NULL", "null", "NA", "N/A", "n/a", "#N/A", "\\N", "NaN", "nan", "NaT", "None", "<NA>"),
@@ -132,6 +132,7 @@ class Visits(Table):
     start: Time | None = None
     end: Time | None = None
     kind: Columns = ()
+    inpatient_kinds: tuple[str, ...] = ()  # what the built-in readmission task counts; all, if none
     death: Time | None = None
     died: dict[str, Condition] = field(default_factory=dict)
     in_progress: dict[str, Condition] = field(default_factory=dict)  # such a row's end is not real
@@ -208,6 +209,11 @@ class Periods(Table):
     start: Time | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class CohortTable(Table):
+    time: Time
+
+
 @dataclass(frozen=True)
 class FollowUp:
     """Until when outcomes are known. `at` is a date, a subjects column, or an inferred end."""
@@ -217,6 +223,7 @@ class FollowUp:
     at: str | None = None
     periods: Periods | None = None
     days_after_landmark: int | None = None
+    until: str | None = None  # the date on which open periods end
 
     def __post_init__(self) -> None:
         if sum(v is not None for v in (self.at, self.periods, self.days_after_landmark)) != 1:
@@ -226,11 +233,13 @@ class FollowUp:
             )
         if self.days_after_landmark is not None and self.days_after_landmark < 1:
             raise ValueError("days_after_landmark: must be at least 1.")
-        if self.rule == "date":
+        if self.until and not self.periods:
+            raise ValueError("until: applies only with `periods`.")
+        if stated := self.at if self.rule == "date" else self.until:
             try:
-                date.fromisoformat(str(self.at))
+                date.fromisoformat(stated)
             except ValueError:
-                raise ValueError(f'"{self.at}" is no date. Write it as YYYY-MM-DD.') from None
+                raise ValueError(f'"{stated}" is no date. Write it as YYYY-MM-DD.') from None
 
     @property
     def rule(self) -> str:
@@ -251,6 +260,8 @@ class Source:
     splits: Splits | None = None
     events: dict[str, Events] = field(default_factory=dict)
     follow_up_ends: FollowUp
+    # The table of `task.landmarks`, which `Config` puts here to be read like any other.
+    landmarks: CohortTable | None = field(default=None, metadata={"derived": True})
     deaths_after_follow_up: Literal["censor", "count"] = "censor"
     encoding: str | None = None
     time_format: tuple[str, ...] = ()
@@ -322,6 +333,7 @@ class Source:
             "deaths": self.deaths,
             "follow_up": self.follow_up_ends.periods,
             "splits": self.splits,
+            "landmarks": self.landmarks,
             **self.events,
         }
         return {name: table for name, table in named.items() if table is not None}

@@ -1,8 +1,10 @@
 """Every section of ehrpipe.yaml."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date, datetime, time
 from typing import Any, Literal
 
+from ehrpipe.config.convert import suggestion
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.config.task import Task
@@ -13,10 +15,60 @@ class SplitSettings:
     seed: int = 0
     tuning: float = 0.15
     held_out: float = 0.15
+    held_out_from: str | None = None
+    held_out_where: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    by: str | None = None
 
     def __post_init__(self) -> None:
         if min(self.tuning, self.held_out) < 0 or self.tuning + self.held_out >= 1:
             raise ValueError("`tuning` and `held_out` are shares, and must leave some for train.")
+        if self.held_out_from and self.held_out_where:
+            raise ValueError("give `held_out_from` or `held_out_where`, not both.")
+        if not all(self.held_out_where.values()):
+            raise ValueError("held_out_where: list the values to hold out, as in {site: [B]}.")
+        try:
+            is_date = self.cut is None or self.cut > datetime.min
+        except ValueError:
+            is_date = False
+        if not is_date:
+            raise ValueError(
+                f'held_out_from: "{self.held_out_from}" is no date. Write it as YYYY-MM-DD.'
+            )
+
+    @property
+    def cut(self) -> datetime | None:
+        """The first instant that is held out."""
+        if self.held_out_from is None:
+            return None
+        return datetime.combine(date.fromisoformat(self.held_out_from), time.min)
+
+    @property
+    def is_random(self) -> bool:
+        return not (self.held_out_from or self.held_out_where or self.by)
+
+    @property
+    def validation(self) -> str:
+        """What the figures on `held_out` are a test of."""
+        if self.held_out_from:
+            return (
+                f"Temporal validation: the landmarks from {self.held_out_from} on are held out, "
+                "and nothing from that date on was learnt from. A subject may have landmarks on "
+                "both sides."
+            )
+        if self.held_out_where:
+            return (
+                f"External validation by {' and '.join(self.held_out_where)}: the chosen site's "
+                "landmarks are held out, and none of its subjects was learnt from."
+            )
+        if self.by:
+            return (
+                f"Internal validation, grouped by {self.by}: whole groups are held out at random, "
+                "from the same source and period."
+            )
+        return (
+            "Internal validation: the held-out subjects come from the same source and period, so "
+            "the figures may be better than at another site or a later time."
+        )
 
 
 @dataclass(frozen=True)
@@ -118,3 +170,16 @@ class Config:
     scoring: ScoringSettings = field(default_factory=ScoringSettings)
     execution: ExecutionSettings = field(default_factory=ExecutionSettings)
     output: OutputSettings = field(default_factory=OutputSettings)
+
+    def __post_init__(self) -> None:
+        table = self.task.landmarks.table(self.source.subject_id)
+        if table and "landmarks" in self.source.events:
+            raise ValueError('source: the cohort table is called "landmarks". Rename that block.')
+        object.__setattr__(self, "source", replace(self.source, landmarks=table))
+        known = self.source.attributes
+        for name in (*self.splits.held_out_where, *filter(None, [self.splits.by])):
+            if name not in known:
+                remedy = suggestion(name, known) or (
+                    "List that column in source.subjects.attributes or source.visits.attributes."
+                )
+                raise ValueError(f'splits: "{name}" is no attribute. {remedy}')

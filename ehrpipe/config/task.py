@@ -1,9 +1,13 @@
-"""What is predicted, for whom, and how far ahead."""
+"""What is predicted, for whom, when, and how far ahead."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from graphlib import CycleError, TopologicalSorter
 from typing import ClassVar, Literal
 
-from ehrpipe.config.mapping import FollowUp
+from ehrpipe.config.convert import suggestion
+from ehrpipe.config.mapping import CohortTable, Columns, Condition, FollowUp, Time
 from ehrpipe.errors import UsageError
 
 BUILT_IN = {
@@ -11,6 +15,12 @@ BUILT_IN = {
     "readmission": {"name": "readmission", "outcome": "next_visit", "horizons_days": ["30"]},
 }
 DEFAULT_HORIZONS_DAYS = (30, 90, 365)
+MAX_DAYS = 36_525  # a hundred years: the longest horizon, washout or time into a stay
+MAX_HORIZONS = 100
+MAX_OUTCOMES = 100
+MAX_TIMES_PER_STAY = 10_000
+
+_MINUTES = {"m": 1, "min": 1, "h": 60, "d": 24 * 60}
 
 
 @dataclass(frozen=True)
@@ -32,14 +42,94 @@ class Outcome(CodeSet):
 
     event: Literal["death", "next_visit", "code"] = "code"
     visit_kinds: tuple[str, ...] = ()
+    any: tuple[str, ...] = ()  # other outcomes of the task, of which the first to occur counts
+    recurrent: bool = False
+    until: Literal["discharge"] | None = None
 
     def __post_init__(self) -> None:
-        if self.is_empty == (self.event == "code"):
+        if (self.event != "code") + (not self.is_empty) + bool(self.any) != 1:
             raise ValueError(
-                "give either `death`, `next_visit`, or `codes`, `prefixes` or a `code_list`."
+                "give either `death`, `next_visit`, `any`, or `codes`, `prefixes` or a `code_list`."
             )
         if self.visit_kinds and self.event != "next_visit":
             raise ValueError("visit_kinds: applies only with `event: next_visit`.")
+        if self.recurrent and self.event == "death":
+            raise ValueError("recurrent: death does not recur. Remove this key.")
+
+
+def time_into_stay(text: str) -> timedelta:
+    spelled = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?(m|min|h|d)", text.strip().lower())
+    if not spelled:
+        raise ValueError(
+            f'after_visit_start: "{text}" is no length of time. Write a number with m, h or d, '
+            "as in 24h."
+        )
+    minutes = float(spelled[1]) * _MINUTES[spelled[2]]
+    if minutes > MAX_DAYS * _MINUTES["d"]:
+        raise ValueError(f"after_visit_start: {text} is past the limit of {MAX_DAYS:,} days.")
+    return timedelta(minutes=minutes)
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """When predictions are made. With no key given, at the end of every visit."""
+
+    SHORTHAND: ClassVar[str] = "at"
+
+    at: Literal["visit_end"] | None = None
+    after_visit_start: tuple[str, ...] = ()
+    first: CodeSet | None = None
+    washout_days: int = 0
+    # The rest describe the user's own table, as the keys of any mapped table do.
+    file: tuple[str, ...] = ()
+    query: str | None = None
+    time: Time | None = None
+    subject_id: Columns = ()
+    where: dict[str, Condition] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        has_table = bool(self.file or self.query)
+        if sum(map(bool, (self.at, self.after_visit_start, self.first, has_table))) > 1:
+            raise ValueError("give one of visit_end, `after_visit_start`, `first` and `file`.")
+        if self.first is not None and self.first.is_empty:
+            raise ValueError("first: give `codes`, `prefixes` or a `code_list`.")
+        if self.washout_days and self.first is None:
+            raise ValueError("washout_days: applies only with `first`.")
+        if not 0 <= self.washout_days <= MAX_DAYS:
+            raise ValueError(f"washout_days: must be between 0 and {MAX_DAYS:,}.")
+        if has_table and self.time is None:
+            raise ValueError("time: name the column that holds the prediction time.")
+        if not has_table and (self.time or self.subject_id or self.where):
+            raise ValueError("file: name the table that lists the prediction times.")
+        if len(self.after_visit_start) > MAX_TIMES_PER_STAY:
+            raise ValueError(f"after_visit_start: list at most {MAX_TIMES_PER_STAY:,} times.")
+        for text in self.after_visit_start:
+            time_into_stay(text)
+
+    @property
+    def kind(self) -> Literal["visit_end", "after_visit_start", "first", "table"]:
+        if self.after_visit_start:
+            return "after_visit_start"
+        if self.first:
+            return "first"
+        return "table" if self.time else "visit_end"
+
+    @property
+    def times_into_stay(self) -> list[timedelta]:
+        return sorted(set(map(time_into_stay, self.after_visit_start)))
+
+    def table(self, source_subject_id: Columns) -> CohortTable | None:
+        if self.time is None:
+            return None
+        # OHDSI cohorts and MEDS label files say `subject_id`, whatever the other tables say.
+        subject_id = self.subject_id or tuple(dict.fromkeys((*source_subject_id, "subject_id")))
+        return CohortTable(
+            file=self.file,
+            query=self.query,
+            subject_id=subject_id,
+            where=self.where,
+            time=self.time,
+        )
 
 
 @dataclass(frozen=True)
@@ -66,21 +156,90 @@ class Eligibility:
 @dataclass(frozen=True)
 class Task:
     name: str
-    outcome: Outcome
+    outcome: Outcome | None = None
     horizons_days: tuple[int, ...] = ()
     gap_days: int = 0
     eligibility: Eligibility = Eligibility()
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    landmarks: Landmarks = field(default_factory=Landmarks)
 
     def __post_init__(self) -> None:
+        if (self.outcome is None) == (not self.outcomes):
+            raise ValueError("outcome: give either one `outcome`, or several under `outcomes`.")
         if self.gap_days < 0:
             raise ValueError("gap_days: cannot be negative.")
         if self.gap_days >= min(self.horizons_days or DEFAULT_HORIZONS_DAYS):
             raise ValueError("horizons_days: each must be above 0 and longer than `gap_days`.")
+        if max(self.horizons_days, default=0) > MAX_DAYS:
+            raise ValueError(f"horizons_days: the limit is {MAX_DAYS:,} days. Shorten the horizon.")
+        if len(self.horizons_days) > MAX_HORIZONS:
+            raise ValueError(f"horizons_days: the limit is {MAX_HORIZONS} horizons. List fewer.")
+        if len(self.outcomes) > MAX_OUTCOMES:
+            raise ValueError(f"outcomes: the limit is {MAX_OUTCOMES} outcomes. List fewer.")
+        self._check_outcomes()
+
+    def _check_outcomes(self) -> None:
+        key = "outcomes" if self.outcomes else "outcome"
+        for name, outcome in self.all_outcomes.items():
+            # A name becomes a folder of the MEDS export.
+            if self.outcomes and not re.fullmatch(r"\w[\w -]{0,99}", name):
+                raise ValueError(f'outcomes: "{name}" cannot name an outcome. Use plain words.')
+            for member in outcome.any:
+                if member not in self.outcomes:
+                    remedy = suggestion(member, self.outcomes) or "Define it under `outcomes`."
+                    raise ValueError(
+                        f'{key}: `any` of "{name}" names "{member}", which is no outcome of this '
+                        f"task. {remedy}"
+                    )
+            if outcome.until and self.landmarks.kind == "visit_end":
+                raise ValueError(
+                    f'{key}: "{name}" lasts until discharge, but predictions are made at '
+                    "discharge. Set task.landmarks, as in {after_visit_start: [24h]}."
+                )
+        try:
+            TopologicalSorter({name: o.any for name, o in self.outcomes.items()}).prepare()
+        except CycleError as error:
+            name = error.args[1][0]
+            raise ValueError(f'outcomes: `any` of "{name}" leads back to itself.') from None
+
+    @property
+    def all_outcomes(self) -> dict[str, Outcome]:
+        """In the order of the label columns. A lone `outcome` goes by the task's name."""
+        return {self.name: self.outcome} if self.outcome else self.outcomes
+
+    @property
+    def outcome_names(self) -> tuple[str, ...]:
+        return tuple(self.all_outcomes)
+
+    def parts(self, name: str) -> list[Outcome]:
+        """The plain outcomes behind a name. Those of an `any` inherit what it says."""
+        found: dict[Outcome, None] = {}
+        waiting, seen = [self.all_outcomes[name]], set[Outcome]()
+        while waiting:
+            outcome = waiting.pop(0)
+            if outcome in seen:
+                continue
+            seen.add(outcome)
+            if not outcome.any:
+                found[outcome] = None
+            for member in (self.outcomes[other] for other in outcome.any):
+                recurrent = member.recurrent or (outcome.recurrent and member.event != "death")
+                waiting.append(
+                    replace(member, recurrent=recurrent, until=member.until or outcome.until)
+                )
+        return list(found)
+
+    @property
+    def outcome_causes(self) -> tuple[int, ...]:
+        """Death, and with `until` discharge, compete with an outcome that does not include them."""
+        return tuple(
+            1 if any(p.event == "death" and not p.until for p in self.parts(name)) else 2
+            for name in self.all_outcomes
+        )
 
     @property
     def causes(self) -> int:
-        """Death competes with every other outcome."""
-        return 1 if self.outcome.event == "death" else 2
+        return max(self.outcome_causes)
 
     def within(self, follow_up: FollowUp) -> "Task":
         """Default horizons are cut to what the source supports; stated ones are refused."""

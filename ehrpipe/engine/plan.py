@@ -11,8 +11,9 @@ from typing import Any
 from ehrpipe.config import layers as config_layers
 from ehrpipe.config.convert import Keys
 from ehrpipe.config.layers import Layer, combine, deciding_layer
+from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import Config
-from ehrpipe.config.task import CodeSet
+from ehrpipe.config.task import BUILT_IN, CodeSet, Task
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import UsageError
@@ -98,16 +99,20 @@ def _with_task(own: list[Layer], overrides: Layer, flag: str | None) -> list[Lay
     layers = [config_layers.task_layer("mortality")]
     for layer in (*own, Layer("--task", {"task": flag} if flag else {}, Path()), overrides):
         task = layer.tree.get("task")
-        if isinstance(task, str) or (layer.gives(("task", "outcome")) and layer is not overrides):
+        if isinstance(task, str) or (_has_outcome(layer) and layer is not overrides):
             layers = [replace(below, tree=_without_task(below)) for below in layers]
         if isinstance(task, str):
             named = config_layers.task_layer(task, layer.folder or Path())
             layers += [named, replace(layer, tree=_without_task(layer))]
-        elif layer.gives(("task", "outcome")):
+        elif _has_outcome(layer):
             layers += [Layer(layer.origin, {"task": {"name": "custom"}}), layer]
         else:
             layers.append(layer)
     return layers
+
+
+def _has_outcome(layer: Layer) -> bool:
+    return layer.gives(("task", "outcome")) or layer.gives(("task", "outcomes"))
 
 
 def _without_task(layer: Layer) -> dict[str, Any]:
@@ -133,12 +138,26 @@ def _with_code_lists(section: Any, keys: Keys, layers: Sequence[Layer]) -> Any:
         path = (layer.folder or Path()) / section.code_list
         listed = _listed_codes(path, f"{layer.origin}, {'.'.join(keys)}")
         return replace(section, codes=(*section.codes, *listed), code_list=None)
+    if isinstance(section, dict):
+        return {key: _with_code_lists(item, (*keys, key), layers) for key, item in section.items()}
     if not is_dataclass(section) or isinstance(section, type):
         return section
     names = [field.name for field in fields(section)]
     return replace(
         section, **{n: _with_code_lists(getattr(section, n), (*keys, n), layers) for n in names}
     )
+
+
+def _between_inpatient_stays(task: Task, source: Source, layers: Sequence[Layer]) -> Task:
+    """Where a source lists every kind of visit, the built-in readmission counts inpatient ones."""
+    kinds = source.visits.inpatient_kinds if source.visits else ()
+    is_built_in = (
+        deciding_layer(layers, ("task", "outcome")).tree.get("task") is BUILT_IN["readmission"]
+    )
+    if not (kinds and is_built_in and task.outcome):
+        return task
+    eligibility = replace(task.eligibility, visit_kinds=task.eligibility.visit_kinds or kinds)
+    return replace(task, outcome=replace(task.outcome, visit_kinds=kinds), eligibility=eligibility)
 
 
 def plan_from(
@@ -149,7 +168,7 @@ def plan_from(
 ) -> Plan:
     config = combine(layers)
     task = _with_code_lists(config.task, ("task",), layers).within(config.source.follow_up_ends)
-    config = replace(config, task=task)
+    config = replace(config, task=_between_inpatient_stays(task, config.source, layers))
     refuse_unknown_thresholds(config.validation, list(config.source.tables))
     dialects = model.setup.dialects if model else {}
     binding = bind(config.source, files, partial(deciding_layer, layers), dialects)

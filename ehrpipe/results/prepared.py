@@ -34,6 +34,8 @@ class TrainingData:
             task=self.task.name,
             horizons_days=self.task.horizons_days,
             causes=self.task.causes,
+            outcomes=self.task.outcome_names,
+            outcome_causes=self.task.outcome_causes,
         )
 
 

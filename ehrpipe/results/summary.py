@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import ehrpipe
 from ehrpipe.config.settings import Config
-from ehrpipe.results.wording import describe_task
+from ehrpipe.results.wording import describe_landmarks, describe_task
 from ehrpipe.store.documents import FORMAT_VERSION
 
 # How the command ended. A run stays `unfinished` while it trains, and for ever if it is killed.
@@ -54,7 +54,9 @@ class Summary:
     follow_up: str | None = None
     attrition: list[Json] | None = None
     cohort: Json | None = None
-    incidence: Json | None = None
+    incidence: Json | None = None  # of the first outcome
+    by_outcome: list[Json] | None = None  # each one's own exclusions, counts and incidence
+    validation: str | None = None  # what the figures on `held_out` are a test of
 
     # The model
     metrics: Json = field(default_factory=dict)
@@ -76,6 +78,8 @@ class Summary:
             task={
                 "name": task.name,
                 "outcome": describe_task(task),
+                "outcomes": list(task.outcome_names),
+                "landmarks": describe_landmarks(task.landmarks),
                 "horizons_days": list(task.horizons_days),
             },
             max_length=config.model.max_length,

@@ -1,10 +1,16 @@
 """A run's stored tables as users see them: whole, and in an order that partitions do not affect."""
 
+from collections.abc import Sequence
+from itertools import count
+
 import polars as pl
 
+from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.results import history
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.frames import CODE_AS_TEXT, verified_frame
+from ehrpipe.store.frames import CODE_AS_TEXT, verified_frame, visits_of_tokens
 from ehrpipe.store.records import Record
+from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 
 _BIN = r"//Q\d+$"
 
@@ -22,8 +28,14 @@ def descriptions(out: Folder, record: Record) -> pl.DataFrame:
 
 def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
     rows = partition_frame(out, record, "tokens", "tokens", index)
-    visits = partition_frame(out, record, "ingest", "visits", index)
-    owners = visits.select("subject_id", "is_day_visit", visit_end="end")[rows["visit_index"]]
+    entries = (record.entry(out, f"{stage}/{index:03d}") for stage in ("ingest", "tokens"))
+    visits = verified_frame(*visits_of_tokens(*entries))
+    # Where each landmark has a record of its own, its time tells a subject's records apart.
+    landmark = pl.col("end").last().over("subject_index").alias("prediction_time")
+    records = [landmark] if "is_open" in visits.columns else []
+    owners = visits.select("subject_id", "is_day_visit", *records, visit_end="end")[
+        rows["visit_index"]
+    ]
     described = descriptions(out, record)
 
     def description(code: pl.Expr) -> pl.Expr:
@@ -39,6 +51,7 @@ def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
         "known_at",
         "visit_end",
         "is_day_visit",
+        "^prediction_time$",
         description=pl.coalesce(description(code), description(code.str.replace(_BIN, ""))).cast(
             pl.String
         ),
@@ -53,12 +66,32 @@ def tokens(out: Folder, record: Record) -> pl.DataFrame:
     return _by_subject([partition_tokens(out, record, p) for p in range(len(record.of("tokens")))])
 
 
+def per_outcome(labels: pl.DataFrame, outcomes: Sequence[str]) -> pl.DataFrame:
+    """A label file with a row for each landmark and each outcome that it is at risk of."""
+    rows = labels.with_row_index("landmark")
+    if "source_visit_id" not in rows.columns:  # format 1
+        rows = rows.with_columns(source_visit_id=pl.lit(None, pl.String))
+    each = (
+        rows.with_columns(duration_days=duration, event=event, outcome=pl.lit(name))
+        for name, (duration, event) in zip(outcomes, map(outcome_columns, count()), strict=False)
+    )
+    return (
+        pl.concat(each).filter(pl.col("event") != NOT_AT_RISK).sort("landmark", maintain_order=True)
+    )
+
+
 def labels(out: Folder, record: Record) -> pl.DataFrame:
     rows = _by_subject([verified_frame(entry, "labels") for entry in record.entries(out, "labels")])
-    return rows.select(
-        "subject_id", "prediction_time", "duration_days", "event", "split", "visit_id"
+    return per_outcome(rows, history.config_of(record).task.outcome_names).select(
+        *("subject_id", "prediction_time", "duration_days", "event", "split", "visit_id"),
+        *("outcome", "source_visit_id"),
+        pl.col(f"^{ATTRIBUTE}.*$").name.map(lambda name: name.removeprefix(ATTRIBUTE)),
     )
 
 
 def predictions(out: Folder, record: Record) -> pl.DataFrame:
-    return _by_subject([verified_frame(record.entry(out, "predict"), "predictions")])
+    rows = _by_subject([verified_frame(record.entry(out, "predict"), "predictions")])
+    if "outcome" in rows.columns:
+        return rows
+    name = history.config_of(record).task.name  # format 1 has one outcome, and no visit's ID
+    return rows.with_columns(outcome=pl.lit(name), source_visit_id=pl.lit(None, pl.String))

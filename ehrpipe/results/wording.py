@@ -1,13 +1,13 @@
 """Sentences that the terminal, the report and Prefect's records share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ehrpipe.config.mapping import Source
-from ehrpipe.config.task import Task
+from ehrpipe.config.task import CodeSet, Landmarks, Task
 
 if TYPE_CHECKING:
-    from ehrpipe.cohort.labels import FollowUpRule
+    from ehrpipe.cohort.follow_up import FollowUpRule
 
 
 def describe_checks(checks: Iterable[dict[str, Any]]) -> list[str]:
@@ -21,26 +21,69 @@ def describe_checks(checks: Iterable[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def describe_task(task: Task) -> str:
-    outcome = task.outcome
-    if outcome.event == "death":
-        return "Death from any cause."
-    if outcome.event == "next_visit":
+def _some(names: Sequence[str], joint: str) -> str:
+    more = f" {joint} {len(names) - 5:,} more" if len(names) > 5 else ""
+    return ", ".join(names[:5]) + more
+
+
+def _codes(codes: CodeSet) -> str:
+    return _some([*codes.codes, *(f"{prefix}*" for prefix in codes.prefixes)], "or")
+
+
+def describe_landmarks(landmarks: Landmarks) -> str:
+    if landmarks.after_visit_start:
+        times = _some(landmarks.after_visit_start, "and")
+        return f"{times} into each visit, for those alive and still there."
+    if landmarks.first:
+        days = landmarks.washout_days
+        washout = f", after at least {days:,} days of observation" if days else ""
+        return f"When {_codes(landmarks.first)} first becomes known{washout}."
+    return "At the times of the cohort table." if landmarks.time else "At the end of each visit."
+
+
+def describe_competing(task: Task, name: str) -> str | None:
+    parts = task.parts(name)
+    if all(part.until for part in parts):
+        counts_death = any(part.event == "death" for part in parts)
+        return "leaving alive" if counts_death else "discharge or death"
+    return "death" if task.outcome_causes[task.outcome_names.index(name)] > 1 else None
+
+
+def describe_outcome(task: Task, name: str) -> str:
+    outcome = task.all_outcomes[name]
+    if outcome.any:
+        what = f"The first of {' and '.join(outcome.any)}"
+    elif outcome.event == "death":
+        what = "Death from any cause"
+    elif outcome.event == "next_visit":
         kinds = f" of kind {' or '.join(outcome.visit_kinds)}" if outcome.visit_kinds else ""
-        return f"The start of the next visit{kinds}, with death competing."
-    listed = [*outcome.codes, *(f"{prefix}*" for prefix in outcome.prefixes)]
-    more = f" or {len(listed) - 5:,} more" if len(listed) > 5 else ""
-    return f"The first occurrence of {', '.join(listed[:5])}{more}, with death competing."
+        what = f"The start of the next visit{kinds}"
+    else:
+        what = f"The {'next' if outcome.recurrent else 'first'} occurrence of {_codes(outcome)}"
+    competing = describe_competing(task, name)
+    until = " before discharge" if outcome.until else ""
+    return f"{what}{until}, with {competing} competing." if competing else f"{what}{until}."
+
+
+def describe_task(task: Task) -> str:
+    if task.outcome:
+        return describe_outcome(task, task.name)
+    return " ".join(f"{name}: {describe_outcome(task, name)}" for name in task.outcomes)
 
 
 def describe_follow_up(source: Source, task: Task, follow_up: "FollowUpRule") -> str:
     rule, last_day = follow_up.rule, follow_up.last_day
     ends = source.follow_up_ends
+    open_end = f"on {ends.until}" if ends.until else "with the data"
     sentence = {
         "date": f"Follow-up ends on {ends.at}.",
         "column": f'Follow-up ends at each subject\'s "{ends.at}".',
-        "periods": "Follow-up ends with the period that holds the landmark.",
-        "days_after_landmark": f"Every landmark is followed for {ends.days_after_landmark} days.",
+        "periods": "Follow-up ends with the period that holds the landmark. Periods that touch or "
+        f"overlap are one, and open ones end {open_end}.",
+        "days_after_landmark": f"Every landmark is followed for {ends.days_after_landmark} days."
+        if task.landmarks.kind == "visit_end" or source.visits is None
+        else f"Follow-up ends {ends.days_after_landmark} days after the discharge of the current "
+        "or latest earlier visit.",
         # The day itself is a patient's cell, so only its month is told.
         "end_of_data": "Follow-up ends with the data, inferred from the last visit or death"
         + (f" ({last_day:%B %Y})." if last_day else "."),
@@ -48,7 +91,7 @@ def describe_follow_up(source: Source, task: Task, follow_up: "FollowUpRule") ->
     }[rule]
     if rule == "days_after_landmark":
         assumed = " For outcomes other than death this is an assumption."
-        return sentence + assumed * (task.causes > 1)
+        return sentence + assumed * any(o.event != "death" for o in task.all_outcomes.values())
     if source.deaths_after_follow_up == "count":
         return f"{sentence} A later death extends it and counts."
     return f"{sentence} Later deaths are censored."

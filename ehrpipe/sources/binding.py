@@ -90,6 +90,8 @@ class Binding:
 def config_keys(name: str, table: Table) -> Keys:
     if isinstance(table, Events):
         return ("source", "events", name)
+    if name == "landmarks":
+        return ("task", name)
     return ("source", "follow_up_ends", "periods") if name == "follow_up" else ("source", name)
 
 
@@ -225,8 +227,8 @@ class _TableBinder:
     def find(self, pattern: str, key: str) -> list[Part]:
         found = match_files(self.files, pattern, self.place(key))
         folder = self.layer((*self.keys, key)).folder
-        # Splits and crosswalks often lie with the config. A patient table must be in the data.
-        is_aid = key == "crosswalk" or self.name == "splits"
+        # Splits, cohorts and crosswalks often lie with the config. Records must be in the data.
+        is_aid = key == "crosswalk" or self.name in ("splits", "landmarks")
         path = (folder or Path()) / pattern
         if ((folder and is_aid) or Path(pattern).is_absolute()) and path.is_file():
             return [loose_file(path)]

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from ehrpipe.config.mapping import (
     ATTRIBUTE,
     PLACEHOLDER,
+    CohortTable,
     Columns,
     Condition,
     Deaths,
@@ -68,7 +69,7 @@ def time_fields(table: Table, follow_up_column: str | None) -> dict[str, Time | 
             return {"death": table.time}
         case Periods():
             return {"start": table.start, "end": table.end}
-        case Events():
+        case Events() | CohortTable():
             return {"time": table.time}
     return {}
 

@@ -1,6 +1,7 @@
 """gate: one partition's contracts, tensor invariants and leak audit."""
 
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ehrpipe.stages.labels import LabelFacts
 from ehrpipe.stages.tokens import TokenFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import CODE_AS_TEXT, read_all_frames, write_frame
+from ehrpipe.store.frames import CODE_AS_TEXT, RECORD_VISITS, read_all_frames, write_frame
 from ehrpipe.tables.codes import count_codes
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS
@@ -37,6 +38,7 @@ class Partition:
 class Limits:
     max_age: int
     value_ranges: dict[str, Range]
+    cut: datetime | None  # from which nothing may be learnt
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class GateFacts:
     day_visits: int = 0
 
 
-@stage(version=3)
+@stage(version=4)
 def gate(
     folder: Path,
     rows: Partition,
@@ -66,7 +68,8 @@ def gate(
     if any(measure.failed for measure in measures):
         return GateFacts([asdict(measure) for measure in measures], sound=False)
 
-    subjects, visits = frames["subjects"], frames["visits"]
+    subjects, timeline = frames["subjects"], frames["visits"]
+    visits = frames.get(RECORD_VISITS, timeline)
     tokens, labels = frames["tokens"], frames["labels"]
     shard = to_shard(tokens, visits, subjects, frames["traits"], known)
     windows = plan_windows(shard, window)
@@ -77,21 +80,23 @@ def gate(
         *tensor_checks.check_windows(shard, windows, len(known), folder),
         *shapes.window_rates(shard, windows),
         *leaks.audit_times(subjects, visits, tokens, labels),
+        *leaks.audit_splits(subjects, labels, limits.cut),
         Measure("implausible_age", too_old, len(visits)),
-        Measure("subjects_without_visit", len(subjects) - len(shard.split), len(subjects)),
     ]
+    if task.landmarks.kind != "table":  # a listed subject is scored from age, sex and traits alone
+        seen = pl.concat([timeline["subject_id"], visits["subject_id"]]).n_unique()
+        measures.append(Measure("subjects_without_visit", len(subjects) - seen, len(subjects)))
 
     horizon = max(task.horizons_days)
     in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
+    in_train &= visits["end"] < (limits.cut or datetime.max)
     usage = leaks.code_usage(visits.with_columns(in_train=in_train), tokens, labels, horizon)
     events = frames["events"].select("code", "value")
     landmarks = labels.select(
         pl.col("split").cast(pl.Enum(SPLITS)),
-        "duration_days",
-        "event",
+        r"^(duration_days|event)(_\d+)?$",
         "age",
-        leaks.is_case(horizon),
-        is_first=pl.col("subject_index").is_first_distinct(),
+        subject=pl.col("subject_id").rle_id(),
         is_female=pl.col("sex") == "female",
     ).hstack(leaks.history_measures(visits, labels))
     odd = implausible_values(
@@ -104,8 +109,8 @@ def gate(
     return GateFacts(
         [asdict(measure) for measure in measures],
         sound=True,
-        histograms=shapes.histograms(shard, visits),
-        day_visits=int(visits["is_day_visit"].sum()),
+        histograms=shapes.histograms(shard, timeline),
+        day_visits=int(timeline["is_day_visit"].sum()),
     )
 
 

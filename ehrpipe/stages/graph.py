@@ -4,6 +4,8 @@
                |--> labels -------------------^          '--> describe
                '--> rejects
 
+    Landmarks that are no visits' ends, and a split by date, put labels before the vocabulary.
+
     shards, labels -> train -> freeze
                         '----> predict -> evaluate
 
@@ -64,7 +66,15 @@ def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validat
         frozen_vocabulary = config.vocabulary.from_ is not None
         scoring = plan.model is not None
         profiled = run.one(
-            profile.profile(outputs, config.source, config.task, frozen_vocabulary, scoring)
+            profile.profile(
+                outputs,
+                config.source,
+                config.task,
+                config.splits,
+                config.preset,
+                frozen_vocabulary,
+                scoring,
+            )
         )
 
     baseline = validate.choose_baseline(run.out, plan, profiled, last_good)
@@ -89,27 +99,37 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
         for p in parts
     )
     records = [ingest.kept_rows(entry) for entry in ingests]
-    splits = vocabulary.Splits(config.splits, any(e.facts.supplied_train for e in ingests))
-    follow_up = labels.follow_up_rule(config.source, reads, records, scoring=plan.model is not None)
-
-    if config.vocabulary.from_:
-        frozen = history.stored_vocabulary(Path(config.vocabulary.from_))
-        vocabulary_job = vocabulary.reuse(Digested(frozen.digest, frozen))
-    else:
-        vocabulary_job = vocabulary.fit(records, config.vocabulary, splits)
+    splits = labels.Splits(config.splits, any(e.facts.supplied_train for e in ingests))
+    follow_up = labels.follow_up_rule(config, reads, records, scoring=plan.model is not None)
     side_by_side: list[Job[Any]] = [
-        vocabulary_job,
         rejects.rejects([entry.only("set_aside.arrow") for entry in ingests]),
         *(
             labels.labels(records[p], config.task, follow_up, splits, "visits" in reads).of(p)
             for p in parts
         ),
     ]
-    codes, _, *labelled = run.all(side_by_side)
-    tokenised = run.all(tokens.tokens(records[p], codes, splits).of(p) for p in parts)
+    _, *labelled = run.all(side_by_side)
+
+    # At visits' ends and with whole subjects held out, tokens and shards serve every task.
+    at_visit_ends = config.task.landmarks.kind == "visit_end"
+    landmarks = [entry.only("labels.parquet") for entry in labelled]
+    if config.vocabulary.from_:
+        frozen = history.stored_vocabulary(Path(config.vocabulary.from_))
+        codes = run.one(vocabulary.reuse(Digested(frozen.digest, frozen)))
+    elif at_visit_ends and not config.splits.cut:
+        codes = run.one(vocabulary.fit(records, config.vocabulary, splits))
+    else:
+        fit = vocabulary.fit_to_landmarks(records, config.vocabulary, landmarks, at_visit_ends)
+        codes = run.one(fit)
+    tokenised = run.all(
+        tokens.tokens(records[p], codes, splits, None if at_visit_ends else landmarks[p]).of(p)
+        for p in parts
+    )
 
     partitions = [gate.Partition(*each) for each in zip(records, tokenised, labelled, strict=True)]
-    limits = gate.Limits(config.validation.max_age, config.validation.value_ranges)
+    limits = gate.Limits(
+        config.validation.max_age, config.validation.value_ranges, config.splits.cut
+    )
     gates = run.all(
         gate.gate(partitions[p], codes, config.task, config.model.window, limits).of(p)
         for p in parts

@@ -8,12 +8,13 @@ from typing import Any
 
 import polars as pl
 
-from ehrpipe.cohort.labels import FollowUpRule
+from ehrpipe.cohort.follow_up import FollowUpRule
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import Source
+from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
-from ehrpipe.results.wording import describe_follow_up
+from ehrpipe.results.wording import describe_competing, describe_follow_up, describe_outcome
 from ehrpipe.stages.gate import GateFacts, Partition, unknown_codes
 from ehrpipe.stages.ingest import IngestFacts
 from ehrpipe.stages.read import ReadFacts
@@ -26,6 +27,7 @@ from ehrpipe.validation import cohort, delivery, leaks, shapes
 from ehrpipe.validation.checks import Measure, sum_measures
 
 SNAPSHOT = "snapshot.json"
+_SHIFTED_FROM_YEAR = 2090
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,50 @@ def _split_measures(ingests: Sequence[IngestFacts], subjects: int) -> Iterator[M
         yield Measure("supplied_splits", subjects - covered, subjects, detail)
 
 
-@stage(version=2)
+def _landmarks(gates: Sequence[Entry[GateFacts]]) -> pl.DataFrame:
+    """`subject` counts from 0 in each partition, and is made unique here."""
+    subject = pl.col("subject").cast(pl.Int64) * len(gates)
+    return pl.concat(
+        read_frame(gate, "landmarks").with_columns(subject + n) for n, gate in enumerate(gates)
+    )
+
+
+def _has_shifted_dates(preset: str | None, ingested: Sequence[Entry[Any]]) -> bool:
+    """These sources move each subject's dates, which also shows in years that are yet to come."""
+    ends = pl.concat(scan_frame(entry, "visits", "end") for entry in ingested)
+    typical_year = ends.select(pl.col("end").dt.year().median()).collect().item() or 0
+    return (preset or "").startswith(("mimic", "eicu")) or typical_year >= _SHIFTED_FROM_YEAR
+
+
+def _describe_outcomes(
+    task: Task, labelled: Sequence[dict[str, Any]], by_outcome: Sequence[pl.DataFrame]
+) -> list[dict[str, Any]]:
+    """With one outcome, its exclusions are the last steps of the whole cohort's attrition."""
+    return [
+        {
+            "name": name,
+            "description": describe_outcome(task, name),
+            "competing": describe_competing(task, name),
+            "attrition": cohort.total_attrition(
+                facts["outcome_attrition"].get(name, ()) for facts in labelled
+            ),
+            "cohort": cohort.cohort_table(rows, [rows]),
+            "incidence": cohort.incidence_curves(rows, max(task.horizons_days), causes),
+        }
+        for name, causes, rows in zip(
+            task.outcome_names, task.outcome_causes, by_outcome, strict=True
+        )
+    ]
+
+
+@stage(version=3)
 def profile(
     folder: Path,
     results: StageOutputs,
     mapping: Source,
     task: Task,
+    splits: SplitSettings,
+    preset: str | None,
     frozen_vocabulary: bool,
     scoring: bool,
 ) -> ProfileFacts:
@@ -79,6 +119,7 @@ def profile(
         *_split_measures([entry.facts for entry in ingested], ledger["subjects"]["kept"]),
         delivery.shared_visit_ids(pl.concat(scan_frame(entry, "stays") for entry in ingested)),
     ]
+    attrition = cohort.total_attrition(facts["attrition"] for facts in labelled)
     summary = {
         "subjects": ledger["subjects"]["kept"],
         "deaths": sum(facts["deaths"] for facts in ingests),
@@ -86,37 +127,43 @@ def profile(
         "vocabulary": results.vocabulary.facts.size,
         "ledger": ledger,
         "rows": delivery.count_rows_once(ledger, ingests),
-        "attrition": cohort.total_attrition(labelled),
+        "attrition": attrition,
         "follow_up": None if scoring else describe_follow_up(mapping, task, results.follow_up),
     }
     sound = all(gate.facts.sound for gate in gates)
     if sound:
         vocabulary = Vocabulary.load(results.vocabulary.folder).codes
         usage, codes = (
-            _totals(gates, "usage", "code_id"),
+            _totals(gates, "usage", "outcome", "code_id"),
             _totals(gates, "codes", "code"),
         )
-        landmarks = pl.concat(read_frame(gate, "landmarks") for gate in gates)
-        table = cohort.cohort_table(landmarks)
+        landmarks = _landmarks(gates)
+        by_outcome = [cohort.at_risk_of(landmarks, task, n) for n in range(len(task.outcome_names))]
+        table = cohort.cohort_table(landmarks, by_outcome)
         commonest = codes.sort("rows", descending=True, maintain_order=True)["code"].first()
         measures += [
             *delivery.value_measures(
                 _totals(gates, "values", "code"), _totals(ingested, "units", "code", "unit")
             ),
-            *cohort.cohort_measures(
-                task, mapping, labelled, table, str(commonest or ""), scoring=scoring
-            ),
-            unknown_codes(usage, frozen=frozen_vocabulary),
+            cohort.empty_cohort(attrition),
+            unknown_codes(usage.filter(outcome=0), frozen=frozen_vocabulary),
             leaks.vocabulary_from_train(usage, () if frozen_vocabulary else vocabulary),
         ]
         if not scoring:
+            deaths = sum(facts["deaths_recorded"] for facts in ingests)
+            shifted = splits.cut is not None and _has_shifted_dates(preset, ingested)
             measures += [
-                leaks.leaking_codes(usage, landmarks["is_case"], vocabulary),
-                leaks.leaking_history(landmarks),
+                cohort.outcomes_found(task, labelled, by_outcome, str(commonest or ""), deaths),
+                *cohort.split_measures(task, splits, table, by_outcome, shifted_dates=shifted),
+                *cohort.follow_up_measures(results.follow_up, labelled),
+                *leaks.audit_outcomes(task.outcome_names, by_outcome, usage, vocabulary),
             ]
+            outcomes = _describe_outcomes(task, labelled, by_outcome)
             summary |= {
                 "cohort": table,
-                "incidence": cohort.incidence_curves(landmarks, task),
+                "incidence": outcomes[0]["incidence"],
+                "by_outcome": outcomes,
+                "validation": splits.validation,
             }
         counts = {key: table["all"][key] for key in ("landmarks", "outcomes")}
         day_visits = sum(gate.facts.day_visits for gate in gates)

@@ -8,7 +8,7 @@ import polars as pl
 
 from ehrpipe.engine.stage import stage
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import read_frame
+from ehrpipe.store.frames import read_frame, visits_of_tokens
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import Shard, write_shard
 from ehrpipe.tensors.vocabulary import Vocabulary
@@ -26,7 +26,8 @@ def shard_of(records: Entry[Any], tokens: Entry[Any], vocabulary: Entry[Any]) ->
     fitted = Vocabulary.load(vocabulary.folder)
     # A format 1 folder, which `inspect` may be reading, has no traits.
     traits = pl.DataFrame() if fitted.bins_only else read_frame(records, "traits")
-    return to_shard(rows, read_frame(records, "visits"), subjects, traits, fitted)
+    visits = read_frame(*visits_of_tokens(records, tokens))
+    return to_shard(rows, visits, subjects, traits, fitted)
 
 
 @stage(version=2)

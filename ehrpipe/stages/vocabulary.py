@@ -6,24 +6,14 @@ from pathlib import Path
 
 import polars as pl
 
-from ehrpipe.config.settings import SplitSettings, VocabularySettings
+from ehrpipe.cohort.records import rows_learnt_from
+from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.engine.stage import Digested, stage
+from ehrpipe.stages.labels import Splits, partition_tables
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import read_frame
-from ehrpipe.tables.splits import with_splits
 from ehrpipe.tables.vocabulary import TrainRows, fit_vocabulary
 from ehrpipe.tensors.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class Splits:
-    """How subjects are split: as delivered, where that leaves some to train on, or by hash."""
-
-    settings: SplitSettings
-    supplied: bool
-
-    def subjects(self, records: Entry[None]) -> pl.DataFrame:
-        return with_splits(read_frame(records, "subjects"), self.settings, supplied=self.supplied)
 
 
 @dataclass(frozen=True)
@@ -49,6 +39,25 @@ def fit(
             train = splits.subjects(entry).filter(pl.col("split") == "train")["subject_id"]
             visits, events, traits = (read_frame(entry, n) for n in ("visits", "events", "traits"))
             yield TrainRows.of(visits, events, traits, visits["subject_id"].is_in(train.implode()))
+
+    return _saved(fit_vocabulary(train_rows, settings), folder)
+
+
+@stage(version=1, name="vocabulary")
+def fit_to_landmarks(
+    folder: Path,
+    records: Sequence[Entry[None]],
+    settings: VocabularySettings,
+    labels: Sequence[Entry[None]],
+    at_visit_ends: bool,
+) -> VocabularyFacts:
+    """Where `train` is not whole subjects at their visits' ends, only what its landmarks know."""
+
+    def train_rows() -> Iterator[TrainRows]:
+        for entry, labelled in zip(records, labels, strict=True):
+            landmarks, traits = read_frame(labelled, "labels"), read_frame(entry, "traits")
+            tables = partition_tables(entry)
+            yield rows_learnt_from(tables, landmarks, traits, at_visit_ends=at_visit_ends)
 
     return _saved(fit_vocabulary(train_rows, settings), folder)
 

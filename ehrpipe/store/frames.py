@@ -15,6 +15,8 @@ from ehrpipe.store.entries import Entry
 
 CODE_AS_TEXT = pl.col("^code$").cast(pl.String)
 
+RECORD_VISITS = "record_visits"  # stored with the tokens, where each landmark has its own record
+
 _PARQUET = ("labels", "predictions")  # these are also read by others' tools
 
 
@@ -78,6 +80,11 @@ def verified_frame(entry: Entry[Any], name: str) -> pl.DataFrame:
     """For readers outside a run, which has not just hashed the entry."""
     entry.verified(*_files(entry, name))
     return read_frame(entry, name)
+
+
+def visits_of_tokens(records: Entry[Any], tokens: Entry[Any]) -> tuple[Entry[Any], str]:
+    """The entry and the name of the frame that the tokens' `visit_index` points into."""
+    return (tokens, RECORD_VISITS) if _file(RECORD_VISITS) in tokens.files else (records, "visits")
 
 
 def only_frames(entry: Entry[Any], *names: str) -> Entry[None]:

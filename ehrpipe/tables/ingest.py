@@ -25,6 +25,7 @@ from ehrpipe.tables.results import RESULT, compact, count_changing, without_repe
 from ehrpipe.tables.splits import settle_splits
 from ehrpipe.tables.subjects import (
     mark_repeats,
+    outside_life,
     settle_subjects,
     with_sex_from_traits,
     with_subject,
@@ -45,13 +46,20 @@ class Ingested:
 
 
 def _settle_periods(rows: pl.DataFrame) -> pl.DataFrame:
+    """A period with no end is still open."""
     faults = (
-        Reason.MISSING_TIME.where(END.time.is_null()),
+        Reason.MISSING_TIME.where(START.time.is_null() & END.time.is_null()),
         Reason.ENDS_BEFORE_START.where(~START.by(END)),
     )
     return mark_repeats(
         rows.with_columns(first_reason("reason", *faults)), "subject_id", "start", "end"
     )
+
+
+def _settle_landmarks(rows: pl.DataFrame) -> pl.DataFrame:
+    faults = (Reason.MISSING_TIME.where(EVENT.time.is_null()), *outside_life(EVENT.day))
+    rows = rows.with_columns(first_reason("reason", *faults))
+    return mark_repeats(rows, "subject_id", EVENT.latest.alias("instant"))
 
 
 def _visit_index(visits: pl.DataFrame, slots: pl.Series) -> pl.Series:
@@ -97,6 +105,7 @@ def ingest(
     rules: dict[str, Callable[[pl.DataFrame], pl.DataFrame]] = {
         "deaths": lambda rows: mark_repeats(rows, "subject_id"),
         "follow_up": _settle_periods,
+        "landmarks": _settle_landmarks,
         "splits": lambda rows: settle_splits(
             rows, files["splits"], hold_out_others=hold_out_others
         ),
@@ -136,6 +145,7 @@ def ingest(
     chosen = settled.get("splits", pl.DataFrame(schema=_NO_SPLITS)).filter(IS_KEPT)
     supplied = chosen.select("subject_id", supplied_split="split")
     periods = settled.get("follow_up", NO_VISIT_ROWS).filter(IS_KEPT)
+    listed = settled["landmarks"].filter(IS_KEPT) if "landmarks" in settled else NO_EVENTS
     frames = {
         "subjects": people.join(supplied, "subject_id", "left", maintain_order="left"),
         "stays": stays.kept.drop("slot"),
@@ -150,6 +160,7 @@ def ingest(
         ),
         "traits": traits,
         "periods": periods.select("subject_id", "start", "end", "end_is_date").sort(pl.all()),
+        "cohort_table": listed.select("subject_id", "time", "time_is_date").sort(pl.all()),
         "withheld": pl.concat([NO_WITHHELD, *(block.withheld for block in placed.values())])
         .unique()
         .sort(pl.all()),

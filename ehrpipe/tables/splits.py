@@ -1,13 +1,16 @@
-"""Splits by subject. A subject's split depends on its ID and the seed alone."""
+"""Each subject's split. It depends on that subject's own rows and the settings alone."""
 
 import hashlib
+from datetime import datetime
 
 import polars as pl
 
+from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
-from ehrpipe.tables.subjects import mark_repeats
+from ehrpipe.tables.moments import START
+from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats
 
 _SPELLINGS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -16,20 +19,52 @@ _SPELLINGS = {
 }
 
 
-def hash_split(subject_id: str, settings: SplitSettings) -> str:
-    digest = hashlib.blake2b(f"{settings.seed}:{subject_id}".encode(), digest_size=8).digest()
+def hash_split(key: str, settings: SplitSettings) -> str:
+    digest = hashlib.blake2b(f"{settings.seed}:{key}".encode(), digest_size=8).digest()
     position = int.from_bytes(digest) / 2**64
     if position >= 1 - settings.held_out:
-        return "held_out"
+        # Where a date or a site says what is held out, the hash only picks the tuning subjects.
+        return "train" if settings.cut or settings.held_out_where else "held_out"
     return "tuning" if position >= 1 - settings.held_out - settings.tuning else "train"
 
 
-def with_splits(subjects: pl.DataFrame, settings: SplitSettings, *, supplied: bool) -> pl.DataFrame:
-    """Adds `split`. Subjects that the supplied splits leave out fall to the hash."""
-    hashed = pl.Series([hash_split(i, settings) for i in subjects["subject_id"]], dtype=pl.String)
-    return subjects.with_columns(
-        split=pl.coalesce("supplied_split", hashed) if supplied else hashed
+def is_at_held_out_site(settings: SplitSettings) -> pl.Expr:
+    """For rows that have the attributes of a subject and of a visit."""
+    tests = (
+        pl.col(ATTRIBUTE + name).str.to_lowercase().is_in([value.lower() for value in values])
+        for name, values in settings.held_out_where.items()
     )
+    return pl.all_horizontal(tests).fill_null(False)
+
+
+def with_splits(
+    subjects: pl.DataFrame, stays: pl.DataFrame, settings: SplitSettings, *, supplied: bool
+) -> pl.DataFrame:
+    """Adds `split`. Subjects that the supplied splits leave out fall to the hash.
+
+    With `held_out_from`, this is the split of the subject's landmarks before that date.
+    """
+    keys = subjects["subject_id"]
+    if settings.by or settings.held_out_where:
+        earlier = stays.filter(START.time < (settings.cut or datetime.max))
+        described = subjects.select("subject_id", ATTRIBUTES).join(
+            earlier.select("subject_id", "start", ATTRIBUTES), "subject_id", "left"
+        )
+    if settings.by:
+        group = pl.col(ATTRIBUTE + settings.by)
+        first = described.group_by("subject_id").agg(
+            key=group.sort_by("start", group).drop_nulls().first()
+        )
+        groups = keys.to_frame().join(first, "subject_id", "left", maintain_order="left")
+        keys = groups["key"].fill_null(keys)
+    split = pl.lit(pl.Series([hash_split(key, settings) for key in keys], dtype=pl.String))
+    if settings.held_out_where:
+        held_out = described.filter(is_at_held_out_site(settings))["subject_id"]
+        is_held_out = pl.col("subject_id").is_in(held_out.implode())
+        split = pl.when(is_held_out).then(pl.lit("held_out")).otherwise(split)
+    if supplied and settings.is_random:
+        split = pl.coalesce("supplied_split", split)
+    return subjects.with_columns(split=split)
 
 
 def settle_splits(rows: pl.DataFrame, files: list[str], *, hold_out_others: bool) -> pl.DataFrame:

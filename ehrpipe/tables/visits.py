@@ -22,7 +22,7 @@ NO_VISIT_ROWS = pl.DataFrame(
     schema={
         **dict.fromkeys(["subject_id", "visit_id", "kind"], pl.String),
         **dict.fromkeys(["start", "end"], TIME),
-        **dict.fromkeys(["start_is_date", "end_is_date"], pl.Boolean),
+        **dict.fromkeys(["start_is_date", "end_is_date", "death_given"], pl.Boolean),
         **dict.fromkeys(["file", "line"], pl.UInt32),
         "reason": pl.UInt8,
     }
@@ -84,6 +84,7 @@ def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
                 for moment in (START, END)
             ),
             pl.col("kind").min().over("stay"),
+            pl.col("death_given").any().over("stay"),
             ATTRIBUTES.min().over("stay"),
         )
         .with_columns(START.or_else(END))
@@ -110,6 +111,7 @@ def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
             "end_is_date",
             ATTRIBUTES,
             end=END.latest.fill_null(NEVER),
+            ends_in_death="death_given",
             stale_at=START.time + LONGEST_STAY,
         )
         .sort("subject_id", "end", "start", "visit_id", "kind")

@@ -1,26 +1,30 @@
 """The cohort: its attrition, its table by split, its curves, and whether it can be modelled."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ehrpipe.config.mapping import Source
+from ehrpipe.cohort.follow_up import FollowUpRule
+from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.evaluation.incidence import cumulative_incidence
+from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK, OCCURRED, outcome_columns
 from ehrpipe.tensors.shards import SPLITS
-from ehrpipe.validation.checks import Measure
+from ehrpipe.validation.checks import Measure, list_names
+from ehrpipe.validation.leaks import is_case
 
 Facts = Mapping[str, Any]
 
 _CURVE_POINTS = 120
+_FEWEST_ALIKE = 3  # survivors whose follow-up must end alike before that is taken for a rule
 
 
-def total_attrition(partitions: Sequence[Facts]) -> list[dict[str, Any]]:
+def total_attrition(partitions: Iterable[Sequence[Facts]]) -> list[dict[str, Any]]:
     steps: list[dict[str, Any]] = []
-    for parts in zip(*(facts["attrition"] for facts in partitions), strict=True):
+    for parts in zip(*partitions, strict=True):
         left = {key: sum(part[key] for part in parts) for key in ("subjects", "landmarks")}
         before = steps[-1] if steps else left
         removed = {f"{key}_removed": before[key] - count for key, count in left.items()}
@@ -28,68 +32,173 @@ def total_attrition(partitions: Sequence[Facts]) -> list[dict[str, Any]]:
     return steps
 
 
-def cohort_table(landmarks: pl.DataFrame) -> dict[str, dict[str, Any]]:
-    first = pl.col("is_first")
-    columns = {
-        "subjects": first.sum(),
-        "landmarks": pl.len(),
-        "outcomes": (pl.col("event") == 1).sum(),
-        "competing": (pl.col("event") == 2).sum(),
-        "censored_early": pl.col("is_case").null_count(),
-        "female": (first & pl.col("is_female")).sum(),
-        "median_age": pl.col("age").median(),
-        "median_visits_so_far": pl.col("visits_so_far").median(),
-    }
-    groups = {split: landmarks.filter(pl.col("split") == split) for split in SPLITS}
-    return {
-        name: rows.select(**columns).row(0, named=True)
-        for name, rows in (groups | {"all": landmarks}).items()
-    }
+def at_risk_of(landmarks: pl.DataFrame, task: Task, outcome: int) -> pl.DataFrame:
+    """The landmarks at risk of one outcome, with its `duration_days`, `event` and `is_case`."""
+    duration, event = outcome_columns(outcome)
+    rows = landmarks.with_columns(duration_days=duration, event=event)
+    rows = rows.filter(pl.col("event") != NOT_AT_RISK)
+    return rows.with_columns(is_case(max(task.horizons_days)))
 
 
-def incidence_curves(landmarks: pl.DataFrame, task: Task) -> dict[str, Any]:
-    days = np.linspace(0, max(task.horizons_days), _CURVE_POINTS + 1)
+def cohort_table(
+    landmarks: pl.DataFrame, by_outcome: Sequence[pl.DataFrame]
+) -> dict[str, dict[str, Any]]:
+    """A column for each split and one for all. Events are summed over the outcomes."""
+    first = pl.col("subject").is_first_distinct()
+    followed = pl.concat(by_outcome)
+
+    def column(wanted: pl.Expr) -> dict[str, Any]:
+        who = landmarks.filter(wanted).select(
+            subjects=first.sum(),
+            landmarks=pl.len(),
+            female=(first & pl.col("is_female")).sum(),
+            median_age=pl.col("age").median(),
+            median_visits_so_far=pl.col("visits_so_far").median(),
+        )
+        fates = followed.filter(wanted).select(
+            outcomes=(pl.col("event") == OCCURRED).sum(),
+            competing=(pl.col("event") == COMPETING).sum(),
+            censored_early=pl.col("is_case").null_count(),
+        )
+        return who.hstack(fates).row(0, named=True)
+
+    splits = {split: pl.col("split") == split for split in SPLITS}
+    return {name: column(wanted) for name, wanted in (splits | {"all": pl.lit(True)}).items()}
+
+
+def incidence_curves(landmarks: pl.DataFrame, horizon_days: int, causes: int) -> dict[str, Any]:
+    days = np.linspace(0, horizon_days, _CURVE_POINTS + 1)
     durations, events = landmarks["duration_days"].to_numpy(), landmarks["event"].to_numpy()
     curves = {
         name: np.round(cumulative_incidence(durations, events, days, cause), 5).tolist()
-        for cause, name in enumerate(("outcome", "competing")[: task.causes], start=1)
+        for cause, name in enumerate(("outcome", "competing")[:causes], start=1)
         if len(landmarks)
     }
     at_risk = len(durations) - np.searchsorted(np.sort(durations), days)
     return {"days": days.round(2).tolist(), "at_risk": at_risk.tolist(), **curves}
 
 
-def _no_outcome(task: Task, example_code: str | None) -> str:
-    if task.outcome.event == "death":
-        return "No death is recorded: the death table or column is absent or empty."
-    if task.outcome.event == "next_visit":
-        return "No visit is of a kind that the task counts."
-    example = f', such as "{example_code}"' if example_code else ""
-    return f"The outcome matches no code. Write codes whole, as they are in the tokens{example}."
-
-
-def cohort_measures(
-    task: Task,
-    source: Source,
-    partitions: Sequence[Facts],
-    table: Facts,
-    example_code: str | None,
-    *,
-    scoring: bool,
-) -> Iterator[Measure]:
-    counts: Counter[str] = sum((Counter(facts["counts"]) for facts in partitions), Counter())
-    emptied = [step["rule"] for step in total_attrition(partitions) if not step["subjects"]]
+def empty_cohort(attrition: Sequence[Facts]) -> Measure:
+    emptied = [step["rule"] for step in attrition if not step["subjects"]]
     detail = f'No landmark is left after the rule "{emptied[0]}".' if emptied else ""
-    yield Measure("cohort_not_empty", len(emptied[:1]), 1, detail)
-    if scoring:
+    return Measure("cohort_not_empty", len(emptied[:1]), 1, detail)
+
+
+def _never_recorded(task: Task, name: str, example_code: str, deaths_recorded: int) -> str:
+    events = {part.event for part in task.parts(name)}
+    if "code" in events:
+        example = f', such as "{example_code}"' if example_code else ""
+        return (
+            f"The outcome matches no code. Write codes whole, as they are in the tokens{example}."
+        )
+    if "next_visit" in events:
+        kinds = [kind for part in task.parts(name) for kind in part.visit_kinds]
+        return f"No visit is of a kind that the task counts ({list_names(kinds)})."
+    if deaths_recorded:
+        return "Every subject who died was set aside: see lost_deaths."
+    return "No death is recorded: the death table or column is absent or empty."
+
+
+def outcomes_found(
+    task: Task,
+    partitions: Sequence[Facts],
+    by_outcome: Sequence[pl.DataFrame],
+    example_code: str,
+    deaths_recorded: int,
+) -> Measure:
+    """A model of an outcome that no landmark has would be confident, and wrong."""
+    counts = _summed(partitions, "counts")
+    causes = []
+    for name, rows in zip(task.outcome_names, by_outcome, strict=True):
+        if not _summed(partitions, "occurrences")[name]:
+            cause = _never_recorded(task, name, example_code, deaths_recorded)
+        elif (rows["event"] == OCCURRED).any() or not any(map(len, by_outcome)):
+            continue  # an empty cohort has a check of its own
+        elif rows.is_empty():
+            cause = "No landmark is at risk of it. With `recurrent: true`, those who had it count."
+        elif counts["unfollowed"] == counts["eligible"] or not (rows["duration_days"] > 0).any():
+            cause = "No landmark has any follow-up. Check source.follow_up_ends."
+        else:
+            cause = (
+                "It occurs in the data, but never after a landmark, within follow-up and within "
+                f"{max(task.horizons_days):,} days."
+            )
+        causes.append(f"{name}: {cause}" if task.outcomes else cause)
+    return Measure("outcome_found", len(causes), len(by_outcome), " ".join(causes))
+
+
+def split_measures(
+    task: Task,
+    splits: SplitSettings,
+    table: Facts,
+    by_outcome: Sequence[pl.DataFrame],
+    *,
+    shifted_dates: bool,
+) -> Iterator[Measure]:
+    without = [
+        f"{split} ({name})" if task.outcomes else split
+        for name, rows in zip(task.outcome_names, by_outcome, strict=True)
+        for split in SPLITS
+        if rows.filter(split=split, event=OCCURRED).is_empty()
+    ]
+    yield Measure(
+        "events_in_splits", len(without), len(SPLITS) * len(by_outcome), ", ".join(without)
+    )
+    if splits.is_random or not table["all"]["landmarks"]:
         return
-    nothing = not counts["occurrences"]
-    yield Measure("outcome_found", int(nothing), 1, _no_outcome(task, example_code) * nothing)
-    without = [split for split in SPLITS if not table[split]["outcomes"]]
-    yield Measure("events_in_splits", len(without), len(SPLITS), ", ".join(without))
+    if splits.cut:
+        rule = f"splits.held_out_from is {splits.held_out_from}"
+        yield Measure("dates_not_shifted", int(shifted_dates), 1)
+    elif splits.held_out_where:
+        rule = f"splits.held_out_where goes by {' and '.join(splits.held_out_where)}"
+    else:
+        rule = f"splits.by keeps each {splits.by} together, and there may be too few of them"
+    is_hashed = not (splits.cut or splits.held_out_where)
+    needed = ["train", *["held_out"] * (splits.held_out > 0 or not is_hashed)]
+    empty = [split for split in needed if not table[split]["landmarks"]]
+    detail = f"The {' and '.join(empty)} split is empty: {rule}." if empty else ""
+    yield Measure("splits_not_empty", len(empty), len(needed), detail)
+
+
+def _summed(partitions: Sequence[Facts], key: str) -> Counter[str]:
+    return sum((Counter(facts[key]) for facts in partitions), Counter())
+
+
+def _commonest_lag(partitions: Sequence[Facts]) -> tuple[int, int]:
+    """The number of days by which follow-up most often outlasts the last record, and how often."""
+    lags = pl.DataFrame(
+        [row for facts in partitions for row in facts["lags"]],
+        dict.fromkeys(("days", "survivors", "first", "last"), pl.Int64),
+        orient="row",
+    )
+    # Follow-up that ends on one day for all of them was not derived from their records.
+    alike = (
+        lags.group_by("days")
+        .agg(pl.sum("survivors"), pl.min("first"), pl.max("last"))
+        .filter(pl.col("first") < pl.col("last"), pl.col("survivors") >= _FEWEST_ALIKE)
+        .sort("survivors", "days")
+    )
+    return (alike["days"][-1], alike["survivors"][-1]) if len(alike) else (0, 0)
+
+
+def follow_up_measures(rule: FollowUpRule, partitions: Sequence[Facts]) -> Iterator[Measure]:
+    counts = _summed(partitions, "counts")
     yield Measure("follow_up_at_last_visit", counts["followed_to_last_visit"], counts["survivors"])
+    if rule.rule in ("periods", "column"):
+        days, alike = _commonest_lag(partitions)
+        detail = f"Their follow-up ends {days:,} days after their last record." if alike else ""
+        yield Measure("follow_up_after_last_record", alike, counts["survivors"], detail)
+    if rule.is_inferred:
+        detail = (
+            f"{rule.strays:,} of the visits and deaths lie long after the rest, up to the year "
+            f"{rule.stray_year}. The data is taken to end in {rule.last_day:%B %Y}."
+            if rule.strays
+            else ""
+        )
+        yield Measure("stray_future_dates", int(rule.strays > 0), 1, detail)
     yield Measure("landmarks_without_follow_up", counts["unfollowed"], counts["eligible"])
     late = counts["deaths_after_follow_up"]
-    handling = {"censor": "They are censored.", "count": "They extend follow-up and count."}
-    detail = handling[source.deaths_after_follow_up] if late else ""
-    yield Measure("deaths_after_follow_up", late, counts["dead"], detail)
+    handling = (
+        "They extend follow-up and count." if rule.count_later_deaths else "They are censored."
+    )
+    yield Measure("deaths_after_follow_up", late, counts["dead"], handling if late else "")

@@ -22,6 +22,7 @@ _REASONS_BY_TABLE = {
     "visits": (*_LINKED, *_KEYED, "ends_before_start", "after_death", "open_visit"),
     "deaths": (*_LINKED, "duplicate"),
     "follow_up": (*_LINKED, "missing_time", "ends_before_start"),
+    "landmarks": (*_LINKED, "duplicate", "missing_time", "before_birth", "after_death"),
     "splits": ("malformed_row", "damaged_id"),
 }
 _EVENT_REASONS = (

@@ -1,23 +1,27 @@
 """The leak audit. It works from the stored rows, apart from the code that made them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from ehrpipe.evaluation.ranking import auc
+from ehrpipe.indices import Indices
+from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
-from ehrpipe.validation.checks import Measure, list_names
+from ehrpipe.validation.checks import Measure, list_names, sum_measures
 
 # Below these, chance alone would raise warnings.
 _LEAST_CASES = 10
 _LEAST_SUBJECTS = 10
 _LEAKING_AUC = 0.85
 _LEAKING_PRECISION = 0.95
+_ROUNDING_DAYS = 1e-9
 
 _PER_VISIT = ("in_train", "elsewhere", "cases", "controls")
-_PER_SUBJECT = ("cases_since", "controls_since", "case_subjects")
+_PER_RECORD = ("cases_since", "controls_since")
 _HISTORY = {
     "visits_so_far": "the number of visits so far",
     "history_days": "the length of history",
@@ -43,56 +47,92 @@ def audit_times(
     # A token is seen by its own visit's landmark and by all later ones.
     soonest = pl.col("prediction_time").backward_fill().cum_min(reverse=True).over("subject_index")
     first_seen = landmarks.select(soonest).to_series().gather(tokens["visit_index"])
-    fates = labels.join(subjects.select("subject_id", "death"), "subject_id", "left")
-    dead = pl.col("death").dt.date() <= pl.col("prediction_time").dt.date()
-    already = (pl.col("event") > 0) & (pl.col("duration_days") <= 0)
-    splits = pl.concat([frame.select("subject_id", "split") for frame in (subjects, labels)])
-    twice = splits.unique().group_by("subject_id").len().filter(pl.col("len") > 1)
     known_at = tokens.select(pl.max_horizontal("known_at", "last_known_at")).to_series()
-    late = int((known_at > first_seen).sum())
+    # A visit's end and length are input too, so none may end after a landmark that sees it.
+    late = (known_at > first_seen) | (visits["end"].gather(tokens["visit_index"]) > first_seen)
+
+    fates = labels.join(subjects.select("subject_id", "death", "death_is_date"), "subject_id")
+    dead = pl.col("death").dt.date() <= pl.col("prediction_time").dt.date()
+    if "is_open" in visits.columns:  # the landmarks are instants, and the clock may tell
+        dead &= pl.col("death_is_date") | (pl.col("death") <= pl.col("prediction_time"))
+    already = ((pl.col(event) > 0) & (pl.col(days) <= 0) for days, event in _outcomes(labels))
+    not_at_risk = fates.filter(pl.any_horizontal(dead, *already))
     return [
-        Measure("token_after_landmark", late, first_seen.count()),
-        Measure("at_risk_at_landmark", len(fates.filter(dead | already)), len(labels)),
-        Measure("subject_in_two_splits", len(twice), len(subjects)),
+        Measure("token_after_landmark", int(late.sum()), first_seen.count()),
+        Measure("at_risk_at_landmark", len(not_at_risk), len(labels)),
     ]
+
+
+def _outcomes(labels: pl.DataFrame) -> list[tuple[str, str]]:
+    columns = map(outcome_columns, range(labels.width))
+    return [(days, event) for days, event in columns if event in labels.columns]
+
+
+def audit_splits(
+    subjects: pl.DataFrame, labels: pl.DataFrame, cut: datetime | None
+) -> Iterator[Measure]:
+    """From a `cut` on, a subject's landmarks are held out whatever its earlier ones are."""
+    is_later = pl.col("prediction_time") >= (cut or datetime.max)
+    named = (subjects, labels.filter(~is_later))
+    splits = pl.concat([frame.select("subject_id", "split") for frame in named])
+    twice = splits.unique().group_by("subject_id").len().filter(pl.col("len") > 1)
+    yield Measure("subject_in_two_splits", len(twice), len(subjects))
+    if cut:
+        learnt = labels.filter(pl.col("split") != "held_out")
+        days_left = (cut - pl.col("prediction_time")).dt.total_microseconds() / 86_400e6
+        longest = pl.max_horizontal(days for days, _ in _outcomes(labels))
+        too_late = learnt.filter(is_later | (longest > days_left + _ROUNDING_DAYS))
+        yield Measure("learnt_after_cut", len(too_late), len(learnt))
 
 
 def code_usage(
     visits: pl.DataFrame, tokens: pl.DataFrame, labels: pl.DataFrame, horizon_days: int
 ) -> pl.DataFrame:
-    """Per code: its tokens inside and outside train (`visits` has `in_train`), and the cases and
-    controls that have it in the landmark's visit, or in any visit so far."""
-    marks = labels.select(pl.col("visit_index").cast(pl.UInt32), is_case(horizon_days))
-    counts = pl.col("cases", "controls")
-    per_visit = (
-        visits.with_row_index("visit_index")
-        .join(marks, "visit_index", "left", maintain_order="left")
-        .with_columns(cases=pl.col("is_case"), controls=~pl.col("is_case"))
-        .with_columns(counts.fill_null(False).cast(pl.Int32), elsewhere=~pl.col("in_train"))
-        .with_columns(counts.cum_sum(reverse=True).over("subject_index").name.suffix("_since"))
-        .with_columns(case_subjects=pl.col("cases_since") > 0)
-    )
+    """Per outcome and code: its tokens inside and outside train (`visits` has `in_train`), and the
+    cases and controls that have it in the landmark's visit, or in any visit so far."""
     visit, code = tokens["visit_index"].to_numpy(), tokens["code_id"].to_numpy()
-    # Sorted by code and then visit, a subject's first visit with a code opens a run.
+    # Sorted by code and then visit, a record's first visit with a code opens a run.
     pairs = np.sort(code.astype(np.int64) << 32 | visit)
     code, visit = pairs >> 32, pairs & 0xFFFFFFFF
     owner = visits["subject_index"].to_numpy()[visit]
     first = (np.diff(code, prepend=-1) != 0) | (np.diff(owner, prepend=-1) != 0)
     starts = np.flatnonzero(np.diff(code[first], prepend=-1))
     all_starts, first_visit = np.flatnonzero(first)[starts], visit[first]
+    # A subject has several records where its landmarks are instants.
+    holders = code[first] << 32 | visits["subject_id"].rle_id().to_numpy()[first_visit]
 
-    def total(
-        column: str, rows: NDArray[np.int64], offsets: NDArray[np.int64]
-    ) -> NDArray[np.int64]:
-        return np.add.reduceat(per_visit[column].to_numpy()[rows], offsets, dtype=np.int64)
+    def usage(outcome: int) -> pl.DataFrame:
+        days, event = outcome_columns(outcome)
+        marks = labels.select(
+            pl.col("visit_index").cast(pl.UInt32), duration_days=days, event=event
+        ).select("visit_index", is_case(horizon_days))
+        counts = pl.col("cases", "controls")
+        per_visit = (
+            visits.select("subject_index", "in_train")
+            .with_row_index("visit_index")
+            .join(marks, "visit_index", "left", maintain_order="left")
+            .with_columns(cases=pl.col("is_case"), controls=~pl.col("is_case"))
+            .with_columns(counts.fill_null(False).cast(pl.Int32), elsewhere=~pl.col("in_train"))
+            .with_columns(counts.cum_sum(reverse=True).over("subject_index").name.suffix("_since"))
+        )
 
-    return pl.DataFrame(
-        {
-            "code_id": code[all_starts],
-            **{name: total(name, visit, all_starts) for name in _PER_VISIT},
-            **{name: total(name, first_visit, starts) for name in _PER_SUBJECT},
-        }
-    )
+        def total(column: str, rows: Indices, offsets: Indices) -> Indices:
+            return np.add.reduceat(per_visit[column].to_numpy()[rows], offsets, dtype=np.int64)
+
+        of_cases = holders[per_visit["cases_since"].to_numpy()[first_visit] > 0]
+        case_codes = of_cases[np.diff(of_cases, prepend=-1) != 0] >> 32
+        subjects = np.bincount(case_codes, minlength=code.max(initial=0) + 1)
+        return pl.DataFrame(
+            {
+                "outcome": np.full(len(starts), outcome),
+                "code_id": code[all_starts],
+                **{name: total(name, visit, all_starts) for name in _PER_VISIT},
+                **{name: total(name, first_visit, starts) for name in _PER_RECORD},
+                "case_subjects": subjects[code[all_starts]],
+            }
+        )
+
+    return pl.concat(map(usage, range(len(_outcomes(labels)))))
 
 
 def leaking_codes(usage: pl.DataFrame, known: pl.Series, codes: Sequence[str]) -> Measure:
@@ -117,6 +157,25 @@ def leaking_codes(usage: pl.DataFrame, known: pl.Series, codes: Sequence[str]) -
     # Each of them must be dealt with before the model can be trusted, so all are named.
     names = ", ".join(codes[i] for i in found["code_id"])
     return Measure("telling_code", len(found), len(real), names)
+
+
+def audit_outcomes(
+    names: Sequence[str],
+    by_outcome: Sequence[pl.DataFrame],
+    usage: pl.DataFrame,
+    codes: Sequence[str],
+) -> Iterator[Measure]:
+    """Whether a code or the history gives any outcome away. With several, it says which."""
+    by_code = [
+        leaking_codes(usage.filter(outcome=number), rows["is_case"], codes)
+        for number, rows in enumerate(by_outcome)
+    ]
+    for measures in (by_code, [leaking_history(rows) for rows in by_outcome]):
+        found = [
+            f"for {name}: {m.detail}" for name, m in zip(names, measures, strict=True) if m.detail
+        ]
+        total = sum_measures(measures)[0]
+        yield replace(total, detail="; ".join(found)) if len(names) > 1 else total
 
 
 def history_measures(visits: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:

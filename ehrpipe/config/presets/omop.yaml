@@ -16,6 +16,7 @@ source:
     start: {column: [visit_start_datetime, visit_start_date], midnight_is_date: true}
     end: {column: [visit_end_datetime, visit_end_date], midnight_is_date: true}
     kind: visit_concept_id?
+    inpatient_kinds: [9201, 262]  # an inpatient visit, and one by way of the emergency room
     in_progress: {"visit_type_concept_id?": "32220"}  # "Still patient": its end is the export's day
   events:
     conditions:

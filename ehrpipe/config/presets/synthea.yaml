@@ -15,6 +15,7 @@ source:
     start: [START, DATE]
     end: [STOP, DATE]
     kind: ENCOUNTERCLASS?
+    inpatient_kinds: [inpatient]
     where: {CODE: {not: "308646001"}}  # death certification
   events:
     conditions:

@@ -1,0 +1,256 @@
+"""Until when each landmark's outcomes are known, and where the data ends."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import date, datetime, time, timedelta
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables, at_landmarks
+from ehrpipe.config.mapping import Source
+from ehrpipe.config.task import Task
+from ehrpipe.sources.times import TIME
+from ehrpipe.tables.moments import DEATH, END, EVENT, FOLLOW_UP, NEVER, START, close_of_day
+
+# A few rows are strays if they follow the rest after a silence this long, which is also many times
+# the usual step between the last rows before it.
+_STRAY_DAYS = 180
+_STRAY_STEPS = 50
+_STRAY_SHARE = 0.001
+_STRAY_ROWS = 2
+# A period that ends so long after the data, as on 9999-12-31, is one that is still open.
+_PLACEHOLDER_YEARS = 50
+
+
+@dataclass(frozen=True)
+class FollowUpRule:
+    rule: str  # as in `FollowUp.rule`, or "unknown" where outcomes are not needed
+    last_day: date | None  # for `date` and `end_of_data`, and the end of open periods
+    count_later_deaths: bool
+    days: int | None = None  # for `days_after_landmark`
+    data_end: datetime | None = None  # up to which open stays count
+    is_inferred: bool = False  # `last_day` comes from the data
+    has_periods: bool = False
+    strays: int = 0  # rows that lie too far past the rest to be the data's end
+    stray_year: int | None = None  # of the last of them
+
+    def before(self, cut: datetime) -> "FollowUpRule":
+        """The data is known to reach the cut, and where it ends after that must not matter."""
+        eve = cut - timedelta(microseconds=1)
+        last_day = eve.date() if self.is_inferred else self.last_day
+        return replace(self, last_day=last_day, data_end=eve)
+
+
+def _latest(times: Iterable[pl.LazyFrame]) -> tuple[datetime | None, int, int | None]:
+    """The last of some times, how many strays were passed over to find it, and their last year."""
+    days = (
+        pl.concat(times)
+        .filter(EVENT.time < NEVER)
+        .group_by(day=EVENT.day)
+        .agg(EVENT.time.max(), rows=pl.len())
+        .sort("day")
+        .collect()
+    )
+    if days.is_empty():
+        return None, 0, None
+    day, rows = days["day"].to_physical().to_numpy(), days["rows"].to_numpy()
+    later = rows.sum() - np.cumsum(rows)
+    few = (later <= max(_STRAY_ROWS, _STRAY_SHARE * rows.sum())) & (2 * later < rows.sum())
+    for last in np.flatnonzero(few[:-1]):
+        recent = day[max(0, last - 100) : last + 1]
+        silence = day[last + 1] - day[last]
+        if len(recent) > 2 and silence > max(_STRAY_DAYS, _STRAY_STEPS * np.diff(recent).mean()):
+            return days["time"][int(last)], int(later[last]), days["day"][-1].year
+    return days["time"][-1], 0, None
+
+
+def starts_and_deaths(tables: PartitionTables) -> list[pl.LazyFrame]:
+    """What follow-up's end is inferred from. A visit's end may be one that was only planned."""
+    visits = tables.stays if tables.has_visit_table else tables.visits
+    return [visits.lazy().select(time="start"), tables.subjects.lazy().select(time="death")]
+
+
+def recorded_times(tables: PartitionTables) -> list[pl.LazyFrame]:
+    """Every time that shows the data still going on."""
+    return [
+        tables.stays.lazy().select(time=START.latest),
+        tables.stays.lazy().select(time="end"),
+        tables.subjects.lazy().select(time=DEATH.latest),
+        tables.withheld.lazy().select(time=EVENT.latest),
+        tables.events.select(time=KNOWN.latest),
+    ]
+
+
+def settle_follow_up(
+    source: Source,
+    task: Task,
+    partitions: Iterable[PartitionTables],
+    *,
+    has_periods: bool,
+    scoring: bool,
+) -> FollowUpRule:
+    """`partitions` is read only where an end has to be inferred."""
+    ends, has_instants = source.follow_up_ends, task.landmarks.kind != "visit_end"
+    rule = "unknown" if scoring else ends.rule
+    if rule == "periods" and not has_periods:
+        rule = "last_record"  # for a preset's table that was not delivered; two checks warn of it
+    stated = ends.at if rule == "date" else ends.until
+    last_day, strays, stray_year = date.fromisoformat(stated) if stated else None, 0, None
+    is_inferred = rule == "end_of_data" or (rule == "periods" and not stated)
+
+    anchors, times, has_open_periods = [], [], False
+    for tables in partitions if is_inferred or has_instants else ():
+        anchors += [frame.collect().lazy() for frame in starts_and_deaths(tables)]
+        times += [_per_day(frame) for frame in recorded_times(tables)] if has_instants else []
+        has_open_periods |= tables.periods["end"].has_nulls()
+    if is_inferred:
+        last, strays, stray_year = _latest(anchors)
+        last_day = last and last.date()
+    return FollowUpRule(
+        rule,
+        last_day,
+        source.deaths_after_follow_up == "count",
+        ends.days_after_landmark,
+        _latest(times)[0] if has_instants else None,
+        is_inferred,
+        has_periods,
+        strays if rule == "end_of_data" or has_open_periods else 0,
+        stray_year,
+    )
+
+
+def _per_day(times: pl.LazyFrame) -> pl.LazyFrame:
+    """Each day's last time, so that a partition's millions of events are not kept."""
+    return times.group_by(day=EVENT.day).agg(EVENT.time.max()).select("time").collect().lazy()
+
+
+def is_stale(rule: FollowUpRule) -> pl.Expr:
+    """A stay that has been open for too long was never closed, and tells nobody's whereabouts."""
+    return ((END.time == NEVER) & (pl.col("stale_at") < pl.lit(rule.data_end, TIME))).fill_null(
+        False
+    )
+
+
+def holding_period(
+    landmarks: pl.DataFrame, tables: PartitionTables, rule: FollowUpRule
+) -> pl.DataFrame:
+    """`observed_since` and `observed_until` for each landmark, null where no period holds it.
+
+    Periods that touch or overlap are one.
+    """
+    open_end = NEVER if rule.last_day is None else pl.lit(datetime.combine(rule.last_day, time.max))
+    placeholder = END.time.dt.year() > open_end.dt.year() + _PLACEHOLDER_YEARS
+    until = pl.col("observed_until")
+    gap_days = (START.day - until.cum_max().shift().dt.date()).dt.total_days()
+    periods = (
+        tables.periods.with_columns(
+            START.time.fill_null(pl.lit(date.min, TIME)),
+            observed_until=pl.when(~placeholder).then(END.latest).otherwise(open_end),
+        )
+        .sort("subject_id", "start")
+        .with_columns(stretch=(gap_days > 1).fill_null(True).cum_sum().over("subject_id"))
+        .group_by("subject_id", "stretch")
+        .agg(until.max(), observed_since=START.time.min())
+    )
+    found = at_landmarks(landmarks.select("subject_id", LANDMARK.name), periods, "observed_since")
+    holds = until.dt.date() >= LANDMARK.day
+    return found.select(pl.when(holds).then(pl.col("^observed_.*$")).name.keep())
+
+
+def _after_discharge(
+    landmarks: pl.DataFrame, tables: PartitionTables, rule: FollowUpRule
+) -> pl.DataFrame:
+    """So many days count from the end of the current or latest earlier stay, never a later one."""
+    stays = (
+        tables.stays.filter(~is_stale(rule))
+        .sort("subject_id", "start")
+        .select("subject_id", "start", end=END.time.cum_max().over("subject_id"))
+    )
+    found = at_landmarks(landmarks.select("subject_id", LANDMARK.name), stays, "start")
+    follow_up = (
+        pl.when(END.time == NEVER)
+        .then(pl.lit(rule.data_end or datetime.max, TIME))
+        .when(END.time >= LANDMARK.time)
+        .then(NEVER)  # horizons never exceed these days, so they cut nothing short
+        .otherwise(END.time + timedelta(days=rule.days or 0))
+    )
+    return landmarks.hstack(found.select(follow_up=follow_up, follow_up_is_date=False))
+
+
+def with_follow_up(
+    landmarks: pl.DataFrame, tables: PartitionTables, rule: FollowUpRule
+) -> pl.DataFrame:
+    """Sets `follow_up`, which is null where the source says nothing for this landmark."""
+    ends = pl.concat(
+        [
+            tables.ended_visits.select("subject_id", "end"),
+            tables.stays.select("subject_id", end="start"),
+        ]
+    )
+    last_records = ends.group_by("subject_id").agg(last_record=END.time.max())
+    rows = landmarks.join(last_records, "subject_id", "left", maintain_order="left")
+    if rule.rule == "column":
+        return rows.with_columns(FOLLOW_UP.or_else(DEATH))
+    rows = rows.drop("follow_up", "follow_up_is_date")
+    if rule.rule == "periods":
+        until = holding_period(rows, tables, rule)["observed_until"]
+        return rows.with_columns(follow_up=until, follow_up_is_date=True)
+    if rule.rule == "last_record":
+        last = close_of_day(pl.max_horizontal("last_record", "death"))
+        return rows.with_columns(follow_up=last, follow_up_is_date=True)
+    if rule.rule == "days_after_landmark" and tables.has_visit_table:
+        return _after_discharge(rows, tables, rule)
+    stops = rule.rule in ("date", "end_of_data") and rule.last_day is not None
+    end = pl.lit(rule.last_day, TIME) if stops else NEVER
+    return rows.with_columns(follow_up=end, follow_up_is_date=stops)
+
+
+def with_later_deaths(landmarks: pl.DataFrame) -> pl.DataFrame:
+    later = pl.when(DEATH.time.is_not_null() & ~DEATH.by(FOLLOW_UP).fill_null(False))
+    return landmarks.with_columns(
+        follow_up=later.then(DEATH.time).otherwise(FOLLOW_UP.time),
+        follow_up_is_date=later.then(DEATH.is_date).otherwise(FOLLOW_UP.is_date),
+    )
+
+
+def ending_by(limit: pl.Expr) -> list[pl.Expr]:
+    """Follow-up, ended at an instant where that comes sooner."""
+    sooner = pl.when(limit <= FOLLOW_UP.latest)
+    return [
+        sooner.then(limit).otherwise(FOLLOW_UP.time).alias("follow_up"),
+        sooner.then(False).otherwise(FOLLOW_UP.is_date).alias("follow_up_is_date"),
+    ]
+
+
+def follow_up_counts(landmarks: pl.DataFrame, rule: FollowUpRule) -> dict[str, Any]:
+    """What the checks need to tell whether survivors were watched as long as the dead."""
+    dead = pl.col("dead")
+    lag_days = (FOLLOW_UP.day - pl.col("last_record").dt.date()).dt.total_days()
+    subjects = landmarks.group_by("subject_id").agg(
+        dead=DEATH.time.is_not_null().any(),
+        seen_to_die=DEATH.by(FOLLOW_UP).fill_null(False).any(),
+        stops_early=(lag_days <= 1).fill_null(FOLLOW_UP.time.is_null()).all(),
+        lag_days=lag_days.max(),
+        end_day=FOLLOW_UP.day.max().to_physical(),
+    )
+    counts = subjects.select(
+        dead=dead.sum(),
+        deaths_after_follow_up=(dead & ~pl.col("seen_to_die")).sum(),
+        survivors=(~dead).sum(),
+        followed_to_last_visit=(~dead & pl.col("stops_early")).sum(),
+    ).row(0, named=True)
+    unfollowed = landmarks.filter(~LANDMARK.by(FOLLOW_UP).fill_null(False))
+    is_own_end = rule.rule in ("periods", "column")
+    lags = (
+        subjects.filter(~dead, pl.col("lag_days") > 1, is_own_end)
+        .group_by("lag_days")
+        .agg(pl.len(), first=pl.min("end_day"), last=pl.max("end_day"))
+        .sort("lag_days")
+    )
+    return {
+        "counts": counts | {"unfollowed": len(unfollowed), "eligible": len(landmarks)},
+        # Days from the last record to the end of follow-up: survivors, earliest and latest end.
+        "lags": [list(row) for row in lags.rows()],
+    }

@@ -1,0 +1,113 @@
+"""One partition's tables as the cohort rules read them, whole or as they stood on a date."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+import polars as pl
+
+from ehrpipe.config.task import CodeSet
+from ehrpipe.sources.times import TIME
+from ehrpipe.tables.moments import DEATH, END, EVENT, NEVER, START, Moment
+
+LANDMARK = Moment("prediction_time")  # a date is stored as the close of its day
+KNOWN = Moment("known_at")
+
+# An event's columns: its own `time`, and `visit_start` and `visit_end` where it has a visit.
+# A date has passed at the close of its day, or at discharge if that comes first.
+OCCURRED_AT = pl.min_horizontal(EVENT.latest, "visit_end")
+# A row that is dated before its visit may have been backdated, so it waits for the visit.
+VISIBLE_AT = pl.max_horizontal(OCCURRED_AT, "visit_start")
+
+
+@dataclass(frozen=True)
+class PartitionTables:
+    """As ingest leaves them. For labels, `subjects` has gained `split`."""
+
+    subjects: pl.DataFrame
+    stays: pl.DataFrame
+    visits: pl.DataFrame
+    periods: pl.DataFrame
+    withheld: pl.DataFrame
+    cohort_table: pl.DataFrame  # the user's own prediction times
+    events: pl.LazyFrame
+    has_visit_table: bool
+    cut: datetime = datetime.max  # nothing from this instant on is read
+
+    def before(self, cut: datetime) -> "PartitionTables":
+        """What an export made at that instant would have held."""
+        return replace(
+            self,
+            subjects=self.subjects.with_columns(death=pl.when(DEATH.time < cut).then(DEATH.time)),
+            stays=self.stays.filter(START.time < cut).with_columns(
+                end=pl.when(END.time < cut).then(END.time).otherwise(NEVER)
+            ),
+            periods=self.periods.filter((START.time < cut).fill_null(True)).with_columns(
+                end=pl.when(END.time < cut).then(END.time)
+            ),
+            cut=cut,
+        )
+
+    @property
+    def ended_visits(self) -> pl.DataFrame:
+        return self.visits.with_row_index("visit_index").filter(END.time < self.cut)
+
+    def occurrences(self, codes: CodeSet) -> pl.DataFrame:
+        """Every event with one of these codes, whether or not it is an input."""
+        found = self.events.filter(_is_among(codes)).select("visit_index", *KNOWN.renamed("time"))
+        rows = found.collect()
+        owners = self.visits.select("subject_id", visit_start="start", visit_end="end")
+        placed = rows.hstack(owners[rows["visit_index"]]).with_columns(is_input=True)
+        withheld = self.withheld.filter(_is_among(codes)).with_columns(visit_end=pl.lit(None, TIME))
+        columns = ("subject_id", "time", "time_is_date", "visit_start", "visit_end", "is_input")
+        both = pl.concat([placed.select(columns), withheld.select(columns)])
+        return both.filter(VISIBLE_AT < self.cut)  # noqa: SIM300
+
+
+def _is_among(codes: CodeSet) -> pl.Expr:
+    code = pl.col("code").cast(pl.String)
+    prefixes = (code.str.starts_with(prefix) for prefix in codes.prefixes)
+    return pl.any_horizontal(code.is_in(codes.codes), *prefixes)
+
+
+def is_of_kind(kinds: tuple[str, ...]) -> pl.Expr:
+    """True for every stay where no kind is named."""
+    if not kinds:
+        return pl.lit(True)
+    return pl.col("kind").str.to_lowercase().is_in([k.lower() for k in kinds]).fill_null(False)
+
+
+def at_landmarks(landmarks: pl.DataFrame, rows: pl.DataFrame, on: str) -> pl.DataFrame:
+    """Adds to each landmark its subject's last row whose time `on` is at or before it."""
+    return _nearest(landmarks, rows, on, after=False)
+
+
+def after_landmarks(landmarks: pl.DataFrame, rows: pl.DataFrame, on: str) -> pl.DataFrame:
+    """Adds to each landmark its subject's first row whose time `on` is strictly after it."""
+    return _nearest(landmarks, rows, on, after=True)
+
+
+def _nearest(landmarks: pl.DataFrame, rows: pl.DataFrame, on: str, *, after: bool) -> pl.DataFrame:
+    # Landmarks are in order of subject and time, which is all that an as-of join by subject needs.
+    return landmarks.join_asof(
+        rows.sort("subject_id", on, maintain_order=True),
+        left_on=LANDMARK.name,
+        right_on=on,
+        by="subject_id",
+        strategy="forward" if after else "backward",
+        allow_exact_matches=not after,
+        check_sortedness=False,
+    )
+
+
+def holding(landmarks: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
+    """For each landmark, the span with `since` <= landmark < `until` that began first.
+
+    The result has a row for each landmark, which is null where no span holds it.
+    """
+    # A span that ends no later than one begun before it is never the first to hold anything.
+    outlasts = pl.col("until") > pl.col("until").cum_max().shift().over("subject_id")
+    spans = spans.sort("subject_id", "since", maintain_order=True).filter(outlasts.fill_null(True))
+    times = landmarks.select("subject_id", LANDMARK.name)
+    found = after_landmarks(times, spans, "until")
+    begun = pl.col("since") <= LANDMARK.time
+    return found.select(pl.when(begun).then(pl.exclude(times.columns)).name.keep())

@@ -1,0 +1,87 @@
+"""earlier: with `splits.held_out_from`, the shards and labels that a model may learn from.
+
+The prepared shards hold the later visits too, and how subjects fall into them follows from the size
+of the whole delivery. Either would let rows from after the date move a weight, if only through the
+order of batches. These shards are cut at each subject's last earlier landmark, and their number and
+order follow from their own content.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ehrpipe.engine.stage import stage
+from ehrpipe.indices import Indices
+from ehrpipe.results.prepared import TrainingData
+from ehrpipe.tensors.shards import join_shards, open_shard, take_records, write_shard
+
+SHARD_TOKENS = 2_000_000
+
+
+@dataclass(frozen=True)
+class EarlierFacts:
+    landmarks: int
+
+
+def _earlier_labels(path: Path) -> pa.Table:
+    labels = pq.ParquetFile(path).read()
+    return labels.filter(
+        pa.array([split != "held_out" for split in labels["split"].to_pylist()], pa.bool_())
+    )
+
+
+def _column(labels: pa.Table, name: str) -> Indices:
+    return np.array(labels[name].to_pylist(), dtype=np.int64)
+
+
+def _visit_ranges(labels: pa.Table) -> tuple[Indices, Indices, Indices]:
+    """For each record: its last label's row, its first visit, and the visit after that label's."""
+    last = np.flatnonzero(np.diff(_column(labels, "subject_index"), append=-1))
+    end = _column(labels, "visit_index")[last] + 1
+    return last, end - _column(labels, "visit_id")[last] - 1, end
+
+
+def count_shards(data: TrainingData) -> int:
+    tokens = 0
+    for folder, path in zip(data.prepared.shards, data.prepared.labels, strict=True):
+        _, first, end = _visit_ranges(_earlier_labels(path))
+        offsets = open_shard(folder).visit_offsets
+        tokens += int((offsets[end] - offsets[first]).sum())
+    return tokens // SHARD_TOKENS + 1
+
+
+def _falls_to(subject_id: str, count: int) -> int:
+    return int.from_bytes(hashlib.blake2b(subject_id.encode(), digest_size=8).digest()) % count
+
+
+@stage(version=1)
+def earlier(folder: Path, data: TrainingData, shard: int, shards: int) -> EarlierFacts:
+    parts, tables, records = [], [], []
+    for source, path in zip(data.prepared.shards, data.prepared.labels, strict=True):
+        labels = _earlier_labels(path)
+        own = [_falls_to(name, shards) == shard for name in labels["subject_id"].to_pylist()]
+        labels = labels.filter(pa.array(own, pa.bool_()))
+        last, first, end = _visit_ranges(labels)
+        before = sum(len(part.split) for part in parts)
+        records.append(before + np.searchsorted(last, np.arange(len(labels))))
+        parts.append(take_records(open_shard(source), first, end))
+        tables.append(labels)
+    joined, labels = join_shards(parts), pa.concat_tables(tables)
+
+    # A subject's labels are in order already, and the sort is stable.
+    order = np.argsort(np.array(labels["subject_id"].to_pylist(), dtype=str), kind="stable")
+    labels, record = labels.take(order), np.concatenate(records)[order]
+    opens = np.diff(record, prepend=-1) != 0
+    offsets = joined.subject_offsets
+    ordered = take_records(joined, offsets[record[opens]], offsets[record[opens] + 1])
+    subject_index = np.cumsum(opens, dtype=np.int32) - 1
+    visit_index = ordered.subject_offsets[subject_index] + _column(labels, "visit_id")
+    for name, column in (("subject_index", subject_index), ("visit_index", visit_index)):
+        labels = labels.set_column(labels.schema.get_field_index(name), name, pa.array(column))
+    write_shard(ordered, folder)
+    pq.write_table(labels.combine_chunks(), folder / "labels.parquet")
+    return EarlierFacts(len(labels))

@@ -1,0 +1,321 @@
+"""Landmarks, outcomes, follow-up and splits in plain Python, one subject and landmark at a time.
+
+It follows docs/tasks.md, and shares no rule with the engine. A time is a `date` or a `datetime`.
+"""
+
+from collections import namedtuple
+from datetime import datetime, time, timedelta
+
+from ehrpipe.tables.splits import hash_split
+from tests.reference import (
+    age,
+    both_timed,
+    by,
+    day,
+    days_between,
+    instant,
+    opening,
+    outside_life,
+    place,
+    stay_fault,
+)
+
+Subject = namedtuple("Subject", "id birth death seen family")
+Stay = namedtuple("Stay", "id visit start end kind site")
+Period = namedtuple("Period", "id start end")
+Listed = namedtuple("Listed", "id time")
+Export = namedtuple("Export", "subjects visits events notes periods cohort")
+
+Fact = namedtuple("Fact", "code time occurred visible visit is_input")
+Life = namedtuple("Life", "subject stays facts periods listed")
+Landmark = namedtuple("Landmark", "time stay number")
+Row = namedtuple("Row", "subject time split visit outcomes record")
+
+TICK, YEAR = timedelta(microseconds=1), timedelta(days=365)
+
+
+def life_of(subject, export):
+    stays = [s for s in export.visits if s.id == subject.id and not stay_fault(subject, s)]
+    facts = []
+    for is_input, rows in ((True, export.events), (False, export.notes)):
+        for event in (e for e in rows if e.id == subject.id):
+            where = place(subject, event, stays, export.visits)
+            linked = next((s for s in stays if s.visit == event.visit), None)
+            when = event.time or (linked and linked.end)
+            if not when or (isinstance(where, str) and where != "open_visit"):
+                continue
+            if is_input and where != "open_visit":
+                together = [opening(s.start) for s in stays if instant(s.end) == where[0]]
+                start = opening(day(when)) if where[1] else min(together)
+                occurred = min(instant(when), where[0])
+            else:
+                holds = linked and (not linked.end or by(when, linked.end))
+                start = opening(linked.start) if holds else datetime.min
+                occurred, where = instant(when), None
+            facts.append(Fact(event.code, when, occurred, max(occurred, start), where, is_input))
+    periods = [
+        p for p in export.periods if p.id == subject.id and (not p.end or by(p.start, p.end))
+    ]
+    listed = [
+        row.time
+        for row in export.cohort
+        if row.id == subject.id and not outside_life(subject, row.time)
+    ]
+    stays.sort(key=lambda s: (opening(s.start), s.visit))
+    return Life(subject, stays, facts, periods, listed)
+
+
+def before(life, cut):
+    def past(moment):
+        return moment if moment and opening(moment) < cut else None
+
+    return Life(
+        life.subject._replace(death=past(life.subject.death)),
+        [s._replace(end=past(s.end)) for s in life.stays if past(s.start)],
+        [fact for fact in life.facts if fact.visible < cut],
+        [p._replace(end=past(p.end)) for p in life.periods if past(p.start)],
+        life.listed,
+    )
+
+
+def is_stale(stay, data_end):
+    return not stay.end and opening(stay.start) + YEAR < data_end
+
+
+def as_moment(at):
+    return at.date() if at.time() == time.max else at
+
+
+def landmarks_of(life, task, data_end):
+    kinds, spec = task.eligibility.visit_kinds, task.landmarks
+
+    def fits(stay):
+        return not kinds or stay.kind in kinds
+
+    if spec.kind == "visit_end":
+        ends = sorted({instant(s.end) for s in life.stays if s.end})
+        for number, end in enumerate(ends, 1):
+            together = [s for s in life.stays if instant(s.end) == end]
+            if any(map(fits, together)):
+                yield Landmark(as_moment(end), together[0], number)
+    elif spec.kind == "after_visit_start":
+        found = {}
+        for number, stay in enumerate(life.stays, 1):
+            for offset in spec.times_into_stay:
+                at = instant(stay.start) + offset
+                there = at < instant(stay.end) if stay.end else at <= data_end
+                if there and fits(stay) and not is_stale(stay, data_end):
+                    found.setdefault(at, Landmark(as_moment(at), stay, number))
+        yield from (found[at] for at in sorted(found))
+    else:
+        times = {instant(moment) for moment in life.listed}
+        if spec.first:
+            times = sorted(f.visible for f in life.facts if f.code in spec.first.codes)[:1]
+        for at in sorted(times):
+            begun = [s for s in life.stays if opening(s.start) <= at]
+            live = [s for s in begun if at <= instant(s.end) and not is_stale(s, data_end)]
+            stay = next(filter(fits, live), None)
+            if stay or not kinds:
+                yield Landmark(as_moment(at), stay, len(begun))
+
+
+def holding_period(life, at, open_end):
+    merged = []
+    for period in sorted(life.periods, key=lambda p: opening(p.start)):
+        start, end = opening(period.start), day(period.end or open_end)
+        if merged and (start.date() - merged[-1][1]).days <= 1:
+            merged[-1][1] = max(merged[-1][1], end)
+        else:
+            merged.append([start, end])
+    begun = [span for span in merged if span[0] <= instant(at)]
+    return begun[-1] if begun and begun[-1][1] >= day(at) else None
+
+
+def is_eligible(life, landmark, config, last_day):
+    task, at, death = config.task, landmark.time, life.subject.death
+    at_end, rules = task.landmarks.kind == "visit_end", task.eligibility
+    if death and (day(death) <= day(at) if at_end else by(death, at)):
+        return False
+    if task.landmarks.washout_days:
+        records = [s.start for s in life.stays] + [f.visible for f in life.facts]
+        since = min(map(day, records))
+        if config.source.follow_up_ends.periods:
+            period = holding_period(life, at, last_day)
+            since = day(period[0]) if period else day(at)
+        if (day(at) - since).days < task.landmarks.washout_days:
+            return False
+
+    def has_had(codes):
+        def seen(fact):
+            if at_end and fact.is_input:
+                return fact.visit[0] if fact.visit else datetime.max
+            return fact.visible
+
+        return any(f.code in codes.codes and seen(f) <= instant(at) for f in life.facts)
+
+    return (
+        age(life.subject.birth, at) >= (rules.min_age or 0)
+        and landmark.number >= (rules.from_visit or 0)
+        and (not rules.with_codes or has_had(rules.with_codes))
+        and not (rules.without_codes and has_had(rules.without_codes))
+    )
+
+
+def follow_up_of(life, at, config, last_day, data_end, cut):
+    source, death = config.source, life.subject.death
+    rule = source.follow_up_ends.rule
+    if rule == "column":
+        end = life.subject.seen or death
+    elif rule == "periods":
+        period = holding_period(life, at, last_day)
+        end = period and period[1]
+    elif rule == "last_record":
+        ends = [f.visit[0] for f in life.facts if f.visit] + [s.end for s in life.stays if s.end]
+        known = [e for e in ends if instant(e) < cut] + [s.start for s in life.stays]
+        end = max(map(day, filter(None, [*known, death])), default=None)
+    elif rule == "days_after_landmark" and config.task.landmarks.kind == "visit_end":
+        end = datetime.max
+    elif rule == "days_after_landmark":
+        begun = [s for s in life.stays if opening(s.start) <= instant(at)]
+        ends = [instant(s.end) for s in begun if not is_stale(s, data_end)]
+        end = max(ends, default=None)
+        if end == datetime.max:
+            end = data_end
+        elif end:
+            days = timedelta(source.follow_up_ends.days_after_landmark)
+            end = datetime.max if end >= instant(at) else end + days
+    else:
+        end = last_day
+    if source.deaths_after_follow_up == "count" and death and not (end and by(death, end)):
+        end = death
+    return cut - TICK if end and instant(end) >= cut - TICK and cut < datetime.max else end
+
+
+def follows_on(end, start):
+    return day(start) <= day(end) or (both_timed(end, start) and start - end <= timedelta(hours=1))
+
+
+def next_visit(life, at, outcome, at_end):
+    stays = [s for s in life.stays if not outcome.visit_kinds or s.kind in outcome.visit_kinds]
+    stays = [s._replace(end=s.end or opening(s.start) + YEAR) for s in stays]
+    if not at_end:
+        stays = [
+            stay
+            for n, stay in enumerate(stays)
+            if not (n and follows_on(max((s.end for s in stays[:n]), key=instant), stay.start))
+        ]
+    start = next((s.start for s in stays if opening(s.start) > instant(at)), None)
+    under_way = any(opening(s.start) <= instant(at) < instant(s.end) for s in stays)
+    return start, not (at_end and (under_way or (start and follows_on(at, start))))
+
+
+def occurrences(life, landmark, task, outcome, recurrent=False, until=None):
+    """For each plain outcome behind this one: its next time, whether at risk, and its `until`."""
+    recurrent, until = recurrent or outcome.recurrent, until or outcome.until
+    at, at_end = landmark.time, task.landmarks.kind == "visit_end"
+    if outcome.any:
+        members = (task.outcomes[name] for name in outcome.any)
+        return [o for m in members for o in occurrences(life, landmark, task, m, recurrent, until)]
+    if outcome.event == "death":
+        when, at_risk = life.subject.death, True
+    elif outcome.event == "next_visit":
+        when, at_risk = next_visit(life, at, outcome, at_end)
+    else:
+        facts = [f for f in life.facts if f.code in outcome.codes]
+        later = [f.time for f in facts if (opening(f.time) if at_end else f.occurred) > instant(at)]
+        when, at_risk = min(later, key=instant, default=None), recurrent or len(later) == len(facts)
+    if until:
+        stay = landmark.stay
+        at_risk = at_risk and bool(stay) and instant(stay.end) > instant(at)
+        if when and stay and stay.end and not by(when, stay.end):
+            when = None
+    return [(when, at_risk, until)]
+
+
+def label_of(life, landmark, task, outcome, follow_up, data_end):
+    found = occurrences(life, landmark, task, outcome)
+    if not all(at_risk for _, at_risk, _ in found):
+        return None
+    at, death, horizon = landmark.time, life.subject.death, max(task.horizons_days)
+    when, rival = min((w for w, _, _ in found if w), key=instant, default=None), death
+    if all(until for _, _, until in found):
+        leaves = landmark.stay.end
+        if leaves and not (death and by(death, leaves)):
+            rival = leaves
+        if not leaves and follow_up and data_end <= instant(follow_up):
+            follow_up = data_end
+    if when and death and not by(when, death):
+        when = None
+    for event, moment in ((1, when), (2, rival)):
+        if moment and follow_up and by(moment, follow_up):
+            days = days_between(at, moment) or days_between(at, instant(moment))
+            if days <= horizon:
+                return None if days <= task.gap_days else (days, event)
+    return max(0, min(days_between(at, follow_up), horizon)) if follow_up else 0, 0
+
+
+def record_of(life, at, at_end):
+    """The codes of each visit that the model is given."""
+    inputs = [fact for fact in life.facts if fact.is_input]
+    ends = {(instant(s.end), False) for s in life.stays if s.end}
+    ends = sorted(end for end in ends | {f.visit for f in inputs if f.visit} if end[0] <= at)
+    visits = [{f.code for f in inputs if f.visit == end} for end in ends]
+    pending = {f.code for f in inputs if f.visible <= at and f.visit not in ends}
+    in_stay = any(
+        instant(s.start) <= at < min(instant(s.end), opening(s.start) + YEAR) for s in life.stays
+    )
+    if not at_end and (pending or in_stay or not ends or ends[-1][0] < at):
+        visits.append(pending)
+    return [sorted(codes) or ["[EMPTY]"] for codes in visits]
+
+
+def is_at_site(splits, subject, stay):
+    values = {"family": subject.family, "site": stay and stay.site}
+    return all(values[name] in wanted for name, wanted in splits.held_out_where.items())
+
+
+def split_of(life, splits):
+    subject = life.subject
+    if splits.held_out_where and any(is_at_site(splits, subject, s) for s in life.stays or [None]):
+        return "held_out"
+    sites = sorted((opening(s.start), s.site) for s in life.stays if s.site)
+    group = {"family": subject.family, "site": sites and sites[0][1], None: None}[splits.by]
+    return hash_split(group or subject.id, splits)
+
+
+def study(export, config):
+    task, splits, ends = config.task, config.splits, config.source.follow_up_ends
+    lives = [life_of(subject, export) for subject in sorted(export.subjects)]
+    anchors = [s.start for life in lives for s in life.stays]
+    anchors += [life.subject.death for life in lives if life.subject.death]
+    recorded = [f.time for life in lives for f in life.facts]
+    recorded += [s.end for life in lives for s in life.stays if s.end]
+    at_end = task.landmarks.kind == "visit_end"
+    stated = ends.at if ends.rule == "date" else ends.until
+    stated = stated and day(datetime.fromisoformat(stated))
+
+    whole = (stated or max(map(day, anchors)), max(map(instant, anchors + recorded)))
+    sides = [(splits.cut or datetime.min, datetime.max, *whole)]
+    if splits.cut:
+        eve = splits.cut - TICK
+        sides.insert(0, (datetime.min, splits.cut, stated or day(eve), eve))
+    for full in lives:
+        for since, cut, last_day, data_end in sides:
+            life = before(full, cut)
+            split = "held_out" if since == splits.cut else split_of(life, splits)
+            for landmark in landmarks_of(life, task, data_end):
+                at, stay = landmark.time, landmark.stay
+                elsewhere = splits.held_out_where and not is_at_site(splits, life.subject, stay)
+                if not since <= instant(at) < cut or (split == "held_out" and elsewhere):
+                    continue
+                if not is_eligible(life, landmark, config, last_day):
+                    continue
+                follow_up = follow_up_of(life, at, config, last_day, data_end, cut)
+                labels = [
+                    label_of(life, landmark, task, outcome, follow_up, data_end)
+                    for outcome in task.all_outcomes.values()
+                ]
+                if any(labels):
+                    record = record_of(full, instant(at), at_end)
+                    visit = stay and stay.visit
+                    yield Row(life.subject.id, instant(at), split, visit, labels, record)
