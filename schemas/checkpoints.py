@@ -69,7 +69,7 @@ def run_checkpoint(suite: Suite, rows: pd.DataFrame, *, patient_data: bool = Tru
             result_format=_WITHOUT_CELLS if patient_data else "COMPLETE",
         )
         (found,) = checkpoint.run(batch_parameters={"dataframe": rows}).run_results.values()
-        result: Result = found.to_json_dict()
+        result: Result = found.to_json_dict()  # type: ignore[no-untyped-call]
     result["results"].sort(key=lambda one: one["expectation_config"]["meta"]["position"])
     for one in result["results"]:
         _strip(one, patient_data=patient_data)

@@ -6,6 +6,7 @@ more columns than its model, since the user's attributes are carried along under
 
 import math
 from functools import partial
+from typing import Any
 
 import pandera.polars as pa
 import polars as pl
@@ -18,6 +19,12 @@ from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES
 
 # Pandera would else gather every failing cell, which takes minutes for millions of them.
 Field = partial(pa.Field, n_failure_cases=1)
+_TIMES = "time|start|end|birth|death|follow_up"
+
+
+def _optional(names: str) -> Any:
+    """Any of the columns whose names this regular expression matches."""
+    return Field(alias=f"^({names})$", regex=True, nullable=True)
 
 
 def _on_every_row(data: pa.PolarsData, condition: pl.Expr) -> pl.LazyFrame:
@@ -38,11 +45,15 @@ class RowCells(pa.DataFrameModel):
     """The rest of each row. A table has those columns that its mapping names."""
 
     line: pl.UInt32
-    code: pl.String | None = Field(nullable=True)
     value: pl.Float32 | None = Field(nullable=True)
-    times: pl.Datetime | None = Field(
-        alias="^(time|start|end|birth|death|follow_up)$", regex=True, nullable=True
-    )
+    value_bound: pl.Int8 | None = Field(nullable=True, isin=(-1, 1))
+    texts: pl.String | None = _optional("code|value_text|unit|sex|kind|split")
+    times: pl.Datetime | None = _optional(_TIMES)
+    are_dates: pl.Boolean | None = _optional(f"({_TIMES})_is_date")
+    offsets: pl.Int16 | None = _optional(f"({_TIMES})_offset")
+    flags: pl.Boolean | None = _optional("died|death_given|in_progress")
+    death_span_days: pl.UInt16 | None = Field(nullable=True)
+    birth_age: pl.Int16 | None = Field(nullable=True)
 
 
 class Subjects(pa.DataFrameModel):
@@ -94,10 +105,12 @@ class Visits(pa.DataFrameModel):
     age: pl.UInt8  # top-coded
 
     @pa.dataframe_check
+    @classmethod
     def start_before_end(cls, data: pa.PolarsData) -> pl.LazyFrame:
         return _on_every_row(data, pl.col("start") <= pl.col("end"))
 
     @pa.dataframe_check
+    @classmethod
     def ordered_by_end(cls, data: pa.PolarsData) -> pl.LazyFrame:
         end = pl.col("end")
         return _on_every_row(data, (pl.col("visit_id") == 0) | (end >= end.shift()))
@@ -110,17 +123,22 @@ class RecordVisits(Visits):
 
 
 class _Results(pa.DataFrameModel):
-    """A code of an event block, with the result that came with it."""
+    """A row of an event block, with the number that came with it."""
 
     block: pl.UInt8
-    code: pl.Enum
     value: pl.Float32 = Field(nullable=True)
     value_bound: pl.Int8 = Field(nullable=True, isin=(-1, 1))  # for `<5` and `>50`
+
+
+class _CodedResults(_Results):
+    """Its text is held as Enums of the partition's own, since there are millions of rows."""
+
+    code: pl.Enum
     value_text: pl.Enum = Field(nullable=True)
     unit: pl.Enum = Field(nullable=True)
 
 
-class Events(_Results):
+class Events(_CodedResults):
     """The events that were kept, each placed in a visit."""
 
     visit_index: pl.UInt32
@@ -128,12 +146,13 @@ class Events(_Results):
     known_at_is_date: pl.Boolean
 
     @pa.dataframe_check
+    @classmethod
     def ordered_by_visit(cls, data: pa.PolarsData) -> pl.LazyFrame:
         index = pl.col("visit_index")
         return _on_every_row(data, index >= index.shift(fill_value=0))
 
 
-class Traits(_Results):
+class Traits(_CodedResults):
     """Events with no time, which are known from the start."""
 
     subject_id: pl.String
@@ -201,11 +220,10 @@ class Tokens(pa.DataFrameModel):
     count: pl.UInt16 = Field(ge=1)
     elapsed_days: pl.Float32 = Field(ge=0)
     value: pl.Float32 = Field(nullable=True)
-    summaries: pl.Float32 | None = Field(
-        alias=f"^({'|'.join(SUMMARIES)})$", regex=True, nullable=True
-    )
+    summaries: pl.Float32 | None = _optional("|".join(SUMMARIES))
 
     @pa.dataframe_check
+    @classmethod
     def summaries_finite_or_absent(cls, data: pa.PolarsData) -> pl.LazyFrame:
         present = [pl.col(name) for name in SUMMARIES if name in data.lazyframe.collect_schema()]
         finite = pl.sum_horizontal(0, *(column.is_finite() for column in present))
@@ -213,6 +231,7 @@ class Tokens(pa.DataFrameModel):
         return _on_every_row(data, finite.is_in([0, len(SUMMARIES)]) & ~infinite.fill_null(False))
 
     @pa.dataframe_check
+    @classmethod
     def no_visit_skipped(cls, data: pa.PolarsData) -> pl.LazyFrame:
         index = pl.col("visit_index").cast(pl.Int64)
         return _on_every_row(data, (index - index.shift(fill_value=-1)).is_between(0, 1))
@@ -235,6 +254,7 @@ class Labels(pa.DataFrameModel):
     events: pl.Int8 = Field(alias=r"^event(_\d+)?$", regex=True, ge=NOT_AT_RISK, le=COMPETING)
 
     @pa.dataframe_check
+    @classmethod
     def one_per_visit_in_order(cls, data: pa.PolarsData) -> pl.LazyFrame:
         return _on_every_row(data, pl.col("visit_index").diff().fill_null(1) > 0)
 

@@ -19,6 +19,10 @@ class Suite:
     name: str
     expectations: list[gxe.Expectation]
 
+    @property
+    def checks(self) -> list[str]:
+        return [one.meta["check"] for one in self.expectations if one.meta]
+
 
 def _between(check: str, column: str, low: int | None, high: int | None) -> gxe.Expectation:
     return gxe.ExpectColumnValuesToBeBetween(

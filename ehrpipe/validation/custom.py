@@ -72,13 +72,13 @@ def _why_it_cannot_run(suite: Suite, schema: pl.Schema) -> str:
     return f": {' '.join(message.split())}" if message else ""
 
 
-def _counts(kind: str, one: Result, rows: int) -> tuple[int, int]:
+def _counts(kind: str, one: Result, rows: int) -> tuple[int, int, str]:
     found = one["result"]
     if "unexpected_count" not in found or "element_count" not in found:
         # It holds or not as a whole. An empty table has no mean, but it does have a size.
-        return int(not one["success"]), int(rows > 0 or kind.startswith("expect_table"))
+        return int(not one["success"]), int(rows > 0 or kind.startswith("expect_table")), "tables"
     missing = 0 if "null" in kind else found.get("missing_count") or 0
-    return found["unexpected_count"], found["element_count"] - missing
+    return found["unexpected_count"], found["element_count"] - missing, "rows"
 
 
 def _run(spec: Expectation, number: int, table: pl.LazyFrame, folder: Path) -> Check:
@@ -104,11 +104,12 @@ def _run(spec: Expectation, number: int, table: pl.LazyFrame, folder: Path) -> C
     (one,) = result["results"]
     one["expectation_config"]["meta"]["as_written"] = spec.kwargs  # times were compared as numbers
     save_result(result, folder)
-    error = one["exception_info"]["raised_exception"] and len(rows) > 0
+    crashed = one["exception_info"]["raised_exception"] and len(rows) > 0
     detail = f"{spec.type} on {'.'.join([spec.table, *columns])}"
-    detail += _why_it_cannot_run(suite, rows.schema) if error else ""
+    detail += _why_it_cannot_run(suite, rows.schema) if crashed else ""
     name = f"expectation:{spec.name or number}"
-    measure = Measure(name, *_counts(kind, one, len(rows)), detail, error=error)
+    failed, total, unit = _counts(kind, one, len(rows))
+    measure = Measure(name, failed, total, detail, error=crashed, unit=unit)
     return as_check(measure, "pass" if one["success"] else spec.severity) | {"table": spec.table}
 
 

@@ -11,7 +11,9 @@ from ehrpipe.schemas.checkpoints import Result
 def save_result(result: Result, folder: Path) -> None:
     (folder / "gx").mkdir(exist_ok=True)
     path = folder / "gx" / f"{result['suite_name']}.json"
-    path.write_text(json.dumps(result, indent=1), encoding="utf-8")
+    # An expectation may have an infinite bound, for which JSON has no number.
+    document = json.loads(json.dumps(result), parse_constant=str)
+    path.write_text(json.dumps(document, indent=1), encoding="utf-8")
 
 
 def save_merged(files: Iterable[Path], folder: Path) -> None:

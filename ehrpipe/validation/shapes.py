@@ -1,7 +1,7 @@
 """Counts that describe a partition's sequences. They add up over partitions."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ehrpipe.validation.checks import Measure
 _TYPICAL_BATCH_TOKENS = 1024
 
 # Each is a list of (value, how often it occurs).
-Histograms = Mapping[str, list[tuple[int, int]]]
+Histograms = dict[str, list[tuple[int, int]]]
 
 
 def _histogram(values: NDArray[Any]) -> list[tuple[int, int]]:

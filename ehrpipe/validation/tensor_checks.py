@@ -36,7 +36,7 @@ def check_windows(
     per_window = suites.windows(windows.rule.max_length)
     per_slot = suites.real_slots(vocabulary_size), suites.padding()
     if not len(windows):
-        checks = {one.meta["check"] for s in (per_window, *per_slot) for one in s.expectations}
+        checks = {check for suite in (per_window, *per_slot) for check in suite.checks}
         return [Measure(f"{check}:windows", 0, 0) for check in sorted(checks)]
     parts, slots = defaultdict[str, list[Result]](list), 0
     for batches in _groups(length_buckets(windows.lengths, _SLOTS_PER_BATCH)):

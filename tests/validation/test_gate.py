@@ -108,4 +108,5 @@ def test_a_flipped_byte_in_a_shard_is_reported_and_repaired(tmp_path):
     repaired = run("prepare", CLINIC, tmp_path).summary
     assert repaired["reruns"]["shards"]["why"] == ["its stored output was damaged"]
     assert path.read_bytes() == whole
-    assert checks(run("prepare", CLINIC, tmp_path).summary)["shard_digests"] == ("pass", 0, 9)
+    arrays = len(list(path.parent.glob("*.npy")))
+    assert checks(run("prepare", CLINIC, tmp_path).summary)["shard_digests"] == ("pass", 0, arrays)
