@@ -11,9 +11,9 @@ conformance:
   malformed_row: {title: Rows have as many cells as the header, unit: rows,
     remedy: "Export again with quotes around cells that hold the separator or a quote."}
   unreadable_time: {title: Dates and times can be read, unit: rows,
-    remedy: "Correct the cells, or give their spelling in source.time_format. List placeholders in source.missing_values."}
+    remedy: "Correct the cells, or give their spelling in source.time_format (`spreadsheet` for serial numbers). List placeholders in source.missing_values."}
   unreadable_values: {title: "Values are numbers, bounds or categories", unit: values,
-    remedy: "These are broken numbers or prose, which give no value, or words among a code's numbers, which count as categories. Check source.decimal, and list placeholders in source.missing_values."}
+    remedy: "These are broken numbers or prose, which give no value, or numbers with text and words among a code's numbers, which count as categories. Check source.decimal, and list placeholders in source.missing_values."}
   damaged_id: {title: No ID or code was turned into scientific notation by a spreadsheet or a float, unit: rows,
     remedy: "The digits are lost. Export IDs and codes as text, without saving the file from a spreadsheet."}
   assumed_encoding: {title: Text is UTF-8 or in a stated encoding, unit: columns,

@@ -14,7 +14,7 @@ import polars as pl
 from ehrpipe.config.mapping import PLACEHOLDER, Events, Periods, Subjects, Time, Visits
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.codes import code_from, cross, is_damaged, is_unmapped
-from ehrpipe.sources.connectors.decoding import decoded
+from ehrpipe.sources.connectors.decoding import decoded, wrong_encoding
 from ehrpipe.sources.connectors.parts import LINE, MALFORMED, ROWS_PER_BLOCK, column_key
 from ehrpipe.sources.dialect import Dialect, Survey
 from ehrpipe.sources.fields import as_template, flag_fields, matching, text_fields, time_fields
@@ -32,7 +32,7 @@ from ehrpipe.sources.text import (
 )
 from ehrpipe.sources.time_fields import TimeReader, age_as_read
 from ehrpipe.sources.times import choose, no_times
-from ehrpipe.sources.values import as_category, no_values, parse_values
+from ehrpipe.sources.values import as_category, is_doubtful, no_values, parse_values
 from ehrpipe.threads import one_ahead
 
 _FILE = "FILE"
@@ -108,6 +108,8 @@ class _RowReader:
         for index, bound in enumerate(self.bound.files):
             for cells in bound.cells(missing):
                 for key in (key for key, dtype in cells.schema.items() if dtype == pl.Binary):
+                    if stated := bound.header.encoding:
+                        raise wrong_encoding(bound.name, stated)
                     self.survey.ask(key, "encoding", {"cp1252": 1})
                 cells = decoded(cells, bound.name, missing)
                 cells = cells.with_columns(pl.lit(index, pl.UInt32).alias(_FILE))
@@ -244,6 +246,15 @@ class _RowReader:
             value_text=pl.coalesce(category, "value_text"),
         )
 
+    def _tally(self, rows: pl.DataFrame) -> None:
+        numbers = rows["code"].filter(rows["value"].is_not_null())
+        self.numbers.update(dict(numbers.value_counts().rows()))
+        if rows["value_text"].count():
+            words = rows.select("code", "value_text").drop_nulls("value_text")
+            doubtful = is_doubtful(words["value_text"])
+            self.counts["unreadable_values"] += int(doubtful.sum())
+            self.words.update(dict(words["code"].filter(~doubtful).value_counts().rows()))
+
     def _events(
         self, rows: pl.DataFrame, cells: pl.DataFrame, block: Events, *, marked: bool
     ) -> pl.DataFrame:
@@ -278,10 +289,7 @@ class _RowReader:
         else:
             rows = coded(cells, Reason.MISSING_CODE)
         if block.value and not block.category:
-            for tally, name in ((self.numbers, "value"), (self.words, "value_text")):
-                tally.update(
-                    dict(rows["code"].filter(rows[name].is_not_null()).value_counts().rows())
-                )
+            self._tally(rows)
         if self.crosswalk is None:
             return rows
         known = cross(rows.filter(IS_KEPT).select("code").with_row_index(), self.crosswalk)

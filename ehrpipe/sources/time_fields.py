@@ -74,12 +74,19 @@ class TimeReader:
             is_twin = rank > 0 and _is_its_date(key, keys[rank - 1])
             needed = ~skipped & (~parsed["given"] | is_twin)
             more = self._column(blanked(column, ~needed), name, time)
-            more = more.with_columns(given=column.is_not_null())
+            more = self._in_stated_zone(more, name, time).with_columns(given=column.is_not_null())
             keep = (
                 parsed["given"] & ~self._contradicted(parsed, more) if is_twin else parsed["given"]
             )
             parsed = choose(keep, parsed, more) if rank else more
         return self._meant(parsed, name, time)
+
+    def _in_stated_zone(self, parsed: pl.DataFrame, name: str, time: Time) -> pl.DataFrame:
+        if time.midnight_is_date or name == "birth":
+            # A date that was stored as midnight UTC must not move to the day before.
+            parsed = parsed.with_columns(offset=pl.when(~_IS_MIDNIGHT).then("offset"))
+        zone = self.bound.conventions.time_zone
+        return in_zone(parsed, zone) if zone else parsed
 
     def _contradicted(self, times: pl.DataFrame, dates: pl.DataFrame) -> pl.Series:
         """Where the date outranks the datetime beside it, which may be a clock on 1970-01-01."""
@@ -161,12 +168,6 @@ class TimeReader:
         if name not in ("birth", "start") and parsed["span"].count():
             # Like a date, a month means its close: nothing in it is taken to be known earlier.
             parsed = parsed.with_columns(_TIME + pl.duration(days=pl.col("span").fill_null(0)))
-        # A date that was stored as midnight UTC must not move to the day before.
-        midnight_is_date = time.midnight_is_date or name == "birth"
-        if midnight_is_date:
-            parsed = parsed.with_columns(offset=pl.when(~_IS_MIDNIGHT).then("offset"))
-        if zone := self.bound.conventions.time_zone:
-            parsed = in_zone(parsed, zone)
         return parsed.with_columns(is_date=_IS_MIDNIGHT) if time.midnight_is_date else parsed
 
     def _without_placeholders(self, parsed: pl.DataFrame, name: str) -> pl.DataFrame:

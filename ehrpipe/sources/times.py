@@ -239,6 +239,7 @@ def _clocks(clocks: pl.Series) -> pl.DataFrame:
         pl.col("clock")
         .str.replace(r"^(\d+)[:.](\d\d)\.(\d\d)", "$1:$2:$3")
         .str.replace(r"^(\d+)\.", "$1:")
+        .str.replace(r"^(\d+:\d\d):60", "$1:59")  # a leap second
         .str.replace(",", ".", literal=True)
         .str.replace(" ", "", literal=True)
     )

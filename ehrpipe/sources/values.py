@@ -33,8 +33,8 @@ def _finite(numbers: pl.Series) -> pl.Series:
 
 def _number(text: pl.Expr, mark: str) -> pl.Expr:
     """Polars reads the number. The other mark and spaces may only part it in thousands."""
-    thousands = f"[{'.' if mark == ',' else ','} '\u2019\u00a0\u202f]"
-    grouped = text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}({thousands}\d{{3}})+([{mark}]\d*)?$")
+    thousands = f"[{'.' if mark == ',' else ','} '\u2019]"
+    grouped = text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}({thousands}\d{{3}})+([{mark}][\deE+-]*)?$")
     plain = pl.when(grouped).then(text.str.replace_all(thousands, ""))
     plain = plain.when(~text.str.contains(thousands)).then(text)
     return plain.str.replace(",", ".", literal=True).cast(pl.Float32, strict=False)
@@ -43,6 +43,11 @@ def _number(text: pl.Expr, mark: str) -> pl.Expr:
 def as_category(cells: pl.Expr) -> pl.Expr:
     text = cells.str.to_lowercase().str.replace_all(r"\s+", " ")
     return pl.when(text.str.len_chars() <= MAX_CATEGORY_LENGTH).then(text)
+
+
+def is_doubtful(categories: pl.Series) -> pl.Series:
+    """`13.5 g/dL`, `(2.5)`, `120/80` and `#DIV/0!` were hardly meant as categories. `2+` was."""
+    return categories.str.contains(r"^#|\d[.,]\d|\d\d/\d|^\W?\d+( ?%|\)|-$| \pL)").fill_null(False)
 
 
 def parse_values(cells: pl.Series, decimal: DecimalMark, *, dots_in_doubt: bool) -> pl.DataFrame:
@@ -78,7 +83,8 @@ def parse_values(cells: pl.Series, decimal: DecimalMark, *, dots_in_doubt: bool)
 
 def _readings(cells: pl.Series) -> pl.DataFrame:
     """Each distinct cell as a number with a decimal point, and with a decimal comma."""
-    bare = pl.col("cell").str.replace("\u2212", "-", literal=True).str.replace(_BOUND, "")
+    bare = pl.col("cell").str.normalize("NFKC")  # for wide digits and narrow spaces
+    bare = bare.str.replace("\u2212", "-", literal=True).str.replace(_BOUND, "")
     distinct = cells.drop_nulls().value_counts().with_columns(bare=bare)
     return distinct.with_columns(
         point=_number(pl.col("bare"), "."), comma=_number(pl.col("bare"), ",")

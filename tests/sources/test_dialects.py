@@ -76,6 +76,7 @@ def test_a_point_before_three_digits_is_in_doubt_only_between_semicolons(events)
         ("<= 0,5", (0.5, -1, None)),
         ("\u22651 200", (1200, 1, None)),
         ("\u22122", (-2, None, None)),
+        ("\uff11\uff13", (13, None, None)),
         ("1e3", (1000, None, None)),
         ("Not  Detected", (None, None, "not detected")),
         ("2+", (None, None, "2+")),
@@ -103,9 +104,9 @@ def test_bounds_and_categories_may_stand_in_columns_of_their_own(events):
     ]
 
 
-def test_words_count_as_unreadable_only_among_a_codes_numbers(plan_with):
-    content = "id,code,value\na,K,4\na,K,5\na,K,hemolysed\na,HIV,positive\n"
-    assert read_table(plan_with(content), "events")[1].counts["unreadable_values"] == 1
+def test_text_counts_as_unreadable_only_where_a_number_was_meant(plan_with):
+    content = "id,code,value\na,K,4\na,K,5\na,K,hemolysed\na,HIV,positive\na,HB,13.5 g/dL\n"
+    assert read_table(plan_with(content), "events")[1].counts["unreadable_values"] == 2
 
 
 @pytest.mark.parametrize("encoding", ["cp1250", "cp1251"])
@@ -114,6 +115,8 @@ def test_codes_in_an_unknown_encoding_are_refused_until_it_is_stated(events, enc
     content = codes(*written).encode(encoding)
     with pytest.raises(UsageError, match=r'column "code".*source\.encoding'):
         events(content)
+    with pytest.raises(UsageError, match="its encoding is not utf-8"):
+        events(content, "source.encoding=utf-8")
     for saved in (content, codes(*written).encode(), codes(*written).encode("utf-16")):
         assert events(saved, f"source.encoding={encoding}")["code"].to_list() == written
 

@@ -99,6 +99,16 @@ def test_a_datetime_that_contradicts_its_date_is_counted_and_never_known_earlier
     assert (reading.counts["contradicted_times"], reading.counts["twin_times"]) == (2, 3)
 
 
+def test_a_datetime_in_utc_agrees_with_its_local_date_once_the_zone_is_stated(plan_with):
+    plan = plan_with(
+        "id,code,seen_datetime,seen_date\na,X,2023-03-06T04:00:00Z,2023-03-05\n",
+        "source.events.events.time=[seen_datetime, seen_date]",
+        "source.time_zone=America/New_York",
+    )
+    rows, reading = read_table(plan, "events")
+    assert (rows["time"].item(), reading.counts["contradicted_times"]) == (EVENING, 0)
+
+
 def test_a_birth_with_a_two_digit_year_is_not_in_the_future(subjects):
     content = "id,birth,death\na,15-MAR-68,20-MAR-21\nb,25-JAN-80,\n"
     rows = subjects(content, "source.time_format=%d-%b-%y")

@@ -30,6 +30,10 @@ def is_utf8(text: bytes) -> bool:
         return False
 
 
+def wrong_encoding(name: str, stated: str) -> UsageError:
+    return UsageError(f"{name}: its encoding is not {stated}. Correct source.encoding.")
+
+
 def _chunks(file: PackedFile, stream: IO[bytes], stated: str | None) -> Iterator[bytes]:
     chunk = stream.read(FIRST_BLOCK_BYTES)
     # The standard library knows byte-order marks, and UTF-16 and UTF-32 by their zero bytes.
@@ -50,9 +54,7 @@ def _chunks(file: PackedFile, stream: IO[bytes], stated: str | None) -> Iterator
         decoder.decode(b"", final=True)
     except UnicodeError:
         if encoding == stated:
-            raise UsageError(
-                f"{file.name}: its encoding is not {stated}. Correct source.encoding."
-            ) from None
+            raise wrong_encoding(file.name, encoding) from None
         raise DataError(
             f"{file.name}: not a text table, or its encoding ({encoding}) is damaged. "
             "Export it as UTF-8."
