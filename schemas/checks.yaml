@@ -149,6 +149,16 @@ drift:
   new_codes: {title: No common code is new, unit: codes, remedy: *drift}
   vanished_codes: {title: No common code has vanished, unit: codes, remedy: *drift}
   event_rate: {title: The outcome's rate is steady, unit: outcomes, warn: 0.25, remedy: *drift}
+  training_table: {title: The model's table was delivered, unit: tables, fail: 0,
+    remedy: &unlike "Check the export. To score it as it is, run again with --accept-drift."}
+  training_volume: {title: The table is as full as in training, unit: rows, warn: 0.5, fail: 0.8,
+    remedy: *unlike}
+  training_codes: {title: The model knows the table's codes, unit: tokens, warn: 0.25, fail: 0.6,
+    remedy: *unlike}
+  training_units: {title: Units are those of the training data, unit: codes, fail: 0,
+    remedy: *unlike}
+  training_values: {title: Values lie where they did in training, unit: codes, fail: 0,
+    remedy: *unlike}
 custom:
   expectation: {title: Your own expectation holds, unit: rows,
     remedy: "Correct the data, or the entry in validation.expectations."}

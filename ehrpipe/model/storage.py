@@ -27,9 +27,7 @@ class StoredModel:
     task: str
     horizons_days: tuple[int, ...]
     outcomes: tuple[str, ...]
-    offsets: tuple[float, ...] | None = (
-        None  # format 1's recalibration, by cause
-    )
+    offsets: tuple[float, ...] | None = None  # format 1's recalibration, by cause
 
     @property
     def outcome_causes(self) -> tuple[int, ...]:

@@ -140,7 +140,8 @@ def verdict(summary: Facts) -> Verdict:
     if scoring:
         sentences.append(f"Scored: {counted(summary['scored'], 'landmarks')}.")
     if summary.get("drift_accepted"):
-        sentences.append("Drift was accepted, so this delivery is the new baseline.")
+        result = "it was scored as it is" if scoring else "this delivery is the new baseline"
+        sentences.append(f"Drift was accepted, so {result}.")
     if not found["warn"]:
         return Verdict("pass", "Passed validation", " ".join(sentences))
     headline = f"Passed validation with {counted(found['warn'], 'warnings')}"

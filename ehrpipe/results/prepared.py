@@ -1,7 +1,7 @@
 """What a prepared run hands to training and to a frozen model. It needs no Polars."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,14 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.task import Task
 from ehrpipe.errors import DamagedOutputError
 from ehrpipe.model.frozen import FrozenModel, Setup, write_frozen
+from ehrpipe.model.profile import TableProfile, TrainingProfile, unit_shares
 from ehrpipe.results import history
+from ehrpipe.store.arrow import map_table
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.vocabulary import Vocabulary
 
 CROSSWALK, TRAINING_PROFILE = "crosswalk.parquet", "training-profile.json"
 
@@ -52,10 +55,26 @@ def training_data(out: Folder, record: Record) -> TrainingData:
     return data
 
 
+def _format_1_profile(out: Folder, record: Record) -> TrainingProfile:
+    """From its ledger. It did not count subjects per table, so a cautious share stands in."""
+    summary, blocks = history.summary_of(record), history.config_of(record).source.events
+    unknown = next(check for check in summary.checks if check["name"] == "unknown_codes")
+    unknown_share = (unknown["failed"] + 1) / (unknown["total"] + 2)
+    tables = {}
+    for name in blocks:
+        if rows := summary.ledger.get(name, {}).get("kept"):
+            rows_each = rows / max(summary.visits or 0, 1)
+            tables[name] = TableProfile(rows_each, min(rows_each / 2, 0.5), unknown_share)
+    units = (map_table(entry.path("units.arrow")) for entry in record.entries(out, "ingest"))
+    counts = (tuple(row.values()) for table in units for row in table.to_pylist())
+    bins = Vocabulary.load(record.entry(out, "vocabulary").verified()).bins
+    return TrainingProfile(tables, unit_shares(counts, bins), scaled_codes=[])
+
+
 def _training_profile(out: Folder, record: Record) -> dict[str, Any]:
     entry = record.entry(out, "profile")
     if TRAINING_PROFILE not in entry.files:
-        return {}
+        return asdict(_format_1_profile(out, record))
     profile: dict[str, Any] = json.loads(entry.path(TRAINING_PROFILE).read_bytes())
     return profile
 

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job
+from ehrpipe.model.profile import TrainingProfile
 from ehrpipe.results import history
 from ehrpipe.results.prepared import scoring_setup, training_data
 from ehrpipe.results.transfer import Start
@@ -64,7 +65,7 @@ def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validat
     if reading.can_be_built:
         outputs = _tokens_and_labels(run, plan, reading)
         frozen_vocabulary = config.vocabulary.from_ is not None
-        scoring = plan.model is not None
+        usual = TrainingProfile.from_dict(plan.model.setup.profile) if plan.model else None
         profiled = run.one(
             profile.profile(
                 outputs,
@@ -73,7 +74,7 @@ def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validat
                 config.splits,
                 config.preset,
                 frozen_vocabulary,
-                scoring,
+                usual,
             )
         )
 

@@ -14,6 +14,8 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
+from ehrpipe.model.profile import TrainingProfile
+from ehrpipe.results.prepared import TRAINING_PROFILE
 from ehrpipe.results.wording import describe_competing, describe_follow_up, describe_outcome
 from ehrpipe.stages.gate import GateFacts, Partition, unknown_codes
 from ehrpipe.stages.ingest import IngestFacts
@@ -23,7 +25,7 @@ from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.frames import read_frame, scan_frame, write_frame
 from ehrpipe.tables.vocabulary import tally
 from ehrpipe.tensors.vocabulary import Vocabulary
-from ehrpipe.validation import cohort, delivery, leaks, shapes
+from ehrpipe.validation import cohort, delivery, familiarity, leaks, shapes
 from ehrpipe.validation.checks import Measure, sum_measures
 
 SNAPSHOT = "snapshot.json"
@@ -97,7 +99,29 @@ def _describe_outcomes(
     ]
 
 
-@stage(version=3)
+def _delivery_counts(
+    results: StageOutputs, mapping: Source, summary: dict[str, Any]
+) -> familiarity.DeliveryCounts:
+    vocabulary, tables, tails = Vocabulary.load(results.vocabulary.folder), [], []
+    for part in results.partitions:
+        tokens, traits = read_frame(part.tokens, "tokens"), read_frame(part.records, "traits")
+        train = read_frame(part.tokens, "subjects").filter(split="train")["subject_id"]
+        in_train = read_frame(part.records, "visits")["subject_id"].is_in(train.implode())
+        tables.append(familiarity.count_tables(tokens, traits, in_train, vocabulary))
+        tails.append(familiarity.count_tails(tokens, traits, vocabulary))
+    blocks = results.ingests[0].facts.counts["blocks"]
+    return familiarity.DeliveryCounts(
+        subjects=summary["subjects"],
+        visits=summary["visits"],
+        kept_rows={n: summary["ledger"][n]["kept"] for n in blocks if mapping.events[n].input},
+        static=[name for name in blocks if mapping.events[name].static],
+        tables={blocks[row["block"]]: row for row in tally(tables, "block").rows(named=True)},
+        tails=tally(tails, "code"),
+        units=_totals(results.ingests, "units", "code", "unit"),
+    )
+
+
+@stage(version=4)
 def profile(
     folder: Path,
     results: StageOutputs,
@@ -106,8 +130,9 @@ def profile(
     splits: SplitSettings,
     preset: str | None,
     frozen_vocabulary: bool,
-    scoring: bool,
+    model_profile: TrainingProfile | None,
 ) -> ProfileFacts:
+    scoring = model_profile is not None
     ingested, gates = results.ingests, results.gates
     ingests = [entry.facts.counts for entry in ingested]
     labelled = [part.labels.facts.counts for part in results.partitions]
@@ -177,6 +202,12 @@ def profile(
             "codes": dict(codes.rows()),
             "task": digest_of(to_tree(task)),
         }
+        rates = _delivery_counts(results, mapping, summary)
+        if model_profile:
+            measures += familiarity.familiarity_measures(model_profile, rates, list(mapping.events))
+        else:
+            usual = familiarity.training_profile(rates, Vocabulary.load(results.vocabulary.folder))
+            (folder / TRAINING_PROFILE).write_text(json.dumps(asdict(usual)), encoding="utf-8")
         write_frame(codes, folder, "codes")
         (folder / SNAPSHOT).write_text(json.dumps(snapshot), encoding="utf-8")
     return ProfileFacts(summary, [asdict(measure) for measure in measures], sound)

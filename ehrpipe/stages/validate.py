@@ -125,7 +125,7 @@ def validate(
     )
     for check in checks if baseline.accepted else ():
         if check["category"] == "drift" and check["status"] in ("warn", "fail"):
-            check |= {"status": "warn", "remedy": "Accepted: this delivery is the new baseline."}
+            check |= {"status": "warn", "remedy": "Accepted with --accept-drift."}
     if results:
         gx_results.save_merged([g.file(name) for g in results.gates for name in g.files], folder)
         checks += custom.run_custom(

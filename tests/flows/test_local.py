@@ -15,11 +15,11 @@ from tests.flows.processes import Machine, eventually
 pytestmark = pytest.mark.slow
 
 
-def recorded(machine, out, table, columns):
-    """Rows of the first flow run on this folder, from the database that the server left."""
+def recorded(machine, out, table, columns, nth=0):
+    """Rows of a flow run on this folder, from the database that the server left."""
     with closing(sqlite3.connect(machine.home / "prefect.db")) as database:
         runs = database.execute("select id, parameters from flow_run order by created").fetchall()
-        run = next(run for run, text in runs if json.loads(text).get("out") == str(out))
+        run = [run for run, text in runs if json.loads(text).get("out") == str(out)][nth]
         key = "id" if table == "flow_run" else "flow_run_id"
         return database.execute(f"select {columns} from {table} where {key} = ?", [run]).fetchall()
 
@@ -45,6 +45,29 @@ def test_every_job_is_a_task_of_one_completed_flow_run(pair):
     assert "train" in tasks
     assert tasks == dict.fromkeys(outputs, "Completed")
     assert recorded(pair.machine, pair.good, "flow_run", "state_name") == [("Completed",)]
+
+
+def edges(machine, out, nth=0):
+    tasks = recorded(machine, out, "task_run", "id, name, task_inputs", nth)
+    names = {run: name for run, name, _ in tasks}
+    return {
+        name: {names[upstream["id"]] for upstream in json.loads(inputs).get("wait_for", [])}
+        for _, name, inputs in tasks
+    }
+
+
+def test_each_task_names_the_tasks_that_it_depends_on(pair):
+    graph = edges(pair.machine, pair.good)
+    assert graph["ingest/000"] == {name for name in graph if name.startswith("read/")}
+    assert graph["tokens/000"] >= {"ingest/000", "vocabulary"}
+    assert graph["train"] >= {"shards/000", "labels/000"}
+    assert "validate" in graph["shards/000"]
+    assert all(upstream for name, upstream in graph.items() if not name.startswith("read/"))
+
+
+def test_a_flow_run_is_named_for_its_data_and_task(pair, good_delivery):
+    names = recorded(pair.machine, pair.good, "flow_run", "name")
+    assert names == [(f"{good_delivery.name}, mortality",)]
 
 
 def test_a_run_leaves_its_verdict_ledger_and_metrics(pair):
@@ -76,11 +99,13 @@ def test_no_subject_id_or_bad_cell_reaches_prefect_the_terminal_or_a_report(pair
     assert MARKER not in pair.passed.output + pair.failed.output
 
 
-def test_a_second_run_reruns_nothing(pair, good_delivery):
+def test_a_second_run_reruns_nothing_and_shows_the_same_graph_as_cached(pair, good_delivery):
     pair.machine.finish("run", good_delivery, "--out", pair.good)
     stages = summary_of(pair.good)["stages"]
     assert "train" in stages
     assert set(stages.values()) == {"cached"}
+    assert set(recorded(pair.machine, pair.good, "task_run", "state_name", 1)) == {("Cached",)}
+    assert edges(pair.machine, pair.good, 1) == edges(pair.machine, pair.good)
 
 
 def test_predict_runs_as_a_flow(pair, good_delivery, tmp_path):

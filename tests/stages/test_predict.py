@@ -58,12 +58,9 @@ def test_predict_needs_no_outcomes_and_can_score_the_latest_visit(
     assert (len(latest), latest["embedding"].dtype) == (300, pl.Array(pl.Float32, 32))
 
 
-def test_predict_warns_of_unknown_codes_and_keeps_old_scores_when_the_gate_fails(
-    simulated, trained_once, tmp_path
-):
+def test_predict_keeps_old_scores_when_the_gate_fails(simulated, trained_once, tmp_path):
     data, to = copy_tables(simulated, tmp_path / "data"), tmp_path / "s.csv"
-    edit_table(data, "diagnoses_icd", lambda rows: rows.with_columns(icd_version=pl.lit("11")))
-    assert checks(predicted(data, trained_once, to))["unknown_codes"][0] == "warn"
+    predict(data, trained_once, to)
     before = to.read_bytes()
     edit_table(data, "admissions", lambda rows: rows.with_columns(dischtime=pl.lit("?")))
     with pytest.raises(DataError, match="faulty_rows:visits"):

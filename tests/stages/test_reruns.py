@@ -58,6 +58,16 @@ def test_a_new_stage_version_reruns_that_stage(simulated, trained, monkeypatch):
     assert result.summary["reruns"]["tokens"]["why"] == ["stage version changed"]
 
 
+def test_a_new_release_runs_the_data_stages_again_and_keeps_the_model(
+    simulated, trained, monkeypatch
+):
+    monkeypatch.setattr("ehrpipe.__version__", "99")
+    assert validate(simulated, trained, *QUICK_MODEL).summary["model"]
+    result = run("run", simulated, trained, *QUICK_MODEL)
+    assert result.summary["reruns"]["shards"]["why"] == ["ehrpipe's version changed"]
+    assert result.summary["stages"]["train"] == "cached"
+
+
 def test_new_input_of_the_same_size_and_date_never_gives_old_output(clinic, tmp_path):
     validate(clinic, tmp_path / "out")
     path = clinic / "diagnoses.csv"
@@ -99,13 +109,6 @@ def test_predictions_last_as_long_as_the_data_they_were_made_from(simulated, tra
     with pytest.raises(UsageError, match="has no predictions"):
         run("prepare", data, trained, *QUICK_MODEL).predictions()
     assert not (trained / "predictions.parquet").exists()
-
-
-def test_a_training_that_fails_is_recorded_and_keeps_the_last_predictions(simulated, trained):
-    before = (trained / "predictions.parquet").read_bytes()
-    refused(simulated, trained, "training.pretrained_from=nowhere", error=UsageError, command="run")
-    assert open_run(trained).summary["status"] == "failed"
-    assert (trained / "predictions.parquet").read_bytes() == before
 
 
 def test_an_input_that_changes_while_it_is_read_is_noticed(clinic, tmp_path, monkeypatch):

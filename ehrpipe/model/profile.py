@@ -1,0 +1,45 @@
+"""What a model's training data looked like, in rates. Deliveries to score are held against it."""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TableProfile:
+    rows_each: float  # kept rows per visit, or per subject in a table of traits
+    subject_share: float  # of subjects, those with a row
+    unknown_share: float  # of the tokens outside `train`, those that the vocabulary lacks
+
+
+@dataclass(frozen=True)
+class TrainingProfile:
+    tables: dict[str, TableProfile]  # the tables of inputs that had rows
+    units: dict[str, dict[str, float]]  # by code, each unit's share of the results
+    scaled_codes: list[str]  # those whose usual values are known well enough to see a shift
+
+    @classmethod
+    def from_dict(cls, document: dict[str, Any]) -> "TrainingProfile":
+        tables = {name: TableProfile(**rates) for name, rates in document["tables"].items()}
+        return cls(tables, document["units"], document["scaled_codes"])
+
+
+def unit_key(unit: str) -> str:
+    """`µg/L` and `ug / l` are one unit."""
+    return "".join(unicodedata.normalize("NFKC", unit).casefold().split()).replace("μ", "u")
+
+
+def unit_shares(
+    counts: Iterable[tuple[Any, ...]], codes: Container[str]
+) -> dict[str, dict[str, float]]:
+    """From rows of code, unit and number of results."""
+    by_code: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for code, unit, results in counts:
+        if unit and code in codes:
+            by_code[code][unit_key(unit)] += results
+    return {
+        code: {unit: round(results / units.total(), 2) for unit, results in sorted(units.items())}
+        for code, units in sorted(by_code.items())
+    }

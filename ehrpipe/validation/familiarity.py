@@ -1,0 +1,203 @@
+"""Whether a delivery that is to be scored looks like the data that the model was trained on.
+
+Everything is compared as a rate, and only where the delivery is large enough to tell, so that the
+records of a single patient pass.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from ehrpipe.model.profile import TableProfile, TrainingProfile, unit_key, unit_shares
+from ehrpipe.tables.values import normal_scores
+from ehrpipe.tensors.vocabulary import EMPTY, UNK, Vocabulary
+from ehrpipe.validation.checks import Measure, list_names
+
+_CHANCE = 1e-3  # what a sound delivery would show less often than this is taken for a fault
+_ENOUGH_SUBJECTS = 10
+_TAIL_SCORE = 1.6  # a normal score beyond which lie about 5% of the training values
+_MOST_IN_TAIL, _SUBJECTS_IN_TAIL, _LOPSIDED = 0.8, 5, 0.3
+_UNUSUAL_UNIT, _ENOUGH_RESULTS = 0.05, 20
+
+
+def count_tables(
+    tokens: pl.DataFrame, traits: pl.DataFrame, in_train: pl.Series, vocabulary: Vocabulary
+) -> pl.DataFrame:
+    """Per block of one partition. `in_train` says of each visit whether it is in train."""
+    is_trait = pl.col("code").cast(pl.String).is_in(list(vocabulary.traits))
+    coded = tokens.filter(pl.col("code_id") != EMPTY)
+    rows = [
+        coded.select(
+            "block",
+            subject="subject_index",
+            is_unknown=pl.col("code_id") == UNK,
+            is_new=~in_train.gather(coded["visit_index"]),
+        ),
+        # A trait with a result in words is known by that result, so only numbers can be looked up.
+        traits.select(
+            "block",
+            subject=pl.col("subject_id").rank("dense"),
+            is_unknown=~is_trait & pl.col("value_text").is_null() & bool(vocabulary.traits),
+            is_new=True,
+        ),
+    ]
+    return pl.concat(
+        frame.group_by(pl.col("block").cast(pl.Int64)).agg(
+            subjects=pl.col("subject").n_unique(),
+            tokens=pl.len(),
+            unknown=pl.col("is_unknown").sum(),
+            new_tokens=pl.col("is_new").sum(),
+            new_unknown=(pl.col("is_new") & pl.col("is_unknown")).sum(),
+        )
+        for frame in rows
+    )
+
+
+def count_tails(tokens: pl.DataFrame, traits: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
+    """Per code with a scale: its values, their subjects, and those in each tail of the scale."""
+    score = pl.col("score")
+    counts = {
+        "values": pl.len(),
+        "subjects": pl.col("subject").n_unique(),
+        "low": (score <= -_TAIL_SCORE).sum(),
+        "high": (score >= _TAIL_SCORE).sum(),
+    }
+    scores = normal_scores(traits, vocabulary.scales)
+    static = traits.select(pl.col("code").cast(pl.String), subject="subject_id", score=scores)
+    frames = [static.filter(score.is_not_nan()).group_by("code").agg(**counts)]
+    if "mean" in tokens.columns:
+        valued = tokens.select("code_id", subject="subject_index", score="mean")
+        valued = valued.filter(score.is_not_nan())
+        by_code = valued.group_by(code=pl.Series(vocabulary.base_ids)[valued["code_id"]]).agg(
+            **counts
+        )
+        frames.append(by_code.with_columns(code=pl.Series(vocabulary.base_codes)[by_code["code"]]))
+    return pl.concat(frames)
+
+
+@dataclass(frozen=True)
+class DeliveryCounts:
+    """What the comparison needs of a whole delivery."""
+
+    subjects: int
+    visits: int
+    kept_rows: Mapping[str, int]  # of the input tables that were delivered
+    static: Sequence[str]  # the tables of traits, whose rows go by subject and not by visit
+    tables: Mapping[str, Mapping[str, int]]  # the sums of `count_tables`
+    tails: pl.DataFrame
+    units: pl.DataFrame  # code, unit, len
+
+    def size(self, table: str) -> int:
+        return self.subjects if table in self.static else self.visits
+
+    def count(self, table: str, name: str) -> int:
+        return self.tables.get(table, {}).get(name, 0)
+
+
+def _share(part: int, whole: int) -> float:
+    """Never 0 or 1, which no sample can show."""
+    return (part + 1) / (whole + 2)
+
+
+def _in_a_tail() -> pl.Expr:
+    return pl.max_horizontal("low", "high") / pl.col("values")
+
+
+def training_profile(counts: DeliveryCounts, vocabulary: Vocabulary) -> TrainingProfile:
+    tables = {
+        table: TableProfile(
+            rows_each=rows / max(counts.size(table), 1),
+            subject_share=_share(counts.count(table, "subjects"), counts.subjects),
+            unknown_share=_share(*(counts.count(table, n) for n in ("new_unknown", "new_tokens"))),
+        )
+        for table, rows in counts.kept_rows.items()
+        if rows
+    }
+    holders = vocabulary.subjects.scales if vocabulary.subjects else {}
+    steady = counts.tails.filter(_in_a_tail() < _LOPSIDED)["code"]
+    return TrainingProfile(
+        tables,
+        unit_shares(counts.units.rows(), {*vocabulary.scales, *vocabulary.bins}),
+        [code for code in steady if holders.get(code, 0) >= _ENOUGH_SUBJECTS],
+    )
+
+
+def _chance_of_at_most(seen: int, trials: int, share: float) -> float:
+    """Chernoff's bound on a binomial tail. It is exact where nothing was seen."""
+    rate = seen / max(trials, 1)
+    if rate >= share:
+        return 1.0
+    parts = ((rate, share), (1 - rate, 1 - share))
+    return math.exp(-trials * sum(p * math.log(p / q) for p, q in parts if p))
+
+
+def _volume(table: str, usual: TableProfile, counts: DeliveryCounts) -> Measure:
+    """Rows come in bunches, so it is the number of subjects that decides whether we can tell."""
+    rows, expected = counts.kept_rows[table], round(usual.rows_each * counts.size(table))
+    chance = _chance_of_at_most(
+        counts.count(table, "subjects"), counts.subjects, usual.subject_share
+    )
+    if usual.subject_share * counts.subjects < _ENOUGH_SUBJECTS and chance > _CHANCE:
+        return Measure(f"training_volume:{table}", 0, 0, "Too few subjects to tell.")
+    detail = f"{rows:,} rows were kept, where the training data would have {expected:,}."
+    return Measure(f"training_volume:{table}", max(expected - rows, 0), expected, detail)
+
+
+def _codes(table: str, usual: TableProfile, counts: DeliveryCounts) -> Measure:
+    """Of the tokens that the model would usually know, those that it does not."""
+    tokens, known_share = counts.count(table, "tokens"), 1 - usual.unknown_share
+    known, expected = tokens - counts.count(table, "unknown"), round(known_share * tokens)
+    # A subject's codes repeat, so a few of them say as much as all.
+    trials = min(tokens, 5 * counts.count(table, "subjects"))
+    clear = _chance_of_at_most(known * trials // max(tokens, 1), trials, known_share) <= _CHANCE
+    detail = f"The model knows {known:,} of {tokens:,} tokens, and usually {known_share:.0%}."
+    missing = max(expected - known, 0)
+    return Measure(f"training_codes:{table}", missing, expected, detail, advisory=not clear)
+
+
+def _units(profile: TrainingProfile, units: pl.DataFrame) -> Measure:
+    """A code has changed where most of its results are in a unit that training hardly had."""
+    usual = profile.units
+    now = units.drop_nulls().filter(pl.col("code").is_in(list(usual))).sort("len", descending=True)
+    changed, clear = [], False
+    for (code,), rows in now.partition_by("code", as_dict=True).items():
+        shares = np.array([usual[code].get(unit_key(unit), 0) for unit in rows["unit"]])
+        odd = rows.filter(shares < _UNUSUAL_UNIT)
+        if 2 * odd["len"].sum() > rows["len"].sum():
+            before = max(usual[code], key=lambda unit: usual[code][unit])
+            changed.append(f"{code} in {odd['unit'][0]}, not {before}")
+            always_one = len(usual[code]) == 1 and code in profile.scaled_codes
+            clear |= always_one or odd["len"].sum() >= _ENOUGH_RESULTS
+    total = now["code"].n_unique()
+    return Measure("training_units", len(changed), total, list_names(changed), advisory=not clear)
+
+
+def _values(scaled: Sequence[str], tails: pl.DataFrame) -> Measure:
+    """Finds a change of unit that no column tells of."""
+    enough = tails.filter(pl.col("code").is_in(scaled), pl.col("subjects") >= _SUBJECTS_IN_TAIL)
+    shifted = enough.filter(_in_a_tail() >= _MOST_IN_TAIL)
+    names = (
+        f"{code} ({'lower' if low > high else 'higher'})"
+        for code, low, high in shifted.select("code", "low", "high").rows()
+    )
+    return Measure("training_values", len(shifted), len(enough), list_names(names))
+
+
+def familiarity_measures(
+    usual: TrainingProfile, counts: DeliveryCounts, mapped: Sequence[str]
+) -> Iterator[Measure]:
+    """`mapped` names this delivery's blocks. Another site's mapping may name them otherwise."""
+    for table, rates in usual.tables.items():
+        absent = table not in counts.kept_rows
+        detail = "" if table in mapped else "The mapping has no block of this name."
+        yield Measure(f"training_table:{table}", int(absent), 1, detail, advisory=bool(detail))
+        if not absent:
+            yield _volume(table, rates, counts)
+            yield _codes(table, rates, counts)
+    for table in sorted(counts.kept_rows.keys() - usual.tables.keys()):
+        yield _codes(table, TableProfile(0, 0, unknown_share=0.5), counts)
+    yield _units(usual, counts.units)
+    yield _values(usual.scaled_codes, counts.tails)
