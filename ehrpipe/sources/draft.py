@@ -96,7 +96,7 @@ class _Table:
         if cells is None:
             return 0
         texts = exact_text(decoded(cells, part.name, (), errors="replace")[key]).drop_nulls()
-        return texts.str.to_lowercase().is_in(values).sum() / max(len(texts), 1)
+        return int(texts.str.to_lowercase().is_in(values).sum()) / max(len(texts), 1)
 
     def column(self, name: str | None) -> str | None:
         return next((c for c in self.columns if name and column_key(c) == column_key(name)), None)

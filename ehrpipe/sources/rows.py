@@ -217,7 +217,8 @@ class _RowReader:
         values = no_values(len(cells))
         given = pl.repeat(False, len(cells), eager=True)
         for rank, key in enumerate(key for key in map(column_key, block.value) if key in cells):
-            column = blanked(cells[key], ~cells[_USED] | given)
+            # Cells that an earlier column outranks still show how this one spells its numbers.
+            column = blanked(cells[key], ~cells[_USED])
             more = parse_values(
                 column, partial(self._decimal, key), dots_in_doubt=self._has_semicolons
             )
@@ -237,8 +238,9 @@ class _RowReader:
             pl.col("CATEGORY"),
             pl.col("value").is_not_null(),
         )
-        side = pl.when(is_number & sign.is_in(meanings(block.operator.above))).then(1)
-        side = side.when(is_number & sign.is_in(meanings(block.operator.below))).then(-1)
+        above = is_number & sign.is_in(meanings(block.operator.above))
+        below = is_number & sign.is_in(meanings(block.operator.below))
+        side = pl.when(above).then(1).when(below).then(-1)
         category = pl.when(~is_number & ~category.is_in(block.unmapped)).then(as_category(category))
         return values.hstack(beside.select("SIGN", "CATEGORY")).select(
             "value",

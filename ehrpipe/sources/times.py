@@ -19,7 +19,9 @@ from ehrpipe.sources.dialect import DOUBT
 from ehrpipe.sources.text import blanked, nulls
 
 TIME = pl.Datetime("us")
-PARSED = pl.Schema({"time": TIME, "is_date": pl.Boolean, "offset": pl.Int16, "span": pl.UInt16})
+PARSED = pl.Schema(
+    {"time": TIME, "is_date": pl.Boolean(), "offset": pl.Int16(), "span": pl.UInt16()}
+)
 
 DayOrder = Callable[[Mapping[str, int]], str]  # from a block's votes to the column's answer
 Century = Callable[[pl.Series], pl.Series]  # from times with two-digit years to the times meant

@@ -35,8 +35,8 @@ def _number(text: pl.Expr, mark: str) -> pl.Expr:
     """Polars reads the number. The other mark and spaces may only part it in thousands."""
     thousands = f"[{'.' if mark == ',' else ','} '\u2019]"
     grouped = text.str.contains(rf"^[-+]?[1-9]\d{{0,2}}({thousands}\d{{3}})+([{mark}][\deE+-]*)?$")
-    plain = pl.when(grouped).then(text.str.replace_all(thousands, ""))
-    plain = plain.when(~text.str.contains(thousands)).then(text)
+    bare = pl.when(~text.str.contains(thousands)).then(text)
+    plain = pl.when(grouped).then(text.str.replace_all(thousands, "")).otherwise(bare)
     return plain.str.replace(",", ".", literal=True).cast(pl.Float32, strict=False)
 
 
@@ -93,8 +93,8 @@ def _readings(cells: pl.Series) -> pl.DataFrame:
 
 def _results(readings: pl.DataFrame, mark: str) -> pl.DataFrame:
     cell, is_number = pl.col("cell"), pl.col(mark).is_finite()
-    side = pl.when(cell.str.contains("^=?[>\u2265]")).then(1)
-    side = side.when(cell.str.contains("^=?[<\u2264]")).then(-1)
+    above, below = cell.str.contains("^=?[>\u2265]"), cell.str.contains("^=?[<\u2264]")
+    side = pl.when(above).then(1).when(below).then(-1)
     is_word = ~pl.col("bare").str.to_lowercase().str.contains(_MEANT_AS_NUMBER)
     is_word = (is_word & pl.col(mark).is_null()) | cell.is_in(["+", "-"])
     return readings.select(

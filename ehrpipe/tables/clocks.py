@@ -23,7 +23,7 @@ def _minutes(offset: pl.Expr) -> pl.Expr:
 
 def stay_clocks(visits: pl.DataFrame | None) -> pl.DataFrame:
     """The instants at which stays start and end, each with its clock. Empty without offsets."""
-    schema = {"subject_id": pl.String, "since": pl.Datetime("us"), "clock": pl.Int16}
+    schema = {"subject_id": pl.String(), "since": pl.Datetime("us"), "clock": pl.Int16()}
     marks = [pl.DataFrame(schema=schema).with_columns(is_end=False)]
     for name in ("start", "end"):
         if visits is not None and f"{name}_offset" in visits:

@@ -63,6 +63,12 @@ def test_a_models_dialects_decide_what_a_delivery_leaves_open(plan_with):
         scored(column("time", "01/02/2020", "01/03/2020", "13/02/2020"))
 
 
+def test_cells_that_another_column_outranks_still_settle_their_own(events):
+    content = 'id,code,number,text\na,X,4.2,4.2\na,X,,">1,000"\n'
+    rows = events(content, f"{BLOCK}.value=[number, text]")
+    assert rows.select("value", "value_bound").row(1) == (1000, 1)
+
+
 def test_a_point_before_three_digits_is_in_doubt_only_between_semicolons(events):
     assert events(column("value", "1.250"))["value"].item() == 1.25
     with pytest.raises(UsageError, match=r"source\.decimal"):

@@ -1,6 +1,7 @@
 # MEDS 0.3 and 0.4. It has no visits, so each day with events is one.
 source:
   subject_id: [subject_id, patient_id]
+  decimal: point
   subjects:
     file: &shards "data/**/*.parquet"
     where: {code: {prefix: MEDS_BIRTH}}

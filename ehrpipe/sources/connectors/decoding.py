@@ -37,7 +37,7 @@ def wrong_encoding(name: str, stated: str) -> UsageError:
 def _chunks(file: PackedFile, stream: IO[bytes], stated: str | None) -> Iterator[bytes]:
     chunk = stream.read(FIRST_BLOCK_BYTES)
     # The standard library knows byte-order marks, and UTF-16 and UTF-32 by their zero bytes.
-    encoding = json.detect_encoding(chunk)
+    encoding: str = json.detect_encoding(chunk)
     # A source's other files may be UTF-8 all the same. Text in a code page is next to never that.
     lines = chunk[: chunk.rfind(b"\n") + 1]
     if stated and encoding == "utf-8" and (lines.isascii() or not is_utf8(lines)):
