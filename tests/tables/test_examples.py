@@ -1,0 +1,52 @@
+"""The examples and the eICU preset give the figures published with their data."""
+
+import polars as pl
+import pytest
+
+from tests.deliveries import ROOT, checks, validate
+
+pytestmark = pytest.mark.slow
+
+
+def example(name):
+    return ROOT / "examples" / f"{name}.yaml"
+
+
+@pytest.mark.parametrize(
+    ("name", "subjects", "deaths", "landmarks"),
+    [
+        ("nafld", 17_549, 1364, 17_549),
+        ("pbc", 312, 140, 1945),
+        ("rotterdam-gbsg", 2982 + 686, 0, 2982 + 686),
+        ("physionet2012", 8000, 1122, 8000),
+    ],
+)
+def test_an_example_maps_its_cohort_whole(public_data, tmp_path, name, subjects, deaths, landmarks):
+    result = validate(public_data / name, tmp_path, config=example(name))
+    summary = result.summary
+    assert (summary["subjects"], summary["deaths"]) == (subjects, deaths)
+    assert summary["landmarks"] == landmarks
+    held_out = result.labels().filter(split="held_out", event=1)
+    assert len(held_out) == {"physionet2012": 568, "rotterdam-gbsg": 285}.get(name, len(held_out))
+
+
+def test_eicu_predicts_death_in_hospital_and_splits_by_patient(public_data, tmp_path):
+    result = validate(public_data / "eicu-demo", tmp_path)
+    summary, labels = result.summary, result.labels()
+    assert summary["preset"] == "eicu"
+    assert summary["ledger"]["subjects"] == {
+        "read": 2520,
+        "kept": 2516,
+        "set_aside": {"missing_time": 4},
+    }
+    assert checks(summary)["lost_deaths"][1:] == (1, 212)  # one of the four has no age, and died
+    assert labels.group_by("uniquepid").agg(pl.col("split").n_unique())["split"].max() == 1
+
+    stays = pl.read_csv(public_data / "eicu-demo" / "patient.csv.gz", infer_schema=False)
+    at_risk = stays.filter(pl.col("age") != "", pl.col("hospitaldischargeoffset").cast(int) > 1440)
+    events = {"Expired": 1, "Alive": 2, "": 0}
+    expected = {
+        stay: events[status]
+        for stay, status in at_risk["patientunitstayid", "hospitaldischargestatus"].rows()
+    }
+    assert dict(labels["subject_id", "event"].rows()) == expected
