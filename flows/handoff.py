@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
@@ -20,7 +21,9 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 2
 
 
-def train_elsewhere(deployment: str, out: Path, run_id: str, hours: float) -> None:
+def train_elsewhere(
+    deployment: str, out: Path, run_id: str, hours: float, meanwhile: Callable[[], None]
+) -> None:
     """`hours` counts from now, so that a pool with no worker cannot hold the parent for ever."""
     deadline = time.monotonic() + hours * 3600
     parameters = {"out": str(out), "run": run_id}
@@ -34,6 +37,9 @@ def train_elsewhere(deployment: str, out: Path, run_id: str, hours: float) -> No
     logger.info("Run %s goes to %s for training", run_id, deployment)
     with get_client(sync_client=True) as client:
         try:
+            meanwhile()
+            with suppress(httpx.TransportError):
+                child = client.read_flow_run(child.id)  # it may have ended by now
             while not (child.state and child.state.is_final()) and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
                 with suppress(httpx.TransportError):  # a server that restarts fails no training

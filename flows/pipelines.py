@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -150,7 +151,7 @@ def pipeline(
     train_deployment: Annotated[str, Field(description="As FLOW/NAME.")] = TRAIN_DEPLOYMENT,
     train_timeout_hours: Annotated[float, Field(gt=0, description="Queueing included.")] = 48,
 ) -> None:
-    """Prepare here, then have the GPU pool train on exactly those shards."""
+    """Prepare here. Then the GPU pool trains BEHRT, while the other models are fitted here."""
     request = Request(
         as_data(data), preset, config, task, _waiting(wait_seconds, overrides), accept_drift
     )
@@ -163,7 +164,8 @@ def pipeline(
             pins.callback(records.unpin, folder, name)
 
         prepared = _run_pipeline("prepare", request, out, pin)
-        train_elsewhere(train_deployment, out, prepared.id, train_timeout_hours)
+        fit_here = partial(train_command.fit_ahead, Folder.open(out), prepared, TaskRunner())
+        train_elsewhere(train_deployment, out, prepared.id, train_timeout_hours, fit_here)
 
 
 @flow(name="ehrpipe-train", flow_run_name=_first_name, persist_result=False)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ehrpipe.report.findings import MISLEADING
 from ehrpipe.report.formatting import counted, visible
-from ehrpipe.report.performance import contamination
+from ehrpipe.report.performance import contamination, horizons, left_out
 
 if TYPE_CHECKING:
     import polars as pl
@@ -25,13 +25,15 @@ def _estimate(name: str, estimate: dict[str, float | None]) -> str:
     return f"{name} {estimate['value']:.3f}{interval}"
 
 
-def _metrics(metrics: dict[str, Any]) -> list[str]:
-    lines = []
-    for horizon in metrics.get("horizons", {}).values():
+def _metrics(summary: dict[str, Any]) -> list[str]:
+    if not summary["metrics"]:
+        return []
+    lines = [summary["model"]["reason"]] if "reason" in summary["model"] else []
+    for horizon in horizons(summary):
         names = {"concordance": "concordance", "auc": "AUC", "brier": "Brier"}
         found = [_estimate(name, horizon[key]) for key, name in names.items() if horizon[key]]
-        lines.append(f"Held out, {horizon['days']} days: {', '.join(found) or horizon['note']}")
-    return lines
+        lines.append(f"Held out, {horizon['title']}: {', '.join(found) or horizon['note']}")
+    return lines + [f"  warning: {line}" for line in left_out(summary)]
 
 
 def show_summary(summary: dict[str, Any], places: dict[str, Path]) -> None:
@@ -51,7 +53,7 @@ def show_summary(summary: dict[str, Any], places: dict[str, Path]) -> None:
         f"{statuses.count('not_applicable')} not applicable",
         *(f"  warning: {line}" for line in describe_checks(warnings)),
     ]
-    lines += _metrics(summary["metrics"])
+    lines += _metrics(summary)
     if summary["metrics"] and (doubt := contamination(summary)):
         lines.append(f"  warning: {doubt}")
     show("\n".join([*lines, *(f"{name}: {path}" for name, path in places.items())]))

@@ -70,7 +70,7 @@ def _tensors(shard: Shard, subject_index: int, record: Record) -> pl.DataFrame:
 def _risks(out: Folder, record: Record, shard: Shard, labels: pl.DataFrame) -> Iterator[Section]:
     from ehrpipe.model.scoring import Scorer
 
-    scorer = Scorer(record.entry(out, "train").verified())
+    scorer = Scorer(record.entry(out, history.model_label(record) or "").verified())
     visits = labels["visit_index"].to_numpy()
     risks = pl.DataFrame(
         scorer.risks(shard, visits), [f"risk_{d}d" for d in scorer.horizons_days], orient="row"
@@ -134,5 +134,5 @@ def trace(root: Path, subject_id: str) -> Iterator[Section]:
         "split",
     )
     yield f"Labels: {history.config_of(record).task.name}", shown
-    if record.has("train") and len(labels):
+    if history.model_label(record) and len(labels):
         yield from _risks(out, record, shard, labels)

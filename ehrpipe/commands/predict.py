@@ -71,7 +71,11 @@ def planned(request: Request, scoring: Scoring) -> Iterator[PlannedScoring]:
             with suppress(OSError):  # a model's folder may be read-only
                 records.pin(out, f"scoring-{record.id}", record.id)  # `clean` sees no config
         yield PlannedScoring(
-            plan, scoring, work, history.summary_of(record), record.outputs["train"]
+            plan,
+            scoring,
+            work,
+            history.summary_of(record),
+            record.outputs[history.model_label(record) or ""],
         )
 
 

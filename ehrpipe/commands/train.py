@@ -8,8 +8,8 @@ from pathlib import Path
 from ehrpipe.commands.recording import RunRecording, recording
 from ehrpipe.config.layers import Layer, combine, override_layer
 from ehrpipe.config.settings import Config
-from ehrpipe.engine.executor import Runner
-from ehrpipe.errors import UsageError
+from ehrpipe.engine.executor import Executor, Runner
+from ehrpipe.errors import EhrpipeError, UsageError
 from ehrpipe.results import history
 from ehrpipe.results.transfer import find_start
 from ehrpipe.stages import graph
@@ -39,8 +39,19 @@ def train_model(run: RunRecording) -> None:
         "folder": f"store/{trained.frozen.address}",
         "run": prepared.id,
         "held_out_seen": start.held_out_seen,
+        "left_out": trained.left_out,
     }
     run.summary = replace(run.summary, metrics=trained.evaluation.facts.metrics, model=model)
+
+
+def fit_ahead(out: Folder, prepared: Record, runner: Runner) -> None:
+    """Stores the models that need no GPU, for a `train` that is under way on another machine."""
+    workers = history.config_of(prepared).execution.workers
+    try:
+        graph.fitting(Executor(out, runner, workers=workers), prepared)
+    except (EhrpipeError, OSError):
+        # That training makes whatever is missing, and records the error if it meets it too.
+        logger.warning("The models that need no GPU could not be fitted here.")
 
 
 def _with_overrides(record: Record, overrides: Sequence[str]) -> Config:

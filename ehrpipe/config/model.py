@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from ehrpipe.tensors.windows import WindowRule
 
+Kind = Literal["blend", "behrt", "linear", "boosted"]
 Size = Literal["tiny", "small", "medium", "large"]
 Attention = Literal["visit_causal", "full", "hierarchical"]
 Pooling = Literal["mean", "sqrt", "max", "attention", "cls"]
@@ -38,8 +39,10 @@ class ModelSettings:
     gap_embedding: bool = True  # of the time since the previous visit
     # Exact values and their times, stays, traits, and a path from all history to the hazards.
     whole_record: bool = True
+    kind: Kind = "blend"  # all the other settings here are BEHRT's
 
     def __post_init__(self) -> None:
+        _require_choice("kind", self.kind, Kind)
         _require_choice("size", self.size, Size)
         _require_choice("attention", self.attention, Attention)
         _require_choice("pooling", self.pooling, Pooling)

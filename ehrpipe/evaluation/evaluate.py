@@ -1,106 +1,108 @@
-"""Scores a model's risks on the held-out landmarks. docs/evaluation.md describes the result."""
+"""Scores risks against labels, beside those of rival models. docs/evaluation.md has the result.
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+It sees no model: all risks come as arrays of (landmarks, outcomes, horizons).
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from ehrpipe.evaluation.baselines import BASELINES, Baseline, fit_baselines
 from ehrpipe.evaluation.bootstrap import Estimate
 from ehrpipe.evaluation.calibration import calibration_groups
-from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
+from ehrpipe.evaluation.landmarks import Landmarks
 from ehrpipe.evaluation.metrics import COMPARISONS, METRICS, estimate_metrics, shortfall
-from ehrpipe.evaluation.outcomes import Flags, Floats
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.evaluation.outcomes import Flags, Floats, Outcomes
 from ehrpipe.tensors.shards import SEXES
 
-SPLIT = "held_out"
 SEX_GROUPS = {"female": "female", "male": "male", "unknown": "unknown sex"}
 AGE_BANDS_YEARS = {0: "age 0-17", 18: "age 18-44", 45: "age 45-64", 65: "age 65-79", 80: "age 80+"}
 
 
+@dataclass(frozen=True, eq=False)
+class Rival:
+    """A model whose risks are compared with those under evaluation, on the same resamples."""
+
+    name: str
+    role: Literal["members", "baselines"]  # the list of the result that it goes in
+    risks: Floats | None  # None if it was left out, and `note` says why
+    note: str | None = None
+
+    def __getitem__(self, index: Any) -> "Rival":
+        return self if self.risks is None else replace(self, risks=self.risks[index])
+
+
 def evaluate(
-    prepared: Prepared, risks: ArrayLike, *, seed: int = 0, baselines: bool = True
+    landmarks: Landmarks,
+    risks: Floats,
+    outcomes: Sequence[str],
+    horizons_days: Sequence[int],
+    rivals: Sequence[Rival] = (),
+    seed: int = 0,
 ) -> dict[str, Any]:
-    """`risks` is (labels, horizons), with the rows of the label files in order.
+    """Strict JSON. A figure that the data cannot support is None, beside a `note`.
 
-    The result is strict JSON. A figure that the data cannot support is None, beside a `note`.
+    Each outcome is scored on the landmarks that are at risk of it. The first one's results also
+    stand at the top, where a task with one outcome has them.
     """
-    landmarks = read_landmarks(prepared)
-    risks = np.asarray(risks)
-    if risks.shape != (shape := (len(landmarks), len(prepared.horizons_days))):
+    if risks.shape != (shape := (len(landmarks), len(outcomes), len(horizons_days))):
         raise ValueError(f"risks has shape {risks.shape}, and the labels need {shape}")
-    rows = landmarks.in_split(SPLIT)
-    held_out = landmarks[rows]
-    risk_by_days = dict(zip(prepared.horizons_days, risks[rows].astype(np.float64).T, strict=True))
+    by_outcome = {}
+    for outcome, name in enumerate(outcomes):
+        rows = landmarks.at_risk(outcome)
+        at_risk, horizons = landmarks[rows], {}
+        for column, days in enumerate(horizons_days):
+            cell, known = (rows, outcome, column), at_risk.outcomes(outcome, days)
+            others = [rival[cell] for rival in rivals]
+            horizons[str(days)] = _horizon(at_risk, known, risks[cell], others, seed)
+        by_outcome[name] = _size(at_risk) | {"horizons": horizons}
+    first = by_outcome[outcomes[0]]["horizons"]
+    return _size(landmarks) | {"horizons": first, "outcomes": by_outcome}
 
-    fitted = {}
-    if baselines:
-        notes = {days: _obstacle(held_out, risk, days) for days, risk in risk_by_days.items()}
-        scorable = [days for days, note in notes.items() if note is None]
-        fitted = {
-            days: dict.fromkeys(BASELINES, Baseline(None, note)) for days, note in notes.items()
-        } | fit_baselines(prepared, landmarks, scorable, np.random.default_rng(seed))
-    return {
-        "split": SPLIT,
-        "landmarks": len(held_out),
-        "subjects": len(np.unique(held_out.subject)),
-        "horizons": {
-            str(days): _horizon(held_out, risk, days, fitted.get(days, {}), seed)
-            for days, risk in risk_by_days.items()
-        },
-    }
+
+def _size(landmarks: Landmarks) -> dict[str, Any]:
+    return {"landmarks": len(landmarks), "subjects": len(np.unique(landmarks.subject))}
 
 
 def _horizon(
-    landmarks: Landmarks, risk: Floats, days: int, baselines: Mapping[str, Baseline], seed: int
+    landmarks: Landmarks, known: Outcomes, risk: Floats, rivals: Sequence[Rival], seed: int
 ) -> dict[str, Any]:
-    rivals = {name: found.risk for name, found in baselines.items() if found.risk is not None}
-    overall, estimates = _score(landmarks, risk, days, rivals, seed)
+    others = {rival.name: rival.risks for rival in rivals if rival.risks is not None}
+    overall, estimates = _score(landmarks, known, risk, others, seed)
+    compared: dict[str, list[dict[str, Any]]] = {"members": [], "baselines": []}
+    for rival in rivals:
+        figures = {metric: estimates.get(f"{rival.name}/{metric}") for metric in COMPARISONS}
+        entry = {"name": rival.name, "note": overall["note"] or rival.note, **figures}
+        compared[rival.role].append(entry | {"verdict": _verdict(figures["auc_difference"])})
     return {
-        "days": int(days),
+        "days": int(known.horizon_days),
         **overall,
-        "calibration": []
-        if overall["note"]
-        else calibration_groups(risk, landmarks.outcomes(days)),
+        "calibration": [] if overall["note"] else calibration_groups(risk, known),
         "groups": [
             {
                 "name": name,
                 "landmarks": int(rows.sum()),
-                **_score(landmarks[rows], risk[rows], days, {}, seed)[0],
+                **_score(landmarks[rows], known[rows], risk[rows], {}, seed)[0],
             }
             for name, rows in _groups(landmarks)
             if rows.any()
         ],
-        "baselines": [
-            {
-                "name": name,
-                "note": baseline.note,
-                **{metric: estimates.get(f"{name}/{metric}") for metric in COMPARISONS},
-                "verdict": _verdict(estimates.get(f"{name}/auc_difference")),
-            }
-            for name, baseline in baselines.items()
-        ],
+        **compared,
     }
 
 
 def _score(
-    landmarks: Landmarks, risk: Floats, days: int, rivals: Mapping[str, Floats], seed: int
+    landmarks: Landmarks, known: Outcomes, risk: Floats, rivals: Mapping[str, Floats], seed: int
 ) -> tuple[dict[str, Any], dict[str, Estimate | None]]:
     """The entry of these landmarks in the result, and every estimate made on the way."""
-    outcomes = landmarks.outcomes(days)
-    note = _obstacle(landmarks, risk, days)
-    rng = np.random.default_rng(seed)
-    estimates = {} if note else estimate_metrics(risk, outcomes, landmarks.subject, rng, rivals)
-    entry = {"events": int(outcomes.is_case.sum()), "note": note}
-    return entry | {metric: estimates.get(metric) for metric in METRICS}, estimates
-
-
-def _obstacle(landmarks: Landmarks, risk: Floats, days: int) -> str | None:
+    note = shortfall(known, landmarks.subject)
     if not np.isfinite(risk).all():
-        return "The model gave risks that are not finite numbers."
-    return shortfall(landmarks.outcomes(days), landmarks.subject)
+        note = "The model gave risks that are not finite numbers."
+    rng = np.random.default_rng(seed)
+    estimates = {} if note else estimate_metrics(risk, known, landmarks.subject, rng, rivals)
+    entry = {"events": int(known.is_case.sum()), "note": note}
+    return entry | {metric: estimates.get(metric) for metric in METRICS}, estimates
 
 
 def _groups(landmarks: Landmarks) -> Iterator[tuple[str, Flags]]:
@@ -113,7 +115,7 @@ def _groups(landmarks: Landmarks) -> Iterator[tuple[str, Flags]]:
 
 
 def _verdict(auc_difference: Estimate | None) -> str | None:
-    """Of the model, against the baseline."""
+    """Of the model, against the rival."""
     if auc_difference is None:
         return None
     if auc_difference["low"] > 0:

@@ -10,11 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
-from ehrpipe.tensors.labels import read_labels
+from ehrpipe.tensors.folds import subject_hashes
+from ehrpipe.tensors.labels import NOT_AT_RISK, label_columns, read_labels, read_outcomes
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import SEXES, SPLITS
-
-_COLUMNS = ("subject_index", "visit_index", "duration_days", "event", "split", "age", "sex")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +22,13 @@ class Landmarks:
 
     shard: Integers
     visit_index: Integers  # into the shard's visits
-    subject: Integers  # distinct across shards
-    duration_days: Floats
-    event: Integers
+    subject: Integers  # a hash of the ID, so it does not depend on how subjects fell into shards
+    duration_days: Floats  # (landmarks, outcomes)
+    event: NDArray[np.int8]  # (landmarks, outcomes)
     split: Integers  # into SPLITS
     age_years: Integers
     sex: Integers  # into SEXES
+    is_new_subject: Flags  # false where a split by date leaves the subject on both sides
 
     def __len__(self) -> int:
         return len(self.event)
@@ -39,31 +39,46 @@ class Landmarks:
     def in_split(self, name: str) -> Flags:
         return np.equal(self.split, SPLITS.index(name))
 
-    def outcomes(self, horizon_days: float) -> Outcomes:
-        return Outcomes(self.duration_days, self.event, horizon_days)
+    def at_risk(self, outcome: int) -> Flags:
+        return np.not_equal(self.event[:, outcome], NOT_AT_RISK)
+
+    def outcomes(self, outcome: int, horizon_days: float) -> Outcomes:
+        """All of these landmarks must be at risk of it."""
+        event = self.event[:, outcome].astype(np.int64)
+        return Outcomes(self.duration_days[:, outcome], event, horizon_days)
 
 
 def read_landmarks(prepared: Prepared) -> Landmarks:
-    files = [_label_arrays(path) for path in prepared.labels]
-
-    def column(name: str, dtype: type[np.generic] = np.int64) -> NDArray[Any]:
-        return np.concatenate([np.empty(0, dtype), *(file[name].astype(dtype) for file in files)])
-
-    shard = np.repeat(np.arange(len(files)), [len(file["event"]) for file in files])
-    return Landmarks(
-        shard=shard,
-        visit_index=column("visit_index"),
-        subject=shard << 32 | column("subject_index"),
-        duration_days=column("duration_days", np.float64),
-        event=column("event"),
-        split=column("split"),
-        age_years=column("age"),
-        sex=column("sex"),
-    )
+    files = [
+        _read_file(path, shard, len(prepared.outcomes))
+        for shard, path in enumerate(prepared.labels)
+    ]
+    return Landmarks(**{name: np.concatenate([file[name] for file in files]) for name in files[0]})
 
 
-def _label_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    columns = dict(zip(_COLUMNS, read_labels(path, _COLUMNS).columns, strict=True))
-    for name, words in (("split", SPLITS), ("sex", SEXES)):
-        columns[name] = pc.index_in(columns[name].cast(pa.string()), value_set=pa.array(words))
-    return {name: column.to_numpy() for name, column in columns.items()}
+def _read_file(path: Path, shard: int, outcomes: int) -> dict[str, NDArray[Any]]:
+    columns = ["subject_id", "visit_index", "split", "age", "sex"]
+    by_date = "is_new_subject" in label_columns(path)
+    table = read_labels(path, columns + ["is_new_subject"] * by_date)
+    duration_days, event = read_outcomes(path, outcomes)
+
+    def index_in(column: str, words: tuple[str, ...]) -> Integers:
+        return _integers(pc.index_in(table[column].cast(pa.string()), value_set=pa.array(words)))
+
+    return {
+        "shard": np.full(len(table), shard),
+        "visit_index": _integers(table["visit_index"]),
+        "subject": subject_hashes(table["subject_id"]),
+        "duration_days": duration_days,
+        "event": event,
+        "split": index_in("split", SPLITS),
+        "age_years": _integers(table["age"]),
+        "sex": index_in("sex", SEXES),
+        "is_new_subject": table["is_new_subject"].to_numpy()
+        if by_date
+        else np.ones(len(table), bool),
+    }
+
+
+def _integers(column: pa.Array | pa.ChunkedArray) -> Integers:
+    return np.asarray(column.to_numpy(), dtype=np.int64)

@@ -19,7 +19,7 @@ from ehrpipe.evaluation.outcomes import (
 from ehrpipe.evaluation.ranking import concordance, weighted_auc
 
 METRICS = ("concordance", "auc", "brier", "brier_skill", "observed_expected", "calibration_slope")
-COMPARISONS = ("auc", "brier", "auc_difference")
+COMPARISONS = ("auc", "brier", "observed_expected", "auc_difference", "brier_difference")
 # Counted in subjects: one death can be the outcome of dozens of landmarks.
 FEWEST_SUBJECTS = 10
 
@@ -80,6 +80,9 @@ def metrics_statistic(risk: Floats, outcomes: Outcomes, rivals: Mapping[str, Flo
             values[f"{name}/auc"] = weighted_auc(other, is_case, weights)
             values[f"{name}/brier"] = _squared_error(other, is_case, weights) / landmarks
             values[f"{name}/auc_difference"] = values["auc"] - values[f"{name}/auc"]
+            values[f"{name}/brier_difference"] = brier - values[f"{name}/brier"]
+            expected = weighted_sums(counts, other) / landmarks
+            values[f"{name}/observed_expected"] = ratio(observed, expected)
         return values
 
     return statistic

@@ -28,7 +28,7 @@ PERSON = (
 RECORD = ("days of record", "length of stay", "codes so far", "codes in this visit")
 PER_KIND = ("this visit", "visits so far")
 PER_TRAIT = ("present", "value")
-PRESENCE = ("seen", "count", "in this visit", "in the first visit", "recency")
+PRESENCE = ("seen", "count", "in this visit", "in the first visit", "early onset", "recency")
 VALUES = ("last", "first", "mean", "lowest", "highest", "recent", "spread", "change", "extremity")
 PER_CODE = (*PRESENCE, *VALUES)
 
@@ -212,13 +212,15 @@ def _presence(visits: _Visits, chains: _Chains, tokens: Indices) -> tuple[Number
     """`PRESENCE`, by pair."""
     shard, latest, own = visits.shard, chains.latest, visits.own[chains.rows]
     days_ago = (visits.clock[own] - visits.clock[chains.visit[latest]]) / SECONDS_PER_DAY
+    onset = chains.visit[chains.start][latest] - visits.first[chains.rows]
     days_ago += np.nan_to_num(shard.elapsed_days[tokens][latest]).clip(0)
     return (
         np.ones(len(latest)),
         np.log(chains.running(np.add, shard.counts[tokens].clip(1)))[latest],
         chains.is_current,
         # A condition that came with the subject is not one that arose under observation.
-        chains.visit[chains.start][latest] == visits.first[chains.rows],
+        onset == 0,
+        np.where(onset > 0, 0.5 ** onset.clip(max=30), 0),
         (1 + days_ago) ** -0.25,
     )
 

@@ -1,56 +1,143 @@
-"""Puts a trained model to use: risks, visit embeddings and the codes that move a risk."""
+"""Puts a stored model of any kind to use: risks, embeddings and the codes that move a risk."""
 
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError
 
+from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.indices import Indices
 from ehrpipe.model.behrt_predictor import BehrtPredictor, VisitIndex
-from ehrpipe.model.hazards import cumulative_incidence
-from ehrpipe.model.occlusion import history_at, without_tokens
+from ehrpipe.model.blend import Blend, Logits, Predictor, mean_logits, risks_of
+from ehrpipe.model.features import Features
+from ehrpipe.model.file_names import BLEND
+from ehrpipe.model.occlusion import history_at, without_tokens, without_traits
+from ehrpipe.model.proportional import ProportionalHazards
+from ehrpipe.model.recalibration import Calibration
 from ehrpipe.tensors.shards import Shard, join_shards
-from ehrpipe.tensors.vocabulary import EMPTY
+from ehrpipe.tensors.vocabulary import EMPTY, Vocabulary
+
+EXPLAINED_TOKENS = 2_000_000  # of the copies of a record that are scored at once
+
+
+def open_members(
+    folder: Path, names: Iterable[str], vocabulary: Vocabulary, device: str
+) -> dict[str, Predictor]:
+    features = Features(vocabulary)
+    return {
+        name: BehrtPredictor(folder, device)
+        if name == "behrt"
+        else ProportionalHazards.load(folder, name, features)
+        for name in names
+    }
 
 
 class Scorer:
-    """Scores visits in the windows that training gave them, in float32 on any device.
+    """`visit_index` counts the shard's visits, and may come in any order.
 
-    `visit_index` counts the shard's visits, and may come in any order.
+    An `outcome` is a position in `outcomes`.
     """
 
     def __init__(self, bundle_folder: Path, device: str = "auto") -> None:
-        self._behrt = BehrtPredictor(bundle_folder, device)
-        stored = self._behrt.stored
-        self.horizons_days = stored.horizons_days
+        try:
+            if (Path(bundle_folder) / BLEND).exists():
+                self._open_blend(Path(bundle_folder), device)
+            else:
+                self._open_behrt(Path(bundle_folder), device)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, SafetensorError):
+            raise DamagedOutputError(
+                f"{bundle_folder}: the model's files are damaged or do not belong together. "
+                "Train it again."
+            ) from None
+        self.outcomes, self.horizons_days = self.blend.outcomes, self.blend.horizons_days
+
+    def _open_blend(self, folder: Path, device: str) -> None:
+        self.blend, self.calibration = Blend.load(folder), Calibration.load(folder)
+        self.vocabulary = Vocabulary.load(folder)
+        if self.vocabulary.digest != self.blend.vocabulary_digest:
+            raise ValueError("the model was trained with another vocabulary")
+        self.members = open_members(folder, self.blend.members, self.vocabulary, device)
+
+    def _open_behrt(self, folder: Path, device: str) -> None:
+        """A folder with BEHRT's files alone, as in format 1, whose config holds the offsets."""
+        behrt = BehrtPredictor(folder, device)
+        stored, self.members = behrt.stored, {"behrt": behrt}
         self.vocabulary = stored.vocabulary
-        edges = stored.networks[0].edges.tolist()
-        self._horizon_bins = [edges.index(days) - 1 for days in stored.horizons_days]
-        self._offsets = torch.tensor(stored.offsets or 0.0)
+        self.blend = Blend(
+            stored.outcomes,
+            stored.horizons_days,
+            stored.edges_days,
+            stored.vocabulary.digest,
+            members=("behrt",),
+            in_use=("behrt",),
+        )
+        self.calibration = Calibration(np.array([stored.offsets or (0.0,)], np.float32), "")
 
-    @torch.inference_mode()
-    def risks(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float64]:
-        """(visits, horizons): the cumulative incidence of the outcome, recalibrated."""
-        logits = torch.from_numpy(self._behrt.logits(shard, visit_index)[:, 0]) + self._offsets
-        return cumulative_incidence(logits)[:, self._horizon_bins, 0].numpy()
+    def logits(self, shard: Shard, visit_index: VisitIndex) -> Logits:
+        """The mean over the members in use, before calibration."""
+        visits: Indices = np.asarray(visit_index, dtype=np.int64)
+        if ((visits < 0) | (visits >= len(shard.gap_days))).any():
+            raise IndexError(f"visit_index must lie among the shard's {len(shard.gap_days)} visits")
+        return mean_logits([self.members[name].logits(shard, visits) for name in self.blend.in_use])
 
-    @torch.inference_mode()
+    def all_risks(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float64]:
+        """(visits, outcomes, horizons): each outcome's cumulative incidence, calibrated."""
+        logits = self.calibration.applied(self.logits(shard, visit_index))
+        return risks_of(logits, self.blend.bin_edges_days, self.horizons_days)
+
+    def risks(self, shard: Shard, visit_index: VisitIndex, outcome: int = 0) -> NDArray[np.float64]:
+        """(visits, horizons)."""
+        return self.all_risks(shard, visit_index)[:, outcome]
+
     def embeddings(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float32]:
-        """(visits, width): what the hazard head reads."""
-        return self._behrt.embeddings(shard, visit_index)
+        """(visits, width): what BEHRT's hazard head reads, whether or not BEHRT is in use."""
+        behrt = self.members.get("behrt")
+        if not isinstance(behrt, BehrtPredictor):
+            raise UsageError(
+                f"A model of the kind {self.blend.members[0]} has no embeddings. "
+                "Train with model.kind=blend or model.kind=behrt."
+            )
+        return behrt.embeddings(shard, visit_index)
 
-    def explain(self, shard: Shard, visit_index: int, top: int = 5) -> list[tuple[int, float]]:
+    def explain(
+        self, shard: Shard, visit_index: int, top: int = 5, outcome: int = 0
+    ) -> list[tuple[int, float]]:
         """(code ID, risk less the risk without that code) at the longest horizon, largest first.
 
         It describes the model, and says nothing of cause and effect.
         """
         record = history_at(shard, visit_index)
         codes = np.unique(record.codes[record.codes != EMPTY])
-        variants = join_shards(
-            [record, *(without_tokens(record, record.codes == c) for c in codes)]
-        )
-        risks = self.risks(variants, variants.subject_offsets[1:] - 1)
-        longest = risks[:, np.argmax(self.horizons_days)]
-        changes = longest[0] - longest[1:]
-        largest = np.argsort(-np.abs(changes), kind="stable")[:top]
-        return [(int(codes[i]), float(changes[i])) for i in largest]
+        variants = (without_tokens(record, record.codes == code) for code in codes)
+        return _largest(codes, self._changes(record, variants, outcome), top)
+
+    def explain_traits(
+        self, shard: Shard, visit_index: int, top: int = 5, outcome: int = 0
+    ) -> list[tuple[int, float]]:
+        """As `explain`, for static traits. Their IDs are positions in `vocabulary.traits`."""
+        record = history_at(shard, visit_index)
+        traits = np.unique(record.trait_codes)
+        variants = (without_traits(record, record.trait_codes == trait) for trait in traits)
+        return _largest(traits, self._changes(record, variants, outcome), top)
+
+    def _changes(
+        self, record: Shard, variants: Iterator[Shard], outcome: int
+    ) -> NDArray[np.float64]:
+        def risks(records: Shard) -> NDArray[np.float64]:
+            last_visits = records.subject_offsets[1:] - 1
+            return self.risks(records, last_visits, outcome)[:, np.argmax(self.horizons_days)]
+
+        found = [risks(record)]
+        while some := list(islice(variants, EXPLAINED_TOKENS // len(record.codes) + 1)):
+            found.append(risks(join_shards(some)))
+        return np.asarray(found[0] - np.concatenate(found)[1:])
+
+
+def _largest(
+    ids: NDArray[np.int32], changes: NDArray[np.float64], top: int
+) -> list[tuple[int, float]]:
+    order = np.argsort(-np.abs(changes), kind="stable")[:top]
+    return [(int(ids[index]), float(changes[index])) for index in order]

@@ -10,9 +10,12 @@ _ENCODERS = {
     "full": "Tokens see each other freely, in samples cut at the landmark.",
     "hierarchical": "Codes are encoded within their visit, and a visit sees only earlier ones.",
 }
+_FAMILIES = {
+    "linear": ("Linear model", "Penalised proportional hazards"),
+    "boosted": ("Boosted trees", "Proportional hazards from gradient-boosted trees"),
+}
 _STANDING_LIMITS = (
-    "Performance is measured on held-out subjects of the same source and period. "
-    "It is unknown for another hospital, coding practice or time.",
+    "Performance is unknown for any hospital, coding practice or time but those held out.",
     "Codes record care and billing as well as health, so the model learns any inequity in those. "
     "Groups other than by sex and age were not examined.",
     "A risk is an association. It does not say what a change in care would do.",
@@ -39,8 +42,9 @@ def _architecture(model: Facts) -> str:
     inputs = ["codes", "age", "the order of visits"]
     inputs += ["sex"] * settings["sex_embedding"]
     inputs += ["the time between visits"] * settings["gap_embedding"]
+    inputs += ["exact values", "stays", "traits"] * settings.get("whole_record", False)
     return (
-        f"BEHRT, size {settings['size']}, with {count(model['parameters'])} parameters, "
+        f"Size {settings['size']}, with {count(model['parameters'])} parameters, "
         f"{settings['pooling']} pooling and a hazard for each time bin. "
         f"{_ENCODERS[settings['attention']]} It reads {listed(inputs)}."
     )
@@ -58,6 +62,17 @@ def _training(model: Facts) -> str:
     )
 
 
+def _family(name: str, fit: Facts) -> str:
+    sampled = fit["landmarks"] < fit["available"]
+    return (
+        f"{_FAMILIES[name][1]}, on age, sex, prior use, traits, and the history and values of "
+        "every code."
+        + f" It is the mean of {fit['folds']} fits, cross-validated over train and tuning."
+        * (fit["folds"] > 1)
+        + f" It learnt from a sample of {counted(fit['landmarks'], 'landmarks')}." * sampled
+    )
+
+
 def _recalibration(found: Facts) -> str:
     causes = zip(found["offsets"] or (), ("the outcome", "the competing event"), strict=False)
     offsets = [f"{decimal(offset, signed=True)} for {cause}" for offset, cause in causes]
@@ -71,8 +86,13 @@ def entries(summary: Facts) -> dict[str, str]:
         "Task": f"{task['outcome']} The risk is given within {days(task['horizons_days'])} of the "
         "end of a visit.",
         "Censoring rule": summary.get("follow_up") or f"See the report of run {model['run']}.",
-        "Model": _architecture(model),
-        "Training": _training(model),
+        **({"In use": model["reason"]} if "reason" in model else {}),
+        **(
+            {"BEHRT": _architecture(model), "BEHRT's training": _training(model)}
+            if model["epochs"]
+            else {}
+        ),
+        **{_FAMILIES[name][0]: _family(name, fit) for name, fit in model.get("fitted", {}).items()},
         "Recalibration": _recalibration(model["recalibration"]),
     }
 
@@ -82,18 +102,20 @@ def limits(summary: Facts) -> Iterator[str]:
     horizons = performance.horizons(summary)
     for finding in findings.actions(summary).misleading:
         yield f"The check “{finding.title}” did not hold on this data."
-    if unscored := [horizon["days"] for horizon in horizons if horizon["note"]]:
-        yield f"Performance at {days(unscored)} could not be measured."
+    if unscored := [horizon["title"] for horizon in horizons if horizon["note"]]:
+        yield f"Performance at {listed(unscored)} could not be measured."
     for horizon in horizons:
         ratio = horizon["observed_expected"]
         if ratio and not ratio["low"] <= 1 <= ratio["high"]:
             error = "too low" if ratio["low"] > 1 else "too high"
             yield (
-                f"Risks at {days([horizon['days']])} are {error} on average: "
+                f"Risks at {horizon['title']} are {error} on average: "
                 f"observed / expected is {estimate(ratio, 2)}."
             )
     if doubt := performance.contamination(summary):
         yield doubt
-    window = summary["model"]["settings"]["max_length"]
-    yield f"A prediction sees at most {window:,} tokens, so it can miss older visits."
+    yield from performance.left_out(summary)
+    settings = summary["model"]["settings"]
+    if summary["model"]["epochs"] and not settings.get("whole_record"):
+        yield f"BEHRT sees at most {settings['max_length']:,} tokens, so it can miss older visits."
     yield from _STANDING_LIMITS

@@ -215,8 +215,9 @@ def learning_curves(model: Facts) -> list[Figure]:
 
 
 def difference(found: Facts, horizons: Sequence[Facts]) -> Markup:
-    """One row of a forest plot, on a scale that all the horizons' baselines share."""
-    gains = [b["auc_difference"] for h in horizons for b in h["baselines"] if b["auc_difference"]]
+    """One row of a forest plot, on a scale that all the horizons' rivals share."""
+    rivals = [rival for h in horizons for rival in (*h.get("members", ()), *h["baselines"])]
+    gains = [rival["auc_difference"] for rival in rivals if rival["auc_difference"]]
     ends = [0, *(gain[end] for gain in gains for end in ("low", "value", "high"))]
     least, span = min(ends), max(ends) - min(ends) or 1
     zero, low, value, high = (

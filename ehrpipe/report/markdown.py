@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ehrpipe.report import findings, ledger, performance
-from ehrpipe.report.formatting import Facts, count, days, estimate, visible
+from ehrpipe.report.formatting import Facts, count, estimate, visible
 
 # An underscore within a word is no markup. The last three would turn bare text into a link.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.|@", re.IGNORECASE)
@@ -63,19 +63,19 @@ def metrics_markdown(summary: Facts) -> str:
         rows = [["Outcomes", *(count(horizon["events"]) for horizon in scored)]]
         for metric in performance.METRICS:
             rows.append([metric.name, *(estimate(h[metric.key], metric.places) for h in scored)])
-        parts.append(_table(["With 95% intervals", *(days([h["days"]]) for h in scored)], rows))
-    parts += [f"At {days([h['days']])}: {_text(h['note'])}" for h in horizons if h["note"]]
+        parts.append(_table(["With 95% intervals", *(h["title"] for h in scored)], rows))
+    parts += [f"At {_text(h['title'])}: {_text(h['note'])}" for h in horizons if h["note"]]
     rows = [
         [
-            days([horizon["days"]]),
-            baseline["name"],
-            estimate(baseline["auc"]),
-            estimate(baseline["auc_difference"], signed=True),
-            baseline["verdict"] or baseline["note"] or "not compared",
+            horizon["title"],
+            name,
+            estimate(rival["auc"]),
+            estimate(rival["auc_difference"], signed=True),
+            rival["verdict"] or rival["note"] or "not compared",
         ]
         for horizon in scored
-        for baseline in horizon["baselines"]
+        for name, rival in performance.rivals(horizon).items()
     ]
     if rows:
-        parts.append(_table(["Horizon", "Baseline", "Its AUC", "BEHRT's gain", "Verdict"], rows))
+        parts.append(_table(["Horizon", "Against", "Its AUC", "The gain", "Verdict"], rows))
     return "\n\n".join([*parts, "For research. Not validated for care."]) + "\n"

@@ -1,7 +1,9 @@
-"""What the metrics mean, and whether the model beats its baselines, in words."""
+"""What the metrics mean, and how the model stands against its members and baselines, in words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ehrpipe.evaluation.names import BOOSTING, MEMBERS
 from ehrpipe.report.formatting import Facts, counted, days, listed
 
 
@@ -36,8 +38,9 @@ _OUTCOMES = {
 
 @dataclass(frozen=True)
 class Comparison:
-    baseline: str
+    title: str
     sentence: str
+    by_days: dict[int, Facts]
 
 
 def contamination(summary: Facts) -> str | None:
@@ -56,48 +59,97 @@ def contamination(summary: Facts) -> str | None:
     )
 
 
+def validation(summary: Facts) -> str:
+    """Format 1 does not say, and had one kind."""
+    random = "The held-out subjects come from the same source and period as the others."
+    return str(summary.get("validation") or random)
+
+
+def outcomes(metrics: Facts) -> dict[str, list[Facts]]:
+    """Each outcome's horizons, shortest first. A task's only outcome has no name."""
+    found = metrics.get("outcomes", {})
+    return {
+        name: sorted(result.get("horizons", {}).values(), key=lambda horizon: horizon["days"])
+        for name, result in (found if len(found) > 1 else {"": metrics}).items()
+    }
+
+
 def horizons(summary: Facts) -> list[Facts]:
-    found = (summary.get("metrics") or {}).get("horizons", {})
-    return sorted(found.values(), key=lambda horizon: horizon["days"])
-
-
-def _verdicts(summary: Facts) -> dict[str, dict[str | None, list[int]]]:
-    """By baseline and verdict, the horizons."""
-    found: dict[str, dict[str | None, list[int]]] = {}
-    for horizon in horizons(summary):
-        for baseline in horizon["baselines"]:
-            by_verdict = found.setdefault(baseline["name"], {})
-            by_verdict.setdefault(baseline["verdict"], []).append(horizon["days"])
-    return found
-
-
-def comparisons(summary: Facts) -> list[Comparison]:
+    """Of all outcomes, each with a `title` that tells it from the others."""
     return [
-        Comparison(
-            baseline,
-            "BEHRT "
-            + "; it ".join(f"{words} at {days(at[v])}" for v, words in _OUTCOMES.items() if v in at)
-            + ".",
-        )
-        for baseline, at in _verdicts(summary).items()
+        horizon | {"title": days([horizon["days"]]) + f" ({name})" * bool(name)}
+        for name, own in outcomes(summary.get("metrics") or {}).items()
+        for horizon in own
     ]
 
 
+def rivals(horizon: Facts) -> dict[str, Facts]:
+    """The members and then the baselines, by the words for them. No model appears twice."""
+    members = {f"{MEMBERS[each['name']]} alone": each for each in horizon.get("members", ())}
+    baselines = (b for b in horizon["baselines"] if not (members and b["name"] == BOOSTING))
+    return members | {f"“{baseline['name']}”": baseline for baseline in baselines}
+
+
+def comparisons(summary: Facts, scored: Sequence[Facts]) -> list[Comparison]:
+    """Over the horizons of one outcome."""
+    found, in_use = [], summary["model"].get("in_use", ())
+    for name in rivals(scored[0]) if scored else ():
+        by_days = {horizon["days"]: rivals(horizon)[name] for horizon in scored}
+        clauses = [
+            f"{words} at {days(at)}"
+            for verdict, words in _OUTCOMES.items()
+            if (at := [day for day, rival in by_days.items() if rival["verdict"] == verdict])
+        ]
+        rival, sentence = rivals(scored[0])[name], f"The model {'; it '.join(clauses)}."
+        if list(in_use) == [rival["name"]]:
+            sentence = "This is the model in use, before calibration."
+        if rival["verdict"] and rival["note"]:
+            sentence += f" {rival['note']}"
+        found.append(Comparison(f"Against {name}", sentence, by_days))
+    return found
+
+
 def headline(summary: Facts) -> str:
-    """A baseline counts as beaten only if it is at every horizon where the two were compared."""
+    """Which model is in use and why, and how it stands against the others."""
+    return " ".join(filter(None, (summary["model"].get("reason"), *_standings(summary))))
+
+
+def left_out(summary: Facts) -> list[str]:
+    return [
+        f"This run left out {MEMBERS[name]}: {why}"
+        for name, why in summary["model"].get("left_out", {}).items()
+    ]
+
+
+def _standings(summary: Facts) -> list[str]:
+    """A baseline counts as beaten only if it is wherever the two were compared."""
     if all(horizon["note"] for horizon in horizons(summary)):
-        return "The held-out subjects support no metric, so how well BEHRT predicts is unknown."
-    verdicts = {f"“{name}”": set(at) - {None} for name, at in _verdicts(summary).items()}
-    if not any(verdicts.values()):
-        return "BEHRT was compared with no baseline."
+        unknown = "The held-out subjects support no metric, so how well it predicts is unknown."
+        return [unknown, *left_out(summary)]
+    baselines: dict[str, set[str | None]] = {}
+    ahead: dict[str, list[str]] = {}
+    for horizon in horizons(summary):
+        for name, rival in rivals(horizon).items():
+            if rival["name"] not in MEMBERS:
+                baselines.setdefault(name, set()).update(filter(None, [rival["verdict"]]))
+            elif rival["verdict"] == "worse" and list(summary["model"]["in_use"]) != [
+                rival["name"]
+            ]:
+                ahead.setdefault(name, []).append(horizon["title"])
     groups: dict[str, list[str]] = {}
-    for name, found in verdicts.items():
-        groups.setdefault(_standing(found), []).append(name)
-    clauses = (
+    for name, verdicts in baselines.items():
+        groups.setdefault(_standing(verdicts), []).append(name)
+    clauses = "; it ".join(
         clause.format(listed(names, "or" if " not " in clause else "and"))
         for clause, names in groups.items()
     )
-    return f"Against the baselines, BEHRT {'; it '.join(clauses)}."
+    return [
+        f"Against the baselines, the model {clauses}."
+        if any(baselines.values())
+        else "The model was compared with no baseline.",
+        *(f"On held-out data it loses to {name} at {listed(at)}." for name, at in ahead.items()),
+        *left_out(summary),
+    ]
 
 
 def _standing(verdicts: set[str | None]) -> str:

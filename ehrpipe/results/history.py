@@ -48,8 +48,13 @@ def last_delivery(out: Folder, stage: str = "profile") -> Record | None:
     return trained
 
 
+def model_label(record: Record) -> str | None:
+    """Of the entry that `Scorer` opens, if there is a model. Format 1 has only `train`."""
+    return next(filter(record.has, ("freeze", "train")), None)
+
+
 def _has_model(record: Record) -> bool:
-    return record.passed and record.has("train")
+    return record.passed and model_label(record) is not None
 
 
 def current_model(out: Folder, *, skip_damaged: bool = False) -> Record | None:
@@ -65,12 +70,15 @@ def trainer_of(out: Folder, record: Record) -> Record:
 
 def latest_passed(out: Folder, stage: str, run_id: str | None = None) -> Record:
     """The named run, or the latest one whose output of this stage can be used."""
-    usable = _has_model if stage == "train" else has_sound_data
+
+    def usable(run: Record) -> bool:
+        return _has_model(run) if stage == "train" else has_sound_data(run) and run.has(stage)
+
     if run_id:
         record: Record | None = records.named_record(out, run_id)
     else:
         record = current_model(out) if stage == "train" else last_delivery(out, stage)
-    if record is None or not (usable(record) and record.has(stage)):
+    if record is None or not usable(record):
         what, command = _MADE_BY[stage]
         where = f"Run {run_id} in {out.root}" if run_id else out.root
         raise UsageError(f"{where} has no {what}. Run `ehrpipe {command}` first.")

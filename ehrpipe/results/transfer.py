@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ehrpipe.errors import DamagedOutputError
+from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.model.file_names import WEIGHTS
 from ehrpipe.results import history
 from ehrpipe.store.arrow import map_table
@@ -37,6 +37,11 @@ def find_start(pretrained_from: str | None, out: Folder, record: Record) -> Star
     if not (path / WEIGHTS).is_file():
         other = Folder.open(path)
         run = history.latest_passed(other, "train")
+        if not run.has("train"):
+            raise UsageError(
+                f"training.pretrained_from: the model in {path} has no BEHRT to start from. "
+                "Name one that was trained with model.kind=blend or model.kind=behrt."
+            )
         path = run.entry(other, "train").verified()
         with suppress(DamagedOutputError):  # a copy for a GPU may lack the token rows
             ours = _subjects(out, record, held_out=True)

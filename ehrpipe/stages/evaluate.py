@@ -1,18 +1,26 @@
-"""evaluate: the predictions against the labels of `held_out`."""
+"""evaluate: the predictions against the labels of `held_out`, beside every member and baseline."""
 
-from dataclasses import dataclass
-from importlib.util import find_spec
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
 
-from ehrpipe.config.settings import EvaluationSettings
 from ehrpipe.engine.stage import stage
+from ehrpipe.evaluation import evaluate as evaluation
+from ehrpipe.evaluation.evaluate import Rival
+from ehrpipe.evaluation.incidence import cumulative_incidence
+from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
+from ehrpipe.evaluation.names import BOOSTING, NO_COVARIATES, PRIOR_USE
+from ehrpipe.evaluation.outcomes import Floats
 from ehrpipe.results.prepared import TrainingData
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
+from ehrpipe.tensors.labels import NOT_AT_RISK
+from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -20,27 +28,76 @@ class EvaluateFacts:
     metrics: dict[str, Any]
 
 
-def has_scikit_learn() -> bool:
-    """Baselines that were skipped for want of it are made once it is there."""
-    try:
-        return find_spec("sklearn") is not None
-    except (ImportError, ValueError):
-        return False
-
-
-@stage(version=2)
+@stage(version=3)
 def evaluate(
     folder: Path,
     data: TrainingData,
     predictions: Entry[Any],
-    evaluation_settings: EvaluationSettings,
+    models: Mapping[str, Entry[Any]],
+    left_out: Mapping[str, str],
     seed: int,
-    installed_libraries: bool,
+    device: str,
 ) -> EvaluateFacts:
-    from ehrpipe.evaluation.evaluate import evaluate as measure
+    prepared = data.prepared
+    landmarks = read_landmarks(prepared)
+    rows = landmarks.in_split("held_out")
+    held_out, risks = landmarks[rows], _predicted(predictions, prepared, landmarks)[rows]
 
-    names = [f"risk_{days}d" for days in data.task.horizons_days]
+    fitted = {name: _rival(name, e, prepared, held_out, device) for name, e in models.items()}
+    fitted |= {
+        name: Rival(name, "members", None, f"Left out: {why}") for name, why in left_out.items()
+    }
+    rivals = [rival for name, rival in fitted.items() if name != "prior-use"]
+    if "prior-use" in fitted:
+        crude = _crude_risks(landmarks[landmarks.in_split("train")], prepared)
+        rivals += [
+            Rival(NO_COVARIATES, "baselines", np.broadcast_to(crude, risks.shape)),
+            replace(fitted["prior-use"], name=PRIOR_USE, role="baselines"),
+            replace(fitted["boosted"], name=BOOSTING, role="baselines"),
+        ]
+
+    def measured(rows: Any) -> dict[str, Any]:
+        task, others = (prepared.outcomes, prepared.horizons_days), [r[rows] for r in rivals]
+        return evaluation.evaluate(held_out[rows], risks[rows], *task, others, seed)
+
+    metrics = {"split": "held_out", **measured(slice(None))}
+    if not held_out.is_new_subject.all():
+        metrics["new_subjects"] = measured(held_out.is_new_subject)
+    return EvaluateFacts(metrics)
+
+
+def _predicted(predictions: Entry[Any], prepared: Prepared, landmarks: Landmarks) -> Floats:
+    """(landmarks, outcomes, horizons), from the file's row for each outcome that is at risk."""
+    names = [f"risk_{days}d" for days in prepared.horizons_days]
     table = pq.ParquetFile(predictions.file(PREDICTIONS)).read(names)
-    risks = np.column_stack([table[name].to_numpy() for name in names])
-    baselines = evaluation_settings.baselines
-    return EvaluateFacts(measure(data.prepared, risks, seed=seed, baselines=baselines))
+    risks = np.zeros((*landmarks.event.shape, len(names)))
+    risks[landmarks.event != NOT_AT_RISK] = np.column_stack([table[n].to_numpy() for n in names])
+    return risks
+
+
+def _rival(
+    name: str, entry: Entry[Any], prepared: Prepared, landmarks: Landmarks, device: str
+) -> Rival:
+    # These import torch, which a cached run does not need.
+    from ehrpipe.model.blend import risks_of
+    from ehrpipe.model.hazards import time_bins
+    from ehrpipe.model.scoring import open_members
+    from ehrpipe.training.blending import logits_at
+
+    model = open_members(entry.folder, [name], Vocabulary.load(prepared.vocabulary), device)[name]
+    logits, horizons = logits_at(prepared, landmarks, model.logits), prepared.horizons_days
+    note = None
+    if name != "behrt" and entry.facts.landmarks < entry.facts.available:
+        note = f"Fitted on a sample of {entry.facts.landmarks:,} landmarks, to bound its memory."
+    return Rival(name, "members", risks_of(logits, time_bins(horizons), horizons), note)
+
+
+def _crude_risks(train: Landmarks, prepared: Prepared) -> Floats:
+    """(outcomes, horizons): the Aalen-Johansen risk."""
+    return np.array(
+        [
+            cumulative_incidence(days[rows], event[rows], prepared.horizons_days)
+            for days, event in zip(train.duration_days.T, train.event.T, strict=True)
+            for rows in [event != NOT_AT_RISK]
+        ]
+    )

@@ -6,8 +6,8 @@
 
     Landmarks that are no visits' ends, and a split by date, put labels before the vocabulary.
 
-    shards, labels -> train -> freeze
-                        '----> predict -> evaluate
+    shards, labels -> train (BEHRT) ---------> blend -> freeze
+                 '--> fit (linear, boosted) ---^ '----> predict -> evaluate
 
 A job depends on the entries that it is given. That is all that its key, and Prefect's graph, are
 made from. Data stages are imported inside the functions, since a GPU image has no Polars.
@@ -18,13 +18,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job
 from ehrpipe.model.profile import TrainingProfile
 from ehrpipe.results import history
-from ehrpipe.results.prepared import scoring_setup, training_data
+from ehrpipe.results.prepared import TrainingData, scoring_setup, training_data
 from ehrpipe.results.transfer import Start
-from ehrpipe.stages import evaluate, freeze, score, train
+from ehrpipe.stages import blend, evaluate, freeze, rivals, score, train
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.records import Record
 
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from ehrpipe.stages.read import Reading
     from ehrpipe.stages.validate import Baseline, ValidateFacts
 
-MODEL_STAGES = ("train", "freeze", "predict", "evaluate")
+MODEL_STAGES = ("train", "fit", "blend", "freeze", "predict", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,10 @@ class Validation:
 
 @dataclass(frozen=True)
 class Training:
-    model: Entry[train.TrainFacts]
+    model: Entry[blend.BlendFacts]
     frozen: Entry[None]
     evaluation: Entry[evaluate.EvaluateFacts]
+    left_out: dict[str, str]  # why a family could not be fitted here
 
 
 def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validation:
@@ -149,25 +151,46 @@ def sharding(run: Executor, checked: Validation) -> list[Entry[Any]]:
     )
 
 
-def training(run: Executor, prepared: Record, start: Start) -> Training:
+def fitting(run: Executor, prepared: Record) -> tuple[dict[str, Entry[Any]], dict[str, str]]:
+    """The models that need no GPU, and why any is left out.
+
+    It needs no lock on the output folder, so a CPU pool can run it while a GPU pool has that lock
+    to train BEHRT. Whichever comes second waits here, and then finds the entries stored.
+    """
     config, data = history.config_of(prepared), training_data(run.out, prepared)
+    with run.out.fitting():
+        jobs, left_out = rivals.fit_jobs(run.out, data, config)
+        return dict(zip(jobs, run.all(jobs.values()), strict=True)), left_out
+
+
+def _behrt(run: Executor, data: TrainingData, config: Config, start: Start) -> Entry[Any]:
     settings = replace(config.training, pretrained_from=None)  # it counts by its weights alone
     weights = Digested(start.digest, start.folder) if start.folder else None
-    job = partial(train.train, data, config.model, settings, weights)
+    job = partial(train.train, data, replace(config.model, kind="behrt"), settings, weights)
     with train.checkpoints(run.out, job(train.Machine()).key, data) as checkpoints:
-        model = run.one(job(train.Machine(checkpoints, config.execution.gpus)))
+        return run.one(job(train.Machine(checkpoints, config.execution.gpus)))
+
+
+def training(run: Executor, prepared: Record, start: Start) -> Training:
+    config, data = history.config_of(prepared), training_data(run.out, prepared)
+    kind, device = config.model.kind, config.training.device
+    models = {"behrt": _behrt(run, data, config, start)} if kind in ("behrt", "blend") else {}
+    fitted, left_out = fitting(run, prepared)
+    models |= fitted
+    wanted = ("behrt", "linear", "boosted") if kind == "blend" else (kind,)
+    members = {name: models[name] for name in wanted if name in models}
+    model = run.one(blend.blend(data, config.model, members, device))
     frozen = run.one(freeze.freeze(model, *scoring_setup(run.out, prepared)))
 
-    wanted = score.Wanted(("subject_id", "prediction_time", "split"))
+    columns = score.Wanted(("subject_id", "prediction_time", "split"))
     predictor = Digested(model.digest(), model.folder)
     predictions = run.one(
-        score.score(predictor, data.shards, data.labels, wanted, settings.device).after(model)
+        score.score(predictor, data.shards, data.labels, columns, device).after(model)
     )
-    libraries = evaluate.has_scikit_learn()
     evaluation = run.one(
-        evaluate.evaluate(data, predictions, config.evaluation, settings.seed, libraries)
+        evaluate.evaluate(data, predictions, models, left_out, config.training.seed, device)
     )
-    return Training(model, frozen, evaluation)
+    return Training(model, frozen, evaluation, left_out)
 
 
 def scoring(

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ehrpipe.config.convert import to_tree
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.model.file_names import HISTORY
@@ -60,7 +59,6 @@ def train(
 
         fit.train(data.prepared, model_settings, training, folder, machine.checkpoints)
     settings = {
-        "settings": to_tree(model_settings),
         "from_another_model": first_weights is not None,
         "frozen_encoder": training.freeze_encoder,
     }

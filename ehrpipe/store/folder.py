@@ -133,6 +133,14 @@ class Folder:
                 (self.root / ".holder").unlink()
             lock.release()
 
+    @contextmanager
+    def fitting(self) -> Iterator[None]:
+        """Held by whoever fits the models that need no GPU, so that two pools do not both."""
+        from filelock import FileLock
+
+        with FileLock(self.root / ".fitting", mode=self.file_mode):
+            yield
+
     def _holder(self) -> str:
         try:
             holder = read_document(self.root / ".holder")
@@ -157,7 +165,7 @@ class Folder:
         if not marker.exists():
             write_document(marker, {"runs": []}, self.file_mode)
         elif Folder.open(self.root).shared != self.shared:
-            for name in (*_OWN_FOLDERS, MARKER, ".lock"):
+            for name in (*_OWN_FOLDERS, MARKER, ".lock", ".fitting"):
                 if (self.root / name).exists():
                     self.protect(self.root / name)
             if stat.S_IMODE(self.root.stat().st_mode) & 0o777 in (0o700, 0o770):

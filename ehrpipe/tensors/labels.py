@@ -42,6 +42,11 @@ def count_labels(path: Path) -> int:
         return int(file.metadata.num_rows)
 
 
+def label_columns(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return list(file.schema_arrow.names)
+
+
 def read_labels(path: Path, columns: Sequence[str]) -> pa.Table:
     with _opened(path) as file:
         return file.read(columns, use_threads=False).select(columns)

@@ -59,7 +59,6 @@ def train(
         "parameters": parameters,
         "best_epoch": state.best_epoch,
         "networks": len(trainer.networks),
-        "recalibration": {"offsets": None, "note": "None."},
         "epochs": state.history,
     }
     save_model(stored, settled, history, folder)

@@ -27,7 +27,7 @@ def test_metrics_come_with_intervals_notes_and_the_verdict_on_each_baseline() ->
     written = metrics_markdown(trained(horizon(30, "Too few."), horizon(365, boosting="worse")))
     assert "| AUC | 0.750 (0.700 to 0.800) |" in written
     assert "At 30 days: Too few." in written
-    assert "BEHRT loses to “boosting”." in written
+    assert "the model loses to “boosting”." in written
 
 
 def test_a_run_without_metrics_has_no_markdown_for_them() -> None:

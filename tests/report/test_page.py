@@ -139,11 +139,11 @@ def test_the_report_records_its_inputs_and_says_what_it_discloses() -> None:
 @pytest.mark.parametrize(
     ("at_30", "at_365", "statement"),
     [
-        ("better", "better", "BEHRT beats “boosting”."),
-        ("better", "no clear difference", "BEHRT beats “boosting” at some horizons only."),
-        ("no clear difference", "worse", "BEHRT does not beat “boosting”."),
-        ("worse", "worse", "BEHRT loses to “boosting”."),
-        (None, None, "BEHRT was compared with no baseline."),
+        ("better", "better", "the model beats “boosting”."),
+        ("better", "no clear difference", "the model beats “boosting” at some horizons only."),
+        ("no clear difference", "worse", "the model does not beat “boosting”."),
+        ("worse", "worse", "the model loses to “boosting”."),
+        (None, None, "The model was compared with no baseline."),
     ],
 )
 def test_the_verdict_says_plainly_whether_the_model_beats_a_baseline(
@@ -155,7 +155,7 @@ def test_the_verdict_says_plainly_whether_the_model_beats_a_baseline(
 
 def test_a_comparison_has_its_paired_interval_or_the_reason_for_none() -> None:
     text = page(trained(horizon(30, ages="better", boosting=None))).sections["performance"]
-    assert "BEHRT is better at 30 days." in text
+    assert "The model is better at 30 days." in text
     assert "+0.100 (+0.050 to +0.150) better" in text
     assert "scikit-learn is not installed." in text
 
@@ -172,7 +172,7 @@ def test_a_horizon_or_group_with_too_few_events_has_a_note_in_place_of_numbers()
 
 def test_a_model_with_no_metric_at_all_is_said_to_be_of_unknown_worth() -> None:
     shown = page(trained(horizon(30, "Too few events: 2.", boosting=None)))
-    assert "how well BEHRT predicts is unknown" in shown.sections["verdict"]
+    assert "how well it predicts is unknown" in shown.sections["verdict"]
     assert "AUC" not in shown.text
 
 

@@ -1,0 +1,67 @@
+"""blend: the members in one folder, with those in use and their calibration, chosen on `tuning`."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ehrpipe.config.convert import to_tree
+from ehrpipe.config.model import ModelSettings
+from ehrpipe.engine.stage import stage
+from ehrpipe.model.file_names import HISTORY
+from ehrpipe.results.prepared import TrainingData
+from ehrpipe.stages.rivals import WITHOUT_TUNING
+from ehrpipe.store.entries import Entry
+
+
+@dataclass(frozen=True)
+class BlendFacts:
+    model: dict[str, Any]  # what the summary says of it
+
+
+@stage(version=1, outlives_releases=True)
+def blend(
+    folder: Path,
+    data: TrainingData,
+    model_settings: ModelSettings,
+    members: Mapping[str, Entry[Any]],
+    device: str,
+) -> BlendFacts:
+    from ehrpipe.training.blending import assemble  # imports torch
+
+    for entry in members.values():
+        for name in entry.files:
+            if "/" not in name:
+                shutil.copyfile(entry.file(name), folder / name)
+    judged = {
+        name: entry.folder if name == "behrt" else entry.folder / WITHOUT_TUNING
+        for name, entry in members.items()
+    }
+    choice, calibration = assemble(data.prepared, judged, model_settings.kind, device, folder)
+
+    fitted = {name: vars(entry.facts) for name, entry in members.items() if name != "behrt"}
+    without_behrt = {
+        "device": "cpu",
+        "parameters": sum(facts["parameters"] for facts in fitted.values()),
+        "best_epoch": None,
+        "epochs": [],
+        "from_another_model": False,
+        "frozen_encoder": False,
+    }
+    offsets = calibration.offsets.tolist()
+    model = (members["behrt"].facts.model if "behrt" in members else without_behrt) | {
+        "settings": to_tree(model_settings),
+        "members": list(members),
+        "in_use": choice.in_use,
+        "reason": choice.reason,
+        "fitted": fitted,
+        "recalibration": {
+            "offsets": offsets[0] if calibration.offsets.any() else None,
+            "by_outcome": dict(zip(data.prepared.outcomes, offsets, strict=True)),
+            "note": calibration.note,
+        },
+    }
+    (folder / HISTORY).write_text(json.dumps(model, indent=2) + "\n", encoding="utf-8")
+    return BlendFacts(model)

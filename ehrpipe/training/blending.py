@@ -1,0 +1,70 @@
+"""Makes one model of fitted members. It reads `tuning` alone, so `held_out` chooses nothing."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
+from ehrpipe.indices import Indices
+from ehrpipe.model.behrt_predictor import BehrtPredictor
+from ehrpipe.model.blend import Blend, Logits, mean_logits, risks_of
+from ehrpipe.model.hazards import time_bins
+from ehrpipe.model.recalibration import Calibration, calibrate
+from ehrpipe.model.scoring import open_members
+from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.shards import Shard, open_shard
+from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.training.members import Choice, as_asked, choose_members
+
+
+def logits_at(
+    prepared: Prepared, landmarks: Landmarks, predict: Callable[[Shard, Indices], Logits]
+) -> Logits:
+    """For some landmarks of the label files, in their order."""
+    return np.concatenate(
+        [
+            predict(open_shard(folder), landmarks.visit_index[landmarks.shard == number])
+            for number, folder in enumerate(prepared.shards)
+        ]
+    )
+
+
+def assemble(
+    prepared: Prepared, members: Mapping[str, Path], kind: str, device: str, folder: Path
+) -> tuple[Choice, Calibration]:
+    """Writes all but the members' own files. `members` has where each one's first fold is stored.
+
+    That fold's model did not learn from `tuning`, which can therefore judge it.
+    """
+    vocabulary, edges = Vocabulary.load(prepared.vocabulary), time_bins(prepared.horizons_days)
+    landmarks = read_landmarks(prepared)
+    tuning, logits = landmarks[landmarks.in_split("tuning")], {}
+    for name, source in members.items():
+        member = open_members(source, [name], vocabulary, device)[name]
+        is_behrt = isinstance(member, BehrtPredictor)
+        predict = partial(member.logits, fold=0) if is_behrt else member.logits  # type: ignore[call-arg]
+        logits[name] = logits_at(prepared, tuning, predict)
+    order = np.argsort(tuning.subject, kind="stable")  # no sum may depend on the partitions
+    tuning, logits = tuning[order], {name: each[order] for name, each in logits.items()}
+
+    if kind == "blend":
+        risks = {name: risks_of(own, edges, prepared.horizons_days) for name, own in logits.items()}
+        choice = choose_members(risks, tuning, prepared.horizons_days)
+    else:
+        choice = as_asked(kind)
+    mean = mean_logits([logits[name] for name in choice.in_use])
+    calibration = calibrate(mean, tuning.duration_days, tuning.event, tuning.subject, edges)
+
+    Blend(
+        prepared.outcomes,
+        prepared.horizons_days,
+        edges,
+        vocabulary.digest,
+        tuple(members),
+        choice.in_use,
+    ).save(folder)
+    calibration.save(folder)
+    vocabulary.save(folder)
+    return choice, calibration

@@ -1,0 +1,125 @@
+"""Fits the `boosted` family with LightGBM, on the partial likelihood, and turns it into arrays.
+
+Import this late: a GPU image may lack the library, and scoring does not need it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import lightgbm
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from ehrpipe.evaluation.outcomes import Floats
+from ehrpipe.model.boosted import Trees
+from ehrpipe.training.examples import Examples
+from ehrpipe.training.risk_sets import RiskSets
+
+DEPTH = 4
+MOST_TREES = 1500
+PATIENCE = 40
+FEWEST_EVENTS = 5  # observed or expected, among the landmarks that hold a column
+PARAMETERS = {
+    "max_depth": DEPTH,
+    "num_leaves": 8,
+    "learning_rate": 0.05,
+    "extra_trees": True,
+    "feature_fraction": 0.3,
+    "min_data_in_leaf": 20,
+    "min_sum_hessian_in_leaf": 1,
+    "lambda_l2": 10,
+    "max_bin": 63,
+    "use_missing": False,
+    "metric": "None",
+    "deterministic": True,
+    "force_col_wise": True,
+    "num_threads": 1,
+    "verbosity": -1,
+}
+
+Node = dict[str, Any]
+
+
+def fit_boosted(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) -> list[Trees]:
+    """A model for each validation fold, whose columns are those of the examples' matrix."""
+    columns = _splittable(examples, risk_sets)
+    rows, count = examples.matrix.select(columns), len(examples.matrix)
+    shape = (count, len(columns))
+    matrix = scipy.sparse.csr_matrix((rows.values, rows.columns, rows.offsets), shape)
+    parameters = PARAMETERS | {"seed": seed % 2**31}
+    # A row's label is its number, by which the objective finds its follow-up.
+    dataset = lightgbm.Dataset(matrix, np.arange(count), params=parameters).construct()
+    folds = [(np.flatnonzero(~fold), np.flatnonzero(fold)) for fold in examples.held_back()]
+    by_score = [_boost(dataset, sets, folds, parameters) for sets in risk_sets]
+    return [_as_arrays(by_fold, columns) for by_fold in zip(*by_score, strict=True)]
+
+
+def _splittable(examples: Examples, risk_sets: Sequence[RiskSets]) -> NDArray[np.int32]:
+    """The columns that could make a leaf worth having. The others would only cost time."""
+    matrix, events = examples.matrix, np.zeros(len(examples.columns))
+    for sets in risk_sets:
+        for by_row in (sets.events, sets.loss(np.zeros(len(matrix)))[1]):
+            events = np.maximum(events, np.bincount(matrix.columns, by_row.repeat(matrix.sizes)))
+    return np.flatnonzero(events >= min(FEWEST_EVENTS, events.max())).astype(np.int32)
+
+
+def _boost(
+    dataset: lightgbm.Dataset, risk_sets: RiskSets, folds: list[Any], parameters: dict[str, Any]
+) -> list[list[Node]]:
+    """Each fold's trees. The folds stop together, when their summed loss no longer falls."""
+    known: dict[int, RiskSets] = {}
+
+    def sets_of(part: lightgbm.Dataset) -> RiskSets:
+        if id(part) not in known:
+            known[id(part)] = risk_sets[np.asarray(part.get_label(), np.int64)]
+        return known[id(part)]
+
+    def objective(scores: Floats, part: lightgbm.Dataset) -> tuple[Floats, Floats]:
+        expected = sets_of(part).loss(scores)[1]
+        return expected - sets_of(part).events, expected
+
+    def loss(scores: Floats, part: lightgbm.Dataset) -> tuple[str, float, bool]:
+        return "loss", sets_of(part).loss(scores)[0], False
+
+    result: Any = lightgbm.cv(
+        parameters | {"objective": objective},
+        dataset,
+        MOST_TREES,
+        folds,
+        feval=loss,
+        callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False)],
+        return_cvbooster=True,
+    )
+    trees = int(np.argmin(result["valid loss-mean"])) + 1
+    return [
+        [tree["tree_structure"] for tree in booster.dump_model(trees)["tree_info"]]
+        for booster in result["cvbooster"].boosters
+    ]
+
+
+def _as_arrays(by_score: Sequence[Sequence[Node]], given: NDArray[np.int32]) -> Trees:
+    roots, nodes = [root for trees in by_score for root in trees], 2**DEPTH - 1
+    splits = np.zeros((len(roots), nodes), np.int32)
+    thresholds, leaves = np.zeros(splits.shape), np.zeros((len(roots), nodes + 1))
+
+    def fill(tree: int, place: int, node: Node) -> None:
+        if place >= nodes:
+            leaves[tree, place - nodes] = node["leaf_value"]
+            return
+        if "threshold" in node:
+            splits[tree, place], thresholds[tree, place] = node["split_feature"], node["threshold"]
+        fill(tree, 2 * place + 1, node.get("left_child", node))
+        fill(tree, 2 * place + 2, node.get("right_child", node))
+
+    for tree, root in enumerate(roots):
+        fill(tree, 0, root)
+    columns, used = np.unique(splits, return_inverse=True)
+    return Trees(
+        columns=given[columns],
+        splits=used.reshape(splits.shape).astype(np.int32),
+        thresholds=thresholds,
+        leaves=leaves,
+        targets=np.repeat(np.arange(len(by_score)), [len(trees) for trees in by_score]),
+        intercepts=np.zeros(len(by_score)),
+    )

@@ -1,0 +1,97 @@
+"""From prepared shards and labels to a `linear` or `boosted` model.
+
+Both are cross-validated alike. A model is fitted without each validation fold, and the family is
+the mean of those models. Their scores on the folds that they did not see set the baseline hazard.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ehrpipe.evaluation.names import Learner
+from ehrpipe.model.boosted import Trees
+from ehrpipe.model.features import Features
+from ehrpipe.model.hazards import time_bins
+from ehrpipe.model.linear import Coefficients
+from ehrpipe.model.proportional import LOG_HAZARD_RANGE, ProportionalHazards
+from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.training.examples import Examples, gather_examples
+from ehrpipe.training.linear import fit_linear
+from ehrpipe.training.risk_sets import RiskSets
+
+FEWEST_CASES = 5  # subjects with a cause; with fewer, everyone gets its crude rate
+
+
+@dataclass(frozen=True, eq=False)
+class Learnt:
+    model: ProportionalHazards
+    without_tuning: ProportionalHazards  # fitted to `train` alone, so `tuning` can judge it
+    folds: int
+    landmarks: int  # that it learnt from
+    available: int  # more, where memory held only a sample
+
+
+def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> Learnt:
+    features = Features(Vocabulary.load(prepared.vocabulary), person_only=learner == "prior-use")
+    examples = gather_examples(prepared, features)
+    edges, landmarks = time_bins(prepared.horizons_days), examples.landmarks
+    risk_sets = {
+        (outcome, cause): RiskSets.of(
+            landmarks.duration_days[:, outcome],
+            landmarks.event[:, outcome] == cause + 1,
+            examples.weights,
+            edges,
+        )
+        for outcome, causes in enumerate(prepared.outcome_causes)
+        for cause in range(causes)
+    }
+    cases = {key: len(np.unique(landmarks.subject[s.events > 0])) for key, s in risk_sets.items()}
+    learnable = [key for key in risk_sets if cases[key] >= FEWEST_CASES]
+    scorers = _fit(learner, examples, [risk_sets[key] for key in learnable], features, seed)
+
+    scores = np.array([scorer.scores(examples.matrix) for scorer in scorers])
+    means = np.average(scores, axis=1, weights=examples.weights)
+    scores -= means[:, None]
+    scorers = [
+        replace(scorer, columns=examples.columns[scorer.columns], intercepts=-mean)
+        for scorer, mean in zip(scorers, means, strict=True)
+    ]
+    validated = np.isin(examples.fold, examples.validation_folds)
+    unseen = scores[np.where(validated, examples.fold, 0), np.arange(len(landmarks))]
+
+    shape = (len(prepared.outcomes), len(edges) - 1, prepared.causes)
+    log_baseline = np.full(shape, LOG_HAZARD_RANGE[0])
+    slopes = np.zeros((len(learnable), *shape))
+    for (outcome, cause), sets in risk_sets.items():
+        own, slope = np.zeros(len(landmarks)), np.zeros(shape[1])
+        if (outcome, cause) in learnable:
+            index = learnable.index((outcome, cause))
+            own, per_case = unseen[:, index], np.count_nonzero(sets.events) / cases[outcome, cause]
+            slopes[index, outcome, :, cause] = slope = sets.among(validated).slopes(own, per_case)
+        log_baseline[outcome, :, cause] = sets.log_baseline(own, slope, edges)
+
+    def model(scorer: Coefficients | Trees) -> ProportionalHazards:
+        return ProportionalHazards(features, scorer, log_baseline, slopes)
+
+    mean = type(scorers[0]).mean(scorers)
+    return Learnt(model(mean), model(scorers[0]), len(scorers), len(landmarks), examples.available)
+
+
+def _fit(
+    learner: Learner,
+    examples: Examples,
+    risk_sets: Sequence[RiskSets],
+    features: Features,
+    seed: int,
+) -> Sequence[Coefficients | Trees]:
+    if not (risk_sets and len(examples.columns)):
+        nothing = np.zeros((len(risk_sets), 0))
+        constant = Coefficients(np.empty(0, np.int32), nothing, np.zeros(len(risk_sets)))
+        return [constant] * len(examples.validation_folds)
+    if learner == "boosted":
+        from ehrpipe.training.boosted import fit_boosted
+
+        return fit_boosted(examples, risk_sets, seed)
+    return fit_linear(examples, risk_sets, features)
