@@ -9,10 +9,12 @@ from ehrpipe.commands.recording import RunRecording, recording
 from ehrpipe.commands.train import train_model
 from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.plan import Plan
+from ehrpipe.errors import DamagedOutputError
 from ehrpipe.results import history
 from ehrpipe.stages import graph
+from ehrpipe.stages.ingest import kept_rows
 from ehrpipe.store import records
-from ehrpipe.store.entries import intact_entry
+from ehrpipe.store.entries import Entry, intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.validation.checks import Measure, as_check
@@ -21,13 +23,14 @@ Command = Literal["validate", "prepare", "run"]
 
 
 def _same(out: Folder, record: Record, other: Record, *stages: str) -> bool:
-    """By their files, since another release stores the same files under other keys."""
+    """By their files, less the rows set aside. Another release stores them under other keys."""
 
     def files(run: Record) -> dict[str, object]:
-        entries = {
-            label: intact_entry(out.root / "store" / at) for label, at in run.of(*stages).items()
-        }
-        return {label: entry.files if entry else run.id for label, entry in entries.items()}
+        found = {label: out.root / "store" / at for label, at in run.of(*stages).items()}
+        try:
+            return {label: kept_rows(Entry.open(at)).files for label, at in found.items()}
+        except DamagedOutputError:
+            return {"damaged": run.id}
 
     return record.of(*stages) == other.of(*stages) or files(record) == files(other)
 
@@ -37,7 +40,7 @@ def _inherit(run: RunRecording, *, with_metrics: bool) -> None:
     out = run.executor.out
     sharded = history.last_delivery(out, "shards")
     if sharded and not run.record().has("shards"):
-        same = _same(out, run.record(), sharded, "ingest", "tokens", "vocabulary", "labels")
+        same = _same(out, run.record(), sharded, "ingest", "tokens", "vocabulary")
         run.inherited |= sharded.of("shards") if same else {}
     trained = history.current_model(out, skip_damaged=True)
     if not (trained and _same(out, run.record(), trained, "vocabulary", "labels", "shards")):

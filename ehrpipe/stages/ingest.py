@@ -24,7 +24,7 @@ class IngestFacts:
     supplied_train: int
 
 
-def kept_rows(ingested: Entry[IngestFacts]) -> Entry[None]:
+def kept_rows(ingested: Entry[Any]) -> Entry[None]:
     """Leaves out the rows set aside, whose line numbers shift when other subjects change."""
     return ingested.without("set_aside.arrow")
 

@@ -22,7 +22,7 @@ from ehrpipe.stages.ingest import IngestFacts
 from ehrpipe.stages.read import ReadFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.store.frames import read_frame, scan_frame, write_frame
+from ehrpipe.store.frames import read_frame, scan_frame, visits_of_tokens, write_frame
 from ehrpipe.tables.vocabulary import tally
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import cohort, delivery, familiarity, leaks, shapes
@@ -106,7 +106,8 @@ def _delivery_counts(
     for part in results.partitions:
         tokens, traits = read_frame(part.tokens, "tokens"), read_frame(part.records, "traits")
         train = read_frame(part.tokens, "subjects").filter(split="train")["subject_id"]
-        in_train = read_frame(part.records, "visits")["subject_id"].is_in(train.implode())
+        visits = read_frame(*visits_of_tokens(part.records, part.tokens))
+        in_train = visits["subject_id"].is_in(train.implode())
         tables.append(familiarity.count_tables(tokens, traits, in_train, vocabulary))
         tails.append(familiarity.count_tails(tokens, traits, vocabulary))
     blocks = results.ingests[0].facts.counts["blocks"]
