@@ -139,6 +139,8 @@ leaks:
     remedy: "Every value counts as known from the start, so later ones leak. Map the block with a `time`, or keep only the first value."}
   telling_code: {title: No single code gives the outcome away, unit: codes,
     remedy: "Find out when this code is really recorded. Filter it out with `where` if it follows the outcome."}
+  telling_trait: {title: No single trait gives the outcome away, unit: traits,
+    remedy: "A trait counts as known from the start. If this one is filled in later, give its block a `time` or remove it."}
   telling_history: {title: The length and start of history do not give the outcome away, unit: measures,
     remedy: "Check that the export kept the same span of history for those with and without the outcome."}
 drift:

@@ -1,7 +1,7 @@
 """Pandera: a model for each frame that one stage stores and another reads.
 
-A column is declared here, and nowhere else. It holds no nulls unless it says so. A frame may have
-more columns than its model, since the user's attributes are carried along under their own names.
+A column is declared here, and nowhere else. It holds no nulls unless it says so, and must be there
+unless its type ends in `| None`. A test refuses a stored column that its model does not declare.
 """
 
 import math
@@ -13,6 +13,7 @@ import polars as pl
 from pandera.config import ValidationDepth, config_context
 from pandera.errors import SchemaError, SchemaErrors
 
+from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.sources.reasons import NAMES
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK
 from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES
@@ -56,7 +57,13 @@ class RowCells(pa.DataFrameModel):
     birth_age: pl.Int16 | None = Field(nullable=True)
 
 
-class Subjects(pa.DataFrameModel):
+class _Attributes(pa.DataFrameModel):
+    """The user's own columns, which are carried along and are never an input."""
+
+    attributes: pl.String | None = _optional(f"{ATTRIBUTE}.*")
+
+
+class Subjects(_Attributes):
     """The subjects that ingest kept."""
 
     subject_id: pl.String = Field(unique=True)
@@ -75,7 +82,7 @@ class SplitSubjects(Subjects):
     split: pl.String = Field(isin=SPLITS)
 
 
-class Stays(pa.DataFrameModel):
+class Stays(_Attributes):
     """The rows of the source's visit table that were kept."""
 
     subject_id: pl.String
@@ -89,7 +96,7 @@ class Stays(pa.DataFrameModel):
     ends_in_death: pl.Boolean = Field(nullable=True)  # the stay's own row gives a death
 
 
-class Visits(pa.DataFrameModel):
+class Visits(_Attributes):
     """Each subject's timeline. A row's position is the `visit_index` of other frames."""
 
     subject_id: pl.String
@@ -237,8 +244,15 @@ class Tokens(pa.DataFrameModel):
         return _on_every_row(data, (index - index.shift(fill_value=-1)).is_between(0, 1))
 
 
-class Labels(pa.DataFrameModel):
-    """A row per landmark, with a duration and an event for each outcome."""
+class _Outcomes(pa.DataFrameModel):
+    """A duration and an event for each outcome. The first outcome's have no suffix."""
+
+    durations: pl.Float64 = Field(alias=r"^duration_days(_\d+)?$", regex=True, ge=0)
+    events: pl.Int8 = Field(alias=r"^event(_\d+)?$", regex=True, ge=NOT_AT_RISK, le=COMPETING)
+
+
+class Labels(_Outcomes, _Attributes):
+    """A row per landmark."""
 
     subject_id: pl.String
     subject_index: pl.Int32
@@ -250,8 +264,7 @@ class Labels(pa.DataFrameModel):
     split: pl.String = Field(isin=SPLITS)
     age: pl.UInt8
     sex: pl.String = Field(isin=SEXES)
-    durations: pl.Float64 = Field(alias=r"^duration_days(_\d+)?$", regex=True, ge=0)
-    events: pl.Int8 = Field(alias=r"^event(_\d+)?$", regex=True, ge=NOT_AT_RISK, le=COMPETING)
+    is_new_subject: pl.Boolean | None  # with a split by date: it has no landmark before that date
 
     @pa.dataframe_check
     @classmethod
@@ -303,12 +316,21 @@ class CodeUsage(pa.DataFrameModel):
     case_subjects: pl.Int64
 
 
-class Landmarks(pa.DataFrameModel):
+class TraitUsage(pa.DataFrameModel):
+    """The same for each trait, by the level of its value."""
+
+    outcome: pl.Int32
+    trait_id: pl.Int32
+    level: pl.Int32 = Field(nullable=True)
+    cases: pl.UInt32
+    controls: pl.UInt32
+    case_subjects: pl.UInt32
+
+
+class Landmarks(_Outcomes):
     """What the cohort's table and curves are made from. It names no subject."""
 
     split: pl.Enum
-    duration_days: pl.Float64
-    event: pl.Int8
     age: pl.UInt8
     subject: pl.UInt32  # counted from 0 in each partition
     is_female: pl.Boolean
@@ -322,6 +344,15 @@ class Descriptions(pa.DataFrameModel):
 
     code: pl.String
     description: pl.String = Field(nullable=True)
+
+
+class Predictions(pa.DataFrameModel):
+    """A risk at each horizon."""
+
+    subject_id: pl.String
+    prediction_time: pl.Datetime
+    # A sum of probabilities in 32 bits can pass 1 by rounding.
+    risks: pl.Float64 = Field(alias=r"^risk_\d+d$", regex=True, ge=0, le=1 + 1e-5)
 
 
 # By the name under which a frame is stored, which is also that of its check, `contract:NAME`.
@@ -347,8 +378,10 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "codes": CodeCounts,
     "values": ValueCounts,
     "usage": CodeUsage,
+    "trait_usage": TraitUsage,
     "landmarks": Landmarks,
     "descriptions": Descriptions,
+    "predictions": Predictions,
 }
 
 

@@ -24,6 +24,7 @@ from ehrpipe.stages import graph
 from ehrpipe.stages.score import Wanted
 from ehrpipe.store import records
 from ehrpipe.store.folder import FAULTY_ROWS, PREDICTIONS, Folder
+from ehrpipe.validation.contracts import validated
 
 logger = logging.getLogger(__name__)
 
@@ -106,6 +107,7 @@ def predict(job: PlannedScoring, runner: Runner) -> Scores:
         predictor = Digested(job.model_address, plan.model.folder)
         risks = graph.scoring(run.executor, plan, checked, predictor, wanted)
         rows = pl.read_parquet(risks.file(PREDICTIONS), glob=False, hive_partitioning=False)
+        validated("predictions", rows)
         rows = rows.sort("subject_id", maintain_order=True).select(
             pl.exclude("embedding"),
             pl.lit(f"{model['run']}-{job.model_address[-8:]}").alias("model"),

@@ -25,6 +25,7 @@ from ehrpipe.validation import leaks, shapes
 from ehrpipe.validation.checks import Measure
 from ehrpipe.validation.contracts import check_contracts, validated
 from ehrpipe.validation.delivery import implausible_values
+from ehrpipe.validation.trait_leaks import trait_usage
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class GateFacts:
     day_visits: int = 0
 
 
-@stage(version=4)
+@stage(version=5)
 def gate(
     folder: Path,
     rows: Partition,
@@ -104,6 +105,7 @@ def gate(
     )
     codes = count_codes(events["code"])
     measured = {"usage": usage, "codes": codes, "values": odd.sort("code"), "landmarks": landmarks}
+    measured["trait_usage"] = trait_usage(shard, labels, horizon)
     for name, frame in measured.items():
         write_frame(validated(name, frame), folder, name)
     return GateFacts(

@@ -34,6 +34,7 @@ class Splits:
 @dataclass(frozen=True)
 class LabelFacts:
     counts: dict[str, Any]  # who was left out by each rule, and what the checks need
+    outcomes: list[str]  # their names, in the order of the label file's columns
 
 
 def partition_tables(records: Entry[None], *, has_visit_table: bool = True) -> PartitionTables:
@@ -59,7 +60,7 @@ def follow_up_rule(
     )
 
 
-@stage(version=3)
+@stage(version=4)
 def labels(
     folder: Path,
     records: Entry[None],
@@ -72,4 +73,4 @@ def labels(
     tables = replace(tables, subjects=splits.subjects(records))
     rows, counts = build_labels(tables, task, follow_up, splits.settings)
     write_frame(rows, folder, "labels")
-    return LabelFacts(counts)
+    return LabelFacts(counts, list(task.outcome_names))

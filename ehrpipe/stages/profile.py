@@ -27,6 +27,7 @@ from ehrpipe.tables.vocabulary import tally
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import cohort, delivery, familiarity, leaks, shapes
 from ehrpipe.validation.checks import Measure, sum_measures
+from ehrpipe.validation.trait_leaks import TRAIT_KEY, leaking_traits
 
 SNAPSHOT = "snapshot.json"
 _SHIFTED_FROM_YEAR = 2090
@@ -183,6 +184,11 @@ def profile(
                 *cohort.split_measures(task, splits, table, by_outcome, shifted_dates=shifted),
                 *cohort.follow_up_measures(results.follow_up, labelled),
                 *leaks.audit_outcomes(task.outcome_names, by_outcome, usage, vocabulary),
+                leaking_traits(
+                    _totals(gates, "trait_usage", *TRAIT_KEY),
+                    by_outcome,
+                    Vocabulary.load(results.vocabulary.folder).traits,
+                ),
             ]
             outcomes = _describe_outcomes(task, labelled, by_outcome)
             summary |= {

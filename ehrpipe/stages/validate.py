@@ -14,6 +14,7 @@ from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import stage
 from ehrpipe.results import history
+from ehrpipe.results.tables import per_outcome
 from ehrpipe.stages.profile import SNAPSHOT, ProfileFacts, StageOutputs
 from ehrpipe.stages.read import Reading
 from ehrpipe.store.entries import Entry, intact_entry
@@ -88,9 +89,15 @@ def _users_table(results: StageOutputs, name: str) -> pl.LazyFrame:
         "visits": ("records", ["visit_id", "start", "end", "age_years", "is_day_visit", "kind"]),
         "events": ("records", ["code", "value", "value_text", "unit", "known_at"]),
         "tokens": ("tokens", ["visit_id", "age", "code", "code_id"]),
-        "labels": ("labels", ["prediction_time", "duration_days", "event", "split", "age", "sex"]),
+        "labels": (
+            "labels",
+            ["outcome", "prediction_time", "duration_days", "event", "split", "age", "sex"],
+        ),
     }[name]
-    parts = (scan_frame(getattr(part, stage), name) for part in results.partitions)
+    parts = [scan_frame(getattr(part, stage), name) for part in results.partitions]
+    if name == "labels":
+        outcomes = results.partitions[0].labels.facts.outcomes
+        parts = [per_outcome(rows.collect(), outcomes).lazy() for rows in parts]
     as_text = pl.selectors.enum().cast(pl.String)  # each partition has its own categories
     return pl.concat(rows.select(columns).with_columns(as_text) for rows in parts)
 

@@ -14,9 +14,9 @@ from ehrpipe.tensors.vocabulary import SPECIAL_CODES
 from ehrpipe.validation.checks import Measure, list_names, sum_measures
 
 # Below these, chance alone would raise warnings.
-_LEAST_CASES = 10
-_LEAST_SUBJECTS = 10
-_LEAKING_AUC = 0.85
+LEAST_CASES = 10
+LEAST_SUBJECTS = 10
+LEAKING_AUC = 0.85
 _LEAKING_PRECISION = 0.95
 _ROUNDING_DAYS = 1e-9
 
@@ -55,7 +55,7 @@ def audit_times(
     dead = pl.col("death").dt.date() <= pl.col("prediction_time").dt.date()
     if "is_open" in visits.columns:  # the landmarks are instants, and the clock may tell
         dead &= pl.col("death_is_date") | (pl.col("death") <= pl.col("prediction_time"))
-    already = ((pl.col(event) > 0) & (pl.col(days) <= 0) for days, event in _outcomes(labels))
+    already = ((pl.col(event) > 0) & (pl.col(days) <= 0) for days, event in outcomes_of(labels))
     not_at_risk = fates.filter(pl.any_horizontal(dead, *already))
     return [
         Measure("token_after_landmark", int(late.sum()), first_seen.count()),
@@ -63,7 +63,7 @@ def audit_times(
     ]
 
 
-def _outcomes(labels: pl.DataFrame) -> list[tuple[str, str]]:
+def outcomes_of(labels: pl.DataFrame) -> list[tuple[str, str]]:
     columns = map(outcome_columns, range(labels.width))
     return [(days, event) for days, event in columns if event in labels.columns]
 
@@ -80,7 +80,7 @@ def audit_splits(
     if cut:
         learnt = labels.filter(pl.col("split") != "held_out")
         days_left = (cut - pl.col("prediction_time")).dt.total_microseconds() / 86_400e6
-        longest = pl.max_horizontal(days for days, _ in _outcomes(labels))
+        longest = pl.max_horizontal(days for days, _ in outcomes_of(labels))
         too_late = learnt.filter(is_later | (longest > days_left + _ROUNDING_DAYS))
         yield Measure("learnt_after_cut", len(too_late), len(learnt))
 
@@ -132,25 +132,32 @@ def code_usage(
             }
         )
 
-    return pl.concat(map(usage, range(len(_outcomes(labels)))))
+    return pl.concat(map(usage, range(len(outcomes_of(labels)))))
+
+
+def has_enough_of_both(known: pl.Series) -> bool:
+    """`known` is each landmark's `is_case`."""
+    return min(int(known.sum()), int((~known).sum())) >= LEAST_CASES
+
+
+def presence_leaks(with_case: pl.Expr, with_control: pl.Expr, known: pl.Series) -> pl.Expr:
+    """A code leaks if it alone ranks cases very well, or if nearly all who have it are cases."""
+    cases, controls = int(known.sum()), int((~known).sum())
+    area = 0.5 + (with_case / cases - with_control / controls).abs() / 2
+    precise = with_case >= _LEAKING_PRECISION * (with_case + with_control)
+    surprising = with_case * pl.lit(cases / (cases + controls)).log10() < -9
+    return (area >= LEAKING_AUC) | (precise & surprising)
 
 
 def leaking_codes(usage: pl.DataFrame, known: pl.Series, codes: Sequence[str]) -> Measure:
-    """A code leaks if it alone ranks cases very well, or if nearly all who have it are cases."""
-    cases = int(known.sum())
-    controls = known.count() - cases
-    if min(cases, controls) < _LEAST_CASES:
+    if not has_enough_of_both(known):
         return Measure("telling_code", 0, 0)
 
     def leaks(suffix: str) -> pl.Expr:
-        with_case, with_control = pl.col(f"cases{suffix}"), pl.col(f"controls{suffix}")
-        area = 0.5 + (with_case / cases - with_control / controls).abs() / 2
-        precise = with_case >= _LEAKING_PRECISION * (with_case + with_control)
-        surprising = with_case * pl.lit(cases / (cases + controls)).log10() < -9
-        return (area >= _LEAKING_AUC) | (precise & surprising)
+        return presence_leaks(pl.col(f"cases{suffix}"), pl.col(f"controls{suffix}"), known)
 
     real = usage.filter(pl.col("code_id").is_between(len(SPECIAL_CODES), len(codes) - 1))
-    enough = pl.col("case_subjects") >= _LEAST_SUBJECTS
+    enough = pl.col("case_subjects") >= LEAST_SUBJECTS
     found = real.filter(enough, leaks("") | leaks("_since")).sort(
         "cases", "code_id", descending=True
     )
@@ -191,13 +198,13 @@ def history_measures(visits: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame
 def leaking_history(landmarks: pl.DataFrame) -> Measure:
     known = landmarks.drop_nulls("is_case")
     cases = known["is_case"].to_numpy()
-    if min(cases.sum(), (~cases).sum()) < _LEAST_CASES:
+    if not has_enough_of_both(known["is_case"]):
         return Measure("telling_history", 0, 0)
     areas = {words: auc(known[name].to_numpy(), cases) for name, words in _HISTORY.items()}
     found = [
         f"{words} (AUC {max(area, 1 - area):.2f})"
         for words, area in areas.items()
-        if max(area, 1 - area) >= _LEAKING_AUC
+        if max(area, 1 - area) >= LEAKING_AUC
     ]
     return Measure("telling_history", len(found), len(areas), list_names(found))
 

@@ -1,5 +1,6 @@
 """The Pandera models, on the frames of a real run with one fault put in."""
 
+import re
 from datetime import datetime
 
 import polars as pl
@@ -11,6 +12,8 @@ from ehrpipe.errors import EhrpipeError
 from ehrpipe.validation import contracts
 from tests.deliveries import CASES, run
 
+LENIENT = ("validation.thresholds.outcome_found.fail=1",)
+
 
 @pytest.fixture(scope="module")
 def exchanged(tmp_path_factory):
@@ -20,7 +23,7 @@ def exchanged(tmp_path_factory):
         patch.setattr(
             contracts, "_violations", lambda n, f: frames.update({n: f}) or violations(n, f)
         )
-        run("prepare", CASES / "clinic", out)
+        run("prepare", CASES / "clinic", out, "task.landmarks={after_visit_start: [1h]}", *LENIENT)
     return out, frames
 
 
@@ -31,7 +34,23 @@ def test_every_stored_frame_is_validated_and_every_model_is_used(exchanged):
     }
     # A part holds row_keys and row_cells, rejects is set_aside, and -codes files hold an Enum.
     stored = {name for name in stored if not name.endswith("-codes")} - {"part-000", "rejects"}
-    assert stored <= set(frames) == set(MODELS)
+    assert stored <= set(frames) == set(MODELS) - {"predictions"}
+
+
+def test_every_column_is_declared(exchanged):
+    for name, frame in exchanged[1].items():
+        declared = MODELS[name].to_schema().columns
+        assert [c for c in frame.columns if not any(re.fullmatch(d, c) for d in declared)] == []
+
+
+@pytest.mark.parametrize("risk", [float("nan"), None, -0.1, 1.1])
+def test_a_risk_that_is_no_probability_is_refused(risk):
+    rows = pl.DataFrame(
+        {"subject_id": "a", "prediction_time": datetime(2020, 1, 1), "risk_7d": [0.5, risk]}
+    )
+    contracts.validated("predictions", rows.head(1))
+    with pytest.raises(EhrpipeError, match="risk_7d"):
+        contracts.validated("predictions", rows)
 
 
 def cell(column, row, value):
