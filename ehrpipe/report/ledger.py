@@ -8,7 +8,7 @@ from ehrpipe.report.formatting import Facts, share
 NO_FAULTS = {
     "filtered": "left out by a filter in the mapping",
     "unmapped": "the source maps the code to no concept",
-    "static": "a fact about the subject that has no time",
+    "static": "a fact about the subject that has no time",  # in summaries of format 1
     "no_code": "the row holds no code to make a token from",
     "open_visit": "the visit has not ended",
     "duplicate": "a row that repeats another",

@@ -24,10 +24,9 @@ class Reason(IntEnum):
     AFTER_DEATH = 15
     # The rest, like FILTERED, are counted but are no faults.
     UNMAPPED = 16
-    STATIC = 17
-    NO_CODE = 18
-    OPEN_VISIT = 19
-    DUPLICATE = 20
+    NO_CODE = 17
+    OPEN_VISIT = 18
+    DUPLICATE = 19
 
     def where(self, condition: pl.Expr) -> pl.Expr:
         return pl.when(condition).then(pl.lit(self.value, pl.UInt8))

@@ -1,4 +1,12 @@
-"""One partition's typed rows to subjects, visits and events, with every row accounted for."""
+"""One partition's typed rows to the frames of later stages, with every row accounted for.
+
+subjects   one row a kept subject
+stays      the kept rows of the visit table, open ones included
+visits     each subject's timeline: finished stays, and day visits for events outside them
+events     every result in a visit, with the time at which it became known
+traits     results with no time, known from the start
+withheld   events in no visit's input: those of open stays, and of `input: false` blocks
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +18,7 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.tables.clocks import events_on_stay_clocks, on_stay_clocks, stay_clocks
-from ehrpipe.tables.deaths import with_death_days
+from ehrpipe.tables.deaths import Tables, with_death_days
 from ehrpipe.tables.events import (
     NO_EVENTS,
     NO_WITHHELD,
@@ -38,6 +46,12 @@ from ehrpipe.tables.visits import (
     without_provisional_ends,
 )
 
+_NO_SPLITS = {
+    **dict.fromkeys(["subject_id", "split"], pl.String),
+    "other_name": pl.Boolean,
+    "reason": pl.UInt8,
+}
+
 
 @dataclass(frozen=True)
 class Ingested:
@@ -60,6 +74,22 @@ def _settle_landmarks(rows: pl.DataFrame) -> pl.DataFrame:
     faults = (Reason.MISSING_TIME.where(EVENT.time.is_null()), *outside_life(EVENT.day))
     rows = rows.with_columns(first_reason("reason", *faults))
     return mark_repeats(rows, "subject_id", EVENT.latest.alias("instant"))
+
+
+def _settle_others(
+    source: Source, tables: Tables, states: pl.DataFrame, files: dict[str, list[str]]
+) -> Tables:
+    """The tables that need nothing but their subjects."""
+    hold_out = bool(source.splits and source.splits.other_names == "held_out")
+    rules: dict[str, Callable[[pl.DataFrame], pl.DataFrame]] = {
+        "deaths": lambda rows: mark_repeats(rows, "subject_id"),
+        "follow_up": _settle_periods,
+        "landmarks": _settle_landmarks,
+        "splits": lambda rows: settle_splits(rows, files["splits"], hold_out_others=hold_out),
+    }
+    return {
+        name: rules[name](with_subject(tables[name], states)) for name in rules if name in tables
+    }
 
 
 def _visit_index(visits: pl.DataFrame, slots: pl.Series) -> pl.Series:
@@ -101,17 +131,7 @@ def ingest(
     )
     stays = settle_stays(small.get("visits", NO_VISIT_ROWS), subjects.states)
     settled = {"subjects": subjects.rows, "visits": stays.rows}
-    hold_out_others = bool(source.splits and source.splits.other_names == "held_out")
-    rules: dict[str, Callable[[pl.DataFrame], pl.DataFrame]] = {
-        "deaths": lambda rows: mark_repeats(rows, "subject_id"),
-        "follow_up": _settle_periods,
-        "landmarks": _settle_landmarks,
-        "splits": lambda rows: settle_splits(
-            rows, files["splits"], hold_out_others=hold_out_others
-        ),
-    }
-    for name in rules.keys() & small.keys():
-        settled[name] = rules[name](with_subject(small[name], subjects.states))
+    settled |= _settle_others(source, small, subjects.states, files)
 
     blocks = [name for name in source.events if name in files]
     placed = {
@@ -184,14 +204,6 @@ def ingest(
         "deaths_recorded": subjects.deaths_recorded,
     }
     return Ingested(frames, facts)
-
-
-_NO_SPLITS = {
-    "subject_id": pl.String,
-    "split": pl.String,
-    "other_name": pl.Boolean,
-    "reason": pl.UInt8,
-}
 
 
 def _units(*results: pl.DataFrame) -> pl.DataFrame:

@@ -10,10 +10,7 @@ from ehrpipe.sources.times import TIME
 from ehrpipe.tables.moments import BIRTH, DEATH, FOLLOW_UP
 from ehrpipe.tensors.shards import TOP_AGE
 
-_SEXES = {
-    **dict.fromkeys(["f", "female", "w", "woman", "weiblich", "2", "8532"], "female"),
-    **dict.fromkeys(["m", "male", "man", "männlich", "1", "8507"], "male"),
-}
+_SEXES = {"f": "female", "m": "male"}
 ATTRIBUTES = pl.col(f"^{ATTRIBUTE}.*$")
 _ID = pl.col("subject_id")
 _AGE = pl.col("birth_age")  # where the birth was worked out from an age
@@ -151,7 +148,10 @@ def with_sex_from_traits(subjects: pl.DataFrame, traits: pl.DataFrame) -> pl.Dat
     """For sources such as MEDS, where sex is a static code like `GENDER//F` and no column."""
     word = pl.col("code").str.to_lowercase().str.extract(r"^(?:gender|sex)[/:_]+(f|m|female|male)$")
     stated = (
-        traits.select(_ID, stated=word.replace_strict(_SEXES, default=None, return_dtype=pl.String))
+        traits.select(
+            _ID,
+            stated=word.str.head(1).replace_strict(_SEXES, default=None, return_dtype=pl.String),
+        )
         .drop_nulls()
         .unique()
         .filter(_ID.is_unique())

@@ -128,7 +128,7 @@ def test_a_cut_export_gives_the_same_risks_before_the_cut(tmp_path):
     export, last_day = messy_export(seed=7, subjects=150), FIRST_DAY + timedelta(400)
     full = written(tmp_path / "full", export)
     cut = written(tmp_path / "cut", cut_at(export, last_day))
-    run("run", full, tmp_path / "out", *QUICK_MODEL)
+    run("run", full, tmp_path / "out", *QUICK_MODEL, "training.cross_validate=false")
 
     def risks(data):
         scores = api.predict(data, tmp_path / "out", accept_drift=True)
