@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import polars as pl
@@ -24,17 +25,20 @@ FUNCTIONS = (Path(__file__).parent / "fhir.sql").read_text(encoding="utf-8")
 
 def export_files(parts: Sequence[Part]) -> dict[PackedFile, str]:
     """The NDJSON files of resources, each with its first one's type. An export's log is none."""
-    files = {}
-    for file in parts:
-        if isinstance(file, PackedFile) and is_ndjson(file.name):
-            first = next(((number, line) for number, line in _lines(file)), None)
-            try:
-                resource = json.loads(first[1]) if first else {"resourceType": ""}
-            except (ValueError, RecursionError):
-                raise _not_a_resource(file, first[0] if first else 1) from None
-            if isinstance(resource, dict) and "resourceType" in resource:
-                files[file] = str(resource["resourceType"]).lower()
-    return files
+    files = [part for part in parts if isinstance(part, PackedFile) and is_ndjson(part.name)]
+    kinds = {file: _first_type(file, file.blob.stamp()) for file in files}
+    return {file: kind for file, kind in kinds.items() if kind is not None}
+
+
+@lru_cache(maxsize=2**16)  # every query asks
+def _first_type(file: PackedFile, stamp: str) -> str | None:
+    for number, line in _lines(file):
+        try:
+            kind = json.loads(line).get("resourceType")
+        except (ValueError, RecursionError, AttributeError):
+            raise _not_a_resource(file, number) from None
+        return None if kind is None else str(kind).lower()
+    return ""
 
 
 def is_ndjson(name: str) -> bool:

@@ -1,10 +1,11 @@
 """Object stores, through fsspec. A command downloads the objects that it reads, each once."""
 
 import hashlib
-import shutil
-from collections.abc import Iterator
+import io
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import IO, Any, TypeVar, cast
 from urllib.parse import parse_qsl, unquote
 
@@ -18,7 +19,7 @@ from ehrpipe.store.folder import MARKER
 
 T = TypeVar("T")
 
-_READ_AHEAD_BYTES = 2**20  # while only headers are read
+_BLOCK_BYTES = 2**20
 _DOWNLOAD_BYTES = 2**25
 _VERSION_KEYS = ("etag", "generation", "mtime", "created")  # the first that a store gives
 
@@ -29,8 +30,13 @@ class Store:
     filesystem: Any = field(compare=False, repr=False)
     root: str
 
+    @cached_property
+    def cached_fetch(self) -> Callable[["StoredObject", int, int], bytes]:
+        return lru_cache(maxsize=16)(StoredObject.fetch)
+
     def listing(self) -> dict[str, "StoredObject"]:
-        with self.translated(shown(self.url)):
+        found = {}
+        with self.translated(shown(self.url)), suppress(FileNotFoundError):
             self.filesystem.invalidate_cache()
             found = self.filesystem.find(self.root, detail=True)
         return {
@@ -68,23 +74,16 @@ class StoredObject:
     size: int
     version: str
 
-    @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        with self._stream(_READ_AHEAD_BYTES) as stream:
-            yield stream
+    def open(self) -> IO[bytes]:
+        return io.BufferedReader(_Blocks(self))
 
-    def _stream(self, block_bytes: int) -> Any:
+    def fetch(self, start: int, length: int) -> bytes:
+        end = min(start + length, self.size)
         with self.store.translated(self.path):
-            stream = self.store.filesystem.open(self.path, "rb", block_size=block_bytes)
-        read = stream.read
-
-        def translated_read(length: int = -1) -> bytes:
-            with self.store.translated(self.path):
-                return cast(bytes, read(length))
-
-        # Else a parser that meets a lost connection would call the file damaged.
-        stream.read = translated_read
-        return stream
+            fetched = cast(bytes, self.store.filesystem.cat_file(self.path, start=start, end=end))
+        if len(fetched) != end - start:
+            raise _changed(self.path)
+        return fetched
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.stamp().encode()).hexdigest()
@@ -94,11 +93,41 @@ class StoredObject:
 
     def download(self, snapshot: Snapshot) -> LocalBlob:
         path = snapshot.new_path()
-        with self._stream(_DOWNLOAD_BYTES) as stream, path.open("wb") as copy:
-            shutil.copyfileobj(stream, copy, _DOWNLOAD_BYTES)
-        if path.stat().st_size != self.size:
-            raise _changed(self.path)
+        with path.open("wb") as copy:
+            for start in range(0, self.size, _DOWNLOAD_BYTES):
+                copy.write(self.fetch(start, _DOWNLOAD_BYTES))
         return LocalBlob(path)
+
+
+class _Blocks(io.RawIOBase):
+    """An object as a file, for reading its header before it is downloaded.
+
+    With fsspec's own files, each of the several times that a header is opened would cost two
+    requests, and a parser that met a lost connection would call the file damaged.
+    """
+
+    def __init__(self, blob: StoredObject) -> None:
+        self.blob, self.position = blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self.position = max(0, offset + (0, self.position, self.blob.size)[whence])
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        if self.position >= self.blob.size:
+            return 0
+        skip = self.position % _BLOCK_BYTES
+        block = self.blob.store.cached_fetch(self.blob, self.position - skip, _BLOCK_BYTES)
+        piece = block[skip : skip + len(buffer)]
+        buffer[: len(piece)] = piece
+        self.position += len(piece)
+        return len(piece)
 
 
 def _version(info: dict[str, Any]) -> str:
@@ -118,18 +147,17 @@ def local(part: T, snapshot: Snapshot) -> T:
     if not (isinstance(part, PackedFile) and isinstance(blob := part.blob, StoredObject)):
         return part
     downloaded = snapshot.once(blob.store, lambda: _checked_at_end(blob.store, snapshot))
-    if blob not in downloaded:
-        downloaded[blob] = blob.download(snapshot)
-    return replace(part, blob=downloaded[blob])
+    downloaded.add(blob)
+    return replace(part, blob=snapshot.once(blob, lambda: blob.download(snapshot)))
 
 
-def _checked_at_end(store: Store, snapshot: Snapshot) -> dict[StoredObject, LocalBlob]:
+def _checked_at_end(store: Store, snapshot: Snapshot) -> set[StoredObject]:
     """A store has no transactions, but a second listing shows that the downloads fit together."""
-    downloaded: dict[StoredObject, LocalBlob] = {}
+    downloaded: set[StoredObject] = set()
 
     def check(kind: type[BaseException] | None, *_: object) -> None:
-        # Also after a fault in the data: an object that was replaced may look damaged.
-        if kind is None or kind is DataError:
+        # Also after an error: an object that was replaced may look damaged, or too short.
+        if kind in (None, DataError, EhrpipeError):
             now = store.listing()
             for blob in downloaded:
                 if now.get(blob.path) != blob:

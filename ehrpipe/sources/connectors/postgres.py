@@ -42,6 +42,15 @@ class PostgresSession:
             cursor.execute(statement)
             return cursor.fetch_arrow_table()
 
+    def _answers(self) -> bool:
+        """After an error, which does not always say whether the connection is lost."""
+        from adbc_driver_manager import Error
+
+        with suppress(Error), self.connection.cursor() as cursor:
+            cursor.executescript("ROLLBACK")
+            return True
+        return False
+
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
         with self._translated("the list of tables", reads_rows=False):
             listed = self._fetch(_TABLES)
@@ -77,15 +86,14 @@ class PostgresSession:
             yield
         except (Error, OSError, pa.ArrowException) as error:
             state = getattr(error, "sqlstate", None) or ""
-            # Classes 08 and 57P are the connection's. With no code, the server never answered.
-            if not state or state.startswith(("08", "57P")):
+            if not self._answers():
                 raise sql.connection_lost(name, self.url) from None
             if state == "25006":
                 raise sql.not_one_select(name) from None
             if not reads_rows and state.startswith(("42", "0A", "3F")):
                 words = re.split(r"ERROR: *", str(error))[-1].splitlines()[0]
                 raise sql.invalid_query(name, words) from None
-            raise sql.failed_on_rows(name, f"SQLSTATE {state}") from None
+            raise sql.failed_on_rows(name, f"SQLSTATE {state}" if state else "error") from None
 
 
 def _selected(name: str, column: pa.Field) -> str:
