@@ -44,6 +44,7 @@ def check_delivery(
         checks=checked.verdict.facts.checks,
         files={file.name: file.fingerprint for table in tables for file in table.files},
         unread_files=[name for name in plan.binding.unread if Path(name).name != CONFIG_NAME],
+        queries=[table.name for table in tables if table.table.query],
         partitions=plan.partitions,
         drift_accepted=checked.baseline.accepted,
     )

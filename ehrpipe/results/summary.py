@@ -42,6 +42,7 @@ class Summary:
     checks: list[Json] = field(default_factory=list)
     files: dict[str, str] | None = None
     unread_files: list[str] | None = None
+    queries: list[str] | None = None  # the tables that are a query's result
     partitions: int | None = None
     drift_accepted: bool | None = None
     vocabulary: int | None = None

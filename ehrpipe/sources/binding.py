@@ -10,6 +10,7 @@ from ehrpipe.config.convert import Keys, suggestion
 from ehrpipe.config.layers import Layer
 from ehrpipe.config.mapping import Columns, Descriptions, Events, Source, Splits, Table
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.sources.connectors.fhir import is_ndjson
 from ehrpipe.sources.connectors.files import loose_file
 from ehrpipe.sources.connectors.parts import (
     Header,
@@ -118,6 +119,8 @@ def bind(
     binding.unread = [file.name for file in unread]
     for name, bound_table in binding.tables.items():
         own = [n for file in bound_table.files for n in getattr(file.file, "reads", (file.name,))]
+        # FHIR files go by their contents, so there a name that is alike means nothing.
+        own = [n for n in own if not is_ndjson(n)]
         binding.unread_parts[name] = look_alike(unread, own, bound_table.table.file)
     return binding
 

@@ -92,6 +92,8 @@ def match_files(
     if is_glob and pattern.lower().endswith(".parquet"):
         files = [file for file in files if is_parquet(file.name)]
     hits = _by_pattern(files, wanted) if is_glob else _by_name(files, wanted)
+    if not hits and "." in table_key(pattern):
+        hits = _by_name(files, wanted.replace(r"\.", "/"))  # schema.table
     usual = {table_key(file.name) for file in hits if _USUAL.fullmatch(file.name)}
     found = [f for f in hits if _USUAL.fullmatch(f.name) or table_key(f.name) not in usual]
     # labs_1.zip may hold labs_1.csv, which was also unpacked beside it.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 
 from ehrpipe.config.convert import suggestion
 from ehrpipe.config.layers import PRESETS, preset_layer
@@ -14,7 +15,7 @@ from ehrpipe.sources.connectors.parts import Part, column_key, empty_table
 from ehrpipe.sources.connectors.query import Input, Query, TableName, named_tables, visible_keys
 from ehrpipe.sources.connectors.sql import Relation
 from ehrpipe.sources.filters import spellings
-from ehrpipe.sources.names import match_files, table_key
+from ehrpipe.sources.names import match_files, may_hold_rows, table_key
 
 
 class TableMissingError(UsageError):
@@ -30,8 +31,9 @@ def query_part(
         return parts[0].database.query(name, select)
     relation = sql.subquery(name, select)
     tables, defined = named_tables(name, relation)
-    words = {column_key(word) for word in (*re.findall(r"\w+", select), *mapped)}
-    words |= {column_key(word) for word in re.findall(r'"([^"]+)"', select)}
+    # The columns that it may mean. They find a header below a title, so no string is among them.
+    spelled = re.findall(r"""'[^']*'|--.*|"([^"]+)"|(\w+)""", select)
+    words = {column_key(word) for word in chain(mapped, *spelled) if word}
     files = [part for part in parts if not fhir.is_ndjson(part.name)]
     views: dict[TableName, tuple[Input, ...]] = {}
     others = []
@@ -43,7 +45,7 @@ def query_part(
                 raise empty_table(found[0].name)
         elif table not in defined:
             others.append(table)
-    export = fhir.export_files(parts) if others else {}
+    export = fhir.export_files([p for p in parts if may_hold_rows(p)]) if others else {}
     if others and not export:
         names = {table_key(part.name).rpartition("/")[2] for part in files}
         remedy = suggestion(others[0], names) or "Add it, or correct the query."

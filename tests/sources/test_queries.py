@@ -96,6 +96,7 @@ def test_a_broken_row_cannot_vanish_under_a_query(tmp_path):
         query(tmp_path, "SELECT * FROM labs")
 
 
+@pytest.mark.slow
 def test_a_querys_result_is_the_table_and_follows_its_files(tmp_path):
     select = "SELECT id, visit, unnest(string_split(code, '|')) AS code FROM events"
     data = deliver(tmp_path / "data", MAPPING, events="id,visit,code\na,v1,X|Y")
@@ -103,6 +104,7 @@ def test_a_querys_result_is_the_table_and_follows_its_files(tmp_path):
     result = run("prepare", data, tmp_path / "out", setting)
     assert visit_codes(result) == [["X", "Y"]]
     assert result.summary["ledger"]["events"]["read"] == 2
+    assert "results of queries: events" in (tmp_path / "out" / "report.html").read_text()
     deliver(data, MAPPING, events="id,visit,code\na,v1,X|Y|Z")
     assert validate(data, tmp_path / "out", setting).summary["ledger"]["events"]["read"] == 3
 

@@ -12,6 +12,7 @@ import psycopg
 import pytest
 
 from ehrpipe import open_run
+from ehrpipe.engine.request import Request
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.sources import extraction
 from ehrpipe.sources.connectors import list_parts, objects
@@ -100,15 +101,21 @@ def assert_whole(out, tokens):
 
 
 def test_every_type_of_column_is_read_as_its_export_would_be(url):
-    sql(url, "CREATE TYPE sex AS ENUM ('F'); CREATE TABLE t (a bigint, b numeric(38, 10), c uuid,"
-        "d sex, e char(5), f date, g timestamp, h timestamptz, i boolean, j float8)")  # fmt: skip
+    sql(
+        url,
+        "CREATE TYPE sex AS ENUM ('F'); CREATE TABLE t (a bigint, b numeric(38, 10), c uuid,"
+        "d sex, e char(5), f date, g timestamp, h timestamptz, i boolean, j float8)",
+    )
     uuid = "00934dbb-5139-57fe-aca5-e26de86605c4"
-    sql(url, f"INSERT INTO t VALUES (-9007199254740993, 100, '{uuid}', 'F', '007', 'infinity',"
-        "'1900-01-02 03:04', '2020-01-01 23:30-05', true, 1.5); INSERT INTO t DEFAULT VALUES")  # fmt: skip
+    sql(
+        url,
+        f"INSERT INTO t VALUES (-9007199254740993, 100, '{uuid}', 'F', '007', 'infinity',"
+        "'1900-01-02 03:04', '2020-01-01 23:30-05', true, 1.5); INSERT INTO t DEFAULT VALUES",
+    )
     assert cells_of(table(f"{url}?options=-ctimezone%3DEST5EDT", "t")).rows() == [
         (
             *("-9007199254740993", "100", uuid, "F", "007", date(9999, 12, 31)),
-            *(datetime(1900, 1, 2, 3, 4), "2020-01-01 23:30:00-05", "true", 1.5),
+            *(datetime(1900, 1, 2, 3, 4), "2020-01-01 23:30:00-05", True, 1.5),
         ),
         (None,) * 10,
     ]
@@ -124,16 +131,22 @@ def test_a_schema_is_chosen_in_the_url_or_the_mapping(url, through):
 
 
 def test_a_role_needs_only_the_mapped_columns(url, config, tmp_path):
-    sql(url, f"{CLINIC}; ALTER TABLE subjects ADD name text; CREATE USER analyst PASSWORD 'p@ss/w:rd';"
+    sql(
+        url,
+        f"{CLINIC}; ALTER TABLE subjects ADD name text; CREATE USER analyst PASSWORD 'p@ss/w:rd';"
         "GRANT SELECT (id, birth, death) ON subjects TO analyst;"
-        "GRANT SELECT ON visits, events TO analyst")  # fmt: skip
+        "GRANT SELECT ON visits, events TO analyst",
+    )
     own = url.replace(f"postgres:{servers.PASSWORD}", "analyst:p@ss/w:rd")
     assert run("validate", own, tmp_path / "out", config=config).summary["status"] == "passed"
 
 
 def test_a_query_on_a_server_cannot_write_or_run_a_second_statement(url, through, tmp_path):
-    sql(url, f"{CLINIC}; CREATE SEQUENCE s; CREATE FUNCTION wipe() RETURNS int LANGUAGE sql "
-        "AS 'DELETE FROM events RETURNING 1'")  # fmt: skip
+    sql(
+        url,
+        f"{CLINIC}; CREATE SEQUENCE s; CREATE FUNCTION wipe() RETURNS int LANGUAGE sql "
+        "AS 'DELETE FROM events RETURNING 1'",
+    )
     hidden = "SELECT 1 /* /* */ ' */"  # PostgreSQL nests comments, so no string starts here
     for select in (
         "SELECT wipe()",
@@ -193,8 +206,9 @@ def test_failures_of_a_database_leave_the_last_output_whole(url, through, config
     assert "password authentication failed" in denied
 
     halfway = (
-        "source.events.events.query=SELECT 'a' id, 'v1' visit, CASE WHEN n < 400000 THEN md5(n::text) "
-        "ELSE pg_terminate_backend(pg_backend_pid())::text END code FROM generate_series(1, 500000) n"
+        "source.events.events.query=SELECT 'a' id, 'v1' visit, CASE WHEN n < 400000 "
+        "THEN md5(n::text) ELSE pg_terminate_backend(pg_backend_pid())::text END code "
+        "FROM generate_series(1, 500000) n"
     )
     lost = refused(through, out, halfway, config=config, error=EhrpipeError)
     assert "the connection was lost while reading the query for events" in lost
@@ -226,18 +240,14 @@ def put_clinic(s3, prefix):
     return f"s3://hospital/{prefix}"
 
 
-def test_a_listing_goes_on_past_a_thousand_objects(s3, tmp_path):
-    data = put_clinic(s3, "many")
-    s3.rm("hospital/many/events.csv")
+def test_a_listing_goes_on_past_a_thousand_objects(s3):
+    s3.pipe({f"hospital/many/events/{n:04}.csv": b"" for n in range(1010)}, batch_size=8)
     s3.pipe(
-        {
-            f"hospital/many/events/{n}.csv": f"id,visit,code\na,v1,C{n}\n".encode()
-            for n in range(1100)
-        }
+        {f"hospital/{prefix}/events/last.csv": b"id,code\na,X\n" for prefix in ("many", "many2")}
     )
-    s3.pipe("hospital/many-more/events/0.csv", b"id,visit,code\na,v1,OTHER\n")
-    ledger = run("validate", data, tmp_path / "out").summary["ledger"]
-    assert ledger["events"]["read"] == 1100
+    parts = list_parts("s3://hospital/many")
+    assert len(parts) == 1011
+    assert cells_of(parts[-1]).rows() == [("a", "X")]
 
 
 def test_failures_of_a_store_leave_the_last_output_whole(s3, tmp_path, monkeypatch):
@@ -296,3 +306,16 @@ def test_the_omop_demo_is_the_same_from_every_source(public_data, url, s3, tmp_p
         assert result.summary["ledger"] == expected.summary["ledger"]
         assert result.tokens().equals(expected.tokens())
         assert result.labels().equals(expected.labels())
+
+
+def test_a_deployments_url_gets_its_password_from_the_worker(monkeypatch):
+    from ehrpipe.flows.passwords import with_password
+
+    whole = "postgresql://analyst:private@127.0.0.1/omop"
+    deployed = Request(whole.replace("private", "***"))
+    with pytest.raises(UsageError, match="set EHRPIPE_DATA_URL"):
+        with_password(deployed)
+    monkeypatch.setenv("EHRPIPE_DATA_URL", whole)
+    assert with_password(deployed).data == whole
+    with pytest.raises(UsageError, match="set EHRPIPE_DATA_URL"):
+        with_password(Request("postgresql://analyst:***@127.0.0.1/other"))

@@ -63,7 +63,9 @@ def _tables(database: Database) -> Sequence[Part]:
 
 def _by_format(files: Iterable[SourceFile]) -> Iterator[Part]:
     for file in files:
-        if file.name.strip().lower().endswith(".xlsx"):
+        if file.refusal or not file.size:
+            yield file
+        elif file.name.strip().lower().endswith(".xlsx"):
             yield from workbooks.sheets(file)
         elif sas.is_sas(file.name):
             yield sas.SasFile(file.name, file.blob, file.members, file.size)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.connectors import sql
 from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK
+from ehrpipe.sources.connectors.typed import nested_column
 
 MEMORY_LIMIT = "2GB"  # beyond it, joins and sorts spill to the scratch folder
 
@@ -70,7 +71,7 @@ class DuckSession:
 def _selected(name: str, column: str, kind: str) -> str:
     cell = alias = sql.quoted(column)
     if kind in _NESTED_TYPES:
-        raise sql.nested_column(name, column)
+        raise nested_column(name, column)
     if kind in _TIME_TYPES:
         cell = sql.finite_time(cell)
     elif kind not in _KEPT_TYPES:

@@ -15,7 +15,6 @@ from ehrpipe.sources.connectors.drivers import needs_extra
 from ehrpipe.sources.connectors.files import SourceFile, as_parts, zip_members
 from ehrpipe.sources.connectors.packing import LocalBlob, PackedFile
 from ehrpipe.sources.connectors.snapshot import Snapshot
-from ehrpipe.store.folder import MARKER
 
 T = TypeVar("T")
 
@@ -218,10 +217,8 @@ def list_objects(store: Store) -> list[SourceFile]:
         )
     if list(objects) == [store.root] and store.root.lower().endswith(".zip"):
         archive = objects[store.root]
-        return list(zip_members(SourceFile("", archive, (), archive.size)))
-    outputs = tuple(path.removesuffix(MARKER) for path in objects if path.endswith(f"/{MARKER}"))
+        return as_parts(zip_members(SourceFile("", archive, (), archive.size)))
     return as_parts(
         SourceFile(path.removeprefix(f"{store.root}/"), blob, (), blob.size)
         for path, blob in objects.items()
-        if not path.startswith(outputs)
     )

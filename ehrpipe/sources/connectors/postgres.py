@@ -13,6 +13,7 @@ import pyarrow as pa
 from ehrpipe.locations import split_url
 from ehrpipe.sources.connectors import sql
 from ehrpipe.sources.connectors.drivers import needs_extra
+from ehrpipe.sources.connectors.typed import nested_column
 
 # Without these, libpq waits for hours on a server that has vanished.
 _TIMEOUTS = {"connect_timeout": "30", "keepalives_idle": "60", "keepalives_interval": "10"}
@@ -100,7 +101,7 @@ def _selected(name: str, column: pa.Field) -> str:
     cell = alias = sql.quoted(column.name)
     kind = column.type
     if pa.types.is_nested(kind):
-        raise sql.nested_column(name, column.name)
+        raise nested_column(name, column.name)
     if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
         cell = sql.finite_time(cell)
         if getattr(kind, "tz", None):

@@ -26,12 +26,12 @@ def is_sas(name: str) -> bool:
 
 @dataclass(frozen=True)
 class SasFile(SourceFile):
-    def header(self, wanted: Collection[str] = (), encoding: str | None = None) -> Header:
+    def _own_header(self, wanted: Collection[str], encoding: str | None) -> Header:
         _, about = self._read(metadataonly=True, encoding=encoding)
         rows = about.number_rows or self.size // (8 * max(len(about.column_names), 1))
         return Header(tuple(about.column_names), rows, encoding=encoding)
 
-    def cells(
+    def _own_cells(
         self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
     ) -> Iterator[pl.DataFrame]:
         return typed_cells(self.name, self._blocks(header, keys), missing_values)

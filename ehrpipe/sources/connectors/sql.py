@@ -122,10 +122,6 @@ def connection_lost(name: str, url: str) -> EhrpipeError:
     )
 
 
-def nested_column(name: str, column: str) -> DataError:
-    return DataError(f'{name}: column "{column}" is nested. Flatten it with UNNEST in a query.')
-
-
 def not_one_select(name: str) -> UsageError:
     return UsageError(f"{name}: a query must be one SELECT that changes nothing. Correct it.")
 
