@@ -1,10 +1,11 @@
-"""The rules for time, tokens and labels in plain Python, to check the Polars engine against.
+"""The rules for time and tokens in plain Python, to check the Polars engine against.
 
+cohort/reference.py builds landmarks, labels and splits on them.
 A time is a `date` or a `datetime`. Rows are assumed readable, with unique keys.
 """
 
 from collections import Counter, namedtuple
-from datetime import date, datetime, time, timedelta
+from datetime import datetime, time, timedelta
 
 Subject = namedtuple("Subject", "id birth death")
 Stay = namedtuple("Stay", "id visit start end")
@@ -81,17 +82,8 @@ def age(birth, at):
     return min(90, at.year - birth.year - ((at.month, at.day) < (birth.month, birth.day)))
 
 
-def label(end, outcome, death, follow_up: date, horizon):
-    if outcome and death and not by(outcome, death):
-        outcome = None
-    for event, moment in ((1, outcome), (2, death)):
-        if moment and by(moment, follow_up) and days_between(end, moment) <= horizon:
-            return days_between(end, moment), event
-    return max(0, min(days_between(end, follow_up), horizon)), 0
-
-
-def tokenise_and_label(subjects, stays, events, follow_up, horizon):
-    tokens, labels, ledger = [], {"mortality": [], "readmission": []}, Counter()
+def tokenise(subjects, stays, events):
+    tokens, ledger = [], Counter()
     seen = set()
     for subject in sorted(subjects):
         own = [s for s in stays if s.id == subject.id and not stay_fault(subject, s)]
@@ -109,14 +101,4 @@ def tokenise_and_label(subjects, stays, events, follow_up, horizon):
         for number, (key, codes) in enumerate(sorted(visits.items())):
             years = age(subject.birth, key[0])
             tokens += [(subject.id, number, years, code) for code in sorted(codes) or ["[EMPTY]"]]
-        for end in sorted({s.end for s in own if s.end}, key=instant):
-            if subject.death and day(end) >= day(subject.death):
-                continue
-            row = (subject.id, instant(end))
-            labels["mortality"].append(row + label(end, subject.death, None, follow_up, horizon))
-            later = [s.start for s in own if instant(s.end) > instant(end)]
-            if not any(by(start, end) for start in later):
-                following = min(later, key=opening, default=None)
-                found = label(end, following, subject.death, follow_up, horizon)
-                labels["readmission"].append(row + found)
-    return tokens, labels, ledger
+    return tokens, ledger

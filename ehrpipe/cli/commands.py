@@ -154,5 +154,9 @@ def export_meds(out: Path, to: Path) -> None:
         show(facts["warning"], error=True)
     counts = f"{facts['subjects']:,} subjects, {facts['events']:,} events"
     show(f"Wrote {to}: {counts} (run {facts['run']})")
-    for days, count in facts["censored_left_out"].items():
-        show(f"  labels at {days} days leave out {count:,} censored landmarks")
+    for name, count in facts["censored_left_out"].items():
+        outcome, _, days = name.rpartition("/")
+        labels = f"labels of {outcome}" if outcome else "labels"
+        show(f"  {labels} at {days} days leave out {count:,} censored landmarks")
+    if later := facts["later_left_out"]:
+        show(f"  {later:,} held-out labels are left out, since their subjects were learnt from")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import tempfile
-from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +13,44 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrpipe import __version__
-from ehrpipe.errors import UsageError
+from ehrpipe.commands.export_folder import DATASET, TASK, files_to_replace, move_into
+from ehrpipe.config.task import Task
 from ehrpipe.results import history, tables
 from ehrpipe.sources.times import TIME
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import verified_frame
 from ehrpipe.store.records import Record
-from ehrpipe.tables.moments import DEATH, Moment
+from ehrpipe.tables.moments import DEATH, EVENT, Moment
+from ehrpipe.tensors.labels import CENSORED, OCCURRED
 
-_DATASET = "metadata/dataset.json"
 _SUBJECT = pl.col("meds_id").alias("subject_id")
+_DATA = {
+    "subject_id": pl.String(),
+    "time": TIME,
+    "code": pl.String(),
+    "numeric_value": pl.Float32(),
+    "text_value": pl.String(),
+    "unit": pl.String(),
+}
 
 
 def _write(rows: pl.DataFrame, path: Path) -> None:
-    """MEDS asks for Arrow's plain strings and lists, where Polars writes the large kinds."""
+    """MEDS asks for Arrow's plain strings and lists, where Polars writes the large kinds.
+
+    `text_value` is the exception.
+    """
     plain = {
         pa.large_string(): pa.string(),
         pa.large_list(pa.large_string()): pa.list_(pa.string()),
     }
     table = rows.to_arrow()
-    schema = pa.schema([(field.name, plain.get(field.type, field.type)) for field in table.schema])
+    schema = pa.schema(
+        (
+            field.name,
+            field.type if field.name == "text_value" else plain.get(field.type, field.type),
+        )
+        for field in table.schema
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table.cast(schema), path)
 
@@ -46,39 +64,84 @@ def _with_meds_ids(subjects: pl.DataFrame) -> pl.DataFrame:
     return subjects.with_columns(meds_id=pl.Series([int.from_bytes(d) >> 1 for d in digests]))
 
 
-def _events(out: Folder, record: Record, index: int, subjects: pl.DataFrame) -> pl.DataFrame:
-    events = tables.partition_frame(out, record, "ingest", "events", index)
-    visits = tables.partition_frame(out, record, "ingest", "visits", index)
-    coded = events.hstack(visits.select("subject_id")[events["visit_index"]]).select(
-        "subject_id", "code", time=Moment("known_at").latest, numeric_value="value"
-    )
-    sexed = subjects.filter(pl.col("sex") != "unknown")
-    rows = [
-        sexed.select("subject_id", code="SEX//" + pl.col("sex"), time=pl.lit(None, TIME)),
-        subjects.select("subject_id", code=pl.lit("MEDS_BIRTH"), time="birth"),
-        coded,
-        subjects.drop_nulls("death").select(
-            "subject_id", code=pl.lit("MEDS_DEATH"), time=DEATH.latest
+def _results(rows: pl.DataFrame, time: pl.Expr) -> pl.DataFrame:
+    """`>50` is no number that MEDS can hold, so it goes as text."""
+    if "value_bound" not in rows.columns:  # format 1
+        return rows.select("subject_id", "code", time=time, numeric_value="value")
+    bound = pl.col("value_bound").replace_strict({1: ">", -1: "<"}, default=None)
+    return rows.select(
+        "subject_id",
+        "code",
+        pl.col("unit").cast(pl.String),
+        time=time,
+        numeric_value=pl.when(bound.is_null()).then("value"),
+        text_value=pl.coalesce(
+            bound + pl.col("value").cast(pl.String), pl.col("value_text").cast(pl.String)
         ),
+    )
+
+
+def _events(out: Folder, record: Record, index: int, subjects: pl.DataFrame) -> pl.DataFrame:
+    """The inputs, each at the time from which it is known. `input: false` blocks stay out."""
+
+    def frame(name: str) -> pl.DataFrame:
+        return tables.partition_frame(out, record, "ingest", name, index)
+
+    events, static = frame("events"), pl.lit(None, TIME)
+    events = events.hstack(frame("visits").select("subject_id")[events["visit_index"]])
+    sexed = subjects.filter(pl.col("sex") != "unknown")
+    traits = [sexed.select("subject_id", code="SEX//" + pl.col("sex"), time=static)]
+    timed = [_results(events, Moment("known_at").latest)]
+    if "value_bound" in events.columns:  # format 1 has no traits, and no results of open stays
+        traits.append(_results(frame("traits"), static))
+        timed.append(_results(frame("withheld").filter("is_input"), EVENT.latest))
+    dead = subjects.drop_nulls("death")
+    rows = [
+        pl.DataFrame(schema=_DATA),
+        pl.concat(traits, how="diagonal").unique(maintain_order=True),
+        subjects.select("subject_id", code=pl.lit("MEDS_BIRTH"), time="birth"),
+        *timed,
+        dead.select("subject_id", code=pl.lit("MEDS_DEATH"), time=DEATH.latest),
     ]
     return pl.concat(rows, how="diagonal")
 
 
-def _labels(labels: pl.DataFrame, record: Record, folder: Path) -> dict[str, int]:
-    """MEDS labels cannot be censored, so each horizon leaves out those censored before it."""
-    task, left_out = history.summary_of(record).task, {}
-    for days in task["horizons_days"]:
-        known = labels.filter((pl.col("event") > 0) | (pl.col("duration_days") >= days))
-        happened = (pl.col("event") == 1) & (pl.col("duration_days") <= days)
+def _labels(labels: pl.DataFrame, task: Task, folder: Path) -> dict[str, int]:
+    """MEDS labels cannot be censored, so each horizon leaves out those censored before it.
+
+    Readers take all the files of a folder for one task, so each horizon has a folder of its own.
+    """
+    left_out = {}
+    for name, days in product(task.outcome_names, task.horizons_days):
+        at_risk = labels.filter(outcome=name)
+        known = at_risk.filter((pl.col("event") != CENSORED) | (pl.col("duration_days") >= days))
+        happened = (pl.col("event") == OCCURRED) & (pl.col("duration_days") <= days)
         rows = known.select(_SUBJECT, "prediction_time", boolean_value=happened)
-        _write(rows.sort("subject_id", "prediction_time"), folder / "labels" / f"{days}d.parquet")
-        left_out[str(days)] = len(labels) - len(known)
+        rows = rows.sort("subject_id", "prediction_time")
+        prefix = f"{name}/" if len(task.outcome_names) > 1 else ""
+        _write(rows, folder / "labels" / f"{prefix}{days}d" / "0.parquet")
+        if not prefix:
+            _write(rows, folder / "labels" / f"{days}d.parquet")  # where scripts expect it
+        left_out[f"{prefix}{days}"] = len(at_risk) - len(known)
     return left_out
+
+
+def _by_subject_alone(subjects: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
+    """MEDS splits whole subjects. After a split by date, those never learnt from are held out."""
+    learnt_from = labels.filter(pl.col("split") != "held_out")["subject_id"]
+    keeps = pl.when(pl.col("subject_id").is_in(learnt_from.implode()))
+    return subjects.with_columns(keeps.then("split").otherwise(pl.lit("held_out")))
 
 
 def _export(out: Folder, record: Record, folder: Path) -> dict[str, Any]:
     parts = [verified_frame(entry, "subjects") for entry in record.entries(out, "tokens")]
     ids = _with_meds_ids(pl.concat(parts).select("subject_id", "split")).sort("meds_id")
+    config = history.config_of(record)
+    labels = tables.labels(out, record).select(
+        "subject_id", "prediction_time", "duration_days", "event", "split", "outcome"
+    )
+    if config.splits.cut:
+        ids = _by_subject_alone(ids, labels)
     codes, count = pl.Series("code", [], pl.String), 0
     for index, subjects in enumerate(parts):
         events = _events(out, record, index, subjects).join(
@@ -87,18 +150,20 @@ def _export(out: Folder, record: Record, folder: Path) -> dict[str, Any]:
         events = events.sort("meds_id", "time", maintain_order=True)
         codes, count = pl.concat([codes, events["code"]]).unique(), count + len(events)
         for (split,), rows in events.partition_by("split", as_dict=True).items():
-            data = rows.select(_SUBJECT, "time", "code", "numeric_value")
+            data = rows.select(_SUBJECT, *list(_DATA)[1:])
             _write(data, folder / "data" / str(split) / f"{index}.parquet")
     described = codes.to_frame().join(tables.descriptions(out, record), "code", "left").sort("code")
     parents = pl.lit(None, pl.List(pl.String))
     _write(described.with_columns(parent_codes=parents), folder / "metadata/codes.parquet")
     _write(ids.select(_SUBJECT, "split"), folder / "metadata/subject_splits.parquet")
     _write(ids.select(_SUBJECT, source_id="subject_id"), folder / "metadata/subject_ids.parquet")
-    labels = tables.labels(out, record).join(ids.drop("split"), "subject_id")
+    # A later landmark of a subject who was learnt from would pass for training data.
+    exported = labels.join(ids, ["subject_id", "split"])
     facts = {
         "subjects": len(ids),
         "events": count,
-        "censored_left_out": _labels(labels, record, folder),
+        "censored_left_out": _labels(exported, config.task, folder),
+        "later_left_out": len(labels) - len(exported),
     }
     dataset = {
         "dataset_name": history.summary_of(record).preset or "ehrpipe export",
@@ -106,36 +171,24 @@ def _export(out: Folder, record: Record, folder: Path) -> dict[str, Any]:
         "etl_version": __version__,
         "meds_version": "0.4.1",
     }
-    (folder / _DATASET).write_text(json.dumps(dataset, indent=1), encoding="utf-8")
-    task = history.summary_of(record).task | {"censored_left_out": facts["censored_left_out"]}
-    (folder / "metadata/task.json").write_text(json.dumps(task, indent=1), encoding="utf-8")
+    (folder / DATASET).write_text(json.dumps(dataset, indent=1), encoding="utf-8")
+    task = history.summary_of(record).task | {
+        key: facts[key] for key in ("censored_left_out", "later_left_out")
+    }
+    (folder / TASK).write_text(json.dumps(task, indent=1), encoding="utf-8")
     return facts | {"run": record.id, "warning": history.staleness(out, record)}
-
-
-def _may_replace(to: Path) -> bool:
-    if not to.exists() or (to.is_dir() and not any(to.iterdir())):
-        return True
-    with suppress(OSError, ValueError, KeyError):
-        ours = json.loads((to / _DATASET).read_bytes())["etl_name"] == "ehrpipe"
-        return bool(ours) and {path.name for path in to.iterdir()} <= {"data", "labels", "metadata"}
-    return False
 
 
 def export_meds(root: Path, to: Path) -> dict[str, Any]:
     out, to = Folder.open(root), to.resolve()
     record = history.latest_passed(out, "vocabulary")
-    if not _may_replace(to):
-        raise UsageError(
-            f"--to {to}: it holds files that ehrpipe did not export. Give a new folder."
-        )
+    files_to_replace(to)  # to refuse before the work is done
     to.parent.mkdir(parents=True, exist_ok=True)
     aside = Path(tempfile.mkdtemp(".partial", f".{to.name}.", to.parent))
     try:
         facts = _export(out, record, aside / "new")
         out.protect(aside / "new")
-        if to.exists():
-            to.rename(aside / "old")
-        (aside / "new").rename(to)
+        move_into(aside / "new", to, out.file_mode)
     finally:
         shutil.rmtree(aside)
     return facts

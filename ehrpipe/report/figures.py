@@ -124,8 +124,15 @@ def shapes(summary: Facts) -> list[Figure]:
     return figures
 
 
-def incidence(summary: Facts) -> Figure | None:
-    curves = summary.get("incidence") or {}
+def incidences(summary: Facts) -> list[Figure]:
+    """One for each outcome. Format 1 has a single one, with death competing."""
+    outcomes = summary.get("by_outcome") or [summary]
+    drawn = (incidence(each, each["name"] if len(outcomes) > 1 else None) for each in outcomes)
+    return [figure for figure in drawn if figure]
+
+
+def incidence(outcome: Facts, name: str | None = None) -> Figure | None:
+    curves, rival = outcome.get("incidence") or {}, outcome.get("competing") or "death"
     if "outcome" not in curves:
         return None
     grid, at_risk = curves["days"], curves["at_risk"]
@@ -133,7 +140,10 @@ def incidence(summary: Facts) -> Figure | None:
     known = min(sum(map(bool, at_risk)) + 1, len(grid))
     causes = [
         cause
-        for cause in (("outcome", "first", "Outcome"), ("competing", "second", "Death first"))
+        for cause in (
+            ("outcome", "first", "Outcome"),
+            ("competing", "second", f"{rival.capitalize()} first"),
+        )
         if cause[0] in curves
     ]
     most = max(curves[key][-1] for key, _, _ in causes)
@@ -145,7 +155,7 @@ def incidence(summary: Facts) -> Figure | None:
     # Numbers at risk are known on the grid alone, so the ticks are grid points: whole days if any.
     parts = next((parts for parts in (6, 5, 4, 7) if grid[-1] % parts == 0), 4)
     marks = [round(part * (len(grid) - 1) / parts) for part in range(parts + 1)]
-    title = "Cumulative incidence"
+    title = f"Cumulative incidence: {name}" if name else "Cumulative incidence"
     caption = (
         f"The outcome follows {share(curves['outcome'][known - 1], 1)} of landmarks by day"
         f" {count(grid[known - 1])} (Aalen-Johansen, all splits)."

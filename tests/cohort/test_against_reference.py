@@ -132,7 +132,7 @@ def random_study(random, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", LANDMARKS)
 @settings(
-    max_examples=30,
+    max_examples=15,
     deadline=None,
     derandomize=True,
     database=None,

@@ -1,23 +1,17 @@
 from collections import Counter
 from datetime import date, datetime, time, timedelta
 
-import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ehrpipe.cohort.labels import FollowUpRule, build_labels
-from ehrpipe.cohort.landmarks import PartitionTables
-from ehrpipe.config.settings import SplitSettings
-from ehrpipe.config.task import Outcome, Task
-from ehrpipe.tables.splits import with_splits
 from ehrpipe.tables.tokens import token_rows
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 from tests.deliveries import deliver
-from tests.reference import Event, Stay, Subject, day, tokenise_and_label
+from tests.reference import Event, Stay, Subject, day, tokenise
 from tests.tables.ingesting import ingested
 
 # Few days and hours, so that ties, overlaps and birthdays are the rule.
-FIRST_DAY, HORIZON = date(2020, 2, 24), 5
+FIRST_DAY = date(2020, 2, 24)
 BIRTHS = [date(1960, 2, 29), date(1920, 1, 1), date(1980, 2, 27), date(2020, 2, 26)]
 
 
@@ -69,11 +63,10 @@ def as_text(kind, rows):
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(st.randoms(use_true_random=True), st.integers(4, 14))
-def test_polars_agrees_with_the_plain_engine(tmp_path, random, days_followed):
+@given(st.randoms(use_true_random=True))
+def test_polars_agrees_with_the_plain_engine(tmp_path, random):
     subjects, stays, events = cohort(random)
-    follow_up = FIRST_DAY + timedelta(days_followed)
-    tokens, labels, ledger = tokenise_and_label(subjects, stays, events, follow_up, HORIZON)
+    tokens, ledger = tokenise(subjects, stays, events)
 
     tables = {"subjects": (Subject, subjects), "visits": (Stay, stays), "events": (Event, events)}
     result = ingested(deliver(tmp_path, **{name: as_text(*rows) for name, rows in tables.items()}))
@@ -83,18 +76,3 @@ def test_polars_agrees_with_the_plain_engine(tmp_path, random, days_followed):
     rows = token_rows(frames["visits"], frames["events"], Vocabulary(SPECIAL_CODES))
     rows = rows.with_columns(frames["visits"]["subject_id"].gather(rows["visit_index"]))
     assert rows.select("subject_id", "visit_id", "age", "code").rows() == tokens
-
-    records = PartitionTables(
-        with_splits(frames["subjects"], SplitSettings(), supplied=False),
-        *(frames[name] for name in ("stays", "visits", "periods", "withheld")),
-        frames["events"].lazy(),
-        has_visit_table=True,
-    )
-    for name, event in (("mortality", "death"), ("readmission", "next_visit")):
-        task = Task(name, Outcome(event=event), (HORIZON,))
-        found, _ = build_labels(records, task, FollowUpRule("date", follow_up, False))
-        expected = [(s, at, pytest.approx(days), e) for s, at, days, e in labels[name]]
-        assert (
-            found.select("subject_id", "prediction_time", "duration_days", "event").rows()
-            == expected
-        )
