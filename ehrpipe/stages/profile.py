@@ -182,7 +182,7 @@ def profile(
             measures += [
                 cohort.outcomes_found(task, labelled, by_outcome, str(commonest or ""), deaths),
                 *cohort.split_measures(task, splits, table, by_outcome, shifted_dates=shifted),
-                *cohort.follow_up_measures(results.follow_up, labelled),
+                *cohort.follow_up_measures(task, results.follow_up, labelled),
                 *leaks.audit_outcomes(task.outcome_names, by_outcome, usage, vocabulary),
                 leaking_traits(
                     _totals(gates, "trait_usage", *TRAIT_KEY),

@@ -181,10 +181,15 @@ def _commonest_lag(partitions: Sequence[Facts]) -> tuple[int, int]:
     return (alike["days"][-1], alike["survivors"][-1]) if len(alike) else (0, 0)
 
 
-def follow_up_measures(rule: FollowUpRule, partitions: Sequence[Facts]) -> Iterator[Measure]:
+def follow_up_measures(
+    task: Task, rule: FollowUpRule, partitions: Sequence[Facts]
+) -> Iterator[Measure]:
     counts = _summed(partitions, "counts")
+    if all(part.until for name in task.outcome_names for part in task.parts(name)):
+        # What happens after discharge is not asked, so it need not be known.
+        counts = Counter({key: counts[key] for key in ("unfollowed", "eligible")})
     yield Measure("follow_up_at_last_visit", counts["followed_to_last_visit"], counts["survivors"])
-    if rule.rule in ("periods", "column"):
+    if rule.rule in ("periods", "column") and counts["survivors"]:
         days, alike = _commonest_lag(partitions)
         detail = f"Their follow-up ends {days:,} days after their last record." if alike else ""
         yield Measure("follow_up_after_last_record", alike, counts["survivors"], detail)

@@ -145,7 +145,7 @@ def test_the_engine_agrees_with_the_plain_reference(tmp_path, kind, random):
     texts = {name: as_text(rows) for name, rows in export._asdict().items()}
     data = deliver(tmp_path, yaml.safe_dump(mapping, sort_keys=False), **texts)
     config = planned(data).config
-    tables, labels, facts = labelled(ingested(data).frames, config)
+    tables, _, labels, facts = labelled(ingested(data).frames, config)
     expected = list(study(export, config))
 
     named = labels.select("subject_id", "prediction_time", "split", "source_visit_id")

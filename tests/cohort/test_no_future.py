@@ -1,0 +1,92 @@
+"""No risk sees past its landmark, and no weight sees past `held_out_from`."""
+
+from datetime import datetime
+from typing import get_args
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+from ehrpipe import api
+from ehrpipe.config.model import Attention
+from ehrpipe.evaluation.ranking import auc
+from tests.cohort.wards import IN_HOSPITAL, LANDMARKS, wards
+from tests.deliveries import run
+
+pytestmark = pytest.mark.slow
+
+QUICK = (
+    *("model.size=tiny", "training.epochs=2", "training.cross_validate=false"),
+    "evaluation.baselines=false",
+)
+RISKS = ("subject_id", "prediction_time", "risk_30d")
+
+
+@pytest.mark.parametrize("kind", LANDMARKS)
+def test_no_encoder_sees_what_follows_the_landmark(tmp_path, kind):
+    data, out = wards(tmp_path / "data", 1000), tmp_path / "out"
+    redrawn = wards(tmp_path / "redrawn", 1000, future_seed=1)
+    run("prepare", data, out, LANDMARKS[kind], *IN_HOSPITAL, "splits.held_out=0.6")
+    for attention in get_args(Attention):
+        trained = api.train(
+            out, settings=(*QUICK, "model.kind=behrt", f"model.attention={attention}")
+        )
+        before = trained.predictions()
+        after = api.predict(redrawn, out, accept_drift=True)
+        assert len(before) == 1000 and before["risk_30d"].n_unique() > 900
+        assert_frame_equal(after.select(RISKS), before.select(RISKS), abs_tol=1e-6)
+
+        # The past is noise, so only a leak could rank the held-out deaths. Its AUC would be 1.
+        rows = before.with_columns(trained.labels()["event"]).filter(split="held_out")
+        area = auc(rows["risk_30d"].to_numpy(), (rows["event"] == 1).to_numpy())
+        assert area == pytest.approx(0.5, abs=0.08)
+
+
+def changed_from(cut, source, target):
+    """Other results, ends and deaths from the cut on, and many new subjects and codes."""
+    target.mkdir()
+    (target / "ehrpipe.yaml").write_bytes((source / "ehrpipe.yaml").read_bytes())
+    tables = {p.stem: pl.read_csv(p, infer_schema=False) for p in source.glob("*.csv")}
+
+    def late(column):
+        return pl.col(column) >= str(cut.date())
+
+    def delayed(column):
+        return pl.when(late(column)).then(pl.lit("2021-06-01 10:00:00")).otherwise(column)
+
+    straddling = tables["visits"].filter(late("end"))["visit"].implode()
+    unknown = late("time") | (pl.col("time").is_null() & pl.col("visit").is_in(straddling))
+    newcomers = pl.DataFrame({"id": [f"new{n}" for n in range(300)]}).with_columns(
+        birth=pl.lit("1950-01-01"), visit="id", start=pl.lit("2021-01-01"), end=pl.lit("2021-01-09")
+    )
+    tables["subjects"] = tables["subjects"].with_columns(death=delayed("death"))
+    tables["visits"] = tables["visits"].with_columns(end=delayed("end"))
+    tables["events"] = tables["events"].with_columns(
+        code=pl.when(unknown).then(pl.lit("NEW//") + pl.col("code")).otherwise("code"),
+        value=pl.when(unknown).then(pl.lit("123")).otherwise("value"),
+    )
+    for name, rows in tables.items():
+        if name in ("subjects", "visits"):
+            rows = pl.concat([newcomers, rows], how="diagonal").select(rows.columns)
+        rows.write_csv(target / f"{name}.csv")
+    return target
+
+
+@pytest.mark.parametrize("landmarks", ["task.landmarks=visit_end", LANDMARKS["after_visit_start"]])
+def test_nothing_from_the_held_out_date_on_moves_a_weight(tmp_path, landmarks):
+    cut, data = datetime(2020, 1, 25), wards(tmp_path / "data", 400, days=40)
+    study = (
+        *(landmarks, "task.horizons_days=90", f"splits.held_out_from={cut.date()}"),
+        *("source.follow_up_ends=last_record", "training.pretraining_epochs=1", *QUICK),
+    )
+
+    def model_files(data, out, partitions):
+        summary = run("run", data, out, *study, f"execution.partitions={partitions}").summary
+        assert summary["metrics"]["new_subjects"]["landmarks"] > 0 or "visit_end" not in landmarks
+        folder = out / summary["model"]["folder"]
+        names = [*folder.glob("*.safetensors"), *folder.glob("*.npz"), folder / "vocabulary.json"]
+        return {path.name: path.read_bytes() for path in names}
+
+    expected = model_files(data, tmp_path / "a", partitions=1)
+    assert any(name.endswith(".safetensors") for name in expected)
+    assert model_files(changed_from(cut, data, tmp_path / "other"), tmp_path / "b", 3) == expected

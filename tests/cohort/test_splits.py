@@ -1,0 +1,77 @@
+import pytest
+
+from ehrpipe.errors import UsageError
+from tests.cohort.engine import small_study
+from tests.deliveries import checks, deliver, refused, validate
+
+SITES = "source.visits.attributes=[site]"
+NO_TUNING = "splits.tuning=0"
+TABLES = {
+    "subjects": "id,birth,death\na,1950-01-01,2020-01-20\nb,1950-01-01,\nc,1950-01-01,",
+    "visits": """
+        id,visit,start,end,site
+        a,1,2020-01-01,2020-01-05,North
+        a,2,2020-01-09,2020-01-10,South
+        b,3,2020-01-01,2020-01-09,North
+        c,4,2020-01-11,2020-01-12,South""",
+}
+
+
+def splits(study):
+    return dict(study.labels.select("source_visit_id", "split").rows())
+
+
+def test_landmarks_from_the_date_are_held_out_and_the_rest_are_censored_there(tmp_path):
+    cut = "splits.held_out_from=2020-01-10"
+    study = small_study(tmp_path, "outcome: death", cut, NO_TUNING, **TABLES)
+    assert splits(study) == {"1": "train", "2": "held_out", "3": "train", "4": "held_out"}
+    assert study.fates() == [(4, 0), (10, 1), (0, 0), (30, 0)]
+    assert study.labels["is_new_subject"].to_list() == [False, False, False, True]
+
+
+def test_a_record_after_the_date_does_not_lengthen_earlier_follow_up(tmp_path):
+    settings = ("splits.held_out_from=2020-01-09", "source.follow_up_ends=last_record")
+    assert small_study(tmp_path, "outcome: death", *settings, **TABLES).fates()[0] == (0, 0)
+
+
+def test_a_held_out_site_takes_its_subjects_other_landmarks_out_of_the_study(tmp_path):
+    site = "splits.held_out_where={site: [south]}"
+    study = small_study(tmp_path, "outcome: death", SITES, site, NO_TUNING, **TABLES)
+    assert splits(study) == {"2": "held_out", "3": "train", "4": "held_out"}
+
+
+def test_subjects_go_by_their_first_value_of_an_attribute(tmp_path):
+    seen = set()
+    for seed in range(4):
+        settings = ("splits.by=site", "splits.held_out=0.5", f"splits.seed={seed}")
+        found = splits(small_study(tmp_path, "outcome: death", SITES, *settings, **TABLES))
+        assert found["1"] == found["2"] == found["3"]
+        seen.add(found["1"] == found["4"])
+    assert False in seen
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("splits.by=sight", '"sight" is no attribute. Did you mean "site"'),
+        ("splits.held_out_from=10/01/2020", "is no date. Write it as YYYY-MM-DD"),
+        ("splits={held_out_from: 2020-01-01, held_out_where: {site: A}}", "not both"),
+    ],
+)
+def test_a_split_that_cannot_be_made_is_refused(tmp_path, setting, message):
+    with pytest.raises(UsageError, match=message):
+        small_study(tmp_path, "outcome: death", SITES, setting, **TABLES)
+
+
+@pytest.mark.slow
+def test_an_empty_split_fails_and_shifted_dates_warn(tmp_path):
+    data = deliver(tmp_path / "data", **TABLES)
+    message = refused(data, tmp_path / "out", "splits.held_out_from=2030-01-01")
+    assert "The held_out split is empty: splits.held_out_from is 2030-01-01" in message
+
+    shifted = {name: text.replace("2020-", "2150-") for name, text in TABLES.items()}
+    data = deliver(tmp_path / "shifted", **shifted)
+    run = validate(data, tmp_path / "other", "splits.held_out_from=2150-01-10", NO_TUNING, SITES)
+    assert checks(run.summary)["dates_not_shifted"][0] == "warn"
+    assert run.summary["validation"].startswith("Temporal validation")
+    assert run.labels().columns[-3:] == ["outcome", "source_visit_id", "site"]
