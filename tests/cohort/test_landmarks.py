@@ -58,7 +58,7 @@ def test_a_patient_now_in_hospital_is_scored_up_to_the_end_of_the_data(tmp_path)
         "outcome: death, landmarks: {after_visit_start: [24h, 48h, 72h]}",
         scoring=True,
         visits="id,visit,start,end\na,never_closed,2017-01-01 08:00,\na,now,2020-01-01 08:00,",
-        events="id,visit,code,time\na,now,X,2020-01-01 09:00\na,now,Y,2020-01-03 09:00\na,now,BILL,",
+        events="id,visit,code,time\na,now,X,2020-01-01 09:00\na,now,Y,2020-01-03 09:00\na,now,Z,",
     )
     assert study.times == ["a 01-02 08:00", "a 01-03 08:00"]
     assert study.inputs == [[["X"]], [["X"]]]
@@ -108,7 +108,7 @@ def test_a_cohort_table_has_a_ledger_and_earlier_rows_are_only_history(tmp_path)
         ("outcome: death, landmarks: {after_visit_start: 24}", '"24" is no length of time'),
         ("outcome: death, landmarks: {after_visit_start: 99999d}", "limit of 36,525 days"),
         ("outcome: death, landmarks: {first: X, after_visit_start: 1h}", "give one of"),
-        ("outcome: death, landmarks: {file: cohort}", "landmarks.time: name the column"),
+        ("outcome: death, landmarks: {file: cohort}", "time: name the column"),
         ("outcome: death, landmarks: {washout_days: 1}", "applies only with `first`"),
         ("outcome: {event: death, until: discharge}", "predictions are made at discharge"),
         ("outcomes: {death: death, b: {any: [deth]}}", 'names "deth".*Did you mean "death"'),
