@@ -30,7 +30,7 @@ from ehrpipe.sources.text import (
     has_marks,
     without_float_ending,
 )
-from ehrpipe.sources.time_fields import TimeReader, age_as_read
+from ehrpipe.sources.time_fields import TimeReader, age_as_read, is_top_coded
 from ehrpipe.sources.times import choose, no_times
 from ehrpipe.sources.values import as_category, is_doubtful, no_values, parse_values
 from ehrpipe.threads import one_ahead
@@ -173,8 +173,11 @@ class _RowReader:
             sexes, unclear = read_sexes(rows["sex"], table.sex)
             self.counts["sexes"] += rows["sex"].filter(cells[_USED]).count()
             self.counts["unclear_sex"] += int((unclear & cells[_USED]).sum())
-            ages = cells.with_columns(birth_age=age_as_read(schema, table.birth))["birth_age"]
-            rows = rows.with_columns(sexes, ages)
+            ages = {
+                "birth_age": age_as_read(schema, table.birth),
+                "is_top_age": is_top_coded(schema, table.birth),
+            }
+            rows = rows.with_columns(sexes, *cells.with_columns(**ages).select(*ages))
         if isinstance(table, Events):
             return self._events(rows, cells, table, marked=bool(set(marked) & set(codes)))
         return rows

@@ -32,6 +32,10 @@ def age_as_read(schema: pl.Schema, time: Time) -> pl.Expr:
     return years + text.str.contains(r"^> ?\d").cast(pl.Int16)
 
 
+def is_top_coded(schema: pl.Schema, time: Time) -> pl.Expr:
+    return first_text(schema, time.age).str.contains("[>\u2265+]")
+
+
 def _from_parts(schema: pl.Schema, time: Time, *, is_birth: bool) -> pl.Expr:
     """An ISO date, month or year where the parts are whole numbers. All else stays unreadable."""
 

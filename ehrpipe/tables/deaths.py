@@ -1,9 +1,11 @@
 """Deaths that come without a day: known by month or year, or only from a flag."""
 
 from collections.abc import Mapping
+from datetime import datetime
 
 import polars as pl
 
+from ehrpipe.config.mapping import FollowUp
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.tables.moments import DEATH, END, FOLLOW_UP
 
@@ -15,14 +17,13 @@ _IS_VAGUE = pl.col("death_span_days").fill_null(0) > 0
 _IS_FLAGGED = pl.col("died") & ~has_reason(Reason.MALFORMED_ROW)
 
 
-def with_death_days(tables: Mapping[str, pl.DataFrame]) -> tuple[Tables, dict[str, int]]:
+def with_death_days(
+    tables: Mapping[str, pl.DataFrame], follow_up: FollowUp
+) -> tuple[Tables, dict[str, int]]:
     """The tables with a day for each death that can be given one, and counts of such deaths."""
-    absent = {"death_span_days": pl.lit(None, pl.UInt16), "died": pl.lit(False)}
-    reports = {
-        name: rows.with_columns(**{key: cell for key, cell in absent.items() if key not in rows})
-        for name, rows in tables.items()
-        if name in _TABLES_WITH_DEATHS
-    }
+    reports = {name: rows for name, rows in tables.items() if name in _TABLES_WITH_DEATHS}
+    if "deaths" in reports:
+        reports["deaths"] = reports["deaths"].with_columns(died=False)  # it has no flag
     # A filtered row of visits still counts, as it may be the only record of a death.
     told = pl.concat(
         rows.filter(~has_reason(Reason.FILTERED) | (name == "visits")).select(
@@ -39,7 +40,7 @@ def with_death_days(tables: Mapping[str, pl.DataFrame]) -> tuple[Tables, dict[st
         "vague_deaths": told.filter("vague")["subject_id"].n_unique(),
     }
     if counts["vague_deaths"]:
-        ends = _follow_up_ends(tables)
+        ends = _follow_up_ends(tables, follow_up)
         reports = {name: _narrowed(rows, told, ends) for name, rows in reports.items()}
     if "visits" in reports:
         counts["early_death_flags"] = _flags_before_death(reports["visits"], told)
@@ -74,7 +75,10 @@ def _flags_before_death(visits: pl.DataFrame, told: pl.DataFrame) -> int:
     return fatal.filter((DEATH.day - END.day).dt.total_days() > 1)["subject_id"].n_unique()
 
 
-def _follow_up_ends(tables: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
+def _follow_up_ends(tables: Mapping[str, pl.DataFrame], follow_up: FollowUp) -> pl.DataFrame:
+    if follow_up.rule == "date":
+        last_day = datetime.fromisoformat(str(follow_up.at))
+        return tables["subjects"].select(_ID.unique()).with_columns(followed=last_day)
     ends = [tables["subjects"].filter(IS_KEPT).select(_ID, followed=FOLLOW_UP.time)]
     if "follow_up" in tables:
         ends.append(tables["follow_up"].filter(IS_KEPT).select(_ID, followed=END.time))

@@ -122,7 +122,7 @@ def ingest(
     small = {name: on_stay_clocks(rows, clocks) for name, rows in small.items()}
     if "visits" in small:
         small["visits"] = without_provisional_ends(small["visits"])
-    small, death_counts = with_death_days(small)
+    small, death_counts = with_death_days(small, source.follow_up_ends)
     subjects = settle_subjects(
         small["subjects"],
         small.get("deaths"),

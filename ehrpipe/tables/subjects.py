@@ -32,7 +32,8 @@ def _distinct(value: pl.Expr) -> pl.Expr:
 def _births_differ() -> pl.Expr:
     """A year less an age gives the year of birth or the one after. A top age gives only a limit."""
     year = BIRTH.time.dt.year()
-    by_age = year.filter(_AGE < TOP_AGE).max() - year.filter(_AGE.is_not_null()).min() > 1
+    is_exact = (_AGE < TOP_AGE) & ~pl.col("is_top_age")
+    by_age = year.filter(is_exact).max() - year.filter(_AGE.is_not_null()).min() > 1
     return (_distinct(BIRTH.day.filter(_AGE.is_null())) > 1) | by_age.fill_null(False)
 
 
@@ -75,8 +76,6 @@ def settle_subjects(
 ) -> Subjects:
     """`filter_is_cohort`: a filtered row leaves its subject out, and is not just another event."""
     rows = rows.with_columns(first_reason("reason", Reason.MISSING_ID.where(_ID.is_null())))
-    if "birth_age" not in rows:
-        rows = rows.with_columns(birth_age=pl.lit(None, pl.Int16))
     reported = _reported_deaths(deaths, visits)
     sex = pl.col("sex").str.to_lowercase().replace_strict(_SEXES, default=None)
     merged = (

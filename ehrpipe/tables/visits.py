@@ -43,8 +43,6 @@ class Stays:
 
 def without_provisional_ends(rows: pl.DataFrame) -> pl.DataFrame:
     """Some sources give a stay in progress the day of the export as its end."""
-    if "in_progress" not in rows:
-        return rows
     return rows.with_columns(end=pl.when(~pl.col("in_progress")).then(END.time))
 
 

@@ -27,6 +27,7 @@ def deaths(found):
         ("2020,69 2021,71", [69]),
         ("2021,71 2020,69", [69]),
         ("2012,> 89 2020,> 89", [98]),
+        ("2015,85+ 2020,85+", [90]),
         ("2015,88 2020,90", [93]),
         ("2020,69 2021,73", []),
         ("2020,60 2021,> 89", []),
@@ -55,10 +56,11 @@ def test_a_death_known_by_month_agrees_with_a_day_in_that_month(result):
     assert found.facts["ledger"]["subjects"]["set_aside"] == {"conflicting_rows": 1}
 
 
-def test_a_death_known_by_month_is_not_put_after_the_end_of_follow_up(result):
+@pytest.mark.parametrize("end", ["seen", "2021-02-20"])
+def test_a_death_known_by_month_is_not_put_after_the_end_of_follow_up(result, end):
     found = result(
         BY_MONTH,
-        "source.follow_up_ends=seen",
+        f"source.follow_up_ends={end}",
         subjects="id,birth,death,seen\na,1940-01-01,202102,2021-02-20",
     )
     assert deaths(found) == ["2021-02-20"]
