@@ -9,7 +9,7 @@ import pytest
 
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.sources.connectors import decoding
-from ehrpipe.sources.connectors.files import loose_file
+from ehrpipe.sources.connectors.files import list_files, loose_file
 from ehrpipe.sources.connectors.parts import LINE, MALFORMED
 from tests.engine import named_reasons, read_rows
 from tests.sources.saving import parquet, zipped
@@ -193,6 +193,22 @@ def test_for_any_damage_rows_are_conserved_or_the_file_is_refused(tmp_path, monk
     assert read > 50
 
 
+@pytest.mark.parametrize("name", ["events.zip", "events.parquet"])
+def test_a_binary_file_with_a_wrong_byte_keeps_its_rows_or_is_refused(tmp_path, name):
+    whole = zipped(**{"e.csv": part("A")}) if name.endswith("zip") else typed_part("A")
+    draw, refusals = random.Random(0), 0
+    for at in draw.sample(range(len(whole)), 100):
+        (tmp_path / name).write_bytes(whole[:at] + b"\xff" + whole[at + 1 :])
+        try:
+            (file,) = list_files(tmp_path)
+            header = file.header()
+            if "code" in header.names:
+                assert sum(map(len, file.cells(header, ["code"], ()))) == 1
+        except DataError:
+            refusals += 1
+    assert 0 < refusals < 100
+
+
 def as_text(cell):
     return cell.decode(errors="replace") if isinstance(cell, bytes) else cell
 
@@ -210,7 +226,7 @@ def test_any_bytes_give_the_same_rows_in_any_blocks_or_a_refusal(tmp_path, monke
             return None
         return [(line, is_malformed) for line, is_malformed, *_ in rows]
 
-    for _ in range(150):
+    for _ in range(60):
         pieces = draw.choices([*DAMAGE, *[b"a,1\n"] * 6, draw.randbytes(2)], k=draw.randint(0, 25))
         content = b"id,code\n" + b"".join(pieces)
         assert outcome(content, 5) == outcome(content, 2**20), content

@@ -160,7 +160,10 @@ def _unzipped(file: SourceFile) -> list[SourceFile]:
 
 def zip_members(file: SourceFile) -> list[SourceFile]:
     with file.open() as stream:
-        entries = zipfile.ZipFile(stream).infolist()
+        try:
+            entries = zipfile.ZipFile(stream).infolist()
+        except (NotImplementedError, UnicodeError):
+            raise zipfile.BadZipFile from None  # which `open` reports as damage
     entries = [entry for entry in entries if not entry.is_dir()]
     repeats = Counter(entry.filename for entry in entries)
     return [

@@ -131,6 +131,8 @@ class PackedFile:
                 f"{self.name}: the zip is encrypted or packed by an unsupported method. "
                 "Unpack it first."
             ) from None
+        except (OSError, UnicodeError):  # its directory points outside the file, or at noise
+            raise zipfile.BadZipFile from None
 
 
 def _unpacker(stream: IO[bytes]) -> Callable[[IO[bytes]], Any] | None:

@@ -86,7 +86,7 @@ def _batches(file: PackedFile, stream: IO[bytes], names: list[str]) -> Iterator[
     parquet = pq.ParquetFile(
         stream,
         metadata=metadata,
-        read_dictionary=sorted((texts & repeating) - set(shared)),
+        read_dictionary=sorted((texts & repeating & set(names)) - set(shared)),
         coerce_int96_timestamp_unit="us",  # Spark's INT96 times would overflow as nanoseconds
     )
     total = count = 0
