@@ -252,9 +252,9 @@ class _RowReader:
         )
 
     def _tally(self, rows: pl.DataFrame) -> None:
-        numbers = rows["code"].filter(rows["value"].is_not_null())
-        self.numbers.update(dict(numbers.value_counts().rows()))
-        if rows["value_text"].count():
+        if rows["value_text"].count():  # blocks of plain numbers are spared the count
+            numbers = rows["code"].filter(rows["value"].is_not_null())
+            self.numbers.update(dict(numbers.value_counts().rows()))
             words = rows.select("code", "value_text").drop_nulls("value_text")
             doubtful = is_doubtful(words["value_text"])
             self.counts["unreadable_values"] += int(doubtful.sum())

@@ -61,11 +61,8 @@ def nulls(schema: pl.Schema, length: int) -> pl.DataFrame:
 
 
 def has_marks(column: pl.Series) -> bool:
-    """Whether a cell may have passed through a float. Few cells differ, or few neighbours do."""
-    sample = column.head(1000)
-    repeats = sample.ne_missing(sample.shift()).sum() < len(sample) / 4
-    distinct = column.filter(column.ne_missing(column.shift())) if repeats else column.unique()
-    return bool(distinct.str.contains("[.,+]").any())
+    """Whether a cell may have passed through a float. One long search beats many short ones."""
+    return bool(column.str.join("").str.contains("[.,+]").item())
 
 
 def without_float_ending(column: pl.Series) -> pl.Series:
