@@ -61,3 +61,16 @@ deployments:
     model: '{{ $EHRPIPE_OUT }}'
     to: '{{ $EHRPIPE_OUT }}/scores.parquet'
     wait_seconds: 21600
+- name: nightly
+  entrypoint: ehrpipe.flows.pipelines.worklist
+  work_pool:
+    name: cpu
+  schedules:
+  - cron: 30 5 * * *
+    timezone: UTC
+  parameters:
+    data: '{{ $EHRPIPE_DATA }}'
+    config: '{{ $EHRPIPE_CONFIG }}'
+    model: '{{ $EHRPIPE_OUT }}'
+    folder: '{{ $EHRPIPE_OUT }}/worklists'
+    wait_seconds: 21600

@@ -3,10 +3,21 @@
 import os
 from pathlib import Path
 
-from ehrpipe.api import open_run, predict, prepare, run, train, validate
+from ehrpipe.api import models, open_run, predict, prepare, promote, rollback, run, train, validate
 
 __version__ = "0.2.0"
-__all__ = ["__version__", "open_run", "predict", "prepare", "run", "train", "validate"]
+__all__ = [
+    "__version__",
+    "models",
+    "open_run",
+    "predict",
+    "prepare",
+    "promote",
+    "rollback",
+    "run",
+    "train",
+    "validate",
+]
 
 # These libraries read their telemetry switches on import, and every route to them passes here.
 os.environ["DO_NOT_TRACK"] = "1"

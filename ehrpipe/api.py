@@ -7,10 +7,11 @@ import json
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from ehrpipe.engine.request import Request, Scoring
+from ehrpipe.engine.request import Request, Scoring, asked_worklist
 from ehrpipe.locations import as_data
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
     from ehrpipe.commands.predict import Scores
     from ehrpipe.commands.prepare import Command
+    from ehrpipe.commands.promote import ModelLine
     from ehrpipe.results.run import Run
 
 Location = str | os.PathLike[str]
@@ -125,10 +127,40 @@ def predict(
     *,
     latest: bool = False,
     embeddings: bool = False,
+    worklist: bool = False,
+    as_of: str | date | None = None,
+    top: int | None = None,
+    reasons: int | None = None,
+    outcome: str | None = None,
+    horizon: int | None = None,
     **options: Unpack[DeliveryOptions],
 ) -> "pl.DataFrame":
     """Score new tables. With `to`, the scores are also written there, with their report."""
+    asked = asked_worklist(worklist, as_of, top, reasons, outcome, horizon)
     with tempfile.TemporaryDirectory() as scratch:
         target = Path(to or Path(scratch, "scores.parquet"))
-        scoring = Scoring(Path(model), target, latest, embeddings, keeps_files=to is not None)
+        scoring = Scoring(
+            Path(model), target, latest, embeddings, keeps_files=to is not None, worklist=asked
+        )
         return score_delivery(data, scoring, options).rows
+
+
+def models(out: Location) -> list["ModelLine"]:
+    """Every model that was trained in a folder, oldest first, with what became of it."""
+    from ehrpipe.commands import promote as command
+
+    return command.models(Path(out))
+
+
+def promote(out: Location, run: str | int) -> str:
+    """Make the model of this run the current one. Gives the ID of the run that trained it."""
+    from ehrpipe.commands import promote as command
+
+    return command.promote(Path(out), str(run))
+
+
+def rollback(out: Location) -> str:
+    """Go back to the model that was in use before the current one. Gives its run's ID."""
+    from ehrpipe.commands import promote as command
+
+    return command.rollback(Path(out))

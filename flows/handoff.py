@@ -4,29 +4,63 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
 import httpx
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import FlowRun
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelling
+from prefect.states import Cancelling, Crashed
 
 from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.store.folder import Folder
+
+from .liveness import Watch, heartbeat_file
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2
 
 
+@dataclass(frozen=True)
+class Patience:
+    hours: float  # in all, queueing included
+    silence_minutes: float  # with no sign of life from the training or from its pool's workers
+
+
+def wait_for(
+    client: SyncPrefectClient, child: FlowRun, watch: Watch, patience: Patience, started: float
+) -> FlowRun:
+    """Until the run has ended. A server that restarts, and answers 502 meanwhile, ends nothing."""
+    while True:
+        with suppress(httpx.HTTPError):
+            child = client.read_flow_run(child.id)
+            if child.state and child.state.is_final():
+                return child
+            if watch.silent_seconds(client, child) > patience.silence_minutes * 60:
+                lost = Crashed(message="Its worker gave no sign of life.")
+                client.set_flow_run_state(child.id, lost, force=True)
+                raise EhrpipeError(
+                    f"Training ({child.name}) has given no sign of life for "
+                    f"{patience.silence_minutes:g} minutes. Start a worker for the pool "
+                    f"{child.work_pool_name}, and run the pipeline again."
+                )
+        if time.monotonic() > started + patience.hours * 3600:
+            raise EhrpipeError(
+                f"Training ({child.name}) did not end within {patience.hours:g} hours and was "
+                "cancelled. See that its work pool has a worker, or raise train_timeout_hours."
+            )
+        time.sleep(_POLL_SECONDS)
+
+
 def train_elsewhere(
-    deployment: str, out: Path, run_id: str, hours: float, meanwhile: Callable[[], None]
+    deployment: str, out: Path, run_id: str, patience: Patience, meanwhile: Callable[[], None]
 ) -> None:
-    """`hours` counts from now, so that a pool with no worker cannot hold the parent for ever."""
-    deadline = time.monotonic() + hours * 3600
-    parameters = {"out": str(out), "run": run_id}
+    started, parameters = time.monotonic(), {"out": str(out), "run": run_id}
     try:
         child = cast(FlowRun, run_deployment(deployment, parameters=parameters, timeout=0))
     except (ObjectNotFound, ValueError):
@@ -35,25 +69,21 @@ def train_elsewhere(
             "Give it as FLOW/NAME, or make it with `prefect deploy --all`."
         ) from None
     logger.info("Run %s goes to %s for training", run_id, deployment)
+    heartbeat = heartbeat_file(Folder.open(out), child.id)
     with get_client(sync_client=True) as client:
         try:
             meanwhile()
-            with suppress(httpx.TransportError):
-                child = client.read_flow_run(child.id)  # it may have ended by now
-            while not (child.state and child.state.is_final()) and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
-                with suppress(httpx.TransportError):  # a server that restarts fails no training
-                    child = client.read_flow_run(child.id)
-        finally:
+            child = wait_for(client, child, Watch(heartbeat), patience, started)
+        except BaseException:
             # Also when the parent is cancelled: nobody would be waiting for the model.
-            if not (child.state and child.state.is_final()):
-                client.set_flow_run_state(child.id, Cancelling(message="Its parent gave up."))
-    if not (child.state and child.state.is_final()):
-        raise EhrpipeError(
-            f"Training ({child.name}) did not end within {hours:g} hours and was cancelled. "
-            "See that its work pool has a worker, or raise train_timeout_hours."
-        )
-    if not child.state.is_completed():
+            with suppress(httpx.HTTPError):
+                state = client.read_flow_run(child.id).state
+                if not (state and state.is_final()):
+                    client.set_flow_run_state(child.id, Cancelling(message="Its parent gave up."))
+            raise
+        finally:
+            heartbeat.unlink(missing_ok=True)
+    if child.state and not child.state.is_completed():
         raise EhrpipeError(
             f"Training ({child.name}) ended as {child.state.name}. {child.state.message or ''}"
         )

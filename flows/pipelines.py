@@ -17,7 +17,7 @@ from ehrpipe.commands import predict as predict_command
 from ehrpipe.commands import train as train_command
 from ehrpipe.commands.prepare import Command, run_pipeline
 from ehrpipe.engine.plan import Plan, make_plan
-from ehrpipe.engine.request import Request, Scoring
+from ehrpipe.engine.request import Request, Scoring, asked_worklist
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import as_data, shown
 from ehrpipe.results import history
@@ -26,7 +26,8 @@ from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 
 from .executors import runner_for
-from .handoff import train_elsewhere
+from .handoff import Patience, train_elsewhere
+from .liveness import beating
 from .passwords import hide_in_parameters, with_password
 from .project import TRAIN_DEPLOYMENT, pin_name
 from .reporting import name_run, reporting
@@ -47,6 +48,8 @@ ConfigFile = Annotated[
 Task = Annotated[str | None, Field(description="mortality, readmission or a task file.")]
 Overrides = Annotated[tuple[str, ...], Field(description="Settings, each as key=value.")]
 AcceptDrift = Annotated[bool, Field(description="Make this delivery the baseline for drift.")]
+ScoreAnyway = Annotated[bool, Field(description="Score data unlike the model's.")]
+Model = Annotated[Path, Field(description="The output folder that holds the model.")]
 Wait = Annotated[
     float | None, Field(ge=0, description="For the folder's lock. Default: output.wait_seconds.")
 ]
@@ -150,6 +153,9 @@ def pipeline(
     wait_seconds: Wait = None,
     train_deployment: Annotated[str, Field(description="As FLOW/NAME.")] = TRAIN_DEPLOYMENT,
     train_timeout_hours: Annotated[float, Field(gt=0, description="Queueing included.")] = 48,
+    worker_silence_minutes: Annotated[
+        float, Field(gt=0, description="After which the GPU worker is taken for dead.")
+    ] = 5,
 ) -> None:
     """Prepare here. Then the GPU pool trains BEHRT, while the other models are fitted here."""
     request = Request(
@@ -165,7 +171,8 @@ def pipeline(
 
         prepared = _run_pipeline("prepare", request, out, pin)
         fit_here = partial(train_command.fit_ahead, Folder.open(out), prepared, TaskRunner())
-        train_elsewhere(train_deployment, out, prepared.id, train_timeout_hours, fit_here)
+        patience = Patience(train_timeout_hours, worker_silence_minutes)
+        train_elsewhere(train_deployment, out, prepared.id, patience, fit_here)
 
 
 @flow(name="ehrpipe-train", flow_run_name=_first_name, persist_result=False)
@@ -180,30 +187,14 @@ def train(
         _refuse_relative(out=out)
         prepared = history.latest_passed(Folder.open(out), "shards", run)
         name_run(f"{_first_name()} run {prepared.id}, {history.config_of(prepared).task.name}")
-        return train_command.train(out, _waiting(wait_seconds, overrides), run, TaskRunner())
+        with beating(Folder.open(out), flow_run.id):
+            return train_command.train(out, _waiting(wait_seconds, overrides), run, TaskRunner())
 
 
-@flow(name="ehrpipe-score", flow_run_name=_first_name, persist_result=False)
-def score(
-    data: Data,
-    model: Annotated[Path, Field(description="The output folder that holds the model.")],
-    to: Annotated[Path, Field(description="The .parquet or .csv file to write.")],
-    latest_only: Annotated[bool, Field(description="Only each subject's last landmark.")] = False,
-    embeddings: Annotated[bool, Field(description="Add the visit embeddings.")] = False,
-    preset: Preset = None,
-    config: ConfigFile = None,
-    overrides: Overrides = (),
-    wait_seconds: Wait = None,
-    accept_drift: Annotated[bool, Field(description="Score data unlike the model's.")] = False,
-) -> dict[str, Any]:
-    """Score tables with the latest model, or with that of the run named by scoring.model."""
-    request = Request(
-        as_data(data), preset, config, None, _waiting(wait_seconds, overrides), accept_drift
-    )
+def _score(request: Request, asked: Scoring) -> dict[str, Any]:
     handover = _handover.get()
     with reporting(), ExitStack() as stack:
-        _refuse_relative(data=request.data, model=model, to=to, config=config)
-        asked = Scoring(model, to, latest_only, embeddings)
+        _refuse_relative(data=request.data, model=asked.model, to=asked.to, config=request.config)
         job = (handover and handover.scoring) or stack.enter_context(
             predict_command.planned(with_password(request), asked)
         )
@@ -214,4 +205,48 @@ def score(
         return scores.summary.to_dict()
 
 
-hide_in_parameters(validate, prepare, run, pipeline, score)
+@flow(name="ehrpipe-score", flow_run_name=_first_name, persist_result=False)
+def score(
+    data: Data,
+    model: Model,
+    to: Annotated[Path, Field(description="The .parquet or .csv file to write.")],
+    latest_only: Annotated[bool, Field(description="Only each subject's last landmark.")] = False,
+    embeddings: Annotated[bool, Field(description="Add the visit embeddings.")] = False,
+    preset: Preset = None,
+    config: ConfigFile = None,
+    overrides: Overrides = (),
+    wait_seconds: Wait = None,
+    accept_drift: ScoreAnyway = False,
+) -> dict[str, Any]:
+    """Score tables with the current model, or with that of the run named by scoring.model."""
+    request = Request(
+        as_data(data), preset, config, None, _waiting(wait_seconds, overrides), accept_drift
+    )
+    return _score(request, Scoring(model, to, latest_only, embeddings))
+
+
+@flow(name="ehrpipe-worklist", flow_run_name=_first_name, persist_result=False)
+def worklist(
+    data: Data,
+    model: Model,
+    folder: Annotated[Path, Field(description="Where each day's list is kept, as DATE.csv.")],
+    as_of: Annotated[str | None, Field(description="Default: the end of the data.")] = None,
+    top: Annotated[int | None, Field(ge=1, description="List only so many subjects.")] = None,
+    reasons: Annotated[int, Field(ge=0, description="For each subject.")] = 3,
+    outcome: Annotated[str | None, Field(description="To rank by. Default: the first.")] = None,
+    horizon: Annotated[int | None, Field(description="Days. Default: the longest.")] = None,
+    preset: Preset = None,
+    config: ConfigFile = None,
+    overrides: Overrides = (),
+    accept_drift: ScoreAnyway = False,
+    wait_seconds: Wait = None,
+) -> dict[str, Any]:
+    """Rank the living who are still at risk, with the current model."""
+    settings = _waiting(wait_seconds, overrides)
+    request = Request(as_data(data), preset, config, None, settings, accept_drift)
+    asked = asked_worklist(True, as_of, top, reasons, outcome, horizon)
+    day = (asked and asked.as_of) or flow_run.scheduled_start_time
+    return _score(request, Scoring(model, folder / f"{day:%Y-%m-%d}.csv", worklist=asked))
+
+
+hide_in_parameters(validate, prepare, run, pipeline, score, worklist)

@@ -35,6 +35,7 @@ def project_text() -> str:
     out = "{{ $EHRPIPE_OUT }}"
     tables = {"data": "{{ $EHRPIPE_DATA }}", "config": "{{ $EHRPIPE_CONFIG }}"}
     scores = {"model": out, "to": f"{out}/scores.parquet"}
+    lists = {"model": out, "folder": f"{out}/worklists"}
     project = {
         "name": "ehrpipe",
         # Workers have ehrpipe installed. With no step, Prefect would copy a worker's directory.
@@ -45,6 +46,7 @@ def project_text() -> str:
             _deployment("pipeline", "weekly", "cpu", "0 2 * * 0", tables | {"out": out}),
             _deployment("train", "gpu", "gpu", None, {"out": out}),
             _deployment("score", "nightly", "cpu", "0 5 * * *", tables | scores),
+            _deployment("worklist", "nightly", "cpu", "30 5 * * *", tables | lists),
         ],
     }
     return _HEADER + yaml.safe_dump(project, sort_keys=False)

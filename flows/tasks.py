@@ -64,7 +64,7 @@ class TaskRunner(Runner):
     def upstream(self, job: Job[Any]) -> list[State[Any]]:
         """For `wait_for`. These states name their task runs, and carry no results to a cluster."""
         runs = (self._task_runs[label] for label in sorted(job.upstream & self._task_runs.keys()))
-        return [Completed(state_details=StateDetails(task_run_id=run)) for run in runs]
+        return [Completed(data=True, state_details=StateDetails(task_run_id=run)) for run in runs]
 
     def result(self, job: Job[Any], state: State[Any]) -> JobResult:
         self._task_runs[job.label] = state.state_details.task_run_id

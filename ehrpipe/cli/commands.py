@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ehrpipe import api
 from ehrpipe.cli.terminal import show, show_run, show_summary, show_table
-from ehrpipe.engine.request import Request, Scoring
+from ehrpipe.engine.request import Request, Scoring, asked_worklist
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.locations import Data, shown
 from ehrpipe.report.formatting import counted
@@ -89,13 +89,38 @@ def predict(
     **options: Any,
 ) -> None:
     """Score new tables with a trained model."""
+    names = ("worklist", "as_of", "top", "reasons", "outcome", "horizon")
+    worklist = asked_worklist(*map(options.pop, names))
     given = cast(api.DeliveryOptions, options | {"prefect": not no_prefect})
-    scores = api.score_delivery(data, Scoring(model, to, latest, embeddings), given)
+    scores = api.score_delivery(
+        data, Scoring(model, to, latest, embeddings, worklist=worklist), given
+    )
     places = {
-        counted(len(scores.rows), "predictions"): to,
+        counted(len(scores.rows), "subjects" if worklist else "predictions"): to,
         "Report": to.with_suffix(".report.html"),
     }
     show_summary(scores.summary.to_dict(), places)
+
+
+def models(out: Path) -> None:
+    """List the models of a folder, and why each is in use or is not."""
+    lines = api.models(out)
+    for line in lines:
+        auc = "" if line.auc is None else f", held-out AUC {line.auc:.3f}"
+        about = f"{line.task}, trained {line.trained[:10]}{auc}" if line.trained else "not stored"
+        show(f"{line.run}  {line.state:<11}  {about}\n        {line.reason}")
+    if not lines:
+        show(f"{out} has no model yet. Run `ehrpipe train`.")
+
+
+def promote(out: Path, run: str) -> None:
+    """Make a run's model the one that scoring uses."""
+    show(f"The model of run {api.promote(out, run)} is now current.")
+
+
+def rollback(out: Path) -> None:
+    """Go back to the model that was in use before."""
+    show(f"The model of run {api.rollback(out)} is current again.")
 
 
 def serve(data: Data, out: Path, config: Path | None, port: int, deployments: Path | None) -> None:

@@ -67,6 +67,10 @@ def show_run(summary: dict[str, Any], out: Path) -> None:
             "Predictions": out / "predictions.parquet",
         }
     show_summary(summary, places | {"Report": out / "report.html"})
+    decision = (summary["model"] or {}).get("promotion")
+    if decision and summary["model"]["run"] == summary["run"]:
+        in_use = "uses" if decision["action"] == "promoted" else "does not use"
+        show(f"Scoring {in_use} this model: {decision['reason']}")
 
 
 def show_table(title: str, rows: "pl.DataFrame", limit: int | None) -> None:

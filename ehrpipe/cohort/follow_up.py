@@ -121,6 +121,10 @@ def settle_follow_up(
     )
 
 
+def data_end(partitions: Iterable[PartitionTables]) -> datetime | None:
+    return _latest([_per_day(times) for one in partitions for times in recorded_times(one)])[0]
+
+
 def _per_day(times: pl.LazyFrame) -> pl.LazyFrame:
     """Each day's last time, so that a partition's millions of events are not kept."""
     return times.group_by(day=EVENT.day).agg(EVENT.time.max()).select("time").collect().lazy()

@@ -20,6 +20,7 @@ from ehrpipe.cohort.landmarks import find_landmarks
 from ehrpipe.cohort.outcomes import follow_outcome
 from ehrpipe.cohort.partition import LANDMARK, PartitionTables
 from ehrpipe.cohort.records import with_record_indices
+from ehrpipe.cohort.worklist import Shortlist, still_at_risk
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.tables.moments import age_years
@@ -94,10 +95,18 @@ def _attrition(sides: Sequence[Sequence[Step]]) -> list[dict[str, Any]]:
 
 
 def build_labels(
-    tables: PartitionTables, task: Task, rule: FollowUpRule, splits: SplitSettings
+    tables: PartitionTables,
+    task: Task,
+    rule: FollowUpRule,
+    splits: SplitSettings,
+    shortlist: Shortlist | None = None,
 ) -> tuple[pl.DataFrame, dict[str, Any]]:
     """The label file's rows, and facts for the checks and the report."""
-    if cut := splits.cut:
+    if shortlist:
+        known = tables.before(shortlist.cut)
+        sides = [_label(known, task, rule.before(shortlist.cut), splits)]
+        rows = sides[0].cohort.rows.filter(still_at_risk(known, task, shortlist))
+    elif cut := splits.cut:
         # The earlier landmarks are worked out from an export that ends at the cut.
         sides = [
             _label(tables.before(cut), task, rule.before(cut), splits),

@@ -22,6 +22,7 @@ from ehrpipe.results.prepared import copy_model
 from ehrpipe.results.summary import Summary
 from ehrpipe.stages import graph
 from ehrpipe.stages.score import Wanted
+from ehrpipe.stages.worklist import ranked_by
 from ehrpipe.store import records
 from ehrpipe.store.folder import FAULTY_ROWS, PREDICTIONS, Folder
 from ehrpipe.validation.contracts import validated
@@ -67,7 +68,9 @@ def planned(request: Request, scoring: Scoring) -> Iterator[PlannedScoring]:
     with _work_folder(files.scores, shared=shared, wait_seconds=output.wait_seconds) as work:
         model, record = copy_model(out, named_run, work.workspace())
         work.protect(model.folder)
-        plan = plan_scoring(request, layers, model)
+        plan = replace(plan_scoring(request, layers, model), worklist=scoring.worklist)
+        if scoring.worklist:
+            ranked_by(scoring.worklist, plan.config.task)  # refuses names that the model lacks
         if named_run:
             with suppress(OSError):  # a model's folder may be read-only
                 records.pin(out, f"scoring-{record.id}", record.id)  # `clean` sees no config
@@ -76,7 +79,7 @@ def planned(request: Request, scoring: Scoring) -> Iterator[PlannedScoring]:
             scoring,
             work,
             history.summary_of(record),
-            record.outputs[history.model_label(record) or ""],
+            history.model_address(record),
         )
 
 
@@ -108,7 +111,7 @@ def predict(job: PlannedScoring, runner: Runner) -> Scores:
         risks = graph.scoring(run.executor, plan, checked, predictor, wanted)
         rows = pl.read_parquet(risks.file(PREDICTIONS), glob=False, hive_partitioning=False)
         validated("predictions", rows)
-        rows = rows.sort("subject_id", maintain_order=True).select(
+        rows = rows.sort("rank" if plan.worklist else "subject_id", maintain_order=True).select(
             pl.exclude("embedding"),
             pl.lit(f"{model['run']}-{job.model_address[-8:]}").alias("model"),
             pl.col("^embedding$"),

@@ -42,7 +42,7 @@ def _inherit(run: RunRecording, *, with_metrics: bool) -> None:
     if sharded and not run.record().has("shards"):
         same = _same(out, run.record(), sharded, "ingest", "tokens", "vocabulary")
         run.inherited |= sharded.of("shards") if same else {}
-    trained = history.current_model(out, skip_damaged=True)
+    trained = history.latest_trained(out, skip_damaged=True)
     if not (trained and _same(out, run.record(), trained, "vocabulary", "labels", "shards")):
         return
     model = trained.of(*graph.MODEL_STAGES)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ehrpipe.commands.promote import decide
 from ehrpipe.commands.recording import RunRecording, recording
 from ehrpipe.config.layers import Layer, combine, override_layer
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.errors import EhrpipeError, UsageError
 from ehrpipe.results import history
+from ehrpipe.results.promotions import add_events
 from ehrpipe.results.transfer import find_start
 from ehrpipe.stages import graph
 from ehrpipe.store.folder import Folder
@@ -18,7 +20,7 @@ from ehrpipe.store.records import Record
 
 logger = logging.getLogger(__name__)
 
-_TRAINING_SECTIONS = ("model", "training", "evaluation", "execution", "output")
+_TRAINING_SECTIONS = ("model", "training", "evaluation", "scoring", "execution", "output")
 
 
 def train_model(run: RunRecording) -> None:
@@ -29,6 +31,8 @@ def train_model(run: RunRecording) -> None:
     start = find_start(run.config.training.pretrained_from, out, prepared)
     try:
         trained = graph.training(run.executor, prepared, start)
+        checker = Executor(out, run.executor.runner, workers=run.executor.workers)
+        action, reason = decide(checker, run.record())
     except BaseException:
         run.executor.outputs = before  # a new model must not stand beside older predictions
         raise
@@ -40,7 +44,9 @@ def train_model(run: RunRecording) -> None:
         "run": prepared.id,
         "held_out_seen": start.held_out_seen,
         "left_out": trained.left_out,
+        "promotion": {"action": action, "reason": reason},
     }
+    add_events(out, [prepared.id], action, reason)  # it counts once the run is recorded as passed
     run.summary = replace(run.summary, metrics=trained.evaluation.facts.metrics, model=model)
 
 

@@ -133,6 +133,12 @@ class EvaluationSettings:
 @dataclass(frozen=True)
 class ScoringSettings:
     model: str | None = None
+    promotion: Literal["always", "if_not_worse", "manual"] = "always"
+    promotion_margin: float = 0.02
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.promotion_margin <= 1:
+            raise ValueError("promotion_margin: must be between 0 and 1. Try 0.02.")
 
 
 @dataclass(frozen=True)

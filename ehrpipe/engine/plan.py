@@ -15,7 +15,7 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import Config
 from ehrpipe.config.task import BUILT_IN, CodeSet, Task
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config
-from ehrpipe.engine.request import Request
+from ehrpipe.engine.request import Request, Worklist
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import shown
 from ehrpipe.model.frozen import FrozenModel
@@ -40,6 +40,7 @@ class Plan:
     config: Config
     binding: Binding
     model: FrozenModel | None = None  # that scores this delivery, which then needs no outcomes
+    worklist: Worklist | None = None
 
     @cached_property
     def partitions(self) -> int:

@@ -1,8 +1,10 @@
 """What a command was asked to do."""
 
 from dataclasses import dataclass, field
+from datetime import date, datetime, time
 from pathlib import Path
 
+from ehrpipe.errors import UsageError
 from ehrpipe.locations import Data
 
 
@@ -18,6 +20,45 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Worklist:
+    as_of: datetime | None = None  # by default, the end of the data
+    top: int | None = None
+    reasons: int = 3
+    outcome: str | None = None  # it ranks by this one, and by default by the first
+    horizon_days: int | None = None  # by default the longest
+
+
+def _instant(given: str | date) -> datetime:
+    """A date means the close of that day."""
+    text = str(given).strip()
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise UsageError(f'--as-of "{text}": write 2024-03-01 or "2024-03-01 08:00".') from None
+    if moment.tzinfo or moment.year >= 9000:
+        raise UsageError("--as-of: give a time on the data's own clock, with no offset.")
+    return datetime.combine(moment, time.max) if len(text) <= len("2024-03-01") else moment
+
+
+def asked_worklist(
+    wanted: bool,
+    as_of: str | date | None = None,
+    top: int | None = None,
+    reasons: int | None = None,
+    outcome: str | None = None,
+    horizon: int | None = None,
+) -> Worklist | None:
+    if not wanted:
+        if any(option is not None for option in (as_of, top, reasons, outcome, horizon)):
+            raise UsageError("--as-of, --top, --reasons, --outcome and --horizon need --worklist.")
+        return None
+    if (top is not None and top < 1) or (reasons or 0) < 0:
+        raise UsageError("--top must be at least 1, and --reasons at least 0.")
+    count = Worklist.reasons if reasons is None else reasons
+    return Worklist(_instant(as_of) if as_of else None, top, count, outcome, horizon)
+
+
+@dataclass(frozen=True)
 class Scoring:
     """What `predict` was asked for beside the delivery."""
 
@@ -26,3 +67,4 @@ class Scoring:
     latest_only: bool = False
     embeddings: bool = False
     keeps_files: bool = True  # False where `to` is a scratch file, and the caller wants the rows
+    worklist: Worklist | None = None

@@ -6,7 +6,7 @@ It refers to no run, so nothing that happens later in its output folder can chan
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ class Setup:
     settings: dict[str, Any]  # the sections preset, source, task, model and validation
     dialects: dict[str, Any]  # by table, as they were settled
     profile: dict[str, Any]  # rates and units, against which new deliveries are checked
+    descriptions: dict[str, str] = field(default_factory=dict)  # of the vocabulary's codes
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 from ehrpipe.config.convert import from_tree
 from ehrpipe.config.settings import Config
 from ehrpipe.errors import UsageError
+from ehrpipe.results.promotions import Event, promoted_runs, read_events
 from ehrpipe.results.summary import Summary
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
@@ -16,6 +17,7 @@ _MADE_BY = {
     "shards": ("shards", "prepare"),
     "train": ("model", "train"),
 }
+_FORMAT_1_DECISION = {"action": "promoted", "reason": "Every new model was used at that time."}
 
 
 def summary_of(record: Record) -> Summary:
@@ -57,15 +59,63 @@ def _has_model(record: Record) -> bool:
     return record.passed and model_label(record) is not None
 
 
-def current_model(out: Folder, *, skip_damaged: bool = False) -> Record | None:
+def model_address(record: Record) -> str:
+    return record.outputs[model_label(record) or ""]
+
+
+def trained_in(record: Record) -> str:
+    """The ID by which a model is known."""
+    return str((summary_of(record).model or {})["run"])
+
+
+def latest_trained(out: Folder, *, skip_damaged: bool = False) -> Record | None:
     return records.latest(out, _has_model, skip_damaged=skip_damaged)
+
+
+def stored_models(out: Folder) -> dict[str, Record]:
+    """Oldest first, by `trained_in`. Each comes with the first run that still holds it."""
+    runs = filter(_has_model, records.newest_first(out, skip_damaged=True))
+    return dict(sorted({trained_in(run): run for run in runs}.items()))
+
+
+def model_events(out: Folder, stored: dict[str, Record]) -> list[Event]:
+    """The log, after what the runs that it lacks say of themselves. Format 1 had no log."""
+    logged = read_events(out)
+    unlogged = []
+    for run_id in sorted(stored.keys() - {event.run for event in logged}):
+        summary = summary_of(stored[run_id])
+        decision = (summary.model or {}).get("promotion") or _FORMAT_1_DECISION
+        unlogged.append(Event(run_id, at=summary.finished or "", **decision))
+    return [*unlogged, *logged]
+
+
+def models_in_use(out: Folder) -> list[Record]:
+    """The current model is the last. A promotion counts only once its run has passed."""
+    stored = stored_models(out)
+    return [stored[run] for run in promoted_runs(model_events(out, stored)) if run in stored]
+
+
+def current_model(out: Folder, *, skip_damaged: bool = False) -> Record | None:
+    if latest_trained(out, skip_damaged=skip_damaged) is None:
+        return None
+    for run_id in set(promoted_runs(read_events(out))[-1:]) & set(records.run_ids(out)):
+        record = (records.intact_record if skip_damaged else records.read_record)(out, run_id)
+        if record and _has_model(record):
+            return record  # as it mostly is, and without reading every run
+    return next(reversed(models_in_use(out)), None)
+
+
+def rollback_model(out: Folder) -> Record | None:
+    """The last model in use that is not the current one. Runs on the same data give the same."""
+    in_use = models_in_use(out)
+    others = (run for run in reversed(in_use) if model_address(run) != model_address(in_use[-1]))
+    return next(others, None)
 
 
 def trainer_of(out: Folder, record: Record) -> Record:
     """The run that trained a record's model. Later runs on the same data only carry it along."""
-    trained_in = (summary_of(record).model or {})["run"]
-    listed = trained_in in records.run_ids(out)
-    return (listed and records.intact_record(out, trained_in)) or record
+    run_id = trained_in(record)
+    return (run_id in records.run_ids(out) and records.intact_record(out, run_id)) or record
 
 
 def latest_passed(out: Folder, stage: str, run_id: str | None = None) -> Record:
@@ -78,6 +128,11 @@ def latest_passed(out: Folder, stage: str, run_id: str | None = None) -> Record:
         record: Record | None = records.named_record(out, run_id)
     else:
         record = current_model(out) if stage == "train" else last_delivery(out, stage)
+    if record is None and stage == "train" and latest_trained(out):
+        raise UsageError(
+            f"{out.root} has no model in use. `ehrpipe models` lists those that it has, "
+            "and `ehrpipe promote` chooses one."
+        )
     if record is None or not usable(record):
         what, command = _MADE_BY[stage]
         where = f"Run {run_id} in {out.root}" if run_id else out.root
@@ -100,7 +155,9 @@ def kept_runs(out: Folder, keep: int) -> list[Record]:
         latest_sound(out),
         last_delivery(out, "profile"),
         last_delivery(out, "shards"),
+        latest_trained(out, skip_damaged=True),
         current_model(out, skip_damaged=True),
+        rollback_model(out),
     )
     ids = records.pinned_runs(out) | {run.id for run in (*runs[:keep], *current) if run}
     for run in [run for run in runs if run.id in ids]:

@@ -79,6 +79,15 @@ def _training_profile(out: Folder, record: Record) -> dict[str, Any]:
     return profile
 
 
+def _descriptions(out: Folder, record: Record) -> dict[str, str]:
+    if not record.has("describe"):
+        return {}
+    vocabulary = Vocabulary.load(record.entry(out, "vocabulary").verified())
+    known = {*vocabulary.base_codes, *vocabulary.traits}
+    rows = map_table(record.entry(out, "describe").path("descriptions.arrow")).to_pylist()
+    return {row["code"]: row["description"] for row in rows if row["code"] in known}
+
+
 def scoring_setup(out: Folder, record: Record) -> tuple[Setup, dict[str, Entry[None]]]:
     """How this run read its tables, and the crosswalks that it used."""
     config = to_tree(history.config_of(record))  # with any keys added since it was stored
@@ -98,6 +107,7 @@ def scoring_setup(out: Folder, record: Record) -> tuple[Setup, dict[str, Entry[N
         sections | {"source": source},
         {name: entry.facts.get("dialects", {}) for name, entry in reads.items()},
         _training_profile(out, record),
+        _descriptions(out, record),
     )
     walks = {
         name: entry.only(CROSSWALK) for name, entry in reads.items() if CROSSWALK in entry.files

@@ -41,7 +41,7 @@ def evaluate(
     prepared = data.prepared
     landmarks = read_landmarks(prepared)
     rows = landmarks.in_split("held_out")
-    held_out, risks = landmarks[rows], _predicted(predictions, prepared, landmarks)[rows]
+    held_out, risks = landmarks[rows], predicted_risks(predictions, prepared, landmarks)[rows]
 
     fitted = {name: _rival(name, e, prepared, held_out, device) for name, e in models.items()}
     fitted |= {
@@ -66,7 +66,7 @@ def evaluate(
     return EvaluateFacts(metrics)
 
 
-def _predicted(predictions: Entry[Any], prepared: Prepared, landmarks: Landmarks) -> Floats:
+def predicted_risks(predictions: Entry[Any], prepared: Prepared, landmarks: Landmarks) -> Floats:
     """(landmarks, outcomes, horizons), from the file's row for each outcome that is at risk."""
     names = [f"risk_{days}d" for days in prepared.horizons_days]
     table = pq.ParquetFile(predictions.file(PREDICTIONS)).read(names)

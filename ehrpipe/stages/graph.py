@@ -23,9 +23,10 @@ from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job
 from ehrpipe.model.profile import TrainingProfile
 from ehrpipe.results import history
+from ehrpipe.results.learnt import learnt_from
 from ehrpipe.results.prepared import TrainingData, scoring_setup, training_data
 from ehrpipe.results.transfer import Start
-from ehrpipe.stages import blend, evaluate, freeze, rivals, score, train
+from ehrpipe.stages import blend, compare, evaluate, freeze, rivals, score, train
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.records import Record
 
@@ -92,7 +93,7 @@ def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validat
 
 
 def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "StageOutputs":
-    from ehrpipe.stages import gate, ingest, labels, profile, rejects, tokens, vocabulary
+    from ehrpipe.stages import gate, ingest, labels, profile, rejects, tokens, vocabulary, worklist
 
     config, reads, parts = plan.config, reading.entries, range(plan.partitions)
     ingests = run.all(
@@ -104,10 +105,13 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
     records = [ingest.kept_rows(entry) for entry in ingests]
     splits = labels.Splits(config.splits, any(e.facts.supplied_train for e in ingests))
     follow_up = labels.follow_up_rule(config, reads, records, scoring=plan.model is not None)
+    shortlist = plan.worklist and worklist.settle_shortlist(plan.worklist, config.task, records)
     side_by_side: list[Job[Any]] = [
         rejects.rejects([entry.only("set_aside.arrow") for entry in ingests]),
         *(
-            labels.labels(records[p], config.task, follow_up, splits, "visits" in reads).of(p)
+            labels.labels(
+                records[p], config.task, follow_up, splits, "visits" in reads, shortlist
+            ).of(p)
             for p in parts
         ),
     ]
@@ -125,7 +129,13 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
         fit = vocabulary.fit_to_landmarks(records, config.vocabulary, landmarks, at_visit_ends)
         codes = run.one(fit)
     tokenised = run.all(
-        tokens.tokens(records[p], codes, splits, None if at_visit_ends else landmarks[p]).of(p)
+        tokens.tokens(
+            records[p],
+            codes,
+            splits,
+            None if at_visit_ends else landmarks[p],
+            landmarks[p] if shortlist else None,
+        ).of(p)
         for p in parts
     )
 
@@ -137,7 +147,7 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
         gate.gate(partitions[p], codes, config.task, config.model.window, limits).of(p)
         for p in parts
     )
-    return profile.StageOutputs(reads, ingests, codes, follow_up, partitions, gates)
+    return profile.StageOutputs(reads, ingests, codes, follow_up, partitions, gates, shortlist)
 
 
 def sharding(run: Executor, checked: Validation) -> list[Entry[Any]]:
@@ -198,4 +208,36 @@ def scoring(
 ) -> Entry[score.ScoreFacts]:
     assert checked.outputs
     shards, labels = sharding(run, checked), [part.labels for part in checked.outputs.partitions]
-    return run.one(score.score(model, shards, labels, wanted, plan.config.training.device))
+    device, shortlist = plan.config.training.device, checked.outputs.shortlist
+    risks = run.one(score.score(model, shards, labels, wanted, device))
+    if not (plan.model and plan.worklist and shortlist):
+        return risks
+    from ehrpipe.stages.worklist import worklist
+
+    texts = plan.model.setup.descriptions
+    return run.one(worklist(model, texts, risks, shards, labels, shortlist, plan.worklist, device))
+
+
+def comparison(
+    run: Executor, new: Record, current: Record, margin: float
+) -> Entry[compare.CompareFacts]:
+    """The current model scores the new run's records, tokenised with its own vocabulary."""
+    from ehrpipe.stages import ingest, labels, shards, tokens
+
+    out, config = run.out, history.config_of(new)
+    data, codes = training_data(out, new), current.entry(out, "vocabulary")
+    records = [ingest.kept_rows(entry) for entry in new.entries(out, "ingest")]
+    model = current.entry(out, history.model_label(current) or "")
+    for entry in (*records, codes, model):
+        entry.verified()
+    splits, parts = labels.Splits(config.splits, supplied=False), range(len(records))
+    own_records = config.task.landmarks.kind != "visit_end"
+    tokenised = run.all(
+        tokens.tokens(records[p], codes, splits, data.labels[p] if own_records else None).of(p)
+        for p in parts
+    )
+    sharded = run.all(shards.shards(records[p], tokenised[p], codes).of(p) for p in parts)
+    predictor, device = Digested(model.digest(), model.folder), config.training.device
+    risks = run.one(score.score(predictor, sharded, data.labels, score.Wanted(()), device))
+    learnt = Digested(history.trainer_of(out, current).id, learnt_from(out, current))
+    return run.one(compare.compare(data, new.entry(out, "predict"), risks, learnt, margin))

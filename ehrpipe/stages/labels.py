@@ -10,6 +10,7 @@ import polars as pl
 from ehrpipe.cohort.follow_up import FollowUpRule, settle_follow_up
 from ehrpipe.cohort.labels import build_labels
 from ehrpipe.cohort.partition import PartitionTables
+from ehrpipe.cohort.worklist import Shortlist
 from ehrpipe.config.settings import Config, SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
@@ -68,9 +69,10 @@ def labels(
     follow_up: FollowUpRule,
     splits: Splits,
     has_visit_table: bool,
+    shortlist: Shortlist | None = None,
 ) -> LabelFacts:
     tables = partition_tables(records, has_visit_table=has_visit_table)
     tables = replace(tables, subjects=splits.subjects(records))
-    rows, counts = build_labels(tables, task, follow_up, splits.settings)
+    rows, counts = build_labels(tables, task, follow_up, splits.settings, shortlist)
     write_frame(rows, folder, "labels")
     return LabelFacts(counts, list(task.outcome_names))

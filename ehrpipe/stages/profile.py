@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule
+from ehrpipe.cohort.worklist import Shortlist
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import SplitSettings
@@ -43,6 +44,7 @@ class StageOutputs:
     follow_up: FollowUpRule
     partitions: list[Partition]
     gates: list[Entry[GateFacts]]
+    shortlist: Shortlist | None  # for a worklist
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ MARKER, MANIFEST = "ehrpipe-runs.json", "manifest.json"
 _OWN_FOLDERS = ("store", "runs", "pins", "checkpoints", "work", "gx", "data-docs")
 REPORT, SUMMARY, PREDICTIONS = "report.html", "summary.json", "predictions.parquet"
 REJECTS, FAULTY_ROWS = "rejects.parquet", "faulty_rows.csv"
+PROMOTIONS = "ehrpipe-models.json"
 # All that ehrpipe writes at the top of an output folder, but for hidden files.
-OWN_NAMES = (*_OWN_FOLDERS, MARKER, REPORT, SUMMARY, PREDICTIONS, REJECTS, FAULTY_ROWS)
+OWN_NAMES = (*_OWN_FOLDERS, MARKER, PROMOTIONS, REPORT, SUMMARY, PREDICTIONS, REJECTS, FAULTY_ROWS)
 
 # Users keep files among ours, so only these names are ever cleared away.
 _UNFINISHED = re.compile(rf"\..+\.[a-z0-9_]{{8}}{re.escape(PARTIAL)}(\.old)?")
@@ -165,7 +166,7 @@ class Folder:
         if not marker.exists():
             write_document(marker, {"runs": []}, self.file_mode)
         elif Folder.open(self.root).shared != self.shared:
-            for name in (*_OWN_FOLDERS, MARKER, ".lock", ".fitting"):
+            for name in (*_OWN_FOLDERS, MARKER, PROMOTIONS, ".lock", ".fitting"):
                 if (self.root / name).exists():
                     self.protect(self.root / name)
             if stat.S_IMODE(self.root.stat().st_mode) & 0o777 in (0o700, 0o770):

@@ -17,8 +17,9 @@ from types import SimpleNamespace
 import httpx
 import psutil
 import pytest
-from ehrpipe.store.upkeep import clean
 
+from ehrpipe import promote
+from ehrpipe.commands.upkeep import clean
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from tests.flows.api import Api
@@ -111,6 +112,7 @@ def test_the_deployments_have_their_pools_schedules_and_typed_parameters(site):
         ("pipeline", "cpu", 1),
         ("train", "gpu", 0),
         ("score", "cpu", 1),
+        ("worklist", "cpu", 1),
     }
     form = site.api.deployment(WEEKLY)["parameter_openapi_schema"]
     types = {name: field.get("type") for name, field in form["properties"].items()}
@@ -204,6 +206,7 @@ def test_scoring_uses_the_latest_model_unless_one_is_pinned_and_says_which(site,
     newer = replace(records.read_record(out, "000002"), id="000003")
     newer.summary["model"]["run"] = newer.id
     records.write_record(out, newer)
+    promote(trained, newer.id)
     asked = {"000003": [], "000002": ["scoring.model=2"]}
     runs = {
         model: site.api.start(
