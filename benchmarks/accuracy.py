@@ -1,139 +1,156 @@
-"""How good the default model is: on a known hazard, and on public data beside its baselines.
+"""How good the default model is: on public data beside reference models, and on a known hazard.
 
-python benchmarks/accuracy.py simulated
-python benchmarks/accuracy.py desynpuf FOLDER
-python benchmarks/accuracy.py pbc pbcseq.csv      (needs statsmodels)
+python benchmarks/accuracy.py public DATA --work DIR [--only pbc nafld] [--seeds 3] [--set K=V]
+python benchmarks/accuracy.py simulated --work DIR [--cohorts 11 12] [--subjects 20000]
+
+DATA holds the folders that cohorts.py names. DIR keeps the output folders and the references, so a
+second run fits only what has changed.
 """
 
 import argparse
-import runpy
-import subprocess
-import sys
-import tempfile
+import hashlib
 import time
 from pathlib import Path
-from typing import Any
 
+import cohorts
 import numpy as np
 import polars as pl
+import reference_models
 
-from ehrpipe import open_run
+import ehrpipe
 from ehrpipe.evaluation.metrics import estimate_metrics
 from ehrpipe.evaluation.outcomes import Outcomes
-from ehrpipe.evaluation.ranking import auc
+from ehrpipe.model.blend import risks_of
+from ehrpipe.model.scoring import Scorer
+from ehrpipe.simulation.mimic import simulate
+from ehrpipe.store import records
+from ehrpipe.store.folder import Folder
+from ehrpipe.tensors.shards import open_shard
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-FOLDS, FIVE_YEARS = 5, 1826
 KEY = ["subject_id", "prediction_time"]
 
 
-def ehrpipe(*arguments: object) -> None:
-    command = [sys.executable, "-m", "ehrpipe", *map(str, arguments)]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+def held_out_risks(run, out, days):
+    """The held-out labels, with the risk of the model in use ("default") and of each member."""
+    scorer, folder = Scorer(out / run.summary["model"]["folder"]), Folder.open(out)
+    record, parts = records.named_record(folder, run.summary["run"]), []
+    for shard, labels in zip(
+        *(record.entries(folder, s) for s in ("shards", "labels")), strict=True
+    ):
+        rows = pl.read_parquet(labels.path("labels.parquet")).filter(split="held_out")
+        visits, risks = rows["visit_index"].to_numpy(), {}
+        for name, member in scorer.members.items():
+            logits = member.logits(open_shard(shard.folder), visits)
+            risks[name] = risks_of(logits, scorer.blend.bin_edges_days, [days]).ravel()
+        parts.append(rows.select(KEY).with_columns(**risks))
+    default = run.predictions().select(*KEY, default=f"risk_{days}d")
+    return run.labels().join(default, KEY).join(pl.concat(parts), KEY).sort(KEY)
 
 
-def spelled(estimate: dict[str, float] | None) -> str:
-    return "{value:.3f} ({low:.3f} to {high:.3f})".format(**estimate) if estimate else "none"
+def references(cohort, data, labels, work):
+    """Of the held-out landmarks. They are kept under a digest of the labels and of the code."""
+    labels = labels.select(*KEY, "duration_days", "event", "split").sort(KEY)
+    sources = (Path(module.__file__).read_text() for module in (cohorts, reference_models))
+    digest = hashlib.sha256("".join([labels.write_csv(), *sources]).encode()).hexdigest()
+    path = work / f"references-{digest[:16]}.parquet"
+    if not path.exists():
+        people, events = cohort.read(data)
+        # A date's landmark is at its last instant, and this rounds it down to that date.
+        day = (pl.col("prediction_time") - cohort.day_zero).dt.total_days()
+        landmarks = labels.join(people, "subject_id", maintain_order="left").with_columns(
+            day=day * 1.0, age=pl.col("age") + day / 365.25
+        )
+        risks = reference_models.reference_risks(events, landmarks, cohort.horizon_days)
+        labels.filter(split="held_out").select(KEY).with_columns(**risks).write_parquet(path)
+    return pl.read_parquet(path)
 
 
-def print_horizon(title: str, horizon: dict[str, Any]) -> None:
-    print(f"{title}, {horizon['days']} days, {horizon['events']:,} held-out events")
-    print(f"  BEHRT: AUC {spelled(horizon['auc'])}, O/E {spelled(horizon['observed_expected'])}")
-    for rival in horizon["baselines"]:
-        difference = spelled(rival["auc_difference"])
-        print(f"  {rival['name']}: AUC {spelled(rival['auc'])}; BEHRT less it {difference}")
+def print_table(title, by_seed, days, models, rivals):
+    """Each figure is the mean over the seeds, and so is each end of an interval."""
+    first = by_seed[0]
+    outcomes = Outcomes(first["duration_days"].to_numpy(), first["event"].to_numpy(), days)
+    subjects = first["subject_id"].rle_id().to_numpy()
+
+    def measured(name, others=()):
+        found = [
+            estimate_metrics(
+                rows[name].to_numpy(),
+                outcomes,
+                subjects,
+                np.random.default_rng(0),
+                {other: rows[other].to_numpy() for other in others},
+            )
+            for rows in (by_seed if name in models else [first])
+        ]
+        return lambda metric, end="value": np.mean([each[metric][end] for each in found])
+
+    figures = {name: measured(name) for name in rivals}
+    best = max(rivals, key=lambda name: figures[name]("auc"))
+    figures |= {name: measured(name, [best]) for name in models}
+    cases = f"{outcomes.is_case.sum():,} cases among {len(first):,} held-out landmarks"
+    print(f"\n{title}, {days} days: {cases}, {len(by_seed)} seeds")
+    print(f"{'':10}{'AUC':>8}{'Brier':>9}{'O/E':>6}  AUC less that of {best}")
+    for name, figure in figures.items():
+        line = f"{name:10}{figure('auc'):8.4f}{figure('brier'):9.4f}"
+        line += f"{figure('observed_expected'):6.2f}"
+        if name in models:
+            gain = (figure(f"{best}/auc_difference", end) for end in ("value", "low", "high"))
+            line += "  {:+.4f} ({:+.3f} to {:+.3f})".format(*gain)
+        print(line, flush=True)
 
 
-def simulated(scratch: Path, seed: int) -> None:
-    ehrpipe("simulate", scratch / "data", "--subjects", 20_000, "--seed", seed)
-    started = time.monotonic()
-    ehrpipe("run", scratch / "data", "--out", scratch / "out")
-    print(f"The whole run took {time.monotonic() - started:.0f} s")
-    run = open_run(scratch / "out")
-    print_horizon("Simulated mortality", run.summary["metrics"]["horizons"]["365"])
-    truth = pl.read_parquet(scratch / "data" / "truth.parquet")
-    rows = run.labels().filter(split="held_out").join(truth, KEY)
-    print(f"  the true hazard: AUC {auc(rows['risk_365d'], rows['event'] == 1):.3f}")
+def public(options):
+    for name in options.only:
+        cohort, by_seed = cohorts.COHORTS[name], [[] for _ in range(options.seeds)]
+        data, days = options.data / cohort.folder, cohort.horizon_days
+        for number, settings in enumerate(cohort.runs):
+            out, config = options.work / f"{name}-{number}", EXAMPLES / f"{cohort.example}.yaml"
+            prepared = ehrpipe.prepare(
+                data, out, config=config, task=cohort.task, settings=settings
+            )
+            for seed, parts in enumerate(by_seed):
+                run = ehrpipe.train(out, settings=[f"training.seed={seed}", *options.set])
+                print(f"{out.name}, seed {seed}: {run.summary['model']['reason']}", flush=True)
+                rows = held_out_risks(run, out, days)
+                if cohort.score:
+                    rows = rows.with_columns(pl.col(cohort.score).cast(pl.Float64))
+                    parts.append(rows.drop_nulls(cohort.score))
+                else:
+                    theirs = references(cohort, data, prepared.labels(), options.work)
+                    parts.append(rows.join(theirs, KEY))
+        models = ["default", *run.summary["model"]["members"]]
+        rivals = [cohort.score] if cohort.score else ["logistic", "Cox", "boosting"]
+        print_table(name, [pl.concat(parts).sort(KEY) for parts in by_seed], days, models, rivals)
 
 
-def desynpuf(scratch: Path, folder: Path) -> None:
-    for task, days in (("readmission", "30"), ("mortality", "365")):
-        options = ("--config", EXAMPLES / "desynpuf.yaml", "--task", task, "--no-prefect")
-        ehrpipe("run", folder, "--out", scratch, *options)
-        print_horizon(f"DE-SynPUF {task}", open_run(scratch).summary["metrics"]["horizons"][days])
-
-
-def cox_risks(rows: pl.DataFrame) -> np.ndarray:
-    """Cumulative incidence of death in `held_out`, from one Cox model per cause on the rest."""
-    from statsmodels.duration.hazard_regression import PHReg
-
-    covariates = ("age", pl.col("bili", "albumin", "protime").log(), "edema")
-    fitted, held_out = rows.filter(pl.col("split") != "held_out"), rows.filter(split="held_out")
-    x, new = (frame.select(covariates).to_numpy() for frame in (fitted, held_out))
-    durations, events = fitted["duration_days"].to_numpy(), fitted["event"].to_numpy()
-    times = np.unique(durations[events > 0])
-    hazards = []  # per cause, (held-out landmarks, times), by Breslow's estimator
-    for cause in (1, 2):
-        weights = PHReg(durations, x, status=events == cause).fit().params
-        at_risk = (durations >= times[:, None]) @ np.exp(x @ weights)
-        happened = ((durations == times[:, None]) & (events == cause)).sum(axis=1)
-        hazards.append(np.exp(new @ weights)[:, None] * happened / at_risk)
-    total = hazards[0] + hazards[1]
-    free_before = np.exp(total - total.cumsum(axis=1))
-    return (free_before * -np.expm1(-total) * hazards[0] / total).sum(axis=1)
-
-
-def pbc(scratch: Path, source: Path) -> None:
-    """Each subject is held out once. The next fold tunes BEHRT; the Cox model trains on it too."""
-    example = runpy.run_path(str(EXAMPLES / "pbc_tables.py"))
-    example["write_tables"](source, scratch / "data")
-    visits = pl.read_csv(source, infer_schema_length=None).with_columns(
-        subject_id=pl.col("id").cast(pl.String),
-        date=example["on_day"](pl.col("day")),
-        age=pl.col("age") + pl.col("day") / 365.25,
-    )
-    ids = visits["id"].unique().sort()
-    folds, scored = np.random.default_rng(0).permutation(len(ids)) % FOLDS, []
-    for fold in range(FOLDS):
-        names = np.array(["held_out", "tuning", *["train"] * (FOLDS - 2)])[(folds - fold) % FOLDS]
-        pl.DataFrame({"id": ids, "split": names}).write_csv(scratch / "data" / "splits.csv")
-        settings = ("--set", "source.splits.file=splits", "--set", "evaluation.baselines=false")
-        ehrpipe("run", scratch / "data", "--out", scratch / "out", "--no-prefect", *settings)
-        run = open_run(scratch / "out")
-        rows = run.labels().join(run.predictions().drop("split"), KEY)
-        rows = rows.with_columns(date=pl.col("prediction_time").dt.date())
-        rows = rows.join(visits, ["subject_id", "date"])
-        scored.append(rows.filter(split="held_out").with_columns(cox=cox_risks(rows)))
-    rows = pl.concat(scored).sort("id", "date")
-    ended = rows.unique("id")["status"]
-    counts = run.summary
-    print(
-        f"PBC: {counts['subjects']} subjects, {counts['visits']:,} visits, {len(rows):,} landmarks"
-    )
-    print(
-        f"  {counts['ledger']['deaths_in_trial']['kept']} deaths, {(ended == 1).sum()} transplants"
-    )
-    outcomes = Outcomes(rows["duration_days"].to_numpy(), rows["event"].to_numpy(), FIVE_YEARS)
-    subjects, cox = rows["id"].rle_id().to_numpy(), rows["cox"].to_numpy()
-    behrt = rows[f"risk_{FIVE_YEARS}d"].to_numpy()
-    for name, risk, rivals in (("Cox", cox, {}), ("BEHRT", behrt, {"Cox": cox})):
-        found = estimate_metrics(risk, outcomes, subjects, np.random.default_rng(0), rivals)
-        shown = ("auc", "concordance", "brier", "observed_expected", "Cox/auc_difference")
-        print(f"  {name}: " + ", ".join(f"{k} {spelled(found[k])}" for k in shown if k in found))
+def simulated(options):
+    for number in options.cohorts:
+        folder = options.work / f"simulated-{options.subjects}-{number}"
+        if not (folder / "data" / "truth.parquet").exists():
+            simulate(folder / "data", options.subjects, seed=number)
+        started = time.monotonic()
+        run = ehrpipe.run(folder / "data", folder / "out", settings=options.set)
+        print(f"The run took {time.monotonic() - started:.0f} s. {run.summary['model']['reason']}")
+        truth = pl.read_parquet(folder / "data" / "truth.parquet").select(*KEY, truth="risk_365d")
+        rows = held_out_risks(run, folder / "out", 365).join(truth, KEY).sort(KEY)
+        models = ["default", *run.summary["model"]["members"]]
+        print_table(folder.name, [rows], 365, models, ["truth"])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("data", choices=["simulated", "desynpuf", "pbc"])
-    parser.add_argument("path", nargs="?", type=Path)
-    parser.add_argument("--seed", type=int, default=0, help="of the simulated cohort")
+    parser.add_argument("benchmark", choices=["public", "simulated"])
+    parser.add_argument("data", nargs="?", type=Path)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", choices=cohorts.COHORTS, default=cohorts.COHORTS)
+    parser.add_argument("--seeds", type=int, default=3, help="of the training")
+    parser.add_argument("--cohorts", type=int, nargs="+", default=[11, 12], help="their seeds")
+    parser.add_argument("--subjects", type=int, default=20_000)
+    parser.add_argument("--set", action="append", default=[], help="a setting of the model")
     options = parser.parse_args()
-    if options.data != "simulated" and options.path is None:
-        parser.error(f"{options.data} needs the path of its data")
-    with tempfile.TemporaryDirectory() as folder:
-        if options.data == "simulated":
-            simulated(Path(folder), options.seed)
-        else:
-            {"desynpuf": desynpuf, "pbc": pbc}[options.data](Path(folder), options.path)
+    if options.benchmark == "public" and options.data is None:
+        parser.error("public needs the folder of the data")
+    {"public": public, "simulated": simulated}[options.benchmark](options)

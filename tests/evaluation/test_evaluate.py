@@ -1,67 +1,52 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from ehrpipe.errors import DamagedOutputError
-from ehrpipe.evaluation.baselines import BASELINES, BOOSTING, NO_COVARIATES, fit_baselines
-from ehrpipe.evaluation.evaluate import evaluate
-from ehrpipe.evaluation.landmarks import read_landmarks
-from ehrpipe.evaluation.metrics import METRICS
-from tests.evaluation.cohorts import Subject, Visit, draw_subjects, true_risks, write_prepared
+from ehrpipe.evaluation.evaluate import Rival, evaluate
+from ehrpipe.evaluation.metrics import COMPARISONS, METRICS
+from ehrpipe.tensors.labels import NOT_AT_RISK
+from tests.evaluation.cohorts import draw_landmarks, landmarks_of
+
+LANDMARKS, TRUTH = draw_landmarks(3_000)
+NOISE = np.random.default_rng(1).uniform(0.85, 1.15, TRUTH.shape)
 
 
 @pytest.fixture(scope="module")
-def subjects():
-    return draw_subjects(4_000)
+def result():
+    rivals = [
+        Rival("linear", "members", TRUTH * NOISE),
+        Rival("boosted", "members", None, "Left out."),
+        Rival("constant", "baselines", np.full_like(TRUTH, 0.3)),
+    ]
+    return evaluate(LANDMARKS, TRUTH, ["stroke"], [365], rivals)
 
 
-@pytest.fixture(scope="module")
-def result(subjects, tmp_path_factory):
-    return evaluate(write_prepared(tmp_path_factory.mktemp("all"), subjects), true_risks(subjects))
-
-
-def year(folder, subjects, risks=None, **options):
-    risks = true_risks(subjects) if risks is None else risks
-    found = evaluate(write_prepared(folder, subjects), risks, **options)
+def year(landmarks, risks, *rivals, seed=0):
+    found = evaluate(landmarks, np.reshape(risks, (-1, 1, 1)), ["stroke"], [365], rivals, seed)
     return json.loads(json.dumps(found, allow_nan=False))["horizons"]["365"]
-
-
-def baseline_risks(folder, subjects, horizons_days=(365,)):
-    prepared = write_prepared(folder, subjects, horizons_days)
-    rng = np.random.default_rng(0)
-    return fit_baselines(prepared, read_landmarks(prepared), horizons_days, rng)
 
 
 def test_the_result_is_strict_json_in_the_documented_shape(result):
     assert json.loads(json.dumps(result, allow_nan=False)) == result
-    assert set(result) == {"split", "landmarks", "subjects", "horizons"}
+    assert result.keys() == {"landmarks", "subjects", "horizons", "outcomes"}
+    assert result["outcomes"]["stroke"]["horizons"] == result["horizons"]
     horizon = result["horizons"]["365"]
-    assert set(horizon) == {
-        "days",
-        "events",
-        "note",
-        *METRICS,
-        "calibration",
-        "groups",
-        "baselines",
-    }
-    assert set(horizon["groups"][0]) == {"name", "landmarks", "events", "note", *METRICS}
-    assert " ".join(horizon["baselines"][0]) == "name note auc brier auc_difference verdict"
+    lists = ("calibration", "groups", "members", "baselines")
+    assert horizon.keys() == {"days", "events", "note", *METRICS, *lists}
+    assert horizon["groups"][0].keys() == {"name", "landmarks", "events", "note", *METRICS}
+    assert horizon["baselines"][0].keys() == {"name", "note", "verdict", *COMPARISONS}
     for name in METRICS:
         assert horizon[name]["low"] < horizon[name]["value"] < horizon[name]["high"]
 
 
-def test_only_held_out_is_scored_and_its_groups_add_up(result, subjects):
-    held_out = [subject for subject in subjects if subject.split == "held_out"]
-    assert result["subjects"] == len(held_out)
-    assert result["landmarks"] == sum(len(subject.visits) for subject in held_out)
+def test_the_groups_add_up(result):
+    assert (result["landmarks"], result["subjects"]) == (3_000, 1_500)
     sizes = {group["name"]: group["landmarks"] for group in result["horizons"]["365"]["groups"]}
-    assert sizes.pop("first landmark") == len(held_out)
-    assert sizes.pop("female") + sizes.pop("male") == sum(sizes.values()) == result["landmarks"]
+    assert sizes.pop("first landmark") == 1_500
+    assert sizes.pop("female") + sizes.pop("male") == sum(sizes.values()) == 3_000
     assert list(sizes) == ["age 18-44", "age 45-64", "age 65-79", "age 80+"]
 
 
@@ -73,135 +58,88 @@ def test_the_true_risk_comes_out_calibrated_under_censoring_and_competing_events
         assert point["observed"] == pytest.approx(point["predicted"], abs=0.1)
 
 
-def test_the_true_risk_beats_baselines_without_codes_and_boosting_comes_close(result):
-    none, prior_use, boosting = result["horizons"]["365"]["baselines"]
-    assert none["auc"] == {"value": 0.5, "low": 0.5, "high": 0.5}
-    assert none["verdict"] == prior_use["verdict"] == "better"
-    assert prior_use["auc"]["low"] > 0.55
-    difference = boosting["auc_difference"]
-    assert abs(difference["value"]) < 0.02
-    # Pairing makes the difference far more certain than either AUC.
-    assert (
-        difference["high"] - difference["low"]
-        < (boosting["auc"]["high"] - boosting["auc"]["low"]) / 2
-    )
+def test_the_true_risk_beats_one_risk_for_all(result):
+    [constant] = result["horizons"]["365"]["baselines"]
+    assert constant["auc"] == {"value": 0.5, "low": 0.5, "high": 0.5}
+    assert constant["verdict"] == "better"
+    assert constant["brier_difference"]["high"] < 0
 
 
-def test_a_model_that_loses_is_said_to(tmp_path, subjects):
-    constant = np.full_like(true_risks(subjects[:1_000]), 0.3)
-    found = year(tmp_path, subjects[:1_000], constant)
-    assert [each["verdict"] for each in found["baselines"]] == [
-        "no clear difference",
-        "worse",
-        "worse",
-    ]
+def test_pairing_makes_a_difference_far_more_certain_than_either_auc(result):
+    close = result["horizons"]["365"]["members"][0]
+    widths = [close[name]["high"] - close[name]["low"] for name in ("auc_difference", "auc")]
+    assert widths[0] < widths[1] / 3
+
+
+def test_a_member_that_was_left_out_has_a_note_and_no_verdict(result):
+    absent = result["horizons"]["365"]["members"][1]
+    assert (absent["note"], absent["auc"], absent["verdict"]) == ("Left out.", None, None)
+
+
+def test_a_model_that_loses_is_said_to():
+    found = year(LANDMARKS[:600], np.full(600, 0.3), Rival("linear", "members", TRUTH[:600]))
+    assert found["members"][0]["verdict"] == "worse"
     assert found["calibration_slope"] is None
 
 
-def test_baselines_estimate_the_incidence_at_each_horizon(tmp_path, subjects):
-    fitted = baseline_risks(tmp_path, subjects, (30, 365))
-    truth = true_risks([subject for subject in subjects if subject.split == "held_out"]).mean()
-    for name in BASELINES:
-        assert fitted[365][name].risk.mean() == pytest.approx(truth, rel=0.08)
-        assert 0.08 * truth < fitted[30][name].risk.mean() < 0.2 * truth
-
-
-def test_held_out_outcomes_change_no_baseline(tmp_path, subjects):
-    blanked = [
-        replace(subject, visits=[Visit(visit.codes) for visit in subject.visits])
-        if subject.split == "held_out"
-        else subject
-        for subject in subjects[:600]
-    ]
-    first = baseline_risks(tmp_path / "first", subjects[:600])[365]
-    second = baseline_risks(tmp_path / "second", blanked)[365]
-    for name in BASELINES:
-        np.testing.assert_array_equal(first[name].risk, second[name].risk)
-
-
-def test_a_baseline_fitted_on_a_sample_says_so(tmp_path, subjects, monkeypatch):
-    monkeypatch.setattr("ehrpipe.evaluation.baselines.MOST_LANDMARKS", 500)
-    boosting = year(tmp_path, subjects[:1_000])["baselines"][-1]
-    assert "500 train landmarks" in boosting["note"]
-    assert boosting["auc"]["value"] > 0.65
-
-
-@pytest.mark.parametrize(("lost", "note"), [("tuning", "Not tuned"), ("train", "Skipped")])
-def test_an_empty_split_is_named_in_the_baselines_note(tmp_path, subjects, lost, note):
-    boosting = year(tmp_path, [each for each in subjects[:400] if each.split != lost])["baselines"][
-        -1
-    ]
-    assert boosting["note"].startswith(note)
-    assert (boosting["verdict"] is None) == (lost == "train")
-
-
-def test_without_scikit_learn_its_baselines_are_skipped(tmp_path, subjects, monkeypatch):
-    monkeypatch.setitem(sys.modules, "sklearn.ensemble", None)
-    found = {each["name"]: each for each in year(tmp_path, subjects[:400])["baselines"]}
-    assert found[NO_COVARIATES]["verdict"] == "better"
-    assert found[BOOSTING]["auc"] is None
-    assert "scikit-learn" in found[BOOSTING]["note"]
+def test_each_outcome_is_scored_on_the_landmarks_that_are_at_risk_of_it():
+    some, at_risk = LANDMARKS[:600], np.arange(600) % 3 > 0
+    both = landmarks_of(
+        np.hstack([some.duration_days, some.duration_days * at_risk[:, None]]),
+        np.hstack([some.event, np.where(at_risk[:, None], some.event, NOT_AT_RISK)]),
+        some.subject,
+    )
+    found = evaluate(both, np.hstack([1 - TRUTH[:600], TRUTH[:600]]), ["a", "b"], [365])["outcomes"]
+    assert (found["a"]["landmarks"], found["b"]["landmarks"]) == (600, 400)
+    assert found["a"]["horizons"]["365"]["auc"]["high"] < 0.5
+    assert found["b"]["horizons"]["365"]["auc"] == year(some[at_risk], TRUTH[:600][at_risk])["auc"]
 
 
 def test_importing_needs_only_numpy_and_pyarrow():
     script = (
         "import sys, ehrpipe.evaluation.evaluate;"
-        "print({'sklearn', 'scipy', 'polars', 'pandas', 'torch'} & set(sys.modules))"
+        "print({'lightgbm', 'scipy', 'polars', 'pandas', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
-def test_the_seed_moves_intervals_and_no_value(tmp_path, subjects):
-    first, again, other = (
-        year(tmp_path, subjects[:300], seed=seed, baselines=False) for seed in (0, 0, 1)
-    )
+def test_the_seed_moves_intervals_and_no_value():
+    first, again, other = (year(LANDMARKS[:300], TRUTH[:300], seed=seed) for seed in (0, 0, 1))
     assert first == again
     assert first["auc"] != other["auc"]
     assert first["auc"]["value"] == other["auc"]["value"]
-    assert first["baselines"] == []
-
-
-DIES = Visit([8], duration_days=20, event=1)
 
 
 @pytest.mark.parametrize(
-    ("cohort", "note"),
+    ("landmarks", "risk", "note"),
     [
-        ([], "Too few events"),
-        (draw_subjects(4), "Too few events"),
-        ([Subject([DIES], "train")] * 30, "Too few events"),
-        ([Subject([Visit([8])])] * 30, "Too few events"),
-        ([Subject([DIES] * 50), *[Subject([Visit([8])])] * 30], "Too few events"),
-        ([Subject([DIES]), Subject([Visit([8], duration_days=0)])] * 30, "Too few controls"),
-        ([Subject([Visit([8], risk=np.nan)])], "not finite"),
+        (LANDMARKS[:0], 0.1, "Too few events"),
+        (LANDMARKS[:8], 0.1, "Too few events"),
+        (landmarks_of([365] * 30, [0] * 30), 0.1, "Too few events"),
+        (
+            landmarks_of([20] * 50 + [365] * 30, [1] * 50 + [0] * 30, [0] * 50 + [*range(1, 31)]),
+            0.1,
+            "Too few events",
+        ),
+        (landmarks_of([20, 0] * 30, [1, 0] * 30), 0.1, "Too few controls"),
+        (LANDMARKS[:1], np.nan, "not finite"),
     ],
-    ids=["empty", "tiny", "no held-out", "no events", "one death", "no follow-up", "diverged"],
+    ids=["empty", "tiny", "no events", "one death", "no follow-up", "diverged"],
 )
-def test_a_note_stands_in_for_figures_that_the_data_cannot_support(tmp_path, cohort, note):
-    found = year(tmp_path, cohort)
+def test_a_note_stands_in_for_figures_that_the_data_cannot_support(landmarks, risk, note):
+    risks = np.full((len(landmarks), 1, 1), risk)
+    found = year(landmarks, risks, Rival("linear", "members", risks))
     assert note in found["note"]
     assert [found[name] for name in METRICS] == [None] * 6
     assert found["calibration"] == []
-    assert [(each["name"], each["verdict"]) for each in found["baselines"]] == [
-        (name, None) for name in BASELINES
-    ]
+    assert [(each["note"], each["verdict"]) for each in found["members"]] == [(found["note"], None)]
 
 
-def test_identical_records_and_certain_risks_are_scored(tmp_path):
-    pair = [replace(DIES, risk=1.0), Visit([8], risk=0.0)]
-    splits = ("train", "tuning", "held_out")
-    found = year(tmp_path, [Subject([visit], split) for visit in pair for split in splits] * 12)
+def test_certain_risks_are_scored():
+    found = year(landmarks_of([20, 365] * 12, [1, 0] * 12), [1.0, 0.0] * 12)
     assert (found["auc"]["value"], found["brier"]["value"]) == (1, 0)
-    assert [each["auc"]["value"] for each in found["baselines"]] == [0.5] * 3
 
 
-def test_risks_must_match_the_labels(tmp_path):
+def test_risks_must_match_the_labels():
     with pytest.raises(ValueError, match="shape"):
-        evaluate(write_prepared(tmp_path, draw_subjects(4)), np.zeros((1, 1)))
-
-
-def test_a_damaged_label_file_is_named(tmp_path):
-    prepared = write_prepared(tmp_path, draw_subjects(4))
-    prepared.labels[0].write_text("not Parquet")
-    with pytest.raises(DamagedOutputError, match=r"labels\.parquet"):
-        evaluate(prepared, np.zeros((1, 1)))
+        evaluate(LANDMARKS, TRUTH[:1], ["stroke"], [365])
