@@ -20,6 +20,7 @@ from ehrpipe.sources.connectors.parts import (
     empty_table,
 )
 from ehrpipe.sources.connectors.titles import is_row_of_data
+from ehrpipe.sources.connectors.workbooks import without_notes
 from ehrpipe.sources.dialect import Dialect
 from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
 from ehrpipe.sources.names import look_alike, match_files, table_key
@@ -214,12 +215,13 @@ class _TableBinder:
         optional: bool = False,
     ) -> list[Part]:
         """What its `file` or `query` stands for. Only an optional table may have no parts."""
+        mapped = [column for _, columns in wanted for column in columns]
         if spec.query is None:
             if optional and not any(self.find(pattern, key) for pattern in spec.file):
                 return []
-            return [file for pattern in spec.file for file in self.require(pattern, key)]
+            found = [file for pattern in spec.file for file in self.require(pattern, key)]
+            return without_notes(found, mapped)
         name = f"the query for {self.name}" + ("" if key == "file" else f" ({key})")
-        mapped = [column for _, columns in wanted for column in columns]
         try:
             return [query_part(name, spec.query, self.files, source, mapped)]
         except TableMissingError:

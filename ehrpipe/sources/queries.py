@@ -14,6 +14,7 @@ from ehrpipe.sources.connectors import fhir, sql
 from ehrpipe.sources.connectors.parts import Part, column_key, empty_table
 from ehrpipe.sources.connectors.query import Input, Query, TableName, named_tables, visible_keys
 from ehrpipe.sources.connectors.sql import Relation
+from ehrpipe.sources.connectors.workbooks import without_notes
 from ehrpipe.sources.filters import spellings
 from ehrpipe.sources.names import match_files, may_hold_rows, table_key
 
@@ -39,7 +40,7 @@ def query_part(
     others = []
     for schema, table in tables:
         if found := match_files(files, f"{schema}/{table}".lstrip("/"), name):
-            inputs = [_input(part, words, source) for part in found]
+            inputs = [_input(part, words, source) for part in without_notes(found, words)]
             views[schema, table] = tuple(one for one in inputs if one.header.names)
             if not views[schema, table]:
                 raise empty_table(found[0].name)

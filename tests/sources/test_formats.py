@@ -36,6 +36,20 @@ def test_a_sheet_is_read_as_it_is_shown(tmp_path):
         ]
 
 
+def test_a_sheet_of_notes_is_no_part_of_the_table(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Exported for the study"])
+    for year, code in (("2020", "X"), ("2021", "Y")):
+        sheet = book.create_sheet(year)
+        sheet.append(["id", "code"])
+        sheet.append(["a", code])
+    book.save(tmp_path / "labs.xlsx")
+    assert query(tmp_path, "SELECT id, code FROM labs ORDER BY 2").rows() == [
+        ("a", "X"),
+        ("a", "Y"),
+    ]
+
+
 def test_a_damaged_workbook_matters_only_if_it_is_mapped(tmp_path):
     (tmp_path / "notes.xlsx").write_bytes(b"PK\x03\x04 cut short")
     part = table(tmp_path, "notes")
@@ -43,14 +57,16 @@ def test_a_damaged_workbook_matters_only_if_it_is_mapped(tmp_path):
         part.header()
 
 
-def test_a_sas_file_keeps_its_dates_zeros_and_gaps(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("ending", "kind"), [("xpt", "xport"), ("sas7bdat", "sas7bdat")])
+def test_a_sas_file_keeps_its_dates_zeros_and_gaps(ending, kind, tmp_path, monkeypatch):
     monkeypatch.setattr(sas, "_ROWS_PER_READ", 2)
     rows = [("007", date(1950, 6, 15), 0.0), ("8", None, None), ("9", date(2020, 1, 2), 1.5)]
-    path = tmp_path / "dm.xpt"
-    pyreadstat.write_xport(pl.DataFrame(rows * 2, ["ID", "BORN", "VALUE"], orient="row"), path)
+    path = tmp_path / f"dm.{ending}"
+    write = getattr(pyreadstat, f"write_{kind}")
+    write(pl.DataFrame(rows * 2, ["ID", "BORN", "VALUE"], orient="row"), path)
     assert cells_of(table(tmp_path, "dm")).rows() == rows * 2
     path.write_bytes(path.read_bytes()[:-90])
-    with pytest.raises(DataError, match=r"dm\.xpt: the SAS file is truncated"):
+    with pytest.raises(DataError, match=rf"dm\.{ending}: the SAS file is truncated"):
         cells_of(table(tmp_path, "dm"))
 
 

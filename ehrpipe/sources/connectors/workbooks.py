@@ -8,7 +8,7 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime, time
@@ -19,7 +19,7 @@ from ehrpipe.errors import DataError, EhrpipeError
 from ehrpipe.sources.connectors.drivers import needs_extra
 from ehrpipe.sources.connectors.files import SourceFile
 from ehrpipe.sources.connectors.packing import PackedFile, refuse_expansion
-from ehrpipe.sources.connectors.parts import Header
+from ehrpipe.sources.connectors.parts import Header, Part, column_key
 from ehrpipe.sources.connectors.sql import as_text
 
 MAX_CELLS = 100_000_000  # of one sheet, the empty ones among them included
@@ -52,6 +52,19 @@ def sheets(file: SourceFile) -> list[Sheet]:
     except EhrpipeError:
         return [Sheet(file.name, file.blob, file.members, file.size)]
     return [Sheet(f"{file.name}/{t}", file.blob, file.members, file.size, t) for t in titles]
+
+
+def without_notes(parts: Sequence[Part], wanted: Collection[str]) -> list[Part]:
+    """Leaves out a sheet that is narrower than the table's, and has none of its columns.
+
+    One of full width may be rows that overflowed, so it stays, and is refused for lack of a header.
+    """
+    keys = set(map(column_key, wanted))
+    names = {part: part.header(wanted).names for part in parts if isinstance(part, Sheet)}
+    tables = [part for part in names if keys & set(map(column_key, names[part]))]
+    width = min((sum(map(bool, names[part])) for part in tables), default=0)
+    notes = {part for part in names.keys() - tables if sum(map(bool, names[part])) < width}
+    return [part for part in parts if part not in notes]
 
 
 @contextmanager
