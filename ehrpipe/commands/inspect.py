@@ -14,7 +14,7 @@ from ehrpipe.stages.read import load_part
 from ehrpipe.stages.shards import shard_of
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.frames import verified_frame
+from ehrpipe.store.frames import verified_frame, visits_of_tokens
 from ehrpipe.store.records import Record
 from ehrpipe.tables.moments import Moment
 from ehrpipe.tensors.shards import Shard
@@ -67,13 +67,17 @@ def _tensors(shard: Shard, subject_index: int, record: Record) -> pl.DataFrame:
     return pl.DataFrame(lines, ["window", "tensor", "values"], orient="row")
 
 
-def _risks(out: Folder, record: Record, shard: Shard, labels: pl.DataFrame) -> Iterator[Section]:
+def _risks(
+    out: Folder, record: Record, shard: Shard, labels: pl.DataFrame, outcome: int
+) -> Iterator[Section]:
     from ehrpipe.model.scoring import Scorer
 
     scorer = Scorer(record.entry(out, history.model_label(record) or "").verified())
     visits = labels["visit_index"].to_numpy()
     risks = pl.DataFrame(
-        scorer.risks(shard, visits), [f"risk_{d}d" for d in scorer.horizons_days], orient="row"
+        scorer.risks(shard, visits, outcome),
+        [f"risk_{d}d" for d in scorer.horizons_days],
+        orient="row",
     )
     yield (
         "Risk by visit",
@@ -81,7 +85,7 @@ def _risks(out: Folder, record: Record, shard: Shard, labels: pl.DataFrame) -> I
     )
     moves = [
         (scorer.vocabulary.codes[code], round(change, 4))
-        for code, change in scorer.explain(shard, int(visits[-1]), top=10)
+        for code, change in scorer.explain(shard, int(visits[-1]), top=10, outcome=outcome)
     ]
     title = f"Codes that move the last {max(scorer.horizons_days)}-day risk most"
     moved = pl.DataFrame(moves, {"code": pl.String, "risk_added": pl.Float64}, orient="row")
@@ -114,25 +118,34 @@ def trace(root: Path, subject_id: str) -> Iterator[Section]:
         record.entry(out, f"{stage}/{index:03d}") for stage in ("ingest", "tokens")
     )
     visits = verified_frame(ingested, "visits").filter(subject)
-    if visits.is_empty():
+    if len(visits):
+        shown = visits.select("visit_id", "end", "end_is_date", "age", "is_day_visit")
+        yield "Visits", _readable(shown)
+    inputs = verified_frame(*visits_of_tokens(ingested, tokenised)).filter(subject)
+    if inputs.is_empty():
         return
-    yield (
-        "Visits",
-        _readable(visits.select("visit_id", "end", "end_is_date", "age", "is_day_visit")),
-    )
-    tokens = tables.partition_tokens(out, record, index).filter(subject)
-    yield "Tokens", _readable(tokens.drop("visit_end", "is_day_visit"))
+    tokens, title = tables.partition_tokens(out, record, index).filter(subject), "Tokens"
+    if "prediction_time" in tokens.columns:  # each landmark has a record of its own
+        last = inputs["end"][-1]
+        tokens = tokens.filter(prediction_time=last).drop("prediction_time")
+        title = f"Tokens known at the last landmark, {last:%F %T}"
+    yield title, _readable(tokens.drop("visit_end", "is_day_visit"))
     tokenised.verified()
     shard = shard_of(ingested, tokenised, record.entry(out, "vocabulary"))
-    yield "Tensors", _tensors(shard, visits["subject_index"][0], record)
+    yield "Tensors", _tensors(shard, inputs["subject_index"][-1], record)
+
+    task = history.config_of(record).task
     labels = tables.partition_frame(out, record, "labels", "labels", index).filter(subject)
-    shown = labels.select(
-        "visit_id",
-        "prediction_time",
-        pl.col("duration_days").round(2),
-        pl.col("event").replace_strict(_EVENTS, return_dtype=pl.String),
-        "split",
-    )
-    yield f"Labels: {history.config_of(record).task.name}", shown
-    if history.model_label(record) and len(labels):
-        yield from _risks(out, record, shard, labels)
+    labels = tables.per_outcome(labels, task.outcome_names)
+    for number, name in enumerate(task.outcome_names):
+        at_risk = labels.filter(outcome=name)
+        shown = at_risk.select(
+            "visit_id",
+            "prediction_time",
+            pl.col("duration_days").round(2),
+            pl.col("event").replace_strict(_EVENTS, return_dtype=pl.String),
+            "split",
+        )
+        yield f"Labels: {name}", shown
+        if history.model_label(record) and len(at_risk):
+            yield from _risks(out, record, shard, at_risk, number)

@@ -11,6 +11,7 @@ from ehrpipe.store.arrow import map_table
 from ehrpipe.store.entries import file_digest
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
+from ehrpipe.tensors.labels import read_labels
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ def _subjects(out: Folder, record: Record, *, held_out: bool) -> set[str]:
         table = map_table(entry.path("subjects.arrow"))
         pairs = zip(table["subject_id"].to_pylist(), table["split"].to_pylist(), strict=True)
         found.update(subject for subject, split in pairs if (split == "held_out") == held_out)
+    if held_out and history.config_of(record).splits.cut:  # a date holds out landmarks
+        for entry in record.entries(out, "labels"):
+            rows = read_labels(entry.path("labels.parquet"), ["subject_id", "split"]).to_pylist()
+            found.update(row["subject_id"] for row in rows if row["split"] == "held_out")
     return found
 
 

@@ -6,7 +6,6 @@ order of batches. These shards are cut at each subject's last earlier landmark, 
 order follow from their own content.
 """
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import pyarrow.parquet as pq
 from ehrpipe.engine.stage import stage
 from ehrpipe.indices import Indices
 from ehrpipe.results.prepared import TrainingData
+from ehrpipe.tensors.folds import subject_hashes
 from ehrpipe.tensors.shards import join_shards, open_shard, take_records, write_shard
 
 SHARD_TOKENS = 2_000_000
@@ -54,17 +54,14 @@ def count_shards(data: TrainingData) -> int:
     return tokens // SHARD_TOKENS + 1
 
 
-def _falls_to(subject_id: str, count: int) -> int:
-    return int.from_bytes(hashlib.blake2b(subject_id.encode(), digest_size=8).digest()) % count
-
-
 @stage(version=1)
 def earlier(folder: Path, data: TrainingData, shard: int, shards: int) -> EarlierFacts:
     parts, tables, records = [], [], []
     for source, path in zip(data.prepared.shards, data.prepared.labels, strict=True):
         labels = _earlier_labels(path)
-        own = [_falls_to(name, shards) == shard for name in labels["subject_id"].to_pylist()]
-        labels = labels.filter(pa.array(own, pa.bool_()))
+        # The hash's low bits choose the folds, so the high ones choose the shard.
+        is_own = (subject_hashes(labels["subject_id"]) >> 32) % shards == shard
+        labels = labels.filter(pa.array(is_own, pa.bool_()))
         last, first, end = _visit_ranges(labels)
         before = sum(len(part.split) for part in parts)
         records.append(before + np.searchsorted(last, np.arange(len(labels))))

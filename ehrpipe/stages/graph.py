@@ -4,10 +4,11 @@
                |--> labels -------------------^          '--> describe
                '--> rejects
 
-    Landmarks that are no visits' ends, and a split by date, put labels before the vocabulary.
-
     shards, labels -> train (BEHRT) ---------> blend -> freeze
                  '--> fit (linear, boosted) ---^ '----> predict -> evaluate
+
+Landmarks that are no visits' ends put `labels` before the vocabulary. So does a split by date,
+which also puts `earlier` between the shards and all that learns from them.
 
 A job depends on the entries that it is given. That is all that its key, and Prefect's graph, are
 made from. Data stages are imported inside the functions, since a GPU image has no Polars.
@@ -26,7 +27,7 @@ from ehrpipe.results import history
 from ehrpipe.results.learnt import learnt_from
 from ehrpipe.results.prepared import TrainingData, scoring_setup, training_data
 from ehrpipe.results.transfer import Start
-from ehrpipe.stages import blend, compare, evaluate, freeze, rivals, score, train
+from ehrpipe.stages import blend, compare, earlier, evaluate, freeze, rivals, score, train
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.records import Record
 
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from ehrpipe.stages.read import Reading
     from ehrpipe.stages.validate import Baseline, ValidateFacts
 
-MODEL_STAGES = ("train", "fit", "blend", "freeze", "predict", "evaluate")
+MODEL_STAGES = ("earlier", "train", "fit", "blend", "freeze", "predict", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -161,14 +162,25 @@ def sharding(run: Executor, checked: Validation) -> list[Entry[Any]]:
     )
 
 
-def fitting(run: Executor, prepared: Record) -> tuple[dict[str, Entry[Any]], dict[str, str]]:
+def _before_the_cut(run: Executor, data: TrainingData, config: Config) -> TrainingData:
+    if not config.splits.cut:
+        return data
+    count = earlier.count_shards(data)
+    parts = run.all(earlier.earlier(data, number, count).of(number) for number in range(count))
+    return replace(data, shards=tuple(parts), labels=tuple(p.only("labels.parquet") for p in parts))
+
+
+def fitting(
+    run: Executor, prepared: Record, data: TrainingData | None = None
+) -> tuple[dict[str, Entry[Any]], dict[str, str]]:
     """The models that need no GPU, and why any is left out.
 
     It needs no lock on the output folder, so a CPU pool can run it while a GPU pool has that lock
     to train BEHRT. Whichever comes second waits here, and then finds the entries stored.
     """
-    config, data = history.config_of(prepared), training_data(run.out, prepared)
+    config = history.config_of(prepared)
     with run.out.fitting():
+        data = data or _before_the_cut(run, training_data(run.out, prepared), config)
         jobs, left_out = rivals.fit_jobs(run.out, data, config)
         return dict(zip(jobs, run.all(jobs.values()), strict=True)), left_out
 
@@ -184,12 +196,13 @@ def _behrt(run: Executor, data: TrainingData, config: Config, start: Start) -> E
 def training(run: Executor, prepared: Record, start: Start) -> Training:
     config, data = history.config_of(prepared), training_data(run.out, prepared)
     kind, device = config.model.kind, config.training.device
-    models = {"behrt": _behrt(run, data, config, start)} if kind in ("behrt", "blend") else {}
-    fitted, left_out = fitting(run, prepared)
+    learnt = _before_the_cut(run, data, config)
+    models = {"behrt": _behrt(run, learnt, config, start)} if kind in ("behrt", "blend") else {}
+    fitted, left_out = fitting(run, prepared, learnt)
     models |= fitted
     wanted = ("behrt", "linear", "boosted") if kind == "blend" else (kind,)
     members = {name: models[name] for name in wanted if name in models}
-    model = run.one(blend.blend(data, config.model, members, device))
+    model = run.one(blend.blend(learnt, config.model, members, device))
     frozen = run.one(freeze.freeze(model, *scoring_setup(run.out, prepared)))
 
     columns = score.Wanted(("subject_id", "prediction_time", "split"))
