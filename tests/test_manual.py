@@ -78,6 +78,7 @@ def test_every_setting_check_and_reason_is_documented():
         mapping.Time,
         task.Task,
         task.Eligibility,
+        task.Outcome,
     )
     text = page("data") + page("rows") + page("tasks")
     names = [*NAMES, *(key for kind in grammar for key in keys(kind))]
