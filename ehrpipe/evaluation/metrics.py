@@ -17,6 +17,7 @@ from ehrpipe.evaluation.outcomes import (
     weighted_sums,
 )
 from ehrpipe.evaluation.ranking import concordance, weighted_auc
+from ehrpipe.tensors.labels import CENSORED, COMPETING
 
 METRICS = ("concordance", "auc", "brier", "brier_skill", "observed_expected", "calibration_slope")
 COMPARISONS = ("auc", "brier", "observed_expected", "auc_difference", "brier_difference")
@@ -32,7 +33,13 @@ def shortfall(outcomes: Outcomes, subject: Integers) -> str | None:
             f"Too few events: the outcome occurs within {days} in {found} of the subjects, "
             f"and {FEWEST_SUBJECTS} are needed."
         )
-    if (found := len(np.unique(subject[outcomes.is_event_free]))) < FEWEST_SUBJECTS:
+    # Until discharge, nearly every control has left alive, and nobody need be followed to the
+    # horizon. Where more are censored than that, it is follow-up that is too short.
+    controls, early = outcomes.is_event_free, ~outcomes.is_event_free
+    competing = early & (outcomes.event == COMPETING)
+    if competing.sum() > (early & (outcomes.event == CENSORED)).sum():
+        controls = controls | competing
+    if (found := len(np.unique(subject[controls]))) < FEWEST_SUBJECTS:
         return (
             f"Too few controls: {found} of the subjects are followed for {days} with no event, "
             f"and {FEWEST_SUBJECTS} are needed."

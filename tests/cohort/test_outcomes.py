@@ -1,5 +1,9 @@
+import numpy as np
 import pytest
 
+from ehrpipe.evaluation.metrics import shortfall
+from ehrpipe.evaluation.outcomes import Outcomes
+from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
 from tests.cohort.engine import small_study
 from tests.deliveries import MAPPING, deliver, validate
 
@@ -101,3 +105,9 @@ def test_a_value_past_a_threshold_is_an_outcome_from_a_block_that_is_no_input(tm
     run = validate(data, tmp_path / "out", "task.outcome={codes: KIDNEY//failure}")
     assert run.labels().select("duration_days", "event").rows() == [(16, 1), (9, 1)]
     assert "KIDNEY//failure" not in run.tokens()["code"]
+
+
+@pytest.mark.parametrize(("others", "is_measured"), [(COMPETING, True), (CENSORED, False)])
+def test_those_who_left_alive_are_controls_enough(others, is_measured):
+    outcomes = Outcomes(np.full(40, 3.0), np.array([OCCURRED, others] * 20), horizon_days=30)
+    assert (shortfall(outcomes, np.arange(40)) is None) == is_measured
