@@ -4,6 +4,7 @@ Libraries are imported inside, so that `import ehrpipe` is quick and works on a 
 """
 
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from ehrpipe.commands.prepare import Command
     from ehrpipe.commands.promote import ModelLine
     from ehrpipe.results.run import Run
+
+logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
 DataSource = Location | Mapping[str, Any]  # a path, a URL, or Polars or pandas frames by name
@@ -136,13 +139,19 @@ def predict(
     **options: Unpack[DeliveryOptions],
 ) -> "pl.DataFrame":
     """Score new tables. With `to`, the scores are also written there, with their report."""
+    from ehrpipe.results.wording import describe_checks
+
     asked = asked_worklist(worklist, as_of, top, reasons, outcome, horizon)
     with tempfile.TemporaryDirectory() as scratch:
         target = Path(to or Path(scratch, "scores.parquet"))
         scoring = Scoring(
             Path(model), target, latest, embeddings, keeps_files=to is not None, worklist=asked
         )
-        return score_delivery(data, scoring, options).rows
+        scores = score_delivery(data, scoring, options)
+    # The frame says nothing of them, and without `to` there is no report either.
+    for line in describe_checks(c for c in scores.summary.checks if c["status"] == "warn"):
+        logger.warning("%s", line)
+    return scores.rows
 
 
 def models(out: Location) -> list["ModelLine"]:

@@ -16,13 +16,13 @@ from ehrpipe.tensors.shards import SPLITS
 from ehrpipe.validation.checks import Measure, list_names
 from ehrpipe.validation.leaks import is_case
 
-Facts = Mapping[str, Any]
+Counts = Mapping[str, Any]  # what a stage counted, as it is stored in JSON
 
 _CURVE_POINTS = 120
 _FEWEST_ALIKE = 3  # survivors whose follow-up must end alike before that is taken for a rule
 
 
-def total_attrition(partitions: Iterable[Sequence[Facts]]) -> list[dict[str, Any]]:
+def total_attrition(partitions: Iterable[Sequence[Counts]]) -> list[dict[str, Any]]:
     steps: list[dict[str, Any]] = []
     for parts in zip(*partitions, strict=True):
         left = {key: sum(part[key] for part in parts) for key in ("subjects", "landmarks")}
@@ -78,7 +78,7 @@ def incidence_curves(landmarks: pl.DataFrame, horizon_days: int, causes: int) ->
     return {"days": days.round(2).tolist(), "at_risk": at_risk.tolist(), **curves}
 
 
-def empty_cohort(attrition: Sequence[Facts]) -> Measure:
+def empty_cohort(attrition: Sequence[Counts]) -> Measure:
     emptied = [step["rule"] for step in attrition if not step["subjects"]]
     detail = f'No landmark is left after the rule "{emptied[0]}".' if emptied else ""
     return Measure("cohort_not_empty", len(emptied[:1]), 1, detail)
@@ -101,7 +101,7 @@ def _never_recorded(task: Task, name: str, example_code: str, deaths_recorded: i
 
 def outcomes_found(
     task: Task,
-    partitions: Sequence[Facts],
+    partitions: Sequence[Counts],
     by_outcome: Sequence[pl.DataFrame],
     example_code: str,
     deaths_recorded: int,
@@ -130,7 +130,7 @@ def outcomes_found(
 def split_measures(
     task: Task,
     splits: SplitSettings,
-    table: Facts,
+    table: Counts,
     by_outcome: Sequence[pl.DataFrame],
     *,
     shifted_dates: bool,
@@ -160,11 +160,11 @@ def split_measures(
     yield Measure("splits_not_empty", len(empty), len(needed), detail)
 
 
-def _summed(partitions: Sequence[Facts], key: str) -> Counter[str]:
+def _summed(partitions: Sequence[Counts], key: str) -> Counter[str]:
     return sum((Counter(facts[key]) for facts in partitions), Counter())
 
 
-def _commonest_lag(partitions: Sequence[Facts]) -> tuple[int, int]:
+def _commonest_lag(partitions: Sequence[Counts]) -> tuple[int, int]:
     """The number of days by which follow-up most often outlasts the last record, and how often."""
     lags = pl.DataFrame(
         [row for facts in partitions for row in facts["lags"]],
@@ -182,7 +182,7 @@ def _commonest_lag(partitions: Sequence[Facts]) -> tuple[int, int]:
 
 
 def follow_up_measures(
-    task: Task, rule: FollowUpRule, partitions: Sequence[Facts]
+    task: Task, rule: FollowUpRule, partitions: Sequence[Counts]
 ) -> Iterator[Measure]:
     counts = _summed(partitions, "counts")
     if all(part.until for name in task.outcome_names for part in task.parts(name)):

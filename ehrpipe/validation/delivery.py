@@ -12,7 +12,7 @@ from ehrpipe.sources.reasons import FAULTS, NAMES
 from ehrpipe.tables.values import Bins
 from ehrpipe.validation.checks import Measure, list_names
 
-Facts = Mapping[str, Any]
+Counts = Mapping[str, Any]  # what a stage counted, as it is stored in JSON
 
 _ANY_TABLE = ("malformed_row", "damaged_id", "subject_set_aside")
 _LINKED = (*_ANY_TABLE, "unreadable_time", "unknown_subject")
@@ -38,7 +38,7 @@ _BORROWED = "are kept and placed by their own time, which lies before that visit
 _OUTLIER_SPREADS = 100  # how far beyond its code's outer bin edges a value must lie
 
 
-def build_ledger(reads: Mapping[str, Facts], ingests: Sequence[Facts]) -> dict[str, Any]:
+def build_ledger(reads: Mapping[str, Counts], ingests: Sequence[Counts]) -> dict[str, Any]:
     """`read` is counted by the reader and the rest after all joins, so the balance can fail."""
     ledger = {}
     for table, read in reads.items():
@@ -52,7 +52,7 @@ def build_ledger(reads: Mapping[str, Facts], ingests: Sequence[Facts]) -> dict[s
     return ledger
 
 
-def count_rows_once(ledger: Facts, ingests: Sequence[Facts]) -> dict[str, int]:
+def count_rows_once(ledger: Counts, ingests: Sequence[Counts]) -> dict[str, int]:
     """Rows read and kept in all, where tables that share their files count as one."""
     kept = sum((Counter(facts["kept_once"]) for facts in ingests), Counter[str]())
     read = {table: ledger[table]["read"] for table in ingests[0]["kept_once"]}
@@ -79,7 +79,7 @@ def _why_unknown(source: Source, *, nobody: bool) -> str:
 
 
 def ledger_measures(
-    ledger: Facts, source: Source, reads: Mapping[str, Facts], ingests: Sequence[Facts]
+    ledger: Counts, source: Source, reads: Mapping[str, Counts], ingests: Sequence[Counts]
 ) -> Iterator[Measure]:
     off = [t for t, r in ledger.items() if r["read"] != r["kept"] + sum(r["set_aside"].values())]
     yield Measure("ledger_balances", len(off), len(ledger), list_names(off))

@@ -53,7 +53,7 @@ def test_a_librarys_error_loses_its_message_at_the_stage_boundary(marked, tmp_pa
 
 def test_a_file_without_a_header_is_not_quoted(tmp_path):
     data = deliver(tmp_path / "data", subjects=f"id{MARKER},1950-01-01,\n")
-    with pytest.raises(EhrpipeError, match='has no column "id"') as caught:
+    with pytest.raises(EhrpipeError, match="has no header line") as caught:
         validate(data, tmp_path / "out")
     assert MARKER not in str(caught.value)
 
