@@ -1,0 +1,100 @@
+"""A worklist holds the living who are still at risk, and uses nothing after its time."""
+
+import polars as pl
+import pytest
+
+from ehrpipe import predict
+from ehrpipe.errors import UsageError
+from tests.deliveries import deliver, run
+
+TASK = """task={outcomes: {death: death, stroke: {codes: [STROKE]}}, horizons_days: [30, 365],
+               eligibility: {without_codes: [HOSPICE]}}"""
+
+# Each visit is (day, code), and the list is made on 2021-06-30.
+WARD = {
+    "sick": (None, [("2021-01-01", "WELL"), ("2021-06-20", "SICK")]),
+    "well": (None, [("2021-05-01", "WELL")]),
+    "dead": ("2021-06-30", [("2021-06-01", "SICK")]),
+    "dies-later": ("2021-07-01", [("2021-06-01", "WELL")]),
+    "long-ago": (None, [("2020-06-01", "SICK")]),
+    "comes-later": (None, [("2021-07-05", "SICK")]),
+    "sick-later": (None, [("2021-06-02", "WELL"), ("2021-07-02", "SICK")]),
+    "had-stroke": (None, [("2021-03-01", "WELL"), ("2021-04-01", "STROKE")]),
+    "in-hospice": (None, [("2021-03-01", "SICK"), ("2021-04-01", "HOSPICE")]),
+}
+AS_OF = "2021-06-30"
+
+
+def export(folder, people, until="9999"):
+    subjects, visits, events = ["id,birth,death"], ["id,visit,start,end"], ["id,visit,code"]
+    for name, (death, seen) in people.items():
+        subjects.append(f"{name},1950-01-01,{death if death and death <= until else ''}")
+        for day, code in (visit for visit in seen if visit[0] <= until):
+            visits.append(f"{name},{name}{day},{day},{day}")
+            events.append(f"{name},{name}{day},{code}")
+    tables = {"subjects": subjects, "visits": visits, "events": events}
+    return deliver(folder, **{name: "\n".join(lines) for name, lines in tables.items()})
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder, people = tmp_path_factory.mktemp("worklist"), {}
+    for n in range(300):
+        dies = n % 10 < (1, 8)[n % 2]
+        later = [("2020-01-20", "STROKE")] * (n % 7 == 0)
+        people[f"s{n}"] = ("2020-03-01" * dies, [("2020-01-01", ("WELL", "SICK")[n % 2]), *later])
+    data = export(folder / "data", people)
+    run("run", data, folder / "out", TASK, "model.kind=linear", "evaluation.baselines=false")
+    return folder / "out"
+
+
+def listed(model, data, **options):
+    return predict(data, model, worklist=True, **options)
+
+
+def test_it_ranks_the_living_and_eligible_from_their_latest_landmark(model, tmp_path):
+    rows = listed(model, export(tmp_path, WARD), as_of=AS_OF)
+    assert set(rows["subject_id"]) == {"sick", "well", "dies-later", "sick-later", "had-stroke"}
+    assert rows["risk_365d"].is_sorted(descending=True)
+    assert rows["rank"].to_list() == [1, 2, 3, 4, 5]
+    top = rows.row(0, named=True)
+    assert (top["subject_id"], top["source_visit_id"]) == ("sick", "sick2021-06-20")
+    assert (top["landmark_age_days"], top["outcome"]) == (10, "death")
+    assert top["reasons"].startswith("SICK +0.")
+
+
+def test_its_risks_are_those_of_predict_and_nothing_later_changes_it(model, tmp_path):
+    whole, cut = export(tmp_path / "whole", WARD), export(tmp_path / "cut", WARD, AS_OF)
+    rows = listed(model, whole, as_of=AS_OF)
+    assert rows.equals(listed(model, cut))  # whose data ends on that day
+    every = rows.join(predict(whole, model), ["subject_id", "prediction_time", "outcome"])
+    assert every["risk_365d"].to_list() == pytest.approx(every["risk_365d_right"].to_list())
+    assert len(every) == len(rows)
+
+
+def test_another_outcome_and_horizon_decide_who_is_still_at_risk(model, tmp_path):
+    data = export(tmp_path, WARD)
+    stroke = listed(model, data, as_of=AS_OF, outcome="stroke", reasons=0)
+    assert set(stroke["subject_id"]) == {"sick", "well", "dies-later", "sick-later"}
+    soon = listed(model, data, as_of=AS_OF, horizon=30, top=2)
+    assert soon["subject_id"].to_list() == ["sick", "dies-later"]
+
+
+def test_a_list_with_nobody_on_it_is_an_empty_file(model, tmp_path):
+    listed(model, export(tmp_path / "data", WARD), as_of="2024-01-01", to=tmp_path / "list.csv")
+    assert pl.read_csv(tmp_path / "list.csv").is_empty()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"worklist": True, "as_of": "03/04/2021"}, "write 2024-03-01"),
+        ({"worklist": True, "as_of": "2021-06-30T08:00+02:00"}, "no offset"),
+        ({"worklist": True, "outcome": "strok"}, 'Did you mean "stroke"'),
+        ({"worklist": True, "horizon": 7}, "30, 365"),
+        ({"top": 5}, "need --worklist"),
+    ],
+)
+def test_a_wrong_option_is_explained(model, tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        predict(export(tmp_path, WARD), model, **options)
