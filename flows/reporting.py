@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import httpx
 from prefect import get_client
@@ -16,6 +15,7 @@ from prefect.runtime import flow_run
 
 from ehrpipe.errors import without_values
 from ehrpipe.report.markdown import ledger_markdown, metrics_markdown, verdict_markdown
+from ehrpipe.results.summary import Summary
 
 logger = logging.getLogger(__name__)
 
@@ -64,13 +64,13 @@ def name_run(name: str) -> None:
         client.update_flow_run(flow_run.id, name=name)
 
 
-def leave_artifacts(summary: dict[str, Any]) -> None:
+def leave_artifacts(summary: Summary) -> None:
     pages = {"verdict": verdict_markdown(summary), "ledger": ledger_markdown(summary)}
     if metrics := metrics_markdown(summary):
         pages["metrics"] = metrics
     # A scoring has no run of its own: its summary names the run whose model it used.
-    link = "with the model of" if summary["command"] == "predict" else "recorded as"
-    about = f"`ehrpipe {summary['command']}`, {link} run {summary['run']}"
+    link = "with the model of" if summary.command == "predict" else "recorded as"
+    about = f"`ehrpipe {summary.command}`, {link} run {summary.run}"
     try:
         for name, page in pages.items():
             create_markdown_artifact(page, f"ehrpipe-{name}", about)

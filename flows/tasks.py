@@ -16,6 +16,7 @@ from ehrpipe.config.settings import ExecutionSettings
 from ehrpipe.engine.executor import JobResult, Runner, run_job
 from ehrpipe.engine.stage import Job
 from ehrpipe.errors import EhrpipeError
+from ehrpipe.results.summary import Summary
 from ehrpipe.store.folder import Folder
 from ehrpipe.threads import in_threads
 
@@ -87,10 +88,10 @@ class TaskRunner(Runner):
         state = task_for(job)(_cached, wait_for=self.upstream(job), return_state=True)
         self._task_runs[job.label] = state.state_details.task_run_id
 
-    def ended(self, summary: dict[str, Any]) -> None:
+    def ended(self, summary: Summary) -> None:
         leave_artifacts(summary)
-        if summary["status"] == "passed":
-            self._on_passed(summary["run"])
+        if summary.status == "passed":
+            self._on_passed(summary.run)
 
     def refuse_unusable(self, settings: ExecutionSettings) -> None:
         """`executors.runner_for` has given us a cluster, if one is set."""

@@ -18,11 +18,18 @@ if TYPE_CHECKING:
 DEMO_SUBJECTS = 2000
 
 
+def _show(run: "Run", out: Path) -> None:
+    from ehrpipe.results.summary import Summary
+
+    show_run(Summary.from_dict(run.summary), out)
+
+
 def on_delivery(
     function: Callable[..., "Run"], out: Path, no_prefect: bool, **options: Any
 ) -> None:
     """`function` is `validate`, `prepare` or `run`."""
-    show_run(function(out=out, prefect=not no_prefect, **options).summary, out)
+    run = function(out=out, prefect=not no_prefect, **options)
+    _show(run, out)
 
 
 def demo(out: Path, settings: list[str], no_prefect: bool) -> None:
@@ -76,7 +83,7 @@ def train(out: Path, settings: list[str], run: str | None, no_prefect: bool) -> 
         return
     with leading():
         trained = api.train(out, run=run, settings=settings)
-    show_run(trained.summary, out)
+    _show(trained, out)
 
 
 def predict(
@@ -99,7 +106,7 @@ def predict(
         counted(len(scores.rows), "subjects" if worklist else "predictions"): to,
         "Report": to.with_suffix(".report.html"),
     }
-    show_summary(scores.summary.to_dict(), places)
+    show_summary(scores.summary, places)
 
 
 def models(out: Path) -> None:

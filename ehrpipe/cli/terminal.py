@@ -2,14 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ehrpipe.report.findings import MISLEADING
 from ehrpipe.report.formatting import counted, visible
-from ehrpipe.report.performance import contamination, horizons, left_out
 
 if TYPE_CHECKING:
     import polars as pl
+
+    from ehrpipe.results.summary import Summary  # slow to import, and --help needs none
 
 
 def show(text: str, *, error: bool = False) -> None:
@@ -25,10 +25,12 @@ def _estimate(name: str, estimate: dict[str, float | None]) -> str:
     return f"{name} {estimate['value']:.3f}{interval}"
 
 
-def _metrics(summary: dict[str, Any]) -> list[str]:
-    if not summary["metrics"]:
+def _metrics(summary: "Summary") -> list[str]:
+    from ehrpipe.report.performance import horizons, left_out
+
+    if not (summary.metrics and summary.model):
         return []
-    lines = [summary["model"]["reason"]] if "reason" in summary["model"] else []
+    lines = [summary.model["reason"]] if "reason" in summary.model else []
     for horizon in horizons(summary):
         names = {"concordance": "concordance", "auc": "AUC", "brier": "Brier"}
         found = [_estimate(name, horizon[key]) for key, name in names.items() if horizon[key]]
@@ -36,39 +38,41 @@ def _metrics(summary: dict[str, Any]) -> list[str]:
     return lines + [f"  warning: {line}" for line in left_out(summary)]
 
 
-def show_summary(summary: dict[str, Any], places: dict[str, Path]) -> None:
+def show_summary(summary: "Summary", places: dict[str, Path]) -> None:
+    from ehrpipe.report.findings import MISLEADING
+    from ehrpipe.report.performance import contamination
     from ehrpipe.results.wording import describe_checks
 
     counts = ("subjects", "deaths", "visits", "tokens", "landmarks", "outcomes")
-    statuses = [check["status"] for check in summary["checks"]]
-    warnings = [check for check in summary["checks"] if check["status"] == "warn"]
+    statuses = [check["status"] for check in summary.checks]
+    warnings = [check for check in summary.checks if check["status"] == "warn"]
     warnings.sort(key=lambda check: check["category"] not in MISLEADING)
-    totals = [summary["rows"]] if summary.get("rows") else summary["ledger"].values()
+    totals = [summary.rows] if summary.rows else summary.ledger.values()
     read, kept = (sum(rows[key] for rows in totals) for key in ("read", "kept"))
     lines = [
         "",
-        ", ".join(counted(summary[name], name) for name in counts if summary[name] is not None),
+        ", ".join(counted(n, name) for name in counts if (n := getattr(summary, name)) is not None),
         f"Rows: {read:,} read = {kept:,} kept + {read - kept:,} set aside",
         f"Checks: {statuses.count('pass')} pass, {len(warnings)} warn, "
         f"{statuses.count('not_applicable')} not applicable",
         *(f"  warning: {line}" for line in describe_checks(warnings)),
     ]
     lines += _metrics(summary)
-    if summary["metrics"] and (doubt := contamination(summary)):
+    if summary.metrics and (doubt := contamination(summary)):
         lines.append(f"  warning: {doubt}")
     show("\n".join([*lines, *(f"{name}: {path}" for name, path in places.items())]))
 
 
-def show_run(summary: dict[str, Any], out: Path) -> None:
+def show_run(summary: "Summary", out: Path) -> None:
     places = {}
-    if summary["model"]:
+    if summary.model:
         places = {
-            "Model": out / summary["model"]["folder"],
+            "Model": out / summary.model["folder"],
             "Predictions": out / "predictions.parquet",
         }
     show_summary(summary, places | {"Report": out / "report.html"})
-    decision = (summary["model"] or {}).get("promotion")
-    if decision and summary["model"]["run"] == summary["run"]:
+    decision = (summary.model or {}).get("promotion")
+    if summary.model and decision and summary.model["run"] == summary.run:
         in_use = "uses" if decision["action"] == "promoted" else "does not use"
         show(f"Scoring {in_use} this model: {decision['reason']}")
 

@@ -53,7 +53,7 @@ def _copies(out: Folder, record: Record) -> dict[str, Path]:
 
 
 def commit(out: Folder, record: Record) -> None:
-    report = render_report(record.summary)
+    report = render_report(history.summary_of(record))
     records.write_record(out, record)
     copies, before = _copies(out, record), published(out) or {}
     names = (SUMMARY, REPORT, *copies)

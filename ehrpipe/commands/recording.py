@@ -48,7 +48,7 @@ def ending(
         run.summary = run.ended_as(status, message)
         publish(run.summary)
         if status != "interrupted":  # Ctrl-C waits for no server
-            run.executor.runner.ended(run.summary.to_dict())
+            run.executor.runner.ended(run.summary)
 
     try:
         yield

@@ -104,6 +104,6 @@ class ScoreFiles:
         self._write(summary, mode)
 
     def _write(self, summary: Summary, mode: int) -> None:
-        report = render_report(summary.to_dict())
+        report = render_report(summary)
         write_text(self.summary, to_json(summary.to_dict()), mode)
         write_text(self.report, report, mode)

@@ -12,6 +12,7 @@ from ehrpipe.config.settings import ExecutionSettings
 from ehrpipe.engine.stage import PACKAGE_VERSION, Job
 from ehrpipe.errors import DamagedOutputError, EhrpipeError, UsageError, without_values
 from ehrpipe.progress import progress
+from ehrpipe.results.summary import Summary
 from ehrpipe.store.entries import Entry, build_entry, intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -51,7 +52,7 @@ class Runner:
     def reused(self, job: Job[Any]) -> None:
         """Hears of each job that need not run."""
 
-    def ended(self, summary: dict[str, Any]) -> None:
+    def ended(self, summary: Summary) -> None:
         """Hears how the command ended, while its folder is still locked."""
 
     def refuse_unusable(self, settings: ExecutionSettings) -> None:

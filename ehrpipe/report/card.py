@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ehrpipe.report import findings, performance
 from ehrpipe.report.formatting import Facts, count, counted, days, decimal, estimate, listed
+from ehrpipe.results.summary import Summary
 
 _ENCODERS = {
     "visit_causal": "A token sees its own visit and earlier ones.",
@@ -23,17 +24,17 @@ _STANDING_LIMITS = (
 )
 
 
-def _data(summary: Facts) -> str:
-    cohort = summary.get("cohort")
+def _data(summary: Summary, model: Facts) -> str:
+    cohort = summary.cohort
     if not cohort:
-        return f"See the report of run {summary['model']['run']}, which trained the model."
+        return f"See the report of run {model['run']}, which trained the model."
     train, tuning, held_out = (cohort[split] for split in ("train", "tuning", "held_out"))
     return (
         f"Trained on {counted(train['landmarks'], 'landmarks')} of "
         f"{counted(train['subjects'], 'subjects')}, with {counted(train['outcomes'], 'outcomes')}. "
         f"Tuned on {counted(tuning['subjects'], 'other subjects')}, and evaluated on "
-        f"{count(held_out['subjects'])} more. The vocabulary has {count(summary['vocabulary'])} "
-        f"entries. Tables: {listed(list(summary['ledger']))}."
+        f"{count(held_out['subjects'])} more. The vocabulary has {count(summary.vocabulary)} "
+        f"entries. Tables: {listed(list(summary.ledger))}."
     )
 
 
@@ -79,13 +80,13 @@ def _recalibration(found: Facts) -> str:
     return f"{found['note']} Logit offset: {listed(offsets)}." if offsets else str(found["note"])
 
 
-def entries(summary: Facts) -> dict[str, str]:
-    model, task = summary["model"], summary["task"]
+def entries(summary: Summary) -> dict[str, str]:
+    model, task = summary.model or {}, summary.task
     return {
-        "Data": _data(summary),
+        "Data": _data(summary, model),
         "Task": f"{task['outcome']} The risk is given within {days(task['horizons_days'])} of the "
         "end of a visit.",
-        "Censoring rule": summary.get("follow_up") or f"See the report of run {model['run']}.",
+        "Censoring rule": summary.follow_up or f"See the report of run {model['run']}.",
         **({"In use": model["reason"]} if "reason" in model else {}),
         **(
             {"BEHRT": _architecture(model), "BEHRT's training": _training(model)}
@@ -97,7 +98,7 @@ def entries(summary: Facts) -> dict[str, str]:
     }
 
 
-def limits(summary: Facts) -> Iterator[str]:
+def limits(summary: Summary) -> Iterator[str]:
     """Those that this run found come before those of every run."""
     horizons = performance.horizons(summary)
     for finding in findings.actions(summary).misleading:
@@ -115,7 +116,8 @@ def limits(summary: Facts) -> Iterator[str]:
     if doubt := performance.contamination(summary):
         yield doubt
     yield from performance.left_out(summary)
-    settings = summary["model"]["settings"]
-    if summary["model"]["epochs"] and not settings.get("whole_record"):
+    model = summary.model or {}
+    settings = model["settings"]
+    if model["epochs"] and not settings.get("whole_record"):
         yield f"BEHRT sees at most {settings['max_length']:,} tokens, so it can miss older visits."
     yield from _STANDING_LIMITS

@@ -11,6 +11,7 @@ from ehrpipe.report import bins
 from ehrpipe.report.bins import Bar, Histogram
 from ehrpipe.report.formatting import Facts, count, counted, days, share
 from ehrpipe.report.svg import Plot, Point, Tick, element, picture, round_levels
+from ehrpipe.results.summary import Summary
 
 _MOST_TICKS = 10
 _PHASES = {
@@ -108,8 +109,8 @@ def _volume(visits_per_month: Histogram) -> Figure:
     )
 
 
-def shapes(summary: Facts) -> list[Figure]:
-    histograms, window, figures = summary.get("histograms") or {}, summary["max_length"], []
+def shapes(summary: Summary) -> list[Figure]:
+    histograms, window, figures = summary.histograms or {}, summary.max_length, []
     if found := histograms.get("visits_per_subject"):
         figures.append(_sizes("Visits per subject", found, ("visits", "subjects"), None, ""))
     if found := histograms.get("tokens_per_visit"):
@@ -124,9 +125,9 @@ def shapes(summary: Facts) -> list[Figure]:
     return figures
 
 
-def incidences(summary: Facts) -> list[Figure]:
+def incidences(summary: Summary) -> list[Figure]:
     """One for each outcome. Format 1 has a single one, with death competing."""
-    outcomes = summary.get("by_outcome") or [summary]
+    outcomes = summary.by_outcome or [{"incidence": summary.incidence}]
     drawn = (incidence(each, each["name"] if len(outcomes) > 1 else None) for each in outcomes)
     return [figure for figure in drawn if figure]
 

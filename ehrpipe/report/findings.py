@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ehrpipe.report.formatting import Facts, count, counted, listed, share
+from ehrpipe.results.summary import Summary
 
 STATUSES = {
     "fail": "Fail",
@@ -69,9 +70,9 @@ def grouped(checks: Iterable[Facts]) -> list[Finding]:
     return [Finding(*key, members) for key, members in groups.items()]
 
 
-def by_category(summary: Facts) -> dict[str, list[Finding]]:
+def by_category(summary: Summary) -> dict[str, list[Finding]]:
     categories: dict[str, list[Finding]] = {}
-    for finding in grouped(summary["checks"]):
+    for finding in grouped(summary.checks):
         categories.setdefault(finding.category, []).append(finding)
     return categories
 
@@ -82,8 +83,8 @@ def _urgency(finding: Finding) -> tuple[bool, float]:
     return finding.category == "tensors", -max(shares)
 
 
-def actions(summary: Facts) -> Actions:
-    findings = grouped(summary["checks"])
+def actions(summary: Summary) -> Actions:
+    findings = grouped(summary.checks)
     warned = sorted((f for f in findings if f.status == "warn"), key=_urgency)
     misleading = [finding for finding in warned if finding.category in MISLEADING]
     return Actions(
@@ -93,34 +94,34 @@ def actions(summary: Facts) -> Actions:
     )
 
 
-def unexplained_failure(summary: Facts) -> str | None:
+def unexplained_failure(summary: Summary) -> str | None:
     """The run's own message, where no check says why it failed."""
-    explained = any(check["status"] in REFUSING for check in summary["checks"])
-    return None if explained or summary["status"] == "passed" else summary["message"]
+    explained = any(check["status"] in REFUSING for check in summary.checks)
+    return None if explained or summary.status == "passed" else summary.message
 
 
-def _stopped(summary: Facts) -> Verdict:
+def _stopped(summary: Summary) -> Verdict:
     """The command did not end well, and the data is not to blame."""
     ending = {
         "failed": "failed",
         "interrupted": "was interrupted",
         "unfinished": "has not finished",
     }
-    if summary["verdict"] is None:
+    if summary.verdict is None:
         explanation = "It stopped before the data was judged, so this says nothing about the data."
-    elif summary["command"] == "predict":
+    elif summary.command == "predict":
         explanation = "The data passed validation, but the scores may not be this delivery's."
     else:
         explanation = "The data passed validation, and this run gave no model."
-    tone = "fail" if summary["status"] == "failed" else "warn"
-    return Verdict(tone, f"The command {ending[summary['status']]}", explanation)
+    tone = "fail" if summary.status == "failed" else "warn"
+    return Verdict(tone, f"The command {ending[summary.status]}", explanation)
 
 
-def verdict(summary: Facts) -> Verdict:
-    found, scoring = statuses(summary["checks"]), summary["command"] == "predict"
-    if summary["status"] != "passed" and summary.get("verdict", "failed") != "failed":
+def verdict(summary: Summary) -> Verdict:
+    found, scoring = statuses(summary.checks), summary.command == "predict"
+    if summary.status != "passed" and summary.verdict != "failed":
         return _stopped(summary)
-    if summary["status"] != "passed":
+    if summary.status != "passed":
         causes = [
             f"{counted(found[status], 'checks')} {words}"
             for status, words in (("fail", "failed"), ("error", "could not be made"))
@@ -130,16 +131,16 @@ def verdict(summary: Facts) -> Verdict:
             "Nothing was scored" if scoring else "Do not model this data until that is resolved"
         )
         explanation = f"{listed(causes) or 'The run stopped early'}. {result}."
-        if summary["subjects"] is None:
+        if summary.subjects is None:
             explanation += " Only the files were checked so far, and not their rows."
         return Verdict("fail", "Failed validation", explanation)
     sentences = [f"None of the {count(found['pass'] + found['warn'])} checks that apply failed."]
-    serious = sum(c["status"] == "warn" and c["category"] in MISLEADING for c in summary["checks"])
+    serious = sum(c["status"] == "warn" and c["category"] in MISLEADING for c in summary.checks)
     if serious:
         sentences.append(f"{counted(serious, 'warnings')} could make the risks misleading.")
     if scoring:
-        sentences.append(f"Scored: {counted(summary['scored'], 'landmarks')}.")
-    if summary.get("drift_accepted"):
+        sentences.append(f"Scored: {counted(summary.scored or 0, 'landmarks')}.")
+    if summary.drift_accepted:
         result = "it was scored as it is" if scoring else "this delivery is the new baseline"
         sentences.append(f"Drift was accepted, so {result}.")
     if not found["warn"]:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ehrpipe.report.formatting import Facts, share
+from ehrpipe.report.formatting import share
+from ehrpipe.results.summary import Summary
 
 # Every other reason is a fault. The reader's own list needs Polars, so a test holds the two equal.
 NO_FAULTS = {
@@ -41,7 +42,7 @@ class Account:
         return self.read == self.kept + self.faulty + self.not_faulty
 
 
-def accounts(summary: Facts) -> list[Account]:
+def accounts(summary: Summary) -> list[Account]:
     return [
         Account(
             table,
@@ -50,7 +51,7 @@ def accounts(summary: Facts) -> list[Account]:
             faults={why: n for why, n in rows["set_aside"].items() if why not in NO_FAULTS},
             others={why: n for why, n in rows["set_aside"].items() if why in NO_FAULTS},
         )
-        for table, rows in summary["ledger"].items()
+        for table, rows in summary.ledger.items()
     ]
 
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ehrpipe.report import findings, ledger, performance
-from ehrpipe.report.formatting import Facts, count, estimate, visible
+from ehrpipe.report.formatting import count, estimate, visible
+from ehrpipe.results.summary import Summary
 
 # An underscore within a word is no markup. The last three would turn bare text into a link.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.|@", re.IGNORECASE)
@@ -22,9 +23,9 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(_text, line))} |" for line in lines)
 
 
-def verdict_markdown(summary: Facts) -> str:
+def verdict_markdown(summary: Summary) -> str:
     verdict, actions = findings.verdict(summary), findings.actions(summary)
-    parts = [f"## {verdict.headline}", f"Run {_text(summary['run'])}. {verdict.explanation}"]
+    parts = [f"## {verdict.headline}", f"Run {_text(summary.run)}. {verdict.explanation}"]
     if message := findings.unexplained_failure(summary):
         parts.append(f"The reason: {_text(message)}")
     rows = [
@@ -37,7 +38,7 @@ def verdict_markdown(summary: Facts) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def ledger_markdown(summary: Facts) -> str:
+def ledger_markdown(summary: Summary) -> str:
     def reasons(counts: dict[str, int]) -> str:
         return ", ".join(f"{count(rows)} {reason}" for reason, rows in counts.items()) or "0"
 
@@ -51,7 +52,7 @@ def ledger_markdown(summary: Facts) -> str:
     return f"## Row ledger\n\n{body}\n"
 
 
-def metrics_markdown(summary: Facts) -> str:
+def metrics_markdown(summary: Summary) -> str:
     """Empty for a run with no metrics."""
     horizons = performance.horizons(summary)
     if not horizons:

@@ -7,12 +7,12 @@ import re
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from ehrpipe.report import card, figures, findings, formatting, ledger, performance
+from ehrpipe.results.summary import Summary
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -65,11 +65,11 @@ def _page() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def render_report(summary: dict[str, Any]) -> str:
+def render_report(summary: Summary) -> str:
     """A run that stopped early has fewer parts in its summary, and so fewer sections."""
     return _page().render(
         summary=summary,
-        scoring=summary["command"] == "predict",
+        scoring=summary.command == "predict",
         verdict=findings.verdict(summary),
         horizons=performance.horizons(summary),
     )

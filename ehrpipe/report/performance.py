@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ehrpipe.evaluation.names import BOOSTING, MEMBERS
 from ehrpipe.report.formatting import Facts, counted, days, listed
+from ehrpipe.results.summary import Summary
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ class Comparison:
     by_days: dict[int, Facts]
 
 
-def contamination(summary: Facts) -> str | None:
+def contamination(summary: Summary) -> str | None:
     """What stands against the held-out subjects being new to the model."""
-    seen = summary["model"]["held_out_seen"] if summary["model"] else 0
+    seen = summary.model["held_out_seen"] if summary.model else 0
     if seen is None:
         return (
             "It is unknown whom the model in training.pretrained_from learnt from. "
@@ -59,10 +60,10 @@ def contamination(summary: Facts) -> str | None:
     )
 
 
-def validation(summary: Facts) -> str:
+def validation(summary: Summary) -> str:
     """Format 1 does not say, and had one kind."""
     random = "The held-out subjects come from the same source and period as the others."
-    return str(summary.get("validation") or random)
+    return summary.validation or random
 
 
 def outcomes(metrics: Facts) -> dict[str, list[Facts]]:
@@ -74,11 +75,11 @@ def outcomes(metrics: Facts) -> dict[str, list[Facts]]:
     }
 
 
-def horizons(summary: Facts) -> list[Facts]:
+def horizons(summary: Summary) -> list[Facts]:
     """Of all outcomes, each with a `title` that tells it from the others."""
     return [
         horizon | {"title": days([horizon["days"]]) + f" ({name})" * bool(name)}
-        for name, own in outcomes(summary.get("metrics") or {}).items()
+        for name, own in outcomes(summary.metrics).items()
         for horizon in own
     ]
 
@@ -90,9 +91,9 @@ def rivals(horizon: Facts) -> dict[str, Facts]:
     return members | {f"“{baseline['name']}”": baseline for baseline in baselines}
 
 
-def comparisons(summary: Facts, scored: Sequence[Facts]) -> list[Comparison]:
+def comparisons(summary: Summary, scored: Sequence[Facts]) -> list[Comparison]:
     """Over the horizons of one outcome."""
-    found, in_use = [], summary["model"].get("in_use", ())
+    found, in_use = [], (summary.model or {}).get("in_use", ())
     for name in rivals(scored[0]) if scored else ():
         by_days = {horizon["days"]: rivals(horizon)[name] for horizon in scored}
         clauses = [
@@ -109,32 +110,31 @@ def comparisons(summary: Facts, scored: Sequence[Facts]) -> list[Comparison]:
     return found
 
 
-def headline(summary: Facts) -> str:
+def headline(summary: Summary) -> str:
     """Which model is in use and why, and how it stands against the others."""
-    return " ".join(filter(None, (summary["model"].get("reason"), *_standings(summary))))
+    return " ".join(filter(None, ((summary.model or {}).get("reason"), *_standings(summary))))
 
 
-def left_out(summary: Facts) -> list[str]:
+def left_out(summary: Summary) -> list[str]:
     return [
         f"This run left out {MEMBERS[name]}: {why}"
-        for name, why in summary["model"].get("left_out", {}).items()
+        for name, why in (summary.model or {}).get("left_out", {}).items()
     ]
 
 
-def _standings(summary: Facts) -> list[str]:
+def _standings(summary: Summary) -> list[str]:
     """A baseline counts as beaten only if it is wherever the two were compared."""
     if all(horizon["note"] for horizon in horizons(summary)):
         unknown = "The held-out subjects support no metric, so how well it predicts is unknown."
         return [unknown, *left_out(summary)]
     baselines: dict[str, set[str | None]] = {}
     ahead: dict[str, list[str]] = {}
+    in_use = list((summary.model or {}).get("in_use", ()))
     for horizon in horizons(summary):
         for name, rival in rivals(horizon).items():
             if rival["name"] not in MEMBERS:
                 baselines.setdefault(name, set()).update(filter(None, [rival["verdict"]]))
-            elif rival["verdict"] == "worse" and list(summary["model"]["in_use"]) != [
-                rival["name"]
-            ]:
+            elif rival["verdict"] == "worse" and in_use != [rival["name"]]:
                 ahead.setdefault(name, []).append(horizon["title"])
     groups: dict[str, list[str]] = {}
     for name, verdicts in baselines.items():

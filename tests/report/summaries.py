@@ -1,5 +1,6 @@
 """Small summaries written out here, and a reader of the page made from them."""
 
+from dataclasses import replace
 from html.parser import HTMLParser
 from typing import Any
 
@@ -7,9 +8,8 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.settings import ModelSettings
 from ehrpipe.evaluation.metrics import METRICS
 from ehrpipe.report.page import render_report
+from ehrpipe.results.summary import Summary
 from ehrpipe.validation.checks import Measure, as_check
-
-Summary = dict[str, Any]
 
 
 def check(name: str, status: str, failed: int, total: int, detail: str = "") -> dict[str, Any]:
@@ -18,8 +18,9 @@ def check(name: str, status: str, failed: int, total: int, detail: str = "") -> 
 
 def stopped(**changes: Any) -> Summary:
     """What a run has when it could not read its subjects or visits."""
-    return {
+    document = {
         "status": "failed",
+        "verdict": "failed",
         "message": "The visits table is missing.",
         "run": "000007",
         "command": "validate",
@@ -35,7 +36,8 @@ def stopped(**changes: Any) -> Summary:
         "metrics": {},
         "model": None,
         "files": {"patients.csv": "ab" * 32},
-    } | changes
+    }
+    return Summary.from_dict(document | changes)
 
 
 def validated(**changes: Any) -> Summary:
@@ -51,9 +53,10 @@ def validated(**changes: Any) -> Summary:
     }
     first = {"rule": "subjects kept", "subjects": 32, "landmarks": 67}
     last = {"rule": "alive on the day after", "subjects": 30, "landmarks": 60}
-    return (
+    return replace(
         stopped(
             status="passed",
+            verdict=changes.get("status", "passed"),
             message=None,
             subjects=32,
             deaths=9,
@@ -81,8 +84,8 @@ def validated(**changes: Any) -> Summary:
                 "at_risk": [60, 57, 53, 51, 47, 44],
                 "outcome": [0, 0.05, 0.1, 0.15, 0.2, 0.25],
             },
-        )
-        | changes
+        ),
+        **changes,
     )
 
 
@@ -120,8 +123,9 @@ def horizon(days: int, note: str | None = None, **verdicts: str | None) -> dict[
 
 def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
     losses = {"epoch": 1, "train_loss": 0.7}
-    return (
+    return replace(
         validated(
+            status=changes.get("status", "passed"),
             command="run",
             metrics={
                 "landmarks": 20,
@@ -144,8 +148,8 @@ def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
                 "folder": "store/train/abc",
                 "run": "000007",
             },
-        )
-        | changes
+        ),
+        **changes,
     )
 
 

@@ -67,7 +67,7 @@ def test_a_sequence_as_long_as_the_window_fits_it() -> None:
 @settings(deadline=None, max_examples=25)
 @given(histograms(3) | histograms(80) | histograms(10**5))
 def test_any_histogram_is_drawn_inside_its_frame(sizes: bins.Histogram) -> None:
-    drawn = figures.shapes(validated(histograms=dict.fromkeys(validated()["histograms"], sizes)))
+    drawn = figures.shapes(validated(histograms=dict.fromkeys(validated().histograms, sizes)))
     assert len(drawn) == 4 and all(map(marks_lie_inside, drawn))
 
 
@@ -92,7 +92,7 @@ def test_incidence_stops_where_nobody_is_left_at_risk() -> None:
 
 
 def test_a_single_epoch_and_a_single_group_are_drawn_inside_their_frames() -> None:
-    drawn = [*figures.learning_curves(trained()["model"]), figures.calibration(horizon(30))]
+    drawn = [*figures.learning_curves(trained().model), figures.calibration(horizon(30))]
     assert len(drawn) == 3 and all(map(marks_lie_inside, drawn))
 
 

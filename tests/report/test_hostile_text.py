@@ -20,7 +20,7 @@ HOSTILE = [
 ]
 
 
-def summaries(text: str) -> list[dict[str, Any]]:
+def summaries(text: str) -> list[Any]:
     """With `text` wherever the data or a config can put words."""
     found = check(f"faulty_rows:{text}", "fail", 1, 2, text)
     full = trained(
@@ -34,11 +34,11 @@ def summaries(text: str) -> list[dict[str, Any]]:
         ledger={text: {"read": 2, "kept": 1, "set_aside": {"missing_code": 1}}},
         files={text: "ab" * 32},
     )
-    full["attrition"][1]["rule"] = f"has {text}"
+    full.attrition[1]["rule"] = f"has {text}"
     return [full, stopped(message=text)]
 
 
-def markdown_page(summary: dict[str, Any]) -> Page:
+def markdown_page(summary: Any) -> Page:
     writers = (verdict_markdown, ledger_markdown, metrics_markdown)
     parser = MarkdownIt("commonmark", {"html": True}).enable(["table", "strikethrough"])
     return Page(parser.render("\n".join(write(summary) for write in writers)))

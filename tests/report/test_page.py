@@ -1,4 +1,4 @@
-from typing import Any
+from dataclasses import replace
 
 import pytest
 
@@ -22,7 +22,7 @@ def test_the_verdict_and_the_actions_come_first_and_the_sign_off_last() -> None:
 
 
 @pytest.mark.parametrize("summary", [stopped(), validated(), trained(horizon(30))])
-def test_every_link_leads_to_a_section_of_the_page(summary: dict[str, Any]) -> None:
+def test_every_link_leads_to_a_section_of_the_page(summary) -> None:
     shown = page(summary)
     links = {attributes["href"] for tag, attributes in shown.elements if tag == "a"}
     assert links and links <= {f"#{name}" for name in shown.sections}
@@ -179,7 +179,7 @@ def test_a_model_with_no_metric_at_all_is_said_to_be_of_unknown_worth() -> None:
 @pytest.mark.parametrize("borrowed", [True, False])
 def test_the_model_card_owns_up_to_an_encoder_from_another_model(borrowed: bool) -> None:
     summary = trained(horizon(30))
-    summary["model"] |= {"from_another_model": borrowed, "frozen_encoder": borrowed}
+    summary.model.update(from_another_model=borrowed, frozen_encoder=borrowed)
     card = page(summary).sections["model-card"]
     for words in ("that of another model", "Only the hazard head"):
         assert (words in card) == borrowed
@@ -209,8 +209,7 @@ def test_a_suspected_leak_is_a_limit_of_the_model() -> None:
 
 def test_a_scoring_report_counts_the_scores_and_points_to_its_own_faulty_rows() -> None:
     summary = trained(command="predict", metrics={}, scored=17, outcomes=None, follow_up=None)
-    del summary["cohort"], summary["incidence"]
-    sections = page(summary).sections
+    sections = page(replace(summary, cohort=None, incidence=None)).sections
     assert "Scored: 17 landmarks." in sections["verdict"]
     assert ".faulty_rows.csv" in sections["ledger"] and "rejects.parquet" not in sections["ledger"]
     assert "not validated for care" in sections["model-card"]
