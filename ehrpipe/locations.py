@@ -16,7 +16,7 @@ URL_VARIABLE = "EHRPIPE_DATA_URL"  # on a worker, the URL that a parameter gives
 # A password may hold any character, so it runs up to the last "@" before the parameters.
 _URL = re.compile(
     r"(?P<scheme>[a-zA-Z][\w+.-]+)://"
-    r"(?:(?P<user>[^:/?]*)(?::(?P<password>(?:(?!\?\w+=).)*))?@)?(?P<rest>.*)",
+    r"(?:(?P<user>[^:/?]*)(?::(?P<password>(?:(?!\?\w+=).)*|(?!\d+\?)[^/]*))?@)?(?P<rest>.*)",
     re.DOTALL,
 )
 _SECRET_PARAMETER = re.compile(
@@ -26,6 +26,14 @@ _SECRET_PARAMETER = re.compile(
 
 def is_url(data: object) -> bool:
     return isinstance(data, str) and _URL.fullmatch(data) is not None
+
+
+def is_broken_url(path: Path) -> bool:
+    """Such as a URL that went through `Path`, or a connection string. It must not be shown."""
+    return (
+        bool(re.search(r"^[a-z][\w+]+:.*[/@]|(password|pwd) *=", str(path), re.I))
+        and not path.exists()
+    )
 
 
 def as_data(given: str | os.PathLike[str] | Mapping[str, Any]) -> Data:

@@ -2,12 +2,15 @@
 
 import json
 import os
+import select
 import shutil
 import signal
 import socket
+import socketserver
 import subprocess
+import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -42,6 +45,31 @@ def _running(command, log, is_ready, stop, **options):
     finally:
         server.send_signal(stop)
         server.wait()
+
+
+@contextmanager
+def failing_link(port, after_bytes):
+    """Yields a port that leads to a server's, until so many bytes have come back through it."""
+    left = after_bytes
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            nonlocal left
+            with socket.create_connection(("127.0.0.1", port)) as server, suppress(OSError):
+                while left > 0:
+                    for end in select.select([self.request, server], [], [])[0]:
+                        if not (chunk := end.recv(2**16)):
+                            return
+                        (self.request if end is server else server).sendall(chunk)
+                        left -= len(chunk) * (end is server)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as link:
+        link.daemon_threads = True
+        threading.Thread(target=link.serve_forever).start()
+        try:
+            yield link.server_address[1]
+        finally:
+            link.shutdown()
 
 
 @contextmanager

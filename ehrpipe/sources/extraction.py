@@ -28,7 +28,7 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
         batches = {part: part.batches(list(names), snapshot) for part, names in columns.items()}
         for part, names in columns.items():
             extracts[part] = extract(part, list(names), batches[part], snapshot.new_path())
-            logger.info("Extracted %s: %s rows", part.name, f"{extracts[part].rows:,}")
+            logger.info("Rows extracted from %s: %s", part.name, f"{extracts[part].rows:,}")
 
         def on_disk(bound: BoundFile) -> BoundFile:
             if bound.file in extracts:

@@ -2,6 +2,7 @@
 
 import sys
 from datetime import date, datetime
+from pathlib import Path
 
 import openpyxl
 import pandas as pd
@@ -156,8 +157,16 @@ def test_an_absent_driver_is_named_with_its_install_command(
         ),
         ("mssql+pyodbc:///?odbc_connect=UID%3Dme;PWD%3Dx", "mssql+pyodbc:///?odbc_connect=***"),
         ("s3://KEY:se/cret@bucket/prefix", "s3://***@bucket/prefix"),
+        ("mysql://me:a?b=c@host/omop", "mysql://me:***@host/omop"),
         ("s3://bucket/a@b", "s3://bucket/a@b"),
     ],
 )
 def test_a_url_is_shown_without_its_secrets(url, expected):
     assert shown(url) == expected
+
+
+@pytest.mark.parametrize("data", ["postgresql:/me:private@host/omop", "host=a password=private"])
+def test_a_url_that_is_mistyped_is_not_repeated(data):
+    with pytest.raises(UsageError, match="neither a path nor a URL") as caught:
+        list_parts(Path(data))
+    assert "private" not in str(caught.value)

@@ -1,8 +1,8 @@
 """Against real PostgreSQL and S3 servers, which .ci/run installs."""
 
-import json
 import logging
 import os
+import re
 from datetime import date, datetime
 from itertools import count
 from urllib.parse import quote
@@ -18,7 +18,9 @@ from ehrpipe.sources import extraction
 from ehrpipe.sources.connectors import list_parts, objects
 from ehrpipe.sources.connectors.snapshot import Snapshot
 from tests import servers
-from tests.deliveries import DEFAULT_TABLES, MAPPING, ehrpipe, refused, run
+from tests.deliveries import DEFAULT_TABLES, MAPPING, refused, run
+from tests.flows.api import Api
+from tests.flows.processes import Machine
 from tests.sources.connected import cells_of, execute, query, table
 
 pytestmark = pytest.mark.slow
@@ -220,24 +222,16 @@ def test_failures_of_a_database_leave_the_last_output_whole(url, through, config
     assert_nowhere(servers.PASSWORD, out, denied, lost, caplog.text)
 
 
-def test_prefect_never_stores_a_password(url, config, tmp_path, monkeypatch):
-    from ehrpipe.flows import pipelines
-
-    sql(url, CLINIC)
-    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
-    done = ehrpipe("validate", url, "--out", tmp_path / "out", "--config", config)
-    assert done.returncode == 0, done.stderr
-    stored = pipelines.validate.serialize_parameters({"data": url, "out": tmp_path})
-    assert stored["data"] == url.replace(servers.PASSWORD, "***")
-    assert_nowhere(servers.PASSWORD, tmp_path, done.stdout, done.stderr, json.dumps(stored))
-
-
 def put_clinic(s3, prefix):
     files = {f"{name}.csv": text for name, text in DEFAULT_TABLES.items()} | {
         "ehrpipe.yaml": MAPPING
     }
     s3.pipe({f"hospital/{prefix}/{name}": text.encode() for name, text in files.items()})
     return f"s3://hospital/{prefix}"
+
+
+def with_keys(url):
+    return url.replace("//", f"//{servers.S3_KEY}:{quote(servers.S3_SECRET, safe='')}@")
 
 
 def test_a_listing_goes_on_past_a_thousand_objects(s3):
@@ -252,13 +246,21 @@ def test_a_listing_goes_on_past_a_thousand_objects(s3):
 
 def test_failures_of_a_store_leave_the_last_output_whole(s3, tmp_path, monkeypatch):
     data, out = put_clinic(s3, "clinic"), tmp_path / "out"
-    keyed = data.replace("//", f"//{servers.S3_KEY}:{quote(servers.S3_SECRET, safe='')}@")
+    keyed = with_keys(data)
     tokens = run("prepare", keyed, out).tokens()
     assert set(run("prepare", data, out).summary["stages"].values()) == {"cached"}
 
     denied = refused(keyed.replace("@", "x@"), out, error=UsageError)
     assert "refused access" in denied
     assert "does not exist" in refused("s3://absent/clinic", out, error=UsageError)
+
+    s3.pipe("hospital/clinic/events.csv", b"id,visit,code\n" + b"a,v1,X\n" * 500_000)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    port = int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2])
+    with servers.failing_link(port, after_bytes=2_500_000) as link:
+        lost = refused(f"{keyed}?endpoint_url=http://127.0.0.1:{link}", out, error=EhrpipeError)
+    assert "events.csv: the connection to the store failed" in lost
+    assert_whole(out, tokens)
 
     def replacing(part, snapshot):
         copy = objects.local(part, snapshot)
@@ -268,8 +270,12 @@ def test_failures_of_a_store_leave_the_last_output_whole(s3, tmp_path, monkeypat
 
     monkeypatch.setattr(extraction, "local", replacing)
     assert "subjects.csv: the object was replaced" in refused(keyed, out)
+    events = table(data, "events").blob
+    s3.pipe("hospital/clinic/events.csv", b"id,visit,code\n")
+    with pytest.raises(DataError, match="the object was replaced"):
+        events.fetch(2**20, 100)
     assert_whole(out, tokens)
-    assert_nowhere("secret", out, denied)
+    assert_nowhere("secret", out, denied, lost)
 
 
 def _typed(path):
@@ -319,3 +325,30 @@ def test_a_deployments_url_gets_its_password_from_the_worker(monkeypatch):
     assert with_password(deployed).data == whole
     with pytest.raises(UsageError, match="set EHRPIPE_DATA_URL"):
         with_password(Request("postgresql://analyst:***@127.0.0.1/other"))
+
+
+def test_a_flow_that_is_called_with_a_password_does_not_store_it():
+    from ehrpipe.flows import pipelines
+
+    stored = pipelines.score.serialize_parameters({"data": "postgresql://me:private@127.0.0.1/a"})
+    assert stored == {"data": "postgresql://me:***@127.0.0.1/a"}
+
+
+def test_a_deployment_reads_a_bucket_and_prefect_stores_no_secret(s3, url, config, tmp_path):
+    data = with_keys(put_clinic(s3, "deployed"))
+    sql(url, CLINIC)
+    machine = Machine(tmp_path)
+    aws = {name: os.environ[name] for name in ("AWS_ENDPOINT_URL", "AWS_EC2_METADATA_DISABLED")}
+    options = ("--data", data, "--out", tmp_path / "out", "--port", 0)
+    with machine.ehrpipe("serve", *options, PREFECT_WORKER_QUERY_SECONDS="1", **aws) as serve:
+        serve.wait_for("export PREFECT_API_URL=")
+        api = Api(re.search(r"PREFECT_API_URL=(\S+)", serve.output)[1])
+        started = api.start("validate/on-demand")
+        options = (url, "--out", tmp_path / "other", "--config", config)
+        with machine.ehrpipe("validate", *options, PREFECT_API_URL=api.url) as command:
+            assert command.wait() == 0, command.output
+        assert api.ended(started)["state_name"] == "Completed", api.log(started)
+        stored = {run["parameters"]["data"] for run in api.find("flow_runs")}
+    assert stored == {"s3://***@hospital/deployed", url.replace(servers.PASSWORD, "***")}
+    for secret in (servers.PASSWORD, servers.S3_KEY, quote(servers.S3_SECRET, safe="")):
+        assert_nowhere(secret, tmp_path, serve.output, command.output)

@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ehrpipe.errors import UsageError
-from ehrpipe.locations import Data, is_url, shown, split_url
+from ehrpipe.locations import Data, is_broken_url, is_url, shown, split_url
 from ehrpipe.sources.connectors import alchemy, duck, objects, postgres, sas, sqlite, workbooks
 from ehrpipe.sources.connectors.files import SourceFile, list_files, loose_file
 from ehrpipe.sources.connectors.frames import list_frames
@@ -20,6 +20,11 @@ def list_parts(data: Data) -> Sequence[Part]:
     if is_url(data):
         return _at_url(str(data))
     path = Path(data)
+    if is_broken_url(path):
+        raise UsageError(
+            "DATA is neither a path nor a URL. Write a URL as scheme://user@host/name, and in "
+            "Python give it as a str."
+        )
     if database := _database_file(path):
         return _tables(database)
     is_workbook = path.is_file() and path.suffix.lower() == ".xlsx"

@@ -51,7 +51,8 @@ class Store:
         except EhrpipeError:
             raise
         except Exception as error:  # each store's library has its own
-            if isinstance(error, FileNotFoundError) or type(error).__name__ == "FileExpired":
+            # An object that has become shorter has no bytes in the range that we ask for.
+            if isinstance(error, FileNotFoundError) or "InvalidRange" in str(error.__cause__):
                 raise _changed(place) from None
             words = without_secrets(f"{type(error).__name__}: {error}", self.url).rstrip(".")
             if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
@@ -155,8 +156,8 @@ def _checked_at_end(store: Store, snapshot: Snapshot) -> set[StoredObject]:
     downloaded: set[StoredObject] = set()
 
     def check(kind: type[BaseException] | None, *_: object) -> None:
-        # Also after an error: an object that was replaced may look damaged, or too short.
-        if kind in (None, DataError, EhrpipeError):
+        # Also after a fault in the data: an object that was replaced may look damaged.
+        if kind in (None, DataError):
             now = store.listing()
             for blob in downloaded:
                 if now.get(blob.path) != blob:
