@@ -3,16 +3,34 @@
 import os
 from pathlib import Path
 
-from ehrpipe.api import models, open_run, predict, prepare, promote, rollback, run, train, validate
+from ehrpipe.api import (
+    evaluate,
+    export_model,
+    load_model,
+    models,
+    open_run,
+    predict,
+    prepare,
+    promote,
+    recalibrate,
+    rollback,
+    run,
+    train,
+    validate,
+)
 
 __version__ = "0.2.0"
 __all__ = [
     "__version__",
+    "evaluate",
+    "export_model",
+    "load_model",
     "models",
     "open_run",
     "predict",
     "prepare",
     "promote",
+    "recalibrate",
     "rollback",
     "run",
     "train",

@@ -6,13 +6,15 @@ Libraries are imported inside, so that `import ehrpipe` is quick and works on a 
 import json
 import logging
 import os
+import shutil
 import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
-from ehrpipe.engine.request import Request, Scoring, asked_worklist
+from ehrpipe.engine.request import Evaluating, Request, Scoring, asked_worklist, start_of
 from ehrpipe.locations import as_data
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from ehrpipe.commands.prepare import Command
     from ehrpipe.commands.promote import ModelLine
     from ehrpipe.results.run import Run
+    from ehrpipe.results.summary import Summary
 
 logger = logging.getLogger(__name__)
 
@@ -111,6 +114,15 @@ def train(out: Location, *, run: str | int | None = None, settings: Settings = (
     return open_run(out, train_folder(Path(out), _overrides(settings), run_id, Runner()).id)
 
 
+def _log_warnings(summary: "Summary") -> None:
+    """A frame or a model says nothing of them, and there may be no report either."""
+    from ehrpipe.results.wording import describe_checks
+
+    lines = describe_checks(check for check in summary.checks if check["status"] == "warn")
+    for line in (*lines, *(summary.evaluated or {}).get("warnings", ())):
+        logger.warning("%s", line)
+
+
 def score_delivery(data: DataSource, scoring: Scoring, options: DeliveryOptions) -> "Scores":
     from ehrpipe.commands.predict import planned, predict
     from ehrpipe.engine.executor import Runner
@@ -139,8 +151,6 @@ def predict(
     **options: Unpack[DeliveryOptions],
 ) -> "pl.DataFrame":
     """Score new tables. With `to`, the scores are also written there, with their report."""
-    from ehrpipe.results.wording import describe_checks
-
     asked = asked_worklist(worklist, as_of, top, reasons, outcome, horizon)
     with tempfile.TemporaryDirectory() as scratch:
         target = Path(to or Path(scratch, "scores.parquet"))
@@ -148,9 +158,7 @@ def predict(
             Path(model), target, latest, embeddings, keeps_files=to is not None, worklist=asked
         )
         scores = score_delivery(data, scoring, options)
-    # The frame says nothing of them, and without `to` there is no report either.
-    for line in describe_checks(c for c in scores.summary.checks if c["status"] == "warn"):
-        logger.warning("%s", line)
+    _log_warnings(scores.summary)
     return scores.rows
 
 
@@ -173,3 +181,100 @@ def rollback(out: Location) -> str:
     from ehrpipe.commands import promote as command
 
     return command.rollback(Path(out))
+
+
+def on_labelled_delivery(
+    command: Literal["evaluate", "recalibrate"],
+    data: DataSource,
+    asked: Evaluating,
+    options: DeliveryOptions,
+) -> "Summary":
+    from ehrpipe.commands import evaluate, recalibrate
+    from ehrpipe.engine.executor import Runner
+
+    planned, act = {
+        "evaluate": (evaluate.planned, evaluate.evaluate),
+        "recalibrate": (recalibrate.planned, recalibrate.recalibrate),
+    }[command]
+    with planned(_request(data, options), asked) as job:
+        if options.get("prefect"):
+            from ehrpipe.flows.server.local import run_evaluation_flow
+
+            return run_evaluation_flow(command, job)
+        return act(job, Runner())
+
+
+def evaluate(
+    data: DataSource,
+    model: Location,
+    out: Location,
+    *,
+    from_date: str | date | None = None,
+    **options: Unpack[DeliveryOptions],
+) -> "Run":
+    """Hold a trained model's risks against the outcomes of labelled tables."""
+    asked = Evaluating(Path(model), Path(out), start_of(from_date))
+    summary = on_labelled_delivery("evaluate", data, asked, options)
+    _log_warnings(summary)
+    return open_run(out, summary.run)
+
+
+def recalibrate(
+    data: DataSource,
+    model: Location,
+    to: Location,
+    *,
+    from_date: str | date | None = None,
+    **options: Unpack[DeliveryOptions],
+) -> "Model":
+    """Write a zip whose model ranks as before, and has the rates of these tables."""
+    asked = Evaluating(Path(model), Path(to), start_of(from_date))
+    _log_warnings(on_labelled_delivery("recalibrate", data, asked, options))
+    return load_model(to)
+
+
+def export_model(out: Location, to: Location, *, run: str | int | None = None) -> "Model":
+    """Write an output folder's current model, or that of the named run, as one zip."""
+    from ehrpipe.commands.share import export_model as export
+    from ehrpipe.report.shared_card import privacy_warnings
+
+    about = export(Path(out), Path(to), None if run is None else str(run))
+    for line in privacy_warnings(about["privacy"]):
+        logger.warning("%s", line)
+    return load_model(to)
+
+
+class Model:
+    """The model as it was when it was loaded, whatever then happens to its zip or folder.
+
+    `card` is its model card in Markdown, and `summary` what a run's summary says under `model`.
+    """
+
+    def __init__(self, path: Path, run_id: str | None) -> None:
+        from ehrpipe.commands.share import describe_model
+
+        self.summary, self.card, self._run = describe_model(path, run_id)
+        self._path = path.absolute()
+        if self._run is None:
+            folder = tempfile.mkdtemp()
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            self._path = Path(shutil.copy(path, folder))
+
+    def __repr__(self) -> str:
+        return f"<Model of run {self.summary['run']} in {self._path.name}>"
+
+    def _repr_markdown_(self) -> str:
+        return self.card
+
+    def predict(
+        self, data: DataSource, to: Location | None = None, **options: Any
+    ) -> "pl.DataFrame":
+        """As `ehrpipe.predict`, with the same keywords."""
+        named = [f"scoring.model={self._run}"] if self._run else []
+        settings = (*_overrides(options.pop("settings", ())), *named)
+        return predict(data, self._path, to, settings=settings, **options)
+
+
+def load_model(model: Location, run: str | int | None = None) -> Model:
+    """From a model's zip, or from an output folder: its current model, or the named run's."""
+    return Model(Path(model), None if run is None else str(run))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +13,19 @@ from prefect import Flow, flow
 from prefect.runtime import deployment, flow_run
 from pydantic import BeforeValidator, Field
 
+from ehrpipe.commands import evaluate as evaluate_command
 from ehrpipe.commands import predict as predict_command
+from ehrpipe.commands import recalibrate as recalibrate_command
 from ehrpipe.commands import train as train_command
+from ehrpipe.commands.evaluate import PlannedEvaluation
 from ehrpipe.commands.prepare import Command, run_pipeline
+from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.plan import Plan, make_plan
-from ehrpipe.engine.request import Request, Scoring, asked_worklist
+from ehrpipe.engine.request import Evaluating, Request, Scoring, asked_worklist, start_of
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import as_data, shown
 from ehrpipe.results import history
+from ehrpipe.results.summary import Summary
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -49,7 +54,8 @@ Task = Annotated[str | None, Field(description="mortality, readmission or a task
 Overrides = Annotated[tuple[str, ...], Field(description="Settings, each as key=value.")]
 AcceptDrift = Annotated[bool, Field(description="Make this delivery the baseline for drift.")]
 ScoreAnyway = Annotated[bool, Field(description="Score data unlike the model's.")]
-Model = Annotated[Path, Field(description="The output folder that holds the model.")]
+Model = Annotated[Path, Field(description="A model's zip, or the output folder that holds it.")]
+FromDate = Annotated[str | None, Field(description="Leave out landmarks before this YYYY-MM-DD.")]
 Wait = Annotated[
     float | None, Field(ge=0, description="For the folder's lock. Default: output.wait_seconds.")
 ]
@@ -76,6 +82,7 @@ class Handover:
     plan: Plan
     scoring: predict_command.PlannedScoring | None = None
     scores: predict_command.Scores | None = None  # left here by the flow
+    evaluation: PlannedEvaluation | None = None
 
 
 _handover: ContextVar[Handover | None] = ContextVar("handover", default=None)
@@ -249,4 +256,60 @@ def worklist(
     return _score(request, Scoring(model, folder / f"{day:%Y-%m-%d}.csv", worklist=asked))
 
 
-hide_in_parameters(validate, prepare, run, pipeline, score, worklist)
+def _on_labelled_delivery(
+    planned: Callable[[Request, Evaluating], AbstractContextManager[PlannedEvaluation]],
+    act: Callable[[PlannedEvaluation, Runner], Summary],
+    request: Request,
+    asked: Evaluating,
+) -> dict[str, Any]:
+    _refuse_relative(data=request.data, model=asked.model, to=asked.to, config=request.config)
+    handover = _handover.get()
+    with ExitStack() as stack:
+        job = (handover and handover.evaluation) or stack.enter_context(
+            planned(with_password(request), asked)
+        )
+        name_run(f"{_first_name()}, {job.plan.config.task.name}")
+        return act(job, stack.enter_context(runner_for(job.plan))).to_dict()
+
+
+@flow(name="ehrpipe-evaluate", flow_run_name=_first_name, persist_result=False)
+def evaluate(
+    data: Data,
+    model: Model,
+    out: Out,
+    from_date: FromDate = None,
+    preset: Preset = None,
+    config: ConfigFile = None,
+    overrides: Overrides = (),
+    wait_seconds: Wait = None,
+    accept_drift: ScoreAnyway = False,
+) -> dict[str, Any]:
+    """Hold a trained model's risks against the outcomes of labelled tables."""
+    settings = _waiting(wait_seconds, overrides)
+    request = Request(as_data(data), preset, config, None, settings, accept_drift)
+    with reporting():
+        asked, command = Evaluating(model, out, start_of(from_date)), evaluate_command
+        return _on_labelled_delivery(command.planned, command.evaluate, request, asked)
+
+
+@flow(name="ehrpipe-recalibrate", flow_run_name=_first_name, persist_result=False)
+def recalibrate(
+    data: Data,
+    model: Model,
+    to: Annotated[Path, Field(description="The .zip file to write.")],
+    from_date: FromDate = None,
+    preset: Preset = None,
+    config: ConfigFile = None,
+    overrides: Overrides = (),
+    wait_seconds: Wait = None,
+    accept_drift: ScoreAnyway = False,
+) -> dict[str, Any]:
+    """Write a model that ranks as before, and has the rates of labelled tables."""
+    settings = _waiting(wait_seconds, overrides)
+    request = Request(as_data(data), preset, config, None, settings, accept_drift)
+    with reporting():
+        asked, command = Evaluating(model, to, start_of(from_date)), recalibrate_command
+        return _on_labelled_delivery(command.planned, command.recalibrate, request, asked)
+
+
+hide_in_parameters(validate, prepare, run, pipeline, score, worklist, evaluate, recalibrate)

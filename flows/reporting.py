@@ -69,7 +69,7 @@ def leave_artifacts(summary: Summary) -> None:
     if metrics := metrics_markdown(summary):
         pages["metrics"] = metrics
     # A scoring has no run of its own: its summary names the run whose model it used.
-    link = "with the model of" if summary.command == "predict" else "recorded as"
+    link = "with the model of" if summary.command in ("predict", "recalibrate") else "recorded as"
     about = f"`ehrpipe {summary.command}`, {link} run {summary.run}"
     try:
         for name, page in pages.items():

@@ -15,6 +15,7 @@ _PROCESSING = {
     "run": "Validate, prepare, train and evaluate.",
 }
 _DATA = "a folder, zip, workbook or database file, or the URL of a database or bucket"
+_MODEL = "a model's zip, or the output folder that holds the model"
 _PRESETS = "mimic-iv, mimic-iii, omop, synthea, meds, eicu or fhir; detected if not given"
 
 
@@ -51,6 +52,14 @@ class _Command:
             "--set", dest="settings", action="append", default=[], metavar="KEY=VALUE", help=text
         )
         self.switch("--no-prefect", no_prefect)
+
+    def scoring(self) -> None:
+        """The options of every command that gives a delivery to a trained model."""
+        self.add("--preset", help="only if the layout is not the model's")
+        self.config()
+        self.add("--task", help=SUPPRESS)
+        self.settings()
+        self.switch("--accept-drift", "score a delivery that is unlike the model's training data")
 
 
 def parser() -> ArgumentParser:
@@ -96,7 +105,7 @@ def parser() -> ArgumentParser:
 
     predict = command("predict", commands.predict)
     predict.data("data", _DATA)
-    predict.path("--model", "OUT", "the output folder that holds the model")
+    predict.path("--model", "M", _MODEL)
     predict.path("--to", "FILE", "the .parquet or .csv file to write")
     predict.switch("--latest", "score only each subject's latest landmark")
     predict.switch("--embeddings", "add the visit embeddings")
@@ -106,11 +115,23 @@ def parser() -> ArgumentParser:
     predict.add("--reasons", type=_whole(0), metavar="N", help="for each subject; default: 3")
     predict.add("--outcome", metavar="NAME", help="to rank by; default: the first")
     predict.add("--horizon", type=_whole(1), metavar="DAYS", help="to rank by; default: longest")
-    predict.add("--preset", help="only if the layout is not the model's")
-    predict.config()
-    predict.add("--task", help=SUPPRESS)
-    predict.settings()
-    predict.switch("--accept-drift", "score a delivery that is unlike the model's training data")
+    predict.scoring()
+
+    for name, action, target in (
+        ("evaluate", commands.evaluate, ("--out", "DIR", "a folder for the evaluation")),
+        ("recalibrate", commands.recalibrate, ("--to", "ZIP", "the new model to write")),
+    ):
+        labelled = command(name, action)
+        labelled.data("data", _DATA)
+        labelled.path("--model", "M", _MODEL)
+        labelled.path(*target)
+        labelled.add("--from", dest="since", metavar="DATE", help="leave out earlier landmarks")
+        labelled.scoring()
+
+    share = command("export-model", commands.export_model)
+    share.path("out", "OUT", "an output folder")
+    share.path("--to", "ZIP", "the file to write")
+    share.add("--run", metavar="ID", help="the run whose model it is; default: the current model")
 
     command("models", commands.models).path("out", "OUT", "an output folder")
     promote = command("promote", commands.promote)

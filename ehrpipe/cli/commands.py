@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from ehrpipe import api
-from ehrpipe.cli.terminal import show, show_run, show_summary, show_table
-from ehrpipe.engine.request import Request, Scoring, asked_worklist
+from ehrpipe.cli.terminal import show, show_run, show_summary, show_table, show_zip
+from ehrpipe.engine.request import Evaluating, Request, Scoring, asked_worklist, start_of
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.locations import Data, shown
 from ehrpipe.report.formatting import counted
@@ -128,6 +128,33 @@ def promote(out: Path, run: str) -> None:
 def rollback(out: Path) -> None:
     """Go back to the model that was in use before."""
     show(f"The model of run {api.rollback(out)} is current again.")
+
+
+def evaluate(
+    data: Data, model: Path, out: Path, since: str | None, no_prefect: bool, **options: Any
+) -> None:
+    """Hold a trained model's risks against the outcomes of labelled tables."""
+    given = cast(api.DeliveryOptions, options | {"prefect": not no_prefect})
+    asked = Evaluating(model, out, start_of(since))
+    show_run(api.on_labelled_delivery("evaluate", data, asked, given), out)
+
+
+def recalibrate(
+    data: Data, model: Path, to: Path, since: str | None, no_prefect: bool, **options: Any
+) -> None:
+    """Write a model that ranks as before, and has the rates of labelled tables."""
+    given = cast(api.DeliveryOptions, options | {"prefect": not no_prefect})
+    asked = Evaluating(model, to, start_of(since))
+    summary = api.on_labelled_delivery("recalibrate", data, asked, given)
+    show_summary(summary, {})
+    show_zip(summary.model or {}, to, (summary.evaluated or {})["warnings"])
+
+
+def export_model(out: Path, to: Path, run: str | None) -> None:
+    """Write a model as one zip, with a model card and no patient's rows."""
+    from ehrpipe.commands.share import export_model as export
+
+    show_zip(export(out, to, run), to)
 
 
 def serve(data: Data, out: Path, config: Path | None, port: int, deployments: Path | None) -> None:

@@ -1,8 +1,9 @@
 """What the commands print. Text from data stays text: no markup, and no control characters."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ehrpipe.report.formatting import counted, visible
 
@@ -75,6 +76,15 @@ def show_run(summary: "Summary", out: Path) -> None:
     if summary.model and decision and summary.model["run"] == summary.run:
         in_use = "uses" if decision["action"] == "promoted" else "does not use"
         show(f"Scoring {in_use} this model: {decision['reason']}")
+
+
+def show_zip(model: dict[str, Any], to: Path, warnings: Sequence[str] = ()) -> None:
+    from ehrpipe.report.card import site_rates
+    from ehrpipe.report.shared_card import privacy_warnings
+
+    warned = (f"  warning: {line}" for line in (*warnings, *privacy_warnings(model["privacy"])))
+    wrote = f"Wrote {to}: the model of run {model['run']}, with its card in model-card.md"
+    show("\n".join([*site_rates(model), wrote, *warned]))
 
 
 def show_table(title: str, rows: "pl.DataFrame", limit: int | None) -> None:

@@ -43,6 +43,7 @@ def _label(
     rule: FollowUpRule,
     splits: SplitSettings,
     since: datetime = datetime.min,
+    wanted_from: datetime | None = None,
 ) -> _Labelled:
     rows, has_any = find_landmarks(tables, task, rule)
     rows = (
@@ -53,6 +54,8 @@ def _label(
     cohort = Cohort(rows, [Step("subjects kept", tables.subjects["subject_id"], len(rows))])
     cohort.keep(has_any, pl.lit(True))
     apply_eligibility(cohort, tables, task, rule)
+    if wanted_from and wanted_from > datetime.min:
+        cohort.keep(f"on or after {wanted_from:%Y-%m-%d}", LANDMARK.time >= wanted_from)
     if splits.held_out_where:
         elsewhere = (pl.col("split") == "held_out") & ~is_at_held_out_site(splits)
         cohort.keep("not another site's landmark of a held-out subject", ~elsewhere)
@@ -100,6 +103,7 @@ def build_labels(
     rule: FollowUpRule,
     splits: SplitSettings,
     shortlist: Shortlist | None = None,
+    wanted_from: datetime | None = None,
 ) -> tuple[pl.DataFrame, dict[str, Any]]:
     """The label file's rows, and facts for the checks and the report."""
     if shortlist:
@@ -121,7 +125,7 @@ def build_labels(
             )
         )
     else:
-        sides = [_label(tables, task, rule, splits)]
+        sides = [_label(tables, task, rule, splits, wanted_from=wanted_from)]
         rows = sides[0].cohort.rows
     if task.landmarks.kind != "visit_end":
         rows = with_record_indices(rows, tables)

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,18 +12,17 @@ import polars as pl
 from ehrpipe.commands.checking import check_delivery
 from ehrpipe.commands.recording import Recording, ending
 from ehrpipe.commands.scores import ScoreFiles, write_scores
+from ehrpipe.config.settings import OutputSettings
 from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.request import Request, Scoring
 from ehrpipe.engine.scoring_plan import early_settings, plan_scoring, scoring_layers
 from ehrpipe.engine.stage import Digested
-from ehrpipe.results import history
-from ehrpipe.results.prepared import copy_model
+from ehrpipe.results.model_copy import ModelCopy, find_model, keep_from_clean, take_model
 from ehrpipe.results.summary import Summary
 from ehrpipe.stages import graph
 from ehrpipe.stages.score import Wanted
 from ehrpipe.stages.worklist import ranked_by
-from ehrpipe.store import records
 from ehrpipe.store.folder import FAULTY_ROWS, PREDICTIONS, Folder
 from ehrpipe.validation.contracts import validated
 
@@ -35,8 +34,7 @@ class PlannedScoring:
     plan: Plan
     scoring: Scoring
     work: Folder  # hidden beside the scores, and locked
-    trained: Summary  # of the run that holds the model
-    model_address: str
+    model: ModelCopy
 
 
 @dataclass(frozen=True)
@@ -46,9 +44,10 @@ class Scores:
 
 
 @contextmanager
-def _work_folder(to: Path, *, shared: bool, wait_seconds: float) -> Iterator[Folder]:
-    work = Folder.create(to.with_name(f".{to.name}.work"), shared=shared)
-    with work.locked("predict", wait_seconds):
+def work_folder(to: Path, output: OutputSettings, command: str) -> Iterator[Folder]:
+    """Hidden beside the file that is to be written, and locked."""
+    work = Folder.create(to.with_name(f".{to.name}.work"), shared=bool(output.shared_with_group))
+    with work.locked(command, output.wait_seconds):
         try:
             yield work
         finally:
@@ -60,31 +59,23 @@ def _work_folder(to: Path, *, shared: bool, wait_seconds: float) -> Iterator[Fol
 @contextmanager
 def planned(request: Request, scoring: Scoring) -> Iterator[PlannedScoring]:
     """Takes a copy of the model, so that no `train` or `clean` can change it under us."""
-    files, out = ScoreFiles(scoring.to.resolve()), Folder.open(scoring.model)
+    files, source = ScoreFiles(scoring.to.resolve()), find_model(scoring.model)
     files.refuse_files_of_others()
     layers = scoring_layers(request)
     output, named_run = early_settings(layers)
-    shared = bool(output.shared_with_group)
-    with _work_folder(files.scores, shared=shared, wait_seconds=output.wait_seconds) as work:
-        model, record = copy_model(out, named_run, work.workspace())
-        work.protect(model.folder)
-        plan = replace(plan_scoring(request, layers, model), worklist=scoring.worklist)
+    with work_folder(files.scores, output, "predict") as work:
+        model = take_model(source, named_run, work.workspace())
+        work.protect(model.frozen.folder)
+        plan = replace(plan_scoring(request, layers, model.frozen), worklist=scoring.worklist)
         if scoring.worklist:
             ranked_by(scoring.worklist, plan.config.task)  # refuses names that the model lacks
         if named_run:
-            with suppress(OSError):  # a model's folder may be read-only
-                records.pin(out, f"scoring-{record.id}", record.id)  # `clean` sees no config
-        yield PlannedScoring(
-            plan,
-            scoring,
-            work,
-            history.summary_of(record),
-            history.model_address(record),
-        )
+            keep_from_clean(model)
+        yield PlannedScoring(plan, scoring, work, model)
 
 
 def predict(job: PlannedScoring, runner: Runner) -> Scores:
-    plan, work, model = job.plan, job.work, job.trained.model or {}
+    plan, work, model = job.plan, job.work, job.model.about
     assert plan.model
     runner.refuse_unusable(plan.config.execution)
     logger.info("Using the model of run %s", model["run"])
@@ -107,16 +98,16 @@ def predict(job: PlannedScoring, runner: Runner) -> Scores:
             raise refusal
         columns = ("subject_id", "prediction_time")
         wanted = Wanted(columns, job.scoring.latest_only, job.scoring.embeddings)
-        predictor = Digested(job.model_address, plan.model.folder)
+        predictor = Digested(job.model.address, plan.model.folder)
         risks = graph.scoring(run.executor, plan, checked, predictor, wanted)
         rows = pl.read_parquet(risks.file(PREDICTIONS), glob=False, hive_partitioning=False)
         validated("predictions", rows)
         rows = rows.sort("rank" if plan.worklist else "subject_id", maintain_order=True).select(
             pl.exclude("embedding"),
-            pl.lit(f"{model['run']}-{job.model_address[-8:]}").alias("model"),
+            pl.lit(f"{model['run']}-{job.model.address[-8:]}").alias("model"),
             pl.col("^embedding$"),
         )
         scores = work.workspace() / files.scores.name
-        write_scores(rows, scores, job.model_address)
+        write_scores(rows, scores, job.model.address)
         run.summary = replace(run.summary, scored=len(rows))
     return Scores(rows, run.summary)

@@ -4,6 +4,7 @@ import re
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
+from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -39,8 +40,11 @@ class Plan:
     request: Request
     config: Config
     binding: Binding
-    model: FrozenModel | None = None  # that scores this delivery, which then needs no outcomes
+    model: FrozenModel | None = None  # that scores this delivery
     worklist: Worklist | None = None
+    # With a model: its risks are held against the outcomes of all landmarks from this time on.
+    # None where it only scores, and the delivery then needs no outcomes.
+    evaluated_from: datetime | None = None
 
     @cached_property
     def partitions(self) -> int:
@@ -70,7 +74,7 @@ def own_layers(request: Request) -> list[Layer]:
     return [Layer(CONFIG_NAME, tree, request.data.parent)]
 
 
-def _maps_subjects(layer: Layer) -> bool:
+def maps_subjects(layer: Layer) -> bool:
     """Then it is a whole mapping, and no adjustment to a preset."""
     file, query, birth = (
         layer.gives(("source", "subjects", k)) for k in ("file", "query", "birth")
@@ -82,7 +86,7 @@ def _layers(request: Request, files: Sequence[Part]) -> list[Layer]:
     own, overrides = own_layers(request), config_layers.override_layer(request.overrides)
     stated = {key: value for layer in (*own, overrides) for key, value in layer.tree.items()}
     preset = request.preset or stated.get("preset")
-    if not preset and not any(map(_maps_subjects, own)):
+    if not preset and not any(map(maps_subjects, own)):
         preset = detect_preset(files)
         if preset is None and not any("source" in layer.tree for layer in own):
             raise UsageError(

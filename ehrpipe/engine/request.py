@@ -62,9 +62,31 @@ def asked_worklist(
 class Scoring:
     """What `predict` was asked for beside the delivery."""
 
-    model: Path  # an output folder
+    model: Path  # an output folder or a zip
     to: Path
     latest_only: bool = False
     embeddings: bool = False
     keeps_files: bool = True  # False where `to` is a scratch file, and the caller wants the rows
     worklist: Worklist | None = None
+
+
+@dataclass(frozen=True)
+class Evaluating:
+    """What `evaluate` or `recalibrate` was asked for beside the delivery."""
+
+    model: Path  # an output folder or a zip
+    to: Path  # the folder of the evaluation, or the new zip
+    since: datetime | None = None  # earlier landmarks are left out
+
+
+def start_of(day: str | date | None) -> datetime | None:
+    """The first instant of `--from`. It is on the data's own clock, as every time is."""
+    if not day:
+        return None
+    try:
+        start = datetime.fromisoformat(str(day).strip())
+    except ValueError:
+        start = None
+    if start is None or start.tzinfo:
+        raise UsageError(f'--from: "{day}" is not a plain date. Write it as YYYY-MM-DD.')
+    return start

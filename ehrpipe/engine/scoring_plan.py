@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from ehrpipe.config.convert import from_tree
 from ehrpipe.config.layers import COHORT_TABLE_KEYS, Layer, override_layer, preset_layer
 from ehrpipe.config.settings import OutputSettings, ScoringSettings
-from ehrpipe.engine.plan import Plan, own_layers, plan_from
+from ehrpipe.engine.plan import Plan, maps_subjects, own_layers, plan_from
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import UsageError
 from ehrpipe.model.frozen import FrozenModel
@@ -16,6 +17,8 @@ from ehrpipe.sources.connectors import list_parts
 
 _FROZEN = ("task", "vocabulary", "model", "splits")
 _ADJUSTABLE = ("validation", "execution", "scoring", "output")
+_OF_RESULTS = ("evaluation", "report")
+_OF_FOLLOW_UP = ("follow_up_ends", "deaths_after_follow_up")
 
 
 def _names_cohort_table(overrides: Layer, section: str) -> bool:
@@ -27,19 +30,32 @@ def _names_cohort_table(overrides: Layer, section: str) -> bool:
     return len(task) == 1 and set(keys) <= set(COHORT_TABLE_KEYS)
 
 
-def scoring_layers(request: Request) -> list[Layer]:
+def scoring_layers(request: Request, *, with_outcomes: bool = False) -> list[Layer]:
     """What the user may still set."""
     overrides = override_layer(request.overrides)
     fixed = [s for s in _FROZEN if s in overrides.tree and not _names_cohort_table(overrides, s)]
     for section in (*fixed, *["task"] * bool(request.task)):
         raise UsageError(f"{section}: this is fixed by the model. Train another to change it.")
-    # Of a config that merely lies with the data, the mapping gives way to the model's.
-    usable = (*_ADJUSTABLE, "source") if request.config else _ADJUSTABLE
-    own = [
-        replace(layer, tree={key: value for key, value in layer.tree.items() if key in usable})
+    own = (
+        replace(layer, tree=_usable(layer, is_named=bool(request.config), labelled=with_outcomes))
         for layer in own_layers(request)
-    ]
+    )
     return [*own, overrides]
+
+
+def _usable(layer: Layer, *, is_named: bool, labelled: bool) -> dict[str, Any]:
+    """Of a config that merely lies with the data, the mapping gives way to the model's.
+
+    Until when outcomes are known is a fact of the delivery, though, and not of the model.
+    """
+    sections = (*_ADJUSTABLE, *_OF_RESULTS * labelled, *("source", "preset") * is_named)
+    tree = {key: value for key, value in layer.tree.items() if key in sections}
+    if is_named and layer.gives(("task", "landmarks", "time")):
+        tree["task"] = {"landmarks": layer.tree["task"]["landmarks"]}
+    ends = [key for key in _OF_FOLLOW_UP if layer.gives(("source", key))]
+    if labelled and ends and not is_named:
+        tree["source"] = {key: layer.tree["source"][key] for key in ends}
+    return tree
 
 
 def early_settings(layers: Sequence[Layer]) -> tuple[OutputSettings, str | None]:
@@ -56,7 +72,6 @@ def early_settings(layers: Sequence[Layer]) -> tuple[OutputSettings, str | None]
 def _without_outcomes(source: dict[str, Any], task: dict[str, Any]) -> dict[str, Any]:
     """Deaths are read where they are given, so that the dead are not scored, but are not needed."""
     for table in filter(None, (source["subjects"], source["visits"])):
-        table["attributes"] = [f"{c.removesuffix('?')}?" for c in table.get("attributes", ())]
         if table["death"]:
             table["death"]["column"] = [f"{c.removesuffix('?')}?" for c in table["death"]["column"]]
     if task.get("landmarks", {}).get("washout_days") and source["follow_up_ends"]["periods"]:
@@ -64,9 +79,11 @@ def _without_outcomes(source: dict[str, Any], task: dict[str, Any]) -> dict[str,
     return source | {"follow_up_ends": {"days_after_landmark": max(task["horizons_days"])}}
 
 
-def _frozen_layer(model: FrozenModel) -> Layer:
+def _frozen_tree(model: FrozenModel, *, with_outcomes: bool) -> dict[str, Any]:
     tree = copy.deepcopy(model.setup.settings)
-    source = _without_outcomes(tree["source"], tree["task"])
+    source = tree["source"] if with_outcomes else _without_outcomes(tree["source"], tree["task"])
+    for table in filter(None, (source["subjects"], source["visits"])):
+        table["attributes"] = [f"{c.removesuffix('?')}?" for c in table.get("attributes", ())]
     for name, block in source["events"].items():
         block["crosswalk"] = block["crosswalk"] and str(model.crosswalk(name))
     # Thresholds and expectations may name tables and outcomes that scoring does not have.
@@ -78,16 +95,55 @@ def _frozen_layer(model: FrozenModel) -> Layer:
         },
         "expectations": [e for e in tree["validation"]["expectations"] if e["table"] != "labels"],
     }
-    tree |= {"source": source, "validation": validation, "vocabulary": {"from": str(model.folder)}}
-    return Layer("the model", tree)
+    return tree | {
+        "source": source,
+        "validation": validation,
+        "vocabulary": {"from": str(model.folder)},
+    }
 
 
-def plan_scoring(request: Request, layers: Sequence[Layer], model: FrozenModel) -> Plan:
-    frozen = _frozen_layer(model)
-    if request.preset and request.preset != frozen.tree["preset"]:
-        mapping = {k: v for k, v in preset_layer(request.preset).tree.items() if k not in _FROZEN}
-        frozen = replace(frozen, tree=frozen.tree | mapping)
-    has_table = frozen.tree["task"].get("landmarks", {}).get("time")
-    if any("task" in layer.tree for layer in layers) and not has_table:
+def _is_another_mapping(layer: Layer, source: dict[str, Any]) -> bool:
+    """It is whole, and no mere change to the model's. Merged, it would need the model's tables."""
+    if not (maps_subjects(layer) and layer.gives(("source", "follow_up_ends"))):
+        return False
+    own, frozen = layer.tree["source"], source["subjects"]
+    file = own["subjects"].get("file", [])
+    origin = ([file] if isinstance(file, str) else file, own["subjects"].get("query"))
+    tables = {"visits", "deaths"} & {name for name, table in source.items() if table}
+    blocks = own["events"] if isinstance(own.get("events"), dict) else {}
+    has_all = tables <= own.keys() and source["events"].keys() <= blocks.keys()
+    return not (has_all and origin == (list(frozen["file"]), frozen.get("query")))
+
+
+def states_follow_up(plan: Plan, layers: Sequence[Layer]) -> bool:
+    assert plan.model
+    other_preset = plan.config.preset != plan.model.setup.settings["preset"]
+    return other_preset or any(layer.gives(("source", "follow_up_ends")) for layer in layers)
+
+
+def plan_scoring(
+    request: Request,
+    layers: Sequence[Layer],
+    model: FrozenModel,
+    evaluated_from: datetime | None = None,
+) -> Plan:
+    """`layers` are from `scoring_layers`: any config file's, and then that of --set."""
+    tree = _frozen_tree(model, with_outcomes=evaluated_from is not None)
+    *files, overrides = layers
+    has_table = tree["task"].get("landmarks", {}).get("time")
+    if "task" in overrides.tree and not has_table:
         raise UsageError("task: this is fixed by the model. Train another to change it.")
-    return plan_from(request, [frozen, *layers], list_parts(request.data), model)
+
+    preset = request.preset or next((layer.tree.get("preset") for layer in files), None)
+    if preset and preset != tree["preset"]:
+        tree |= {k: v for k, v in preset_layer(str(preset)).tree.items() if k not in _FROZEN}
+    elif not preset and any(_is_another_mapping(layer, tree["source"]) for layer in files):
+        tree |= {"source": {}, "preset": None}
+    if has_table and any("task" in layer.tree for layer in files):
+        del tree["task"]["landmarks"]  # the config names this site's table of prediction times
+    unused = ("preset",) if has_table else ("preset", "task")
+    files = [replace(f, tree={k: v for k, v in f.tree.items() if k not in unused}) for f in files]
+
+    layers = [Layer("the model", tree), *files, overrides]
+    plan = plan_from(request, layers, list_parts(request.data), model)
+    return replace(plan, evaluated_from=evaluated_from)

@@ -69,7 +69,7 @@ def _horizon(
     landmarks: Landmarks, known: Outcomes, risk: Floats, rivals: Sequence[Rival], seed: int
 ) -> dict[str, Any]:
     others = {rival.name: rival.risks for rival in rivals if rival.risks is not None}
-    overall, estimates = _score(landmarks, known, risk, others, seed)
+    overall, estimates = score_risks(landmarks, known, risk, others, seed)
     compared: dict[str, list[dict[str, Any]]] = {"members": [], "baselines": []}
     for rival in rivals:
         figures = {metric: estimates.get(f"{rival.name}/{metric}") for metric in COMPARISONS}
@@ -83,7 +83,7 @@ def _horizon(
             {
                 "name": name,
                 "landmarks": int(rows.sum()),
-                **_score(landmarks[rows], known[rows], risk[rows], {}, seed)[0],
+                **score_risks(landmarks[rows], known[rows], risk[rows], {}, seed)[0],
             }
             for name, rows in _groups(landmarks)
             if rows.any()
@@ -92,7 +92,7 @@ def _horizon(
     }
 
 
-def _score(
+def score_risks(
     landmarks: Landmarks, known: Outcomes, risk: Floats, rivals: Mapping[str, Floats], seed: int
 ) -> tuple[dict[str, Any], dict[str, Estimate | None]]:
     """The entry of these landmarks in the result, and every estimate made on the way."""

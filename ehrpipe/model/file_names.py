@@ -2,3 +2,4 @@
 
 WEIGHTS, CONFIG, HISTORY = "model.safetensors", "config.json", "history.json"
 BLEND, CALIBRATION = "blend.json", "calibration.json"
+SITE_RATES = "site-rates.json"  # only in a model that was recalibrated

@@ -14,13 +14,14 @@ from ehrpipe.store.documents import read_document, versioned
 from ehrpipe.store.entries import Entry
 
 SETUP = "frozen.json"
+SECTIONS = ("preset", "task", "model", "validation", "source")  # of the config, that it holds
 
 
 @dataclass(frozen=True)
 class Setup:
     """How the training data was read and judged, and what it looked like."""
 
-    settings: dict[str, Any]  # the sections preset, source, task, model and validation
+    settings: dict[str, Any]  # its `SECTIONS`
     dialects: dict[str, Any]  # by table, as they were settled
     profile: dict[str, Any]  # rates and units, against which new deliveries are checked
     descriptions: dict[str, str] = field(default_factory=dict)  # of the vocabulary's codes

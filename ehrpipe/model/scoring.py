@@ -1,6 +1,6 @@
 """Puts a stored model of any kind to use: risks, embeddings and the codes that move a risk."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from ehrpipe.model.file_names import BLEND
 from ehrpipe.model.occlusion import history_at, without_tokens, without_traits
 from ehrpipe.model.proportional import ProportionalHazards
 from ehrpipe.model.recalibration import Calibration
+from ehrpipe.model.site_rates import SiteRates
 from ehrpipe.tensors.shards import Shard, join_shards
 from ehrpipe.tensors.vocabulary import EMPTY, Vocabulary
 
@@ -47,6 +48,7 @@ class Scorer:
                 self._open_blend(Path(bundle_folder), device)
             else:
                 self._open_behrt(Path(bundle_folder), device)
+            self._site_rates = SiteRates.load(Path(bundle_folder))
         except (FileNotFoundError, ValueError, KeyError, TypeError, SafetensorError):
             raise DamagedOutputError(
                 f"{bundle_folder}: the model's files are damaged or do not belong together. "
@@ -85,8 +87,18 @@ class Scorer:
 
     def all_risks(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float64]:
         """(visits, outcomes, horizons): each outcome's cumulative incidence, calibrated."""
+        return self._risks_at(shard, visit_index, self.horizons_days)
+
+    def curves(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float64]:
+        """As `all_risks`, at the end of every time bin."""
+        return self._risks_at(shard, visit_index, self.blend.bin_edges_days[1:])
+
+    def _risks_at(
+        self, shard: Shard, visit_index: VisitIndex, days: Sequence[int]
+    ) -> NDArray[np.float64]:
         logits = self.calibration.applied(self.logits(shard, visit_index))
-        return risks_of(logits, self.blend.bin_edges_days, self.horizons_days)
+        risks = risks_of(logits, self.blend.bin_edges_days, days)
+        return self._site_rates.applied(risks, days) if self._site_rates else risks
 
     def risks(self, shard: Shard, visit_index: VisitIndex, outcome: int = 0) -> NDArray[np.float64]:
         """(visits, horizons)."""

@@ -26,7 +26,7 @@ _STANDING_LIMITS = (
 
 def _data(summary: Summary, model: Facts) -> str:
     cohort = summary.cohort
-    if not cohort:
+    if not cohort or summary.evaluated:
         return f"See the report of run {model['run']}, which trained the model."
     train, tuning, held_out = (cohort[split] for split in ("train", "tuning", "held_out"))
     return (
@@ -80,6 +80,28 @@ def _recalibration(found: Facts) -> str:
     return f"{found['note']} Logit offset: {listed(offsets)}." if offsets else str(found["note"])
 
 
+def site_rates(model: Facts) -> Iterator[str]:
+    """What `recalibrate` did and gained. Each subject was judged by factors fitted to others."""
+    by_outcome = model.get("site_rates", {})
+    for name, horizons in by_outcome.items():
+        of = f" ({name})" * (len(by_outcome) > 1)
+        if not horizons:
+            yield f"The risks of {name} are unchanged, as it had too few events."
+        for found in horizons:
+            factor = decimal(found["factor"], 2)
+            line = f"At {days([found['days']])}{of}, the hazard is multiplied by {factor}"
+            if found["fitted_at_days"] != found["days"]:
+                line += f", as at {days([found['fitted_at_days']])}, for want of events"
+            if found["brier_difference"]:
+                line += (
+                    ". On subjects that it was not fitted on, observed / expected goes from "
+                    f"{estimate(found['observed_expected_before'], 2)} to "
+                    f"{estimate(found['observed_expected_after'], 2)}, and the Brier score changes "
+                    f"by {estimate(found['brier_difference'], 4, signed=True)}"
+                )
+            yield f"{line}."
+
+
 def entries(summary: Summary) -> dict[str, str]:
     model, task = summary.model or {}, summary.task
     return {
@@ -95,6 +117,7 @@ def entries(summary: Summary) -> dict[str, str]:
         ),
         **{_FAMILIES[name][0]: _family(name, fit) for name, fit in model.get("fitted", {}).items()},
         "Recalibration": _recalibration(model["recalibration"]),
+        **({"Another site's rates": " ".join(site_rates(model))} if "site_rates" in model else {}),
     }
 
 

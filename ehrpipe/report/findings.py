@@ -111,6 +111,8 @@ def _stopped(summary: Summary) -> Verdict:
         explanation = "It stopped before the data was judged, so this says nothing about the data."
     elif summary.command == "predict":
         explanation = "The data passed validation, but the scores may not be this delivery's."
+    elif summary.command in ("evaluate", "recalibrate"):
+        explanation = "The data passed validation, and this run gave no result."
     else:
         explanation = "The data passed validation, and this run gave no model."
     tone = "fail" if summary.status == "failed" else "warn"

@@ -12,29 +12,29 @@ from ehrpipe.results.summary import Summary
 _MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.|@", re.IGNORECASE)
 
 
-def _text(value: str) -> str:
+def markdown_text(value: str) -> str:
     """Safe anywhere but at the start of a line."""
     one_line = visible(value).replace("\n", " ")
     return html.escape(_MARKUP.sub(r"\\\g<0>", one_line), quote=False)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(_text, line))} |" for line in lines)
+    return "\n".join(f"| {' | '.join(map(markdown_text, line))} |" for line in lines)
 
 
 def verdict_markdown(summary: Summary) -> str:
     verdict, actions = findings.verdict(summary), findings.actions(summary)
-    parts = [f"## {verdict.headline}", f"Run {_text(summary.run)}. {verdict.explanation}"]
+    parts = [f"## {verdict.headline}", f"Run {markdown_text(summary.run)}. {verdict.explanation}"]
     if message := findings.unexplained_failure(summary):
-        parts.append(f"The reason: {_text(message)}")
+        parts.append(f"The reason: {markdown_text(message)}")
     rows = [
         [findings.STATUSES[c["status"]], c["name"], findings.extent(c), c["detail"], c["remedy"]]
         for finding in (*actions.failures, *actions.misleading, *actions.warnings)
         for c in finding.checks
     ]
     if rows:
-        parts.append(_table(["Status", "Check", "Found", "Detail", "What to do"], rows))
+        parts.append(markdown_table(["Status", "Check", "Found", "Detail", "What to do"], rows))
     return "\n\n".join(parts) + "\n"
 
 
@@ -48,7 +48,7 @@ def ledger_markdown(summary: Summary) -> str:
         for account in ledger.accounts(summary)
     ]
     header = ["Table", "Read", "Kept", "Set aside: faulty", "Set aside: no fault"]
-    body = _table(header, rows) if rows else "The run stopped before rows were counted."
+    body = markdown_table(header, rows) if rows else "The run stopped before rows were counted."
     return f"## Row ledger\n\n{body}\n"
 
 
@@ -57,15 +57,17 @@ def metrics_markdown(summary: Summary) -> str:
     horizons = performance.horizons(summary)
     if not horizons:
         return ""
-    parts = ["## Held-out performance", _text(performance.headline(summary))]
+    parts = ["## Held-out performance", markdown_text(performance.headline(summary))]
     if doubt := performance.contamination(summary):
-        parts.append(_text(doubt))
+        parts.append(markdown_text(doubt))
     if scored := [horizon for horizon in horizons if not horizon["note"]]:
         rows = [["Outcomes", *(count(horizon["events"]) for horizon in scored)]]
         for metric in performance.METRICS:
             rows.append([metric.name, *(estimate(h[metric.key], metric.places) for h in scored)])
-        parts.append(_table(["With 95% intervals", *(h["title"] for h in scored)], rows))
-    parts += [f"At {_text(h['title'])}: {_text(h['note'])}" for h in horizons if h["note"]]
+        parts.append(markdown_table(["With 95% intervals", *(h["title"] for h in scored)], rows))
+    parts += [
+        f"At {markdown_text(h['title'])}: {markdown_text(h['note'])}" for h in horizons if h["note"]
+    ]
     rows = [
         [
             horizon["title"],
@@ -78,5 +80,5 @@ def metrics_markdown(summary: Summary) -> str:
         for name, rival in performance.rivals(horizon).items()
     ]
     if rows:
-        parts.append(_table(["Horizon", "Against", "Its AUC", "The gain", "Verdict"], rows))
+        parts.append(markdown_table(["Horizon", "Against", "Its AUC", "The gain", "Verdict"], rows))
     return "\n\n".join([*parts, "For research. Not validated for care."]) + "\n"

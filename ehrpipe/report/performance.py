@@ -46,6 +46,8 @@ class Comparison:
 
 def contamination(summary: Summary) -> str | None:
     """What stands against the held-out subjects being new to the model."""
+    if summary.evaluated:
+        return " ".join(summary.evaluated["warnings"]) or None
     seen = summary.model["held_out_seen"] if summary.model else 0
     if seen is None:
         return (

@@ -12,6 +12,8 @@ from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.vocabulary import FILE_NAME, Vocabulary
 
+KEPT_MODEL = "model"  # the stage in which an evaluation keeps the model that it was given
+
 _MADE_BY = {
     "vocabulary": ("validated data", "validate"),
     "shards": ("shards", "prepare"),

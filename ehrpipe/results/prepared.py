@@ -8,7 +8,7 @@ from typing import Any
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.task import Task
 from ehrpipe.errors import DamagedOutputError
-from ehrpipe.model.frozen import FrozenModel, Setup, write_frozen
+from ehrpipe.model.frozen import SECTIONS, FrozenModel, Setup, write_frozen
 from ehrpipe.model.profile import TableProfile, TrainingProfile, unit_shares
 from ehrpipe.results import history
 from ehrpipe.store.arrow import map_table
@@ -102,7 +102,7 @@ def scoring_setup(out: Folder, record: Record) -> tuple[Setup, dict[str, Entry[N
             table["time_format"] = orders
     for block in source["events"].values():
         block |= {"descriptions": None, "crosswalk": block["crosswalk"] and CROSSWALK}
-    sections = {name: config[name] for name in ("preset", "task", "model", "validation")}
+    sections = {name: config[name] for name in SECTIONS}
     setup = Setup(
         sections | {"source": source},
         {name: entry.facts.get("dialects", {}) for name, entry in reads.items()},

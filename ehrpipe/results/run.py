@@ -15,6 +15,7 @@ from ehrpipe.store.records import Record
 if TYPE_CHECKING:
     import polars as pl
 
+    from ehrpipe.results.subject import Subject
     from ehrpipe.tensors.batch import Batch
 
 _LACKS = {
@@ -74,6 +75,12 @@ class Run:
         from ehrpipe.results import tables
 
         return tables.predictions(self._out, self._with("predict"))
+
+    def subject(self, subject_id: str | int) -> "Subject":
+        """One subject's record and risks. The ID is spelled as in the source."""
+        from ehrpipe.results.subject import Subject
+
+        return Subject(self._out, self._with("tokens"), str(subject_id))
 
     def batches(
         self, split: str, *, batch_size: int | None = None, shuffle: bool = False, seed: int = 0

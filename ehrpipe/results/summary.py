@@ -63,6 +63,9 @@ class Summary:
     metrics: Json = field(default_factory=dict)
     model: Json | None = None
 
+    # `evaluate` and `recalibrate`: from (a time), learnt_from (landmarks, if known) and warnings
+    evaluated: Json | None = None
+
     # `predict` alone
     scored: int | None = None
     scores_from_run: str | None = None

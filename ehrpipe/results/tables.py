@@ -6,6 +6,7 @@ from itertools import count
 import polars as pl
 
 from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.model.frozen import SETUP, FrozenModel
 from ehrpipe.results import history
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import CODE_AS_TEXT, verified_frame, visits_of_tokens
@@ -23,7 +24,22 @@ def partition_frame(out: Folder, record: Record, stage: str, name: str, index: i
 def descriptions(out: Folder, record: Record) -> pl.DataFrame:
     if record.has("describe"):
         return verified_frame(record.entry(out, "describe"), "descriptions")
-    return pl.DataFrame(schema={"code": pl.String, "description": pl.String})
+    texts = {}
+    if record.has(history.KEPT_MODEL):
+        kept = record.entry(out, history.KEPT_MODEL).verified(SETUP)
+        texts = FrozenModel.open(kept).setup.descriptions
+    schema = {"code": pl.String, "description": pl.String}
+    return pl.DataFrame(list(texts.items()), schema, orient="row")
+
+
+def description_of_code(out: Folder, record: Record) -> pl.Expr:
+    """A code with a bin has the description of the plain code."""
+    described, code = descriptions(out, record), pl.col("code")
+    found = (
+        spelled.replace_strict(described["code"], described["description"], default=None)
+        for spelled in (code, code.str.replace(_BIN, ""))
+    )
+    return pl.coalesce(*found).cast(pl.String).alias("description")
 
 
 def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
@@ -36,12 +52,6 @@ def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
     owners = visits.select("subject_id", "is_day_visit", *records, visit_end="end")[
         rows["visit_index"]
     ]
-    described = descriptions(out, record)
-
-    def description(code: pl.Expr) -> pl.Expr:
-        return code.replace_strict(described["code"], described["description"], default=None)
-
-    code = pl.col("code")
     return rows.hstack(owners).select(
         "subject_id",
         "visit_id",
@@ -52,9 +62,7 @@ def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
         "visit_end",
         "is_day_visit",
         "^prediction_time$",
-        description=pl.coalesce(description(code), description(code.str.replace(_BIN, ""))).cast(
-            pl.String
-        ),
+        description=description_of_code(out, record),
     )
 
 

@@ -7,6 +7,9 @@
     shards, labels -> train (BEHRT) ---------> blend -> freeze
                  '--> fit (linear, boosted) ---^ '----> predict -> evaluate
 
+    With a frozen model: model, shards, labels -> predict -> evaluate -> periods
+                                                     '-> recalibrate
+
 Landmarks that are no visits' ends put `labels` before the vocabulary. So does a split by date,
 which also puts `earlier` between the shards and all that learns from them.
 
@@ -22,13 +25,25 @@ from typing import TYPE_CHECKING, Any
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job
+from ehrpipe.model.archive import list_files
 from ehrpipe.model.profile import TrainingProfile
 from ehrpipe.results import history
 from ehrpipe.results.learnt import learnt_from
 from ehrpipe.results.prepared import TrainingData, scoring_setup, training_data
 from ehrpipe.results.transfer import Start
-from ehrpipe.stages import blend, compare, earlier, evaluate, freeze, rivals, score, train
-from ehrpipe.store.entries import Entry
+from ehrpipe.stages import (
+    blend,
+    compare,
+    earlier,
+    evaluate,
+    freeze,
+    periods,
+    recalibrate,
+    rivals,
+    score,
+    train,
+)
+from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.records import Record
 
 if TYPE_CHECKING:
@@ -57,6 +72,15 @@ class Training:
     frozen: Entry[None]
     evaluation: Entry[evaluate.EvaluateFacts]
     left_out: dict[str, str]  # why a family could not be fitted here
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A frozen model's risks for a delivery whose outcomes are known."""
+
+    model: Entry[None]
+    data: TrainingData
+    predictions: Entry[score.ScoreFacts]
 
 
 def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validation:
@@ -104,8 +128,10 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
         for p in parts
     )
     records = [ingest.kept_rows(entry) for entry in ingests]
-    splits = labels.Splits(config.splits, any(e.facts.supplied_train for e in ingests))
-    follow_up = labels.follow_up_rule(config, reads, records, scoring=plan.model is not None)
+    supplied = any(entry.facts.supplied_train for entry in ingests)
+    splits = labels.Splits(config.splits, supplied, plan.evaluated_from)
+    only_scores = plan.model is not None and plan.evaluated_from is None
+    follow_up = labels.follow_up_rule(config, reads, records, scoring=only_scores)
     shortlist = plan.worklist and worklist.settle_shortlist(plan.worklist, config.task, records)
     side_by_side: list[Job[Any]] = [
         rejects.rejects([entry.only("set_aside.arrow") for entry in ingests]),
@@ -254,3 +280,27 @@ def comparison(
     risks = run.one(score.score(predictor, sharded, data.labels, score.Wanted(()), device))
     learnt = Digested(history.trainer_of(out, current).id, learnt_from(out, current))
     return run.one(compare.compare(data, new.entry(out, "predict"), risks, learnt, margin))
+
+
+def scoring_with_outcomes(run: Executor, plan: "Plan", checked: Validation) -> Labelled:
+    assert plan.model and checked.outputs
+    folder, outputs = plan.model.folder, checked.outputs
+    model = run.one(freeze.keep(Digested(digest_of(list_files(folder)), folder)))
+    labels = tuple(part.labels.only("labels.parquet") for part in outputs.partitions)
+    data = TrainingData(tuple(sharding(run, checked)), labels, outputs.vocabulary, plan.config.task)
+    columns = score.Wanted(("subject_id", "prediction_time", "split"))
+    predictor, device = Digested(model.digest(), model.folder), plan.config.training.device
+    risks = run.one(score.score(predictor, data.shards, labels, columns, device).after(model))
+    return Labelled(model, data, risks)
+
+
+def evaluating(run: Executor, plan: "Plan", labelled: Labelled) -> dict[str, Any]:
+    """Every landmark is `held_out` here, so training's own evaluation serves."""
+    data, risks, training = labelled.data, labelled.predictions, plan.config.training
+    overall = run.one(evaluate.evaluate(data, risks, {}, {}, training.seed, training.device))
+    return run.one(periods.periods(data, risks, overall, training.seed)).facts.metrics
+
+
+def recalibrating(run: Executor, plan: "Plan", labelled: Labelled) -> recalibrate.RecalibrateFacts:
+    seed = plan.config.training.seed
+    return run.one(recalibrate.recalibrate(labelled.data, labelled.predictions, seed)).facts

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,12 @@ class Splits:
 
     settings: SplitSettings
     supplied: bool
+    evaluated_from: datetime | None = None  # then all are held out, from this time on
 
     def subjects(self, records: Entry[None]) -> pl.DataFrame:
         subjects, stays = read_frame(records, "subjects"), read_frame(records, "stays")
+        if self.evaluated_from:
+            return subjects.with_columns(split=pl.lit("held_out"))
         return with_splits(subjects, stays, self.settings, supplied=self.supplied)
 
 
@@ -73,6 +77,8 @@ def labels(
 ) -> LabelFacts:
     tables = partition_tables(records, has_visit_table=has_visit_table)
     tables = replace(tables, subjects=splits.subjects(records))
-    rows, counts = build_labels(tables, task, follow_up, splits.settings, shortlist)
+    rows, counts = build_labels(
+        tables, task, follow_up, splits.settings, shortlist, splits.evaluated_from
+    )
     write_frame(rows, folder, "labels")
     return LabelFacts(counts, list(task.outcome_names))

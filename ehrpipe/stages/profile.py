@@ -32,6 +32,7 @@ from ehrpipe.validation.trait_leaks import TRAIT_KEY, leaking_traits
 
 SNAPSHOT = "snapshot.json"
 _SHIFTED_FROM_YEAR = 2090
+_OF_FROZEN_MODEL = "The model was trained elsewhere or earlier, so every landmark here is held out."
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ def profile(
     frozen_vocabulary: bool,
     model_profile: TrainingProfile | None,
 ) -> ProfileFacts:
-    scoring = model_profile is not None
+    scoring = results.follow_up.rule == "unknown"
     ingested, gates = results.ingests, results.gates
     ingests = [entry.facts.counts for entry in ingested]
     labelled = [part.labels.facts.counts for part in results.partitions]
@@ -181,9 +182,12 @@ def profile(
         if not scoring:
             deaths = sum(facts["deaths_recorded"] for facts in ingests)
             shifted = splits.cut is not None and _has_shifted_dates(preset, ingested)
+            of_splits = cohort.split_measures(
+                task, splits, table, by_outcome, shifted_dates=shifted
+            )
             measures += [
                 cohort.outcomes_found(task, labelled, by_outcome, str(commonest or ""), deaths),
-                *cohort.split_measures(task, splits, table, by_outcome, shifted_dates=shifted),
+                *(() if model_profile else of_splits),
                 *cohort.follow_up_measures(task, results.follow_up, labelled),
                 *leaks.audit_outcomes(task.outcome_names, by_outcome, usage, vocabulary),
                 leaking_traits(
@@ -197,7 +201,7 @@ def profile(
                 "cohort": table,
                 "incidence": outcomes[0]["incidence"],
                 "by_outcome": outcomes,
-                "validation": splits.validation,
+                "validation": _OF_FROZEN_MODEL if model_profile else splits.validation,
             }
         counts = {key: table["all"][key] for key in ("landmarks", "outcomes")}
         day_visits = sum(gate.facts.day_visits for gate in gates)

@@ -10,11 +10,13 @@ from pathlib import Path
 
 from ehrpipe.flows.extras import require_extras
 
+from ehrpipe.commands.evaluate import PlannedEvaluation
 from ehrpipe.commands.predict import PlannedScoring, Scores
 from ehrpipe.commands.prepare import Command
 from ehrpipe.engine.plan import Plan
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import as_parameter
+from ehrpipe.results.summary import Summary
 from ehrpipe.store.records import Record
 
 from .hosting import bypass_proxies_for_loopback, running_server
@@ -62,6 +64,28 @@ def run_score_flow(job: PlannedScoring) -> Scores:
             )
         assert handover.scores
         return handover.scores
+
+
+def run_evaluation_flow(command: str, job: PlannedEvaluation) -> Summary:
+    require_extras(job.plan.config.execution)
+    with _prefect():
+        from ehrpipe.flows import pipelines
+
+        flow = pipelines.evaluate if command == "evaluate" else pipelines.recalibrate
+        request, asked = job.plan.request, job.asked
+        with pipelines.handing_over(job.plan) as handover:
+            handover.evaluation = job
+            summary = flow(
+                as_parameter(request.data),
+                asked.model,
+                asked.to,
+                asked.since and asked.since.isoformat(),
+                request.preset,
+                request.config and request.config.absolute(),
+                request.overrides,
+                accept_drift=request.accept_drift,
+            )
+        return Summary.from_dict(summary)
 
 
 @contextmanager

@@ -1,0 +1,131 @@
+"""The model card in a model's zip. It leaves the hospital, so it gives no small count."""
+
+from collections.abc import Iterable
+
+from ehrpipe.report import card, performance
+from ehrpipe.report.formatting import Facts, count, estimate, listed
+from ehrpipe.report.markdown import markdown_table, markdown_text
+from ehrpipe.results.summary import Summary
+
+MIN_SUBJECTS = 11
+
+_RECALIBRATED = "## Recalibration at another site"
+_PARTS = {
+    "codes": "codes",
+    "traits": "traits",
+    "visit_kinds": "kinds of visit",
+    "bins": "sets of bin edges",
+    "scales": "value scales",
+}
+_REMEDY = f"To leave them out, run again with --set vocabulary.min_subjects={MIN_SUBJECTS}."
+
+
+def privacy_warnings(privacy: Facts) -> list[str]:
+    few, warnings = f"fewer than {MIN_SUBJECTS} subjects", []
+    if privacy["rare"] is None:
+        warnings.append(
+            "This model's vocabulary was made by release 1, which did not count subjects. So "
+            f"ehrpipe cannot tell whether a code or bin edge rests on {few}, and could single "
+            f"someone out. {_REMEDY}"
+        )
+    elif rare := [f"{_PARTS[part]}: {n:,}" for part, n in privacy["rare"].items() if n]:
+        warnings.append(
+            f"Some parts of the model rest on {few}, and could single someone out "
+            f"({', '.join(rare)}). {_REMEDY}"
+        )
+    if privacy["queries"]:
+        warnings.append(
+            "The mapping's SQL is included as it was written, in frozen.json. "
+            "Check that it names no patient."
+        )
+    if privacy["dropped_filters"]:
+        warnings.append(
+            "The mapping's `where` on an ID column was left out, so this model also scores the "
+            "rows that it set aside."
+        )
+    return warnings
+
+
+def _hidden_if_small(number: int) -> str:
+    return count(number) if number >= MIN_SUBJECTS else f"fewer than {MIN_SUBJECTS}"
+
+
+def _data(summary: Summary) -> str:
+    """No total and no count of outcomes is given, so nothing hidden follows by subtraction."""
+    train, tuning, held_out = (
+        _hidden_if_small((summary.cohort or {})[split]["subjects"])
+        for split in ("train", "tuning", "held_out")
+    )
+    return f"Subjects: {train} to train, {tuning} to tune and {held_out} held out."
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {markdown_text(line)}" for line in lines)
+
+
+def _performance(summary: Summary) -> list[str]:
+    """A note would tell how few events there were, so the card says only that they were few."""
+    scored = [
+        horizon
+        for horizon in performance.horizons(summary)
+        if not horizon["note"] and horizon["events"] >= MIN_SUBJECTS
+    ]
+    if not scored:
+        return ["The held-out subjects had too few outcomes to measure it."]
+    rows = [
+        [metric.name, *(estimate(horizon[metric.key], metric.places) for horizon in scored)]
+        for metric in performance.METRICS
+    ]
+    return [
+        markdown_text(performance.validation(summary)),
+        markdown_table(["With 95% intervals", *(horizon["title"] for horizon in scored)], rows),
+    ]
+
+
+def _inputs(settings: Facts) -> list[str]:
+    blocks = settings["source"]["events"].items()
+    return [
+        f"It was trained on a {settings['preset'] or 'custom'} mapping, which is in frozen.json. "
+        "Another site's mapping must spell its codes alike.",
+        *(f"{name}: {listed(block['code'], 'or')}" for name, block in blocks),
+    ]
+
+
+def training_card(summary: Summary, settings: Facts, privacy: Facts) -> str:
+    """`summary` is that of the run that trained the model."""
+    entries = card.entries(summary) | {"Data": _data(summary)}
+    counts = [
+        f"{_PARTS[part].capitalize()} that rest on fewer than {MIN_SUBJECTS} subjects: {n:,}."
+        for part, n in (privacy["rare"] or {}).items()
+    ]
+    parts = [
+        f"# Model card: {markdown_text(summary.task['name'])}",
+        "This model is for research. It is not validated for care, and must not guide a decision "
+        f"about a patient. It was trained with ehrpipe {summary.ehrpipe}.",
+        "## The model",
+        _bullets(f"{name}: {text}" for name, text in entries.items()),
+        "## Inputs",
+        _bullets(_inputs(settings)),
+        "## Performance",
+        *_performance(summary),
+        "## Limits",
+        _bullets(card.limits(summary)),
+        "## Privacy",
+        "The zip holds no row and no ID of any patient. Like any model's weights, these were "
+        "learnt from patients, and carry no formal guarantee of privacy.",
+        _bullets([*counts, *privacy_warnings(privacy)]),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def with_site_rates(text: str, model: Facts) -> str:
+    """The card, with the latest recalibration in the place of any earlier one."""
+    if "site_rates" not in model:
+        return text
+    parts = [
+        text.partition(f"\n{_RECALIBRATED}\n")[0].rstrip(),
+        _RECALIBRATED,
+        "The risks now have another site's rates. The figures above are from before that.",
+        _bullets(card.site_rates(model)),
+    ]
+    return "\n\n".join(parts) + "\n"
