@@ -74,3 +74,16 @@ deployments:
     model: '{{ $EHRPIPE_OUT }}'
     folder: '{{ $EHRPIPE_OUT }}/worklists'
     wait_seconds: 21600
+- name: weekly
+  entrypoint: ehrpipe.flows.pipelines.monitor
+  work_pool:
+    name: cpu
+  schedules:
+  - cron: 0 6 * * 6
+    timezone: UTC
+  parameters:
+    data: '{{ $EHRPIPE_DATA }}'
+    config: '{{ $EHRPIPE_CONFIG }}'
+    model: '{{ $EHRPIPE_OUT }}'
+    out: '{{ $EHRPIPE_OUT }}/monitor'
+    wait_seconds: 21600

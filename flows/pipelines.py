@@ -1,64 +1,58 @@
-"""The flows. Commands and deployments run the same ones. The UI makes forms of the parameters."""
+"""The flows. Commands and deployments run the same ones."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from prefect import Flow, flow
 from prefect.runtime import deployment, flow_run
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from ehrpipe.commands import evaluate as evaluate_command
 from ehrpipe.commands import predict as predict_command
 from ehrpipe.commands import recalibrate as recalibrate_command
 from ehrpipe.commands import train as train_command
 from ehrpipe.commands.evaluate import PlannedEvaluation
+from ehrpipe.commands.monitor import Limits, find_breaches, watched
 from ehrpipe.commands.prepare import Command, run_pipeline
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.plan import Plan, make_plan
+from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Evaluating, Request, Scoring, asked_worklist, start_of
-from ehrpipe.errors import UsageError
+from ehrpipe.engine.scoring_plan import early_settings, scoring_layers
+from ehrpipe.errors import DataError, UsageError
 from ehrpipe.locations import as_data, shown
 from ehrpipe.results import history
 from ehrpipe.results.summary import Summary
 from ehrpipe.store import records
-from ehrpipe.store.folder import Folder
+from ehrpipe.store.folder import REPORT, Folder
 from ehrpipe.store.records import Record
 
 from .executors import runner_for
 from .handoff import Patience, train_elsewhere
 from .liveness import beating
+from .parameters import (
+    AcceptDrift,
+    ConfigFile,
+    Data,
+    FromDate,
+    Model,
+    Out,
+    Overrides,
+    Preset,
+    ScoreAnyway,
+    Task,
+    Wait,
+)
 from .passwords import hide_in_parameters, with_password
+from .planned import current_handover
 from .project import TRAIN_DEPLOYMENT, pin_name
 from .reporting import name_run, reporting
 from .tasks import TaskRunner
 
-Data = Annotated[
-    str,
-    BeforeValidator(lambda data: os.fspath(data) if isinstance(data, os.PathLike) else data),
-    Field(description="A path as the worker sees it, or a URL without its password."),
-]
-Out = Annotated[Path, Field(description="The output folder, as the worker sees it.")]
-Preset = Annotated[str | None, Field(description="A layout's name. Detected if not given.")]
-ConfigFile = Annotated[
-    Path | None,
-    BeforeValidator(lambda path: path or None),  # an unset variable in prefect.yaml becomes ""
-    Field(description="Default: ehrpipe.yaml among the tables."),
-]
-Task = Annotated[str | None, Field(description="mortality, readmission or a task file.")]
-Overrides = Annotated[tuple[str, ...], Field(description="Settings, each as key=value.")]
-AcceptDrift = Annotated[bool, Field(description="Make this delivery the baseline for drift.")]
-ScoreAnyway = Annotated[bool, Field(description="Score data unlike the model's.")]
-Model = Annotated[Path, Field(description="A model's zip, or the output folder that holds it.")]
-FromDate = Annotated[str | None, Field(description="Leave out landmarks before this YYYY-MM-DD.")]
-Wait = Annotated[
-    float | None, Field(ge=0, description="For the folder's lock. Default: output.wait_seconds.")
-]
+logger = logging.getLogger(__name__)
 
 _PIN_MARGIN_SECONDS = 3600  # for clocks that differ, and a child that is slow to stop
 
@@ -75,31 +69,6 @@ def _refuse_relative(**paths: object) -> None:
             raise UsageError(f'{name}: "{path}" is relative. Give a deployment absolute paths.')
 
 
-@dataclass
-class Handover:
-    """What a command has planned before its flow starts. Parameters are stored, so it is none."""
-
-    plan: Plan
-    scoring: predict_command.PlannedScoring | None = None
-    scores: predict_command.Scores | None = None  # left here by the flow
-    evaluation: PlannedEvaluation | None = None
-
-
-_handover: ContextVar[Handover | None] = ContextVar("handover", default=None)
-
-
-@contextmanager
-def handing_over(
-    plan: Plan, scoring: predict_command.PlannedScoring | None = None
-) -> Iterator[Handover]:
-    handover = Handover(plan, scoring)
-    token = _handover.set(handover)
-    try:
-        yield handover
-    finally:
-        _handover.reset(token)
-
-
 def _first_name() -> str:
     """Of the data, or else of the output folder. The task is added once it is known."""
     parameters = flow_run.parameters
@@ -110,7 +79,7 @@ def _run_pipeline(
     command: Command, request: Request, out: Path, on_passed: Callable[[str], None] = lambda _: None
 ) -> Record:
     _refuse_relative(data=request.data, out=out, config=request.config)
-    handover = _handover.get()
+    handover = current_handover.get()
     plan = handover.plan if handover else make_plan(with_password(request))
     name_run(f"{_first_name()}, {plan.config.task.name}")
     with runner_for(plan, on_passed) as runner:
@@ -199,7 +168,7 @@ def train(
 
 
 def _score(request: Request, asked: Scoring) -> dict[str, Any]:
-    handover = _handover.get()
+    handover = current_handover.get()
     with reporting(), ExitStack() as stack:
         _refuse_relative(data=request.data, model=asked.model, to=asked.to, config=request.config)
         job = (handover and handover.scoring) or stack.enter_context(
@@ -263,7 +232,7 @@ def _on_labelled_delivery(
     asked: Evaluating,
 ) -> dict[str, Any]:
     _refuse_relative(data=request.data, model=asked.model, to=asked.to, config=request.config)
-    handover = _handover.get()
+    handover = current_handover.get()
     with ExitStack() as stack:
         job = (handover and handover.evaluation) or stack.enter_context(
             planned(with_password(request), asked)
@@ -312,4 +281,48 @@ def recalibrate(
         return _on_labelled_delivery(command.planned, command.recalibrate, request, asked)
 
 
-hide_in_parameters(validate, prepare, run, pipeline, score, worklist, evaluate, recalibrate)
+@flow(name="ehrpipe-monitor", flow_run_name=_first_name, persist_result=False)
+def monitor(
+    data: Data,
+    model: Model,
+    out: Out,
+    from_date: Annotated[str | None, Field(description="Default: after its training data.")] = None,
+    min_auc: Annotated[float, Field(description="The lowest AUC that is accepted.")] = 0.5,
+    max_auc_drop: Annotated[float, Field(description="From its AUC on held_out.")] = 0.05,
+    min_observed_expected: Annotated[float, Field(description="Lower limit of the ratio.")] = 0.75,
+    max_observed_expected: Annotated[float, Field(description="Upper limit of the ratio.")] = 1.33,
+    min_events: Annotated[int, Field(description="With fewer, a horizon is not judged.")] = 50,
+    preset: Preset = None,
+    config: ConfigFile = None,
+    overrides: Overrides = (),
+    wait_seconds: Wait = None,
+    accept_drift: ScoreAnyway = False,
+) -> dict[str, Any]:
+    """Evaluate the current model on landmarks since its training, and fail if it has decayed."""
+    # Soon after a training there may be no such landmark or outcome yet, and that is no fault.
+    too_early = "validation.thresholds={cohort_not_empty: {fail: 1}, outcome_found: {fail: 1}}"
+    settings = _waiting(wait_seconds, (too_early, *overrides))
+    request = Request(as_data(data), preset, config, None, settings, accept_drift)
+    limits = Limits(min_auc, max_auc_drop, min_observed_expected, max_observed_expected, min_events)
+    with reporting():
+        _refuse_relative(model=model)
+        trained = watched(model, early_settings(scoring_layers(with_password(request)))[1])
+        asked, command = (
+            Evaluating(model, out, start_of(from_date) or trained.since),
+            evaluate_command,
+        )
+        summary = _on_labelled_delivery(command.planned, command.evaluate, request, asked)
+        judged, breaches = find_breaches(summary["metrics"], trained.metrics, limits)
+        if breaches:
+            remedy = f"Retrain or recalibrate it. Report: {out / REPORT}"
+            raise DataError("\n".join(["The model is outside its limits.", *breaches, remedy]))
+        if not judged:
+            logger.warning(
+                "Fewer than %d outcomes so far, so the model was not judged.", min_events
+            )
+        return summary
+
+
+hide_in_parameters(
+    monitor, validate, prepare, run, pipeline, score, worklist, evaluate, recalibrate
+)

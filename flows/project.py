@@ -36,6 +36,7 @@ def project_text() -> str:
     tables = {"data": "{{ $EHRPIPE_DATA }}", "config": "{{ $EHRPIPE_CONFIG }}"}
     scores = {"model": out, "to": f"{out}/scores.parquet"}
     lists = {"model": out, "folder": f"{out}/worklists"}
+    watch = {"model": out, "out": f"{out}/monitor"}
     project = {
         "name": "ehrpipe",
         # Workers have ehrpipe installed. With no step, Prefect would copy a worker's directory.
@@ -47,6 +48,7 @@ def project_text() -> str:
             _deployment("train", "gpu", "gpu", None, {"out": out}),
             _deployment("score", "nightly", "cpu", "0 5 * * *", tables | scores),
             _deployment("worklist", "nightly", "cpu", "30 5 * * *", tables | lists),
+            _deployment("monitor", "weekly", "cpu", "0 6 * * 6", tables | watch),
         ],
     }
     return _HEADER + yaml.safe_dump(project, sort_keys=False)

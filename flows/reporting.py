@@ -1,12 +1,16 @@
 """All that Prefect is told about a run: progress, artifacts and errors, with no patient's value."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from uuid import UUID
 
 import httpx
 from prefect import get_client
 from prefect.artifacts import create_markdown_artifact
+from prefect.client.schemas import filters
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
@@ -20,6 +24,8 @@ from ehrpipe.results.summary import Summary
 logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 10
+
+finished_task_runs: ContextVar[list[UUID] | None] = ContextVar("finished_task_runs", default=None)
 
 
 class _ToPrefect(logging.Handler):
@@ -84,3 +90,30 @@ def flush_records() -> None:
     """Prefect sends task states and logs in the background. At exit our server would be gone."""
     EventsWorker.drain_all(_FLUSH_SECONDS, at_exit=False)
     APILogWorker.drain_all(_FLUSH_SECONDS, at_exit=False)
+
+
+@contextmanager
+def task_runs_stored() -> Iterator[None]:
+    """Holds a temporary server until it has stored the last task's end, which it does in order."""
+    finished: list[UUID] = []
+    token, interrupted = finished_task_runs.set(finished), False
+    try:
+        yield
+    except KeyboardInterrupt:
+        interrupted = True
+        raise
+    finally:
+        finished_task_runs.reset(token)
+        if finished and not interrupted:
+            _wait_until_stored(finished[-1])
+
+
+def _wait_until_stored(task_run: UUID) -> None:
+    wanted = filters.TaskRunFilter(id=filters.TaskRunFilterId(any_=[task_run]))
+    deadline = time.monotonic() + _FLUSH_SECONDS
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        while time.monotonic() < deadline:
+            found = client.read_task_runs(task_run_filter=wanted)
+            if found and found[0].state and found[0].state.is_final():
+                return
+            time.sleep(0.1)

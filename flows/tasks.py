@@ -20,7 +20,7 @@ from ehrpipe.results.summary import Summary
 from ehrpipe.store.folder import Folder
 from ehrpipe.threads import in_threads
 
-from .reporting import leave_artifacts
+from .reporting import finished_task_runs, leave_artifacts
 
 RETRY_DELAYS_SECONDS = [1.0, 3.0, 10.0]
 
@@ -61,6 +61,12 @@ class TaskRunner(Runner):
     def __init__(self, on_passed: Callable[[str], None] = lambda _: None) -> None:
         self._on_passed = on_passed  # is given the run's ID
         self._task_runs: dict[str, UUID | None] = {}  # by label
+        self._finished = finished_task_runs.get()
+
+    def _note(self, job: Job[Any], state: State[Any]) -> None:
+        run = self._task_runs[job.label] = state.state_details.task_run_id
+        if run and self._finished is not None:
+            self._finished.append(run)
 
     def upstream(self, job: Job[Any]) -> list[State[Any]]:
         """For `wait_for`. These states name their task runs, and carry no results to a cluster."""
@@ -68,7 +74,7 @@ class TaskRunner(Runner):
         return [Completed(data=True, state_details=StateDetails(task_run_id=run)) for run in runs]
 
     def result(self, job: Job[Any], state: State[Any]) -> JobResult:
-        self._task_runs[job.label] = state.state_details.task_run_id
+        self._note(job, state)
         try:
             result: JobResult = state.result()
         except EhrpipeError as error:
@@ -86,7 +92,7 @@ class TaskRunner(Runner):
 
     def reused(self, job: Job[Any]) -> None:
         state = task_for(job)(_cached, wait_for=self.upstream(job), return_state=True)
-        self._task_runs[job.label] = state.state_details.task_run_id
+        self._note(job, state)
 
     def ended(self, summary: Summary) -> None:
         leave_artifacts(summary)

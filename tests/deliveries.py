@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from textwrap import dedent
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -17,6 +18,7 @@ from ehrpipe.errors import DataError
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
 QUICK_MODEL = ("model.size=tiny", "training.epochs=1", "evaluation.baselines=false")
+LINEAR = ("model.kind=linear", "evaluation.baselines=false", "splits.held_out=0.4")
 
 MAPPING = """
 source:
@@ -45,6 +47,20 @@ def deliver(folder, mapping=MAPPING, **tables):
         content = text if isinstance(text, bytes) else (dedent(text).strip() + "\n").encode()
         (folder / f"{name}.csv").write_bytes(content)
     return folder
+
+
+def hospital(folder, subjects=1200, year=2020, death_rates=(0.7, 0.1)):
+    """Half of the subjects have the code SICK and the first of these rates, and half are WELL."""
+    draw = np.random.default_rng(0)
+    sick, chance = (draw.random(1200)[:subjects] for _ in range(2))
+    ids, dies = [f"s{n}" for n in range(subjects)], chance < np.where(sick < 0.5, *death_rates)
+    tables = {
+        "subjects": {"birth": "1950-01-01", "death": np.where(dies, f"{year}-04-01", "")},
+        "visits": {"visit": ids, "start": f"{year}-01-01", "end": f"{year}-01-05"},
+        "events": {"visit": ids, "code": np.where(sick < 0.5, "SICK", "WELL")},
+    }
+    texts = {name: pl.DataFrame({"id": ids} | rest).write_csv() for name, rest in tables.items()}
+    return deliver(folder, **texts)
 
 
 def run(command, data, out, *overrides, **options):

@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ehrpipe.flows.extras import require_extras
+from ehrpipe.flows.planned import handing_over
 
 from ehrpipe.commands.evaluate import PlannedEvaluation
 from ehrpipe.commands.predict import PlannedScoring, Scores
@@ -31,7 +32,7 @@ def run_pipeline_flow(command: Command, plan: Plan, out: Path) -> Record:
 
         flows = {"validate": pipelines.validate, "prepare": pipelines.prepare, "run": pipelines.run}
         request = plan.request
-        with pipelines.handing_over(plan):
+        with handing_over(plan):
             return flows[command](
                 as_parameter(request.data),
                 out,
@@ -50,7 +51,7 @@ def run_score_flow(job: PlannedScoring) -> Scores:
         from ehrpipe.flows import pipelines
 
         request, scoring = job.plan.request, job.scoring
-        with pipelines.handing_over(job.plan, job) as handover:
+        with handing_over(job.plan, job) as handover:
             pipelines.score(
                 as_parameter(request.data),
                 scoring.model,
@@ -73,7 +74,7 @@ def run_evaluation_flow(command: str, job: PlannedEvaluation) -> Summary:
 
         flow = pipelines.evaluate if command == "evaluate" else pipelines.recalibrate
         request, asked = job.plan.request, job.asked
-        with pipelines.handing_over(job.plan) as handover:
+        with handing_over(job.plan) as handover:
             handover.evaluation = job
             summary = flow(
                 as_parameter(request.data),
@@ -96,10 +97,15 @@ def _prefect() -> Iterator[None]:
     with ExitStack() as stack:
         server = None
         if not os.environ.get("PREFECT_API_URL"):
-            private = {"PREFECT_SERVER_API_AUTH_STRING": password}
+            private = {
+                "PREFECT_SERVER_API_AUTH_STRING": password,
+                # By default it stores task states one by one, and falls seconds behind.
+                "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "500",
+                "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+            }
             server = stack.enter_context(running_server("temporary", settings=private))
         _import_prefect_quietly()
-        from ehrpipe.flows.reporting import flush_records
+        from ehrpipe.flows.reporting import flush_records, task_runs_stored
         from prefect import settings
 
         if not settings.get_current_settings().api.url and server:
@@ -109,6 +115,7 @@ def _prefect() -> Iterator[None]:
                 {"api.url": server.api_url, "api.auth_string": password, "api.key": None}
             )
             stack.enter_context(ours)
+            stack.enter_context(task_runs_stored())
         else:
             _require_answer()
         stack.callback(flush_records)

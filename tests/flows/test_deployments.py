@@ -15,13 +15,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
+import polars as pl
 import psutil
 import pytest
 
-from ehrpipe import promote
+from ehrpipe import models, promote, rollback
 from ehrpipe.commands.upkeep import clean
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
+from tests.deliveries import LINEAR, hospital
 from tests.flows.api import Api
 from tests.flows.cohorts import ENDLESS, MARKER, files_with_marker, summary_of
 from tests.flows.processes import Machine, eventually
@@ -113,6 +115,7 @@ def test_the_deployments_have_their_pools_schedules_and_typed_parameters(site):
         ("train", "gpu", 0),
         ("score", "cpu", 1),
         ("worklist", "cpu", 1),
+        ("monitor", "cpu", 1),
     }
     form = site.api.deployment(WEEKLY)["parameter_openapi_schema"]
     types = {name: field.get("type") for name, field in form["properties"].items()}
@@ -219,6 +222,34 @@ def test_scoring_uses_the_latest_model_unless_one_is_pinned_and_says_which(site,
         summary = json.loads((trained / f"{model}.summary.json").read_text())
         assert (summary["run"], summary["scored"]) == (model, summary_of(trained)["landmarks"])
         assert model in site.api.artifacts(run)["ehrpipe-verdict"]["description"]
+
+
+def test_the_loop_keeps_a_good_model_lists_with_it_sees_it_decay_and_rolls_back(site, tmp_path):
+    out, data = tmp_path / "out", hospital(tmp_path / "data")
+    gated = [*LINEAR, "scoring.promotion=if_not_worse"]
+
+    def ended(name, **parameters):
+        run = site.api.ended(site.api.start(name, data=data, **parameters))
+        return run["state_name"], run["state"]["message"]
+
+    assert ended(WEEKLY, out=out, overrides=gated)[0] == "Completed"
+    blind = [*gated, "vocabulary.min_count=10000"]
+    assert ended(WEEKLY, out=out, overrides=blind)[0] == "Completed"
+    assert [(m.run, m.state) for m in models(out)] == [("000002", "current"), ("000004", "refused")]
+
+    lists = {"model": out, "folder": out / "worklists", "as_of": "2020-02-01", "top": 5}
+    assert ended("worklist/nightly", **lists)[0] == "Completed"
+    listed = pl.read_csv(out / "worklists" / "2020-02-01.csv")
+    assert len(listed) == 5 and listed["model"].str.starts_with("000002").all()
+
+    watch = {"model": out, "out": out / "monitor"}
+    assert ended("monitor/weekly", **watch)[0] == "Completed"  # nothing has happened since
+    data = hospital(tmp_path / "later", year=2021, death_rates=(0.1, 0.1))
+    state, message = ended("monitor/weekly", **watch)
+    assert state == "Failed" and "the AUC is" in message and "observed over expected" in message
+
+    promote(out, 4)
+    assert rollback(out) == "000002"
 
 
 def test_a_deployment_waits_for_the_lock(site, trained):

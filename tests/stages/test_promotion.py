@@ -2,8 +2,6 @@
 
 import shutil
 
-import numpy as np
-import polars as pl
 import pytest
 
 import ehrpipe
@@ -11,29 +9,9 @@ from ehrpipe.commands import upkeep
 from ehrpipe.errors import UsageError
 from ehrpipe.store import records
 from ehrpipe.store.folder import PROMOTIONS, Folder
-from tests.deliveries import CASES, deliver, run
+from tests.deliveries import CASES, LINEAR, hospital, run
 
-LINEAR = ("model.kind=linear", "evaluation.baselines=false", "splits.held_out=0.4")
 GATE = "scoring.promotion=if_not_worse"
-
-
-def hospital(folder, subjects=1200):
-    """Half of the subjects have the code SICK, and most of them die within months."""
-    draw = np.random.default_rng(0)
-    sick, chance = (draw.random(1200)[:subjects] for _ in range(2))
-    ids = [f"s{n}" for n in range(subjects)]
-    dies = chance < np.where(sick < 0.5, 0.7, 0.1)
-    tables = {
-        "subjects": {"birth": "1950-01-01", "death": np.where(dies, "2020-04-01", "")},
-        "visits": {"visit": ids, "start": "2020-01-01", "end": "2020-01-05"},
-        "events": {
-            "visit": ids,
-            "code": np.where(sick < 0.5, "SICK", "WELL"),
-        },
-    }
-    return deliver(
-        folder, **{n: pl.DataFrame({"id": ids} | t).write_csv() for n, t in tables.items()}
-    )
 
 
 @pytest.fixture(scope="module")
