@@ -111,15 +111,17 @@ def _volume(visits_per_month: Histogram) -> Figure:
 
 def shapes(summary: Summary) -> list[Figure]:
     histograms, window, figures = summary.histograms or {}, summary.max_length, []
+    # A landmark that is no visit's end has a record of its own, and those are what was counted.
+    each = "subject" if summary.task.get("at_visit_ends", True) else "landmark"
     if found := histograms.get("visits_per_subject"):
-        figures.append(_sizes("Visits per subject", found, ("visits", "subjects"), None, ""))
+        figures.append(_sizes(f"Visits per {each}", found, ("visits", f"{each}s"), None, ""))
     if found := histograms.get("tokens_per_visit"):
         cap = window // 2 if found[-1][0] > window // 2 else None
         units = ("tokens", "visits")
         figures.append(_sizes("Tokens per visit", found, units, cap, "half the window"))
     if found := histograms.get("tokens_per_subject"):
         title = "Sequence length against the window"
-        figures.append(_sizes(title, found, ("tokens", "subjects"), window, "the window"))
+        figures.append(_sizes(title, found, ("tokens", f"{each}s"), window, "the window"))
     if found := histograms.get("visits_per_month"):
         figures.append(_volume(found))
     return figures

@@ -84,6 +84,7 @@ class Summary:
                 "outcome": describe_task(task),
                 "outcomes": list(task.outcome_names),
                 "landmarks": describe_landmarks(task.landmarks),
+                "at_visit_ends": task.landmarks.kind == "visit_end",
                 "horizons_days": list(task.horizons_days),
             },
             max_length=config.model.max_length,
