@@ -1,5 +1,6 @@
 """No risk sees past its landmark, and no weight sees past `held_out_from`."""
 
+import shutil
 from datetime import datetime
 from typing import get_args
 
@@ -10,7 +11,7 @@ from polars.testing import assert_frame_equal
 from ehrpipe import api
 from ehrpipe.config.model import Attention
 from ehrpipe.evaluation.ranking import auc
-from tests.cohort.wards import IN_HOSPITAL, LANDMARKS, wards
+from tests.cohort.wards import FIRST_DAY, HOUR, IN_HOSPITAL, LANDMARKS, wards
 from tests.deliveries import run
 
 pytestmark = pytest.mark.slow
@@ -90,3 +91,30 @@ def test_nothing_from_the_held_out_date_on_moves_a_weight(tmp_path, landmarks):
     expected = model_files(data, tmp_path / "a", partitions=1)
     assert any(name.endswith(".safetensors") for name in expected)
     assert model_files(changed_from(cut, data, tmp_path / "other"), tmp_path / "b", 3) == expected
+
+
+def test_a_census_of_patients_still_in_hospital_gets_the_risks_that_they_have_later(tmp_path):
+    data, out = wards(tmp_path / "data", 300, days=1), tmp_path / "out"
+    model = ("model.kind=linear", "evaluation.baselines=false")
+    trained = run("run", data, out, LANDMARKS["after_visit_start"], *IN_HOSPITAL, *model)
+
+    census, now = shutil.copytree(data, tmp_path / "census"), str(FIRST_DAY + 24 * HOUR)
+    tables = {p.stem: pl.read_csv(p, infer_schema=False) for p in census.glob("*.csv")}
+    is_billed = pl.col("time").is_null() & pl.col("visit").str.ends_with("-0")
+    is_timed = pl.col("time").str.contains(":") & (pl.col("time") <= now)
+    tables["events"].filter(is_billed | is_timed).write_csv(census / "events.csv")
+    ended = pl.when(pl.col("end") <= now).then("end")
+    tables["visits"].with_columns(ended).write_csv(census / "visits.csv")
+    tables["subjects"].drop("death").write_csv(census / "subjects.csv")
+    scores = api.predict(census, out)
+    assert_frame_equal(scores.select(RISKS), trained.predictions().select(RISKS), abs_tol=1e-6)
+
+
+def test_new_data_is_scored_at_the_times_of_its_own_cohort_table(tmp_path):
+    data, out = wards(tmp_path / "data", 200), tmp_path / "out"
+    model = ("model.kind=linear", "evaluation.baselines=false")
+    run("run", data, out, LANDMARKS["file"], *IN_HOSPITAL, *model)
+    few = tmp_path / "few.csv"
+    few.write_text("\n".join((data / "cohort.csv").read_text().splitlines()[:4]))
+    scores = api.predict(data, out, settings=[f"task.landmarks.file={few}"])
+    assert scores["source_visit_id"].to_list() == ["s0", "s1", "s2"]
