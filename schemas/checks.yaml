@@ -62,7 +62,7 @@ completeness:
   visit_set_aside: {title: Rows belong to a visit that was kept, unit: rows,
     remedy: "Correct the visit, and these rows come back."}
   open_visit: {title: Visits have ended, unit: rows, warn: 0.05,
-    remedy: "An open visit's events are withheld. Fill in the end of visits that are over."}
+    remedy: "An open visit's events reach only the landmarks inside it. Fill in the end of visits that are over."}
   unclosed_visits: {title: No open visit is followed by a finished one, unit: rows,
     remedy: "Fill in the end. Until then such a visit withholds its own events, and for a year those with no link (see open_visit)."}
   death_day_unknown: {title: Deaths are known to the day, unit: deaths,

@@ -11,7 +11,7 @@ NO_FAULTS = {
     "unmapped": "the source maps the code to no concept",
     "static": "a fact about the subject that has no time",  # in summaries of format 1
     "no_code": "the row holds no code to make a token from",
-    "open_visit": "the visit has not ended",
+    "open_visit": "the visit has not ended, so only a landmark inside it is given its timed rows",
     "duplicate": "a row that repeats another",
 }
 

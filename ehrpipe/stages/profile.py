@@ -104,7 +104,7 @@ def _describe_outcomes(
 
 
 def _delivery_counts(
-    results: StageOutputs, mapping: Source, summary: dict[str, Any]
+    results: StageOutputs, mapping: Source, task: Task, summary: dict[str, Any]
 ) -> familiarity.DeliveryCounts:
     vocabulary, tables, tails = Vocabulary.load(results.vocabulary.folder), [], []
     for part in results.partitions:
@@ -112,10 +112,12 @@ def _delivery_counts(
         train = read_frame(part.tokens, "subjects").filter(split="train")["subject_id"]
         visits = read_frame(*visits_of_tokens(part.records, part.tokens))
         in_train = visits["subject_id"].is_in(train.implode())
+        owners = visits["subject_id"].rle_id().gather(tokens["visit_index"])
+        tokens = tokens.with_columns(subject_index=owners)  # a subject may have several records
         tables.append(familiarity.count_tables(tokens, traits, in_train, vocabulary))
         tails.append(familiarity.count_tails(tokens, traits, vocabulary))
     blocks = results.ingests[0].facts.counts["blocks"]
-    return familiarity.DeliveryCounts(
+    counts = familiarity.DeliveryCounts(
         subjects=summary["subjects"],
         visits=summary["visits"],
         kept_rows={n: summary["ledger"][n]["kept"] for n in blocks if mapping.events[n].input},
@@ -124,6 +126,7 @@ def _delivery_counts(
         tails=tally(tails, "code"),
         units=_totals(results.ingests, "units", "code", "unit"),
     )
+    return counts if task.landmarks.kind == "visit_end" else counts.per(summary["landmarks"])
 
 
 @stage(version=4)
@@ -215,7 +218,7 @@ def profile(
             "codes": dict(codes.rows()),
             "task": digest_of(to_tree(task)),
         }
-        rates = _delivery_counts(results, mapping, summary)
+        rates = _delivery_counts(results, mapping, task, summary)
         if model_profile:
             measures += familiarity.familiarity_measures(model_profile, rates, list(mapping.events))
         else:

@@ -166,6 +166,9 @@ def ingest(
     supplied = chosen.select("subject_id", supplied_split="split")
     periods = settled.get("follow_up", NO_VISIT_ROWS).filter(IS_KEPT)
     listed = settled["landmarks"].filter(IS_KEPT) if "landmarks" in settled else NO_EVENTS
+    withheld = (
+        pl.concat([NO_WITHHELD, *(b.withheld for b in placed.values())]).unique().sort(pl.all())
+    )
     frames = {
         "subjects": people.join(supplied, "subject_id", "left", maintain_order="left"),
         "stays": stays.kept.drop("slot"),
@@ -181,10 +184,8 @@ def ingest(
         "traits": traits,
         "periods": periods.select("subject_id", "start", "end", "end_is_date").sort(pl.all()),
         "cohort_table": listed.select("subject_id", "time", "time_is_date").sort(pl.all()),
-        "withheld": pl.concat([NO_WITHHELD, *(block.withheld for block in placed.values())])
-        .unique()
-        .sort(pl.all()),
-        "units": _units(events, traits),
+        "withheld": withheld,
+        "units": _units(events, traits, withheld.filter("is_input")),
         "set_aside": pl.concat(lines[name].spelled_out(name, files[name]) for name in files),
     }
     facts = {

@@ -6,7 +6,7 @@ records of a single patient pass.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -89,6 +89,15 @@ class DeliveryCounts:
     tables: Mapping[str, Mapping[str, int]]  # the sums of `count_tables`
     tails: pl.DataFrame
     units: pl.DataFrame  # code, unit, len
+    counted: str = "rows were kept"
+
+    def per(self, landmarks: int) -> "DeliveryCounts":
+        """For landmarks inside stays, what they know: a stay in progress lacks its later rows."""
+        known = {
+            table: rows if table in self.static else self.count(table, "tokens")
+            for table, rows in self.kept_rows.items()
+        }
+        return replace(self, visits=landmarks, kept_rows=known, counted="entries reach the model")
 
     def size(self, table: str) -> int:
         return self.subjects if table in self.static else self.visits
@@ -142,7 +151,7 @@ def _volume(table: str, usual: TableProfile, counts: DeliveryCounts) -> Measure:
     )
     if usual.subject_share * counts.subjects < _ENOUGH_SUBJECTS and chance > _CHANCE:
         return Measure(f"training_volume:{table}", 0, 0, "Too few subjects to tell.")
-    detail = f"{rows:,} rows were kept, where the training data would have {expected:,}."
+    detail = f"{rows:,} {counts.counted}, where the training data would have {expected:,}."
     return Measure(f"training_volume:{table}", max(expected - rows, 0), expected, detail)
 
 
