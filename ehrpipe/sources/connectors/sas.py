@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
@@ -62,9 +62,11 @@ class SasFile(SourceFile):
             if is_transport and stream.seek(0, 2) % _TRANSPORT_RECORD_BYTES:
                 raise damaged
             stream.seek(0)
-            read = pyreadstat.read_xport if is_transport else pyreadstat.read_sas7bdat
+            read: Any = pyreadstat.read_xport if is_transport else pyreadstat.read_sas7bdat
             try:
-                return read(stream, output_format="polars", **options)  # type: ignore[no-any-return,operator]
+                return cast(
+                    tuple[pl.DataFrame, Any], read(stream, output_format="polars", **options)
+                )
             except (
                 pyreadstat.ReadstatError,
                 pyreadstat.PyreadstatError,
