@@ -11,7 +11,12 @@ from numpy.typing import NDArray
 
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
 from ehrpipe.tensors.folds import subject_hashes
-from ehrpipe.tensors.labels import NOT_AT_RISK, label_columns, read_labels, read_outcomes
+from ehrpipe.tensors.labels import (
+    NOT_AT_RISK,
+    is_split_by_date,
+    read_labels,
+    read_outcomes,
+)
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import SEXES, SPLITS
 
@@ -58,7 +63,7 @@ def read_landmarks(prepared: Prepared) -> Landmarks:
 
 def _read_file(path: Path, shard: int, outcomes: int) -> dict[str, NDArray[Any]]:
     columns = ["subject_id", "visit_index", "split", "age", "sex"]
-    by_date = "is_new_subject" in label_columns(path)
+    by_date = is_split_by_date(path)
     table = read_labels(path, columns + ["is_new_subject"] * by_date)
     duration_days, event = read_outcomes(path, outcomes)
 

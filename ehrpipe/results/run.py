@@ -65,7 +65,7 @@ class Run:
         return tables.tokens(self._out, self._with("tokens"))
 
     def labels(self) -> "pl.DataFrame":
-        """One row a landmark. `event` is 0 for censored, 1 for the outcome, 2 for competing."""
+        """A row a landmark and outcome. `event` is 0 for censored, 1 occurred and 2 competing."""
         from ehrpipe.results import tables
 
         return tables.labels(self._out, self._with("labels"))

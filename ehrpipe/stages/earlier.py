@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrpipe.engine.stage import stage
-from ehrpipe.indices import Indices
 from ehrpipe.results.prepared import TrainingData
 from ehrpipe.tensors.folds import subject_hashes
+from ehrpipe.tensors.labels import in_splits, integers, record_ranges
 from ehrpipe.tensors.shards import join_shards, open_shard, take_records, write_shard
 
 SHARD_TOKENS = 2_000_000
@@ -28,27 +28,14 @@ class EarlierFacts:
 
 
 def _earlier_labels(path: Path) -> pa.Table:
-    labels = pq.ParquetFile(path).read()
-    return labels.filter(
-        pa.array([split != "held_out" for split in labels["split"].to_pylist()], pa.bool_())
-    )
-
-
-def _column(labels: pa.Table, name: str) -> Indices:
-    return np.array(labels[name].to_pylist(), dtype=np.int64)
-
-
-def _visit_ranges(labels: pa.Table) -> tuple[Indices, Indices, Indices]:
-    """For each record: its last label's row, its first visit, and the visit after that label's."""
-    last = np.flatnonzero(np.diff(_column(labels, "subject_index"), append=-1))
-    end = _column(labels, "visit_index")[last] + 1
-    return last, end - _column(labels, "visit_id")[last] - 1, end
+    labels = pq.ParquetFile(path).read().drop_columns("is_new_subject")
+    return labels.filter(pa.array(in_splits(labels, ("train", "tuning"))))
 
 
 def count_shards(data: TrainingData) -> int:
     tokens = 0
     for folder, path in zip(data.prepared.shards, data.prepared.labels, strict=True):
-        _, first, end = _visit_ranges(_earlier_labels(path))
+        _, first, end = record_ranges(_earlier_labels(path))
         offsets = open_shard(folder).visit_offsets
         tokens += int((offsets[end] - offsets[first]).sum())
     return tokens // SHARD_TOKENS + 1
@@ -62,9 +49,9 @@ def earlier(folder: Path, data: TrainingData, shard: int, shards: int) -> Earlie
         # The hash's low bits choose the folds, so the high ones choose the shard.
         is_own = (subject_hashes(labels["subject_id"]) >> 32) % shards == shard
         labels = labels.filter(pa.array(is_own, pa.bool_()))
-        last, first, end = _visit_ranges(labels)
+        record, first, end = record_ranges(labels)
         before = sum(len(part.split) for part in parts)
-        records.append(before + np.searchsorted(last, np.arange(len(labels))))
+        records.append(before + record)
         parts.append(take_records(open_shard(source), first, end))
         tables.append(labels)
     joined, labels = join_shards(parts), pa.concat_tables(tables)
@@ -76,7 +63,7 @@ def earlier(folder: Path, data: TrainingData, shard: int, shards: int) -> Earlie
     offsets = joined.subject_offsets
     ordered = take_records(joined, offsets[record[opens]], offsets[record[opens] + 1])
     subject_index = np.cumsum(opens, dtype=np.int32) - 1
-    visit_index = ordered.subject_offsets[subject_index] + _column(labels, "visit_id")
+    visit_index = ordered.subject_offsets[subject_index] + integers(labels, "visit_id")
     for name, column in (("subject_index", subject_index), ("visit_index", visit_index)):
         labels = labels.set_column(labels.schema.get_field_index(name), name, pa.array(column))
     write_shard(ordered, folder)

@@ -1,8 +1,7 @@
 """Holds a few shards in memory at a time, with their labels and the windows of one split."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,9 +10,24 @@ from numpy.typing import NDArray
 from ehrpipe.errors import UsageError
 from ehrpipe.indices import Indices, spans
 from ehrpipe.tensors.batch import Batch, Inputs
-from ehrpipe.tensors.labels import count_labels, read_labels, read_outcomes
+from ehrpipe.tensors.labels import (
+    count_labels,
+    in_splits,
+    integers,
+    is_split_by_date,
+    read_labels,
+    read_outcomes,
+    record_ranges,
+)
 from ehrpipe.tensors.prepared import Prepared
-from ehrpipe.tensors.shards import SPLITS, Shard, count_tokens, join_shards, read_shard
+from ehrpipe.tensors.shards import (
+    SPLITS,
+    Shard,
+    count_tokens,
+    join_shards,
+    read_shard,
+    take_records,
+)
 from ehrpipe.tensors.windows import WindowRule, Windows, pad_windows, plan_windows
 
 # About 40 MB. Subjects fall into shards by a hash, so a group is a random sample of them.
@@ -26,7 +40,7 @@ class ShardGroup:
     windows: Windows  # of every split
     rows: Indices  # the windows to serve
     label_offsets: Indices  # (windows + 1,) window w scores the labels from [w] to [w + 1]
-    first_label: int  # how many labels the groups before this one hold
+    label_index: Indices  # each label's row in the label files, laid end to end
     visit_index: Indices
     duration_days: NDArray[np.float32]  # (labels, outcomes)
     event: Indices  # (labels, outcomes)
@@ -51,7 +65,7 @@ class ShardGroup:
             event=torch.from_numpy(self.event[labels, 0]),
             outcome_duration_days=torch.from_numpy(self.duration_days[labels]),
             outcome_event=torch.from_numpy(self.event[labels]),
-            label_index=torch.from_numpy(labels + self.first_label),
+            label_index=torch.from_numpy(self.label_index[labels]),
         )
 
 
@@ -92,12 +106,11 @@ class ShardGroups:
         return self._held[number]
 
     def _load(self, members: list[int]) -> ShardGroup:
-        shards = [read_shard(self._prepared.shards[member]) for member in members]
+        shards, visits, kept = zip(*map(self._read, members), strict=True)
         first_visits = np.cumsum([0, *(len(shard.gap_days) for shard in shards[:-1])])
+        visit_index = np.concatenate([v + n for v, n in zip(visits, first_visits, strict=True)])
+        rows = np.flatnonzero(np.concatenate(kept))
         files = [self._prepared.labels[member] for member in members]
-        visit_index = np.concatenate(
-            [_visit_index(path) + first for path, first in zip(files, first_visits, strict=True)]
-        )
         outcomes = len(self._prepared.outcomes)
         durations, events = zip(*(read_outcomes(path, outcomes) for path in files), strict=True)
 
@@ -107,23 +120,31 @@ class ShardGroups:
         served = np.isin(shard.split[windows.subjects], self._splits)
         if self._landmarks_only:
             served &= np.diff(label_offsets) > 0
-        first_label = int(self._first_labels[members[0]])
         return ShardGroup(
             shard,
             windows,
             np.flatnonzero(served),
             label_offsets,
-            first_label,
+            rows + self._first_labels[members[0]],
             visit_index,
-            np.concatenate(durations).astype(np.float32),
-            np.concatenate(events).astype(np.int64),
+            np.concatenate(durations)[rows].astype(np.float32),
+            np.concatenate(events)[rows].astype(np.int64),
         )
 
-
-def _visit_index(path: Path) -> Indices:
-    column = read_labels(path, ["visit_index"])["visit_index"]
-    # Through DLPack, since to_numpy imports pandas where it is installed.
-    return np.from_dlpack(column.combine_chunks()).astype(np.int64)
+    def _read(self, member: int) -> tuple[Shard, Indices, NDArray[np.bool_]]:
+        """A shard, the visits of the labels that are kept, and which of its labels those are."""
+        shard, path = read_shard(self._prepared.shards[member]), self._prepared.labels[member]
+        if not is_split_by_date(path):
+            visits = integers(read_labels(path, ["visit_index"]), "visit_index")
+            return shard, visits, np.ones(len(visits), dtype=bool)
+        # Only these splits' landmarks are kept, and no visit after a record's last one.
+        labels = read_labels(path, ["split", "subject_index", "visit_index", "visit_id"])
+        kept = in_splits(labels, [SPLITS[split] for split in self._splits])
+        labels = labels.filter(kept)
+        record, first, end = record_ranges(labels)
+        shard = take_records(shard, first, end)
+        shard = replace(shard, split=np.full(len(first), self._splits[0], np.uint8))
+        return shard, shard.subject_offsets[record] + integers(labels, "visit_id"), kept
 
 
 def _even_groups(token_counts: Sequence[int]) -> list[list[int]]:

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ehrpipe.errors import DamagedOutputError
+from ehrpipe.indices import Indices
 
 CENSORED, OCCURRED, COMPETING = range(3)  # the values of `event`
 NOT_AT_RISK = -1  # of this outcome; the duration is 0, and the landmark counts for another outcome
@@ -35,6 +36,33 @@ def read_outcomes(path: Path, outcomes: int) -> tuple[NDArray[np.float64], NDArr
         return np.stack([np.from_dlpack(table[name].combine_chunks()) for name in names], axis=1)
 
     return stacked(durations).astype(np.float64), stacked(events).astype(np.int8)
+
+
+def record_ranges(labels: pa.Table) -> tuple[Indices, Indices, Indices]:
+    """Each label's record, counted from 0, and each record's visits up to its last label's.
+
+    The visits are given as the first, and the one after the last.
+    """
+    owner, visit, number = (
+        integers(labels, n) for n in ("subject_index", "visit_index", "visit_id")
+    )
+    last = np.flatnonzero(np.diff(owner, append=-1))
+    record = np.searchsorted(last, np.arange(len(labels)))
+    return record, (visit - number)[last], visit[last] + 1
+
+
+def integers(labels: pa.Table, column: str) -> Indices:
+    # Through DLPack, since to_numpy imports pandas where it is installed.
+    return np.from_dlpack(labels[column].combine_chunks()).astype(np.int64)
+
+
+def in_splits(labels: pa.Table, splits: Sequence[str]) -> NDArray[np.bool_]:
+    return np.array([split in splits for split in labels["split"].to_pylist()], dtype=bool)
+
+
+def is_split_by_date(path: Path) -> bool:
+    """Then a record's landmarks need not be in the split that its shard gives it."""
+    return "is_new_subject" in label_columns(path)
 
 
 def count_labels(path: Path) -> int:

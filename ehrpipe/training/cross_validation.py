@@ -72,7 +72,7 @@ def plan_folds(
     for group in ShardGroups(prepared, ("train", "tuning"), rule, landmarks_only=True):
         labels, counts = group.labels_of(group.rows)
         splits = group.shard.split[group.windows.subjects[group.rows]].repeat(counts)
-        places = labels + group.first_label
+        places = group.label_index[labels]
         used[places], is_tuning[places] = True, splits == SPLITS.index("tuning")
         # Any outcome counts, as the loss is that of all together.
         is_case[places] = (group.event[labels] == OCCURRED).any(axis=1)

@@ -158,7 +158,7 @@ class Trainer:
         landmarks = tokens = 0
         for group in self._learning:
             labels, _ = group.labels_of(group.rows)
-            learnt = self._folds.learnt(labels + group.first_label)
+            learnt = self._folds.learnt(group.label_index[labels])
             for place in np.ndindex(shape[:2]):
                 own = labels[learnt[place[0]]], place[1]
                 duration_days = torch.from_numpy(group.duration_days[own])

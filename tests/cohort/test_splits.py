@@ -1,8 +1,11 @@
+from datetime import datetime
+
 import pytest
 
 from ehrpipe.errors import UsageError
+from ehrpipe.validation.leaks import audit_splits
 from tests.cohort.engine import small_study
-from tests.deliveries import checks, deliver, refused, validate
+from tests.deliveries import checks, deliver, refused, run, validate
 
 SITES = "source.visits.attributes=[site]"
 NO_TUNING = "splits.tuning=0"
@@ -71,7 +74,25 @@ def test_an_empty_split_fails_and_shifted_dates_warn(tmp_path):
 
     shifted = {name: text.replace("2020-", "2150-") for name, text in TABLES.items()}
     data = deliver(tmp_path / "shifted", **shifted)
-    run = validate(data, tmp_path / "other", "splits.held_out_from=2150-01-10", NO_TUNING, SITES)
-    assert checks(run.summary)["dates_not_shifted"][0] == "warn"
-    assert run.summary["validation"].startswith("Temporal validation")
-    assert run.labels().columns[-3:] == ["outcome", "source_visit_id", "site"]
+    result = validate(data, tmp_path / "other", "splits.held_out_from=2150-01-10", NO_TUNING, SITES)
+    assert checks(result.summary)["dates_not_shifted"][0] == "warn"
+    assert result.summary["validation"].startswith("Temporal validation")
+    assert result.labels().columns[-3:] == ["outcome", "source_visit_id", "site"]
+
+
+@pytest.mark.slow
+def test_batches_of_a_split_by_date_hold_its_own_landmarks_and_no_later_visit(tmp_path):
+    data = deliver(tmp_path / "data", **TABLES)
+    settings = ("splits.held_out_from=2020-01-10", NO_TUNING, "execution.partitions=1")
+    prepared = run("prepare", data, tmp_path / "out", *settings)
+    for split, rows, visits in (("train", [0, 2], 2), ("held_out", [1, 3], 3), ("tuning", [], 0)):
+        batches = list(prepared.batches(split))
+        assert sorted(n for batch in batches for n in batch.label_index.tolist()) == rows
+        assert sum(int((batch.visit_ids.amax(1) + 1).sum()) for batch in batches) == visits
+
+
+def test_the_audit_finds_training_follow_up_past_the_date(tmp_path):
+    study = small_study(tmp_path, "outcome: death", NO_TUNING, "splits.held_out=0", **TABLES)
+    found = audit_splits(study.tables.subjects, study.labels, datetime(2020, 1, 21))
+    # The death on the 20th ends the first two in time. The others are followed for 30 days.
+    assert {m.name: m.failed for m in found} == {"subject_in_two_splits": 0, "learnt_after_cut": 2}

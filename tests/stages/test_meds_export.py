@@ -4,9 +4,10 @@ import shutil
 import polars as pl
 import pytest
 
+from ehrpipe import open_run
 from ehrpipe.commands.export import export_meds
 from ehrpipe.errors import UsageError
-from tests.deliveries import deliver, validate
+from tests.deliveries import CASES, deliver, validate
 
 pytestmark = pytest.mark.slow
 
@@ -77,3 +78,12 @@ def test_a_file_of_the_users_in_an_exports_place_is_refused_and_kept(outs, tmp_p
     with pytest.raises(UsageError, match=name):
         export_meds(outs / "two", tmp_path)
     assert files(tmp_path) == before
+
+
+def test_a_folder_of_format_1_is_exported(tmp_path):
+    shutil.unpack_archive(CASES / "format-1.zip", tmp_path)
+    out = next(path.parent for path in tmp_path.rglob("store"))
+    facts, labels = export_meds(out, tmp_path / "meds"), open_run(out).labels()
+    days, censored = next(iter(facts["censored_left_out"].items()))
+    assert len(pl.read_parquet(tmp_path / f"meds/labels/{days}d")) == len(labels) - censored > 0
+    assert labels["outcome"].n_unique() == 1
