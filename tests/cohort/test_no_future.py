@@ -84,7 +84,9 @@ def test_nothing_from_the_held_out_date_on_moves_a_weight(tmp_path, landmarks):
     def model_files(data, out, partitions):
         summary = run("run", data, out, *study, f"execution.partitions={partitions}").summary
         assert summary["model"]["members"] == ["behrt", "linear", "boosted"]
-        assert 0 < summary["metrics"]["new_subjects"]["landmarks"] < summary["metrics"]["landmarks"]
+        if "visit_end" in landmarks:  # then some subjects have landmarks on both sides
+            metrics = summary["metrics"]
+            assert 0 < metrics["new_subjects"]["landmarks"] < metrics["landmarks"]
         folder = out / summary["model"]["folder"]
         names = [*folder.glob("*.safetensors"), *folder.glob("*.npz"), folder / "vocabulary.json"]
         return {path.name: path.read_bytes() for path in names}
