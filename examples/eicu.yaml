@@ -18,3 +18,5 @@ source:
     attributes: [apache]
 splits:
   by: hospitalid
+evaluation:
+  compare: [apache]

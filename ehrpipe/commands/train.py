@@ -20,7 +20,7 @@ from ehrpipe.store.records import Record
 
 logger = logging.getLogger(__name__)
 
-_TRAINING_SECTIONS = ("model", "training", "evaluation", "scoring", "execution", "output")
+_TRAINING_SECTIONS = ("model", "training", "evaluation", "report", "scoring", "execution", "output")
 
 
 def train_model(run: RunRecording) -> None:

@@ -128,6 +128,24 @@ class ValidationSettings:
 @dataclass(frozen=True)
 class EvaluationSettings:
     baselines: bool = True
+    thresholds: tuple[float, ...] = ()
+    groups: tuple[str, ...] = ()
+    compare: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not all(0 < threshold < 1 for threshold in self.thresholds):
+            raise ValueError("thresholds: must be risks between 0 and 1. Write 20% as 0.2.")
+        if len(self.thresholds) > 100:
+            raise ValueError("thresholds: give at most 100. The decision curve shows the rest.")
+
+
+@dataclass(frozen=True)
+class ReportSettings:
+    min_count: int = 1
+
+    def __post_init__(self) -> None:
+        if self.min_count < 1:
+            raise ValueError("min_count: must be at least 1, which hides nothing. 11 is usual.")
 
 
 @dataclass(frozen=True)
@@ -173,6 +191,7 @@ class Config:
     model: ModelSettings = field(default_factory=ModelSettings)
     training: TrainingSettings = field(default_factory=TrainingSettings)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    report: ReportSettings = field(default_factory=ReportSettings)
     scoring: ScoringSettings = field(default_factory=ScoringSettings)
     execution: ExecutionSettings = field(default_factory=ExecutionSettings)
     output: OutputSettings = field(default_factory=OutputSettings)
@@ -183,9 +202,13 @@ class Config:
             raise ValueError('source: the cohort table is called "landmarks". Rename that block.')
         object.__setattr__(self, "source", replace(self.source, landmarks=table))
         known = self.source.attributes
-        for name in (*self.splits.held_out_where, *filter(None, [self.splits.by])):
+        named = {
+            "splits": (*self.splits.held_out_where, *filter(None, [self.splits.by])),
+            "evaluation": (*self.evaluation.groups, *self.evaluation.compare),
+        }
+        for section, name in ((key, name) for key, names in named.items() for name in names):
             if name not in known:
                 remedy = suggestion(name, known) or (
                     "List that column in source.subjects.attributes or source.visits.attributes."
                 )
-                raise ValueError(f'splits: "{name}" is no attribute. {remedy}')
+                raise ValueError(f'{section}: "{name}" is no attribute. {remedy}')

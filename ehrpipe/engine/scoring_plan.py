@@ -16,8 +16,7 @@ from ehrpipe.model.frozen import FrozenModel
 from ehrpipe.sources.connectors import list_parts
 
 _FROZEN = ("task", "vocabulary", "model", "splits")
-_ADJUSTABLE = ("validation", "execution", "scoring", "output")
-_OF_RESULTS = ("evaluation", "report")
+_ADJUSTABLE = ("validation", "execution", "scoring", "output", "report")
 _OF_FOLLOW_UP = ("follow_up_ends", "deaths_after_follow_up")
 
 
@@ -48,7 +47,7 @@ def _usable(layer: Layer, *, is_named: bool, labelled: bool) -> dict[str, Any]:
 
     Until when outcomes are known is a fact of the delivery, though, and not of the model.
     """
-    sections = (*_ADJUSTABLE, *_OF_RESULTS * labelled, *("source", "preset") * is_named)
+    sections = (*_ADJUSTABLE, *["evaluation"] * labelled, *("source", "preset") * is_named)
     tree = {key: value for key, value in layer.tree.items() if key in sections}
     if is_named and layer.gives(("task", "landmarks", "time")):
         tree["task"] = {"landmarks": layer.tree["task"]["landmarks"]}

@@ -74,7 +74,7 @@ def _horizon(
     for rival in rivals:
         figures = {metric: estimates.get(f"{rival.name}/{metric}") for metric in COMPARISONS}
         entry = {"name": rival.name, "note": overall["note"] or rival.note, **figures}
-        compared[rival.role].append(entry | {"verdict": _verdict(figures["auc_difference"])})
+        compared[rival.role].append(entry | {"verdict": verdict_of(figures["auc_difference"])})
     return {
         "days": int(known.horizon_days),
         **overall,
@@ -114,7 +114,7 @@ def _groups(landmarks: Landmarks) -> Iterator[tuple[str, Flags]]:
         yield name, band == index
 
 
-def _verdict(auc_difference: Estimate | None) -> str | None:
+def verdict_of(auc_difference: Estimate | None) -> str | None:
     """Of the model, against the rival."""
     if auc_difference is None:
         return None

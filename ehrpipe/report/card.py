@@ -18,7 +18,7 @@ _FAMILIES = {
 _STANDING_LIMITS = (
     "Performance is unknown for any hospital, coding practice or time but those held out.",
     "Codes record care and billing as well as health, so the model learns any inequity in those. "
-    "Groups other than by sex and age were not examined.",
+    "It may do worse in groups that were not examined.",
     "A risk is an association. It does not say what a change in care would do.",
     "Risks and metrics assume that the end of follow-up is unrelated to the outcome.",
 )
@@ -106,8 +106,9 @@ def entries(summary: Summary) -> dict[str, str]:
     model, task = summary.model or {}, summary.task
     return {
         "Data": _data(summary, model),
-        "Task": f"{task['outcome']} The risk is given within {days(task['horizons_days'])} of the "
-        "end of a visit.",
+        "Task": f"{task['outcome']} The risk is given within {days(task['horizons_days'])} of a "
+        "landmark.",
+        "Landmarks": task.get("landmarks", "At the end of each visit."),
         "Censoring rule": summary.follow_up or f"See the report of run {model['run']}.",
         **({"In use": model["reason"]} if "reason" in model else {}),
         **(
@@ -129,12 +130,10 @@ def limits(summary: Summary) -> Iterator[str]:
     if unscored := [horizon["title"] for horizon in horizons if horizon["note"]]:
         yield f"Performance at {listed(unscored)} could not be measured."
     for horizon in horizons:
-        ratio = horizon["observed_expected"]
-        if ratio and not ratio["low"] <= 1 <= ratio["high"]:
-            error = "too low" if ratio["low"] > 1 else "too high"
+        if error := performance.calibration_error(horizon):
             yield (
                 f"Risks at {horizon['title']} are {error} on average: "
-                f"observed / expected is {estimate(ratio, 2)}."
+                f"observed / expected is {estimate(horizon['observed_expected'], 2)}."
             )
     if doubt := performance.contamination(summary):
         yield doubt

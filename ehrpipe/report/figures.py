@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from ehrpipe.report import bins
 from ehrpipe.report.bins import Bar, Histogram
-from ehrpipe.report.formatting import Facts, count, counted, days, share
+from ehrpipe.report.formatting import Facts, Few, count, counted, days, share
 from ehrpipe.report.svg import Plot, Point, Tick, element, picture, round_levels
 from ehrpipe.results.summary import Summary
 
@@ -35,7 +35,7 @@ def _short(number: float) -> str:
     return count(number)
 
 
-def _percent_ticks(most: float) -> list[Tick]:
+def percent_ticks(most: float) -> list[Tick]:
     return [(level, f"{100 * level:g}%") for level in round_levels(0, min(most, 1) or 0.01)]
 
 
@@ -58,7 +58,7 @@ def _sizes(
             plot.bar(place, place + 1, bar.count, f"{span}: {counted(bar.count, units[1])}", style)
         if bar.last == limit:
             plot.marker(place + 1, f"{limit_name}: {limit:,}")
-    caption = f"Median {count(bins.median(histogram))}, largest {count(histogram[-1][0])}."
+    caption = f"Median {count(bins.median(histogram))}, up to {count(histogram[-1][0])}."
     if limit:
         total, over = (sum(n for value, n in histogram if value > v) for v in (-1, limit))
         caption += (
@@ -127,6 +127,21 @@ def shapes(summary: Summary) -> list[Figure]:
     return figures
 
 
+def observed_steps(at_risk: Sequence[int]) -> int:
+    """How many of a curve's points to draw.
+
+    Past the last landmark at risk, a flat line would claim what nobody observed. Among a hidden
+    few, a step would show a single event.
+    """
+    return min(sum(bool(n) and not isinstance(n, Few) for n in at_risk) + 1, len(at_risk))
+
+
+def day_marks(grid: Sequence[float]) -> list[int]:
+    """Numbers at risk are known on the grid alone, so ticks are grid points: whole days if any."""
+    parts = next((parts for parts in (6, 5, 4, 7) if grid[-1] % parts == 0), 4)
+    return [round(part * (len(grid) - 1) / parts) for part in range(parts + 1)]
+
+
 def incidences(summary: Summary) -> list[Figure]:
     """One for each outcome. Format 1 has a single one, with death competing."""
     outcomes = summary.by_outcome or [{"incidence": summary.incidence}]
@@ -139,8 +154,7 @@ def incidence(outcome: Facts, name: str | None = None) -> Figure | None:
     if "outcome" not in curves:
         return None
     grid, at_risk = curves["days"], curves["at_risk"]
-    # Past the last landmark at risk, a flat line would claim what nobody observed.
-    known = min(sum(map(bool, at_risk)) + 1, len(grid))
+    known = observed_steps(at_risk)
     causes = [
         cause
         for cause in (
@@ -150,14 +164,12 @@ def incidence(outcome: Facts, name: str | None = None) -> Figure | None:
         if cause[0] in curves
     ]
     most = max(curves[key][-1] for key, _, _ in causes)
-    plot = Plot((0, grid[-1]), _percent_ticks(most))
+    plot = Plot((0, grid[-1]), percent_ticks(most))
     for key, style, _ in causes:
         risks = curves[key]
         corners = [(grid[i], risks[j]) for i in range(1, known) for j in (i - 1, i)]
         plot.line([(0, 0), (0, risks[0]), *corners], style)
-    # Numbers at risk are known on the grid alone, so the ticks are grid points: whole days if any.
-    parts = next((parts for parts in (6, 5, 4, 7) if grid[-1] % parts == 0), 4)
-    marks = [round(part * (len(grid) - 1) / parts) for part in range(parts + 1)]
+    marks = day_marks(grid)
     title = f"Cumulative incidence: {name}" if name else "Cumulative incidence"
     caption = (
         f"The outcome follows {share(curves['outcome'][known - 1], 1)} of landmarks by day"
@@ -176,7 +188,7 @@ def incidence(outcome: Facts, name: str | None = None) -> Figure | None:
 def calibration(horizon: Facts) -> Figure:
     groups, title = horizon["calibration"], f"Calibration at {days([horizon['days']])}"
     points: list[Point] = [(group["predicted"], group["observed"]) for group in groups]
-    ticks = _percent_ticks(max(map(max, points)))
+    ticks = percent_ticks(max(map(max, points)))
     top = ticks[-1][0]
     plot = Plot((0, top), ticks, width=310, height=292)
     plot.line([(0, 0), (top, top)], "guide")

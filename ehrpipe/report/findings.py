@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ehrpipe.report.formatting import Facts, count, counted, listed, share
+from ehrpipe.report.formatting import Facts, count, counted, in_brackets, listed
 from ehrpipe.results.summary import Summary
 
 STATUSES = {
@@ -58,7 +58,7 @@ def counts(check: Facts) -> str:
 def extent(check: Facts) -> str:
     if check["status"] == "error":
         return counts(check)
-    return f"{counts(check)} ({share(check['failed'], check['total'])})"
+    return f"{counts(check)}{in_brackets(check['failed'], check['total'])}"
 
 
 def grouped(checks: Iterable[Facts]) -> list[Finding]:

@@ -12,6 +12,13 @@ ABSENT = "\N{EN DASH}"
 _UNSEEN = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+class Few(int):
+    """A count that is hidden. All that is known of it is that it lies below this one."""
+
+    def __format__(self, spec: str) -> str:
+        return f"<{int(self):,}"
+
+
 def visible(text: str) -> str:
     """Spells out control characters, which could hide or reorder the text around them."""
     return _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
@@ -30,7 +37,7 @@ def counted(number: int, noun: str) -> str:
 
 def share(part: float, whole: float) -> str:
     """Only none is 0% and only all is 100%: one bad row in a million must still show."""
-    if not whole:
+    if not whole or isinstance(part, Few):
         return ABSENT
     percent = 100 * part / whole
     if part in (0, whole):
@@ -42,6 +49,22 @@ def share(part: float, whole: float) -> str:
 
 def decimal(number: float, places: int = 3, *, signed: bool = False) -> str:
     return f"{number:{'+' * signed}.{places}f}".replace("-", "\N{MINUS SIGN}")
+
+
+def percent(part: float) -> str:
+    """The number alone, with two digits even where it is tiny."""
+    size = abs(100 * part)
+    return decimal(100 * part, min(1 - math.floor(math.log10(size)), 4) if 0 < size < 1 else 1)
+
+
+def rate(threshold: float) -> str:
+    """As the user wrote it."""
+    return f"{100 * threshold:g}%"
+
+
+def in_brackets(part: float, whole: float) -> str:
+    """Nothing, where there is no share to give."""
+    return "" if (text := share(part, whole)) == ABSENT else f" ({text})"
 
 
 def interval(found: Facts, places: int = 3, *, signed: bool = False) -> str:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ehrpipe.report import findings, ledger, performance
-from ehrpipe.report.formatting import count, estimate, visible
+from ehrpipe.report.formatting import ABSENT, Facts, count, estimate, percent, rate, visible
+from ehrpipe.report.small_counts import notice, without_small_counts
 from ehrpipe.results.summary import Summary
 
 # An underscore within a word is no markup. The last three would turn bare text into a link.
@@ -23,7 +24,12 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(markdown_text, line))} |" for line in lines)
 
 
+def _rounding(summary: Summary) -> list[str]:
+    return [notice(summary.min_count)] * (summary.min_count > 1)
+
+
 def verdict_markdown(summary: Summary) -> str:
+    summary = without_small_counts(summary)
     verdict, actions = findings.verdict(summary), findings.actions(summary)
     parts = [f"## {verdict.headline}", f"Run {markdown_text(summary.run)}. {verdict.explanation}"]
     if message := findings.unexplained_failure(summary):
@@ -35,7 +41,7 @@ def verdict_markdown(summary: Summary) -> str:
     ]
     if rows:
         parts.append(markdown_table(["Status", "Check", "Found", "Detail", "What to do"], rows))
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join([*parts, *_rounding(summary)]) + "\n"
 
 
 def ledger_markdown(summary: Summary) -> str:
@@ -49,15 +55,47 @@ def ledger_markdown(summary: Summary) -> str:
     ]
     header = ["Table", "Read", "Kept", "Set aside: faulty", "Set aside: no fault"]
     body = markdown_table(header, rows) if rows else "The run stopped before rows were counted."
-    return f"## Row ledger\n\n{body}\n"
+    return "\n\n".join(["## Row ledger", body, *_rounding(summary)]) + "\n"
+
+
+def _per_100(found: Facts | None) -> str:
+    if not found:
+        return ABSENT
+    return "{} ({} to {})".format(*(percent(found[end]) for end in ("value", "low", "high")))
+
+
+def _decision_tables(scored: Sequence[Facts]) -> list[str]:
+    shares = ("alerted", "sensitivity", "ppv")
+    thresholds = [
+        [horizon["title"], rate(row["threshold"]), *(_per_100(row[key]) for key in shares)]
+        for horizon in scored
+        for row in horizon.get("thresholds", ())
+    ]
+    scores = [
+        [
+            horizon["title"],
+            score["name"],
+            estimate(score["auc"]),
+            estimate(score["auc_difference"], signed=True),
+            score["note"] or score["verdict"] or "not compared",
+        ]
+        for horizon in scored
+        for score in horizon.get("scores", ())
+    ]
+    tables = (
+        (["Existing score", "Its AUC", "The gain", "Verdict"], scores),
+        (["Alert from", "Alerts per 100", "Sensitivity, %", "Predictive value, %"], thresholds),
+    )
+    return [markdown_table(["Horizon", *header], rows) for header, rows in tables if rows]
 
 
 def metrics_markdown(summary: Summary) -> str:
     """Empty for a run with no metrics."""
+    summary = without_small_counts(summary)
     horizons = performance.horizons(summary)
     if not horizons:
         return ""
-    parts = ["## Held-out performance", markdown_text(performance.headline(summary))]
+    parts = [f"## {performance.title(summary)}", markdown_text(performance.headline(summary))]
     if doubt := performance.contamination(summary):
         parts.append(markdown_text(doubt))
     if scored := [horizon for horizon in horizons if not horizon["note"]]:
@@ -81,4 +119,7 @@ def metrics_markdown(summary: Summary) -> str:
     ]
     if rows:
         parts.append(markdown_table(["Horizon", "Against", "Its AUC", "The gain", "Verdict"], rows))
-    return "\n\n".join([*parts, "For research. Not validated for care."]) + "\n"
+    parts += _decision_tables(scored)
+    return (
+        "\n\n".join([*parts, *_rounding(summary), "For research. Not validated for care."]) + "\n"
+    )

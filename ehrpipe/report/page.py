@@ -11,7 +11,16 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from ehrpipe.report import card, figures, findings, formatting, ledger, performance
+from ehrpipe.report import (
+    card,
+    decision_figures,
+    figures,
+    findings,
+    formatting,
+    ledger,
+    performance,
+)
+from ehrpipe.report.small_counts import notice, without_small_counts
 from ehrpipe.results.summary import Summary
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -47,10 +56,13 @@ def _page() -> jinja2.Template:
         "style_digest": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         "card": card,
         "figures": figures,
+        "decision_figures": decision_figures,
         "findings": findings,
         "ledger": ledger,
         "performance": performance,
-        "share": formatting.share,
+        "in_brackets": formatting.in_brackets,
+        "percent": formatting.percent,
+        "rate": formatting.rate,
         "decimal": formatting.decimal,
         "interval": formatting.interval,
         "estimate": formatting.estimate,
@@ -61,15 +73,20 @@ def _page() -> jinja2.Template:
         "days": formatting.days,
         "with_code": _with_code,
         "moment": _moment,
+        "with_thresholds": performance.with_thresholds,
+        "decision_curve": decision_figures.decision_curve,
     }
+    environment.globals["cells"] = environment.get_template("cells.html").module
     return environment.get_template("page.html")
 
 
 def render_report(summary: Summary) -> str:
     """A run that stopped early has fewer parts in its summary, and so fewer sections."""
+    summary = without_small_counts(summary)
     return _page().render(
         summary=summary,
         scoring=summary.command == "predict",
+        rounding=notice(summary.min_count) if summary.min_count > 1 else None,
         verdict=findings.verdict(summary),
         horizons=performance.horizons(summary),
     )

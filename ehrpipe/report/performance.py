@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ehrpipe.evaluation.names import BOOSTING, MEMBERS
-from ehrpipe.report.formatting import Facts, counted, days, listed
+from ehrpipe.report.formatting import Facts, counted, days, estimate, listed
 from ehrpipe.results.summary import Summary
 
 
@@ -62,19 +62,48 @@ def contamination(summary: Summary) -> str | None:
     )
 
 
+def title(summary: Summary) -> str:
+    return "Performance on this delivery" if summary.evaluated else "Held-out performance"
+
+
 def validation(summary: Summary) -> str:
     """Format 1 does not say, and had one kind."""
     random = "The held-out subjects come from the same source and period as the others."
     return summary.validation or random
 
 
+def results(metrics: Facts) -> dict[str, Facts]:
+    """By outcome. A task's only outcome has no name, and in format 1 it has no entry either."""
+    found = metrics.get("outcomes") or {"": metrics}
+    return {name * (len(found) > 1): result for name, result in found.items()}
+
+
+def _in_order(result: Facts) -> list[Facts]:
+    return sorted(result.get("horizons", {}).values(), key=lambda horizon: horizon["days"])
+
+
 def outcomes(metrics: Facts) -> dict[str, list[Facts]]:
-    """Each outcome's horizons, shortest first. A task's only outcome has no name."""
-    found = metrics.get("outcomes", {})
-    return {
-        name: sorted(result.get("horizons", {}).values(), key=lambda horizon: horizon["days"])
-        for name, result in (found if len(found) > 1 else {"": metrics}).items()
-    }
+    """Each outcome's horizons, shortest first."""
+    return {name: _in_order(result) for name, result in results(metrics).items()}
+
+
+def with_thresholds(result: Facts) -> list[Facts]:
+    return [each for each in _in_order(result) if not each["note"] and each.get("thresholds")]
+
+
+def group_tables(scored: Sequence[Facts]) -> dict[str, dict[int, list[Facts]]]:
+    """By title, the groups of each horizon."""
+    tables: dict[str, dict[int, list[Facts]]] = {}
+    for horizon in scored:
+        parts = {
+            "By first landmark, sex and age": horizon["groups"],
+            "By calendar period": horizon.get("periods"),
+            **{f"By “{name}”": groups for name, groups in horizon.get("subgroups", {}).items()},
+        }
+        for title, groups in parts.items():
+            if groups is not None:
+                tables.setdefault(title, {})[horizon["days"]] = groups
+    return tables
 
 
 def horizons(summary: Summary) -> list[Facts]:
@@ -112,9 +141,46 @@ def comparisons(summary: Summary, scored: Sequence[Facts]) -> list[Comparison]:
     return found
 
 
+def calibration_error(horizon: Facts) -> str | None:
+    ratio = horizon["observed_expected"]
+    if not ratio or ratio["low"] <= 1 <= ratio["high"]:
+        return None
+    return "too low" if ratio["low"] > 1 else "too high"
+
+
+def key_results(summary: Summary) -> list[str]:
+    """A line for each outcome, at its longest horizon that has metrics."""
+    lines = []
+    for name, own in outcomes(summary.metrics).items():
+        for horizon in [each for each in own if not each["note"]][-1:]:
+            error = calibration_error(horizon)
+            lines.append(
+                f"{f'For {name} at' if name else 'At'} {days([horizon['days']])}, the AUC is "
+                f"{estimate(horizon['auc'], 2)} and observed / expected is "
+                f"{estimate(horizon['observed_expected'], 2)}"
+                + (f", so the risks are {error}." if error else ".")
+                + "".join(
+                    f" Against “{score['name']}” it {_OUTCOMES[score['verdict']]}."
+                    for score in horizon.get("scores", ())
+                )
+            )
+    return lines
+
+
 def headline(summary: Summary) -> str:
     """Which model is in use and why, and how it stands against the others."""
-    return " ".join(filter(None, ((summary.model or {}).get("reason"), *_standings(summary))))
+    model = summary.model or {}
+    if summary.evaluated:
+        frozen = f"This is the model of run {model['run']}, as it was frozen."
+        return " ".join([frozen, *_unmeasured(summary)])
+    standings = _unmeasured(summary) or _standings(summary)
+    return " ".join(filter(None, (model.get("reason"), *standings, *left_out(summary))))
+
+
+def _unmeasured(summary: Summary) -> list[str]:
+    whose = "These" if summary.evaluated else "The held-out"
+    unknown = f"{whose} subjects support no metric, so how well it predicts is unknown."
+    return [unknown] * all(horizon["note"] for horizon in horizons(summary))
 
 
 def left_out(summary: Summary) -> list[str]:
@@ -126,9 +192,6 @@ def left_out(summary: Summary) -> list[str]:
 
 def _standings(summary: Summary) -> list[str]:
     """A baseline counts as beaten only if it is wherever the two were compared."""
-    if all(horizon["note"] for horizon in horizons(summary)):
-        unknown = "The held-out subjects support no metric, so how well it predicts is unknown."
-        return [unknown, *left_out(summary)]
     baselines: dict[str, set[str | None]] = {}
     ahead: dict[str, list[str]] = {}
     in_use = list((summary.model or {}).get("in_use", ()))
@@ -150,7 +213,6 @@ def _standings(summary: Summary) -> list[str]:
         if any(baselines.values())
         else "The model was compared with no baseline.",
         *(f"On held-out data it loses to {name} at {listed(at)}." for name, at in ahead.items()),
-        *left_out(summary),
     ]
 
 

@@ -64,8 +64,14 @@ class Plot:
         self.parts.append(element("rect", element("title", tip), style=style, **box))
 
     def line(self, points: Iterable[Point], style: str) -> None:
-        path = " ".join(f"{self._x(x):.1f},{self._y(y):.1f}" for x, y in points)
-        self.parts.append(element("polyline", points=path, style=f"line {style}"))
+        self.parts.append(element("polyline", points=self._path(points), style=f"line {style}"))
+
+    def band(self, low: Sequence[Point], high: Sequence[Point], style: str) -> None:
+        path = self._path([*low, *reversed(high)])
+        self.parts.append(element("polygon", points=path, style=style))
+
+    def _path(self, points: Iterable[Point]) -> str:
+        return " ".join(f"{self._x(x):.1f},{self._y(y):.1f}" for x, y in points)
 
     def dot(self, point: Point, tip: str, style: str) -> None:
         x, y = self._x(point[0]), self._y(point[1])

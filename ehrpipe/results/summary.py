@@ -29,6 +29,7 @@ class Summary:
     preset: str | None
     task: Json
     max_length: int
+    min_count: int = 1  # of the report; the summary itself hides nothing
     stages: dict[str, str] = field(default_factory=dict)
     reruns: dict[str, Json] = field(default_factory=dict)
 
@@ -88,6 +89,7 @@ class Summary:
                 "horizons_days": list(task.horizons_days),
             },
             max_length=config.model.max_length,
+            min_count=config.report.min_count,
         )
 
     @classmethod
@@ -98,7 +100,8 @@ class Summary:
 
     def on_data_of(self, prepared: "Summary") -> "Summary":
         """This command, with all that an earlier one found out about the data."""
-        own = ("format_version", "run", "command", "ehrpipe", "max_length", "metrics", "model")
+        own: tuple[str, ...] = ("format_version", "run", "command", "ehrpipe", "metrics", "model")
+        own += ("max_length", "min_count")
         return replace(prepared, **{name: getattr(self, name) for name in own})
 
     def to_dict(self) -> Json:

@@ -5,9 +5,9 @@
                '--> rejects
 
     shards, labels -> train (BEHRT) ---------> blend -> freeze
-                 '--> fit (linear, boosted) ---^ '----> predict -> evaluate
+                 '--> fit (linear, boosted) ---^ '----> predict -> evaluate -> decisions
 
-    With a frozen model: model, shards, labels -> predict -> evaluate -> periods
+    With a frozen model: model, shards, labels -> predict -> evaluate -> periods -> decisions
                                                      '-> recalibrate
 
 Landmarks that are no visits' ends put `labels` before the vocabulary. So does a split by date,
@@ -34,6 +34,7 @@ from ehrpipe.results.transfer import Start
 from ehrpipe.stages import (
     blend,
     compare,
+    decisions,
     earlier,
     evaluate,
     freeze,
@@ -52,7 +53,7 @@ if TYPE_CHECKING:
     from ehrpipe.stages.read import Reading
     from ehrpipe.stages.validate import Baseline, ValidateFacts
 
-MODEL_STAGES = ("earlier", "train", "fit", "blend", "freeze", "predict", "evaluate")
+MODEL_STAGES = ("earlier", "train", "fit", "blend", "freeze", "predict", "evaluate", "decisions")
 
 
 @dataclass(frozen=True)
@@ -229,7 +230,8 @@ def training(run: Executor, prepared: Record, start: Start) -> Training:
     wanted = ("behrt", "linear", "boosted") if kind == "blend" else (kind,)
     members = {name: models[name] for name in wanted if name in models}
     model = run.one(blend.blend(learnt, config.model, members, device))
-    frozen = run.one(freeze.freeze(model, *scoring_setup(run.out, prepared)))
+    setup, crosswalks = scoring_setup(run.out, prepared)
+    frozen = run.one(freeze.freeze(model, setup, crosswalks))
 
     columns = score.Wanted(("subject_id", "prediction_time", "split"))
     predictor = Digested(model.digest(), model.folder)
@@ -238,6 +240,16 @@ def training(run: Executor, prepared: Record, start: Start) -> Training:
     )
     evaluation = run.one(
         evaluate.evaluate(data, predictions, models, left_out, config.training.seed, device)
+    )
+    evaluation = run.one(
+        decisions.decisions(
+            data,
+            predictions,
+            evaluation,
+            setup.descriptions,
+            config.evaluation,
+            config.training.seed,
+        )
     )
     return Training(model, frozen, evaluation, left_out)
 
@@ -298,7 +310,11 @@ def evaluating(run: Executor, plan: "Plan", labelled: Labelled) -> dict[str, Any
     """Every landmark is `held_out` here, so training's own evaluation serves."""
     data, risks, training = labelled.data, labelled.predictions, plan.config.training
     overall = run.one(evaluate.evaluate(data, risks, {}, {}, training.seed, training.device))
-    return run.one(periods.periods(data, risks, overall, training.seed)).facts.metrics
+    by_period = run.one(periods.periods(data, risks, overall, training.seed))
+    assert plan.model
+    texts, settings = plan.model.setup.descriptions, plan.config.evaluation
+    job = decisions.decisions(data, risks, by_period, texts, settings, training.seed)
+    return run.one(job).facts.metrics
 
 
 def recalibrating(run: Executor, plan: "Plan", labelled: Labelled) -> recalibrate.RecalibrateFacts:

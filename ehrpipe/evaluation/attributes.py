@@ -1,0 +1,135 @@
+"""Results by the user's own columns: subgroups, and a paired comparison with an existing score."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ehrpipe.evaluation.bootstrap import Statistic, bootstrap
+from ehrpipe.evaluation.evaluate import score_risks, verdict_of
+from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.evaluation.metrics import shortfall
+from ehrpipe.evaluation.outcomes import (
+    Flags,
+    Floats,
+    Integers,
+    Outcomes,
+    censoring_weights,
+    weighted_sums,
+)
+from ehrpipe.evaluation.ranking import weighted_auc
+from ehrpipe.evaluation.shares import count_subjects
+
+MOST_VALUES = 30
+OTHER_VALUES, NOT_RECORDED = "(other values)", "(not recorded)"
+SCORE_FIGURES = ("model_auc", "auc", "auc_difference", "model_brier", "brier", "brier_difference")
+
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+
+
+@dataclass(frozen=True, eq=False)
+class Attribute:
+    name: str
+    values: Sequence[str]  # each once
+    index: Integers  # by landmark, into `values`; -1 where it has none
+
+    def __getitem__(self, rows: Flags) -> "Attribute":
+        return Attribute(self.name, self.values, self.index[rows])
+
+
+def _subgroups(attribute: Attribute, subject: Integers) -> Iterator[tuple[str, Flags]]:
+    """The commonest values, by name. One that a single subject has could be an identifier."""
+    index = attribute.index
+    pairs = np.unique(np.stack([index, subject])[:, index >= 0], axis=1)
+    subjects = np.bincount(pairs[0], minlength=len(attribute.values))
+    common = sorted(np.flatnonzero(subjects > 1), key=lambda n: (-subjects[n], attribute.values[n]))
+    named = sorted(common[:MOST_VALUES], key=lambda number: attribute.values[number])
+    for number in named:
+        yield attribute.values[number], index == number
+    yield OTHER_VALUES, (index >= 0) & ~np.isin(index, named)
+    yield NOT_RECORDED, index < 0
+
+
+def by_attribute(
+    attribute: Attribute, landmarks: Landmarks, known: Outcomes, risk: Floats, seed: int
+) -> list[dict[str, Any]]:
+    """Each has the shape of the groups by sex and age, and its own censoring weights."""
+    return [
+        {
+            "name": name,
+            "landmarks": int(rows.sum()),
+            "subjects": count_subjects(landmarks.subject, rows),
+            **score_risks(landmarks[rows], known[rows], risk[rows], {}, seed)[0],
+        }
+        for name, rows in _subgroups(attribute, landmarks.subject)
+        if rows.any()
+    ]
+
+
+def read_score(attribute: Attribute) -> Floats:
+    """By landmark; NaN where there is no number. `1,250` is one only if others settle its comma."""
+    texts = [text.strip() for text in attribute.values]
+    decimal_comma = any("," in text and not _THOUSANDS.fullmatch(text) for text in texts)
+
+    def number(text: str) -> float:
+        digits = (text.replace(",", ".") if decimal_comma else text).removesuffix("%")
+        try:
+            value = float(digits) / (100 if text.endswith("%") else 1)
+        except ValueError:
+            return math.nan
+        return value if math.isfinite(value) else math.nan
+
+    return np.array([*map(number, texts), math.nan])[attribute.index]
+
+
+def _paired(risk: Floats, score: Floats, known: Outcomes, is_probability: bool) -> Statistic:
+    def statistic(counts: Floats) -> dict[str, Floats]:
+        weights, is_case = counts * censoring_weights(known, counts), known.is_case
+        ours, theirs = (weighted_auc(each, is_case, weights) for each in (risk, score))
+        values = {"model_auc": ours, "auc": theirs, "auc_difference": ours - theirs}
+        if is_probability:
+            ours, theirs = (
+                weighted_sums(weights, (is_case - each) ** 2) / counts.sum(axis=1)
+                for each in (risk, score)
+            )
+            values |= {"model_brier": ours, "brier": theirs, "brier_difference": ours - theirs}
+        return values
+
+    return statistic
+
+
+def against_score(
+    attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats, seed: int
+) -> dict[str, Any]:
+    """The model and the score, both on the landmarks that have the score."""
+    score = read_score(attribute)
+    rows = ~np.isnan(score)
+    unreadable = int((~rows & (attribute.index >= 0)).sum())
+    score, known, subject, risk = score[rows], known[rows], subject[rows], risk[rows]
+    is_probability = len(np.unique(score)) > 2 and bool(((score >= 0) & (score <= 1)).all())
+
+    def statistic_of(some: Integers) -> Statistic:
+        return _paired(risk[some], score[some], known[some], is_probability)
+
+    note = shortfall(known, subject) if rows.any() else "No landmark has a number for it."
+    rng = np.random.default_rng(seed)
+    found = {} if note else bootstrap(statistic_of, subject, known.is_case, rng)
+    # Beating a score that was read upside down would mean nothing.
+    if (auc := found.get("auc")) and auc["high"] < 0.5:
+        note = (
+            "Its higher values go with fewer outcomes. If low values are meant to be the bad "
+            "ones, negate it in a `query`."
+        )
+    return {
+        "name": attribute.name,
+        "landmarks": len(score),
+        "events": int(known.is_case.sum()),
+        "missing": int((attribute.index < 0).sum()),
+        "unreadable": unreadable,
+        "note": note,
+        **{name: found.get(name) for name in SCORE_FIGURES},
+        "verdict": None if note else verdict_of(found["auc_difference"]),
+    }
