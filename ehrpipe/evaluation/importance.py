@@ -21,12 +21,14 @@ MOST_TERMS = 12
 LEAST_GAIN = 0.002  # of the variance of the log odds, for a term to be worth a line
 _NORMAL_QUANTILE = 1.959964
 
+Kind = Literal["presence", "latest visit", "value"]
+
 
 @dataclass(frozen=True)
 class Term:
     code: str
     description: str | None
-    kind: Literal["presence", "value"]
+    kind: Kind
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Inputs:
     """What some landmarks knew, with a row for each."""
 
     terms: Sequence[Term]
-    values: Floats  # by term: 1 or 0 for a presence; a normal score, or NaN, for a value
+    values: Floats  # by term: a normal score, or NaN, for a value; else 1 or 0
     background: Floats  # age, sex and the like, which are allowed for and not listed
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ehrpipe.report.figures import Figure, day_marks, observed_steps, percent_ticks
-from ehrpipe.report.formatting import Facts, count, days, listed, percent, rate
+from ehrpipe.report.formatting import Facts, count, days, percent, rate
 from ehrpipe.report.svg import Plot, Point, round_levels
 
 # By the number of groups, lowest risk first.
@@ -26,17 +26,17 @@ def _down_to(floor: float, points: Sequence[Point]) -> list[Point]:
 
 
 def _useful_thresholds(curve: Sequence[Facts]) -> str:
-    """The runs of thresholds at which even the low end of the interval beats both rivals."""
+    """The longest run of thresholds at which even the low end of the interval beats both rivals."""
     runs: list[list[str]] = [[]]
     for row in curve:
         if row["net_benefit"]["low"] > max(row["net_benefit_of_all"]["value"], 0):
             runs[-1].append(rate(row["threshold"]))
         elif runs[-1]:
             runs.append([])
-    spans = [" to ".join(dict.fromkeys((run[0], run[-1]))) for run in runs if run]
-    if not spans:
+    if not (run := max(runs, key=len)):
         return "At no threshold is the model clearly better than alerting on all or on none."
-    return f"The model is clearly better than both at {listed(spans)}."
+    span = " to ".join(dict.fromkeys((run[0], run[-1])))
+    return f"The model clearly beats alerting on all and on none at {span}."
 
 
 def decision_curve(horizon: Facts) -> Figure | None:

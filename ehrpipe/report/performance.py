@@ -126,6 +126,8 @@ def comparisons(summary: Summary, scored: Sequence[Facts]) -> list[Comparison]:
     """Over the horizons of one outcome."""
     found, in_use = [], (summary.model or {}).get("in_use", ())
     for name in rivals(scored[0]) if scored else ():
+        if list(in_use) == [rivals(scored[0])[name]["name"]]:
+            continue  # it is the model in use
         by_days = {horizon["days"]: rivals(horizon)[name] for horizon in scored}
         clauses = [
             f"{words} at {days(at)}"
@@ -133,8 +135,6 @@ def comparisons(summary: Summary, scored: Sequence[Facts]) -> list[Comparison]:
             if (at := [day for day, rival in by_days.items() if rival["verdict"] == verdict])
         ]
         rival, sentence = rivals(scored[0])[name], f"The model {'; it '.join(clauses)}."
-        if list(in_use) == [rival["name"]]:
-            sentence = "This is the model in use, before calibration."
         if rival["verdict"] and rival["note"]:
             sentence += f" {rival['note']}"
         found.append(Comparison(f"Against {name}", sentence, by_days))
@@ -160,7 +160,7 @@ def key_results(summary: Summary) -> list[str]:
                 f"{estimate(horizon['observed_expected'], 2)}"
                 + (f", so the risks are {error}." if error else ".")
                 + "".join(
-                    f" Against “{score['name']}” it {_OUTCOMES[score['verdict']]}."
+                    f" Against “{score['name']}”, the model {_OUTCOMES[score['verdict']]}."
                     for score in horizon.get("scores", ())
                 )
             )

@@ -13,7 +13,7 @@ from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import EvaluationSettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute
-from ehrpipe.evaluation.importance import Inputs, Term, importance
+from ehrpipe.evaluation.importance import Inputs, Kind, Term, importance
 from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
 from ehrpipe.evaluation.outcomes import Floats, Integers
 from ehrpipe.evaluation.risk_groups import risk_groups
@@ -30,9 +30,16 @@ from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 
 # These bound the search for what matters most, whatever the size of the cohort.
 SAMPLED_LANDMARKS = 5_000
-COMMONEST_TERMS = 600
+COMMONEST_TERMS = 800
 
-# The features that stand for a code or trait, and for its latest value.
+# The features that may become terms, and for each value the one that says whether it is there.
+_KINDS: dict[str, Kind] = {
+    "seen": "presence",
+    "present": "presence",
+    "in this visit": "latest visit",
+    "last": "value",
+    "value": "value",
+}
 _PRESENCE_OF = {"last": "seen", "value": "present"}
 
 
@@ -60,10 +67,7 @@ def _inputs(prepared: Prepared, landmarks: Landmarks, descriptions: Mapping[str,
     features = Features(Vocabulary.load(prepared.vocabulary))
     names = {name: column for column, name in enumerate(features.names)}
     is_wanted = np.array(
-        [
-            code not in SPECIAL_CODES and measure in (*_PRESENCE_OF, *_PRESENCE_OF.values())
-            for code, measure in features.names
-        ]
+        [code not in SPECIAL_CODES and measure in _KINDS for code, measure in features.names]
     )
     is_wanted[: len(PERSON)] = True
     places, blocks = [], []
@@ -90,9 +94,8 @@ def _inputs(prepared: Prepared, landmarks: Landmarks, descriptions: Mapping[str,
     terms = []
     for column in commonest:
         code, measure = features.names[column]
-        is_value = measure in _PRESENCE_OF
-        terms.append(Term(code, descriptions.get(code), "value" if is_value else "presence"))
-        if is_value:
+        terms.append(Term(code, descriptions.get(code), _KINDS[measure]))
+        if measure in _PRESENCE_OF:
             table[table[:, place[names[code, _PRESENCE_OF[measure]]]] == 0, place[column]] = np.nan
     return Inputs(terms, table[:, : len(terms)], table[:, len(terms) : -1])
 

@@ -241,17 +241,9 @@ def training(run: Executor, prepared: Record, start: Start) -> Training:
     evaluation = run.one(
         evaluate.evaluate(data, predictions, models, left_out, config.training.seed, device)
     )
-    evaluation = run.one(
-        decisions.decisions(
-            data,
-            predictions,
-            evaluation,
-            setup.descriptions,
-            config.evaluation,
-            config.training.seed,
-        )
-    )
-    return Training(model, frozen, evaluation, left_out)
+    texts, seed = setup.descriptions, config.training.seed
+    job = decisions.decisions(data, predictions, evaluation, texts, config.evaluation, seed)
+    return Training(model, frozen, run.one(job), left_out)
 
 
 def scoring(

@@ -5,8 +5,8 @@ from typing import Any
 import pytest
 from markdown_it import MarkdownIt
 
-from ehrpipe.report.markdown import ledger_markdown, metrics_markdown, verdict_markdown
-from tests.report.summaries import Page, check, horizon, page, stopped, trained
+from ehrpipe.report.markdown import verdict_markdown
+from tests.report.summaries import Page, check, horizon, markdown, page, stopped, trained
 
 HOSTILE = [
     "<script>alert(1)</script>",
@@ -39,9 +39,8 @@ def summaries(text: str) -> list[Any]:
 
 
 def markdown_page(summary: Any) -> Page:
-    writers = (verdict_markdown, ledger_markdown, metrics_markdown)
     parser = MarkdownIt("commonmark", {"html": True}).enable(["table", "strikethrough"])
-    return Page(parser.render("\n".join(write(summary) for write in writers)))
+    return Page(parser.render(markdown(summary)))
 
 
 @pytest.mark.parametrize("read", [page, markdown_page])

@@ -6,7 +6,16 @@ from ehrpipe.evaluation import metrics
 from ehrpipe.report import ledger, performance
 from ehrpipe.report.formatting import share
 from ehrpipe.sources.reasons import FAULTS, NAMES
-from tests.report.summaries import check, estimate, horizon, page, stopped, trained, validated
+from tests.report.summaries import (
+    check,
+    decided,
+    estimate,
+    horizon,
+    page,
+    stopped,
+    trained,
+    validated,
+)
 
 
 def in_order(text: str, *phrases: str) -> bool:
@@ -21,9 +30,9 @@ def test_the_verdict_and_the_actions_come_first_and_the_sign_off_last() -> None:
     ]
 
 
-@pytest.mark.parametrize("summary", [stopped(), validated(), trained(horizon(30))])
+@pytest.mark.parametrize("summary", [stopped, validated, trained, decided])
 def test_every_link_leads_to_a_section_of_the_page(summary) -> None:
-    shown = page(summary)
+    shown = page(summary())
     links = {attributes["href"] for tag, attributes in shown.elements if tag == "a"}
     assert links and links <= {f"#{name}" for name in shown.sections}
 

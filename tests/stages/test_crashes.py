@@ -33,6 +33,7 @@ STAGES = [
     "freeze",
     "predict",
     "evaluate",
+    "decisions",
 ]
 SETTINGS = [argument for override in QUICK_MODEL for argument in ("--set", override)]
 

@@ -11,7 +11,7 @@ from ehrpipe.sources.buckets import partition_of
 from ehrpipe.stages import read, tokens
 from tests.deliveries import QUICK_MODEL, copy_tables, edit_table, refused, run, validate
 
-MODEL = {"train", "freeze", "predict", "evaluate"}
+MODEL = {"train", "freeze", "predict", "evaluate", "decisions"}
 
 
 def ran(result):

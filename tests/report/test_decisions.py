@@ -1,0 +1,104 @@
+import json
+import re
+from xml.etree import ElementTree
+
+import polars as pl
+import pytest
+
+import ehrpipe
+from ehrpipe.errors import UsageError
+from ehrpipe.report import decision_figures
+from ehrpipe.simulation.mimic import simulate
+from tests.deliveries import deliver, edit_table, run
+from tests.report.summaries import Page, decided, markdown, page
+
+
+def test_a_threshold_is_shown_with_what_follows_from_it_and_their_intervals():
+    row = decided().metrics["horizons"]["365"]["thresholds"][0]
+    cells = [
+        "{:.1f}{} ({:.1f} to {:.1f})".format(
+            100 * e["value"], sign, 100 * e["low"], 100 * e["high"]
+        )
+        for e, sign in ((row["alerted"], ""), (row["sensitivity"], "%"), (row["ppv"], "%"))
+    ]
+    text = page(decided()).sections["decisions"]
+    assert f"365 days 20% {' '.join(cells)}" in text
+    assert "99% No risk is this high" in text
+    assert f"| 365 days | 20% | {cells[0]} |" in markdown(decided())
+
+
+def test_the_verdict_gives_the_main_result_and_the_standing_against_an_existing_score():
+    verdict = page(decided()).sections["verdict"]
+    assert re.search(r"At 365 days, the AUC is 0\.\d\d \(", verdict)
+    assert "Against “age score”, the model is better." in verdict
+
+
+@pytest.mark.parametrize("min_count", [1, 11])
+def test_curves_and_bands_are_drawn_inside_their_frames(min_count):
+    drawn = [a for tag, a in page(decided(min_count=min_count)).elements if "points" in a]
+    corners = [float(n) for line in drawn for n in re.split("[ ,]", line["points"]) if n]
+    assert len(drawn) > 10 and min(corners) > 0 and max(corners) < 460
+
+
+def test_the_decision_curve_names_only_thresholds_at_which_the_model_clearly_wins():
+    def row(threshold, low, everyone):
+        benefit = {"value": low + 0.01, "low": low, "high": low + 0.02}
+        rival = {"value": everyone}
+        return {"threshold": threshold, "net_benefit": benefit, "net_benefit_of_all": rival}
+
+    curve = [row(0.1, 0.2, 0.21), row(0.2, 0.1, 0.05), row(0.3, 0.05, -0.1), row(0.4, -0.01, -1)]
+    figure = decision_figures.decision_curve({"days": 30, "decision_curve": curve})
+    assert figure.caption.endswith("at 20% to 30%.")
+    heights = [
+        line.attrib["points"] for line in ElementTree.fromstring(figure.svg).iter("polyline")
+    ]
+    assert max(map(float, re.findall(r",(\S+)", " ".join(heights)))) <= 230  # the plot's floor
+
+
+def test_descriptions_and_the_names_of_groups_stay_text():
+    shown = page(decided())
+    assert "<i>Sepsis</i>" in shown.sections["decisions"] and "<i>North" in shown.text
+    assert "i" not in shown.tags()
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("evaluation.thresholds=[20]", "Write 20% as 0.2"),
+        ("evaluation.groups=[site]", 'evaluation: "site" is no attribute'),
+        ("evaluation.compare=[apache]", "source.visits.attributes"),
+        ("report.min_count=0", "at least 1"),
+    ],
+)
+def test_a_wrong_setting_is_refused_before_any_work(tmp_path, setting, words):
+    with pytest.raises(UsageError, match=words):
+        run("run", deliver(tmp_path / "data"), tmp_path / "out", setting)
+
+
+@pytest.mark.slow
+def test_a_run_and_an_evaluation_report_on_their_own_landmarks(tmp_path):
+    data, out = tmp_path / "data", tmp_path / "out"
+    simulate(data, 500)
+    site = pl.format("Site {}", pl.int_range(pl.len()) % 2)
+    edit_table(data, "patients", lambda rows: rows.with_columns(site=site))
+    quick = ("model.kind=linear", "evaluation.baselines=false", "splits.held_out=0.5")
+    first = run("run", data, out, *quick, "source.subjects.attributes=[site, anchor_age]")
+    assert "Site 1" not in (out / "report.html").read_text() + json.dumps(first.summary)
+
+    asked = {"evaluation.thresholds": [0.2], "evaluation.groups": ["site"], "report.min_count": 11}
+    asked |= {"evaluation.compare": ["anchor_age"]}
+    again = ehrpipe.train(out, settings=asked)
+    assert [name for name, did in again.summary["stages"].items() if did == "ran"] == ["decisions"]
+    evaluated = ehrpipe.evaluate(data, out, tmp_path / "elsewhere", settings=asked)
+    for result, folder in ((again, out), (evaluated, tmp_path / "elsewhere")):
+        rows = result.predictions().filter(split="held_out")
+        horizon = result.summary["metrics"]["horizons"]["365"]
+        assert horizon["thresholds"][0]["alerts"] == (rows["risk_365d"] >= 0.2).sum()
+        groups = {group["name"]: group["landmarks"] for group in horizon["subgroups"]["site"]}
+        assert groups == dict(rows["site"].value_counts().rows())
+        shown = Page((folder / "report.html").read_text())
+        assert [name for name, text in shown.sections.items() if "Site 1" in text] == [
+            "performance"
+        ]
+        assert "existing score “anchor_age”" in shown.text and "ever recorded" in shown.text
+        assert f"Subjects {round(500 / 11) * 11} " in shown.sections["verdict"]
