@@ -17,7 +17,7 @@ from ehrpipe.validation.checks import catalogue
 from tests.deliveries import CASES, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_PREFECT = ("validate", "prepare", "run", "predict", "demo")
+WITH_PREFECT = ("validate", "prepare", "run", "predict", "evaluate", "recalibrate", "demo")
 
 
 def page(name):

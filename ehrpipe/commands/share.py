@@ -26,22 +26,23 @@ CARD = "model-card.md"
 _OF_THE_FOLDER = ("folder", "promotion")  # what a summary says of a model's place at home
 
 
-def _drop_filters_on_ids(settings: dict[str, Any]) -> int:
-    """A `where` on an ID column lists patients or visits. Gives how many were dropped."""
-    source, dropped = settings["source"], 0
+def _drop_listed_ids(settings: dict[str, Any]) -> bool:
+    """A `where` on an ID column can list patients or visits. Says whether one did."""
+    source, found = settings["source"], False
     for table in mapped_tables(settings):
         ids = (part.get(key, ()) for part in (source, table) for key in ("subject_id", "visit_id"))
         keys = {column_key(column) for columns in ids for column in columns}
-        for column in [name for name in table.get("where", ()) if column_key(name) in keys]:
-            del table["where"][column]
-            dropped += 1
-    return dropped
+        for column, test in list(table.get("where", {}).items()):
+            if column_key(column) in keys and any((*test["is"], *test["not"])):
+                del table["where"][column]
+                found = True
+    return found
 
 
 def _strip(model: FrozenModel) -> dict[str, Any]:
     """Changes the model's files, but no risk. Gives the facts on privacy."""
     settings = without_paths(model.setup.settings)
-    dropped = _drop_filters_on_ids(settings)
+    dropped = _drop_listed_ids(settings)
     settings["validation"]["expectations"] = []  # the site's own rules, which may quote any value
     (model.folder / SETUP).write_text(versioned(asdict(model.setup)), encoding="utf-8")
     vocabulary = Vocabulary.load(model.folder)

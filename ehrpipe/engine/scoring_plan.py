@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from ehrpipe.config.convert import from_tree
-from ehrpipe.config.layers import COHORT_TABLE_KEYS, Layer, override_layer, preset_layer
+from ehrpipe.config.layers import COHORT_TABLE_KEYS, Layer, override_layer, preset_layer, task_layer
 from ehrpipe.config.settings import OutputSettings, ScoringSettings
 from ehrpipe.engine.plan import Plan, maps_subjects, own_layers, plan_from
 from ehrpipe.engine.request import Request
@@ -114,6 +114,23 @@ def _is_another_mapping(layer: Layer, source: dict[str, Any]) -> bool:
     return not (has_all and origin == (list(frozen["file"]), frozen.get("query")))
 
 
+def _forget_mapping(tree: dict[str, Any]) -> list[Layer]:
+    """Takes out all that names the training site's tables. Gives layers to put below the rest."""
+    kinds = list((tree["source"]["visits"] or {}).get("inpatient_kinds", ()))
+    tree |= {"source": {}, "preset": None}
+    limits = tree["validation"]["thresholds"]
+    tree["validation"]["thresholds"] = {name: v for name, v in limits.items() if ":" not in name}
+    task, outcome = tree["task"], tree["task"].get("outcome") or {}
+    found = (task["name"], outcome.get("event"), list(outcome.get("visit_kinds", ())))
+    if found != ("readmission", "next_visit", kinds) or outcome.get("until"):
+        return []
+    # The built-in task counts inpatient stays, for which each site has its own words.
+    del task["outcome"]
+    if list(task["eligibility"]["visit_kinds"]) == kinds:
+        task["eligibility"]["visit_kinds"] = []
+    return [task_layer("readmission")]
+
+
 def states_follow_up(plan: Plan, layers: Sequence[Layer]) -> bool:
     assert plan.model
     other_preset = plan.config.preset != plan.model.setup.settings["preset"]
@@ -134,15 +151,17 @@ def plan_scoring(
         raise UsageError("task: this is fixed by the model. Train another to change it.")
 
     preset = request.preset or next((layer.tree.get("preset") for layer in files), None)
+    below = []
     if preset and preset != tree["preset"]:
+        below = _forget_mapping(tree)
         tree |= {k: v for k, v in preset_layer(str(preset)).tree.items() if k not in _FROZEN}
     elif not preset and any(_is_another_mapping(layer, tree["source"]) for layer in files):
-        tree |= {"source": {}, "preset": None}
+        below = _forget_mapping(tree)
     if has_table and any("task" in layer.tree for layer in files):
         del tree["task"]["landmarks"]  # the config names this site's table of prediction times
     unused = ("preset",) if has_table else ("preset", "task")
     files = [replace(f, tree={k: v for k, v in f.tree.items() if k not in unused}) for f in files]
 
-    layers = [Layer("the model", tree), *files, overrides]
+    layers = [*below, Layer("the model", tree), *files, overrides]
     plan = plan_from(request, layers, list_parts(request.data), model)
     return replace(plan, evaluated_from=evaluated_from)

@@ -1,7 +1,6 @@
 """`evaluate` gives a frozen model's figures on labelled data, and says what could mislead."""
 
 import shutil
-from datetime import datetime
 
 import numpy as np
 import polars as pl
@@ -110,6 +109,27 @@ def test_another_sites_whole_mapping_replaces_the_models(small_model, tmp_path):
     assert run.predictions()[RISKS].equals(ehrpipe.open_run(small_model).predictions()[RISKS])
 
 
+def test_readmission_counts_the_stays_that_the_evaluated_site_calls_inpatient(tmp_path):
+    def site(name, kind):
+        people, stay = range(40), "s{0},{0}-{1},2020-01-{1},2020-01-{1},{2}".format
+        visits = [stay(n, 10, kind) for n in people]
+        visits += [stay(n, 20, "clinic" if n % 4 else kind) for n in people]
+        mapping = MAPPING.replace('"kind?"}', f"kind, inpatient_kinds: [{kind}]}}")
+        return deliver(
+            tmp_path / name,
+            mapping.replace("file: subjects", f"file: {name}"),
+            visits="\n".join(["id,visit,start,end,kind", *visits]),
+            events="\n".join(["id,visit,code", *(f"s{n},{n}-10,C{n % 2}" for n in people)]),
+            **{name: "\n".join(["id,birth,death", *(f"s{n},1950-01-01," for n in people)])},
+        )
+
+    trained = ehrpipe.run(site("ours", "ward"), tmp_path / "a", task="readmission", settings=LINEAR)
+    data = site("theirs", "stationaer")
+    run = ehrpipe.evaluate(data, tmp_path / "a", tmp_path / "b", config=data / "ehrpipe.yaml")
+    assert run.labels().drop("split").equals(trained.labels().drop("split"))
+    assert (run.summary["landmarks"], run.summary["outcomes"]) == (50, 10)
+
+
 @pytest.mark.parametrize(
     ("first", "last", "names"),
     [
@@ -136,7 +156,7 @@ def test_a_model_of_release_1_is_exported_and_evaluated_with_its_own_risks(tmp_p
     assert run.summary["evaluated"]["learnt_from"] == (stored.labels()["split"] != "held_out").sum()
     subject = stored.subject(stored.labels()["subject_id"][-1])
     assert subject.survival_curve()["risk"][-1] == pytest.approx(risks[-1], abs=1e-5)
-    assert subject.timeline()["time"].max() < datetime.max and len(subject.explain())
+    assert set(subject.explain()["code"]) <= {*subject.timeline()["code"], "[UNK]"}
 
 
 def test_a_model_of_rotterdam_alone_holds_in_the_german_trial(public_data, tmp_path):
