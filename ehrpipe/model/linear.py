@@ -17,10 +17,13 @@ class Coefficients:
 
     def scores(self, features: SparseRows) -> NDArray[np.float64]:
         """(landmarks, scores)."""
-        used = features.select(self.columns)
-        rows, scores = used.rows, np.tile(self.intercepts, (len(used), 1))
-        for score, weights in enumerate(self.weights):
-            scores[:, score] += np.bincount(rows, used.values * weights[used.columns], len(used))
+        scores = np.tile(self.intercepts, (len(features), 1))
+        for some, block in features.blocks():
+            used = block.select(self.columns)
+            rows = used.rows
+            for score, weights in enumerate(self.weights):
+                terms = used.values * weights[used.columns]
+                scores[some, score] += np.bincount(rows, terms, len(used))
         return scores
 
     @classmethod

@@ -1,12 +1,14 @@
 """A matrix that holds only its entries, row by row. SciPy's would not be on a bare GPU image."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ehrpipe.indices import Indices, spans, stable_order
+from ehrpipe.indices import Indices, offsets_of, spans, stable_order
+
+ENTRIES_PER_BLOCK = 1_000_000  # work goes block by block, as its temporary arrays are large
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +26,7 @@ class SparseRows:
     ) -> "SparseRows":
         """From entries in any order of rows. Within a row, their order is kept."""
         order = stable_order(rows)
-        offsets = np.append(0, np.cumsum(np.bincount(rows, minlength=count)))
+        offsets = offsets_of(np.bincount(rows, minlength=count))
         return cls(offsets, columns[order], values[order])
 
     @classmethod
@@ -44,20 +46,44 @@ class SparseRows:
         """The row of each entry."""
         return np.repeat(np.arange(len(self)), self.sizes)
 
+    def blocks(self) -> Iterator[tuple[slice, "SparseRows"]]:
+        """Views of some rows at a time."""
+        for rows in _slices(self.offsets):
+            offsets = self.offsets[rows.start : rows.stop + 1]
+            entries = slice(offsets[0], offsets[-1])
+            yield (
+                rows,
+                SparseRows(offsets - offsets[0], self.columns[entries], self.values[entries]),
+            )
+
     def take(self, rows: Indices) -> "SparseRows":
         sizes = self.sizes[rows]
-        entries = spans(self.offsets[rows], sizes)
-        offsets = np.append(0, np.cumsum(sizes))
-        return SparseRows(offsets, self.columns[entries], self.values[entries])
+        offsets = offsets_of(sizes)
+        taken = SparseRows(offsets, *(np.empty(offsets[-1], t) for t in (np.int32, np.float32)))
+        for some, block in taken.blocks():
+            entries = spans(self.offsets[rows[some]], sizes[some])
+            block.columns[:], block.values[:] = self.columns[entries], self.values[entries]
+        return taken
 
     def select(self, columns: NDArray[np.int32]) -> "SparseRows":
         """Only these columns, numbered by their place among them."""
         size = max(self.columns.max(initial=0), columns.max(initial=0)) + 1
-        places = np.full(size, -1, np.int32)
+        places, parts = np.full(size, -1, np.int32), []
         places[columns] = np.arange(len(columns))
-        renumbered = places[self.columns]
-        kept = np.flatnonzero(renumbered >= 0)
-        return SparseRows(np.searchsorted(kept, self.offsets), renumbered[kept], self.values[kept])
+        for _, block in self.blocks():
+            renumbered = places[block.columns]
+            kept = np.flatnonzero(renumbered >= 0)
+            offsets = np.searchsorted(kept, block.offsets)
+            parts.append(SparseRows(offsets, renumbered[kept], block.values[kept]))
+        return SparseRows.stacked(parts)
+
+    def column_sums(self, by_row: NDArray[np.float64], power: int) -> NDArray[np.float64]:
+        """Of each entry's value to that power, times the factor of its row."""
+        sums = np.zeros(self.columns.max(initial=-1) + 1)
+        for rows, block in self.blocks():
+            terms = by_row[rows].repeat(block.sizes) * block.values**power
+            sums += np.bincount(block.columns, terms, len(sums))
+        return sums
 
     def transposed(self, width: int) -> "SparseRows":
         return SparseRows.of(
@@ -68,3 +94,8 @@ class SparseRows:
         matrix = np.zeros((len(self), width), np.float32)
         matrix[self.rows, self.columns] = self.values
         return matrix
+
+
+def _slices(offsets: Indices) -> Iterator[slice]:
+    starts = np.flatnonzero(np.diff(offsets[:-1] // ENTRIES_PER_BLOCK, prepend=-1)).tolist()
+    return map(slice, starts, [*starts[1:], len(offsets) - 1])

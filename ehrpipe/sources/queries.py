@@ -60,7 +60,8 @@ def query_part(
 
 def _input(part: Part, words: set[str], source: Source) -> Input:
     stamp = part.stamp()
-    header = part.header(words, source.encoding)
+    # A number in the query would make a row of data that holds it look like the header.
+    header = part.header({word for word in words if not word.isdigit()}, source.encoding)
     keys = visible_keys(header)
     if isinstance(part, Relation):
         keys = tuple(key for key in keys if key in words) or keys[:1]

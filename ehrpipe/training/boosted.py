@@ -24,8 +24,8 @@ PARAMETERS = {
     "max_depth": DEPTH,
     "num_leaves": 8,
     "learning_rate": 0.05,
-    "extra_trees": True,
-    "feature_fraction": 0.3,
+    "extra_trees": True,  # thresholds at random make smoother curves from few events
+    "feature_fraction_bynode": 0.3,
     "min_data_in_leaf": 20,
     "min_sum_hessian_in_leaf": 1,
     "lambda_l2": 10,
@@ -33,8 +33,8 @@ PARAMETERS = {
     "use_missing": False,
     "metric": "None",
     "deterministic": True,
-    "force_col_wise": True,
-    "num_threads": 1,
+    "force_row_wise": True,  # several times quicker on thousands of sparse columns
+    "num_threads": 1,  # so that the trees do not depend on the machine
     "verbosity": -1,
 }
 
@@ -51,8 +51,11 @@ def fit_boosted(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) ->
     # A row's label is its number, by which the objective finds its follow-up.
     dataset = lightgbm.Dataset(matrix, np.arange(count), params=parameters).construct()
     folds = [(np.flatnonzero(~fold), np.flatnonzero(fold)) for fold in examples.held_back()]
+    if not any(dataset.feature_num_bin(column) > 1 for column in range(len(columns))):
+        # No column parts two leaves' worth of landmarks, which LightGBM takes for an error.
+        return [as_arrays([[{"leaf_value": 0}]] * len(risk_sets), columns)] * len(folds)
     by_score = [_boost(dataset, sets, folds, parameters) for sets in risk_sets]
-    return [_as_arrays(by_fold, columns) for by_fold in zip(*by_score, strict=True)]
+    return [as_arrays(by_fold, columns) for by_fold in zip(*by_score, strict=True)]
 
 
 def _splittable(examples: Examples, risk_sets: Sequence[RiskSets]) -> NDArray[np.int32]:
@@ -60,7 +63,7 @@ def _splittable(examples: Examples, risk_sets: Sequence[RiskSets]) -> NDArray[np
     matrix, events = examples.matrix, np.zeros(len(examples.columns))
     for sets in risk_sets:
         for by_row in (sets.events, sets.loss(np.zeros(len(matrix)))[1]):
-            events = np.maximum(events, np.bincount(matrix.columns, by_row.repeat(matrix.sizes)))
+            events = np.maximum(events, matrix.column_sums(by_row, power=0))
     return np.flatnonzero(events >= min(FEWEST_EVENTS, events.max())).astype(np.int32)
 
 
@@ -98,7 +101,7 @@ def _boost(
     ]
 
 
-def _as_arrays(by_score: Sequence[Sequence[Node]], given: NDArray[np.int32]) -> Trees:
+def as_arrays(by_score: Sequence[Sequence[Node]], given: NDArray[np.int32]) -> Trees:
     roots, nodes = [root for trees in by_score for root in trees], 2**DEPTH - 1
     splits = np.zeros((len(roots), nodes), np.int32)
     thresholds, leaves = np.zeros(splits.shape), np.zeros((len(roots), nodes + 1))

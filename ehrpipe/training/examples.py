@@ -109,6 +109,6 @@ def _useful_columns(matrix: SparseRows) -> NDArray[np.int32]:
     weaken its penalty.
     """
     noise = np.random.default_rng(0).normal(size=len(matrix))
-    checksums = np.bincount(matrix.columns, noise.repeat(matrix.sizes) * matrix.values)
-    distinct = np.sort(np.unique(checksums, return_index=True)[1])
-    return distinct[np.bincount(matrix.columns)[distinct] >= FEWEST_LANDMARKS].astype(np.int32)
+    distinct = np.sort(np.unique(matrix.column_sums(noise, power=1), return_index=True)[1])
+    counts = matrix.column_sums(np.ones(len(matrix)), power=0)
+    return distinct[counts[distinct] >= FEWEST_LANDMARKS].astype(np.int32)

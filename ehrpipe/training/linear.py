@@ -7,7 +7,7 @@ pass over the matrix.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -69,7 +69,7 @@ class _Problem:
         self._scores, self._sums = _product(examples.matrix), _product(by_column)
         # Of the loss at the start, along each column. Scaling by it evens the optimiser's work.
         expected = np.array([sets.loss(np.zeros(len(sets.weights)))[1] for sets in risk_sets])
-        squares = _product(replace(by_column, values=by_column.values**2))(expected)
+        squares = np.array([examples.matrix.column_sums(each, power=2) for each in expected])
         centring = self._sums(expected) ** 2 / expected.sum(axis=1, keepdims=True)
         self._curvature = np.maximum(squares - centring, 0)[:, None]
 

@@ -82,6 +82,11 @@ def test_an_error_names_the_table_and_quotes_no_cell(data):
     assert "PRIVATE" not in str(caught.value)
 
 
+def test_numbers_in_a_query_do_not_make_a_row_the_header(tmp_path):
+    (tmp_path / "labs.csv").write_text("id,a,b,c\n1,1,1,1\n2,5,6,0\n")
+    assert query(tmp_path, "SELECT id FROM labs WHERE 5 + 6 > 0").rows() == [("1",), ("2",)]
+
+
 def test_a_file_is_a_view_of_text_however_it_was_saved(tmp_path):
     (tmp_path / "labs").mkdir()
     (tmp_path / "labs" / "1.csv").write_bytes("Lab export\nID;Test\n007;Hämo\n".encode("cp1252"))

@@ -10,17 +10,19 @@ from tests.deliveries import run
 pytestmark = pytest.mark.slow
 
 
-def test_noise_in_records_longer_than_the_window_gives_an_auc_of_a_half(tmp_path):
+def test_noise_in_records_beyond_the_window_gives_an_auc_of_a_half_for_every_kind(tmp_path):
     simulate(tmp_path / "data", 2000, scenario="noise")
     settings = ("model={size: tiny, max_length: 32}", "training.epochs=2", "splits.held_out=0.4")
     result = run(
         "run", tmp_path / "data", tmp_path / "out", *settings, "evaluation.baselines=false"
     )
     assert (result.tokens()["subject_id"].value_counts()["count"] > 32).mean() > 0.5
-    estimate = result.summary["metrics"]["horizons"]["365"]["auc"]
-    half_width = (estimate["high"] - estimate["low"]) / 2
-    assert half_width < 0.06
-    assert estimate["value"] == pytest.approx(0.5, abs=1.5 * half_width)
+    horizon = result.summary["metrics"]["horizons"]["365"]
+    assert [member["name"] for member in horizon["members"]] == ["behrt", "linear", "boosted"]
+    for estimate in (model["auc"] for model in (horizon, *horizon["members"])):
+        half_width = (estimate["high"] - estimate["low"]) / 2
+        assert half_width < 0.06
+        assert estimate["value"] == pytest.approx(0.5, abs=1.5 * half_width + 1e-9)
 
 
 def test_signal_is_learnt_with_default_settings(tmp_path):

@@ -1,0 +1,152 @@
+"""The linear and boosted families, on cohorts whose hazards are known."""
+
+from dataclasses import replace
+
+import lightgbm
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from ehrpipe.errors import DataError
+from ehrpipe.evaluation.ranking import auc
+from ehrpipe.model.blend import risks_of
+from ehrpipe.model.hazards import time_bins
+from ehrpipe.model.proportional import ProportionalHazards
+from ehrpipe.model.sparse import SparseRows
+from ehrpipe.tensors.labels import NOT_AT_RISK
+from ehrpipe.training.boosted import PARAMETERS, as_arrays
+from ehrpipe.training.learners import learn
+from tests.model.models import every_visit
+from tests.tensors.cohorts import Subject, Visit, prepare, shard_of
+
+FAMILIES = pytest.mark.parametrize("family", ["linear", "boosted"])
+STROKE_CODE, DEATH_CODE, LAB = 5, 6, 20
+
+
+def rates(visit):
+    """Per year, of the outcome and of the competing event."""
+    outcome = 0.3 * (4 if STROKE_CODE in visit.codes else 1) * np.exp(0.5 * visit.values[LAB])
+    return outcome, 1.5 if DEATH_CODE in visit.codes else 0.2
+
+
+def cohort(count, seed=0):
+    """A third are censored within the year."""
+    rng, subjects = np.random.default_rng(seed), []
+    for split in rng.choice(["train", "tuning", "held_out"], count, p=[0.7, 0.15, 0.15]):
+        codes = [code for code in range(5, 12) if rng.random() < 0.3]
+        visit = Visit([*codes, LAB], values={LAB: rng.normal()})
+        years = [min(rng.exponential(2), 1), *rng.exponential(1 / np.array(rates(visit)))]
+        label = (365 * min(years), int(np.argmin(years)))
+        subjects.append(Subject([replace(visit, label=label)], str(split)))
+    return subjects
+
+
+def true_risks(subjects):
+    outcome, competing = np.array([rates(subject.visits[0]) for subject in subjects]).T
+    return outcome / (outcome + competing) * -np.expm1(-outcome - competing)
+
+
+def prepared_of(folder, subjects, **options):
+    folder.mkdir(exist_ok=True)
+    return prepare(folder, subjects, horizons_days=(365,), causes=2, **options)
+
+
+def risks(model, subjects):
+    """(landmarks, outcomes)."""
+    shard = shard_of(subjects)
+    return risks_of(model.logits(shard, every_visit(shard)), time_bins([365]), [365])[..., 0]
+
+
+@pytest.mark.slow
+@FAMILIES
+def test_the_incidence_is_learnt_under_censoring_and_a_competing_event(tmp_path, family):
+    model, unseen = learn(family, prepared_of(tmp_path, cohort(2_000))).model, cohort(500, seed=1)
+    found, truth = risks(model, unseen)[:, 0], true_risks(unseen)
+    assert found.mean() == pytest.approx(truth.mean(), rel=0.08)
+    assert np.abs(found - truth).mean() < 0.045 < truth.std() / 4
+
+    model.save(tmp_path, family)
+    stored = ProportionalHazards.load(tmp_path, family, model.features)
+    np.testing.assert_array_equal(risks(stored, unseen)[:, 0], found)
+
+
+@FAMILIES
+def test_neither_held_out_nor_the_shards_nor_a_sample_make_the_fit_vary(
+    tmp_path, family, monkeypatch
+):
+    monkeypatch.setattr("ehrpipe.training.examples.MOST_ENTRIES", 5_000)
+    monkeypatch.setattr("ehrpipe.model.sparse.ENTRIES_PER_BLOCK", 700)
+    subjects = cohort(400)
+    whole = learn(family, prepared_of(tmp_path / "whole", subjects, shards=1))
+    known = [subject for subject in subjects if subject.split != "held_out"]
+    rest = learn(family, prepared_of(tmp_path / "rest", known, shards=3))
+    assert whole.landmarks < 0.7 * whole.available
+    np.testing.assert_array_equal(risks(whole.model, subjects), risks(rest.model, subjects))
+
+
+def test_a_sample_that_favours_events_is_weighted_back_to_the_true_rate(tmp_path, monkeypatch):
+    monkeypatch.setattr("ehrpipe.training.examples.MOST_ENTRIES", 40_000)
+    subjects = cohort(4_000)
+    learnt = learn("linear", prepared_of(tmp_path, subjects))
+    assert learnt.landmarks < learnt.available / 2
+    assert risks(learnt.model, subjects).mean() == pytest.approx(true_risks(subjects).mean(), 0.1)
+
+
+@FAMILIES
+def test_each_outcome_learns_from_the_landmarks_at_risk_of_it(tmp_path, family):
+    """The second outcome is the first one's competing event, and half are not at risk of it."""
+    subjects = cohort(800)
+    prepared = prepared_of(tmp_path, subjects, shards=1)
+    table = pq.read_table(prepared.labels[0])
+    at_risk = np.arange(len(table)) % 2 == 0
+    event = np.where(at_risk, table["event"].to_numpy() == 2, NOT_AT_RISK)
+    table = table.append_column("event_1", pa.array(event, pa.int8()))
+    days = pa.array(table["duration_days"].to_numpy() * at_risk)
+    pq.write_table(table.append_column("duration_days_1", days), prepared.labels[0])
+    model = learn(family, replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1))).model
+    dying = np.array([DEATH_CODE in subject.visits[0].codes for subject in subjects])
+    found = risks(model, subjects)
+    assert found[dying, 1].mean() == pytest.approx(1 - np.exp(-1.5), abs=0.12)
+    assert found[~dying, 1].mean() == pytest.approx(1 - np.exp(-0.2), abs=0.08)
+    assert auc(found[:, 0], true_risks(subjects) > 0.3) > 0.9
+
+
+@pytest.mark.slow
+@FAMILIES
+def test_a_signal_is_found_beyond_the_commonest_thousand_codes(tmp_path, family):
+    rng, rare = np.random.default_rng(0), 1_499
+    subjects = [
+        Subject([Visit([*codes, *[rare] * ill], label=(100, 1) if ill else (365, 0))])
+        for ill in (rng.random(600) < 0.05).tolist()
+        for codes in [rng.choice(np.arange(5, 1_200), 100, replace=False)]
+    ]
+    model = learn(family, prepared_of(tmp_path, subjects, vocabulary_size=1_500)).model
+    [without], [having] = risks(model, [Subject([Visit(codes)]) for codes in ([7], [7, rare])])
+    assert having > 5 * without
+
+
+@FAMILIES
+@pytest.mark.parametrize("count", [1, 4, 30])
+def test_a_tiny_cohort_gives_risks_that_are_neither_impossible_nor_certain(tmp_path, family, count):
+    subjects = [replace(subject, split="train") for subject in cohort(count)]
+    found = risks(learn(family, prepared_of(tmp_path, subjects)).model, cohort(20, seed=1))
+    assert ((found > 0.01) & (found < 0.99)).all()
+
+
+def test_the_stored_trees_give_what_lightgbm_predicts():
+    rng = np.random.default_rng(0)
+    dense = (rng.normal(size=(300, 6)) * (rng.random((300, 6)) < 0.6)).astype(np.float32)
+    dataset = lightgbm.Dataset(dense, dense[:, 1] * dense[:, 4] + dense[:, 2], params=PARAMETERS)
+    booster = lightgbm.train(PARAMETERS, dataset, 30)
+    roots = [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]
+    rows, columns = np.nonzero(dense)
+    sparse = SparseRows.of(300, rows, columns.astype(np.int32), dense[rows, columns])
+    scores = as_arrays([roots], np.arange(6, dtype=np.int32)).scores(sparse)
+    np.testing.assert_allclose(scores[:, 0], booster.predict(dense), atol=1e-12)
+
+
+def test_a_train_split_without_landmarks_is_a_data_error(tmp_path):
+    subjects = [replace(subject, split="tuning") for subject in cohort(5)]
+    with pytest.raises(DataError, match="no landmark"):
+        learn("linear", prepared_of(tmp_path, subjects))
