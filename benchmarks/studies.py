@@ -27,13 +27,8 @@ source:
   follow_up_ends: 2020-12-31
 """
 OUTCOMES = {"death": "death", "readmission": "next_visit", "bleed": {"prefixes": "DX//ICD10//K92"}}
-TRAINING = {
-    "model.kind": "behrt",
-    "training.epochs": 3,
-    "training.patience": 3,
-    "training.cross_validate": False,
-    "evaluation.baselines": False,
-}
+# A fixed number of epochs, so that early stopping does not decide the ratio.
+TRAINING = {"training.epochs": 3, "training.patience": 3, "evaluation.baselines": False}
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
@@ -81,17 +76,19 @@ def more_landmarks(folder: Path) -> None:
 
 
 def more_outcomes(folder: Path) -> None:
-    simulate(folder / "cohort", 3000, seed=0)
-    seconds = {}
-    for count in (1, 3):
-        out = folder / f"outcomes-{count}"
+    """All of `ehrpipe train`: fitting, calibration, predictions and metrics."""
+    simulate(folder / "cohort", 2000)
+
+    def train(count: int, kind: str) -> float:
+        out = folder / f"{kind}-{count}"
         task = {"task.outcomes": dict(list(OUTCOMES.items())[:count])}
         ehrpipe.prepare(folder / "cohort", out, settings=task)
-        # The first seed warms up, and the median of the others counts.
-        settings = [TRAINING | {"training.seed": seed} for seed in range(4)]
-        runs = [cpu_seconds(partial(ehrpipe.train, out, settings=each)) for each in settings]
-        seconds[count] = np.median(runs[1:])
-    print(f"One outcome: {seconds[1]:.1f} s. Three: {seconds[3] / seconds[1]:.2f} times that.")
+        return cpu_seconds(partial(ehrpipe.train, out, settings=TRAINING | {"model.kind": kind}))
+
+    train(1, "linear")  # to import torch
+    for kind in ("behrt", "blend"):
+        one, three = train(1, kind), train(3, kind)
+        print(f"{kind}: one outcome takes {one:.1f} s, and three {three / one:.2f} times that")
 
 
 if __name__ == "__main__":

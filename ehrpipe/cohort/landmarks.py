@@ -17,6 +17,7 @@ from ehrpipe.cohort.partition import (
     at_landmarks,
     holding,
     is_of_kind,
+    refuse_too_many,
 )
 from ehrpipe.config.task import CodeSet, Task, time_into_stay
 from ehrpipe.indices import spans
@@ -82,6 +83,7 @@ def _into_stays(
     lengths = stays.select(last - START.latest).to_series()
     into = pl.Series(offsets, dtype=pl.Duration("us"))
     counts = np.searchsorted(into.to_numpy(), lengths.to_numpy(), side="right")
+    refuse_too_many(int(counts.sum()), "records")
     rows = stays[np.repeat(np.arange(len(stays)), counts)].with_columns(
         into=into.gather(spans(np.zeros_like(counts), counts))
     )

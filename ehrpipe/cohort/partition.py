@@ -6,6 +6,7 @@ from datetime import datetime
 import polars as pl
 
 from ehrpipe.config.task import CodeSet
+from ehrpipe.errors import UsageError
 from ehrpipe.sources.times import TIME
 from ehrpipe.tables.moments import DEATH, END, EVENT, NEVER, START, Moment
 
@@ -17,6 +18,8 @@ KNOWN = Moment("known_at")
 OCCURRED_AT = pl.min_horizontal(EVENT.latest, "visit_end")
 # A row that is dated before its visit may have been backdated, so it waits for the visit.
 VISIBLE_AT = pl.max_horizontal(OCCURRED_AT, "visit_start")
+
+MAX_RECORD_ROWS = 30_000_000  # of one partition; a token row takes about 100 bytes in memory
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,16 @@ class PartitionTables:
         withheld = self.withheld.filter(_is_among(codes)).with_columns(visit_end=pl.lit(None, TIME))
         columns = ("subject_id", "time", "time_is_date", "visit_start", "visit_end", "is_input")
         both = pl.concat([placed.select(columns), withheld.select(columns)])
-        return both.filter(VISIBLE_AT < self.cut)  # noqa: SIM300
+        return both.filter(VISIBLE_AT.lt(self.cut))
+
+
+def refuse_too_many(rows: int, what: str) -> None:
+    """Each landmark repeats its history, so a small delivery can ask for more than memory holds."""
+    if rows > MAX_RECORD_ROWS:
+        raise UsageError(
+            f"task.landmarks: these landmarks need {rows:,} {what} in one partition, and the limit "
+            f"is {MAX_RECORD_ROWS:,}. Raise execution.partitions, or use fewer landmarks."
+        )
 
 
 def _is_among(codes: CodeSet) -> pl.Expr:

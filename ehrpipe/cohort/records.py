@@ -11,7 +11,14 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from ehrpipe.cohort.partition import KNOWN, LANDMARK, VISIBLE_AT, PartitionTables, holding
+from ehrpipe.cohort.partition import (
+    KNOWN,
+    LANDMARK,
+    VISIBLE_AT,
+    PartitionTables,
+    holding,
+    refuse_too_many,
+)
 from ehrpipe.indices import Indices, spans, stable_order
 from ehrpipe.tables.codes import as_enum
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, age_years
@@ -31,17 +38,22 @@ def _count_before(rows: pl.DataFrame, probes: pl.DataFrame, *, ties: bool) -> In
     """How many rows come before each probe. Both hold a subject and a time, `rows` in order."""
     if rows.is_empty():
         return np.zeros(len(probes), dtype=np.int64)
-    subject, time = probes.columns
-    places = rows.select(pl.nth(0).alias(subject), pl.nth(1).alias(time)).with_row_index("place")
-    subjects = places.group_by(subject, maintain_order=True).agg(pl.first("place"))
-    # One integer holds both, as ranks: the times themselves would not leave room for the subject.
-    times = np.unique(places[time].to_numpy())
-    owner = subjects[subject].search_sorted(probes[subject]).to_numpy().astype(np.int64)
-    is_there = probes[subject].is_in(subjects[subject].implode()).to_numpy()
-    rank = np.searchsorted(times, probes[time].to_numpy(), side="right" if ties else "left")
-    keys = places[subject].rle_id().to_numpy().astype(np.int64) * (len(times) + 1)
-    keys += np.searchsorted(times, places[time].to_numpy())
-    return np.searchsorted(keys, owner * (len(times) + 1) + rank * is_there)
+    (subject, time), (probe_subject, probe_time) = rows.get_columns(), probes.get_columns()
+    # One integer holds both, as ranks: the times themselves would leave no room for the subject.
+    subjects, times = subject.unique(maintain_order=True), np.unique(time.to_numpy())
+    step = len(times) + 1
+    keys = subject.rle_id().to_numpy().astype(np.int64) * step
+    keys += np.searchsorted(times, time.to_numpy())
+    owner = subjects.search_sorted(probe_subject).to_numpy().astype(np.int64)
+    rank = np.searchsorted(times, probe_time.to_numpy(), side="right" if ties else "left")
+    has_rows = probe_subject.is_in(subjects.implode()).to_numpy()
+    return np.searchsorted(keys, owner * step + rank * has_rows)
+
+
+def _events_at(unfinished: pl.DataFrame, landmarks: int) -> Indices:
+    """How many of these events each landmark knows."""
+    first, stop = (np.bincount(unfinished[e], minlength=landmarks + 1) for e in ("first", "stop"))
+    return np.cumsum(first - stop)[:-1]
 
 
 def _unfinished(tables: PartitionTables, landmarks: pl.DataFrame) -> pl.DataFrame:
@@ -75,8 +87,7 @@ def _layout(
     first = _count_before(ends, landmarks.select("subject_id", at=pl.datetime(1, 1, 1)), ties=False)
     stop = _count_before(ends, landmarks.select("subject_id", LANDMARK.name), ties=True)
     just_before = _count_before(ends, landmarks.select("subject_id", LANDMARK.name), ties=False)
-    edges = [np.bincount(unfinished[e], minlength=len(landmarks) + 1) for e in ("first", "stop")]
-    has_events = np.cumsum(edges[0] - edges[1])[:-1] > 0
+    has_events = _events_at(unfinished, len(landmarks)) > 0
     # Whether a stay will ever be closed is not known yet, so every stay goes stale alike.
     stays = tables.stays.select(
         "subject_id", "start", since=START.latest, until=pl.min_horizontal("end", "stale_at")
@@ -97,6 +108,7 @@ def with_record_indices(landmarks: pl.DataFrame, tables: PartitionTables) -> pl.
     """Adds where in the shard each landmark's record, and the record's last visit, will be."""
     layout = _layout(tables, landmarks, _unfinished(tables, landmarks))
     visits = pl.col("ended") + pl.col("has_open")
+    refuse_too_many(layout.select(visits.sum()).item(), "visits")
     return landmarks.hstack(
         layout.select(
             subject_index=pl.int_range(pl.len()),
@@ -144,8 +156,7 @@ def _numbered(unfinished: pl.DataFrame) -> pl.DataFrame:
 
 
 def _chunks(unfinished: pl.DataFrame, landmarks: int) -> Iterator[tuple[int, int]]:
-    edges = [np.bincount(unfinished[e], minlength=landmarks + 1) for e in ("first", "stop")]
-    chunk = np.cumsum(np.cumsum(edges[0] - edges[1])[:-1]) // _CHUNK_EVENTS
+    chunk = np.cumsum(_events_at(unfinished, landmarks)) // _CHUNK_EVENTS
     return pairwise([0, *(np.flatnonzero(np.diff(chunk)) + 1).tolist(), landmarks])
 
 
@@ -165,6 +176,7 @@ def record_tokens(
     for start, stop in _chunks(unfinished, len(landmarks)):
         rows = token_rows(opened[start:stop], _open_events(unfinished, start, stop), vocabulary)
         parts.append(rows.with_columns(pl.col("visit_index") + len(tables.visits) + start))
+        refuse_too_many(sum(map(len, parts[1:])), "or more tokens")
     tokens = pl.concat(part.with_columns(pl.col("code").cast(pl.String)) for part in parts)
     tokens = tokens.with_columns(as_enum(tokens["code"]))
 
@@ -180,6 +192,7 @@ def record_tokens(
     )
     offsets = np.searchsorted(tokens["visit_index"].to_numpy(), [source, source + 1])
     counts = offsets[1] - offsets[0]
+    refuse_too_many(int(counts.sum()), "tokens")
     visit_index = pl.Series("visit_index", np.repeat(np.arange(len(visits)), counts), pl.UInt32)
     places = visits.select("subject_index", "visit_id")[visit_index]
     return visits, tokens[spans(offsets[0], counts)].with_columns(visit_index, *places)

@@ -1,5 +1,6 @@
 import pytest
 
+from ehrpipe.cohort import partition, records
 from ehrpipe.errors import UsageError
 from tests.cohort.engine import small_study
 
@@ -131,3 +132,20 @@ def test_a_later_setting_replaces_the_kind_of_landmark_and_the_outcomes(tmp_path
     settings = ("task.landmarks={first: X}", "task.outcomes={a: death, b: next_visit}")
     study = small_study(tmp_path, AT_24H, *settings)
     assert (study.task.landmarks.kind, study.task.outcome_names) == ("first", ("a", "b"))
+
+
+def test_landmarks_that_would_not_fit_in_memory_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(partition, "MAX_RECORD_ROWS", 2)
+    with pytest.raises(UsageError, match=r"need 3 records .* Raise execution.partitions"):
+        small_study(tmp_path, "outcome: death, landmarks: {after_visit_start: [1h, 2h, 3h]}")
+
+
+def test_a_record_does_not_depend_on_how_many_events_are_summarised_at_once(tmp_path, monkeypatch):
+    study = small_study(
+        tmp_path,
+        "outcome: death, landmarks: {after_visit_start: [1h, 2h, 3h]}",
+        visits=STAY,
+        events="id,visit,code,time\na,1,X,2020-01-01 08:30\na,1,Y,2020-01-01 10:30",
+    )
+    monkeypatch.setattr(records, "_CHUNK_EVENTS", 1)
+    assert study.inputs == [[["X"]], [["X"]], [["X", "Y"]]]
