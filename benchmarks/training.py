@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,20 +30,25 @@ from ehrpipe.model.behrt import Behrt
 from ehrpipe.model.devices import choose_device, mixed_precision, prefetched, seed_generators
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.tensors.batch import Batch
-from ehrpipe.tensors.groups import ShardGroups
+from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import Shard, write_shard
-from ehrpipe.tensors.vocabulary import SPECIAL_CODES
-from ehrpipe.training.losses import SurvivalLoss
+from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
+from ehrpipe.training.cross_validation import plan_folds
+from ehrpipe.training.losses import SurvivalBatch, SurvivalLoss
 from ehrpipe.training.optimiser import Optimiser
 from ehrpipe.training.trainer import MAX_BATCH_TOKENS
 
-SETTINGS = ModelSettings(size="medium", max_length=512)
+# The four-embedding model, which is what the padded one computes.
+SETTINGS = ModelSettings(
+    "medium", 512, sex_embedding=False, gap_embedding=False, whole_record=False
+)
 VOCABULARY_SIZE = 37_000
 CODES_PER_VISIT = 20
 HORIZONS_DAYS = (30, 90, 365)
 
+Item = TypeVar("Item")
 Work = Iterator[tuple[int, float]]  # each step's real tokens and useful FLOPs
 
 
@@ -91,19 +97,20 @@ def useful_flops(batch: Batch) -> float:
     return 6.0 * size.layers * (weights * tokens + 2 * size.width * pairs)
 
 
-def endless(loader: Loader) -> Iterator[Batch]:
+def endless(loader: Loader[Item]) -> Iterator[Item]:
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
-def ehrpipe_steps(loader: Loader, device: torch.device) -> Work:
-    model = Behrt(SETTINGS, VOCABULARY_SIZE, time_bins(HORIZONS_DAYS), 1).to(device)
+def ehrpipe_steps(loader: Loader[SurvivalBatch], device: torch.device) -> Work:
+    codes = (*SPECIAL_CODES, *map(str, range(len(SPECIAL_CODES), VOCABULARY_SIZE)))
+    model = Behrt(SETTINGS, Vocabulary(codes), time_bins(HORIZONS_DAYS), [1]).to(device)
     optimiser = Optimiser(
-        SurvivalLoss(model), learning_rate=1e-3, steps_per_epoch=len(loader), epochs=10
+        SurvivalLoss([model]), learning_rate=1e-3, steps_per_epoch=len(loader), epochs=10
     )
-    for number, batch in enumerate(prefetched(endless(loader), device)):
+    for number, item in enumerate(prefetched(endless(loader), device)):
         seed_generators(device, number)
-        optimiser.step(batch, number, 0.005)
-        yield int(batch.attention_mask.sum()), useful_flops(batch)
+        optimiser.step(item, number, 0.005)
+        yield int(item.batch.attention_mask.sum()), useful_flops(item.batch)
 
 
 class PaddedBehrt(nn.Module):
@@ -137,7 +144,7 @@ class PaddedBehrt(nn.Module):
         return functional.binary_cross_entropy_with_logits(logits, batch.event.float())
 
 
-def padded_steps(loader: Loader, device: torch.device, attention_dropout: float) -> Work:
+def padded_steps(loader: Loader[Batch], device: torch.device, attention_dropout: float) -> Work:
     """Every step costs the same, so each is credited with a batch's mean number of real tokens."""
     tokens = sum(int(batch.attention_mask.sum()) for batch in loader) // len(loader)
     model = PaddedBehrt(attention_dropout).to(device)
@@ -175,14 +182,16 @@ def rates(work: Work, device: torch.device, seconds: float) -> tuple[float, floa
 
 def compare(prepared: Prepared, device: torch.device, seconds: float, rounds: int) -> None:
     groups = ShardGroups(prepared, "train", SETTINGS.window, landmarks_only=True)
-    bucketed = Loader(groups, batch_tokens=MAX_BATCH_TOKENS[device.type], seed=0)
+    build = plan_folds(prepared, SETTINGS.window, False).to_learn
+    bucketed = Loader(groups, build, batch_tokens=MAX_BATCH_TOKENS[device.type], seed=0)
     lengths = np.concatenate([group.lengths for group in groups])
-    padding = 1 - lengths.sum() / sum(batch.codes.numel() for batch in bucketed)
+    padding = 1 - lengths.sum() / sum(item.batch.codes.numel() for item in bucketed)
     print(f"Windows of median {np.median(lengths):.0f} and mean {lengths.mean():.0f} tokens")
+    unsorted = Loader(groups, ShardGroup.batch, batch_size=32, seed=0)
     contenders = {
         "ehrpipe": ehrpipe_steps(bucketed, device),
-        "padded": padded_steps(Loader(groups, batch_size=32, seed=0), device, 0.1),
-        "padded, dropout alike": padded_steps(Loader(groups, batch_size=32, seed=0), device, 0.0),
+        "padded": padded_steps(unsorted, device, 0.1),
+        "padded, dropout alike": padded_steps(unsorted, device, 0.0),
         "matmul": matmul_steps(device),
     }
     for work in contenders.values():

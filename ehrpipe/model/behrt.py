@@ -1,9 +1,9 @@
 """BEHRT with a hazard head, in the order in which data passes through it.
 
     embeddings -> attention masks -> transformer -> a vector per visit -> hazard logits
-    a landmark's whole history -> a penalised linear path ------------------^
 
 A batch is B windows of up to L tokens in up to V visits, in which N landmarks are scored.
+behrt_predictor.py runs a trained model, and mixes these logits with those of its linear path.
 """
 
 from collections.abc import Sequence
@@ -16,8 +16,6 @@ from torch.nn import functional
 
 from ehrpipe.config.model import Attention, Dimensions, ModelSettings
 from ehrpipe.model.dropout import Dropout
-from ehrpipe.model.features import Features
-from ehrpipe.model.history import History
 from ehrpipe.model.pooling import VisitPooling
 from ehrpipe.tensors.batch import Inputs
 from ehrpipe.tensors.shards import SEXES, SUMMARIES, TOP_AGE
@@ -29,20 +27,13 @@ GAP_EDGES_DAYS = (1, 3, 7, 14, 30, 60, 90, 180, 365, 730, 1825)
 # beside the sum, so that the tables are slow to memorise subjects.
 CODE_SCALE = 2.0
 CONTEXT_SCALE = 0.3
+# Where all subjects have the same tests, only the values differ, so these start larger still.
+VALUE_SCALE = 4.0
+TRAIT_SCALE = 1.0
 STEEPEST_RECENCY = 6.0  # logits per visit back
 # A single bin sees few events, so its own departure from proportional hazards is learnt slowly.
 PER_BIN_SCALE = 0.25
 NO_HAZARD_LOGIT = -30.0  # of a competing cause, for an outcome that has none
-X = {
-    "value": 1.0,
-    "code": 2.0,
-    "delta": 0.0,
-    "trait": 1.0,
-    "wide": 1.0,
-    "l2": 100.0,
-    "l1": 0.0,
-    "deep": 1.0,
-}
 
 
 # Embeddings: each token becomes the sum of a few learnt vectors.
@@ -96,9 +87,9 @@ class ResultEmbedding(nn.Module):
         valued = torch.tensor([code in vocabulary.scales for code in vocabulary.base_codes])
         self.register_buffer("rows", (valued.cumsum(0) * valued)[vocabulary.base_ids], False)
         weight = torch.randn(int(valued.sum()) + 1, len(SUMMARIES) + 2, width)
-        weight[:, 0] *= X["value"]
-        weight[:, 1:] *= X["delta"]
-        self.weight = nn.Parameter(weight.flatten(1))
+        weight[:, 0] *= VALUE_SCALE
+        weight[0] = 0  # codes with no value differ by their own vectors
+        self.weight = nn.Parameter(weight.flatten(0, 1))
 
     def forward(self, inputs: Inputs) -> Tensor:
         last, first, mean, lowest, highest, recent, spread = inputs.values.unbind(2)
@@ -106,8 +97,12 @@ class ResultEmbedding(nn.Module):
         departures = (value - recent for value in (last, first, mean, lowest, highest))
         rows, hours = inputs.counts.clamp(min=1).log() / 2, (24 * inputs.elapsed_days).log1p() / 3
         measures = torch.stack([recent, *departures, spread, rows, hours], dim=2)
-        vectors = functional.embedding(self.rows[inputs.codes], self.weight)
-        return (vectors.unflatten(2, (measures.shape[2], -1)) * measures[..., None]).sum(2)
+        count = measures.shape[2]
+        index = self.rows[inputs.codes][..., None] * count + torch.arange(count, device=rows.device)
+        vectors = functional.embedding_bag(
+            index.flatten(0, 1), self.weight, per_sample_weights=measures.flatten(0, 1), mode="sum"
+        )
+        return vectors.unflatten(0, inputs.codes.shape)
 
 
 class StayEmbedding(nn.Module):
@@ -128,8 +123,8 @@ class StayEmbedding(nn.Module):
 class TraitEmbedding(nn.Module):
     def __init__(self, traits: int, width: int) -> None:
         super().__init__()
-        self.code = table(traits, width, X["trait"])
-        self.value = table(traits, width, X["trait"])
+        self.code = table(traits, width, TRAIT_SCALE)
+        self.value = table(traits, width, TRAIT_SCALE)
 
     def forward(self, inputs: Inputs) -> Tensor:
         """(B, width): one vector for all of a subject's traits."""
@@ -145,7 +140,7 @@ class TokenEmbeddings(nn.Module):
     def __init__(self, settings: ModelSettings, vocabulary: Vocabulary) -> None:
         super().__init__()
         width = settings.dimensions.width
-        self.code = table(len(vocabulary), width, X["code"])
+        self.code = table(len(vocabulary), width, CODE_SCALE)
         self.age = AgeEmbedding(width)
         self.visit = table(MAX_VISITS, width)
         self.position = table(settings.max_length, width, scale=0)
@@ -320,26 +315,6 @@ class HazardHead(nn.Module):
             return torch.einsum("nw,kcw->nkc", hidden, weight) + self.baseline
 
 
-class HistoryPath(nn.Module):
-    """A linear model on every code and value so far, also those that no window has room for."""
-
-    def __init__(self, columns: int, causes: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(columns, causes))
-
-    def forward(self, history: History) -> Tensor:
-        """(N, causes)"""
-        with torch.autocast(self.weight.device.type, enabled=False):
-            terms = self.weight.index_select(0, history.columns) * history.values[:, None]
-            sums = terms.new_zeros(history.landmarks, terms.shape[1])
-            return sums.index_add(0, history.rows, terms) * X["wide"]
-
-    def penalty(self) -> Tensor:
-        """On the scale of the loss of a whole epoch."""
-        w = self.weight * X["wide"]
-        return X["l2"] / 2 * w.square().sum() + X["l1"] * (w.square() + 1e-5).sqrt().sum()
-
-
 class Behrt(nn.Module):
     edges: Tensor
     has_cause: Tensor
@@ -356,26 +331,16 @@ class Behrt(nn.Module):
         self.encoder = Encoder(settings, vocabulary)
         # To the head, the causes of all outcomes are one list.
         self.head = HazardHead(settings.dimensions.width, len(edges_days) - 1, has_cause.numel())
-        self.history = None
-        if settings.whole_record:
-            self.history = HistoryPath(len(Features(vocabulary).names), has_cause.numel())
         self.register_buffer("edges", torch.tensor(edges_days).float(), persistent=False)
         self.register_buffer("has_cause", has_cause, persistent=False)
 
-    def forward(
-        self, inputs: Inputs, rows: Tensor, visit_ids: Tensor, history: History | None
-    ) -> Tensor:
+    def forward(self, inputs: Inputs, rows: Tensor, visit_ids: Tensor) -> Tensor:
         """Logits (N, outcomes, bins, causes) of visit `visit_ids[n]` of window `rows[n]`."""
-        return self.logits(self.embed(inputs, rows, visit_ids), history)
+        logits: Tensor = self.head(self.embed(inputs, rows, visit_ids))
+        logits = logits.unflatten(2, self.has_cause.shape).transpose(1, 2)
+        return torch.where(self.has_cause[:, None], logits, NO_HAZARD_LOGIT)
 
     def embed(self, inputs: Inputs, rows: Tensor, visit_ids: Tensor) -> Tensor:
         visits: Tensor = self.encoder(inputs).visits
         # index_select, as the gradient of plain indexing is summed in no fixed order.
         return visits.flatten(0, 1).index_select(0, rows * visits.shape[1] + visit_ids)
-
-    def logits(self, embedded: Tensor, history: History | None) -> Tensor:
-        logits: Tensor = self.head(embedded)
-        if self.history is not None:
-            logits = logits + self.history(history)[:, None]
-        by_outcome = logits.unflatten(2, self.has_cause.shape).transpose(1, 2)
-        return torch.where(self.has_cause[:, None], by_outcome, NO_HAZARD_LOGIT)

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from ehrpipe.indices import Indices, spans
 from ehrpipe.model.devices import choose_device
-from ehrpipe.model.features import Features
-from ehrpipe.model.history import History
 from ehrpipe.model.storage import load_model
 from ehrpipe.tensors.batch import Inputs, send
 from ehrpipe.tensors.buckets import length_buckets
@@ -20,6 +18,8 @@ from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.windows import pad_windows, plan_windows
 
 BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
+# Of the logits. The linear path reads every code so far, also those that no window has room for.
+LINEAR_SHARE = 0.5
 
 VisitIndex = NDArray[np.integer[Any]]
 
@@ -31,7 +31,6 @@ class BehrtPredictor:
         self.stored = load_model(folder)
         self._device = choose_device(device)
         self._networks = [network.to(self._device) for network in self.stored.networks]
-        self._features = Features(self.stored.vocabulary)
 
     @property
     def folds(self) -> int:
@@ -43,18 +42,20 @@ class BehrtPredictor:
         self, shard: Shard, visit_index: VisitIndex, fold: int | None = None
     ) -> NDArray[np.float32]:
         """(visits, outcomes, bins, causes), not recalibrated: the networks' mean, or one's."""
-        networks = self._networks if fold is None else [self._networks[fold]]
-        first, visit_index = networks[0], np.asarray(visit_index, dtype=np.int64)
+        folds = range(self.folds) if fold is None else [fold]
+        first, visit_index = self._networks[0], np.asarray(visit_index, dtype=np.int64)
         outcomes, causes = first.has_cause.shape
         shape = (len(visit_index), outcomes, len(first.edges) - 1, causes)
-        logits = torch.empty(shape, device=self._device)
+        on_device = torch.empty(shape, device=self._device)
         for places, inputs, rows, visit_ids in self._batches(shard, visit_index):
-            history = None
-            if first.history is not None:
-                history = History.of(self._features, shard, visit_index[places]).to(self._device)
-            each = [network(inputs, rows, visit_ids, history) for network in networks]
-            logits[self._send(places)] = torch.stack(each).mean(0)
-        return logits.cpu().numpy()
+            each = [self._networks[k](inputs, rows, visit_ids) for k in folds]
+            on_device[self._send(places)] = torch.stack(each).mean(0)
+        logits = on_device.cpu().numpy()
+        if paths := self.stored.linear_paths:
+            for places, block in paths[0].features.blocks(shard, visit_index):
+                linear = np.mean([paths[k].logits_of(block) for k in folds], axis=0)
+                logits[places] += LINEAR_SHARE * (linear - logits[places])
+        return logits
 
     @torch.inference_mode()
     def embeddings(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float32]:

@@ -6,6 +6,7 @@ Scoring needs numpy alone.
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -46,14 +47,23 @@ class ProportionalHazards:
         fitted = self.scorer.leaves if isinstance(self.scorer, Trees) else self.scorer.weights
         return fitted.size + self.log_baseline.size
 
-    def save(self, folder: Path, name: str) -> None:
+    @property
+    def arrays(self) -> dict[str, NDArray[Any]]:
         arrays = vars(self.scorer) | {"log_baseline": self.log_baseline, "slopes": self.slopes}
-        contiguous = {key: np.ascontiguousarray(array) for key, array in arrays.items()}
-        (folder / f"{name}.safetensors").write_bytes(safetensors.numpy.save(contiguous))
+        return {key: np.ascontiguousarray(array) for key, array in arrays.items()}
+
+    def save(self, folder: Path, name: str) -> None:
+        (folder / f"{name}.safetensors").write_bytes(safetensors.numpy.save(self.arrays))
 
     @classmethod
     def load(cls, folder: Path, name: str, features: Features) -> "ProportionalHazards":
         arrays = safetensors.numpy.load((folder / f"{name}.safetensors").read_bytes())
+        return cls.from_arrays(arrays, features)
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: dict[str, NDArray[Any]], features: Features
+    ) -> "ProportionalHazards":
         log_baseline, slopes = arrays.pop("log_baseline"), arrays.pop("slopes")
         scorer = Trees(**arrays) if "leaves" in arrays else Coefficients(**arrays)
         return cls(features, scorer, log_baseline, slopes)

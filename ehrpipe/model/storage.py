@@ -12,7 +12,9 @@ from safetensors import SafetensorError
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.model.behrt import Behrt
+from ehrpipe.model.features import Features
 from ehrpipe.model.file_names import CONFIG, HISTORY, WEIGHTS
+from ehrpipe.model.proportional import ProportionalHazards
 from ehrpipe.tensors.vocabulary import Vocabulary
 
 FORMAT_VERSION = 2
@@ -28,6 +30,7 @@ class StoredModel:
     horizons_days: tuple[int, ...]
     outcomes: tuple[str, ...]
     offsets: tuple[float, ...] | None = None  # format 1's recalibration, by cause
+    linear_paths: tuple[ProportionalHazards, ...] = ()  # by network, with `settings.whole_record`
 
     @property
     def outcome_causes(self) -> tuple[int, ...]:
@@ -52,6 +55,8 @@ def save_model(
         for fold, network in enumerate(stored.networks)
         for name, tensor in network.state_dict(prefix=_prefix(fold)).items()
     }
+    for fold, path in enumerate(stored.linear_paths):
+        weights |= {f"linear{fold}.{k}": torch.tensor(array) for k, array in path.arrays.items()}
     (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
     stored.vocabulary.save(folder)
     config = {
@@ -115,6 +120,11 @@ def _read(folder: Path) -> StoredModel:
             own = {name: weights.pop(_prefix(fold) + name) for name in network.state_dict()}
             network.load_state_dict(own)
             networks.append(network.eval())
+    features, paths = Features(vocabulary), []
+    for fold in range(len(networks) * settings.whole_record):
+        names = [name for name in weights if name.startswith(f"linear{fold}.")]
+        arrays = {name.partition(".")[2]: weights.pop(name).numpy() for name in names}
+        paths.append(ProportionalHazards.from_arrays(arrays, features))
     if weights or not networks:
         raise ValueError("the weights are not those of the config's networks")
     return StoredModel(
@@ -124,5 +134,6 @@ def _read(folder: Path) -> StoredModel:
         task=config["task"],
         horizons_days=tuple(config["horizons_days"]),
         outcomes=tuple(config["outcomes"]),
+        linear_paths=tuple(paths),
         offsets=None if config["offsets"] is None else tuple(config["offsets"]),
     )

@@ -22,8 +22,9 @@ _SIGNIFICANT_DIGITS = 4
 _LEVEL = pl.col("value").cast(pl.Float64).round_sig_figs(_SIGNIFICANT_DIGITS).alias("level")
 
 _NORMAL = NormalDist()
-# A scale has at most one point between two of these ranks, whose scores run from -3 to 3.
-_GRID = np.array([_NORMAL.cdf(score) for score in np.linspace(-3, 3, 49)])
+_TOP_SCORE = 3.0
+# A scale has at most one point between two of these ranks.
+_GRID = np.array([_NORMAL.cdf(score) for score in np.linspace(-_TOP_SCORE, _TOP_SCORE, 49)])
 
 
 def settle_results(rows: pl.DataFrame, free_text: Mapping[str, tuple[str, ...]]) -> pl.DataFrame:
@@ -79,7 +80,27 @@ def fit_scale(levels: NDArray[np.float64], rows: NDArray[np.int64], tail: float 
     ranks = (up_to - share / 2)[inner]  # tied values share their middle rank
     _, points = np.unique(np.searchsorted(_GRID, ranks), return_index=True)
     scores = (_NORMAL.inv_cdf(rank) for rank in ranks[points])
-    return Scale(tuple(levels[inner[points]].tolist()), tuple(round(s, 3) for s in scores))
+    return _extended(
+        Scale(tuple(levels[inner[points]].tolist()), tuple(round(s, 3) for s in scores))
+    )
+
+
+def _extended(scale: Scale) -> Scale:
+    """Each end carried on in a straight line to the most extreme score.
+
+    A value beyond all of `train`, such as a grade that only another site has, must not tie with the
+    nearest one.
+    """
+    points = list(zip(scale.values, scale.scores, strict=True))
+    if len(points) < 2:
+        return scale
+    ends = ((points[0], points[1], -_TOP_SCORE), (points[-1], points[-2], _TOP_SCORE))
+    for (value, score), (inner_value, inner_score), end in ends:
+        if abs(score) < _TOP_SCORE and score != inner_score:
+            step = (value - inner_value) / (score - inner_score)
+            points.append((value + (end - score) * step, end))
+    values, scores = zip(*sorted(points), strict=True)
+    return Scale(values, scores)
 
 
 def normal_scores(rows: pl.DataFrame, scales: Mapping[str, Scale]) -> NDArray[np.float32]:

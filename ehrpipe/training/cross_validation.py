@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices
-from ehrpipe.model.features import Features
-from ehrpipe.model.history import History
+from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.folds import ENOUGH_TUNING_CASES, assign_folds, subject_hashes
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.labels import OCCURRED, read_labels
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import SPLITS
 from ehrpipe.tensors.windows import WindowRule
-from ehrpipe.training.losses import SurvivalBatch
+from ehrpipe.training.losses import Share, SurvivalBatch
 
 # Five networks take five times as long as one. Past this many tokens, that is worth it only where
 # `tuning` has very few subjects with an outcome.
@@ -30,7 +30,6 @@ VERY_FEW_TUNING_CASES = 100
 class Folds:
     count: int  # of networks; network k never learns from fold k
     by_label: Indices  # by row of the label files, laid end to end; -1 in `held_out`
-    features: Features | None  # of the history path, if the model has one
 
     @property
     def learning_splits(self) -> tuple[str, ...]:
@@ -40,31 +39,37 @@ class Folds:
     def judging_splits(self) -> tuple[str, ...]:
         return ("tuning",) if self.count == 1 else ("train", "tuning")
 
-    def learnt(self, label_index: Indices) -> np.ndarray:
+    def learnt(self, label_index: Indices) -> NDArray[np.bool_]:
         """(networks, landmarks) bool"""
         if self.count == 1:
             return np.ones((1, len(label_index)), dtype=bool)
         return np.not_equal(self.by_label[label_index], np.arange(self.count)[:, None])
 
     def to_learn(self, group: ShardGroup, rows: Indices) -> SurvivalBatch:
-        batch, history = group.batch(rows), None
-        if self.features is not None:
-            visit_index = group.visit_index[group.labels_of(rows)[0]]
-            history = History.of(self.features, group.shard, visit_index)
-        return SurvivalBatch(
-            batch, history, torch.from_numpy(self.learnt(batch.label_index.numpy()))
-        )
+        batch = group.batch(rows)
+        return _shared(batch, self.learnt(batch.label_index.numpy()))
 
     def to_judge(self, group: ShardGroup, rows: Indices) -> SurvivalBatch:
-        item = self.to_learn(group, rows)
-        return item if self.count == 1 else item._replace(counted=~item.counted)
+        batch = group.batch(rows)
+        learnt = self.learnt(batch.label_index.numpy())
+        return _shared(batch, learnt if self.count == 1 else ~learnt)
 
 
-def plan_folds(
-    prepared: Prepared, rule: WindowRule, wanted: bool | None, features: Features | None
-) -> Folds:
+def _shared(batch: Batch, counted: NDArray[np.bool_]) -> SurvivalBatch:
+    """`counted`, (networks, landmarks), says which landmarks each network reads."""
+    shares = []
+    for landmarks in map(np.flatnonzero, counted):
+        windows, rows = np.unique(batch.landmark_rows.numpy()[landmarks], return_inverse=True)
+        if not len(windows):
+            # The network still reads a window, so that each of its weights gets a gradient, of 0.
+            windows = np.zeros(1, np.int64)
+        shares.append(Share(*map(torch.from_numpy, (windows, landmarks, rows))))
+    return SurvivalBatch(batch, tuple(shares))
+
+
+def plan_folds(prepared: Prepared, rule: WindowRule, wanted: bool | None) -> Folds:
     if wanted is False:
-        return Folds(1, np.empty(0, np.int64), features)
+        return Folds(1, np.empty(0, np.int64))
     ids = (read_labels(path, ["subject_id"])["subject_id"] for path in prepared.labels)
     subject = np.concatenate([subject_hashes(column) for column in ids])
     used, is_tuning, is_case = np.zeros((3, len(subject)), dtype=bool)
@@ -79,8 +84,8 @@ def plan_folds(
         tokens += int(group.lengths.sum())
     enough = ENOUGH_TUNING_CASES if tokens <= SMALL_COHORT_TOKENS else VERY_FEW_TUNING_CASES
     if not wanted and len(np.unique(subject[is_tuning & is_case])) >= enough:
-        return Folds(1, np.empty(0, np.int64), features)
+        return Folds(1, np.empty(0, np.int64))
     no_cases = np.zeros((int(used.sum()), 1), np.int8)  # so that every fold has its turn
     by_label = np.full(len(subject), -1)
     by_label[used], count = assign_folds(subject[used], is_tuning[used], no_cases)
-    return Folds(max(count, 1), by_label, features)
+    return Folds(max(count, 1), by_label)

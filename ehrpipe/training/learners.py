@@ -27,10 +27,18 @@ FEWEST_CASES = 5  # subjects with a cause; with fewer, everyone gets its crude r
 @dataclass(frozen=True, eq=False)
 class Learnt:
     model: ProportionalHazards
-    without_tuning: ProportionalHazards  # fitted to `train` alone, so `tuning` can judge it
-    folds: int
+    by_fold: tuple[ProportionalHazards, ...]  # each fitted without one validation fold
     landmarks: int  # that it learnt from
     available: int  # more, where memory held only a sample
+
+    @property
+    def without_tuning(self) -> ProportionalHazards:
+        """Fitted to `train` alone, so `tuning` can judge it."""
+        return self.by_fold[0]
+
+    @property
+    def folds(self) -> int:
+        return len(self.by_fold)
 
 
 def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> Learnt:
@@ -76,7 +84,7 @@ def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> Learnt:
         return ProportionalHazards(features, scorer, log_baseline, slopes)
 
     mean = type(scorers[0]).mean(scorers)
-    return Learnt(model(mean), model(scorers[0]), len(scorers), len(landmarks), examples.available)
+    return Learnt(model(mean), tuple(map(model, scorers)), len(landmarks), examples.available)
 
 
 def _fit(

@@ -11,7 +11,6 @@ import torch
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.behrt import Behrt
 from ehrpipe.model.devices import advice_when_out_of_memory, choose_device
-from ehrpipe.model.features import Features
 from ehrpipe.model.hazards import crude_logits, event_cells, exposure, time_bins
 from ehrpipe.model.storage import load_model
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
@@ -46,8 +45,7 @@ class Trainer:
                 f'The train split has no landmark for the task "{prepared.task}", so there is '
                 "nothing to learn from. See the report's exclusions, or supply more subjects."
             )
-        features = Features(self.vocabulary) if spec.model.whole_record else None
-        self._folds = folds = plan_folds(prepared, rule, training.cross_validate, features)
+        self._folds = folds = plan_folds(prepared, rule, training.cross_validate)
         self._learning = ShardGroups(prepared, folds.learning_splits, rule, landmarks_only=True)
         self._judging = ShardGroups(prepared, folds.judging_splits, rule, landmarks_only=True)
         with torch.random.fork_rng(devices=[]):
@@ -58,9 +56,9 @@ class Trainer:
                 for _ in range(folds.count)
             ]
             self._masked_code_loss = MaskedCodeLoss(self.networks[0].encoder)
-        self._landmarks, tokens = self._start_at_crude_rates()
         if training.pretrained_from is not None:
             self._take_encoder(Path(training.pretrained_from))
+        self._landmarks, tokens = self._start_at_crude_rates()
         self.batch_tokens = training.batch_tokens or min(
             max(tokens // STEPS_PER_EPOCH, MIN_BATCH_TOKENS), MAX_BATCH_TOKENS[self.device.type]
         )
@@ -109,7 +107,7 @@ class Trainer:
         judged_tokens = self._spec.training.batch_tokens or MAX_BATCH_TOKENS[self.device.type]
         return Phase(
             name="survival",
-            objective=SurvivalLoss(self.networks, penalty_share=folds.count / self._landmarks),
+            objective=SurvivalLoss(self.networks),
             train=Loader(self._learning, folds.to_learn, batch_tokens=self.batch_tokens, seed=seed),
             tuning=Loader(self._judging, folds.to_judge, batch_tokens=judged_tokens),
             terms=self._landmarks,

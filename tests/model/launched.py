@@ -18,7 +18,8 @@ real_step = Optimiser.step
 def recorded_step(self, batch, number, scale):
     result = real_step(self, batch, number, scale)
     weights = b"".join(p.detach().numpy().tobytes() for p in self.objective.parameters())
-    labels = ",".join(map(str, batch.label_index.tolist())) if scale else ""
+    windows = getattr(batch, "batch", batch)  # survival training wraps them
+    labels = ",".join(map(str, windows.label_index.tolist())) if scale else ""
     steps.append(f"{hashlib.sha256(weights).hexdigest()} {labels}\n")
     return result
 

@@ -9,16 +9,21 @@ import torch
 
 from ehrpipe.config.model import Attention, ModelSettings, Pooling, TrainingSettings
 from ehrpipe.model.behrt import Behrt
+from ehrpipe.model.features import Features
 from ehrpipe.model.hazards import time_bins
+from ehrpipe.model.linear import Coefficients
+from ehrpipe.model.proportional import ProportionalHazards
 from ehrpipe.model.storage import StoredModel, save_model
-from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
+from ehrpipe.tensors.groups import ShardGroups
+from ehrpipe.tensors.loader import Loader
+from ehrpipe.training.cross_validation import plan_folds
 from ehrpipe.training.fit import train
-from tests.tensors.cohorts import VOCABULARY_SIZE
+from tests.tensors.cohorts import vocabulary_of
 
 TINY = ModelSettings(size="tiny", max_length=24)
 EVERY_MODEL = [
     pytest.param(
-        ModelSettings("tiny", 16, attention, pooling, sex_embedding=True, gap_embedding=True),
+        ModelSettings("tiny", 16, attention, pooling),
         id=f"{attention}-{pooling}",
     )
     for attention in get_args(Attention)
@@ -29,17 +34,32 @@ EVERY_MODEL = [
 def random_model(settings, causes=2):
     """A new model starts with tables and a head of zeros, which would hide what they are fed."""
     torch.manual_seed(0)
-    model = Behrt(settings, VOCABULARY_SIZE, time_bins((30, 365)), causes)
+    model = Behrt(settings, vocabulary_of(), time_bins((30, 365)), [causes])
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
     model.head.baseline.data -= 3
     return model.eval()
 
 
+def random_linear_path():
+    features, shape = Features(vocabulary_of()), (1, len(time_bins((30, 365))) - 1, 2)
+    columns = np.arange(len(features.names), dtype=np.int32)
+    weights = np.random.default_rng(0).normal(0, 0.03, (1, len(columns)))
+    scorer = Coefficients(columns, weights, np.zeros(1))
+    return ProportionalHazards(features, scorer, np.full(shape, -3.0), np.ones((1, *shape)))
+
+
 def save_random_model(folder, settings, offsets=None):
-    codes = (*SPECIAL_CODES, *map(str, range(len(SPECIAL_CODES), VOCABULARY_SIZE)))
+    networks = (random_model(settings),)
     saved = StoredModel(
-        random_model(settings), settings, Vocabulary(codes), "task", (30, 365), offsets
+        networks,
+        settings,
+        vocabulary_of(),
+        "task",
+        (30, 365),
+        ("task",),
+        offsets,
+        (random_linear_path(),) * settings.whole_record,
     )
     save_model(saved, TrainingSettings(), {}, folder)
     return folder
@@ -49,9 +69,19 @@ def trained(folder, prepared, model=TINY, **training):
     """The model's folder. Calling it again with the same folder resumes."""
     saved = folder / "saved"
     saved.mkdir(parents=True, exist_ok=True)
-    settings = TrainingSettings(**{"epochs": 2, "device": "cpu", **training})
+    settings = TrainingSettings(
+        **{"epochs": 2, "device": "cpu", "cross_validate": False, **training}
+    )
     train(prepared, model, settings, saved, folder / "checkpoints")
     return saved
+
+
+def survival_batch(prepared, settings, split="train"):
+    """All of a split, as the loss of one network reads it."""
+    folds = plan_folds(prepared, settings.window, False)
+    groups = ShardGroups(prepared, split, settings.window, landmarks_only=True)
+    [item] = Loader(groups, folds.to_learn, batch_size=10**6)
+    return item
 
 
 def history_of(saved):

@@ -6,7 +6,6 @@ import torch
 
 from ehrpipe.model.devices import prefetched
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.tensors.loader import batches
 from ehrpipe.training.losses import SurvivalLoss
 from ehrpipe.training.optimiser import Optimiser
 from tests.model.models import (
@@ -16,9 +15,10 @@ from tests.model.models import (
     history_of,
     random_model,
     save_random_model,
+    survival_batch,
     trained,
 )
-from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of
+from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 
 NEEDS_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
@@ -27,7 +27,7 @@ on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=N
 
 @on_gpu
 def test_a_gpu_gives_the_risks_of_the_cpu(tmp_path, device):
-    shard = shard_of(random_subjects(30))
+    shard = shard_of(with_details(random_subjects(30)))
     for case in EVERY_MODEL:
         saved = save_random_model(tmp_path, *case.values)
         risks = [Scorer(saved, d).risks(shard, every_visit(shard)) for d in ("cpu", device)]
@@ -38,8 +38,8 @@ def test_a_gpu_gives_the_risks_of_the_cpu(tmp_path, device):
 def test_a_visit_of_512_tokens_under_bf16_gives_nearly_the_float32_loss(tmp_path, device):
     settings = replace(TINY, max_length=1024)
     visit = Visit([5 + i % 35 for i in range(512)], label=(9.0, 1))
-    [batch] = batches(prepare(tmp_path, [Subject([visit])]), "train", settings.window)
-    objective = SurvivalLoss(random_model(settings)).to(device)
+    batch = survival_batch(prepare(tmp_path, with_details([Subject([visit])])), settings)
+    objective = SurvivalLoss([random_model(settings)]).to(device)
     with torch.autocast(device, dtype=torch.bfloat16):
         loss, _ = objective(batch)
     loss.backward()
@@ -49,8 +49,8 @@ def test_a_visit_of_512_tokens_under_bf16_gives_nearly_the_float32_loss(tmp_path
 
 @on_gpu
 def test_a_step_never_waits_for_the_gpu(tmp_path, device):
-    [batch] = batches(prepare(tmp_path, random_subjects(20)), "train", TINY.window)
-    objective = SurvivalLoss(random_model(TINY)).to(device).train()
+    batch = survival_batch(prepare(tmp_path, with_details(random_subjects(20))), TINY)
+    objective = SurvivalLoss([random_model(TINY)]).to(device).train()
     optimiser = Optimiser(objective, learning_rate=1e-3, steps_per_epoch=2, epochs=1)
     optimiser.step(batch, 0, 1.0)
     torch.cuda.set_sync_debug_mode("error")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ehrpipe.config.model import TrainingSettings
-from ehrpipe.tensors.groups import ShardGroups
+from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.training.distributed import is_follower, leading, start_workers
 from ehrpipe.training.spec import TrainingSpec, World
@@ -42,9 +42,12 @@ def test_two_processes_share_each_epoch_in_equal_steps_and_keep_equal_weights(tm
     model = replace(TINY, attention="hierarchical", pooling="attention")
     groups = ShardGroups(prepared, "train", model.window)
     # An odd number of batches leaves one process without a batch for the last step.
-    budget = next(n for n in range(100, 999) if len(Loader(groups, batch_tokens=n)) % 2)
-    steps = len(Loader(groups, batch_tokens=budget)) // 2 + 1
-    training = TrainingSettings(epochs=2, pretraining_epochs=1, batch_tokens=budget, device="cpu")
+    loaders = {n: Loader(groups, ShardGroup.batch, batch_tokens=n) for n in range(100, 999)}
+    budget = next(n for n, loader in loaders.items() if len(loader) % 2)
+    steps = len(loaders[budget]) // 2 + 1
+    training = TrainingSettings(
+        epochs=2, pretraining_epochs=1, batch_tokens=budget, device="cpu", cross_validate=False
+    )
 
     output, leader, follower = torchrun(
         tmp_path, TrainingSpec(prepared, model, training, tmp_path / "c")

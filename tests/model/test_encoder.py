@@ -12,7 +12,7 @@ from ehrpipe.tensors.vocabulary import MASK
 from ehrpipe.tensors.windows import pad_windows, plan_windows
 from ehrpipe.training.pretraining import hide_codes
 from tests.model.models import EVERY_MODEL, TINY, random_model
-from tests.tensors.cohorts import Subject, Visit, random_subjects, shard_of
+from tests.tensors.cohorts import Subject, Visit, random_subjects, shard_of, with_details
 
 
 def inputs_of(subjects, settings):
@@ -23,10 +23,11 @@ def inputs_of(subjects, settings):
 
 @pytest.mark.parametrize("settings", EVERY_MODEL)
 def test_garbage_under_mask_0_changes_no_output_and_no_gradient(settings):
-    model, clean = random_model(settings), inputs_of(random_subjects(6), settings)
+    model, clean = random_model(settings), inputs_of(with_details(random_subjects(6)), settings)
     padding = clean.attention_mask == 0
     present = model.encoder(clean).visit_mask
-    assert padding.any() and not present.all()
+    no_trait = clean.trait_mask == 0
+    assert padding.any() and no_trait.any() and not present.all()
 
     def spoilt(tensor):
         return torch.where(padding, torch.randint_like(tensor, -(10**6), 10**6), tensor)
@@ -36,6 +37,14 @@ def test_garbage_under_mask_0_changes_no_output_and_no_gradient(settings):
         ages=spoilt(clean.ages),
         visit_ids=spoilt(clean.visit_ids),
         gap_days=clean.gap_days.masked_fill(~present, torch.inf),
+        values=clean.values.masked_fill(clean.value_mask[..., None] == 0, torch.nan),
+        value_mask=spoilt(clean.value_mask),
+        counts=spoilt(clean.counts),
+        elapsed_days=clean.elapsed_days.masked_fill(padding, torch.nan),
+        stay_days=clean.stay_days.masked_fill(~present, torch.nan),
+        visit_kinds=clean.visit_kinds.masked_fill(~present, 10**6),
+        trait_codes=clean.trait_codes.masked_fill(no_trait, -7),
+        trait_values=clean.trait_values.masked_fill(no_trait, torch.nan),
     )
 
     def outcome(inputs):
@@ -76,11 +85,19 @@ def test_visits_past_the_embedding_table_stay_apart():
 
 @pytest.mark.parametrize("wanted", [False, True])
 @pytest.mark.parametrize(
-    ("setting", "name"), [("sex_embedding", "sex"), ("gap_embedding", "gap_days")]
+    ("setting", "name"),
+    [
+        ("sex_embedding", "sex"),
+        ("gap_embedding", "gap_days"),
+        *(("whole_record", name) for name in Inputs._fields[6:]),
+    ],
 )
-def test_sex_and_gap_matter_only_when_asked_for(setting, name, wanted):
+def test_an_input_beyond_the_four_tensors_matters_only_when_asked_for(setting, name, wanted):
     settings = replace(TINY, **{setting: wanted})
-    encoder, inputs = random_model(settings).encoder, inputs_of(random_subjects(3), settings)
+    encoder, inputs = (
+        random_model(settings).encoder,
+        inputs_of(with_details(random_subjects(3)), settings),
+    )
     changed = inputs._replace(**{name: torch.zeros_like(getattr(inputs, name))})
     assert torch.equal(encoder(inputs).visits, encoder(changed).visits) != wanted
 
@@ -110,6 +127,7 @@ def test_pretraining_hides_some_ordinary_codes_and_no_special_one():
     ("section", "name", "value"),
     [
         (ModelSettings, "max_length", 3),
+        (ModelSettings, "max_length", 1_000_000),
         (ModelSettings, "dropout", 1.0),
         (ModelSettings, "pooling", "median"),
         (TrainingSettings, "epochs", 0),

@@ -6,7 +6,7 @@ import pytest
 from ehrpipe.model import behrt
 from ehrpipe.model.behrt import token_bias
 from ehrpipe.model.scoring import Scorer
-from tests.model.models import EVERY_MODEL, TINY, every_visit, history_of, trained
+from tests.model.models import EVERY_MODEL, TINY, every_visit, trained
 from tests.tensors.cohorts import RISKY_CODE, Subject, Visit, prepare, random_subjects, shard_of
 
 
@@ -60,6 +60,5 @@ def test_a_risky_code_is_learnt_calibrated_and_named(tmp_path, attention):
     assert auc(risks, outcomes) > auc(risky * 1.0, outcomes) - 0.03 > 0.58
     assert risks[risky].mean() == pytest.approx(1 - np.exp(-5 * 365 / 700), abs=0.08)
     assert risks[~risky].mean() == pytest.approx(1 - np.exp(-365 / 700), abs=0.08)
-    assert history_of(saved)["recalibration"]["offsets"] is not None
     [(code, change)] = Scorer(saved, "cpu").explain(shard_of(unseen), risky.argmax(), top=1)
     assert code == RISKY_CODE and change > 0.1

@@ -6,12 +6,20 @@ import pytest
 import torch
 
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.model.behrt_predictor import LINEAR_SHARE
 from ehrpipe.model.hazards import cumulative_incidence
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.tensors.loader import batches
 from ehrpipe.tensors.vocabulary import EMPTY, SPECIAL_CODES, Vocabulary
-from tests.model.models import EVERY_MODEL, TINY, every_visit, random_model, save_random_model
-from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of
+from tests.model.models import (
+    EVERY_MODEL,
+    TINY,
+    every_visit,
+    random_linear_path,
+    random_model,
+    save_random_model,
+    survival_batch,
+)
+from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 
 
 def last_risk(scorer, visits):
@@ -21,7 +29,9 @@ def last_risk(scorer, visits):
 @pytest.mark.parametrize("settings", EVERY_MODEL)
 def test_a_risk_depends_neither_on_later_visits_nor_on_batch_mates(tmp_path, settings):
     scorer = Scorer(save_random_model(tmp_path, settings), "cpu")
-    subjects = sorted(random_subjects(30, most_codes=12), key=lambda s: -len(s.visits))
+    subjects = sorted(
+        with_details(random_subjects(30, most_codes=12)), key=lambda s: -len(s.visits)
+    )
     longest, shard = subjects[0], shard_of(subjects)
     assert sum(len(visit.codes) for visit in longest.visits) > 3 * settings.max_length
     together = scorer.risks(shard, every_visit(shard))
@@ -41,12 +51,14 @@ def test_a_risk_depends_on_earlier_visits(tmp_path, settings):
 
 @pytest.mark.parametrize("attention", ["visit_causal", "full"])
 def test_scoring_gives_what_training_batches_give_plus_the_offsets(tmp_path, attention):
-    settings, subjects = replace(TINY, attention=attention), random_subjects(20)
+    settings, subjects = replace(TINY, attention=attention), with_details(random_subjects(20))
     shard, model = shard_of(subjects), random_model(settings)
     scorer = Scorer(save_random_model(tmp_path, settings, offsets=(0.5, -1.0)), "cpu")
     risks = scorer.risks(shard, every_visit(shard))
-    [batch] = batches(prepare(tmp_path, subjects), "train", settings.window, batch_size=999)
-    logits = model(batch.inputs, batch.landmark_rows, batch.landmark_visits).detach()
+    batch, _ = survival_batch(prepare(tmp_path, subjects), settings)
+    logits = model(batch.inputs, batch.landmark_rows, batch.landmark_visits).detach()[:, 0]
+    linear = torch.from_numpy(random_linear_path().logits(shard, batch.label_index.numpy())[:, 0])
+    logits = logits.lerp(linear, LINEAR_SHARE)
     expected = cumulative_incidence(logits + torch.tensor([0.5, -1.0]))[:, [3, 8], 0]
     np.testing.assert_allclose(risks[batch.label_index], expected, atol=1e-6)
 

@@ -12,15 +12,14 @@ from ehrpipe.config.model import TrainingSettings
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.storage import load_model
-from ehrpipe.tensors.loader import batches
 from ehrpipe.training import epochs
 from ehrpipe.training.losses import SurvivalLoss
 from ehrpipe.training.optimiser import Optimiser
 from ehrpipe.training.spec import TrainingSpec
-from tests.model.models import TINY, bytes_of, every_visit, history_of, trained
-from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of
+from tests.model.models import TINY, bytes_of, every_visit, history_of, survival_batch, trained
+from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 
-SUBJECTS = random_subjects(60)
+SUBJECTS = with_details(random_subjects(60))
 
 
 @pytest.fixture
@@ -55,7 +54,7 @@ def test_the_same_job_gives_the_same_bytes_and_another_seed_does_not(tmp_path, p
 def test_held_out_subjects_have_no_part_in_the_model(tmp_path, prepared):
     others = prepare(tmp_path / "others", [s for s in SUBJECTS if s.split != "held_out"])
     folders = [
-        trained(tmp_path / name, data, pretraining_epochs=1)
+        trained(tmp_path / name, data, pretraining_epochs=1, cross_validate=True)
         for name, data in (("a", prepared), ("b", others))
     ]
     assert bytes_of(folders[0]) == bytes_of(folders[1])
@@ -73,6 +72,7 @@ def test_training_resumed_in_either_phase_ends_with_the_same_bytes(
     tmp_path, prepared, monkeypatch, caplog, seconds_between_checkpoints, freeze_encoder
 ):
     spec = {"pretraining_epochs": 2, "batch_tokens": 256, "freeze_encoder": freeze_encoder}
+    spec |= {"cross_validate": True, "batch_tokens": 400} if freeze_encoder else {}
     undisturbed = bytes_of(trained(tmp_path / "a", prepared, **spec))
     monkeypatch.setattr(epochs, "CHECKPOINT_SECONDS", seconds_between_checkpoints)
     caplog.set_level("INFO")
@@ -123,8 +123,8 @@ def test_training_stops_once_tuning_worsens_and_keeps_the_best_epoch(tmp_path):
 
 
 def tuning_loss_of(saved, prepared):
-    [batch] = batches(prepared, "tuning", TINY.window)
-    loss, landmarks = SurvivalLoss(load_model(saved).model)(batch)
+    objective = SurvivalLoss(load_model(saved).networks).eval()
+    loss, landmarks = objective(survival_batch(prepared, TINY, "tuning"))
     return loss.item() / landmarks
 
 
@@ -133,10 +133,10 @@ def tuning_loss_of(saved, prepared):
 def test_one_landmark_and_no_tuning_still_give_a_model(tmp_path, label, codes):
     subjects = [Subject([Visit(codes, label=label)])]
     prepared = prepare(tmp_path, subjects, shards=3, horizons_days=(30,), causes=2)
-    saved = trained(tmp_path, prepared, epochs=3, pretraining_epochs=1)
+    saved = trained(tmp_path, prepared, epochs=3, pretraining_epochs=1, cross_validate=None)
     history = history_of(saved)
     assert [epoch["tuning_loss"] for epoch in history["epochs"]] == [None] * 4
-    assert (history["best_epoch"], history["recalibration"]["offsets"]) == (3, None)
+    assert history["best_epoch"] == 3
     assert 0 < Scorer(saved).risks(shard_of(subjects), np.array([0]))[0, 0] <= 1
 
 

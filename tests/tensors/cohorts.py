@@ -1,7 +1,8 @@
 """Small cohorts as plain Python, and the shards and label files that hold them."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrpipe.tensors.prepared import Prepared
-from ehrpipe.tensors.shards import SPLITS, Shard, write_shard
-from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
+from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES, Shard, write_shard
+from ehrpipe.tensors.vocabulary import SPECIAL_CODES, SPECIAL_KINDS, Scale, Vocabulary
 
 VOCABULARY_SIZE = 40
 RISKY_CODE = 5
+VALUED_CODES = range(20, 30)
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class Visit:
     blocks: Sequence[int] | None = None
     gap_days: float = 30.0
     label: tuple[float, int] | None = None  # duration and event, at a landmark
+    values: dict[int, float] = field(default_factory=dict)  # normal scores, by code
+    stay_days: float = 0.0
+    kind: int = 0
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,38 @@ class Subject:
     visits: Sequence[Visit]
     split: str = "train"
     sex: int = 1
+    traits: dict[int, float] = field(default_factory=dict)  # NaN for a trait with no value
+
+
+def vocabulary_of(size: int = VOCABULARY_SIZE) -> Vocabulary:
+    return Vocabulary(
+        (*SPECIAL_CODES, *(f"code {number}" for number in range(len(SPECIAL_CODES), size))),
+        scales={f"code {number}": Scale((-3, 3), (-3, 3)) for number in VALUED_CODES},
+        traits=("smoker", "height", "weight"),
+        visit_kinds=(*SPECIAL_KINDS, "elective", "urgent"),
+    )
 
 
 def shard_of(subjects: Sequence[Subject]) -> Shard:
     visits = [(i, visit) for subject in subjects for i, visit in enumerate(subject.visits)]
+    details = {}
+    if any(visit.values for _, visit in visits):
+        # A code with a value was measured twice, and rose by 1 to that value.
+        last = np.array([v.values.get(code, np.nan) for _, v in visits for code in v.codes])
+        rise = {"last": 0, "first": -1, "mean": -0.5, "lowest": -1, "highest": 0, "recent": 0}
+        columns = [last + rise[name] if name in rise else last * 0 + 0.5 for name in SUMMARIES]
+        details["values"] = np.column_stack(columns).astype(np.float16)
+        details["counts"] = np.where(np.isnan(last), 1, 2).astype(np.uint16)
+        details["elapsed_days"] = np.where(np.isnan(last), 0, 0.25).astype(np.float16)
+    if any(subject.traits for subject in subjects):
+        traits = [trait for subject in subjects for trait in subject.traits.items()]
+        details["trait_offsets"] = np.cumsum([0, *(len(subject.traits) for subject in subjects)])
+        details["trait_codes"] = np.array([code for code, _ in traits], np.int32)
+        details["trait_values"] = np.array([value for _, value in traits], np.float32)
     return Shard(
+        **details,
+        stay_days=np.array([v.stay_days for _, v in visits], np.float32),
+        visit_kinds=np.array([v.kind for _, v in visits], np.uint16),
         codes=np.array([code for _, v in visits for code in v.codes], np.int32),
         ages=np.array([v.age for _, v in visits for _ in v.codes], np.uint8),
         visit_ids=np.array([i for i, v in visits for _ in v.codes], np.int32),
@@ -47,10 +79,20 @@ def shard_of(subjects: Sequence[Subject]) -> Shard:
     )
 
 
-def labels_of(subjects: Sequence[Subject]) -> pa.Table:
-    visits = [visit for subject in subjects for visit in subject.visits]
-    rows = [(index, *visit.label) for index, visit in enumerate(visits) if visit.label]
+def labels_of(subjects: Sequence[Subject], ids: Sequence[str]) -> pa.Table:
+    visits = [(name, s, v) for name, s in zip(ids, subjects, strict=True) for v in s.visits]
+    rows = [
+        (index, *v.label, name, s.split, v.age, SEXES[s.sex])
+        for index, (name, s, v) in enumerate(visits)
+        if v.label
+    ]
     types = {"visit_index": pa.int64(), "duration_days": pa.float64(), "event": pa.int8()}
+    types |= {
+        "subject_id": pa.string(),
+        "split": pa.string(),
+        "age": pa.int32(),
+        "sex": pa.string(),
+    }
     return pa.table(
         {name: pa.array([row[i] for row in rows], types[name]) for i, name in enumerate(types)}
     )
@@ -68,11 +110,13 @@ def prepare(
     """The subjects keep their order from shard to shard."""
     bounds = np.linspace(0, len(subjects), shards + 1).astype(int)
     folders = tuple(folder / f"shard-{number}" for number in range(shards))
+    # Numbered within their split, so that leaving one split out renames nobody.
+    numbers = {split: itertools.count() for split in SPLITS}
+    ids = [f"{subject.split} {next(numbers[subject.split])}" for subject in subjects]
     for shard, start, end in zip(folders, bounds, bounds[1:], strict=False):
         write_shard(shard_of(subjects[start:end]), shard)
-        pq.write_table(labels_of(subjects[start:end]), shard / "labels.parquet")
-    ordinary = (f"code {number}" for number in range(len(SPECIAL_CODES), vocabulary_size))
-    Vocabulary((*SPECIAL_CODES, *ordinary)).save(folder)
+        pq.write_table(labels_of(subjects[start:end], ids[start:end]), shard / "labels.parquet")
+    vocabulary_of(vocabulary_size).save(folder)
     labels = tuple(shard / "labels.parquet" for shard in folders)
     return Prepared(folders, labels, folder, "mortality", horizons_days, causes)
 
@@ -108,3 +152,19 @@ def random_subjects(
         split = SPLITS[random.choice(3, p=[0.5, 0.15, 0.35])]
         subjects.append(Subject(visits, split, sex=int(random.integers(3))))
     return subjects
+
+
+def with_details(subjects: Sequence[Subject], seed: int = 0) -> list[Subject]:
+    """The same subjects with values, stays and traits, none of which says anything."""
+    random = np.random.default_rng(seed)
+
+    def detailed(visit: Visit) -> Visit:
+        values = {code: random.normal() for code in visit.codes if code in VALUED_CODES}
+        return replace(
+            visit, values=values, stay_days=random.uniform(0, 9), kind=random.integers(5)
+        )
+
+    def traits() -> dict[int, float]:
+        return dict([(0, np.nan), (1, random.normal()), (2, random.normal())][random.integers(4) :])
+
+    return [replace(s, visits=list(map(detailed, s.visits)), traits=traits()) for s in subjects]

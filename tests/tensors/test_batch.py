@@ -11,7 +11,9 @@ from tests.tensors.cohorts import Subject, Visit, prepare
 
 @pytest.fixture
 def batch(tmp_path):
-    long = Subject([Visit([5, 6]), Visit([7]), Visit([8, 9], label=(3.0, 1))])
+    long = Subject(
+        [Visit([5, 6], values={5: 1.5}), Visit([7]), Visit([8, 9], label=(3.0, 1))], traits={1: 0.5}
+    )
     short = Subject([Visit([5, 6], label=(365.0, 0))])
     prepared = prepare(tmp_path, [long, short])
     return next(iter(batches(prepared, "train", WindowRule(8), batch_size=2)))
@@ -37,6 +39,12 @@ def test_a_batch_moves_to_a_device_whole_and_without_being_read(batch):
         ("codes", (1, 3), 7, "padding must hold 0"),
         ("ages", (1, 3), 60, "padding must hold 0"),
         ("visit_ids", (1, 3), 1, "padding must hold 0"),
+        ("counts", (1, 3), 1, "padding must hold 0"),
+        ("value_mask", (1, 3), 1, "padding must hold 0"),
+        ("elapsed_days", (1, 3), 2, "padding must hold 0"),
+        ("trait_values", (1, 0), 2, "padding must hold 0"),
+        ("values", (0, 1, 0), 2, "0 where value_mask does"),
+        ("values", (0, 0, 0), torch.nan, "finite"),
         ("codes", (0, 2), 0, "pad ID"),
         ("visit_ids", (0, 4), 1, "rise by 0 or 1"),
         ("visit_ids", (0, 2), 2, "rise by 0 or 1"),
@@ -52,7 +60,22 @@ def test_a_corrupted_value_is_refused(batch, name, place, value, rule):
         replace(batch, **{name: tensor})
 
 
-@pytest.mark.parametrize("name", ["codes", "ages", "visit_ids", "attention_mask", "sex", "event"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "codes",
+        "ages",
+        "visit_ids",
+        "attention_mask",
+        "sex",
+        "event",
+        "values",
+        "counts",
+        "stay_days",
+        "trait_mask",
+        "outcome_event",
+    ],
+)
 def test_a_tensor_cut_differently_is_refused(batch, name):
     with pytest.raises(DataError, match=r"one shape|for each"):
         replace(batch, **{name: batch[name][..., :-1]})

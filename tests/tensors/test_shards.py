@@ -1,12 +1,13 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from ehrpipe.errors import DamagedOutputError
-from ehrpipe.tensors.shards import join_shards, open_shard, read_shard, write_shard
-from tests.tensors.cohorts import random_subjects, shard_of
+from ehrpipe.tensors.shards import join_shards, open_shard, read_shard, take_records, write_shard
+from tests.tensors.cohorts import Subject, Visit, random_subjects, shard_of, with_details
 
 
 def assert_same(actual, expected):
@@ -17,7 +18,7 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize("subjects", [0, 5])
 @pytest.mark.parametrize("load", [open_shard, read_shard])
 def test_a_shard_reads_back_as_written(tmp_path, subjects, load):
-    shard = shard_of(random_subjects(subjects))
+    shard = shard_of(with_details(random_subjects(subjects)))
     write_shard(shard, tmp_path)
     assert_same(load(tmp_path), shard)
 
@@ -29,9 +30,34 @@ def test_an_open_shard_cannot_be_written_to(tmp_path):
 
 
 def test_joined_shards_equal_one_shard_of_all_their_subjects():
-    subjects = random_subjects(7)
+    subjects = random_subjects(3) + with_details(random_subjects(4, seed=1))
     parts = [[], subjects[:3], [], subjects[3:]]
     assert_same(join_shards([shard_of(part) for part in parts]), shard_of(subjects))
+
+
+def test_an_array_that_a_shard_lacks_reads_as_its_default_and_is_not_written(tmp_path):
+    write_shard(shard_of([Subject([Visit([5, 6])])]), tmp_path)
+    shard = open_shard(tmp_path)
+    assert not (tmp_path / "values.npy").exists()
+    assert np.isnan(shard.values).all() and len(shard.values) == 2
+    assert (shard.counts.tolist(), shard.trait_offsets.tolist()) == ([1, 1], [0, 0])
+
+
+def test_an_array_of_another_length_is_refused(tmp_path):
+    write_shard(shard_of(with_details(random_subjects(3))), tmp_path)
+    np.save(tmp_path / "counts.npy", np.ones(2, np.uint16))
+    with pytest.raises(DamagedOutputError, match="do not match"):
+        open_shard(tmp_path)
+
+
+def test_records_taken_from_a_shard_keep_their_values_and_traits():
+    subjects = [s for s in with_details(random_subjects(9)) if len(s.visits) > 2]
+    shard, chosen = shard_of(subjects), [(2, 1), (0, 3), (2, 2)]
+    first = shard.subject_offsets[[subject for subject, _ in chosen]]
+    taken = take_records(shard, first, first + [count for _, count in chosen])
+    assert_same(
+        taken, shard_of([replace(subjects[s], visits=subjects[s].visits[:n]) for s, n in chosen])
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,24 @@
+import hashlib
 import json
 
 import pytest
 
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
+from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Scale, SubjectCounts, Vocabulary
 
 CODES = (*SPECIAL_CODES, "dx/250.00", "lab/µmol")
 
 
 def test_a_saved_vocabulary_loads_with_the_same_digest(tmp_path):
-    vocabulary = Vocabulary(CODES, {"lab/µmol": (0.1, 2, 1e-17)})
+    vocabulary = Vocabulary(
+        CODES,
+        {"lab/µmol": (0.1, 2, 1e-17)},
+        {"lab/µmol": Scale((0.1, 2.0), (-1.0, 1.0))},
+        {"lab/µmol": "µmol/l"},
+        {"note": ("clear",)},
+        ("height",),
+        subjects=SubjectCounts(codes={"dx/250.00": 3}),
+    )
     vocabulary.save(tmp_path)
     loaded = Vocabulary.load(tmp_path)
     assert (loaded, loaded.digest, len(loaded)) == (vocabulary, vocabulary.digest, 7)
@@ -40,3 +49,18 @@ def test_a_damaged_file_is_reported_as_such(tmp_path, text):
     (tmp_path / "vocabulary.json").write_text(text)
     with pytest.raises(DamagedOutputError):
         Vocabulary.load(tmp_path)
+
+
+def test_a_format_1_vocabulary_keeps_its_digest_and_its_format(tmp_path):
+    contents = {"codes": list(CODES), "bins": {"a": [1.0]}}
+    (tmp_path / "vocabulary.json").write_text(json.dumps({"format_version": 1, **contents}))
+    Vocabulary.load(tmp_path).save(tmp_path)
+    loaded = Vocabulary.load(tmp_path)
+    assert loaded.bins_only and loaded.count_rare(11) is None
+    assert loaded.digest == hashlib.sha256(json.dumps(contents).encode()).hexdigest()
+
+
+def test_the_bins_of_a_code_share_a_base_and_a_code_that_only_looks_binned_does_not():
+    vocabulary = Vocabulary((*SPECIAL_CODES, "a//Q2", "b//Q1", "a//Q1", "a"), {"a": (1.0,)})
+    assert vocabulary.base_codes[5:] == ("a", "b//Q1")
+    assert vocabulary.base_ids.tolist() == [0, 1, 2, 3, 4, 5, 6, 5, 5]
