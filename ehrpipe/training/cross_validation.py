@@ -20,10 +20,10 @@ from ehrpipe.tensors.shards import SPLITS
 from ehrpipe.tensors.windows import WindowRule
 from ehrpipe.training.losses import Share, SurvivalBatch
 
-# Five networks take five times as long as one. Past this many tokens, that is worth it only where
+# Five networks take four times as long as one. Past this many tokens, that is worth it only where
 # `tuning` has very few subjects with an outcome.
-SMALL_COHORT_TOKENS = 400_000
-VERY_FEW_TUNING_CASES = 100
+SMALL_COHORT_TOKENS = 150_000
+VERY_FEW_TUNING_CASES = 50
 
 
 @dataclass(frozen=True, eq=False)

@@ -96,7 +96,7 @@ def test_no_network_learns_from_its_own_fold_and_the_model_is_their_mean(tmp_pat
 
 @pytest.mark.parametrize(
     ("cases", "small_cohort_tokens", "networks"),
-    [(99, 0, 5), (100, 0, 1), (499, 10_000, 5), (500, 10_000, 1)],
+    [(49, 0, 5), (50, 0, 1), (499, 10_000, 5), (500, 10_000, 1)],
 )
 def test_cross_validation_is_for_cohorts_with_few_cases_in_tuning(
     tmp_path, monkeypatch, cases, small_cohort_tokens, networks
