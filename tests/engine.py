@@ -4,8 +4,8 @@ import polars as pl
 
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
+from ehrpipe.sources.reading import read_rows as type_rows
 from ehrpipe.sources.reasons import NAMES
-from ehrpipe.sources.rows import read_rows as type_rows
 
 
 def planned(data, *overrides):

@@ -1,5 +1,6 @@
 """The first half of every command that is given a delivery: read it, check it, give the verdict."""
 
+import hashlib
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,22 @@ from ehrpipe.engine.plan import CONFIG_NAME, Plan
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.report.findings import REFUSING
 from ehrpipe.results.wording import describe_checks
+from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.extraction import with_extracts
 from ehrpipe.stages import graph
 from ehrpipe.store.records import Record
+
+_MOST_FILES_LISTED = 50  # of one table
+
+
+def _digests(table: BoundTable) -> dict[str, str]:
+    """Many files stand as one: the digest of the lines that `sha256sum` prints for them."""
+    if len(table.files) <= _MOST_FILES_LISTED:
+        return {file.name: file.fingerprint for file in table.files}
+    files = sorted(table.files, key=lambda file: file.name)
+    lines = "".join(f"{file.fingerprint}  {file.name}\n" for file in files)
+    name = f"{files[0].name} to {files[-1].name} ({len(files):,} files)"
+    return {name: hashlib.sha256(lines.encode(errors="surrogateescape")).hexdigest()}
 
 
 def _refusal(checked: graph.Validation) -> EhrpipeError | None:
@@ -42,7 +56,7 @@ def check_delivery(
         **(checked.profile.facts.summary if checked.profile else {}),
         verdict="failed" if refusal else "passed",
         checks=checked.verdict.facts.checks,
-        files={file.name: file.fingerprint for table in tables for file in table.files},
+        files={name: digest for table in tables for name, digest in _digests(table).items()},
         unread_files=[name for name in plan.binding.unread if Path(name).name != CONFIG_NAME],
         queries=[table.name for table in tables if table.table.query],
         partitions=plan.partitions,

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from ehrpipe.commands import publishing
+from ehrpipe.commands.upkeep import keeping_only
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor, Runner
@@ -95,5 +96,5 @@ def recording(
     run = RunRecording(
         summary, Executor(out, runner, earlier, config.execution.workers), config, {}
     )
-    with ending(run, run.commit, shown_as / REPORT):
+    with keeping_only(out, config.output.keep_runs), ending(run, run.commit, shown_as / REPORT):
         yield run

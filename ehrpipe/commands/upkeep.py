@@ -2,15 +2,21 @@
 
 import contextlib
 import errno
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ehrpipe.commands.publishing import PUBLISHED
-from ehrpipe.errors import DamagedOutputError
+from ehrpipe.errors import DamagedOutputError, EhrpipeError, explain
 from ehrpipe.results.history import kept_runs
 from ehrpipe.store import records
 from ehrpipe.store.documents import read_document
 from ehrpipe.store.entries import Entry, file_digest
 from ehrpipe.store.folder import Folder
+
+logger = logging.getLogger(__name__)
+
+_FITTED_AHEAD = ("earlier", "fit")
 
 
 def _addresses(runs: list[records.Record]) -> set[str]:
@@ -57,29 +63,61 @@ class Cleaned:
 def clean(out: Folder, keep: int = 1) -> Cleaned:
     with out.locked("clean"):
         records.repair_index(out)
-        before, kept = records.run_ids(out), kept_runs(out, keep)
-        ids, needed = sorted(run.id for run in kept), _addresses(kept)
-        unused = [
-            path
-            for path in out.keyed_folders("store/*/*")
-            if f"{path.parent.name}/{path.name}" not in needed
-        ]
-        # A checkpoint is of use for as long as the data that it trains on is kept.
-        for path in out.keyed_folders("checkpoints/*"):
-            with contextlib.suppress(DamagedOutputError):
-                if needed.issuperset(read_document(path / "owner.json")["data"]):
-                    continue
-            unused.append(path)
-        size = sum(file.stat().st_size for path in unused for file in path.rglob("*"))
+        return _remove_unused(out, keep)
+
+
+@contextlib.contextmanager
+def keeping_only(out: Folder, runs: int | None) -> Iterator[None]:
+    """Cleans after a command, under its lock. Nights that fail must not fill the disk either."""
+
+    def remove() -> None:
         try:
-            records.write_run_ids(out, ids)  # first, so that no listed run ever lacks an entry
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-        for path in unused:
-            out.discard(path)
-        if records.run_ids(out) != ids:  # the disk was full, and now has room for the list
-            records.write_run_ids(out, ids)
-        for run_id in set(before) - set(ids):
-            (out.root / "runs" / f"{run_id}.json").unlink(missing_ok=True)
-        return Cleaned(len(before) - len(kept), len(unused), size)
+            if runs and (done := _remove_unused(out, runs)).runs:
+                logger.info("Older runs removed: %d (%.1f MB)", done.runs, done.bytes / 1e6)
+        except (EhrpipeError, OSError) as error:  # the command's own result stands
+            logger.warning("warning: older runs were not removed. %s", explain(error).message)
+
+    try:
+        yield
+    except Exception:
+        remove()
+        raise
+    remove()
+
+
+def _being_fitted(out: Folder) -> set[str]:
+    """A pinned run may await its training. What a CPU pool fits meanwhile is in no record yet."""
+    if not records.pinned_runs(out):
+        return set()
+    recorded = _addresses(list(records.newest_first(out, skip_damaged=True)))
+    folders = (path for stage in _FITTED_AHEAD for path in out.keyed_folders(f"store/{stage}/*"))
+    return {f"{path.parent.name}/{path.name}" for path in folders} - recorded
+
+
+def _remove_unused(out: Folder, keep: int) -> Cleaned:
+    before, kept = records.run_ids(out), kept_runs(out, keep)
+    ids, needed = sorted(run.id for run in kept), _addresses(kept) | _being_fitted(out)
+    unused = [
+        path
+        for path in out.keyed_folders("store/*/*")
+        if f"{path.parent.name}/{path.name}" not in needed
+    ]
+    # A checkpoint is of use for as long as the data that it trains on is kept.
+    for path in out.keyed_folders("checkpoints/*"):
+        with contextlib.suppress(DamagedOutputError):
+            if needed.issuperset(read_document(path / "owner.json")["data"]):
+                continue
+        unused.append(path)
+    size = sum(file.stat().st_size for path in unused for file in path.rglob("*"))
+    try:
+        records.write_run_ids(out, ids)  # first, so that no listed run ever lacks an entry
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+    for path in unused:
+        out.discard(path)
+    if records.run_ids(out) != ids:  # the disk was full, and now has room for the list
+        records.write_run_ids(out, ids)
+    for run_id in set(before) - set(ids):
+        (out.root / "runs" / f"{run_id}.json").unlink(missing_ok=True)
+    return Cleaned(len(before) - len(kept), len(unused), size)

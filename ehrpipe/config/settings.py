@@ -178,6 +178,11 @@ class ExecutionSettings:
 class OutputSettings:
     shared_with_group: bool | None = None  # None leaves an existing folder as it is
     wait_seconds: float = 0
+    keep_runs: int | None = None  # None keeps all
+
+    def __post_init__(self) -> None:
+        if self.keep_runs is not None and self.keep_runs < 1:
+            raise ValueError("keep_runs: must be at least 1.")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ehrpipe.errors import DamagedOutputError
 from ehrpipe.model.frozen import SECTIONS, FrozenModel, Setup, write_frozen
 from ehrpipe.model.profile import TableProfile, TrainingProfile, unit_shares
 from ehrpipe.results import history
-from ehrpipe.store.arrow import map_table
+from ehrpipe.store.arrow import read_table
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -65,7 +65,7 @@ def _format_1_profile(out: Folder, record: Record) -> TrainingProfile:
         if rows := summary.ledger.get(name, {}).get("kept"):
             rows_each = rows / max(summary.visits or 0, 1)
             tables[name] = TableProfile(rows_each, min(rows_each / 2, 0.5), unknown_share)
-    units = (map_table(entry.path("units.arrow")) for entry in record.entries(out, "ingest"))
+    units = (read_table(entry.path("units.arrow")) for entry in record.entries(out, "ingest"))
     counts = (tuple(row.values()) for table in units for row in table.to_pylist())
     bins = Vocabulary.load(record.entry(out, "vocabulary").verified()).bins
     return TrainingProfile(tables, unit_shares(counts, bins), scaled_codes=[])
@@ -84,7 +84,7 @@ def _descriptions(out: Folder, record: Record) -> dict[str, str]:
         return {}
     vocabulary = Vocabulary.load(record.entry(out, "vocabulary").verified())
     known = {*vocabulary.base_codes, *vocabulary.traits}
-    rows = map_table(record.entry(out, "describe").path("descriptions.arrow")).to_pylist()
+    rows = read_table(record.entry(out, "describe").path("descriptions.arrow")).to_pylist()
     return {row["code"]: row["description"] for row in rows if row["code"] in known}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.model.file_names import WEIGHTS
 from ehrpipe.results import history
-from ehrpipe.store.arrow import map_table
+from ehrpipe.store.arrow import read_table
 from ehrpipe.store.entries import file_digest
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -24,7 +24,7 @@ class Start:
 def _subjects(out: Folder, record: Record, *, held_out: bool) -> set[str]:
     found: set[str] = set()
     for entry in record.entries(out, "tokens"):
-        table = map_table(entry.path("subjects.arrow"))
+        table = read_table(entry.path("subjects.arrow"))
         pairs = zip(table["subject_id"].to_pylist(), table["split"].to_pylist(), strict=True)
         found.update(subject for subject, split in pairs if (split == "held_out") == held_out)
     if held_out and history.config_of(record).splits.cut:  # a date holds out landmarks

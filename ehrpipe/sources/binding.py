@@ -69,6 +69,13 @@ class BoundTable:
     dictionary: tuple[BoundFile, ...] = ()
     # By column, what a model's training data settled. It decides where these files do not.
     dialects: dict[str, Dialect] = field(default_factory=dict)
+    # Spreadsheets part cells by semicolons in the countries that write 1.250 for 1250.
+    has_semicolons: bool = False
+
+    def column_place(self, key: str) -> str:
+        bound = next(bound for bound in self.files if key in bound.keys)
+        name = next(name for name in bound.header.names if column_key(name) == key)
+        return f'{bound.name}, column "{name}"'
 
 
 @dataclass(frozen=True)
@@ -198,6 +205,7 @@ class _TableBinder:
                 bind_whole(crosswalk, ("from", "to"), self.encoding) if crosswalk else None,
                 tuple(file for file in self.dictionary(table, source) if file.header.names),
                 dialects,
+                any(file.header.delimiter == ";" for file in files),
             )
         except DataError as error:
             self.note("file_readable", error)

@@ -1,7 +1,7 @@
 """Streams a table into one Arrow file per partition, by a stable hash of the subject."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 from ehrpipe.sources.binding import BoundFile
 from ehrpipe.sources.connectors.parts import Part
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.store.arrow import map_table
+from ehrpipe.store.arrow import read_table, table_writer, write_table
 
 _ROWS_PER_WRITE = 250_000
 _CELLS_PER_PARTITION = 8_000_000  # of mapped columns; a worker then needs up to 0.7 GB
@@ -59,7 +59,7 @@ def write_buckets(blocks: Iterable[pl.DataFrame], partitions: int, folder: Path)
             owner = _partitions(groups.heads["subject_id"], partitions)
             table = groups.take(np.argsort(owner, kind="stable")).to_arrow()
             writers = writers or [
-                stack.enter_context(pa.ipc.new_file(str(folder / part_name(index)), table.schema))
+                stack.enter_context(table_writer(folder / part_name(index), table.schema))
                 for index in range(partitions)
             ]
             counts = np.bincount(owner, minlength=partitions)
@@ -68,5 +68,19 @@ def write_buckets(blocks: Iterable[pl.DataFrame], partitions: int, folder: Path)
                     writer.write_table(table.slice(end - count, count))
 
 
+def add_stored_rows(path: Path, stored: Path, numbers: Mapping[int, int]) -> None:
+    """Adds the rows that an earlier run read from some files, which have other `numbers` now."""
+    earlier = read_table(stored)
+    files = pl.Series(earlier["file"]).replace_strict(numbers, default=None, return_dtype=pl.UInt32)
+    earlier = earlier.set_column(earlier.schema.get_field_index("file"), "file", files.to_arrow())
+    rows = pa.concat_tables([earlier, read_table(path)])
+    # In the order of the files, which decides which of two equal rows is the repeat.
+    files = pl.Series(rows["file"])
+    if files.has_nulls() or not files.is_sorted():
+        order = files.to_frame("file").with_row_index().drop_nulls().sort("file", "index")
+        rows = rows.take(order["index"].to_arrow())
+    write_table(rows, path)
+
+
 def read_bucket(path: Path) -> RowGroups:
-    return RowGroups.from_arrow(map_table(path))
+    return RowGroups.from_arrow(read_table(path))

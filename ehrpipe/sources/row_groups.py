@@ -10,10 +10,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ehrpipe.indices import Indices, spans
+from ehrpipe.indices import Indices, offsets_of, spans
 
 _SHARED = ("subject_id", "visit_id", "file", "reason")
-_OWN = "own"
+_OWN, _FIRST_LINE = "own", "first_line"
 
 
 def earliest_starts(stored: pl.LazyFrame, visit_ids: pl.Series) -> pl.DataFrame:
@@ -42,14 +42,21 @@ class RowGroups:
         lists = table[_OWN].combine_chunks()
         own = pl.DataFrame(pa.RecordBatch.from_struct_array(lists.flatten()))
         heads = pl.DataFrame(table.drop_columns(_OWN).combine_chunks())
-        return cls(heads, np.diff(np.from_dlpack(lists.offsets)), own)
+        sizes = np.diff(np.from_dlpack(lists.offsets))
+        if _FIRST_LINE in heads:  # format 1 stored whole line numbers
+            first = np.repeat(heads.drop_in_place(_FIRST_LINE).to_numpy(), sizes)
+            own = own.with_columns(line=own["line"].to_numpy() + first)
+        return cls(heads, sizes, own)
 
     def to_arrow(self) -> pa.Table:
-        """A row a stretch, with its own rows as a list."""
-        own = self.own.rechunk().to_arrow().to_struct_array().combine_chunks()
-        offsets = pl.Series(np.append(0, self.sizes.cumsum())).to_arrow()
-        heads = self.heads.rechunk().to_arrow()
-        return heads.append_column(_OWN, pa.LargeListArray.from_arrays(offsets, own))
+        """A row a stretch, with its own rows as a list. Lines count from its first: they pack."""
+        offsets, lines = offsets_of(self.sizes), self.own["line"].to_numpy()
+        first = lines[offsets[:-1]]
+        own = self.own.with_columns(line=lines - np.repeat(first, self.sizes))
+        rows = own.rechunk().to_arrow().to_struct_array().combine_chunks()
+        lists = pa.LargeListArray.from_arrays(pl.Series(offsets).to_arrow(), rows)
+        heads = self.heads.with_columns(pl.Series(_FIRST_LINE, first))
+        return heads.rechunk().to_arrow().append_column(_OWN, lists)
 
     def take(self, order: Indices) -> "RowGroups":
         starts, sizes = (self.sizes.cumsum() - self.sizes)[order], self.sizes[order]

@@ -4,9 +4,8 @@ A time `x` comes with `x_is_date`, and those that may be compared by the hour wi
 Side-by-side codes and crosswalks can give one line several rows.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import polars as pl
@@ -14,11 +13,10 @@ import polars as pl
 from ehrpipe.config.mapping import PLACEHOLDER, Events, Periods, Subjects, Time, Visits
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.codes import code_from, cross, is_damaged, is_unmapped
-from ehrpipe.sources.connectors.decoding import decoded, wrong_encoding
-from ehrpipe.sources.connectors.parts import LINE, MALFORMED, ROWS_PER_BLOCK, column_key
-from ehrpipe.sources.dialect import Dialect, Survey
+from ehrpipe.sources.connectors.parts import LINE, MALFORMED, column_key
 from ehrpipe.sources.fields import as_template, flag_fields, matching, text_fields, time_fields
-from ehrpipe.sources.filters import meanings, near_misses, passes, spellings
+from ehrpipe.sources.file_groups import FileGroup
+from ehrpipe.sources.filters import meanings, near_misses, passes
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.sexes import read_sexes
 from ehrpipe.sources.text import (
@@ -33,96 +31,23 @@ from ehrpipe.sources.text import (
 from ehrpipe.sources.time_fields import TimeReader, age_as_read, is_top_coded
 from ehrpipe.sources.times import choose, no_times
 from ehrpipe.sources.values import as_category, is_doubtful, no_values, parse_values
-from ehrpipe.threads import one_ahead
 
-_FILE = "FILE"
+FILE = "FILE"
 _USED = "USED"  # neither malformed nor filtered
 _IDS = ("subject_id", "visit_id")
 
 
 @dataclass(frozen=True)
-class Findings:
-    rows: int
-    counts: dict[str, int]  # what the checks of this table need
-    dialects: dict[str, Dialect]  # by column
+class RowReader:
+    """Types the blocks of one group of files, and counts into that group."""
 
-
-def read_rows(
-    bound: BoundTable,
-    write: Callable[[Iterator[pl.DataFrame]], object],
-    crosswalk: pl.DataFrame | None = None,
-) -> Findings:
-    """Hands the table's blocks to `write`. A second call must replace what the first wrote."""
-    survey = Survey(bound.dialects)
-    reader = _RowReader(bound, survey, crosswalk)
-    write(reader.blocks())
-    reader.times.refuse_short_years()
-    dialects = survey.settle(reader.place)
-    if survey.changed_its_answer:
-        reader = _RowReader(bound, survey, crosswalk)
-        write(reader.blocks())
-    counts = reader.counts
-    # A word among a code's numbers is kept as a category, but is more likely a failed test.
-    counts["unreadable_values"] += sum(
-        words for code, words in reader.words.items() if words < reader.numbers[code]
-    )
-    return Findings(counts.pop("rows", 0), dict(sorted(counts.items())), dialects)
-
-
-@dataclass
-class _RowReader:
     bound: BoundTable
-    survey: Survey
+    group: FileGroup
     crosswalk: pl.DataFrame | None
-    counts: Counter[str] = field(default_factory=Counter)
-    numbers: Counter[str] = field(default_factory=Counter)  # results, by code
-    words: Counter[str] = field(default_factory=Counter)
 
     @cached_property
     def times(self) -> TimeReader:
-        return TimeReader(self.bound, self.survey, self.counts, self.place)
-
-    def place(self, key: str) -> str:
-        bound = next(bound for bound in self.bound.files if key in bound.keys)
-        name = next(name for name in bound.header.names if column_key(name) == key)
-        return f'{bound.name}, column "{name}"'
-
-    def blocks(self) -> Iterator[pl.DataFrame]:
-        """At least one block, so that an empty table still has its columns."""
-        own = {LINE: pl.UInt32, MALFORMED: pl.Boolean, _FILE: pl.UInt32}
-        is_empty = True
-        for cells in one_ahead(self._cells()):
-            is_empty = False
-            self.counts["rows"] += len(cells)
-            yield self._rows(cells)
-        if is_empty:
-            yield self._rows(
-                pl.DataFrame(schema=dict.fromkeys(self.bound.files[0].keys, pl.String) | own)
-            )
-
-    def _cells(self) -> Iterator[pl.DataFrame]:
-        """Small files share a block, since typing one costs the same however few rows it has."""
-        missing = spellings(self.bound.conventions.missing_values)
-        waiting: list[pl.DataFrame] = []
-        rows = 0
-        for index, bound in enumerate(self.bound.files):
-            for cells in bound.cells(missing):
-                for key in (key for key, dtype in cells.schema.items() if dtype == pl.Binary):
-                    if stated := bound.header.encoding:
-                        raise wrong_encoding(bound.name, stated)
-                    self.survey.ask(key, "encoding", {"cp1252": 1})
-                cells = decoded(cells, bound.name, missing)
-                cells = cells.with_columns(pl.lit(index, pl.UInt32).alias(_FILE))
-                if waiting and cells.schema != waiting[0].schema:
-                    yield pl.concat(waiting, rechunk=True)
-                    waiting, rows = [], 0
-                waiting.append(cells)
-                rows += len(cells)
-                if rows >= ROWS_PER_BLOCK // 4:
-                    yield pl.concat(waiting, rechunk=True)
-                    waiting, rows = [], 0
-        if waiting:
-            yield pl.concat(waiting, rechunk=True)
+        return TimeReader(self.bound, self.group, self.bound.column_place)
 
     def _code_keys(self, cells: pl.DataFrame) -> list[str]:
         """The columns whose cells become part of a code."""
@@ -135,7 +60,7 @@ class _RowReader:
         )
         return [key for key in dict.fromkeys(keys) if key == key.lower()]
 
-    def _rows(self, cells: pl.DataFrame) -> pl.DataFrame:
+    def rows(self, cells: pl.DataFrame) -> pl.DataFrame:
         table, codes = self.bound.table, self._code_keys(cells)
         fields = text_fields(table)
         named = (*fields.get("kind", ()), *fields.get("unit", ()), *getattr(table, "category", ()))
@@ -143,12 +68,12 @@ class _RowReader:
         ids = [column_key(column) for name in _IDS for column in fields.get(name, ())]
         cells = cells.with_columns(exact_text(cells[key]) for key in {*coded, *ids} if key in cells)
         marked = [key for key in coded if has_marks(cells[key])]
-        cells = cells.with_columns(as_codes(cells[key], self.survey) for key in marked)
+        cells = cells.with_columns(as_codes(cells[key], self.group.survey) for key in marked)
         schema = cells.schema
         used = ~pl.col(MALFORMED) & passes(schema, table.where, codes)
         cells = cells.with_columns(used.alias(_USED))
-        self.counts["filter_cells"] += len(cells) * len(table.where)
-        self.counts["filter_near_misses"] += near_misses(cells, table.where, codes)
+        self.group.counts["filter_cells"] += len(cells) * len(table.where)
+        self.group.counts["filter_near_misses"] += near_misses(cells, table.where, codes)
         rows = cells.select(
             line=LINE,
             reason=pl.coalesce(
@@ -156,7 +81,7 @@ class _RowReader:
                 Reason.FILTERED.where(~pl.col(_USED)),
             ),
             **{name: first_text(schema, columns) for name, columns in fields.items()},
-            file=_FILE,
+            file=FILE,
         )
         for name in _IDS:
             if name in rows and has_marks(rows[name]):
@@ -171,8 +96,8 @@ class _RowReader:
             rows = rows.with_columns(cells.select(is_set.alias(name)))
         if isinstance(table, Subjects):
             sexes, unclear = read_sexes(rows["sex"], table.sex)
-            self.counts["sexes"] += rows["sex"].filter(cells[_USED]).count()
-            self.counts["unclear_sex"] += int((unclear & cells[_USED]).sum())
+            self.group.counts["sexes"] += rows["sex"].filter(cells[_USED]).count()
+            self.group.counts["unclear_sex"] += int((unclear & cells[_USED]).sum())
             ages = {
                 "birth_age": age_as_read(schema, table.birth),
                 "is_top_age": is_top_coded(schema, table.birth),
@@ -209,12 +134,7 @@ class _RowReader:
 
     def _decimal(self, key: str, votes: Mapping[str, int]) -> str:
         stated = self.bound.conventions.decimal
-        return self.survey.ask(key, "decimal", votes) if stated == "auto" else stated
-
-    @cached_property
-    def _has_semicolons(self) -> bool:
-        """Spreadsheets part cells by semicolons in the countries that write 1.250 for 1250."""
-        return any(bound.header.delimiter == ";" for bound in self.bound.files)
+        return self.group.survey.ask(key, "decimal", votes) if stated == "auto" else stated
 
     def _values(self, cells: pl.DataFrame, block: Events) -> pl.DataFrame:
         values = no_values(len(cells))
@@ -223,13 +143,13 @@ class _RowReader:
             # Cells that an earlier column outranks still show how this one spells its numbers.
             column = blanked(cells[key], ~cells[_USED])
             more = parse_values(
-                column, partial(self._decimal, key), dots_in_doubt=self._has_semicolons
+                column, partial(self._decimal, key), dots_in_doubt=self.bound.has_semicolons
             )
             values = choose(given, values, more) if rank else more
             given |= column.is_not_null()
         unread = values["value"].is_null() & values["value_text"].is_null()
-        self.counts["values"] += int(given.sum())
-        self.counts["unreadable_values"] += int((given & unread).sum())
+        self.group.counts["values"] += int(given.sum())
+        self.group.counts["unreadable_values"] += int((given & unread).sum())
         if not (block.operator.column or block.category):
             return values
         beside = cells.with_columns(
@@ -252,13 +172,14 @@ class _RowReader:
         )
 
     def _tally(self, rows: pl.DataFrame) -> None:
-        if rows["value_text"].count():  # blocks of plain numbers are spared the count
-            numbers = rows["code"].filter(rows["value"].is_not_null())
-            self.numbers.update(dict(numbers.value_counts().rows()))
+        numbers = rows["code"].filter(rows["value"].is_not_null()).drop_nulls()
+        self.group.numbers.update(dict(numbers.value_counts().rows()))
+        if rows["value_text"].count():
             words = rows.select("code", "value_text").drop_nulls("value_text")
             doubtful = is_doubtful(words["value_text"])
-            self.counts["unreadable_values"] += int(doubtful.sum())
-            self.words.update(dict(words["code"].filter(~doubtful).value_counts().rows()))
+            self.group.counts["unreadable_values"] += int(doubtful.sum())
+            codes = words["code"].filter(~doubtful).drop_nulls()
+            self.group.words.update(dict(codes.value_counts().rows()))
 
     def _events(
         self, rows: pl.DataFrame, cells: pl.DataFrame, block: Events, *, marked: bool
@@ -285,7 +206,7 @@ class _RowReader:
         if block.value or block.category:
             rows = rows.hstack(self._values(cells, block))
         if block.each:
-            names = [name for name in cells.columns if name not in (LINE, MALFORMED, _FILE, _USED)]
+            names = [name for name in cells.columns if name not in (LINE, MALFORMED, FILE, _USED)]
             keys = [key for name in block.each for key in matching(column_key(name), names)]
             wide = [coded(cells.with_columns(each=pl.col(key)), Reason.NO_CODE) for key in keys]
             # The first column stands for the line even if empty, so that no line vanishes.
@@ -298,6 +219,6 @@ class _RowReader:
         if self.crosswalk is None:
             return rows
         known = cross(rows.filter(IS_KEPT).select("code").with_row_index(), self.crosswalk)
-        self.counts["crosswalk_rows"] += known["index"].n_unique()
-        self.counts["crosswalk_misses"] += int((~known["crossed"]).sum())
+        self.group.counts["crosswalk_rows"] += known["index"].n_unique()
+        self.group.counts["crosswalk_misses"] += int((~known["crossed"]).sum())
         return cross(rows, self.crosswalk).drop("crossed")

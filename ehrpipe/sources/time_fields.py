@@ -1,8 +1,7 @@
 """A mapped time from its columns: the first that is filled, or a year and its parts."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import date, datetime
 from functools import partial
 
@@ -12,7 +11,7 @@ from ehrpipe.config.mapping import Events, Periods, Time
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.connectors.parts import column_key
-from ehrpipe.sources.dialect import Survey
+from ehrpipe.sources.file_groups import FileGroup, total
 from ehrpipe.sources.text import blanked, exact_text, first_text
 from ehrpipe.sources.times import choose, in_zone, no_times, parse_times, stated_order, typed_times
 
@@ -58,13 +57,23 @@ def _is_its_date(key: str, earlier: str) -> bool:
     return key in (earlier.replace("datetime", "date"), earlier.replace("time", "date"))
 
 
-@dataclass
+def refuse_short_years(groups: Sequence[FileGroup], place: Callable[[str], str]) -> None:
+    """Once the whole table is read. A few such cells are only unreadable."""
+    short = total(groups, "short_years")
+    for key, filled in total(groups, "filled_times").items():
+        if key != _PARTS and short[key] > max(1, filled / 2):
+            raise UsageError(
+                f"{place(key)}: the years have two digits, which leaves the century open. "
+                'Export four digits, or set source.time_format, for example to "%m/%d/%y", '
+                "and source.century_from to the earliest year that they can mean."
+            )
+
+
+@dataclass(frozen=True)
 class TimeReader:
     bound: BoundTable
-    survey: Survey
-    counts: Counter[str]
+    group: FileGroup
     place: Callable[[str], str]
-    short_years: dict[str, Counter[str]] = field(default_factory=dict)
 
     def read(self, cells: pl.DataFrame, name: str, time: Time, skipped: pl.Series) -> pl.DataFrame:
         """The columns of `times.PARSED`, and `given`: whether a cell was filled."""
@@ -95,8 +104,8 @@ class TimeReader:
     def _contradicted(self, times: pl.DataFrame, dates: pl.DataFrame) -> pl.Series:
         """Where the date outranks the datetime beside it, which may be a clock on 1970-01-01."""
         day, stated = times["time"].dt.date(), dates["time"].dt.date()
-        self.counts["twin_times"] += (day - stated).count()
-        self.counts["contradicted_times"] += int((day != stated).sum())
+        self.group.counts["twin_times"] += (day - stated).count()
+        self.group.counts["contradicted_times"] += int((day != stated).sum())
         if isinstance(self.bound.table, Events):  # by the later one, nothing is known too early
             return ((day < stated) | ((day != stated) & (day >= FAR_FUTURE.date()))).fill_null(
                 False
@@ -124,25 +133,14 @@ class TimeReader:
                 f"{self.place(key)}: its time_format does not give a whole time of day. Write "
                 "both hour and minute, with %H for 24 hours, or with %I and %p for 12."
             ) from None
-        counts = self.short_years.setdefault(key, Counter())
-        counts["filled"] += column.count()
+        self.group.filled_times[key] += column.count()
         if parsed["time"].null_count() > column.null_count():
             unread = column.filter(parsed["time"].is_null())
-            counts["short"] += int(unread.str.contains(_SHORT_YEAR).sum())
+            self.group.short_years[key] += int(unread.str.contains(_SHORT_YEAR).sum())
         return parsed
 
-    def refuse_short_years(self) -> None:
-        """Once the whole table is read. A few such cells are only unreadable."""
-        for key, counts in self.short_years.items():
-            if key != _PARTS and counts["short"] > max(1, counts["filled"] / 2):
-                raise UsageError(
-                    f"{self.place(key)}: the years have two digits, which leaves the century "
-                    'open. Export four digits, or set source.time_format, for example to "%m/%d/%y"'
-                    ", and source.century_from to the earliest year that they can mean."
-                )
-
     def _day_order(self, key: str, formats: Sequence[str], votes: Mapping[str, int]) -> str:
-        return stated_order(formats) or self.survey.ask(key, "day_order", votes)
+        return stated_order(formats) or self.group.survey.ask(key, "day_order", votes)
 
     def _century(self, key: str, name: str, time: Time, times: pl.Series) -> pl.Series:
         """Polars reads two digits as 1970 to 2069. That stands only where nothing else can."""

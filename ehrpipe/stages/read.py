@@ -1,7 +1,9 @@
 """read: each table of the delivery, typed and streamed into partitions of subjects."""
 
+import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +12,24 @@ import polars as pl
 from ehrpipe.config.mapping import Events
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.plan import Plan
-from ehrpipe.engine.stage import stage
-from ehrpipe.errors import DataError, UsageError
+from ehrpipe.engine.stage import Job, stage
+from ehrpipe.errors import DamagedOutputError, DataError, UsageError
 from ehrpipe.progress import progress
 from ehrpipe.results.prepared import CROSSWALK
 from ehrpipe.sources.binding import Binding, BoundFile, BoundTable, Problem
-from ehrpipe.sources.buckets import part_name, read_bucket, write_buckets
+from ehrpipe.sources.buckets import add_stored_rows, part_name, read_bucket, write_buckets
 from ehrpipe.sources.codes import read_list
 from ehrpipe.sources.dialect import Dialect
+from ehrpipe.sources.file_groups import load_groups, save_groups
+from ehrpipe.sources.reading import read_rows
 from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.sources.rows import read_rows
 from ehrpipe.sources.times import TIME
 from ehrpipe.store.entries import Entry
+
+logger = logging.getLogger(__name__)
+
+_FILE_GROUPS = "file-groups.json"
 
 # What an event holds in a field that its block does not map. These are not stored.
 _UNMAPPED_FIELDS = {
@@ -38,6 +45,13 @@ class ReadFacts:
     counts: dict[str, int]
     files: list[str]
     dialects: dict[str, Dialect]  # by column; a model stores them
+
+
+@dataclass(frozen=True)
+class EarlierRead:
+    """The same table from other files. It saves work and changes no row, so no key counts it."""
+
+    entry: Entry[Any] | None = field(default=None, compare=False)
 
 
 def scan_ids(entry: Entry[Any], *columns: str) -> pl.LazyFrame:
@@ -74,13 +88,14 @@ def _counted(blocks: Iterable[pl.DataFrame], table: str) -> Iterator[pl.DataFram
             yield rows
 
 
-@stage(version=4)
+@stage(version=5)
 def read(
     folder: Path,
     input_files: tuple[BoundFile, ...],
     mapping: BoundTable,
     partitions: int,
     visits: Entry[Any] | None,
+    earlier: EarlierRead,
 ) -> ReadFacts:
     bound, crosswalk = replace(mapping, files=input_files), None
     if bound.crosswalk:
@@ -96,12 +111,20 @@ def read(
             _subjects_from_visits(blocks, visits) if visits else blocks, partitions, folder
         )
 
+    stored = earlier.entry if earlier.entry and not earlier.entry.damaged_files() else None
+    groups = list(load_groups(stored.file(_FILE_GROUPS))) if stored else []
     try:
-        found = read_rows(bound, write, crosswalk)
+        found = read_rows(bound, write, crosswalk, groups)
     finally:
         # Also after an error: a file that is still being copied looks truncated.
         for file in (*bound.files, *filter(None, [bound.crosswalk])):
             file.ensure_unchanged()
+    if stored and found.reused:
+        share = f"{len(found.reused):,} of {len(bound.files):,}"
+        logger.info("read/%s: %s files were read before", bound.name, share)
+        for name in map(part_name, range(partitions)):
+            add_stored_rows(folder / name, stored.file(name), found.reused)
+    save_groups(found.groups, folder / _FILE_GROUPS)
     return ReadFacts(found.rows, found.counts, [file.name for file in bound.files], found.dialects)
 
 
@@ -134,6 +157,19 @@ def _mapping_of(bound: BoundTable) -> BoundTable:
     return replace(bound, table=table, files=(), dictionary=())
 
 
+def _job(
+    run: Executor, table: BoundTable, partitions: int, visits: Entry[Any] | None
+) -> Job[ReadFacts]:
+    """With the newest entry of this table for which nothing but the files was different."""
+    job = read(table.files, _mapping_of(table), partitions, visits, EarlierRead()).of(table.name)
+    for record in (record for record in run.earlier if job.label in record.outputs):
+        with suppress(DamagedOutputError):
+            entry = record.entry(run.out, job.label)
+            if entry.inputs | {"input files": job.inputs["input files"]} == job.inputs:
+                return replace(job, arguments=job.arguments | {"earlier": EarlierRead(entry)})
+    return job
+
+
 def read_tables(run: Executor, plan: Plan) -> Reading:
     """Largest first. Tables that know their subjects only by their visits come after the rest."""
     source, entries = plan.config.source, dict[str, Entry[ReadFacts]]()
@@ -144,10 +180,7 @@ def read_tables(run: Executor, plan: Plan) -> Reading:
         visits = entries.get("visits")
         if wave is linked and visits is None:
             break
-        jobs = [
-            read(table.files, _mapping_of(table), plan.partitions, visits).of(table.name)
-            for table in wave
-        ]
+        jobs = [_job(run, table, plan.partitions, visits) for table in wave]
         for job, result in zip(jobs, run.attempt(jobs), strict=True):
             if isinstance(result, Entry):
                 entries[job.part] = result

@@ -1,4 +1,4 @@
-"""The tables inside entries: plain Arrow files, which are read without a copy.
+"""The tables inside entries: compressed Arrow files.
 
 Within a partition a code is an Enum of that partition's own codes. It is stored as integers, with
 the names in a file beside them, and rows of several partitions meet only as text.
@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
-import pyarrow as pa
 
-from ehrpipe.store.arrow import map_table
+from ehrpipe.store.arrow import read_table, write_table
 from ehrpipe.store.entries import Entry
 
 CODE_AS_TEXT = pl.col("^code$").cast(pl.String)
@@ -36,10 +35,8 @@ def write_frame(frame: pl.DataFrame, folder: Path, name: str) -> None:
     frame, path = frame.rechunk(), folder / _file(name)
     if name in _PARQUET:
         frame.write_parquet(path, row_group_size=2**18)
-        return
-    table = frame.to_arrow()
-    with path.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
-        writer.write_table(table)
+    else:
+        write_table(frame.to_arrow(), path)
 
 
 def _scan(entry: Entry[Any], name: str, *columns: str) -> pl.LazyFrame:
@@ -51,8 +48,7 @@ def _scan(entry: Entry[Any], name: str, *columns: str) -> pl.LazyFrame:
 def _read(entry: Entry[Any], name: str, *columns: str) -> pl.DataFrame:
     if name in _PARQUET:
         return _scan(entry, name, *columns).collect().rechunk()
-    table = map_table(entry.file(_file(name)))
-    return pl.DataFrame(table.select(columns) if columns else table)
+    return pl.DataFrame(read_table(entry.file(_file(name)), columns))
 
 
 def _code_names(entry: Entry[Any], name: str, columns: tuple[str, ...]) -> pl.Series | None:

@@ -1,0 +1,110 @@
+"""Reads the files of one table that were not read before, and settles its dialects over all."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from ehrpipe.sources.binding import BoundTable
+from ehrpipe.sources.connectors.decoding import decoded, wrong_encoding
+from ehrpipe.sources.connectors.parts import LINE, MALFORMED, ROWS_PER_BLOCK
+from ehrpipe.sources.dialect import Dialect, Survey
+from ehrpipe.sources.file_groups import FileGroup, identities, in_groups, total
+from ehrpipe.sources.filters import spellings
+from ehrpipe.sources.rows import FILE, RowReader
+from ehrpipe.sources.time_fields import refuse_short_years
+from ehrpipe.threads import one_ahead
+
+
+@dataclass(frozen=True)
+class Findings:
+    rows: int
+    counts: dict[str, int]  # what the checks of this table need
+    dialects: dict[str, Dialect]  # by column
+    groups: list[FileGroup]
+    reused: dict[int, int]  # the files that were not read again: the number then, and now
+
+
+def read_rows(
+    bound: BoundTable,
+    write: Callable[[Iterator[pl.DataFrame]], object],
+    crosswalk: pl.DataFrame | None = None,
+    earlier: Sequence[FileGroup] = (),
+) -> Findings:
+    """Hands the blocks to `write`. A second call must replace what the first wrote.
+
+    It leaves out the files of those `earlier` groups that are still whole.
+    """
+    names = identities(bound.files)
+    numbers = {name: number for number, name in enumerate(names)}
+    known = [group for group in earlier if group.files.keys() <= numbers.keys()]
+    reused = {then: numbers[name] for group in known for name, then in group.files.items()}
+    survey = Survey(bound.dialects)
+    for group in known:
+        survey.add(group.survey)
+    known = [replace(group, files={name: numbers[name] for name in group.files}) for group in known]
+    unread = sorted(set(range(len(names))) - set(reused.values()))
+
+    def read() -> list[FileGroup]:
+        groups = [
+            FileGroup({names[n]: n for n in members}, Survey({}, whole=survey))
+            for members in in_groups(bound.files, unread)
+        ]
+        write(_blocks(bound, groups, crosswalk))
+        return [*known, *groups]
+
+    groups = read()
+    refuse_short_years(groups, bound.column_place)
+    dialects = survey.settle(bound.column_place)
+    if survey.changed_its_answer:
+        if known:  # the stored rows may have been typed by the other answer
+            return read_rows(bound, write, crosswalk)
+        groups = read()
+    counts, results = total(groups, "counts"), total(groups, "numbers")
+    # A word among a code's numbers is kept as a category, but is more likely a failed test.
+    counts["unreadable_values"] += sum(
+        words for code, words in total(groups, "words").items() if words < results[code]
+    )
+    return Findings(counts.pop("rows", 0), dict(sorted(counts.items())), dialects, groups, reused)
+
+
+def _blocks(
+    bound: BoundTable, groups: Sequence[FileGroup], crosswalk: pl.DataFrame | None
+) -> Iterator[pl.DataFrame]:
+    """At least one, so that an empty table still has its columns."""
+    is_empty = True
+    for group, cells in one_ahead((g, cells) for g in groups for cells in _cells(bound, g)):
+        is_empty = False
+        group.counts["rows"] += len(cells)
+        yield RowReader(bound, group, crosswalk).rows(cells)
+    if is_empty:
+        own = {LINE: pl.UInt32, MALFORMED: pl.Boolean, FILE: pl.UInt32}
+        cells = pl.DataFrame(schema=dict.fromkeys(bound.files[0].keys, pl.String) | own)
+        group = groups[0] if groups else FileGroup({}, Survey({}))
+        yield RowReader(bound, group, crosswalk).rows(cells)
+
+
+def _cells(bound: BoundTable, group: FileGroup) -> Iterator[pl.DataFrame]:
+    """Small files share a block, since typing one costs the same however few rows it has."""
+    missing = spellings(bound.conventions.missing_values)
+    waiting: list[pl.DataFrame] = []
+    rows = 0
+    for number in group.files.values():
+        file = bound.files[number]
+        for cells in file.cells(missing):
+            for key in (key for key, dtype in cells.schema.items() if dtype == pl.Binary):
+                if stated := file.header.encoding:
+                    raise wrong_encoding(file.name, stated)
+                group.survey.ask(key, "encoding", {"cp1252": 1})
+            cells = decoded(cells, file.name, missing)
+            cells = cells.with_columns(pl.lit(number, pl.UInt32).alias(FILE))
+            if waiting and cells.schema != waiting[0].schema:
+                yield pl.concat(waiting, rechunk=True)
+                waiting, rows = [], 0
+            waiting.append(cells)
+            rows += len(cells)
+            if rows >= ROWS_PER_BLOCK // 4:
+                yield pl.concat(waiting, rechunk=True)
+                waiting, rows = [], 0
+    if waiting:
+        yield pl.concat(waiting, rechunk=True)
