@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from ehrpipe.errors import UsageError
-from ehrpipe.sources import rows as row_reader
+from ehrpipe.sources import reading as row_reader
 from tests.engine import named_reasons, read_table
 from tests.sources.saving import parquet
 
