@@ -69,6 +69,7 @@ OF_THE_DATA = [
     "execution.workers=1",
     "output.shared_with_group=true",
     "output.wait_seconds=1",
+    "output.keep_runs=100",
 ]
 OF_THE_MODEL = [
     "model.size=small",
