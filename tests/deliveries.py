@@ -17,7 +17,12 @@ from ehrpipe.errors import DataError
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
-QUICK_MODEL = ("model.size=tiny", "training.epochs=1", "evaluation.baselines=false")
+QUICK_MODEL = (
+    "model.size=tiny",
+    "training.epochs=1",
+    "training.cross_validate=false",
+    "evaluation.baselines=false",
+)
 LINEAR = ("model.kind=linear", "evaluation.baselines=false", "splits.held_out=0.4")
 
 MAPPING = """

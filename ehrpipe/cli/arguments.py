@@ -152,7 +152,7 @@ def parser() -> ArgumentParser:
 
     simulate = command("simulate", commands.simulate)
     simulate.path("folder", "DIR", "where to write the tables")
-    simulate.add("--subjects", type=_whole(1), default=commands.DEMO_SUBJECTS, metavar="N")
+    simulate.add("--subjects", type=_whole(1), default=commands.SIMULATED_SUBJECTS, metavar="N")
     simulate.add("--seed", type=_whole(0), default=0, help="the same seed gives the same bytes")
     simulate.add(
         "--scenario",

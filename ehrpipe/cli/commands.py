@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from ehrpipe.results.run import Run
     from ehrpipe.simulation.scenarios import ScenarioName
 
-DEMO_SUBJECTS = 2000
+SIMULATED_SUBJECTS = 2000
+# Enough for the model to come near the true risk, and for `tuning` alone to judge BEHRT.
+DEMO_SUBJECTS = 6000
 
 
 def _show(run: "Run", out: Path) -> None:

@@ -88,7 +88,9 @@ def fit_vocabulary(
         return dict(entries.select("code", "subjects").rows())
 
     codes, traits = subjects_of("codes", SPECIAL_CODES), subjects_of("traits")
-    kinds = dict(list(subjects_of("visit_kinds", SPECIAL_KINDS).items())[:MAX_VISIT_KINDS])
+    # A kind that only one subject has may be a stray cell, which must not be stored in a model.
+    shared = [kind for kind in subjects_of("visit_kinds", SPECIAL_KINDS).items() if kind[1] > 1]
+    kinds = dict(shared[:MAX_VISIT_KINDS])
     return Vocabulary(
         (*SPECIAL_CODES, *codes),
         values.bins,

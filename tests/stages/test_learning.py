@@ -26,11 +26,12 @@ def test_noise_in_records_beyond_the_window_gives_an_auc_of_a_half_for_every_kin
 
 
 def test_signal_is_learnt_with_default_settings(tmp_path):
-    simulate(tmp_path / "data", 4000)
+    simulate(tmp_path / "data", 6000)
     result = run("run", tmp_path / "data", tmp_path / "out", "evaluation.baselines=false")
     truth = pl.read_parquet(tmp_path / "data" / "truth.parquet")
     rows = result.labels().join(truth, ["subject_id", "prediction_time"]).filter(split="held_out")
     best = auc(rows["risk_365d"].to_numpy(), (rows["event"] == 1).to_numpy())
-    estimate = result.summary["metrics"]["horizons"]["365"]["auc"]
-    assert estimate["low"] > 0.62
-    assert estimate["value"] > best - 0.06
+    horizon = result.summary["metrics"]["horizons"]["365"]
+    [behrt] = (member for member in horizon["members"] if member["name"] == "behrt")
+    assert horizon["auc"]["low"] > 0.68
+    assert min(horizon["auc"]["value"], behrt["auc"]["value"]) > best - 0.025

@@ -35,7 +35,8 @@ def frames_of(folder, events, traits=(), subjects="abcdefghijkl"):
         WITH_TRAITS,
         subjects=table("id,birth,death", [(s, "1950-01-01", "") for s in subjects]),
         visits=table(
-            "id,start,end,kind", [(s, *stay, "rare" if s == "a" else "usual") for s in subjects]
+            "id,start,end,kind",
+            [(s, *stay, "rare" if s in ("a", "l") else "usual") for s in subjects],
         ),
         events=table("id,time,code,value,unit", [(*row, "mg") for row in timed]),
         traits=table("id,code,value", traits),
@@ -106,7 +107,7 @@ def test_the_vocabulary_depends_on_train_alone_and_not_on_the_partitions(tmp_pat
     assert (alone.units, alone.traits, alone.visit_kinds[3:]) == (
         {"K": "mg"},
         ("height",),
-        ("usual",),
+        ("usual",),  # "rare" is the kind of one subject of train
     )
 
 
@@ -160,8 +161,8 @@ def test_an_unknown_code_carries_no_value_and_an_unknown_trait_is_left_out(tmp_p
 
 
 def test_the_kind_of_a_stay_in_progress_is_not_known(tmp_path):
-    frames = frames_of(tmp_path, [("a", 1, "K", 1)], subjects="ab")
+    frames = frames_of(tmp_path, [("b", 1, "K", 1)], subjects="bc")
     vocabulary = fitted(frames)
-    frames["visits"] = frames["visits"].with_columns(is_open=pl.col("subject_id") == "a")
+    frames["visits"] = frames["visits"].with_columns(is_open=pl.col("subject_id") == "b")
     kinds = shard_from(frames, vocabulary).visit_kinds.tolist()
     assert kinds == [IN_PROGRESS, vocabulary.visit_kinds.index("usual")]
