@@ -130,6 +130,12 @@ def latest_passed(out: Folder, stage: str, run_id: str | None = None) -> Record:
         record: Record | None = records.named_record(out, run_id)
     else:
         record = current_model(out) if stage == "train" else last_delivery(out, stage)
+    newest = record or records.latest(out, skip_damaged=True)
+    if stage != "vocabulary" and newest and newest.summary["command"] == "evaluate":
+        raise UsageError(
+            f"{out.root} holds an evaluation. Give the output folder of `ehrpipe prepare` or "
+            "`ehrpipe run`."
+        )
     if record is None and stage == "train" and latest_trained(out):
         raise UsageError(
             f"{out.root} has no model in use. `ehrpipe models` lists those that it has, "

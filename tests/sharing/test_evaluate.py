@@ -62,7 +62,9 @@ def test_a_broken_delivery_is_refused_and_the_last_results_stay(
         assert len(ehrpipe.open_run(folder).predictions())
 
 
-def test_a_folder_that_trains_is_not_evaluated_into(simulated, out):
+def test_training_and_evaluation_keep_to_their_own_folders(simulated, out, evaluated):
+    with pytest.raises(UsageError, match="holds an evaluation"):
+        ehrpipe.train(evaluated)
     with pytest.raises(UsageError, match="a folder of its own"):
         ehrpipe.evaluate(simulated, out, out)
 
