@@ -77,12 +77,14 @@ class SparseRows:
             parts.append(SparseRows(offsets, renumbered[kept], block.values[kept]))
         return SparseRows.stacked(parts)
 
-    def column_sums(self, by_row: NDArray[np.float64], power: int) -> NDArray[np.float64]:
+    def column_sums(
+        self, by_row: NDArray[np.float64], width: int, power: int
+    ) -> NDArray[np.float64]:
         """Of each entry's value to that power, times the factor of its row."""
-        sums = np.zeros(self.columns.max(initial=-1) + 1)
+        sums = np.zeros(width)
         for rows, block in self.blocks():
             terms = by_row[rows].repeat(block.sizes) * block.values**power
-            sums += np.bincount(block.columns, terms, len(sums))
+            sums += np.bincount(block.columns, terms, width)
         return sums
 
     def transposed(self, width: int) -> "SparseRows":

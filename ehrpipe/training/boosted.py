@@ -63,7 +63,7 @@ def _splittable(examples: Examples, risk_sets: Sequence[RiskSets]) -> NDArray[np
     matrix, events = examples.matrix, np.zeros(len(examples.columns))
     for sets in risk_sets:
         for by_row in (sets.events, sets.loss(np.zeros(len(matrix)))[1]):
-            events = np.maximum(events, matrix.column_sums(by_row, power=0))
+            events = np.maximum(events, matrix.column_sums(by_row, len(events), power=0))
     return np.flatnonzero(events >= min(FEWEST_EVENTS, events.max())).astype(np.int32)
 
 

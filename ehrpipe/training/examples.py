@@ -108,7 +108,8 @@ def _useful_columns(matrix: SparseRows) -> NDArray[np.int32]:
     With one result per code, its last, first and mean are one column. Copies would cost time, and
     weaken its penalty.
     """
+    width = int(matrix.columns.max(initial=0)) + 1
     noise = np.random.default_rng(0).normal(size=len(matrix))
-    distinct = np.sort(np.unique(matrix.column_sums(noise, power=1), return_index=True)[1])
-    counts = matrix.column_sums(np.ones(len(matrix)), power=0)
+    distinct = np.sort(np.unique(matrix.column_sums(noise, width, power=1), return_index=True)[1])
+    counts = matrix.column_sums(np.ones(len(matrix)), width, power=0)
     return distinct[counts[distinct] >= FEWEST_LANDMARKS].astype(np.int32)

@@ -126,6 +126,20 @@ def test_a_signal_is_found_beyond_the_commonest_thousand_codes(tmp_path, family)
     assert having > 5 * without
 
 
+def test_the_linear_family_learns_which_of_two_codes_came_first(tmp_path):
+    def subject(codes, label=None):
+        *earlier, last = ([code] for code in codes)
+        return Subject([*map(Visit, earlier), Visit(last, label=label)])
+
+    rng = np.random.default_rng(0)
+    records = [rng.permutation([5, 6, 7, 8, 9, 10]).tolist() for _ in range(300)]
+    fates = {True: (100, 1), False: (365, 0)}
+    subjects = [subject(codes, fates[codes.index(5) < codes.index(6)]) for codes in records]
+    model = learn("linear", prepared_of(tmp_path, subjects)).model
+    before, after = (risks(model, [subject([7, 8, 9, *two])])[-1, 0] for two in ([5, 6], [6, 5]))
+    assert before > 0.7 > 0.3 > after
+
+
 @FAMILIES
 @pytest.mark.parametrize("count", [1, 4, 30])
 def test_a_tiny_cohort_gives_risks_that_are_neither_impossible_nor_certain(tmp_path, family, count):
