@@ -129,9 +129,9 @@ def simulated(options):
         folder = options.work / f"simulated-{options.subjects}-{number}"
         if not (folder / "data" / "truth.parquet").exists():
             simulate(folder / "data", options.subjects, seed=number)
-        started = time.monotonic()
+        started = time.process_time()
         run = ehrpipe.run(folder / "data", folder / "out", settings=options.set)
-        print(f"The run took {time.monotonic() - started:.0f} s. {run.summary['model']['reason']}")
+        print(f"{time.process_time() - started:.0f} s of CPU. {run.summary['model']['reason']}")
         truth = pl.read_parquet(folder / "data" / "truth.parquet").select(*KEY, truth="risk_365d")
         rows = held_out_risks(run, folder / "out", 365).join(truth, KEY).sort(KEY)
         models = ["default", *run.summary["model"]["members"]]
