@@ -109,9 +109,11 @@ def _learnt_from(model: ModelCopy, checked: graph.Validation) -> int | None:
 def _describe(job: PlannedEvaluation, checked: graph.Validation, total: int) -> dict[str, Any]:
     seen, since, warnings = _learnt_from(job.model, checked), job.asked.since, []
     if seen:
+        hides_counts = job.plan.config.report.min_count > 1  # the report shows this as it is
+        some = "some of these" if hides_counts else f"{seen:,} of these {total:,}"
         warnings.append(
-            f"The model learnt from {seen:,} of these {total:,} landmarks, so the figures are too "
-            "good. Use other subjects, or give --from a date after its training data."
+            f"The model learnt from {some} landmarks, so the figures are too good. "
+            "Use other subjects, or give --from a date after its training data."
         )
     elif seen is None or job.model.about["from_another_model"]:
         why = "It began as another model" if seen == 0 else "The model comes with no list of IDs"

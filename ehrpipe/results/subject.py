@@ -20,16 +20,18 @@ if TYPE_CHECKING:
 
 Instant = str | date | datetime | None
 
-_TIMELINE = {
-    "time": pl.Datetime("us"),
-    "visit_id": pl.Int32,
-    "code": pl.String,
-    "description": pl.String,
-    "value": pl.Float32,
-    "value_text": pl.String,
-    "unit": pl.String,
-    "is_input": pl.Boolean,
-}
+_TIMELINE = pl.Schema(
+    {
+        "time": pl.Datetime("us"),
+        "visit_id": pl.Int32,
+        "code": pl.String,
+        "description": pl.String,
+        "value": pl.Float32,
+        "value_text": pl.String,
+        "unit": pl.String,
+        "is_input": pl.Boolean,
+    }
+)
 
 
 def _instant(at: str | date | datetime) -> datetime:

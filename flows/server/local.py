@@ -80,7 +80,7 @@ def run_evaluation_flow(command: str, job: PlannedEvaluation) -> Summary:
                 as_parameter(request.data),
                 asked.model,
                 asked.to,
-                asked.since and asked.since.isoformat(),
+                asked.since.isoformat() if asked.since else None,
                 request.preset,
                 request.config and request.config.absolute(),
                 request.overrides,

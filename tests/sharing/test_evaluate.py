@@ -101,6 +101,12 @@ def test_the_end_of_follow_up_is_the_deliverys_own_or_is_warned_of(small_model, 
     assert "Follow-up is taken to end on 2025-12-31" in str(assumed.summary["evaluated"])
 
 
+def test_a_report_that_hides_small_counts_warns_without_a_count(small_model, tmp_path):
+    data, settings = small_site(tmp_path / "data"), {"report.min_count": 11}
+    ehrpipe.evaluate(data, small_model, tmp_path / "out", settings=settings)
+    assert "learnt from some of these landmarks" in (tmp_path / "out" / "report.html").read_text()
+
+
 def test_another_sites_whole_mapping_replaces_the_models(small_model, tmp_path):
     mapping = MAPPING.replace("file: subjects", "file: people")
     mapping = mapping.replace("events: {file: events", "findings: {file: findings")
