@@ -80,6 +80,6 @@ def test_every_setting_check_and_reason_is_documented():
         task.Eligibility,
         task.Outcome,
     )
-    text = page("data") + page("rows") + page("tasks")
+    text = page("data") + page("files") + page("rows") + page("tasks")
     names = [*NAMES, *(key for kind in grammar for key in keys(kind))]
     assert [name for name in names if not re.search(rf"[`{{ .]{name}[`:]", text)] == []
