@@ -6,3 +6,5 @@ source:
 task: mortality
 model:
   max_length: 128
+training:
+  epochs: 4

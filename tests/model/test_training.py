@@ -173,7 +173,9 @@ def test_pretraining_learns_the_codes(tmp_path):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_an_encoder_carries_over_to_another_task_frozen_or_tuned(tmp_path, prepared, frozen):
     source = trained(tmp_path / "a", prepared, pretraining_epochs=1, seed=5)
-    other_task = replace(prepared, task="readmission", horizons_days=(400,), causes=2)
+    other_task = replace(
+        prepared, task="readmission", horizons_days=(400,), causes=2, outcome_causes=(2,)
+    )
     saved = trained(tmp_path / "b", other_task, pretrained_from=str(source), freeze_encoder=frozen)
     change = (encoder_of(saved) - encoder_of(source)).abs().max()
     assert change < 0.5  # a fresh encoder's code vectors would differ by several units

@@ -45,6 +45,7 @@ def labelled(subject, dies):
     return replace(subject, visits=[*subject.visits[:-1], last])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("carrier", CARRIERS)
 def test_the_whole_record_reaches_the_risk_and_four_embeddings_miss_it(tmp_path, carrier):
     levels = np.random.default_rng(0).uniform(-1, 1, 100)
@@ -74,6 +75,7 @@ def test_each_outcome_is_learnt_from_its_own_labels_and_causes(tmp_path):
     assert (second[:3] > 0.5).tolist() == [[False, False], [True, False], [False, True]]
 
 
+@pytest.mark.slow
 def test_no_network_learns_from_its_own_fold_and_the_model_is_their_mean(tmp_path):
     subjects = with_details(random_subjects(50))
     flipped = [labelled(s, True) if s.split == "tuning" else s for s in subjects]

@@ -115,7 +115,7 @@ def test_what_rests_on_few_subjects_is_counted_and_can_be_left_out(tmp_path):
     events = [(s, 1, "K", 4) for s in "abcdefghijkl"] + [("a", h, "RARE", h) for h in range(20)]
     frames = frames_of(tmp_path, events, [("a", "smoker", "")])
     each_once = dict.fromkeys(["codes", "traits", "visit_kinds", "bins", "scales"], 1)
-    assert fitted(frames).count_rare(11) == each_once
+    assert fitted(frames).count_rare(11) == each_once | {"visit_kinds": 2}
     guarded = fitted(frames, min_subjects=11)
     assert guarded.count_rare(11) == dict.fromkeys(each_once, 0)
     assert (guarded.codes[5:], list(guarded.scales), guarded.traits) == (("K//Q1",), ["K"], ())
