@@ -27,7 +27,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.model.behrt import Behrt
-from ehrpipe.model.devices import choose_device, mixed_precision, prefetched, seed_generators
+from ehrpipe.model.devices import (
+    choose_device,
+    full_batch_tokens,
+    mixed_precision,
+    prefetched,
+    seed_generators,
+    window_rule,
+)
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
@@ -38,7 +45,6 @@ from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 from ehrpipe.training.cross_validation import plan_folds
 from ehrpipe.training.losses import SurvivalBatch, SurvivalLoss
 from ehrpipe.training.optimiser import Optimiser
-from ehrpipe.training.trainer import MAX_BATCH_TOKENS
 
 # The four-embedding model, which is what the padded one computes.
 SETTINGS = ModelSettings(
@@ -181,9 +187,9 @@ def rates(work: Work, device: torch.device, seconds: float) -> tuple[float, floa
 
 
 def compare(prepared: Prepared, device: torch.device, seconds: float, rounds: int) -> None:
-    groups = ShardGroups(prepared, "train", SETTINGS.window, landmarks_only=True)
+    groups = ShardGroups(prepared, "train", window_rule(SETTINGS, device), landmarks_only=True)
     build = plan_folds(prepared, SETTINGS.window, False).to_learn
-    bucketed = Loader(groups, build, batch_tokens=MAX_BATCH_TOKENS[device.type], seed=0)
+    bucketed = Loader(groups, build, batch_tokens=full_batch_tokens(SETTINGS, device), seed=0)
     lengths = np.concatenate([group.lengths for group in groups])
     padding = 1 - lengths.sum() / sum(item.batch.codes.numel() for item in bucketed)
     print(f"Windows of median {np.median(lengths):.0f} and mean {lengths.mean():.0f} tokens")
@@ -212,18 +218,21 @@ def compare(prepared: Prepared, device: torch.device, seconds: float, rounds: in
     print(f"{'padding':<22}{padding:>12.1%} of slots")
 
 
+def benchmark(device: torch.device, seconds: float, rounds: int) -> None:
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    print(f"torch {torch.__version__} on {gpu or f'the CPU, {torch.get_num_threads()} threads'}")
+    with tempfile.TemporaryDirectory() as folder:
+        prepared = write_workload(Path(folder), shards=8, subjects_per_shard=5000)
+        compare(prepared, device, seconds, rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--seconds", type=float, default=10, help="per contender and round")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    device = choose_device(arguments.device)
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    print(f"torch {torch.__version__} on {gpu or f'the CPU, {torch.get_num_threads()} threads'}")
-    with tempfile.TemporaryDirectory() as folder:
-        prepared = write_workload(Path(folder), shards=8, subjects_per_shard=5000)
-        compare(prepared, device, arguments.seconds, arguments.rounds)
+    benchmark(choose_device(arguments.device), arguments.seconds, arguments.rounds)
 
 
 if __name__ == "__main__":

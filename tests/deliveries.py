@@ -25,6 +25,22 @@ QUICK_MODEL = (
 )
 LINEAR = ("model.kind=linear", "evaluation.baselines=false", "splits.held_out=0.4")
 
+# The start of a script, which hides what a bare GPU image lacks.
+WITH_ONLY_TRAINING_LIBRARIES = """
+import sys
+class NoPandas:  # pyarrow's compiled import would take the None below for the module
+    def find_spec(name, *_):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, NoPandas)
+import pyarrow
+pyarrow.array([0])
+sys.meta_path.remove(NoPandas)
+absent = "polars pandera great_expectations prefect pydantic pandas sklearn scipy isal rich"
+absent += " pytest lightgbm duckdb"
+sys.modules.update(dict.fromkeys(absent.split()))
+"""
+
 MAPPING = """
 source:
   subject_id: id

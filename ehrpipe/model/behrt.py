@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ehrpipe.config.model import Attention, Dimensions, ModelSettings
+from ehrpipe.model.devices import without_cudnn_attention
 from ehrpipe.model.dropout import Dropout
 from ehrpipe.model.pooling import VisitPooling
 from ehrpipe.tensors.batch import Inputs
@@ -249,8 +250,9 @@ class Transformer(nn.Module):
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         bias = bias.to(dtype)  # once here, and not in every layer
-        for block in self.blocks:
-            x = block(x, bias)
+        with without_cudnn_attention(x.device):
+            for block in self.blocks:
+                x = block(x, bias)
         normed: Tensor = self.norm(x)
         return normed
 

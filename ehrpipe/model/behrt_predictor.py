@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ehrpipe.indices import Indices, spans
-from ehrpipe.model.devices import choose_device
+from ehrpipe.model.devices import choose_device, full_batch_tokens, window_rule
 from ehrpipe.model.storage import load_model
 from ehrpipe.tensors.batch import Inputs, send
 from ehrpipe.tensors.buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.windows import pad_windows, plan_windows
 
-BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 # Of the logits. The linear path reads every code so far, also those that no window has room for.
 LINEAR_SHARE = 0.5
 
@@ -74,11 +73,12 @@ class BehrtPredictor:
         if ((visit_index < 0) | (visit_index >= len(shard.gap_days))).any():
             raise IndexError(f"visit_index must lie among the shard's {len(shard.gap_days)} visits")
         order = np.argsort(visit_index, kind="stable")
-        windows = plan_windows(shard, self.stored.settings.window)
+        windows = plan_windows(shard, window_rule(self.stored.settings, self._device))
         needed, starts, counts = np.unique(
             windows.scoring(visit_index[order]), return_index=True, return_counts=True
         )
-        for bucket in length_buckets(windows.lengths[needed], BATCH_TOKENS[self._device.type]):
+        batch_tokens = full_batch_tokens(self.stored.settings, self._device)
+        for bucket in length_buckets(windows.rule.padded(windows.lengths[needed]), batch_tokens):
             inputs = Inputs.of(pad_windows(shard, windows, needed[bucket])).to(self._device)
             places = order[spans(starts[bucket], counts[bucket])]
             rows = np.repeat(np.arange(len(bucket)), counts[bucket])

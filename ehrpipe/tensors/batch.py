@@ -1,5 +1,6 @@
 """A batch of windows as torch tensors, and the contract it checks when it is made."""
 
+import copy
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
@@ -98,6 +99,11 @@ class Batch:
         if torch.device(device) == self.codes.device:
             return self
         return Batch(**{name: send(tensor, device) for name, tensor in vars(self).items()})
+
+    def pin_memory(self) -> "Batch":
+        pinned = copy.copy(self)  # which does not check the same values again
+        vars(pinned).update({name: tensor.pin_memory() for name, tensor in vars(self).items()})
+        return pinned
 
     def _misaligned(self) -> str | None:
         tokens = (self.codes, self.ages, self.visit_ids, self.attention_mask)

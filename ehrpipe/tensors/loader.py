@@ -84,7 +84,8 @@ class Loader(Generic[Item]):
         if self._batch_size is not None:
             rows = group.rows if random is None else random.permutation(group.rows)
             return [rows[i : i + self._batch_size] for i in range(0, len(rows), self._batch_size)]
-        buckets = length_buckets(group.lengths, self._batch_tokens, random)
+        lengths = group.windows.rule.padded(group.lengths)
+        buckets = length_buckets(lengths, self._batch_tokens, random)
         if random is not None:
             buckets = [buckets[i] for i in random.permutation(len(buckets))]
         return [group.rows[bucket] for bucket in buckets]

@@ -25,6 +25,7 @@ class WindowRule:
     max_length: int
     cls: bool = False  # each visit starts with a CLS token
     cut_at_landmark: bool = False  # one window per visit, ending with it: for full attention
+    few_shapes: bool = False  # batches are padded to a few sizes: for a GPU
 
     def __post_init__(self) -> None:
         if not MIN_LENGTH <= self.max_length <= MAX_LENGTH:
@@ -37,6 +38,16 @@ class WindowRule:
     def visit_cap(self) -> int:
         """The most tokens of one visit, its CLS token included."""
         return self.max_length // 2
+
+    def padded(self, counts: Indices) -> Indices:
+        """The columns that a batch needs for so many tokens, or visits.
+
+        With `few_shapes`, that is the next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... `max_length`.
+        """
+        if not self.few_shapes:
+            return counts
+        step = 2 ** np.maximum(np.frexp(counts)[1] - 2, 0)
+        return np.asarray(np.minimum(-(-counts // step) * step, self.max_length))
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +148,9 @@ def pad_windows(shard: Shard, windows: Windows, rows: NDArray[np.integer[Any]]) 
     """All the tensors are gathered through one index, so they cannot be cut differently."""
     slots, first, end = windows.slots, windows.first_visit[rows], windows.end_visit[rows]
     starts = slots.offsets[first]
-    real = _prefix_mask(slots.offsets[end] - starts)
+    lengths = slots.offsets[end] - starts
+    length, visits = (int(windows.rule.padded(n).max(initial=0)) for n in (lengths, end - first))
+    real = _prefix_mask(lengths, length)
     index = (starts, slice(real.shape[1]))
     codes, ages, visit_ids = slots.codes[index], slots.ages[index], slots.visit_ids[index]
     visit_ids -= visit_ids[:, :1].copy()
@@ -152,7 +165,7 @@ def pad_windows(shard: Shard, windows: Windows, rows: NDArray[np.integer[Any]]) 
         attention_mask=real.view(np.uint8),
         sex=shard.sex[subjects],
         **_results(shard, None if slots.tokens is None else slots.tokens[index], real),
-        **{name: _padded_ranges(getattr(shard, name), first, end) for name in VISIT_ARRAYS},
+        **{name: _padded_ranges(getattr(shard, name), first, end, visits) for name in VISIT_ARRAYS},
         trait_codes=_padded_ranges(shard.trait_codes, *traits),
         trait_values=np.nan_to_num(_padded_ranges(shard.trait_values, *traits)),
         trait_mask=_prefix_mask(traits[1] - traits[0]).view(np.uint8),
@@ -180,8 +193,10 @@ def _results(
     return arrays
 
 
-def _padded_ranges(array: NDArray[Any], starts: Indices, ends: Indices) -> NDArray[Any]:
-    real = _prefix_mask(ends - starts)
+def _padded_ranges(
+    array: NDArray[Any], starts: Indices, ends: Indices, columns: int = 0
+) -> NDArray[Any]:
+    real = _prefix_mask(ends - starts, columns)
     padded = np.zeros(real.shape, array.dtype)
     padded[real] = array[spans(starts, ends - starts)]
     return padded
@@ -234,5 +249,6 @@ def _cut_tokens(shard: Shard, room: int) -> Indices:
     return np.sort(tokens[np.argsort(key, kind="stable")[worst]])
 
 
-def _prefix_mask(counts: Indices) -> NDArray[np.bool_]:
-    return np.arange(counts.max(initial=0), dtype=np.int32) < counts.astype(np.int32)[:, None]
+def _prefix_mask(counts: Indices, columns: int = 0) -> NDArray[np.bool_]:
+    """At least `columns` wide."""
+    return np.arange(counts.max(initial=columns), dtype=np.int32) < counts.astype(np.int32)[:, None]

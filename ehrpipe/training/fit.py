@@ -33,10 +33,11 @@ def train(
     settled = replace(
         training,
         device="cuda" if device.type == "cuda" else "cpu",
-        batch_tokens=trainer.batch_tokens,
         learning_rate=trainer.learning_rate,
         cross_validate=len(trainer.networks) > 1,
     )
+    # The batch size follows from them. A follower that was given it would judge in batches of that
+    # size, and the processes would then not share out the same batches of `tuning`.
     world = start_workers(replace(spec, training=settled))
 
     parameters = sum(weight.numel() for weight in trainer.networks[0].parameters())
@@ -64,7 +65,7 @@ def train(
         "networks": len(trainer.networks),
         "epochs": state.history,
     }
-    save_model(stored, settled, history, folder)
+    save_model(stored, replace(settled, batch_tokens=trainer.batch_tokens), history, folder)
 
 
 def _linear_paths(prepared: Prepared, networks: int) -> tuple[ProportionalHazards, ...]:

@@ -10,7 +10,12 @@ import torch
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.behrt import Behrt
-from ehrpipe.model.devices import advice_when_out_of_memory, choose_device
+from ehrpipe.model.devices import (
+    advice_when_out_of_memory,
+    choose_device,
+    full_batch_tokens,
+    window_rule,
+)
 from ehrpipe.model.hazards import crude_logits, event_cells, exposure, time_bins
 from ehrpipe.model.storage import load_model
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
@@ -28,7 +33,6 @@ logger = logging.getLogger(__name__)
 # A small cohort needs small batches to get enough steps; a large one fills the device.
 STEPS_PER_EPOCH = 300
 MIN_BATCH_TOKENS = 512
-MAX_BATCH_TOKENS = {"cpu": 4096, "cuda": 32768}
 LEARNING_RATE_TIMES_WIDTH = 0.128
 
 
@@ -37,8 +41,10 @@ class Trainer:
 
     def __init__(self, spec: TrainingSpec) -> None:
         self._spec = spec
-        prepared, training, rule = spec.prepared, spec.training, spec.model.window
+        prepared, training = spec.prepared, spec.training
         self.device = choose_device(training.device)
+        self._rule = rule = window_rule(spec.model, self.device)
+        self._full_batch = full_batch_tokens(spec.model, self.device)
         self.vocabulary = Vocabulary.load(prepared.vocabulary)
         if not any(len(g.rows) for g in ShardGroups(prepared, "train", rule, landmarks_only=True)):
             raise DataError(
@@ -60,7 +66,7 @@ class Trainer:
             self._take_encoder(Path(training.pretrained_from))
         self._landmarks, tokens = self._start_at_crude_rates()
         self.batch_tokens = training.batch_tokens or min(
-            max(tokens // STEPS_PER_EPOCH, MIN_BATCH_TOKENS), MAX_BATCH_TOKENS[self.device.type]
+            max(tokens // STEPS_PER_EPOCH, MIN_BATCH_TOKENS), self._full_batch
         )
         self.learning_rate = (
             training.learning_rate or LEARNING_RATE_TIMES_WIDTH / spec.model.dimensions.width
@@ -104,7 +110,7 @@ class Trainer:
     def _survival(self) -> Phase:
         folds, seed = self._folds, self._spec.training.seed
         # Small batches serve only to get more steps, and judging takes none.
-        judged_tokens = self._spec.training.batch_tokens or MAX_BATCH_TOKENS[self.device.type]
+        judged_tokens = self._spec.training.batch_tokens or self._full_batch
         return Phase(
             name="survival",
             objective=SurvivalLoss(self.networks),
@@ -117,7 +123,7 @@ class Trainer:
 
     def _pretraining(self) -> Phase:
         # It needs no labels, so it reads every training subject, and not once per landmark.
-        rule = replace(self._spec.model.window, cut_at_landmark=False)
+        rule = replace(self._rule, cut_at_landmark=False)
         train, tuning = (ShardGroups(self._spec.prepared, s, rule) for s in ("train", "tuning"))
         return Phase(
             name="pretraining",

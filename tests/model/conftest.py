@@ -1,6 +1,12 @@
 import pytest
 import torch
 
+from ehrpipe.config.model import ModelSettings
+
+
+def pytest_make_parametrize_id(val):
+    return f"{val.attention}-{val.pooling}" if isinstance(val, ModelSettings) else None
+
 
 @pytest.fixture(autouse=True)
 def one_thread():

@@ -1,10 +1,12 @@
-"""Small models for tests: trained ones, and ones with random weights throughout."""
+"""Small models for tests: trained ones, and ones with random weights throughout.
+
+benchmarks/gpu.py uses them where there is no pytest and no Polars.
+"""
 
 import json
 from typing import get_args
 
 import numpy as np
-import pytest
 import torch
 
 from ehrpipe.config.model import Attention, ModelSettings, Pooling, TrainingSettings
@@ -22,10 +24,7 @@ from tests.tensors.cohorts import vocabulary_of
 
 TINY = ModelSettings(size="tiny", max_length=24)
 EVERY_MODEL = [
-    pytest.param(
-        ModelSettings("tiny", 16, attention, pooling),
-        id=f"{attention}-{pooling}",
-    )
+    ModelSettings("tiny", 16, attention, pooling)
     for attention in get_args(Attention)
     for pooling in get_args(Pooling)
 ]

@@ -10,9 +10,11 @@ import pytest
 from ehrpipe.config.model import TrainingSettings
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.loader import Loader
+from ehrpipe.training import fit
 from ehrpipe.training.distributed import is_follower, leading, start_workers
 from ehrpipe.training.spec import TrainingSpec, World
-from tests.model.models import TINY, history_of
+from ehrpipe.training.trainer import Trainer
+from tests.model.models import TINY, history_of, trained
 from tests.tensors.cohorts import prepare, random_subjects
 
 
@@ -74,6 +76,15 @@ def test_without_a_launcher_a_process_trains_alone(tmp_path, monkeypatch):
     spec = TrainingSpec(prepare(tmp_path, []), TINY, TrainingSettings(), tmp_path)
     with leading():
         assert (is_follower(), start_workers(spec)) == (False, World(0, 1))
+
+
+def test_a_follower_cuts_both_splits_into_the_batches_of_the_leader(tmp_path, monkeypatch):
+    prepared, sent = prepare(tmp_path, random_subjects(300)), []
+    monkeypatch.setattr(fit, "start_workers", lambda spec: sent.append(spec) or World())
+    trained(tmp_path, prepared, replace(TINY, whole_record=False), epochs=1)
+    asked = replace(sent[0], training=TrainingSettings(device="cpu", cross_validate=False))
+    leader, follower = (Trainer(spec)._survival() for spec in (asked, sent[0]))
+    assert (len(follower.train), len(follower.tuning)) == (len(leader.train), len(leader.tuning))
 
 
 def test_a_job_survives_the_trip_to_a_follower(tmp_path):

@@ -18,6 +18,7 @@ from ehrpipe.store.folder import MARKER, Folder
 from tests.deliveries import (
     CASES,
     QUICK_MODEL,
+    WITH_ONLY_TRAINING_LIBRARIES,
     copy_tables,
     edit_table,
     ehrpipe,
@@ -152,21 +153,7 @@ def test_a_folder_written_in_format_1_opens_whole(tmp_path):
     assert train(tmp_path / "out", settings=["training.seed=3"]).summary["stages"]["train"] == "ran"
 
 
-BARE = """
-import sys
-class NoPandas:  # pyarrow's compiled import would take the None below for the module
-    def find_spec(name, *_):
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-sys.meta_path.insert(0, NoPandas)
-import pyarrow
-pyarrow.array([0])
-sys.meta_path.remove(NoPandas)
-absent = "polars pandera great_expectations prefect pydantic pandas sklearn scipy isal rich"
-sys.modules.update(dict.fromkeys(absent.split()))
-from ehrpipe.cli import main
-main()
-"""
+BARE = WITH_ONLY_TRAINING_LIBRARIES + "from ehrpipe.cli import main\nmain()"
 
 
 @pytest.mark.slow

@@ -1,0 +1,121 @@
+"""What is done otherwise for a GPU: shapes, sizes, attention kernels and pinning."""
+
+import threading
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from ehrpipe.config.model import ModelSettings, TrainingSettings
+from ehrpipe.model import behrt_predictor
+from ehrpipe.model.behrt import Transformer
+from ehrpipe.model.devices import prefetched, window_rule
+from ehrpipe.tensors.groups import ShardGroup, ShardGroups
+from ehrpipe.tensors.loader import Loader
+from ehrpipe.training import trainer
+from ehrpipe.training.spec import TrainingSpec
+from tests.model.models import EVERY_MODEL, TINY, every_visit, save_random_model, survival_batch
+from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+
+
+def test_a_gpu_gets_at_most_16_shapes_of_batch_and_a_last_one_that_is_not_full(tmp_path):
+    lengths = np.random.default_rng(0).lognormal(np.log(40), 1, 4000).clip(1, 256).astype(int)
+    halves = [(length // 2, length - length // 2) for length in lengths]
+    prepared = prepare(tmp_path, [Subject([Visit([5] * n) for n in two if n]) for two in halves])
+
+    def shapes(device):
+        groups = ShardGroups(prepared, "train", window_rule(ModelSettings(), device))
+        return [b.codes.shape for b in Loader(groups, ShardGroup.batch, batch_tokens=1024, seed=0)]
+
+    on_gpu = shapes(GPU)
+    assert len(set(on_gpu)) <= 17 < 100 < len(set(shapes(CPU)))
+    assert sum(rows for rows, _ in on_gpu) == len(lengths)
+    assert max(shape.numel() for shape in on_gpu) <= 1024
+    assert lengths.sum() > 0.8 * sum(shape.numel() for shape in on_gpu)
+
+
+def test_padding_for_a_gpu_goes_to_the_next_size_and_never_past_the_longest_window():
+    rule = window_rule(ModelSettings(max_length=100), GPU)
+    counts = np.array([1, 3, 5, 8, 9, 13, 48, 49, 65, 97])
+    assert rule.padded(counts).tolist() == [1, 3, 6, 8, 12, 16, 48, 64, 96, 100]
+
+
+@pytest.mark.parametrize("settings", EVERY_MODEL)
+def test_padding_for_a_gpu_changes_no_risk(tmp_path, monkeypatch, settings):
+    # The longest window has 17 to 22 tokens in 5 visits.
+    visits = [Visit([5, 20, 21], values={20: 0.5})] * 4 + [Visit([6, 7, 8, 9, 22])]
+    shard = shard_of(with_details([Subject(visits), Subject(visits[2:])]))
+    saved = save_random_model(tmp_path, replace(settings, max_length=32))
+    predictor = behrt_predictor.BehrtPredictor(saved, "cpu")
+    plain = predictor.logits(shard, every_visit(shard))
+    monkeypatch.setattr(behrt_predictor, "window_rule", lambda model, _: window_rule(model, GPU))
+    np.testing.assert_allclose(predictor.logits(shard, every_visit(shard)), plain, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "size", "on_cpu", "on_gpu"),
+    [
+        (50_000, "small", 512, 512),
+        (900_000, "small", 3000, 3000),
+        (10**8, "small", 4096, 65_536),
+        (10**8, "large", 4096, 32_768),
+    ],
+)
+def test_only_a_large_cohort_gets_larger_batches_on_a_gpu(
+    tmp_path, monkeypatch, tokens, size, on_cpu, on_gpu
+):
+    prepared, training = (
+        prepare(tmp_path, random_subjects(5)),
+        TrainingSettings(cross_validate=False),
+    )
+    monkeypatch.setattr(trainer.Trainer, "_start_at_crude_rates", lambda _: (1, tokens))
+    for device, expected in ((CPU, on_cpu), (GPU, on_gpu)):
+        monkeypatch.setattr(trainer, "choose_device", lambda _, device=device: device)
+        spec = TrainingSpec(prepared, ModelSettings(size), training, tmp_path)
+        assert trainer.Trainer(spec).batch_tokens == expected
+
+
+def test_cudnn_is_off_during_attention_on_a_gpu_and_on_again_even_after_an_error(monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError(f"cuDNN: {torch.backends.cuda.cudnn_sdp_enabled()}")
+
+    transformer, x = Transformer(TINY.dimensions, 1, 0), torch.empty(1, device="meta")
+    monkeypatch.setattr(transformer.blocks[0], "forward", out_of_memory)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
+    with pytest.raises(MemoryError, match="cuDNN: False"):
+        transformer(x, x)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_every_tensor_of_a_batch_is_pinned_off_the_training_thread(tmp_path, monkeypatch):
+    pinned_by = {}
+
+    def pin_memory(tensor):
+        pinned = tensor.clone()
+        pinned_by[pinned] = threading.current_thread()
+        return pinned
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    batch = survival_batch(prepare(tmp_path, random_subjects(5)), TINY)
+    [(item, weight)] = prefetched([(batch, 1.0)], GPU)
+    threads = {pinned_by[tensor] for tensor in (*dict(item.batch).values(), *item.shares[0])}
+    assert threading.current_thread() not in threads
+    assert weight == 1 and item.batch.codes.equal(batch.batch.codes)
+
+
+def test_prefetching_keeps_the_order_and_passes_errors_on(monkeypatch):
+    def items():
+        yield from (1, 2, 3)
+        raise OSError("the disk is gone")
+
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    fetched = []
+    with pytest.raises(OSError, match="disk"):
+        for item in prefetched(items(), GPU):
+            fetched.append(item)
+    assert fetched == [1, 2, 3]
