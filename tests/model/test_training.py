@@ -197,8 +197,10 @@ def test_an_encoder_of_another_vocabulary_or_shape_is_refused(tmp_path, prepared
 
 BARE = """
 import sys
-for name in ("polars", "pandas", "pandera", "great_expectations", "prefect", "pydantic", "sklearn"):
-    sys.modules[name] = None
+from importlib.machinery import PathFinder
+ABSENT = ("polars", "pandas", "pandera", "great_expectations", "prefect", "pydantic", "sklearn")
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in ABSENT else find(name, *rest)
 from ehrpipe.training.spec import TrainingSpec
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.training.fit import train
