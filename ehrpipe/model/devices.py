@@ -63,7 +63,7 @@ def without_cudnn_attention(device: torch.device) -> Iterator[None]:
         yield
         return
     with _attention_backends:
-        was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        was_enabled = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
         torch.backends.cuda.enable_cudnn_sdp(False)
         try:
             yield
