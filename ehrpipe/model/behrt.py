@@ -103,7 +103,7 @@ class ResultEmbedding(nn.Module):
         vectors = functional.embedding_bag(
             index.flatten(0, 1), self.weight, per_sample_weights=measures.flatten(0, 1), mode="sum"
         )
-        return vectors.unflatten(0, inputs.codes.shape)
+        return torch.unflatten(vectors, 0, inputs.codes.shape)
 
 
 class StayEmbedding(nn.Module):
@@ -339,7 +339,7 @@ class Behrt(nn.Module):
     def forward(self, inputs: Inputs, rows: Tensor, visit_ids: Tensor) -> Tensor:
         """Logits (N, outcomes, bins, causes) of visit `visit_ids[n]` of window `rows[n]`."""
         logits: Tensor = self.head(self.embed(inputs, rows, visit_ids))
-        logits = logits.unflatten(2, self.has_cause.shape).transpose(1, 2)
+        logits = torch.unflatten(logits, 2, self.has_cause.shape).transpose(1, 2)
         return torch.where(self.has_cause[:, None], logits, NO_HAZARD_LOGIT)
 
     def embed(self, inputs: Inputs, rows: Tensor, visit_ids: Tensor) -> Tensor:
