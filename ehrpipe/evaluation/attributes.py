@@ -45,7 +45,8 @@ def _subgroups(attribute: Attribute, subject: Integers) -> Iterator[tuple[str, F
     index = attribute.index
     pairs = np.unique(np.stack([index, subject])[:, index >= 0], axis=1)
     subjects = np.bincount(pairs[0], minlength=len(attribute.values))
-    common = sorted(np.flatnonzero(subjects > 1), key=lambda n: (-subjects[n], attribute.values[n]))
+    shared: list[int] = np.flatnonzero(subjects > 1).tolist()
+    common = sorted(shared, key=lambda n: (-subjects[n], attribute.values[n]))
     named = sorted(common[:MOST_VALUES], key=lambda number: attribute.values[number])
     for number in named:
         yield attribute.values[number], index == number

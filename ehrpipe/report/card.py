@@ -64,12 +64,12 @@ def _training(model: Facts) -> str:
 
 
 def _family(name: str, fit: Facts) -> str:
-    sampled = fit["landmarks"] < fit["available"]
+    sampled: bool = fit["landmarks"] < fit["available"]
     return (
         f"{_FAMILIES[name][1]}, on age, sex, prior use, traits, and the history and values of "
         "every code."
         + f" It is the mean of {fit['folds']} fits, cross-validated over train and tuning."
-        * (fit["folds"] > 1)
+        * bool(fit["folds"] > 1)
         + f" It learnt from a sample of {counted(fit['landmarks'], 'landmarks')}." * sampled
     )
 

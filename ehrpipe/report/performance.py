@@ -109,7 +109,7 @@ def group_tables(scored: Sequence[Facts]) -> dict[str, dict[int, list[Facts]]]:
 def horizons(summary: Summary) -> list[Facts]:
     """Of all outcomes, each with a `title` that tells it from the others."""
     return [
-        horizon | {"title": days([horizon["days"]]) + f" ({name})" * bool(name)}
+        {**horizon, "title": days([horizon["days"]]) + f" ({name})" * bool(name)}
         for name, own in outcomes(summary.metrics).items()
         for horizon in own
     ]
@@ -175,6 +175,15 @@ def headline(summary: Summary) -> str:
         return " ".join([frozen, *_unmeasured(summary)])
     standings = _unmeasured(summary) or _standings(summary)
     return " ".join(filter(None, (model.get("reason"), *standings, *left_out(summary))))
+
+
+def not_in_use(summary: Summary) -> str | None:
+    """Why scoring keeps an earlier model, where this run trained one that was not promoted."""
+    model = summary.model or {}
+    decision = model.get("promotion")
+    if summary.command not in ("run", "train") or not decision or decision["action"] == "promoted":
+        return None
+    return f"Scoring does not use this model. {decision['reason']}"
 
 
 def _unmeasured(summary: Summary) -> list[str]:

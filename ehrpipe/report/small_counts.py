@@ -69,7 +69,7 @@ def _rounded(part: Any, limit: int, key: str = "") -> Any:
         return {name: _rounded(value, limit, name) for name, value in part.items()}
     if isinstance(part, list):
         return [_rounded(value, limit, key) for value in part]
-    if isinstance(part, str) and key in ("note", "warnings"):
+    if isinstance(part, str) and key in ("note", "reason", "warnings"):
         return _COUNT_IN_WORDS.sub(
             lambda found: f"{coarse(int(found[0].replace(',', '')), limit):,}", part
         )
@@ -82,7 +82,7 @@ def _step(share: float, whole: float, limit: int, to: Callable[[float], int] = r
 
 
 def _share(found: Facts | None, whole: float, limit: int) -> Json | None:
-    ends = {"value": round, "low": math.floor, "high": math.ceil}
+    ends: dict[str, Callable[[float], int]] = {"value": round, "low": math.floor, "high": math.ceil}
     return {end: _step(found[end], whole, limit, to) for end, to in ends.items()} if found else None
 
 
@@ -98,7 +98,7 @@ def _incidence(curves: Json | None, limit: int) -> Json | None:
     if not curves or "outcome" not in curves:
         return None
     whole = curves["at_risk"][0]
-    shown = {
+    shown: Json = {
         cause: [_step(risk, whole, limit) for risk in curves[cause]]
         for cause in ("outcome", "competing")
         if cause in curves and curves[cause][-1] * whole >= limit
@@ -255,11 +255,11 @@ def without_small_counts(summary: Summary) -> Summary:
         "model": summary.model,
         "evaluated": summary.evaluated,
     }
-    totals = {name: getattr(summary, name) for name in _TOTALS}
+    totals: Json = {n: coarse(total, limit) for n in _TOTALS if (total := getattr(summary, n))}
     return replace(
         summary,
         **_rounded(parts, limit),
-        **{name: number and coarse(number, limit) for name, number in totals.items()},
+        **totals,
         message=summary.message and WITHHELD,
         checks=[_check(check, limit) for check in summary.checks],
         histograms={k: _histogram(h, limit) for k, h in (summary.histograms or {}).items() if h},

@@ -222,3 +222,11 @@ def test_a_scoring_report_counts_the_scores_and_points_to_its_own_faulty_rows() 
     assert "Scored: 17 landmarks." in sections["verdict"]
     assert ".faulty_rows.csv" in sections["ledger"] and "rejects.parquet" not in sections["ledger"]
     assert "not validated for care" in sections["model-card"]
+
+
+@pytest.mark.parametrize("action", ["promoted", "refused"])
+def test_the_verdict_says_so_where_scoring_does_not_use_the_new_model(action: str) -> None:
+    summary = trained(horizon(30))
+    summary.model["promotion"] = {"action": action, "reason": "It is worse."}
+    said = "Scoring does not use this model. It is worse." in page(summary).sections["verdict"]
+    assert said == (action == "refused")
