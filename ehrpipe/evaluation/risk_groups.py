@@ -11,6 +11,8 @@ from ehrpipe.evaluation.shares import as_share, count_subjects, running_sums
 
 MOST_GROUPS = 4
 CURVE_STEPS = 60
+# Where all follow-up ends early, as at discharge, so does the curve's axis.
+_SHORTER_SPANS_DAYS = (6, 12, 30, 60, 120, 180, 360, 720, 1800)
 
 
 def observed_curve(
@@ -40,7 +42,8 @@ def risk_groups(risk: Floats, known: Outcomes, subject: Integers, seed: int) -> 
     """Groups of equal size, lowest first. Equal risks share one, and each has its own censoring."""
     groups = int(np.clip(known.is_case.sum() // CASES_PER_GROUP, 2, MOST_GROUPS))
     group = np.searchsorted(np.quantile(risk, np.arange(1, groups) / groups), risk)
-    days, found = np.linspace(0, known.horizon_days, CURVE_STEPS + 1), []
+    spans = (span for span in _SHORTER_SPANS_DAYS if span >= known.duration_days.max())
+    days, found = np.linspace(0, min([known.horizon_days, *spans]), CURVE_STEPS + 1), []
     for index in np.unique(group):
         rows = group == index
         durations = np.sort(known.duration_days[rows])

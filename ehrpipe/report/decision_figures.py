@@ -93,7 +93,7 @@ def incidence_by_risk(curves: Facts) -> Figure | None:
     title, highest = "Observed incidence by risk group", groups[-1]
     caption = (
         f"Aalen-Johansen, with 95% bands. The group “{highest['name']}” reaches "
-        f"{percent(highest['last']['value'])}% by day {count(highest['last_day'])}."
+        f"{percent(highest['last']['value'])}% by day {count(round(highest['last_day']))}."
     )
     ticks = [(grid[mark], count(grid[mark])) for mark in day_marks(grid)]
     svg = plot.draw(

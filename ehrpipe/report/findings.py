@@ -146,6 +146,7 @@ def verdict(summary: Summary) -> Verdict:
         result = "it was scored as it is" if scoring else "this delivery is the new baseline"
         sentences.append(f"Drift was accepted, so {result}.")
     if not found["warn"]:
-        return Verdict("pass", "Passed validation", " ".join(sentences))
+        tone = "warn" if summary.evaluated and summary.evaluated["warnings"] else "pass"
+        return Verdict(tone, "Passed validation", " ".join(sentences))
     headline = f"Passed validation with {counted(found['warn'], 'warnings')}"
     return Verdict("warn", headline, " ".join(sentences))

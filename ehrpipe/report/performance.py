@@ -159,6 +159,7 @@ def key_results(summary: Summary) -> list[str]:
                 f"{estimate(horizon['auc'], 2)} and observed / expected is "
                 f"{estimate(horizon['observed_expected'], 2)}"
                 + (f", so the risks are {error}." if error else ".")
+                + " `ehrpipe recalibrate` can correct that." * bool(error and summary.evaluated)
                 + "".join(
                     f" Against “{score['name']}”, the model {_OUTCOMES[score['verdict']]}."
                     for score in horizon.get("scores", ())

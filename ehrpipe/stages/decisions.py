@@ -123,7 +123,7 @@ def _at_horizon(
     }
 
 
-@stage(version=1)
+@stage(version=2)
 def decisions(
     folder: Path,
     data: TrainingData,

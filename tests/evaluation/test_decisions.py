@@ -153,6 +153,13 @@ def test_each_risk_group_has_its_own_aalen_johansen_curve(cohort):
     assert start == len(risk)
 
 
+def test_where_all_follow_up_ends_early_the_curves_end_too_and_miss_no_outcome():
+    known = Outcomes(np.arange(1.0, 41), np.tile([2, 1], 20), 365)
+    found = risk_groups(np.arange(40) / 40, known, np.arange(40), 0)
+    assert found["days"][-1] == 60
+    assert [group["observed"][-1]["value"] for group in found["groups"]] == [0.5, 0.5]
+
+
 def test_a_subgroup_is_scored_on_its_own_landmarks_and_none_is_lost(cohort):
     landmarks, known, risk = cohort
     cells = ["B"] * 140 + ["A"] * 140 + [None] * 18 + ["one subject's"] * 2

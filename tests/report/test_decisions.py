@@ -10,7 +10,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.report import decision_figures
 from ehrpipe.simulation.mimic import simulate
 from tests.deliveries import deliver, edit_table, run
-from tests.report.summaries import Page, decided, markdown, page
+from tests.report.summaries import Page, decided, markdown, page, trained
 
 
 def test_a_threshold_is_shown_with_what_follows_from_it_and_their_intervals():
@@ -53,6 +53,16 @@ def test_the_decision_curve_names_only_thresholds_at_which_the_model_clearly_win
         line.attrib["points"] for line in ElementTree.fromstring(figure.svg).iter("polyline")
     ]
     assert max(map(float, re.findall(r",(\S+)", " ".join(heights)))) <= 230  # the plot's floor
+
+
+def test_every_outcome_has_its_own_thresholds_and_its_line_in_the_verdict():
+    metrics = decided().metrics
+    both = dict.fromkeys(("death", "stroke"), metrics["outcomes"]["death"])
+    for min_count in (1, 11):
+        sections = page(trained(metrics=metrics | {"outcomes": both}, min_count=min_count)).sections
+        assert "Outcome: stroke At each threshold" in sections["decisions"]
+        assert sections["decisions"].count("Decision curve at 365 days") == 2
+        assert "For stroke at 365 days" in sections["verdict"]
 
 
 def test_descriptions_and_the_names_of_groups_stay_text():

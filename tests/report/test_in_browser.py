@@ -18,7 +18,7 @@ from ehrpipe.report.page import render_report
 from ehrpipe.simulation.mimic import simulate
 from tests.deliveries import run
 from tests.report.browser import Browser, find_chromium, launched
-from tests.report.summaries import validated
+from tests.report.summaries import decided, validated
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +47,7 @@ def reports(browser: Browser, tmp_path_factory: pytest.TempPathFactory) -> dict[
     root = tmp_path_factory.mktemp("reports")
     data, out = root / "data", root / "out"
     simulate(data, 500)
-    settings = ("model.size=tiny", "training.epochs=1")
+    settings = ("model.size=tiny", "training.epochs=1", "training.cross_validate=false")
     run("run", data, out, *settings)
     passing = shutil.copy(out / "report.html", root / "passing.html")
 
@@ -98,6 +98,23 @@ def test_a_report_fits_the_width_of_a_laptop_and_of_paper(
         browser.call("Emulation.setEmulatedMedia", media=media)
         browser.call("Emulation.setDeviceMetricsOverride", width=width, **screen)
         assert browser.evaluate(_OVERFLOWING) == []
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_verdict_fills_no_more_than_the_first_screen_and_only_tables_scroll_sideways(
+    browser: Browser, reports: dict[str, Path], tmp_path: Path, width: int
+) -> None:
+    shared = tmp_path / "shared.html"
+    shared.write_text(render_report(decided(min_count=11)), encoding="utf-8")
+    screen = {"height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.call("Emulation.setDeviceMetricsOverride", width=width, **screen)
+    for report in (*reports.values(), shared):
+        browser.open(report)
+        bottom = "document.querySelector('.tiles').getBoundingClientRect().bottom"
+        assert browser.evaluate(bottom) < 800
+        assert browser.evaluate("document.documentElement.scrollWidth") <= width
+        rows = "[...document.querySelectorAll('tr')].map(row => row.offsetHeight)"
+        assert max(browser.evaluate(rows)) < 800  # no column is squeezed to a letter's width
 
 
 def test_a_request_and_a_console_error_would_be_noticed_and_the_policy_refuses_both(
