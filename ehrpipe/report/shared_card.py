@@ -1,10 +1,12 @@
 """The model card in a model's zip. It leaves the hospital, so it gives no small count."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ehrpipe.report import card, performance
 from ehrpipe.report.formatting import Facts, count, estimate, listed
 from ehrpipe.report.markdown import markdown_table, markdown_text
+from ehrpipe.report.small_counts import without_small_counts
 from ehrpipe.results.summary import Summary
 
 MIN_SUBJECTS = 11
@@ -93,7 +95,8 @@ def _inputs(settings: Facts) -> list[str]:
 
 def training_card(summary: Summary, settings: Facts, privacy: Facts) -> str:
     """`summary` is that of the run that trained the model."""
-    entries = card.entries(summary) | {"Data": _data(summary)}
+    rounded = without_small_counts(replace(summary, min_count=MIN_SUBJECTS))
+    entries = card.entries(rounded) | {"Data": _data(summary)}
     counts = [
         f"{_PARTS[part].capitalize()} that rest on fewer than {MIN_SUBJECTS} subjects: {n:,}."
         for part, n in (privacy["rare"] or {}).items()
@@ -109,7 +112,7 @@ def training_card(summary: Summary, settings: Facts, privacy: Facts) -> str:
         "## Performance",
         *_performance(summary),
         "## Limits",
-        _bullets(card.limits(summary)),
+        _bullets(card.limits(rounded)),
         "## Privacy",
         "The zip holds no row and no ID of any patient. Like any model's weights, these were "
         "learnt from patients, and carry no formal guarantee of privacy.",

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from ehrpipe.report import small_counts
 from ehrpipe.report.page import render_report
+from ehrpipe.report.shared_card import training_card
 from ehrpipe.report.small_counts import coarse, without_small_counts
 from ehrpipe.results.summary import Summary
 from tests.report.summaries import check, decided, markdown, page, stopped, validated
@@ -114,6 +115,14 @@ def test_counts_in_sentences_are_hidden_too():
     summary = decided(min_count=11, evaluated={"from": None, "warnings": [warning]})
     assert "learnt from <11 of these 1,199 landmarks" in page(summary).sections["verdict"]
     assert "Only 3" not in page(stopped(min_count=11, message="Only 3 died.")).text
+
+
+def test_the_card_in_a_zip_hides_a_small_count_whatever_the_setting():
+    summary = decided()
+    summary.model["held_out_seen"] = 3
+    privacy = {"rare": {}, "queries": 0, "dropped_filters": 0}
+    card = training_card(summary, {"source": {"events": {}}, "preset": None}, privacy)
+    assert "learnt from &lt;11 subjects" in card
 
 
 @settings(deadline=None, max_examples=50)
