@@ -28,7 +28,12 @@ source:
 """
 OUTCOMES = {"death": "death", "readmission": "next_visit", "bleed": {"prefixes": "DX//ICD10//K92"}}
 # A fixed number of epochs, so that early stopping does not decide the ratio.
-TRAINING = {"training.epochs": 3, "training.patience": 3, "evaluation.baselines": False}
+TRAINING = {
+    "training.epochs": 3,
+    "training.patience": 3,
+    "training.cross_validate": False,
+    "evaluation.baselines": False,
+}
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
@@ -77,7 +82,7 @@ def more_landmarks(folder: Path) -> None:
 
 def more_outcomes(folder: Path) -> None:
     """All of `ehrpipe train`: fitting, calibration, predictions and metrics."""
-    simulate(folder / "cohort", 2000)
+    simulate(folder / "cohort", 1000)
 
     def train(count: int, kind: str) -> float:
         out = folder / f"{kind}-{count}"

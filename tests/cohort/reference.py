@@ -259,6 +259,8 @@ def record_of(life, at, at_end):
     inputs = [fact for fact in life.facts if fact.is_input]
     ends = {(instant(s.end), False) for s in life.stays if s.end}
     ends = sorted(end for end in ends | {f.visit for f in inputs if f.visit} if end[0] <= at)
+    if at_end:  # a day visit comes after a stay that ends with the same day
+        ends = [end for end in ends if end != (at, True)]
     visits = [{f.code for f in inputs if f.visit == end} for end in ends]
     pending = {f.code for f in inputs if f.visible <= at and f.visit not in ends}
     in_stay = any(

@@ -124,7 +124,7 @@ def test_a_task_that_cannot_be_meant_is_refused_with_its_place(tmp_path, task, m
 
 
 def test_a_horizon_has_a_limit(tmp_path):
-    with pytest.raises(UsageError, match="task.horizons_days: the limit is 36,525 days"):
+    with pytest.raises(UsageError, match="horizons_days: the limit is 36,525 days"):
         small_study(tmp_path, "outcome: death", "task.horizons_days=1000000000")
 
 
