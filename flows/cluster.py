@@ -70,9 +70,8 @@ class ClusterRunner(TaskRunner):
         for job in away:
             if self.limit and len(futures) >= self.limit:
                 futures[-self.limit].wait()
-            futures.append(
-                self.dask.submit(task_for(job), arguments_for(out, job), self.upstream(job))
-            )
+            upstream: list[Any] = self.upstream(job)  # Prefect takes states as it takes futures
+            futures.append(self.dask.submit(task_for(job), arguments_for(out, job), upstream))
         local, remote = iter(list(super().run(out, here, workers))), iter(futures)
         for job in jobs:
             is_away = job.stage.name in PARTITION_STAGES

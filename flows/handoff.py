@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas import FlowRun
+from prefect.client.schemas import FlowRun, State
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling, Crashed
@@ -42,7 +42,7 @@ def wait_for(
             if child.state and child.state.is_final():
                 return child
             if watch.silent_seconds(client, child) > patience.silence_minutes * 60:
-                lost = Crashed(message="Its worker gave no sign of life.")
+                lost: State[Any] = Crashed(message="Its worker gave no sign of life.")
                 client.set_flow_run_state(child.id, lost, force=True)
                 raise EhrpipeError(
                     f"Training ({child.name}) has given no sign of life for "

@@ -85,7 +85,8 @@ class TaskRunner(Runner):
         """In threads of our own: on Ctrl-C, Prefect's pool would wait for every running job."""
 
         def attempt(job: Job[Any], context: Context) -> JobResult:
-            call = partial(task_for(job), wait_for=self.upstream(job), return_state=True)
+            task: Callable[..., State[Any]] = task_for(job)
+            call = partial(task, wait_for=self.upstream(job), return_state=True)
             return self.result(job, context.run(call, **arguments_for(out, job)))
 
         return in_threads([partial(attempt, job, copy_context()) for job in jobs], workers)

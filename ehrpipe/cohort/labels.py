@@ -72,7 +72,9 @@ def _label(
         at_risk, steps = pl.repeat(True, len(rows), eager=True), [cohort.steps[-1]]
         for words, meets in outcome.at_risk.items():
             at_risk &= meets
-            steps.append(Step(words, rows["subject_id"].filter(at_risk).unique(), at_risk.sum()))
+            steps.append(
+                Step(words, rows["subject_id"].filter(at_risk).unique(), int(at_risk.sum()))
+            )
         by_outcome[name], occurrences[name] = steps, outcome.occurrences
         duration, event = outcome_columns(number)
         columns[duration] = pl.when(at_risk).then(outcome.duration_days).otherwise(0.0)

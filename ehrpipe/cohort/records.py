@@ -47,7 +47,7 @@ def _count_before(rows: pl.DataFrame, probes: pl.DataFrame, *, ties: bool) -> In
     owner = subjects.search_sorted(probe_subject).to_numpy().astype(np.int64)
     rank = np.searchsorted(times, probe_time.to_numpy(), side="right" if ties else "left")
     has_rows = probe_subject.is_in(subjects.implode()).to_numpy()
-    return np.searchsorted(keys, owner * step + rank * has_rows)
+    return np.asarray(np.searchsorted(keys, owner * step + rank * has_rows))
 
 
 def _events_at(unfinished: pl.DataFrame, landmarks: int) -> Indices:

@@ -77,14 +77,16 @@ class Features:
             yield order[start:stop], self._rows(_Visits(shard, visits.own[start:stop]))
 
     def _rows(self, visits: "_Visits") -> SparseRows:
-        rows, columns, values = [], [], []
+        rows, columns, values = (list[NDArray[Any]]() for _ in range(3))
         entries = chain(*(f(visits) for f in (_general, self._kinds, self._traits, self._codes)))
         for row, column, value in islice(entries, len(PERSON) if self.person_only else None):
             kept = np.flatnonzero(np.nan_to_num(value))
             rows.append(row[kept])
             columns.append(column[kept].astype(np.int32))
             values.append(value[kept].astype(np.float32))
-        return SparseRows.of(len(visits.own), *map(np.concatenate, (rows, columns, values)))
+        return SparseRows.of(
+            len(visits.own), *(np.concatenate(part) for part in (rows, columns, values))
+        )
 
     def _kinds(self, visits: "_Visits") -> Iterator[Entries]:
         chains = _Chains(visits, visits.past, visits.shard.visit_kinds[visits.past])

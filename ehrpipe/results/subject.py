@@ -2,7 +2,7 @@
 
 from datetime import date, datetime, time
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -20,18 +20,16 @@ if TYPE_CHECKING:
 
 Instant = str | date | datetime | None
 
-_TIMELINE = pl.Schema(
-    {
-        "time": pl.Datetime("us"),
-        "visit_id": pl.Int32,
-        "code": pl.String,
-        "description": pl.String,
-        "value": pl.Float32,
-        "value_text": pl.String,
-        "unit": pl.String,
-        "is_input": pl.Boolean,
-    }
-)
+_TIMELINE: dict[str, Any] = {
+    "time": pl.Datetime("us"),
+    "visit_id": pl.Int32,
+    "code": pl.String,
+    "description": pl.String,
+    "value": pl.Float32,
+    "value_text": pl.String,
+    "unit": pl.String,
+    "is_input": pl.Boolean,
+}
 
 
 def _instant(at: str | date | datetime) -> datetime:

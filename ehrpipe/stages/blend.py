@@ -42,7 +42,7 @@ def blend(
     choice, calibration = assemble(data.prepared, judged, model_settings.kind, device, folder)
 
     fitted = {name: vars(entry.facts) for name, entry in members.items() if name != "behrt"}
-    without_behrt = {
+    without_behrt: dict[str, Any] = {
         "device": "cpu",
         "parameters": sum(facts["parameters"] for facts in fitted.values()),
         "best_epoch": None,

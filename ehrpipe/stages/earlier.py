@@ -17,7 +17,7 @@ from ehrpipe.engine.stage import stage
 from ehrpipe.results.prepared import TrainingData
 from ehrpipe.tensors.folds import subject_hashes
 from ehrpipe.tensors.labels import in_splits, integers, record_ranges
-from ehrpipe.tensors.shards import join_shards, open_shard, take_records, write_shard
+from ehrpipe.tensors.shards import Shard, join_shards, open_shard, take_records, write_shard
 
 SHARD_TOKENS = 2_000_000
 
@@ -43,7 +43,8 @@ def count_shards(data: TrainingData) -> int:
 
 @stage(version=1)
 def earlier(folder: Path, data: TrainingData, shard: int, shards: int) -> EarlierFacts:
-    parts, tables, records = [], [], []
+    parts: list[Shard] = []
+    tables, records = [], []
     for source, path in zip(data.prepared.shards, data.prepared.labels, strict=True):
         labels = _earlier_labels(path)
         # The hash's low bits choose the folds, so the high ones choose the shard.

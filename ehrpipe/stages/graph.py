@@ -133,7 +133,8 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
     splits = labels.Splits(config.splits, supplied, plan.evaluated_from)
     only_scores = plan.model is not None and plan.evaluated_from is None
     follow_up = labels.follow_up_rule(config, reads, records, scoring=only_scores)
-    shortlist = plan.worklist and worklist.settle_shortlist(plan.worklist, config.task, records)
+    asked = plan.worklist
+    shortlist = worklist.settle_shortlist(asked, config.task, records) if asked else None
     side_by_side: list[Job[Any]] = [
         rejects.rejects([entry.only("set_aside.arrow") for entry in ingests]),
         *(

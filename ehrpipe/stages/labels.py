@@ -44,7 +44,7 @@ class LabelFacts:
 
 def partition_tables(records: Entry[None], *, has_visit_table: bool = True) -> PartitionTables:
     names = ("subjects", "stays", "visits", "periods", "withheld", "cohort_table")
-    frames = {name: read_frame(records, name) for name in names}
+    frames: dict[str, Any] = {name: read_frame(records, name) for name in names}
     events = scan_frame(records, "events")
     return PartitionTables(**frames, events=events, has_visit_table=has_visit_table)
 

@@ -50,7 +50,9 @@ def train(
     first_weights: Digested[str] | None,
     machine: Machine,
 ) -> TrainFacts:
-    training = replace(training_settings, pretrained_from=first_weights and first_weights.value)
+    training = replace(
+        training_settings, pretrained_from=first_weights.value if first_weights else None
+    )
     if machine.gpus > 1 and not under_torchrun():
         spec = TrainingSpec(data.prepared, model_settings, training, machine.checkpoints)
         train_under_torchrun(spec, folder, machine.gpus)

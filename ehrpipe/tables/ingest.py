@@ -8,7 +8,7 @@ traits     results with no time, known from the start
 withheld   events in no visit's input: those of open stays, and of `input: false` blocks
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,7 +77,7 @@ def _settle_landmarks(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _settle_others(
-    source: Source, tables: Tables, states: pl.DataFrame, files: dict[str, list[str]]
+    source: Source, tables: Tables, states: pl.DataFrame, files: Mapping[str, list[str]]
 ) -> Tables:
     """The tables that need nothing but their subjects."""
     hold_out = bool(source.splits and source.splits.other_names == "held_out")
@@ -113,7 +113,7 @@ def _block_lines(placed: Placed, rank: int, events: pl.DataFrame, repeats: pl.Da
 def ingest(
     source: Source,
     load: Callable[[str], RowGroups],
-    files: dict[str, list[str]],
+    files: Mapping[str, list[str]],
     first_starts: FirstStarts,
 ) -> Ingested:
     """`files` names the tables that are present; `load` gives one's rows."""

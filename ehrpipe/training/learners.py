@@ -83,7 +83,7 @@ def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> Learnt:
     def model(scorer: Coefficients | Trees) -> ProportionalHazards:
         return ProportionalHazards(features, scorer, log_baseline, slopes)
 
-    mean = type(scorers[0]).mean(scorers)
+    mean = type(scorers[0]).mean(scorers)  # type: ignore[arg-type]  # all are of one kind
     return Learnt(model(mean), tuple(map(model, scorers)), len(landmarks), examples.available)
 
 

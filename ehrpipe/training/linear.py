@@ -148,7 +148,7 @@ class _Problem:
             point.grad = torch.from_numpy(gradient * unit)
             return loss
 
-        torch.optim.LBFGS(
+        torch.optim.LBFGS(  # type: ignore[no-untyped-call]
             [point],
             max_iter=MOST_STEPS,
             tolerance_change=TOLERANCE,

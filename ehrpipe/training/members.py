@@ -53,7 +53,7 @@ def _loss_by_subject(risk: Floats, tuning: Landmarks, horizons_days: Sequence[in
             known = tuning[rows].outcomes(outcome, days)
             weights = censoring_weights(known, known.once())[0]
             loss[rows] -= weights * np.log(np.where(known.is_case, own, 1 - own))
-    return np.bincount(np.unique(tuning.subject, return_inverse=True)[1], loss)
+    return np.bincount(np.unique(tuning.subject, return_inverse=True)[1], loss).astype(np.float64)
 
 
 def _clearly_above_zero(differences: Floats) -> bool:
