@@ -41,8 +41,14 @@ class Inputs:
 
 
 def _sides(values: Floats) -> tuple[Flags, Flags]:
-    """Those with the code and without it, or those above the median of training and the rest."""
-    return values > 0, values <= 0
+    """Those with the code and without it, or the higher and the lower half of its values.
+
+    The median is that of these landmarks: at another site all may lie above that of training.
+    """
+    median = np.nanmedian(values)
+    if (values > median).sum() >= (values < median).sum():
+        return values > median, values <= median
+    return values >= median, values < median
 
 
 def _forward_selection(columns: Floats, target: Floats, least_gain: float) -> list[int]:

@@ -123,7 +123,7 @@ def _at_horizon(
     }
 
 
-@stage(version=2)
+@stage(version=3)
 def decisions(
     folder: Path,
     data: TrainingData,

@@ -243,7 +243,15 @@ def test_the_terms_that_made_the_risks_are_found_with_their_sizes(cohort):
         assert ends == pytest.approx(slope + error * np.array([-1.96, 0, 1.96]), abs=1e-5)
     assert found["explained"] == pytest.approx(1 - residuals.var() / log_odds.var())
     low = found["terms"][1]["without"]["observed"]["value"]
-    assert low == pytest.approx(aalen_johansen(known[value <= 0], HORIZON))
+    assert low == pytest.approx(aalen_johansen(known[value <= np.nanmedian(value)], HORIZON))
+
+
+def test_a_value_counts_even_where_all_lie_above_the_median_of_training(cohort):
+    landmarks, known, _ = cohort
+    nodes = np.repeat([0.5, 1, 2], 100)
+    inputs = Inputs([Term("nodes", None, "value")], nodes[:, None], np.zeros((300, 1)))
+    (term,) = importance(inputs, nodes / 4, known, landmarks.subject, 0)["terms"]
+    assert (term["with"]["landmarks"], term["without"]["landmarks"]) == (100, 200)
 
 
 @pytest.mark.parametrize("codes", [0, 1])
