@@ -88,9 +88,16 @@ class SparseRows:
         return sums
 
     def transposed(self, width: int) -> "SparseRows":
-        return SparseRows.of(
-            width, self.columns.astype(np.int64), self.rows.astype(np.int32), self.values
-        )
+        counts = self.column_sums(np.ones(len(self)), width, power=0).astype(np.int64)
+        whole = SparseRows(offsets_of(counts), np.empty_like(self.columns), self.values.copy())
+        filled = whole.offsets[:-1].copy()
+        for some, block in self.blocks():
+            rows = (some.start + block.rows).astype(np.int32)
+            part = SparseRows.of(width, block.columns.astype(np.int64), rows, block.values)
+            entries = spans(filled, part.sizes)
+            whole.columns[entries], whole.values[entries] = part.columns, part.values
+            filled += part.sizes
+        return whole
 
     def dense(self, width: int) -> NDArray[np.float32]:
         matrix = np.zeros((len(self), width), np.float32)

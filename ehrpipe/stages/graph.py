@@ -210,7 +210,8 @@ def fitting(
     with run.out.fitting():
         data = data or _before_the_cut(run, training_data(run.out, prepared), config)
         jobs, left_out = rivals.fit_jobs(run.out, data, config)
-        return dict(zip(jobs, run.all(jobs.values()), strict=True)), left_out
+        # One at a time, since each may hold a gigabyte of features.
+        return {name: run.one(job) for name, job in jobs.items()}, left_out
 
 
 def _behrt(run: Executor, data: TrainingData, config: Config, start: Start) -> Entry[Any]:
