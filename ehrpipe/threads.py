@@ -2,6 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from threading import Thread
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -15,6 +19,18 @@ def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
         while (item := upcoming.result()) is not None:
             upcoming = thread.submit(next, source, None)
             yield item
+
+
+@cache
+def import_ahead(*names: str) -> None:
+    """Starts slow imports beside work that mostly runs without Python's lock."""
+
+    def load() -> None:
+        with suppress(Exception):  # whoever needs the module meets the same error
+            for name in names:
+                import_module(name)
+
+    Thread(target=load).start()
 
 
 def in_threads(calls: Sequence[Callable[[], Item]], workers: int) -> Iterator[Item]:

@@ -25,6 +25,8 @@ def main() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # This process is ours. Its libraries make a million objects on import, and none is garbage.
     gc.set_threshold(100_000)
+    # While one thread imports, each call that another makes into Polars would else wait 5 ms.
+    sys.setswitchinterval(0.0002)
     try:
         with showing_progress():
             options.pop("action")(**options)

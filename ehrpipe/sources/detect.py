@@ -1,14 +1,25 @@
 """Which preset a folder's layout belongs to."""
 
+import re
 from collections.abc import Sequence
 
 from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
 from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.sources.connectors.fhir import is_ndjson
 from ehrpipe.sources.connectors.parts import Part, column_key
 from ehrpipe.sources.connectors.titles import is_row_of_data
 from ehrpipe.sources.fields import needs, with_defaults
 from ehrpipe.sources.names import match_files
 from ehrpipe.sources.queries import query_part
+
+
+def _may_name_one(query: str, files: Sequence[Part]) -> bool:
+    """Spares most deliveries the start of DuckDB. A FHIR file goes by its contents."""
+    words = set(re.findall(r"\w+", query.lower()))
+    return any(
+        is_ndjson(file.name) or not words.isdisjoint(re.findall(r"\w+", file.name.lower()))
+        for file in files
+    )
 
 
 def _fit(preset: str, files: Sequence[Part]) -> tuple[int, int]:
@@ -22,6 +33,8 @@ def _fit(preset: str, files: Sequence[Part]) -> tuple[int, int]:
             if columns and not columns[0].endswith("?")
         ]
         try:
+            if table.query and not _may_name_one(table.query, files):
+                continue
             if table.query:
                 found = [query_part(preset, table.query, files, source, set().union(*wanted))]
             else:

@@ -24,6 +24,7 @@ from ehrpipe.stages.read import ReadFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.frames import read_frame, scan_frame, visits_of_tokens, write_frame
+from ehrpipe.tables.tokens import NOT_IN_SHARDS
 from ehrpipe.tables.vocabulary import tally
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import cohort, delivery, familiarity, leaks, shapes
@@ -108,9 +109,10 @@ def _delivery_counts(
 ) -> familiarity.DeliveryCounts:
     vocabulary, tables, tails = Vocabulary.load(results.vocabulary.folder), [], []
     for part in results.partitions:
-        tokens, traits = read_frame(part.tokens, "tokens"), read_frame(part.records, "traits")
+        tokens = read_frame(part.tokens, "tokens", without=(*NOT_IN_SHARDS, "elapsed_days"))
+        traits = read_frame(part.records, "traits")
         train = read_frame(part.tokens, "subjects").filter(split="train")["subject_id"]
-        visits = read_frame(*visits_of_tokens(part.records, part.tokens))
+        visits = read_frame(*visits_of_tokens(part.records, part.tokens), "subject_id")
         in_train = visits["subject_id"].is_in(train.implode())
         owners = visits["subject_id"].rle_id().gather(tokens["visit_index"])
         tokens = tokens.with_columns(subject_index=owners)  # a subject may have several records

@@ -26,6 +26,8 @@ from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.times import TIME
 from ehrpipe.store.entries import Entry
+from ehrpipe.threads import import_ahead
+from ehrpipe.validation.contracts import VALIDATOR_MODULES
 
 logger = logging.getLogger(__name__)
 
@@ -97,6 +99,7 @@ def read(
     visits: Entry[Any] | None,
     earlier: EarlierRead,
 ) -> ReadFacts:
+    import_ahead(*VALIDATOR_MODULES)  # new rows will have to be checked
     bound, crosswalk = replace(mapping, files=input_files), None
     if bound.crosswalk:
         crosswalk = read_list(bound.crosswalk, ["from", "to"], "a crosswalk")

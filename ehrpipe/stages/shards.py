@@ -9,7 +9,7 @@ import polars as pl
 from ehrpipe.engine.stage import stage
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import read_frame, visits_of_tokens
-from ehrpipe.tables.tokens import to_shard
+from ehrpipe.tables.tokens import NOT_IN_SHARDS, to_shard
 from ehrpipe.tensors.shards import Shard, write_shard
 from ehrpipe.tensors.vocabulary import Vocabulary
 
@@ -22,7 +22,8 @@ class ShardFacts:
 
 
 def shard_of(records: Entry[Any], tokens: Entry[Any], vocabulary: Entry[Any]) -> Shard:
-    rows, subjects = read_frame(tokens, "tokens"), read_frame(tokens, "subjects")
+    rows = read_frame(tokens, "tokens", without=NOT_IN_SHARDS)
+    subjects = read_frame(tokens, "subjects")
     fitted = Vocabulary.load(vocabulary.folder)
     # A format 1 folder, which `inspect` may be reading, has no traits.
     traits = pl.DataFrame() if fitted.bins_only else read_frame(records, "traits")

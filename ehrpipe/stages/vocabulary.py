@@ -14,6 +14,7 @@ from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import read_frame
 from ehrpipe.tables.vocabulary import TrainRows, fit_vocabulary
 from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.threads import one_ahead
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,14 @@ def _saved(vocabulary: Vocabulary, folder: Path) -> VocabularyFacts:
     return VocabularyFacts(len(vocabulary), vocabulary.digest)
 
 
+def _events(records: Entry[None]) -> pl.DataFrame:
+    """Their times only say which of a code's values counts, so with no values they stay packed."""
+    events = read_frame(records, "events", without=["known_at"])
+    if events["value"].count():
+        return events.hstack(read_frame(records, "events", "known_at"))
+    return events.with_columns(known_at=pl.lit(None, pl.Datetime("us")))
+
+
 @stage(version=1, name="vocabulary")
 def fit(
     folder: Path,
@@ -37,10 +46,11 @@ def fit(
     def train_rows() -> Iterator[TrainRows]:
         for entry in records:
             train = splits.subjects(entry).filter(pl.col("split") == "train")["subject_id"]
-            visits, events, traits = (read_frame(entry, n) for n in ("visits", "events", "traits"))
-            yield TrainRows.of(visits, events, traits, visits["subject_id"].is_in(train.implode()))
+            visits, traits = read_frame(entry, "visits"), read_frame(entry, "traits")
+            in_train = visits["subject_id"].is_in(train.implode())
+            yield TrainRows.of(visits, _events(entry), traits, in_train)
 
-    return _saved(fit_vocabulary(train_rows, settings), folder)
+    return _saved(fit_vocabulary(lambda: one_ahead(train_rows()), settings), folder)
 
 
 @stage(version=1, name="vocabulary")

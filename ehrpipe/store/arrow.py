@@ -21,9 +21,14 @@ def write_table(table: pa.Table, path: Path) -> None:
         writer.write_table(table)
 
 
+def column_names(path: Path) -> list[str]:
+    with pa.memory_map(str(path)) as stream:
+        return list(pa.ipc.open_file(stream).schema.names)
+
+
 def read_table(path: Path, columns: Sequence[str] = ()) -> pa.Table:
     """Only the named columns are unpacked, or all if none is named."""
+    names = column_names(path)
+    options = pa.ipc.IpcReadOptions(included_fields=[names.index(name) for name in columns])
     with pa.memory_map(str(path)) as stream:
-        names = pa.ipc.open_file(stream).schema.names
-        options = pa.ipc.IpcReadOptions(included_fields=[names.index(name) for name in columns])
         return pa.ipc.open_file(stream, options=options).read_all().select(columns or names)

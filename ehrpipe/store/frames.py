@@ -4,12 +4,13 @@ Within a partition a code is an Enum of that partition's own codes. It is stored
 the names in a file beside them, and rows of several partitions meet only as text.
 """
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from ehrpipe.store.arrow import read_table, write_table
+from ehrpipe.store.arrow import column_names, read_table, write_table
 from ehrpipe.store.entries import Entry
 
 CODE_AS_TEXT = pl.col("^code$").cast(pl.String)
@@ -62,7 +63,12 @@ def scan_frame(entry: Entry[Any], name: str, *columns: str) -> pl.LazyFrame:
     return rows if names is None else rows.with_columns(pl.col("code").cat.to(pl.Enum(names)))
 
 
-def read_frame(entry: Entry[Any], name: str, *columns: str) -> pl.DataFrame:
+def read_frame(
+    entry: Entry[Any], name: str, *columns: str, without: Collection[str] = ()
+) -> pl.DataFrame:
+    """Unpacking takes time, above all that of times, so leave out the columns that are not used."""
+    if without:
+        columns = tuple(c for c in column_names(entry.file(_file(name))) if c not in without)
     rows, names = _read(entry, name, *columns), _code_names(entry, name, columns)
     return rows if names is None else rows.with_columns(names.cast(pl.Enum(names))[rows["code"]])
 

@@ -27,6 +27,8 @@ from ehrpipe.tensors.vocabulary import (
 )
 
 RUN_COLUMNS = ("visit_index", "block", "code", "value", "known_at", "known_at_is_date")
+# Columns of token rows that are there for checks and for people, and that no model sees.
+NOT_IN_SHARDS = ("code", "value", "known_at", "last_known_at")
 
 _KNOWN_AT = Moment("known_at")
 # In `recent`, a code's first result in a visit weighs exp(-4) times as much as its last.

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.config.settings import VocabularySettings
+from ehrpipe.indices import Indices
 from ehrpipe.tables.codes import code_names, code_positions
 from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
 from ehrpipe.tables.values import (
@@ -103,13 +104,28 @@ def fit_vocabulary(
     )
 
 
+def _distinct(keys: Indices) -> Indices:
+    """Of keys of 0 or more. It is several times as quick as `np.unique`."""
+    keys = np.sort(keys)
+    return keys[np.diff(keys, prepend=-1) != 0]
+
+
 def _count_entries(rows: TrainRows, bins: Bins) -> pl.DataFrame:
     """Per `part` of the vocabulary and `code`: its `rows` and `subjects`."""
-    chosen = rows.chosen_events()
-    codes = token_codes(chosen, bins)
-    names, positions = code_names(codes), code_positions(codes)
-    pairs = np.sort(positions << 32 | chosen["subject_index"].to_numpy())
-    holders = pairs[np.diff(pairs, prepend=-1) != 0] >> 32
+    # Only where a code has bins does it matter which of its rows in a visit names the token.
+    has_bins = code_names(rows.events["code"]).is_in(list(bins))
+    has_bins = has_bins.gather(rows.events["code"].to_physical())
+    chosen = replace(rows, events=rows.events.filter(has_bins)).chosen_events()
+    binned = token_codes(chosen, bins)
+    plain = rows.events.select("code", "visit_index", "subject_index").filter(~has_bins)
+    visit, subject = plain["visit_index"].to_numpy(), plain["subject_index"].to_numpy()
+    subject_of = np.zeros(visit.max(initial=0) + 1, subject.dtype)
+    subject_of[visit] = subject
+    pairs = _distinct(code_positions(plain["code"]) << 32 | visit)
+    names = code_names(binned)  # the plain codes keep their positions among these
+    positions = np.concatenate([pairs >> 32, code_positions(binned)])
+    owners = np.concatenate([subject_of[pairs & 0xFFFFFFFF], chosen["subject_index"].to_numpy()])
+    holders = _distinct(positions << 32 | owners) >> 32
     tokens = pl.DataFrame(
         {
             "code": names,

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,7 +98,7 @@ class Vocabulary:
     def save(self, folder: Path) -> None:
         document = {"format_version": 1 if self.bins_only else FORMAT_VERSION, **self._contents()}
         if self.subjects is not None:
-            document["subjects"] = asdict(self.subjects)
+            document["subjects"] = vars(self.subjects)
         (folder / FILE_NAME).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
     @classmethod

@@ -65,7 +65,8 @@ def _parse_sound(
     if b'"' in block:
         last_line = block[block.rfind(b"\n", 0, -1) + 1 :].decode(errors="replace")
         # Arrow ends a row at a lone return, which could make up for rows that quotes merged.
-        if ends_inside_quotes(last_line, header.delimiter) or _LONE_RETURN.search(block):
+        has_lone_return = b"\r" in block and _LONE_RETURN.search(block)
+        if has_lone_return or ends_inside_quotes(last_line, header.delimiter):
             return None
     names = [str(position) for position in range(len(header.names))]
     wanted = [str(position) for position in positions.values()]
