@@ -15,7 +15,10 @@ import polars as pl
 def main(data: Path, out: Path) -> None:
     def table(name: str) -> pl.LazyFrame:
         whole_numbers = ("subject_id", "hadm_id", "anchor_age", "anchor_year")
-        frame = pl.scan_csv(data / "hosp" / f"{name}.csv.gz", infer_schema=False)
+        if (parquet := data / "hosp" / f"{name}.parquet").exists():
+            frame = pl.scan_parquet(parquet)
+        else:
+            frame = pl.scan_csv(data / "hosp" / f"{name}.csv.gz", infer_schema=False)
         return frame.with_columns(pl.col(f"^({'|'.join(whole_numbers)})$").cast(pl.Int32))
 
     def coded(name: str, template: str, *columns: str) -> pl.LazyFrame:
@@ -24,9 +27,11 @@ def main(data: Path, out: Path) -> None:
         )
 
     discharged = pl.col("dischtime")
+    is_text = not (data / "hosp" / "admissions.parquet").exists()
+    parsed = discharged.str.to_datetime("%Y-%m-%d %H:%M:%S") if is_text else discharged
     visits = (
         table("admissions")
-        .select("subject_id", "hadm_id", discharged.str.to_datetime("%Y-%m-%d %H:%M:%S"))
+        .select("subject_id", "hadm_id", parsed)
         .join(table("patients"), on="subject_id")
         .sort("subject_id", "dischtime", "hadm_id")
         .select(
