@@ -15,7 +15,7 @@ from ehrpipe.sources.queries import query_part
 
 def _may_name_one(query: str, files: Sequence[Part]) -> bool:
     """Spares most deliveries the start of DuckDB. A FHIR file goes by its contents."""
-    words = set(re.findall(r"\w+", query.lower()))
+    words = set(re.findall(r"\b(?:from|join)\s+\W?(\w+)", query.lower()))
     return any(
         is_ndjson(file.name) or not words.isdisjoint(re.findall(r"\w+", file.name.lower()))
         for file in files

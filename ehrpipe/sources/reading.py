@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
+import numpy as np
 import polars as pl
 
-from ehrpipe.sources.binding import BoundTable
+from ehrpipe.sources.binding import BoundFile, BoundTable
+from ehrpipe.sources.connectors.csv_rows import SMALL_FILE_BYTES, read_together
 from ehrpipe.sources.connectors.decoding import decoded, wrong_encoding
+from ehrpipe.sources.connectors.files import SourceFile
 from ehrpipe.sources.connectors.parts import LINE, MALFORMED, ROWS_PER_BLOCK
 from ehrpipe.sources.dialect import Dialect, Survey
 from ehrpipe.sources.file_groups import FileGroup, identities, in_groups, total
@@ -14,6 +18,10 @@ from ehrpipe.sources.filters import spellings
 from ehrpipe.sources.rows import FILE, RowReader
 from ehrpipe.sources.time_fields import refuse_short_years
 from ehrpipe.threads import one_ahead
+
+Files = dict[int, BoundFile]  # by their number in the table
+
+_FILES_TOGETHER = 32  # one faulty line has them all parsed again
 
 
 @dataclass(frozen=True)
@@ -89,15 +97,8 @@ def _cells(bound: BoundTable, group: FileGroup) -> Iterator[pl.DataFrame]:
     missing = spellings(bound.conventions.missing_values)
     waiting: list[pl.DataFrame] = []
     rows = 0
-    for number in group.files.values():
-        file = bound.files[number]
-        for cells in file.cells(missing):
-            for key in (key for key, dtype in cells.schema.items() if dtype == pl.Binary):
-                if stated := file.header.encoding:
-                    raise wrong_encoding(file.name, stated)
-                group.survey.ask(key, "encoding", {"cp1252": 1})
-            cells = decoded(cells, file.name, missing)
-            cells = cells.with_columns(pl.lit(number, pl.UInt32).alias(FILE))
+    for files in _runs_of_small_files({n: bound.files[n] for n in group.files.values()}):
+        for cells in _as_one(files, missing) or _one_by_one(files, missing, group.survey):
             if waiting and cells.schema != waiting[0].schema:
                 yield pl.concat(waiting, rechunk=True)
                 waiting, rows = [], 0
@@ -108,3 +109,38 @@ def _cells(bound: BoundTable, group: FileGroup) -> Iterator[pl.DataFrame]:
                 waiting, rows = [], 0
     if waiting:
         yield pl.concat(waiting, rechunk=True)
+
+
+def _runs_of_small_files(files: Files) -> Iterator[Files]:
+    """Neighbouring small text files with the same header. Any other part comes alone."""
+
+    def layout(number: int) -> object:
+        file, header = files[number].file, files[number].header
+        is_text = isinstance(file, SourceFile) and header.delimiter and not header.from_folders
+        return replace(header, rows=0) if is_text and file.size <= SMALL_FILE_BYTES else number
+
+    for _, alike in groupby(files, layout):
+        numbers = list(alike)
+        for start in range(0, len(numbers), _FILES_TOGETHER):
+            yield {number: files[number] for number in numbers[start : start + _FILES_TOGETHER]}
+
+
+def _as_one(files: Files, missing: Sequence[str]) -> list[pl.DataFrame]:
+    """Nothing, where they cannot be parsed together."""
+    first, *others = files.values()
+    packed = [bound.file for bound in files.values() if isinstance(bound.file, SourceFile)]
+    if not (others and (found := read_together(packed, first.header, first.keys, missing))):
+        return []
+    cells, counts = found
+    return [cells.with_columns(pl.Series(FILE, np.repeat(list(files), counts), pl.UInt32))]
+
+
+def _one_by_one(files: Files, missing: Sequence[str], survey: Survey) -> Iterator[pl.DataFrame]:
+    for number, file in files.items():
+        for cells in file.cells(missing):
+            for key in (key for key, dtype in cells.schema.items() if dtype == pl.Binary):
+                if stated := file.header.encoding:
+                    raise wrong_encoding(file.name, stated)
+                survey.ask(key, "encoding", {"cp1252": 1})
+            cells = decoded(cells, file.name, missing)
+            yield cells.with_columns(pl.lit(number, pl.UInt32).alias(FILE))

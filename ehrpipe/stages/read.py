@@ -12,7 +12,7 @@ import polars as pl
 from ehrpipe.config.mapping import Events
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.plan import Plan
-from ehrpipe.engine.stage import Job, stage
+from ehrpipe.engine.stage import Digested, Job, stage
 from ehrpipe.errors import DamagedOutputError, DataError, UsageError
 from ehrpipe.progress import progress
 from ehrpipe.results.prepared import CROSSWALK
@@ -20,12 +20,12 @@ from ehrpipe.sources.binding import Binding, BoundFile, BoundTable, Problem
 from ehrpipe.sources.buckets import add_stored_rows, part_name, read_bucket, write_buckets
 from ehrpipe.sources.codes import read_list
 from ehrpipe.sources.dialect import Dialect
-from ehrpipe.sources.file_groups import load_groups, save_groups
+from ehrpipe.sources.file_groups import identities, load_groups, save_groups
 from ehrpipe.sources.reading import read_rows
 from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.times import TIME
-from ehrpipe.store.entries import Entry
+from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.threads import import_ahead
 from ehrpipe.validation.contracts import VALIDATOR_MODULES
 
@@ -93,14 +93,14 @@ def _counted(blocks: Iterable[pl.DataFrame], table: str) -> Iterator[pl.DataFram
 @stage(version=5)
 def read(
     folder: Path,
-    input_files: tuple[BoundFile, ...],
+    input_files: Digested[tuple[BoundFile, ...]],
     mapping: BoundTable,
     partitions: int,
     visits: Entry[Any] | None,
     earlier: EarlierRead,
 ) -> ReadFacts:
     import_ahead(*VALIDATOR_MODULES)  # new rows will have to be checked
-    bound, crosswalk = replace(mapping, files=input_files), None
+    bound, crosswalk = replace(mapping, files=input_files.value), None
     if bound.crosswalk:
         crosswalk = read_list(bound.crosswalk, ["from", "to"], "a crosswalk")
         crosswalk.write_parquet(folder / CROSSWALK)  # a frozen model takes it from here
@@ -164,7 +164,8 @@ def _job(
     run: Executor, table: BoundTable, partitions: int, visits: Entry[Any] | None
 ) -> Job[ReadFacts]:
     """With the newest entry of this table for which nothing but the files was different."""
-    job = read(table.files, _mapping_of(table), partitions, visits, EarlierRead()).of(table.name)
+    files = Digested(digest_of(identities(table.files)), table.files)
+    job = read(files, _mapping_of(table), partitions, visits, EarlierRead()).of(table.name)
     for record in (record for record in run.earlier if job.label in record.outputs):
         with suppress(DamagedOutputError):
             entry = record.entry(run.out, job.label)

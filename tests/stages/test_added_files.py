@@ -8,7 +8,7 @@ import pytest
 
 from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.connectors.files import SourceFile
+from ehrpipe.sources.connectors import csv_rows
 from ehrpipe.sources.reading import read_rows
 from ehrpipe.stages import read
 from ehrpipe.store.folder import Folder
@@ -33,8 +33,8 @@ def data(tmp_path):
 
 @pytest.fixture
 def parsed(monkeypatch):
-    names, cells = [], SourceFile.cells
-    monkeypatch.setattr(SourceFile, "cells", lambda f, *a: names.append(f.name) or cells(f, *a))
+    names, blocks = [], csv_rows.line_blocks
+    monkeypatch.setattr(csv_rows, "line_blocks", lambda f, e: names.append(f.name) or blocks(f, e))
     return names
 
 
@@ -59,7 +59,7 @@ def night(data, parsed):
             raise problem.error
         entry = reading.entries["events"]
         rows = [read.load_part(entry, index).rows().to_dicts() for index in range(2)]
-        return entry.facts, rows, [name[5:-4] for name in parsed if name.startswith("labs")]
+        return entry.facts, rows, sorted({name[5:-4] for name in parsed if name.startswith("labs")})
 
     return one
 

@@ -6,7 +6,12 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from ehrpipe.errors import DataError
-from ehrpipe.sources.connectors.decoding import MAX_LINE_BYTES, is_utf8, line_blocks
+from ehrpipe.sources.connectors.decoding import (
+    FIRST_BLOCK_BYTES,
+    MAX_LINE_BYTES,
+    is_utf8,
+    line_blocks,
+)
 from ehrpipe.sources.connectors.packing import PackedFile
 from ehrpipe.sources.connectors.parts import MAX_COLUMNS, Header, column_key
 from ehrpipe.sources.connectors.titles import refuse_rows_above_header
@@ -46,7 +51,8 @@ def read_header(file: PackedFile, columns: Collection[str], encoding: str | None
     names = _cells(lines[number - 1], delimiter)
     if is_named and number > 1:
         refuse_rows_above_header(file.name, [_cells(line, delimiter) for line in lines], number)
-    rows = file.unpacked_size() * block.count(b"\n") // len(block)
+    is_whole = len(block) < FIRST_BLOCK_BYTES // 2 and next(blocks, None) is None
+    rows = (len(block) if is_whole else file.unpacked_size()) * block.count(b"\n") // len(block)
     return Header(names, rows, number, delimiter, encoding)
 
 

@@ -12,12 +12,15 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
+from ehrpipe.indices import spans
 from ehrpipe.sources.connectors.csv_records import ends_inside_quotes, parse_records
 from ehrpipe.sources.connectors.decoding import BLOCK_BYTES, line_blocks
 from ehrpipe.sources.connectors.packing import PackedFile
-from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK, Header, numbered, tidied
+from ehrpipe.sources.connectors.parts import LINE, ROWS_PER_BLOCK, Header, numbered, tidied
 from ehrpipe.threads import one_ahead
 
+SMALL_FILE_BYTES = BLOCK_BYTES // 16
+_MOST_BYTES_TOGETHER = 8 * BLOCK_BYTES
 _LONE_RETURN = re.compile(rb"\r[^\r\n]")
 
 
@@ -35,7 +38,7 @@ def read_cells(
             yield numbered(rows, line - len(rows))
 
     blocks = line_blocks(file, header.encoding)
-    for block in one_ahead(blocks) if file.size > BLOCK_BYTES // 16 else blocks:
+    for block in one_ahead(blocks) if file.size > SMALL_FILE_BYTES else blocks:
         while line <= header.line and block:
             block = block[block.index(b"\n") + 1 :]
             line += 1
@@ -57,6 +60,30 @@ def read_cells(
     if unfinished:
         rows, _, _ = parse_records(file.name, unfinished, line, header, positions, is_last=True)
         yield tidied(rows, absent)
+
+
+def read_together(
+    files: Sequence[PackedFile], header: Header, keys: Sequence[str], missing_values: Sequence[str]
+) -> tuple[pl.DataFrame, list[int]] | None:
+    """Small files with one header as one block, and the number of rows that each gave.
+
+    None unless every line is one sound row of UTF-8. The files must then be read one by one.
+    """
+    bodies, size = [], 0
+    for file in files:
+        *above, body = b"".join(line_blocks(file, header.encoding)).split(b"\n", header.line)
+        bodies.append(body)
+        size += len(body)
+        if size > _MOST_BYTES_TOGETHER or len(above) < header.line:
+            return None
+    absent = ["", *missing_values]
+    table = _parse_sound(b"".join(bodies), header, header.positions(keys), absent) if size else None
+    if table is None or any(map(pa.types.is_large_binary, table.schema.types)):
+        return None
+    counts = [body.count(b"\n") for body in bodies]
+    lines = spans(np.full(len(counts), header.line + 1), np.array(counts))
+    rows = numbered(pl.DataFrame(table), 0).with_columns(pl.Series(LINE, lines, pl.UInt32))
+    return rows, counts
 
 
 def _parse_sound(

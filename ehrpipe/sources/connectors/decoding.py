@@ -80,8 +80,9 @@ def line_blocks(file: PackedFile, encoding: str | None = None) -> Iterator[bytes
         for chunk in _chunks(file, stream, encoding):
             if carriage_returns_only is None:
                 # By the majority, since a quoted cell may hold a line feed all the same.
-                lone_returns = chunk.count(b"\r") - chunk.count(b"\r\n")
-                carriage_returns_only = lone_returns > chunk.count(b"\n")
+                carriage_returns_only = b"\r" in chunk and (
+                    chunk.count(b"\r") - chunk.count(b"\r\n") > chunk.count(b"\n")
+                )
             if carriage_returns_only:
                 chunk = chunk.replace(b"\r", b"\n")
             end = chunk.rfind(b"\n") + 1

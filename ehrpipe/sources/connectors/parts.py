@@ -10,6 +10,7 @@ each position: a hint, never data.
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Protocol
 
 import polars as pl
@@ -24,6 +25,7 @@ MAX_COLUMNS = 10_000
 ROWS_PER_BLOCK = 250_000
 
 
+@lru_cache(maxsize=2**12)  # the parts of a table all have the same names
 def column_key(name: str) -> str:
     """Column names match without regard to case or stray spaces."""
     return " ".join(name.removesuffix("?").split()).casefold()
