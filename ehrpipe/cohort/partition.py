@@ -8,10 +8,11 @@ import polars as pl
 from ehrpipe.config.task import CodeSet
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.moments import DEATH, END, EVENT, NEVER, START, Moment
+from ehrpipe.tables.moments import BIRTH, DEATH, END, EVENT, NEVER, START, Moment
 
 LANDMARK = Moment("prediction_time")  # a date is stored as the close of its day
 KNOWN = Moment("known_at")
+_NO_TIME = pl.lit(None, TIME)
 
 # An event's columns: its own `time`, and `visit_start` and `visit_end` where it has a visit.
 # A date has passed at the close of its day, or at discharge if that comes first.
@@ -32,6 +33,7 @@ class PartitionTables:
     periods: pl.DataFrame
     withheld: pl.DataFrame
     cohort_table: pl.DataFrame  # the user's own prediction times
+    traits: pl.DataFrame
     events: pl.LazyFrame
     has_visit_table: bool
     cut: datetime = datetime.max  # nothing from this instant on is read
@@ -55,15 +57,23 @@ class PartitionTables:
         return self.visits.with_row_index("visit_index").filter(END.time < self.cut)
 
     def occurrences(self, codes: CodeSet) -> pl.DataFrame:
-        """Every event with one of these codes, whether or not it is an input."""
+        """Every event with one of these codes, whether or not it is an input.
+
+        A trait is known from birth, and waits for no visit's end as other inputs do.
+        """
         found = self.events.filter(_is_among(codes)).select("visit_index", *KNOWN.renamed("time"))
         rows = found.collect()
         owners = self.visits.select("subject_id", visit_start="start", visit_end="end")
         placed = rows.hstack(owners[rows["visit_index"]]).with_columns(is_input=True)
-        withheld = self.withheld.filter(_is_among(codes)).with_columns(visit_end=pl.lit(None, TIME))
+        withheld = self.withheld.filter(_is_among(codes)).with_columns(visit_end=_NO_TIME)
+        births = self.subjects.select("subject_id", time=BIRTH.time.dt.truncate("1d"))
+        traits = self.traits.filter(_is_among(codes)).join(births, "subject_id")
+        traits = traits.with_columns(
+            time_is_date=True, visit_start=_NO_TIME, visit_end=_NO_TIME, is_input=False
+        )
         columns = ("subject_id", "time", "time_is_date", "visit_start", "visit_end", "is_input")
-        both = pl.concat([placed.select(columns), withheld.select(columns)])
-        return both.filter(VISIBLE_AT.lt(self.cut))
+        every = pl.concat(part.select(columns) for part in (placed, withheld, traits))
+        return every.filter(VISIBLE_AT.lt(self.cut))
 
 
 def refuse_too_many(rows: int, what: str) -> None:

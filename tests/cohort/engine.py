@@ -24,6 +24,7 @@ def labelled(frames, config, *, scoring=False):
     tables = PartitionTables(
         with_splits(frames["subjects"], frames["stays"], config.splits, supplied=False),
         *(frames[name] for name in ("stays", "visits", "periods", "withheld", "cohort_table")),
+        frames["traits"],
         frames["events"].lazy(),
         has_visit_table=config.source.visits is not None,
     )

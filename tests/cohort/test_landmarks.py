@@ -149,3 +149,25 @@ def test_a_record_does_not_depend_on_how_many_events_are_summarised_at_once(tmp_
     )
     monkeypatch.setattr(records, "_CHUNK_EVENTS", 1)
     assert study.inputs == [[["X"]], [["X"]], [["X", "Y"]]]
+
+
+@pytest.mark.parametrize("is_input", ["true", "false"])
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [
+        ("outcome: death, eligibility: {without_codes: CARRIER}", ["b"]),
+        (f"{AT_24H}, eligibility: {{with_codes: CARRIER}}", ["a"]),
+        ("outcome: {codes: CARRIER}", ["b"]),
+    ],
+)
+def test_a_trait_counts_as_a_code_that_was_known_from_birth(tmp_path, task, expected, is_input):
+    study = small_study(
+        tmp_path,
+        task,
+        f"source.events.genes={{file: genes, code: gene, static: true, input: {is_input}}}",
+        subjects="id,birth,death\na,1950-06-15,\nb,1950-06-15,",
+        visits=f"{STAY}\nb,2,2020-01-01 08:00,2020-01-05 12:00",
+        events="id,visit,code\na,1,X",
+        genes="id,gene\na,CARRIER",
+    )
+    assert study.labels["subject_id"].to_list() == expected
