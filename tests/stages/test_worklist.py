@@ -5,7 +5,8 @@ import pytest
 
 from ehrpipe import predict
 from ehrpipe.errors import UsageError
-from tests.deliveries import deliver, run
+from tests.cohort.wards import IN_HOSPITAL, wards
+from tests.deliveries import LINEAR, deliver, run
 
 TASK = """task={outcomes: {death: death, stroke: {codes: [STROKE]}}, horizons_days: [30, 365],
                eligibility: {without_codes: [HOSPICE]}}"""
@@ -98,3 +99,35 @@ def test_a_list_with_nobody_on_it_is_an_empty_file(model, tmp_path):
 def test_a_wrong_option_is_explained(model, tmp_path, options, message):
     with pytest.raises(UsageError, match=message):
         predict(export(tmp_path, WARD), model, **options)
+
+
+@pytest.mark.slow
+def test_with_landmarks_in_a_stay_it_lists_those_now_in_hospital(tmp_path):
+    data, out = wards(tmp_path / "data", 200), tmp_path / "out"
+    study = ("task.landmarks={after_visit_start: [24h, 48h]}", *IN_HOSPITAL)
+    run("run", data, out, *study, *LINEAR)
+    now, later = "2021-06-30 12:00", "2021-07-04 09:00"
+    stays = {  # start, end, death
+        "third-day": ("2021-06-28 08:00", later, ""),
+        "dies-later": ("2021-06-29 08:00", later, later),
+        "just-came": (now, later, ""),
+        "went-home": ("2021-06-27 08:00", "2021-06-30 11:00", ""),
+        "died": ("2021-06-27 08:00", "2021-06-30 11:00", "2021-06-30 11:00"),
+        "never-closed": ("2019-06-27 08:00", "", ""),
+    }
+
+    def census(folder, until):
+        tables = {"subjects": "id,birth,death", "visits": "id,visit,start,end"}
+        tables["events"] = "id,visit,code,time,value"
+        for name, times in stays.items():
+            start, end, death = (time * (time <= until) for time in times)
+            tables["subjects"] += f"\n{name},1950-01-01,{death}"
+            tables["visits"] += f"\n{name},{name},{start},{end}"
+            tables["events"] += f"\n{name},{name},K,{start},3"
+            tables["events"] += f"\n{name},{name},K,{end},99" * bool(end)
+        return deliver(folder, **tables)
+
+    rows = listed(out, census(tmp_path / "now", now), accept_drift=True)
+    ages = dict(rows.select("subject_id", "landmark_age_days").rows())
+    assert ages == {"third-day": 0.17, "dies-later": 0.17}
+    assert rows.equals(listed(out, census(tmp_path / "later", later), as_of=now, accept_drift=True))
