@@ -37,6 +37,7 @@ class BoundFile:
     keys: tuple[str, ...]  # the mapped columns that this file has
     file: Part = field(compare=False)
     stamp: str = field(compare=False)
+    assumed_encoding: frozenset[str] = field(default=frozenset(), compare=False)  # under a query
 
     def cells(self, missing_values: Sequence[str]) -> Iterator[pl.DataFrame]:
         return self.file.cells(self.header, self.keys, missing_values)

@@ -6,7 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ehrpipe.sources.binding import Binding, BoundFile, BoundTable
+from ehrpipe.sources.connectors.fhir import unread_resources
 from ehrpipe.sources.connectors.objects import local
+from ehrpipe.sources.connectors.query import Query
 from ehrpipe.sources.connectors.snapshot import Extract, LivePart, Snapshot, extract, names_of
 
 logger = logging.getLogger(__name__)
@@ -29,6 +31,11 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
         for part, names in columns.items():
             extracts[part] = extract(part, list(names), batches[part], snapshot.new_path())
             logger.info("Rows extracted from %s: %s", part.name, f"{extracts[part].rows:,}")
+        queries = [part for part in columns if isinstance(part, Query)]
+        assumed: dict[object, frozenset[str]] = {q: q.assumed_encoding(snapshot) for q in queries}
+        types = {kind for query in queries for kind in query.resource_types}
+        exports = {query.resources(snapshot) for query in queries if query.resource_types}
+        unread = sorted(name for path in exports for name in unread_resources(path, types))
 
         def on_disk(bound: BoundFile) -> BoundFile:
             if bound.file in extracts:
@@ -39,6 +46,7 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
                     header=file.header(),
                     fingerprint=file.digest,
                     stamp=file.digest,
+                    assumed_encoding=assumed.get(bound.file, frozenset()),
                 )
             copy = local(bound.file, snapshot)
             if copy is bound.file:
@@ -55,7 +63,7 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
             )
             for name, table in binding.tables.items()
         }
-    return replace(binding, tables=tables)
+    return replace(binding, tables=tables, unread=[*binding.unread, *unread])
 
 
 def _files(table: BoundTable) -> list[BoundFile]:

@@ -39,20 +39,23 @@ def query_part(
     views: dict[TableName, tuple[Input, ...]] = {}
     others = []
     for schema, table in tables:
-        if found := match_files(files, f"{schema}/{table}".lstrip("/"), name):
+        named = match_files(files, f"{schema}/{table}".lstrip("/"), name)
+        if found := [part for part in named if not fhir.holds_resources(part)]:
             inputs = [_input(part, words, source) for part in without_notes(found, words)]
             views[schema, table] = tuple(one for one in inputs if one.header.names)
             if not views[schema, table]:
                 raise empty_table(found[0].name)
         elif table not in defined:
             others.append(table)
-    export = fhir.export_files([p for p in parts if may_hold_rows(p)]) if others else {}
+    export = [
+        part for part in parts if others and may_hold_rows(part) and fhir.holds_resources(part)
+    ]
     if others and not export:
         names = {table_key(part.name).rpartition("/")[2] for part in files}
         remedy = suggestion(others[0], names) or "Add it, or correct the query."
         raise TableMissingError(f'{name}: the data holds no table "{others[0]}". {remedy}')
     reads = [one.part.name for inputs in views.values() for one in inputs]
-    reads += [file.name for file, kind in export.items() if kind in ("", *others)]
+    reads += [file.name for file in export]  # which types they hold shows only in the extract
     kinds = tuple(sorted({*others, "encounter"})) if export else ()
     query = Query(name, (), relation, tuple(views.items()), kinds, tuple(export), tuple(reads))
     return replace(query, columns=query.planned_columns())

@@ -17,8 +17,10 @@ def reading_measures(
 
     parts = len(bound.files) + len(unread_parts)
     yield measure("unread_parts", len(unread_parts), parts, list_names(unread_parts))
-    if assumed := [column for column, dialect in dialects.items() if "encoding" in dialect]:
-        columns = len({key for file in bound.files for key in file.keys})
+    assumed = [column for column, dialect in dialects.items() if "encoding" in dialect]
+    assumed += sorted(key for file in bound.files for key in file.assumed_encoding)
+    if assumed:
+        columns = len({*assumed, *(key for file in bound.files for key in file.keys)})
         yield measure("assumed_encoding", len(assumed), columns, list_names(assumed))
     for check, total in (
         ("unclear_sex", "sexes"),

@@ -2,11 +2,10 @@
 
 import gzip
 import json
-import shutil
 
 import pytest
 
-from ehrpipe.errors import DataError
+from ehrpipe.errors import DataError, UsageError
 from tests.deliveries import run
 from tests.sources.connected import FHIR, query
 
@@ -145,15 +144,63 @@ def test_what_was_withdrawn_or_is_part_of_a_stay_is_counted_as_filtered(tmp_path
     assert {name: count for name, count in filtered.items() if count} == expected
 
 
+@pytest.mark.parametrize("name", ["Patient", "7f3a_Patient", "Patient.json", "1.Patient.jsonl"])
+def test_resources_are_found_whatever_their_file_is_called(tmp_path, name):
+    (tmp_path / name).write_text(json.dumps({"id": "a", "resourceType": "Patient"}))
+    (tmp_path / "request.json").write_text('{\n  "url": "Patient"\n}')
+    (tmp_path / "NOTES").write_bytes(b"caf\xe9")
+    assert rows(tmp_path, "subjects", "patient") == {("a",)}
+
+
+def test_a_blank_file_with_no_ending_is_no_export(tmp_path):
+    (tmp_path / "DONE").write_text("\n")
+    with pytest.raises(UsageError, match="holds no table"):
+        rows(tmp_path, "subjects", "patient")
+
+
+def test_a_procedure_under_way_is_not_known_sooner_than_it_will_be_once_done(tmp_path):
+    begun = {"performedPeriod": {"start": "2020-03-04"}}
+    export(
+        tmp_path, *(resource("Procedure", status=s, **begun) for s in ("in-progress", "completed"))
+    )
+    expected = {("in-progress", None), ("completed", "2020-03-04")}
+    assert rows(tmp_path, "procedures", "status", "time") == expected
+
+
+@pytest.mark.slow
+def test_unread_types_are_listed_and_only_a_stay_is_a_readmission(tmp_path):
+    def visit(day, kind):
+        return stay(day, f"2021-02-{day}", f"2021-02-{day}", **{"class": {"code": kind}})
+
+    data = export(
+        tmp_path / "data",
+        resource("Claim"),
+        resource("Patient", id="a", birthDate="1950-03-01"),
+        *(visit("01", "IMP"), visit("05", "AMB"), visit("20", "IMP")),
+        resource("Condition", code=concept(SNOMED, "1"), encounter={"reference": "Encounter/01"}),
+    )
+    (data / "2.ndjson").write_text(json.dumps(resource("Device")))
+    result = run("prepare", data, tmp_path / "out", task="readmission")
+    assert sorted(result.summary["unread_files"]) == [
+        "1.ndjson.gz (claim)",
+        "2.ndjson",
+        "log.ndjson",
+    ]
+    assert result.labels().select("duration_days", "event").rows() == [(19, 1), (0, 0)]
+
+
 @pytest.mark.slow
 def test_the_mimic_demo_gives_the_landmarks_of_its_csv_files(public_data, tmp_path):
-    without_emergency = shutil.ignore_patterns("MimicEncounterED.*")
-    data = shutil.copytree(
-        public_data / "mimic-iv-demo-fhir", tmp_path / "d", ignore=without_emergency
-    )
-    result = run("prepare", data, tmp_path / "out")
+    data, out = public_data / "mimic-iv-demo-fhir", tmp_path / "out"
+    only_stays = "source.visits.where.file={not: fhir/MimicEncounterED.ndjson.gz}"
+    result = run("prepare", data, out, only_stays)
     ledger, labels = result.summary["ledger"], result.labels()
-    assert (ledger["subjects"]["kept"], ledger["visits"]["kept"]) == (100, 275)
+    assert (result.summary["subjects"], result.summary["deaths"]) == (100, 31)
+    assert (ledger["visits"]["kept"], ledger["conditions"]["kept"]) == (275, 4506)
     assert all(t["read"] == t["kept"] + sum(t["set_aside"].values()) for t in ledger.values())
-    assert ledger["conditions"]["kept"] == 4506
     assert (len(labels), labels["event"].sum()) == (260, 52)
+
+    whole = run("prepare", data, out, task="readmission")
+    events = whole.labels()["event"]
+    assert whole.summary["ledger"]["visits"]["kept"] == 325
+    assert (len(events), (events == 1).sum(), (events == 2).sum()) == (257, 50, 6)

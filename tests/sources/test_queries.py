@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from tests.deliveries import MAPPING, deliver, refused, run, validate, visit_codes
+from tests.deliveries import MAPPING, deliver, raised, refused, run, validate, visit_codes
 from tests.sources.connected import execute, query
 
 LABS = "CREATE TABLE labs (id TEXT, result TEXT); INSERT INTO labs VALUES ('007', 'PRIVATE')"
@@ -118,3 +118,12 @@ def test_a_query_of_an_absent_table_names_it(tmp_path):
     setting = "source.events.events.query=SELECT * FROM evnts"
     message = refused(deliver(tmp_path / "data"), tmp_path / "out", setting, error=UsageError)
     assert 'no table "evnts". Did you mean "events"?' in message
+
+
+@pytest.mark.slow
+def test_an_encoding_is_not_assumed_in_silence_under_a_query(tmp_path):
+    data = deliver(tmp_path / "data", events="id,visit,code\na,v1,Hämo\n".encode("cp1252"))
+    out, setting = tmp_path / "out", "source.events.events.query=SELECT * FROM events"
+    assert raised(validate(data, out, setting).summary)["assumed_encoding:events"] == 1
+    message = refused(data, out, setting, "source.encoding=utf-8", error=UsageError)
+    assert "events.csv: its encoding is not utf-8" in message

@@ -19,12 +19,15 @@ source:
   visits:
     # The end of an encounter that is under way is only a plan. An outpatient visit that is
     # finished, and states no end, ended on its day. A stay in a ward or the emergency department
-    # that is `partOf` another encounter is no visit of its own.
+    # that is `partOf` another encounter is no visit of its own. MIMIC classes its hospital
+    # stays by the way in which they began, so they are told by their identifier.
     query: |
       SELECT fhir_id(resource->'subject', 'Patient') AS patient,
         resource->>'id' AS encounter,
         resource->>'status' AS status,
-        resource->>'$.class.code' AS class,
+        CASE WHEN list_contains(resource->>'$.identifier[*].system',
+            'http://mimic.mit.edu/fhir/mimic/identifier/encounter-hosp') THEN 'IMP'
+          ELSE resource->>'$.class.code' END AS class,
         resource->>'$.period.start' AS start,
         CASE WHEN status IN ('arrived', 'triaged', 'in-progress', 'onleave') THEN NULL
           ELSE coalesce(resource->>'$.period.end',
@@ -37,6 +40,7 @@ source:
     start: start
     end: end
     kind: class
+    inpatient_kinds: [IMP, ACUTE, NONAC]
     where:
       status: {not: [planned, cancelled, entered-in-error]}
       is_part: {not: "true"}
@@ -64,7 +68,9 @@ source:
           fhir_whole_encounter(fhir_id(resource->'encounter', 'Encounter')) AS encounter,
           resource->>'status' AS status,
           fhir_time(coalesce(resource->>'performedDateTime',
-            resource->>'$.performedPeriod.end', resource->>'$.performedPeriod.start')) AS time,
+            resource->>'$.performedPeriod.end',
+            CASE WHEN status IS DISTINCT FROM 'in-progress'
+              THEN resource->>'$.performedPeriod.start' END)) AS time,
           unnest(fhir_coding(json_extract(resource, 'code'))), file
         FROM Procedure
       code: "PR//{system}//{code}"

@@ -2,9 +2,12 @@
 
 import io
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeGuard
 
 import polars as pl
 import pyarrow.parquet as pq
@@ -15,6 +18,9 @@ from ehrpipe.sources.connectors.parts import Part
 
 MAX_RESOURCE_CHARACTERS = 2**26  # a resource may carry a scanned document
 _CHARACTERS_PER_BLOCK = 2**24
+_NDJSON = re.compile(r".*\.(ndjson|jsonl)(\.[^/]*)?", re.IGNORECASE)
+# Some servers write .json, or no ending at all.
+_MAY_BE_NDJSON = re.compile(r"(.*/)?([^/.]*|[^/]*\.json)(\.(gz|bz2|xz|zst))?", re.IGNORECASE)
 _SCHEMA = {"file": pl.String, "resource": pl.String, "type": pl.String}
 
 EMPTY_VIEW = "SELECT '' AS file, '{}'::JSON AS resource WHERE false"
@@ -23,26 +29,40 @@ EMPTY_VIEW = "SELECT '' AS file, '{}'::JSON AS resource WHERE false"
 FUNCTIONS = (Path(__file__).parent / "fhir.sql").read_text(encoding="utf-8")
 
 
-def export_files(parts: Sequence[Part]) -> dict[PackedFile, str]:
-    """The NDJSON files of resources, each with its first one's type. An export's log is none."""
-    files = [part for part in parts if isinstance(part, PackedFile) and is_ndjson(part.name)]
-    kinds = {file: _first_type(file, file.blob.stamp()) for file in files}
-    return {file: kind for file, kind in kinds.items() if kind is not None}
+def holds_resources(part: Part) -> TypeGuard[PackedFile]:
+    """By its first line. An exporter's log holds none."""
+    if not isinstance(part, PackedFile):
+        return False
+    if is_ndjson(part.name):
+        return _starts_with_resource(part, part.blob.stamp()) is not False
+    if part.size and _MAY_BE_NDJSON.fullmatch(part.name):
+        with suppress(DataError):
+            return _starts_with_resource(part, part.blob.stamp()) is True
+    return False
 
 
 @lru_cache(maxsize=2**16)  # every query asks
-def _first_type(file: PackedFile, stamp: str) -> str | None:
+def _starts_with_resource(file: PackedFile, stamp: str) -> bool | None:
+    """None for a file with no line."""
     for number, line in _lines(file):
         try:
-            kind = json.loads(line).get("resourceType")
+            return json.loads(line).get("resourceType") is not None
         except (ValueError, RecursionError, AttributeError):
             raise _not_a_resource(file, number) from None
-        return None if kind is None else str(kind).lower()
-    return ""
+    return None
 
 
 def is_ndjson(name: str) -> bool:
-    return bool({"ndjson", "jsonl"} & set(name.lower().rpartition("/")[2].split(".")[1:]))
+    return _NDJSON.fullmatch(name) is not None
+
+
+def unread_resources(resources: Path, wanted: Collection[str]) -> Iterator[str]:
+    """Each file with none of these types, and each mixed one with the types that it also holds."""
+    held = pl.scan_parquet(resources, glob=False, hive_partitioning=False)
+    for file, types in held.group_by("file").agg(pl.col("type").unique()).collect().rows():
+        others = sorted(set(types) - set(wanted))
+        if others:
+            yield file if len(others) == len(types) else f"{file} ({', '.join(others)})"
 
 
 def write_resources(files: Sequence[PackedFile], path: Path) -> Path:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from ehrpipe.errors import DataError
 from ehrpipe.sources.connectors import duck, fhir, sql
-from ehrpipe.sources.connectors.decoding import decoded
+from ehrpipe.sources.connectors.decoding import decoded, wrong_encoding
 from ehrpipe.sources.connectors.objects import local
 from ehrpipe.sources.connectors.packing import PackedFile
 from ehrpipe.sources.connectors.parts import (
@@ -34,6 +34,12 @@ TableName = tuple[str, str]  # the schema, which may be empty, and the table
 
 
 @dataclass(frozen=True)
+class Copy:
+    path: Path
+    assumed_encoding: frozenset[str]  # the columns that were read as Windows-1252
+
+
+@dataclass(frozen=True)
 class Input:
     """A part that a query reads, and the columns of it that the query can see."""
 
@@ -47,7 +53,10 @@ class Input:
         names = names_of(self.header, self.keys)
         return f"SELECT {', '.join(f'NULL::TEXT AS {sql.quoted(n)}' for n in names)} WHERE false"
 
-    def copy(self, snapshot: Snapshot) -> Path:
+    def copy(self, snapshot: Snapshot) -> Copy:
+        return snapshot.once(self, partial(self._copy, snapshot))
+
+    def _copy(self, snapshot: Snapshot) -> Copy:
         path, names = snapshot.new_path(), names_of(self.header, self.keys)
         part = local(self.part, snapshot)
         if isinstance(part, LivePart):
@@ -55,6 +64,7 @@ class Input:
         else:
             blocks = part.cells(self.header, self.keys, self.missing_values)
         schema = pa.schema([(name, pa.large_string()) for name in names])
+        assumed: set[str] = set()
         with pq.ParquetWriter(path, schema) as writer:
             for block in blocks:
                 if block[MALFORMED].any():
@@ -62,12 +72,15 @@ class Input:
                         f"{part.name}, line {block.filter(MALFORMED)[LINE][0]}: the row has too "
                         "few or too many cells, and a query would lose it uncounted. Correct it."
                     )
+                assumed.update(key for key, dtype in block.schema.items() if dtype == pl.Binary)
+                if assumed and self.header.encoding:
+                    raise wrong_encoding(part.name, self.header.encoding)
                 cells = decoded(block, part.name, self.missing_values)
                 texts = pl.DataFrame([_as_text(cells[key]) for key in self.keys])
                 writer.write_table(texts.to_arrow().rename_columns(names).cast(schema))
         if self.part.stamp() != self.stamp:
             raise changed_during_read(part.name)
-        return path
+        return Copy(path, frozenset(assumed))
 
 
 @dataclass(frozen=True)
@@ -90,11 +103,11 @@ class Query(LivePart):
         views: dict[TableName, list[str]] = {}
         paths = []
         for name, inputs in self.views:
-            copies = [snapshot.once(one, partial(one.copy, snapshot)) for one in inputs]
+            copies = [one.copy(snapshot).path for one in inputs]
             views[name] = [f"FROM {_scan(copies)}"]
             paths += copies
         for kind in self.resource_types:
-            resources = snapshot.once(self.export, partial(self._resources, snapshot))
+            resources = self.resources(snapshot)
             views["", kind] = [
                 f"SELECT file, resource::JSON AS resource FROM {_scan([resources])} "
                 f"WHERE type = {sql.literal(kind)}"
@@ -102,6 +115,13 @@ class Query(LivePart):
             paths.append(resources)
         with duck.sandbox(self._setup(views), paths, snapshot.folder) as session:
             yield from session.batches(self.name, self.relation, columns)
+
+    def assumed_encoding(self, snapshot: Snapshot) -> frozenset[str]:
+        copies = [one.copy(snapshot) for _, inputs in self.views for one in inputs]
+        return frozenset(key for copy in copies for key in copy.assumed_encoding)
+
+    def resources(self, snapshot: Snapshot) -> Path:
+        return snapshot.once(self.export, partial(self._resources, snapshot))
 
     def _resources(self, snapshot: Snapshot) -> Path:
         stamps = {file: file.blob.stamp() for file in self.export}
