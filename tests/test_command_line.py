@@ -6,7 +6,7 @@ import pytest
 
 from ehrpipe import open_run
 from ehrpipe.cli import main
-from ehrpipe.store import upkeep
+from ehrpipe.commands import upkeep
 from ehrpipe.store.folder import Folder
 from tests.deliveries import CASES, QUICK_MODEL, ROOT, copy_tables, edit_table, run
 
