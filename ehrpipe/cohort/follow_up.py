@@ -154,8 +154,8 @@ def holding_period(
             observed_until=pl.when(~placeholder).then(END.latest).otherwise(open_end),
         )
         .sort("subject_id", "start")
-        .with_columns(stretch=(gap_days > 1).fill_null(True).cum_sum().over("subject_id"))
-        .group_by("subject_id", "stretch")
+        .with_columns(period=(gap_days > 1).fill_null(True).cum_sum().over("subject_id"))
+        .group_by("subject_id", "period")
         .agg(until.max(), observed_since=START.time.min())
     )
     found = at_landmarks(landmarks.select("subject_id", LANDMARK.name), periods, "observed_since")

@@ -1,7 +1,7 @@
-"""Rows grouped into groups: neighbours that share their IDs, file and reason.
+"""Groups of rows: neighbours that share their IDs, file and reason.
 
 Exports mostly come in the order of subject and visit, so hashing, storing and joining the IDs once
-a stretch saves most of that work. In a table with no such order, each row is a stretch.
+a group saves most of that work. In a table with no such order, each row is a group.
 """
 
 from dataclasses import dataclass
@@ -25,9 +25,9 @@ def earliest_starts(stored: pl.LazyFrame, visit_ids: pl.Series) -> pl.DataFrame:
 
 @dataclass(frozen=True, eq=False)
 class RowGroups:
-    heads: pl.DataFrame  # what the rows of each stretch share
+    heads: pl.DataFrame  # what the rows of each group share
     sizes: Indices
-    own: pl.DataFrame  # the other columns of every row, stretch after stretch
+    own: pl.DataFrame  # the other columns of every row, group after group
 
     @classmethod
     def of(cls, rows: pl.DataFrame) -> "RowGroups":
@@ -49,7 +49,7 @@ class RowGroups:
         return cls(heads, sizes, own)
 
     def to_arrow(self) -> pa.Table:
-        """A row a stretch, with its own rows as a list. Lines count from its first: they pack."""
+        """A row a group, with its own rows as a list. Lines count from its first: they pack."""
         offsets, lines = offsets_of(self.sizes), self.own["line"].to_numpy()
         first = lines[offsets[:-1]]
         own = self.own.with_columns(line=lines - np.repeat(first, self.sizes))
@@ -64,5 +64,5 @@ class RowGroups:
 
     def rows(self, heads: pl.DataFrame | None = None) -> pl.DataFrame:
         """`heads` may be given with columns added or changed."""
-        stretch = np.repeat(np.arange(len(self.sizes), dtype=np.uint32), self.sizes)
-        return (self.heads if heads is None else heads)[stretch].hstack(self.own)
+        group = np.repeat(np.arange(len(self.sizes), dtype=np.uint32), self.sizes)
+        return (self.heads if heads is None else heads)[group].hstack(self.own)

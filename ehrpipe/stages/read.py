@@ -57,7 +57,7 @@ class EarlierRead:
 
 
 def scan_ids(entry: Entry[Any], *columns: str) -> pl.LazyFrame:
-    """Of all partitions. An ID comes once for each stretch of rows that has it."""
+    """Of all partitions. An ID comes once for each group of rows that has it."""
     names = [name for name in entry.files if name.startswith("part-")]
     return pl.scan_ipc([entry.folder / name for name in names], glob=False).select(columns)
 
