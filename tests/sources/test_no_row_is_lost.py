@@ -112,6 +112,18 @@ def test_two_stray_quotes_do_not_merge_the_rows_between_them(events, delimiter, 
     assert rows.select("subject_id", "code").rows()[1:] == [("1", "E11"), ("2", "I50")]
 
 
+@pytest.mark.parametrize("note", ["dry cough", "dry cough, mild"])
+def test_stray_quotes_in_the_first_column_merge_no_rows_either(events, note):
+    rows = events(f'note,id,code\n"{note},1,I10\nplain,1,E11\nwound of 2",2,I50\n')
+    assert named_reasons(rows) == ["malformed_row", None, None]
+    assert rows["code"].to_list()[1:] == ["E11", "I50"]
+
+
+def test_a_note_on_two_lines_in_the_first_column_stays_one_row(events):
+    rows = events('note,id,code\n"seen, BP 120, HR 80, T 37\nwell",1,I10\n')
+    assert (rows["code"].to_list(), named_reasons(rows)) == (["I10"], [None])
+
+
 def test_a_note_on_two_lines_stays_one_row_even_if_each_has_the_commas_of_a_row(events):
     rows = events('id,code,note\n1,I10,"seen today\ncough, fever, no rash"\n2,E11,\n')
     assert (rows["code"].to_list(), named_reasons(rows)) == (["I10", "E11"], [None, None])

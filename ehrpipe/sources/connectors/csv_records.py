@@ -93,9 +93,19 @@ class _Lines:
         opening = next(position for position, cell in enumerate(first) if '"' in cell)
         if any(resembles(cells, [first[:opening]]) for cells in whole):
             return True
+        if self._ends_like(first, later[-1][opening + 1 - self.width :] if later else []):
+            return True
         # Prose has a space after its commas, and hardly holds tabs or pipes.
         is_prose = any(cell.startswith(" ") for cells in whole for cell in cells[1:])
         return len(first) == self.width and len(whole) > len(later) / 2 and not is_prose
+
+    def _ends_like(self, first: list[str], ending: list[str]) -> bool:
+        """Whether the line on which quotes open already ends in the cells that follow them."""
+        own = first[-len(ending) :]
+        is_plain = not any('"' in cell or cell.startswith(" ") for cell in (*own, *ending))
+        has_digits = any(character.isdigit() for cell in own for character in cell)
+        is_whole = len(ending) > 1 and len(first) >= self.width
+        return is_whole and is_plain and has_digits and resembles(own, [ending])
 
     def split_at_returns(self, index: int) -> bool:
         """A file whose lines end in a return alone may have been appended to another."""
