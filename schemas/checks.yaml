@@ -46,7 +46,7 @@ completeness:
   faulty_rows: {title: Faulty rows stay within the limit, unit: rows, warn: 1,
     remedy: "Correct the rows listed in faulty_rows.csv, or raise validation.max_faulty_share."}
   lost_deaths: {title: Recorded deaths are kept, unit: deaths,
-    remedy: "Correct these subjects' rows (see faulty_rows.csv). A table of deaths that also lists the living needs a `where`."}
+    remedy: "Correct these subjects' rows (see faulty_rows.csv). A table of deaths that also lists the living needs a `where`. A placeholder for no death, such as 1900-01-01, belongs in source.missing_values."}
   ledger_balances: {title: Rows read equal rows kept plus rows set aside, unit: tables, fixed: true,
     remedy: &bug "This is a fault in ehrpipe and not in the data. Please report it with summary.json."}
   missing_id: {title: Subjects have an ID, unit: rows, remedy: "Fill in the ID, or leave the rows out."}

@@ -12,7 +12,8 @@ NO_TEXT = pl.lit(None, pl.String)
 # What is left of a long number that a spreadsheet or a float could not hold.
 EXPONENT_FORM = r"-?(\d([.,]\d+)?[eE]\+\d+|\d[.,]\d+[eE]\d\d?|\d{16,}\.0)$"
 _LOST_DIGITS = "1E+99"
-_FLOAT_FORM = r"^(0|-?[1-9]\d{0,14})\.0$"
+_FLOAT_FORM = r"^(0|-?[1-9]\d{0,14})\.(0{1,2}|0{4,})$"  # 1.000 may be a thousand
+_ICD9_OF_FIVE_DIGITS = r"^\d{2,3}\.00$"
 _LIKE_ICD9 = r"^\d{2,3}\.0$"
 
 
@@ -66,7 +67,7 @@ def has_marks(column: pl.Series) -> bool:
 
 
 def without_float_ending(column: pl.Series) -> pl.Series:
-    """`11.0`, as pandas writes a column of whole numbers with gaps, is `11`."""
+    """`11.0`, as pandas writes a column of whole numbers with gaps, is `11`. So is `11.00`."""
     return column.str.replace(_FLOAT_FORM, "$1")
 
 
@@ -75,8 +76,8 @@ def as_codes(column: pl.Series, survey: Survey) -> pl.Series:
     dotted = column.filter(column.str.contains(".", literal=True))
     if dotted.is_empty():
         return column
-    floats = int(dotted.str.contains(_FLOAT_FORM).sum())
-    either = int((dotted.str.contains(_FLOAT_FORM) & dotted.str.contains(_LIKE_ICD9)).sum())
+    is_float = dotted.str.contains(_FLOAT_FORM) & ~dotted.str.contains(_ICD9_OF_FIVE_DIGITS)
+    floats, either = int(is_float.sum()), int((is_float & dotted.str.contains(_LIKE_ICD9)).sum())
     damaged = int(dotted.str.contains(f"^{EXPONENT_FORM}").sum())
     votes = {
         "as_written": len(dotted) - floats - damaged,

@@ -20,13 +20,17 @@ _FAR_PAST = datetime(2, 1, 1)  # 0001-01-01 is how .NET and SQL Server write "no
 _SHORT_YEAR = r"^\d{1,2}[-/. ]?(\d{1,2}[-/. ]|[A-Za-z]{3}[-/. ]?)\d{2}($|[ T:])"
 _PARTS = "PARTS"
 _MONTH, _YEAR = "%Y-%m", "%Y"
+_MONTHS = (_MONTH, "%m/%Y", "%Y/%m")
 _TIME = pl.col("time")
 _IS_MIDNIGHT = _TIME.dt.truncate("1d") == _TIME
 
 
 def age_as_read(schema: pl.Schema, time: Time) -> pl.Expr:
-    """Whole years. De-identified data puts all the oldest at `> 89`, `>= 90` or `90+`."""
-    text = first_text(schema, time.age).str.replace(r"[.,]\d*$", "")
+    """Whole years. De-identified data puts all the oldest at `> 89`, `>= 90` or `90+`.
+
+    An infant may be `<1`.
+    """
+    text = first_text(schema, time.age).str.replace(r"[.,]\d*$", "").str.replace("^< ?1$", "0")
     years = text.str.extract(r"^(?:>=?|\u2265)? ?(\d+) ?\+?$").cast(pl.Int16, strict=False)
     return years + text.str.contains(r"^> ?\d").cast(pl.Int16)
 
@@ -117,7 +121,7 @@ class TimeReader:
             return typed_times(column)
         key, column = column.name, exact_text(column)
         formats = () if time.year else time.time_format or self.bound.table.time_format
-        partial_dates = {"birth": (_MONTH, _YEAR), "death": (_MONTH,)}.get(name, ())
+        partial_dates = {"birth": (*_MONTHS, _YEAR), "death": _MONTHS}.get(name, ())
         try:
             parsed = parse_times(
                 column,

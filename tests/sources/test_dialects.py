@@ -138,7 +138,9 @@ def test_windows_1252_is_noted_where_it_was_assumed(plan_with):
     ("written", "read"),
     [
         (["320128.0", "12.0"], ["320128", "12"]),
+        (["320128.000000", "12.000000"], ["320128", "12"]),
         (["250.0", "428.0"], ["250.0", "428.0"]),
+        (["250.00", "1234.0"], ["250.00", "1234.0"]),
         (["1234.0", "401.9"], ["1234.0", "401.9"]),
     ],
 )
@@ -147,10 +149,11 @@ def test_a_code_loses_its_point_zero_only_in_a_column_of_floats(events, written,
 
 
 def test_ids_and_dates_that_passed_through_floats_are_mended(events):
-    rows = events("id,visit,code,time\n1.0,11.0,X,20200315.0\n007.0,1.1,X,\n")
+    rows = events("id,visit,code,time\n1.0,11.0,X,20200315.0\n007.0,1.1,X,\n2.00,1.000,X,\n")
     assert rows.select("subject_id", "visit_id", "time").rows() == [
         ("1", "11", datetime(2020, 3, 15)),
         ("007.0", "1.1", None),
+        ("2", "1.000", None),
     ]
 
 

@@ -136,6 +136,7 @@ def test_a_format_for_four_digits_does_not_read_two_as_the_first_century(events)
         ("202002", '{column: death, time_format: "%Y%m"}', (2020, 2, 29), 28),
         ("2/2020", '{column: death, time_format: "%m/%Y"}', (2020, 2, 29), 28),
         ("2020-02", "death", (2020, 2, 29), 28),
+        ("02/2020", "death", (2020, 2, 29), 28),
         ("2020", "{year: death}", (2020, 12, 31), 365),
     ],
 )
@@ -155,3 +156,10 @@ def test_a_top_coded_age_is_the_lowest_that_it_can_mean(subjects, age):
     content = f"id,year,age,death\na,2020,{age},\n"
     rows = subjects(content, "source.subjects.birth={year: year, age: age}")
     assert rows.select("birth", "birth_age").row(0) == (datetime(1930, 1, 1), 90)
+
+
+def test_an_age_below_one_is_zero(subjects):
+    rows = subjects(
+        "id,year,age,death\na,2020,<1,\n", "source.subjects.birth={year: year, age: age}"
+    )
+    assert rows["birth"].to_list() == [datetime(2020, 1, 1)]
