@@ -95,6 +95,8 @@ cohort:
     remedy: "Choose a date, site or attribute that leaves some landmarks to train on and some to test on."}
   dates_not_shifted: {title: A split by date is made on real dates, unit: splits,
     remedy: "These dates were shifted for each subject, so the split is no test of a later period. Split by subject or by site."}
+  excluded_codes_found: {title: The codes that exclude a subject occur in the data, unit: rules,
+    remedy: "eligibility.without_codes matches no code, so it leaves nobody out. Write codes as they are in the tokens."}
   events_in_splits: {title: Each split holds an outcome, unit: splits,
     remedy: "Expect no usable metrics. Use more subjects or a longer horizon."}
   other_split_names: {title: "Supplied splits are named train, tuning or held_out", unit: subjects,

@@ -152,7 +152,9 @@ def build_labels(
     times = labels.select("subject_id", LANDMARK.time, LANDMARK.is_date)
     fates = times.join(tables.subjects, "subject_id", maintain_order="left")
     followed = with_follow_up(fates, tables, rule)
+    excluded = task.eligibility.without_codes
     facts = follow_up_counts(followed, rule) | {
+        "excluded_codes": len(tables.occurrences(excluded)) if excluded else 0,
         "attrition": _attrition([side.cohort.steps for side in sides]),
         "outcome_attrition": {
             name: _attrition([side.by_outcome[name] for side in sides])

@@ -65,7 +65,7 @@ def follow_up_rule(
     )
 
 
-@stage(version=5)
+@stage(version=6)
 def labels(
     folder: Path,
     records: Entry[None],

@@ -131,7 +131,7 @@ def _delivery_counts(
     return counts if task.landmarks.kind == "visit_end" else counts.per(summary["landmarks"])
 
 
-@stage(version=4)
+@stage(version=5)
 def profile(
     folder: Path,
     results: StageOutputs,
@@ -192,6 +192,7 @@ def profile(
             )
             measures += [
                 cohort.outcomes_found(task, labelled, by_outcome, str(commonest or ""), deaths),
+                *cohort.exclusion_measures(task, labelled),
                 *(() if model_profile else of_splits),
                 *cohort.follow_up_measures(task, results.follow_up, labelled),
                 *leaks.audit_outcomes(task.outcome_names, by_outcome, usage, vocabulary),

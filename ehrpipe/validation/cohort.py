@@ -127,6 +127,13 @@ def outcomes_found(
     return Measure("outcome_found", len(causes), len(by_outcome), " ".join(causes))
 
 
+def exclusion_measures(task: Task, partitions: Sequence[Counts]) -> Iterator[Measure]:
+    """A misspelt required code empties the cohort, but a misspelt excluded one shows nowhere."""
+    if task.eligibility.without_codes:
+        found = any(facts["excluded_codes"] for facts in partitions)
+        yield Measure("excluded_codes_found", int(not found), 1)
+
+
 def split_measures(
     task: Task,
     splits: SplitSettings,
