@@ -24,6 +24,7 @@ from ehrpipe.engine.scoring_plan import (
 )
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.results import history
+from ehrpipe.results.learnt import learnt_from
 from ehrpipe.results.model_copy import ModelCopy, find_model, keep_from_clean, take_model
 from ehrpipe.results.summary import Summary
 from ehrpipe.stages import graph
@@ -34,6 +35,8 @@ from ehrpipe.store.frames import read_frame, verified_frame
 logger = logging.getLogger(__name__)
 
 _LANDMARK = ["subject_id", "prediction_time"]
+_MODEL_COPY = ".ehrpipe-model"  # a name that no user's folder has, since it is removed
+_PERSON = ["subject_id", "birth"]
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,8 @@ def planned_in(out: Folder, request: Request, asked: Evaluating) -> Iterator[Pla
     layers = scoring_layers(request, with_outcomes=True)
     named_run = early_settings(layers)[1]
     # Always the same place, since a crosswalk's path is part of a stage's key.
-    shutil.rmtree(out.root / "work" / "model", ignore_errors=True)
-    folder = out.subfolder("work", "model")
+    shutil.rmtree(out.root / "work" / _MODEL_COPY, ignore_errors=True)
+    folder = out.subfolder("work", _MODEL_COPY)
     try:
         model = take_model(find_model(asked.model), named_run, folder)
         out.protect(folder)
@@ -86,34 +89,46 @@ def planned(request: Request, asked: Evaluating) -> Iterator[PlannedEvaluation]:
         yield job
 
 
-def _learnt_from(model: ModelCopy, checked: graph.Validation) -> int | None:
-    """How many of these landmarks were in the model's `train` or `tuning`. None if unknown.
+def _overlap(model: ModelCopy, checked: graph.Validation) -> tuple[int | None, int]:
+    """How many of these landmarks the model learnt from, or None if that is unknown, and how many
+    others are of the same subjects and years, and so share their history and outcomes.
 
-    Two sites may use the same IDs, so the time must match too.
+    Two sites may use the same IDs, so the landmark's time or the subject's birth must match too.
     """
     if model.origin is None:
-        return None
+        return None, 0
     assert checked.outputs
     out, record = model.origin
     try:
-        theirs = pl.concat(
-            verified_frame(entry, "labels").filter(pl.col("split") != "held_out").select(_LANDMARK)
-            for entry in history.trainer_of(out, record).entries(out, "labels")
+        learnt = learnt_from(out, record)
+        ingested = history.trainer_of(out, record).entries(out, "ingest")
+        people = pl.concat(verified_frame(entry, "subjects").select(_PERSON) for entry in ingested)
+    except (DamagedOutputError, FileNotFoundError):  # cleaned away meanwhile, or a partial copy
+        return None, 0
+    ours = pl.concat(
+        read_frame(part.labels, "labels", *_LANDMARK).join(
+            read_frame(part.records, "subjects", *_PERSON), "subject_id"
         )
-    except (DamagedOutputError, FileNotFoundError):  # the run has been cleaned away meanwhile
-        return None
-    ours = (read_frame(part.labels, "labels", *_LANDMARK) for part in checked.outputs.partitions)
-    return len(pl.concat(ours).join(theirs, _LANDMARK, "semi"))
+        for part in checked.outputs.partitions
+    )
+    others = ours.join(pl.DataFrame(learnt.landmarks), _LANDMARK, "anti")
+    # After its training data, a known subject's landmark is what the model was made for.
+    related = others.join(people, _PERSON, "semi").filter(
+        pl.col("prediction_time") <= learnt.last_landmark
+    )
+    includes = learnt.includes(*(related[name].to_arrow() for name in _LANDMARK))
+    return len(ours) - len(others), int(includes.sum())
 
 
 def _describe(job: PlannedEvaluation, checked: graph.Validation, total: int) -> dict[str, Any]:
-    seen, since, warnings = _learnt_from(job.model, checked), job.asked.since, []
-    if seen:
+    (seen, related), since, warnings = _overlap(job.model, checked), job.asked.since, []
+    if seen or related:
         hides_counts = job.plan.config.report.min_count > 1  # the report shows this as it is
-        some = "some of these" if hides_counts else f"{seen:,} of these {total:,}"
+        some = "some of these" if hides_counts else f"{seen or related:,} of these {total:,}"
         warnings.append(
-            f"The model learnt from {some} landmarks, so the figures are too good. "
-            "Use other subjects, or give --from a date after its training data."
+            f"The model learnt from {'' if seen else 'the subjects of '}{some} landmarks, so the "
+            "figures are too good. Use other subjects, or give --from a date after its training "
+            "data."
         )
     elif seen is None or job.model.about["from_another_model"]:
         why = "It began as another model" if seen == 0 else "The model comes with no list of IDs"

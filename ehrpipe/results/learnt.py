@@ -16,19 +16,20 @@ from ehrpipe.tensors.labels import read_labels
 
 @dataclass(frozen=True)
 class Learnt:
-    subjects: pa.Array  # those with a landmark in `train` or `tuning`
+    landmarks: pa.Table  # `subject_id` and `prediction_time` of those in `train` or `tuning`
     cut: datetime | None  # with a split by date, nothing from then on was learnt
     last_landmark: datetime | None  # of all the data, held out or not
 
     def includes(self, subject_ids: pa.Array, times: pa.Array) -> NDArray[np.bool_]:
         """Any landmark of such a subject counts, since its label may have been another's."""
-        seen = pc.is_in(subject_ids.cast(pa.string()), value_set=self.subjects)
+        subjects = pc.unique(self.landmarks["subject_id"].cast(pa.string()))
+        seen = pc.is_in(subject_ids.cast(pa.string()), value_set=subjects)
         if self.cut:
             seen = pc.and_(seen, pc.less(times, pa.scalar(self.cut, times.type)))
         return np.asarray(seen.to_numpy(zero_copy_only=False), bool)
 
 
-def label_table(out: Folder, record: Record) -> pa.Table:
+def _label_table(out: Folder, record: Record) -> pa.Table:
     """Who, when and in which split, in the order of the label files."""
     columns = ["subject_id", "prediction_time", "split"]
     files = (entry.path("labels.parquet") for entry in record.entries(out, "labels"))
@@ -37,10 +38,10 @@ def label_table(out: Folder, record: Record) -> pa.Table:
 
 def learnt_from(out: Folder, record: Record) -> Learnt:
     trainer = history.trainer_of(out, record)
-    labels = label_table(out, trainer)
+    labels = _label_table(out, trainer)
     used = labels.filter(pc.not_equal(labels["split"].cast(pa.string()), "held_out"))
     return Learnt(
-        pc.unique(used["subject_id"].cast(pa.string())),
+        used.drop_columns("split"),
         history.config_of(trainer).splits.cut,
         pc.max(labels["prediction_time"]).as_py(),
     )

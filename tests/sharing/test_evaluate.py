@@ -10,6 +10,7 @@ import ehrpipe
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.evaluation.periods import calendar_periods
 from tests.deliveries import CASES, MAPPING, ROOT, copy_tables, deliver
+from tests.layouts import write_layout
 from tests.sharing.conftest import LINEAR
 
 pytestmark = pytest.mark.slow
@@ -107,6 +108,23 @@ def test_a_report_that_hides_small_counts_warns_without_a_count(small_model, tmp
     assert "learnt from some of these landmarks" in (tmp_path / "out" / "report.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("stay", "birth", "is_warned_of"),
+    [("2019-12", "1950", True), ("2019-12", "1951", False), ("2020-02", "1950", False)],
+)
+def test_other_landmarks_of_the_people_whom_it_learnt_from_are_warned_of_until_its_data_ends(
+    small_model, tmp_path, stay, birth, is_warned_of
+):
+    data = small_site(tmp_path / "data")
+    for name, old, new in (("visits.csv", "2020-01", stay), ("subjects.csv", "1950", birth)):
+        (data / name).write_text((data / name).read_text().replace(old, new))
+    found = ehrpipe.evaluate(data, small_model, tmp_path / "out").summary["evaluated"]
+    learnt = (ehrpipe.open_run(small_model).labels()["split"] != "held_out").sum()
+    warning = f"learnt from the subjects of {learnt} of these 40 landmarks"
+    assert [warning in text for text in found["warnings"]] == [True] * is_warned_of
+    assert found["learnt_from"] == 0
+
+
 def test_another_sites_whole_mapping_replaces_the_models(small_model, tmp_path):
     mapping = MAPPING.replace("file: subjects", "file: people")
     mapping = mapping.replace("events: {file: events", "findings: {file: findings")
@@ -115,6 +133,18 @@ def test_another_sites_whole_mapping_replaces_the_models(small_model, tmp_path):
         (data / f"{name}.csv").unlink()
     run = ehrpipe.evaluate(data, small_model, tmp_path / "out", config=data / "ehrpipe.yaml")
     assert run.predictions()[RISKS].equals(ehrpipe.open_run(small_model).predictions()[RISKS])
+
+
+def test_another_preset_is_refused_for_its_codes_and_still_gives_the_same_outcomes(
+    simulated, out, model_zip, tmp_path
+):
+    data = tmp_path / "data"
+    write_layout(simulated, "omop-5.4", data)
+    with pytest.raises(DataError, match="--accept-drift"):
+        ehrpipe.evaluate(data, model_zip, tmp_path / "out", preset="omop")
+    run = ehrpipe.evaluate(data, model_zip, tmp_path / "out", preset="omop", accept_drift=True)
+    columns = ["subject_id", "event"]
+    assert run.labels()[columns].equals(ehrpipe.open_run(out).labels()[columns])
 
 
 def test_readmission_counts_the_stays_that_the_evaluated_site_calls_inpatient(tmp_path):
