@@ -7,6 +7,7 @@ from typing import Any
 
 from ehrpipe.model.archive import refuse_unwritable, write_archive
 from ehrpipe.model.frozen import SETUP, FrozenModel
+from ehrpipe.model.profile import without_unusual_names
 from ehrpipe.report import shared_card
 from ehrpipe.report.shared_card import MIN_SUBJECTS
 from ehrpipe.results import history
@@ -44,6 +45,8 @@ def _strip(model: FrozenModel) -> dict[str, Any]:
     settings = without_paths(model.setup.settings)
     dropped = _drop_listed_ids(settings)
     settings["validation"]["expectations"] = []  # the site's own rules, which may quote any value
+    units = model.setup.profile["units"]
+    units |= {code: without_unusual_names(shares) for code, shares in units.items()}
     (model.folder / SETUP).write_text(versioned(asdict(model.setup)), encoding="utf-8")
     vocabulary = Vocabulary.load(model.folder)
     replace(vocabulary, subjects=None).save(model.folder)  # they say how many had each code

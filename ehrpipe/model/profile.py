@@ -6,6 +6,8 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+UNUSUAL_UNIT = 0.05  # below this share of a code's results, a unit counts as one that it never had
+
 
 @dataclass(frozen=True)
 class TableProfile:
@@ -43,3 +45,9 @@ def unit_shares(
         code: {unit: round(results / units.total(), 2) for unit, results in sorted(units.items())}
         for code, units in sorted(by_code.items())
     }
+
+
+def without_unusual_names(shares: dict[str, float]) -> dict[str, float]:
+    """A stray cell may hold any text. Checks need only know that the code had other units too."""
+    usual = {unit: share for unit, share in shares.items() if share >= UNUSUAL_UNIT}
+    return usual if usual == shares else usual | {"other units": 0.0}

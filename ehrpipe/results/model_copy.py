@@ -47,6 +47,7 @@ def take_model(source: ModelSource, run_id: str | None, folder: Path) -> ModelCo
         frozen = FrozenModel.open(folder)
         # A stranger's zip must name no file on this machine, and no cluster to send data to.
         settings = without_paths({name: frozen.setup.settings[name] for name in SECTIONS})
+        settings["validation"]["expectations"] = []  # no export writes any
         frozen = replace(frozen, setup=replace(frozen.setup, settings=settings))
         address, about = str(facts["address"]), facts["model"] | {"folder": source.name}
     except (DamagedOutputError, KeyError, TypeError, AttributeError, RecursionError):

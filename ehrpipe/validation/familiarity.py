@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from ehrpipe.model.profile import TableProfile, TrainingProfile, unit_key, unit_shares
+from ehrpipe.model.profile import UNUSUAL_UNIT, TableProfile, TrainingProfile, unit_key, unit_shares
 from ehrpipe.tables.values import normal_scores
 from ehrpipe.tensors.vocabulary import EMPTY, UNK, Vocabulary
 from ehrpipe.validation.checks import Measure, list_names
@@ -20,7 +20,7 @@ _CHANCE = 1e-3  # what a sound delivery would show less often than this is taken
 _ENOUGH_SUBJECTS = 10
 _TAIL_SCORE = 1.6  # a normal score beyond which lie about 5% of the training values
 _MOST_IN_TAIL, _SUBJECTS_IN_TAIL, _LOPSIDED = 0.8, 5, 0.3
-_UNUSUAL_UNIT, _ENOUGH_RESULTS = 0.05, 20
+_ENOUGH_RESULTS = 20
 
 
 def count_tables(
@@ -174,7 +174,7 @@ def _units(profile: TrainingProfile, units: pl.DataFrame) -> Measure:
     changed, clear = [], False
     for (code,), rows in now.partition_by("code", as_dict=True).items():
         shares = np.array([usual[code].get(unit_key(unit), 0) for unit in rows["unit"]])
-        odd = rows.filter(shares < _UNUSUAL_UNIT)
+        odd = rows.filter(shares < UNUSUAL_UNIT)
         if 2 * odd["len"].sum() > rows["len"].sum():
             before = max(usual[code], key=lambda unit: usual[code][unit])
             changed.append(f"{code} in {odd['unit'][0]}, not {before}")

@@ -115,10 +115,12 @@ def test_a_zip_names_no_cluster_and_no_file_outside_the_delivery(model_zip, tmp_
     setup = json.loads((tmp_path / "theirs" / "frozen.json").read_text())
     setup["settings"]["execution"] = {"dask_address": "tcp://127.0.0.1:1"}
     setup["settings"]["source"]["subjects"]["file"] = [str(tmp_path / "private.csv")]
+    setup["settings"]["validation"]["expectations"] = [{"table": "subjects"}]
     (tmp_path / "theirs" / "frozen.json").write_text(json.dumps(setup))
     archive.write_archive(tmp_path / "theirs", facts, tmp_path / "m.zip", 0o600)
     settings = take_model(tmp_path / "m.zip", None, tmp_path / "ours").frozen.setup.settings
     assert "execution" not in settings and settings["source"]["subjects"]["file"] == ["private.csv"]
+    assert not settings["validation"]["expectations"]
 
 
 def private_clinic(folder):
@@ -135,8 +137,8 @@ splits: {tuning: 0, held_out: 0}
         "subjects": ["id,birth,death"]
         + [f"{id},1950-01-01,{'2020-06-01' * (n % 3 == 0)}" for n, id in enumerate(ids)],
         "visits": ["id,visit,start,end", *(f"{id},v{id},2020-01-01,2020-01-05" for id in ids)],
-        "events": ["id,visit,code,value", *(f"{id},v{id},COMMON," for id in ids)]
-        + [f"{ids[0]},v{ids[0]},{row}" for row in ("RARE,", "LEAD,73.21")],
+        "events": ["id,visit,code,value,unit", *(f"{id},v{id},COMMON,1,mg" for id in ids)]
+        + [f"{ids[0]},v{ids[0]},{row}" for row in ("RARE,,", "LEAD,73.21,", "COMMON,1,smith")],
     }
     return deliver(folder, mapping, **{name: "\n".join(rows) for name, rows in tables.items()})
 
@@ -148,6 +150,7 @@ def test_a_zip_holds_no_id_or_path_and_counts_what_rests_on_few_subjects(tmp_pat
     model = ehrpipe.export_model(out, to)
     everything = b"".join(contents(to).values())
     assert b"MRN0" not in everything and tmp_path.name.encode() not in everything
+    assert b"smith" not in everything  # a stray cell in the column of units
     assert "subjects" not in json.loads(contents(to)["vocabulary.json"])
     rare = {"codes": 2, "traits": 0, "visit_kinds": 0, "bins": 1, "scales": 1}
     assert model.summary["privacy"]["rare"] == rare and b"73.21" in everything
