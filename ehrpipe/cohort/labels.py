@@ -111,7 +111,7 @@ def build_labels(
     if shortlist:
         known = tables.before(shortlist.cut)
         sides = [_label(known, task, rule.before(shortlist.cut), splits)]
-        rows = sides[0].cohort.rows.filter(still_at_risk(known, task, shortlist))
+        rows = sides[0].cohort.rows.filter(still_at_risk(tables, task, shortlist))
     elif cut := splits.cut:
         # The earlier landmarks are worked out from an export that ends at the cut.
         sides = [

@@ -17,6 +17,7 @@ class Shortlist:
     as_of: datetime  # nothing later is read
     outcome: int  # a position among the task's outcomes
     horizon_days: int
+    is_now: bool  # no time was asked for, so `as_of` is where the data ends
 
     @property
     def cut(self) -> datetime:
@@ -29,12 +30,14 @@ class Shortlist:
 
 
 def still_at_risk(tables: PartitionTables, task: Task, shortlist: Shortlist) -> pl.Expr:
-    """A condition on landmarks that were labelled from these tables, which end at the cut."""
+    """A condition on landmarks that were labelled from these tables as they stood at the cut."""
     event = pl.col(outcome_columns(shortlist.outcome)[1])
     recurs = all(part.recurrent for part in task.parts(task.outcome_names[shortlist.outcome]))
-    excluded = pl.Series(dtype=pl.String)
+    # The data's end passes over a death that lies long after all else. That subject is dead too.
+    excluded = tables.subjects.filter(DEATH.time.is_not_null() & shortlist.is_now)["subject_id"]
     if codes := task.eligibility.without_codes:  # also where the code came after the landmark
-        excluded = tables.occurrences(codes)["subject_id"]
+        coded = tables.before(shortlist.cut).occurrences(codes)
+        excluded = pl.concat([excluded, coded["subject_id"]])
     return pl.all_horizontal(
         pl.col("subject_id").is_last_distinct(),
         shortlist.age_days <= shortlist.horizon_days,

@@ -42,7 +42,7 @@ def ranked_by(asked: Worklist, task: Task) -> tuple[int, int]:
 
 def settle_shortlist(asked: Worklist, task: Task, records: Iterable[Entry[None]]) -> Shortlist:
     as_of = asked.as_of or data_end(map(partition_tables, records)) or datetime.min
-    return Shortlist(as_of, *ranked_by(asked, task))
+    return Shortlist(as_of, *ranked_by(asked, task), is_now=asked.as_of is None)
 
 
 def _reasons(

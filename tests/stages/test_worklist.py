@@ -3,10 +3,10 @@
 import polars as pl
 import pytest
 
-from ehrpipe import predict
+from ehrpipe import export_model, predict
 from ehrpipe.errors import UsageError
 from tests.cohort.wards import IN_HOSPITAL, wards
-from tests.deliveries import LINEAR, deliver, run
+from tests.deliveries import LINEAR, QUICK_MODEL, deliver, run
 
 TASK = """task={outcomes: {death: death, stroke: {codes: [STROKE]}}, horizons_days: [30, 365],
                eligibility: {without_codes: [HOSPICE]}}"""
@@ -81,6 +81,35 @@ def test_another_outcome_and_horizon_decide_who_is_still_at_risk(model, tmp_path
     assert soon["subject_id"].to_list() == ["sick", "dies-later"]
 
 
+def test_a_death_long_after_all_other_rows_is_off_todays_list(model, tmp_path):
+    people = {f"s{day}": (None, [(f"2021-06-{day}", "WELL")]) for day in range(10, 20)}
+    data = export(tmp_path, people | {"dead": ("2022-05-01", [("2021-06-15", "SICK")])})
+    assert set(listed(model, data, reasons=0)["subject_id"]) == set(people)
+
+
+def test_a_delivery_with_no_death_is_listed_with_a_warning(model, tmp_path, caplog):
+    data = export(tmp_path, {"a": WARD["sick"]})
+    (data / "subjects.csv").write_text("id,birth\na,1950-01-01\n")
+    assert len(listed(model, data, reasons=0)) == 1 and "may hold the dead" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_blend_gives_traits_as_reasons_and_its_zip_gives_the_same_list(tmp_path):
+    people = {f"s{n}": ("2020-03-01" * (n % 4 == 0), [("2020-01-01", "SEEN")]) for n in range(80)}
+    data, out = export(tmp_path / "data", people), tmp_path / "out"
+    frail = [f"s{n},FRAIL" for n in range(80) if n % 4 == 0 or n % 20 == 1]
+    (data / "traits.csv").write_text("\n".join(["id,code", *frail]))
+    block = "source.events.traits={file: traits, code: code, static: true}"
+    run("run", data, out, block, *QUICK_MODEL)
+    rows = listed(out, data, as_of="2020-02-01", top=2)
+    assert rows["reasons"].str.starts_with("FRAIL +0.").to_list() == [True, True]
+    assert rows.equals(
+        export_model(out, tmp_path / "m.zip").predict(
+            data, worklist=True, as_of="2020-02-01", top=2
+        )
+    )
+
+
 def test_a_list_with_nobody_on_it_is_an_empty_file(model, tmp_path):
     listed(model, export(tmp_path / "data", WARD), as_of="2024-01-01", to=tmp_path / "list.csv")
     assert pl.read_csv(tmp_path / "list.csv").is_empty()
@@ -94,6 +123,7 @@ def test_a_list_with_nobody_on_it_is_an_empty_file(model, tmp_path):
         ({"worklist": True, "outcome": "strok"}, 'Did you mean "stroke"'),
         ({"worklist": True, "horizon": 7}, "30, 365"),
         ({"top": 5}, "need --worklist"),
+        ({"worklist": True, "settings": {"source.subjects.attributes": ["rank"]}}, "another col"),
     ],
 )
 def test_a_wrong_option_is_explained(model, tmp_path, options, message):
