@@ -25,6 +25,7 @@ from ehrpipe.engine.scoring_plan import early_settings, scoring_layers
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.locations import as_data, shown
 from ehrpipe.results import history
+from ehrpipe.results.run import Run
 from ehrpipe.results.summary import Summary
 from ehrpipe.store import records
 from ehrpipe.store.folder import REPORT, Folder
@@ -291,7 +292,7 @@ def monitor(
     max_auc_drop: Annotated[float, Field(description="From its AUC on held_out.")] = 0.05,
     min_observed_expected: Annotated[float, Field(description="Lower limit of the ratio.")] = 0.75,
     max_observed_expected: Annotated[float, Field(description="Upper limit of the ratio.")] = 1.33,
-    min_events: Annotated[int, Field(description="With fewer, a horizon is not judged.")] = 50,
+    min_events: Annotated[int, Field(description="Observed or expected, to judge by.")] = 50,
     preset: Preset = None,
     config: ConfigFile = None,
     overrides: Overrides = (),
@@ -312,7 +313,7 @@ def monitor(
             evaluate_command,
         )
         summary = _on_labelled_delivery(command.planned, command.evaluate, request, asked)
-        judged, breaches = find_breaches(summary["metrics"], trained.metrics, limits)
+        judged, breaches = find_breaches(Run(out, summary["run"]), trained.metrics, limits)
         if breaches:
             remedy = f"Retrain or recalibrate it. Report: {out / REPORT}"
             raise DataError("\n".join(["The model is outside its limits.", *breaches, remedy]))

@@ -5,8 +5,10 @@ from datetime import datetime, time, timedelta
 from pathlib import Path
 from typing import Any
 
+from ehrpipe.evaluation.outcomes import Outcomes
 from ehrpipe.results import history
 from ehrpipe.results.learnt import learnt_from
+from ehrpipe.results.run import Run
 from ehrpipe.store.folder import Folder
 
 
@@ -39,23 +41,44 @@ def _by_outcome(metrics: dict[str, Any]) -> dict[str, Any]:
     return outcomes
 
 
+def _fewest_expected(evaluation: Run, outcome: str, days: int) -> float:
+    """The sum of the risks of those who reached the horizon with no event.
+
+    It needs no censoring weights, and so is known even where outcomes are too few for any metric.
+    """
+    labels = evaluation.labels().filter(outcome=outcome)
+    risks = evaluation.predictions().filter(outcome=outcome)[f"risk_{days}d"].to_numpy()
+    known = Outcomes(labels["duration_days"].to_numpy(), labels["event"].to_numpy(), days)
+    return float(risks[known.is_event_free].sum())
+
+
 def find_breaches(
-    now: dict[str, Any], held_out: dict[str, Any], limits: Limits
+    evaluation: Run, held_out: dict[str, Any], limits: Limits
 ) -> tuple[int, list[str]]:
     """How many horizons of the outcomes had enough events to judge, and what is out of limits."""
     judged, breaches = 0, []
+    low, high = limits.min_observed_expected, limits.max_observed_expected
+    now = evaluation.summary["metrics"]
     pairs = zip(_by_outcome(now).items(), _by_outcome(held_out).values(), strict=True)
     for (name, found), before in pairs:
         for days, figures in found.get("horizons", {}).items():
             auc, ratio = figures["auc"], figures["observed_expected"]
-            if figures["events"] < limits.min_events or not (auc and ratio):
+            place, events = f"{name} at {days} days", figures["events"]
+            if events < limits.min_events or not (auc and ratio):
+                # Where the feed of outcomes has stopped, there will never be enough of them.
+                expected = _fewest_expected(evaluation, name, int(days))
+                if expected >= limits.min_events and events < low * expected:
+                    judged += 1
+                    breaches.append(
+                        f"{place}: {events:,} landmarks have the outcome, and at least "
+                        f"{expected:,.0f} were expected. Check that outcomes are still delivered."
+                    )
                 continue
-            judged, place = judged + 1, f"{name} at {days} days"
+            judged += 1
             earlier = before["horizons"][days]["auc"]
             least = max(limits.min_auc, earlier["value"] - limits.max_auc_drop if earlier else 0)
             if auc["value"] < least:
                 breaches.append(f"{place}: the AUC is {auc['value']:.3f}, below {least:.3f}.")
-            low, high = limits.min_observed_expected, limits.max_observed_expected
             if not low <= ratio["value"] <= high:
                 breaches.append(
                     f"{place}: observed over expected is {ratio['value']:.2f}, "
