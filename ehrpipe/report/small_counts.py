@@ -37,7 +37,7 @@ _COUNTS = {
 }
 # What these checks count has nothing to do with patients.
 _STRUCTURE = ("tables", "columns", "files", "splits", "tasks", "partitions")
-_OTHER_UNITS = (*_STRUCTURE, "codes", "measures", "deliveries")
+_OTHER_UNITS = (*_STRUCTURE, "codes", "traits", "measures", "deliveries")
 _COUNT_IN_WORDS = re.compile(r"(?<!than )\b\d+(?:,\d{3})*(?= (?:of|subjects?|landmarks?)\b)")
 
 
