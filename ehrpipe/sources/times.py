@@ -244,6 +244,7 @@ def _clocks(clocks: pl.Series) -> pl.DataFrame:
         .str.replace(r"^(\d+:\d\d):60", "$1:59")  # a leap second
         .str.replace(",", ".", literal=True)
         .str.replace(" ", "", literal=True)
+        .str.replace(r"^0?0(:.*pm)$", "12$1")  # some clocks count from 0:00 pm
     )
     distinct = clocks.drop_nulls().unique().to_frame("clock").with_columns(text=text)
     time = pl.repeat(None, len(distinct), dtype=pl.Time, eager=True)

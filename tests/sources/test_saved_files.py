@@ -107,6 +107,7 @@ def test_a_clean_file_stays_on_the_fast_reader(events, monkeypatch):
         ("2020-03-15 14:30 UTC", datetime(2020, 3, 15, 14, 30)),
         ("3/15/2020 12:05 AM", datetime(2020, 3, 15, 0, 5)),
         ("15/03/2020 2:30:10 pm", datetime(2020, 3, 15, 14, 30, 10)),
+        ("15/03/2020 0:30 pm", datetime(2020, 3, 15, 12, 30)),
         ("20200315143000", datetime(2020, 3, 15, 14, 30)),
         ("2020-02-30", None),
         ("2020-03-15 25:00", None),
