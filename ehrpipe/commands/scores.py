@@ -31,7 +31,8 @@ def _starts_like_scores(path: Path) -> bool:
     with suppress(pl.exceptions.PolarsError, OSError):
         scan = pl.scan_csv if path.suffix.lower() == ".csv" else pl.scan_parquet
         names = scan(path, glob=False).collect_schema().names()
-        return names[:2] == ["subject_id", "prediction_time"] and names[2].startswith("risk_")
+        has_risks = any(name.startswith("risk_") for name in names[2:3])
+        return names[:2] == ["subject_id", "prediction_time"] and has_risks
     return False
 
 

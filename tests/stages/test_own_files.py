@@ -77,11 +77,12 @@ def test_predict_replaces_no_file_that_it_did_not_write(simulated, trained_once,
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(mine.name, "mine")]
 
 
+@pytest.mark.parametrize("header", ["subject_id,birth", "subject_id,prediction_time"])
 def test_the_summary_of_other_scores_does_not_make_a_users_file_ours(
-    simulated, trained_once, tmp_path
+    simulated, trained_once, tmp_path, header
 ):
     predict(simulated, trained_once, tmp_path / "patients.parquet")
-    mine = put(tmp_path / "patients.csv", "subject_id,birth\n1,1950-01-01\n")
+    mine = put(tmp_path / "patients.csv", f"{header}\n1,1950-01-01\n")
     with pytest.raises(UsageError, match="will not be replaced"):
         predict(simulated, trained_once, mine)
 
