@@ -56,6 +56,12 @@ class Run:
                 "the last that passed.",
                 stacklevel=3,
             )
+        elif stage == "predict" and not self._data.passed:
+            warnings.warn(
+                f"Run {self._data.id} {_ENDINGS[self.summary['status']]}. "
+                "These predictions are those of an earlier run's model.",
+                stacklevel=3,
+            )
         return self._data
 
     def tokens(self) -> "pl.DataFrame":

@@ -48,6 +48,8 @@ def test_a_training_that_dies_claims_no_model_and_leaves_the_last_one_in_use(
             train(trained, settings=settings)
     assert ending(trained) == (command, status, "passed", None)
     assert (trained / "predictions.parquet").read_bytes() == before
+    with pytest.warns(UserWarning, match="Run 000002 (failed|was interrupted)"):
+        open_run(trained).predictions()
     report = (trained / "report.html").read_text()
     assert "The data passed validation" in report and "Failed validation" not in report
 
