@@ -3,7 +3,8 @@
 A rank is robust: a pH of 735 counts as the highest pH, and moves no other value's score.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import NormalDist
 
@@ -11,7 +12,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.indices import stable_order
+from ehrpipe.indices import Indices, stable_order
 from ehrpipe.tables.codes import code_names, code_positions, with_more_names
 from ehrpipe.tensors.vocabulary import Scale
 
@@ -20,6 +21,7 @@ Bins = Mapping[str, tuple[float, ...]]
 # Values are tallied at this precision, which bounds the tally however many rows there are.
 _SIGNIFICANT_DIGITS = 4
 _LEVEL = pl.col("value").cast(pl.Float64).round_sig_figs(_SIGNIFICANT_DIGITS).alias("level")
+_LARGEST = float(np.finfo(np.float32).max)
 
 _NORMAL = NormalDist()
 _TOP_SCORE = 3.0
@@ -50,25 +52,50 @@ def settle_results(rows: pl.DataFrame, free_text: Mapping[str, tuple[str, ...]])
     return rows.with_columns(kind.categories.cast(kind).gather(positions).alias("code"))
 
 
-def count_levels(rows: pl.DataFrame) -> pl.DataFrame:
-    """`code`, `level` and `rows`: how often each code has each value."""
-    counts = rows.drop_nulls("value").group_by("code", _LEVEL).len("rows")
-    return counts.with_columns(pl.col("code").cast(pl.String))
+def _level_keys(codes: Indices, levels: pl.Series) -> Indices:
+    """A code's number and a level as one integer, which sorts as the pair does."""
+    # Adding 0 turns -0 into 0. Levels have so few digits that 32 bits tell them apart.
+    bits = (levels.clip(-_LARGEST, _LARGEST).to_numpy().astype(np.float32) + 0).view(np.int32)
+    return (codes << 32) + np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) + 2**31
 
 
-def fit_bins(levels: pl.DataFrame, bins: int) -> dict[str, tuple[float, ...]]:
-    """Per code, the upper edges of all bins but the last. Ties make fewer bins.
+@dataclass
+class LevelCounts:
+    """How often each code has each level. A large cohort has millions of such pairs."""
 
-    `levels` is as from `count_levels`, sorted by code and level.
-    """
-    below, total = pl.col("rows").cum_sum().over("code"), pl.col("rows").sum().over("code")
-    reaches_a_quantile = below * bins // total > (below - pl.col("rows")) * bins // total
-    edges = (
-        levels.with_columns(edge=pl.when(reaches_a_quantile & (below < total)).then("level"))
-        .group_by("code", maintain_order=True)
-        .agg(pl.col("edge").drop_nulls())
-    )
-    return {code: tuple(values) for code, values in edges.rows()}
+    numbers: dict[str, int] = field(default_factory=dict)  # of the codes
+    keys: Indices = field(default_factory=lambda: np.empty(0, np.int64))  # sorted, each once
+    counts: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def add(self, rows: pl.DataFrame) -> None:
+        rows = rows.select("code", _LEVEL).drop_nulls()
+        if rows.is_empty():
+            return
+        names = code_names(rows["code"])
+        numbers = np.array([self.numbers.setdefault(name, len(self.numbers)) for name in names])
+        new = np.sort(_level_keys(numbers[code_positions(rows["code"])], rows["level"]))
+        keys = np.concatenate([self.keys, new])
+        order = np.argsort(keys, kind="stable")  # which merges two sorted runs in one pass
+        keys, counts = keys[order], np.concatenate([self.counts, np.ones_like(new)])[order]
+        starts = np.flatnonzero(np.diff(keys, prepend=-1))
+        self.keys, self.counts = keys[starts], np.add.reduceat(counts, starts)
+
+    def by_code(self) -> Iterator[tuple[str, NDArray[np.float64], Indices]]:
+        """Each code, its levels in rising order, and how often it has each."""
+        bits = ((self.keys & 0xFFFFFFFF) - 2**31).astype(np.int32)
+        values = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits).view(np.float32)
+        levels = pl.DataFrame({"value": values}).select(_LEVEL).to_series().to_numpy()
+        bounds = np.searchsorted(self.keys, np.arange(len(self.numbers) + 1) << 32)
+        for code, number in sorted(self.numbers.items()):
+            if (own := slice(bounds[number], bounds[number + 1])).start < own.stop:
+                yield code, levels[own], self.counts[own]
+
+
+def fit_bins(levels: NDArray[np.float64], rows: Indices, bins: int) -> tuple[float, ...]:
+    """From one code's rising levels, the upper edges of all bins but the last. Ties make fewer."""
+    below, total = np.cumsum(rows), rows.sum()
+    reaches_a_quantile = below * bins // total > (below - rows) * bins // total
+    return tuple(levels[reaches_a_quantile & (below < total)].tolist())
 
 
 def fit_scale(levels: NDArray[np.float64], rows: NDArray[np.int64], tail: float = 0) -> Scale:
@@ -126,26 +153,21 @@ def token_codes(events: pl.DataFrame, bins: Bins) -> pl.Series:
     if not bins or events["value"].is_null().all():
         return events["code"]
     uppers = [
-        (code, edge, f"{code}//Q{number}")
-        for code, edges in bins.items()
-        for number, edge in enumerate((*edges, float("inf")), start=1)
+        (position, edge, f"{code}//Q{number}")
+        for position, code in enumerate(code_names(events["code"]))
+        if code in bins
+        for number, edge in enumerate((*bins[code], float("inf")), start=1)
     ]
-    table = pl.DataFrame(uppers, ["code", "edge", "token"], orient="row").sort("edge")
-    found = (
-        count_levels(events)
-        .sort("level")
-        .join_asof(
-            table,
-            left_on="level",
-            right_on="edge",
-            by="code",
-            strategy="forward",
-            check_sortedness=False,
-        )
-    )
-    codes = with_more_names(events["code"], found["token"].drop_nulls().unique().sort())
-    found = found.select("level", pl.col("code", "token").cast(codes.dtype))
-    joined = events.select(codes, _LEVEL).join(
-        found, ["code", "level"], "left", maintain_order="left"
-    )
-    return joined.select(code=pl.coalesce("token", "code")).to_series()
+    if not uppers:
+        return events["code"]
+    schema = {"position": pl.Int64, "edge": pl.Float64, "token": pl.String}
+    owners, edges, tokens = pl.DataFrame(uppers, schema, orient="row")
+    has_bins = np.isin(np.arange(len(code_names(events["code"]))), owners.to_numpy())
+    positions = code_positions(events["code"])
+    rows = np.flatnonzero(has_bins[positions] & events["value"].is_not_null().to_numpy())
+    keys = _level_keys(positions[rows], events.select(_LEVEL).to_series().gather(rows))
+    found = np.searchsorted(_level_keys(owners.to_numpy(), edges), keys)
+    used = np.bincount(found, minlength=len(tokens)) > 0
+    codes = with_more_names(events["code"], tokens.filter(used).unique().sort())
+    positions[rows] = tokens.cast(codes.dtype, strict=False).to_physical().gather(found).to_numpy()
+    return code_names(codes).cast(codes.dtype).gather(positions)

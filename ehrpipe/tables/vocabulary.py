@@ -12,7 +12,7 @@ from ehrpipe.tables.codes import code_names, code_positions
 from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
 from ehrpipe.tables.values import (
     Bins,
-    count_levels,
+    LevelCounts,
     fit_bins,
     fit_scale,
     settle_results,
@@ -156,7 +156,9 @@ class _FittedValues:
 
 def _fit_values(partitions: Iterable[TrainRows], settings: VocabularySettings) -> _FittedValues:
     """Bins go by the one result that names a token, and scales by all results."""
-    counts = tally(map(_count_values, partitions), "part", "code", "level", "text")
+    chosen, results = LevelCounts(), LevelCounts()
+    counted = (_count_values(rows, chosen, results) for rows in partitions)
+    counts = tally(counted, "part", "code", "text")
 
     def part(name: str) -> pl.DataFrame:
         return counts.filter(pl.col("part") == name)
@@ -166,15 +168,15 @@ def _fit_values(partitions: Iterable[TrainRows], settings: VocabularySettings) -
         return dict(kept.select("code", "rows").rows())
 
     bin_subjects, scale_subjects = enough("bin_subjects"), enough("scale_subjects")
-    bins = fit_bins(part("bins").filter(_CODE.is_in(list(bin_subjects))), settings.value_bins)
+    bins = {
+        code: fit_bins(levels, rows, settings.value_bins)
+        for code, levels, rows in chosen.by_code()
+        if code in bin_subjects
+    }
     scales = {
-        code: fit_scale(
-            levels["level"].to_numpy(),
-            levels["rows"].to_numpy(),
-            # The most extreme results are those that could single someone out.
-            tail=(settings.min_subjects - 1) / (2 * scale_subjects[code]),
-        )
-        for (code,), levels in part("scales").partition_by("code", as_dict=True).items()
+        # The most extreme results are those that could single someone out.
+        code: fit_scale(levels, rows, tail=(settings.min_subjects - 1) / (2 * scale_subjects[code]))
+        for code, levels, rows in results.by_code()
         if code in scale_subjects
     }
 
@@ -191,7 +193,8 @@ def _fit_values(partitions: Iterable[TrainRows], settings: VocabularySettings) -
     return _FittedValues(bins, scales, units, free_text, bin_subjects, scale_subjects)
 
 
-def _count_values(rows: TrainRows) -> pl.DataFrame:
+def _count_values(rows: TrainRows, for_bins: LevelCounts, for_scales: LevelCounts) -> pl.DataFrame:
+    """Adds one partition's values to the two tallies, and returns its smaller counts."""
     worded = pl.concat(
         frame.drop_nulls("value_text")
         .group_by(_CODE, text=pl.col("value_text").cast(pl.String))
@@ -207,6 +210,10 @@ def _count_values(rows: TrainRows) -> pl.DataFrame:
         rows.visits.select("subject_id", "subject_index").unique(), "subject_id"
     )
 
+    for_bins.add(chosen)
+    for_scales.add(results)
+    for_scales.add(traits)
+
     def subjects(*frames: pl.DataFrame) -> pl.DataFrame:
         pairs = (frame.select("code", "subject_index").unique() for frame in frames)
         named = pl.concat(frame.with_columns(_CODE) for frame in pairs)
@@ -217,9 +224,7 @@ def _count_values(rows: TrainRows) -> pl.DataFrame:
         return counts.with_columns(_CODE, pl.col("text").cast(pl.String))
 
     parts = {
-        "bins": count_levels(chosen),
         "bin_subjects": subjects(chosen),
-        "scales": pl.concat(map(count_levels, (results, traits))),
         "scale_subjects": subjects(results, traits),
         "categories": worded,
         "units": pl.concat(map(units, (results, traits))),
