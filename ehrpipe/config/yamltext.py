@@ -53,6 +53,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 def parse_preset(text: str, name: str) -> dict[str, Any]:
     """Our own files need no guard and no message, so they take PyYAML's quicker parser."""
     node = yaml.compose(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    assert node
     tree: dict[str, Any] = _Builder(name).build(node, 0)
     return tree
 

@@ -107,7 +107,7 @@ def fit_vocabulary(
 def _distinct(keys: Indices) -> Indices:
     """Of keys of 0 or more. It is several times as quick as `np.unique`."""
     keys = np.sort(keys)
-    return keys[np.diff(keys, prepend=-1) != 0]
+    return np.compress(np.diff(keys, prepend=-1) != 0, keys)
 
 
 def _count_entries(rows: TrainRows, bins: Bins) -> pl.DataFrame:
