@@ -97,6 +97,7 @@ def mimic_iv(result):
     read = [ledger[table]["read"] for table in ("diagnoses", "procedures", "prescriptions", "labs")]
     assert read == [4506, 722, 18_087, 107_727]
     assert (ledger["procedures"]["kept"], ledger["labs"]["set_aside"]["after_death"]) == (667, 3)
+    assert ledger["labs"]["set_aside"]["duplicate"] == 81  # the same value, stored at the same time
     diagnoses = tokens.filter(pl.col("code").str.starts_with("DX//"))
     assert (len(diagnoses), diagnoses["code"].n_unique()) == (4506, 1474)
     assert diagnoses["description"].null_count() == 0

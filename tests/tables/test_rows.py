@@ -31,7 +31,38 @@ def test_lost_deaths_fail_the_run_even_where_faulty_rows_are_rare(tmp_path):
     data = deliver(tmp_path / "data", subjects=subjects)
     message = refused(data, tmp_path / "out", "validation.max_faulty_share=0.01")
     assert "lost_deaths: 1 of 2" in message
+    assert "source.missing_values" in message
     assert "faulty_rows:" not in message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dead", "follow_up_ends", "cause"),
+    [
+        ("b,?,2020-02-01", "2023-12-31", "Every subject who died was set aside"),
+        ("b,1950-01-01,2020-02-01", "2000-01-01", "No landmark has any follow-up"),
+    ],
+)
+def test_a_task_without_any_outcome_fails_with_its_cause(tmp_path, dead, follow_up_ends, cause):
+    data = deliver(tmp_path / "data", subjects=f"id,birth,death\na,1950-01-01,\n{dead}")
+    strict = "validation.thresholds.outcome_found.fail=0"
+    message = refused(data, tmp_path / "out", strict, f"source.follow_up_ends={follow_up_ends}")
+    assert cause in message
+
+
+@pytest.mark.slow
+def test_a_meds_subject_without_a_birth_is_refused_for_that(tmp_path):
+    (tmp_path / "meds" / "data").mkdir(parents=True)
+    rows = pl.DataFrame(
+        {
+            "subject_id": [1, 1, 2],
+            "time": pl.Series(["1950-01-01", "2020-01-01", "2020-01-01"]).str.to_datetime(),
+            "code": ["MEDS_BIRTH", "I10", "I10"],
+            "numeric_value": pl.Series([None] * 3, dtype=pl.Float32),
+        }
+    )
+    rows.write_parquet(tmp_path / "meds" / "data" / "0.parquet")
+    assert "have no birth" in refused(tmp_path / "meds", tmp_path / "out")
 
 
 @pytest.mark.parametrize("broken", ["a,2020-13-45", "a", "a,2020-03-01\na,2020-04-01"])
