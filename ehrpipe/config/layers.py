@@ -10,6 +10,7 @@ from ehrpipe.config.settings import Config
 from ehrpipe.config.task import BUILT_IN
 from ehrpipe.config.yamltext import parse_preset, parse_yaml, read_yaml
 from ehrpipe.errors import UsageError
+from ehrpipe.tensors.windows import MAX_LENGTH
 
 _PRESET_FOLDER = Path(__file__).parent / "presets"
 PRESETS = tuple(sorted(path.stem for path in _PRESET_FOLDER.glob("*.yaml")))
@@ -120,4 +121,11 @@ def combine(layers: Sequence[Layer]) -> Config:
     tree: dict[str, Any] = {}
     for layer in layers:
         tree = _merge(tree, _anchored(layer), _REPLACED)
-    return from_tree(Config, tree, lambda keys: deciding_layer(layers, keys).origin)
+    config = from_tree(Config, tree, lambda keys: deciding_layer(layers, keys).origin)
+    layer = deciding_layer(layers, ("model", "max_length"))
+    if layer.folder and config.model.max_length > MAX_LENGTH:
+        raise UsageError(
+            f"{layer.origin}, model.max_length: is {config.model.max_length:,}. The limit is "
+            f"{MAX_LENGTH:,}. A record that is longer is read in several windows."
+        )
+    return config

@@ -215,7 +215,7 @@ def fitting(
 
 
 def _behrt(run: Executor, data: TrainingData, config: Config, start: Start) -> Entry[Any]:
-    settings = replace(config.training, pretrained_from=None)  # it counts by its weights alone
+    settings = replace(config.training, pretrained_from=start.digest or None)  # and not its path
     weights = Digested(start.digest, start.folder) if start.folder else None
     job = partial(train.train, data, replace(config.model, kind="behrt"), settings, weights)
     with train.checkpoints(run.out, job(train.Machine()).key, data) as checkpoints:

@@ -18,6 +18,7 @@ from ehrpipe.tensors.vocabulary import CLS, UNK
 MIN_LENGTH = 4  # half of it holds a CLS token and one code
 # Attention over one full window of this length already takes gigabytes.
 MAX_LENGTH = 16_384
+MAX_STORED_LENGTH = 1_000_000  # format 1 had no limit, and its folders must still open
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class WindowRule:
     few_shapes: bool = False  # batches are padded to a few sizes: for a GPU
 
     def __post_init__(self) -> None:
-        if not MIN_LENGTH <= self.max_length <= MAX_LENGTH:
+        if not MIN_LENGTH <= self.max_length <= MAX_STORED_LENGTH:
             raise ValueError(
                 f"max_length: is {self.max_length:,}. Set it between {MIN_LENGTH} and "
                 f"{MAX_LENGTH:,}. A record that is longer is read in several windows."

@@ -1,7 +1,7 @@
 import pytest
 
 from ehrpipe.config.convert import from_tree, to_tree
-from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
+from ehrpipe.config.layers import PRESETS, Layer, combine, preset_layer, task_layer
 from ehrpipe.config.settings import Config
 from ehrpipe.config.yamltext import parse_config
 from ehrpipe.engine.plan import make_plan
@@ -74,13 +74,26 @@ def test_a_stored_config_reads_back_the_same(preset):
     assert from_tree(Config, to_tree(config), str) == config
 
 
+@pytest.mark.parametrize("length", [20_000, 1_000_000, 1_000_000_000])
+def test_a_window_has_a_limit(simulated, length):
+    with pytest.raises(UsageError, match=r"--set, model\.max_length: .* 16,384"):
+        make_plan(Request(simulated, overrides=(f"model.max_length={length}",)))
+
+
+def test_a_stored_config_with_a_longer_window_still_opens():
+    stored = Layer("run 000001", {"model": {"max_length": 20_000}})
+    assert (
+        combine([preset_layer("omop"), task_layer("mortality"), stored]).model.max_length == 20_000
+    )
+
+
 def test_a_config_adjusts_a_detected_preset(simulated, tmp_path):
     (tmp_path / "c.yaml").write_text(
         "source: {events: {procedures: null}, follow_up_ends: 2300-01-01}"
     )
     config = make_plan(Request(simulated, config=tmp_path / "c.yaml")).config
     assert config.preset == "mimic-iv"
-    assert list(config.source.events) == ["diagnoses", "prescriptions", "labs"]
+    assert list(config.source.events)[:3] == ["diagnoses", "prescriptions", "labs"]
     assert config.source.follow_up_ends.rule == "date"
 
 

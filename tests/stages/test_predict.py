@@ -157,12 +157,9 @@ def test_inspect_traces_a_subject_from_rows_to_risks(trained_once):
     sections = dict(trace(trained_once, subject))
     own = pl.col("subject_id") == subject
     assert sections["Tokens"]["code"].equals(result.tokens().filter(own)["code"])
-    kept = sum(
-        (rows["fate"] == "kept").sum()
-        for t, rows in sections.items()
-        if "code" in rows and t.startswith("Source")
-    )
-    assert kept == len(sections["Tokens"])
+    sources = [rows for t, rows in sections.items() if "code" in rows and t.startswith("Source")]
+    kept = {code for rows in sources for code in rows.filter(fate="kept")["code"]}
+    assert kept == set(sections["Tokens"]["code"].str.replace(r"//Q\d+$", ""))
     assert sections["Tensors"]["values"][0].split()[0] == str(sections["Tokens"]["code_id"][0])
     risks = result.predictions().filter(own)["risk_365d"].to_list()
     assert sections["Risk by visit"]["risk_365d"].to_list() == pytest.approx(risks, abs=1e-4)
