@@ -175,7 +175,8 @@ def overtaken(site, weekly, tmp_path_factory):
 
 
 def test_a_waiting_parent_holds_no_lock_and_its_pin_outlasts_clean(overtaken):
-    assert records.run_ids(overtaken.out) == ["000003", "000004"]
+    # The current model, the pinned run, the newest at that time, and the training that failed.
+    assert records.run_ids(overtaken.out) == ["000002", "000003", "000004", "000005"]
     assert list(overtaken.out.root.glob("pins/*")) == []
 
 
