@@ -39,6 +39,7 @@ def auc_on_noise(folder, settings):
     return auc(*risks_and_outcomes(saved, noise(1500, seed=2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", EVERY_MODEL)
 def test_noise_gives_an_auc_of_one_half_also_beyond_the_window(tmp_path, settings):
     assert auc_on_noise(tmp_path, settings) == pytest.approx(0.5, abs=0.035)

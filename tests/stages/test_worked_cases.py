@@ -66,7 +66,8 @@ def label_counts(result):
 @pytest.mark.parametrize(
     ("name", "counts", "mortality", "readmission"),
     [
-        ("mimic-iv-demo", (100, 31, 275), (260, 52, 0), (259, 52, 6)),
+        # Two discharges are followed within minutes by a transfer, which is no readmission.
+        ("mimic-iv-demo", (100, 31, 275), (260, 52, 0), (257, 50, 6)),
         ("mimic-iii-demo", (100, 100, 129), (90, 29, 0), (90, 11, 10)),
         ("synthea", (111, 11, 7573), (7556, 110, 0), None),
         ("mimic-iv-demo-omop", (100, 15, 852), None, None),

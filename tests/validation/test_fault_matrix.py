@@ -131,6 +131,7 @@ def test_clean_tables_raise_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(("check", "count", "table", "plant"), FAULTS, ids=[f[0] for f in FAULTS])
+@pytest.mark.slow
 def test_a_planted_fault_is_caught_with_its_count(tmp_path, check, count, table, plant):
     tables = clean_tables()
     data = written(tmp_path / "data", tables | {table: plant(tables[table])})
