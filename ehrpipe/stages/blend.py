@@ -1,4 +1,4 @@
-"""blend: the members in one folder, with those in use and their calibration, chosen on `tuning`."""
+"""blend: the members in one folder, with the choice of those in use, and their calibration."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ class BlendFacts:
     model: dict[str, Any]  # what the summary says of it
 
 
-@stage(version=1, outlives_releases=True)
+@stage(version=2, outlives_releases=True)
 def blend(
     folder: Path,
     data: TrainingData,

@@ -1,4 +1,4 @@
-"""Makes one model of fitted members. It reads `tuning` alone, so `held_out` chooses nothing."""
+"""Makes one model of fitted members. It scores no landmark of `held_out`, which chooses nothing."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,11 +11,12 @@ from ehrpipe.indices import Indices
 from ehrpipe.model.behrt_predictor import BehrtPredictor
 from ehrpipe.model.blend import Blend, Logits, mean_logits, risks_of
 from ehrpipe.model.hazards import time_bins
-from ehrpipe.model.recalibration import Calibration, calibrate
+from ehrpipe.model.recalibration import Calibration
 from ehrpipe.model.scoring import open_members
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import Shard, open_shard
 from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.training.calibration import calibrate, worth_scoring
 from ehrpipe.training.members import Choice, as_asked, choose_members
 
 
@@ -34,11 +35,13 @@ def logits_at(
 def assemble(
     prepared: Prepared, members: Mapping[str, Path], kind: str, device: str, folder: Path
 ) -> tuple[Choice, Calibration]:
-    """Writes all but the members' own files. `members` has where each one's first fold is stored.
+    """Adds to the members' own files in `folder`.
 
-    That fold's model did not learn from `tuning`, which can therefore judge it.
+    `members` has where each one's first fold is stored. That fold's model did not learn from
+    `tuning`, which can therefore judge it.
     """
     vocabulary, edges = Vocabulary.load(prepared.vocabulary), time_bins(prepared.horizons_days)
+    vocabulary.save(folder)
     landmarks = read_landmarks(prepared)
     tuning, logits = landmarks[landmarks.in_split("tuning")], {}
     for name, source in members.items():
@@ -54,8 +57,15 @@ def assemble(
         choice = choose_members(risks, tuning, prepared.horizons_days)
     else:
         choice = as_asked(kind)
-    mean = mean_logits([logits[name] for name in choice.in_use])
-    calibration = calibrate(mean, tuning.duration_days, tuning.event, tuning.subject, edges)
+
+    known = landmarks[~landmarks.in_split("held_out")]
+    scored, in_use = (
+        known[worth_scoring(known)],
+        open_members(folder, choice.in_use, vocabulary, device),
+    )
+    mean = mean_logits([logits_at(prepared, scored, member.logits) for member in in_use.values()])
+    order = np.argsort(scored.subject, kind="stable")
+    calibration = calibrate(known, scored[order], mean[order], edges, prepared.horizons_days)
 
     Blend(
         prepared.outcomes,
@@ -66,5 +76,4 @@ def assemble(
         choice.in_use,
     ).save(folder)
     calibration.save(folder)
-    vocabulary.save(folder)
     return choice, calibration

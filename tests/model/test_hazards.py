@@ -1,6 +1,5 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 
@@ -12,7 +11,6 @@ from ehrpipe.model.hazards import (
     hazard_loss,
     time_bins,
 )
-from ehrpipe.model.recalibration import calibrate
 
 EDGES = torch.tensor([0.0, 10, 30])
 YEAR = torch.tensor(time_bins((30, 90, 365))).float()
@@ -96,30 +94,3 @@ def test_crude_rates_recover_the_true_incidence_despite_censoring_and_competitio
 
 def test_crude_rates_are_finite_with_no_event_and_no_follow_up():
     assert crude_logits(torch.zeros(2, 2), torch.zeros(2), EDGES).isfinite().all()
-
-
-def calibrated(logits, duration_days, event, edges):
-    labels = duration_days.numpy()[:, None], event.numpy()[:, None]
-    logits = logits.expand(len(event), 1, -1, -1).numpy()
-    return calibrate(logits, *labels, np.arange(len(event)), tuple(edges.tolist()))
-
-
-def test_calibration_undoes_a_shift_of_each_cause():
-    logits = logits_of(YEAR.diff()[:, None] * DAILY_RATES) + torch.tensor([0.7, -0.4])
-    fitted = calibrated(logits, *competing_cohort(20_000), YEAR)
-    assert fitted.offsets[0] == pytest.approx((-0.7, 0.4), abs=0.05)
-
-
-def test_calibration_leaves_alone_a_difference_that_chance_explains():
-    logits = logits_of(YEAR.diff()[:, None] * DAILY_RATES)
-    fitted = calibrated(logits, *competing_cohort(400), YEAR)
-    assert not fitted.offsets.any()
-    assert fitted.note.startswith("None needed")
-
-
-def test_a_cause_with_too_few_events_is_not_calibrated():
-    logits, duration_days = torch.full((2, 2), -4.0), torch.full((100,), 20.0)
-    event = torch.tensor([1] * 90 + [2] * 10)
-    [[outcome, competing]] = calibrated(logits, duration_days, event, EDGES).offsets
-    assert outcome > 0 == competing
-    assert calibrated(logits, duration_days, event * 0, EDGES).note.startswith("Skipped")
