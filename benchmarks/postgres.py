@@ -18,7 +18,7 @@ import duckdb
 import pyarrow.parquet as pq
 from adbc_driver_postgresql import dbapi
 
-from benchmarks.prepare import Measure, run
+from benchmarks.measuring import Measure, run
 from tests.servers import postgres_server
 
 VISITS_PER_SUBJECT, ROWS_PER_VISIT = 5, 20

@@ -13,18 +13,14 @@ import os
 import re
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-import psutil
 from deliveries import Cohort
+from measuring import Command, Measure, run
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / "peers"
@@ -45,18 +41,6 @@ DELIVERIES = {
 FOLLOWING = ("rerun", "night")
 ENVIRONMENTS = {"meds-etl": "meds-etl", "meds": "meds-extract", "pyhealth": "pyhealth"}
 WARM_UP_SUBJECTS = 300
-SAMPLE_SECONDS = 0.1
-
-Command = list[str | Path]
-
-
-@dataclass(frozen=True)
-class Measure:
-    seconds: float
-    peak_bytes: int
-    disk_bytes: int = 0
-    rows: int = 0  # as ehrpipe counts them
-    samples_per_second: float | None = None
 
 
 def commands(name: str, data: Path, out: Path, peers: Path) -> tuple[list[Command], Command | None]:
@@ -109,45 +93,6 @@ def contend(name: str, cohort: Cohort, work: Path, peers: Path, *, load: bool) -
         rate = float(re.findall(r"(\d+) samples/s", (work / "log").read_text())[-1])
         measure = replace(measure, samples_per_second=rate)
     return measure
-
-
-def run(command: Command, work: Path) -> Measure:
-    """Memory is the largest sampled sum of resident sizes, so shared pages count for each user."""
-    # The peers start their own tools by name. A home of its own keeps every cache in `work`, and
-    # leaving out PREFECT_* keeps a configured server out of the timing.
-    environment = {
-        **{key: value for key, value in os.environ.items() if not key.startswith("PREFECT_")},
-        "PATH": f"{Path(command[0]).parent}{os.pathsep}{os.environ['PATH']}",
-        "HOME": str(work),
-    }
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    sizes, done = [0], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(SAMPLE_SECONDS):
-            sizes.append(resident_bytes(process.pid))
-
-    with (work / "log").open("w") as log:
-        started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=work)
-        threading.Thread(target=sample, daemon=True).start()
-        status = process.wait()
-        seconds = time.perf_counter() - started
-        done.set()
-    if status:
-        tail = (work / "log").read_text()[-3000:]
-        sys.exit(f"{tail}\n{' '.join(map(str, command))} ended with {status}")
-    return Measure(seconds, max(sizes))
-
-
-def resident_bytes(pid: int) -> int:
-    total = 0
-    with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
-    return total
 
 
 def report(subjects: int, by_name: dict[str, list[Measure]]) -> None:

@@ -30,6 +30,8 @@ STAGES = [
     "describe",
     "shards",
     "train",
+    "fit",
+    "blend",
     "freeze",
     "predict",
     "evaluate",

@@ -118,7 +118,8 @@ def test_a_model_that_is_replaced_and_cleaned_away_while_it_scores_still_scores(
 
     def retrain_meanwhile(job, folder):
         if job.label == "ingest/000":
-            train(out, settings={"training.seed": 1})
+            for seed in (3, 4):  # the model before the current one is kept for a rollback
+                train(out, settings={"training.seed": seed})
             assert upkeep.clean(Folder.open(out)).runs == 1
         return fill(job, folder)
 

@@ -11,7 +11,7 @@ from ehrpipe.sources.buckets import partition_of
 from ehrpipe.stages import read, tokens
 from tests.deliveries import QUICK_MODEL, copy_tables, edit_table, refused, run, validate
 
-MODEL = {"train", "freeze", "predict", "evaluate", "decisions"}
+MODEL = {"train", "blend", "freeze", "predict", "evaluate", "decisions"}
 
 
 def ran(result):
@@ -27,7 +27,7 @@ def test_an_unchanged_run_reruns_nothing_even_from_a_copy(simulated, trained, tm
 @pytest.mark.parametrize(
     ("override", "stages", "why"),
     [
-        ("training.seed=1", MODEL, ("train", "training settings changed")),
+        ("training.seed=1", {"fit", *MODEL}, ("train", "training settings changed")),
         (
             "validation.max_faulty_share=0.2",
             {"validate", "freeze"},
@@ -40,7 +40,7 @@ def test_an_unchanged_run_reruns_nothing_even_from_a_copy(simulated, trained, tm
         ),
         (
             "task=readmission",
-            {"labels", "gate", "profile", "validate", *MODEL},
+            {"labels", "gate", "profile", "validate", "fit", *MODEL},
             ("labels", "task changed"),
         ),
     ],
