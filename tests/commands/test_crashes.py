@@ -63,7 +63,7 @@ def test_a_run_killed_at_every_stage_in_turn_ends_with_the_same_bytes(
         "execution.workers=1",
     ]
     for stage in [*STAGES[:11], "publish", *STAGES[11:]]:
-        command = [sys.executable, "-m", "tests.stages.crashing", stage, *map(str, arguments)]
+        command = [sys.executable, "-m", "tests.commands.crashing", stage, *map(str, arguments)]
         assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == -signal.SIGKILL
     assert ehrpipe(*arguments).returncode == 0
     assert stored_bytes(tmp_path) == stored_bytes(trained_once)
