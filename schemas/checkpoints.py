@@ -1,5 +1,6 @@
 """Runs a suite through a Great Expectations Checkpoint, and strips the result of cell values."""
 
+import gc
 import logging
 import threading
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ Result = dict[str, Any]
 
 _COUNTS = ("element_count", "unexpected_count", "unexpected_percent", "missing_count")
 _WITHOUT_CELLS = {"result_format": "BASIC", "partial_unexpected_count": 0}
+_LARGE_BYTES = 16 * 2**20
 _ONE_AT_A_TIME = threading.Lock()  # the active context is global to the process
 
 
@@ -70,6 +72,10 @@ def run_checkpoint(suite: Suite, rows: pd.DataFrame, *, patient_data: bool = Tru
         )
         (found,) = checkpoint.run(batch_parameters={"dataframe": rows}).run_results.values()
         result: Result = found.to_json_dict()  # type: ignore[no-untyped-call]
+    if rows.memory_usage(index=False).sum() > _LARGE_BYTES:
+        # Its objects hold the rows in circles of references. Left to Python's own schedule, those
+        # of a dozen partitions pile up to gigabytes. This frees the earlier ones, and sets nothing.
+        gc.collect()
     result["results"].sort(key=lambda one: one["expectation_config"]["meta"]["position"])
     for one in result["results"]:
         _strip(one, patient_data=patient_data)

@@ -25,6 +25,7 @@ def state():
 
 before = state()
 import ehrpipe
+logging.lastResort = logging.NullHandler()  # or Python itself shows the warnings
 ehrpipe.run(sys.argv[1], out=sys.argv[2], settings={"model.size": "tiny", "training.epochs": 1})
 ehrpipe.predict(sys.argv[1], sys.argv[2])
 assert state() == before
@@ -42,13 +43,13 @@ def test_the_functions_print_nothing_and_leave_the_host_process_as_it_was(tmp_pa
 
 def test_settings_may_be_dotted_nested_or_as_on_the_command_line(tmp_path, caplog):
     spellings = [
-        {"task.horizons_days": [7, 14], "source.events.diagnoses.code": "{DxCode}"},
-        {"task": {"horizons_days": (7, 14)}, "source.events": {"diagnoses": {"code": "{DxCode}"}}},
-        ["task.horizons_days=[7, 14]", "source.events.diagnoses.code={DxCode}"],
+        {"task.horizons_days": [200, 300], "source.events.diagnoses.code": "{DxCode}"},
+        {"task": {"horizons_days": (200, 300)}, "source.events": {"diagnoses": {"code": "{DxCode}"}}},
+        ["task.horizons_days=[200, 300]", "source.events.diagnoses.code={DxCode}"],
     ]
     with caplog.at_level("INFO", "ehrpipe"):
         runs = [ehrpipe.validate(str(CASES / "clinic"), tmp_path, settings=s) for s in spellings]
-    assert runs[0].summary["task"]["horizons_days"] == [7, 14]
+    assert runs[0].summary["task"]["horizons_days"] == [200, 300]
     assert [set(run.summary["stages"].values()) for run in runs] == [{"ran"}, *[{"cached"}] * 2]
     assert "read: cached" in caplog.messages
     assert ehrpipe.open_run(tmp_path, run="000002").summary == runs[1].summary

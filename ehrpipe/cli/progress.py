@@ -70,6 +70,7 @@ def showing_progress() -> Iterator[None]:
         with suppress(ImportError):
             handler = _Bars()
     logger = logging.getLogger("ehrpipe")
+    level, propagate = logger.level, logger.propagate
     logger.setLevel(handler.level)
     logger.propagate = False
     logger.addHandler(handler)
@@ -77,4 +78,6 @@ def showing_progress() -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
         handler.close()
