@@ -44,7 +44,10 @@ def test_the_functions_print_nothing_and_leave_the_host_process_as_it_was(tmp_pa
 def test_settings_may_be_dotted_nested_or_as_on_the_command_line(tmp_path, caplog):
     spellings = [
         {"task.horizons_days": [200, 300], "source.events.diagnoses.code": "{DxCode}"},
-        {"task": {"horizons_days": (200, 300)}, "source.events": {"diagnoses": {"code": "{DxCode}"}}},
+        {
+            "task": {"horizons_days": (200, 300)},
+            "source.events": {"diagnoses": {"code": "{DxCode}"}},
+        },
         ["task.horizons_days=[200, 300]", "source.events.diagnoses.code={DxCode}"],
     ]
     with caplog.at_level("INFO", "ehrpipe"):

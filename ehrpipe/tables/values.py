@@ -56,7 +56,7 @@ def _level_keys(codes: Indices, levels: pl.Series) -> Indices:
     """A code's number and a level as one integer, which sorts as the pair does."""
     # Adding 0 turns -0 into 0. Levels have so few digits that 32 bits tell them apart.
     bits = (levels.clip(-_LARGEST, _LARGEST).to_numpy().astype(np.float32) + 0).view(np.int32)
-    return (codes << 32) + np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) + 2**31
+    return np.asarray((codes << 32) + np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) + 2**31)
 
 
 @dataclass
