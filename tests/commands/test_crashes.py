@@ -20,9 +20,9 @@ from tests.deliveries import CASES, QUICK_MODEL, ROOT, command_line, ehrpipe, ru
 STAGES = [
     "read",
     "ingest",
-    "vocabulary",
     "rejects",
     "labels",
+    "vocabulary",
     "tokens",
     "gate",
     "profile",
@@ -51,7 +51,7 @@ def stored_bytes(root):
 def test_a_run_killed_at_every_stage_in_turn_ends_with_the_same_bytes(
     simulated, trained_once, tmp_path
 ):
-    assert set(STAGES) == set(open_run(trained_once).summary["stages"])
+    assert list(open_run(trained_once).summary["stages"]) == STAGES
     arguments = [
         "run",
         simulated,
