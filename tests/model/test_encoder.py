@@ -127,7 +127,7 @@ def test_pretraining_hides_some_ordinary_codes_and_no_special_one():
     ("section", "name", "value"),
     [
         (ModelSettings, "max_length", 3),
-        (ModelSettings, "max_length", 1_000_000),
+        (ModelSettings, "max_length", 1_000_000_000),
         (ModelSettings, "dropout", 1.0),
         (ModelSettings, "pooling", "median"),
         (TrainingSettings, "epochs", 0),
