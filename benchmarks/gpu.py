@@ -28,7 +28,7 @@ from ehrpipe.errors import EhrpipeError
 from ehrpipe.model.devices import choose_device
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.results import history
-from ehrpipe.results.prepared import training_data
+from ehrpipe.results.training_data import training_data
 from ehrpipe.store.folder import Folder
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import open_shard

@@ -8,9 +8,9 @@ from typing import Any
 
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.model import archive
-from ehrpipe.model.frozen import SECTIONS, FrozenModel
+from ehrpipe.model.frozen import SECTIONS, FrozenModel, write_frozen
 from ehrpipe.results import history
-from ehrpipe.results.prepared import copy_model
+from ehrpipe.results.scoring_setup import scoring_setup
 from ehrpipe.store import records
 from ehrpipe.store.folder import MARKER, Folder
 from ehrpipe.store.records import Record
@@ -36,10 +36,35 @@ def find_model(path: Path) -> ModelSource:
     return Folder.open(path)
 
 
+def _write_copy(out: Folder, record: Record, folder: Path) -> None:
+    if record.has("freeze"):
+        entry = record.entry(out, "freeze")
+        setup = FrozenModel.open(entry.verified()).setup
+        write_frozen(folder, entry, setup, {})
+    else:  # format 1
+        setup, crosswalks = scoring_setup(out, history.trainer_of(out, record))
+        setup.settings["model"] = (history.summary_of(record).model or {})["settings"]
+        write_frozen(folder, record.entry(out, "train"), setup, crosswalks)
+
+
+def _copy_from_run(out: Folder, run_id: str | None, folder: Path) -> tuple[FrozenModel, Record]:
+    """The model of the named run, or else the current one."""
+    record = history.latest_passed(out, "train", run_id)
+    try:
+        _write_copy(out, record, folder)
+    except (DamagedOutputError, FileNotFoundError):
+        if history.latest_passed(out, "train", run_id).id == record.id:
+            raise
+        return _copy_from_run(
+            out, run_id, folder
+        )  # it was replaced and cleaned at this very moment
+    return FrozenModel.open(folder), record
+
+
 def take_model(source: ModelSource, run_id: str | None, folder: Path) -> ModelCopy:
     """Into an empty folder, where no `train` or `clean` can change it under us."""
     if isinstance(source, Folder):
-        frozen, record = copy_model(source, run_id, folder)
+        frozen, record = _copy_from_run(source, run_id, folder)
         about = history.summary_of(record).model or {}
         return ModelCopy(frozen, history.model_address(record), about, (source, record))
     facts = archive.unpack_archive(source, folder)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ehrpipe.errors import UsageError
 from ehrpipe.results import history
-from ehrpipe.results.prepared import training_data
+from ehrpipe.results.training_data import training_data
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record

@@ -11,7 +11,7 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.model.file_names import HISTORY
-from ehrpipe.results.prepared import TrainingData
+from ehrpipe.results.training_data import TrainingData
 from ehrpipe.stages.rivals import WITHOUT_TUNING
 from ehrpipe.store.entries import Entry
 

@@ -8,7 +8,7 @@ from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.evaluation.comparison import compare_models
 from ehrpipe.evaluation.landmarks import read_landmarks
 from ehrpipe.results.learnt import Learnt
-from ehrpipe.results.prepared import TrainingData
+from ehrpipe.results.training_data import TrainingData
 from ehrpipe.stages.evaluate import predicted_risks
 from ehrpipe.store.entries import Entry
 from ehrpipe.tensors.labels import read_labels

@@ -20,7 +20,7 @@ from ehrpipe.evaluation.risk_groups import risk_groups
 from ehrpipe.evaluation.thresholds import at_thresholds, curve_thresholds, default_thresholds
 from ehrpipe.model.features import PERSON, Features
 from ehrpipe.model.sparse import SparseRows
-from ehrpipe.results.prepared import TrainingData
+from ehrpipe.results.training_data import TrainingData
 from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks
 from ehrpipe.store.entries import Entry
 from ehrpipe.tensors.labels import count_labels, label_columns, read_labels

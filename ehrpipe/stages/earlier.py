@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrpipe.engine.stage import stage
-from ehrpipe.results.prepared import TrainingData
+from ehrpipe.results.training_data import TrainingData
 from ehrpipe.tensors.folds import subject_hashes
 from ehrpipe.tensors.labels import in_splits, integers, record_ranges
 from ehrpipe.tensors.shards import Shard, join_shards, open_shard, take_records, write_shard

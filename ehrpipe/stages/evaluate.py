@@ -15,7 +15,7 @@ from ehrpipe.evaluation.incidence import cumulative_incidence
 from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
 from ehrpipe.evaluation.names import BOOSTING, NO_COVARIATES, PRIOR_USE
 from ehrpipe.evaluation.outcomes import Floats
-from ehrpipe.results.prepared import TrainingData
+from ehrpipe.results.training_data import TrainingData
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
 from ehrpipe.tensors.labels import NOT_AT_RISK

@@ -29,7 +29,8 @@ from ehrpipe.model.archive import list_files
 from ehrpipe.model.profile import TrainingProfile
 from ehrpipe.results import history
 from ehrpipe.results.learnt import learnt_from
-from ehrpipe.results.prepared import TrainingData, scoring_setup, training_data
+from ehrpipe.results.scoring_setup import scoring_setup
+from ehrpipe.results.training_data import TrainingData, training_data
 from ehrpipe.results.transfer import Start
 from ehrpipe.stages import (
     blend,

@@ -9,7 +9,7 @@ import numpy as np
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.landmarks import read_landmarks
 from ehrpipe.evaluation.periods import by_period
-from ehrpipe.results.prepared import TrainingData
+from ehrpipe.results.training_data import TrainingData
 from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks
 from ehrpipe.store.entries import Entry
 from ehrpipe.tensors.labels import read_labels

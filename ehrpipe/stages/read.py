@@ -15,7 +15,7 @@ from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import Digested, Job, stage
 from ehrpipe.errors import DamagedOutputError, DataError, UsageError
 from ehrpipe.progress import progress
-from ehrpipe.results.prepared import CROSSWALK
+from ehrpipe.results.scoring_setup import CROSSWALK
 from ehrpipe.sources.binding import Binding, BoundFile, BoundTable, Problem
 from ehrpipe.sources.buckets import add_stored_rows, part_name, read_bucket, write_buckets
 from ehrpipe.sources.codes import read_list

@@ -6,7 +6,7 @@ from typing import Any
 
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.landmarks import read_landmarks
-from ehrpipe.results.prepared import TrainingData
+from ehrpipe.results.training_data import TrainingData
 from ehrpipe.stages.evaluate import predicted_risks
 from ehrpipe.store.entries import Entry
 from ehrpipe.training.site_rates import fit_outcome

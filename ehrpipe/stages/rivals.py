@@ -8,7 +8,7 @@ from ehrpipe.config.settings import Config
 from ehrpipe.engine.stage import Job, stage
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.names import Learner
-from ehrpipe.results.prepared import TrainingData
+from ehrpipe.results.training_data import TrainingData
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
 

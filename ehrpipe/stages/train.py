@@ -10,7 +10,7 @@ from typing import Any
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.model.file_names import HISTORY
-from ehrpipe.results.prepared import TrainingData
+from ehrpipe.results.training_data import TrainingData
 from ehrpipe.store.documents import write_document
 from ehrpipe.store.folder import Folder
 from ehrpipe.training.distributed import under_torchrun

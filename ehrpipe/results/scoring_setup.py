@@ -1,58 +1,20 @@
-"""What a prepared run hands to training and to a frozen model. It needs no Polars."""
+"""How a run read its tables, which a frozen model needs to read new ones. It needs no Polars."""
 
 import json
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
 
 from ehrpipe.config.convert import to_tree
-from ehrpipe.config.task import Task
-from ehrpipe.errors import DamagedOutputError
-from ehrpipe.model.frozen import SECTIONS, FrozenModel, Setup, write_frozen
+from ehrpipe.model.frozen import SECTIONS, Setup
 from ehrpipe.model.profile import TableProfile, TrainingProfile, unit_shares
 from ehrpipe.results import history
 from ehrpipe.store.arrow import read_table
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
-from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.vocabulary import Vocabulary
 
 CROSSWALK, TRAINING_PROFILE = "crosswalk.parquet", "training-profile.json"
-
-
-@dataclass(frozen=True)
-class TrainingData:
-    shards: tuple[Entry[Any], ...]
-    labels: tuple[Entry[Any], ...]
-    vocabulary: Entry[Any]
-    task: Task
-
-    @property
-    def prepared(self) -> Prepared:
-        return Prepared(
-            shards=tuple(entry.folder for entry in self.shards),
-            labels=tuple(entry.file("labels.parquet") for entry in self.labels),
-            vocabulary=self.vocabulary.folder,
-            task=self.task.name,
-            horizons_days=self.task.horizons_days,
-            causes=self.task.causes,
-            outcomes=self.task.outcome_names,
-            outcome_causes=self.task.outcome_causes,
-        )
-
-
-def training_data(out: Folder, record: Record) -> TrainingData:
-    """Every file is hashed first, so that a damaged shard never reaches a model."""
-    data = TrainingData(
-        tuple(record.entries(out, "shards")),
-        tuple(entry.only("labels.parquet") for entry in record.entries(out, "labels")),
-        record.entry(out, "vocabulary"),
-        history.config_of(record).task,
-    )
-    for entry in (*data.shards, *data.labels, data.vocabulary):
-        entry.verified()
-    return data
 
 
 def _format_1_profile(out: Folder, record: Record) -> TrainingProfile:
@@ -113,26 +75,3 @@ def scoring_setup(out: Folder, record: Record) -> tuple[Setup, dict[str, Entry[N
         name: entry.only(CROSSWALK) for name, entry in reads.items() if CROSSWALK in entry.files
     }
     return setup, walks
-
-
-def _copy_model(out: Folder, record: Record, folder: Path) -> None:
-    if record.has("freeze"):
-        entry = record.entry(out, "freeze")
-        setup = FrozenModel.open(entry.verified()).setup
-        write_frozen(folder, entry, setup, {})
-    else:  # format 1
-        setup, crosswalks = scoring_setup(out, history.trainer_of(out, record))
-        setup.settings["model"] = (history.summary_of(record).model or {})["settings"]
-        write_frozen(folder, record.entry(out, "train"), setup, crosswalks)
-
-
-def copy_model(out: Folder, run_id: str | None, folder: Path) -> tuple[FrozenModel, Record]:
-    """The named or current model, copied into an empty folder where no `clean` can reach it."""
-    record = history.latest_passed(out, "train", run_id)
-    try:
-        _copy_model(out, record, folder)
-    except (DamagedOutputError, FileNotFoundError):
-        if history.latest_passed(out, "train", run_id).id == record.id:
-            raise
-        return copy_model(out, run_id, folder)  # it was replaced and cleaned at this very moment
-    return FrozenModel.open(folder), record
