@@ -208,7 +208,7 @@ def simulate(folder: Path, subjects: int, seed: int, scenario: "ScenarioName") -
 
 def export_meds(out: Path, to: Path) -> None:
     """Write events, splits and labels as a MEDS data set."""
-    from ehrpipe.commands.export import export_meds as export
+    from ehrpipe.commands.export_meds import export_meds as export
 
     facts = export(out, to)
     if facts["warning"]:

@@ -16,10 +16,10 @@ from ehrpipe.cohort.follow_up import (
     with_follow_up,
     with_later_deaths,
 )
+from ehrpipe.cohort.landmark_records import with_record_indices
 from ehrpipe.cohort.landmarks import find_landmarks
 from ehrpipe.cohort.outcomes import follow_outcome
 from ehrpipe.cohort.partition import LANDMARK, PartitionTables
-from ehrpipe.cohort.records import with_record_indices
 from ehrpipe.cohort.worklist import Shortlist, still_at_risk
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task

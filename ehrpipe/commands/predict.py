@@ -11,7 +11,7 @@ import polars as pl
 
 from ehrpipe.commands.checking import check_delivery
 from ehrpipe.commands.recording import Recording, ending
-from ehrpipe.commands.scores import ScoreFiles, write_scores
+from ehrpipe.commands.score_files import ScoreFiles, write_scores
 from ehrpipe.config.settings import OutputSettings
 from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.engine.plan import Plan

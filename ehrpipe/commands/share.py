@@ -7,7 +7,7 @@ from typing import Any
 
 from ehrpipe.model.archive import refuse_unwritable, write_archive
 from ehrpipe.model.frozen import SETUP, FrozenModel
-from ehrpipe.model.profile import without_unusual_names
+from ehrpipe.model.training_profile import without_unusual_names
 from ehrpipe.report import shared_card
 from ehrpipe.report.shared_card import MIN_SUBJECTS
 from ehrpipe.results import history

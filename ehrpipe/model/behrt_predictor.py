@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ehrpipe.indices import Indices, spans
+from ehrpipe.model.behrt_storage import load_model
 from ehrpipe.model.devices import choose_device, full_batch_tokens, window_rule
-from ehrpipe.model.storage import load_model
 from ehrpipe.tensors.batch import Inputs, send
-from ehrpipe.tensors.buckets import length_buckets
+from ehrpipe.tensors.length_buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.windows import pad_windows, plan_windows
 

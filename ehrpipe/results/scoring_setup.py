@@ -6,7 +6,7 @@ from typing import Any
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.model.frozen import SECTIONS, Setup
-from ehrpipe.model.profile import TableProfile, TrainingProfile, unit_shares
+from ehrpipe.model.training_profile import TableProfile, TrainingProfile, unit_shares
 from ehrpipe.results import history
 from ehrpipe.store.arrow import read_table
 from ehrpipe.store.entries import Entry

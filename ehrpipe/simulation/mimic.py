@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 from isal import igzip
 
 from ehrpipe.errors import UsageError
+from ehrpipe.simulation.mimic_tables import TABLES, draw_chunks
 from ehrpipe.simulation.scenarios import SCENARIOS, ScenarioName
-from ehrpipe.simulation.tables import TABLES, draw_chunks
 
 TRUTH = "truth.parquet"
 # The digests of what a simulation wrote. Only files listed there are ever replaced.

@@ -26,7 +26,7 @@ from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job
 from ehrpipe.model.archive import list_files
-from ehrpipe.model.profile import TrainingProfile
+from ehrpipe.model.training_profile import TrainingProfile
 from ehrpipe.results import history
 from ehrpipe.results.learnt import learnt_from
 from ehrpipe.results.scoring_setup import scoring_setup

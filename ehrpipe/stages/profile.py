@@ -15,7 +15,7 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
-from ehrpipe.model.profile import TrainingProfile
+from ehrpipe.model.training_profile import TrainingProfile
 from ehrpipe.results.scoring_setup import TRAINING_PROFILE
 from ehrpipe.results.wording import describe_competing, describe_follow_up, describe_outcome
 from ehrpipe.stages.gate import GateFacts, Partition, unknown_codes

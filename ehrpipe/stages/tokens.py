@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ehrpipe.cohort.records import record_tokens
+from ehrpipe.cohort.landmark_records import record_tokens
 from ehrpipe.engine.stage import stage
 from ehrpipe.stages.labels import Splits, partition_tables
 from ehrpipe.store.entries import Entry

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from ehrpipe.cohort.records import rows_learnt_from
+from ehrpipe.cohort.landmark_records import rows_learnt_from
 from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.stages.labels import Splits, partition_tables

@@ -9,8 +9,8 @@ import numpy as np
 from ehrpipe.errors import UsageError
 from ehrpipe.indices import Indices
 from ehrpipe.tensors.batch import Batch
-from ehrpipe.tensors.buckets import length_buckets
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
+from ehrpipe.tensors.length_buckets import length_buckets
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.windows import WindowRule
 

@@ -10,8 +10,8 @@ from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
 from ehrpipe.indices import Indices
 from ehrpipe.model.behrt_predictor import BehrtPredictor
 from ehrpipe.model.blend import Blend, Logits, mean_logits, risks_of
+from ehrpipe.model.calibration import Calibration
 from ehrpipe.model.hazards import time_bins
-from ehrpipe.model.recalibration import Calibration
 from ehrpipe.model.scoring import open_members
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import Shard, open_shard

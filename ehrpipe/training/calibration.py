@@ -14,7 +14,7 @@ from ehrpipe.evaluation.landmarks import Landmarks
 from ehrpipe.evaluation.metrics import shortfall
 from ehrpipe.evaluation.outcomes import Flags
 from ehrpipe.model.blend import Logits, risks_of
-from ehrpipe.model.recalibration import Calibration
+from ehrpipe.model.calibration import Calibration
 
 FEWEST_CASES = 50  # subjects; with fewer, the incidence's own error is over 14%
 SCORED_LANDMARKS = 30_000  # enough for a mean risk

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
+from ehrpipe.model.behrt_storage import StoredModel, save_model
 from ehrpipe.model.proportional import ProportionalHazards
-from ehrpipe.model.storage import StoredModel, save_model
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.training.distributed import start_workers
 from ehrpipe.training.learners import learn

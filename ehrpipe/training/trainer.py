@@ -10,6 +10,7 @@ import torch
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.behrt import Behrt
+from ehrpipe.model.behrt_storage import load_model
 from ehrpipe.model.devices import (
     advice_when_out_of_memory,
     choose_device,
@@ -17,7 +18,6 @@ from ehrpipe.model.devices import (
     window_rule,
 )
 from ehrpipe.model.hazards import crude_logits, event_cells, exposure, time_bins
-from ehrpipe.model.storage import load_model
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.tensors.vocabulary import Vocabulary

@@ -11,7 +11,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from ehrpipe.model.profile import UNUSUAL_UNIT, TableProfile, TrainingProfile, unit_key, unit_shares
+from ehrpipe.model.training_profile import (
+    UNUSUAL_UNIT,
+    TableProfile,
+    TrainingProfile,
+    unit_key,
+    unit_shares,
+)
 from ehrpipe.tables.values import normal_scores
 from ehrpipe.tensors.vocabulary import EMPTY, UNK, Vocabulary
 from ehrpipe.validation.checks import Measure, list_names

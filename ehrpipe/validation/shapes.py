@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.tensors.buckets import length_buckets
+from ehrpipe.tensors.length_buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.windows import Windows
 from ehrpipe.validation.checks import Measure

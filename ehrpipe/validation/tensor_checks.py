@@ -12,7 +12,7 @@ from ehrpipe.indices import Indices
 from ehrpipe.schemas import invariants, suites
 from ehrpipe.schemas.checkpoints import Result, run_checkpoint
 from ehrpipe.schemas.invariants import Columns
-from ehrpipe.tensors.buckets import length_buckets
+from ehrpipe.tensors.length_buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.windows import Windows, pad_windows
 from ehrpipe.validation.checks import Measure

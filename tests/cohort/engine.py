@@ -6,8 +6,8 @@ import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule, settle_follow_up
 from ehrpipe.cohort.labels import build_labels
+from ehrpipe.cohort.landmark_records import record_tokens
 from ehrpipe.cohort.partition import PartitionTables
-from ehrpipe.cohort.records import record_tokens
 from ehrpipe.config.task import Task
 from ehrpipe.results.tables import per_outcome
 from ehrpipe.tables.splits import with_splits

@@ -1,6 +1,6 @@
 import pytest
 
-from ehrpipe.cohort import partition, records
+from ehrpipe.cohort import landmark_records, partition
 from ehrpipe.errors import UsageError
 from tests.cohort.engine import small_study
 from tests.deliveries import checks, deliver, validate
@@ -148,7 +148,7 @@ def test_a_record_does_not_depend_on_how_many_events_are_summarised_at_once(tmp_
         visits=STAY,
         events="id,visit,code,time\na,1,X,2020-01-01 08:30\na,1,Y,2020-01-01 10:30",
     )
-    monkeypatch.setattr(records, "_CHUNK_EVENTS", 1)
+    monkeypatch.setattr(landmark_records, "_CHUNK_EVENTS", 1)
     assert study.inputs == [[["X"]], [["X"]], [["X", "Y"]]]
 
 

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
-from ehrpipe.commands.export import export_meds
+from ehrpipe.commands.export_meds import export_meds
 from ehrpipe.errors import UsageError
 from tests.deliveries import copy_tables, edit_table, outcomes, raised, refused, validate
 from tests.layouts import LAYOUTS, write_layout

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from ehrpipe import open_run
-from ehrpipe.commands.export import export_meds
+from ehrpipe.commands.export_meds import export_meds
 from ehrpipe.errors import UsageError
 from tests.deliveries import CASES, deliver, validate
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from ehrpipe import predict, train
-from ehrpipe.commands import scores, upkeep
+from ehrpipe.commands import score_files, upkeep
 from ehrpipe.errors import UsageError
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
@@ -98,7 +98,7 @@ def test_scores_that_release_1_wrote_are_replaced(simulated, trained_once, tmp_p
 def test_new_scores_never_lie_beside_the_summary_of_old_ones(
     simulated, trained, tmp_path, monkeypatch
 ):
-    to, copy, seen = tmp_path / "scores" / "s.csv", scores.copy_file, []
+    to, copy, seen = tmp_path / "scores" / "s.csv", score_files.copy_file, []
     predict(simulated, trained, to)
     train(trained, settings={"training.seed": 1})
 
@@ -107,7 +107,7 @@ def test_new_scores_never_lie_beside_the_summary_of_old_ones(
         if target == to:  # what a kill at this moment would leave
             seen.append(shutil.copytree(to.parent, tmp_path / "killed"))
 
-    monkeypatch.setattr(scores, "copy_file", copy_and_photograph)
+    monkeypatch.setattr(score_files, "copy_file", copy_and_photograph)
     predict(simulated, trained, to)
     summary = json.loads((seen[0] / "s.summary.json").read_text())
     assert (summary["status"], summary["scores_from_run"]) == ("unfinished", None)

@@ -11,11 +11,11 @@ import torch
 
 from ehrpipe.config.model import Attention, ModelSettings, Pooling, TrainingSettings
 from ehrpipe.model.behrt import Behrt
+from ehrpipe.model.behrt_storage import StoredModel, save_model
 from ehrpipe.model.features import Features
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.model.linear import Coefficients
 from ehrpipe.model.proportional import ProportionalHazards
-from ehrpipe.model.storage import StoredModel, save_model
 from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.training.cross_validation import plan_folds

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from ehrpipe.config.model import TrainingSettings
 from ehrpipe.errors import DataError, UsageError
+from ehrpipe.model.behrt_storage import load_model
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.model.storage import load_model
 from ehrpipe.training import epochs
 from ehrpipe.training.losses import SurvivalLoss
 from ehrpipe.training.optimiser import Optimiser

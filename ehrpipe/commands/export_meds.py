@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrpipe import __version__
-from ehrpipe.commands.export_folder import DATASET, TASK, files_to_replace, move_into
+from ehrpipe.commands.meds_folder import DATASET, TASK, files_to_replace, move_into
 from ehrpipe.config.task import Task
 from ehrpipe.results import history, tables
 from ehrpipe.sources.times import TIME
