@@ -1,4 +1,7 @@
-"""The flows. Commands and deployments run the same ones."""
+"""The flows. Commands and deployments run the same ones.
+
+Each flow spells out its parameters, even where they repeat, as Prefect makes its forms from them.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -61,6 +64,19 @@ _PIN_MARGIN_SECONDS = 3600  # for clocks that differ, and a child that is slow t
 def _waiting(wait_seconds: float | None, overrides: Sequence[str]) -> tuple[str, ...]:
     wait = [] if wait_seconds is None else [f"output.wait_seconds={wait_seconds}"]
     return (*wait, *overrides)
+
+
+def _request_for_model(
+    data: str,
+    preset: str | None,
+    config: Path | None,
+    overrides: Sequence[str],
+    wait_seconds: float | None,
+    accept_drift: bool,
+) -> Request:
+    """For a delivery that a frozen model is to score. The model brings its own task."""
+    settings = _waiting(wait_seconds, overrides)
+    return Request(as_data(data), preset, config, None, settings, accept_drift)
 
 
 def _refuse_relative(**paths: object) -> None:
@@ -196,9 +212,7 @@ def score(
     accept_drift: ScoreAnyway = False,
 ) -> dict[str, Any]:
     """Score tables with the current model, or with that of the run named by scoring.model."""
-    request = Request(
-        as_data(data), preset, config, None, _waiting(wait_seconds, overrides), accept_drift
-    )
+    request = _request_for_model(data, preset, config, overrides, wait_seconds, accept_drift)
     return _score(request, Scoring(model, to, latest_only, embeddings))
 
 
@@ -219,8 +233,7 @@ def worklist(
     wait_seconds: Wait = None,
 ) -> dict[str, Any]:
     """Rank the living who are still at risk, with the current model."""
-    settings = _waiting(wait_seconds, overrides)
-    request = Request(as_data(data), preset, config, None, settings, accept_drift)
+    request = _request_for_model(data, preset, config, overrides, wait_seconds, accept_drift)
     asked = asked_worklist(True, as_of, top, reasons, outcome, horizon)
     day = (asked and asked.as_of) or flow_run.scheduled_start_time
     return _score(request, Scoring(model, folder / f"{day:%Y-%m-%d}.csv", worklist=asked))
@@ -242,6 +255,12 @@ def _on_labelled_delivery(
         return act(job, stack.enter_context(runner_for(job.plan))).to_dict()
 
 
+_evaluate = partial(_on_labelled_delivery, evaluate_command.planned, evaluate_command.evaluate)
+_recalibrate = partial(
+    _on_labelled_delivery, recalibrate_command.planned, recalibrate_command.recalibrate
+)
+
+
 @flow(name="ehrpipe-evaluate", flow_run_name=_first_name, persist_result=False)
 def evaluate(
     data: Data,
@@ -255,11 +274,9 @@ def evaluate(
     accept_drift: ScoreAnyway = False,
 ) -> dict[str, Any]:
     """Hold a trained model's risks against the outcomes of labelled tables."""
-    settings = _waiting(wait_seconds, overrides)
-    request = Request(as_data(data), preset, config, None, settings, accept_drift)
+    request = _request_for_model(data, preset, config, overrides, wait_seconds, accept_drift)
     with reporting():
-        asked, command = Evaluating(model, out, start_of(from_date)), evaluate_command
-        return _on_labelled_delivery(command.planned, command.evaluate, request, asked)
+        return _evaluate(request, Evaluating(model, out, start_of(from_date)))
 
 
 @flow(name="ehrpipe-recalibrate", flow_run_name=_first_name, persist_result=False)
@@ -275,11 +292,9 @@ def recalibrate(
     accept_drift: ScoreAnyway = False,
 ) -> dict[str, Any]:
     """Write a model that ranks as before, and has the rates of labelled tables."""
-    settings = _waiting(wait_seconds, overrides)
-    request = Request(as_data(data), preset, config, None, settings, accept_drift)
+    request = _request_for_model(data, preset, config, overrides, wait_seconds, accept_drift)
     with reporting():
-        asked, command = Evaluating(model, to, start_of(from_date)), recalibrate_command
-        return _on_labelled_delivery(command.planned, command.recalibrate, request, asked)
+        return _recalibrate(request, Evaluating(model, to, start_of(from_date)))
 
 
 @flow(name="ehrpipe-monitor", flow_run_name=_first_name, persist_result=False)
@@ -302,17 +317,13 @@ def monitor(
     """Evaluate the current model on landmarks since its training, and fail if it has decayed."""
     # Soon after a training there may be no such landmark or outcome yet, and that is no fault.
     too_early = "validation.thresholds={cohort_not_empty: {fail: 1}, outcome_found: {fail: 1}}"
-    settings = _waiting(wait_seconds, (too_early, *overrides))
-    request = Request(as_data(data), preset, config, None, settings, accept_drift)
+    overrides = (too_early, *overrides)
+    request = _request_for_model(data, preset, config, overrides, wait_seconds, accept_drift)
     limits = Limits(min_auc, max_auc_drop, min_observed_expected, max_observed_expected, min_events)
     with reporting():
         _refuse_relative(model=model)
         trained = watched(model, early_settings(scoring_layers(with_password(request)))[1])
-        asked, command = (
-            Evaluating(model, out, start_of(from_date) or trained.since),
-            evaluate_command,
-        )
-        summary = _on_labelled_delivery(command.planned, command.evaluate, request, asked)
+        summary = _evaluate(request, Evaluating(model, out, start_of(from_date) or trained.since))
         judged, breaches = find_breaches(Run(out, summary["run"]), trained.metrics, limits)
         if breaches:
             remedy = f"Retrain or recalibrate it. Report: {out / REPORT}"

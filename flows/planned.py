@@ -12,7 +12,7 @@ from ehrpipe.engine.plan import Plan
 
 @dataclass
 class Handover:
-    """What a command has planned before its flow starts. Parameters are stored, so it is none."""
+    """What a command has already planned. It is no flow parameter, since Prefect stores those."""
 
     plan: Plan
     scoring: predict_command.PlannedScoring | None = None
