@@ -14,15 +14,16 @@ from ehrpipe.stages.read import load_part
 from ehrpipe.stages.shards import shard_of
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.frames import verified_frame, visits_of_tokens
+from ehrpipe.store.frames import verified_frame
 from ehrpipe.store.records import Record
 from ehrpipe.tables.moments import Moment
+from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.windows import pad_windows, plan_windows
 
 Section = tuple[str, pl.DataFrame]
 
-_EVENTS = {0: "censored", 1: "outcome", 2: "competing"}
+_EVENTS = {CENSORED: "censored", OCCURRED: "outcome", COMPETING: "competing"}
 
 
 def _readable(rows: pl.DataFrame) -> pl.DataFrame:
@@ -103,10 +104,8 @@ def trace(root: Path, subject_id: str) -> Iterator[Section]:
     record = records.latest(out, lambda record: record.has("profile"))
     if record is None:
         raise UsageError(f"{root} has no tokens yet. Run `ehrpipe validate` first.")
-    index, subject = (
-        partition_of(subject_id, len(record.of("tokens"))),
-        pl.col("subject_id") == subject_id,
-    )
+    index = partition_of(subject_id, len(record.of("tokens")))
+    subject = pl.col("subject_id") == subject_id
     sources = list(_source_rows(out, record, subject, index))
     if not sources:
         raise UsageError(
@@ -115,13 +114,13 @@ def trace(root: Path, subject_id: str) -> Iterator[Section]:
         )
     yield from sources
     ingested, tokenised = (
-        record.entry(out, f"{stage}/{index:03d}") for stage in ("ingest", "tokens")
+        tables.partition_entry(out, record, stage, index) for stage in ("ingest", "tokens")
     )
     visits = verified_frame(ingested, "visits").filter(subject)
     if len(visits):
         shown = visits.select("visit_id", "end", "end_is_date", "age", "is_day_visit")
         yield "Visits", _readable(shown)
-    inputs = verified_frame(*visits_of_tokens(ingested, tokenised)).filter(subject)
+    inputs = tables.input_visits(out, record, index).filter(subject)
     if inputs.is_empty():
         return
     tokens, title = tables.partition_tokens(out, record, index).filter(subject), "Tokens"

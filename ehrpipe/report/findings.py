@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ehrpipe.report.formatting import Facts, count, counted, in_brackets, listed
 from ehrpipe.results.summary import Summary
+from ehrpipe.results.wording import ENDINGS
 
 STATUSES = {
     "fail": "Fail",
@@ -102,11 +103,6 @@ def unexplained_failure(summary: Summary) -> str | None:
 
 def _stopped(summary: Summary) -> Verdict:
     """The command did not end well, and the data is not to blame."""
-    ending = {
-        "failed": "failed",
-        "interrupted": "was interrupted",
-        "unfinished": "has not finished",
-    }
     if summary.verdict is None:
         explanation = "It stopped before the data was judged, so this says nothing about the data."
     elif summary.command == "predict":
@@ -116,7 +112,7 @@ def _stopped(summary: Summary) -> Verdict:
     else:
         explanation = "The data passed validation, and this run gave no model."
     tone = "fail" if summary.status == "failed" else "warn"
-    return Verdict(tone, f"The command {ending[summary.status]}", explanation)
+    return Verdict(tone, f"The command {ENDINGS[summary.status]}", explanation)
 
 
 def verdict(summary: Summary) -> Verdict:

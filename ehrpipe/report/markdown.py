@@ -24,6 +24,14 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(markdown_text, line))} |" for line in lines)
 
 
+def metrics_table(scored: Sequence[Facts], *, with_counts: bool) -> str:
+    """A column for each horizon. `with_counts` adds a row for the number of outcomes."""
+    rows = [["Outcomes", *(count(h["events"]) for h in scored)]] if with_counts else []
+    for metric in performance.METRICS:
+        rows.append([metric.name, *(estimate(h[metric.key], metric.places) for h in scored)])
+    return markdown_table(["With 95% intervals", *(h["title"] for h in scored)], rows)
+
+
 def _rounding(summary: Summary) -> list[str]:
     return [notice(summary.min_count)] * (summary.min_count > 1)
 
@@ -99,10 +107,7 @@ def metrics_markdown(summary: Summary) -> str:
     if doubt := performance.contamination(summary):
         parts.append(markdown_text(doubt))
     if scored := [horizon for horizon in horizons if not horizon["note"]]:
-        rows = [["Outcomes", *(count(horizon["events"]) for horizon in scored)]]
-        for metric in performance.METRICS:
-            rows.append([metric.name, *(estimate(h[metric.key], metric.places) for h in scored)])
-        parts.append(markdown_table(["With 95% intervals", *(h["title"] for h in scored)], rows))
+        parts.append(metrics_table(scored, with_counts=True))
     parts += [
         f"At {markdown_text(h['title'])}: {markdown_text(h['note'])}" for h in horizons if h["note"]
     ]

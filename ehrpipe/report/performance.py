@@ -29,7 +29,7 @@ METRICS = (
     ),
 )
 
-_OUTCOMES = {
+_VERDICTS = {
     "worse": "is worse",
     "no clear difference": "shows no clear difference",
     "better": "is better",
@@ -131,7 +131,7 @@ def comparisons(summary: Summary, scored: Sequence[Facts]) -> list[Comparison]:
         by_days = {horizon["days"]: rivals(horizon)[name] for horizon in scored}
         clauses = [
             f"{words} at {days(at)}"
-            for verdict, words in _OUTCOMES.items()
+            for verdict, words in _VERDICTS.items()
             if (at := [day for day, rival in by_days.items() if rival["verdict"] == verdict])
         ]
         rival, sentence = rivals(scored[0])[name], f"The model {'; it '.join(clauses)}."
@@ -161,7 +161,7 @@ def key_results(summary: Summary) -> list[str]:
                 + (f", so the risks are {error}." if error else ".")
                 + " `ehrpipe recalibrate` can correct that." * bool(error and summary.evaluated)
                 + "".join(
-                    f" Against “{score['name']}”, the model {_OUTCOMES[score['verdict']]}."
+                    f" Against “{score['name']}”, the model {_VERDICTS[score['verdict']]}."
                     for score in horizon.get("scores", ())
                 )
             )

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ehrpipe.report import card, performance
-from ehrpipe.report.formatting import Facts, count, estimate, listed
-from ehrpipe.report.markdown import markdown_table, markdown_text
+from ehrpipe.report.formatting import Facts, count, listed
+from ehrpipe.report.markdown import markdown_text, metrics_table
 from ehrpipe.report.small_counts import without_small_counts
 from ehrpipe.results.summary import Summary
 
@@ -74,14 +74,8 @@ def _performance(summary: Summary) -> list[str]:
     ]
     if not scored:
         return ["The held-out subjects had too few outcomes to measure it."]
-    rows = [
-        [metric.name, *(estimate(horizon[metric.key], metric.places) for horizon in scored)]
-        for metric in performance.METRICS
-    ]
-    return [
-        markdown_text(performance.validation(summary)),
-        markdown_table(["With 95% intervals", *(horizon["title"] for horizon in scored)], rows),
-    ]
+    validation = markdown_text(performance.validation(summary))
+    return [validation, metrics_table(scored, with_counts=False)]
 
 
 def _inputs(settings: Facts) -> list[str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ehrpipe.errors import UsageError
 from ehrpipe.results import history
 from ehrpipe.results.training_data import training_data
+from ehrpipe.results.wording import ENDINGS
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -24,7 +25,6 @@ _LACKS = {
     "shards": "no shards. They are written by `ehrpipe prepare`, if validation passes",
     "predict": "no predictions. Run `ehrpipe train`",
 }
-_ENDINGS = {"failed": "failed", "interrupted": "was interrupted", "unfinished": "has not finished"}
 
 
 class Run:
@@ -51,14 +51,14 @@ class Run:
             raise UsageError(f"Run {self._data.id} in {self._out.root} has {_LACKS[stage]}.")
         if self._data.id != self._latest.id:
             warnings.warn(
-                f"Run {self._latest.id} {_ENDINGS[self.summary['status']]}. "
+                f"Run {self._latest.id} {ENDINGS[self.summary['status']]}. "
                 f"This data is from run {self._data.id}, "
                 "the last that passed.",
                 stacklevel=3,
             )
         elif stage == "predict" and not self._data.passed:
             warnings.warn(
-                f"Run {self._data.id} {_ENDINGS[self.summary['status']]}. "
+                f"Run {self._data.id} {ENDINGS[self.summary['status']]}. "
                 "These predictions are those of an earlier run's model.",
                 stacklevel=3,
             )
@@ -95,8 +95,6 @@ class Run:
         from ehrpipe.tensors.loader import batches
 
         record = self._with("shards")
-        prepared, rule = (
-            training_data(self._out, record).prepared,
-            history.config_of(record).model.window,
-        )
+        prepared = training_data(self._out, record).prepared
+        rule = history.config_of(record).model.window
         return batches(prepared, split, rule, batch_size=batch_size, shuffle=shuffle, seed=seed)

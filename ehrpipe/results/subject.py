@@ -10,6 +10,7 @@ import polars as pl
 from ehrpipe.errors import UsageError
 from ehrpipe.results import history, tables
 from ehrpipe.sources.buckets import partition_of
+from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
@@ -64,7 +65,7 @@ class Subject:
         own = visits.filter(self._is_subject).select("visit_index", "visit_id")
         events = self._frame("ingest", "events").join(own, "visit_index", maintain_order="left")
         parts = [pl.DataFrame(schema=_TIMELINE), events.rename({"known_at": "time"})]
-        stored = self._record.entry(self._out, f"ingest/{self._partition:03d}").files
+        stored = self._entry("ingest").files
         for name in ("traits", "withheld"):
             if f"{name}.arrow" in stored:  # format 1 lacks them
                 parts.append(self._frame("ingest", name).filter(self._is_subject))
@@ -107,6 +108,9 @@ class Subject:
         rows = pl.DataFrame(moves, {"code": pl.String, "risk_added": pl.Float64}, orient="row")
         return rows.select("code", self._description(), "risk_added")
 
+    def _entry(self, stage: str) -> Entry[Any]:
+        return tables.partition_entry(self._out, self._record, stage, self._partition)
+
     def _frame(self, stage: str, name: str) -> pl.DataFrame:
         return tables.partition_frame(self._out, self._record, stage, name, self._partition)
 
@@ -124,7 +128,7 @@ class Subject:
 
     @cached_property
     def _shard(self) -> Shard:
-        return open_shard(self._record.entry(self._out, f"shards/{self._partition:03d}").verified())
+        return open_shard(self._entry("shards").verified())
 
     def _outcome(self, name: str | None) -> int:
         names = self._scorer.outcomes

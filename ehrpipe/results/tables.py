@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import count
+from typing import Any
 
 import polars as pl
 
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.model.frozen import SETUP, FrozenModel
 from ehrpipe.results import history
+from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import CODE_AS_TEXT, verified_frame, visits_of_tokens
 from ehrpipe.store.records import Record
@@ -16,9 +18,19 @@ from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 _BIN = r"//Q\d+$"
 
 
+def partition_entry(out: Folder, record: Record, stage: str, index: int) -> Entry[Any]:
+    return record.entry(out, f"{stage}/{index:03d}")
+
+
 def partition_frame(out: Folder, record: Record, stage: str, name: str, index: int) -> pl.DataFrame:
-    rows = verified_frame(record.entry(out, f"{stage}/{index:03d}"), name)
+    rows = verified_frame(partition_entry(out, record, stage, index), name)
     return rows.with_columns(CODE_AS_TEXT)
+
+
+def input_visits(out: Folder, record: Record, index: int) -> pl.DataFrame:
+    """The visits that the `visit_index` of a partition's tokens points into."""
+    entries = (partition_entry(out, record, stage, index) for stage in ("ingest", "tokens"))
+    return verified_frame(*visits_of_tokens(*entries))
 
 
 def descriptions(out: Folder, record: Record) -> pl.DataFrame:
@@ -44,8 +56,7 @@ def description_of_code(out: Folder, record: Record) -> pl.Expr:
 
 def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
     rows = partition_frame(out, record, "tokens", "tokens", index)
-    entries = (record.entry(out, f"{stage}/{index:03d}") for stage in ("ingest", "tokens"))
-    visits = verified_frame(*visits_of_tokens(*entries))
+    visits = input_visits(out, record, index)
     # Where each landmark has a record of its own, its time tells a subject's records apart.
     landmark = pl.col("end").last().over("subject_index").alias("prediction_time")
     records = [landmark] if "is_open" in visits.columns else []

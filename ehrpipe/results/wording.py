@@ -9,6 +9,8 @@ from ehrpipe.config.task import CodeSet, Landmarks, Task
 if TYPE_CHECKING:
     from ehrpipe.cohort.follow_up import FollowUpRule
 
+ENDINGS = {"failed": "failed", "interrupted": "was interrupted", "unfinished": "has not finished"}
+
 
 def describe_checks(checks: Iterable[dict[str, Any]]) -> list[str]:
     lines = []

@@ -21,12 +21,13 @@ from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
 from ehrpipe.store.frames import read_frame, write_frame
 from ehrpipe.tensors.shards import Shard, open_shard
+from ehrpipe.tensors.vocabulary import SPECIAL_CODES, UNK
 
 if TYPE_CHECKING:
     from ehrpipe.model.scoring import Scorer
 
 EXPLAINED_ROWS = 200  # unless `top` asks for more: each takes a scoring for each of its codes
-_SPECIAL = "[UNK]"
+_UNKNOWN = SPECIAL_CODES[UNK]
 
 
 def ranked_by(asked: Worklist, task: Task) -> tuple[int, int]:
@@ -56,7 +57,7 @@ def _reasons(
         (change, vocabulary.traits[trait], vocabulary.traits[trait])
         for trait, change in scorer.explain_traits(shard, visit, every, outcome)
     ]
-    raising = sorted((one for one in found if one[0] > 0 and one[1] != _SPECIAL), reverse=True)
+    raising = sorted((one for one in found if one[0] > 0 and one[1] != _UNKNOWN), reverse=True)
     return "; ".join(
         f"{code}{f' ({texts[base]})' if base in texts else ''} {change:+.3f}"
         for change, code, base in raising[:most]
