@@ -20,8 +20,14 @@ def offsets_of(counts: NDArray[np.integer[Any] | np.bool_]) -> Indices:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
+def is_sorted(key: Indices) -> bool:
+    return bool((key[1:] >= key[:-1]).all())
+
+
 def stable_order(key: Indices) -> Indices:
     """For keys of 0 or more. Sorting with the index packed in is four times as quick as argsort."""
+    if is_sorted(key):
+        return np.arange(len(key))
     index_bits = len(key).bit_length()
     if int(key.max(initial=0)).bit_length() + index_bits > 63:
         return np.argsort(key, kind="stable")

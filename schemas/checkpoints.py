@@ -1,9 +1,9 @@
 """Runs a suite through a Great Expectations Checkpoint, and strips the result of cell values."""
 
-import gc
 import logging
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,6 @@ Result = dict[str, Any]
 
 _COUNTS = ("element_count", "unexpected_count", "unexpected_percent", "missing_count")
 _WITHOUT_CELLS = {"result_format": "BASIC", "partial_unexpected_count": 0}
-_LARGE_BYTES = 16 * 2**20
 _ONE_AT_A_TIME = threading.Lock()  # the active context is global to the process
 
 
@@ -54,6 +53,21 @@ def run_checkpoint(suite: Suite, rows: pd.DataFrame, *, patient_data: bool = Tru
     Of patient data only counts are kept. Of other rows, so are the index of those that fail and
     the message of an expectation that could not run.
     """
+    # Great Expectations leaves circles of references, which hold its batch and, through a caught
+    # exception, the variables of every caller. Those of a dozen partitions pile up to gigabytes.
+    # So it runs in a thread with no callers of ours, on a view of the rows that is then emptied.
+    lent = rows.copy(deep=False)
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(_run, suite, lent, patient_data).result()
+    lent.drop(columns=lent.columns, inplace=True)
+    result["results"].sort(key=lambda one: one["expectation_config"]["meta"]["position"])
+    for one in result["results"]:
+        _strip(one, patient_data=patient_data)
+    result["meta"] = {"great_expectations_version": gx.__version__}
+    return result
+
+
+def _run(suite: Suite, rows: pd.DataFrame, patient_data: bool) -> Result:
     numbered = [
         one.copy(update={"meta": (one.meta or {}) | {"position": position}})
         for position, one in enumerate(suite.expectations)
@@ -72,14 +86,6 @@ def run_checkpoint(suite: Suite, rows: pd.DataFrame, *, patient_data: bool = Tru
         )
         (found,) = checkpoint.run(batch_parameters={"dataframe": rows}).run_results.values()
         result: Result = found.to_json_dict()  # type: ignore[no-untyped-call]
-    if rows.memory_usage(index=False).sum() > _LARGE_BYTES:
-        # Its objects hold the rows in circles of references. Left to Python's own schedule, those
-        # of a dozen partitions pile up to gigabytes. This frees the earlier ones, and sets nothing.
-        gc.collect()
-    result["results"].sort(key=lambda one: one["expectation_config"]["meta"]["position"])
-    for one in result["results"]:
-        _strip(one, patient_data=patient_data)
-    result["meta"] = {"great_expectations_version": gx.__version__}
     return result
 
 

@@ -223,7 +223,7 @@ class Tokens(pa.DataFrameModel):
     code: pl.Enum
     code_id: pl.Int32
     known_at: pl.Datetime
-    last_known_at: pl.Datetime  # of the last of the rows that the token stands for
+    last_known_at: pl.Datetime = Field(nullable=True)  # where a later row is in the token too
     count: pl.UInt16 = Field(ge=1)
     elapsed_days: pl.Float32 = Field(ge=0)
     value: pl.Float32 = Field(nullable=True)

@@ -32,13 +32,14 @@ TRAIT_TENSORS = ("trait_mask", "trait_codes", "trait_values")
 
 
 def token_rows(tokens: pl.DataFrame) -> Columns:
-    subject, visit = pl.col("subject_index"), pl.col("visit_id").cast(pl.Int64)
-    subject_step = subject - subject.shift(fill_value=-1)
+    subject_step = np.diff(tokens["subject_index"].to_numpy(), prepend=np.int32(-1))
+    visit = tokens["visit_id"].to_numpy()
+    step = np.diff(visit, prepend=np.int64(0))
     # A subject's first token has no step. It must be in visit 0, and subjects must not interleave.
-    opens_well = (subject_step == 1) & (visit == 0)
-    step = pl.when(subject_step == 0).then(visit.diff()).when(opens_well).then(0).otherwise(-1)
-    rows = tokens.select(codes="code_id", ages="age", visit_id_step=step)
-    return {column.name: column.to_numpy() for column in rows}
+    first = np.flatnonzero(subject_step)
+    step[first] = np.where((subject_step[first] == 1) & (visit[first] == 0), 0, -1)
+    codes, ages = tokens["code_id"].to_numpy(), tokens["age"].to_numpy()
+    return {"codes": codes, "ages": ages, "visit_id_step": step}
 
 
 def window_rows(padded: PaddedWindows, token_counts: NDArray[Any]) -> Columns:

@@ -37,6 +37,10 @@ _USED = "USED"  # neither malformed nor filtered
 _IDS = ("subject_id", "visit_id")
 
 
+def _starts_run(ids: pl.Series) -> pl.Series:
+    return ids.ne_missing(ids.shift())
+
+
 @dataclass(frozen=True)
 class RowReader:
     """Types the blocks of one group of files, and counts into that group."""
@@ -84,7 +88,7 @@ class RowReader:
             file=FILE,
         )
         for name in _IDS:
-            if name in rows and has_marks(rows[name]):
+            if name in rows and has_marks(rows[name].filter(_starts_run(rows[name]))):
                 damaged = Reason.DAMAGED_ID.where(pl.col(name).str.contains(f"^{EXPONENT_FORM}"))
                 rows = rows.with_columns(
                     first_reason("reason", damaged), without_float_ending(rows[name])

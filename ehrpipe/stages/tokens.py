@@ -18,7 +18,7 @@ class TokenFacts:
     tokens: int
 
 
-@stage(version=2)
+@stage(version=3)
 def tokens(
     folder: Path,
     records: Entry[None],

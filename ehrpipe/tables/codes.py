@@ -4,6 +4,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from ehrpipe.indices import is_sorted, stable_order
+
 
 def as_enum(codes: pl.Series) -> pl.Series:
     """Its categories are in the order of their text."""
@@ -21,6 +23,31 @@ def code_names(codes: pl.Series) -> pl.Series:
 
 def code_positions(codes: pl.Series) -> NDArray[np.int64]:
     return codes.to_physical().to_numpy().astype(np.int64)
+
+
+def sequence_keys(rows: pl.DataFrame, *, one_block_a_code: bool = False) -> NDArray[np.int64]:
+    """Integers that sort as `visit_index`, `block` and `code` do.
+
+    With `one_block_a_code`, a code that several blocks have counts under just one of them. Equal
+    keys then mean the same visit and code. Mostly no code is shared, and one sort serves both ends.
+    """
+    codes, blocks = rows["code"].to_physical().to_numpy(), rows["block"].to_numpy()
+    count = len(code_names(rows["code"]))
+    if one_block_a_code:
+        block_of = np.zeros(count, blocks.dtype)
+        block_of[codes] = blocks
+        blocks = block_of[codes]
+    keys = rows["visit_index"].to_numpy().astype(np.int64)
+    keys *= int(blocks.max(initial=0)) + 1
+    keys += blocks
+    keys *= count
+    keys += codes
+    return keys
+
+
+def in_sequence(rows: pl.DataFrame) -> pl.DataFrame:
+    keys = sequence_keys(rows)
+    return rows if is_sorted(keys) else rows[stable_order(keys)]
 
 
 def with_more_names(codes: pl.Series, more: pl.Series) -> pl.Series:

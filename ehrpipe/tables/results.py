@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.indices import stable_order
-from ehrpipe.tables.codes import as_enum, code_names, code_positions
+from ehrpipe.tables.codes import as_enum, in_sequence, sequence_keys
 from ehrpipe.tables.moments import EVENT
 
 # What a row says besides its code. `>50` is the value 50 with the bound 1, `<5` has the bound -1,
@@ -30,8 +30,7 @@ def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     one. The events that are left do not depend on the order of the files.
     """
     events = compact(events).rechunk()
-    visit = events["visit_index"].to_numpy().astype(np.int64)
-    key = visit * len(code_names(events["code"])) + code_positions(events["code"])
+    key = sequence_keys(events, one_block_a_code=True)
     order = stable_order(key)
     follows = np.diff(key[order], prepend=-1) == 0
     # Sorting on many columns is slow, so only codes with several rows in a visit go through it.
@@ -49,6 +48,7 @@ def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     order[contested] = ranked["row"].to_numpy()
     repeats = np.zeros(len(order), dtype=bool)
     repeats[contested] = ranked["repeat"].to_numpy()
-    kept = order[~repeats]
-    by_block = stable_order(visit[kept] << 8 | events["block"].to_numpy()[kept])
-    return events[kept[by_block]], events.select("block", "file", "line")[order[repeats]]
+    return (
+        in_sequence(events[order[~repeats]]),
+        events.select("block", "file", "line")[order[repeats]],
+    )

@@ -3,6 +3,7 @@
 import hashlib
 from datetime import datetime
 
+import numpy as np
 import polars as pl
 
 from ehrpipe.config.mapping import ATTRIBUTE
@@ -19,13 +20,19 @@ _SPELLINGS = {
 }
 
 
-def hash_split(key: str, settings: SplitSettings) -> str:
-    digest = hashlib.blake2b(f"{settings.seed}:{key}".encode(), digest_size=8).digest()
-    position = int.from_bytes(digest) / 2**64
-    if position >= 1 - settings.held_out:
-        # Where a date or a site says what is held out, the hash only picks the tuning subjects.
-        return "train" if settings.cut or settings.held_out_where else "held_out"
-    return "tuning" if position >= 1 - settings.held_out - settings.tuning else "train"
+def hash_splits(keys: pl.Series, settings: SplitSettings) -> pl.Series:
+    texts = (f"{settings.seed}:" + keys).cast(pl.Binary).to_list()
+    digests = b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts])
+    position = pl.lit(pl.Series(np.frombuffer(digests, ">u8") / 2**64))
+    # Where a date or a site says what is held out, the hash only picks the tuning subjects.
+    last = "train" if settings.cut or settings.held_out_where else "held_out"
+    return pl.select(
+        split=pl.when(position >= 1 - settings.held_out)
+        .then(pl.lit(last))
+        .when(position >= 1 - settings.held_out - settings.tuning)
+        .then(pl.lit("tuning"))
+        .otherwise(pl.lit("train"))
+    ).to_series()
 
 
 def is_at_held_out_site(settings: SplitSettings) -> pl.Expr:
@@ -57,7 +64,7 @@ def with_splits(
         )
         groups = keys.to_frame().join(first, "subject_id", "left", maintain_order="left")
         keys = groups["key"].fill_null(keys)
-    split = pl.lit(pl.Series([hash_split(key, settings) for key in keys], dtype=pl.String))
+    split = pl.lit(hash_splits(keys, settings))
     if settings.held_out_where:
         held_out = described.filter(is_at_held_out_site(settings))["subject_id"]
         is_held_out = pl.col("subject_id").is_in(held_out.implode())

@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.indices import Indices, spans, stable_order
-from ehrpipe.tables.codes import code_names, code_positions, with_more_names
+from ehrpipe.indices import Indices, is_sorted, offsets_of, spans, stable_order
+from ehrpipe.tables.codes import code_names, sequence_keys, with_more_names
 from ehrpipe.tables.moments import END, START, Moment
 from ehrpipe.tables.values import normal_scores, settle_results, token_codes
 from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES, Shard
@@ -38,7 +38,7 @@ _LONGEST_DAYS = float(np.finfo(np.float16).max)
 
 
 class CodeRuns(NamedTuple):
-    """Events sorted by visit, code and time, so that each token's rows are one run."""
+    """Events in an order in which each token's rows are one run, sorted by time."""
 
     rows: pl.DataFrame
     offsets: Indices  # (tokens + 1,)
@@ -51,25 +51,28 @@ def code_runs(events: pl.DataFrame) -> CodeRuns:
     The chosen row is of the first block that has the code. It is the last with a value, which is
     what a clinician would see at discharge, or with no values the first.
     """
-    key = events["visit_index"].to_numpy().astype(np.int64) * len(code_names(events["code"]))
-    key += code_positions(events["code"])
-    order = stable_order(key)
-    offsets = _offsets(key[order])
-    sizes = np.diff(offsets)
-    several = spans(offsets[:-1][sizes > 1], sizes[sizes > 1])
-    order[several] = (
-        events[order[several]]
-        .with_columns(row=order[several], key=key[order[several]])
-        .sort("key", "known_at", "value", "known_at_is_date", "block")["row"]
-        .to_numpy()
-    )
-    rows = events[order]
-    valued, position = rows["value"].is_not_null().to_numpy(), np.arange(len(rows))
-    preference = (rows["block"].to_numpy().astype(np.int64) * 2 + ~valued) << 40
-    preference |= np.where(valued, len(rows) - position, position)
-    best = np.minimum.reduceat(preference, offsets[:-1])
+    key = sequence_keys(events, one_block_a_code=True)
+    if not is_sorted(key):
+        order = stable_order(key)
+        events, key = events[order], key[order]
+    offsets = _offsets(key)
+    chosen, sizes = offsets[:-1].copy(), np.diff(offsets)
+    # Most tokens have one row. Only the others need sorting, and a choice.
+    shared = np.flatnonzero(sizes > 1)
+    places = spans(offsets[shared], sizes[shared])
+    several = events[places].with_columns(place=places, key=key[places])
+    several = several.sort("key", "known_at", "value", "known_at_is_date", "block", "place")
+    if not is_sorted(moved := several["place"].to_numpy()):
+        order = np.arange(len(events))
+        order[places] = moved
+        events = events[order]
+    valued = several["value"].is_not_null().to_numpy()
+    preference = (several["block"].to_numpy().astype(np.int64) * 2 + ~valued) << 40
+    preference |= np.where(valued, len(events) - places, places)
+    best = np.minimum.reduceat(preference, offsets_of(sizes[shared])[:-1])
     place = best & ((1 << 40) - 1)
-    return CodeRuns(rows, offsets, np.where(best >> 40 & 1, place, len(rows) - place))
+    chosen[shared] = np.where(best >> 40 & 1, place, len(events) - place)
+    return CodeRuns(events, offsets, chosen)
 
 
 def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
@@ -81,10 +84,11 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
     else:
         events = settle_results(events, vocabulary.free_text)
     runs = code_runs(events.select(RUN_COLUMNS))
-    chosen, latest = runs.rows[runs.chosen], runs.rows[runs.offsets[1:] - 1]
+    chosen = runs.rows.drop(_KNOWN_AT.is_date)[runs.chosen]
+    latest = runs.rows.select(_KNOWN_AT.time, _KNOWN_AT.is_date)[runs.offsets[1:] - 1]
     codes = with_more_names(token_codes(chosen, vocabulary.bins), pl.Series([SPECIAL_CODES[EMPTY]]))
     ids = _ids(code_names(codes), vocabulary.codes, len(SPECIAL_CODES), default=UNK)
-    ends = visits.select(END.time, END.is_date)[latest["visit_index"]]
+    ends = visits.select(END.time, END.is_date)[chosen["visit_index"]]
     elapsed = latest.hstack(ends).select(_KNOWN_AT.days_until(END).clip(0, _LONGEST_DAYS))
     tokens = chosen.select(
         "visit_index",
@@ -93,7 +97,7 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
         "value",
         code=codes,
         code_id=ids.gather(codes.to_physical()),
-        last_known_at=latest["known_at"],
+        last_known_at=pl.when(_KNOWN_AT.time != latest["known_at"]).then(latest["known_at"]),
         count=pl.Series(np.diff(runs.offsets).clip(max=_MOST_ROWS), dtype=pl.UInt16),
         elapsed_days=elapsed.to_series().cast(pl.Float32),
     )
@@ -102,10 +106,10 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
         # The model cannot tell what an unknown code's value is a value of.
         summaries[tokens["code_id"].to_numpy() == UNK] = np.nan
         tokens = tokens.hstack(pl.DataFrame(summaries, SUMMARIES, orient="row"))
-    visit_index = tokens["visit_index"].to_numpy().astype(np.int64)
-    tokens = tokens[stable_order(visit_index << 8 | tokens["block"].to_numpy())]
+    if not is_sorted(keys := sequence_keys(chosen)):
+        tokens = tokens[stable_order(keys)]
 
-    sizes = np.bincount(visit_index, minlength=len(visits))
+    sizes = np.bincount(tokens["visit_index"].to_numpy(), minlength=len(visits))
     if not sizes.all():
         empty = visits.with_row_index("visit_index").filter(sizes == 0)
         fillers = empty.select(
@@ -114,7 +118,6 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
             known_at=END.earliest,
             code=pl.lit(SPECIAL_CODES[EMPTY], codes.dtype),
             code_id=EMPTY,
-            last_known_at=END.earliest,
             count=1,
             elapsed_days=0,
         )

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,12 @@ FORMAT_VERSION = 2
 FILE_NAME = "vocabulary.json"
 
 _BIN_SUFFIX = re.compile(r"//Q\d+$")
+
+
+@lru_cache(maxsize=1)
+def _parsed(text: bytes) -> Any:
+    """Several stages load the same vocabulary for every partition."""
+    return json.loads(text)
 
 
 class Scale(NamedTuple):
@@ -105,7 +111,7 @@ class Vocabulary:
     def load(cls, folder: Path) -> "Vocabulary":
         path = folder / FILE_NAME
         try:
-            document = json.loads(path.read_bytes())
+            document = _parsed(path.read_bytes())
             if document["format_version"] > FORMAT_VERSION:
                 raise UsageError(
                     f"{path}: has format {document['format_version']}, and this ehrpipe reads "

@@ -6,7 +6,9 @@ It follows docs/tasks.md, and shares no rule with the engine. A time is a `date`
 from collections import namedtuple
 from datetime import datetime, time, timedelta
 
-from ehrpipe.tables.splits import hash_split
+import polars as pl
+
+from ehrpipe.tables.splits import hash_splits
 from tests.reference import (
     age,
     both_timed,
@@ -282,7 +284,7 @@ def split_of(life, splits):
         return "held_out"
     sites = sorted((opening(s.start), s.site) for s in life.stays if s.site)
     group = {"family": subject.family, "site": sites and sites[0][1], None: None}[splits.by]
-    return hash_split(group or subject.id, splits)
+    return hash_splits(pl.Series([group or subject.id]), splits).item()
 
 
 def study(export, config):

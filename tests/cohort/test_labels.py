@@ -3,7 +3,7 @@ import pytest
 
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import UsageError
-from ehrpipe.tables.splits import hash_split
+from ehrpipe.tables.splits import hash_splits
 from tests.deliveries import MAPPING, checks, deliver, outcomes, refused, validate
 
 STRICT = MAPPING.replace("  thresholds", "  # thresholds")
@@ -184,19 +184,13 @@ def test_tokens_are_built_with_no_sight_of_the_label(simulated, tmp_path):
 def test_splits_follow_from_the_id_and_the_seed_alone():
     settings = SplitSettings()
     # Recorded: a release that changed these would move subjects between splits.
-    assert (
-        " ".join(hash_split(str(i), settings)[:2] for i in range(12))
-        == "tu he tu tr tr tr tu tr tr tr tr tr"
-    )
-    shares = pl.Series([hash_split(str(i), settings) for i in range(20_000)]).value_counts(
-        normalize=True
-    )
-    assert dict(shares.rows()) == pytest.approx(
+    ids = pl.int_range(20_000, eager=True).cast(pl.String)
+    splits = hash_splits(ids, settings)
+    assert " ".join(splits.head(12).str.head(2)) == "tu he tu tr tr tr tu tr tr tr tr tr"
+    assert dict(splits.value_counts(normalize=True).rows()) == pytest.approx(
         {"train": 0.7, "tuning": 0.15, "held_out": 0.15}, abs=0.01
     )
-    assert any(
-        hash_split(str(i), settings) != hash_split(str(i), SplitSettings(seed=1)) for i in range(9)
-    )
+    assert (splits != hash_splits(ids, SplitSettings(seed=1))).head(9).any()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ehrpipe import open_run, predict, train
 from ehrpipe.commands.inspect import trace
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.tables.splits import hash_split
+from ehrpipe.tables.splits import hash_splits
 from ehrpipe.tensors.vocabulary import CLS
 from tests.deliveries import QUICK_MODEL, checks, copy_tables, deliver, edit_table, predicted, run
 
@@ -120,12 +120,9 @@ def test_held_out_subjects_that_the_first_model_learnt_from_are_reported(
     reuse = (f"training.pretrained_from={source}", f"vocabulary.from={source}")
     seed = f"splits.seed={int(case == 'other splits')}"
     second = run("run", simulated, tmp_path, *QUICK_MODEL, *reuse, seed)
-    seen = {
-        subject
-        for subject in second.tokens()["subject_id"].unique()
-        if hash_split(subject, SplitSettings(seed=1)) == "held_out"
-        and hash_split(subject, SplitSettings()) != "held_out"
-    }
+    ids = second.tokens()["subject_id"].unique()
+    now, before = (hash_splits(ids, SplitSettings(seed=seed)) == "held_out" for seed in (1, 0))
+    seen = ids.filter(now & ~before)
     expected = {"same splits": 0, "other splits": len(seen), "a bundle alone": None}[case]
     assert second.summary["model"]["held_out_seen"] == expected
     report = (tmp_path / "report.html").read_text()
