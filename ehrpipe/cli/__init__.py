@@ -16,6 +16,7 @@ INTERRUPTED = 130
 def main() -> None:
     options = vars(parser().parse_args())
     from ehrpipe.training.distributed import under_torchrun
+    from ehrpipe.validation import gx_host
 
     # A rank that waits for its peers runs no Python, so torchrun could not stop it with a handler.
     if not under_torchrun():
@@ -28,7 +29,7 @@ def main() -> None:
     # While one thread imports, each call that another makes into Polars would else wait 5 ms.
     sys.setswitchinterval(0.0002)
     try:
-        with showing_progress():
+        with showing_progress(), gx_host.in_second_process():
             options.pop("action")(**options)
     except KeyboardInterrupt:
         show("Interrupted. The same command carries on from here.", error=True)

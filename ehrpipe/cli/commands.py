@@ -10,6 +10,7 @@ from ehrpipe.engine.request import Evaluating, Request, Scoring, asked_worklist,
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.locations import Data, shown
 from ehrpipe.report.formatting import counted
+from ehrpipe.validation import gx_host
 
 if TYPE_CHECKING:
     from ehrpipe.results.run import Run
@@ -30,6 +31,8 @@ def on_delivery(
     function: Callable[..., "Run"], out: Path, no_prefect: bool, **options: Any
 ) -> None:
     """`function` is `validate`, `prepare` or `run`."""
+    if not out.exists():  # so nothing is cached, and the second core would be idle for a second
+        gx_host.start_second_process()
     run = function(out=out, prefect=not no_prefect, **options)
     _show(run, out)
 

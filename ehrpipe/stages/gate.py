@@ -1,5 +1,6 @@
 """gate: one partition's contracts, tensor invariants and leak audit."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -18,10 +19,10 @@ from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import CODE_AS_TEXT, RECORD_VISITS, read_all_frames, write_frame
 from ehrpipe.tables.codes import count_codes
 from ehrpipe.tables.tokens import to_shard
-from ehrpipe.tensors.shards import SPLITS
+from ehrpipe.tensors.shards import SPLITS, Shard
 from ehrpipe.tensors.vocabulary import UNK, Vocabulary
 from ehrpipe.tensors.windows import WindowRule, plan_windows
-from ehrpipe.validation import leaks, shapes
+from ehrpipe.validation import leaks, shapes, tensor_checks
 from ehrpipe.validation.checks import Measure
 from ehrpipe.validation.contracts import check_contracts, validated
 from ehrpipe.validation.delivery import implausible_values
@@ -59,8 +60,6 @@ def gate(
     window: WindowRule,
     limits: Limits,
 ) -> GateFacts:
-    from ehrpipe.validation import tensor_checks  # slow to import, and not needed by a cached run
-
     known = Vocabulary.load(vocabulary.folder)
     frames = read_all_frames(rows.records)
     frames["ingested_subjects"] = frames.pop("subjects")  # `tokens` stores them with their split
@@ -70,28 +69,42 @@ def gate(
         return GateFacts([asdict(measure) for measure in measures], sound=False)
 
     subjects, timeline = frames["subjects"], frames["visits"]
-    visits = frames.get(RECORD_VISITS, timeline)
+    visits = frames.setdefault(RECORD_VISITS, timeline)
     tokens, labels = frames["tokens"], frames["labels"]
     shard = to_shard(tokens, visits, subjects, frames["traits"], known)
     windows = plan_windows(shard, window)
     too_old = int((visits["age_years"] > limits.max_age).sum())
-    measures += [
-        *check_contracts(shard_frames(shard, known)),
-        *tensor_checks.check_tokens(tokens, len(known), folder),
-        *tensor_checks.check_windows(shard, windows, len(known), folder),
-        *shapes.window_rates(shard, windows),
-        *leaks.audit_times(subjects, visits, tokens, labels),
-        *leaks.audit_splits(subjects, labels, limits.cut),
-        Measure("implausible_age", too_old, len(visits)),
-    ]
+    with ThreadPoolExecutor(1) as thread:  # Great Expectations may be in another process
+        of_tokens = thread.submit(tensor_checks.check_tokens, tokens, len(known), folder)
+        of_windows = thread.submit(tensor_checks.check_windows, shard, windows, len(known), folder)
+        measures += check_contracts(shard_frames(shard, known))
+        audits = [
+            *shapes.window_rates(shard, windows),
+            *leaks.audit_times(subjects, visits, tokens, labels),
+            *leaks.audit_splits(subjects, labels, limits.cut),
+            Measure("implausible_age", too_old, len(visits)),
+        ]
+        for name, frame in _counts(frames, shard, known, max(task.horizons_days), limits).items():
+            write_frame(validated(name, frame), folder, name)
+    measures += [*of_tokens.result(), *of_windows.result(), *audits]
     if task.landmarks.kind != "table":  # a listed subject is scored from age, sex and traits alone
         seen = pl.concat([timeline["subject_id"], visits["subject_id"]]).n_unique()
         measures.append(Measure("subjects_without_visit", len(subjects) - seen, len(subjects)))
+    return GateFacts(
+        [asdict(measure) for measure in measures],
+        sound=True,
+        histograms=shapes.histograms(shard, timeline),
+        day_visits=int(timeline["is_day_visit"].sum()),
+    )
 
-    horizon = max(task.horizons_days)
+
+def _counts(
+    frames: dict[str, pl.DataFrame], shard: Shard, known: Vocabulary, horizon: int, limits: Limits
+) -> dict[str, pl.DataFrame]:
+    """What `profile` adds up over the partitions."""
+    visits, tokens, labels = frames[RECORD_VISITS], frames["tokens"], frames["labels"]
     in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
     in_train &= visits["end"] < (limits.cut or datetime.max)
-    usage = leaks.code_usage(visits.with_columns(in_train=in_train), tokens, labels, horizon)
     events = frames["events"].select("code", "value")
     landmarks = labels.select(
         pl.col("split").cast(pl.Enum(SPLITS)),
@@ -99,21 +112,17 @@ def gate(
         "age",
         subject=pl.col("subject_id").rle_id(),
         is_female=pl.col("sex") == "female",
-    ).hstack(leaks.history_measures(visits, labels))
+    )
     odd = implausible_values(
         events.drop_nulls().with_columns(CODE_AS_TEXT), known.bins, limits.value_ranges
     )
-    codes = count_codes(events["code"])
-    measured = {"usage": usage, "codes": codes, "values": odd.sort("code"), "landmarks": landmarks}
-    measured["trait_usage"] = trait_usage(shard, labels, horizon)
-    for name, frame in measured.items():
-        write_frame(validated(name, frame), folder, name)
-    return GateFacts(
-        [asdict(measure) for measure in measures],
-        sound=True,
-        histograms=shapes.histograms(shard, timeline),
-        day_visits=int(timeline["is_day_visit"].sum()),
-    )
+    return {
+        "usage": leaks.code_usage(visits.with_columns(in_train=in_train), tokens, labels, horizon),
+        "codes": count_codes(events["code"]),
+        "values": odd.sort("code"),
+        "landmarks": landmarks.hstack(leaks.history_measures(visits, labels)),
+        "trait_usage": trait_usage(shard, labels, horizon),
+    }
 
 
 def unknown_codes(usage: pl.DataFrame, *, frozen: bool) -> Measure:

@@ -26,8 +26,7 @@ from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.times import TIME
 from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.threads import import_ahead
-from ehrpipe.validation.contracts import VALIDATOR_MODULES
+from ehrpipe.validation import gx_host
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +98,7 @@ def read(
     visits: Entry[Any] | None,
     earlier: EarlierRead,
 ) -> ReadFacts:
-    import_ahead(*VALIDATOR_MODULES)  # new rows will have to be checked
+    gx_host.get_ready()  # new rows will have to be checked
     bound, crosswalk = replace(mapping, files=input_files.value), None
     if bound.crosswalk:
         crosswalk = read_list(bound.crosswalk, ["from", "to"], "a crosswalk")

@@ -21,6 +21,7 @@ from ehrpipe.store.entries import Entry, intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import scan_frame
 from ehrpipe.store.records import Record
+from ehrpipe.validation import gx_host
 from ehrpipe.validation.checks import Check, Measure, catalogue
 from ehrpipe.validation.drift import drift_measures
 from ehrpipe.validation.reading import reading_measures
@@ -109,6 +110,21 @@ def _snapshot(profile: Entry[Any] | None) -> dict[str, Any] | None:
     return snapshot
 
 
+def _judge(
+    measures: Sequence[Measure],
+    results: StageOutputs | None,
+    settings: ValidationSettings,
+    folder: Path,
+) -> list[Check]:
+    from ehrpipe.validation import custom, gx_results, verdict
+
+    checks = verdict.apply_thresholds(measures, settings, folder)
+    if results:
+        gx_results.save_merged([g.file(name) for g in results.gates for name in g.files], folder)
+        checks += custom.run_custom(settings.expectations, partial(_users_table, results), folder)
+    return checks
+
+
 @stage(version=3)
 def validate(
     folder: Path,
@@ -118,31 +134,26 @@ def validate(
     baseline: Baseline,
     validation_settings: ValidationSettings,
 ) -> ValidateFacts:
-    # Slow to import, and not needed by a cached run.
-    from ehrpipe.validation import custom, gx_results, verdict
-
     measures = list(tables_found)
     if profile:
         measures += [Measure(**measure) for measure in profile.facts.measures]
     if snapshot := _snapshot(profile):
         measures += drift_measures(snapshot, _snapshot(baseline.profile))
     order = list(catalogue())
-    checks = verdict.apply_thresholds(
-        sorted(measures, key=lambda m: order.index(m.kind)), validation_settings, folder
-    )
+    measures.sort(key=lambda measure: order.index(measure.kind))
+    checks = gx_host.call(_judge, measures, results, validation_settings, folder)
     for check in checks if baseline.accepted else ():
         if check["category"] == "drift" and check["status"] in ("warn", "fail"):
             check |= {"status": "warn", "remedy": "Accepted with --accept-drift."}
-    if results:
-        gx_results.save_merged([g.file(name) for g in results.gates for name in g.files], folder)
-        checks += custom.run_custom(
-            validation_settings.expectations, partial(_users_table, results), folder
-        )
     return ValidateFacts(checks)
+
+
+def _build_data_docs(results: Sequence[Path], folder: Path) -> None:
+    from ehrpipe.validation.data_docs import build_data_docs
+
+    build_data_docs(results, folder)
 
 
 @stage(version=1, name="data-docs")
 def data_docs(folder: Path, results: Entry[ValidateFacts]) -> None:
-    from ehrpipe.validation.data_docs import build_data_docs
-
-    build_data_docs([results.file(name) for name in results.files], folder)
+    gx_host.call(_build_data_docs, [results.file(name) for name in results.files], folder)

@@ -36,6 +36,11 @@ def _events(records: Entry[None]) -> pl.DataFrame:
     return events.with_columns(known_at=pl.lit(None, pl.Datetime("us")))
 
 
+def _has_results(records: Entry[None]) -> bool:
+    frames = (read_frame(records, name, "value", "value_text") for name in ("events", "traits"))
+    return any(column.count() for frame in frames for column in frame)
+
+
 @stage(version=1, name="vocabulary")
 def fit(
     folder: Path,
@@ -43,14 +48,16 @@ def fit(
     settings: VocabularySettings,
     splits: Splits,
 ) -> VocabularyFacts:
-    def train_rows() -> Iterator[TrainRows]:
-        for entry in records:
+    def train_rows(entries: Sequence[Entry[None]]) -> Iterator[TrainRows]:
+        for entry in entries:
             train = splits.subjects(entry).filter(pl.col("split") == "train")["subject_id"]
             visits, traits = read_frame(entry, "visits"), read_frame(entry, "traits")
             in_train = visits["subject_id"].is_in(train.implode())
             yield TrainRows.of(visits, _events(entry), traits, in_train)
 
-    return _saved(fit_vocabulary(lambda: one_ahead(train_rows()), settings), folder)
+    with_results = train_rows([entry for entry in records if _has_results(entry)])
+    fitted = fit_vocabulary(one_ahead(with_results), one_ahead(train_rows(records)), settings)
+    return _saved(fitted, folder)
 
 
 @stage(version=1, name="vocabulary")
@@ -69,7 +76,7 @@ def fit_to_landmarks(
             tables = partition_tables(entry)
             yield rows_learnt_from(tables, landmarks, traits, at_visit_ends=at_visit_ends)
 
-    return _saved(fit_vocabulary(train_rows, settings), folder)
+    return _saved(fit_vocabulary(train_rows(), train_rows(), settings), folder)
 
 
 @stage(version=1, name="vocabulary")

@@ -1,7 +1,8 @@
 """Fits the vocabulary, with its bins and scales. It sees `train` alone, and never row order."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import polars as pl
@@ -34,6 +35,9 @@ MAX_CATEGORIES = 32
 MAX_CATEGORY_CHARACTERS = 20
 
 _CODE = pl.col("code").cast(pl.String)
+_NO_COUNTS = pl.DataFrame(
+    schema={"part": pl.String, "code": pl.String, "text": pl.String, "rows": pl.Int64}
+)
 
 
 @dataclass(frozen=True)
@@ -74,11 +78,11 @@ def tally(frames: Iterable[pl.DataFrame], *key: str) -> pl.DataFrame:
 
 
 def fit_vocabulary(
-    train_rows: Callable[[], Iterator[TrainRows]], settings: VocabularySettings
+    for_values: Iterable[TrainRows], for_codes: Iterable[TrainRows], settings: VocabularySettings
 ) -> Vocabulary:
-    """`train_rows` is called once for each pass over the partitions."""
-    values = _fit_values(train_rows(), settings)
-    settled = (rows.settled(values.free_text) for rows in train_rows())
+    """In two passes over the partitions. The first may skip those that have no result."""
+    values = _fit_values(for_values, settings)
+    settled = (rows.settled(values.free_text) for rows in for_codes)
     counts = tally((_count_entries(rows, values.bins) for rows in settled), "part", "code")
     common = counts.filter(
         pl.col("rows") >= settings.min_count, pl.col("subjects") >= settings.min_subjects
@@ -158,7 +162,7 @@ def _fit_values(partitions: Iterable[TrainRows], settings: VocabularySettings) -
     """Bins go by the one result that names a token, and scales by all results."""
     chosen, results = LevelCounts(), LevelCounts()
     counted = (_count_values(rows, chosen, results) for rows in partitions)
-    counts = tally(counted, "part", "code", "text")
+    counts = tally(chain([_NO_COUNTS], counted), "part", "code", "text")
 
     def part(name: str) -> pl.DataFrame:
         return counts.filter(pl.col("part") == name)

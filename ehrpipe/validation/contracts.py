@@ -10,9 +10,6 @@ import polars as pl
 from ehrpipe.errors import EhrpipeError
 from ehrpipe.validation.checks import Measure
 
-# These take seconds to import. Pandas comes first, since other threads may want it too.
-VALIDATOR_MODULES = ("pandas", "ehrpipe.schemas.frames", "ehrpipe.validation.tensor_checks")
-
 
 def _violations(name: str, frame: pl.DataFrame) -> str:
     from ehrpipe.schemas.frames import MODELS, violations

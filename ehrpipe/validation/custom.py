@@ -11,11 +11,11 @@ import polars as pl
 from ehrpipe.config.convert import suggestion
 from ehrpipe.config.settings import Expectation
 from ehrpipe.errors import UsageError
-from ehrpipe.schemas.checkpoints import Result, run_checkpoint
+from ehrpipe.schemas.checkpoints import run_checkpoint
 from ehrpipe.schemas.suites import Suite
 from ehrpipe.validation.checks import Check, Measure, as_check
 from ehrpipe.validation.custom_arguments import comparable, like_as_regex
-from ehrpipe.validation.gx_results import save_result
+from ehrpipe.validation.gx_results import Result, save_result
 
 _COLUMN_KEYS = ("column", "column_A", "column_B", "column_list")
 _KINDS = {

@@ -4,8 +4,9 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from ehrpipe.schemas.checkpoints import Result
+Result = dict[str, Any]  # as `run_checkpoint` gives it
 
 
 def save_result(result: Result, folder: Path) -> None:

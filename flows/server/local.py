@@ -19,7 +19,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.locations import as_parameter
 from ehrpipe.results.summary import Summary
 from ehrpipe.store.records import Record
-from ehrpipe.validation.contracts import VALIDATOR_MODULES
+from ehrpipe.validation import gx_host
 
 from .hosting import bypass_proxies_for_loopback, running_server
 
@@ -111,8 +111,7 @@ def _prefect() -> Iterator[None]:
 
         if not settings.get_current_settings().api.url and server:
             logger.info("Starting a temporary Prefect server")
-            for name in VALIDATOR_MODULES:  # this process would else only be waiting
-                import_module(name)
+            gx_host.get_ready()  # this process would else only be waiting
             server.wait_until_ready()
             ours = settings.temporary_settings(
                 {"api.url": server.api_url, "api.auth_string": password, "api.key": None}

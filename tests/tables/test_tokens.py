@@ -54,7 +54,7 @@ def fitted(frames, held_out=(), parts=1, **settings):
                 visits, events, traits, in_train & (visits["subject_index"] % parts == part)
             )
 
-    return fit_vocabulary(train_rows, VocabularySettings(**settings))
+    return fit_vocabulary(train_rows(), train_rows(), VocabularySettings(**settings))
 
 
 def shard_from(frames, vocabulary):

@@ -14,13 +14,13 @@ import pyarrow.csv as arrow_csv
 
 from ehrpipe.indices import spans
 from ehrpipe.sources.connectors.csv_records import ends_inside_quotes, parse_records
-from ehrpipe.sources.connectors.decoding import BLOCK_BYTES, line_blocks
+from ehrpipe.sources.connectors.decoding import line_blocks
 from ehrpipe.sources.connectors.packing import PackedFile
 from ehrpipe.sources.connectors.parts import LINE, ROWS_PER_BLOCK, Header, numbered, tidied
 from ehrpipe.threads import one_ahead
 
-SMALL_FILE_BYTES = BLOCK_BYTES // 16
-_MOST_BYTES_TOGETHER = 8 * BLOCK_BYTES
+SMALL_FILE_BYTES = 2**18
+_MOST_BYTES_TOGETHER = 2**25
 _LONE_RETURN = re.compile(rb"\r[^\r\n]")
 
 

@@ -1,0 +1,123 @@
+"""Where Great Expectations runs: in this process, or in a second one.
+
+It takes seconds to import, and holds Python's lock while it works, which stalls every thread that
+reads or checks rows. So the command line, whose processes are its own, gives it a second one.
+"""
+
+import gc
+import pickle
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from importlib import import_module
+from typing import Any, ParamSpec, TypeVar
+
+from ehrpipe.errors import EhrpipeError, without_values
+from ehrpipe.processes import tethered
+from ehrpipe.threads import import_ahead
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_PANDERA = ("pandas", "ehrpipe.schemas.frames")  # pandas is first, as other threads may want it
+_GREAT_EXPECTATIONS = "ehrpipe.schemas.checkpoints"
+
+
+def _send(link: socket.socket, message: object) -> None:
+    with link.makefile("wb") as stream:
+        pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+
+
+def _receive(link: socket.socket) -> Any:
+    """Only the two processes hold the link, and they take turns, so nothing is read ahead."""
+    with link.makefile("rb") as stream:
+        return pickle.load(stream)
+
+
+class _SecondProcess:
+    """It starts when it is first wanted, and takes one call at a time."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._link: socket.socket | None = None
+        self._starting, self._calling = threading.Lock(), threading.Lock()
+
+    def link(self) -> socket.socket:
+        with self._starting:
+            if self._link is None:
+                ours, theirs = socket.socketpair()
+                self._link = self._stack.enter_context(ours)
+                with theirs:
+                    end = theirs.fileno()
+                    child = tethered(f"{__name__}:_serve", str(end), pass_fds=[end])
+                    self._stack.enter_context(child)
+            return self._link
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        link = self.link()
+        with self._calling:
+            try:
+                _send(link, work)
+                answer: Result | Exception = _receive(link)
+            except (EOFError, OSError, pickle.UnpicklingError):
+                raise EhrpipeError(
+                    "The process that runs Great Expectations has ended, perhaps for lack of "
+                    "memory. Run the command again, and raise execution.partitions if it recurs."
+                ) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+_second: _SecondProcess | None = None
+
+
+@contextmanager
+def in_second_process() -> Iterator[None]:
+    global _second
+    with ExitStack() as stack:
+        _second = _SecondProcess(stack)
+        try:
+            yield
+        finally:
+            _second = None
+
+
+def start_second_process() -> None:
+    if _second:
+        _second.link()
+
+
+def get_ready() -> None:
+    """Starts the imports of both validators beside other work. A cached run needs neither."""
+    start_second_process()
+    import_ahead(*_PANDERA, *(() if _second else (_GREAT_EXPECTATIONS,)))
+
+
+def call(
+    function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Result:
+    """For a function that imports Great Expectations. It, its arguments and its result pickle."""
+    work = partial(function, *args, **kwargs)
+    return _second.call(work) if _second else work()
+
+
+def _serve() -> None:
+    gc.disable()  # the import makes a million objects, and none is garbage
+    import_module(_GREAT_EXPECTATIONS)
+    gc.freeze()
+    gone = (EOFError, ConnectionError, pickle.UnpicklingError)
+    with socket.socket(fileno=int(sys.argv[1])) as link, suppress(*gone):
+        while True:
+            _send(link, _answer(_receive(link)))
+            gc.collect()  # only what this call left, while the caller carries on
+
+
+def _answer(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except Exception as error:
+        return without_values(error, "Great Expectations")
