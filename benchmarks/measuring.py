@@ -25,7 +25,7 @@ class Measure:
     samples_per_second: float | None = None
 
 
-def run(command: Command, work: Path) -> Measure:
+def run(command: Command, work: Path, settings: dict[str, str] | None = None) -> Measure:
     """Memory is the largest sampled sum of resident sizes, so shared pages count for each user."""
     # The peers start their own tools by name. A home of its own keeps every cache in `work`, and
     # leaving out PREFECT_* keeps a configured server out of the timing.
@@ -33,6 +33,7 @@ def run(command: Command, work: Path) -> Measure:
         **{key: value for key, value in os.environ.items() if not key.startswith("PREFECT_")},
         "PATH": f"{Path(command[0]).parent}{os.pathsep}{os.environ['PATH']}",
         "HOME": str(work),
+        **(settings or {}),
     }
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     sizes, done = [0], threading.Event()

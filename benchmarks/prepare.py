@@ -16,10 +16,13 @@ import statistics
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from deliveries import Cohort
+from ehrpipe.flows.server.hosting import running_server
 from measuring import Command, Measure, run
 
 HERE = Path(__file__).resolve().parent
@@ -28,6 +31,7 @@ PEERS = HERE / "peers"
 DELIVERIES = {
     "bare": Cohort.csv,
     "prefect": Cohort.in_folders,
+    "prefect-server": Cohort.in_folders,
     "no-prefect": Cohort.in_folders,
     "rerun": Cohort.in_folders,
     "night": Cohort.next_night,
@@ -67,6 +71,7 @@ def commands(name: str, data: Path, out: Path, peers: Path) -> tuple[list[Comman
         "bare": ([bare], None),
         "bare-parquet": ([bare], None),
         "prefect": ([ehrpipe], None),
+        "prefect-server": ([ehrpipe], None),
         "no-prefect": ([[*ehrpipe, "--no-prefect"]], load_ours),
         "meds-etl": ([[*etl, "--num_proc", str(os.cpu_count())]], None),
         "meds": ([extract, tensorize], [*load_meds, out / "tensors"]),
@@ -75,12 +80,21 @@ def commands(name: str, data: Path, out: Path, peers: Path) -> tuple[list[Comman
     return known.get(name, ([[*ehrpipe, "--no-prefect"]], None))
 
 
+@contextmanager
+def prefect_server(work: Path) -> Iterator[dict[str, str]]:
+    """A server that is running before the clock starts, as a deployment's is."""
+    with running_server("temporary", settings={"PREFECT_HOME": str(work / ".prefect")}) as server:
+        server.wait_until_ready()
+        yield {"PREFECT_API_URL": server.api_url}
+
+
 def contend(name: str, cohort: Cohort, work: Path, peers: Path, *, load: bool) -> Measure:
     out = work / "out"
     if name not in FOLLOWING:
         shutil.rmtree(out, ignore_errors=True)
     steps, loader = commands(name, DELIVERIES[name](cohort), out, peers)
-    measures = [run(step, work) for step in steps]
+    with prefect_server(work) if name == "prefect-server" else nullcontext({}) as settings:
+        measures = [run(step, work, settings) for step in steps]
     measure = Measure(
         sum(measure.seconds for measure in measures),
         max(measure.peak_bytes for measure in measures),

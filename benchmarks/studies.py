@@ -1,8 +1,9 @@
-"""What more landmarks and more outcomes cost. Each figure is a ratio of CPU times in one process.
+"""What more landmarks and more outcomes cost. The figures of each table come from one process.
 
 python benchmarks/studies.py
 """
 
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ import ehrpipe
 from ehrpipe.simulation.mimic import simulate
 
 STAYS, CODES, HOURS = 100, 10, 30 * 24
+SUBJECTS, ROUNDS = 6_000, 3
 MAPPING = """
 source:
   subject_id: id
@@ -27,19 +29,14 @@ source:
   follow_up_ends: 2020-12-31
 """
 OUTCOMES = {"death": "death", "readmission": "next_visit", "bleed": {"prefixes": "DX//ICD10//K92"}}
-# A fixed number of epochs, so that early stopping does not decide the ratio.
-TRAINING = {
-    "training.epochs": 3,
-    "training.patience": 3,
-    "training.cross_validate": False,
-    "evaluation.baselines": False,
-}
+# The defaults, but with every epoch, so that early stopping decides no ratio.
+TRAINING = {"training.epochs": 6, "training.patience": 6}
 
 
-def cpu_seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
     work()
-    return time.process_time() - start
+    return time.perf_counter() - start
 
 
 def write_stays(folder: Path) -> None:
@@ -75,25 +72,28 @@ def more_landmarks(folder: Path) -> None:
 
     prepare(every=HOURS)
     for every in (48, 24, 12, 6):
-        before, seconds = size(), cpu_seconds(partial(prepare, every))
+        before, seconds = size(), timed(partial(prepare, every))
         megabytes = (size() - before) / 1e6
         print(f"{HOURS // every:>3} landmarks a stay: {seconds:5.1f} s, {megabytes:5.1f} MB")
 
 
 def more_outcomes(folder: Path) -> None:
-    """All of `ehrpipe train`: fitting, calibration, predictions and metrics."""
-    simulate(folder / "cohort", 1000)
+    """All of `ehrpipe train`: the blend, its baselines, calibration, predictions and metrics."""
+    simulate(folder / "cohort", SUBJECTS)
 
-    def train(count: int, kind: str) -> float:
-        out = folder / f"{kind}-{count}"
+    def train(count: int, name: str, **settings: object) -> float:
+        out = folder / f"{name}-{count}"
         task = {"task.outcomes": dict(list(OUTCOMES.items())[:count])}
         ehrpipe.prepare(folder / "cohort", out, settings=task)
-        return cpu_seconds(partial(ehrpipe.train, out, settings=TRAINING | {"model.kind": kind}))
+        return timed(partial(ehrpipe.train, out, settings=TRAINING | settings))
 
-    train(1, "linear")  # to import torch
-    for kind in ("behrt", "blend"):
-        one, three = train(1, kind), train(3, kind)
-        print(f"{kind}: one outcome takes {one:.1f} s, and three {three / one:.2f} times that")
+    train(1, "warm-up", **{"model.kind": "linear", "evaluation.baselines": False})
+    ratios = []
+    for number in range(ROUNDS):
+        one, three = (train(count, f"round-{number}") for count in (1, 3))
+        print(f"One outcome takes {one:.1f} s, and three take {three:.1f} s")
+        ratios.append(three / one)
+    print(f"The median ratio is {statistics.median(ratios):.2f}")
 
 
 if __name__ == "__main__":

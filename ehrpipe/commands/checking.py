@@ -14,6 +14,7 @@ from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.extraction import with_extracts
 from ehrpipe.stages import graph
 from ehrpipe.store.records import Record
+from ehrpipe.validation import gx_host
 
 _MOST_FILES_LISTED = 50  # of one table
 
@@ -49,6 +50,7 @@ def check_delivery(
         checked = graph.validation(run.executor, plan, last_good)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+        gx_host.stop_second_process()  # training and scoring can use its memory
     refusal = _refusal(checked)
     tables = plan.binding.tables.values()
     run.summary = replace(

@@ -1,6 +1,7 @@
 """A trained model on disk: its weights, its config and the vocabulary it was trained with."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ class StoredModel:
     horizons_days: tuple[int, ...]
     outcomes: tuple[str, ...]
     offsets: tuple[float, ...] | None = None  # format 1's recalibration, by cause
-    linear_paths: tuple[ProportionalHazards, ...] = ()  # by network, with `settings.whole_record`
+    linear_paths: tuple[ProportionalHazards, ...] = ()  # by network, once they have been added
 
     @property
     def outcome_causes(self) -> tuple[int, ...]:
@@ -46,6 +47,25 @@ def _prefix(fold: int) -> str:
     return f"fold{fold}." if fold else ""
 
 
+def _save_weights(
+    weights: dict[str, torch.Tensor], paths: Sequence[ProportionalHazards], folder: Path
+) -> None:
+    for fold, path in enumerate(paths):
+        weights |= {f"linear{fold}.{k}": torch.tensor(array) for k, array in path.arrays.items()}
+    (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
+
+
+def add_linear_paths(folder: Path, by_fold: Sequence[ProportionalHazards]) -> None:
+    """Gives each stored network the `linear` family's model that did not learn from its fold.
+
+    They are fitted apart from the networks. A path that is learnt by a network's small steps picks
+    up noise, and a network that starts from a fitted path learns nothing more.
+    """
+    networks = json.loads((folder / CONFIG).read_bytes())["networks"]
+    paths = [by_fold[min(fold, len(by_fold) - 1)] for fold in range(networks)]
+    _save_weights(safetensors.torch.load((folder / WEIGHTS).read_bytes()), paths, folder)
+
+
 def save_model(
     stored: StoredModel, training: TrainingSettings, history: dict[str, Any], folder: Path
 ) -> None:
@@ -55,9 +75,7 @@ def save_model(
         for fold, network in enumerate(stored.networks)
         for name, tensor in network.state_dict(prefix=_prefix(fold)).items()
     }
-    for fold, path in enumerate(stored.linear_paths):
-        weights |= {f"linear{fold}.{k}": torch.tensor(array) for k, array in path.arrays.items()}
-    (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
+    _save_weights(weights, stored.linear_paths, folder)
     stored.vocabulary.save(folder)
     config = {
         "format_version": FORMAT_VERSION,
@@ -121,7 +139,7 @@ def _read(folder: Path) -> StoredModel:
             network.load_state_dict(own)
             networks.append(network.eval())
     features, paths = Features(vocabulary), []
-    for fold in range(len(networks) * settings.whole_record):
+    for fold in range(len(networks) if weights else 0):
         names = [name for name in weights if name.startswith(f"linear{fold}.")]
         arrays = {name.partition(".")[2]: weights.pop(name).numpy() for name in names}
         paths.append(ProportionalHazards.from_arrays(arrays, features))

@@ -1,6 +1,6 @@
 """A family whose scores multiply a baseline hazard: what `linear` and `boosted` share.
 
-Each cause of each outcome has a score, unless it had too few events to learn from.
+Each cause of each outcome has a score, which it may share, unless it had too few events.
 Scoring needs numpy alone.
 """
 

@@ -79,7 +79,7 @@ def add_stored_rows(path: Path, stored: Path, numbers: Mapping[int, int]) -> Non
     if files.has_nulls() or not files.is_sorted():
         order = files.to_frame("file").with_row_index().drop_nulls().sort("file", "index")
         rows = rows.take(order["index"].to_arrow())
-    write_table(rows, path)
+    write_table(rows.combine_chunks(), path)  # one large batch packs quicker than many small ones
 
 
 def read_bucket(path: Path) -> RowGroups:

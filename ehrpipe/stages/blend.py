@@ -12,7 +12,7 @@ from ehrpipe.config.model import ModelSettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.model.file_names import HISTORY
 from ehrpipe.results.training_data import TrainingData
-from ehrpipe.stages.rivals import WITHOUT_TUNING
+from ehrpipe.stages.rivals import FitFacts, without_fold
 from ehrpipe.store.entries import Entry
 
 
@@ -21,22 +21,26 @@ class BlendFacts:
     model: dict[str, Any]  # what the summary says of it
 
 
-@stage(version=2, outlives_releases=True)
+@stage(version=3, outlives_releases=True)
 def blend(
     folder: Path,
     data: TrainingData,
     model_settings: ModelSettings,
     members: Mapping[str, Entry[Any]],
+    linear_path: Entry[FitFacts] | None,
     device: str,
 ) -> BlendFacts:
-    from ehrpipe.training.blending import assemble  # imports torch
+    from ehrpipe.training.blending import assemble, complete_behrt  # imports torch
 
     for entry in members.values():
         for name in entry.files:
             if "/" not in name:
                 shutil.copyfile(entry.file(name), folder / name)
+    if linear_path:
+        folds = range(linear_path.facts.folds)
+        complete_behrt(folder, [without_fold(linear_path.folder, fold) for fold in folds])
     judged = {
-        name: entry.folder if name == "behrt" else entry.folder / WITHOUT_TUNING
+        name: folder if name == "behrt" else without_fold(entry.folder, 0)
         for name, entry in members.items()
     }
     choice, calibration = assemble(data.prepared, judged, model_settings.kind, device, folder)

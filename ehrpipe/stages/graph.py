@@ -17,6 +17,7 @@ A job depends on the entries that it is given. That is all that its key, and Pre
 made from. Data stages are imported inside the functions, since a GPU image has no Polars.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from ehrpipe.stages.validate import Baseline, ValidateFacts
 
 MODEL_STAGES = ("earlier", "train", "fit", "blend", "freeze", "predict", "evaluate", "decisions")
+_WITH_SPLITS = score.Wanted(("subject_id", "prediction_time", "split"))
 
 
 @dataclass(frozen=True)
@@ -223,6 +225,17 @@ def _behrt(run: Executor, data: TrainingData, config: Config, start: Start) -> E
         return run.one(job(train.Machine(checkpoints, config.execution.gpus)))
 
 
+def _scores(
+    model: Entry[Any],
+    shards: Sequence[Entry[Any]],
+    labels: Sequence[Entry[Any]],
+    columns: score.Wanted,
+    device: str,
+) -> Job[score.ScoreFacts]:
+    predictor = Digested(model.digest(), model.folder)
+    return score.score(predictor, shards, labels, columns, device).after(model)
+
+
 def training(run: Executor, prepared: Record, start: Start) -> Training:
     config, data = history.config_of(prepared), training_data(run.out, prepared)
     kind, device = config.model.kind, config.training.device
@@ -232,19 +245,17 @@ def training(run: Executor, prepared: Record, start: Start) -> Training:
     models |= fitted
     wanted = ("behrt", "linear", "boosted") if kind == "blend" else (kind,)
     members = {name: models[name] for name in wanted if name in models}
-    model = run.one(blend.blend(learnt, config.model, members, device))
+    linear_path = fitted["linear"] if config.model.has_linear_path else None
+    model = run.one(blend.blend(learnt, config.model, members, linear_path, device))
     setup, crosswalks = scoring_setup(run.out, prepared)
     frozen = run.one(freeze.freeze(model, setup, crosswalks))
 
-    columns = score.Wanted(("subject_id", "prediction_time", "split"))
-    predictor = Digested(model.digest(), model.folder)
-    predictions = run.one(
-        score.score(predictor, data.shards, data.labels, columns, device).after(model)
-    )
-    evaluation = run.one(
-        evaluate.evaluate(data, predictions, models, left_out, config.training.seed, device)
-    )
+    predictions = run.one(_scores(model, data.shards, data.labels, _WITH_SPLITS, device))
     texts, seed = setup.descriptions, config.training.seed
+    compared = models if config.evaluation.baselines else members
+    # BEHRT has its linear path only in the blend's folder.
+    compared = {name: model if name == "behrt" else entry for name, entry in compared.items()}
+    evaluation = run.one(evaluate.evaluate(data, predictions, compared, left_out, seed, device))
     job = decisions.decisions(data, predictions, evaluation, texts, config.evaluation, seed)
     return Training(model, frozen, run.one(job), left_out)
 
@@ -283,8 +294,7 @@ def comparison(
         for p in parts
     )
     sharded = run.all(shards.shards(records[p], tokenised[p], codes).of(p) for p in parts)
-    predictor, device = Digested(model.digest(), model.folder), config.training.device
-    risks = run.one(score.score(predictor, sharded, data.labels, score.Wanted(()), device))
+    risks = run.one(_scores(model, sharded, data.labels, score.Wanted(()), config.training.device))
     learnt = Digested(history.trainer_of(out, current).id, learnt_from(out, current))
     return run.one(compare.compare(data, new.entry(out, "predict"), risks, learnt, margin))
 
@@ -295,9 +305,7 @@ def scoring_with_outcomes(run: Executor, plan: "Plan", checked: Validation) -> L
     model = run.one(freeze.keep(Digested(digest_of(list_files(folder)), folder)))
     labels = tuple(part.labels.only("labels.parquet") for part in outputs.partitions)
     data = TrainingData(tuple(sharding(run, checked)), labels, outputs.vocabulary, plan.config.task)
-    columns = score.Wanted(("subject_id", "prediction_time", "split"))
-    predictor, device = Digested(model.digest(), model.folder), plan.config.training.device
-    risks = run.one(score.score(predictor, data.shards, labels, columns, device).after(model))
+    risks = run.one(_scores(model, data.shards, labels, _WITH_SPLITS, plan.config.training.device))
     return Labelled(model, data, risks)
 
 

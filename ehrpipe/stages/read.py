@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,13 @@ from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.times import TIME
 from ehrpipe.store.entries import Entry, digest_of
+from ehrpipe.threads import in_threads
 from ehrpipe.validation import gx_host
 
 logger = logging.getLogger(__name__)
 
 _FILE_GROUPS = "file-groups.json"
+_MERGES_AT_ONCE = 2  # each holds one partition of the table
 
 # What an event holds in a field that its block does not map. These are not stored.
 _UNMAPPED_FIELDS = {
@@ -124,8 +127,9 @@ def read(
     if stored and found.reused:
         share = f"{len(found.reused):,} of {len(bound.files):,}"
         logger.info("read/%s: %s files were read before", bound.name, share)
-        for name in map(part_name, range(partitions)):
-            add_stored_rows(folder / name, stored.file(name), found.reused)
+        names = map(part_name, range(partitions))
+        merges = [partial(add_stored_rows, folder / n, stored.file(n), found.reused) for n in names]
+        list(in_threads(merges, _MERGES_AT_ONCE))
     save_groups(found.groups, folder / _FILE_GROUPS)
     return ReadFacts(found.rows, found.counts, [file.name for file in bound.files], found.dialects)
 

@@ -12,7 +12,6 @@ from ehrpipe.results.training_data import TrainingData
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
 
-WITHOUT_TUNING = "without-tuning"  # a folder with the model that `tuning` can judge
 NO_LIBRARY = "LightGBM cannot be imported here. Install it with `pip install lightgbm`."
 
 
@@ -24,16 +23,23 @@ class FitFacts:
     parameters: int
 
 
-@stage(version=1, outlives_releases=True)
+def without_fold(folder: Path, fold: int) -> Path:
+    """Where an entry has the model that did not learn from this fold. Fold 0 is `tuning`."""
+    return folder / f"without-fold-{fold}"
+
+
+@stage(version=2, outlives_releases=True)
 def fit(folder: Path, data: TrainingData, learner: Learner, seed: int) -> FitFacts:
     from ehrpipe.training.learners import learn  # imports torch, which a cached run does not need
 
     learnt = learn(learner, data.prepared, seed)
-    # Beside a training on another pool, that run may have cleared our empty folder as a leftover.
-    (folder / WITHOUT_TUNING).mkdir(parents=True)
+    for fold, model in enumerate(learnt.by_fold):
+        # Beside a training on another pool, that run may have cleared our empty folder.
+        without_fold(folder, fold).mkdir(parents=True)
+        model.save(without_fold(folder, fold), learner)
     learnt.model.save(folder, learner)
-    learnt.without_tuning.save(folder / WITHOUT_TUNING, learner)
-    return FitFacts(learnt.folds, learnt.landmarks, learnt.available, learnt.model.parameters)
+    folds = len(learnt.by_fold)
+    return FitFacts(folds, learnt.landmarks, learnt.available, learnt.model.parameters)
 
 
 def fit_jobs(
@@ -42,7 +48,8 @@ def fit_jobs(
     """By learner: the jobs that the model and its baselines need, and why any is left out."""
     kind, compared = config.model.kind, config.evaluation.baselines
     families: tuple[Learner, ...] = ("linear", "boosted")
-    learners = [name for name in families if compared or kind in (name, "blend")]
+    wanted = {kind, "linear"} if config.model.has_linear_path else {kind}
+    learners = [name for name in families if compared or wanted & {name, "blend"}]
     if compared:
         learners.append("prior-use")
     jobs: dict[str, Job[FitFacts]] = {

@@ -1,6 +1,6 @@
 """Makes one model of fitted members. It scores no landmark of `held_out`, which chooses nothing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,9 +9,12 @@ import numpy as np
 from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
 from ehrpipe.indices import Indices
 from ehrpipe.model.behrt_predictor import BehrtPredictor
+from ehrpipe.model.behrt_storage import add_linear_paths
 from ehrpipe.model.blend import Blend, Logits, mean_logits, risks_of
 from ehrpipe.model.calibration import Calibration
+from ehrpipe.model.features import Features
 from ehrpipe.model.hazards import time_bins
+from ehrpipe.model.proportional import ProportionalHazards
 from ehrpipe.model.scoring import open_members
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import Shard, open_shard
@@ -30,6 +33,12 @@ def logits_at(
             for number, folder in enumerate(prepared.shards)
         ]
     )
+
+
+def complete_behrt(folder: Path, linear_by_fold: Sequence[Path]) -> None:
+    features = Features(Vocabulary.load(folder))
+    by_fold = [ProportionalHazards.load(source, "linear", features) for source in linear_by_fold]
+    add_linear_paths(folder, by_fold)
 
 
 def assemble(

@@ -3,7 +3,9 @@
 Import this late: a GPU image may lack the library, and scoring does not need it.
 """
 
+import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import lightgbm
@@ -13,12 +15,14 @@ from numpy.typing import NDArray
 
 from ehrpipe.evaluation.outcomes import Floats
 from ehrpipe.model.boosted import Trees
+from ehrpipe.threads import in_threads
 from ehrpipe.training.examples import Examples
 from ehrpipe.training.risk_sets import RiskSets
 
 DEPTH = 4
 MOST_TREES = 1500
 PATIENCE = 40
+MOST_AT_ONCE = 4  # scores, each in a thread with its own copy of the features
 FEWEST_EVENTS = 5  # observed or expected, among the landmarks that hold a column
 PARAMETERS = {
     "max_depth": DEPTH,
@@ -48,13 +52,18 @@ def fit_boosted(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) ->
     shape = (count, len(columns))
     matrix = scipy.sparse.csr_matrix((rows.values, rows.columns, rows.offsets), shape)
     parameters = PARAMETERS | {"seed": seed % 2**31}
-    # A row's label is its number, by which the objective finds its follow-up.
-    dataset = lightgbm.Dataset(matrix, np.arange(count), params=parameters).construct()
     folds = [(np.flatnonzero(~fold), np.flatnonzero(fold)) for fold in examples.held_back()]
-    if not any(dataset.feature_num_bin(column) > 1 for column in range(len(columns))):
-        # No column parts two leaves' worth of landmarks, which LightGBM takes for an error.
-        return [as_arrays([[{"leaf_value": 0}]] * len(risk_sets), columns)] * len(folds)
-    by_score = [_boost(dataset, sets, folds, parameters) for sets in risk_sets]
+
+    def boost(sets: RiskSets) -> list[list[Node]]:
+        # A row's label is its number, by which the objective finds its follow-up.
+        dataset = lightgbm.Dataset(matrix, np.arange(count), params=parameters).construct()
+        if not any(dataset.feature_num_bin(column) > 1 for column in range(len(columns))):
+            # No column parts two leaves' worth of landmarks, which LightGBM takes for an error.
+            return [[{"leaf_value": 0}]] * len(folds)
+        return _boost(dataset, sets, folds, parameters)
+
+    at_once = min(os.cpu_count() or 1, MOST_AT_ONCE)
+    by_score = in_threads([partial(boost, sets) for sets in risk_sets], at_once)
     return [as_arrays(by_fold, columns) for by_fold in zip(*by_score, strict=True)]
 
 

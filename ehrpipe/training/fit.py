@@ -8,10 +8,8 @@ import torch
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.model.behrt_storage import StoredModel, save_model
-from ehrpipe.model.proportional import ProportionalHazards
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.training.distributed import start_workers
-from ehrpipe.training.learners import learn
 from ehrpipe.training.spec import TrainingSpec
 from ehrpipe.training.trainer import Trainer
 
@@ -25,7 +23,7 @@ def train(
     folder: Path,
     checkpoints: Path,
 ) -> None:
-    """Write a model into `folder`. Training resumes from `checkpoints`, this spec's own folder."""
+    """Writes the networks into `folder`, resuming from `checkpoints`, this spec's own folder."""
     spec = TrainingSpec(prepared, model, training, checkpoints)
     trainer = Trainer(spec)
     device = trainer.device
@@ -56,7 +54,6 @@ def train(
         task=prepared.task,
         horizons_days=prepared.horizons_days,
         outcomes=prepared.outcomes,
-        linear_paths=_linear_paths(prepared, len(trainer.networks)) if model.whole_record else (),
     )
     history = {
         "device": device.type,
@@ -66,13 +63,3 @@ def train(
         "epochs": state.history,
     }
     save_model(stored, replace(settled, batch_tokens=trainer.batch_tokens), history, folder)
-
-
-def _linear_paths(prepared: Prepared, networks: int) -> tuple[ProportionalHazards, ...]:
-    """A path for each network, fitted as the `linear` family is. The first has not seen `tuning`.
-
-    They are fitted apart from the networks. A path that is learnt by a network's small steps picks
-    up noise, and a network that starts from a fitted path learns nothing more.
-    """
-    by_fold = learn("linear", prepared).by_fold
-    return tuple(by_fold[min(fold, len(by_fold) - 1)] for fold in range(networks))

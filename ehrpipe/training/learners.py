@@ -4,7 +4,7 @@ Both are cross-validated alike. A model is fitted without each validation fold, 
 the mean of those models. Their scores on the folds that they did not see set the baseline hazard.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,27 +21,36 @@ from ehrpipe.training.examples import Examples, gather_examples
 from ehrpipe.training.linear import fit_linear
 from ehrpipe.training.risk_sets import RiskSets
 
-FEWEST_CASES = 5  # subjects with a cause; with fewer, everyone gets its crude rate
+FEWEST_CASES_TO_FIT = 5  # subjects with a cause; with fewer, everyone gets its crude rate
+SAME_EVENTS_SHARE = 0.8  # of a competing cause's events, for it to take another cause's score
+
+Cause = tuple[int, int]  # an outcome, and 0 for itself or 1 for what competes with it
 
 
 @dataclass(frozen=True, eq=False)
-class Learnt:
+class FittedFamily:
     model: ProportionalHazards
-    by_fold: tuple[ProportionalHazards, ...]  # each fitted without one validation fold
+    # Each fitted without one validation fold. The first has not seen `tuning`, which can judge it.
+    by_fold: tuple[ProportionalHazards, ...]
     landmarks: int  # that it learnt from
     available: int  # more, where memory held only a sample
 
-    @property
-    def without_tuning(self) -> ProportionalHazards:
-        """Fitted to `train` alone, so `tuning` can judge it."""
-        return self.by_fold[0]
 
-    @property
-    def folds(self) -> int:
-        return len(self.by_fold)
+def _scores_taken(risk_sets: Mapping[Cause, RiskSets]) -> dict[Cause, Cause]:
+    """Whose score each cause takes. Death may compete with every outcome, and is fitted only once.
+
+    A cause that takes another's score still has its own slopes and baseline.
+    """
+    taken: dict[Cause, Cause] = {}
+    for cause in sorted(risk_sets, key=lambda c: (c[1], -c[1] * risk_sets[c].happened.sum())):
+        lenders = dict.fromkeys(taken.values()) if cause[1] else ()
+        shares = {other: risk_sets[cause].share_also_in(risk_sets[other]) for other in lenders}
+        alike = (other for other, share in shares.items() if share >= SAME_EVENTS_SHARE)
+        taken[cause] = max(alike, key=shares.__getitem__, default=cause)
+    return taken
 
 
-def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> Learnt:
+def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> FittedFamily:
     features = Features(Vocabulary.load(prepared.vocabulary), person_only=learner == "prior-use")
     examples = gather_examples(prepared, features)
     edges, landmarks = time_bins(prepared.horizons_days), examples.landmarks
@@ -56,8 +65,9 @@ def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> Learnt:
         for cause in range(causes)
     }
     cases = {key: len(np.unique(landmarks.subject[s.events > 0])) for key, s in risk_sets.items()}
-    learnable = [key for key in risk_sets if cases[key] >= FEWEST_CASES]
-    scorers = _fit(learner, examples, [risk_sets[key] for key in learnable], features, seed)
+    taken = _scores_taken({k: s for k, s in risk_sets.items() if cases[k] >= FEWEST_CASES_TO_FIT})
+    fitted = sorted(set(taken.values()))
+    scorers = _fit(learner, examples, [risk_sets[key] for key in fitted], features, seed)
 
     scores = np.array([scorer.scores(examples.matrix) for scorer in scorers])
     means = np.average(scores, axis=1, weights=examples.weights)
@@ -71,11 +81,11 @@ def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> Learnt:
 
     shape = (len(prepared.outcomes), len(edges) - 1, prepared.causes)
     log_baseline = np.full(shape, LOG_HAZARD_RANGE[0])
-    slopes = np.zeros((len(learnable), *shape))
+    slopes = np.zeros((len(fitted), *shape))
     for (outcome, cause), sets in risk_sets.items():
         own, slope = np.zeros(len(landmarks)), np.zeros(shape[1])
-        if (outcome, cause) in learnable:
-            index = learnable.index((outcome, cause))
+        if (outcome, cause) in taken:
+            index = fitted.index(taken[outcome, cause])
             own, per_case = unseen[:, index], np.count_nonzero(sets.events) / cases[outcome, cause]
             slopes[index, outcome, :, cause] = slope = sets.among(validated).slopes(own, per_case)
         log_baseline[outcome, :, cause] = sets.log_baseline(own, slope, edges)
@@ -84,7 +94,7 @@ def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> Learnt:
         return ProportionalHazards(features, scorer, log_baseline, slopes)
 
     mean = type(scorers[0]).mean(scorers)  # type: ignore[arg-type]  # all are of one kind
-    return Learnt(model(mean), tuple(map(model, scorers)), len(landmarks), examples.available)
+    return FittedFamily(model(mean), tuple(map(model, scorers)), len(landmarks), examples.available)
 
 
 def _fit(

@@ -22,7 +22,7 @@ SLOPE_SPREAD, BIN_SLOPE_SPREAD = 0.2, 0.15
 class RiskSets:
     """Of one cause of one outcome. A landmark that is not at risk has no exposure and no event."""
 
-    exposure: Floats  # (landmarks, bins) the share of each bin spent at risk
+    exposure: Floats  # (landmarks, bins) the share of each bin spent at risk, stored bin by bin
     happened: Flags  # (landmarks, bins)
     weights: Floats
 
@@ -32,10 +32,14 @@ class RiskSets:
     ) -> "RiskSets":
         days, bounds = torch.tensor(duration_days), torch.tensor(edges, dtype=torch.float64)
         cells = event_cells(days, torch.tensor(is_event).long(), bounds, 1)
-        return cls(exposure(days, bounds).numpy(), cells[..., 0].numpy(), weights)
+        return cls(
+            np.asfortranarray(exposure(days, bounds).numpy()), cells[..., 0].numpy(), weights
+        )
 
     def __getitem__(self, rows: Flags | Integers) -> "RiskSets":
-        return RiskSets(self.exposure[rows], self.happened[rows], self.weights[rows])
+        return RiskSets(
+            np.asfortranarray(self.exposure[rows]), self.happened[rows], self.weights[rows]
+        )
 
     def among(self, rows: Flags) -> "RiskSets":
         """The other rows stay in place, with no weight."""
@@ -56,9 +60,15 @@ class RiskSets:
         """
         scores = scores - scores.max(initial=0)
         relative = self.weights * np.exp(scores)
-        at_risk = relative @ self.exposure + 1e-100
-        loss = self.events_by_bin @ np.log(at_risk) - self.events @ scores
-        return float(loss), relative * (self.exposure @ (self.events_by_bin / at_risk))
+        # Without BLAS, whose threads would spin beside those of torch and LightGBM.
+        at_risk = np.einsum("bl,l->b", self.exposure.T, relative) + 1e-100
+        loss = self.events_by_bin @ np.log(at_risk) - np.einsum("l,l->", self.events, scores)
+        hazards = np.einsum("bl,b->l", self.exposure.T, self.events_by_bin / at_risk)
+        return float(loss), relative * hazards
+
+    def share_also_in(self, other: "RiskSets") -> float:
+        """Of these events: those that the other has too, for the same landmark in the same bin."""
+        return np.count_nonzero(self.happened & other.happened) / max(self.happened.sum(), 1)
 
     def slopes(self, scores: Floats, landmarks_per_case: float) -> Floats:
         """(bins,): the factor that suits these scores, which no model may have been fitted to.

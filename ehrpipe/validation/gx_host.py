@@ -40,8 +40,8 @@ def _receive(link: socket.socket) -> Any:
 class _SecondProcess:
     """It starts when it is first wanted, and takes one call at a time."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self._stack = stack
+    def __init__(self) -> None:
+        self._stack = ExitStack()
         self._link: socket.socket | None = None
         self._starting, self._calling = threading.Lock(), threading.Lock()
 
@@ -55,6 +55,11 @@ class _SecondProcess:
                     child = tethered(f"{__name__}:_serve", str(end), pass_fds=[end])
                     self._stack.enter_context(child)
             return self._link
+
+    def stop(self) -> None:
+        with self._starting:
+            self._link = None
+            self._stack.close()
 
     def call(self, work: Callable[[], Result]) -> Result:
         link = self.link()
@@ -78,17 +83,22 @@ _second: _SecondProcess | None = None
 @contextmanager
 def in_second_process() -> Iterator[None]:
     global _second
-    with ExitStack() as stack:
-        _second = _SecondProcess(stack)
-        try:
-            yield
-        finally:
-            _second = None
+    _second = _SecondProcess()
+    try:
+        yield
+    finally:
+        stop_second_process()
+        _second = None
 
 
 def start_second_process() -> None:
     if _second:
         _second.link()
+
+
+def stop_second_process() -> None:
+    if _second:
+        _second.stop()
 
 
 def get_ready() -> None:

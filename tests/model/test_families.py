@@ -105,11 +105,26 @@ def test_each_outcome_learns_from_the_landmarks_at_risk_of_it(tmp_path, family):
     days = pa.array(table["duration_days"].to_numpy() * at_risk)
     pq.write_table(table.append_column("duration_days_1", days), prepared.labels[0])
     model = learn(family, replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1))).model
+    assert len(model.slopes) == 3  # half of the competing events are too few to share a score
     dying = np.array([DEATH_CODE in subject.visits[0].codes for subject in subjects])
     found = risks(model, subjects)
     assert found[dying, 1].mean() == pytest.approx(1 - np.exp(-1.5), abs=0.12)
     assert found[~dying, 1].mean() == pytest.approx(1 - np.exp(-0.2), abs=0.08)
     assert auc(found[:, 0], true_risks(subjects) > 0.3) > 0.9
+
+
+@FAMILIES
+def test_an_event_that_is_one_outcome_and_competes_with_another_is_fitted_once(tmp_path, family):
+    subjects = cohort(800)
+    prepared = prepared_of(tmp_path, subjects, shards=1)
+    alone = learn(family, prepared).model
+    table = pq.read_table(prepared.labels[0])
+    table = table.append_column("event_1", pa.array(table["event"].to_numpy() == 2).cast(pa.int8()))
+    table = table.append_column("duration_days_1", table["duration_days"])
+    pq.write_table(table, prepared.labels[0])
+    both = learn(family, replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1))).model
+    assert len(alone.slopes) == len(both.slopes) == 2
+    assert risks(both, subjects)[:, 0] == pytest.approx(risks(alone, subjects)[:, 0], abs=1e-3)
 
 
 @pytest.mark.slow

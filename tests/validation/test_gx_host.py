@@ -1,0 +1,39 @@
+"""Great Expectations in a second process, as the command line runs it."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+import ehrpipe
+from ehrpipe.errors import EhrpipeError
+from ehrpipe.validation import gx_host
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_second_process_gives_the_same_checks_and_ends_with_them(simulated, tmp_path):
+    young = {"type": "expect_column_max_to_be_between", "table": "labels", "severity": "warn"}
+    settings = {"validation.expectations": [young | {"kwargs": {"column": "age", "max_value": 9}}]}
+    here = ehrpipe.validate(simulated, tmp_path / "here", settings=settings)
+    with gx_host.in_second_process():
+        pid = gx_host.call(os.getpid)
+        there = ehrpipe.validate(simulated, tmp_path / "there", settings=settings)
+        assert pid != os.getpid()
+        assert not psutil.pid_exists(pid)
+    assert there.summary["checks"] == here.summary["checks"]
+    assert [c["status"] for c in there.summary["checks"] if c["name"] == "expectation:1"] == [
+        "warn"
+    ]
+
+
+def test_an_error_comes_back_without_its_values_and_a_killed_process_is_named():
+    with gx_host.in_second_process():
+        with pytest.raises(EhrpipeError, match="ValueError") as raised:
+            gx_host.call(int, "a patient's name")
+        assert "name" not in str(raised.value)
+        os.kill(gx_host.call(os.getpid), signal.SIGKILL)
+        with pytest.raises(EhrpipeError, match="runs Great Expectations has ended"):
+            gx_host.call(os.getpid)
+    assert gx_host.call(os.getpid) == os.getpid()
