@@ -59,7 +59,8 @@ def run_checkpoint(suite: Suite, rows: pd.DataFrame, *, patient_data: bool = Tru
     lent = rows.copy(deep=False)
     with ThreadPoolExecutor(1) as thread:
         result = thread.submit(_run, suite, lent, patient_data).result()
-    lent.drop(columns=lent.columns, inplace=True)
+    for name in rows.columns:
+        del lent[name]
     result["results"].sort(key=lambda one: one["expectation_config"]["meta"]["position"])
     for one in result["results"]:
         _strip(one, patient_data=patient_data)

@@ -59,6 +59,7 @@ def truncate(data):
     ],
     ids=["folder", "table", "column", "empty table", "truncated gzip", "config key"],
 )
+@pytest.mark.slow
 def test_bad_input_gets_one_message_and_leaves_the_last_good_output(
     call, simulated, good, tmp_path, spoil, code, message
 ):
@@ -81,6 +82,7 @@ def test_data_from_before_a_failed_run_comes_with_a_warning(call, clinic, tmp_pa
         assert len(result.tokens()) == 11
 
 
+@pytest.mark.slow
 def test_four_subjects_in_eight_partitions_run_to_the_end(call, tmp_path):
     code, printed, _ = call(
         "run",

@@ -47,7 +47,6 @@ def stored_bytes(root):
     return {label: record.entry(out, label).digest() for label in record.outputs}
 
 
-@pytest.mark.slow
 def test_a_run_killed_at_every_stage_in_turn_ends_with_the_same_bytes(
     simulated, trained_once, tmp_path
 ):
@@ -90,7 +89,6 @@ def test_a_disk_that_fills_at_every_stage_in_turn_ends_with_the_same_bytes(
     assert stored_bytes(tmp_path) == stored_bytes(trained_once)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("size", ["96k", "640k", "1200k"])
 def test_a_disk_that_is_really_full_gets_a_clear_error_and_a_rerun_finishes(
     simulated, trained_once, tmp_path, size
@@ -115,7 +113,6 @@ def test_a_disk_that_is_really_full_gets_a_clear_error_and_a_rerun_finishes(
     assert stored_bytes(tmp_path / "copy") == stored_bytes(trained_once)
 
 
-@pytest.mark.slow
 def test_ctrl_c_ends_training_without_a_traceback_and_the_next_run_resumes(simulated, tmp_path):
     arguments = [
         "run",
@@ -144,6 +141,8 @@ def test_ctrl_c_ends_training_without_a_traceback_and_the_next_run_resumes(simul
 HOLDER = """
 import sys, pathlib
 from ehrpipe.store.folder import Folder
+
+pytestmark = pytest.mark.slow
 with Folder.create(pathlib.Path(sys.argv[1])).locked("prepare"):
     print("held", flush=True)
     sys.stdin.read()

@@ -9,6 +9,8 @@ from ehrpipe.engine.stage import Job
 from ehrpipe.errors import DataError, UsageError
 from tests.deliveries import QUICK_MODEL, copy_tables, edit_table, run
 
+pytestmark = pytest.mark.slow
+
 
 def raise_in(monkeypatch, stage, error):
     fill = Job.fill

@@ -13,6 +13,8 @@ from ehrpipe.errors import DataError
 from ehrpipe.store.folder import Folder
 from tests.deliveries import CASES, MAPPING, QUICK_MODEL, deliver, predicted, raised, run
 
+pytestmark = pytest.mark.slow
+
 WITH_LABS = MAPPING.replace(
     "  follow_up_ends",
     "    labs: {file: labs, code: test, value: value, unit: unit}\n  follow_up_ends",

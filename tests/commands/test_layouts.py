@@ -12,6 +12,8 @@ from ehrpipe.errors import UsageError
 from tests.deliveries import copy_tables, edit_table, outcomes, raised, refused, validate
 from tests.layouts import LAYOUTS, write_layout
 
+pytestmark = pytest.mark.slow
+
 A_YEAR = "source.follow_up_ends={days_after_landmark: 365}"
 
 

@@ -13,6 +13,8 @@ from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from tests.deliveries import CASES, copy_tables, predicted, refused, run, validate
 
+pytestmark = pytest.mark.slow
+
 
 def put(path, text="mine"):
     path.parent.mkdir(parents=True, exist_ok=True)

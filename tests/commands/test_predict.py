@@ -16,6 +16,8 @@ from ehrpipe.tables.splits import hash_splits
 from ehrpipe.tensors.vocabulary import CLS
 from tests.deliveries import QUICK_MODEL, checks, copy_tables, deliver, edit_table, predicted, run
 
+pytestmark = pytest.mark.slow
+
 KEY = ["subject_id", "prediction_time"]
 CUT = datetime(2020, 3, 1)
 
@@ -110,7 +112,6 @@ def test_the_order_of_day_and_month_is_frozen_too(tmp_path):
     assert found["prediction_time"].dt.strftime("%F").item() == "2020-02-03"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", ["same splits", "other splits", "a bundle alone"])
 def test_held_out_subjects_that_the_first_model_learnt_from_are_reported(
     simulated, trained_once, tmp_path, case
@@ -222,7 +223,6 @@ def whole_and_cut(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["mean", "sqrt", "max", "attention", "cls"])
 @pytest.mark.parametrize("attention", ["visit_causal", "full", "hierarchical"])
 def test_cutting_the_tables_back_to_a_date_changes_no_earlier_risk(

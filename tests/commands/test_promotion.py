@@ -11,6 +11,8 @@ from ehrpipe.store import records
 from ehrpipe.store.folder import PROMOTIONS, Folder
 from tests.deliveries import CASES, LINEAR, hospital, run
 
+pytestmark = pytest.mark.slow
+
 GATE = "scoring.promotion=if_not_worse"
 
 

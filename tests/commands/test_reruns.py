@@ -11,6 +11,8 @@ from ehrpipe.sources.buckets import partition_of
 from ehrpipe.stages import read, tokens
 from tests.deliveries import QUICK_MODEL, copy_tables, edit_table, refused, run, validate
 
+pytestmark = pytest.mark.slow
+
 MODEL = {"train", "blend", "freeze", "predict", "evaluate", "decisions"}
 
 

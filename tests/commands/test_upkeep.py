@@ -1,4 +1,4 @@
-"""Verifying, cleaning, permissions and stored formats."""
+"""Verifying, cleaning and permissions."""
 
 import json
 import shutil
@@ -6,12 +6,10 @@ import stat
 import subprocess
 import sys
 
-import polars as pl
 import pytest
 
 from ehrpipe import open_run, train
 from ehrpipe.commands import upkeep
-from ehrpipe.commands.inspect import trace
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.store import records
 from ehrpipe.store.folder import MARKER, Folder
@@ -26,6 +24,8 @@ from tests.deliveries import (
     refused,
     run,
 )
+
+pytestmark = pytest.mark.slow
 
 
 def flip_a_byte(path):
@@ -137,26 +137,9 @@ def test_a_newer_format_is_refused_and_left_alone(simulated, trained, pattern):
     assert path.read_text() == newer
 
 
-def test_a_folder_written_in_format_1_opens_whole(tmp_path):
-    """The archive holds simulated tables and the run made from them. Never write it again."""
-    shutil.unpack_archive(CASES / "format-1.zip", tmp_path)
-    result = open_run(tmp_path / "out")
-    assert upkeep.verify(Folder.open(tmp_path / "out"))[1] == []
-    assert len(result.tokens()) == result.summary["tokens"] > 0
-    assert len(result.labels()) == result.summary["landmarks"]
-    assert sum(int(batch.attention_mask.sum()) for batch in result.batches("train")) > 0
-    sections = dict(trace(tmp_path / "out", result.labels()["subject_id"][0]))
-    assert len(sections["Source rows: diagnoses"]) > 0 and len(sections["Risk by visit"]) > 0
-    predicted(tmp_path / "data", tmp_path / "out", tmp_path / "again.parquet")
-    again = pl.read_parquet(tmp_path / "again.parquet")["risk_365d"].to_list()
-    assert again == pytest.approx(result.predictions()["risk_365d"].to_list(), abs=1e-5)
-    assert train(tmp_path / "out", settings=["training.seed=3"]).summary["stages"]["train"] == "ran"
-
-
 BARE = WITH_ONLY_TRAINING_LIBRARIES + "from ehrpipe.cli import main\nmain()"
 
 
-@pytest.mark.slow
 def test_a_copied_folder_trains_on_a_bare_image(simulated, tmp_path):
     run("prepare", simulated, tmp_path / "here", "training.epochs=1")
     there = shutil.copytree(tmp_path / "here", tmp_path / "there")

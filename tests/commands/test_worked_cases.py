@@ -75,6 +75,7 @@ def label_counts(result):
         ("desynpuf", (116_352, 5461, 66_705), None, None),
     ],
 )
+@pytest.mark.slow
 def test_public_data_gives_its_reference_values(
     public_data, tmp_path, name, counts, mortality, readmission
 ):

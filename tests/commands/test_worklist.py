@@ -8,6 +8,8 @@ from ehrpipe.errors import UsageError
 from tests.cohort.wards import IN_HOSPITAL, wards
 from tests.deliveries import LINEAR, QUICK_MODEL, deliver, run
 
+pytestmark = pytest.mark.slow
+
 TASK = """task={outcomes: {death: death, stroke: {codes: [STROKE]}}, horizons_days: [30, 365],
                eligibility: {without_codes: [HOSPICE]}}"""
 
@@ -93,7 +95,6 @@ def test_a_delivery_with_no_death_is_listed_with_a_warning(model, tmp_path, capl
     assert len(listed(model, data, reasons=0)) == 1 and "may hold the dead" in caplog.text
 
 
-@pytest.mark.slow
 def test_a_blend_gives_traits_as_reasons_and_its_zip_gives_the_same_list(tmp_path):
     people = {f"s{n}": ("2020-03-01" * (n % 4 == 0), [("2020-01-01", "SEEN")]) for n in range(80)}
     data, out = export(tmp_path / "data", people), tmp_path / "out"
@@ -131,7 +132,6 @@ def test_a_wrong_option_is_explained(model, tmp_path, options, message):
         predict(export(tmp_path, WARD), model, **options)
 
 
-@pytest.mark.slow
 def test_with_landmarks_in_a_stay_it_lists_those_now_in_hospital(tmp_path):
     data, out = wards(tmp_path / "data", 200), tmp_path / "out"
     study = ("task.landmarks={after_visit_start: [24h, 48h]}", *IN_HOSPITAL)

@@ -9,6 +9,7 @@ import pytest
 import ehrpipe
 from ehrpipe.errors import EhrpipeError
 from ehrpipe.validation import gx_host
+from tests.deliveries import checks
 
 pytestmark = pytest.mark.slow
 
@@ -23,9 +24,7 @@ def test_the_second_process_gives_the_same_checks_and_ends_with_them(simulated, 
         assert pid != os.getpid()
         assert not psutil.pid_exists(pid)
     assert there.summary["checks"] == here.summary["checks"]
-    assert [c["status"] for c in there.summary["checks"] if c["name"] == "expectation:1"] == [
-        "warn"
-    ]
+    assert checks(there.summary)["expectation:1"][0] == "warn"
 
 
 def test_an_error_comes_back_without_its_values_and_a_killed_process_is_named():
