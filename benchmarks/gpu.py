@@ -32,7 +32,7 @@ from ehrpipe.results.training_data import training_data
 from ehrpipe.store.folder import Folder
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import open_shard
-from ehrpipe.training.fit import train
+from ehrpipe.training.networks import train
 from tests.model import gpu_checks
 from tests.tensors.cohorts import prepare, random_subjects, with_details
 

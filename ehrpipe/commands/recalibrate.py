@@ -22,7 +22,7 @@ from ehrpipe.results.summary import Summary
 from ehrpipe.stages import graph
 from ehrpipe.stages.recalibrate import RecalibrateFacts
 from ehrpipe.store.entries import digest_of
-from ehrpipe.training.site_rates import FEWEST_CASES
+from ehrpipe.training.site_rates import FEWEST_TO_RESCALE
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def recalibrate(job: PlannedEvaluation, runner: Runner) -> Summary:
         fit = graph.recalibrating(run.executor, job.plan, scored_with_outcomes(run, job))
         if not any(fit.gain.values()):
             raise DataError(
-                f"Too few outcomes to recalibrate. At one horizon at least, {FEWEST_CASES} "
+                f"Too few outcomes to recalibrate. At one horizon at least, {FEWEST_TO_RESCALE} "
                 "subjects must have the outcome, and some must be followed to its end without it. "
                 "Use more subjects or a longer period."
             )

@@ -12,7 +12,7 @@ from ehrpipe.config.model import ModelSettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.model.file_names import HISTORY
 from ehrpipe.results.training_data import TrainingData
-from ehrpipe.stages.rivals import FitFacts, without_fold
+from ehrpipe.stages.fit import FitFacts, without_fold
 from ehrpipe.store.entries import Entry
 
 

@@ -21,7 +21,7 @@ from ehrpipe.evaluation.thresholds import at_thresholds, curve_thresholds, defau
 from ehrpipe.model.features import PERSON, Features
 from ehrpipe.model.sparse import SparseRows
 from ehrpipe.results.training_data import TrainingData
-from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks
+from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks, with_first_outcome_on_top
 from ehrpipe.store.entries import Entry
 from ehrpipe.tensors.labels import count_labels, label_columns, read_labels
 from ehrpipe.tensors.prepared import Prepared
@@ -157,5 +157,4 @@ def decisions(
             inputs = _inputs(prepared, at_risk[some], descriptions)
             result["risk_groups"] = risk_groups(risk, known, subject, seed)
             result["importance"] = importance(inputs, risk[some], known[some], subject[some], seed)
-    first = metrics["outcomes"][prepared.outcomes[0]]["horizons"]
-    return EvaluateFacts(metrics | {"horizons": first})
+    return with_first_outcome_on_top(metrics, prepared)

@@ -66,6 +66,12 @@ def evaluate(
     return EvaluateFacts(metrics)
 
 
+def with_first_outcome_on_top(metrics: dict[str, Any], prepared: Prepared) -> EvaluateFacts:
+    """For a later stage that has added to the outcomes' horizons."""
+    first = metrics["outcomes"][prepared.outcomes[0]]["horizons"]
+    return EvaluateFacts(metrics | {"horizons": first})
+
+
 def predicted_risks(predictions: Entry[Any], prepared: Prepared, landmarks: Landmarks) -> Floats:
     """(landmarks, outcomes, horizons), from the file's row for each outcome that is at risk."""
     names = [f"risk_{days}d" for days in prepared.horizons_days]

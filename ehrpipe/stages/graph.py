@@ -39,10 +39,10 @@ from ehrpipe.stages import (
     decisions,
     earlier,
     evaluate,
+    fit,
     freeze,
     periods,
     recalibrate,
-    rivals,
     score,
     train,
 )
@@ -138,28 +138,29 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
     follow_up = labels.follow_up_rule(config, reads, records, scoring=only_scores)
     asked = plan.worklist
     shortlist = worklist.settle_shortlist(asked, config.task, records) if asked else None
-    side_by_side: list[Job[Any]] = [
-        rejects.rejects([entry.only("set_aside.arrow") for entry in ingests]),
-        *(
-            labels.labels(
-                records[p], config.task, follow_up, splits, "visits" in reads, shortlist
-            ).of(p)
-            for p in parts
-        ),
-    ]
-    _, *labelled = run.all(side_by_side)
-
     # At visits' ends and with whole subjects held out, tokens and shards serve every task.
     at_visit_ends = config.task.landmarks.kind == "visit_end"
-    landmarks = [entry.only("labels.parquet") for entry in labelled]
+    needs_no_labels: list[Job[Any]] = []
     if config.vocabulary.from_:
         frozen = history.stored_vocabulary(Path(config.vocabulary.from_))
-        codes = run.one(vocabulary.reuse(Digested(frozen.digest, frozen)))
+        needs_no_labels = [vocabulary.reuse(Digested(frozen.digest, frozen))]
     elif at_visit_ends and not config.splits.cut:
-        codes = run.one(vocabulary.fit(records, config.vocabulary, splits))
+        needs_no_labels = [vocabulary.fit(records, config.vocabulary, splits)]
+    labelling = [
+        labels.labels(records[p], config.task, follow_up, splits, "visits" in reads, shortlist).of(
+            p
+        )
+        for p in parts
+    ]
+    rejecting = rejects.rejects([entry.only("set_aside.arrow") for entry in ingests])
+    side_by_side = run.all([*needs_no_labels, rejecting, *labelling])
+    labelled = side_by_side[-len(parts) :]
+    landmarks = [entry.only("labels.parquet") for entry in labelled]
+    if needs_no_labels:
+        codes = side_by_side[0]
     else:
-        fit = vocabulary.fit_to_landmarks(records, config.vocabulary, landmarks, at_visit_ends)
-        codes = run.one(fit)
+        job = vocabulary.fit_to_landmarks(records, config.vocabulary, landmarks, at_visit_ends)
+        codes = run.one(job)
     tokenised = run.all(
         tokens.tokens(
             records[p],
@@ -212,7 +213,7 @@ def fitting(
     config = history.config_of(prepared)
     with run.out.fitting():
         data = data or _before_the_cut(run, training_data(run.out, prepared), config)
-        jobs, left_out = rivals.fit_jobs(run.out, data, config)
+        jobs, left_out = fit.fit_jobs(run.out, data, config)
         # One at a time, since each may hold a gigabyte of features.
         return {name: run.one(job) for name, job in jobs.items()}, left_out
 

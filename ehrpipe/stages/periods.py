@@ -10,7 +10,7 @@ from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.landmarks import read_landmarks
 from ehrpipe.evaluation.periods import by_period
 from ehrpipe.results.training_data import TrainingData
-from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks
+from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks, with_first_outcome_on_top
 from ehrpipe.store.entries import Entry
 from ehrpipe.tensors.labels import read_labels
 
@@ -34,5 +34,4 @@ def periods(
             known, risk = landmarks[rows].outcomes(outcome, days), risks[rows, outcome, column]
             found = by_period(landmarks[rows], known, risk, times[rows], seed)
             metrics["outcomes"][name]["horizons"][str(days)]["periods"] = found
-    first = metrics["outcomes"][prepared.outcomes[0]]["horizons"]
-    return EvaluateFacts(metrics | {"horizons": first})
+    return with_first_outcome_on_top(metrics, prepared)

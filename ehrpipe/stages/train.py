@@ -57,9 +57,9 @@ def train(
         spec = TrainingSpec(data.prepared, model_settings, training, machine.checkpoints)
         train_under_torchrun(spec, folder, machine.gpus)
     else:
-        from ehrpipe.training import fit  # imports torch, which a cached run does not need
+        from ehrpipe.training import networks  # imports torch, which a cached run does not need
 
-        fit.train(data.prepared, model_settings, training, folder, machine.checkpoints)
+        networks.train(data.prepared, model_settings, training, folder, machine.checkpoints)
     settings = {
         "from_another_model": first_weights is not None,
         "frozen_encoder": training.freeze_encoder,

@@ -16,7 +16,7 @@ from ehrpipe.evaluation.outcomes import Flags
 from ehrpipe.model.blend import Logits, risks_of
 from ehrpipe.model.calibration import Calibration
 
-FEWEST_CASES = 50  # subjects; with fewer, the incidence's own error is over 14%
+FEWEST_TO_SHIFT = 50  # subjects; with fewer, the incidence's own error is over 14%
 SCORED_LANDMARKS = 30_000  # enough for a mean risk
 LARGEST_OFFSET = 3.0
 
@@ -40,12 +40,12 @@ def calibrate(
         for days in sorted(horizons_days, reverse=True) if own.any() else ():
             known = at_risk.outcomes(outcome, days)
             cases = len(np.unique(at_risk.subject[known.is_case]))
-            if cases >= FEWEST_CASES and not shortfall(known, at_risk.subject):
+            if cases >= FEWEST_TO_SHIFT and not shortfall(known, at_risk.subject):
                 observed = float(cumulative_incidence(known.duration_days, known.event, days))
                 offsets[outcome, 0] = _offset(logits[own, outcome, None], edges, days, observed)
                 fitted.append(outcome)
                 break
-    too_few = f"fewer than {FEWEST_CASES} subjects of train and tuning have, or too few outlast"
+    too_few = f"fewer than {FEWEST_TO_SHIFT} subjects of train and tuning have, or too few outlast"
     if not fitted:
         return Calibration(offsets, f"Skipped for an outcome that {too_few}.")
     exception = f", except for an outcome that {too_few}" * (len(fitted) < len(offsets))

@@ -21,7 +21,7 @@ from ehrpipe.training.examples import Examples, gather_examples
 from ehrpipe.training.linear import fit_linear
 from ehrpipe.training.risk_sets import RiskSets
 
-FEWEST_CASES_TO_FIT = 5  # subjects with a cause; with fewer, everyone gets its crude rate
+FEWEST_TO_FIT = 5  # subjects with a cause; with fewer, everyone gets its crude rate
 SAME_EVENTS_SHARE = 0.8  # of a competing cause's events, for it to take another cause's score
 
 Cause = tuple[int, int]  # an outcome, and 0 for itself or 1 for what competes with it
@@ -65,7 +65,7 @@ def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> FittedFamily:
         for cause in range(causes)
     }
     cases = {key: len(np.unique(landmarks.subject[s.events > 0])) for key, s in risk_sets.items()}
-    taken = _scores_taken({k: s for k, s in risk_sets.items() if cases[k] >= FEWEST_CASES_TO_FIT})
+    taken = _scores_taken({k: s for k, s in risk_sets.items() if cases[k] >= FEWEST_TO_FIT})
     fitted = sorted(set(taken.values()))
     scorers = _fit(learner, examples, [risk_sets[key] for key in fitted], features, seed)
 

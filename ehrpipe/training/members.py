@@ -10,7 +10,7 @@ from ehrpipe.evaluation.names import MEMBERS
 from ehrpipe.evaluation.outcomes import Floats, censoring_weights
 from ehrpipe.tensors.labels import OCCURRED
 
-FEWEST_CASES = 50  # subjects of `tuning` with an outcome; fewer tell no member from another
+FEWEST_TO_CHOOSE = 50  # subjects of `tuning` with an outcome; fewer tell no member from another
 CLEAR_ERRORS = 2  # standard errors of the paired difference in loss
 
 
@@ -26,8 +26,9 @@ def choose_members(
     """`risks` are (landmarks, outcomes, horizons), from models that did not learn from `tuning`."""
     everyone = tuple(risks)
     cases = len(np.unique(tuning.subject[(tuning.event == OCCURRED).any(axis=1)]))
-    if cases < FEWEST_CASES:
-        why = f"fewer than {FEWEST_CASES} subjects of tuning have an outcome, too few to choose by"
+    if cases < FEWEST_TO_CHOOSE:
+        few = f"fewer than {FEWEST_TO_CHOOSE} subjects of tuning have an outcome"
+        why = f"{few}, too few to choose by"
         return Choice(everyone, _sentence(everyone, why))
 
     losses = {name: _loss_by_subject(risk, tuning, horizons_days) for name, risk in risks.items()}

@@ -14,7 +14,7 @@ from ehrpipe.model.site_rates import SiteRates, factor_for
 from ehrpipe.tensors.folds import FOLDS
 
 # Subjects with the outcome. With fewer, a factor's own error is over 20%.
-FEWEST_CASES = 25
+FEWEST_TO_RESCALE = 25
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def _lenders(landmarks: Landmarks, known: Sequence[Outcomes]) -> list[int]:
     fitted = [
         column
         for column, outcomes in enumerate(known)
-        if len(np.unique(landmarks.subject[outcomes.is_case])) >= FEWEST_CASES
+        if len(np.unique(landmarks.subject[outcomes.is_case])) >= FEWEST_TO_RESCALE
         and not shortfall(outcomes, landmarks.subject)
     ]
     columns = range(len(known)) if fitted else ()

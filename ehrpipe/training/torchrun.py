@@ -104,7 +104,7 @@ class _LogToParent(logging.Handler):
 
 
 def _rank(spec_json: str, folder: str) -> None:
-    from ehrpipe.training.fit import train
+    from ehrpipe.training.networks import train
 
     # This process is ours alone. The parent's logging decides what is shown.
     logging.getLogger("ehrpipe").setLevel(logging.DEBUG)

@@ -5,6 +5,7 @@ reads or checks rows. So the command line, whose processes are its own, gives it
 """
 
 import gc
+import os
 import pickle
 import socket
 import sys
@@ -52,7 +53,8 @@ class _SecondProcess:
                 self._link = self._stack.enter_context(ours)
                 with theirs:
                     end = theirs.fileno()
-                    child = tethered(f"{__name__}:_serve", str(end), pass_fds=[end])
+                    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # more would only spin
+                    child = tethered(f"{__name__}:_serve", str(end), pass_fds=[end], env=env)
                     self._stack.enter_context(child)
             return self._link
 

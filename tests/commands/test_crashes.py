@@ -20,9 +20,9 @@ from tests.deliveries import CASES, QUICK_MODEL, ROOT, command_line, ehrpipe, ru
 STAGES = [
     "read",
     "ingest",
+    "vocabulary",
     "rejects",
     "labels",
-    "vocabulary",
     "tokens",
     "gate",
     "profile",

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from ehrpipe.training.distributed import follow, is_follower, leading
-from ehrpipe.training.fit import train
+from ehrpipe.training.networks import train
 from ehrpipe.training.optimiser import Optimiser
 from ehrpipe.training.spec import TrainingSpec
 

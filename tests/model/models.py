@@ -19,7 +19,7 @@ from ehrpipe.model.proportional import ProportionalHazards
 from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.training.cross_validation import plan_folds
-from ehrpipe.training.fit import train
+from ehrpipe.training.networks import train
 from tests.tensors.cohorts import vocabulary_of
 
 TINY = ModelSettings(size="tiny", max_length=24)

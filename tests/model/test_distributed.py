@@ -10,7 +10,7 @@ import pytest
 from ehrpipe.config.model import TrainingSettings
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.loader import Loader
-from ehrpipe.training import fit
+from ehrpipe.training import networks
 from ehrpipe.training.distributed import is_follower, leading, start_workers
 from ehrpipe.training.spec import TrainingSpec, World
 from ehrpipe.training.trainer import Trainer
@@ -80,7 +80,7 @@ def test_without_a_launcher_a_process_trains_alone(tmp_path, monkeypatch):
 
 def test_a_follower_cuts_both_splits_into_the_batches_of_the_leader(tmp_path, monkeypatch):
     prepared, sent = prepare(tmp_path, random_subjects(300)), []
-    monkeypatch.setattr(fit, "start_workers", lambda spec: sent.append(spec) or World())
+    monkeypatch.setattr(networks, "start_workers", lambda spec: sent.append(spec) or World())
     trained(tmp_path, prepared, replace(TINY, whole_record=False), epochs=1)
     asked = replace(sent[0], training=TrainingSettings(device="cpu", cross_validate=False))
     leader, follower = (Trainer(spec)._survival() for spec in (asked, sent[0]))

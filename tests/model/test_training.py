@@ -203,7 +203,7 @@ find = PathFinder.find_spec
 PathFinder.find_spec = lambda name, *rest: None if name in ABSENT else find(name, *rest)
 from ehrpipe.training.spec import TrainingSpec
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.training.fit import train
+from ehrpipe.training.networks import train
 spec = TrainingSpec.from_json(sys.argv[1])
 train(spec.prepared, spec.model, spec.training, spec.checkpoints.parent, spec.checkpoints)
 print(Scorer(spec.checkpoints.parent).horizons_days)

@@ -1,4 +1,4 @@
-"""From prepared shards and labels to a stored model."""
+"""From prepared shards and labels to the stored networks of BEHRT."""
 
 import logging
 from dataclasses import replace
