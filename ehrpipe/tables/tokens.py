@@ -84,7 +84,7 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
     else:
         events = settle_results(events, vocabulary.free_text)
     runs = code_runs(events.select(RUN_COLUMNS))
-    chosen = runs.rows.drop(_KNOWN_AT.is_date)[runs.chosen]
+    chosen = runs.rows.drop("known_at_is_date")[runs.chosen]
     latest = runs.rows.select(_KNOWN_AT.time, _KNOWN_AT.is_date)[runs.offsets[1:] - 1]
     codes = with_more_names(token_codes(chosen, vocabulary.bins), pl.Series([SPECIAL_CODES[EMPTY]]))
     ids = _ids(code_names(codes), vocabulary.codes, len(SPECIAL_CODES), default=UNK)
