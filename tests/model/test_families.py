@@ -17,6 +17,7 @@ from ehrpipe.model.sparse import SparseRows
 from ehrpipe.tensors.labels import NOT_AT_RISK
 from ehrpipe.training.boosted import PARAMETERS, as_arrays
 from ehrpipe.training.learners import learn
+from ehrpipe.training.risk_sets import RiskSets
 from tests.model.models import every_visit
 from tests.tensors.cohorts import Subject, Visit, prepare, shard_of
 
@@ -125,6 +126,28 @@ def test_an_event_that_is_one_outcome_and_competes_with_another_is_fitted_once(t
     both = learn(family, replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1))).model
     assert len(alone.slopes) == len(both.slopes) == 2
     assert risks(both, subjects)[:, 0] == pytest.approx(risks(alone, subjects)[:, 0], abs=1e-3)
+
+
+def test_a_competing_event_does_not_take_the_score_of_a_composite(tmp_path):
+    """The second outcome has every death, but it has the strokes as well."""
+    subjects = cohort(800)
+    prepared = prepared_of(tmp_path, subjects, shards=1)
+    alone = learn("linear", prepared).model
+    table = pq.read_table(prepared.labels[0])
+    table = table.append_column("event_1", pa.array(table["event"].to_numpy() > 0).cast(pa.int8()))
+    table = table.append_column("duration_days_1", table["duration_days"])
+    pq.write_table(table, prepared.labels[0])
+    both = learn("linear", replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1))).model
+    assert len(both.slopes) == 3
+    assert risks(both, subjects)[:, 0] == pytest.approx(risks(alone, subjects)[:, 0], abs=1e-3)
+
+
+def test_a_death_after_the_outcome_does_not_keep_the_competing_death_from_sharing():
+    def deaths(days, happened):
+        return RiskSets.of(np.array(days), np.array(happened), np.ones(3), time_bins((365,)))
+
+    competing = deaths([50.0, 10.0, 199.0], [True, False, False])
+    assert competing.share_also_in(deaths([50.0, 100.0, 200.0], [True] * 3)) == 1
 
 
 @pytest.mark.slow
