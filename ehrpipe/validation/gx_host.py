@@ -10,6 +10,7 @@ import pickle
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -132,4 +133,7 @@ def _answer(work: Callable[[], Any]) -> Any:
     try:
         return work()
     except Exception as error:
-        return without_values(error, "Great Expectations")
+        safe = without_values(error, "Great Expectations")
+        if safe is error:  # under EHRPIPE_DEBUG, where pickling would drop the traceback
+            error.add_note(f"In the process of Great Expectations:\n{traceback.format_exc()}")
+        return safe

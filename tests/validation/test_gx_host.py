@@ -2,6 +2,7 @@
 
 import os
 import signal
+from fractions import Fraction
 
 import psutil
 import pytest
@@ -36,3 +37,10 @@ def test_an_error_comes_back_without_its_values_and_a_killed_process_is_named():
         with pytest.raises(EhrpipeError, match="runs Great Expectations has ended"):
             gx_host.call(os.getpid)
     assert gx_host.call(os.getpid) == os.getpid()
+
+
+def test_when_debugging_an_error_comes_back_with_its_traceback(monkeypatch):
+    monkeypatch.setenv("EHRPIPE_DEBUG", "1")
+    with gx_host.in_second_process(), pytest.raises(ValueError, match="Invalid") as raised:
+        gx_host.call(Fraction, "x")
+    assert "fractions.py" in "".join(raised.value.__notes__)
