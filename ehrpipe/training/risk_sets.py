@@ -73,7 +73,7 @@ class RiskSets:
         composite is not like one of its parts.
         """
         either = self.happened | other.happened & (self.exposure >= other.exposure)
-        return np.count_nonzero(self.happened & other.happened) / max(either.sum(), 1)
+        return float(np.count_nonzero(self.happened & other.happened) / max(either.sum(), 1))
 
     def slopes(self, scores: Floats, landmarks_per_case: float) -> Floats:
         """(bins,): the factor that suits these scores, which no model may have been fitted to.
