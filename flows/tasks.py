@@ -61,6 +61,9 @@ class TaskRunner(Runner):
     def __init__(self, on_passed: Callable[[str], None] = lambda _: None) -> None:
         self._on_passed = on_passed  # is given the run's ID
         self._task_runs: dict[str, UUID | None] = {}  # by label
+        # Prefect knows a result by its id(). Were one freed, whatever got that id next would be
+        # taken for it, and would draw a false edge.
+        self._results: list[JobResult] = []
         self._finished = finished_task_runs.get()
 
     def _note(self, job: Job[Any], state: State[Any]) -> None:
@@ -79,6 +82,7 @@ class TaskRunner(Runner):
             result: JobResult = state.result()
         except EhrpipeError as error:
             return error
+        self._results.append(result)
         return result
 
     def run(self, out: Folder, jobs: Sequence[Job[Any]], workers: int) -> Iterable[JobResult]:

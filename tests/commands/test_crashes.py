@@ -17,6 +17,8 @@ from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from tests.deliveries import CASES, QUICK_MODEL, ROOT, command_line, ehrpipe, run, validate
 
+pytestmark = pytest.mark.slow
+
 STAGES = [
     "read",
     "ingest",
@@ -141,8 +143,6 @@ def test_ctrl_c_ends_training_without_a_traceback_and_the_next_run_resumes(simul
 HOLDER = """
 import sys, pathlib
 from ehrpipe.store.folder import Folder
-
-pytestmark = pytest.mark.slow
 with Folder.create(pathlib.Path(sys.argv[1])).locked("prepare"):
     print("held", flush=True)
     sys.stdin.read()

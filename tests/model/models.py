@@ -11,7 +11,7 @@ import torch
 
 from ehrpipe.config.model import Attention, ModelSettings, Pooling, TrainingSettings
 from ehrpipe.model.behrt import Behrt
-from ehrpipe.model.behrt_storage import StoredModel, save_model
+from ehrpipe.model.behrt_storage import StoredModel, add_linear_paths, save_model
 from ehrpipe.model.features import Features
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.model.linear import Coefficients
@@ -19,6 +19,7 @@ from ehrpipe.model.proportional import ProportionalHazards
 from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.loader import Loader
 from ehrpipe.training.cross_validation import plan_folds
+from ehrpipe.training.learners import learn
 from ehrpipe.training.networks import train
 from tests.tensors.cohorts import vocabulary_of
 
@@ -72,6 +73,13 @@ def trained(folder, prepared, model=TINY, **training):
         **{"epochs": 2, "device": "cpu", "cross_validate": False, **training}
     )
     train(prepared, model, settings, saved, folder / "checkpoints")
+    return saved
+
+
+def trained_with_linear_path(folder, prepared, model=TINY, **training):
+    """BEHRT as users get it."""
+    saved = trained(folder, prepared, model, **training)
+    add_linear_paths(saved, learn("linear", prepared).by_fold)
     return saved
 
 

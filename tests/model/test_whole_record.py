@@ -14,7 +14,7 @@ from ehrpipe.model.hazards import cumulative_incidence
 from ehrpipe.tensors.labels import NOT_AT_RISK
 from ehrpipe.training import cross_validation
 from ehrpipe.training.cross_validation import plan_folds
-from tests.model.models import TINY, every_visit, history_of, trained
+from tests.model.models import TINY, every_visit, history_of, trained_with_linear_path
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 
 FOUR_EMBEDDINGS = replace(TINY, sex_embedding=False, gap_embedding=False, whole_record=False)
@@ -52,7 +52,12 @@ def test_the_whole_record_reaches_the_risk_and_four_embeddings_miss_it(tmp_path,
     subjects = [labelled(CARRIERS[carrier](x), x > 0) for x in levels]
     prepared = prepare(tmp_path, subjects, horizons_days=(30,))
     whole, four = (
-        risks(trained(tmp_path / name, prepared, settings, epochs=3, batch_tokens=120), subjects)
+        risks(
+            trained_with_linear_path(
+                tmp_path / name, prepared, settings, epochs=3, batch_tokens=120
+            ),
+            subjects,
+        )
         for name, settings in (("whole", TINY), ("four", FOUR_EMBEDDINGS))
     )
     assert auc(whole[:, 0], levels > 0) > 0.95
@@ -68,7 +73,7 @@ def test_each_outcome_is_learnt_from_its_own_labels_and_causes(tmp_path):
     table = table.append_column("event_1", pa.array([0, 1, 2, NOT_AT_RISK] * 40, pa.int8()))
     pq.write_table(table, prepared.labels[0])
     prepared = replace(prepared, outcomes=("a", "b"), outcome_causes=(1, 2))
-    saved = trained(tmp_path, prepared, epochs=8, batch_tokens=16)
+    saved = trained_with_linear_path(tmp_path, prepared, epochs=8, batch_tokens=16)
     first, second = (risks(saved, subjects[:4], outcome) for outcome in (0, 1))
     assert (first[:, 0] > 0.5).tolist() == [True, False, False, False]
     assert first[:, 1].max() < 1e-9
@@ -82,7 +87,7 @@ def test_no_network_learns_from_its_own_fold_and_the_model_is_their_mean(tmp_pat
     shard = shard_of(subjects)
     ours, theirs = (
         BehrtPredictor(
-            trained(
+            trained_with_linear_path(
                 tmp_path / name, prepare(tmp_path / name, cohort), epochs=1, cross_validate=None
             )
         )
