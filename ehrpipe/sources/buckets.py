@@ -15,7 +15,7 @@ from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.store.arrow import read_table, table_writer, write_table
 
 _ROWS_PER_WRITE = 250_000
-_CELLS_PER_PARTITION = 8_000_000  # of mapped columns; a worker then needs up to 0.7 GB
+_CELLS_PER_PARTITION = 7_000_000  # of mapped columns; a worker then needs up to 0.6 GB
 
 
 def part_name(partition: int) -> str:

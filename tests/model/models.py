@@ -79,7 +79,8 @@ def trained(folder, prepared, model=TINY, **training):
 def trained_with_linear_path(folder, prepared, model=TINY, **training):
     """BEHRT as users get it."""
     saved = trained(folder, prepared, model, **training)
-    add_linear_paths(saved, learn("linear", prepared).by_fold)
+    if model.has_linear_path:
+        add_linear_paths(saved, learn("linear", prepared).by_fold)
     return saved
 
 
