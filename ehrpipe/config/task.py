@@ -229,13 +229,24 @@ class Task:
                 )
         return list(found)
 
+    def _cause_names(self, name: str) -> tuple[str, ...]:
+        """Death, and with `until` discharge, compete with an outcome that does not include them."""
+        parts = self.parts(name)
+        deaths = [part for part in parts if part.event == "death"]
+        if any(not part.until for part in deaths):
+            return ("death" if parts == deaths else f"outcome {name}",)
+        if all(part.until for part in parts):
+            return f"outcome {name}", "discharge" if deaths else "death or discharge"
+        return f"outcome {name}", "death after discharge" if deaths else "death"
+
+    @property
+    def cause_names(self) -> tuple[tuple[str, ...], ...]:
+        """For each outcome: itself, then what competes with it. Equal names are the same event."""
+        return tuple(map(self._cause_names, self.all_outcomes))
+
     @property
     def outcome_causes(self) -> tuple[int, ...]:
-        """Death, and with `until` discharge, compete with an outcome that does not include them."""
-        return tuple(
-            1 if any(p.event == "death" and not p.until for p in self.parts(name)) else 2
-            for name in self.all_outcomes
-        )
+        return tuple(map(len, self.cause_names))
 
     @property
     def causes(self) -> int:

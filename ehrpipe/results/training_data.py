@@ -29,6 +29,7 @@ class TrainingData:
             causes=self.task.causes,
             outcomes=self.task.outcome_names,
             outcome_causes=self.task.outcome_causes,
+            cause_names=self.task.cause_names,
         )
 
 

@@ -28,7 +28,7 @@ def without_fold(folder: Path, fold: int) -> Path:
     return folder / f"without-fold-{fold}"
 
 
-@stage(version=3, outlives_releases=True)
+@stage(version=4, outlives_releases=True)
 def fit(folder: Path, data: TrainingData, learner: Learner, seed: int) -> FitFacts:
     from ehrpipe.training.learners import learn  # imports torch, which a cached run does not need
 

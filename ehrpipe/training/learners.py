@@ -22,7 +22,6 @@ from ehrpipe.training.linear import fit_linear
 from ehrpipe.training.risk_sets import RiskSets
 
 FEWEST_TO_FIT = 5  # subjects with a cause; with fewer, everyone gets its crude rate
-SAME_EVENTS_SHARE = 0.8  # of a competing cause's events, for it to take another cause's score
 
 Cause = tuple[int, int]  # an outcome, and 0 for itself or 1 for what competes with it
 
@@ -36,18 +35,17 @@ class FittedFamily:
     available: int  # more, where memory held only a sample
 
 
-def _scores_taken(risk_sets: Mapping[Cause, RiskSets]) -> dict[Cause, Cause]:
+def _scores_taken(prepared: Prepared, cases: Mapping[Cause, int]) -> dict[Cause, Cause]:
     """Whose score each cause takes. Death may compete with every outcome, and is fitted only once.
 
-    A cause that takes another's score still has its own slopes and baseline.
+    It is fitted where it is an outcome, or else where most subjects have it. A cause that takes
+    another's score still has its own slopes and baseline.
     """
-    taken: dict[Cause, Cause] = {}
-    for cause in sorted(risk_sets, key=lambda c: (c[1], -c[1] * risk_sets[c].happened.sum())):
-        lenders = dict.fromkeys(taken.values()) if cause[1] else ()
-        shares = {other: risk_sets[cause].share_also_in(risk_sets[other]) for other in lenders}
-        alike = (other for other, share in shares.items() if share >= SAME_EVENTS_SHARE)
-        taken[cause] = max(alike, key=shares.__getitem__, default=cause)
-    return taken
+    enough = [cause for cause, count in cases.items() if count >= FEWEST_TO_FIT]
+    fitted: dict[str, Cause] = {}
+    for cause in sorted(enough, key=lambda cause: (cause[1], -cases[cause])):
+        fitted.setdefault(prepared.cause_name(*cause), cause)
+    return {cause: fitted[prepared.cause_name(*cause)] for cause in enough}
 
 
 def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> FittedFamily:
@@ -65,7 +63,7 @@ def learn(learner: Learner, prepared: Prepared, seed: int = 0) -> FittedFamily:
         for cause in range(causes)
     }
     cases = {key: len(np.unique(landmarks.subject[s.events > 0])) for key, s in risk_sets.items()}
-    taken = _scores_taken({k: s for k, s in risk_sets.items() if cases[k] >= FEWEST_TO_FIT})
+    taken = _scores_taken(prepared, cases)
     fitted = sorted(set(taken.values()))
     scorers = _fit(learner, examples, [risk_sets[key] for key in fitted], features, seed)
 

@@ -66,15 +66,6 @@ class RiskSets:
         hazards = np.einsum("bl,b->l", self.exposure.T, self.events_by_bin / at_risk)
         return float(loss), relative * hazards
 
-    def share_also_in(self, other: "RiskSets") -> float:
-        """Of these events: those that the other has too, for the same landmark in the same bin.
-
-        The other's further events count against it, if they came while at risk of these. So a
-        composite is not like one of its parts.
-        """
-        either = self.happened | other.happened & (self.exposure >= other.exposure)
-        return float(np.count_nonzero(self.happened & other.happened) / max(either.sum(), 1))
-
     def slopes(self, scores: Floats, landmarks_per_case: float) -> Floats:
         """(bins,): the factor that suits these scores, which no model may have been fitted to.
 

@@ -40,6 +40,7 @@ class TrainingSpec:
                 causes=prepared["causes"],
                 outcomes=tuple(prepared["outcomes"]),
                 outcome_causes=tuple(prepared["outcome_causes"]),
+                cause_names=tuple(map(tuple, prepared["cause_names"])),
             ),
             ModelSettings(**record["model"]),
             TrainingSettings(**record["training"]),

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from ehrpipe.config.task import Landmarks, Outcome, Task
 from ehrpipe.errors import DataError
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.model.blend import risks_of
@@ -17,7 +18,6 @@ from ehrpipe.model.sparse import SparseRows
 from ehrpipe.tensors.labels import NOT_AT_RISK
 from ehrpipe.training.boosted import PARAMETERS, as_arrays
 from ehrpipe.training.learners import learn
-from ehrpipe.training.risk_sets import RiskSets
 from tests.model.models import every_visit
 from tests.tensors.cohorts import Subject, Visit, prepare, shard_of
 
@@ -106,7 +106,6 @@ def test_each_outcome_learns_from_the_landmarks_at_risk_of_it(tmp_path, family):
     days = pa.array(table["duration_days"].to_numpy() * at_risk)
     pq.write_table(table.append_column("duration_days_1", days), prepared.labels[0])
     model = learn(family, replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1))).model
-    assert len(model.slopes) == 3  # half of the competing events are too few to share a score
     dying = np.array([DEATH_CODE in subject.visits[0].codes for subject in subjects])
     found = risks(model, subjects)
     assert found[dying, 1].mean() == pytest.approx(1 - np.exp(-1.5), abs=0.12)
@@ -123,31 +122,32 @@ def test_an_event_that_is_one_outcome_and_competes_with_another_is_fitted_once(t
     table = table.append_column("event_1", pa.array(table["event"].to_numpy() == 2).cast(pa.int8()))
     table = table.append_column("duration_days_1", table["duration_days"])
     pq.write_table(table, prepared.labels[0])
-    both = learn(family, replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1))).model
+    names = (("stroke", "death"), ("death",))
+    prepared = replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1), cause_names=names)
+    both = learn(family, prepared).model
     assert len(alone.slopes) == len(both.slopes) == 2
     assert risks(both, subjects)[:, 0] == pytest.approx(risks(alone, subjects)[:, 0], abs=1e-3)
 
 
-def test_a_competing_event_does_not_take_the_score_of_a_composite(tmp_path):
-    """The second outcome has every death, but it has the strokes as well."""
-    subjects = cohort(800)
-    prepared = prepared_of(tmp_path, subjects, shards=1)
-    alone = learn("linear", prepared).model
-    table = pq.read_table(prepared.labels[0])
-    table = table.append_column("event_1", pa.array(table["event"].to_numpy() > 0).cast(pa.int8()))
-    table = table.append_column("duration_days_1", table["duration_days"])
-    pq.write_table(table, prepared.labels[0])
-    both = learn("linear", replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1))).model
-    assert len(both.slopes) == 3
-    assert risks(both, subjects)[:, 0] == pytest.approx(risks(alone, subjects)[:, 0], abs=1e-3)
-
-
-def test_a_death_after_the_outcome_does_not_keep_the_competing_death_from_sharing():
-    def deaths(days, happened):
-        return RiskSets.of(np.array(days), np.array(happened), np.ones(3), time_bins((365,)))
-
-    competing = deaths([50.0, 10.0, 199.0], [True, False, False])
-    assert competing.share_also_in(deaths([50.0, 100.0, 200.0], [True] * 3)) == 1
+def test_causes_share_a_name_only_where_they_are_the_same_event():
+    stroke, death = Outcome(codes=("I63",)), Outcome(event="death")
+    outcomes = {
+        "dies": death,
+        "stroke": stroke,
+        "either": Outcome(any=("stroke", "dies")),
+        "stroke in hospital": replace(stroke, until="discharge"),
+        "dies in hospital": replace(death, until="discharge"),
+        "mixed": Outcome(any=("stroke", "dies in hospital")),
+    }
+    task = Task("study", outcomes=outcomes, landmarks=Landmarks(after_visit_start=("24h",)))
+    assert task.cause_names == (
+        ("death",),
+        ("outcome stroke", "death"),
+        ("outcome either",),
+        ("outcome stroke in hospital", "death or discharge"),
+        ("outcome dies in hospital", "discharge"),
+        ("outcome mixed", "death after discharge"),
+    )
 
 
 @pytest.mark.slow
