@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -103,6 +104,17 @@ def test_init_never_overwrites_a_config(call, clinic):
     before = (clinic / "ehrpipe.yaml").read_text()
     assert call("init", clinic)[0] == 2
     assert (clinic / "ehrpipe.yaml").read_text() == before
+
+
+@pytest.mark.slow
+def test_a_command_whose_reader_has_left_still_finishes(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = ["validate", CASES / "clinic", "--out", tmp_path, "--no-prefect"]
+    command = [sys.executable, "-m", "ehrpipe", *arguments]
+    done = subprocess.run(command, stdout=writer, stderr=writer, cwd=ROOT)
+    os.close(writer)
+    assert (done.returncode, open_run(tmp_path).summary["status"]) == (0, "passed")
 
 
 def test_help_imports_nothing_heavy():

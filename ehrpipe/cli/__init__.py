@@ -34,8 +34,6 @@ def main() -> None:
     except KeyboardInterrupt:
         show("Interrupted. The same command carries on from here.", error=True)
         os._exit(INTERRUPTED)  # stages still running in threads have committed nothing
-    except BrokenPipeError:
-        os._exit(0)  # as in `ehrpipe inspect ... | head`
     except Exception as error:
         safe = without_values(error, "ehrpipe")
         if not isinstance(safe, EhrpipeError | OSError):

@@ -1,5 +1,6 @@
 """What the commands print. Text from data stays text: no markup, and no control characters."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,12 @@ def show(text: str, *, error: bool = False) -> None:
     stream = sys.stderr if error else sys.stdout
     encoding = stream.encoding or "utf-8"
     safe = visible(text).encode(encoding, "backslashreplace").decode(encoding)
-    print(safe, file=stream, flush=True)
+    try:
+        print(safe, file=stream, flush=True)
+    except BrokenPipeError:
+        # The reader has left, as `head` does. The command still finishes, with its own exit code.
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _estimate(name: str, estimate: dict[str, float | None]) -> str:
