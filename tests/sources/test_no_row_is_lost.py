@@ -89,10 +89,25 @@ def test_rows_deleted_from_a_delta_table_stay_deleted(events):
     assert events(delta(DELETE, first=10) | checkpoint)["code"].to_list() == ["A"]
 
 
+def checkpoint_part(number, action):
+    name = f"events/_delta_log/{0:020}.checkpoint.{number:010}.{2:010}.parquet"
+    return {name: parquet(pl.DataFrame([action]))}
+
+
+BOTH = [WRITE[0], DELETE[0]]
+FIRST_HALF, SECOND_HALF = checkpoint_part(1, BOTH[0]), checkpoint_part(2, BOTH[1])
+
+
+@pytest.mark.parametrize("files", [delta() | FIRST_HALF | SECOND_HALF, delta(BOTH) | FIRST_HALF])
+def test_a_delta_checkpoint_counts_only_with_all_its_parts(events, files):
+    assert sorted(events(files)["code"]) == ["A", "A", "B"]
+
+
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
         (delta(DELETE, first=1), "Delta table is incomplete"),
+        (delta() | FIRST_HALF, "Delta table is incomplete"),
         (delta(WRITE, [{"add": {"path": "lost.parquet"}}]), "Delta table lists is missing"),
         (delta([{"add": {"path": "old.parquet", "deletionVector": {"a": 1}}}]), "deletion vectors"),
         (delta() | {"events/metadata/v1.metadata.json": "{}"}, "Iceberg"),

@@ -14,17 +14,20 @@ from ehrpipe.errors import DataError
 from ehrpipe.sources.connectors.packing import PackedFile
 
 _LOG = re.compile(r"(?P<table>|.*/)_delta_log/(?P<version>\d{20})\.(?P<kind>json|checkpoint\..*)")
+_CHECKPOINT_PART = re.compile(r".*\.checkpoint\.\d{10}\.(?P<parts>\d{10})\.parquet")
 _OTHER_FORMATS = {
     "Iceberg": re.compile(r"(|.*/)metadata/[^/]*\.metadata\.json(\.gz)?"),
     "Hudi": re.compile(r"(|.*/)\.hoodie/.*"),
 }
 _REMEDY = "Export its current rows as plain Parquet or CSV."
 
+_Log = list[tuple[int, bool, PackedFile]]  # each file's version, and whether it is a checkpoint
+
 
 def current_files(files: Sequence[PackedFile]) -> dict[str, set[str] | str]:
     """For the folder of each such table, the names of its current files or why they are unknown."""
     tables: dict[str, set[str] | str] = {}
-    logs: dict[str, list[tuple[int, bool, PackedFile]]] = defaultdict(list)
+    logs: dict[str, _Log] = defaultdict(list)
     for file in files:
         if entry := _LOG.fullmatch(file.name):
             logs[entry["table"]].append((int(entry["version"]), entry["kind"] != "json", file))
@@ -45,15 +48,26 @@ def current_files(files: Sequence[PackedFile]) -> dict[str, set[str] | str]:
     return tables
 
 
-def _replayed(log: list[tuple[int, bool, PackedFile]]) -> set[str]:
-    """The last checkpoint, and every commit after it."""
-    start = max((version for version, is_checkpoint, _ in log if is_checkpoint), default=-1)
-    checkpoint = [
-        file for version, is_checkpoint, file in log if is_checkpoint and version == start
-    ]
-    commits = {version: file for version, _, file in log if version > start}
+def _last_checkpoint(log: _Log) -> tuple[int, list[PackedFile]]:
+    """Its version and files. One that lacks a part would hide the files which that part lists."""
+    checkpoints: dict[tuple[int, int], list[PackedFile]] = defaultdict(list)
+    for version, is_checkpoint, file in log:
+        if is_checkpoint:
+            part = _CHECKPOINT_PART.fullmatch(file.name)
+            checkpoints[version, int(part["parts"]) if part else 1].append(file)
+    for (version, parts), files in sorted(checkpoints.items(), reverse=True):
+        if len(files) >= parts:
+            return version, files
+    return -1, []
+
+
+def _replayed(log: _Log) -> set[str]:
+    """The last complete checkpoint, and every commit after it."""
+    start, checkpoint = _last_checkpoint(log)
+    last = max(version for version, _, _ in log)
+    commits = {version: file for version, is_checkpoint, file in log if not is_checkpoint}
     paths: set[str] = set()
-    for file in (*checkpoint, *(commits[start + 1 + number] for number in range(len(commits)))):
+    for file in (*checkpoint, *(commits[version] for version in range(start + 1, last + 1))):
         actions = [{kind: a for kind, a in action.items() if a} for action in _actions(file)]
         paths -= {unquote(action["remove"]["path"]) for action in actions if "remove" in action}
         paths |= {unquote(action["add"]["path"]) for action in actions if "add" in action}
