@@ -91,6 +91,30 @@ def test_batches_of_a_split_by_date_hold_its_own_landmarks_and_no_later_visit(tm
         assert sum(int((batch.visit_ids.amax(1) + 1).sum()) for batch in batches) == visits
 
 
+@pytest.mark.slow
+def test_a_site_or_kind_that_no_row_has_is_a_warning(tmp_path, caplog):
+    data = deliver(tmp_path / "data", **TABLES)
+    settings = (
+        SITES,
+        NO_TUNING,
+        "execution.partitions=2",
+        "source.visits.kind=site",
+        "splits.held_out_where={site: [SOUTH, Suoth]}",
+        "task.eligibility.visit_kinds=[north, south]",
+        "task.outcome={event: next_visit, visit_kinds: [South, Nroth]}",
+    )
+    for _ in ("computed", "cached"):
+        caplog.clear()
+        validate(data, tmp_path / "out", *settings)
+        assert [line for line in caplog.messages if "spelling" in line] == [
+            f'warning: {setting}: no row that was kept has "{value}". Check the spelling.'
+            for setting, value in (
+                ("task.outcome.visit_kinds", "Nroth"),
+                ("splits.held_out_where.site", "Suoth"),
+            )
+        ]
+
+
 def test_the_audit_finds_training_follow_up_past_the_date(tmp_path):
     study = small_study(tmp_path, "outcome: death", NO_TUNING, "splits.held_out=0", **TABLES)
     found = audit_splits(study.tables.subjects, study.labels, datetime(2020, 1, 21))
