@@ -8,13 +8,13 @@ from pathlib import Path
 from ehrpipe.commands.recording import Recording
 from ehrpipe.engine.plan import CONFIG_NAME, Plan
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from ehrpipe.report.findings import REFUSING
 from ehrpipe.results.wording import describe_checks
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.extraction import with_extracts
 from ehrpipe.stages import graph
 from ehrpipe.store.records import Record
 from ehrpipe.validation import gx_host
+from ehrpipe.validation.checks import REFUSING
 
 _MOST_FILES_LISTED = 50  # of one table
 

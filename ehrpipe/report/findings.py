@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ehrpipe.report.formatting import Facts, count, counted, in_brackets, listed
 from ehrpipe.results.summary import Summary
 from ehrpipe.results.wording import ENDINGS
+from ehrpipe.validation.checks import REFUSING
 
 STATUSES = {
     "fail": "Fail",
@@ -17,7 +18,6 @@ STATUSES = {
 }
 # A warning in these makes a wrong model, and not merely a poorer one.
 MISLEADING = ("leaks", "cohort", "drift")
-REFUSING = ("fail", "error")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Measures (what was counted) and checks (what that means under the thresholds)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
@@ -13,7 +13,9 @@ from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.errors import UsageError
 
 Check = dict[str, Any]
+Counts = Mapping[str, Any]  # what a stage counted, as it is stored in JSON
 
+REFUSING = ("fail", "error")  # a check with such a status refuses the delivery
 _LIMITED_BY_FAULTY_SHARE = ("faulty_rows", "lost_deaths")
 
 

@@ -1,7 +1,7 @@
 """The cohort: its attrition, its table by split, its curves, and whether it can be modelled."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,8 @@ from ehrpipe.config.task import Task
 from ehrpipe.evaluation.incidence import cumulative_incidence
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK, OCCURRED, outcome_columns
 from ehrpipe.tensors.shards import SPLITS
-from ehrpipe.validation.checks import Measure, list_names
+from ehrpipe.validation.checks import Counts, Measure, list_names
 from ehrpipe.validation.leaks import is_case
-
-Counts = Mapping[str, Any]  # what a stage counted, as it is stored in JSON
 
 _CURVE_POINTS = 120
 _FEWEST_ALIKE = 3  # survivors whose follow-up must end alike before that is taken for a rule

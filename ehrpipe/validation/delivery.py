@@ -10,9 +10,7 @@ from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.settings import Range
 from ehrpipe.sources.reasons import FAULTS, NAMES
 from ehrpipe.tables.values import Bins
-from ehrpipe.validation.checks import Measure, list_names
-
-Counts = Mapping[str, Any]  # what a stage counted, as it is stored in JSON
+from ehrpipe.validation.checks import Counts, Measure, list_names
 
 _ANY_TABLE = ("malformed_row", "damaged_id", "subject_set_aside")
 _LINKED = (*_ANY_TABLE, "unreadable_time", "unknown_subject")
