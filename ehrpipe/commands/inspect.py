@@ -90,12 +90,7 @@ def _risks(
     ]
     title = f"Codes that move the last {max(scorer.horizons_days)}-day risk most"
     moved = pl.DataFrame(moves, {"code": pl.String, "risk_added": pl.Float64}, orient="row")
-    yield (
-        title,
-        _readable(
-            moved.join(tables.descriptions(out, record), "code", "left", maintain_order="left")
-        ),
-    )
+    yield title, _readable(moved.with_columns(tables.description_of_code(out, record)))
 
 
 def trace(root: Path, subject_id: str) -> Iterator[Section]:

@@ -55,9 +55,8 @@ def _copy_from_run(out: Folder, run_id: str | None, folder: Path) -> tuple[Froze
     except (DamagedOutputError, FileNotFoundError):
         if history.latest_passed(out, "train", run_id).id == record.id:
             raise
-        return _copy_from_run(
-            out, run_id, folder
-        )  # it was replaced and cleaned at this very moment
+        # It was replaced and cleaned at this very moment.
+        return _copy_from_run(out, run_id, folder)
     return FrozenModel.open(folder), record
 
 

@@ -1,7 +1,6 @@
 """Writes a cohort with a known hazard in MIMIC-IV's layout."""
 
 import gzip
-import hashlib
 import io
 import json
 import tempfile
@@ -16,6 +15,7 @@ from isal import igzip
 from ehrpipe.errors import UsageError
 from ehrpipe.simulation.mimic_tables import TABLES, draw_chunks
 from ehrpipe.simulation.scenarios import SCENARIOS, ScenarioName
+from ehrpipe.store.entries import file_digest
 
 TRUTH = "truth.parquet"
 # The digests of what a simulation wrote. Only files listed there are ever replaced.
@@ -72,10 +72,10 @@ def _publish(scratch: Path, folder: Path) -> None:
     """The tables arrive in one rename, and a truth file never lies beside other tables."""
     tables = scratch / "tables"
     tables.mkdir()
-    receipt = {TRUTH: _digest(_partial(scratch, TRUTH))}
+    receipt = {TRUTH: file_digest(_partial(scratch, TRUTH))}
     for table in TABLES:
         name = f"{table}.csv.gz"
-        receipt[name] = _digest(_partial(scratch, table))
+        receipt[name] = file_digest(_partial(scratch, table))
         _partial(scratch, table).rename(tables / name)
     (tables / RECEIPT).write_text(json.dumps(receipt, indent=2))
 
@@ -96,7 +96,8 @@ def _refuse_foreign_files(folder: Path) -> None:
     for path in [*found, folder / TRUTH]:
         if path.name == RECEIPT or not path.exists():
             continue
-        if not (path.is_file() and path.name in receipt and receipt[path.name] == _digest(path)):
+        is_listed = path.is_file() and path.name in receipt
+        if not (is_listed and receipt[path.name] == file_digest(path)):
             raise UsageError(
                 f"{path} was not written by the simulator, or has changed since, so it will not "
                 "be replaced. Choose an empty folder."
@@ -115,8 +116,3 @@ def _gzip(path: Path) -> Iterator[gzip.GzipFile]:
 
 def _partial(scratch: Path, name: str) -> Path:
     return scratch / f"partial-{name}.tmp"
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

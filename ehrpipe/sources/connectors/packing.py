@@ -1,7 +1,6 @@
 """A file's bytes, wherever it is stored and however it is packed."""
 
 import bz2
-import hashlib
 import io
 import lzma
 import re
@@ -18,6 +17,7 @@ from isal import igzip
 from isal.igzip_lib import IsalError
 
 from ehrpipe.errors import DataError
+from ehrpipe.store.entries import file_digest
 
 MAX_EXPANSION = 300  # real tables inflate 5 to 40 times
 EXPANSION_FLOOR_BYTES = 64 * 2**20
@@ -57,8 +57,7 @@ class LocalBlob:
 
     def fingerprint(self) -> str:
         """Of the bytes, and on every run: a date of change proves nothing."""
-        with self.path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+        return file_digest(self.path)
 
     def stamp(self) -> str:
         if not self.path.exists():
