@@ -29,6 +29,10 @@ _DISPLACES = {
     "held_out_from": ("held_out_where",),
     "held_out_where": ("held_out_from",),
 }
+# The keys under these are the user's own names, so the two rules above do not apply to them.
+_HOLD_NAMES = frozenset(
+    {"events", "outcomes", "where", "died", "in_progress", "held_out_where", "value_ranges"}
+)
 
 
 @dataclass(frozen=True)
@@ -91,13 +95,17 @@ def override_layer(assignments: Sequence[str]) -> Layer:
     return Layer("--set", tree, Path())
 
 
-def _merge(below: Any, above: Any, replaced: frozenset[str]) -> Any:
+def _merge(below: Any, above: Any, replaced: frozenset[str], *, names: bool = False) -> Any:
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
+    if names:
+        return below | {key: _merge(below.get(key), above[key], replaced) for key in above}
     displaced = {key for given in above if above[given] for key in _DISPLACES.get(given, ())}
     below = {key: value for key, value in below.items() if key not in displaced}
     return below | {
-        key: value if key in replaced else _merge(below.get(key), value, replaced)
+        key: _merge(
+            None if key in replaced else below.get(key), value, replaced, names=key in _HOLD_NAMES
+        )
         for key, value in above.items()
     }
 

@@ -1,7 +1,15 @@
 import pytest
 
 from ehrpipe.config.convert import from_tree, to_tree
-from ehrpipe.config.layers import PRESETS, Layer, combine, preset_layer, task_layer
+from ehrpipe.config.layers import (
+    PRESETS,
+    Layer,
+    combine,
+    file_layer,
+    override_layer,
+    preset_layer,
+    task_layer,
+)
 from ehrpipe.config.settings import Config
 from ehrpipe.config.yamltext import parse_config
 from ehrpipe.engine.plan import make_plan
@@ -103,3 +111,15 @@ def test_a_named_task_replaces_the_configs_and_set_adjusts_it(tmp_path):
     request = Request(tmp_path, task="readmission", overrides=("task.horizons_days=[7, 14]",))
     task = make_plan(request).config.task
     assert (task.outcome.event, task.gap_days, task.horizons_days) == ("next_visit", 0, (7, 14))
+
+
+@pytest.mark.parametrize("name", ["death", "time", "outcome", "first", "query", "events", "where"])
+def test_a_block_that_is_named_like_a_setting_is_adjusted_like_any_other(tmp_path, name):
+    deliver(
+        tmp_path, MAPPING.replace("    events: {", f"    at: {{file: a, code: A}}\n    {name}: {{")
+    )
+    override = override_layer([f"source.events.{name}.query=SELECT 1"])
+    layers = [file_layer(tmp_path / "ehrpipe.yaml"), task_layer("mortality"), override]
+    events = combine(layers).source.events
+    assert list(events) == ["at", name]
+    assert (events[name].query, events[name].file, events[name].code) == ("SELECT 1", (), ("code",))
