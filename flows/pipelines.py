@@ -94,13 +94,13 @@ def _first_name() -> str:
 
 def _run_pipeline(
     command: Command, request: Request, out: Path, on_passed: Callable[[str], None] = lambda _: None
-) -> Record:
+) -> tuple[Record, TaskRunner]:
     _refuse_relative(data=request.data, out=out, config=request.config)
     handover = current_handover.get()
     plan = handover.plan if handover else make_plan(with_password(request))
     name_run(f"{_first_name()}, {plan.config.task.name}")
     with runner_for(plan, on_passed) as runner:
-        return run_pipeline(command, plan, out, runner)
+        return run_pipeline(command, plan, out, runner), runner
 
 
 def _processing_flow(command: Command, description: str) -> Flow[..., Record]:
@@ -124,7 +124,7 @@ def _processing_flow(command: Command, description: str) -> Flow[..., Record]:
         settings = _waiting(wait_seconds, overrides)
         request = Request(as_data(data), preset, config, task, settings, accept_drift, data_docs)
         with reporting():
-            return _run_pipeline(command, request, out)
+            return _run_pipeline(command, request, out)[0]
 
     return on_delivery
 
@@ -162,8 +162,8 @@ def pipeline(
             records.pin(folder, name, run_id, train_timeout_hours * 3600 + _PIN_MARGIN_SECONDS)
             pins.callback(records.unpin, folder, name)
 
-        prepared = _run_pipeline("prepare", request, out, pin)
-        fit_here = partial(train_command.fit_ahead, Folder.open(out), prepared, TaskRunner())
+        prepared, runner = _run_pipeline("prepare", request, out, pin)
+        fit_here = partial(train_command.fit_ahead, Folder.open(out), prepared, runner.continued())
         patience = Patience(train_timeout_hours, worker_silence_minutes)
         train_elsewhere(train_deployment, out, prepared.id, patience, fit_here)
 

@@ -66,6 +66,12 @@ class TaskRunner(Runner):
         self._results: list[JobResult] = []
         self._finished = finished_task_runs.get()
 
+    def continued(self) -> "TaskRunner":
+        """For later jobs of the same flow run. They run here, with edges from the earlier ones."""
+        later = TaskRunner()
+        later._task_runs, later._results = self._task_runs, self._results
+        return later
+
     def _note(self, job: Job[Any], state: State[Any]) -> None:
         run = self._task_runs[job.label] = state.state_details.task_run_id
         if run and self._finished is not None:

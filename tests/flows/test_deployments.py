@@ -145,6 +145,14 @@ def test_a_scheduled_run_prepares_on_cpu_and_trains_that_run_on_gpu(site, weekly
     assert list(site.out.glob("pins/*")) == []
 
 
+def test_the_models_that_are_fitted_beside_the_gpu_have_their_edges(site, weekly):
+    tasks = site.api.find("task_runs", flow_runs={"id": {"any_": [weekly["id"]]}})
+    names = {task["id"]: task["name"] for task in tasks}
+    (linear,) = (task for task in tasks if task["name"] == "fit/linear")
+    upstream = {names[edge["id"]] for edge in linear["task_inputs"]["wait_for"]}
+    assert upstream >= {"shards/000", "labels/000", "vocabulary"}
+
+
 def test_a_bad_delivery_fails_trains_nothing_and_keeps_the_last_good_outputs(
     site, trained, bad_delivery
 ):
