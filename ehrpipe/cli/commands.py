@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 from ehrpipe import api
 from ehrpipe.cli.terminal import show, show_run, show_summary, show_table, show_zip
 from ehrpipe.engine.request import Evaluating, Request, Scoring, asked_worklist, start_of
-from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.errors import DamagedOutputError
 from ehrpipe.locations import Data, shown
 from ehrpipe.report.formatting import counted
 from ehrpipe.validation import gx_host
@@ -54,28 +54,13 @@ def demo(out: Path, settings: list[str], no_prefect: bool) -> None:
 
 def init(data: Data, preset: str | None, config: Path | None) -> None:
     """Draft ehrpipe.yaml from the tables' headers."""
-    from ehrpipe.engine.plan import CONFIG_NAME
-    from ehrpipe.sources.connectors import list_parts
-    from ehrpipe.sources.detect import detect_preset
-    from ehrpipe.sources.draft import UNSETTLED, draft_mapping, draft_preset
-    from ehrpipe.store.documents import write_text
+    from ehrpipe.commands.init import write_draft
 
-    files = list_parts(data)
-    beside = data / CONFIG_NAME if isinstance(data, Path) and data.is_dir() else None
-    path = config or beside or Path(CONFIG_NAME)
-    if path.exists():
-        raise UsageError(f"{path} exists and was left as it is. Write elsewhere with --config.")
-    preset = preset or detect_preset(files)
-    text = draft_preset(preset) if preset else draft_mapping(files)
-    try:
-        write_text(path, text, 0o644)
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}. Write elsewhere with --config.") from None
-    show(f"Wrote {path}" + (f" for the preset {preset}" if preset else ""))
-    for number, line in enumerate(text.splitlines(), start=1):
-        if UNSETTLED in line:
-            show(f"  line {number}: {line.strip()}")
-    flag = "" if path == beside else f" --config {path}"
+    draft = write_draft(data, preset, config)
+    show(f"Wrote {draft.path}" + (f" for the preset {draft.preset}" if draft.preset else ""))
+    for number, line in draft.unsettled.items():
+        show(f"  line {number}: {line}")
+    flag = "" if draft.is_beside_data else f" --config {draft.path}"
     show(f"Check it, then run: ehrpipe validate {shown(data)}{flag} --out OUT")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -9,10 +10,12 @@ import polars as pl
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.errors import UsageError
 from ehrpipe.results import history, tables
+from ehrpipe.results.subject import Subject
 from ehrpipe.sources.buckets import part_name, partition_of
 from ehrpipe.stages.read import load_part
 from ehrpipe.stages.shards import shard_of
 from ehrpipe.store import records
+from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import verified_frame
 from ehrpipe.store.records import Record
@@ -69,14 +72,13 @@ def _tensors(shard: Shard, subject_index: int, record: Record) -> pl.DataFrame:
 
 
 def _risks(
-    out: Folder, record: Record, shard: Shard, labels: pl.DataFrame, outcome: int
+    model: Entry[Any], subject: Subject, shard: Shard, labels: pl.DataFrame, outcome: int
 ) -> Iterator[Section]:
     from ehrpipe.model.scoring import Scorer
 
-    scorer = Scorer(record.entry(out, history.model_label(record) or "").verified())
-    visits = labels["visit_index"].to_numpy()
+    scorer = Scorer(model.verified())
     risks = pl.DataFrame(
-        scorer.risks(shard, visits, outcome),
+        scorer.risks(shard, labels["visit_index"].to_numpy(), outcome),
         [f"risk_{d}d" for d in scorer.horizons_days],
         orient="row",
     )
@@ -84,13 +86,9 @@ def _risks(
         "Risk by visit",
         labels.select("visit_id", "prediction_time").hstack(risks.select(pl.all().round(4))),
     )
-    moves = [
-        (scorer.vocabulary.codes[code], round(change, 4))
-        for code, change in scorer.explain(shard, int(visits[-1]), top=10, outcome=outcome)
-    ]
-    title = f"Codes that move the last {max(scorer.horizons_days)}-day risk most"
-    moved = pl.DataFrame(moves, {"code": pl.String, "risk_added": pl.Float64}, orient="row")
-    yield title, _readable(moved.with_columns(tables.description_of_code(out, record)))
+    moves = subject.explain(outcome=scorer.outcomes[outcome])
+    title = f"Codes and traits that move the last {max(scorer.horizons_days)}-day risk most"
+    yield title, _readable(moves.with_columns(pl.col("risk_added").round(4)))
 
 
 def trace(root: Path, subject_id: str) -> Iterator[Section]:
@@ -141,5 +139,5 @@ def trace(root: Path, subject_id: str) -> Iterator[Section]:
             "split",
         )
         yield f"Labels: {name}", shown
-        if history.model_label(record) and len(at_risk):
-            yield from _risks(out, record, shard, at_risk, number)
+        if (model := history.scoring_model(out, record)) and len(at_risk):
+            yield from _risks(model, Subject(out, record, subject_id), shard, at_risk, number)

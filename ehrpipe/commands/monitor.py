@@ -9,6 +9,7 @@ from ehrpipe.evaluation.outcomes import Outcomes
 from ehrpipe.results import history
 from ehrpipe.results.learnt import learnt_from
 from ehrpipe.results.run import Run
+from ehrpipe.results.summary import by_outcome
 from ehrpipe.store.folder import Folder
 
 
@@ -35,12 +36,6 @@ def watched(root: Path, run_id: str | None) -> Watched:
     return Watched(since, history.summary_of(record).metrics)
 
 
-def _by_outcome(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has one outcome, at the top."""
-    outcomes: dict[str, Any] = metrics.get("outcomes") or {"": metrics}
-    return outcomes
-
-
 def _fewest_expected(evaluation: Run, outcome: str, days: int) -> float:
     """The sum of the risks of those who reached the horizon with no event.
 
@@ -59,7 +54,7 @@ def find_breaches(
     judged, breaches = 0, []
     low, high = limits.min_observed_expected, limits.max_observed_expected
     now = evaluation.summary["metrics"]
-    pairs = zip(_by_outcome(now).items(), _by_outcome(held_out).values(), strict=True)
+    pairs = zip(by_outcome(now).items(), by_outcome(held_out).values(), strict=True)
     for (name, found), before in pairs:
         for days, figures in found.get("horizons", {}).items():
             auc, ratio = figures["auc"], figures["observed_expected"]

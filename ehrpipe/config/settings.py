@@ -46,30 +46,6 @@ class SplitSettings:
     def is_random(self) -> bool:
         return not (self.held_out_from or self.held_out_where or self.by)
 
-    @property
-    def validation(self) -> str:
-        """What the figures on `held_out` are a test of."""
-        if self.held_out_from:
-            return (
-                f"Temporal validation: the landmarks from {self.held_out_from} on are held out, "
-                "and nothing from that date on was learnt from. A subject may have landmarks on "
-                "both sides."
-            )
-        if self.held_out_where:
-            return (
-                f"External validation by {' and '.join(self.held_out_where)}: the chosen site's "
-                "landmarks are held out, and none of its subjects was learnt from."
-            )
-        if self.by:
-            return (
-                f"Internal validation, grouped by {self.by}: whole groups are held out at random, "
-                "from the same source and period."
-            )
-        return (
-            "Internal validation: the held-out subjects come from the same source and period, so "
-            "the figures may be better than at another site or a later time."
-        )
-
 
 @dataclass(frozen=True)
 class VocabularySettings:

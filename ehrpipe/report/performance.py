@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ehrpipe.evaluation.names import BOOSTING, MEMBERS
 from ehrpipe.report.formatting import Facts, counted, days, estimate, listed
-from ehrpipe.results.summary import Summary
+from ehrpipe.results.summary import Summary, by_outcome
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ def validation(summary: Summary) -> str:
 
 
 def results(metrics: Facts) -> dict[str, Facts]:
-    """By outcome. A task's only outcome has no name, and in format 1 it has no entry either."""
-    found = metrics.get("outcomes") or {"": metrics}
+    """By outcome. A task's only outcome has no name."""
+    found = by_outcome(metrics)
     return {name * (len(found) > 1): result for name, result in found.items()}
 
 

@@ -1,6 +1,7 @@
 """Chooses among the runs of an output folder: which data and which model are current."""
 
 from pathlib import Path
+from typing import Any
 
 from ehrpipe.config.convert import from_tree
 from ehrpipe.config.settings import Config
@@ -8,6 +9,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.results.promotions import Event, promoted_runs, read_events
 from ehrpipe.results.summary import Summary
 from ehrpipe.store import records
+from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.vocabulary import FILE_NAME, Vocabulary
@@ -55,6 +57,12 @@ def last_delivery(out: Folder, stage: str = "profile") -> Record | None:
 def model_label(record: Record) -> str | None:
     """Of the entry that `Scorer` opens, if there is a model. Format 1 has only `train`."""
     return next(filter(record.has, ("freeze", "train")), None)
+
+
+def scoring_model(out: Folder, record: Record) -> Entry[Any] | None:
+    """The model that gave this run's risks: its own, or the one that it evaluated."""
+    label = model_label(record) or KEPT_MODEL
+    return record.entry(out, label) if record.has(label) else None
 
 
 def _has_model(record: Record) -> bool:
@@ -170,7 +178,7 @@ def kept_runs(out: Folder, keep: int) -> list[Record]:
     ids = records.pinned_runs(out) | {run.id for run in (*runs[:keep], *current) if run}
     for run in [run for run in runs if run.id in ids]:
         if model := run.config["scoring"]["model"]:
-            ids.add(model.zfill(6))
+            ids.add(records.full_run_id(model))
     # A model of format 1 is not frozen: its mapping is that of the run that trained it.
     unfrozen = [run for run in runs if run.id in ids and _has_model(run) and not run.has("freeze")]
     ids.update(trainer_of(out, run).id for run in unfrozen)

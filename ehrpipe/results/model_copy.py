@@ -76,7 +76,7 @@ def take_model(source: ModelSource, run_id: str | None, folder: Path) -> ModelCo
         address, about = str(facts["address"]), facts["model"] | {"folder": source.name}
     except (DamagedOutputError, KeyError, TypeError, AttributeError, RecursionError):
         raise archive.damaged(source) from None
-    if run_id and run_id.zfill(6) != about["run"]:
+    if run_id and records.full_run_id(run_id) != about["run"]:
         raise UsageError(
             f"scoring.model: names run {run_id}, but {source} holds the model of run "
             f"{about['run']}. Remove the setting, or give the output folder."

@@ -121,10 +121,10 @@ class Subject:
     def _scorer(self) -> "Scorer":
         from ehrpipe.model.scoring import Scorer  # imports torch
 
-        label = history.model_label(self._record) or history.KEPT_MODEL
-        if not self._record.has(label):
+        model = history.scoring_model(self._out, self._record)
+        if model is None:
             raise UsageError(f"Run {self._record.id} has no model. Run `ehrpipe train`.")
-        return Scorer(self._record.entry(self._out, label).verified(), "cpu")
+        return Scorer(model.verified(), "cpu")
 
     @cached_property
     def _shard(self) -> Shard:

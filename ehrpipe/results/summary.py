@@ -106,3 +106,9 @@ class Summary:
 
     def to_dict(self) -> Json:
         return dict(vars(self))
+
+
+def by_outcome(metrics: Json) -> Json:
+    """Format 1 has one outcome, with no name, and its metrics stand at the top."""
+    outcomes: Json = metrics.get("outcomes") or {"": metrics}
+    return outcomes

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ehrpipe.config.mapping import Source
+from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import CodeSet, Landmarks, Task
 
 if TYPE_CHECKING:
@@ -97,3 +98,27 @@ def describe_follow_up(source: Source, task: Task, follow_up: "FollowUpRule") ->
     if source.deaths_after_follow_up == "count":
         return f"{sentence} A later death extends it and counts."
     return f"{sentence} Later deaths are censored."
+
+
+def describe_split(splits: SplitSettings) -> str:
+    """What the figures on `held_out` are a test of."""
+    if splits.held_out_from:
+        return (
+            f"Temporal validation: the landmarks from {splits.held_out_from} on are held out, "
+            "and nothing from that date on was learnt from. A subject may have landmarks on "
+            "both sides."
+        )
+    if splits.held_out_where:
+        return (
+            f"External validation by {' and '.join(splits.held_out_where)}: the chosen site's "
+            "landmarks are held out, and none of its subjects was learnt from."
+        )
+    if splits.by:
+        return (
+            f"Internal validation, grouped by {splits.by}: whole groups are held out at random, "
+            "from the same source and period."
+        )
+    return (
+        "Internal validation: the held-out subjects come from the same source and period, so "
+        "the figures may be better than at another site or a later time."
+    )

@@ -9,7 +9,7 @@ from ehrpipe.sources.binding import Binding, BoundFile, BoundTable
 from ehrpipe.sources.connectors.fhir import unread_resources
 from ehrpipe.sources.connectors.objects import local
 from ehrpipe.sources.connectors.query import Query
-from ehrpipe.sources.connectors.snapshot import Extract, LivePart, Snapshot, extract, names_of
+from ehrpipe.sources.connectors.snapshot import Extract, LivePart, Snapshot, extract
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
     for table in binding.tables.values():
         for bound in _files(table):
             if isinstance(bound.file, LivePart):
-                columns[bound.file] |= dict.fromkeys(names_of(bound.header, bound.keys))
+                columns[bound.file] |= dict.fromkeys(bound.header.names_of(bound.keys))
     with Snapshot(folder) as snapshot:
         extracts: dict[object, Extract] = {}
         # Asked for all at once, so that a database locks every table before the first is read.

@@ -17,7 +17,12 @@ from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
 from ehrpipe.model.training_profile import TrainingProfile
 from ehrpipe.results.scoring_setup import TRAINING_PROFILE
-from ehrpipe.results.wording import describe_competing, describe_follow_up, describe_outcome
+from ehrpipe.results.wording import (
+    describe_competing,
+    describe_follow_up,
+    describe_outcome,
+    describe_split,
+)
 from ehrpipe.stages.gate import GateFacts, Partition, unknown_codes
 from ehrpipe.stages.ingest import IngestFacts
 from ehrpipe.stages.read import ReadFacts
@@ -207,7 +212,7 @@ def profile(
                 "cohort": table,
                 "incidence": outcomes[0]["incidence"],
                 "by_outcome": outcomes,
-                "validation": _OF_FROZEN_MODEL if model_profile else splits.validation,
+                "validation": _OF_FROZEN_MODEL if model_profile else describe_split(splits),
             }
         counts = {key: table["all"][key] for key in ("landmarks", "outcomes")}
         day_visits = sum(gate.facts.day_visits for gate in gates)

@@ -58,8 +58,13 @@ def repair_index(out: Folder) -> None:
         write_run_ids(out, [run_id for run_id in stored if intact_record(out, run_id)])
 
 
+def full_run_id(run: str | int) -> str:
+    """A user may write `7` for the run `000007`."""
+    return str(run).zfill(6)
+
+
 def next_run_id(out: Folder) -> str:
-    return f"{int(max(run_ids(out), default=0)) + 1:06d}"
+    return full_run_id(int(max(run_ids(out), default=0)) + 1)
 
 
 def read_record(out: Folder, run_id: str) -> Record:
@@ -79,9 +84,9 @@ def intact_record(out: Folder, run_id: str) -> Record | None:
 
 def named_record(out: Folder, run_id: str) -> Record:
     known = run_ids(out)
-    if run_id.zfill(6) not in known:
+    if full_run_id(run_id) not in known:
         raise UsageError(f"{out.root} has no run {run_id}. Its last runs: {', '.join(known[-5:])}.")
-    return read_record(out, run_id.zfill(6))
+    return read_record(out, full_run_id(run_id))
 
 
 def write_record(out: Folder, record: Record) -> None:

@@ -162,7 +162,8 @@ def test_inspect_traces_a_subject_from_rows_to_risks(trained_once):
     assert sections["Tensors"]["values"][0].split()[0] == str(sections["Tokens"]["code_id"][0])
     risks = result.predictions().filter(own)["risk_365d"].to_list()
     assert sections["Risk by visit"]["risk_365d"].to_list() == pytest.approx(risks, abs=1e-4)
-    assert set(list(sections.values())[-1]["code"]) <= set(sections["Tokens"]["code"])
+    explained = list(sections.values())[-1]["code"]
+    assert explained.equals(result.subject(subject).explain()["code"])
     with pytest.raises(UsageError, match="no row of run 000001 has this ID"):
         dict(trace(trained_once, "nobody"))
 

@@ -59,7 +59,7 @@ def read_header(file: PackedFile) -> Header:
 def read_cells(
     file: PackedFile, header: Header, keys: Sequence[str], missing_values: Sequence[str]
 ) -> Iterator[pl.DataFrame]:
-    names = [header.names[position] for position in header.positions(keys).values()]
+    names = header.names_of(keys)
     with _stream(file) as stream:
         yield from typed_cells(file.name, _batches(file, stream, names), missing_values)
 

@@ -44,6 +44,9 @@ class Header:
         own = [column_key(name) for name in self.names]
         return {key: own.index(key) for key in keys}
 
+    def names_of(self, keys: Iterable[str]) -> list[str]:
+        return [self.names[position] for position in self.positions(keys).values()]
+
 
 class Part(Protocol):
     """A frozen dataclass that can be hashed and sent to a worker. It holds nothing open."""

@@ -27,7 +27,7 @@ from ehrpipe.sources.connectors.parts import (
     changed_during_read,
     column_key,
 )
-from ehrpipe.sources.connectors.snapshot import LivePart, Snapshot, names_of
+from ehrpipe.sources.connectors.snapshot import LivePart, Snapshot
 from ehrpipe.sources.connectors.typed import typed_cells
 
 TableName = tuple[str, str]  # the schema, which may be empty, and the table
@@ -50,14 +50,14 @@ class Input:
     stamp: str
 
     def empty_view(self) -> str:
-        names = names_of(self.header, self.keys)
+        names = self.header.names_of(self.keys)
         return f"SELECT {', '.join(f'NULL::TEXT AS {sql.quoted(n)}' for n in names)} WHERE false"
 
     def copy(self, snapshot: Snapshot) -> Copy:
         return snapshot.once(self, partial(self._copy, snapshot))
 
     def _copy(self, snapshot: Snapshot) -> Copy:
-        path, names = snapshot.new_path(), names_of(self.header, self.keys)
+        path, names = snapshot.new_path(), self.header.names_of(self.keys)
         part = local(self.part, snapshot)
         if isinstance(part, LivePart):
             blocks = typed_cells(part.name, part.batches(names, snapshot), self.missing_values)

@@ -12,7 +12,6 @@ from ehrpipe.errors import DataError
 from ehrpipe.sources.connectors.drivers import needs_extra
 from ehrpipe.sources.connectors.files import SourceFile
 from ehrpipe.sources.connectors.parts import Header
-from ehrpipe.sources.connectors.snapshot import names_of
 from ehrpipe.sources.connectors.typed import typed_cells
 
 _ROWS_PER_READ = 1_000_000  # each read skips over the rows before it, so they are large
@@ -39,7 +38,7 @@ class SasFile(SourceFile):
     def _blocks(self, header: Header, keys: Sequence[str]) -> Iterator[pl.DataFrame]:
         for offset in count(0, _ROWS_PER_READ):
             block, _ = self._read(
-                usecols=names_of(header, keys),
+                usecols=header.names_of(keys),
                 row_offset=offset,
                 row_limit=_ROWS_PER_READ,
                 encoding=header.encoding,

@@ -63,7 +63,7 @@ class LivePart(ABC):
         self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
     ) -> Iterator[pl.DataFrame]:
         with TemporaryDirectory() as folder, Snapshot(Path(folder)) as snapshot:
-            batches = self.batches(names_of(header, keys), snapshot)
+            batches = self.batches(header.names_of(keys), snapshot)
             yield from typed_cells(self.name, batches, missing_values)
 
     def fingerprint(self) -> str:
@@ -91,7 +91,7 @@ class Extract:
         self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
     ) -> Iterator[pl.DataFrame]:
         with pq.ParquetFile(self.path) as parquet:
-            batches = parquet.iter_batches(ROWS_PER_BLOCK, columns=names_of(header, keys))
+            batches = parquet.iter_batches(ROWS_PER_BLOCK, columns=header.names_of(keys))
             yield from typed_cells(self.name, batches, missing_values)
 
     def fingerprint(self) -> str:
@@ -99,10 +99,6 @@ class Extract:
 
     def stamp(self) -> str:
         return self.digest
-
-
-def names_of(header: Header, keys: Sequence[str]) -> list[str]:
-    return [header.names[position] for position in header.positions(keys).values()]
 
 
 def extract(
