@@ -1,5 +1,6 @@
 """What each command does. Libraries are imported inside, so that --help answers at once."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -31,7 +32,8 @@ def on_delivery(
     function: Callable[..., "Run"], out: Path, no_prefect: bool, **options: Any
 ) -> None:
     """`function` is `validate`, `prepare` or `run`."""
-    if not out.exists():  # so nothing is cached, and the second core would be idle for a second
+    # In a new folder nothing is cached. The second core is free unless a Prefect server must start.
+    if not out.exists() and (no_prefect or os.environ.get("PREFECT_API_URL")):
         gx_host.start_second_process()
     run = function(out=out, prefect=not no_prefect, **options)
     _show(run, out)

@@ -103,6 +103,8 @@ def _prefect() -> Iterator[None]:
                 # By default it stores task states one by one, and falls seconds behind.
                 "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "500",
                 "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+                # It runs no automations, whose service would build the whole app a second time.
+                "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
             }
             server = stack.enter_context(running_server("temporary", settings=private))
         _import_prefect_quietly()
