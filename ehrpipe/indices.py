@@ -20,6 +20,13 @@ def offsets_of(counts: NDArray[np.integer[Any] | np.bool_]) -> Indices:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
+def opens_run(values: NDArray[Any]) -> NDArray[np.bool_]:
+    """Whether each value differs from the one before it. The first one does."""
+    opens = np.ones(len(values), dtype=bool)
+    np.not_equal(values[1:], values[:-1], out=opens[1:])
+    return opens
+
+
 def is_sorted(key: Indices) -> bool:
     return bool((key[1:] >= key[:-1]).all())
 

@@ -12,12 +12,14 @@ import pandas as pd
 from ehrpipe.schemas.suites import Suite
 from great_expectations.data_context import AbstractDataContext
 from great_expectations.data_context.data_context.context_factory import project_manager
+from great_expectations.datasource.fluent import PandasDatasource
 from great_expectations.exceptions import DataContextRequiredError
 from great_expectations.execution_engine import pandas_execution_engine
 
 # A suite's validation result as JSON, in Great Expectations' own form.
 Result = dict[str, Any]
 
+_ALL_ROWS = "all rows"
 _COUNTS = ("element_count", "unexpected_count", "unexpected_percent", "missing_count")
 _WITHOUT_CELLS = {"result_format": "BASIC", "partial_unexpected_count": 0}
 _ONE_AT_A_TIME = threading.Lock()  # the active context is global to the process
@@ -74,10 +76,13 @@ def _run(suite: Suite, rows: pd.DataFrame, patient_data: bool) -> Result:
         for position, one in enumerate(suite.expectations)
     ]
     with private_context() as context:
-        asset = context.data_sources.add_pandas("ehrpipe").add_dataframe_asset(suite.name)
+        # It joins the context last, since each change inside one writes all of it as YAML.
+        source = PandasDatasource(name="ehrpipe")
+        source.add_dataframe_asset(suite.name).add_batch_definition_whole_dataframe(_ALL_ROWS)
+        asset = context.data_sources.add_pandas(source).get_asset(suite.name)
         definition = gx.ValidationDefinition(
             name=suite.name,
-            data=asset.add_batch_definition_whole_dataframe("all rows"),
+            data=asset.get_batch_definition(_ALL_ROWS),
             suite=context.suites.add(gx.ExpectationSuite(suite.name, expectations=numbered)),
         )
         checkpoint = gx.Checkpoint(

@@ -387,6 +387,10 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
 
 def violations(model: type[pa.DataFrameModel], frame: pl.DataFrame) -> list[str]:
     """The columns and rules that the frame breaks. Pandera's own messages can quote cells."""
+    if isinstance(frame.schema.get("code"), pl.Enum):
+        # Pandera would hash and print every category several times. No rule reads their names.
+        nameless = pl.lit("", pl.Enum([""]))
+        frame = frame.with_columns(code=pl.when(pl.col("code").is_not_null()).then(nameless))
     # The explicit context overrides environment variables that would switch Pandera off.
     with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
         try:

@@ -14,6 +14,7 @@ from ehrpipe.evaluation.calibration import calibration_groups
 from ehrpipe.evaluation.landmarks import Landmarks
 from ehrpipe.evaluation.metrics import COMPARISONS, METRICS, estimate_metrics, shortfall
 from ehrpipe.evaluation.outcomes import Flags, Floats, Outcomes
+from ehrpipe.indices import opens_run
 from ehrpipe.tensors.shards import SEXES
 
 SEX_GROUPS = {"female": "female", "male": "male", "unknown": "unknown sex"}
@@ -106,7 +107,7 @@ def score_risks(
 
 
 def _groups(landmarks: Landmarks) -> Iterator[tuple[str, Flags]]:
-    yield "first landmark", np.diff(landmarks.subject, prepend=-1) != 0
+    yield "first landmark", opens_run(landmarks.subject)
     for sex, name in SEX_GROUPS.items():
         yield name, landmarks.sex == SEXES.index(sex)
     band = np.digitize(landmarks.age_years, list(AGE_BANDS_YEARS)) - 1

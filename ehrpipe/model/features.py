@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ehrpipe.indices import Indices, spans, stable_order
+from ehrpipe.indices import Indices, opens_run, spans, stable_order
 from ehrpipe.model.sparse import SparseRows
 from ehrpipe.tensors.shards import SEXES, SUMMARIES, Shard
 from ehrpipe.tensors.vocabulary import Vocabulary
@@ -72,7 +72,7 @@ class Features:
         visits = _Visits(shard, np.asarray(visit_index, np.int64)[order])
         tokens = shard.visit_offsets[visits.own + 1] - shard.visit_offsets[visits.first]
         block = np.cumsum(np.minimum(tokens, len(self.vocabulary.base_codes))) // PAIRS_PER_BLOCK
-        starts = np.flatnonzero(np.diff(block, prepend=-1))
+        starts = np.flatnonzero(opens_run(block))
         for start, stop in zip(starts, [*starts[1:], len(order)], strict=False):
             yield order[start:stop], self._rows(_Visits(shard, visits.own[start:stop]))
 
@@ -163,7 +163,7 @@ class _Chains:
         self.order = stable_order(key.astype(np.int64))
         self.key, self.visit = key[self.order].astype(np.int64), visit[self.order]
         subject = np.searchsorted(visits.shard.subject_offsets, self.visit, "right") - 1
-        opens = (np.diff(self.key, prepend=-1) != 0) | (np.diff(subject, prepend=-1) != 0)
+        opens = opens_run(self.key) | opens_run(subject)
         self.start = np.flatnonzero(opens)[np.cumsum(opens) - 1]
         self.position = np.arange(len(opens)) - self.start
 

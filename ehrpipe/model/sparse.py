@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ehrpipe.indices import Indices, offsets_of, spans, stable_order
+from ehrpipe.indices import Indices, offsets_of, opens_run, spans, stable_order
 
 ENTRIES_PER_BLOCK = 1_000_000  # work goes block by block, as its temporary arrays are large
 
@@ -106,5 +106,5 @@ class SparseRows:
 
 
 def _slices(offsets: Indices) -> Iterator[slice]:
-    starts = np.flatnonzero(np.diff(offsets[:-1] // ENTRIES_PER_BLOCK, prepend=-1)).tolist()
+    starts = np.flatnonzero(opens_run(offsets[:-1] // ENTRIES_PER_BLOCK)).tolist()
     return map(slice, starts, [*starts[1:], len(offsets) - 1])

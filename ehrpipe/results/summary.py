@@ -1,5 +1,6 @@
 """The summary of a command: the one document behind summary.json, the report and the terminal."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -108,7 +109,7 @@ class Summary:
         return dict(vars(self))
 
 
-def by_outcome(metrics: Json) -> Json:
+def by_outcome(metrics: Mapping[str, Any]) -> Json:
     """Format 1 has one outcome, with no name, and its metrics stand at the top."""
     outcomes: Json = metrics.get("outcomes") or {"": metrics}
     return outcomes

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ehrpipe.indices import opens_run
 from ehrpipe.simulation.cohort import Integers, Subjects, Visits
 from ehrpipe.simulation.hazard import Order
 from ehrpipe.simulation.scenarios import ACUTE_CONDITIONS, CHRONIC_CONDITIONS, Background
@@ -61,5 +62,5 @@ def draw_diagnoses(
 
 def _once_per_visit(visit: Integers, code: Integers) -> Events:
     key = np.sort(visit << 32 | code)
-    key = key[np.diff(key, prepend=-1) != 0]
+    key = key[opens_run(key)]
     return Events(key >> 32, key & 0xFFFFFFFF)

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrpipe.engine.stage import stage
+from ehrpipe.indices import opens_run
 from ehrpipe.results.training_data import TrainingData
 from ehrpipe.tensors.folds import subject_hashes
 from ehrpipe.tensors.labels import in_splits, integers, record_ranges
@@ -60,7 +61,7 @@ def earlier(folder: Path, data: TrainingData, shard: int, shards: int) -> Earlie
     # A subject's labels are in order already, and the sort is stable.
     order = np.argsort(np.array(labels["subject_id"].to_pylist(), dtype=str), kind="stable")
     labels, record = labels.take(order), np.concatenate(records)[order]
-    opens = np.diff(record, prepend=-1) != 0
+    opens = opens_run(record)
     offsets = joined.subject_offsets
     ordered = take_records(joined, offsets[record[opens]], offsets[record[opens] + 1])
     subject_index = np.cumsum(opens, dtype=np.int32) - 1

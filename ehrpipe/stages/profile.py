@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,13 @@ from ehrpipe.store.frames import read_frame, scan_frame, visits_of_tokens, write
 from ehrpipe.tables.tokens import NOT_IN_SHARDS
 from ehrpipe.tables.vocabulary import tally
 from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.threads import in_threads
 from ehrpipe.validation import cohort, delivery, familiarity, leaks, shapes
 from ehrpipe.validation.checks import Measure, sum_measures
 from ehrpipe.validation.trait_leaks import TRAIT_KEY, leaking_traits
 
 SNAPSHOT = "snapshot.json"
+_PARTITIONS_AT_ONCE = 2  # each holds its tokens in memory
 _SHIFTED_FROM_YEAR = 2090
 _OF_FROZEN_MODEL = "The model was trained elsewhere or earlier, so every landmark here is held out."
 
@@ -109,20 +112,29 @@ def _describe_outcomes(
     ]
 
 
+def _partition_counts(part: Partition, vocabulary: Vocabulary) -> tuple[pl.DataFrame, pl.DataFrame]:
+    tokens = read_frame(part.tokens, "tokens", without=(*NOT_IN_SHARDS, "elapsed_days"))
+    traits = read_frame(part.records, "traits")
+    train = read_frame(part.tokens, "subjects").filter(split="train")["subject_id"]
+    visits = read_frame(*visits_of_tokens(part.records, part.tokens), "subject_id")
+    in_train = visits["subject_id"].is_in(train.implode())
+    owners = visits["subject_id"].rle_id().gather(tokens["visit_index"])
+    tokens = tokens.with_columns(subject_index=owners)  # a subject may have several records
+    return (
+        familiarity.count_tables(tokens, traits, in_train, vocabulary),
+        familiarity.count_tails(tokens, traits, vocabulary),
+    )
+
+
 def _delivery_counts(
-    results: StageOutputs, mapping: Source, task: Task, summary: dict[str, Any]
+    results: StageOutputs,
+    vocabulary: Vocabulary,
+    mapping: Source,
+    task: Task,
+    summary: dict[str, Any],
 ) -> familiarity.DeliveryCounts:
-    vocabulary, tables, tails = Vocabulary.load(results.vocabulary.folder), [], []
-    for part in results.partitions:
-        tokens = read_frame(part.tokens, "tokens", without=(*NOT_IN_SHARDS, "elapsed_days"))
-        traits = read_frame(part.records, "traits")
-        train = read_frame(part.tokens, "subjects").filter(split="train")["subject_id"]
-        visits = read_frame(*visits_of_tokens(part.records, part.tokens), "subject_id")
-        in_train = visits["subject_id"].is_in(train.implode())
-        owners = visits["subject_id"].rle_id().gather(tokens["visit_index"])
-        tokens = tokens.with_columns(subject_index=owners)  # a subject may have several records
-        tables.append(familiarity.count_tables(tokens, traits, in_train, vocabulary))
-        tails.append(familiarity.count_tails(tokens, traits, vocabulary))
+    counting = [partial(_partition_counts, part, vocabulary) for part in results.partitions]
+    tables, tails = zip(*in_threads(counting, _PARTITIONS_AT_ONCE), strict=True)
     blocks = results.ingests[0].facts.counts["blocks"]
     counts = familiarity.DeliveryCounts(
         subjects=summary["subjects"],
@@ -172,7 +184,8 @@ def profile(
     }
     sound = all(gate.facts.sound for gate in gates)
     if sound:
-        vocabulary = Vocabulary.load(results.vocabulary.folder).codes
+        known = Vocabulary.load(results.vocabulary.folder)
+        vocabulary = known.codes
         usage, codes = (
             _totals(gates, "usage", "outcome", "code_id"),
             _totals(gates, "codes", "code"),
@@ -204,7 +217,7 @@ def profile(
                 leaking_traits(
                     _totals(gates, "trait_usage", *TRAIT_KEY),
                     by_outcome,
-                    Vocabulary.load(results.vocabulary.folder).traits,
+                    known.traits,
                 ),
             ]
             outcomes = _describe_outcomes(task, labelled, by_outcome)
@@ -226,11 +239,11 @@ def profile(
             "codes": dict(codes.rows()),
             "task": digest_of(to_tree(task)),
         }
-        rates = _delivery_counts(results, mapping, task, summary)
+        rates = _delivery_counts(results, known, mapping, task, summary)
         if model_profile:
             measures += familiarity.familiarity_measures(model_profile, rates, list(mapping.events))
         else:
-            usual = familiarity.training_profile(rates, Vocabulary.load(results.vocabulary.folder))
+            usual = familiarity.training_profile(rates, known)
             (folder / TRAINING_PROFILE).write_text(json.dumps(asdict(usual)), encoding="utf-8")
         write_frame(codes, folder, "codes")
         (folder / SNAPSHOT).write_text(json.dumps(snapshot), encoding="utf-8")

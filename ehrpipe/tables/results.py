@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from ehrpipe.indices import stable_order
+from ehrpipe.indices import opens_run, stable_order
 from ehrpipe.tables.codes import as_enum, in_sequence, sequence_keys
 from ehrpipe.tables.moments import EVENT
 
@@ -32,7 +32,7 @@ def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     events = compact(events).rechunk()
     key = sequence_keys(events, one_block_a_code=True)
     order = stable_order(key)
-    follows = np.diff(key[order], prepend=-1) == 0
+    follows = ~opens_run(key[order])
     # Sorting on many columns is slow, so only codes with several rows in a visit go through it.
     contested = follows | np.append(follows[1:], False)
     rows = order[contested]

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.indices import Indices, stable_order
+from ehrpipe.indices import Indices, opens_run, stable_order
 from ehrpipe.tables.codes import code_names, code_positions, with_more_names
 from ehrpipe.tensors.vocabulary import Scale
 
@@ -77,7 +77,7 @@ class LevelCounts:
         keys = np.concatenate([self.keys, new])
         order = np.argsort(keys, kind="stable")  # which merges two sorted runs in one pass
         keys, counts = keys[order], np.concatenate([self.counts, np.ones_like(new)])[order]
-        starts = np.flatnonzero(np.diff(keys, prepend=-1))
+        starts = np.flatnonzero(opens_run(keys))
         self.keys, self.counts = keys[starts], np.add.reduceat(counts, starts)
 
     def by_code(self) -> Iterator[tuple[str, NDArray[np.float64], Indices]]:
@@ -139,7 +139,7 @@ def normal_scores(rows: pl.DataFrame, scales: Mapping[str, Scale]) -> NDArray[np
     valued, codes = valued[order], codes[order]
     values = rows["value"].gather(valued).to_numpy()
     names = code_names(rows["code"]).to_list()
-    bounds = np.append(np.flatnonzero(np.diff(codes, prepend=-1)), len(codes))
+    bounds = np.append(np.flatnonzero(opens_run(codes)), len(codes))
     for start, end in pairwise(bounds):
         if scale := scales.get(names[codes[start]]):
             # Values are stored in float32, in which they must meet the scale's points exactly.

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.config.settings import VocabularySettings
-from ehrpipe.indices import Indices
+from ehrpipe.indices import Indices, opens_run
 from ehrpipe.tables.codes import code_names, code_positions
 from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
 from ehrpipe.tables.values import (
@@ -111,7 +111,7 @@ def fit_vocabulary(
 def _distinct(keys: Indices) -> Indices:
     """Of keys of 0 or more. It is several times as quick as `np.unique`."""
     keys = np.sort(keys)
-    return np.compress(np.diff(keys, prepend=-1) != 0, keys)
+    return np.compress(opens_run(keys), keys)
 
 
 def _count_entries(rows: TrainRows, bins: Bins) -> pl.DataFrame:

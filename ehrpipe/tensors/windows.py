@@ -185,8 +185,8 @@ def _results(
     }
     if tokens is not None:
         coded = real & (tokens >= 0)
-        for name in ("counts", "elapsed_days"):
-            arrays[name][coded] = getattr(shard, name)[tokens[coded]]
+        for name in filter(shard.holds, ("counts", "elapsed_days")):
+            np.copyto(arrays[name], getattr(shard, name).take(tokens), where=coded)
         if shard.holds("values"):
             valued = coded & ~np.isnan(shard.values[tokens, 0])
             arrays["values"][valued] = shard.values[tokens[valued]]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ehrpipe.errors import DataError
 from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers
+from ehrpipe.indices import opens_run
 from ehrpipe.model.features import Features
 from ehrpipe.model.sparse import SparseRows
 from ehrpipe.tensors.folds import assign_folds
@@ -97,7 +98,7 @@ def _below(
 
 def _lots(subject: Integers) -> Floats:
     """Uniform between 0 and 1. Steps of the golden ratio spread a subject's landmarks evenly."""
-    starts = np.flatnonzero(np.diff(subject, prepend=-1))
+    starts = np.flatnonzero(opens_run(subject))
     number = np.arange(len(subject)) - np.repeat(starts, np.diff(starts, append=len(subject)))
     return np.asarray((subject / 2.0**63 + number * (np.sqrt(5) - 1) / 2) % 1)
 

@@ -37,9 +37,10 @@ class Measure:
 @cache
 def catalogue() -> dict[str, dict[str, Any]]:
     text = (files("ehrpipe.schemas") / "checks.yaml").read_text(encoding="utf-8")
+    tree = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))  # ten times as quick
     return {
         kind: entry | {"category": category}
-        for category, kinds in yaml.safe_load(text).items()
+        for category, kinds in tree.items()
         for kind, entry in kinds.items()
     }
 

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.evaluation.ranking import auc
-from ehrpipe.indices import Indices
+from ehrpipe.indices import Indices, opens_run
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
 from ehrpipe.validation.checks import Measure, list_names, sum_measures
@@ -46,10 +46,10 @@ def audit_times(
     )
     # A token is seen by its own visit's landmark and by all later ones.
     soonest = pl.col("prediction_time").backward_fill().cum_min(reverse=True).over("subject_index")
-    first_seen = landmarks.select(soonest).to_series().gather(tokens["visit_index"])
+    first_seen, visit = landmarks.select(soonest).to_series(), tokens["visit_index"]
     known_at = tokens.select(pl.max_horizontal("known_at", "last_known_at")).to_series()
     # A visit's end and length are input too, so none may end after a landmark that sees it.
-    late = (known_at > first_seen) | (visits["end"].gather(tokens["visit_index"]) > first_seen)
+    late = (known_at > first_seen.gather(visit)) | (visits["end"] > first_seen).gather(visit)
 
     fates = labels.join(subjects.select("subject_id", "death", "death_is_date"), "subject_id")
     dead = pl.col("death").dt.date() <= pl.col("prediction_time").dt.date()
@@ -92,14 +92,16 @@ def code_usage(
     cases and controls that have it in the landmark's visit, or in any visit so far."""
     visit, code = tokens["visit_index"].to_numpy(), tokens["code_id"].to_numpy()
     # Sorted by code and then visit, a record's first visit with a code opens a run.
-    pairs = np.sort(code.astype(np.int64) << 32 | visit)
-    code, visit = pairs >> 32, pairs & 0xFFFFFFFF
+    pairs = code.astype(np.int64) << 32 | visit
+    pairs.sort()
+    code, visit = pairs >> 32, np.bitwise_and(pairs, 0xFFFFFFFF, out=pairs)
     owner = visits["subject_index"].to_numpy()[visit]
-    first = (np.diff(code, prepend=-1) != 0) | (np.diff(owner, prepend=-1) != 0)
-    starts = np.flatnonzero(np.diff(code[first], prepend=-1))
-    all_starts, first_visit = np.flatnonzero(first)[starts], visit[first]
+    first_rows = np.flatnonzero(opens_run(code) | opens_run(owner))
+    first_code, first_visit = code[first_rows], visit[first_rows]
+    starts = np.flatnonzero(opens_run(first_code))
+    all_starts = first_rows[starts]
     # A subject has several records where its landmarks are instants.
-    holders = code[first] << 32 | visits["subject_id"].rle_id().to_numpy()[first_visit]
+    holders = first_code << 32 | visits["subject_id"].rle_id().to_numpy()[first_visit]
 
     def usage(outcome: int) -> pl.DataFrame:
         days, event = outcome_columns(outcome)
@@ -120,7 +122,7 @@ def code_usage(
             return np.add.reduceat(per_visit[column].to_numpy()[rows], offsets, dtype=np.int64)
 
         of_cases = holders[per_visit["cases_since"].to_numpy()[first_visit] > 0]
-        case_codes = of_cases[np.diff(of_cases, prepend=-1) != 0] >> 32
+        case_codes = of_cases[opens_run(of_cases)] >> 32
         subjects = np.bincount(case_codes, minlength=code.max(initial=0) + 1)
         return pl.DataFrame(
             {
