@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.indices import Indices, is_sorted, offsets_of, spans, stable_order
+from ehrpipe.indices import Indices, is_sorted, offsets_of, opens_run, spans, stable_order
 from ehrpipe.tables.codes import code_names, sequence_keys, with_more_names
 from ehrpipe.tables.moments import END, START, Moment
 from ehrpipe.tables.values import normal_scores, settle_results, token_codes
@@ -260,6 +260,4 @@ def _ids(names: pl.Series, listed: tuple[str, ...], first: int, *, default: int)
 
 def _offsets(key: NDArray[Any]) -> Indices:
     """Where each run of equal keys starts, and where the last one ends."""
-    starts = np.ones(len(key), dtype=bool)
-    starts[1:] = key[1:] != key[:-1]
-    return np.append(np.flatnonzero(starts), len(starts))
+    return np.append(np.flatnonzero(opens_run(key)), len(key))

@@ -66,6 +66,7 @@ def cell(column, row, value):
         ("visits", cell("end", 0, datetime(2099, 1, 1)), "ordered_by_end"),
         ("events", lambda rows: rows.reverse(), "ordered_by_visit"),
         ("events", lambda rows: rows.cast({"code": pl.String}), "code dtype"),
+        ("events", lambda rows: rows.with_columns(pl.col("code").shift()), "code not_nullable"),
         ("tokens", lambda rows: rows.drop("known_at"), "known_at is missing"),
         ("tokens", lambda rows: rows.cast({"age": pl.Float32}), "age dtype"),
         ("tokens", lambda rows: rows.filter(pl.col("visit_index") != 1), "no_visit_skipped"),
