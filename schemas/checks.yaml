@@ -90,15 +90,17 @@ cohort:
   outcome_found: {title: Some landmark has the outcome, unit: outcomes, fail: 0,
     remedy: "Check the task against the data, or choose another with --task."}
   cohort_not_empty: {title: Some landmarks are eligible, unit: tasks, fail: 0,
-    remedy: "The cohort is empty. Loosen the rule that removed the last landmarks."}
+    remedy: "The cohort is empty. Loosen the rule that removed the last landmarks, or check its spelling."}
   splits_not_empty: {title: A stated split leaves landmarks on both sides, unit: splits, fail: 0,
-    remedy: "Choose a date, site or attribute that leaves some landmarks to train on and some to test on."}
+    remedy: "Check the spelling, or choose a date, site or attribute that leaves landmarks on both sides."}
   dates_not_shifted: {title: A split by date is made on real dates, unit: splits,
     remedy: "These dates were shifted for each subject, so the split is no test of a later period. Split by subject or by site."}
   excluded_codes_found: {title: The codes that exclude a subject occur in the data, unit: rules,
     remedy: "eligibility.without_codes matches no code, so it leaves nobody out. Write codes as they are in the tokens."}
   events_in_splits: {title: Each split holds an outcome, unit: splits,
     remedy: "Expect no usable metrics. Use more subjects or a longer horizon."}
+  listed_values_found: {title: Each listed site and kind of visit occurs, unit: values,
+    remedy: "No row that was kept has these values. Check their spelling."}
   other_split_names: {title: "Supplied splits are named train, tuning or held_out", unit: subjects,
     remedy: "Subjects of any other split count as held_out. Rename the split if it is meant for training."}
   supplied_splits: {title: The supplied splits cover the subjects, unit: subjects,

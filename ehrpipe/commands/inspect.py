@@ -83,12 +83,13 @@ def _risks(
         orient="row",
     )
     yield (
-        "Risk by visit",
+        "Risk by landmark",
         labels.select("visit_id", "prediction_time").hstack(risks.select(pl.all().round(4))),
     )
     moves = subject.explain(outcome=scorer.outcomes[outcome])
     title = f"Codes and traits that move the last {max(scorer.horizons_days)}-day risk most"
-    yield title, _readable(moves.with_columns(pl.col("risk_added").round(4)))
+    if len(moves):
+        yield title, _readable(moves.with_columns(pl.col("risk_added").round(4)))
 
 
 def trace(root: Path, subject_id: str) -> Iterator[Section]:
@@ -105,6 +106,9 @@ def trace(root: Path, subject_id: str) -> Iterator[Section]:
             f"--subject: no row of run {record.id} has this ID. Spell it as the source does, "
             "with any leading zeros."
         )
+    summary = history.summary_of(record)
+    about = {"run": record.id, "command": summary.command, "status": summary.status}
+    yield "Run", pl.DataFrame(about)
     yield from sources
     ingested, tokenised = (
         tables.partition_entry(out, record, stage, index) for stage in ("ingest", "tokens")

@@ -8,7 +8,6 @@ from typing import Literal
 from ehrpipe.commands.checking import check_delivery
 from ehrpipe.commands.recording import RunRecording, recording
 from ehrpipe.commands.train import train_model
-from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.plan import Plan
 from ehrpipe.errors import DamagedOutputError
@@ -18,10 +17,8 @@ from ehrpipe.stages.ingest import kept_rows
 from ehrpipe.store import records
 from ehrpipe.store.entries import Entry, intact_entry
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.frames import scan_frame
 from ehrpipe.store.records import Record
 from ehrpipe.validation.checks import Measure, as_check
-from ehrpipe.validation.unmatched_values import unmatched_values
 
 logger = logging.getLogger(__name__)
 
@@ -71,14 +68,6 @@ def _check_shards(run: RunRecording) -> None:
     run.summary = replace(run.summary, checks=[*run.summary.checks, check])
 
 
-def _warn_of_unmatched_values(config: Config, checked: graph.Validation) -> None:
-    assert checked.outputs
-    parts = checked.outputs.partitions
-    tables = [scan_frame(part.records, name) for part in parts for name in ("subjects", "stays")]
-    for sentence in unmatched_values(config, tables):
-        logger.warning("warning: %s", sentence)
-
-
 def run_pipeline(command: Command, plan: Plan, root: Path, runner: Runner) -> Record:
     config = plan.config
     runner.refuse_unusable(config.execution)
@@ -90,7 +79,6 @@ def run_pipeline(command: Command, plan: Plan, root: Path, runner: Runner) -> Re
         checked, refusal = check_delivery(run, plan, history.last_delivery(out))
         run.baseline = checked.baseline.profile.address if checked.baseline.profile else None
         if not refusal:
-            _warn_of_unmatched_values(config, checked)
             if command != "validate":
                 graph.sharding(run.executor, checked)
             _inherit(run, with_metrics=command != "run")

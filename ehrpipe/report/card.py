@@ -32,9 +32,9 @@ def _data(summary: Summary, model: Facts) -> str:
     return (
         f"Trained on {counted(train['landmarks'], 'landmarks')} of "
         f"{counted(train['subjects'], 'subjects')}, with {counted(train['outcomes'], 'outcomes')}. "
-        f"Tuned on {counted(tuning['subjects'], 'other subjects')}, and evaluated on "
-        f"{count(held_out['subjects'])} more. The vocabulary has {count(summary.vocabulary)} "
-        f"entries. Tables: {listed(list(summary.ledger))}."
+        f"Tuned on {counted(tuning['subjects'], 'other subjects')}, and evaluated on the "
+        f"held-out landmarks of {counted(held_out['subjects'], 'subjects')}. The vocabulary has "
+        f"{count(summary.vocabulary)} entries. Tables: {listed(list(summary.ledger))}."
     )
 
 
@@ -75,8 +75,14 @@ def _family(name: str, fit: Facts) -> str:
 
 
 def _recalibration(found: Facts) -> str:
-    causes = zip(found["offsets"] or (), ("the outcome", "the competing event"), strict=False)
-    offsets = [f"{decimal(offset, signed=True)} for {cause}" for offset, cause in causes]
+    several = len(found.get("by_outcome", ())) > 1  # format 1 has only `offsets`
+    outcomes = found["by_outcome"] if several else {"the outcome": found["offsets"] or ()}
+    offsets = [
+        f"{decimal(offset, signed=True)} for {cause}"
+        for name, by_cause in outcomes.items()
+        for offset, cause in zip(by_cause, (name, f"what competes with {name}"), strict=False)
+        if offset
+    ]
     return f"{found['note']} Logit offset: {listed(offsets)}." if offsets else str(found["note"])
 
 

@@ -37,6 +37,7 @@ from ehrpipe.threads import in_threads
 from ehrpipe.validation import cohort, delivery, familiarity, leaks, shapes
 from ehrpipe.validation.checks import Measure, sum_measures
 from ehrpipe.validation.trait_leaks import TRAIT_KEY, leaking_traits
+from ehrpipe.validation.unmatched_values import unmatched_values
 
 SNAPSHOT = "snapshot.json"
 _PARTITIONS_AT_ONCE = 2  # each holds its tokens in memory
@@ -148,7 +149,7 @@ def _delivery_counts(
     return counts if task.landmarks.kind == "visit_end" else counts.per(summary["landmarks"])
 
 
-@stage(version=5)
+@stage(version=6)
 def profile(
     folder: Path,
     results: StageOutputs,
@@ -208,10 +209,12 @@ def profile(
             of_splits = cohort.split_measures(
                 task, splits, table, by_outcome, shifted_dates=shifted
             )
+            named = [scan_frame(one, name) for one in ingested for name in ("subjects", "stays")]
             measures += [
                 cohort.outcomes_found(task, labelled, by_outcome, str(commonest or ""), deaths),
                 *cohort.exclusion_measures(task, labelled),
                 *(() if model_profile else of_splits),
+                *(() if model_profile else unmatched_values(task, splits, preset, named)),
                 *cohort.follow_up_measures(task, results.follow_up, labelled),
                 *leaks.audit_outcomes(task.outcome_names, by_outcome, usage, vocabulary),
                 leaking_traits(

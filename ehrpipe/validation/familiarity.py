@@ -207,8 +207,9 @@ def familiarity_measures(
     """`mapped` names this delivery's blocks. Another site's mapping may name them otherwise."""
     for table, rates in usual.tables.items():
         absent = table not in counts.kept_rows
-        detail = "" if table in mapped else "The mapping has no block of this name."
-        yield Measure(f"training_table:{table}", int(absent), 1, detail, advisory=bool(detail))
+        unmapped = table not in mapped
+        detail = "The mapping has no block of this name." if unmapped else "It is missing." * absent
+        yield Measure(f"training_table:{table}", int(absent), 1, detail, advisory=unmapped)
         if not absent:
             yield _volume(table, rates, counts)
             yield _codes(table, rates, counts)

@@ -4,33 +4,48 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
+from ehrpipe.config.layers import preset_layer
 from ehrpipe.config.mapping import ATTRIBUTE
-from ehrpipe.config.settings import Config
-from ehrpipe.validation.checks import list_names
+from ehrpipe.config.settings import SplitSettings
+from ehrpipe.config.task import Task
+from ehrpipe.validation.checks import Measure, list_names
 
 
-def _listed_values(config: Config) -> Iterator[tuple[str, str, Sequence[str]]]:
+def _standard_kinds(preset: str | None) -> Sequence[str]:
+    """A preset lists every inpatient kind of its standard, and few sites use them all."""
+    visits = preset_layer(preset).tree["source"].get("visits") if preset else None
+    kinds: Sequence[str] = (visits or {}).get("inpatient_kinds", ())
+    return kinds
+
+
+def _listed_values(
+    task: Task, splits: SplitSettings, preset: str | None
+) -> Iterator[tuple[str, str, Sequence[str]]]:
     """Each setting that lists values, the column that they are looked for in, and the values."""
-    task, visits = config.task, config.source.visits
     kinds = {"task.eligibility": task.eligibility.visit_kinds} | {
         f"task.outcomes.{name}" if task.outcomes else "task.outcome": outcome.visit_kinds
         for name, outcome in task.all_outcomes.items()
     }
-    # A preset lists every inpatient kind of its standard, and few sites use them all.
-    standard = visits.inpatient_kinds if visits and config.preset else ()
     for place, values in kinds.items():
-        yield f"{place}.visit_kinds", "kind", [value for value in values if value not in standard]
-    for name, values in config.splits.held_out_where.items():
-        yield f"splits.held_out_where.{name}", ATTRIBUTE + name, values
+        own = [value for value in values if value not in _standard_kinds(preset)]
+        yield f"{place}.visit_kinds", "kind", own
+    for name, sites in splits.held_out_where.items():
+        yield f"splits.held_out_where.{name}", ATTRIBUTE + name, sites
 
 
-def unmatched_values(config: Config, tables: Sequence[pl.LazyFrame]) -> Iterator[str]:
-    """A sentence for each such setting. `tables` are the partitions' subjects and stays."""
-    for setting, column, values in _listed_values(config):
+def unmatched_values(
+    task: Task, splits: SplitSettings, preset: str | None, tables: Sequence[pl.LazyFrame]
+) -> Iterator[Measure]:
+    """`tables` are the partitions' subjects and stays."""
+    listed, absent, places = 0, 0, []
+    for setting, column, values in _listed_values(task, splits, preset):
         if not values:
             continue
         cells = pl.col(column).str.to_lowercase().unique()
         holders = (table for table in tables if column in table.collect_schema())
         found = {cell for table in holders for cell in table.select(cells).collect()[column]}
-        if absent := [f'"{value}"' for value in values if value.lower() not in found]:
-            yield f"{setting}: no row that was kept has {list_names(absent)}. Check the spelling."
+        if missing := [f'"{value}"' for value in values if value.lower() not in found]:
+            places.append(f"{list_names(missing)} in {setting}")
+        listed, absent = listed + len(values), absent + len(missing)
+    if listed:
+        yield Measure("listed_values_found", absent, listed, "; ".join(places))

@@ -1,9 +1,10 @@
-from datetime import datetime
-
+import polars as pl
 import pytest
 
+from ehrpipe.config.settings import SplitSettings
+from ehrpipe.config.task import Outcome, Task
 from ehrpipe.errors import UsageError
-from ehrpipe.validation.leaks import audit_splits
+from ehrpipe.validation.unmatched_values import unmatched_values
 from tests.cohort.engine import small_study
 from tests.deliveries import checks, deliver, refused, run, validate
 
@@ -92,8 +93,7 @@ def test_batches_of_a_split_by_date_hold_its_own_landmarks_and_no_later_visit(tm
 
 
 @pytest.mark.slow
-def test_a_site_or_kind_that_no_row_has_is_a_warning(tmp_path, caplog):
-    data = deliver(tmp_path / "data", **TABLES)
+def test_a_site_or_kind_that_no_row_has_is_a_warning(tmp_path):
     settings = (
         SITES,
         NO_TUNING,
@@ -103,20 +103,16 @@ def test_a_site_or_kind_that_no_row_has_is_a_warning(tmp_path, caplog):
         "task.eligibility.visit_kinds=[north, south]",
         "task.outcome={event: next_visit, visit_kinds: [South, Nroth]}",
     )
-    for _ in ("computed", "cached"):
-        caplog.clear()
-        validate(data, tmp_path / "out", *settings)
-        assert [line for line in caplog.messages if "spelling" in line] == [
-            f'warning: {setting}: no row that was kept has "{value}". Check the spelling.'
-            for setting, value in (
-                ("task.outcome.visit_kinds", "Nroth"),
-                ("splits.held_out_where.site", "Suoth"),
-            )
-        ]
+    checked = validate(deliver(tmp_path / "data", **TABLES), tmp_path / "out", *settings)
+    (check,) = (one for one in checked.summary["checks"] if one["name"] == "listed_values_found")
+    assert (check["status"], check["failed"], check["total"]) == ("warn", 2, 6)
+    assert check["detail"] == (
+        '"Nroth" in task.outcome.visit_kinds; "Suoth" in splits.held_out_where.site'
+    )
 
 
-def test_the_audit_finds_training_follow_up_past_the_date(tmp_path):
-    study = small_study(tmp_path, "outcome: death", NO_TUNING, "splits.held_out=0", **TABLES)
-    found = audit_splits(study.tables.subjects, study.labels, datetime(2020, 1, 21))
-    # The death on the 20th ends the first two in time. The others are followed for 30 days.
-    assert {m.name: m.failed for m in found} == {"subject_in_two_splits": 0, "learnt_after_cut": 2}
+def test_only_a_presets_own_kinds_of_visit_may_be_absent():
+    task = Task(name="t", outcome=Outcome(event="next_visit", visit_kinds=("9201", "262", "9210")))
+    stays = pl.LazyFrame({"kind": ["9201"]})
+    (measure,) = unmatched_values(task, SplitSettings(), "omop", [stays])
+    assert (measure.failed, measure.detail) == (1, '"9210" in task.outcome.visit_kinds')

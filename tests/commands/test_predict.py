@@ -155,13 +155,14 @@ def test_inspect_traces_a_subject_from_rows_to_risks(trained_once):
     subject = result.labels()["subject_id"][0]
     sections = dict(trace(trained_once, subject))
     own = pl.col("subject_id") == subject
+    assert sections["Run"].rows() == [("000001", "run", "passed")]
     assert sections["Tokens"]["code"].equals(result.tokens().filter(own)["code"])
     sources = [rows for t, rows in sections.items() if "code" in rows and t.startswith("Source")]
     kept = {code for rows in sources for code in rows.filter(fate="kept")["code"]}
     assert kept == set(sections["Tokens"]["code"].str.replace(r"//Q\d+$", ""))
     assert sections["Tensors"]["values"][0].split()[0] == str(sections["Tokens"]["code_id"][0])
     risks = result.predictions().filter(own)["risk_365d"].to_list()
-    assert sections["Risk by visit"]["risk_365d"].to_list() == pytest.approx(risks, abs=1e-4)
+    assert sections["Risk by landmark"]["risk_365d"].to_list() == pytest.approx(risks, abs=1e-4)
     explained = list(sections.values())[-1]["code"]
     assert explained.equals(result.subject(subject).explain()["code"])
     with pytest.raises(UsageError, match="no row of run 000001 has this ID"):

@@ -30,7 +30,7 @@ def test_a_folder_of_each_format_opens_whole(tmp_path, version):
     assert len(result.labels()) == len(result.predictions()) >= result.summary["landmarks"] > 0
     assert sum(int(batch.attention_mask.sum()) for batch in result.batches("train")) > 0
     sections = dict(trace(tmp_path / "out", result.labels()["subject_id"][0]))
-    assert len(sections["Source rows: diagnoses"]) > 0 and len(sections["Risk by visit"]) > 0
+    assert len(sections["Source rows: diagnoses"]) > 0 and len(sections["Risk by landmark"]) > 0
     assert len(models(tmp_path / "out")) == 1
     assert_gives_the_stored_risks(tmp_path, "out")
     assert train(tmp_path / "out", settings=["training.seed=3"]).summary["stages"]["train"] == "ran"

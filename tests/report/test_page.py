@@ -194,6 +194,13 @@ def test_the_model_card_owns_up_to_an_encoder_from_another_model(borrowed: bool)
         assert (words in card) == borrowed
 
 
+def test_the_model_card_gives_each_outcomes_offsets() -> None:
+    summary = trained(horizon(30))
+    summary.model["recalibration"]["by_outcome"] = {"death": [0.5, 0.0], "bleed": [0.25, 0.125]}
+    offsets = "+0.500 for death, +0.250 for bleed and +0.125 for what competes with bleed."
+    assert offsets in page(summary).sections["model-card"]
+
+
 def test_the_model_card_says_what_the_model_is_and_is_not_for() -> None:
     card = page(trained(horizon(30))).sections["model-card"]
     assert "for research. It is not validated for care" in card

@@ -194,7 +194,7 @@ def test_a_model_of_release_1_is_exported_and_evaluated_with_its_own_risks(tmp_p
         assert risks == pytest.approx(stored.predictions()["risk_365d"].to_numpy(), abs=1e-5)
     assert run.summary["evaluated"]["learnt_from"] == (stored.labels()["split"] != "held_out").sum()
     traced = dict(trace(tmp_path / "evaluated-0", stored.labels()["subject_id"][-1]))
-    assert traced["Risk by visit"]["risk_365d"][-1] == pytest.approx(risks[-1], abs=1e-4)
+    assert traced["Risk by landmark"]["risk_365d"][-1] == pytest.approx(risks[-1], abs=1e-4)
     subject = stored.subject(stored.labels()["subject_id"][-1])
     assert subject.survival_curve()["risk"][-1] == pytest.approx(risks[-1], abs=1e-5)
     assert set(subject.explain()["code"]) <= {*subject.timeline()["code"], "[UNK]"}
