@@ -27,6 +27,11 @@ def opens_run(values: NDArray[Any]) -> NDArray[np.bool_]:
     return opens
 
 
+def run_offsets(values: NDArray[Any]) -> Indices:
+    """Where each run of equal values starts, and where the last one ends."""
+    return np.append(np.flatnonzero(opens_run(values)), len(values))
+
+
 def is_sorted(key: Indices) -> bool:
     return bool((key[1:] >= key[:-1]).all())
 

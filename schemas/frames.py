@@ -42,7 +42,13 @@ class RowKeys(pa.DataFrameModel):
     reason: pl.UInt8 = Field(nullable=True, lt=len(NAMES))
 
 
-class RowCells(pa.DataFrameModel):
+class _Attributes(pa.DataFrameModel):
+    """The user's own columns, which are carried along and are never an input."""
+
+    attributes: pl.String | None = _optional(f"{ATTRIBUTE}.*")
+
+
+class RowCells(_Attributes):
     """The rest of each row. A table has those columns that its mapping names."""
 
     line: pl.UInt32
@@ -52,15 +58,9 @@ class RowCells(pa.DataFrameModel):
     times: pl.Datetime | None = _optional(_TIMES)
     are_dates: pl.Boolean | None = _optional(f"({_TIMES})_is_date")
     offsets: pl.Int16 | None = _optional(f"({_TIMES})_offset")
-    flags: pl.Boolean | None = _optional("died|death_given|in_progress")
+    flags: pl.Boolean | None = _optional("died|death_given|in_progress|is_top_age")
     death_span_days: pl.UInt16 | None = Field(nullable=True)
     birth_age: pl.Int16 | None = Field(nullable=True)
-
-
-class _Attributes(pa.DataFrameModel):
-    """The user's own columns, which are carried along and are never an input."""
-
-    attributes: pl.String | None = _optional(f"{ATTRIBUTE}.*")
 
 
 class Subjects(_Attributes):
@@ -90,7 +90,7 @@ class Stays(_Attributes):
     kind: pl.String = Field(nullable=True)
     start: pl.Datetime
     start_is_date: pl.Boolean
-    end: pl.Datetime = Field(nullable=True)  # null while the stay is open
+    end: pl.Datetime = Field(nullable=True)  # NEVER while the stay is open
     end_is_date: pl.Boolean = Field(nullable=True)
     stale_at: pl.Datetime = Field(nullable=True)  # when an open stay stops counting
     ends_in_death: pl.Boolean = Field(nullable=True)  # the stay's own row gives a death

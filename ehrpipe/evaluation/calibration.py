@@ -3,7 +3,7 @@
 import numpy as np
 
 from ehrpipe.evaluation.incidence import cumulative_incidence
-from ehrpipe.evaluation.outcomes import Flags, Floats, Outcomes, ratio, weighted_sums
+from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes, ratio, weighted_sums
 
 MOST_GROUPS = 10
 CASES_PER_GROUP = 10
@@ -51,10 +51,15 @@ def newton_steps(line: Floats, log_odds: Floats, is_case: Flags, weights: Floats
     return np.stack([intercept, slope], axis=1)
 
 
+def group_by_risk(risk: Floats, outcomes: Outcomes, most: int) -> Integers:
+    """Each landmark's group, by quantile of risk. Few cases give few groups."""
+    groups = int(np.clip(outcomes.is_case.sum() // CASES_PER_GROUP, 2, most))
+    return np.searchsorted(np.quantile(risk, np.arange(1, groups) / groups), risk)
+
+
 def calibration_groups(risk: Floats, outcomes: Outcomes) -> list[dict[str, float]]:
     """Mean predicted and Aalen-Johansen risk by quantile of risk. Equal risks share a group."""
-    groups = int(np.clip(outcomes.is_case.sum() // CASES_PER_GROUP, 2, MOST_GROUPS))
-    group = np.searchsorted(np.quantile(risk, np.arange(1, groups) / groups), risk)
+    group = group_by_risk(risk, outcomes, MOST_GROUPS)
     points = []
     for index in np.unique(group):
         rows = group == index

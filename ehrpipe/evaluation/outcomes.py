@@ -71,6 +71,13 @@ def columns(matrix: Floats, which: Flags | Integers) -> Floats:
     return matrix.take(np.flatnonzero(which) if which.dtype == bool else which, axis=1)
 
 
+def running_sum(weights: Floats, order: Integers) -> Floats:
+    """Column n holds the weight of the first n landmarks of `order`."""
+    running = np.zeros((len(weights), len(order) + 1))
+    np.cumsum(columns(weights, order), axis=1, out=running[:, 1:])
+    return running
+
+
 def weighted_sums(weights: Floats, values: Floats) -> Floats:
     """`weights @ values` without BLAS, whose threads cost 100 times the work on a busy machine."""
     return np.asarray(np.einsum("rl,l->r", weights, values))

@@ -3,7 +3,15 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes, columns, ratio
+from ehrpipe.evaluation.outcomes import (
+    Flags,
+    Floats,
+    Integers,
+    Outcomes,
+    columns,
+    ratio,
+    running_sum,
+)
 from ehrpipe.tensors.labels import CENSORED, COMPETING
 
 
@@ -69,7 +77,7 @@ def concordance(score: Floats, outcomes: Outcomes, counts: Floats, ipcw: Floats)
 def _weight_below(values: Floats | Integers, weights: Floats, queries: Floats | Integers) -> Floats:
     """(resamples, queries): the weight of smaller values, plus half that of equal ones."""
     order = np.argsort(values)
-    running, ordered = _running_sum(weights, order), values[order]
+    running, ordered = running_sum(weights, order), values[order]
     left, right = np.searchsorted(ordered, queries), np.searchsorted(ordered, queries, "right")
     return (columns(running, left) + columns(running, right)) / 2
 
@@ -88,7 +96,7 @@ def _weight_after(
         rows = np.flatnonzero(step >> bit & 1)
         key = (step[rows] >> bit + 1) * span + rank[rows]
         order = np.argsort(key)
-        running, key = _running_sum(weights, rows[order]), key[order]
+        running, key = running_sum(weights, rows[order]), key[order]
         group = (query_step >> bit + 1) * span
         asking = ~query_step >> bit & 1  # the other queries read the sum of no rows
         start = np.searchsorted(key, group) * asking
@@ -97,9 +105,3 @@ def _weight_after(
         below += (columns(running, left) + columns(running, right)) / 2 - columns(running, start)
     # Even against odd: no step ties with a query, so none counts half.
     return below, _weight_below(-2 * step, weights, -2 * query_step - 1)
-
-
-def _running_sum(weights: Floats, order: Integers) -> Floats:
-    running = np.zeros((len(weights), len(order) + 1))
-    np.cumsum(columns(weights, order), axis=1, out=running[:, 1:])
-    return running

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Estimate, Statistic, bootstrap
-from ehrpipe.evaluation.calibration import CASES_PER_GROUP
+from ehrpipe.evaluation.calibration import group_by_risk
 from ehrpipe.evaluation.outcomes import Floats, Integers, Outcomes, censoring_weights, ratio
 from ehrpipe.evaluation.shares import as_share, count_subjects, running_sums
 
@@ -40,8 +40,7 @@ def observed_curve(
 
 def risk_groups(risk: Floats, known: Outcomes, subject: Integers, seed: int) -> dict[str, Any]:
     """Groups of equal size, lowest first. Equal risks share one, and each has its own censoring."""
-    groups = int(np.clip(known.is_case.sum() // CASES_PER_GROUP, 2, MOST_GROUPS))
-    group = np.searchsorted(np.quantile(risk, np.arange(1, groups) / groups), risk)
+    group = group_by_risk(risk, known, MOST_GROUPS)
     spans = (span for span in _SHORTER_SPANS_DAYS if span >= known.duration_days.max())
     days, found = np.linspace(0, min([known.horizon_days, *spans]), CURVE_STEPS + 1), []
     for index in np.unique(group):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Estimate
-from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, columns
+from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, columns, running_sum
 
 
 def count_subjects(subject: Integers, rows: Flags) -> int:
@@ -12,9 +12,7 @@ def count_subjects(subject: Integers, rows: Flags) -> int:
 
 def running_sums(weights: Floats, order: Integers, lengths: Integers) -> Floats:
     """(resamples, lengths): the weight of the first so many landmarks of `order`."""
-    running = np.zeros((len(weights), len(order) + 1))
-    np.cumsum(columns(weights, order), axis=1, out=running[:, 1:])
-    return columns(running, lengths)
+    return columns(running_sum(weights, order), lengths)
 
 
 def as_share(estimate: Estimate | None, subjects: int) -> Estimate | None:

@@ -60,7 +60,6 @@ class Conventions:
 @dataclass(frozen=True)
 class BoundTable:
     name: str
-    place: str = field(compare=False)
     table: Table
     files: tuple[BoundFile, ...]
     follow_up_column: str | None
@@ -70,6 +69,11 @@ class BoundTable:
     dictionary: tuple[BoundFile, ...] = ()
     # By column, what a model's training data settled. It decides where these files do not.
     dialects: dict[str, Dialect] = field(default_factory=dict)
+
+    @property
+    def all_files(self) -> list[BoundFile]:
+        return [*self.files, *self.dictionary, *filter(None, [self.crosswalk])]
+
     # Spreadsheets part cells by semicolons in the countries that write 1.250 for 1250.
     has_semicolons: bool = False
 
@@ -121,7 +125,7 @@ def bind(
     read = {
         name
         for table in binding.tables.values()
-        for bound in (*table.files, *table.dictionary, *filter(None, [table.crosswalk]))
+        for bound in table.all_files
         for name in getattr(bound.file, "reads", (bound.name,))  # a query reads other parts
     }
     unread = [file for file in files if file.name not in read]
@@ -195,7 +199,6 @@ class _TableBinder:
                 raise empty_table(found[0].name)
             bound = BoundTable(
                 self.name,
-                f"{self.layer(self.keys).origin}, {'.'.join(self.keys)}",
                 table,
                 tuple(file for file in files if file.header.names),  # Spark leaves empty parts
                 column,

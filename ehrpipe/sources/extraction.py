@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from ehrpipe.sources.binding import Binding, BoundFile, BoundTable
+from ehrpipe.sources.binding import Binding, BoundFile
 from ehrpipe.sources.connectors.fhir import unread_resources
 from ehrpipe.sources.connectors.objects import local
 from ehrpipe.sources.connectors.query import Query
@@ -21,7 +21,7 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
     """
     columns: dict[LivePart, dict[str, None]] = defaultdict(dict)
     for table in binding.tables.values():
-        for bound in _files(table):
+        for bound in table.all_files:
             if isinstance(bound.file, LivePart):
                 columns[bound.file] |= dict.fromkeys(bound.header.names_of(bound.keys))
     with Snapshot(folder) as snapshot:
@@ -64,7 +64,3 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
             for name, table in binding.tables.items()
         }
     return replace(binding, tables=tables, unread=[*binding.unread, *unread])
-
-
-def _files(table: BoundTable) -> list[BoundFile]:
-    return [*table.files, *table.dictionary, *filter(None, [table.crosswalk])]

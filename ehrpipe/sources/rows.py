@@ -51,7 +51,7 @@ class RowReader:
 
     @cached_property
     def times(self) -> TimeReader:
-        return TimeReader(self.bound, self.group, self.bound.column_place)
+        return TimeReader(self.bound, self.group)
 
     def _code_keys(self, cells: pl.DataFrame) -> list[str]:
         """The columns whose cells become part of a code."""

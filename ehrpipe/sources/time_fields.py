@@ -77,7 +77,6 @@ def refuse_short_years(groups: Sequence[FileGroup], place: Callable[[str], str])
 class TimeReader:
     bound: BoundTable
     group: FileGroup
-    place: Callable[[str], str]
 
     def read(self, cells: pl.DataFrame, name: str, time: Time, skipped: pl.Series) -> pl.DataFrame:
         """The columns of `times.PARSED`, and `given`: whether a cell was filled."""
@@ -134,8 +133,8 @@ class TimeReader:
             if not formats:
                 raise
             raise UsageError(
-                f"{self.place(key)}: its time_format does not give a whole time of day. Write "
-                "both hour and minute, with %H for 24 hours, or with %I and %p for 12."
+                f"{self.bound.column_place(key)}: its time_format does not give a whole time of "
+                "day. Write both hour and minute, with %H for 24 hours, or with %I and %p for 12."
             ) from None
         self.group.filled_times[key] += column.count()
         if parsed["time"].null_count() > column.null_count():
@@ -159,9 +158,9 @@ class TimeReader:
             in_doubt = pl.Series([False])
         if in_doubt.any():
             raise UsageError(
-                f"{self.place(key)}: the years have two digits, and some could be of either "
-                "century. Set source.century_from to the earliest year that they can mean, such "
-                "as 1925, or export four digits."
+                f"{self.bound.column_place(key)}: the years have two digits, and some could be of "
+                "either century. Set source.century_from to the earliest year that they can mean, "
+                "such as 1925, or export four digits."
             )
         shift = first + (years - first) % 100 - years
         return times.dt.offset_by(shift.cast(pl.String) + "y")

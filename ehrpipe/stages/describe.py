@@ -1,7 +1,7 @@
 """describe: the descriptions of the codes in use, from the delivery's dictionaries."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -16,12 +16,6 @@ from ehrpipe.sources.text import first_text
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import read_frame, write_frame
 from ehrpipe.validation.contracts import validated
-
-
-@dataclass(frozen=True)
-class DescribeFacts:
-    described: int
-    codes: int
 
 
 def _descriptions(
@@ -43,13 +37,13 @@ def _descriptions(
         file.ensure_unchanged()
 
 
-@stage(version=3)
+@stage(version=4)
 def describe(
     folder: Path,
     dictionaries: Sequence[BoundTable],
     missing_values: Sequence[str],
     codes: Entry[None],
-) -> DescribeFacts:
+) -> None:
     in_use = read_frame(codes, "codes")["code"]
     found = [
         rows for table in dictionaries for rows in _descriptions(table, missing_values, in_use)
@@ -57,4 +51,3 @@ def describe(
     none = pl.DataFrame(schema={"code": pl.String, "description": pl.String})
     described = pl.concat([none, *found]).group_by("code").min().sort("code")
     write_frame(validated("descriptions", described), folder, "descriptions")
-    return DescribeFacts(len(described), len(in_use))

@@ -149,7 +149,7 @@ def _delivery_counts(
     return counts if task.landmarks.kind == "visit_end" else counts.per(summary["landmarks"])
 
 
-@stage(version=6)
+@stage(version=7)
 def profile(
     folder: Path,
     results: StageOutputs,
@@ -214,7 +214,7 @@ def profile(
                 cohort.outcomes_found(task, labelled, by_outcome, str(commonest or ""), deaths),
                 *cohort.exclusion_measures(task, labelled),
                 *(() if model_profile else of_splits),
-                *(() if model_profile else unmatched_values(task, splits, preset, named)),
+                *(() if model_profile else unmatched_values(mapping, task, splits, preset, named)),
                 *cohort.follow_up_measures(task, results.follow_up, labelled),
                 *leaks.audit_outcomes(task.outcome_names, by_outcome, usage, vocabulary),
                 leaking_traits(

@@ -1,1 +1,1 @@
-"""The clinical rules: subjects, visits, events, tokens and labels."""
+"""The clinical rules: subjects, visits, events and tokens."""

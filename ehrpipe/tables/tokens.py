@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.indices import Indices, is_sorted, offsets_of, opens_run, spans, stable_order
+from ehrpipe.indices import Indices, is_sorted, offsets_of, run_offsets, spans, stable_order
 from ehrpipe.tables.codes import code_names, sequence_keys, with_more_names
 from ehrpipe.tables.moments import END, START, Moment
 from ehrpipe.tables.values import normal_scores, settle_results, token_codes
@@ -55,7 +55,7 @@ def code_runs(events: pl.DataFrame) -> CodeRuns:
     if not is_sorted(key):
         order = stable_order(key)
         events, key = events[order], key[order]
-    offsets = _offsets(key)
+    offsets = run_offsets(key)
     chosen, sizes = offsets[:-1].copy(), np.diff(offsets)
     # Most tokens have one row. Only the others need sorting, and a choice.
     shared = np.flatnonzero(sizes > 1)
@@ -134,7 +134,7 @@ def _summaries(runs: CodeRuns, scores: NDArray[np.float32]) -> NDArray[np.float3
     token = np.repeat(np.arange(len(runs.chosen)), np.diff(runs.offsets))[scored]
     score = scores[scored].astype(np.float64)
     time = runs.rows["known_at"].to_physical().to_numpy()[scored]
-    offsets = _offsets(token)
+    offsets = run_offsets(token)
     first, last, sizes = offsets[:-1], offsets[1:] - 1, np.diff(offsets)
 
     def total(values: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -167,7 +167,7 @@ def to_shard(
 
     `visits` may have a column `is_open`, for a stay in progress. Its `end` is then the landmark.
     """
-    subject_offsets = _offsets(visits["subject_index"].to_numpy())
+    subject_offsets = run_offsets(visits["subject_index"].to_numpy())
     owners = visits.select("subject_id")[subject_offsets[:-1]]
     records = owners.join(subjects, "subject_id", "left", maintain_order="left")
     previous = Moment("previous")
@@ -183,7 +183,7 @@ def to_shard(
         ages=tokens["age"].to_numpy(),
         visit_ids=tokens["visit_id"].to_numpy(),
         blocks=tokens["block"].to_numpy(),
-        visit_offsets=_offsets(tokens["visit_index"].to_numpy()),
+        visit_offsets=run_offsets(tokens["visit_index"].to_numpy()),
         subject_offsets=subject_offsets,
         gap_days=gaps.to_series().fill_null(np.nan).to_numpy(),
         sex=index_in("sex", SEXES),
@@ -256,8 +256,3 @@ def _ids(names: pl.Series, listed: tuple[str, ...], first: int, *, default: int)
         default=default,
         return_dtype=pl.Int32,
     )
-
-
-def _offsets(key: NDArray[Any]) -> Indices:
-    """Where each run of equal keys starts, and where the last one ends."""
-    return np.append(np.flatnonzero(opens_run(key)), len(key))

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.indices import Indices, opens_run, stable_order
+from ehrpipe.indices import Indices, opens_run, run_offsets, stable_order
 from ehrpipe.tables.codes import code_names, code_positions, with_more_names
 from ehrpipe.tensors.vocabulary import Scale
 
@@ -139,7 +139,7 @@ def normal_scores(rows: pl.DataFrame, scales: Mapping[str, Scale]) -> NDArray[np
     valued, codes = valued[order], codes[order]
     values = rows["value"].gather(valued).to_numpy()
     names = code_names(rows["code"]).to_list()
-    bounds = np.append(np.flatnonzero(opens_run(codes)), len(codes))
+    bounds = run_offsets(codes)
     for start, end in pairwise(bounds):
         if scale := scales.get(names[codes[start]]):
             # Values are stored in float32, in which they must meet the scale's points exactly.

@@ -39,13 +39,17 @@ class Examples:
         return [np.equal(self.fold, fold) for fold in self.validation_folds]
 
 
+def nothing_to_learn(prepared: Prepared) -> DataError:
+    return DataError(
+        f'The train split has no landmark for the task "{prepared.task}", so there is '
+        "nothing to learn from. See the report's exclusions, or supply more subjects."
+    )
+
+
 def gather_examples(prepared: Prepared, features: Features) -> Examples:
     everyone = read_landmarks(prepared)
     if not everyone.in_split("train").any():
-        raise DataError(
-            f'The train split has no landmark for the task "{prepared.task}", so there is '
-            "nothing to learn from. See the report's exclusions, or supply more subjects."
-        )
+        raise nothing_to_learn(prepared)
     available = everyone[~everyone.in_split("held_out")]
     rows, matrix, chance = _sample(prepared, features, available)
     order = np.argsort(available.subject[rows], kind="stable")

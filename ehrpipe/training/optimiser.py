@@ -47,7 +47,7 @@ class Optimiser:
         self._muon = Muon([trained.pop(name) for name in in_blocks])
         groups: dict[float, list[Tensor]] = {}
         for name, weight in trained.items():
-            decays = weight.ndim > 1 and not name.endswith(("baseline", "history.weight"))
+            decays = weight.ndim > 1 and not name.endswith("baseline")
             groups.setdefault(WEIGHT_DECAY * decays, []).append(weight)
         self._adamw = torch.optim.AdamW(
             [{"params": weights, "weight_decay": decay} for decay, weights in groups.items()],

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ehrpipe.errors import DataError, UsageError
+from ehrpipe.errors import UsageError
 from ehrpipe.model.behrt import Behrt
 from ehrpipe.model.behrt_storage import load_model
 from ehrpipe.model.devices import (
@@ -24,6 +24,7 @@ from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.training.checkpoints import Checkpoint, PhaseState, load_checkpoint
 from ehrpipe.training.cross_validation import plan_folds
 from ehrpipe.training.epochs import EpochLoop, Phase
+from ehrpipe.training.examples import nothing_to_learn
 from ehrpipe.training.losses import SurvivalLoss
 from ehrpipe.training.pretraining import HIDDEN_SHARE, MaskedCodeLoss
 from ehrpipe.training.spec import TrainingSpec, World
@@ -47,10 +48,7 @@ class Trainer:
         self._full_batch = full_batch_tokens(spec.model, self.device)
         self.vocabulary = Vocabulary.load(prepared.vocabulary)
         if not any(len(g.rows) for g in ShardGroups(prepared, "train", rule, landmarks_only=True)):
-            raise DataError(
-                f'The train split has no landmark for the task "{prepared.task}", so there is '
-                "nothing to learn from. See the report's exclusions, or supply more subjects."
-            )
+            raise nothing_to_learn(prepared)
         self._folds = folds = plan_folds(prepared, rule, training.cross_validate)
         self._learning = ShardGroups(prepared, folds.learning_splits, rule, landmarks_only=True)
         self._judging = ShardGroups(prepared, folds.judging_splits, rule, landmarks_only=True)

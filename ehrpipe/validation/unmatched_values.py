@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from ehrpipe.config.layers import preset_layer
-from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.config.mapping import ATTRIBUTE, Source
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.validation.checks import Measure, list_names
@@ -19,26 +19,35 @@ def _standard_kinds(preset: str | None) -> Sequence[str]:
 
 
 def _listed_values(
-    task: Task, splits: SplitSettings, preset: str | None
+    source: Source, task: Task, splits: SplitSettings, preset: str | None
 ) -> Iterator[tuple[str, str, Sequence[str]]]:
     """Each setting that lists values, the column that they are looked for in, and the values."""
     kinds = {"task.eligibility": task.eligibility.visit_kinds} | {
         f"task.outcomes.{name}" if task.outcomes else "task.outcome": outcome.visit_kinds
         for name, outcome in task.all_outcomes.items()
     }
-    for place, values in kinds.items():
-        own = [value for value in values if value not in _standard_kinds(preset)]
-        yield f"{place}.visit_kinds", "kind", own
+    # The built-in readmission task takes its kinds from the mapping.
+    inpatient = source.visits.inpatient_kinds if source.visits else ()
+    by_setting = {
+        "source.visits.inpatient_kinds" if values == inpatient else f"{place}.visit_kinds": values
+        for place, values in kinds.items()
+    }
+    for setting, values in by_setting.items():
+        yield setting, "kind", [value for value in values if value not in _standard_kinds(preset)]
     for name, sites in splits.held_out_where.items():
         yield f"splits.held_out_where.{name}", ATTRIBUTE + name, sites
 
 
 def unmatched_values(
-    task: Task, splits: SplitSettings, preset: str | None, tables: Sequence[pl.LazyFrame]
+    source: Source,
+    task: Task,
+    splits: SplitSettings,
+    preset: str | None,
+    tables: Sequence[pl.LazyFrame],
 ) -> Iterator[Measure]:
     """`tables` are the partitions' subjects and stays."""
     listed, absent, places = 0, 0, []
-    for setting, column, values in _listed_values(task, splits, preset):
+    for setting, column, values in _listed_values(source, task, splits, preset):
         if not values:
             continue
         cells = pl.col(column).str.to_lowercase().unique()

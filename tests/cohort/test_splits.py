@@ -1,6 +1,7 @@
 import polars as pl
 import pytest
 
+from ehrpipe.config.layers import combine, override_layer, preset_layer, task_layer
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Outcome, Task
 from ehrpipe.errors import UsageError
@@ -112,7 +113,10 @@ def test_a_site_or_kind_that_no_row_has_is_a_warning(tmp_path):
 
 
 def test_only_a_presets_own_kinds_of_visit_may_be_absent():
-    task = Task(name="t", outcome=Outcome(event="next_visit", visit_kinds=("9201", "262", "9210")))
+    typo = override_layer(["source.visits.inpatient_kinds=[9201, 262, 9210]"])
+    source = combine([preset_layer("omop"), task_layer("readmission"), typo]).source
+    kinds = source.visits.inpatient_kinds
+    task = Task(name="t", outcome=Outcome(event="next_visit", visit_kinds=kinds))
     stays = pl.LazyFrame({"kind": ["9201"]})
-    (measure,) = unmatched_values(task, SplitSettings(), "omop", [stays])
-    assert (measure.failed, measure.detail) == (1, '"9210" in task.outcome.visit_kinds')
+    (measure,) = unmatched_values(source, task, SplitSettings(), "omop", [stays])
+    assert (measure.failed, measure.detail) == (1, '"9210" in source.visits.inpatient_kinds')

@@ -16,15 +16,21 @@ LENIENT = ("validation.thresholds.outcome_found.fail=1",)
 
 
 @pytest.fixture(scope="module")
-def exchanged(tmp_path_factory):
-    """The output folder, and the last frame of each name that was validated on the way."""
-    out, frames, violations = tmp_path_factory.mktemp("out"), {}, contracts._violations
+def validated(tmp_path_factory):
+    """The output folder, and each name and frame that was validated on the way."""
+    out, seen, violations = tmp_path_factory.mktemp("out"), [], contracts._violations
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            contracts, "_violations", lambda n, f: frames.update({n: f}) or violations(n, f)
+            contracts, "_violations", lambda n, f: seen.append((n, f)) or violations(n, f)
         )
         run("prepare", CASES / "clinic", out, "task.landmarks={after_visit_start: [1h]}", *LENIENT)
-    return out, frames
+    return out, seen
+
+
+@pytest.fixture
+def exchanged(validated):
+    """The output folder, and the last frame of each name."""
+    return validated[0], dict(validated[1])
 
 
 def test_every_stored_frame_is_validated_and_every_model_is_used(exchanged):
@@ -37,8 +43,8 @@ def test_every_stored_frame_is_validated_and_every_model_is_used(exchanged):
     assert stored <= set(frames) == set(MODELS) - {"predictions"}
 
 
-def test_every_column_is_declared(exchanged):
-    for name, frame in exchanged[1].items():
+def test_every_column_is_declared(validated):
+    for name, frame in validated[1]:
         declared = MODELS[name].to_schema().columns
         assert [c for c in frame.columns if not any(re.fullmatch(d, c) for d in declared)] == []
 
