@@ -37,7 +37,7 @@ class Measure:
 @cache
 def catalogue() -> dict[str, dict[str, Any]]:
     text = (files("ehrpipe.schemas") / "checks.yaml").read_text(encoding="utf-8")
-    tree = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))  # ten times as quick
+    tree = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     return {
         kind: entry | {"category": category}
         for category, kinds in tree.items()
