@@ -11,8 +11,8 @@ from ehrpipe.config.model import ModelSettings
 from ehrpipe.errors import UsageError
 from ehrpipe.results import history, tables
 from ehrpipe.results.subject import Subject
-from ehrpipe.sources.buckets import part_name, partition_of
-from ehrpipe.stages.read import load_part
+from ehrpipe.sources.buckets import partition_of
+from ehrpipe.stages.read import load_part, stored_part
 from ehrpipe.stages.shards import shard_of
 from ehrpipe.store import records
 from ehrpipe.store.entries import Entry
@@ -48,7 +48,7 @@ def _source_rows(out: Folder, record: Record, subject: pl.Expr, index: int) -> I
     aside = tables.partition_frame(out, record, "ingest", "set_aside", index)
     for table in history.summary_of(record).ledger:
         entry = record.entry(out, f"read/{table}")
-        entry.verified(part_name(index))
+        entry.verified(stored_part(entry, index))
         rows = load_part(entry, index).rows().filter(subject).drop("reason")
         rows = rows.with_columns(file=pl.Series(entry.facts["files"]).gather(rows["file"]))
         reasons = aside.filter(pl.col("table") == table).drop("table")

@@ -12,14 +12,14 @@ import pyarrow as pa
 from ehrpipe.sources.binding import BoundFile
 from ehrpipe.sources.connectors.parts import Part
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.store.arrow import read_table, table_writer, write_table
+from ehrpipe.store.arrow import STREAM, read_table, table_writer, write_table
 
 _ROWS_PER_WRITE = 250_000
 _CELLS_PER_PARTITION = 7_000_000  # of mapped columns; a worker then needs up to 0.6 GB
 
 
 def part_name(partition: int) -> str:
-    return f"part-{partition:03d}.arrow"
+    return f"part-{partition:03d}{STREAM}"
 
 
 def partition_of(subject_id: str, partitions: int) -> int:
@@ -53,19 +53,19 @@ def _partitions(subject_ids: pl.Series, partitions: int) -> np.ndarray:
 
 def write_buckets(blocks: Iterable[pl.DataFrame], partitions: int, folder: Path) -> None:
     with ExitStack() as stack:
-        writers: Sequence[pa.ipc.RecordBatchFileWriter] = ()
+        writers: Sequence[pa.ipc.RecordBatchStreamWriter] = ()
         for rows in _gathered(blocks):
             groups = RowGroups.of(rows)
             owner = _partitions(groups.heads["subject_id"], partitions)
-            table = groups.take(np.argsort(owner, kind="stable")).to_arrow()
+            counts = np.bincount(owner, minlength=partitions)
+            tables = list(groups.take(np.argsort(owner, kind="stable")).to_arrow(counts))
             writers = writers or [
                 stack.enter_context(table_writer(folder / part_name(index), table.schema))
-                for index in range(partitions)
+                for index, table in enumerate(tables)
             ]
-            counts = np.bincount(owner, minlength=partitions)
-            for writer, end, count in zip(writers, counts.cumsum(), counts, strict=True):
-                if count:
-                    writer.write_table(table.slice(end - count, count))
+            for writer, table in zip(writers, tables, strict=True):
+                if len(table):
+                    writer.write_table(table)
 
 
 def add_stored_rows(path: Path, stored: Path, numbers: Mapping[int, int]) -> None:

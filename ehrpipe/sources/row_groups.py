@@ -4,7 +4,9 @@ Exports mostly come in the order of subject and visit, so hashing, storing and j
 a group saves most of that work. In a table with no such order, each row is a group.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -16,11 +18,20 @@ _SHARED = ("subject_id", "visit_id", "file", "reason")
 _OWN, _FIRST_LINE = "own", "first_line"
 
 
-def earliest_starts(stored: pl.LazyFrame, visit_ids: pl.Series) -> pl.DataFrame:
+def earliest_starts(stored: Iterable[pl.DataFrame], visit_ids: pl.Series) -> pl.DataFrame:
     """Of the visits' rows as `RowGroups.to_arrow` stores them: when each ID came into use."""
     starts = pl.col(_OWN).list.eval(pl.element().struct.field("start")).list.min()
-    wanted = stored.filter(pl.col("visit_id").is_in(visit_ids.implode()))
-    return wanted.select("visit_id", start=starts).group_by("visit_id").min().collect()
+    is_wanted = pl.col("visit_id").is_in(visit_ids.implode())
+    wanted = pl.concat(rows.filter(is_wanted).select("visit_id", start=starts) for rows in stored)
+    return wanted.group_by("visit_id").min()
+
+
+def _series(name: str, cells: pa.Array) -> pl.Series:
+    """A dictionary becomes an Enum, with no text looked up for each row."""
+    if not isinstance(cells, pa.DictionaryArray):
+        return pl.Series(name, cells)
+    names = pl.Series(name, cells.dictionary)
+    return names.cast(pl.Enum(names)).gather(pl.Series(cells.indices))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +51,8 @@ class RowGroups:
     @classmethod
     def from_arrow(cls, table: pa.Table) -> "RowGroups":
         lists = table[_OWN].combine_chunks()
-        own = pl.DataFrame(pa.RecordBatch.from_struct_array(lists.flatten()))
+        cells = pa.RecordBatch.from_struct_array(lists.flatten())
+        own = pl.DataFrame(map(_series, cells.column_names, cells.columns))
         heads = pl.DataFrame(table.drop_columns(_OWN).combine_chunks())
         sizes = np.diff(np.from_dlpack(lists.offsets))
         if _FIRST_LINE in heads:  # format 1 stored whole line numbers
@@ -48,15 +60,27 @@ class RowGroups:
             own = own.with_columns(line=own["line"].to_numpy() + first)
         return cls(heads, sizes, own)
 
-    def to_arrow(self) -> pa.Table:
-        """A row a group, with its own rows as a list. Lines count from its first: they pack."""
+    def to_arrow(self, counts: Indices) -> Iterator[pa.Table]:
+        """Tables of so many groups each. A group is a row, with its own rows as a list.
+
+        Lines count from a group's first and codes are a dictionary, so both pack small and fast.
+        """
         offsets, lines = offsets_of(self.sizes), self.own["line"].to_numpy()
         first = lines[offsets[:-1]]
-        own = self.own.with_columns(line=lines - np.repeat(first, self.sizes))
-        rows = own.rechunk().to_arrow().to_struct_array().combine_chunks()
-        lists = pa.LargeListArray.from_arrays(pl.Series(offsets).to_arrow(), rows)
-        heads = self.heads.with_columns(pl.Series(_FIRST_LINE, first))
-        return heads.rechunk().to_arrow().append_column(_OWN, lists)
+        own = self.own.with_columns(line=lines - np.repeat(first, self.sizes)).rechunk().to_arrow()
+        heads = self.heads.with_columns(pl.Series(_FIRST_LINE, first)).rechunk().to_arrow()
+        columns = {name: own[name].combine_chunks() for name in own.column_names}
+        for start, end in pairwise(offsets_of(counts)):
+            cells = {
+                name: column[offsets[start] : offsets[end]] for name, column in columns.items()
+            }
+            if "code" in cells:
+                cells["code"] = cells["code"].dictionary_encode()
+            lists = pa.LargeListArray.from_arrays(
+                pl.Series(offsets[start : end + 1] - offsets[start]).to_arrow(),
+                pa.StructArray.from_arrays(cells.values(), list(cells)),
+            )
+            yield heads[start:end].append_column(_OWN, lists)
 
     def take(self, order: Indices) -> "RowGroups":
         starts, sizes = (self.sizes.cumsum() - self.sizes)[order], self.sizes[order]

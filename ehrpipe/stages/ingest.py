@@ -10,7 +10,7 @@ import polars as pl
 from ehrpipe.config.mapping import Source
 from ehrpipe.engine.stage import stage
 from ehrpipe.sources.row_groups import RowGroups, earliest_starts
-from ehrpipe.stages.read import load_part, scan_ids
+from ehrpipe.stages.read import load_part, read_ids
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import write_frame
 from ehrpipe.tables.ingest import ingest as apply_rules
@@ -41,7 +41,7 @@ def ingest(
     def first_starts(ids: pl.Series) -> pl.DataFrame:
         """An event can name the visit of a subject in another partition."""
         assert all_visits
-        return earliest_starts(scan_ids(all_visits, "visit_id", "own"), ids)
+        return earliest_starts(read_ids(all_visits, "visit_id", "own"), ids)
 
     def load(table: str) -> RowGroups:
         groups = load_part(rows[table], partition)

@@ -26,6 +26,7 @@ from ehrpipe.sources.reading import read_rows
 from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.times import TIME
+from ehrpipe.store.arrow import STREAM, read_table
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.threads import in_threads
 from ehrpipe.validation import gx_host
@@ -58,14 +59,20 @@ class EarlierRead:
     entry: Entry[Any] | None = field(default=None, compare=False)
 
 
-def scan_ids(entry: Entry[Any], *columns: str) -> pl.LazyFrame:
-    """Of all partitions. An ID comes once for each group of rows that has it."""
-    names = [name for name in entry.files if name.startswith("part-")]
-    return pl.scan_ipc([entry.folder / name for name in names], glob=False).select(columns)
+def read_ids(entry: Entry[Any], *columns: str) -> Iterator[pl.DataFrame]:
+    """Of each partition in turn. An ID comes once for each group of rows that has it."""
+    names = (name for name in entry.files if name.startswith("part-"))
+    return (pl.DataFrame(read_table(entry.file(name), columns)) for name in names)
+
+
+def stored_part(entry: Entry[Any], partition: int) -> str:
+    """The name of its file. Earlier versions of this stage wrote Arrow files, not streams."""
+    name = part_name(partition)
+    return name if name in entry.files else name.replace(STREAM, ".arrow")
 
 
 def load_part(entry: Entry[Any], partition: int) -> RowGroups:
-    groups = read_bucket(entry.file(part_name(partition)))
+    groups = read_bucket(entry.file(stored_part(entry, partition)))
     if "code" not in groups.own:
         return groups
     absent = (
@@ -77,7 +84,7 @@ def load_part(entry: Entry[Any], partition: int) -> RowGroups:
 def _subjects_from_visits(
     blocks: Iterable[pl.DataFrame], visits: Entry[Any]
 ) -> Iterator[pl.DataFrame]:
-    links = scan_ids(visits, "visit_id", "subject_id").drop_nulls().unique().collect()
+    links = pl.concat(read_ids(visits, "visit_id", "subject_id")).drop_nulls().unique()
     links = links.filter(pl.col("visit_id").is_unique())
     for rows in blocks:
         linked = rows.drop("subject_id").join(links, "visit_id", "left", maintain_order="left")
@@ -92,7 +99,7 @@ def _counted(blocks: Iterable[pl.DataFrame], table: str) -> Iterator[pl.DataFram
             yield rows
 
 
-@stage(version=5)
+@stage(version=6)
 def read(
     folder: Path,
     input_files: Digested[tuple[BoundFile, ...]],

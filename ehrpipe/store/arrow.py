@@ -1,4 +1,7 @@
-"""Stored Arrow files, without Polars. They are compressed, but those of format 1 are not."""
+"""Stored Arrow files, without Polars. They are compressed, but those of format 1 are not.
+
+A file that ends in `.arrows` is an Arrow stream, in which each batch may have its own dictionary.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,13 +9,15 @@ from pathlib import Path
 
 import pyarrow as pa
 
+STREAM = ".arrows"
 # The quickest level that brings a row from over 100 bytes to under 40, in all stages together.
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1))
 
 
 @contextmanager
-def table_writer(path: Path, schema: pa.Schema) -> Iterator[pa.ipc.RecordBatchFileWriter]:
-    with path.open("wb") as file, pa.ipc.new_file(file, schema, options=_COMPRESSED) as writer:
+def table_writer(path: Path, schema: pa.Schema) -> Iterator[pa.ipc.RecordBatchStreamWriter]:
+    new = pa.ipc.new_stream if path.suffix == STREAM else pa.ipc.new_file
+    with path.open("wb") as file, new(file, schema, options=_COMPRESSED) as writer:
         yield writer
 
 
@@ -21,14 +26,20 @@ def write_table(table: pa.Table, path: Path) -> None:
         writer.write_table(table)
 
 
-def column_names(path: Path) -> list[str]:
+@contextmanager
+def _reader(path: Path, fields: Sequence[int] = ()) -> Iterator[pa.ipc.RecordBatchStreamReader]:
+    opener = pa.ipc.open_stream if path.suffix == STREAM else pa.ipc.open_file
     with pa.memory_map(str(path)) as stream:
-        return list(pa.ipc.open_file(stream).schema.names)
+        yield opener(stream, options=pa.ipc.IpcReadOptions(included_fields=list(fields)))
+
+
+def column_names(path: Path) -> list[str]:
+    with _reader(path) as reader:
+        return list(reader.schema.names)
 
 
 def read_table(path: Path, columns: Sequence[str] = ()) -> pa.Table:
     """Only the named columns are unpacked, or all if none is named."""
     names = column_names(path)
-    options = pa.ipc.IpcReadOptions(included_fields=[names.index(name) for name in columns])
-    with pa.memory_map(str(path)) as stream:
-        return pa.ipc.open_file(stream, options=options).read_all().select(columns or names)
+    with _reader(path, [names.index(name) for name in columns]) as reader:
+        return reader.read_all().select(columns or names)

@@ -1,5 +1,7 @@
 """A partition's codes as an Enum, so that work on millions of rows is work on small integers."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -8,12 +10,24 @@ from ehrpipe.indices import is_sorted, stable_order
 
 
 def as_enum(codes: pl.Series) -> pl.Series:
-    """Its categories are in the order of their text."""
+    """Text gets its categories in alphabetical order. An Enum keeps its own."""
+    if isinstance(codes.dtype, pl.Enum):
+        return codes
     if codes.null_count() == len(codes):
         return pl.Series(codes.name, dtype=pl.Enum([])).extend_constant(None, len(codes))
     encoded = codes.rechunk().to_arrow().dictionary_encode()
     names = pl.Series(codes.name, encoded.dictionary, pl.String)
     return names.cast(pl.Enum(names.sort())).gather(pl.Series(encoded.indices))
+
+
+def concat_coded(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """Their codes become one Enum, of just those that occur and in alphabetical order."""
+    codes = [as_enum(frame["code"]) for frame in frames]
+    kind = pl.Enum(pl.concat(count_codes(some)["code"] for some in codes).unique().sort())
+    return pl.concat(
+        frame.with_columns(code_names(some).cast(kind, strict=False).gather(some.to_physical()))
+        for frame, some in zip(frames, codes, strict=True)
+    )
 
 
 def code_names(codes: pl.Series) -> pl.Series:

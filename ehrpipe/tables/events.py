@@ -52,8 +52,8 @@ _NO_STARTS = pl.DataFrame(schema={"visit_id": pl.String, "start": TIME})
 
 @dataclass(frozen=True)
 class Placed:
-    kept: pl.DataFrame  # as NO_EVENTS; `slot` is null where a day visit is needed
-    traits: pl.DataFrame  # as `kept`, with no time and no slot
+    kept: pl.DataFrame  # as NO_EVENTS, with Enum codes; a null `slot` needs a day visit
+    traits: pl.DataFrame  # as NO_EVENTS, with no time and no slot
     withheld: pl.DataFrame  # timed events of open visits, and all events that are no input
     lines: Lines  # of all rows but those in `kept`, which may yet prove to be repeats
     counts: dict[str, int]
@@ -136,7 +136,7 @@ def place_events(
     traits = mark_repeats(traits, "subject_id", "code", *RESULT)
     return Placed(
         kept=_kept(rows),
-        traits=_kept(traits),
+        traits=_kept(traits).cast({"code": pl.String}),
         withheld=_withheld(rows.filter(has_reason(Reason.OPEN_VISIT)), is_input=True),
         lines=Lines.of(pl.concat([rows.filter(~IS_KEPT), traits])),
         counts=counts,
@@ -161,7 +161,7 @@ def _withheld(rows: pl.DataFrame, *, is_input: bool) -> pl.DataFrame:
     """A code with no time is known at discharge, so in an open stay it is not known at all."""
     visit_start = pl.when(_SLOT.is_not_null()).then("start")
     known = rows.filter(EVENT.time < NEVER).with_columns(visit_start=visit_start, is_input=is_input)
-    return known.select(NO_WITHHELD.columns)
+    return known.select(NO_WITHHELD.columns).cast({"code": pl.String})
 
 
 def _link_counts(rows: pl.DataFrame) -> dict[str, int]:

@@ -18,6 +18,7 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.tables.clocks import events_on_stay_clocks, on_stay_clocks, stay_clocks
+from ehrpipe.tables.codes import concat_coded
 from ehrpipe.tables.deaths import Tables, with_death_days
 from ehrpipe.tables.events import (
     NO_EVENTS,
@@ -145,7 +146,7 @@ def ingest(
         )
         for rank, name in enumerate(blocks)
     }
-    events = pl.concat([NO_EVENTS, *(block.kept for block in placed.values())])
+    events = concat_coded([NO_EVENTS, *(block.kept for block in placed.values())])
     traits = pl.concat([NO_EVENTS, *(block.traits for block in placed.values())])
     events, days = open_day_visits(events, first_slot=len(stays.kept))
     visits = timeline(stays.kept, days, subjects.kept)

@@ -128,7 +128,7 @@ def test_stored_rows_are_not_used_under_another_mapping(night):
 
 def test_damaged_stored_rows_are_read_again(night, tmp_path):
     night(a=FIRST)
-    for path in tmp_path.glob("out/store/read/*/part-001.arrow"):
+    for path in tmp_path.glob("out/store/read/*/part-001.arrows"):
         path.write_bytes(b"")
     assert night(b=OTHER)[2] == ["a", "b"]
 

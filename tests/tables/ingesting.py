@@ -1,5 +1,6 @@
 """Ingest on a small delivery, without the store and the gate."""
 
+import numpy as np
 import polars as pl
 
 from ehrpipe.sources.row_groups import RowGroups, earliest_starts
@@ -10,11 +11,17 @@ from tests.engine import planned, read_rows
 def ingested(data, *overrides):
     plan = planned(data, *overrides)
     rows = {name: read_rows(plan, name) for name in plan.binding.tables}
+
+    def first_starts(ids):
+        visits = RowGroups.of(rows["visits"])
+        stored = visits.to_arrow(np.array([len(visits.sizes)]))
+        return earliest_starts(map(pl.DataFrame, stored), ids)
+
     return ingest(
         plan.config.source,
         lambda name: RowGroups.of(rows[name]),
         {name: [file.name for file in plan.binding.tables[name].files] for name in rows},
-        lambda ids: earliest_starts(pl.LazyFrame(RowGroups.of(rows["visits"]).to_arrow()), ids),
+        first_starts,
     )
 
 

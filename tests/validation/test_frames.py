@@ -35,9 +35,8 @@ def exchanged(validated):
 
 def test_every_stored_frame_is_validated_and_every_model_is_used(exchanged):
     out, frames = exchanged
-    stored = {
-        path.stem for path in out.glob("store/*/*/*") if path.suffix in (".arrow", ".parquet")
-    }
+    tables = (".arrow", ".arrows", ".parquet")
+    stored = {path.stem for path in out.glob("store/*/*/*") if path.suffix in tables}
     # A part holds row_keys and row_cells, rejects is set_aside, and -codes files hold an Enum.
     stored = {name for name in stored if not name.endswith("-codes")} - {"part-000", "rejects"}
     assert stored <= set(frames) == set(MODELS) - {"predictions"}
