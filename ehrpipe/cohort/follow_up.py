@@ -12,7 +12,16 @@ from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables, at_landma
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.task import Task
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.moments import DEATH, END, EVENT, FOLLOW_UP, NEVER, START, close_of_day
+from ehrpipe.tables.moments import (
+    DEATH,
+    END,
+    EVENT,
+    FOLLOW_UP,
+    NEVER,
+    START,
+    close_of_day,
+    latest_so_far,
+)
 
 # A few rows are strays if they follow the rest after a silence this long, which is also many times
 # the usual step between the last rows before it.
@@ -170,7 +179,7 @@ def _after_discharge(
     stays = (
         tables.stays.filter(~is_stale(rule))
         .sort("subject_id", "start")
-        .select("subject_id", "start", end=END.time.cum_max().over("subject_id"))
+        .select("subject_id", "start", end=latest_so_far(END.time, "subject_id"))
     )
     found = at_landmarks(landmarks.select("subject_id", LANDMARK.name), stays, "start")
     follow_up = (

@@ -22,12 +22,12 @@ from ehrpipe.cohort.partition import (
 from ehrpipe.config.task import CodeSet, Task, time_into_stay
 from ehrpipe.indices import spans
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
+from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day, position_in
 from ehrpipe.tables.subjects import ATTRIBUTES
 
 _KEY = ("subject_id", LANDMARK.name)
 _INSTANT = timedelta(microseconds=1)
-_NUMBER = pl.int_range(1, pl.len() + 1).over("subject_id").alias("number")
+_NUMBER = (position_in("subject_id") + 1).alias("number")
 _STAY = (
     pl.col("visit_id").alias("source_visit_id"),
     pl.col("kind", "ends_in_death"),

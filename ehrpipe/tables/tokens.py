@@ -97,7 +97,7 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
         "value",
         code=codes,
         code_id=ids.gather(codes.to_physical()),
-        last_known_at=pl.when(_KNOWN_AT.time != latest["known_at"]).then(latest["known_at"]),
+        last_known_at=_where_other(latest["known_at"], chosen["known_at"]),
         count=pl.Series(np.diff(runs.offsets).clip(max=_MOST_ROWS), dtype=pl.UInt16),
         elapsed_days=elapsed.to_series().cast(pl.Float32),
     )
@@ -125,6 +125,12 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
         fillers = pl.concat([tokens.clear(), fillers], how="diagonal")
         tokens = tokens.merge_sorted(fillers, "visit_index")
     return visits.select("subject_index", "visit_id", "age")[tokens["visit_index"]].hstack(tokens)
+
+
+def _where_other(times: pl.Series, others: pl.Series) -> pl.Series:
+    """Null elsewhere. `pl.when` would leave the times under the nulls, and they would be stored."""
+    rows = (times != others).arg_true()
+    return times.clear(len(times)).scatter(rows, times[rows])
 
 
 def _summaries(runs: CodeRuns, scores: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -8,7 +8,7 @@ import polars as pl
 
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.moments import END, NEVER, START, age_years
+from ehrpipe.tables.moments import END, NEVER, START, age_years, earliest_from_here, position_in
 from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats, outside_life, with_subject
 from ehrpipe.tensors.shards import TOP_AGE
 
@@ -153,7 +153,7 @@ def holding_slots(events: pl.DataFrame, stays: pl.DataFrame) -> pl.Series:
         "subject_id",
         "end",
         first=pl.int_range(pl.len()),
-        soonest=START.time.cum_min(reverse=True).over("subject_id"),
+        soonest=earliest_from_here(START.time, "subject_id"),
     )
     found = (
         events.with_row_index()
@@ -206,7 +206,7 @@ def timeline(stays: pl.DataFrame, days: pl.DataFrame, subjects: pl.DataFrame) ->
         .sort("subject_id", "end", "is_day_visit")
         .with_columns(
             subject_index=pl.col("subject_id").rle_id().cast(pl.Int32),
-            visit_id=pl.int_range(pl.len(), dtype=pl.Int32).over("subject_id"),
+            visit_id=position_in("subject_id").cast(pl.Int32),
             age_years=age_years(END.time),
         )
         .with_columns(age=pl.col("age_years").clip(0, TOP_AGE).cast(pl.UInt8))

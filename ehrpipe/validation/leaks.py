@@ -9,6 +9,7 @@ import polars as pl
 
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.indices import Indices, opens_run
+from ehrpipe.tables.moments import earliest_from_here
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
 from ehrpipe.validation.checks import Measure, list_names, sum_measures
@@ -45,7 +46,8 @@ def audit_times(
         maintain_order="left",
     )
     # A token is seen by its own visit's landmark and by all later ones.
-    soonest = pl.col("prediction_time").backward_fill().cum_min(reverse=True).over("subject_index")
+    next_landmark = pl.col("prediction_time").backward_fill().over("subject_index")
+    soonest = earliest_from_here(next_landmark, "subject_index")
     first_seen, visit = landmarks.select(soonest).to_series(), tokens["visit_index"]
     known_at = tokens.select(pl.max_horizontal("known_at", "last_known_at")).to_series()
     # A visit's end and length are input too, so none may end after a landmark that sees it.
@@ -103,6 +105,11 @@ def code_usage(
     # A subject has several records where its landmarks are instants.
     holders = first_code << 32 | visits["subject_id"].rle_id().to_numpy()[first_visit]
 
+    def since(name: str) -> pl.Expr:
+        """From the running total, the count in this visit and its record's later ones."""
+        running = pl.col(f"{name}_since")
+        return running.last().over("subject_index") - running + pl.col(name)
+
     def usage(outcome: int) -> pl.DataFrame:
         days, event = outcome_columns(outcome)
         marks = labels.select(
@@ -115,7 +122,8 @@ def code_usage(
             .join(marks, "visit_index", "left", maintain_order="left")
             .with_columns(cases=pl.col("is_case"), controls=~pl.col("is_case"))
             .with_columns(counts.fill_null(False).cast(pl.Int32), elsewhere=~pl.col("in_train"))
-            .with_columns(counts.cum_sum(reverse=True).over("subject_index").name.suffix("_since"))
+            .with_columns(counts.cum_sum().name.suffix("_since"))
+            .with_columns(since(name) for name in ("cases", "controls"))
         )
 
         def total(column: str, rows: Indices, offsets: Indices) -> Indices:

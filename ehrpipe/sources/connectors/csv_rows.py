@@ -149,4 +149,6 @@ def _may_be_padded(cells: pa.LargeStringArray) -> bool:
     if not offsets[-1]:
         return False
     text = np.frombuffer(text_buffer, np.int8, offsets[-1])  # beyond ASCII is negative
+    if text.min() > ord(" "):  # as in IDs, and quicker to see
+        return False
     return bool(min(text.take(offsets - side, mode="clip").min() for side in (0, 1)) <= ord(" "))
