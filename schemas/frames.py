@@ -54,7 +54,8 @@ class RowCells(_Attributes):
     line: pl.UInt32
     value: pl.Float32 | None = Field(nullable=True)
     value_bound: pl.Int8 | None = Field(nullable=True, isin=(-1, 1))
-    texts: pl.String | None = _optional("code|value_text|unit|sex|kind|split")
+    code: pl.Enum | None = Field(nullable=True)
+    texts: pl.String | None = _optional("value_text|unit|sex|kind|split")
     times: pl.Datetime | None = _optional(_TIMES)
     are_dates: pl.Boolean | None = _optional(f"({_TIMES})_is_date")
     offsets: pl.Int16 | None = _optional(f"({_TIMES})_offset")
@@ -327,6 +328,27 @@ class TraitUsage(pa.DataFrameModel):
     case_subjects: pl.UInt32
 
 
+class BlockCounts(pa.DataFrameModel):
+    """How many tokens each event block has, and how many of them the vocabulary lacks."""
+
+    block: pl.Int64
+    subjects: pl.UInt32
+    tokens: pl.UInt32
+    unknown: pl.UInt32
+    new_tokens: pl.UInt32  # outside train
+    new_unknown: pl.UInt32
+
+
+class Tails(pa.DataFrameModel):
+    """How many of a code's values lie at each end of its scale."""
+
+    code: pl.String
+    values: pl.UInt32
+    subjects: pl.UInt32
+    low: pl.UInt32
+    high: pl.UInt32
+
+
 class Landmarks(_Outcomes):
     """What the cohort's table and curves are made from. It names no subject."""
 
@@ -379,6 +401,8 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "values": ValueCounts,
     "usage": CodeUsage,
     "trait_usage": TraitUsage,
+    "block_counts": BlockCounts,
+    "tails": Tails,
     "landmarks": Landmarks,
     "descriptions": Descriptions,
     "predictions": Predictions,

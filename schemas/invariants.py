@@ -1,18 +1,19 @@
-"""The tensors as tables, a row per token, window or slot, for the suites and models to test.
+"""The tensors as tables, a row per token, window or slot, for the suites to test.
 
 Nothing is judged or counted here. Great Expectations cannot group by subject or look at the row
 before, so a row also carries its step from that row. A slot is one position of one padded window.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.tensors.shards import Shard
-from ehrpipe.tensors.vocabulary import PAD, Vocabulary
+from ehrpipe.tensors.vocabulary import PAD
 from ehrpipe.tensors.windows import PaddedWindows
+
+if TYPE_CHECKING:
+    import polars as pl
 
 Columns = dict[str, NDArray[Any]]
 
@@ -31,10 +32,10 @@ VISIT_TENSORS = ("gap_days", "stay_days", "visit_kinds")
 TRAIT_TENSORS = ("trait_mask", "trait_codes", "trait_values")
 
 
-def token_rows(tokens: pl.DataFrame) -> Columns:
+def token_rows(tokens: "pl.DataFrame") -> Columns:
     subject_step = np.diff(tokens["subject_index"].to_numpy(), prepend=np.int32(-1))
     visit = tokens["visit_id"].to_numpy()
-    step = np.diff(visit, prepend=np.int64(0))
+    step = np.diff(visit, prepend=np.int32(0))
     # A subject's first token has no step. It must be in visit 0, and subjects must not interleave.
     first = np.flatnonzero(subject_step)
     step[first] = np.where((subject_step[first] == 1) & (visit[first] == 0), 0, -1)
@@ -75,25 +76,3 @@ def slot_rows(padded: PaddedWindows) -> tuple[Columns, Columns]:
     padding["values"] = np.abs(padding["values"]).max(axis=1)  # a slot has several
     padding["pad_value"] = np.full(len(padding["codes"]), PAD)
     return {name: tensor[is_real] for name, tensor in real.items()}, padding
-
-
-def shard_frames(shard: Shard, vocabulary: Vocabulary) -> dict[str, pl.DataFrame]:
-    """The arrays that no token row shows, for their models. An unknown ID gets no name."""
-
-    def named(ids: NDArray[Any], names: tuple[str, ...]) -> pl.Series:
-        by_id = pl.Series([*names, None], dtype=pl.Enum(names))
-        return by_id.gather(np.where((ids >= 0) & (ids < len(names)), ids, len(names)))
-
-    def numbers(array: NDArray[Any]) -> pl.Series:
-        return pl.Series(np.ascontiguousarray(array), nan_to_null=True)
-
-    visits = {
-        "gap_days": numbers(shard.gap_days),
-        "stay_days": numbers(shard.stay_days),
-        "kind": named(shard.visit_kinds, vocabulary.visit_kinds),
-    }
-    traits = {
-        "trait": named(shard.trait_codes, vocabulary.traits),
-        "value": numbers(shard.trait_values),
-    }
-    return {"shard_visits": pl.DataFrame(visits), "shard_traits": pl.DataFrame(traits)}

@@ -11,7 +11,6 @@ import polars as pl
 from ehrpipe.config.settings import Range
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
-from ehrpipe.schemas.invariants import shard_frames
 from ehrpipe.stages.labels import LabelFacts
 from ehrpipe.stages.tokens import TokenFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
@@ -22,9 +21,9 @@ from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS, Shard
 from ehrpipe.tensors.vocabulary import UNK, Vocabulary
 from ehrpipe.tensors.windows import WindowRule, plan_windows
-from ehrpipe.validation import leaks, shapes, tensor_checks
+from ehrpipe.validation import familiarity, leaks, shapes, tensor_checks
 from ehrpipe.validation.checks import Measure
-from ehrpipe.validation.contracts import check_contracts, validated
+from ehrpipe.validation.contracts import check_contracts, shard_frames, validated
 from ehrpipe.validation.delivery import implausible_values
 from ehrpipe.validation.trait_leaks import trait_usage
 
@@ -51,7 +50,7 @@ class GateFacts:
     day_visits: int = 0
 
 
-@stage(version=5)
+@stage(version=6)
 def gate(
     folder: Path,
     rows: Partition,
@@ -61,23 +60,25 @@ def gate(
     limits: Limits,
 ) -> GateFacts:
     known = Vocabulary.load(vocabulary.folder)
-    frames = read_all_frames(rows.records)
-    frames["ingested_subjects"] = frames.pop("subjects")  # `tokens` stores them with their split
-    frames |= read_all_frames(rows.tokens) | read_all_frames(rows.labels)
-    measures = check_contracts(frames)
-    if any(measure.failed for measure in measures):
-        return GateFacts([asdict(measure) for measure in measures], sound=False)
+    frames = read_all_frames(rows.tokens)
+    tokens = frames["tokens"]
+    with ThreadPoolExecutor(2) as threads:  # Great Expectations may be in another process
+        # It is the slowest part, so it starts first. Its answer counts only for sound frames.
+        of_tokens = threads.submit(tensor_checks.check_tokens, tokens, len(known), folder)
+        ingested = read_all_frames(rows.records)
+        ingested["ingested_subjects"] = ingested.pop("subjects")  # `tokens` adds their split
+        frames = ingested | frames | read_all_frames(rows.labels)
+        measures = check_contracts(frames)
+        if any(measure.failed for measure in measures):
+            return GateFacts([asdict(measure) for measure in measures], sound=False)
 
-    subjects, timeline = frames["subjects"], frames["visits"]
-    visits = frames.setdefault(RECORD_VISITS, timeline)
-    tokens, labels = frames["tokens"], frames["labels"]
-    shard = to_shard(tokens, visits, subjects, frames["traits"], known)
-    windows = plan_windows(shard, window)
-    too_old = int((visits["age_years"] > limits.max_age).sum())
-    with ThreadPoolExecutor(1) as thread:  # Great Expectations may be in another process
-        of_tokens = thread.submit(tensor_checks.check_tokens, tokens, len(known), folder)
-        of_windows = thread.submit(tensor_checks.check_windows, shard, windows, len(known), folder)
+        subjects, timeline, labels = frames["subjects"], frames["visits"], frames["labels"]
+        visits = frames.setdefault(RECORD_VISITS, timeline)
+        shard = to_shard(tokens, visits, subjects, frames["traits"], known)
+        windows = plan_windows(shard, window)
+        of_windows = threads.submit(tensor_checks.check_windows, shard, windows, len(known), folder)
         measures += check_contracts(shard_frames(shard, known))
+        too_old = int((visits["age_years"] > limits.max_age).sum())
         audits = [
             *shapes.window_rates(shard, windows),
             *leaks.audit_times(subjects, visits, tokens, labels),
@@ -104,7 +105,9 @@ def _counts(
     """What `profile` adds up over the partitions."""
     visits, tokens, labels = frames[RECORD_VISITS], frames["tokens"], frames["labels"]
     in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
-    in_train &= visits["end"] < (limits.cut or datetime.max)
+    is_learnt = in_train & (visits["end"] < (limits.cut or datetime.max))
+    owners = visits["subject_id"].rle_id().gather(tokens["visit_index"])
+    owned = tokens.with_columns(subject_index=owners)  # a subject may have several records
     events = frames["events"].select("code", "value")
     landmarks = labels.select(
         pl.col("split").cast(pl.Enum(SPLITS)),
@@ -117,11 +120,13 @@ def _counts(
         events.drop_nulls().with_columns(CODE_AS_TEXT), known.bins, limits.value_ranges
     )
     return {
-        "usage": leaks.code_usage(visits.with_columns(in_train=in_train), tokens, labels, horizon),
+        "usage": leaks.code_usage(visits.with_columns(in_train=is_learnt), tokens, labels, horizon),
         "codes": count_codes(events["code"]),
         "values": odd.sort("code"),
         "landmarks": landmarks.hstack(leaks.history_measures(visits, labels)),
         "trait_usage": trait_usage(shard, labels, horizon),
+        "block_counts": familiarity.count_tables(owned, frames["traits"], in_train, known),
+        "tails": familiarity.count_tails(owned, frames["traits"], known),
     }
 
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,18 +28,15 @@ from ehrpipe.stages.ingest import IngestFacts
 from ehrpipe.stages.read import ReadFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.store.frames import read_frame, scan_frame, visits_of_tokens, write_frame
-from ehrpipe.tables.tokens import NOT_IN_SHARDS
+from ehrpipe.store.frames import read_frame, scan_frame, write_frame
 from ehrpipe.tables.vocabulary import tally
 from ehrpipe.tensors.vocabulary import Vocabulary
-from ehrpipe.threads import in_threads
 from ehrpipe.validation import cohort, delivery, familiarity, leaks, shapes
 from ehrpipe.validation.checks import Measure, sum_measures
 from ehrpipe.validation.trait_leaks import TRAIT_KEY, leaking_traits
 from ehrpipe.validation.unmatched_values import unmatched_values
 
 SNAPSHOT = "snapshot.json"
-_PARTITIONS_AT_ONCE = 2  # each holds its tokens in memory
 _SHIFTED_FROM_YEAR = 2090
 _OF_FROZEN_MODEL = "The model was trained elsewhere or earlier, so every landmark here is held out."
 
@@ -113,37 +109,18 @@ def _describe_outcomes(
     ]
 
 
-def _partition_counts(part: Partition, vocabulary: Vocabulary) -> tuple[pl.DataFrame, pl.DataFrame]:
-    tokens = read_frame(part.tokens, "tokens", without=(*NOT_IN_SHARDS, "elapsed_days"))
-    traits = read_frame(part.records, "traits")
-    train = read_frame(part.tokens, "subjects").filter(split="train")["subject_id"]
-    visits = read_frame(*visits_of_tokens(part.records, part.tokens), "subject_id")
-    in_train = visits["subject_id"].is_in(train.implode())
-    owners = visits["subject_id"].rle_id().gather(tokens["visit_index"])
-    tokens = tokens.with_columns(subject_index=owners)  # a subject may have several records
-    return (
-        familiarity.count_tables(tokens, traits, in_train, vocabulary),
-        familiarity.count_tails(tokens, traits, vocabulary),
-    )
-
-
 def _delivery_counts(
-    results: StageOutputs,
-    vocabulary: Vocabulary,
-    mapping: Source,
-    task: Task,
-    summary: dict[str, Any],
+    results: StageOutputs, mapping: Source, task: Task, summary: dict[str, Any]
 ) -> familiarity.DeliveryCounts:
-    counting = [partial(_partition_counts, part, vocabulary) for part in results.partitions]
-    tables, tails = zip(*in_threads(counting, _PARTITIONS_AT_ONCE), strict=True)
+    tables = _totals(results.gates, "block_counts", "block")
     blocks = results.ingests[0].facts.counts["blocks"]
     counts = familiarity.DeliveryCounts(
         subjects=summary["subjects"],
         visits=summary["visits"],
         kept_rows={n: summary["ledger"][n]["kept"] for n in blocks if mapping.events[n].input},
         static=[name for name in blocks if mapping.events[name].static],
-        tables={blocks[row["block"]]: row for row in tally(tables, "block").rows(named=True)},
-        tails=tally(tails, "code"),
+        tables={blocks[row["block"]]: row for row in tables.rows(named=True)},
+        tails=_totals(results.gates, "tails", "code"),
         units=_totals(results.ingests, "units", "code", "unit"),
     )
     return counts if task.landmarks.kind == "visit_end" else counts.per(summary["landmarks"])
@@ -242,7 +219,7 @@ def profile(
             "codes": dict(codes.rows()),
             "task": digest_of(to_tree(task)),
         }
-        rates = _delivery_counts(results, known, mapping, task, summary)
+        rates = _delivery_counts(results, mapping, task, summary)
         if model_profile:
             measures += familiarity.familiarity_measures(model_profile, rates, list(mapping.events))
         else:

@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from ehrpipe.config.mapping import Table
-from ehrpipe.config.settings import ValidationSettings
+from ehrpipe.config.settings import Expectation, ValidationSettings
 from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import stage
 from ehrpipe.results import history
@@ -24,7 +24,9 @@ from ehrpipe.store.records import Record
 from ehrpipe.validation import gx_host
 from ehrpipe.validation.checks import Check, Measure, catalogue
 from ehrpipe.validation.drift import drift_measures
+from ehrpipe.validation.gx_results import save_merged
 from ehrpipe.validation.reading import reading_measures
+from ehrpipe.validation.verdict import apply_thresholds
 
 
 @dataclass(frozen=True)
@@ -110,19 +112,10 @@ def _snapshot(profile: Entry[Any] | None) -> dict[str, Any] | None:
     return snapshot
 
 
-def _judge(
-    measures: Sequence[Measure],
-    results: StageOutputs | None,
-    settings: ValidationSettings,
-    folder: Path,
-) -> list[Check]:
-    from ehrpipe.validation import custom, gx_results, verdict
+def _run_custom(specs: Sequence[Expectation], results: StageOutputs, folder: Path) -> list[Check]:
+    from ehrpipe.validation.custom import run_custom
 
-    checks = verdict.apply_thresholds(measures, settings, folder)
-    if results:
-        gx_results.save_merged([g.file(name) for g in results.gates for name in g.files], folder)
-        checks += custom.run_custom(settings.expectations, partial(_users_table, results), folder)
-    return checks
+    return run_custom(specs, partial(_users_table, results), folder)
 
 
 @stage(version=3)
@@ -141,7 +134,11 @@ def validate(
         measures += drift_measures(snapshot, _snapshot(baseline.profile))
     order = list(catalogue())
     measures.sort(key=lambda measure: order.index(measure.kind))
-    checks = gx_host.call(_judge, measures, results, validation_settings, folder)
+    checks = apply_thresholds(measures, validation_settings, folder)
+    if results:
+        save_merged([gate.file(name) for gate in results.gates for name in gate.files], folder)
+    if results and validation_settings.expectations:
+        checks += gx_host.call(_run_custom, validation_settings.expectations, results, folder)
     for check in checks if baseline.accepted else ():
         if check["category"] == "drift" and check["status"] in ("warn", "fail"):
             check |= {"status": "warn", "remedy": "Accepted with --accept-drift."}

@@ -4,10 +4,15 @@ Pandera is imported late, since that takes most of a second and a cached run nee
 """
 
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from ehrpipe.errors import EhrpipeError
+from ehrpipe.tensors.shards import Shard
+from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation.checks import Measure
 
 
@@ -36,3 +41,25 @@ def validated(name: str, frame: pl.DataFrame) -> pl.DataFrame:
             "in the data. Please report it."
         )
     return frame
+
+
+def shard_frames(shard: Shard, vocabulary: Vocabulary) -> dict[str, pl.DataFrame]:
+    """The arrays that no token row shows, for their models. An unknown ID gets no name."""
+
+    def named(ids: NDArray[Any], names: tuple[str, ...]) -> pl.Series:
+        by_id = pl.Series([*names, None], dtype=pl.Enum(names))
+        return by_id.gather(np.where((ids >= 0) & (ids < len(names)), ids, len(names)))
+
+    def numbers(array: NDArray[Any]) -> pl.Series:
+        return pl.Series(np.ascontiguousarray(array), nan_to_null=True)
+
+    visits = {
+        "gap_days": numbers(shard.gap_days),
+        "stay_days": numbers(shard.stay_days),
+        "kind": named(shard.visit_kinds, vocabulary.visit_kinds),
+    }
+    traits = {
+        "trait": named(shard.trait_codes, vocabulary.traits),
+        "value": numbers(shard.trait_values),
+    }
+    return {"shard_visits": pl.DataFrame(visits), "shard_traits": pl.DataFrame(traits)}

@@ -1,6 +1,7 @@
 """Runs the tensors' suites on one partition, and turns the checkpoints' results into measures.
 
-Only the functions that go to `gx_host` import Great Expectations.
+Only the functions that go to `gx_host` import Great Expectations. Nothing here imports Polars,
+for which the second process has no use.
 """
 
 from collections import Counter, defaultdict
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-import polars as pl
 
 from ehrpipe.indices import Indices
 from ehrpipe.schemas import invariants
@@ -22,6 +22,8 @@ from ehrpipe.validation.checks import Measure
 from ehrpipe.validation.gx_results import Result, merged, save_result
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from ehrpipe.schemas.suites import Suite
 
 _SLOTS_PER_BATCH = 2**17
@@ -29,7 +31,7 @@ _SLOTS_PER_BATCH = 2**17
 _BATCHES_PER_CHECKPOINT = 32
 
 
-def check_tokens(tokens: pl.DataFrame, vocabulary_size: int, folder: Path) -> list[Measure]:
+def check_tokens(tokens: "pl.DataFrame", vocabulary_size: int, folder: Path) -> list[Measure]:
     result = gx_host.call(_run_on_tokens, invariants.token_rows(tokens), vocabulary_size)
     save_result(result, folder)
     return list(_measures([result], "tokens", len(tokens), "tokens"))

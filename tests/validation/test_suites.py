@@ -19,7 +19,7 @@ from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 from ehrpipe.tensors.windows import PaddedWindows, WindowRule, plan_windows
 from ehrpipe.validation import tensor_checks
 from ehrpipe.validation.checks import Measure
-from ehrpipe.validation.contracts import check_contracts
+from ehrpipe.validation.contracts import check_contracts, shard_frames
 from ehrpipe.validation.verdict import apply_thresholds
 
 VOCABULARY = 20
@@ -126,7 +126,7 @@ def test_every_tensor_of_a_window_has_its_length_tested():
 )
 def test_a_shards_visits_and_traits_are_held_against_their_models(arrays, why):
     vocabulary = Vocabulary(SPECIAL_CODES, traits=("SMOKER",))
-    frames = invariants.shard_frames(dataclasses.replace(SHARD, **arrays), vocabulary)
+    frames = shard_frames(dataclasses.replace(SHARD, **arrays), vocabulary)
     assert "".join(measure.detail for measure in check_contracts(frames)) == why
 
 
