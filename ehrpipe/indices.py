@@ -32,6 +32,19 @@ def run_offsets(values: NDArray[Any]) -> Indices:
     return np.append(np.flatnonzero(opens_run(values)), len(values))
 
 
+def sorted_pairs(
+    first: NDArray[np.integer[Any]], second: NDArray[np.integer[Any]]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Pairs of numbers from 0 to 2**32 - 1, in order. Packed into one word they sort quickly."""
+    shift = int(second.max(initial=0)).bit_length()
+    is_small = int(first.max(initial=0)).bit_length() + shift <= 32
+    packed = first.astype(np.uint32 if is_small else np.uint64)
+    packed <<= shift
+    packed |= second.astype(packed.dtype, copy=False)
+    packed.sort()
+    return packed >> shift, np.bitwise_and(packed, (1 << shift) - 1, out=packed)
+
+
 def is_sorted(key: Indices) -> bool:
     return bool((key[1:] >= key[:-1]).all())
 

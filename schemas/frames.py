@@ -409,6 +409,13 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
 }
 
 
+class _InMemory(pl.LazyFrame):
+    """Pandera runs a query for each column, and streaming takes longer to start than to finish."""
+
+    def collect(self, **options: Any) -> Any:
+        return super().collect(**options | {"engine": "in-memory"})
+
+
 def violations(model: type[pa.DataFrameModel], frame: pl.DataFrame) -> list[str]:
     """The columns and rules that the frame breaks. Pandera's own messages can quote cells."""
     if isinstance(frame.schema.get("code"), pl.Enum):
@@ -418,7 +425,7 @@ def violations(model: type[pa.DataFrameModel], frame: pl.DataFrame) -> list[str]
     # The explicit context overrides environment variables that would switch Pandera off.
     with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
         try:
-            model.validate(frame, lazy=True)
+            model.validate(_InMemory(frame), lazy=True)
         except SchemaErrors as errors:
             return sorted({_violation(error) for error in errors.schema_errors})
     return []

@@ -4,6 +4,7 @@ Nothing is judged or counted here. Great Expectations cannot group by subject or
 before, so a row also carries its step from that row. A slot is one position of one padded window.
 """
 
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -72,7 +73,11 @@ def slot_rows(padded: PaddedWindows) -> tuple[Columns, Columns]:
         "visit_id_step": np.diff(visit_ids, prepend=visit_ids[:, :1]),
         "previous_mask": np.hstack([mask[:, :1], mask[:, :-1]]),
     }
-    padding = {name: tensor[~is_real] for name, tensor in tensors.items()}
-    padding["values"] = np.abs(padding["values"]).max(axis=1)  # a slot has several
+    others = np.flatnonzero(~is_real)
+    padding = {
+        name: tensor.reshape(mask.size, *tensor.shape[2:]).take(others, axis=0)
+        for name, tensor in tensors.items()
+    }
+    padding["values"] = reduce(np.maximum, np.abs(padding["values"]).T)  # a slot has several
     padding["pad_value"] = np.full(len(padding["codes"]), PAD)
     return {name: tensor[is_real] for name, tensor in real.items()}, padding

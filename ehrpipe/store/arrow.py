@@ -11,7 +11,7 @@ import pyarrow as pa
 
 STREAM = ".arrows"
 # The quickest level that brings a row from over 100 bytes to under 40, in all stages together.
-_COMPRESSED = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 1))
+_COMPRESSED = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", -1))
 
 
 @contextmanager
@@ -40,6 +40,6 @@ def column_names(path: Path) -> list[str]:
 
 def read_table(path: Path, columns: Sequence[str] = ()) -> pa.Table:
     """Only the named columns are unpacked, or all if none is named."""
-    names = column_names(path)
-    with _reader(path, [names.index(name) for name in columns]) as reader:
-        return reader.read_all().select(columns or names)
+    fields = list(map(column_names(path).index, columns)) if columns else []
+    with _reader(path, fields) as reader:
+        return reader.read_all().select(columns or reader.schema.names)

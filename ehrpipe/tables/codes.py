@@ -46,11 +46,11 @@ def sequence_keys(rows: pl.DataFrame, *, one_block_a_code: bool = False) -> NDAr
     keys then mean the same visit and code. Mostly no code is shared, and one sort serves both ends.
     """
     codes, blocks = rows["code"].to_physical().to_numpy(), rows["block"].to_numpy()
-    count = len(code_names(rows["code"]))
+    count = int(codes.max(initial=0)) + 1
     if one_block_a_code:
-        block_of = np.zeros(count, blocks.dtype)
-        block_of[codes] = blocks
-        blocks = block_of[codes]
+        block_of, index = np.zeros(count, blocks.dtype), codes.astype(np.intp)
+        block_of[index] = blocks
+        blocks = block_of.take(index)
     keys = rows["visit_index"].to_numpy().astype(np.int64)
     keys *= int(blocks.max(initial=0)) + 1
     keys += blocks
@@ -72,5 +72,5 @@ def with_more_names(codes: pl.Series, more: pl.Series) -> pl.Series:
 
 def count_codes(codes: pl.Series) -> pl.DataFrame:
     names = code_names(codes)
-    rows = np.bincount(code_positions(codes), minlength=len(names))
+    rows = np.bincount(codes.to_physical().to_numpy(), minlength=len(names))
     return pl.DataFrame({"code": names, "rows": rows}).filter(pl.col("rows") > 0)

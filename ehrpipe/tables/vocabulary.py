@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from ehrpipe.config.settings import VocabularySettings
-from ehrpipe.indices import Indices, opens_run
-from ehrpipe.tables.codes import code_names, code_positions
+from ehrpipe.indices import opens_run, sorted_pairs
+from ehrpipe.tables.codes import code_names
 from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
 from ehrpipe.tables.values import (
     Bins,
@@ -108,10 +110,11 @@ def fit_vocabulary(
     )
 
 
-def _distinct(keys: Indices) -> Indices:
-    """Of keys of 0 or more. It is several times as quick as `np.unique`."""
-    keys = np.sort(keys)
-    return np.compress(opens_run(keys), keys)
+def _distinct(codes: NDArray[Any], places: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each pair once, in order. It is several times as quick as `np.unique`."""
+    codes, places = sorted_pairs(codes, places)
+    is_first = opens_run(codes) | opens_run(places)
+    return codes[is_first], places[is_first]
 
 
 def _count_entries(rows: TrainRows, bins: Bins) -> pl.DataFrame:
@@ -125,11 +128,11 @@ def _count_entries(rows: TrainRows, bins: Bins) -> pl.DataFrame:
     visit, subject = plain["visit_index"].to_numpy(), plain["subject_index"].to_numpy()
     subject_of = np.zeros(visit.max(initial=0) + 1, subject.dtype)
     subject_of[visit] = subject
-    pairs = _distinct(code_positions(plain["code"]) << 32 | visit)
+    positions, visit = _distinct(plain["code"].to_physical().to_numpy(), visit)
     names = code_names(binned)  # the plain codes keep their positions among these
-    positions = np.concatenate([pairs >> 32, code_positions(binned)])
-    owners = np.concatenate([subject_of[pairs & 0xFFFFFFFF], chosen["subject_index"].to_numpy()])
-    holders = _distinct(positions << 32 | owners) >> 32
+    positions = np.concatenate([positions, binned.to_physical().to_numpy()])
+    owners = np.concatenate([subject_of.take(visit), chosen["subject_index"].to_numpy()])
+    holders, _ = _distinct(positions, owners)
     tokens = pl.DataFrame(
         {
             "code": names,

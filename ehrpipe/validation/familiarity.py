@@ -27,6 +27,7 @@ _ENOUGH_SUBJECTS = 10
 _TAIL_SCORE = 1.6  # a normal score beyond which lie about 5% of the training values
 _MOST_IN_TAIL, _SUBJECTS_IN_TAIL, _LOPSIDED = 0.8, 5, 0.3
 _ENOUGH_RESULTS = 20
+_BLOCK_COUNTS = ("subjects", "tokens", "unknown", "new_tokens", "new_unknown")
 
 
 def count_tables(
@@ -34,7 +35,8 @@ def count_tables(
 ) -> pl.DataFrame:
     """Per block of one partition. `in_train` says of each visit whether it is in train."""
     is_trait = pl.col("code").cast(pl.String).is_in(list(vocabulary.traits))
-    coded = tokens.filter(pl.col("code_id") != EMPTY)
+    coded = tokens.select("block", "subject_index", "code_id", "visit_index")
+    coded = coded.filter(pl.col("code_id") != EMPTY)
     rows = [
         coded.select(
             "block",
@@ -50,16 +52,18 @@ def count_tables(
             is_new=True,
         ),
     ]
-    return pl.concat(
-        frame.group_by(pl.col("block").cast(pl.Int64)).agg(
-            subjects=pl.col("subject").n_unique(),
-            tokens=pl.len(),
-            unknown=pl.col("is_unknown").sum(),
-            new_tokens=pl.col("is_new").sum(),
-            new_unknown=(pl.col("is_new") & pl.col("is_unknown")).sum(),
-        )
-        for frame in rows
-    )
+    schema = {"block": pl.Int64} | dict.fromkeys(_BLOCK_COUNTS, pl.UInt32)
+    counts = (row for frame in rows for row in _count_blocks(frame))
+    return pl.DataFrame(counts, schema, orient="row")
+
+
+def _count_blocks(rows: pl.DataFrame) -> Iterator[tuple[int, ...]]:
+    """There are few blocks, so a pass for each is quicker than grouping."""
+    for block in rows["block"].unique().sort():
+        own = rows["block"] == block
+        unknown, new = own & rows["is_unknown"], own & rows["is_new"]
+        subjects = rows["subject"].filter(own).n_unique()
+        yield block, subjects, *(int(flags.sum()) for flags in (own, unknown, new, new & unknown))
 
 
 def count_tails(tokens: pl.DataFrame, traits: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from ehrpipe.evaluation.ranking import auc
-from ehrpipe.indices import Indices, opens_run
+from ehrpipe.indices import Indices, opens_run, sorted_pairs
 from ehrpipe.tables.moments import earliest_from_here
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
@@ -21,7 +23,7 @@ LEAKING_AUC = 0.85
 _LEAKING_PRECISION = 0.95
 _ROUNDING_DAYS = 1e-9
 
-_PER_VISIT = ("in_train", "elsewhere", "cases", "controls")
+_PER_VISIT = ("cases", "controls")
 _PER_RECORD = ("cases_since", "controls_since")
 _HISTORY = {
     "visits_so_far": "the number of visits so far",
@@ -92,18 +94,18 @@ def code_usage(
 ) -> pl.DataFrame:
     """Per outcome and code: its tokens inside and outside train (`visits` has `in_train`), and the
     cases and controls that have it in the landmark's visit, or in any visit so far."""
-    visit, code = tokens["visit_index"].to_numpy(), tokens["code_id"].to_numpy()
     # Sorted by code and then visit, a record's first visit with a code opens a run.
-    pairs = code.astype(np.int64) << 32 | visit
-    pairs.sort()
-    code, visit = pairs >> 32, np.bitwise_and(pairs, 0xFFFFFFFF, out=pairs)
-    owner = visits["subject_index"].to_numpy()[visit]
-    first_rows = np.flatnonzero(opens_run(code) | opens_run(owner))
-    first_code, first_visit = code[first_rows], visit[first_rows]
-    starts = np.flatnonzero(opens_run(first_code))
-    all_starts = first_rows[starts]
+    code, visit = sorted_pairs(tokens["code_id"].to_numpy(), tokens["visit_index"].to_numpy())
+    is_new_code, visit = opens_run(code), visit.astype(np.intp)
+    is_first = is_new_code | opens_run(visits["subject_index"].to_numpy().take(visit))
+    starts = np.flatnonzero(is_new_code)
     # A subject has several records where its landmarks are instants.
-    holders = first_code << 32 | visits["subject_id"].rle_id().to_numpy()[first_visit]
+    subject_of = visits["subject_id"].rle_id().to_numpy()
+
+    def total(of_tokens: NDArray[Any]) -> Indices:
+        return np.add.reduceat(of_tokens, starts, dtype=np.int64)
+
+    in_train = total(visits["in_train"].to_numpy().take(visit))
 
     def since(name: str) -> pl.Expr:
         """From the running total, the count in this visit and its record's later ones."""
@@ -117,28 +119,28 @@ def code_usage(
         ).select("visit_index", is_case(horizon_days))
         counts = pl.col("cases", "controls")
         per_visit = (
-            visits.select("subject_index", "in_train")
+            visits.select("subject_index")
             .with_row_index("visit_index")
             .join(marks, "visit_index", "left", maintain_order="left")
             .with_columns(cases=pl.col("is_case"), controls=~pl.col("is_case"))
-            .with_columns(counts.fill_null(False).cast(pl.Int32), elsewhere=~pl.col("in_train"))
-            .with_columns(counts.cum_sum().name.suffix("_since"))
+            .with_columns(counts.fill_null(False).cast(pl.UInt8))
+            .with_columns(counts.cast(pl.Int32).cum_sum().name.suffix("_since"))
             .with_columns(since(name) for name in ("cases", "controls"))
         )
-
-        def total(column: str, rows: Indices, offsets: Indices) -> Indices:
-            return np.add.reduceat(per_visit[column].to_numpy()[rows], offsets, dtype=np.int64)
-
-        of_cases = holders[per_visit["cases_since"].to_numpy()[first_visit] > 0]
-        case_codes = of_cases[opens_run(of_cases)] >> 32
-        subjects = np.bincount(case_codes, minlength=code.max(initial=0) + 1)
+        found = {name: per_visit[name].to_numpy().take(visit) for name in _PER_VISIT + _PER_RECORD}
+        for name in _PER_RECORD:
+            found[name] *= is_first
+        rows = np.flatnonzero(found["cases_since"])
+        is_holder = np.zeros(len(code), bool)
+        is_holder[rows] = opens_run(code[rows]) | opens_run(subject_of[visit[rows]])
         return pl.DataFrame(
             {
                 "outcome": np.full(len(starts), outcome),
-                "code_id": code[all_starts],
-                **{name: total(name, visit, all_starts) for name in _PER_VISIT},
-                **{name: total(name, first_visit, starts) for name in _PER_RECORD},
-                "case_subjects": subjects[code[all_starts]],
+                "code_id": code[starts].astype(np.int64),
+                "in_train": in_train,
+                "elsewhere": np.diff(starts, append=len(code)) - in_train,
+                **{name: total(values) for name, values in found.items()},
+                "case_subjects": total(is_holder),
             }
         )
 
