@@ -288,6 +288,23 @@ class ShardTraits(pa.DataFrameModel):
     value: pl.Float32 = Field(nullable=True, gt=-math.inf, lt=math.inf)
 
 
+class WindowRows(pa.DataFrameModel):
+    """A row per window. The `windows` suite judges the values."""
+
+    sizes: pl.Int64 = Field(alias=r"^(\w+_length|token_count|mask_sum)$", regex=True)
+    first_visit_id: pl.Int32
+    first_mask: pl.UInt8
+
+
+class PaddingRows(pa.DataFrameModel):
+    """A row per slot of padding. The `padding` suite judges the values, also those that are NaN."""
+
+    ids: pl.Int32 = _optional("codes|visit_ids|pad_value")
+    small: pl.UInt8 = _optional("attention_mask|ages|value_mask")
+    counts: pl.UInt16
+    numbers: pl.Float32 = _optional("values|elapsed_days")
+
+
 class CodeCounts(pa.DataFrameModel):
     """How many events have each code."""
 
@@ -397,6 +414,8 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "labels": Labels,
     "shard_visits": ShardVisits,
     "shard_traits": ShardTraits,
+    "windows": WindowRows,
+    "padding": PaddingRows,
     "codes": CodeCounts,
     "values": ValueCounts,
     "usage": CodeUsage,

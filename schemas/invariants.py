@@ -79,5 +79,5 @@ def slot_rows(padded: PaddedWindows) -> tuple[Columns, Columns]:
         for name, tensor in tensors.items()
     }
     padding["values"] = reduce(np.maximum, np.abs(padding["values"]).T)  # a slot has several
-    padding["pad_value"] = np.full(len(padding["codes"]), PAD)
+    padding["pad_value"] = np.full(len(padding["codes"]), PAD, np.int32)
     return {name: tensor[is_real] for name, tensor in real.items()}, padding

@@ -50,7 +50,7 @@ class GateFacts:
     day_visits: int = 0
 
 
-@stage(version=6)
+@stage(version=7)
 def gate(
     folder: Path,
     rows: Partition,
@@ -76,7 +76,7 @@ def gate(
         visits = frames.setdefault(RECORD_VISITS, timeline)
         shard = to_shard(tokens, visits, subjects, frames["traits"], known)
         windows = plan_windows(shard, window)
-        of_windows = threads.submit(tensor_checks.check_windows, shard, windows, len(known), folder)
+        of_slots = threads.submit(tensor_checks.check_slots, shard, windows, len(known), folder)
         measures += check_contracts(shard_frames(shard, known))
         too_old = int((visits["age_years"] > limits.max_age).sum())
         audits = [
@@ -87,7 +87,9 @@ def gate(
         ]
         for name, frame in _counts(frames, shard, known, max(task.horizons_days), limits).items():
             write_frame(validated(name, frame), folder, name)
-    measures += [*of_tokens.result(), *of_windows.result(), *audits]
+        for name, columns in of_slots.result().untested.items():  # for the stage `windows`
+            write_frame(validated(name, pl.DataFrame(columns)), folder, name)
+    measures += [*of_tokens.result(), *of_slots.result().measures, *audits]
     if task.landmarks.kind != "table":  # a listed subject is scored from age, sex and traits alone
         seen = pl.concat([timeline["subject_id"], visits["subject_id"]]).n_unique()
         measures.append(Measure("subjects_without_visit", len(subjects) - seen, len(subjects)))

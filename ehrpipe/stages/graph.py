@@ -1,5 +1,6 @@
 """The order of the stages, from raw tables to metrics. It does not know who runs them.
 
+                                               .-> windows --.
     read -> ingest -> vocabulary -> tokens -> gate -> profile -> validate -> shards
                |--> labels -------------------^          '--> describe
                '--> rejects
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from ehrpipe.stages.profile import ProfileFacts, StageOutputs
     from ehrpipe.stages.read import Reading
     from ehrpipe.stages.validate import Baseline, ValidateFacts
+    from ehrpipe.stages.windows import WindowFacts
 
 MODEL_STAGES = ("earlier", "train", "fit", "blend", "freeze", "predict", "evaluate", "decisions")
 _WITH_SPLITS = score.Wanted(("subject_id", "prediction_time", "split"))
@@ -89,30 +91,17 @@ class Labelled:
 
 def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validation:
     """Reads, builds and checks all that it can, so that one run reports every problem."""
-    from ehrpipe.stages import describe, profile, read, validate
+    from ehrpipe.stages import describe, read, validate
     from ehrpipe.store.frames import only_frames
 
-    config, outputs, profiled = plan.config, None, None
-    reading = read.read_tables(run, plan)
-    if reading.can_be_built:
-        outputs = _tokens_and_labels(run, plan, reading)
-        frozen_vocabulary = config.vocabulary.from_ is not None
-        usual = TrainingProfile.from_dict(plan.model.setup.profile) if plan.model else None
-        profiled = run.one(
-            profile.profile(
-                outputs,
-                config.source,
-                config.task,
-                config.splits,
-                config.preset,
-                frozen_vocabulary,
-                usual,
-            )
-        )
-
+    config, reading = plan.config, read.read_tables(run, plan)
+    outputs = _tokens_and_labels(run, plan, reading) if reading.can_be_built else None
+    profiled, tested = _over_all_partitions(run, plan, outputs) if outputs else (None, None)
     baseline = validate.choose_baseline(run.out, plan, profiled, last_good)
     structure = list(validate.structure_measures(reading, config.source.tables))
-    verdict = run.one(validate.validate(structure, outputs, profiled, baseline, config.validation))
+    verdict = run.one(
+        validate.validate(structure, outputs, profiled, tested, baseline, config.validation)
+    )
     if plan.request.data_docs:
         run.one(validate.data_docs(verdict))
     if profiled and profiled.facts.sound and plan.model is None:
@@ -181,6 +170,23 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
         for p in parts
     )
     return profile.StageOutputs(reads, ingests, codes, follow_up, partitions, gates, shortlist)
+
+
+def _over_all_partitions(
+    run: Executor, plan: "Plan", outputs: "StageOutputs"
+) -> "tuple[Entry[ProfileFacts], Entry[WindowFacts]]":
+    from ehrpipe.stages import profile, windows
+
+    config = plan.config
+    frozen_vocabulary = config.vocabulary.from_ is not None
+    usual = TrainingProfile.from_dict(plan.model.setup.profile) if plan.model else None
+    profiling = profile.profile(
+        outputs, config.source, config.task, config.splits, config.preset, frozen_vocabulary, usual
+    )
+    testing = windows.windows(list(map(windows.rows_of, outputs.gates)), config.model.window)
+    jobs: list[Job[Any]] = [profiling, testing]
+    profiled, tested = run.all(jobs)
+    return profiled, tested
 
 
 def sharding(run: Executor, checked: Validation) -> list[Entry[Any]]:

@@ -17,12 +17,13 @@ from ehrpipe.results import history
 from ehrpipe.results.tables import per_outcome
 from ehrpipe.stages.profile import SNAPSHOT, ProfileFacts, StageOutputs
 from ehrpipe.stages.read import Reading
+from ehrpipe.stages.windows import WindowFacts
 from ehrpipe.store.entries import Entry, intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import scan_frame
 from ehrpipe.store.records import Record
 from ehrpipe.validation import gx_host
-from ehrpipe.validation.checks import Check, Measure, catalogue
+from ehrpipe.validation.checks import Check, Measure, catalogue, sum_measures
 from ehrpipe.validation.drift import drift_measures
 from ehrpipe.validation.gx_results import save_merged
 from ehrpipe.validation.reading import reading_measures
@@ -118,25 +119,28 @@ def _run_custom(specs: Sequence[Expectation], results: StageOutputs, folder: Pat
     return run_custom(specs, partial(_users_table, results), folder)
 
 
-@stage(version=3)
+@stage(version=4)
 def validate(
     folder: Path,
     tables_found: Sequence[Measure],
     results: StageOutputs | None,
     profile: Entry[ProfileFacts] | None,
+    windows: Entry[WindowFacts] | None,
     baseline: Baseline,
     validation_settings: ValidationSettings,
 ) -> ValidateFacts:
     measures = list(tables_found)
-    if profile:
-        measures += [Measure(**measure) for measure in profile.facts.measures]
+    if profile and windows:  # a check of the mask has a part in each
+        found = (*profile.facts.measures, *windows.facts.measures)
+        measures += sum_measures(Measure(**measure) for measure in found)
     if snapshot := _snapshot(profile):
         measures += drift_measures(snapshot, _snapshot(baseline.profile))
     order = list(catalogue())
     measures.sort(key=lambda measure: order.index(measure.kind))
     checks = apply_thresholds(measures, validation_settings, folder)
-    if results:
-        save_merged([gate.file(name) for gate in results.gates for name in gate.files], folder)
+    if results and windows:
+        tested: list[Entry[Any]] = [*results.gates, windows]
+        save_merged([entry.file(name) for entry in tested for name in entry.files], folder)
     if results and validation_settings.expectations:
         checks += gx_host.call(_run_custom, validation_settings.expectations, results, folder)
     for check in checks if baseline.accepted else ():
