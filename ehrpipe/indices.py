@@ -38,7 +38,7 @@ def sorted_pairs(
     """Pairs of numbers from 0 to 2**32 - 1, in order. Packed into one word they sort quickly."""
     shift = int(second.max(initial=0)).bit_length()
     is_small = int(first.max(initial=0)).bit_length() + shift <= 32
-    packed = first.astype(np.uint32 if is_small else np.uint64)
+    packed: NDArray[Any] = first.astype(np.uint32 if is_small else np.uint64)
     packed <<= shift
     packed |= second.astype(packed.dtype, copy=False)
     packed.sort()

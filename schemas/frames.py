@@ -432,7 +432,8 @@ class _InMemory(pl.LazyFrame):
     """Pandera runs a query for each column, and streaming takes longer to start than to finish."""
 
     def collect(self, **options: Any) -> Any:
-        return super().collect(**options | {"engine": "in-memory"})
+        options["engine"] = "in-memory"
+        return super().collect(**options)
 
 
 def violations(model: type[pa.DataFrameModel], frame: pl.DataFrame) -> list[str]:

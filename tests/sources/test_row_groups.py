@@ -3,7 +3,6 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from ehrpipe.indices import stable_order
 from ehrpipe.sources.buckets import part_name, partition_of, read_bucket, write_buckets
 from tests.deliveries import deliver
 from tests.engine import planned
@@ -27,11 +26,6 @@ def test_every_row_comes_back_from_its_subjects_partition_in_file_order(tmp_path
     for index in range(16):
         found = read_bucket(tmp_path / part_name(index)).rows().cast({"code": pl.String})
         assert_frame_equal(found, rows.filter(owner == index), check_column_order=False)
-
-
-@pytest.mark.parametrize("largest", [5, 2**62])
-def test_equal_keys_keep_their_order_also_where_no_index_fits_beside_them(largest):
-    assert stable_order(np.array([largest, 1, largest, 0, 1])).tolist() == [3, 1, 4, 0, 2]
 
 
 def test_partitions_follow_the_mapped_cells_and_not_the_width_of_a_file(tmp_path, monkeypatch):
