@@ -28,6 +28,7 @@ STAGES = [
     "tokens",
     "gate",
     "profile",
+    "windows",
     "validate",
     "describe",
     "shards",
@@ -63,7 +64,7 @@ def test_a_run_killed_at_every_stage_in_turn_ends_with_the_same_bytes(
         "--set",
         "execution.workers=1",
     ]
-    for stage in [*STAGES[:11], "publish", *STAGES[11:]]:
+    for stage in [*STAGES[:12], "publish", *STAGES[12:]]:
         command = [sys.executable, "-m", "tests.commands.crashing", stage, *map(str, arguments)]
         assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == -signal.SIGKILL
     assert ehrpipe(*arguments).returncode == 0

@@ -37,7 +37,7 @@ def test_an_unchanged_run_reruns_nothing_even_from_a_copy(simulated, trained, tm
         ),
         (
             "model.max_length=32",
-            {"gate", "profile", "validate", *MODEL},
+            {"gate", "profile", "windows", "validate", *MODEL},
             ("gate", "window changed"),
         ),
         (

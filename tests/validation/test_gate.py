@@ -5,6 +5,7 @@ import json
 from datetime import datetime
 
 import numpy as np
+import polars as pl
 import pytest
 
 from ehrpipe import open_run
@@ -55,6 +56,16 @@ def test_the_gate_refuses_a_mask_that_hides_visit_zero(monkeypatch, tmp_path):
     assert refusal(tmp_path)["visit_zero_is_real:windows"] == ("fail", 4, 4)
 
 
+@pytest.mark.parametrize(("tensor", "value"), [("codes", 7), ("values", np.nan)])
+def test_the_gate_refuses_padding_that_holds_anything(monkeypatch, tmp_path, tensor, value):
+    def filled(padded):
+        getattr(padded, tensor)[-1, -1] = value  # the shortest window comes last
+        return padded
+
+    corrupt(monkeypatch, tensor_checks, "pad_windows", filled)
+    assert refusal(tmp_path)["padding_values:windows"][:2] == ("fail", 1)
+
+
 def test_the_gate_and_the_loader_share_one_window_builder():
     assert tensor_checks.pad_windows is groups.pad_windows
 
@@ -87,8 +98,24 @@ def test_a_row_that_vanishes_unbalances_the_ledger(monkeypatch, tmp_path):
 
 def test_great_expectations_results_cover_every_row(simulated, tmp_path):
     summary = validate(simulated, tmp_path, "execution.partitions=3").summary
-    result = json.loads((tmp_path / "gx" / "tokens.json").read_text())
-    assert {one["result"]["element_count"] for one in result["results"]} == {summary["tokens"]}
+
+    def rows(suite):
+        result = json.loads((tmp_path / "gx" / f"{suite}.json").read_text())
+        (count,) = {one["result"]["element_count"] for one in result["results"]}
+        return count
+
+    def stored(name):
+        parts = [pl.read_ipc(path) for path in tmp_path.glob(f"store/gate/*/{name}.arrow")]
+        assert len(parts) == 3
+        return pl.concat(parts)
+
+    windows = stored("windows")
+    assert rows("tokens") == summary["tokens"]
+    assert rows("windows") == len(windows) >= summary["subjects"]
+    assert rows("real_slots") == windows["token_count"].sum()
+    slots = windows["attention_mask_length"].sum()
+    assert rows("real_slots") + rows("padding") == slots
+    assert checks(summary)["mask_ones_then_zeros:windows"] == ("pass", 0, slots)
 
 
 def test_a_short_window_is_reported_as_truncation(tmp_path):

@@ -18,7 +18,7 @@ from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 from ehrpipe.tensors.windows import PaddedWindows, WindowRule, plan_windows
 from ehrpipe.validation import tensor_checks
-from ehrpipe.validation.checks import Measure
+from ehrpipe.validation.checks import Measure, sum_measures
 from ehrpipe.validation.contracts import check_contracts, shard_frames
 from ehrpipe.validation.verdict import apply_thresholds
 
@@ -51,8 +51,14 @@ def broken(measures):
 
 
 def check_windows(folder):
-    return tensor_checks.check_windows(
-        SHARD, plan_windows(SHARD, WindowRule(8)), VOCABULARY, folder
+    windows = plan_windows(SHARD, WindowRule(8))
+    real, rows = tensor_checks.check_slots(SHARD, windows, VOCABULARY, folder)
+    return sum_measures(
+        [
+            *real,
+            *tensor_checks.check_windows([rows["windows"]], 8, folder),
+            *tensor_checks.check_padding([rows["padding"]], folder),
+        ]
     )
 
 
@@ -132,7 +138,7 @@ def test_a_shards_visits_and_traits_are_held_against_their_models(arrays, why):
 
 def test_results_cover_every_slot_however_they_are_batched(monkeypatch, tmp_path):
     monkeypatch.setattr(tensor_checks, "_SLOTS_PER_BATCH", 6)
-    monkeypatch.setattr(tensor_checks, "_BATCHES_PER_CHECKPOINT", 1)
+    monkeypatch.setattr(tensor_checks, "_ROWS_PER_CHECKPOINT", 1)
     assert broken(check_windows(tmp_path)) == {}
     for suite, rows in {"windows": 3, "real_slots": 10, "padding": 2}.items():
         result = json.loads((tmp_path / "gx" / f"{suite}.json").read_text())
