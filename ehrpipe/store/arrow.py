@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 STREAM = ".arrows"
-# The quickest level that brings a row from over 100 bytes to under 40, in all stages together.
+# It brings a row from over 100 bytes to under 40, in all stages together. LZ4 would leave 46.
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", -1))
 
 
