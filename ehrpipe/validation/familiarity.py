@@ -85,7 +85,7 @@ def count_tails(tokens: pl.DataFrame, traits: pl.DataFrame, vocabulary: Vocabula
             **counts
         )
         frames.append(by_code.with_columns(code=pl.Series(vocabulary.base_codes)[by_code["code"]]))
-    return pl.concat(frames)
+    return pl.concat(frames).sort("code", maintain_order=True)  # a trait may be a token too
 
 
 @dataclass(frozen=True)
