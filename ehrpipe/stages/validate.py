@@ -119,7 +119,7 @@ def _run_custom(specs: Sequence[Expectation], results: StageOutputs, folder: Pat
     return run_custom(specs, partial(_users_table, results), folder)
 
 
-@stage(version=4)
+@stage(version=5)
 def validate(
     folder: Path,
     tables_found: Sequence[Measure],
@@ -139,7 +139,7 @@ def validate(
     measures.sort(key=lambda measure: order.index(measure.kind))
     checks = apply_thresholds(measures, validation_settings, folder)
     if results and windows:
-        tested: list[Entry[Any]] = [*results.gates, windows]
+        tested: list[Entry[Any]] = [*(g for g in results.gates if g.facts.sound), windows]
         save_merged([entry.file(name) for entry in tested for name in entry.files], folder)
     if results and validation_settings.expectations:
         checks += gx_host.call(_run_custom, validation_settings.expectations, results, folder)

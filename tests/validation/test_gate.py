@@ -48,6 +48,12 @@ def test_the_gate_refuses_corrupt_token_rows(monkeypatch, tmp_path, check, count
     assert refusal(tmp_path)[check][:2] == ("fail", count)
 
 
+def test_tokens_that_break_their_contract_have_no_passing_result(monkeypatch, tmp_path):
+    corrupt(monkeypatch, tokens, "token_rows", cell("code_id", 0, None))
+    refusal(tmp_path)
+    assert [path.name for path in (tmp_path / "gx").iterdir()] == ["delivery.json"]
+
+
 def test_the_gate_refuses_a_mask_that_hides_visit_zero(monkeypatch, tmp_path):
     def masked_by_visit_id(padded):
         return dataclasses.replace(padded, attention_mask=(padded.visit_ids > 0).view(np.uint8))
