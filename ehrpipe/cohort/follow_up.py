@@ -12,6 +12,7 @@ from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables, at_landma
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.task import Task
 from ehrpipe.sources.times import TIME
+from ehrpipe.tables.grouped import latest_so_far
 from ehrpipe.tables.moments import (
     DEATH,
     END,
@@ -20,7 +21,6 @@ from ehrpipe.tables.moments import (
     NEVER,
     START,
     close_of_day,
-    latest_so_far,
 )
 
 # A few rows are strays if they follow the rest after a silence this long, which is also many times

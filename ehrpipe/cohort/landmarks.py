@@ -22,7 +22,8 @@ from ehrpipe.cohort.partition import (
 from ehrpipe.config.task import CodeSet, Task, time_into_stay
 from ehrpipe.indices import spans
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day, position_in
+from ehrpipe.tables.grouped import position_in
+from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
 from ehrpipe.tables.subjects import ATTRIBUTES
 
 _KEY = ("subject_id", LANDMARK.name)

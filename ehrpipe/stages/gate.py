@@ -87,7 +87,7 @@ def gate(
         ]
         for name, frame in _counts(frames, shard, known, max(task.horizons_days), limits).items():
             write_frame(validated(name, frame), folder, name)
-        for name, columns in of_slots.result().untested.items():  # for the stage `windows`
+        for name, columns in of_slots.result().other_rows.items():  # for the stage `windows`
             write_frame(validated(name, pl.DataFrame(columns)), folder, name)
     measures += [*of_tokens.result(), *of_slots.result().measures, *audits]
     if task.landmarks.kind != "table":  # a listed subject is scored from age, sex and traits alone
@@ -107,6 +107,7 @@ def _counts(
     """What `profile` adds up over the partitions."""
     visits, tokens, labels = frames[RECORD_VISITS], frames["tokens"], frames["labels"]
     in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
+    # With a split by date, a training subject's later visits are held out like any others.
     is_learnt = in_train & (visits["end"] < (limits.cut or datetime.max))
     owners = visits["subject_id"].rle_id().gather(tokens["visit_index"])
     owned = tokens.with_columns(subject_index=owners)  # a subject may have several records

@@ -8,7 +8,8 @@ import polars as pl
 
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.moments import END, NEVER, START, age_years, earliest_from_here, position_in
+from ehrpipe.tables.grouped import earliest_from_here, position_in
+from ehrpipe.tables.moments import END, NEVER, START, age_years
 from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats, outside_life, with_subject
 from ehrpipe.tensors.shards import TOP_AGE
 

@@ -119,9 +119,10 @@ def call(
 
 
 def _serve() -> None:
-    """Python keeps its frames in blocks of 16 kB, and frees a block whenever a call returns out of
-    it. The deep import of Great Expectations does so 70,000 times, which is a quarter of its time.
-    One frame that asks for a large block leaves room in it for all the others."""
+    """The second process starts here."""
+    # Python keeps its frames in blocks of 16 kB, and frees a block whenever a call returns out of
+    # it. The deep import of Great Expectations does so 70,000 times, a quarter of its time.
+    # One frame that asks for a large block leaves room in it for all the others.
     _answer_calls.__code__ = _answer_calls.__code__.replace(co_stacksize=2**16)
     _answer_calls()
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.indices import Indices, opens_run, sorted_pairs
-from ehrpipe.tables.moments import earliest_from_here
+from ehrpipe.tables.grouped import earliest_from_here
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
 from ehrpipe.validation.checks import Measure, list_names, sum_measures
@@ -109,8 +109,9 @@ def code_usage(
 
     def since(name: str) -> pl.Expr:
         """From the running total, the count in this visit and its record's later ones."""
-        running = pl.col(f"{name}_since")
-        return running.last().over("subject_index") - running + pl.col(name)
+        running = pl.col(f"{name}_so_far")
+        later = running.last().over("subject_index") - running
+        return (later + pl.col(name)).alias(f"{name}_since")
 
     def usage(outcome: int) -> pl.DataFrame:
         days, event = outcome_columns(outcome)
@@ -124,7 +125,7 @@ def code_usage(
             .join(marks, "visit_index", "left", maintain_order="left")
             .with_columns(cases=pl.col("is_case"), controls=~pl.col("is_case"))
             .with_columns(counts.fill_null(False).cast(pl.UInt8))
-            .with_columns(counts.cast(pl.Int32).cum_sum().name.suffix("_since"))
+            .with_columns(counts.cast(pl.Int32).cum_sum().name.suffix("_so_far"))
             .with_columns(since(name) for name in ("cases", "controls"))
         )
         found = {name: per_visit[name].to_numpy().take(visit) for name in _PER_VISIT + _PER_RECORD}

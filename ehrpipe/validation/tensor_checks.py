@@ -34,7 +34,7 @@ class Slots(NamedTuple):
     """What a partition's padded windows came to."""
 
     measures: list[Measure]  # of the real slots
-    untested: dict[str, Columns]  # the rows of the suites `windows` and `padding`, if there are any
+    other_rows: dict[str, Columns]  # for the suites `windows` and `padding`, if there are any
 
 
 def check_tokens(tokens: "pl.DataFrame", vocabulary_size: int, folder: Path) -> list[Measure]:
@@ -43,18 +43,18 @@ def check_tokens(tokens: "pl.DataFrame", vocabulary_size: int, folder: Path) -> 
 
 def check_slots(shard: Shard, windows: Windows, vocabulary_size: int, folder: Path) -> Slots:
     """On the arrays of `pad_windows`, which is where the model's batches come from."""
-    untested = defaultdict[str, list[Columns]](list)
+    other_rows = defaultdict[str, list[Columns]](list)
 
     def real_slots() -> Iterator[Columns]:
         for rows in length_buckets(windows.lengths, _SLOTS_PER_BATCH):
             padded = pad_windows(shard, windows, rows)
             real, padding = invariants.slot_rows(padded)
-            untested["windows"].append(invariants.window_rows(padded, windows.lengths[rows]))
-            untested["padding"].append(padding)
+            other_rows["windows"].append(invariants.window_rows(padded, windows.lengths[rows]))
+            other_rows["padding"].append(padding)
             yield real
 
     measures = _check("real_slots", [vocabulary_size], real_slots(), folder)
-    return Slots(measures, {name: _joined(tables) for name, tables in untested.items()})
+    return Slots(measures, {name: _joined(tables) for name, tables in other_rows.items()})
 
 
 def check_windows(tables: Iterable[Columns], max_length: int, folder: Path) -> list[Measure]:
@@ -66,30 +66,34 @@ def check_padding(tables: Iterable[Columns], folder: Path) -> list[Measure]:
 
 
 def _check(suite: str, limits: list[int], tables: Iterable[Columns], folder: Path) -> list[Measure]:
-    """`suite` names a function of schemas/suites.py, and `limits` are its arguments."""
+    """`suite` names a function of schemas/suites.py, and `limits` are its arguments.
+
+    It goes by name, since importing that file here would import Great Expectations.
+    """
     results, total = [], 0
-    for load, rows in _loads(tables):
-        results.append(gx_host.call(_validate, suite, limits, load))
+    for some, rows in _per_checkpoint(tables):
+        results.append(gx_host.call(_validate, suite, limits, some))
         total += rows
     table = "tokens" if suite == "tokens" else "windows"
     if not results:
         return [Measure(f"{check}:{table}", 0, 0) for check in gx_host.call(_checks, suite, limits)]
     save_result(result := merged(results), folder)
-    return list(_measures(result, table, total, suite if suite == table else "slots"))
+    unit = suite if suite in ("tokens", "windows") else "slots"
+    return list(_measures(result, table, total, unit))
 
 
-def _loads(tables: Iterable[Columns]) -> Iterator[tuple[list[Columns], int]]:
+def _per_checkpoint(tables: Iterable[Columns]) -> Iterator[tuple[list[Columns], int]]:
     """The tables of each checkpoint, and their number of rows."""
-    load: list[Columns] = []
+    some: list[Columns] = []
     rows = 0
     for table in tables:
-        load.append(table)
+        some.append(table)
         rows += max(map(len, table.values()))
         if rows >= _ROWS_PER_CHECKPOINT:
-            yield load, rows
-            load, rows = [], 0
-    if load:
-        yield load, rows
+            yield some, rows
+            some, rows = [], 0
+    if some:
+        yield some, rows
 
 
 def _joined(tables: Sequence[Columns]) -> Columns:
