@@ -10,8 +10,6 @@ from typing import Any
 
 import pandera.polars as pa
 import polars as pl
-from pandera.config import ValidationDepth, config_context
-from pandera.errors import SchemaError, SchemaErrors
 
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.sources.reasons import NAMES
@@ -426,33 +424,3 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "descriptions": Descriptions,
     "predictions": Predictions,
 }
-
-
-class _InMemory(pl.LazyFrame):
-    """Pandera runs a query for each column, and streaming takes longer to start than to finish."""
-
-    def collect(self, **options: Any) -> Any:
-        options["engine"] = "in-memory"
-        return super().collect(**options)
-
-
-def violations(model: type[pa.DataFrameModel], frame: pl.DataFrame) -> list[str]:
-    """The columns and rules that the frame breaks. Pandera's own messages can quote cells."""
-    if isinstance(frame.schema.get("code"), pl.Enum):
-        # Pandera would hash and print every category several times. No rule reads their names.
-        nameless = pl.lit("", pl.Enum([""]))
-        frame = frame.with_columns(code=pl.when(pl.col("code").is_not_null()).then(nameless))
-    # The explicit context overrides environment variables that would switch Pandera off.
-    with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
-        try:
-            model.validate(_InMemory(frame), lazy=True)
-        except SchemaErrors as errors:
-            return sorted({_violation(error) for error in errors.schema_errors})
-    return []
-
-
-def _violation(error: SchemaError) -> str:
-    rule = getattr(error.check, "name", error.check)
-    if rule == "column_in_dataframe":
-        return f"{error.failure_cases} is missing"
-    return f"{error.schema.name} {rule}" if isinstance(error.schema, pa.Column) else str(rule)

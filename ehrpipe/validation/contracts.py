@@ -17,7 +17,8 @@ from ehrpipe.validation.checks import Measure
 
 
 def _violations(name: str, frame: pl.DataFrame) -> str:
-    from ehrpipe.schemas.frames import MODELS, violations
+    from ehrpipe.schemas.frames import MODELS
+    from ehrpipe.schemas.violations import violations
 
     if name not in MODELS:
         return "schemas/frames.py has no model of it"
