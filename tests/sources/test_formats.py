@@ -1,19 +1,22 @@
 """Workbooks, SAS files, frames and database files, and the messages for absent drivers."""
 
 import sys
+import tracemalloc
 from datetime import date, datetime
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pyreadstat
 import pytest
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.locations import shown
 from ehrpipe.sources.connectors import list_parts, sas
-from ehrpipe.sources.connectors.snapshot import Snapshot
+from ehrpipe.sources.connectors.snapshot import Extract, Snapshot
 from ehrpipe.sources.draft import draft_mapping
 from tests.sources.connected import cells_of, execute, fingerprint, query, table
 
@@ -69,6 +72,28 @@ def test_a_sas_file_keeps_its_dates_zeros_and_gaps(ending, kind, tmp_path, monke
     path.write_bytes(path.read_bytes()[:-90])
     with pytest.raises(DataError, match=rf"dm\.{ending}: the SAS file is truncated"):
         cells_of(table(tmp_path, "dm"))
+
+
+@pytest.mark.parametrize("is_extract", [False, True])
+def test_a_parquet_file_is_not_held_in_memory_while_it_is_read(tmp_path, is_extract):
+    path, rows = tmp_path / "labs.parquet", 4_000_000
+    values = pl.DataFrame({"value": np.random.default_rng(0).random(rows)})
+    values.write_parquet(path, row_group_size=100_000)
+    size = path.stat().st_size
+    part = (
+        Extract("labs", path, ("value",), rows, size, "") if is_extract else table(tmp_path, "labs")
+    )
+
+    def held():
+        return tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes()
+
+    tracemalloc.start()
+    try:
+        before = held()
+        most = max(held() for _ in part.cells(part.header(), ["value"], ()))
+    finally:
+        tracemalloc.stop()
+    assert most - before < size / 2
 
 
 def test_pandas_frames_may_have_an_index_gaps_and_mixed_columns():

@@ -86,6 +86,7 @@ def _batches(file: PackedFile, stream: IO[bytes], names: list[str]) -> Iterator[
     parquet = pq.ParquetFile(
         stream,
         metadata=metadata,
+        pre_buffer=False,  # or all that was read stays in memory until the file ends
         read_dictionary=sorted((texts & repeating & set(names)) - set(shared)),
         coerce_int96_timestamp_unit="us",  # Spark's INT96 times would overflow as nanoseconds
     )

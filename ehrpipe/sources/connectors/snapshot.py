@@ -90,7 +90,7 @@ class Extract:
     def cells(
         self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
     ) -> Iterator[pl.DataFrame]:
-        with pq.ParquetFile(self.path) as parquet:
+        with pq.ParquetFile(self.path, pre_buffer=False) as parquet:  # or it holds the whole file
             batches = parquet.iter_batches(ROWS_PER_BLOCK, columns=header.names_of(keys))
             yield from typed_cells(self.name, batches, missing_values)
 
