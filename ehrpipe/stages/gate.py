@@ -50,7 +50,7 @@ class GateFacts:
     day_visits: int = 0
 
 
-@stage(version=8)
+@stage(version=9)
 def gate(
     folder: Path,
     rows: Partition,

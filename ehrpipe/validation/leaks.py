@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.indices import Indices, opens_run, sorted_pairs
 from ehrpipe.tables.grouped import earliest_from_here
+from ehrpipe.tables.moments import NEVER
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
 from ehrpipe.validation.checks import Measure, list_names, sum_measures
@@ -50,10 +51,12 @@ def audit_times(
     # A token is seen by its own visit's landmark and by all later ones.
     next_landmark = pl.col("prediction_time").backward_fill().over("subject_index")
     soonest = earliest_from_here(next_landmark, "subject_index")
-    first_seen, visit = landmarks.select(soonest).to_series(), tokens["visit_index"]
-    known_at = tokens.select(pl.max_horizontal("known_at", "last_known_at")).to_series()
     # A visit's end and length are input too, so none may end after a landmark that sees it.
-    late = (known_at > first_seen.gather(visit)) | (visits["end"] > first_seen).gather(visit)
+    deadline = pl.when(pl.col("end") > soonest).then(datetime.min).otherwise(soonest)
+    deadlines = landmarks.select(deadline.fill_null(NEVER)).to_series()
+    due = pl.lit(deadlines.gather(tokens["visit_index"]))
+    is_late = (pl.col("known_at") > due) | (pl.col("last_known_at") > due)
+    late, seen = tokens.select(late=is_late.sum(), seen=(due < NEVER).sum()).row(0)
 
     fates = labels.join(subjects.select("subject_id", "death", "death_is_date"), "subject_id")
     dead = pl.col("death").dt.date() <= pl.col("prediction_time").dt.date()
@@ -62,7 +65,7 @@ def audit_times(
     already = ((pl.col(event) > 0) & (pl.col(days) <= 0) for days, event in outcomes_of(labels))
     not_at_risk = fates.filter(pl.any_horizontal(dead, *already))
     return [
-        Measure("token_after_landmark", int(late.sum()), first_seen.count()),
+        Measure("token_after_landmark", late, seen),
         Measure("at_risk_at_landmark", len(not_at_risk), len(labels)),
     ]
 

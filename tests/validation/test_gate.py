@@ -48,6 +48,15 @@ def test_the_gate_refuses_corrupt_token_rows(monkeypatch, tmp_path, check, count
     assert refusal(tmp_path)[check][:2] == ("fail", count)
 
 
+def test_the_leak_audit_counts_the_tokens_that_a_landmark_sees(tmp_path):
+    validate(CLINIC, tmp_path)
+    result = open_run(tmp_path)
+    last = result.labels().group_by("subject_id").agg(last=pl.col("visit_id").max())
+    seen = result.tokens().join(last, "subject_id").filter(pl.col("visit_id") <= pl.col("last"))
+    assert len(result.labels()) < len(seen) < len(result.tokens())
+    assert checks(result.summary)["token_after_landmark"] == ("pass", 0, len(seen))
+
+
 def test_tokens_that_break_their_contract_have_no_passing_result(monkeypatch, tmp_path):
     corrupt(monkeypatch, tokens, "token_rows", cell("code_id", 0, None))
     refusal(tmp_path)
