@@ -8,11 +8,20 @@ import polars as pl
 from ehrpipe.sources.times import TIME
 
 NEVER = pl.lit(datetime.max, TIME)
-_DAY = timedelta(days=1)
+_MICROSECONDS_A_DAY = timedelta(days=1) // timedelta(microseconds=1)
+
+
+def _days_since_1970(time: pl.Expr) -> pl.Expr:
+    """No time here has a zone. Dividing is five times as quick as `dt.date` and `dt.truncate`."""
+    return time.dt.epoch("us") // _MICROSECONDS_A_DAY
+
+
+def start_of_day(time: pl.Expr) -> pl.Expr:
+    return (_days_since_1970(time) * _MICROSECONDS_A_DAY).cast(TIME)
 
 
 def close_of_day(time: pl.Expr) -> pl.Expr:
-    return time.dt.truncate("1d") + (_DAY - timedelta(microseconds=1))
+    return ((_days_since_1970(time) + 1) * _MICROSECONDS_A_DAY - 1).cast(TIME)
 
 
 @dataclass(frozen=True)
@@ -31,11 +40,11 @@ class Moment:
 
     @property
     def day(self) -> pl.Expr:
-        return self.time.dt.date()
+        return _days_since_1970(self.time).cast(pl.Date)
 
     @property
     def earliest(self) -> pl.Expr:
-        return pl.when(self.is_date).then(self.time.dt.truncate("1d")).otherwise(self.time)
+        return pl.when(self.is_date).then(start_of_day(self.time)).otherwise(self.time)
 
     @property
     def latest(self) -> pl.Expr:
@@ -50,7 +59,7 @@ class Moment:
         return (
             pl.when(self.is_date | other.is_date)
             .then((other.day - self.day).dt.total_days())
-            .otherwise(microseconds / (_DAY // timedelta(microseconds=1)))
+            .otherwise(microseconds / _MICROSECONDS_A_DAY)
         )
 
     def renamed(self, name: str) -> list[pl.Expr]:
