@@ -10,10 +10,12 @@ The result has a row per cell:
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 
 import polars as pl
+import pyarrow as pa
 
 from ehrpipe.sources.dialect import DOUBT
 from ehrpipe.sources.text import blanked, nulls
@@ -27,8 +29,9 @@ DayOrder = Callable[[Mapping[str, int]], str]  # from a block's votes to the col
 Century = Callable[[pl.Series], pl.Series]  # from times with two-digit years to the times meant
 
 # By the length of the cell. Nearly all large tables use one of these, which are quick to read.
+_PLAIN_ISO = "%Y-%m-%d %H:%M:%S"
 _ISO = {
-    19: "%Y-%m-%d %H:%M:%S",
+    19: _PLAIN_ISO,
     10: "%Y-%m-%d",
     20: "%Y-%m-%dT%H:%M:%SZ",
     25: "%Y-%m-%dT%H:%M:%S%:z",
@@ -113,7 +116,12 @@ def _by_iso(length: int, century: Century, cells: pl.Series) -> pl.DataFrame:
     fits = (cells.str.len_bytes() == length).fill_null(False)
     if not fits.any():
         return no_times(len(cells))
-    return _by_format(_ISO[length], century, blanked(cells, ~fits))
+    cells = blanked(cells, ~fits)
+    if _ISO[length] == _PLAIN_ISO:
+        # Arrow is twice as quick as Polars, but gives up at the first cell that it cannot read.
+        with suppress(pa.ArrowInvalid):
+            return _parsed(pl.Series(cells.to_arrow().cast(pa.timestamp("us"))), is_date=False)
+    return _by_format(_ISO[length], century, cells)
 
 
 def _by_serial_number(cells: pl.Series) -> pl.DataFrame:

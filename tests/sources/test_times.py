@@ -34,6 +34,14 @@ def test_every_format_with_an_hour_keeps_it(events, clock, cell):
     assert rows.select("time", "time_is_date").row(0) == (EVENING, False)
 
 
+@pytest.mark.parametrize("neighbour", ["2023-03-05 10:00:00", "2023-02-30 10:00:00"])
+@pytest.mark.parametrize("cell", ["2023-03-05 23:00:00", "2023-03-05T23:00:00"])
+def test_an_iso_time_is_the_same_beside_a_sound_cell_and_an_unreadable_one(events, cell, neighbour):
+    rows = events(at(cell, neighbour))
+    assert rows.select("time", "time_is_date", "time_offset").row(0) == (EVENING, False, None)
+    assert rows["time"].has_nulls() == ("02-30" in neighbour)
+
+
 @pytest.mark.parametrize("text", ["%Y-%m-%d %I:%M", "%Y-%m-%d %H", "%Y-%M-%d"])
 def test_a_format_with_half_a_clock_is_refused(events, text):
     with pytest.raises(UsageError, match="time_format"):
