@@ -14,7 +14,7 @@ from ehrpipe.sources.connectors.parts import Part
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.store.arrow import STREAM, read_table, table_writer, write_table
 
-_ROWS_PER_WRITE = 250_000
+_ROWS_PER_WRITE = 500_000  # each write gives every partition a dictionary of its codes
 _CELLS_PER_PARTITION = 7_000_000  # of mapped columns; a worker then needs up to 0.6 GB
 
 

@@ -67,9 +67,9 @@ class RowGroups:
         """
         offsets, lines = offsets_of(self.sizes), self.own["line"].to_numpy()
         first = lines[offsets[:-1]]
-        own = self.own.with_columns(line=lines - np.repeat(first, self.sizes)).rechunk().to_arrow()
+        own = self.own.with_columns(line=lines - np.repeat(first, self.sizes)).rechunk()
         heads = self.heads.with_columns(pl.Series(_FIRST_LINE, first)).rechunk().to_arrow()
-        columns = {name: own[name].combine_chunks() for name in own.column_names}
+        columns = {column.name: column.to_arrow() for column in own}
         for start, end in pairwise(offsets_of(counts)):
             cells = {
                 name: column[offsets[start] : offsets[end]] for name, column in columns.items()

@@ -49,7 +49,14 @@ def _scan(entry: Entry[Any], name: str, *columns: str) -> pl.LazyFrame:
 def _read(entry: Entry[Any], name: str, *columns: str) -> pl.DataFrame:
     if name in _PARQUET:
         return _scan(entry, name, *columns).collect().rechunk()
-    return pl.DataFrame(read_table(entry.file(_file(name)), columns))
+    table = read_table(entry.file(_file(name)), columns)
+    # A column with nothing in it becomes a constant, which is free to convert, filter and gather.
+    return pl.select(
+        pl.repeat(None, len(table), dtype=kind).alias(column)
+        if table[column].null_count == len(table)
+        else pl.DataFrame(table.select([column])).to_series()
+        for column, kind in pl.DataFrame(table[:0]).schema.items()
+    )
 
 
 def _code_names(entry: Entry[Any], name: str, columns: tuple[str, ...]) -> pl.Series | None:

@@ -1,6 +1,7 @@
 """A partition's codes as an Enum, so that work on millions of rows is work on small integers."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import polars as pl
@@ -24,9 +25,12 @@ def concat_coded(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
     """Their codes become one Enum, of just those that occur and in alphabetical order."""
     codes = [as_enum(frame["code"]) for frame in frames]
     kind = pl.Enum(pl.concat(count_codes(some)["code"] for some in codes).unique().sort())
+    names = list(map(code_names, codes))
+    known = pl.concat(names).cast(kind, strict=False)  # once, since a cast copies all the names
+    starts = accumulate(map(len, names[:-1]), initial=0)
     return pl.concat(
-        frame.with_columns(code_names(some).cast(kind, strict=False).gather(some.to_physical()))
-        for frame, some in zip(frames, codes, strict=True)
+        frame.with_columns(known[start:].gather(some.to_physical()))
+        for frame, some, start in zip(frames, codes, starts, strict=True)
     )
 
 

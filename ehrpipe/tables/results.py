@@ -14,7 +14,12 @@ RESULT = {"value": pl.Float32, "value_bound": pl.Int8, "value_text": pl.String, 
 
 def compact(rows: pl.DataFrame) -> pl.DataFrame:
     """With its texts as Enums, which take a byte or two a row."""
-    return rows.with_columns(as_enum(rows[name]) for name in ("code", "value_text", "unit"))
+    return rows.with_columns(
+        as_enum(rows[name])
+        if name == "code" or rows[name].count()
+        else pl.lit(None, pl.Enum([])).alias(name)  # a constant is free to gather
+        for name in ("code", "value_text", "unit")
+    )
 
 
 def count_changing(traits: pl.DataFrame) -> int:
