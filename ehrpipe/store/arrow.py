@@ -11,7 +11,8 @@ import pyarrow as pa
 
 STREAM = ".arrows"
 # It brings a row from over 100 bytes to under 40, in all stages together. LZ4 would leave 46.
-_COMPRESSED = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", -1))
+# Jobs already run side by side, so Arrow's own threads would only add the cost of handing over.
+_COMPRESSED = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", -1), use_threads=False)
 
 
 @contextmanager
@@ -30,7 +31,9 @@ def write_table(table: pa.Table, path: Path) -> None:
 def _reader(path: Path, fields: Sequence[int] = ()) -> Iterator[pa.ipc.RecordBatchStreamReader]:
     opener = pa.ipc.open_stream if path.suffix == STREAM else pa.ipc.open_file
     with pa.memory_map(str(path)) as stream:
-        yield opener(stream, options=pa.ipc.IpcReadOptions(included_fields=list(fields)))
+        yield opener(
+            stream, options=pa.ipc.IpcReadOptions(included_fields=list(fields), use_threads=False)
+        )
 
 
 def column_names(path: Path) -> list[str]:
