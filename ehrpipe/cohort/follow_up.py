@@ -12,7 +12,7 @@ from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables, at_landma
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.task import Task
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.grouped import latest_so_far
+from ehrpipe.tables.grouped import latest_so_far, position_in
 from ehrpipe.tables.moments import (
     DEATH,
     END,
@@ -156,14 +156,15 @@ def holding_period(
     open_end = NEVER if rule.last_day is None else pl.lit(datetime.combine(rule.last_day, time.max))
     placeholder = END.time.dt.year() > open_end.dt.year() + _PLACEHOLDER_YEARS
     until = pl.col("observed_until")
-    gap_days = (START.day - until.cum_max().shift().dt.date()).dt.total_days()
+    gap_days = (START.day - latest_so_far(until, "subject_id").shift().dt.date()).dt.total_days()
+    opens_period = (position_in("subject_id") == 0) | (gap_days > 1)
     periods = (
         tables.periods.with_columns(
             START.time.fill_null(pl.lit(date.min, TIME)),
             observed_until=pl.when(~placeholder).then(END.latest).otherwise(open_end),
         )
         .sort("subject_id", "start")
-        .with_columns(period=(gap_days > 1).fill_null(True).cum_sum().over("subject_id"))
+        .with_columns(period=opens_period.cum_sum())
         .group_by("subject_id", "period")
         .agg(until.max(), observed_since=START.time.min())
     )

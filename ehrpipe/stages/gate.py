@@ -15,7 +15,7 @@ from ehrpipe.stages.labels import LabelFacts
 from ehrpipe.stages.tokens import TokenFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import CODE_AS_TEXT, RECORD_VISITS, read_all_frames, write_frame
+from ehrpipe.store.frames import RECORD_VISITS, read_all_frames, write_frame
 from ehrpipe.tables.codes import count_codes
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS, Shard
@@ -119,13 +119,10 @@ def _counts(
         subject=pl.col("subject_id").rle_id(),
         is_female=pl.col("sex") == "female",
     )
-    odd = implausible_values(
-        events.drop_nulls().with_columns(CODE_AS_TEXT), known.bins, limits.value_ranges
-    )
     return {
         "usage": leaks.code_usage(visits.with_columns(in_train=is_learnt), tokens, labels, horizon),
         "codes": count_codes(events["code"]),
-        "values": odd.sort("code"),
+        "values": implausible_values(events, known.bins, limits.value_ranges),
         "landmarks": landmarks.hstack(leaks.history_measures(visits, labels)),
         "trait_usage": trait_usage(shard, labels, horizon),
         "block_counts": familiarity.count_tables(owned, frames["traits"], in_train, known),

@@ -104,8 +104,8 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
     if vocabulary.scales:
         summaries = _summaries(runs, normal_scores(runs.rows, vocabulary.scales))
         # The model cannot tell what an unknown code's value is a value of.
-        summaries[tokens["code_id"].to_numpy() == UNK] = np.nan
-        tokens = tokens.hstack(pl.DataFrame(summaries, SUMMARIES, orient="row"))
+        summaries[:, tokens["code_id"].to_numpy() == UNK] = np.nan
+        tokens = tokens.hstack(list(map(pl.Series, SUMMARIES, summaries)))
     if not is_sorted(keys := sequence_keys(chosen)):
         tokens = tokens[stable_order(keys)]
 
@@ -134,8 +134,8 @@ def _where_other(times: pl.Series, others: pl.Series) -> pl.Series:
 
 
 def _summaries(runs: CodeRuns, scores: NDArray[np.float32]) -> NDArray[np.float32]:
-    """(tokens, SUMMARIES), of the rows that have a score."""
-    summaries = np.full((len(runs.chosen), len(SUMMARIES)), np.nan, np.float32)
+    """(SUMMARIES, tokens), of the rows that have a score."""
+    summaries = np.full((len(SUMMARIES), len(runs.chosen)), np.nan, np.float32)
     scored = ~np.isnan(scores)
     token = np.repeat(np.arange(len(runs.chosen)), np.diff(runs.offsets))[scored]
     score = scores[scored].astype(np.float64)
@@ -158,7 +158,9 @@ def _summaries(runs: CodeRuns, scores: NDArray[np.float32]) -> NDArray[np.float3
         "recent": total(score * weight) / total(weight),
         "spread": np.sqrt(total((score - np.repeat(mean, sizes)) ** 2) / sizes),
     }
-    summaries[token[first]] = np.column_stack([columns[name] for name in SUMMARIES])
+    places = token[first]
+    for summary, name in zip(summaries, SUMMARIES, strict=True):
+        summary[places] = columns[name]
     return summaries
 
 
@@ -207,13 +209,17 @@ def to_shard(
 
 def _token_details(tokens: pl.DataFrame) -> dict[str, NDArray[Any]]:
     """Those that say anything. A shard reads the others as their defaults."""
-    arrays = {}
+
+    def halved(name: str) -> NDArray[np.float16]:
+        return tokens[name].cast(pl.Float16).to_numpy()
+
+    arrays: dict[str, NDArray[Any]] = {}
     if SUMMARIES[0] in tokens.columns:
-        arrays["values"] = tokens.select(SUMMARIES).to_numpy(order="c").astype(np.float16)
+        arrays["values"] = np.stack(list(map(halved, SUMMARIES)), axis=1)
     if (tokens["count"] > 1).any():
         arrays["counts"] = tokens["count"].to_numpy()
     if (tokens["elapsed_days"] > 0).any():
-        arrays["elapsed_days"] = tokens["elapsed_days"].to_numpy().astype(np.float16)
+        arrays["elapsed_days"] = halved("elapsed_days")
     return arrays
 
 

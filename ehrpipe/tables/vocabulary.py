@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.indices import opens_run, sorted_pairs
-from ehrpipe.tables.codes import code_names
+from ehrpipe.tables.codes import code_names, concat_coded
 from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
 from ehrpipe.tables.values import (
     Bins,
@@ -36,6 +36,7 @@ MAX_CATEGORIES = 32
 # A longer result that only one subject has is a note, which must not be stored in a model.
 MAX_CATEGORY_CHARACTERS = 20
 
+_TALLIED_AT_ONCE = 8
 _CODE = pl.col("code").cast(pl.String)
 _NO_COUNTS = pl.DataFrame(
     schema={"part": pl.String, "code": pl.String, "text": pl.String, "rows": pl.Int64}
@@ -71,11 +72,11 @@ class TrainRows:
 
 
 def tally(frames: Iterable[pl.DataFrame], *key: str) -> pl.DataFrame:
-    """Sums the other columns by key, one frame at a time. There must be at least one."""
+    """Sums the other columns by key, a few frames at a time. There must be at least one."""
+    counts = (frame.with_columns(pl.exclude(key).cast(pl.Int64)) for frame in frames)
     total: list[pl.DataFrame] = []
-    for frame in frames:
-        counts = frame.with_columns(pl.exclude(key).cast(pl.Int64))
-        total = [pl.concat([*total, counts], how="diagonal").group_by(key).sum()]
+    while some := list(islice(counts, _TALLIED_AT_ONCE)):
+        total = [pl.concat([*total, *some], how="diagonal").group_by(key).sum()]
     return total[0].sort(key)
 
 
@@ -222,9 +223,10 @@ def _count_values(rows: TrainRows, for_bins: LevelCounts, for_scales: LevelCount
     for_scales.add(traits)
 
     def subjects(*frames: pl.DataFrame) -> pl.DataFrame:
-        pairs = (frame.select("code", "subject_index").unique() for frame in frames)
-        named = pl.concat(frame.with_columns(_CODE) for frame in pairs)
-        return named.unique().group_by("code").len("rows")
+        codes, owners = concat_coded([frame.select("code", "subject_index") for frame in frames])
+        holders, _ = _distinct(codes.to_physical().to_numpy(), owners.to_numpy())
+        counts = pl.Series("rows", np.bincount(holders), pl.UInt32)
+        return pl.DataFrame([code_names(codes), counts])
 
     def units(frame: pl.DataFrame) -> pl.DataFrame:
         counts = frame.drop_nulls("unit").group_by("code", text="unit").len("rows")

@@ -188,8 +188,10 @@ def _results(
         for name in filter(shard.holds, ("counts", "elapsed_days")):
             np.copyto(arrays[name], getattr(shard, name).take(tokens), where=coded)
         if shard.holds("values"):
-            valued = coded & ~np.isnan(shard.values[tokens, 0])
-            arrays["values"][valued] = shard.values[tokens[valued]]
+            values = shard.values.take(tokens, axis=0)
+            valued = coded & ~np.isnan(values[..., 0])
+            values[~valued] = 0
+            arrays["values"][:] = values
             arrays["value_mask"] = valued.view(np.uint8)
     return arrays
 

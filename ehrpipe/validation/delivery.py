@@ -9,6 +9,7 @@ import polars as pl
 from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.settings import Range
 from ehrpipe.sources.reasons import FAULTS, NAMES
+from ehrpipe.tables.codes import code_names
 from ehrpipe.tables.values import Bins
 from ehrpipe.validation.checks import Counts, Measure, list_names
 
@@ -144,7 +145,12 @@ def implausible_values(
     schema = {"code": pl.String, "low": pl.Float32, "high": pl.Float32}
     limits = pl.DataFrame([(code, *r) for code, r in ranges.items()], schema, orient="row")
     outside = (pl.col("value") < pl.col("low")) | (pl.col("value") > pl.col("high"))
-    return values.join(limits, "code").group_by("code").agg(rows=pl.len(), outside=outside.sum())
+    # Millions of rows are joined and grouped by their code's number, and not by its name.
+    limits = code_names(values["code"]).to_frame().with_row_index("number").join(limits, "code")
+    rows = values.select("value", number=pl.col("code").to_physical().cast(pl.UInt32)).drop_nulls()
+    counts = rows.join(limits.drop("code"), "number").group_by("number")
+    counted = counts.agg(rows=pl.len(), outside=outside.sum())
+    return limits.join(counted, "number").select("code", "rows", "outside").sort("code")
 
 
 def value_measures(values: pl.DataFrame, units: pl.DataFrame) -> Iterator[Measure]:
