@@ -1,7 +1,8 @@
 """Work that is done side by side, or ahead of its consumer."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -9,6 +10,7 @@ from threading import Thread
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
@@ -19,6 +21,19 @@ def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
         while (item := upcoming.result()) is not None:
             upcoming = thread.submit(next, source, None)
             yield item
+
+
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Result]:
+    """As `map`, while threads work on the next few items. A pool's `map` would take all at once."""
+    upcoming = deque[Future[Result]]()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            upcoming.append(pool.submit(function, item))
+            if len(upcoming) > threads:
+                yield upcoming.popleft().result()
+        yield from (future.result() for future in upcoming)
 
 
 @cache

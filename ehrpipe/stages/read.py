@@ -28,7 +28,7 @@ from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.times import TIME
 from ehrpipe.store.arrow import STREAM, read_table
 from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.threads import in_threads
+from ehrpipe.threads import in_threads, one_ahead
 from ehrpipe.validation import gx_host
 
 logger = logging.getLogger(__name__)
@@ -118,7 +118,7 @@ def read(
     unmapped = [name for name in fields if not getattr(table, name.removesuffix("_is_date"))]
 
     def write(blocks: Iterator[pl.DataFrame]) -> None:
-        blocks = _counted((rows.drop(unmapped) for rows in blocks), bound.name)
+        blocks = _counted(one_ahead(rows.drop(unmapped) for rows in blocks), bound.name)
         write_buckets(
             _subjects_from_visits(blocks, visits) if visits else blocks, partitions, folder
         )

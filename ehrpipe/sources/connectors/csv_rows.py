@@ -17,9 +17,10 @@ from ehrpipe.sources.connectors.csv_records import ends_inside_quotes, parse_rec
 from ehrpipe.sources.connectors.decoding import line_blocks
 from ehrpipe.sources.connectors.packing import PackedFile
 from ehrpipe.sources.connectors.parts import LINE, ROWS_PER_BLOCK, Header, numbered, tidied
-from ehrpipe.threads import one_ahead
+from ehrpipe.threads import map_ahead
 
 SMALL_FILE_BYTES = 2**18
+_PARSERS = 2  # more would wait for the threads that unpack the file and type its cells
 _MOST_BYTES_TOGETHER = 2**25
 _LONE_RETURN = re.compile(rb"\r[^\r\n]")
 
@@ -28,7 +29,7 @@ def read_cells(
     file: PackedFile, header: Header, keys: Sequence[str], missing_values: Sequence[str]
 ) -> Iterator[pl.DataFrame]:
     positions, absent = header.positions(keys), ["", *missing_values]
-    line, unfinished = 1, b""
+    line, unfinished = header.line + 1, b""
     sound: list[pa.Table] = []  # the lines just before `line`, kept until they are worth a frame
 
     def waiting() -> Iterator[pl.DataFrame]:
@@ -37,15 +38,13 @@ def read_cells(
             sound.clear()
             yield numbered(rows, line - len(rows))
 
-    blocks = line_blocks(file, header.encoding)
-    for block in one_ahead(blocks) if file.size > SMALL_FILE_BYTES else blocks:
-        while line <= header.line and block:
-            block = block[block.index(b"\n") + 1 :]
-            line += 1
-        if not block:
-            continue
-        block = unfinished + block
-        table = _parse_sound(block, header, positions, absent)
+    def parse(block: bytes) -> tuple[bytes, pa.Table | None]:
+        return block, _parse_sound(block, header, positions, absent)
+
+    blocks, is_small = _below_header(file, header), file.size <= SMALL_FILE_BYTES
+    for block, table in map(parse, blocks) if is_small else map_ahead(parse, blocks, _PARSERS):
+        if unfinished:  # the block starts inside a quoted cell, which its parser could not know
+            block, table = parse(unfinished + block)
         if table is None or (sound and table.schema != sound[0].schema):
             yield from waiting()
         if table is None:
@@ -60,6 +59,15 @@ def read_cells(
     if unfinished:
         rows, _, _ = parse_records(file.name, unfinished, line, header, positions, is_last=True)
         yield tidied(rows, absent)
+
+
+def _below_header(file: PackedFile, header: Header) -> Iterator[bytes]:
+    above = header.line
+    for block in line_blocks(file, header.encoding):
+        while above and block:
+            block, above = block[block.index(b"\n") + 1 :], above - 1
+        if block:
+            yield block
 
 
 def read_together(
