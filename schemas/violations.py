@@ -1,5 +1,6 @@
 """Runs a Pandera model on a frame, and says what is broken without quoting a cell."""
 
+from functools import lru_cache
 from typing import Any
 
 import pandera.polars as pa
@@ -22,6 +23,20 @@ def violations(model: type[pa.DataFrameModel], frame: pl.DataFrame) -> list[str]
         # Pandera would hash and print every category several times. No rule reads their names.
         nameless = pl.lit("", pl.Enum([""]))
         frame = frame.with_columns(code=pl.when(pl.col("code").is_not_null()).then(nameless))
+    if frame.is_empty():
+        return list(_of_no_rows(model, tuple(frame.schema.items())))
+    return _of_rows(model, frame)
+
+
+@lru_cache
+def _of_no_rows(
+    model: type[pa.DataFrameModel], columns: tuple[tuple[str, pl.DataType], ...]
+) -> list[str]:
+    """Each partition has the same empty frames, and Pandera's time hardly depends on the rows."""
+    return _of_rows(model, pl.DataFrame(schema=columns))
+
+
+def _of_rows(model: type[pa.DataFrameModel], frame: pl.DataFrame) -> list[str]:
     # The explicit context overrides environment variables that would switch Pandera off.
     with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
         try:
