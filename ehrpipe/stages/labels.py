@@ -30,7 +30,7 @@ class Splits:
     evaluated_from: datetime | None = None  # then all are held out, from this time on
 
     def subjects(self, records: Entry[None]) -> pl.DataFrame:
-        subjects, stays = read_frame(records, "subjects"), read_frame(records, "stays")
+        subjects, stays = read_frame(records, "subjects"), scan_frame(records, "stays")
         if self.evaluated_from:
             return subjects.with_columns(split=pl.lit("held_out"))
         return with_splits(subjects, stays, self.settings, supplied=self.supplied)

@@ -45,7 +45,7 @@ def is_at_held_out_site(settings: SplitSettings) -> pl.Expr:
 
 
 def with_splits(
-    subjects: pl.DataFrame, stays: pl.DataFrame, settings: SplitSettings, *, supplied: bool
+    subjects: pl.DataFrame, stays: pl.LazyFrame, settings: SplitSettings, *, supplied: bool
 ) -> pl.DataFrame:
     """Adds `split`. Subjects that the supplied splits leave out fall to the hash.
 
@@ -55,7 +55,7 @@ def with_splits(
     if settings.by or settings.held_out_where:
         earlier = stays.filter(START.time < (settings.cut or datetime.max))
         described = subjects.select("subject_id", ATTRIBUTES).join(
-            earlier.select("subject_id", "start", ATTRIBUTES), "subject_id", "left"
+            earlier.select("subject_id", "start", ATTRIBUTES).collect(), "subject_id", "left"
         )
     if settings.by:
         group = pl.col(ATTRIBUTE + settings.by)

@@ -22,7 +22,7 @@ def labelled(frames, config, *, scoring=False):
     """The partition's tables, the rule of follow-up, the label rows and their facts."""
     ends = config.source.follow_up_ends
     tables = PartitionTables(
-        with_splits(frames["subjects"], frames["stays"], config.splits, supplied=False),
+        with_splits(frames["subjects"], frames["stays"].lazy(), config.splits, supplied=False),
         *(frames[name] for name in ("stays", "visits", "periods", "withheld", "cohort_table")),
         frames["traits"],
         frames["events"].lazy(),
