@@ -13,6 +13,7 @@ import polars as pl
 import pyarrow as pa
 
 from ehrpipe.indices import Indices, offsets_of, spans
+from ehrpipe.store.frames import enum_at
 
 _SHARED = ("subject_id", "visit_id", "file", "reason")
 _OWN, _FIRST_LINE = "own", "first_line"
@@ -30,8 +31,7 @@ def _series(name: str, cells: pa.Array) -> pl.Series:
     """A dictionary becomes an Enum, with no text looked up for each row."""
     if not isinstance(cells, pa.DictionaryArray):
         return pl.Series(name, cells)
-    names = pl.Series(name, cells.dictionary)
-    return names.cast(pl.Enum(names)).gather(pl.Series(cells.indices))
+    return enum_at(pl.Series(name, cells.dictionary), pl.Series(cells.indices))
 
 
 @dataclass(frozen=True, eq=False)

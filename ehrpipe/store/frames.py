@@ -28,6 +28,12 @@ def _files(entry: Entry[Any], name: str) -> list[str]:
     return [_file(name), *({_file(f"{name}-codes")} & entry.files.keys())]
 
 
+def enum_at(names: pl.Series, positions: pl.Series) -> pl.Series:
+    """`names[positions]`, as an Enum of all the names. No text is looked up."""
+    numbers = pl.int_range(len(names), dtype=pl.UInt32, eager=True)
+    return numbers.cat.to(pl.Enum(names)).gather(positions).alias(names.name)
+
+
 def write_frame(frame: pl.DataFrame, folder: Path, name: str) -> None:
     if isinstance(kind := frame.schema.get("code"), pl.Enum):
         write_frame(kind.categories.alias("code").to_frame(), folder, f"{name}-codes")
@@ -78,7 +84,7 @@ def read_frame(
     if without:
         columns = tuple(c for c in column_names(entry.file(_file(name))) if c not in without)
     rows, names = _read(entry, name, *columns), _code_names(entry, name, columns)
-    return rows if names is None else rows.with_columns(names.cast(pl.Enum(names))[rows["code"]])
+    return rows if names is None else rows.with_columns(enum_at(names, rows["code"]))
 
 
 def read_all_frames(entry: Entry[Any]) -> dict[str, pl.DataFrame]:

@@ -8,6 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from ehrpipe.indices import is_sorted, stable_order
+from ehrpipe.store.frames import enum_at
 
 
 def as_enum(codes: pl.Series) -> pl.Series:
@@ -69,9 +70,8 @@ def in_sequence(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def with_more_names(codes: pl.Series, more: pl.Series) -> pl.Series:
-    names = code_names(codes)
-    kind = pl.Enum(pl.concat([names, more.alias("code")]).unique(maintain_order=True))
-    return names.cast(kind).gather(codes.to_physical())
+    names = pl.concat([code_names(codes), more.alias("code")]).unique(maintain_order=True)
+    return enum_at(names, codes.to_physical())
 
 
 def count_codes(codes: pl.Series) -> pl.DataFrame:
