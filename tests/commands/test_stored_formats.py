@@ -21,7 +21,7 @@ def assert_gives_the_stored_risks(folder, model):
     assert again == pytest.approx(stored, abs=1e-5)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", ["1", "2", "2-streams"])
 def test_a_folder_of_each_format_opens_whole(tmp_path, version):
     shutil.unpack_archive(CASES / f"format-{version}.zip", tmp_path)
     result = open_run(tmp_path / "out")
