@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from ehrpipe.schemas.suites import Suite
 
 _SLOTS_PER_BATCH = 2**17
-# A checkpoint costs 0.1 s however few its rows, and about 50 bytes of memory for each.
-_ROWS_PER_CHECKPOINT = 2**22
+# A checkpoint costs 0.1 s however few its rows, and about 12 bytes of memory for each cell.
+_CELLS_PER_CHECKPOINT = 2**23
 
 
 class Slots(NamedTuple):
@@ -89,7 +89,7 @@ def _per_checkpoint(tables: Iterable[Columns]) -> Iterator[tuple[list[Columns], 
     for table in tables:
         some.append(table)
         rows += max(map(len, table.values()))
-        if rows >= _ROWS_PER_CHECKPOINT:
+        if rows * len(table) >= _CELLS_PER_CHECKPOINT:
             yield some, rows
             some, rows = [], 0
     if some:

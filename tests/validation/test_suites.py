@@ -138,7 +138,7 @@ def test_a_shards_visits_and_traits_are_held_against_their_models(arrays, why):
 
 def test_results_cover_every_slot_however_they_are_batched(monkeypatch, tmp_path):
     monkeypatch.setattr(tensor_checks, "_SLOTS_PER_BATCH", 6)
-    monkeypatch.setattr(tensor_checks, "_ROWS_PER_CHECKPOINT", 1)
+    monkeypatch.setattr(tensor_checks, "_CELLS_PER_CHECKPOINT", 1)
     assert broken(check_windows(tmp_path)) == {}
     for suite, rows in {"windows": 3, "real_slots": 10, "padding": 2}.items():
         result = json.loads((tmp_path / "gx" / f"{suite}.json").read_text())
