@@ -148,8 +148,7 @@ def _by_format(text: str, century: Century, cells: pl.Series) -> pl.DataFrame:
     time = parsed["time"]
     if letters & set("yD"):
         return parsed.with_columns(century(time))
-    earliest = time.min()
-    if isinstance(earliest, datetime) and earliest.year < 1000:
+    if (time < datetime(1000, 1, 1)).any():
         # %Y also takes the 21 of 13/01/21, as the year 21.
         return parsed.with_columns(time.set(~cells.str.contains(r"\d{4}").fill_null(False), None))
     return parsed

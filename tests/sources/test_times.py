@@ -42,6 +42,13 @@ def test_an_iso_time_is_the_same_beside_a_sound_cell_and_an_unreadable_one(event
     assert rows["time"].has_nulls() == ("02-30" in neighbour)
 
 
+@pytest.mark.parametrize("neighbour", ["2023-03-05 10:00:00", "2023-02-30 10:00:00"])
+@pytest.mark.parametrize("day", ["0000-01-01", "0000-01-01 00:00:00"])
+def test_the_year_0_is_read_as_the_year_1_is(events, day, neighbour):
+    zero, one = (events(at(cell, neighbour)) for cell in (day, day.replace("0000", "0001")))
+    assert zero.drop("time").equals(one.drop("time"))
+
+
 @pytest.mark.parametrize("text", ["%Y-%m-%d %I:%M", "%Y-%m-%d %H", "%Y-%M-%d"])
 def test_a_format_with_half_a_clock_is_refused(events, text):
     with pytest.raises(UsageError, match="time_format"):
