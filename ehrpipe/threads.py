@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -55,7 +55,11 @@ def in_threads(calls: Sequence[Callable[[], Item]], workers: int) -> Iterator[It
         return
     pool = ThreadPoolExecutor(workers)
     try:
-        yield from pool.map(lambda call: call(), calls)
+        for future in [pool.submit(call) for call in calls]:
+            # Once Polars is imported, Ctrl-C no longer ends a wait that has no timeout.
+            while wait([future], timeout=1).not_done:
+                pass
+            yield future.result()
     except Exception:
         pool.shutdown(cancel_futures=True)  # no job may outlast the folder's lock
         raise

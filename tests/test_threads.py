@@ -1,10 +1,13 @@
-"""Work that is done ahead of its consumer."""
+"""Work that is done side by side, or ahead of its consumer."""
 
+import os
+import signal
 import threading
 
+import polars  # noqa: F401, since it installs a handler of its own for Ctrl-C
 import pytest
 
-from ehrpipe.threads import map_ahead
+from ehrpipe.threads import in_threads, map_ahead
 
 
 def test_results_keep_their_order_when_a_later_item_is_done_first():
@@ -30,3 +33,20 @@ def test_an_error_reaches_the_consumer_at_its_item():
     assert next(results) == 1
     with pytest.raises(ValueError, match="x"):
         next(results)
+
+
+def test_ctrl_c_does_not_wait_for_a_job():
+    released, ended = threading.Event(), threading.Event()
+
+    def long_job():
+        released.wait(30)
+        ended.set()
+
+    def interrupt():
+        released.wait(0.5)  # so that the consumer is waiting by then
+        os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        list(in_threads([long_job, interrupt], workers=2))
+    assert not ended.is_set()
+    released.set()
