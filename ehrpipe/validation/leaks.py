@@ -51,7 +51,8 @@ def audit_times(
     # A token is seen by its own visit's landmark and by all later ones.
     next_landmark = pl.col("prediction_time").backward_fill().over("subject_index")
     soonest = earliest_from_here(next_landmark, "subject_index")
-    # A visit's end and length are input too, so none may end after a landmark that sees it.
+    # A visit's end and length are input too, so if it ends after a landmark that sees it, all its
+    # tokens are late. The tokens of a visit that no landmark sees are never due.
     deadline = pl.when(pl.col("end") > soonest).then(datetime.min).otherwise(soonest)
     deadlines = landmarks.select(deadline.fill_null(NEVER)).to_series()
     due = pl.lit(deadlines.gather(tokens["visit_index"]))

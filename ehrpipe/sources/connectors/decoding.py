@@ -16,7 +16,7 @@ from ehrpipe.sources.connectors.packing import PackedFile, refuse_expansion
 from ehrpipe.sources.connectors.parts import tidied
 
 FIRST_BLOCK_BYTES = 2**18
-BLOCK_BYTES = 2**22  # a block is gone through several times, and this much stays in the cache
+BLOCK_BYTES = 2**22  # a block is gone through several times, so it should fit the CPU's cache
 MAX_LINE_BYTES = 2**23
 
 _NO_BREAK_SPACE = "\u00a0".encode()
