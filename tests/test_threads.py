@@ -1,13 +1,12 @@
 """Work that is done side by side, or ahead of its consumer."""
 
-import os
-import signal
+import subprocess
+import sys
 import threading
 
-import polars  # noqa: F401, since it installs a handler of its own for Ctrl-C
 import pytest
 
-from ehrpipe.threads import in_threads, map_ahead
+from ehrpipe.threads import map_ahead
 
 
 def test_results_keep_their_order_when_a_later_item_is_done_first():
@@ -35,18 +34,25 @@ def test_an_error_reaches_the_consumer_at_its_item():
         next(results)
 
 
+INTERRUPTED_JOB = """
+import os, signal, time
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background process ignores it
+import polars  # which adds a handler of its own
+from ehrpipe.threads import in_threads
+
+def long_job():
+    time.sleep(0.5)  # so that the consumer is waiting by then
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(30)
+    os._exit(1)
+
+try:
+    list(in_threads([long_job, int], workers=2))
+except KeyboardInterrupt:
+    os._exit(130)
+"""
+
+
 def test_ctrl_c_does_not_wait_for_a_job():
-    released, ended = threading.Event(), threading.Event()
-
-    def long_job():
-        released.wait(30)
-        ended.set()
-
-    def interrupt():
-        released.wait(0.5)  # so that the consumer is waiting by then
-        os.kill(os.getpid(), signal.SIGINT)
-
-    with pytest.raises(KeyboardInterrupt):
-        list(in_threads([long_job, interrupt], workers=2))
-    assert not ended.is_set()
-    released.set()
+    assert subprocess.run([sys.executable, "-c", INTERRUPTED_JOB], check=False).returncode == 130
