@@ -41,8 +41,7 @@ def sorted_pairs(
     packed: NDArray[Any] = first.astype(np.uint32 if is_small else np.uint64)
     packed <<= shift
     packed |= second.astype(packed.dtype, copy=False)
-    if not is_sorted(packed):
-        packed.sort()
+    packed.sort()
     return packed >> shift, np.bitwise_and(packed, (1 << shift) - 1, out=packed)
 
 

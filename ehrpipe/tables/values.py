@@ -13,6 +13,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices, opens_run, run_offsets, stable_order
+from ehrpipe.store.frames import enum_at
 from ehrpipe.tables.codes import code_names, code_positions, with_more_names
 from ehrpipe.tensors.vocabulary import Scale
 
@@ -49,7 +50,7 @@ def settle_results(rows: pl.DataFrame, free_text: Mapping[str, tuple[str, ...]])
     kind = pl.Enum(pl.concat([code_names(rows["code"]), names]).unique().sort())
     positions = code_names(rows["code"]).cast(kind).to_physical().gather(rows["code"].to_physical())
     positions = positions.scatter(worded, names.cast(kind).to_physical())
-    return rows.with_columns(kind.categories.cast(kind).gather(positions).alias("code"))
+    return rows.with_columns(code=enum_at(kind.categories, positions))
 
 
 def _level_keys(codes: Indices, levels: pl.Series) -> Indices:

@@ -11,7 +11,6 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
-from numpy.typing import NDArray
 
 from ehrpipe.indices import spans
 from ehrpipe.sources.connectors.csv_records import ends_inside_quotes, parse_records
@@ -21,7 +20,6 @@ from ehrpipe.sources.connectors.parts import LINE, ROWS_PER_BLOCK, Header, numbe
 from ehrpipe.threads import map_ahead
 
 SMALL_FILE_BYTES = 2**18
-_SPACE = ord(" ")
 _PARSERS = 2  # more would wait for the threads that unpack the file and type its cells
 _MOST_BYTES_TOGETHER = 2**25
 _LONE_RETURN = re.compile(rb"\r[^\r\n]")
@@ -124,15 +122,12 @@ def _parse_sound(
         return None
     if table.num_rows != np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")):
         return None
-    chunks = [chunk for column in table.columns for chunk in column.chunks]
-    lowest = [_text_of(chunk).min(initial=127) for chunk in chunks]  # beyond ASCII is negative
-    # IDs hold no space at all, which is quicker to see than that none is at an edge.
-    if any(low <= _SPACE and _may_be_padded(c) for c, low in zip(chunks, lowest, strict=True)):
+    if any(_may_be_padded(chunk) for column in table.columns for chunk in column.chunks):
         rows = pl.DataFrame(_text_or_bytes(table))
         if any(column.cast(pl.Binary).bin.starts_with(b' "').any() for column in rows):
             return None  # quoted after a space, which Arrow takes for text
         table = tidied(rows, absent).to_arrow()
-    elif min(lowest, default=0) < 0:
+    elif not block.isascii():
         table = _text_or_bytes(table)
     return None if _has_empty_row(table) else table
 
@@ -155,15 +150,13 @@ def _has_empty_row(table: pa.Table) -> bool:
     return bool(pl.DataFrame(table).select(pl.all_horizontal(pl.all().is_null()).any()).item())
 
 
-def _offsets_of(cells: pa.LargeStringArray) -> NDArray[np.int64]:
-    return np.frombuffer(cells.buffers()[1], np.int64, len(cells) + 1)
-
-
-def _text_of(cells: pa.LargeStringArray) -> NDArray[np.int8]:
-    return np.frombuffer(cells.buffers()[2], np.int8, _offsets_of(cells)[-1])
-
-
 def _may_be_padded(cells: pa.LargeStringArray) -> bool:
     """Whether a cell starts or ends with anything but a visible ASCII character."""
-    text, offsets = _text_of(cells), _offsets_of(cells)
-    return any(text.take(offsets - side, mode="clip").min() <= _SPACE for side in (0, 1))
+    _, offset_buffer, text_buffer = cells.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(cells) + 1)
+    if not offsets[-1]:
+        return False
+    text = np.frombuffer(text_buffer, np.int8, offsets[-1])  # beyond ASCII is negative
+    if text.min() > ord(" "):  # as in IDs, and quicker to see
+        return False
+    return bool(min(text.take(offsets - side, mode="clip").min() for side in (0, 1)) <= ord(" "))
