@@ -127,7 +127,7 @@ class ReportSettings:
 @dataclass(frozen=True)
 class ScoringSettings:
     model: str | None = None
-    promotion: Literal["always", "if_not_worse", "manual"] = "always"
+    promotion: Literal["unless_worse", "if_not_worse", "always", "manual"] = "unless_worse"
     promotion_margin: float = 0.02
 
     def __post_init__(self) -> None:
