@@ -11,7 +11,7 @@ from typing import Any
 
 from ehrpipe.errors import DamagedOutputError, UsageError
 
-FORMAT_VERSION = 2  # of the folder's index, its run records, pins and manifests
+FORMAT_VERSION = 3  # of the folder's index, its run records, pins and manifests
 PARTIAL = ".partial"
 
 
