@@ -31,7 +31,16 @@ _DISPLACES = {
 }
 # The keys under these are the user's own names, so the two rules above do not apply to them.
 _HOLD_NAMES = frozenset(
-    {"events", "outcomes", "where", "died", "in_progress", "held_out_where", "value_ranges"}
+    {
+        "events",
+        "outcomes",
+        "where",
+        "died",
+        "in_progress",
+        "known_at_discharge",
+        "held_out_where",
+        "value_ranges",
+    }
 )
 
 

@@ -6,7 +6,7 @@ exist. A name that ends in `?` may be absent from the file.
 
 import re
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, timedelta
 from typing import ClassVar, Literal
 from zoneinfo import ZoneInfo
 
@@ -25,6 +25,21 @@ MISSING_VALUES = (
     *("NULL", "null", "NA", "N/A", "n/a", "#N/A", "\\N", "NaN", "nan", "NaT", "None", "<NA>"),
     *(".", "0000-00-00"),  # as SAS and MySQL write it
 )
+
+MAX_DAYS = 36_525  # a hundred years: the longest horizon, washout, delay or time into a stay
+_MINUTES = {"m": 1, "min": 1, "h": 60, "d": 24 * 60}
+
+
+def length_of_time(text: str, key: str) -> timedelta:
+    spelled = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?(m|min|h|d)", text.strip().lower())
+    if not spelled:
+        raise ValueError(
+            f'{key}: "{text}" is no length of time. Write a number with m, h or d, as in 24h.'
+        )
+    minutes = float(spelled[1]) * _MINUTES[spelled[2]]
+    if minutes > MAX_DAYS * _MINUTES["d"]:
+        raise ValueError(f"{key}: {text} is past the limit of {MAX_DAYS:,} days.")
+    return timedelta(minutes=minutes)
 
 
 def _require_formats(formats: tuple[str, ...]) -> None:
@@ -59,12 +74,25 @@ class Time:
     month: Columns = ()
     day: Columns = ()
     age: Columns = ()  # the subject's age in `year`
+    # An event's time from one of the `sampled` columns, or from any if none is listed, says when
+    # a sample was taken. Its result is known only `delay` later.
+    sampled: Columns = ()
+    delay: str | None = None
 
     def __post_init__(self) -> None:
         _require_formats(self.time_format)
         _require_century(self.century_from)
-        if bool(self.column) == bool(self.year):
+        if not (self.column or self.year) or (self.column and self.age):
             raise ValueError("give a column, or `year` with `month` and `day` or with `age`.")
+        if self.sampled and not self.delay:
+            raise ValueError("delay: say how long after sampling a result is known, as in 12h.")
+        if not set(self.sampled) <= set(self.column):
+            raise ValueError("sampled: name columns that are listed in `column`.")
+        length_of_time(self.delay or "0h", "delay")
+
+    @property
+    def wait(self) -> timedelta:
+        return length_of_time(self.delay or "0h", "delay")
 
 
 @dataclass(frozen=True)
@@ -174,6 +202,8 @@ class Events(Table):
     visit_id: Columns = ()
     subject_from_visit: bool = False
     time: Time | None = None
+    # Rows that are coded afterwards, tested like `where`. They are known when their visit ends.
+    known_at_discharge: dict[str, Condition] = field(default_factory=dict)
     value: Columns = ()
     operator: Operator = Operator()
     category: Columns = ()  # a coded result, for rows with no number

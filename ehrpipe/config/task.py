@@ -1,13 +1,22 @@
 """What is predicted, for whom, when, and how far ahead."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from graphlib import CycleError, TopologicalSorter
 from typing import ClassVar, Literal
 
 from ehrpipe.config.convert import suggestion
-from ehrpipe.config.mapping import CohortTable, Columns, Condition, FollowUp, Time
+from ehrpipe.config.mapping import (
+    MAX_DAYS,
+    CohortTable,
+    Columns,
+    Condition,
+    FollowUp,
+    Time,
+    length_of_time,
+)
 from ehrpipe.errors import UsageError
 
 BUILT_IN = {
@@ -15,12 +24,9 @@ BUILT_IN = {
     "readmission": {"name": "readmission", "outcome": "next_visit", "horizons_days": ["30"]},
 }
 DEFAULT_HORIZONS_DAYS = (30, 90, 365)
-MAX_DAYS = 36_525  # a hundred years: the longest horizon, washout or time into a stay
 MAX_HORIZONS = 100
 MAX_OUTCOMES = 100
 MAX_TIMES_PER_STAY = 10_000
-
-_MINUTES = {"m": 1, "min": 1, "h": 60, "d": 24 * 60}
 
 
 @dataclass(frozen=True)
@@ -30,10 +36,32 @@ class CodeSet:
     codes: tuple[str, ...] = ()
     prefixes: tuple[str, ...] = ()
     code_list: str | None = None  # read into `codes` when the task is loaded
+    # With these, a row counts only if its value is known to lie beyond them.
+    above: float | None = None
+    below: float | None = None
+    unit: str | None = None  # of those limits; results in another unit do not count
+
+    def __post_init__(self) -> None:
+        for name in ("codes", "prefixes"):  # as the tables' codes are composed
+            texts = tuple(unicodedata.normalize("NFC", text) for text in getattr(self, name))
+            object.__setattr__(self, name, texts)
+        if self.tests_values and self.is_empty:
+            raise ValueError("codes: name the codes whose values are tested.")
+        if self.unit and not self.tests_values:
+            raise ValueError("unit: applies only with `above` or `below`.")
+        if self.above is not None and self.below is not None and self.above >= self.below:
+            raise ValueError(
+                "above: no value is both above this and below `below`. For either of the two, "
+                "define two outcomes and join them with `any`."
+            )
 
     @property
     def is_empty(self) -> bool:
         return not (self.codes or self.prefixes or self.code_list)
+
+    @property
+    def tests_values(self) -> bool:
+        return self.above is not None or self.below is not None
 
 
 @dataclass(frozen=True)
@@ -47,6 +75,7 @@ class Outcome(CodeSet):
     until: Literal["discharge"] | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.event != "code") + (not self.is_empty) + bool(self.any) != 1:
             raise ValueError(
                 "give either `death`, `next_visit`, `any`, or `codes`, `prefixes` or a `code_list`."
@@ -58,16 +87,7 @@ class Outcome(CodeSet):
 
 
 def time_into_stay(text: str) -> timedelta:
-    spelled = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?(m|min|h|d)", text.strip().lower())
-    if not spelled:
-        raise ValueError(
-            f'after_visit_start: "{text}" is no length of time. Write a number with m, h or d, '
-            "as in 24h."
-        )
-    minutes = float(spelled[1]) * _MINUTES[spelled[2]]
-    if minutes > MAX_DAYS * _MINUTES["d"]:
-        raise ValueError(f"after_visit_start: {text} is past the limit of {MAX_DAYS:,} days.")
-    return timedelta(minutes=minutes)
+    return length_of_time(text, "after_visit_start")
 
 
 @dataclass(frozen=True)
@@ -210,6 +230,18 @@ class Task:
     @property
     def outcome_names(self) -> tuple[str, ...]:
         return tuple(self.all_outcomes)
+
+    @property
+    def code_sets(self) -> dict[str, CodeSet]:
+        """Every set of codes, under its key in the config."""
+        sets: dict[str, CodeSet | None] = {
+            "task.landmarks.first": self.landmarks.first,
+            "task.eligibility.with_codes": self.eligibility.with_codes,
+            "task.eligibility.without_codes": self.eligibility.without_codes,
+            "task.outcome": self.outcome,
+            **{f"task.outcomes.{name}": outcome for name, outcome in self.outcomes.items()},
+        }
+        return {key: codes for key, codes in sets.items() if codes and not codes.is_empty}
 
     def parts(self, name: str) -> list[Outcome]:
         """The plain outcomes behind a name. Those of an `any` inherit what it says."""
