@@ -290,11 +290,12 @@ def recalibrate(
     overrides: Overrides = (),
     wait_seconds: Wait = None,
     accept_drift: ScoreAnyway = False,
+    allow_rare: Annotated[bool, Field(description="Also if entries rest on few subjects.")] = False,
 ) -> dict[str, Any]:
     """Write a model that ranks as before, and has the rates of labelled tables."""
     request = _request_for_model(data, preset, config, overrides, wait_seconds, accept_drift)
     with reporting():
-        return _recalibrate(request, Evaluating(model, to, start_of(from_date)))
+        return _recalibrate(request, Evaluating(model, to, start_of(from_date), allow_rare))
 
 
 @flow(name="ehrpipe-monitor", flow_run_name=_first_name, persist_result=False)

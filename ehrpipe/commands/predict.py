@@ -1,9 +1,8 @@
 """`predict`: new tables through a frozen model's mapping, vocabulary and gate, to scores."""
 
 import logging
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from ehrpipe.stages import graph
 from ehrpipe.stages.score import Wanted
 from ehrpipe.stages.worklist import ranked_by
 from ehrpipe.store.folder import FAULTY_ROWS, PREDICTIONS, Folder
+from ehrpipe.store.scratch import hidden_folder
 from ehrpipe.validation.contracts import validated
 
 logger = logging.getLogger(__name__)
@@ -43,27 +43,19 @@ class Scores:
     summary: Summary
 
 
-@contextmanager
-def work_folder(to: Path, output: OutputSettings, command: str) -> Iterator[Folder]:
-    """Hidden beside the file that is to be written, and locked."""
-    work = Folder.create(to.with_name(f".{to.name}.work"), shared=bool(output.shared_with_group))
-    with work.locked(command, output.wait_seconds):
-        try:
-            yield work
-        finally:
-            for name in ("store", "work"):  # they hold patients' rows
-                shutil.rmtree(work.root / name, ignore_errors=True)
-            shutil.rmtree(work.root, ignore_errors=True)
+def work_folder(to: Path, output: OutputSettings, command: str) -> AbstractContextManager[Folder]:
+    shared = bool(output.shared_with_group)
+    return hidden_folder(to, command, shared=shared, wait_seconds=output.wait_seconds)
 
 
 @contextmanager
 def planned(request: Request, scoring: Scoring) -> Iterator[PlannedScoring]:
     """Takes a copy of the model, so that no `train` or `clean` can change it under us."""
     files, source = ScoreFiles(scoring.to.resolve()), find_model(scoring.model)
-    files.refuse_files_of_others()
     layers = scoring_layers(request)
     output, named_run = early_settings(layers)
     with work_folder(files.scores, output, "predict") as work:
+        files.refuse_files_of_others()
         model = take_model(source, named_run, work.workspace())
         work.protect(model.frozen.folder)
         plan = replace(plan_scoring(request, layers, model.frozen), worklist=scoring.worklist)
@@ -80,18 +72,20 @@ def predict(job: PlannedScoring, runner: Runner) -> Scores:
     runner.refuse_unusable(plan.config.execution)
     logger.info("Using the model of run %s", model["run"])
     files, scores = ScoreFiles(job.scoring.to.resolve()), None
+    on_failure = files.failed_rerun if files.hold_a_result() else files
     summary = replace(Summary.begin(model["run"], "predict", plan.config), model=model)
     run = Recording(summary, Executor(work, runner, workers=plan.config.execution.workers))
 
     def publish(summary: Summary) -> None:
+        if not job.scoring.keeps_files:
+            return
         rejects = run.executor.outputs.get("rejects")
         faulty = work.root / "store" / rejects / FAULTY_ROWS if rejects else None
-        files.publish(
-            summary, scores if summary.status == "passed" else None, faulty, work.file_mode
-        )
-        run.summary = files.earlier() or summary
+        target, passed = (files, scores) if summary.status == "passed" else (on_failure, None)
+        target.publish(summary, passed, faulty, work.file_mode)
+        run.summary = target.earlier() or summary
 
-    with ending(run, publish, files.report if job.scoring.keeps_files else None):
+    with ending(run, publish, on_failure.report if job.scoring.keeps_files else None):
         checked, refusal = check_delivery(run, plan, None)
         run.summary = replace(run.summary, outcomes=None)
         if refusal:

@@ -52,6 +52,21 @@ class ScoreFiles:
     def faulty_rows(self) -> Path:
         return self.scores.with_suffix(".faulty_rows.csv")
 
+    @property
+    def failed_rerun(self) -> "ScoreFiles":
+        """Where a failure is reported, if the scores of an earlier command must keep their own."""
+        return ScoreFiles(self.scores.with_stem(f"{self.scores.stem}.failed"))
+
+    @property
+    def _companions(self) -> tuple[Path, ...]:
+        return self.faulty_rows, self.report, self.summary
+
+    def hold_a_result(self) -> bool:
+        earlier = self.earlier()
+        if not (earlier and earlier.status == "passed"):
+            return False
+        return any(self.scores.with_name(n).exists() for n in earlier.written or [self.scores.name])
+
     def earlier(self) -> Summary | None:
         with suppress(DamagedOutputError, KeyError, TypeError):
             summary = Summary.from_dict(read_document(self.summary))
@@ -65,15 +80,18 @@ class ScoreFiles:
             raise UsageError(f"--to {to}: give a file that ends in .parquet or .csv.")
         if to.name in OWN_NAMES and (to.parent / MARKER).exists():
             raise UsageError(f"--to {to}: that file belongs to the run. Choose another name.")
-        for path in (to, self.summary, self.report, self.faulty_rows):
-            if path.exists() and not (earlier and self._wrote(earlier, path)):
+        ours = [p for p in (to, *self._companions) if earlier and self._wrote(earlier, p)]
+        if (failure := self.failed_rerun.earlier()) and not failure.written:
+            ours += self.failed_rerun._companions
+        for path in (to, *self._companions, *self.failed_rerun._companions):
+            if path.exists() and path not in ours:
                 raise UsageError(
                     f"--to {to}: {path.name} is not as ehrpipe wrote it, and will not be replaced. "
                     "Move that file, or choose another name."
                 )
 
     def _wrote(self, earlier: Summary, path: Path) -> bool:
-        if path != self.scores:
+        if path != self.scores or not path.exists():
             return True
         digests = (earlier.written or {}).get(path.name)
         if digests is None:  # format 1 lists no digests
@@ -92,6 +110,8 @@ class ScoreFiles:
             unsure = replace(summary, status="unfinished", finished=None, scored=None)
             self._write(replace(unsure, written=written | {name: old + new}), mode)
             copy_file(scores, self.scores, mode)
+            for path in self.failed_rerun._companions:
+                path.unlink(missing_ok=True)
             summary = replace(summary, scores_from_run=summary.run, written=written | {name: new})
         else:
             left = earlier.scores_from_run if earlier and self.scores.exists() else None

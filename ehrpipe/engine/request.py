@@ -77,6 +77,7 @@ class Evaluating:
     model: Path  # an output folder or a zip
     to: Path  # the folder of the evaluation, or the new zip
     since: datetime | None = None  # earlier landmarks are left out
+    allow_rare: bool = False  # `recalibrate` may write a zip with entries that few subjects have
 
 
 def start_of(day: str | date | None) -> datetime | None:

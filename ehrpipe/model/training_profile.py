@@ -1,12 +1,14 @@
 """What a model's training data looked like, in rates. Deliveries to score are held against it."""
 
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ehrpipe.tensors.units import unit_key
+
 UNUSUAL_UNIT = 0.05  # below this share of a code's results, a unit counts as one that it never had
+OTHER_UNITS = "other units"  # stands for those that too few subjects had to be named
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,6 @@ class TrainingProfile:
         return cls(tables, document["units"], document["scaled_codes"])
 
 
-def unit_key(unit: str) -> str:
-    """`µg/L` and `ug / l` are one unit."""
-    return "".join(unicodedata.normalize("NFKC", unit).casefold().split()).replace("μ", "u")
-
-
 def unit_shares(
     counts: Iterable[tuple[Any, ...]], codes: Container[str]
 ) -> dict[str, dict[str, float]]:
@@ -50,4 +47,4 @@ def unit_shares(
 def without_unusual_names(shares: dict[str, float]) -> dict[str, float]:
     """A stray cell may hold any text. Checks need only know that the code had other units too."""
     usual = {unit: share for unit, share in shares.items() if share >= UNUSUAL_UNIT}
-    return usual if usual == shares else usual | {"other units": 0.0}
+    return usual if usual == shares else usual | {OTHER_UNITS: 0.0}

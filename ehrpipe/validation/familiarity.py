@@ -12,13 +12,14 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.model.training_profile import (
+    OTHER_UNITS,
     UNUSUAL_UNIT,
     TableProfile,
     TrainingProfile,
-    unit_key,
     unit_shares,
 )
 from ehrpipe.tables.values import normal_scores
+from ehrpipe.tensors.units import unit_key
 from ehrpipe.tensors.vocabulary import EMPTY, UNK, Vocabulary
 from ehrpipe.validation.checks import Measure, list_names
 
@@ -183,7 +184,10 @@ def _units(profile: TrainingProfile, units: pl.DataFrame) -> Measure:
     now = units.drop_nulls().filter(pl.col("code").is_in(list(usual))).sort("len", descending=True)
     changed, clear = [], False
     for (code,), rows in now.partition_by("code", as_dict=True).items():
-        shares = np.array([usual[code].get(unit_key(unit), 0) for unit in rows["unit"]])
+        # An older model may have stored two spellings of one unit. The commoner one counts.
+        rising = sorted(usual[code].items(), key=lambda item: item[1])
+        had, other = {unit_key(u): share for u, share in rising}, usual[code].get(OTHER_UNITS, 0)
+        shares = np.array([had.get(unit_key(unit), other) for unit in rows["unit"]])
         odd = rows.filter(shares < UNUSUAL_UNIT)
         if 2 * odd["len"].sum() > rows["len"].sum():
             before = max(usual[code], key=lambda unit: usual[code][unit])
