@@ -5,6 +5,7 @@ Import this late: a GPU image may lack the library, and scoring does not need it
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from ehrpipe.evaluation.outcomes import Floats
+from ehrpipe.indices import Indices, opens_run
 from ehrpipe.model.boosted import Trees
 from ehrpipe.threads import in_threads
 from ehrpipe.training.examples import Examples
@@ -45,7 +47,9 @@ PARAMETERS = {
 Node = dict[str, Any]
 
 
-def fit_boosted(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) -> list[Trees]:
+def fit_boosted(
+    examples: Examples, risk_sets: Sequence[RiskSets], seed: int, min_subjects: int
+) -> list[Trees]:
     """A model for each validation fold, whose columns are those of the examples' matrix."""
     columns = _splittable(examples, risk_sets)
     rows, count = examples.matrix.select(columns), len(examples.matrix)
@@ -64,7 +68,31 @@ def fit_boosted(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) ->
 
     at_once = min(os.cpu_count() or 1, MOST_AT_ONCE)
     by_score = in_threads([partial(boost, sets) for sets in risk_sets], at_once)
-    return [as_arrays(by_fold, columns) for by_fold in zip(*by_score, strict=True)]
+    models = [as_arrays(by_fold, columns) for by_fold in zip(*by_score, strict=True)]
+    used = np.unique(np.concatenate([model.columns for model in models]))
+    by_column = matrix[:, np.searchsorted(columns, used)].tocsc()
+    ends = np.zeros((len(examples.columns), 2))
+    subjects = np.flatnonzero(opens_run(examples.landmarks.subject))
+    for place, column in enumerate(used):
+        ends[column] = inner_range(by_column[:, [place]].toarray().ravel(), subjects, min_subjects)
+    return [thresholds_within(model, ends) for model in models]
+
+
+def inner_range(values: Floats, subjects: Indices, min_subjects: int) -> tuple[float, float]:
+    """So many subjects reach down to the first, and so many up to the second.
+
+    `subjects` has each one's first row.
+    """
+    lowest, highest = (np.sort(end.reduceat(values, subjects)) for end in (np.minimum, np.maximum))
+    rank = min(min_subjects, len(subjects))
+    return lowest[rank - 1], highest[-rank]
+
+
+def thresholds_within(trees: Trees, ends: Floats) -> Trees:
+    """Drops each split that sets a few subjects apart, as one with many landmarks can cause."""
+    low, high = np.moveaxis(ends[trees.columns[trees.splits]], -1, 0)
+    conditions = [trees.thresholds >= high, trees.thresholds < low]
+    return replace(trees, thresholds=np.select(conditions, [np.inf, -np.inf], trees.thresholds))
 
 
 def _splittable(examples: Examples, risk_sets: Sequence[RiskSets]) -> NDArray[np.int32]:

@@ -109,5 +109,5 @@ def _fit(
     if learner == "boosted":
         from ehrpipe.training.boosted import fit_boosted
 
-        return fit_boosted(examples, risk_sets, seed)
+        return fit_boosted(examples, risk_sets, seed, features.vocabulary.min_subjects or 1)
     return fit_linear(examples, risk_sets, features)
