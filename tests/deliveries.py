@@ -50,6 +50,7 @@ source:
   events:
     events: {file: events, code: code, time: "time?", value: "value?", unit: "unit?"}
   follow_up_ends: 2025-12-31
+vocabulary: {min_subjects: 1}
 validation:
   max_faulty_share: 1
   thresholds: {outcome_found: {fail: 1}, cohort_not_empty: {fail: 1}}

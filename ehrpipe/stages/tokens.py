@@ -18,7 +18,7 @@ class TokenFacts:
     tokens: int
 
 
-@stage(version=3)
+@stage(version=4)
 def tokens(
     folder: Path,
     records: Entry[None],

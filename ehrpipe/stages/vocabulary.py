@@ -36,12 +36,12 @@ def _events(records: Entry[None]) -> pl.DataFrame:
     return events.with_columns(known_at=pl.lit(None, pl.Datetime("us")))
 
 
-def _has_results(records: Entry[None]) -> bool:
-    frames = (read_frame(records, name, "value", "value_text") for name in ("events", "traits"))
+def _has_any(records: Entry[None], *columns: str) -> bool:
+    frames = (read_frame(records, name, *columns) for name in ("events", "traits"))
     return any(column.count() for frame in frames for column in frame)
 
 
-@stage(version=1, name="vocabulary")
+@stage(version=2, name="vocabulary")
 def fit(
     folder: Path,
     records: Sequence[Entry[None]],
@@ -55,12 +55,13 @@ def fit(
             in_train = visits["subject_id"].is_in(train.implode())
             yield TrainRows.of(visits, _events(entry), traits, in_train)
 
-    with_results = train_rows([entry for entry in records if _has_results(entry)])
-    fitted = fit_vocabulary(one_ahead(with_results), one_ahead(train_rows(records)), settings)
-    return _saved(fitted, folder)
+    with_units = [entry for entry in records if _has_any(entry, "unit")]
+    with_results = [entry for entry in records if _has_any(entry, "value", "value_text")]
+    units, values, codes = (one_ahead(train_rows(e)) for e in (with_units, with_results, records))
+    return _saved(fit_vocabulary(units, values, codes, settings), folder)
 
 
-@stage(version=1, name="vocabulary")
+@stage(version=2, name="vocabulary")
 def fit_to_landmarks(
     folder: Path,
     records: Sequence[Entry[None]],
@@ -76,7 +77,7 @@ def fit_to_landmarks(
             tables = partition_tables(entry)
             yield rows_learnt_from(tables, landmarks, traits, at_visit_ends=at_visit_ends)
 
-    return _saved(fit_vocabulary(train_rows(), train_rows(), settings), folder)
+    return _saved(fit_vocabulary(train_rows(), train_rows(), train_rows(), settings), folder)
 
 
 @stage(version=1, name="vocabulary")

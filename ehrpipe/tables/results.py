@@ -41,7 +41,7 @@ def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     # Sorting on many columns is slow, so only codes with several rows in a visit go through it.
     contested = follows | np.append(follows[1:], False)
     rows = order[contested]
-    filled = [name for name in RESULT if events[name].null_count() < len(events)]
+    filled = [name for name in (*RESULT, "occurred_at") if name in events and events[name].count()]
     same = ["key", "time", *filled, "time_is_date"]
     ranked = (
         events.select(*same[1:], "block")[rows]

@@ -26,7 +26,7 @@ from ehrpipe.tensors.vocabulary import (
     Vocabulary,
 )
 
-RUN_COLUMNS = ("visit_index", "block", "code", "value", "known_at", "known_at_is_date")
+RUN_COLUMNS = ("visit_index", "block", "code", "value", "unit", "known_at", "known_at_is_date")
 # Columns of token rows that are there for checks and for people, and that no model sees.
 NOT_IN_SHARDS = ("code", "value", "known_at", "last_known_at")
 
@@ -86,7 +86,9 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
     runs = code_runs(events.select(RUN_COLUMNS))
     chosen = runs.rows.drop("known_at_is_date")[runs.chosen]
     latest = runs.rows.select(_KNOWN_AT.time, _KNOWN_AT.is_date)[runs.offsets[1:] - 1]
-    codes = with_more_names(token_codes(chosen, vocabulary.bins), pl.Series([SPECIAL_CODES[EMPTY]]))
+    units = vocabulary.ranked_units
+    binned = token_codes(chosen, vocabulary.bins, units)
+    codes = with_more_names(binned, pl.Series([SPECIAL_CODES[EMPTY]]))
     ids = _ids(code_names(codes), vocabulary.codes, len(SPECIAL_CODES), default=UNK)
     ends = visits.select(END.time, END.is_date)[chosen["visit_index"]]
     elapsed = latest.hstack(ends).select(_KNOWN_AT.days_until(END).clip(0, _LONGEST_DAYS))
@@ -102,7 +104,7 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
         elapsed_days=elapsed.to_series().cast(pl.Float32),
     )
     if vocabulary.scales:
-        summaries = _summaries(runs, normal_scores(runs.rows, vocabulary.scales))
+        summaries = _summaries(runs, normal_scores(runs.rows, vocabulary.scales, units))
         # The model cannot tell what an unknown code's value is a value of.
         summaries[:, tokens["code_id"].to_numpy() == UNK] = np.nan
         tokens = tokens.hstack(list(map(pl.Series, SUMMARIES, summaries)))
@@ -241,7 +243,7 @@ def _trait_arrays(
     if not vocabulary.traits or traits.is_empty():
         return {}
     traits = settle_results(traits, vocabulary.free_text)
-    scores = normal_scores(traits, vocabulary.scales)
+    scores = normal_scores(traits, vocabulary.scales, vocabulary.ranked_units)
     known = (
         traits.select(
             "subject_id",

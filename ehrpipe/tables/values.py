@@ -1,9 +1,9 @@
-"""Turns a code's values into bins and into normal scores. Both go by rank in `train`.
+"""Turns a code's values into bins and normal scores. Both go by rank in `train`, within a unit.
 
 A rank is robust: a pH of 735 counts as the highest pH, and moves no other value's score.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import NormalDist
@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from ehrpipe.indices import Indices, opens_run, run_offsets, stable_order
 from ehrpipe.store.frames import enum_at
 from ehrpipe.tables.codes import code_names, code_positions, with_more_names
+from ehrpipe.tensors.units import scale_name
 from ehrpipe.tensors.vocabulary import Scale
 
 Bins = Mapping[str, tuple[float, ...]]
+Units = Mapping[str, Sequence[str]]  # as `Vocabulary.ranked_units`
 
 # Values are tallied at this precision, which bounds the tally however many rows there are.
 _SIGNIFICANT_DIGITS = 4
@@ -51,6 +53,25 @@ def settle_results(rows: pl.DataFrame, free_text: Mapping[str, tuple[str, ...]])
     positions = code_names(rows["code"]).cast(kind).to_physical().gather(rows["code"].to_physical())
     positions = positions.scatter(worded, names.cast(kind).to_physical())
     return rows.with_columns(code=enum_at(kind.categories, positions))
+
+
+def scale_names(rows: pl.DataFrame, units: Units) -> pl.Series:
+    """The rows' `code`, with the unit added wherever a value is not in that code's first one."""
+    pairs = rows.lazy().filter(pl.col("value").is_not_null()).select("code", "unit").unique()
+    others = {
+        (name, code, unit or "")
+        for code, unit in (pairs.collect().rows() if units else ())
+        if (name := scale_name(code, unit, units.get(code, ()))) != code
+    }
+    if not others:
+        return rows["code"]
+    named = pl.DataFrame(sorted(others), ["name", "code", "unit"], orient="row")
+    codes = with_more_names(rows["code"], named["name"])
+    affected = rows["code"].is_in(named["code"].unique().to_list()).arg_true()
+    found = rows.select("code", "unit")[affected].cast(pl.String).fill_null("")
+    found = found.join(named, ["code", "unit"], "left", maintain_order="left")
+    names = found["name"].fill_null(found["code"]).cast(codes.dtype)
+    return enum_at(code_names(codes), codes.to_physical().scatter(affected, names.to_physical()))
 
 
 def _level_keys(codes: Indices, levels: pl.Series) -> Indices:
@@ -92,19 +113,33 @@ class LevelCounts:
                 yield code, levels[own], self.counts[own]
 
 
-def fit_bins(levels: NDArray[np.float64], rows: Indices, bins: int) -> tuple[float, ...]:
-    """From one code's rising levels, the upper edges of all bins but the last. Ties make fewer."""
-    below, total = np.cumsum(rows), rows.sum()
-    reaches_a_quantile = below * bins // total > (below - rows) * bins // total
-    return tuple(levels[reaches_a_quantile & (below < total)].tolist())
+def inner_levels(levels: NDArray[np.float64], low: float, high: float) -> slice:
+    """Those from the level of one value to that of another."""
+    ends = pl.DataFrame({"value": [low, high]}).select(_LEVEL).to_series()
+    return slice(np.searchsorted(levels, ends[0]), np.searchsorted(levels, ends[1], "right"))
 
 
-def fit_scale(levels: NDArray[np.float64], rows: NDArray[np.int64], tail: float = 0) -> Scale:
-    """From one code's levels in rising order. No point lies in the outer `tail` of either end."""
+def fit_bins(
+    levels: NDArray[np.float64], rows: Indices, bins: int, inner: slice, *, numbered_alike: bool
+) -> tuple[float, ...]:
+    """From one code's rising levels, the upper edges of all bins but the last, all in `inner`.
+
+    Ties make fewer bins, unless a number must mean the same rank as in the code's other units.
+    """
+    edges = np.searchsorted(np.cumsum(rows) * bins, np.arange(1, bins) * rows.sum())
+    edges = edges.clip(inner.start, inner.stop - 1)
+    if not numbered_alike:
+        edges = np.unique(edges[edges < len(levels) - 1])
+    return tuple(levels[edges].tolist())
+
+
+def fit_scale(levels: NDArray[np.float64], rows: Indices, within: slice = slice(None)) -> Scale:
+    """From one code's levels in rising order. Only those `within` can be points."""
     up_to = np.cumsum(rows) / rows.sum()
     share = rows / rows.sum()
-    tail = max(tail, _GRID[0])
-    inner = np.flatnonzero((up_to >= tail) & (up_to - share <= 1 - tail))
+    inner = np.arange(len(levels))[within]
+    scored = inner[(up_to[inner] >= _GRID[0]) & ((up_to - share)[inner] <= 1 - _GRID[0])]
+    inner = scored if len(scored) else inner[:1]  # one subject may have nearly all the rows
     ranks = (up_to - share / 2)[inner]  # tied values share their middle rank
     _, points = np.unique(np.searchsorted(_GRID, ranks), return_index=True)
     scores = (_NORMAL.inv_cdf(rank) for rank in ranks[points])
@@ -122,7 +157,8 @@ def _extended(scale: Scale) -> Scale:
     points = list(zip(scale.values, scale.scores, strict=True))
     if len(points) < 2:
         return scale
-    ends = ((points[0], points[1], -_TOP_SCORE), (points[-1], points[-2], _TOP_SCORE))
+    reach = max(len(points) // 4, 1)  # two neighbours may lie close together by chance
+    ends = ((points[0], points[reach], -_TOP_SCORE), (points[-1], points[-1 - reach], _TOP_SCORE))
     for (value, score), (inner_value, inner_score), end in ends:
         if abs(score) < _TOP_SCORE and score != inner_score:
             step = (value - inner_value) / (score - inner_score)
@@ -131,8 +167,11 @@ def _extended(scale: Scale) -> Scale:
     return Scale(values, scores)
 
 
-def normal_scores(rows: pl.DataFrame, scales: Mapping[str, Scale]) -> NDArray[np.float32]:
-    """Of each row's `value`. NaN where there is none, or where its `code` has no scale."""
+def normal_scores(
+    rows: pl.DataFrame, scales: Mapping[str, Scale], units: Units | None = None
+) -> NDArray[np.float32]:
+    """Of each row's `value`. NaN where there is none, or no scale for its code and unit."""
+    rows = rows.with_columns(code=scale_names(rows, units or {}))
     scores = np.full(len(rows), np.nan, np.float32)
     valued = np.flatnonzero(rows["value"].is_not_null().to_numpy())
     codes = code_positions(rows["code"].gather(valued))
@@ -149,24 +188,30 @@ def normal_scores(rows: pl.DataFrame, scales: Mapping[str, Scale]) -> NDArray[np
     return scores
 
 
-def token_codes(events: pl.DataFrame, bins: Bins) -> pl.Series:
-    """`CODE//Q3` for a value in the third bin; the plain code with no value or no bins."""
+def token_codes(events: pl.DataFrame, bins: Bins, units: Units) -> pl.Series:
+    """`CODE//Q3` for a value in its unit's third bin; the plain code with no value or no bins."""
     if not bins or events["value"].is_null().all():
         return events["code"]
+    scales = scale_names(events, units)
+    code_of = {
+        scale_name(code, unit, known): code
+        for code, known in units.items()
+        for unit in ("", *known)
+    }
     uppers = [
-        (position, edge, f"{code}//Q{number}")
-        for position, code in enumerate(code_names(events["code"]))
-        if code in bins
-        for number, edge in enumerate((*bins[code], float("inf")), start=1)
+        (position, edge, f"{code_of.get(name, name)}//Q{number}")
+        for position, name in enumerate(code_names(scales))
+        if name in bins
+        for number, edge in enumerate((*bins[name], float("inf")), start=1)
     ]
     if not uppers:
         return events["code"]
     schema = {"position": pl.Int64, "edge": pl.Float64, "token": pl.String}
     owners, edges, tokens = pl.DataFrame(uppers, schema, orient="row")
-    has_bins = np.isin(np.arange(len(code_names(events["code"]))), owners.to_numpy())
-    positions = code_positions(events["code"])
-    rows = np.flatnonzero(has_bins[positions] & events["value"].is_not_null().to_numpy())
-    keys = _level_keys(positions[rows], events.select(_LEVEL).to_series().gather(rows))
+    has_bins = np.isin(np.arange(len(code_names(scales))), owners.to_numpy())
+    positions, scale_of = code_positions(events["code"]), code_positions(scales)
+    rows = np.flatnonzero(has_bins[scale_of] & events["value"].is_not_null().to_numpy())
+    keys = _level_keys(scale_of[rows], events.select(_LEVEL).to_series().gather(rows))
     found = np.searchsorted(_level_keys(owners.to_numpy(), edges), keys)
     used = np.bincount(found, minlength=len(tokens)) > 0
     codes = with_more_names(events["code"], tokens.filter(used).unique().sort())

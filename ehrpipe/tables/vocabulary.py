@@ -14,17 +14,19 @@ from ehrpipe.indices import opens_run, sorted_pairs
 from ehrpipe.tables.codes import code_names, concat_coded
 from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
 from ehrpipe.tables.values import (
-    Bins,
     LevelCounts,
+    Units,
     fit_bins,
     fit_scale,
+    inner_levels,
+    scale_names,
     settle_results,
     token_codes,
 )
+from ehrpipe.tensors.units import scale_name, unit_key
 from ehrpipe.tensors.vocabulary import (
     SPECIAL_CODES,
     SPECIAL_KINDS,
-    Scale,
     SubjectCounts,
     Vocabulary,
 )
@@ -49,7 +51,7 @@ class TrainRows:
 
     visits: pl.DataFrame
     events: pl.DataFrame  # with their `subject_index`
-    traits: pl.DataFrame
+    traits: pl.DataFrame  # likewise
 
     @classmethod
     def of(
@@ -59,11 +61,20 @@ class TrainRows:
         events = events.filter(in_train.gather(events["visit_index"]))
         events = events.with_columns(visits["subject_index"].gather(events["visit_index"]))
         visits = visits.filter(in_train)
-        return cls(visits, events, traits.join(visits, "subject_id", "semi"))
+        owners = visits.select("subject_id", "subject_index").unique()
+        return cls(visits, events, traits.join(owners, "subject_id"))
 
     def settled(self, free_text: dict[str, tuple[str, ...]]) -> "TrainRows":
         events, traits = (settle_results(rows, free_text) for rows in (self.events, self.traits))
         return replace(self, events=events, traits=traits)
+
+    def holders(self, column: str, filled: str) -> pl.DataFrame:
+        """Each code, subject and `text` in this column once, of the rows that have `filled`."""
+        found = (
+            rows.select("code", "subject_index", filled, text=column).drop_nulls().drop(filled)
+            for rows in (self.events, self.traits)
+        )
+        return concat_coded([rows.unique().cast({"text": pl.String}) for rows in found])
 
     def chosen_events(self) -> pl.DataFrame:
         """A row per token."""
@@ -81,15 +92,27 @@ def tally(frames: Iterable[pl.DataFrame], *key: str) -> pl.DataFrame:
 
 
 def fit_vocabulary(
-    for_values: Iterable[TrainRows], for_codes: Iterable[TrainRows], settings: VocabularySettings
+    for_units: Iterable[TrainRows],
+    for_values: Iterable[TrainRows],
+    for_codes: Iterable[TrainRows],
+    settings: VocabularySettings,
 ) -> Vocabulary:
-    """In two passes over the partitions. The first may skip those that have no result."""
-    values = _fit_values(for_values, settings)
+    """In three passes over the partitions. The first two may skip those with no unit or result."""
+    values = _fit_values(for_values, _fit_units(for_units, settings.min_subjects), settings)
+    assert values.subjects
     settled = (rows.settled(values.free_text) for rows in for_codes)
-    counts = tally((_count_entries(rows, values.bins) for rows in settled), "part", "code")
+    counts = tally((_count_entries(rows, values) for rows in settled), "part", "code")
+    # A bin says nothing that its code and edges do not, so it counts as many subjects as they do.
+    binned = pl.col("code").str.replace(r"//Q\d+$", "")
+    of_bins = binned.replace_strict(values.subjects.bins, default=0, return_dtype=pl.Int64)
+    is_token = pl.col("part") == "codes"
+    counts = counts.with_columns(
+        subjects=pl.max_horizontal("subjects", pl.when(is_token).then(of_bins))
+    )
     common = counts.filter(
         pl.col("rows") >= settings.min_count, pl.col("subjects") >= settings.min_subjects
     ).sort("rows", "code", descending=[True, False])
+    tokens, kept = (int(frame.filter(is_token)["rows"].sum()) for frame in (counts, common))
 
     def subjects_of(part: str, special: tuple[str, ...] = ()) -> dict[str, int]:
         entries = common.filter(pl.col("part") == part, ~pl.col("code").is_in(list(special)))
@@ -99,15 +122,14 @@ def fit_vocabulary(
     # A kind that only one subject has may be a stray cell, which must not be stored in a model.
     shared = [kind for kind in subjects_of("visit_kinds", SPECIAL_KINDS).items() if kind[1] > 1]
     kinds = dict(shared[:MAX_VISIT_KINDS])
-    return Vocabulary(
-        (*SPECIAL_CODES, *codes),
-        values.bins,
-        values.scales,
-        values.units,
-        values.free_text,
+    return replace(
+        values,
+        codes=(*SPECIAL_CODES, *codes),
         traits=tuple(traits),
         visit_kinds=(*SPECIAL_KINDS, *kinds),
-        subjects=SubjectCounts(codes, traits, kinds, values.bin_subjects, values.scale_subjects),
+        subjects=replace(values.subjects, codes=codes, traits=traits, visit_kinds=kinds),
+        min_subjects=settings.min_subjects,
+        rare_share=round((tokens - kept) / max(tokens, 1), 2),
     )
 
 
@@ -118,13 +140,13 @@ def _distinct(codes: NDArray[Any], places: NDArray[Any]) -> tuple[NDArray[Any], 
     return codes[is_first], places[is_first]
 
 
-def _count_entries(rows: TrainRows, bins: Bins) -> pl.DataFrame:
+def _count_entries(rows: TrainRows, values: Vocabulary) -> pl.DataFrame:
     """Per `part` of the vocabulary and `code`: its `rows` and `subjects`."""
     # Only where a code has bins does it matter which of its rows in a visit names the token.
-    has_bins = code_names(rows.events["code"]).is_in(list(bins))
+    has_bins = code_names(rows.events["code"]).is_in(list(values.bins))
     has_bins = has_bins.gather(rows.events["code"].to_physical())
     chosen = replace(rows, events=rows.events.filter(has_bins)).chosen_events()
-    binned = token_codes(chosen, bins)
+    binned = token_codes(chosen, values.bins, values.ranked_units)
     plain = rows.events.select("code", "visit_index", "subject_index").filter(~has_bins)
     visit, subject = plain["visit_index"].to_numpy(), plain["subject_index"].to_numpy()
     subject_of = np.zeros(visit.max(initial=0) + 1, subject.dtype)
@@ -152,20 +174,37 @@ def _count_entries(rows: TrainRows, bins: Bins) -> pl.DataFrame:
     return pl.concat(named, how="vertical_relaxed")
 
 
-@dataclass(frozen=True)
-class _FittedValues:
-    bins: dict[str, tuple[float, ...]]
-    scales: dict[str, Scale]
-    units: dict[str, str]
-    free_text: dict[str, tuple[str, ...]]
-    bin_subjects: dict[str, int]
-    scale_subjects: dict[str, int]
+def _subjects(results: pl.DataFrame, *besides_code: str) -> pl.DataFrame:
+    counts = results.group_by("code", *besides_code).agg(rows=pl.col("subject_index").n_unique())
+    return counts.with_columns(_CODE)
 
 
-def _fit_values(partitions: Iterable[TrainRows], settings: VocabularySettings) -> _FittedValues:
-    """Bins go by the one result that names a token, and scales by all results."""
-    chosen, results = LevelCounts(), LevelCounts()
-    counted = (_count_values(rows, chosen, results) for rows in partitions)
+def _fit_units(partitions: Iterable[TrainRows], min_subjects: int) -> dict[str, tuple[str, ...]]:
+    """By code, the units that enough subjects have, commonest first.
+
+    A code with only rare ones has the unit "", so that they are not ranked together. If it has
+    just one, it is left out: its results are all alike, and the unit's name must not be stored.
+    """
+
+    def counted(rows: TrainRows) -> pl.DataFrame:
+        results = rows.holders("unit", filled="value")
+        keys = {unit: unit_key(unit) for unit in results["text"].unique()}
+        return _subjects(results.with_columns(pl.col("text").replace(keys)), "text")
+
+    counts = tally(chain([_NO_COUNTS.drop("part")], map(counted, partitions)), "code", "text")
+    stated = counts.filter(pl.col("text") != "").sort("rows", "text", descending=[True, False])
+    by_code = stated.group_by("code").agg(
+        pl.col("text").filter(pl.col("rows") >= min_subjects), pl.len()
+    )
+    return {code: tuple(common or [""]) for code, common, n in by_code.rows() if common or n > 1}
+
+
+def _fit_values(
+    partitions: Iterable[TrainRows], units: Units, settings: VocabularySettings
+) -> Vocabulary:
+    """One with no codes yet. Bins go by the result that names a token, and scales by all."""
+    chosen, results, extremes = LevelCounts(), LevelCounts(), _Extremes(settings.min_subjects)
+    counted = (_count_values(rows, units, chosen, results, extremes) for rows in partitions)
     counts = tally(chain([_NO_COUNTS], counted), "part", "code", "text")
 
     def part(name: str) -> pl.DataFrame:
@@ -176,67 +215,103 @@ def _fit_values(partitions: Iterable[TrainRows], settings: VocabularySettings) -
         return dict(kept.select("code", "rows").rows())
 
     bin_subjects, scale_subjects = enough("bin_subjects"), enough("scale_subjects")
+    mixed = {
+        scale_name(code, unit, known): code
+        for code, known in units.items()
+        for unit in ("", *known)
+        if len(known) > 1
+    }
+    # Tokens are known to be bins by their code, so a further unit has bins only if the first has.
+    bin_subjects = {
+        n: count for n, count in bin_subjects.items() if mixed.get(n, n) in bin_subjects
+    }
+    limits = extremes.limits()
     bins = {
-        code: fit_bins(levels, rows, settings.value_bins)
-        for code, levels, rows in chosen.by_code()
-        if code in bin_subjects
+        name: fit_bins(
+            levels,
+            rows,
+            settings.value_bins,
+            inner_levels(levels, *limits[name]),
+            numbered_alike=name in mixed,
+        )
+        for name, levels, rows in chosen.by_code()
+        if name in bin_subjects
     }
     scales = {
-        # The most extreme results are those that could single someone out.
-        code: fit_scale(levels, rows, tail=(settings.min_subjects - 1) / (2 * scale_subjects[code]))
-        for code, levels, rows in results.by_code()
-        if code in scale_subjects
+        name: fit_scale(levels, rows, inner_levels(levels, *limits[name]))
+        for name, levels, rows in results.by_code()
+        if name in scale_subjects
     }
 
-    def by_use(name: str) -> pl.DataFrame:
-        return part(name).sort("rows", "text", descending=[True, False])
-
-    usual_units = by_use("units").group_by("code").agg(pl.col("text").first())
-    units = {code: unit for code, unit in usual_units.rows() if code in scales}
     shared = pl.col("text").filter(pl.col("rows") >= max(settings.min_subjects, 2))
     is_note = (pl.col("text").str.len_chars() > MAX_CATEGORY_CHARACTERS) & (pl.col("rows") == 1)
-    wordy = by_use("categories").filter(((pl.len() > MAX_CATEGORIES) | is_note.any()).over("code"))
+    texts = part("categories").sort("rows", "text", descending=[True, False])
+    wordy = texts.filter(((pl.len() > MAX_CATEGORIES) | is_note.any()).over("code"))
     usual_texts = wordy.group_by("code").agg(shared.head(MAX_CATEGORIES))
-    free_text = {code: tuple(texts) for code, texts in usual_texts.rows()}
-    return _FittedValues(bins, scales, units, free_text, bin_subjects, scale_subjects)
-
-
-def _count_values(rows: TrainRows, for_bins: LevelCounts, for_scales: LevelCounts) -> pl.DataFrame:
-    """Adds one partition's values to the two tallies, and returns its smaller counts."""
-    worded = pl.concat(
-        frame.drop_nulls("value_text")
-        .group_by(_CODE, text=pl.col("value_text").cast(pl.String))
-        .agg(rows=pl.col(subject).n_unique())
-        for frame, subject in ((rows.events, "subject_index"), (rows.traits, "subject_id"))
+    common = enough("text_subjects") | scale_subjects
+    return Vocabulary(
+        SPECIAL_CODES,
+        bins,
+        scales,
+        units={code: known[0] for code, known in units.items() if code in scales},
+        free_text={code: tuple(texts) for code, texts in usual_texts.rows() if code in common},
+        subjects=SubjectCounts(bins=bin_subjects, scales=scale_subjects),
+        other_units={code: tuple(known[1:]) for code, known in units.items() if known[1:]},
     )
+
+
+class _Extremes:
+    """The lowest and highest results could single someone out, so no edge or point lies among them.
+
+    They are counted in subjects, since one subject may have a hundred of them.
+    """
+
+    def __init__(self, min_subjects: int) -> None:
+        self._rank = (min_subjects + 1) // 2  # the most that leaves a result between the two ends
+        self._found = pl.DataFrame(
+            schema={"code": pl.String, "low": pl.Float32, "high": pl.Float32}
+        )
+
+    def add(self, results: pl.DataFrame) -> None:
+        value, rank = pl.col("value"), self._rank
+        own = results.group_by("code", "subject_index").agg(low=value.min(), high=value.max())
+        both = pl.concat([self._found, own.select(_CODE, "low", "high")])
+        ends = both.group_by("code").agg(pl.col("low").bottom_k(rank), pl.col("high").top_k(rank))
+        self._found = ends.explode("low", "high")
+
+    def limits(self) -> dict[str, tuple[float, float]]:
+        ends = self._found.group_by("code").agg(pl.col("low").max(), pl.col("high").min())
+        return {code: (low, high) for code, low, high in ends.rows()}
+
+
+def _count_values(
+    rows: TrainRows,
+    units: Units,
+    for_bins: LevelCounts,
+    for_scales: LevelCounts,
+    extremes: _Extremes,
+) -> pl.DataFrame:
+    """Adds one partition's values to the tallies, and returns its smaller counts."""
+    worded = rows.holders("value_text", filled="value_text")
     measured = pl.col("code").is_in(rows.events.drop_nulls("value")["code"].unique().implode())
     rows = replace(rows, events=rows.events.filter(measured, pl.col("value_text").is_null()))
     rows = rows.settled({})
-    chosen = rows.chosen_events().drop_nulls("value")
-    results = rows.events.drop_nulls("value")
-    traits = rows.traits.drop_nulls("value").join(
-        rows.visits.select("subject_id", "subject_index").unique(), "subject_id"
-    )
 
+    def by_unit(frame: pl.DataFrame) -> pl.DataFrame:
+        frame = frame.select("code", "subject_index", "value", "unit").drop_nulls("value")
+        return frame.select("subject_index", "value", code=scale_names(frame, units))
+
+    chosen = by_unit(rows.chosen_events())
+    values = concat_coded([by_unit(rows.events), by_unit(rows.traits)])
     for_bins.add(chosen)
-    for_scales.add(results)
-    for_scales.add(traits)
-
-    def subjects(*frames: pl.DataFrame) -> pl.DataFrame:
-        codes, owners = concat_coded([frame.select("code", "subject_index") for frame in frames])
-        holders, _ = _distinct(codes.to_physical().to_numpy(), owners.to_numpy())
-        counts = pl.Series("rows", np.bincount(holders), pl.UInt32)
-        return pl.DataFrame([code_names(codes), counts])
-
-    def units(frame: pl.DataFrame) -> pl.DataFrame:
-        counts = frame.drop_nulls("unit").group_by("code", text="unit").len("rows")
-        return counts.with_columns(_CODE, pl.col("text").cast(pl.String))
+    for_scales.add(values)
+    extremes.add(values)
 
     parts = {
-        "bin_subjects": subjects(chosen),
-        "scale_subjects": subjects(results, traits),
-        "categories": worded,
-        "units": pl.concat(map(units, (results, traits))),
+        "bin_subjects": _subjects(chosen),
+        "scale_subjects": _subjects(values),
+        "text_subjects": _subjects(worded),
+        "categories": _subjects(worded, "text"),
     }
     named = (frame.with_columns(part=pl.lit(part)) for part, frame in parts.items())
     return pl.concat(named, how="diagonal")

@@ -18,8 +18,9 @@ SPECIAL_CODES = ("[PAD]", "[UNK]", "[EMPTY]", "[CLS]", "[MASK]")
 UNKNOWN_KIND, DAY_VISIT, IN_PROGRESS = range(3)
 SPECIAL_KINDS = ("[UNKNOWN]", "[DAY VISIT]", "[IN PROGRESS]")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "vocabulary.json"
+MIN_SUBJECTS = 11  # what fewer subjects have in common could single one of them out
 
 _BIN_SUFFIX = re.compile(r"//Q\d+$")
 
@@ -55,10 +56,10 @@ class SubjectCounts:
 class Vocabulary:
     # A code's ID is its index: the special codes, then the others from commonest to rarest.
     codes: tuple[str, ...]
-    # These four go by the source's code, which has no //Q suffix.
+    # These two go by `scale_name`: the source's code, and for a further unit that unit too.
     bins: dict[str, tuple[float, ...]] = field(default_factory=dict)
     scales: dict[str, Scale] = field(default_factory=dict)
-    units: dict[str, str] = field(default_factory=dict)  # the commonest in `train`
+    units: dict[str, str] = field(default_factory=dict)  # by code, the commonest in `train`
     # Codes with too many different results in words, and the few of those that make a token.
     free_text: dict[str, tuple[str, ...]] = field(default_factory=dict)
     traits: tuple[str, ...] = ()
@@ -66,6 +67,10 @@ class Vocabulary:
     subjects: SubjectCounts | None = None  # None where they were not recorded
     # True for format 1. Its shards hold codes and bins alone, and so must those made with it later.
     bins_only: bool = False
+    # By code, the units besides the commonest. None before format 3, which ranked all as one.
+    other_units: dict[str, tuple[str, ...]] | None = None
+    min_subjects: int | None = None  # that every entry rests on; None before format 3
+    rare_share: float = 0  # of the tokens of `train`, those that were too rare to be kept
 
     def __post_init__(self) -> None:
         if tuple(self.codes[: len(SPECIAL_CODES)]) != SPECIAL_CODES:
@@ -88,21 +93,39 @@ class Vocabulary:
         return np.array([index[self._base_code(code)] for code in self.codes], np.int64)
 
     @cached_property
+    def ranked_units(self) -> dict[str, tuple[str, ...]]:
+        """By code, the keys of the units within which its values are ranked, commonest first."""
+        if self.other_units is None:
+            return {}
+        return {code: (unit, *self.other_units.get(code, ())) for code, unit in self.units.items()}
+
+    @cached_property
     def digest(self) -> str:
         """Of what decides the shards, so that it outlives a change of file format."""
         return hashlib.sha256(json.dumps(self._contents()).encode()).hexdigest()
 
     def count_rare(self, min_subjects: int) -> dict[str, int] | None:
         """Per kind of entry, how many rest on fewer subjects. None if that was not recorded."""
+        if (self.min_subjects or 0) >= min_subjects:
+            return dict.fromkeys(vars(SubjectCounts()), 0)
         if self.subjects is None:
             return None
+        # Format 2 counted a code's subjects bin by bin, and not those of a code with free text.
+        codes = {code: 0 for code, texts in self.free_text.items() if not texts}
+        for code, count in self.subjects.codes.items():
+            base = self._base_code(code)
+            codes[base] = max(codes.get(base, 0), count, self.subjects.bins.get(base, 0))
+        codes = {code: max(n, self.subjects.traits.get(code, 0)) for code, n in codes.items()}
         return {
             kind: sum(count < min_subjects for count in counts.values())
-            for kind, counts in vars(self.subjects).items()
+            for kind, counts in (vars(self.subjects) | {"codes": codes}).items()
         }
 
     def save(self, folder: Path) -> None:
-        document = {"format_version": 1 if self.bins_only else FORMAT_VERSION, **self._contents()}
+        version = 1 if self.bins_only else 2 if self.other_units is None else FORMAT_VERSION
+        document = {"format_version": version, **self._contents()}
+        if self.min_subjects is not None:
+            document |= {"min_subjects": self.min_subjects, "rare_share": self.rare_share}
         if self.subjects is not None:
             document["subjects"] = vars(self.subjects)
         (folder / FILE_NAME).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
@@ -129,6 +152,7 @@ class Vocabulary:
         bins = {code: tuple(edges) for code, edges in document["bins"].items()}
         if document["format_version"] == 1:
             return cls(codes, bins, bins_only=True)
+        others = document.get("other_units")
         return cls(
             codes,
             bins,
@@ -138,6 +162,9 @@ class Vocabulary:
             traits=tuple(document["traits"]),
             visit_kinds=tuple(document["visit_kinds"]),
             subjects=SubjectCounts(**document["subjects"]) if "subjects" in document else None,
+            other_units=others and {code: tuple(units) for code, units in others.items()},
+            min_subjects=document.get("min_subjects"),
+            rare_share=document.get("rare_share", 0),
         )
 
     def _base_code(self, code: str) -> str:
@@ -149,6 +176,8 @@ class Vocabulary:
         contents: dict[str, object] = {"codes": list(self.codes), "bins": bins}
         if self.bins_only:
             return contents
+        if self.other_units is not None:
+            contents["other_units"] = dict(sorted(self.other_units.items()))
         return contents | {
             "scales": dict(sorted(self.scales.items())),
             "units": dict(sorted(self.units.items())),

@@ -23,7 +23,7 @@ IDENTITY = Scale((-100.0, 100.0), (-100.0, 100.0))
 
 
 def frames_of(folder, events, traits=(), subjects="abcdefghijkl"):
-    """Every subject has one stay of two days. An event is (subject, hour, code, value)."""
+    """Every subject has one stay of two days. An event is (subject, hour, code, value, unit?)."""
 
     def table(header, rows):
         return "\n".join([header, *(",".join(map(str, row)) for row in rows)])
@@ -38,7 +38,7 @@ def frames_of(folder, events, traits=(), subjects="abcdefghijkl"):
             "id,start,end,kind",
             [(s, *stay, "rare" if s in ("a", "l") else "usual") for s in subjects],
         ),
-        events=table("id,time,code,value,unit", [(*row, "mg") for row in timed]),
+        events=table("id,time,code,value,unit", [(*row, "mg")[:5] for row in timed]),
         traits=table("id,code,value", traits),
     )
     return ingested(data).frames
@@ -54,7 +54,8 @@ def fitted(frames, held_out=(), parts=1, **settings):
                 visits, events, traits, in_train & (visits["subject_index"] % parts == part)
             )
 
-    return fit_vocabulary(train_rows(), train_rows(), VocabularySettings(**settings))
+    chosen = VocabularySettings(**{"min_subjects": 1} | settings)
+    return fit_vocabulary(train_rows(), train_rows(), train_rows(), chosen)
 
 
 def shard_from(frames, vocabulary):
@@ -166,3 +167,92 @@ def test_the_kind_of_a_stay_in_progress_is_not_known(tmp_path):
     frames["visits"] = frames["visits"].with_columns(is_open=pl.col("subject_id") == "b")
     kinds = shard_from(frames, vocabulary).visit_kinds.tolist()
     assert kinds == [IN_PROGRESS, vocabulary.visit_kinds.index("usual")]
+
+
+MANY = [f"s{number:02}" for number in range(60)]
+
+
+def results_of(code, unit, values, first=0):
+    return [(s, 1, code, value, unit) for s, value in zip(MANY[first:], values, strict=False)]
+
+
+def scored(frames, vocabulary):
+    """By subject, the name and the score of its one token."""
+    tokens = token_rows(frames["visits"], frames["events"], vocabulary)
+    owners = frames["visits"]["subject_id"].gather(tokens["visit_index"])
+    return dict(zip(owners, tokens.select("code", "last").rows(), strict=True))
+
+
+def test_a_codes_subjects_are_counted_before_it_is_binned(tmp_path):
+    frames = frames_of(tmp_path, results_of("K", "mg", range(30)), (), MANY[:30])
+    vocabulary = fitted(frames, min_subjects=11)
+    assert sorted(vocabulary.codes[5:]) == [f"K//Q{n}" for n in range(1, 6)]
+    assert vocabulary.rare_share == 0 and not any(fitted(frames).count_rare(11).values())
+
+
+def test_no_edge_or_point_is_among_the_many_extreme_results_of_one_subject(tmp_path):
+    events = results_of("K", "mg", range(20)) + [("s00", h, "K", 731 + h) for h in range(2, 40)]
+    vocabulary = fitted(frames_of(tmp_path, events, (), MANY[:20]), min_subjects=11)
+    assert max(*vocabulary.bins["K"], *vocabulary.scales["K"].values[:-1]) == 15
+
+
+def test_no_name_that_few_subjects_have_is_stored(tmp_path):
+    events = [
+        *results_of("K", "", range(20)),
+        *results_of("K", "smith", [3], first=20),
+        *results_of("NOTE", "", ["called her son Tom about it"]),
+        *results_of("LEAD", "jones", range(10)),
+        *results_of("URINE", "", ["cloudy"] * 10 + ["clear"] * 11),
+    ]
+    vocabulary = fitted(frames_of(tmp_path / "data", events, (), MANY[:21]), min_subjects=11)
+    vocabulary.save(tmp_path)
+    stored = (tmp_path / "vocabulary.json").read_text().lower()
+    assert [w for w in ("smith", "note", "tom", "lead", "jones", "cloudy") if w in stored] == []
+    assert "URINE//clear" in vocabulary.codes and vocabulary.rare_share == 0.4
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+def test_values_are_ranked_within_their_unit(tmp_path, parts):
+    events = [
+        *results_of("K", "mmol/L", range(4, 24)),
+        *results_of("K", "mg/dL", range(72, 432, 18), first=20),
+        *results_of("K", "g/L", [1], first=40),  # too rare to be ranked
+        *results_of("K", "", [5], first=41),  # could be in either unit
+    ]
+    frames = frames_of(tmp_path, events, (), MANY[:42])
+    found = scored(frames, fitted(frames, parts=parts, min_subjects=11))
+    for one, other in zip(MANY[:20], MANY[20:], strict=False):
+        assert found[one] == (found[other][0], pytest.approx(found[other][1], abs=1e-3))
+    assert [found[s][0] for s in ("s19", "s20", "s40", "s41")] == ["K//Q5", "K//Q1", "K", "K"]
+    assert np.isnan([found["s40"][1], found["s41"][1]]).all()
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("µg/L", "mcg / l"),
+        ("ng/mL", "ug/L"),
+        ("mm[Hg]", "mm Hg"),
+        ("K/uL", "x10^9/L"),
+        ("[IU]/L", "U/litre"),
+        ("mg/dL", ""),
+    ],
+)
+def test_spellings_of_one_unit_and_a_missing_unit_share_a_scale(tmp_path, one, other):
+    events = results_of("K", one, range(20)) + results_of("K", other, range(20, 40), first=20)
+    frames = frames_of(tmp_path, events, (), MANY[:40])
+    found = scored(frames, fitted(frames, min_subjects=11))
+    assert found["s19"][1] < 0 < found["s20"][1]
+
+
+def test_two_units_that_are_both_rare_are_not_ranked_together(tmp_path):
+    events = results_of("K", "mmol/L", range(8)) + results_of("K", "mg/dL", range(80, 88), first=8)
+    vocabulary = fitted(frames_of(tmp_path, events, (), MANY[:16]), min_subjects=11)
+    assert (vocabulary.codes[5:], vocabulary.scales) == (("K",), {})
+
+
+def test_a_vocabulary_of_format_2_ranks_all_units_together_as_it_did(tmp_path):
+    events = results_of("K", "mg", range(20)) + results_of("K", "g", [19], first=20)
+    frames = frames_of(tmp_path, events, (), MANY[:21])
+    found = scored(frames, replace(fitted(frames, ["s20"]), other_units=None))
+    assert found["s20"] == found["s19"]
