@@ -47,13 +47,14 @@ def test_a_reference_is_understood_in_every_spelling(tmp_path):
     assert rows(tmp_path, "procedures", "patient") == {("a",), ("Group/a",)}
 
 
-def test_the_code_does_not_depend_on_the_order_of_codings(tmp_path):
+def test_which_coding_is_first_does_not_depend_on_their_order(tmp_path):
     codings = [{"system": "urn:oid:1.2", "code": "1"}, {"system": SNOMED, "code": "22298006"}]
     codes = [{"coding": codings}, {"coding": codings[::-1]}, {"text": "as Mr Doe said"}]
     export(tmp_path, *(resource("Condition", code=code) for code in codes))
-    assert rows(tmp_path, "conditions", "system", "code") == {
-        ("SNOMED", "22298006"),
-        (None, "uncoded"),
+    assert rows(tmp_path, "conditions", "system", "code", "is_further") == {
+        ("SNOMED", "22298006", False),
+        ("1.2", "1", True),
+        (None, "uncoded", False),
     }
 
 
@@ -89,6 +90,7 @@ def test_results_keep_their_bounds_categories_and_components(tmp_path):
     def result(code, **fields):
         return {"code": concept(LOINC, code), **fields}
 
+    two = {"value": 2, "unit": "g"}
     pressure = [result("8480-6", valueQuantity={"value": 120, "code": "mm[Hg]", "unit": "mmHg"})]
     export(
         tmp_path,
@@ -96,6 +98,11 @@ def test_results_keep_their_bounds_categories_and_components(tmp_path):
         resource("Observation", **result("a", valueQuantity={"value": 0.5, "comparator": "<"})),
         resource("Observation", **result("b", valueCodeableConcept=concept(SNOMED, "10828004"))),
         resource("Observation", **result("c", valueBoolean=False)),
+        resource("Observation", **result("d", valueRange={"low": two, "high": {"value": 5}})),
+        resource("Observation", **result("e", valueRange={"low": two})),
+        resource("Observation", **result("f", valueRange={"high": two})),
+        resource("Observation", **result("g", valueString="None")),
+        resource("Observation", **result("h", valueCodeableConcept={"text": "None"})),
     )
     assert rows(tmp_path, "observations", "code", "value", "comparator", "unit", "category") == {
         ("85354-9", None, None, None, None),
@@ -103,7 +110,77 @@ def test_results_keep_their_bounds_categories_and_components(tmp_path):
         ("a", "0.5", "<", None, None),
         ("b", None, None, None, "10828004"),
         ("c", None, None, None, "false"),
+        ("d", "3.5", None, "g", None),
+        ("e", "2", ">=", "g", None),
+        ("f", "2", "<=", "g", None),
+        ("g", "none", None, None, None),
+        ("h", None, None, None, "none"),
     }
+
+
+def test_only_a_result_that_was_issued_or_seen_at_the_bedside_is_known_at_its_time(tmp_path):
+    def result(code, category, **fields):
+        fields |= {"code": concept(LOINC, code), "category": [concept("", category)]}
+        return resource("Observation", effectiveDateTime="2020-03-04", **fields)
+
+    issued = result("issued", "laboratory", issued="2020-03-06")
+    export(tmp_path, issued, result("sampled", "laboratory"), result("pulse", "vital-signs"))
+    assert rows(tmp_path, "observations", "code", "known") == {
+        ("issued", "2020-03-06"),
+        ("sampled", None),
+        ("pulse", "2020-03-04"),
+    }
+
+
+def test_a_suspicion_is_no_diagnosis(tmp_path):
+    statuses = ("confirmed", "differential", "provisional", "unconfirmed")
+    export(
+        tmp_path,
+        *(
+            resource("Condition", code=concept(SNOMED, s), verificationStatus=concept("", s))
+            for s in statuses
+        ),
+    )
+    expected = {("confirmed", None), *(("uncoded", status) for status in statuses[1:])}
+    assert rows(tmp_path, "conditions", "code", "suspected") == expected
+
+
+def test_r5_gives_the_rows_of_r4(tmp_path):
+    period, drug = {"start": "2020-03-01", "end": "2020-03-05"}, concept(RXNORM, "1")
+    visit = {
+        "status": "completed",
+        "class": [concept("http://terminology.hl7.org/CodeSystem/v3-ActCode", "IMP")],
+        "actualPeriod": period,
+        "admission": {"dischargeDisposition": concept("", "exp")},
+        "diagnosis": [{"condition": [{"reference": {"reference": "Condition/x"}}]}],
+    }
+    export(
+        tmp_path,
+        resource("Encounter", id="r5", **visit),
+        resource("Condition", encounter=None),
+        resource("Procedure", occurrencePeriod=period),
+        resource("Medication", id="m", ingredient=[{"item": {"concept": drug}}]),
+        resource("MedicationRequest", medication={"concept": drug}),
+        resource("MedicationRequest", medication={"reference": {"reference": "Medication/m"}}),
+    )
+    visits = rows(tmp_path, "visits", "class", "start", "end", "is_fatal")
+    assert visits == {("IMP", "2020-03-01", "2020-03-05", True)}
+    assert rows(tmp_path, "conditions", "encounter") == {("r5",)}
+    assert rows(tmp_path, "procedures", "time") == {("2020-03-05",)}
+    assert rows(tmp_path, "medications", "code") == {("1",)}
+
+
+def test_an_indented_bundle_gives_its_resources_with_their_links(tmp_path):
+    done = {"resourceType": "Procedure", "subject": {"reference": "urn:uuid:1"}}
+    entries = [
+        {"fullUrl": "urn:uuid:1", "resource": {"resourceType": "Patient", "id": "a"}},
+        {"fullUrl": "urn:uuid:2", "resource": {"resourceType": "Patient"}},
+        {"resource": done},
+    ]
+    bundle = {"entry": entries, "resourceType": "Bundle"}
+    (tmp_path / "1.json").write_text(json.dumps(bundle, indent=2))
+    assert rows(tmp_path, "subjects", "patient") == {("a",), ("2",)}
+    assert rows(tmp_path, "procedures", "patient") == {("a",)}
 
 
 def test_a_truncated_resource_is_refused_with_its_line(tmp_path):
