@@ -44,7 +44,7 @@ def holds_resources(part: Part) -> TypeGuard[PackedFile]:
         return False
     if is_ndjson(part.name):
         return _starts_with_resource(part, part.blob.stamp()) is not False
-    if part.size and _MAY_BE_NDJSON.fullmatch(part.name):
+    if part.size and may_be_fhir(part.name):
         with suppress(DataError):
             return _starts_with_resource(part, part.blob.stamp()) is True
     return False
@@ -59,6 +59,10 @@ def _starts_with_resource(file: PackedFile, stamp: str) -> bool | None:
         except (ValueError, RecursionError, AttributeError):
             raise _not_a_resource(file, number) from None
     return None
+
+
+def may_be_fhir(name: str) -> bool:
+    return is_ndjson(name) or _MAY_BE_NDJSON.fullmatch(name) is not None
 
 
 def is_ndjson(name: str) -> bool:
