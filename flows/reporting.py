@@ -1,10 +1,15 @@
-"""All that Prefect is told about a run: progress, artifacts and errors, with no patient's value."""
+"""All that Prefect is told about a run: progress, artifacts and errors, with no patient's value.
+
+A server that is not ehrpipe's own may be anywhere and have any readers, so it gets no small count.
+"""
 
 import logging
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from uuid import UUID
 
 import httpx
@@ -17,23 +22,66 @@ from prefect.logging import get_run_logger
 from prefect.logging.handlers import APILogWorker
 from prefect.runtime import flow_run
 
-from ehrpipe.errors import without_values
+from ehrpipe.errors import EhrpipeError, without_values
 from ehrpipe.report.markdown import ledger_markdown, metrics_markdown, verdict_markdown
+from ehrpipe.report.shared_card import MIN_SUBJECTS
 from ehrpipe.results.summary import Summary
+
+from .server.access import own_server_port
 
 logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 10
 
+# A whole number or a percentage. It is no part of a name, a path, a date or a decimal, no run's ID,
+# no place in a file and no length of time.
+_COUNT = re.compile(
+    r"(?<![\w./:-])(?<!\d,)(?<!line )(?<!run )"
+    r"(?:\d[\d.]*%|[1-9](?:,?\d)*+(?![\w/-]|[.:]\w| (?:day|hour|minute)))"
+)
+# Their lines count parts and epochs, and not patients.
+_LOGGERS_OF_PROGRESS = ("ehrpipe.engine", "ehrpipe.progress", "ehrpipe.training")
+
 finished_task_runs: ContextVar[list[UUID] | None] = ContextVar("finished_task_runs", default=None)
+
+
+def for_server(text: str) -> str:
+    return text if own_server_port() else _COUNT.sub("#", text)
+
+
+@contextmanager
+def errors_for_server() -> Iterator[None]:
+    """Prefect stores the text of whatever a flow or a task raises."""
+    try:
+        yield
+    except Exception as error:
+        safe = without_values(error, "ehrpipe")
+        if safe is error:
+            raise
+        if isinstance(safe, EhrpipeError):
+            whole = str(with_counts(error if isinstance(error, EhrpipeError) else safe))
+            safe = type(safe)(for_server(whole))
+            vars(safe)["whole"] = whole
+        try:
+            raise safe from None
+        finally:
+            safe.__context__ = None  # Prefect pickles it, and once Dask is loaded, with its context
+
+
+def with_counts(error: EhrpipeError) -> EhrpipeError:
+    """As it was before `errors_for_server`, for the summary and the terminal."""
+    return type(error)(vars(error)["whole"]) if "whole" in vars(error) else error
 
 
 class _ToPrefect(logging.Handler):
     """Sends a line to the task run or flow run in which it was logged."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        line = record.getMessage()
+        if not record.name.startswith(_LOGGERS_OF_PROGRESS):
+            line = for_server(line)
         with suppress(MissingContextError):
-            get_run_logger().log(record.levelno, "%s", record.getMessage())
+            get_run_logger().log(record.levelno, "%s", line)
 
 
 _TO_PREFECT = _ToPrefect(logging.INFO)
@@ -41,7 +89,7 @@ _TO_PREFECT = _ToPrefect(logging.INFO)
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Around a flow's body. Prefect stores the text of whatever a flow raises."""
+    """Around a flow's body."""
     library = logging.getLogger("ehrpipe")
     level, propagate = library.level, library.propagate
     if not library.isEnabledFor(logging.INFO):
@@ -49,15 +97,8 @@ def reporting() -> Iterator[None]:
         library.propagate = False  # the host did not ask for these lines
     library.addHandler(_TO_PREFECT)
     try:
-        yield
-    except Exception as error:
-        safe = without_values(error, "ehrpipe")
-        if safe is error:
-            raise
-        try:
-            raise safe from None
-        finally:
-            safe.__context__ = None  # Prefect pickles it, and once Dask is loaded, with its context
+        with errors_for_server():
+            yield
     finally:
         library.removeHandler(_TO_PREFECT)
         library.setLevel(level)
@@ -71,6 +112,8 @@ def name_run(name: str) -> None:
 
 
 def leave_artifacts(summary: Summary) -> None:
+    if not own_server_port():
+        summary = replace(summary, min_count=max(summary.min_count, MIN_SUBJECTS))
     pages = {"verdict": verdict_markdown(summary), "ledger": ledger_markdown(summary)}
     if metrics := metrics_markdown(summary):
         pages["metrics"] = metrics

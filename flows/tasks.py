@@ -20,7 +20,7 @@ from ehrpipe.results.summary import Summary
 from ehrpipe.store.folder import Folder
 from ehrpipe.threads import in_threads
 
-from .reporting import finished_task_runs, leave_artifacts
+from .reporting import errors_for_server, finished_task_runs, leave_artifacts, with_counts
 
 RETRY_DELAYS_SECONDS = [1.0, 3.0, 10.0]
 
@@ -30,7 +30,8 @@ def _is_io_fault(_task: object, _run: object, state: State[Any]) -> bool:
 
 
 def _build(work: Callable[[], Any]) -> Any:
-    return work()
+    with errors_for_server():
+        return work()
 
 
 def _cached() -> State[Any]:
@@ -87,7 +88,7 @@ class TaskRunner(Runner):
         try:
             result: JobResult = state.result()
         except EhrpipeError as error:
-            return error
+            return with_counts(error)
         self._results.append(result)
         return result
 

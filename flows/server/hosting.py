@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import secrets
 import socket
 import subprocess
 import tempfile
@@ -50,6 +51,11 @@ class Server:
         self.log.seek(0)
         lines = [line for line in self.log.read().splitlines() if line.strip()]
         return next((line for line in reversed(lines) if "Error" in line), "it gave no reason.")
+
+
+def new_password() -> str:
+    """Every user of this machine can reach loopback."""
+    return f"ehrpipe:{secrets.token_hex()}"
 
 
 def api_url(port: int) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -15,13 +14,13 @@ from ehrpipe.commands.evaluate import PlannedEvaluation
 from ehrpipe.commands.predict import PlannedScoring, Scores
 from ehrpipe.commands.prepare import Command
 from ehrpipe.engine.plan import Plan
-from ehrpipe.errors import UsageError
+from ehrpipe.errors import EhrpipeError, UsageError
 from ehrpipe.locations import as_parameter
 from ehrpipe.results.summary import Summary
 from ehrpipe.store.records import Record
 from ehrpipe.validation import gx_host
 
-from .hosting import bypass_proxies_for_loopback, running_server
+from .hosting import api_url, bypass_proxies_for_loopback, new_password, running_server
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +93,7 @@ def run_evaluation_flow(command: str, job: PlannedEvaluation) -> Summary:
 def _prefect() -> Iterator[None]:
     """The server starts before we know that it is needed, since finding out takes seconds."""
     bypass_proxies_for_loopback()
-    password = f"ehrpipe:{secrets.token_hex()}"  # other users of this machine can reach loopback
+    password = new_password()
     with ExitStack() as stack:
         server = None
         if not os.environ.get("PREFECT_API_URL"):
@@ -108,22 +107,41 @@ def _prefect() -> Iterator[None]:
             }
             server = stack.enter_context(running_server("temporary", settings=private))
         _import_prefect_quietly()
-        from ehrpipe.flows.reporting import flush_records, task_runs_stored
+        from ehrpipe.flows.reporting import flush_records, task_runs_stored, with_counts
         from prefect import settings
+
+        from .access import marked_as_own
 
         if not settings.get_current_settings().api.url and server:
             logger.info("Starting a temporary Prefect server")
-            gx_host.get_ready()  # this process would else only be waiting
+            gx_host.start_second_process()  # this process would else only be waiting
             server.wait_until_ready()
             ours = settings.temporary_settings(
                 {"api.url": server.api_url, "api.auth_string": password, "api.key": None}
             )
             stack.enter_context(ours)
+            stack.enter_context(marked_as_own(server.port))
             stack.enter_context(task_runs_stored())
         else:
+            stack.enter_context(settings.temporary_settings(_login_to_serve()))
             _require_answer()
         stack.callback(flush_records)
-        yield
+        try:
+            yield
+        except EhrpipeError as error:
+            raise with_counts(error) from None
+
+
+def _login_to_serve() -> dict[str, str]:
+    """The password that `serve` keeps goes to no other server."""
+    from prefect.settings import get_current_settings
+
+    from .access import own_server_port, password_file
+
+    settings, port = get_current_settings(), own_server_port()
+    if not port or settings.api.auth_string or not password_file().exists():
+        return {}
+    return {"api.url": api_url(port), "api.auth_string": password_file().read_text("utf-8").strip()}
 
 
 def _import_prefect_quietly() -> None:
@@ -135,11 +153,21 @@ def _import_prefect_quietly() -> None:
 
 
 def _require_answer() -> None:
+    import httpx
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
+        url = client.api_url.copy_with(userinfo=b"")
         if client.api_healthcheck() is not None:
             raise UsageError(
-                f"No Prefect server answers at {client.api_url.copy_with(userinfo=b'')}. Start it, "
+                f"No Prefect server answers at {url}. Start it, "
                 "unset PREFECT_API_URL (also in Prefect's profile), or run with --no-prefect."
             )
+        try:
+            client.hello()  # the health check needs no password
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code == httpx.codes.UNAUTHORIZED:
+                raise UsageError(
+                    f"The Prefect server at {url} wants its password. Set PREFECT_API_AUTH_STRING "
+                    "to it. `ehrpipe serve` says where it keeps its own as it starts."
+                ) from None

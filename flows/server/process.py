@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import socket
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 
 def main() -> None:
     descriptor, temporary = int(sys.argv[1]), sys.argv[2] == "temporary"
+    os.umask(0o077)  # or others could read its database, in a PREFECT_HOME that is open to them
     gc.disable()  # the imports make millions of objects, and none is garbage
     from prefect.settings import get_current_settings, temporary_settings
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import subprocess
 import tempfile
 import time
@@ -12,6 +13,7 @@ from typing import NoReturn
 
 from ehrpipe.flows.extras import require_extras
 from ehrpipe.flows.project import POOLS, pin_name, project_text
+from prefect.settings import get_current_settings, temporary_settings
 
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
@@ -21,6 +23,7 @@ from ehrpipe.processes import tethered
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 
+from .access import kept_password, marked_as_own, password_file
 from .hosting import bypass_proxies_for_loopback, running_server
 
 logger = logging.getLogger(__name__)
@@ -41,11 +44,18 @@ def serve(request: Request, out: Path, port: int, project: Path | None) -> NoRet
     os.environ.update({f"EHRPIPE_{key}": as_parameter(p) for key, p in places.items() if p})
     if isinstance(request.data, str):
         os.environ[URL_VARIABLE] = request.data  # for the workers, which inherit it
+    chosen = get_current_settings().server.api.auth_string
+    password = chosen.get_secret_value() if chosen else kept_password()
     with ExitStack() as stack:
         logger.info("Starting the Prefect server")
-        server = stack.enter_context(running_server("full", port))
-        os.environ["PREFECT_API_URL"] = server.api_url
+        private = {"PREFECT_SERVER_API_AUTH_STRING": password}
+        server = stack.enter_context(running_server("full", port, private))
+        os.environ.update(PREFECT_API_URL=server.api_url, PREFECT_API_AUTH_STRING=password)
+        stack.enter_context(
+            temporary_settings({"api.url": server.api_url, "api.auth_string": password})
+        )
         server.wait_until_ready()
+        stack.enter_context(marked_as_own(server.port))
         stack.callback(_close_runs, out)  # after the workers have stopped, and before the server
 
         logger.info("Starting the workers")
@@ -64,7 +74,11 @@ def serve(request: Request, out: Path, port: int, project: Path | None) -> NoRet
             _deploy(project.absolute(), Path(scratch))
         address = server.api_url.removesuffix("/api")
         logger.info("Ready. The UI is at %s, and Ctrl-C stops it all.", address)
-        logger.info("For other commands: export PREFECT_API_URL=%s", server.api_url)
+        login = ""
+        if not chosen:
+            logger.info("Its password is the line in %s", password_file())
+            login = f' PREFECT_API_AUTH_STRING="$(cat {shlex.quote(str(password_file()))})"'
+        logger.info("For other commands: export PREFECT_API_URL=%s%s", server.api_url, login)
         while True:
             _watch(processes)
 

@@ -1,5 +1,6 @@
 """A Prefect server's REST API, as the UI uses it."""
 
+import re
 from pathlib import Path
 
 import httpx
@@ -10,12 +11,18 @@ FINAL = {"COMPLETED", "FAILED", "CRASHED", "CANCELLED"}
 
 
 class Api:
-    def __init__(self, url):
-        self.url = url
+    """Of an `ehrpipe serve`, found as its user finds it: by what it prints."""
+
+    def __init__(self, serve):
+        serve.wait_for("export PREFECT_API_URL=")
+        self.url = re.search(r"PREFECT_API_URL=(\S+)", serve.output)[1]
+        self.password_file = Path(re.search(r"\$\(cat (\S+)\)", serve.output)[1])
+        self.password = self.password_file.read_text().strip()
 
     def call(self, method, path, body=None):
         def answer():
-            reply = httpx.request(method, self.url + path, json=body, timeout=120, trust_env=False)
+            options = {"auth": tuple(self.password.split(":")), "timeout": 120, "trust_env": False}
+            reply = httpx.request(method, self.url + path, json=body, **options)
             return reply.status_code != 503 and reply  # SQLite was busy; every client tries again
 
         response = eventually(answer, "the server is free").raise_for_status()

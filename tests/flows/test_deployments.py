@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import re
 import shutil
 import signal
 import socket
@@ -25,7 +24,7 @@ from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from tests.deliveries import LINEAR, hospital
 from tests.flows.api import Api
-from tests.flows.cohorts import ENDLESS, MARKER, files_with_marker, summary_of
+from tests.flows.cohorts import ENDLESS, MARKER, deliver, files_with_marker, summary_of
 from tests.flows.processes import Machine, eventually
 
 pytestmark = pytest.mark.slow
@@ -42,8 +41,7 @@ def site(tmp_path_factory, machine, good_delivery):
     out = tmp_path_factory.mktemp("site") / "out"
     options = ["--data", good_delivery, "--out", out, "--port", 0]
     with machine.ehrpipe("serve", *options, **BRISK) as serve:
-        serve.wait_for("export PREFECT_API_URL=")
-        api = Api(re.search(r"PREFECT_API_URL=(\S+)", serve.output)[1])
+        api = Api(serve)
         deployed = api.find("deployments")
         for deployment in deployed:  # the tests may be running at one in the morning
             for schedule in deployment["schedules"]:
@@ -129,6 +127,38 @@ def test_the_ui_is_served_with_its_analytics_off(site):
     page = httpx.get(site.api.url.removesuffix("api"), timeout=120, trust_env=False)
     assert "<html" in page.text
     assert site.api.call("GET", "/admin/settings")["server"]["analytics_enabled"] is False
+
+
+def test_the_server_has_a_password_that_only_its_owner_can_read(site):
+    refused = httpx.post(f"{site.api.url}/deployments/filter", timeout=120, trust_env=False)
+    assert refused.status_code == 401
+    assert site.api.password_file.stat().st_mode & 0o777 == 0o600
+    assert site.api.password not in site.serve.output + json.dumps(site.deployed)
+
+
+def test_another_user_is_told_that_the_server_wants_its_password(site, good_delivery, tmp_path):
+    other = Machine(tmp_path, PREFECT_API_URL=site.api.url)
+    output = other.finish("validate", good_delivery, "--out", tmp_path / "out", code=2)
+    assert "Set PREFECT_API_AUTH_STRING" in output
+
+
+def test_only_ehrpipes_own_server_gets_small_counts(site, machine, tmp_path):
+    data = deliver(tmp_path / "data", unreadable_visits=7)
+    strict = "--set=validation.max_faulty_share=0"
+    # The owner needs no more than the address. To anyone else, this is some server or other.
+    other = Machine(tmp_path, PREFECT_API_AUTH_STRING=site.api.password)
+    for user, is_own in ((machine, True), (other, False)):
+        out = tmp_path / f"out-{is_own}"
+        command = ("validate", data, "--out", out, strict)
+        assert ": 7 of " in user.finish(*command, code=3, PREFECT_API_URL=site.api.url)
+        (run,) = (r for r in site.api.find("flow_runs") if r["parameters"].get("out") == str(out))
+        ledger = site.api.artifacts(run)["ehrpipe-ledger"]["data"]
+        assert ("7 unreadable_time" in ledger, "&lt;11 unreadable_time" in ledger) == (
+            is_own,
+            not is_own,
+        )
+        for text in (run["state"]["message"], site.api.log(run)):
+            assert (": 7 of " in text, ": # of # " in text) == (is_own, not is_own)
 
 
 def test_everything_listens_on_loopback_only(site):
@@ -281,7 +311,8 @@ def test_a_deployment_refuses_a_relative_path(site):
 
 @pytest.fixture(scope="module")
 def faults(site, tmp_path_factory):
-    machine = Machine(tmp_path_factory.mktemp("faults"), PREFECT_API_URL=site.api.url)
+    login = {"PREFECT_API_URL": site.api.url, "PREFECT_API_AUTH_STRING": site.api.password}
+    machine = Machine(tmp_path_factory.mktemp("faults"), **login)
     script = Path(__file__).with_name("faulty.py")
     with machine.python("-P", script, machine.folder / "out", MARKER) as flow:
         assert flow.wait() == 0, flow.output

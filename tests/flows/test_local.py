@@ -6,6 +6,7 @@ import sqlite3
 from contextlib import closing
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from ehrpipe import open_run
@@ -143,6 +144,13 @@ def test_an_interrupted_run_ends_with_130_and_leaves_no_process(pair, good_deliv
     with pair.machine.ehrpipe("run", good_delivery, "--out", out, *as_options(ENDLESS)) as run:
         run.wait_for("Epoch 1 " if sent == signal.SIGINT else "read: running")
         assert run.listening_on() == {"127.0.0.1"}
+        (port,) = {
+            c.laddr.port for p in run.family() for c in p.net_connections() if c.status == "LISTEN"
+        }
+        stranger = httpx.post(
+            f"http://127.0.0.1:{port}/api/logs/filter", timeout=120, trust_env=False
+        )
+        assert stranger.status_code == 401
         os.killpg(run.process.pid, sent)  # as a terminal does
         assert run.wait() == 130, run.output
         assert run.family() == []
