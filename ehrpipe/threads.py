@@ -3,10 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from functools import cache
-from importlib import import_module
-from threading import Thread
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -15,12 +11,17 @@ Result = TypeVar("Result")
 
 def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
     """A thread makes the next item while the last is in use. No item may be None."""
-    source = iter(items)
     with ThreadPoolExecutor(1) as thread:
+        yield from made_in(thread, items)
+
+
+def made_in(thread: ThreadPoolExecutor, items: Iterable[Item]) -> Iterator[Item]:
+    """As `one_ahead`, in a thread that the caller ends."""
+    source = iter(items)
+    upcoming = thread.submit(next, source, None)
+    while (item := result_of(upcoming)) is not None:
         upcoming = thread.submit(next, source, None)
-        while (item := upcoming.result()) is not None:
-            upcoming = thread.submit(next, source, None)
-            yield item
+        yield item
 
 
 def map_ahead(
@@ -36,16 +37,11 @@ def map_ahead(
         yield from (future.result() for future in upcoming)
 
 
-@cache
-def import_ahead(*names: str) -> None:
-    """Starts slow imports beside work that mostly runs without Python's lock."""
-
-    def load() -> None:
-        with suppress(Exception):  # whoever needs the module meets the same error
-            for name in names:
-                import_module(name)
-
-    Thread(target=load).start()
+def result_of(future: Future[Result]) -> Result:
+    """Once Polars is imported, Ctrl-C no longer ends a wait that has no timeout."""
+    while wait([future], timeout=1).not_done:
+        pass
+    return future.result()
 
 
 def in_threads(calls: Sequence[Callable[[], Item]], workers: int) -> Iterator[Item]:
@@ -56,10 +52,7 @@ def in_threads(calls: Sequence[Callable[[], Item]], workers: int) -> Iterator[It
     pool = ThreadPoolExecutor(workers)
     try:
         for future in [pool.submit(call) for call in calls]:
-            # Once Polars is imported, Ctrl-C no longer ends a wait that has no timeout.
-            while wait([future], timeout=1).not_done:
-                pass
-            yield future.result()
+            yield result_of(future)
     except Exception:
         pool.shutdown(cancel_futures=True)  # no job may outlast the folder's lock
         raise

@@ -19,13 +19,14 @@ from typing import Any, ParamSpec, TypeVar
 
 from ehrpipe.errors import EhrpipeError, without_values
 from ehrpipe.processes import tethered
-from ehrpipe.threads import import_ahead
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_PANDERA = ("pandas", "ehrpipe.schemas.frames")  # pandas is first, as other threads may want it
 _GREAT_EXPECTATIONS = "ehrpipe.schemas.checkpoints"
+
+# Its modules import each other in circles, so two threads that import it at once can both fail.
+_one_call_at_a_time = threading.Lock()
 
 
 def _send(link: socket.socket, message: object) -> None:
@@ -40,12 +41,12 @@ def _receive(link: socket.socket) -> Any:
 
 
 class _SecondProcess:
-    """It starts when it is first wanted, and takes one call at a time."""
+    """It starts when it is first wanted."""
 
     def __init__(self) -> None:
         self._stack = ExitStack()
         self._link: socket.socket | None = None
-        self._starting, self._calling = threading.Lock(), threading.Lock()
+        self._starting = threading.Lock()
 
     def link(self) -> socket.socket:
         with self._starting:
@@ -66,15 +67,14 @@ class _SecondProcess:
 
     def call(self, work: Callable[[], Result]) -> Result:
         link = self.link()
-        with self._calling:
-            try:
-                _send(link, work)
-                answer: Result | Exception = _receive(link)
-            except (EOFError, OSError, pickle.UnpicklingError):
-                raise EhrpipeError(
-                    "The process that runs Great Expectations has ended, perhaps for lack of "
-                    "memory. Run the command again, and raise execution.partitions if it recurs."
-                ) from None
+        try:
+            _send(link, work)
+            answer: Result | Exception = _receive(link)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            raise EhrpipeError(
+                "The process that runs Great Expectations has ended, perhaps for lack of "
+                "memory. Run the command again, and raise execution.partitions if it recurs."
+            ) from None
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -105,9 +105,7 @@ def stop_second_process() -> None:
 
 
 def get_ready() -> None:
-    """Starts the imports of both validators beside other work. A cached run needs neither."""
     start_second_process()
-    import_ahead(*_PANDERA, *(() if _second else (_GREAT_EXPECTATIONS,)))
 
 
 def call(
@@ -115,7 +113,8 @@ def call(
 ) -> Result:
     """For a function that imports Great Expectations. It, its arguments and its result pickle."""
     work = partial(function, *args, **kwargs)
-    return _second.call(work) if _second else work()
+    with _one_call_at_a_time:
+        return _second.call(work) if _second else work()
 
 
 def _serve() -> None:
