@@ -10,6 +10,7 @@ from ehrpipe.sources.connectors.fhir import unread_resources
 from ehrpipe.sources.connectors.objects import local
 from ehrpipe.sources.connectors.query import Query
 from ehrpipe.sources.connectors.snapshot import Extract, LivePart, Snapshot, extract
+from ehrpipe.sources.connectors.sql import Relation, hold
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +25,16 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
         for bound in table.all_files:
             if isinstance(bound.file, LivePart):
                 columns[bound.file] |= dict.fromkeys(bound.header.names_of(bound.keys))
+    queries = [part for part in columns if isinstance(part, Query)]
+    inputs = [one for query in queries for _, view in query.views for one in view]
+    wanted = [*columns.items(), *((one.part, one.header.names_of(one.keys)) for one in inputs)]
     with Snapshot(folder) as snapshot:
+        hold([(part, names) for part, names in wanted if isinstance(part, Relation)], snapshot)
         extracts: dict[object, Extract] = {}
-        # Asked for all at once, so that a database locks every table before the first is read.
-        batches = {part: part.batches(list(names), snapshot) for part, names in columns.items()}
         for part, names in columns.items():
-            extracts[part] = extract(part, list(names), batches[part], snapshot.new_path())
+            batches = part.batches(list(names), snapshot)
+            extracts[part] = extract(part, list(names), batches, snapshot.new_path())
             logger.info("Rows extracted from %s: %s", part.name, f"{extracts[part].rows:,}")
-        queries = [part for part in columns if isinstance(part, Query)]
         assumed: dict[object, frozenset[str]] = {q: q.assumed_encoding(snapshot) for q in queries}
         types = {kind for query in queries for kind in query.resource_types}
         exports = {query.resources(snapshot) for query in queries if query.resource_types}

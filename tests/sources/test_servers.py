@@ -2,7 +2,8 @@
 
 import logging
 import os
-import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime
 from itertools import count
 from urllib.parse import quote
@@ -10,11 +11,13 @@ from urllib.parse import quote
 import polars as pl
 import psycopg
 import pytest
+from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from ehrpipe import open_run
+from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from ehrpipe.sources import extraction
+from ehrpipe.sources import extraction, queries
 from ehrpipe.sources.connectors import list_parts, objects
 from ehrpipe.sources.connectors.snapshot import Snapshot
 from tests import servers
@@ -22,6 +25,7 @@ from tests.deliveries import DEFAULT_TABLES, MAPPING, refused, run
 from tests.flows.api import Api
 from tests.flows.processes import Machine
 from tests.sources.connected import cells_of, execute, query, table
+from tests.sources.test_interruptions import interrupted
 
 pytestmark = pytest.mark.slow
 
@@ -184,6 +188,148 @@ def test_all_tables_come_from_one_snapshot(url, through, tmp_path):
         assert sum(map(len, table(through, "events").batches(["id"], snapshot))) == 2
 
 
+EVENTS = "INSERT INTO {} VALUES ('a', 'v1', 'X'), ('a', 'v1', 'Y')"
+PARTITIONED = f"""
+DROP TABLE events; CREATE TABLE events (id text, visit text, code text) PARTITION BY LIST (code);
+CREATE TABLE recent PARTITION OF events DEFAULT; {EVENTS.format("events")}
+"""
+WAITING = "SELECT 1 FROM pg_locks WHERE NOT granted"
+
+
+def events_read(url, config, *overrides):
+    binding = make_plan(Request(url, config=config, overrides=overrides)).binding
+    return lambda: (
+        extraction.with_extracts(binding, config.parent).tables["events"].files[0].file.rows
+    )
+
+
+@pytest.mark.parametrize("seconds", [0, 0.5], ids=["brief", "long"])
+@pytest.mark.parametrize(
+    ("setup", "load"),
+    [
+        ("", f"TRUNCATE events; {EVENTS.format('events')}"),
+        (PARTITIONED, f"TRUNCATE recent; {EVENTS.format('events')}"),
+        (
+            "ALTER TABLE events RENAME TO raw; CREATE VIEW events AS TABLE raw",
+            f"TRUNCATE raw; {EVENTS.format('raw')}",
+        ),
+        (
+            "CREATE TABLE next (LIKE events)",
+            f"{EVENTS.format('next')}; DROP TABLE events; ALTER TABLE next RENAME TO events",
+        ),
+        (
+            f"{PARTITIONED}; CREATE TABLE next (LIKE events)",
+            f"{EVENTS.format('next')}; DROP TABLE recent;"
+            "ALTER TABLE events ATTACH PARTITION next DEFAULT",
+        ),
+    ],
+    ids=["table", "partition", "view", "swapped table", "swapped partition"],
+)
+def test_a_table_that_is_being_reloaded_is_read_whole(url, through, config, setup, load, seconds):
+    sql(url, CLINIC + setup)
+    read = events_read(through, config)
+    with ThreadPoolExecutor(1) as thread:
+        with psycopg.connect(url) as loader:
+            loader.execute(load)
+            rows = thread.submit(read)
+            while not (loader.execute(WAITING).fetchall() or rows.done()):
+                time.sleep(0.005)
+            time.sleep(seconds)
+            loader.execute("LOCK subjects")  # a deadlock, unless the reader lets go of it
+        assert rows.result() == 2
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Calls a function once the first table has been read."""
+
+    def arrange(change):
+        changes, extract = [change], extraction.extract
+
+        def extract_and_change(*arguments):
+            extracted = extract(*arguments)
+            if changes:
+                changes.pop()()
+            return extracted
+
+        monkeypatch.setattr(extraction, "extract", extract_and_change)
+
+    return arrange
+
+
+def test_a_table_of_a_presets_query_is_locked_from_the_start(
+    url, through, config, meanwhile, monkeypatch
+):
+    def truncate():
+        with pytest.raises(psycopg.errors.LockNotAvailable):
+            sql(url, "SET lock_timeout = 50; TRUNCATE events")
+
+    select = "SELECT id, visit, code FROM events"
+    monkeypatch.setattr(queries, "_queries_of_presets", lambda: {select})
+    sql(url, CLINIC)
+    meanwhile(truncate)
+    assert events_read(through, config, f"source.events.events.query={select}")() == 2
+
+
+def test_a_reload_that_no_lock_could_prevent_is_an_error(url, through, config, meanwhile):
+    body = "BEGIN RETURN QUERY TABLE events; END"
+    sql(url, f"{CLINIC}; CREATE FUNCTION f() RETURNS SETOF events LANGUAGE plpgsql AS '{body}'")
+    meanwhile(lambda: sql(url, f"TRUNCATE events; {EVENTS.format('events')}"))
+    with pytest.raises(DataError, match=r"public\.events: the table changed"):
+        events_read(through, config, "source.events.events.query=SELECT * FROM f()")()
+
+
+def test_a_new_partition_or_index_does_not_stop_the_read(url, through, config, meanwhile):
+    sql(url, CLINIC + PARTITIONED.replace("DEFAULT", "FOR VALUES IN ('X', 'Y')"))
+    added = "CREATE TABLE next (LIKE events); ALTER TABLE events ATTACH PARTITION next DEFAULT"
+    meanwhile(lambda: sql(url, f"{added}; CREATE INDEX ON events (id)"))
+    assert events_read(through, config)() == 2
+
+
+def test_a_database_with_no_snapshot_is_refused_only_if_it_changes(
+    url, config, meanwhile, monkeypatch
+):
+    monkeypatch.setattr(PGDialect, "name", "other")
+    other = url.replace("postgresql", "postgresql+psycopg", 1)
+    load = f"UPDATE subjects SET birth = birth + 1; {EVENTS.format('events')}"
+    sql(url, CLINIC)
+    assert events_read(other, config)() == 2
+    meanwhile(lambda: sql(url, load))
+    with pytest.raises(DataError, match="subjects: its rows changed"):
+        events_read(other, config)()
+    meanwhile(lambda: sql(url, load))
+    assert events_read(f"{other}?isolation_level=SERIALIZABLE", config)() == 4
+    with pytest.raises(UsageError, match="no such isolation_level"):
+        events_read(f"{other}?isolation_level=SNAPSHOT", config)
+
+
+def test_row_level_security_hides_no_row_unless_the_url_allows_it(url, through, config):
+    role = url.rpartition("/")[2]
+    sql(
+        url,
+        f"{CLINIC}; CREATE USER {role} PASSWORD '{servers.PASSWORD}' IN ROLE pg_read_all_data;"
+        "ALTER TABLE events ENABLE ROW LEVEL SECURITY;"
+        "CREATE POLICY p ON events USING (code = 'X')",
+    )
+    limited = through.replace("postgres:", f"{role}:")
+    with pytest.raises(UsageError, match=r"row-level security policy.*row_security=on"):
+        events_read(limited, config)()
+    assert events_read(f"{limited}?row_security=on", config)() == 1
+    assert events_read(through, config)() == 2
+
+
+@pytest.mark.parametrize("select", ["SELECT pg_sleep(600)::text", "SELECT id FROM events"])
+def test_an_interruption_ends_a_query_or_a_wait_on_the_server_too(url, through, select):
+    waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event IN ('PgSleep', 'relation')"
+    sql(url, CLINIC)
+    tables = list_parts(through)
+    with psycopg.connect(url) as loader:
+        loader.execute("LOCK events")
+        with interrupted(once=lambda: sql(url, waiting)):
+            cells_of(tables[0].database.query("slow", select))
+        assert not sql(url, waiting)
+
+
 def test_later_stages_are_reused_when_the_rows_are_the_same_in_any_order(url, config, tmp_path):
     def stages():
         return run("prepare", url, tmp_path / "out", config=config).summary["stages"]
@@ -341,8 +487,7 @@ def test_a_deployment_reads_a_bucket_and_prefect_stores_no_secret(s3, url, confi
     aws = {name: os.environ[name] for name in ("AWS_ENDPOINT_URL", "AWS_EC2_METADATA_DISABLED")}
     options = ("--data", data, "--out", tmp_path / "out", "--port", 0)
     with machine.ehrpipe("serve", *options, PREFECT_WORKER_QUERY_SECONDS="1", **aws) as serve:
-        serve.wait_for("export PREFECT_API_URL=")
-        api = Api(re.search(r"PREFECT_API_URL=(\S+)", serve.output)[1])
+        api = Api(serve)
         started = api.start("validate/on-demand")
         options = (url, "--out", tmp_path / "other", "--config", config)
         with machine.ehrpipe("validate", *options, PREFECT_API_URL=api.url) as command:

@@ -21,7 +21,7 @@ _NESTED_TYPES = {"list", "array", "struct", "map", "union"}
 
 
 @dataclass(frozen=True)
-class DuckSession:
+class DuckSession(sql.Session):
     connection: duckdb.DuckDBPyConnection
 
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
@@ -66,6 +66,9 @@ class DuckSession:
                 raise
             kind, found, _ = str(error).partition(" Error:")
             raise sql.failed_on_rows(name, f"{kind} Error" if found else "error") from None
+
+    def cancel(self) -> None:
+        self.connection.interrupt()
 
 
 def _selected(name: str, column: str, kind: str) -> str:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from ehrpipe.locations import split_url
 from ehrpipe.sources.connectors import sql
 from ehrpipe.sources.connectors.drivers import needs_extra
+from ehrpipe.sources.connectors.postgres_locks import Transaction, not_allowed, row_security
 from ehrpipe.sources.connectors.typed import nested_column
 
 # Without these, libpq waits for hours on a server that has vanished.
@@ -33,10 +34,28 @@ GROUP BY c.oid, 1, 2 ORDER BY 1, 2
 
 
 @dataclass(frozen=True)
-class PostgresSession:
+class PostgresSession(sql.Session):
     connection: Any
     url: str
     schemas: list[str]  # those that the URL names
+    settings: list[str]
+
+    @property
+    def transaction(self) -> Transaction:
+        return Transaction(self._run, self.settings)
+
+    def hold(self, reads: Sequence[sql.Read]) -> None:
+        self.transaction.hold(reads)
+
+    def confirm(self) -> None:
+        self.transaction.confirm()
+
+    def cancel(self) -> None:
+        self.connection.adbc_cancel()
+
+    def _run(self, name: str, statement: str) -> list[tuple[Any, ...]]:
+        with self._translated(name, reads_rows=False):
+            return list(zip(*self._fetch(statement).to_pydict().values(), strict=True))
 
     def _fetch(self, statement: str) -> pa.Table:
         with self.connection.cursor() as cursor:
@@ -48,14 +67,12 @@ class PostgresSession:
         from adbc_driver_manager import Error
 
         with suppress(Error), self.connection.cursor() as cursor:
-            cursor.executescript("ROLLBACK")
+            cursor.executescript("ROLLBACK AND CHAIN")
             return True
         return False
 
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
-        with self._translated("the list of tables", reads_rows=False):
-            listed = self._fetch(_TABLES)
-        for schema, table, visible, columns in zip(*(c.to_pylist() for c in listed), strict=True):
+        for schema, table, visible, columns in self._run("the list of tables", _TABLES):
             if schema in self.schemas or not self.schemas:
                 name = table if visible else f"{schema}/{table}"
                 yield name, f"{sql.quoted(schema)}.{sql.quoted(table)}", tuple(columns)
@@ -69,14 +86,10 @@ class PostgresSession:
         return tuple(self._schema(name, f"SELECT * FROM {relation}").names)
 
     def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        # This also locks the table against TRUNCATE, which no snapshot protects from.
         schema = self._schema(name, f"SELECT {', '.join(map(sql.quoted, columns))} FROM {relation}")
         selected = ", ".join(_selected(name, column) for column in schema)
-        return self._stream(name, f"SELECT {selected} FROM {relation}")
-
-    def _stream(self, name: str, select: str) -> Iterator[pa.RecordBatch]:
         with self._translated(name, reads_rows=True), self.connection.cursor() as cursor:
-            cursor.execute(select)
+            cursor.execute(f"SELECT {selected} FROM {relation}")
             yield from cursor.fetch_record_batch()
 
     @contextmanager
@@ -93,7 +106,8 @@ class PostgresSession:
                 raise sql.not_one_select(name) from None
             if not reads_rows and state.startswith(("42", "0A", "3F")):
                 words = re.split(r"ERROR: *", str(error))[-1].splitlines()[0]
-                raise sql.invalid_query(name, words) from None
+                refusal = not_allowed if state == "42501" else sql.invalid_query
+                raise refusal(name, words) from None
             raise sql.failed_on_rows(name, f"SQLSTATE {state}" if state else "error") from None
 
 
@@ -113,38 +127,34 @@ def _selected(name: str, column: pa.Field) -> str:
     return f"{cell} AS {alias}"
 
 
-def _for_libpq(url: str) -> tuple[str, list[str]]:
-    """The URL without `schema`, which is ours, and the schemas that it named."""
+def _for_libpq(url: str) -> tuple[str, list[str], list[str]]:
+    """The URL without our own parameters, the schemas that it named, and the session's settings."""
     _, user, password, rest = split_url(url)
     place, _, query = rest.partition("?")
     pairs = (pair.partition("=") for pair in query.split("&") if pair)
     options = _TIMEOUTS | {key: unquote(value) for key, _, value in pairs}
     schemas = [name for name in options.pop("schema", "").split(",") if name]
+    settings = ["DateStyle = ISO", row_security(options.pop("row_security", None))]
+    if schemas:
+        settings.append(f"search_path = {', '.join(map(sql.quoted, schemas))}")
     login = ":".join(quote(unquote(word), safe="") for word in (user, password)).rstrip(":")
     parameters = urlencode(options, quote_via=quote)
-    return f"postgresql://{login}{'@' if login else ''}{place}?{parameters}", schemas
+    return f"postgresql://{login}{'@' if login else ''}{place}?{parameters}", schemas, settings
 
 
 @contextmanager
 def connect(url: str, scratch: Path | None) -> Iterator[PostgresSession]:
     with needs_extra("postgres", "Reading from PostgreSQL"):
         from adbc_driver_postgresql import dbapi
-    address, schemas = _for_libpq(url)
+    address, schemas, settings = _for_libpq(url)
     try:
         connection = dbapi.connect(address, autocommit=True)
     except dbapi.Error as error:
         raise sql.cannot_connect(url, str(error).rpartition("Failed to connect: ")[2]) from None
-    settings = ["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "SET LOCAL DateStyle = ISO"]
-    if schemas:
-        settings.append(f"SET LOCAL search_path = {', '.join(map(sql.quoted, schemas))}")
-    session = PostgresSession(connection, url, schemas)
+    session = PostgresSession(connection, url, schemas, settings)
     try:
-        with (
-            session._translated("the transaction", reads_rows=False),
-            connection.cursor() as cursor,
-        ):
-            for statement in settings:
-                cursor.executescript(statement)
+        session._run("the transaction", "BEGIN")
+        session.transaction.begin()
         yield session
     finally:
         with suppress(dbapi.Error, RuntimeError):

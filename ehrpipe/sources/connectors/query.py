@@ -5,6 +5,7 @@ DuckDB never opens the data. The tables are read as any others are, and it sees 
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -96,8 +97,8 @@ class Query(LivePart):
     def planned_columns(self) -> tuple[str, ...]:
         views = {name: [one.empty_view() for one in inputs] for name, inputs in self.views}
         views |= {("", kind): [fhir.EMPTY_VIEW] for kind in self.resource_types}
-        with duck.sandbox(self._setup(views), [], None) as session:
-            return session.columns(self.name, self.relation)
+        with sql.interruptible(duck.sandbox(self._setup(views), [], None)) as link:
+            return link.call(lambda session: session.columns(self.name, self.relation))
 
     def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
         views: dict[TableName, list[str]] = {}
@@ -113,8 +114,11 @@ class Query(LivePart):
                 f"WHERE type = {sql.literal(kind)}"
             ]
             paths.append(resources)
-        with duck.sandbox(self._setup(views), paths, snapshot.folder) as session:
-            yield from session.batches(self.name, self.relation, columns)
+        with ExitStack() as stack:
+            snapshot.push(stack)  # an interruption between two batches does not pass through here
+            sandbox = duck.sandbox(self._setup(views), paths, snapshot.folder)
+            link = stack.enter_context(sql.interruptible(sandbox))
+            yield from link.batches(self.name, self.relation, columns)
 
     def assumed_encoding(self, snapshot: Snapshot) -> frozenset[str]:
         copies = [one.copy(snapshot) for _, inputs in self.views for one in inputs]
@@ -161,10 +165,9 @@ def visible_keys(header: Header) -> tuple[str, ...]:
 
 def named_tables(name: str, relation: str) -> tuple[list[TableName], set[str]]:
     """The tables that a query names, and the names that it defines with WITH, in lower case."""
-    with duck.sandbox([], [], None) as session:
-        parsed = session.connection.execute(
-            "SELECT json_serialize_sql(?::VARCHAR)", [f"SELECT * FROM {relation}"]
-        ).fetchall()[0][0]
+    parse = f"(SELECT json_serialize_sql({sql.literal(f'SELECT * FROM {relation}')}) AS tree)"
+    with sql.interruptible(duck.sandbox([], [], None)) as link:
+        (batch,) = link.batches(name, parse, ["tree"])
     tables: dict[TableName, None] = {}
     defined: set[str] = set()
 
@@ -175,7 +178,7 @@ def named_tables(name: str, relation: str) -> tuple[list[TableName], set[str]]:
         return node
 
     try:
-        tree = json.loads(parsed, object_hook=note)
+        tree = json.loads(batch[0][0].as_py(), object_hook=note)
     except RecursionError:
         raise sql.invalid_query(name, "it is nested too deeply") from None
     if tree["error"]:

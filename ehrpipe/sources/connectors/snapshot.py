@@ -21,7 +21,6 @@ import pyarrow.parquet as pq
 from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK, Header
 from ehrpipe.sources.connectors.typed import typed_cells
 from ehrpipe.store.entries import digest_of
-from ehrpipe.threads import one_ahead
 
 T = TypeVar("T")
 
@@ -109,15 +108,15 @@ def extract(
     if first is None:
         first = pa.record_batch({name: pa.array([], pa.string()) for name in columns})
     with pq.ParquetWriter(path, first.schema, write_statistics=False) as writer:
-        for batch in one_ahead(chain([first], batches)):
+        for batch in chain([first], batches):
             writer.write_batch(batch)
-            total += _sum_of_row_hashes(batch, rows if part.has_row_order else None)
+            total += sum_of_row_hashes(batch, rows if part.has_row_order else None)
             rows += len(batch)
     digest = digest_of([str(first.schema), rows, total % 2**64, pl.__version__])
     return Extract(part.name, path, tuple(columns), rows, path.stat().st_size, digest)
 
 
-def _sum_of_row_hashes(batch: pa.RecordBatch, first_row: int | None) -> int:
+def sum_of_row_hashes(batch: pa.RecordBatch, first_row: int | None = None) -> int:
     """A sum is the same in any order, unless the rows' numbers are hashed with them."""
     rows = pl.DataFrame(batch)
     if first_row is not None:

@@ -1,39 +1,105 @@
 """What all databases share: a table or a query as a part, and the rule for a query's text."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Protocol
+from threading import Thread
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.locations import shown, without_secrets
 from ehrpipe.sources.connectors.snapshot import LivePart, Snapshot
+from ehrpipe.threads import made_in, result_of
+
+T = TypeVar("T")
 
 ROWS_PER_FETCH = 50_000  # of drivers that give Python objects
+_CANCEL_SECONDS = 3  # after which a query that cannot be cancelled is left behind
 
 _COMMENT = r"--[^\n\r]*|/\*.*?\*/"
 _QUOTED = r"""\b[eE]'(?:[^'\\]|\\.)*'|'[^']*'|"[^"]*"|`[^`]*`|\$(\w*)\$.*?\$\1\$"""
 _COMMENT_OR_QUOTED = re.compile(f"{_COMMENT}|{_QUOTED}", re.DOTALL)
 
 
-class Session(Protocol):
+class Read(NamedTuple):
+    name: str
+    relation: str
+    columns: tuple[str, ...]
+
+
+class Session(ABC):
     """A read-only transaction. `relation` is SQL that can follow FROM; `name` is for errors."""
 
+    @abstractmethod
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
         """The name, relation and columns of each table and view."""
 
+    @abstractmethod
     def columns(self, name: str, relation: str) -> tuple[str, ...]:
         """Reads no row, so its errors may quote the database's own words."""
 
-    def batches(
-        self, name: str, relation: str, columns: Sequence[str]
-    ) -> Iterator[pa.RecordBatch]: ...
+    @abstractmethod
+    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """A generator, so that nothing runs before the first batch is asked for."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Called from another thread, to end the statement that is running."""
+
+    def hold(self, reads: Sequence[Read]) -> None:
+        """Before any is read: locks them, where the transaction alone does not keep them whole."""
+        return
+
+    def confirm(self) -> None:
+        """After all are read: raises if they may not agree with each other."""
+        return
+
+
+@dataclass(frozen=True)
+class Interruptible:
+    """A session in a thread of its own, since Python handles no signal while a driver waits."""
+
+    session: Session
+    thread: ThreadPoolExecutor
+
+    def call(self, work: Callable[[Session], T]) -> T:
+        return result_of(self.thread.submit(work, self.session))
+
+    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        return made_in(self.thread, self.session.batches(name, relation, columns))
+
+    def cancel_until(self, idle: Future[None]) -> None:
+        """Again and again, as one that comes between two statements is lost."""
+        while wait([idle], timeout=0.1).not_done:
+            with suppress(Exception):
+                self.session.cancel()
+
+
+@contextmanager
+def interruptible(connecting: AbstractContextManager[Session]) -> Iterator[Interruptible]:
+    """However the block ends, its query is cancelled. A server would else run it to its end."""
+    thread = ThreadPoolExecutor(1)
+    with ExitStack() as stack:
+        stack.callback(thread.shutdown, wait=False)
+        link = Interruptible(result_of(thread.submit(stack.enter_context, connecting)), thread)
+        try:
+            yield link
+            link.call(lambda session: session.confirm())
+        finally:
+            idle = thread.submit(lambda: None)
+            canceller = Thread(target=link.cancel_until, args=[idle], daemon=True)
+            canceller.start()  # in a thread, as cancelling can itself hang on a lost server
+            canceller.join(_CANCEL_SECONDS)
+            if not idle.done():
+                thread.submit(stack.pop_all().close)
 
 
 @dataclass(frozen=True)
@@ -43,13 +109,19 @@ class Database:
     address: str = field(repr=False)  # may hold a password
 
     def tables(self) -> list["Relation"]:
-        with self.connect(self.address, None) as session:
-            return [Relation(name, columns, self, sql) for name, sql, columns in session.tables()]
+        with interruptible(self.connect(self.address, None)) as link:
+            listed = link.call(lambda session: list(session.tables()))
+        return [Relation(name, columns, self, sql) for name, sql, columns in listed]
 
     def query(self, name: str, select: str) -> "Relation":
         relation = subquery(name, select)
-        with self.connect(self.address, None) as session:
-            return Relation(name, session.columns(name, relation), self, relation)
+        with interruptible(self.connect(self.address, None)) as link:
+            columns = link.call(lambda session: session.columns(name, relation))
+        return Relation(name, columns, self, relation)
+
+    def link(self, snapshot: Snapshot) -> Interruptible:
+        connecting = interruptible(self.connect(self.address, snapshot.folder))
+        return snapshot.once(self, lambda: snapshot.enter_context(connecting))
 
 
 @dataclass(frozen=True)
@@ -62,12 +134,13 @@ class Relation(LivePart):
     sql: str
 
     def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
-        database = self.database
-        session = snapshot.once(
-            database,
-            lambda: snapshot.enter_context(database.connect(database.address, snapshot.folder)),
-        )
-        return session.batches(self.name, self.sql, columns)
+        return self.database.link(snapshot).batches(self.name, self.sql, columns)
+
+
+def hold(wanted: Sequence[tuple[Relation, Iterable[str]]], snapshot: Snapshot) -> None:
+    """Tells a database of all that will be read from it, with the columns, before any is."""
+    if reads := [Read(part.name, part.sql, tuple(columns)) for part, columns in wanted]:
+        wanted[0][0].database.link(snapshot).call(lambda session: session.hold(reads))
 
 
 def quoted(name: str) -> str:

@@ -20,7 +20,7 @@ _READING = {
 
 
 @dataclass(frozen=True)
-class SqliteSession:
+class SqliteSession(sql.Session):
     connection: sqlite3.Connection
 
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
@@ -50,6 +50,9 @@ class SqliteSession:
             cursor = self.connection.execute(f"SELECT {selected} FROM {relation}")
             while rows := cursor.fetchmany(sql.ROWS_PER_FETCH):
                 yield sql.text_batch(rows, columns)
+
+    def cancel(self) -> None:
+        self.connection.interrupt()
 
 
 @contextmanager
