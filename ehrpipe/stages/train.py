@@ -41,7 +41,7 @@ def checkpoints(out: Folder, key: str, data: TrainingData) -> Iterator[Path]:
     out.discard(folder)
 
 
-@stage(version=4, outlives_releases=True)
+@stage(version=5, outlives_releases=True)
 def train(
     folder: Path,
     data: TrainingData,

@@ -60,8 +60,8 @@ class Trainer:
                 for _ in range(folds.count)
             ]
             self._masked_code_loss = MaskedCodeLoss(self.networks[0].encoder)
-        if training.pretrained_from is not None:
-            self._take_encoder(Path(training.pretrained_from))
+        borrowed = training.pretrained_from
+        self._gained = set() if borrowed is None else self._take_encoder(Path(borrowed))
         self._landmarks, tokens = self._start_at_crude_rates()
         self.batch_tokens = training.batch_tokens or min(
             max(tokens // STEPS_PER_EPOCH, MIN_BATCH_TOKENS), self._full_batch
@@ -103,7 +103,9 @@ class Trainer:
             if training.pretraining_epochs or training.pretrained_from:
                 network.encoder.load_state_dict(first.state_dict())
             if training.freeze_encoder:
-                network.encoder.requires_grad_(False).eval()
+                # Frozen at 0, an embedding that it gained would hide its input for good.
+                for name, weight in network.encoder.eval().named_parameters():
+                    weight.requires_grad_(name in self._gained)
 
     def _survival(self) -> Phase:
         folds, seed = self._folds, self._spec.training.seed
@@ -174,7 +176,8 @@ class Trainer:
             network.head.baseline.data.copy_(torch.cat(logits, dim=1))
         return landmarks, tokens
 
-    def _take_encoder(self, folder: Path) -> None:
+    def _take_encoder(self, folder: Path) -> set[str]:
+        """Returns the names of the weights that the other model lacked."""
         source = load_model(folder)
         if source.vocabulary.digest != self.vocabulary.digest:
             raise UsageError(
@@ -193,4 +196,6 @@ class Trainer:
         encoder = self.networks[0].encoder
         # What it gains starts at 0, so that it starts out as the other model's encoder.
         nothing = {name: torch.zeros_like(w) for name, w in encoder.state_dict().items()}
-        encoder.load_state_dict(nothing | source.networks[0].encoder.state_dict())
+        borrowed = source.networks[0].encoder.state_dict()
+        encoder.load_state_dict(nothing | borrowed)
+        return nothing.keys() - borrowed.keys()
