@@ -45,8 +45,10 @@ def _inherit(run: RunRecording, *, with_metrics: bool) -> None:
     if sharded and not run.record().has("shards"):
         same = _same(out, run.record(), sharded, "ingest", "tokens", "vocabulary")
         run.inherited |= sharded.of("shards") if same else {}
-    trained = history.latest_trained(out, skip_damaged=True)
-    if not (trained and _same(out, run.record(), trained, "vocabulary", "labels", "shards")):
+    trained = history.latest_trained(out)
+    if trained is None or history.config_of(trained).task != run.config.task:
+        return  # the labels alone do not tell, since they are the same for all horizons
+    if not _same(out, run.record(), trained, "vocabulary", "labels", "shards"):
         return
     model = trained.of(*graph.MODEL_STAGES)
     if all(intact_entry(out.root / "store" / address) for address in model.values()):

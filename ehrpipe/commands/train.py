@@ -1,5 +1,6 @@
 """`train`: a model, its predictions and their metrics, from a prepared folder. Needs no Polars."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,7 +47,10 @@ def train_model(run: RunRecording) -> None:
         "left_out": trained.left_out,
         "promotion": {"action": action, "reason": reason},
     }
-    add_events(out, [prepared.id], action, reason)  # it counts once the run is recorded as passed
+    weights = history.weights_digest(out, run.record())
+    add_events(out, {prepared.id: weights}, action, reason)  # it counts once the run has passed
+    if action == "refused":
+        logger.warning("warning: the model of run %s is not put in use. %s", prepared.id, reason)
     run.summary = replace(run.summary, metrics=trained.evaluation.facts.metrics, model=model)
 
 
@@ -61,8 +65,10 @@ def fit_ahead(out: Folder, prepared: Record, runner: Runner) -> None:
 
 
 def _with_overrides(record: Record, overrides: Sequence[str]) -> Config:
-    layer = override_layer(overrides)
-    config = combine([Layer(f"run {record.id}", record.config), layer])
+    layer, stored = override_layer(overrides), copy.deepcopy(record.config)
+    if record.summary["format_version"] == 2 and stored["scoring"]["promotion"] == "always":
+        del stored["scoring"]["promotion"]  # it was the default, so nobody need have chosen it
+    config = combine([Layer(f"run {record.id}", stored), layer])
     for section in layer.tree.keys() - set(_TRAINING_SECTIONS):
         raise UsageError(
             f"--set, {section}: this is fixed when the data is prepared. "

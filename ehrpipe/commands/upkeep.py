@@ -3,16 +3,19 @@
 import contextlib
 import errno
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from ehrpipe.commands.publishing import PUBLISHED
+from ehrpipe.commands.publishing import PUBLISHED, published
 from ehrpipe.errors import DamagedOutputError, EhrpipeError, explain
-from ehrpipe.results.history import kept_runs
+from ehrpipe.results.history import current_model, kept_runs
+from ehrpipe.results.promotions import read_events
 from ehrpipe.store import records
 from ehrpipe.store.documents import read_document
 from ehrpipe.store.entries import Entry, file_digest
-from ehrpipe.store.folder import Folder
+from ehrpipe.store.folder import PROMOTIONS, Folder
+from ehrpipe.store.scratch import WORK_FOLDERS, remove_abandoned
 
 logger = logging.getLogger(__name__)
 
@@ -39,17 +42,26 @@ def verify(out: Folder) -> tuple[int, list[str]]:
         except DamagedOutputError:
             names, files = ["manifest.json"], files + 1
         damaged += [f"store/{address}/{name}" for name in names]
-    for path in out.root.glob("pins/*.json"):
+    readers: dict[str, Callable[[], object]] = {
+        f"pins/{path.name} (delete it)": partial(read_document, path)
+        for path in out.root.glob("pins/*.json")
+    }
+    if (out.root / PROMOTIONS).exists():
+        remedy = "delete it, and then check `ehrpipe models`"
+        readers[f"{PROMOTIONS} ({remedy})"] = partial(read_events, out)
+    for name, read in readers.items():
         files += 1
         try:
-            read_document(path)
+            read()
         except DamagedOutputError:
-            damaged.append(f"pins/{path.name} (delete it)")
-    if (out.root / PUBLISHED).exists():
-        for name, digest in read_document(out.root / PUBLISHED)["files"].items():
-            files += 1
-            if not (out.root / name).is_file() or file_digest(out.root / name) != digest:
-                damaged.append(name)
+            damaged.append(name)
+    copies = published(out)
+    if copies is None and (out.root / PUBLISHED).exists():
+        damaged.append(PUBLISHED)
+    for name, digest in (copies or {}).items():
+        files += 1
+        if not (out.root / name).is_file() or file_digest(out.root / name) != digest:
+            damaged.append(name)
     return files, damaged
 
 
@@ -61,6 +73,7 @@ class Cleaned:
 
 
 def clean(out: Folder, keep: int = 1) -> Cleaned:
+    remove_abandoned(out.root.rglob(WORK_FOLDERS))
     with out.locked("clean"):
         records.repair_index(out)
         return _remove_unused(out, keep)
@@ -70,19 +83,29 @@ def clean(out: Folder, keep: int = 1) -> Cleaned:
 def keeping_only(out: Folder, runs: int | None) -> Iterator[None]:
     """Cleans after a command, under its lock. Nights that fail must not fill the disk either."""
 
-    def remove() -> None:
+    def remove(*, passed: bool) -> None:
         try:
             if runs and (done := _remove_unused(out, runs)).runs:
                 logger.info("Older runs removed: %d (%.1f MB)", done.runs, done.bytes / 1e6)
+            if passed and (damaged := _given_up(out)):
+                records.write_run_ids(out, sorted(set(records.run_ids(out)) - set(damaged)))
         except (EhrpipeError, OSError) as error:  # the command's own result stands
             logger.warning("warning: older runs were not removed. %s", explain(error).message)
 
     try:
         yield
     except Exception:
-        remove()
+        remove(passed=False)
         raise
-    remove()
+    remove(passed=True)
+
+
+def _given_up(out: Folder) -> list[str]:
+    """The runs with damaged records. It raises while one of them holds the current model."""
+    if damaged := records.damaged_ids(out):
+        current_model(out)
+        logger.warning("warning: runs with a damaged record are removed: %s", ", ".join(damaged))
+    return damaged
 
 
 def _being_fitted(out: Folder) -> set[str]:
@@ -95,6 +118,7 @@ def _being_fitted(out: Folder) -> set[str]:
 
 
 def _remove_unused(out: Folder, keep: int) -> Cleaned:
+    _given_up(out)
     before, kept = records.run_ids(out), kept_runs(out, keep)
     ids, needed = sorted(run.id for run in kept), _addresses(kept) | _being_fitted(out)
     unused = [
@@ -114,10 +138,9 @@ def _remove_unused(out: Folder, keep: int) -> Cleaned:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
+    records.remove_records(out, ids)
     for path in unused:
         out.discard(path)
     if records.run_ids(out) != ids:  # the disk was full, and now has room for the list
         records.write_run_ids(out, ids)
-    for run_id in set(before) - set(ids):
-        (out.root / "runs" / f"{run_id}.json").unlink(missing_ok=True)
     return Cleaned(len(before) - len(kept), len(unused), size)

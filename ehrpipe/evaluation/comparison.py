@@ -1,6 +1,6 @@
 """Whether a new model is at least about as good as the current one, on the same landmarks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,8 @@ from ehrpipe.evaluation.outcomes import Floats
 
 # The estimate may lose one margin. Its interval may reach this many, or the data cannot tell.
 INTERVAL_MARGINS = 3
+
+Result = Literal["not worse", "cannot tell", "worse", "clearly worse"]
 
 
 @dataclass(frozen=True)
@@ -52,16 +54,35 @@ def compare_models(
     new: Floats,
     current: Floats,
     outcomes: Sequence[str],
-    horizon_days: int,
+    horizons_days: Sequence[int],
     margin: float,
-) -> tuple[Literal["not worse", "worse", "cannot tell"], list[Gain]]:
-    """Risks are (landmarks, outcomes). With the result come the gains that decided it."""
-    by_outcome: list[list[Any]] = [
-        list(_gains(landmarks, new[:, n], current[:, n], n, horizon_days, name))
-        for n, name in enumerate(outcomes)
-    ]
+) -> tuple[Result, list[Gain]]:
+    """Risks are (landmarks, outcomes, horizons). With the result come the gains that decided it.
+
+    Each outcome is judged at the longest horizon that has enough events and controls.
+    """
+    by_outcome = []
+    for n, name in enumerate(outcomes):
+        at_each = (
+            list(_gains(landmarks, new[:, n, h], current[:, n, h], n, days, name))
+            for h, days in reversed(list(enumerate(horizons_days)))
+        )
+        by_outcome.append(next((found for found in at_each if found), []))
     gains = [gain for found in by_outcome for gain in found]
     if worse := [gain for gain in gains if gain.estimate["value"] < -margin]:
-        return "worse", worse
+        clear = [gain for gain in worse if gain.estimate["high"] < 0]
+        return ("clearly worse", clear) if clear else ("worse", worse)
     unsure = [gain for gain in gains if gain.estimate["low"] < -INTERVAL_MARGINS * margin]
-    return ("cannot tell", unsure) if unsure or not all(by_outcome) else ("not worse", gains)
+    return "cannot tell" if unsure or not all(by_outcome) else "not worse", unsure or gains
+
+
+def separate_losses(new: Mapping[str, Any], current: Mapping[str, Any], margin: float) -> list[str]:
+    """From two models' own metrics, by outcome: the AUCs whose intervals lie a margin apart."""
+    losses = []
+    for (name, ours), theirs in zip(new.items(), current.values(), strict=True):
+        for days, figures in ours.get("horizons", {}).items():
+            auc, before = figures["auc"], theirs.get("horizons", {}).get(days, {}).get("auc")
+            if auc and before and auc["high"] < before["low"] - margin:
+                values = f"{auc['value']:.3f} against {before['value']:.3f}"
+                losses.append(f"AUC for {name} at {days} days {values}")
+    return losses

@@ -5,11 +5,11 @@ from typing import Any
 
 from ehrpipe.config.convert import from_tree
 from ehrpipe.config.settings import Config
-from ehrpipe.errors import UsageError
+from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.results.promotions import Event, promoted_runs, read_events
 from ehrpipe.results.summary import Summary
 from ehrpipe.store import records
-from ehrpipe.store.entries import Entry
+from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.vocabulary import FILE_NAME, Vocabulary
@@ -73,13 +73,22 @@ def model_address(record: Record) -> str:
     return record.outputs[model_label(record) or ""]
 
 
+def weights_digest(out: Folder, record: Record) -> str | None:
+    """Unlike its address, this outlasts a new release, and a setting that changes no weight."""
+    try:
+        files = record.entry(out, "blend" if record.has("blend") else "train").files
+    except DamagedOutputError:
+        return None
+    return digest_of([digest for name, digest in files.items() if not name.endswith(".json")])
+
+
 def trained_in(record: Record) -> str:
     """The ID by which a model is known."""
     return str((summary_of(record).model or {})["run"])
 
 
-def latest_trained(out: Folder, *, skip_damaged: bool = False) -> Record | None:
-    return records.latest(out, _has_model, skip_damaged=skip_damaged)
+def latest_trained(out: Folder) -> Record | None:
+    return records.latest(out, _has_model, skip_damaged=True)
 
 
 def stored_models(out: Folder) -> dict[str, Record]:
@@ -99,27 +108,50 @@ def model_events(out: Folder, stored: dict[str, Record]) -> list[Event]:
     return [*unlogged, *logged]
 
 
-def models_in_use(out: Folder) -> list[Record]:
-    """The current model is the last. A promotion counts only once its run has passed."""
-    stored = stored_models(out)
-    return [stored[run] for run in promoted_runs(model_events(out, stored)) if run in stored]
+def runs_in_use(out: Folder) -> dict[str, Record | None]:
+    """The current model's run is the last. A promotion counts only once its run has passed.
+
+    A run whose record is damaged keeps its place, with None, so that no older model moves up.
+    """
+    stored, damaged = stored_models(out), records.damaged_ids(out)
+    promoted = promoted_runs(model_events(out, stored))
+    runs = [run for run in promoted if run in stored or run in damaged]
+    logged = {event.run for event in read_events(out)}
+    if runs and runs[-1] not in logged:  # then any later run may have trained a model
+        runs += [run for run in damaged if run > runs[-1] and run not in logged]
+    return {run: stored.get(run) for run in runs}
 
 
-def current_model(out: Folder, *, skip_damaged: bool = False) -> Record | None:
-    if latest_trained(out, skip_damaged=skip_damaged) is None:
-        return None
+def current_model(out: Folder) -> Record | None:
     for run_id in set(promoted_runs(read_events(out))[-1:]) & set(records.run_ids(out)):
-        record = (records.intact_record if skip_damaged else records.read_record)(out, run_id)
+        record = records.intact_record(out, run_id)
         if record and _has_model(record):
             return record  # as it mostly is, and without reading every run
-    return next(reversed(models_in_use(out)), None)
+    run_id, record = next(reversed(runs_in_use(out).items()), ("", None))
+    if run_id and record is None:
+        raise DamagedOutputError(
+            f"{out.root / 'runs' / run_id}.json: the record of the current model is missing or "
+            "damaged. Train again, or choose another model with `ehrpipe rollback` or "
+            "`ehrpipe promote`."
+        )
+    return record
 
 
 def rollback_model(out: Folder) -> Record | None:
     """The last model in use that is not the current one. Runs on the same data give the same."""
-    in_use = models_in_use(out)
-    others = (run for run in reversed(in_use) if model_address(run) != model_address(in_use[-1]))
-    return next(others, None)
+    current, *earlier = [*reversed(runs_in_use(out).values()), None]
+    address = current and model_address(current)
+    return next((run for run in earlier if run and model_address(run) != address), None)
+
+
+def rollback_of(out: Folder, record: Record) -> Event | None:
+    """The rollback of this run's weights, under whichever ID, unless they were promoted since."""
+    stored, wanted = stored_models(out), weights_digest(out, record)
+    events = model_events(out, stored)
+    runs = {run for run in stored if weights_digest(out, stored[run]) == wanted}
+    runs |= {event.run for event in events if event.weights == wanted}
+    moves = [e for e in events if e.run in runs and e.action in ("promoted", "rolled back")]
+    return moves[-1] if moves and moves[-1].action == "rolled back" else None
 
 
 def trainer_of(out: Folder, record: Record) -> Record:
@@ -171,8 +203,8 @@ def kept_runs(out: Folder, keep: int) -> list[Record]:
         latest_sound(out),
         last_delivery(out, "profile"),
         last_delivery(out, "shards"),
-        latest_trained(out, skip_damaged=True),
-        current_model(out, skip_damaged=True),
+        latest_trained(out),
+        current_model(out),
         rollback_model(out),
     )
     ids = records.pinned_runs(out) | {run.id for run in (*runs[:keep], *current) if run}

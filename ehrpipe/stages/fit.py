@@ -34,8 +34,7 @@ def fit(folder: Path, data: TrainingData, learner: Learner, seed: int) -> FitFac
 
     learnt = learn(learner, data.prepared, seed)
     for fold, model in enumerate(learnt.by_fold):
-        # Beside a training on another pool, that run may have cleared our empty folder.
-        without_fold(folder, fold).mkdir(parents=True)
+        without_fold(folder, fold).mkdir()
         model.save(without_fold(folder, fold), learner)
     learnt.model.save(folder, learner)
     folds = len(learnt.by_fold)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,15 +14,16 @@ from ehrpipe.config.mapping import Table
 from ehrpipe.config.settings import Expectation, ValidationSettings
 from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import stage
+from ehrpipe.errors import DamagedOutputError
 from ehrpipe.results import history
 from ehrpipe.results.tables import per_outcome
 from ehrpipe.stages.profile import SNAPSHOT, ProfileFacts, StageOutputs
 from ehrpipe.stages.read import Reading
 from ehrpipe.stages.windows import WindowFacts
-from ehrpipe.store.entries import Entry, intact_entry
+from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import scan_frame
-from ehrpipe.store.records import Record
+from ehrpipe.store.records import Record, damaged_ids
 from ehrpipe.validation import gx_host
 from ehrpipe.validation.checks import Check, Measure, catalogue, sum_measures
 from ehrpipe.validation.drift import drift_measures
@@ -43,17 +45,37 @@ class ValidateFacts:
     checks: list[Check]
 
 
+def _stored_profile(out: Folder, address: str) -> Entry[Any] | None:
+    """Drift reads only its snapshot, so damage to another of its files does no harm."""
+    with suppress(DamagedOutputError):
+        entry = Entry.open(out.root / "store" / address)
+        if SNAPSHOT not in entry.files or not entry.damaged_files(SNAPSHOT):
+            return entry
+    return None
+
+
 def choose_baseline(
     out: Folder, plan: Plan, profile: Entry[ProfileFacts] | None, last_good: Record | None
 ) -> Baseline:
     """A delivery that is run again keeps its baseline, so that its verdict does not change."""
     accepted = plan.request.accept_drift
-    if last_good is None or profile is None:
+    if profile is None or plan.model:
         return Baseline(accepted=accepted)
-    last = intact_entry(out.root / "store" / last_good.outputs["profile"])
-    if last and last.files.get(SNAPSHOT) == profile.files.get(SNAPSHOT):
-        accepted = accepted or bool(history.summary_of(last_good).drift_accepted)
-        last = intact_entry(out.root / "store" / last_good.baseline) if last_good.baseline else None
+    if last_good is None:
+        # The record of the last good delivery may be among the damaged ones.
+        others = set(out.keyed_folders("store/profile/*")) - {profile.folder}
+        last, is_lost = None, bool(others and damaged_ids(out))
+    else:
+        last = _stored_profile(out, last_good.outputs["profile"])
+        is_lost = last is None
+        if last and last.files.get(SNAPSHOT) == profile.files.get(SNAPSHOT):
+            accepted = accepted or bool(history.summary_of(last_good).drift_accepted)
+            last = _stored_profile(out, last_good.baseline) if last_good.baseline else None
+    if is_lost and not accepted:
+        raise DamagedOutputError(
+            f"{out.root}: what was stored of the last good delivery is missing or damaged, so "
+            "drift cannot be measured. Run that delivery again, or give --accept-drift."
+        )
     return Baseline(last, accepted)
 
 

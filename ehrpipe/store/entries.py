@@ -20,6 +20,20 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
+def sealed(document: dict[str, Any]) -> dict[str, Any]:
+    """With its own digest, since a changed character can leave JSON that still reads well."""
+    return document | {"digest": digest_of(document)}
+
+
+def read_sealed(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """The digest is `optional` in the documents that had none before format 3."""
+    document = read_document(path)
+    digest = document.pop("digest", None)
+    if digest != digest_of(document) and not (optional and digest is None):
+        raise DamagedOutputError(f"{path}: is damaged. Run the command that made it again.")
+    return document
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
@@ -37,12 +51,7 @@ class Entry(Generic[Facts]):
 
     @classmethod
     def open(cls, folder: Path) -> "Entry[dict[str, Any]]":
-        manifest = read_document(folder / MANIFEST)
-        if manifest.pop("digest", None) != digest_of(manifest):
-            raise DamagedOutputError(
-                f"{folder / MANIFEST}: is damaged. Run the command that made it again."
-            )
-        return Entry(folder, **manifest)
+        return Entry(folder, **read_sealed(folder / MANIFEST))
 
     @property
     def address(self) -> str:
@@ -106,8 +115,7 @@ def build_entry(
             "facts": facts,
         }
         # Not synced to the disk: whatever a power cut damages is found by its digest and rebuilt.
-        text = versioned(manifest | {"digest": digest_of(manifest)})
-        (aside / MANIFEST).write_text(text, encoding="utf-8")
+        (aside / MANIFEST).write_text(versioned(sealed(manifest)), encoding="utf-8")
         out.protect(aside)
         out.subfolder("store", location.parent.name)
         try:

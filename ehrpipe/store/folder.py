@@ -104,6 +104,14 @@ class Folder:
         """Entries or checkpoints, and nothing that a user has put beside them."""
         return [p for p in self.root.glob(pattern) if _KEY.fullmatch(p.name) and p.is_dir()]
 
+    def record_files(self) -> list[Path]:
+        return sorted(self.root.glob(f"runs/{'[0-9]' * 6}.json"))
+
+    def list_records_anew(self) -> None:
+        """Damaged ones too: one of them may be that of the current model."""
+        runs = [path.stem for path in self.record_files()]
+        write_document(self.root / MARKER, {"runs": runs}, self.file_mode)
+
     @contextmanager
     def locked(self, command: str, wait_seconds: float = 0) -> Iterator[None]:
         """The system frees the lock when its process ends, so a dead holder blocks nobody."""
@@ -123,7 +131,10 @@ class Folder:
                 "or let this run wait with --set output.wait_seconds=3600."
             ) from None
         try:
-            self._clear_leftovers()
+            self._clear_leftovers(".*", "runs/.*", "pins/.*")
+            # A fit on another pool writes there without this lock. Timeout is an OSError.
+            with suppress(OSError), self.fitting(wait_seconds=0):
+                self._clear_leftovers("work/.*")
             self._adopt()
             holder = {"command": command, "host": socket.gethostname(), "pid": os.getpid()}
             with suppress(OSError):  # `clean` must work on a full disk
@@ -135,11 +146,11 @@ class Folder:
             lock.release()
 
     @contextmanager
-    def fitting(self) -> Iterator[None]:
+    def fitting(self, wait_seconds: float = -1) -> Iterator[None]:
         """Held by whoever fits the models that need no GPU, so that two pools do not both."""
         from filelock import FileLock
 
-        with FileLock(self.root / ".fitting", mode=self.file_mode):
+        with FileLock(self.root / ".fitting", wait_seconds, mode=self.file_mode):
             yield
 
     def _holder(self) -> str:
@@ -149,8 +160,8 @@ class Folder:
             return "another run"
         return "`ehrpipe {command}` (process {pid} on {host}, since {since})".format(**holder)
 
-    def _clear_leftovers(self) -> None:
-        for pattern in (".*", "work/.*", "runs/.*", "pins/.*"):
+    def _clear_leftovers(self, *patterns: str) -> None:
+        for pattern in patterns:
             for path in self.root.glob(pattern):
                 if not _UNFINISHED.fullmatch(path.name):
                     continue
@@ -162,9 +173,8 @@ class Folder:
                         shutil.rmtree(path.rename(path.with_name(old)))
 
     def _adopt(self) -> None:
-        marker = self.root / MARKER
-        if not marker.exists():
-            write_document(marker, {"runs": []}, self.file_mode)
+        if not (self.root / MARKER).exists():
+            self.list_records_anew()
         elif Folder.open(self.root).shared != self.shared:
             for name in (*_OWN_FOLDERS, MARKER, PROMOTIONS, ".lock", ".fitting"):
                 if (self.root / name).exists():

@@ -7,7 +7,7 @@ from typing import Any
 
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.store.documents import read_document, write_document
-from ehrpipe.store.entries import Entry, digest_of
+from ehrpipe.store.entries import Entry, read_sealed, sealed
 from ehrpipe.store.folder import MARKER, Folder
 
 
@@ -36,26 +36,48 @@ class Record:
         return [self.entry(out, label) for label in self.outputs if label.startswith(f"{stage}/")]
 
 
+def _index(out: Folder) -> dict[str, Any]:
+    index = read_sealed(out.root / MARKER, optional=True)
+    if not isinstance(index.get("runs"), list):
+        raise DamagedOutputError(f"{out.root / MARKER}: is damaged. Run the last command again.")
+    return index
+
+
 def run_ids(out: Folder) -> list[str]:
     """Oldest first."""
-    ids = read_document(out.root / MARKER).get("runs")
-    if not isinstance(ids, list):
-        raise DamagedOutputError(f"{out.root / MARKER}: is damaged. Run the last command again.")
-    return ids
+    return list(_index(out)["runs"])
 
 
 def write_run_ids(out: Folder, ids: list[str]) -> None:
-    write_document(out.root / MARKER, {"runs": ids}, out.file_mode)
+    """The log of models and the pins outlive a run, so its ID is never given to another."""
+    index = {"runs": ids, "last": max([_last_run_id(out), *ids])}
+    write_document(out.root / MARKER, sealed(index), out.file_mode)
+
+
+def _last_run_id(out: Folder) -> str:
+    index = _index(out)
+    return str(max([index.get("last", full_run_id(0)), *index["runs"]]))
 
 
 def repair_index(out: Folder) -> None:
-    """Under the lock: lists the intact records again, if the index or one of them is damaged."""
+    """Under the lock."""
     try:
-        for run_id in run_ids(out)[-1:]:
-            read_record(out, run_id)
+        run_ids(out)
     except DamagedOutputError:
-        stored = sorted(path.stem for path in out.root.glob("runs/[0-9]*.json"))
-        write_run_ids(out, [run_id for run_id in stored if intact_record(out, run_id)])
+        out.list_records_anew()
+
+
+def damaged_ids(out: Folder) -> list[str]:
+    """Of the listed runs whose record is damaged or missing."""
+    return [run_id for run_id in run_ids(out) if not intact_record(out, run_id)]
+
+
+def remove_records(out: Folder, kept: list[str]) -> None:
+    """Also those that are no longer listed, which a killed `clean` leaves."""
+    last = _last_run_id(out)
+    for path in out.record_files():
+        if path.stem not in kept and path.stem <= last:
+            path.unlink()
 
 
 def full_run_id(run: str | int) -> str:
@@ -64,15 +86,11 @@ def full_run_id(run: str | int) -> str:
 
 
 def next_run_id(out: Folder) -> str:
-    return full_run_id(int(max(run_ids(out), default=0)) + 1)
+    return full_run_id(int(_last_run_id(out)) + 1)
 
 
 def read_record(out: Folder, run_id: str) -> Record:
-    path = out.root / "runs" / f"{run_id}.json"
-    document = read_document(path)
-    if document.pop("digest", None) != digest_of(document):
-        raise DamagedOutputError(f"{path}: is damaged. Run the last command again.")
-    return Record(**document)
+    return Record(**read_sealed(out.root / "runs" / f"{run_id}.json"))
 
 
 def intact_record(out: Folder, run_id: str) -> Record | None:
@@ -91,9 +109,8 @@ def named_record(out: Folder, run_id: str) -> Record:
 
 def write_record(out: Folder, record: Record) -> None:
     """The index is written last: a run exists once it is listed."""
-    document = asdict(record)
     path = out.subfolder("runs") / f"{record.id}.json"
-    write_document(path, document | {"digest": digest_of(document)}, out.file_mode)
+    write_document(path, sealed(asdict(record)), out.file_mode)
     write_run_ids(out, sorted({*run_ids(out), record.id}))
 
 

@@ -40,7 +40,7 @@ def test_a_worse_model_is_refused_stays_on_record_and_can_be_promoted_by_hand(fi
     # A vocabulary with no code leaves the model nothing to learn from.
     run("run", first / "data", out, *LINEAR, GATE, "vocabulary.min_count=10000")
     assert states(out) == {"1": "current", "2": "refused"}
-    assert "It is worse than run 000001" in ehrpipe.models(out)[1].reason
+    assert "It is clearly worse than run 000001" in ehrpipe.models(out)[1].reason
     assert scored_by(first, out) == "000001"
     assert ehrpipe.promote(out, 2) == "000002"
     assert states(out) == {"1": "replaced", "2": "current"}
