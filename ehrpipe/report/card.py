@@ -15,6 +15,10 @@ _FAMILIES = {
     "linear": ("Linear model", "Penalised proportional hazards"),
     "boosted": ("Boosted trees", "Proportional hazards from gradient-boosted trees"),
 }
+_FEATURES = (
+    "age, sex, the times, kinds and lengths of visits, traits, and the history and values of "
+    "every code"
+)
 _STANDING_LIMITS = (
     "Performance is unknown for any hospital, coding practice or time but those held out.",
     "Codes record care and billing as well as health, so the model learns any inequity in those. "
@@ -34,20 +38,24 @@ def _data(summary: Summary, model: Facts) -> str:
         f"{counted(train['subjects'], 'subjects')}, with {counted(train['outcomes'], 'outcomes')}. "
         f"Tuned on {counted(tuning['subjects'], 'other subjects')}, and evaluated on the "
         f"held-out landmarks of {counted(held_out['subjects'], 'subjects')}. The vocabulary has "
-        f"{count(summary.vocabulary)} entries. Tables: {listed(list(summary.ledger))}."
+        f"{count(summary.vocabulary)} entries. Tables read: {listed(list(summary.ledger))}."
     )
 
 
 def _architecture(model: Facts) -> str:
     settings = model["settings"]
-    inputs = ["codes", "age", "the order of visits"]
-    inputs += ["sex"] * settings["sex_embedding"]
-    inputs += ["the time between visits"] * settings["gap_embedding"]
-    inputs += ["exact values", "stays", "traits"] * settings.get("whole_record", False)
+    whole_record = settings.get("whole_record", False)
+    optional = {
+        "sex": settings["sex_embedding"],
+        "the time between visits": settings["gap_embedding"],
+        **dict.fromkeys(("exact values", "stays", "traits"), whole_record),
+    }
+    inputs = ["codes", "age", "the order of visits", *filter(optional.get, optional)]
+    linear_path = f" A linear path adds to its hazards, from {_FEATURES}." if whole_record else ""
     return (
         f"Size {settings['size']}, with {count(model['parameters'])} parameters, "
         f"{settings['pooling']} pooling and a hazard for each time bin. "
-        f"{_ENCODERS[settings['attention']]} It reads {listed(inputs)}."
+        f"{_ENCODERS[settings['attention']]} The network reads {listed(inputs)}.{linear_path}"
     )
 
 
@@ -66,8 +74,7 @@ def _training(model: Facts) -> str:
 def _family(name: str, fit: Facts) -> str:
     sampled: bool = fit["landmarks"] < fit["available"]
     return (
-        f"{_FAMILIES[name][1]}, on age, sex, prior use, traits, and the history and values of "
-        "every code."
+        f"{_FAMILIES[name][1]}, on {_FEATURES}."
         + f" It is the mean of {fit['folds']} fits, cross-validated over train and tuning."
         * bool(fit["folds"] > 1)
         + f" It learnt from a sample of {counted(fit['landmarks'], 'landmarks')}." * sampled
