@@ -151,13 +151,14 @@ def predict(
     **options: Unpack[DeliveryOptions],
 ) -> "pl.DataFrame":
     """Score new tables. With `to`, the scores are also written there, with their report."""
+    from ehrpipe.store.scratch import temporary_name
+
     asked = asked_worklist(worklist, as_of, top, reasons, outcome, horizon)
-    with tempfile.TemporaryDirectory() as scratch:
-        target = Path(to or Path(scratch, "scores.parquet"))
-        scoring = Scoring(
-            Path(model), target, latest, embeddings, keeps_files=to is not None, worklist=asked
-        )
-        scores = score_delivery(data, scoring, options)
+    target = Path(to or temporary_name().with_suffix(".parquet"))
+    scoring = Scoring(
+        Path(model), target, latest, embeddings, keeps_files=to is not None, worklist=asked
+    )
+    scores = score_delivery(data, scoring, options)
     _log_warnings(scores.summary)
     return scores.rows
 
@@ -225,20 +226,23 @@ def recalibrate(
     to: Location,
     *,
     from_date: str | date | None = None,
+    allow_rare: bool = False,
     **options: Unpack[DeliveryOptions],
 ) -> "Model":
     """Write a zip whose model ranks as before, and has the rates of these tables."""
-    asked = Evaluating(Path(model), Path(to), start_of(from_date))
+    asked = Evaluating(Path(model), Path(to), start_of(from_date), allow_rare)
     _log_warnings(on_labelled_delivery("recalibrate", data, asked, options))
     return load_model(to)
 
 
-def export_model(out: Location, to: Location, *, run: str | int | None = None) -> "Model":
+def export_model(
+    out: Location, to: Location, *, run: str | int | None = None, allow_rare: bool = False
+) -> "Model":
     """Write an output folder's current model, or that of the named run, as one zip."""
     from ehrpipe.commands.share import export_model as export
     from ehrpipe.report.shared_card import privacy_warnings
 
-    about = export(Path(out), Path(to), None if run is None else str(run))
+    about = export(Path(out), Path(to), None if run is None else str(run), allow_rare=allow_rare)
     for line in privacy_warnings(about["privacy"]):
         logger.warning("%s", line)
     return load_model(to)

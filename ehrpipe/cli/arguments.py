@@ -15,6 +15,7 @@ _PROCESSING = {
     "run": "Validate, prepare, train and evaluate.",
 }
 _DATA = "a folder, zip, workbook or database file, or the URL of a database or bucket"
+_ALLOW_RARE = "write the zip although parts of the model rest on fewer than 11 subjects"
 _MODEL = "a model's zip, or the output folder that holds the model"
 _PRESETS = "mimic-iv, mimic-iii, omop, synthea, meds, eicu or fhir; detected if not given"
 
@@ -127,11 +128,14 @@ def parser() -> ArgumentParser:
         labelled.path(*target)
         labelled.add("--from", dest="since", metavar="DATE", help="leave out earlier landmarks")
         labelled.scoring()
+        if name == "recalibrate":
+            labelled.switch("--allow-rare", _ALLOW_RARE)
 
     share = command("export-model", commands.export_model)
     share.path("out", "OUT", "an output folder")
     share.path("--to", "ZIP", "the file to write")
     share.add("--run", metavar="ID", help="the run whose model it is; default: the current model")
+    share.switch("--allow-rare", _ALLOW_RARE)
 
     command("models", commands.models).path("out", "OUT", "an output folder")
     promote = command("promote", commands.promote)

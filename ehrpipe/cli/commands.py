@@ -132,21 +132,27 @@ def evaluate(
 
 
 def recalibrate(
-    data: Data, model: Path, to: Path, since: str | None, no_prefect: bool, **options: Any
+    data: Data,
+    model: Path,
+    to: Path,
+    since: str | None,
+    allow_rare: bool,
+    no_prefect: bool,
+    **options: Any,
 ) -> None:
     """Write a model that ranks as before, and has the rates of labelled tables."""
     given = cast(api.DeliveryOptions, options | {"prefect": not no_prefect})
-    asked = Evaluating(model, to, start_of(since))
+    asked = Evaluating(model, to, start_of(since), allow_rare)
     summary = api.on_labelled_delivery("recalibrate", data, asked, given)
     show_summary(summary, {})
     show_zip(summary.model or {}, to, (summary.evaluated or {})["warnings"])
 
 
-def export_model(out: Path, to: Path, run: str | None) -> None:
+def export_model(out: Path, to: Path, run: str | None, allow_rare: bool) -> None:
     """Write a model as one zip, with a model card and no patient's rows."""
     from ehrpipe.commands.share import export_model as export
 
-    show_zip(export(out, to, run), to)
+    show_zip(export(out, to, run, allow_rare=allow_rare), to)
 
 
 def serve(data: Data, out: Path, config: Path | None, port: int, deployments: Path | None) -> None:

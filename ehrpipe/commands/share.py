@@ -5,65 +5,64 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ehrpipe.errors import UsageError
 from ehrpipe.model.archive import refuse_unwritable, write_archive
 from ehrpipe.model.frozen import SETUP, FrozenModel
 from ehrpipe.model.training_profile import without_unusual_names
 from ehrpipe.report import shared_card
-from ehrpipe.report.shared_card import MIN_SUBJECTS
 from ehrpipe.results import history
-from ehrpipe.results.model_copy import (
-    ModelCopy,
-    find_model,
-    mapped_tables,
-    take_model,
-    without_paths,
-)
-from ehrpipe.sources.connectors.parts import column_key
+from ehrpipe.results.model_copy import ModelCopy, find_model, take_model, without_paths
+from ehrpipe.results.withheld import withheld_keys, withhold
 from ehrpipe.store.documents import versioned
 from ehrpipe.store.folder import Folder
-from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.tensors.vocabulary import MIN_SUBJECTS, Vocabulary
 
 CARD = "model-card.md"
 _OF_THE_FOLDER = ("folder", "promotion")  # what a summary says of a model's place at home
 
 
-def _drop_listed_ids(settings: dict[str, Any]) -> bool:
-    """A `where` on an ID column can list patients or visits. Says whether one did."""
-    source, found = settings["source"], False
-    for table in mapped_tables(settings):
-        ids = (part.get(key, ()) for part in (source, table) for key in ("subject_id", "visit_id"))
-        keys = {column_key(column) for columns in ids for column in columns}
-        for column, test in list(table.get("where", {}).items()):
-            if column_key(column) in keys and any((*test["is"], *test["not"])):
-                del table["where"][column]
-                found = True
-    return found
+def _rare_entries(model: ModelCopy) -> dict[str, int] | None:
+    """Per kind, the entries that rest on few subjects. None where nobody counted them."""
+    if not model.origin:
+        counted: dict[str, int] | None = model.about["privacy"]["rare"]
+        return counted
+    vocabulary = Vocabulary.load(model.frozen.folder)
+    rare = vocabulary.count_rare(MIN_SUBJECTS)
+    asked = history.config_of(history.trainer_of(*model.origin)).vocabulary
+    guarded = vocabulary.min_subjects or (1 if asked.from_ else asked.min_subjects)
+    if rare and guarded < MIN_SUBJECTS:
+        rare["scales"] = len(vocabulary.scales)  # each reaches out to somebody's extreme result
+    return rare
+
+
+def refuse_rare(model: ModelCopy, *, allow_rare: bool) -> None:
+    if not allow_rare and (found := shared_card.describe_rare(_rare_entries(model))):
+        raise UsageError(
+            f"{found} Train it again with vocabulary.min_subjects at its default of "
+            f"{MIN_SUBJECTS}, or give --allow-rare (in Python, allow_rare=True)."
+        )
 
 
 def _strip(model: FrozenModel) -> dict[str, Any]:
-    """Changes the model's files, but no risk. Gives the facts on privacy."""
+    """Changes the model's files, but no risk. Gives the facts on its mapping."""
     settings = without_paths(model.setup.settings)
-    dropped = _drop_listed_ids(settings)
+    withhold(settings)
     settings["validation"]["expectations"] = []  # the site's own rules, which may quote any value
     units = model.setup.profile["units"]
     units |= {code: without_unusual_names(shares) for code, shares in units.items()}
     (model.folder / SETUP).write_text(versioned(asdict(model.setup)), encoding="utf-8")
     vocabulary = Vocabulary.load(model.folder)
     replace(vocabulary, subjects=None).save(model.folder)  # they say how many had each code
-    return {
-        "rare": vocabulary.count_rare(MIN_SUBJECTS),
-        "queries": len({table["query"] for table in mapped_tables(settings)} - {None}),
-        "dropped_filters": dropped,
-    }
+    return {"withheld": [".".join(keys) for keys, _ in withheld_keys(settings)]}
 
 
 def as_shared(model: ModelCopy) -> tuple[dict[str, Any], str]:
     """Makes the copy fit to send. Gives what its zip says of it, and its card."""
-    about, path = model.about, model.frozen.folder / CARD
+    privacy = {"rare": _rare_entries(model), **_strip(model.frozen)}
+    about, path = model.about | {"privacy": privacy}, model.frozen.folder / CARD
     if model.origin:
         trained = history.summary_of(history.trainer_of(*model.origin))
-        about = about | {"privacy": _strip(model.frozen)}
-        card = shared_card.training_card(trained, model.frozen.setup.settings, about["privacy"])
+        card = shared_card.training_card(trained, model.frozen.setup.settings, privacy)
     else:
         card = path.read_text(encoding="utf-8")
     card = shared_card.with_site_rates(card, about)
@@ -78,11 +77,13 @@ def write_model(model: ModelCopy, to: Path, mode: int) -> dict[str, Any]:
     return about
 
 
-def export_model(root: Path, to: Path, run_id: str | None) -> dict[str, Any]:
+def export_model(root: Path, to: Path, run_id: str | None, *, allow_rare: bool) -> dict[str, Any]:
     out = Folder.open(root)
     refuse_unwritable(to)
     with tempfile.TemporaryDirectory() as scratch:
-        return write_model(take_model(out, run_id, Path(scratch)), to, out.file_mode)
+        model = take_model(out, run_id, Path(scratch))
+        refuse_rare(model, allow_rare=allow_rare)
+        return write_model(model, to, out.file_mode)
 
 
 def describe_model(path: Path, run_id: str | None) -> tuple[dict[str, Any], str, str | None]:

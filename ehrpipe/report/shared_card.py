@@ -8,8 +8,7 @@ from ehrpipe.report.formatting import Facts, count, listed
 from ehrpipe.report.markdown import markdown_text, metrics_table
 from ehrpipe.report.small_counts import without_small_counts
 from ehrpipe.results.summary import Summary
-
-MIN_SUBJECTS = 11
+from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
 _RECALIBRATED = "## Recalibration at another site"
 _PARTS = {
@@ -19,33 +18,25 @@ _PARTS = {
     "bins": "sets of bin edges",
     "scales": "value scales",
 }
-_REMEDY = f"To leave them out, run again with --set vocabulary.min_subjects={MIN_SUBJECTS}."
+
+
+def describe_rare(rare: Facts | None) -> str | None:
+    few = f"fewer than {MIN_SUBJECTS} subjects, and could single someone out"
+    if rare is None:
+        return (
+            "This model's vocabulary does not count subjects, so ehrpipe cannot tell whether a "
+            f"code or bin edge rests on {few}."
+        )
+    counts = ", ".join(f"{_PARTS[part]}: {n:,}" for part, n in rare.items() if n)
+    return f"Some parts of the model rest on {few} ({counts})." if counts else None
 
 
 def privacy_warnings(privacy: Facts) -> list[str]:
-    few, warnings = f"fewer than {MIN_SUBJECTS} subjects", []
-    if privacy["rare"] is None:
-        warnings.append(
-            "This model's vocabulary was made by release 1, which did not count subjects. So "
-            f"ehrpipe cannot tell whether a code or bin edge rests on {few}, and could single "
-            f"someone out. {_REMEDY}"
-        )
-    elif rare := [f"{_PARTS[part]}: {n:,}" for part, n in privacy["rare"].items() if n]:
-        warnings.append(
-            f"Some parts of the model rest on {few}, and could single someone out "
-            f"({', '.join(rare)}). {_REMEDY}"
-        )
-    if privacy["queries"]:
-        warnings.append(
-            "The mapping's SQL is included as it was written, in frozen.json. "
-            "Check that it names no patient."
-        )
-    if privacy["dropped_filters"]:
-        warnings.append(
-            "The mapping's `where` on an ID column was left out, so this model also scores the "
-            "rows that it set aside."
-        )
-    return warnings
+    withheld = (
+        f"{key} lists patients, and was left out. Whoever scores with the zip must give their own."
+        for key in privacy["withheld"]
+    )
+    return [*filter(None, [describe_rare(privacy["rare"])]), *withheld]
 
 
 def _hidden_if_small(number: int) -> str:
@@ -80,21 +71,24 @@ def _performance(summary: Summary) -> list[str]:
 
 def _inputs(settings: Facts) -> list[str]:
     blocks = settings["source"]["events"].items()
-    return [
+    lines = [
         f"It was trained on a {settings['preset'] or 'custom'} mapping, which is in frozen.json. "
-        "Another site's mapping must spell its codes alike.",
-        *(f"{name}: {listed(block['code'], 'or')}" for name, block in blocks),
+        "Another site's mapping must spell its codes alike."
     ]
+    for name, block in sorted(blocks, key=lambda item: not item[1].get("input", True)):
+        role = "" if block.get("input", True) else " is no input, and serves the task alone"
+        lines.append(f"{name}{role}: {listed(block['code'], 'or')}")
+    return lines
 
 
 def training_card(summary: Summary, settings: Facts, privacy: Facts) -> str:
     """`summary` is that of the run that trained the model."""
     rounded = without_small_counts(replace(summary, min_count=MIN_SUBJECTS))
     entries = card.entries(rounded) | {"Data": _data(summary)}
-    counts = [
-        f"{_PARTS[part].capitalize()} that rest on fewer than {MIN_SUBJECTS} subjects: {n:,}."
-        for part, n in (privacy["rare"] or {}).items()
-    ]
+    nothing_rare = (
+        f"No code, text, unit, bin edge or scale in it rests on fewer than {MIN_SUBJECTS} subjects."
+    )
+    findings = [] if describe_rare(privacy["rare"]) else [nothing_rare]
     parts = [
         f"# Model card: {markdown_text(summary.task['name'])}",
         "This model is for research. It is not validated for care, and must not guide a decision "
@@ -110,7 +104,7 @@ def training_card(summary: Summary, settings: Facts, privacy: Facts) -> str:
         "## Privacy",
         "The zip holds no row and no ID of any patient. Like any model's weights, these were "
         "learnt from patients, and carry no formal guarantee of privacy.",
-        _bullets([*counts, *privacy_warnings(privacy)]),
+        _bullets([*findings, *privacy_warnings(privacy)]),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -92,13 +92,15 @@ def keep_from_clean(model: ModelCopy) -> None:
             records.pin(out, f"scoring-{record.id}", record.id)
 
 
-def mapped_tables(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Every part of a frozen model's settings that has a `file` or a `query`."""
-    for part in settings.values():
+def mapped_tables(
+    settings: dict[str, Any], above: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """Every part of a frozen model's settings that has a `file` or a `query`, with its keys."""
+    for key, part in settings.items():
         if isinstance(part, dict):
             if isinstance(part.get("file"), list | tuple):
-                yield part
-            yield from mapped_tables(part)
+                yield (*above, key), part
+            yield from mapped_tables(part, (*above, key))
 
 
 def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
@@ -108,6 +110,6 @@ def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
         path = PureWindowsPath(pattern)  # which knows both separators
         return path.name if path.anchor or ".." in path.parts else pattern
 
-    for table in mapped_tables(settings):
+    for _, table in mapped_tables(settings):
         table["file"] = [inside(pattern) for pattern in table["file"]]
     return settings

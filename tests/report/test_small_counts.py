@@ -120,7 +120,7 @@ def test_counts_in_sentences_are_hidden_too():
 def test_the_card_in_a_zip_hides_a_small_count_whatever_the_setting():
     summary = decided()
     summary.model["held_out_seen"] = 3
-    privacy = {"rare": {}, "queries": 0, "dropped_filters": 0}
+    privacy = {"rare": {}, "withheld": []}
     card = training_card(summary, {"source": {"events": {}}, "preset": None}, privacy)
     assert "learnt from &lt;11 subjects" in card
 

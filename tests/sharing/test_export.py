@@ -124,10 +124,13 @@ def test_a_zip_names_no_cluster_and_no_file_outside_the_delivery(model_zip, tmp_
 
 
 def private_clinic(folder):
-    """One subject has a rare code and the only result of a test. Another is filtered by ID."""
+    """One subject has a rare code and the only result of a test. Others are filtered by ID."""
     ids = [f"MRN{n:05d}" for n in range(40)]
     mapping = MAPPING.replace("file: subjects,", "file: subjects, where: {ID: {not: MRN00039}},")
+    mapping = mapping.replace("vocabulary: {min_subjects: 1}\n", "")
     mapping = mapping.replace("file: visits", f"file: '{folder / 'visits.csv'}'")
+    query = "SELECT * FROM events WHERE id <> 'MRN00037'"
+    mapping = mapping.replace("file: events", f'query: "{query}"')
     mapping += """  expectations:
     - {table: subjects, type: expect_column_values_to_not_be_in_set,
        kwargs: {column: sex, value_set: [MRN00038]}}
@@ -144,22 +147,34 @@ splits: {tuning: 0, held_out: 0}
 
 
 @pytest.mark.slow
-def test_a_zip_holds_no_id_or_path_and_counts_what_rests_on_few_subjects(tmp_path, caplog):
+def test_a_zip_holds_no_id_no_path_and_nothing_that_few_subjects_have(tmp_path, caplog):
     data, out, to = private_clinic(tmp_path / "data"), tmp_path / "out", tmp_path / "m.zip"
     ehrpipe.run(data, out, settings=LINEAR)
     model = ehrpipe.export_model(out, to)
     everything = b"".join(contents(to).values())
-    assert b"MRN0" not in everything and tmp_path.name.encode() not in everything
-    assert b"smith" not in everything  # a stray cell in the column of units
+    private = (b"MRN0", tmp_path.name.encode(), b"smith", b"RARE", b"LEAD", b"73.21")
+    assert [word for word in private if word in everything] == []
     assert "subjects" not in json.loads(contents(to)["vocabulary.json"])
-    rare = {"codes": 2, "traits": 0, "visit_kinds": 0, "bins": 1, "scales": 1}
-    assert model.summary["privacy"]["rare"] == rare and b"73.21" in everything
-    assert "vocabulary.min_subjects=11" in caplog.text and "`where` on an ID" in caplog.text
+    assert "single someone out" not in caplog.text and "subjects.where lists" in caplog.text
     assert "39 to train, fewer than 11 to tune" in model.card
 
-    caplog.clear()
-    ehrpipe.run(data, out, settings=LINEAR | {"vocabulary.min_subjects": 11})
-    assert not any(ehrpipe.export_model(out, to).summary["privacy"]["rare"].values())
-    everything = b"".join(contents(to).values())
-    assert not any(word in everything for word in (b"RARE", b"LEAD", b"73.21"))
-    assert "single someone out" not in caplog.text
+    scores = model.predict(data)
+    assert scores.equals(ehrpipe.predict(data, out)) and "MRN00039" not in scores["subject_id"]
+    (data / "ehrpipe.yaml").unlink()
+    with pytest.raises(UsageError, match=r"source\.subjects\.where: this listed patients"):
+        model.predict(data)
+
+
+@pytest.mark.slow
+def test_a_model_with_rare_entries_is_written_only_if_that_is_allowed(tmp_path, caplog):
+    data, out, to = private_clinic(tmp_path / "data"), tmp_path / "out", tmp_path / "m.zip"
+    ehrpipe.run(data, out, settings=LINEAR | {"vocabulary.min_subjects": 1})
+    with pytest.raises(UsageError, match="--allow-rare"):
+        ehrpipe.export_model(out, to)
+    assert not to.exists()
+    model = ehrpipe.export_model(out, to, allow_rare=True)
+    rare = {"codes": 2, "traits": 0, "visit_kinds": 0, "bins": 2, "scales": 3}
+    assert model.summary["privacy"]["rare"] == rare and "single someone out" in caplog.text
+    for source in (out, to):
+        with pytest.raises(UsageError, match="--allow-rare"):
+            ehrpipe.recalibrate(data, source, tmp_path / "local.zip")
