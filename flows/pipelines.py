@@ -6,6 +6,7 @@ Each flow spells out its parameters, even where they repeat, as Prefect makes it
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,14 +20,15 @@ from ehrpipe.commands import predict as predict_command
 from ehrpipe.commands import recalibrate as recalibrate_command
 from ehrpipe.commands import train as train_command
 from ehrpipe.commands.evaluate import PlannedEvaluation
-from ehrpipe.commands.monitor import Limits, find_breaches, watched
+from ehrpipe.commands.monitor import Limits, days_overdue, find_breaches, watched
 from ehrpipe.commands.prepare import Command, run_pipeline
 from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.plan import make_plan
-from ehrpipe.engine.request import Evaluating, Request, Scoring, asked_worklist, start_of
+from ehrpipe.engine.request import Evaluating, Request, Scoring, Worklist, asked_worklist, start_of
 from ehrpipe.engine.scoring_plan import early_settings, scoring_layers
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.locations import as_data, shown
+from ehrpipe.report.performance import not_in_use
 from ehrpipe.results import history
 from ehrpipe.results.run import Run
 from ehrpipe.results.summary import Summary
@@ -166,6 +168,9 @@ def pipeline(
         fit_here = partial(train_command.fit_ahead, Folder.open(out), prepared, runner.continued())
         patience = Patience(train_timeout_hours, worker_silence_minutes)
         train_elsewhere(train_deployment, out, prepared.id, patience, fit_here)
+        trained = history.latest_trained(Folder.open(out))
+        if kept_out := trained and not_in_use(history.summary_of(trained)):
+            logger.warning("warning: %s", kept_out)
 
 
 @flow(name="ehrpipe-train", flow_run_name=_first_name, persist_result=False)
@@ -231,11 +236,16 @@ def worklist(
     overrides: Overrides = (),
     accept_drift: ScoreAnyway = False,
     wait_seconds: Wait = None,
+    max_age_days: Annotated[
+        int, Field(ge=0, description="Fail if the data ends longer before the list's day.")
+    ] = Worklist.max_age_days,
 ) -> dict[str, Any]:
     """Rank the living who are still at risk, with the current model."""
     request = _request_for_model(data, preset, config, overrides, wait_seconds, accept_drift)
     asked = asked_worklist(True, as_of, top, reasons, outcome, horizon)
-    day = (asked and asked.as_of) or flow_run.scheduled_start_time
+    assert asked
+    asked = replace(asked, max_age_days=max_age_days)
+    day = asked.as_of or flow_run.scheduled_start_time
     return _score(request, Scoring(model, folder / f"{day:%Y-%m-%d}.csv", worklist=asked))
 
 
@@ -314,6 +324,7 @@ def monitor(
     overrides: Overrides = (),
     wait_seconds: Wait = None,
     accept_drift: ScoreAnyway = False,
+    max_unjudged_days: Annotated[int, Field(description="Beyond the shortest horizon.")] = 90,
 ) -> dict[str, Any]:
     """Evaluate the current model on landmarks since its training, and fail if it has decayed."""
     # Soon after a training there may be no such landmark or outcome yet, and that is no fault.
@@ -325,7 +336,15 @@ def monitor(
         _refuse_relative(model=model)
         trained = watched(model, early_settings(scoring_layers(with_password(request)))[1])
         summary = _evaluate(request, Evaluating(model, out, start_of(from_date) or trained.since))
-        judged, breaches = find_breaches(Run(out, summary["run"]), trained.metrics, limits)
+        evaluation = Run(out, summary["run"])
+        judged, breaches = find_breaches(evaluation, trained.metrics, limits)
+        if (days := days_overdue(out, evaluation, is_judged=bool(judged))) > max_unjudged_days:
+            raise DataError(
+                f"The model has not been judged for {days:,} days beyond its shortest horizon, as "
+                f"it has fewer than {min_events} outcomes since its training. Check that the "
+                "delivery is refreshed and holds outcomes. Otherwise retrain less often, lower "
+                "min_events or raise max_unjudged_days."
+            )
         if breaches:
             remedy = f"Retrain or recalibrate it. Report: {out / REPORT}"
             raise DataError("\n".join(["The model is outside its limits.", *breaches, remedy]))

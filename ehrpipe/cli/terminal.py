@@ -65,6 +65,8 @@ def show_summary(summary: "Summary", places: dict[str, Path]) -> None:
         *(f"  warning: {line}" for line in describe_checks(warnings)),
     ]
     lines += _metrics(summary)
+    if summary.as_of_in_words:
+        lines.append(summary.as_of_in_words)
     if summary.metrics and (doubt := contamination(summary)):
         lines.append(f"  warning: {doubt}")
     show("\n".join([*lines, *(f"{name}: {path}" for name, path in places.items())]))

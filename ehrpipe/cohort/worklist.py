@@ -1,15 +1,85 @@
 """Who can be on a worklist: the living who are still at risk, each at their latest landmark."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
+import numpy as np
 import polars as pl
 
-from ehrpipe.cohort.partition import LANDMARK, PartitionTables
+from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables
 from ehrpipe.config.task import Task
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.moments import DEATH
+from ehrpipe.tables.moments import DEATH, EVENT, NEVER, START
 from ehrpipe.tensors.labels import CENSORED, OCCURRED, outcome_columns
+
+_STRAY_SUBJECTS, _STRAY_SHARE = 5, 0.001  # the larger of the two is the most that is passed over
+_RECENT_DAYS, _DAYS_TO_KNOW_PAUSES = 100, 20  # counting only the days that have a row
+_LATEST_ZONE = timedelta(hours=14)
+
+
+@dataclass(frozen=True)
+class DataEnd:
+    time: datetime
+    subjects: int = 0
+    strays: int = 0  # the subjects with a later row
+    longest_pause_days: float = math.inf  # that would be no surprise after it
+
+
+def _longest_pause(days: np.ndarray, share_after: float = 0) -> float:
+    """A pause must be the longer to surprise, the less went before it and the more follows."""
+    steps = np.diff(days[-_RECENT_DAYS:])
+    if len(steps) < 2:
+        return math.inf
+    usual = np.quantile(steps, 0.95, method="nearest")
+    return float(usual * (2 + 20 / len(steps) + 500 * share_after))
+
+
+def find_end(rows: pl.DataFrame) -> DataEnd:
+    """Of rows of `subject_id` and `time`, past those of a few subjects that follow a silence.
+
+    What is dated after today is passed over too, unless the source shifts most dates there.
+    """
+    rows = rows.filter(EVENT.time < NEVER)
+    if rows.is_empty():
+        return DataEnd(datetime.min)
+    lasts = rows.drop_nulls().group_by("subject_id").agg(EVENT.time.max())["time"].sort()
+    today = (datetime.now(UTC) + _LATEST_ZONE).date()
+    if 2 * (lasts.dt.date() <= today).sum() > len(lasts):
+        rows = rows.filter(EVENT.day <= today)
+    by_day = rows.group_by(day=EVENT.day).agg(EVENT.time.max()).sort("day")
+    days = by_day["day"].to_physical().to_numpy()
+    later = len(lasts) - lasts.search_sorted(by_day["time"], "right").to_numpy()
+    few = (later <= max(_STRAY_SUBJECTS, _STRAY_SHARE * len(lasts))) & (2 * later < len(lasts))
+    silences = (
+        int(n)
+        for n in np.flatnonzero(few[:-1])
+        if days[n + 1] - days[n] > _longest_pause(days[: n + 1], later[n] / len(lasts))
+    )
+    last = next(silences, len(days) - 1)
+    pause = _longest_pause(days[: last + 1]) if last >= _DAYS_TO_KNOW_PAUSES else math.inf
+    return DataEnd(by_day["time"][last], len(lasts), int(later[last]), pause)
+
+
+def _last_times(tables: PartitionTables) -> pl.DataFrame:
+    """Each subject's and each day's, so that a partition's millions of events are not kept."""
+    events = tables.events.group_by("visit_index", KNOWN.day).agg(time=KNOWN.latest.max()).collect()
+    rows = pl.concat(
+        [
+            tables.stays.select("subject_id", time=START.latest),
+            tables.stays.select("subject_id", time="end"),
+            tables.subjects.select("subject_id", time=DEATH.latest),
+            tables.withheld.select("subject_id", time=EVENT.latest),
+            events.select(tables.visits["subject_id"].gather(events["visit_index"]), "time"),
+        ]
+    ).filter(EVENT.time < NEVER)
+    of_days = rows.group_by(day=EVENT.day).agg(EVENT.time.max()).drop("day")
+    return pl.concat([rows.group_by("subject_id").max(), of_days], how="diagonal")
+
+
+def end_of_delivery(partitions: Iterable[PartitionTables]) -> DataEnd:
+    return find_end(pl.concat(map(_last_times, partitions)))
 
 
 @dataclass(frozen=True)
@@ -18,6 +88,9 @@ class Shortlist:
     outcome: int  # a position among the task's outcomes
     horizon_days: int
     is_now: bool  # no time was asked for, so `as_of` is where the data ends
+    data_end: DataEnd
+    day: date  # that the list is said to be of
+    max_age_days: int
 
     @property
     def cut(self) -> datetime:

@@ -1,16 +1,21 @@
 """Watches the current model: an evaluation on later landmarks, held against limits."""
 
 from dataclasses import dataclass
-from datetime import datetime, time, timedelta
+from datetime import UTC, datetime, time, timedelta
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
+from ehrpipe.cohort.worklist import find_end
 from ehrpipe.evaluation.outcomes import Outcomes
 from ehrpipe.results import history
-from ehrpipe.results.learnt import learnt_from
 from ehrpipe.results.run import Run
 from ehrpipe.results.summary import by_outcome
-from ehrpipe.store.folder import Folder
+from ehrpipe.store.documents import read_document, write_document
+from ehrpipe.store.folder import Folder, now
+
+_UNJUDGED = "ehrpipe-monitor.json"  # since when; it is there only while the model is not judged
 
 
 @dataclass(frozen=True)
@@ -24,15 +29,19 @@ class Limits:
 
 @dataclass(frozen=True)
 class Watched:
-    since: datetime | None  # the day after its data's last landmark
+    since: datetime  # the day after its data's last landmark, but for stray dates
     metrics: dict[str, Any]  # on `held_out`
+
+
+def _landmarks(run: Run) -> pl.DataFrame:
+    return run.labels().select("subject_id", time="prediction_time")
 
 
 def watched(root: Path, run_id: str | None) -> Watched:
     out = Folder.open(root)
     record = history.latest_passed(out, "train", run_id)
-    last = learnt_from(out, record).last_landmark
-    since = last and datetime.combine(last + timedelta(days=1), time.min)
+    last = find_end(_landmarks(Run(root, history.trainer_of(out, record).id))).time
+    since = datetime.combine(last + timedelta(days=1), time.min)
     return Watched(since, history.summary_of(record).metrics)
 
 
@@ -80,3 +89,20 @@ def find_breaches(
                     f"outside {low:g} to {high:g}."
                 )
     return judged, breaches
+
+
+def days_overdue(root: Path, evaluation: Run, *, is_judged: bool) -> int:
+    """For how long the model has gone unjudged, beyond the shortest horizon.
+
+    The clock tells of a delivery that stands still, and the landmarks of a first look that is late.
+    """
+    note = root / _UNJUDGED
+    if is_judged:
+        note.unlink(missing_ok=True)
+        return 0
+    if not note.exists():
+        write_document(note, {"since": now()}, Folder.open(root).file_mode)
+    waited = datetime.now(UTC) - datetime.fromisoformat(read_document(note)["since"])
+    if len(landmarks := _landmarks(evaluation)):
+        waited = max(waited, find_end(landmarks).time - landmarks["time"].sort()[0])
+    return waited.days - int(min(evaluation.summary["task"]["horizons_days"]))

@@ -58,7 +58,8 @@ def planned(request: Request, scoring: Scoring) -> Iterator[PlannedScoring]:
         files.refuse_files_of_others()
         model = take_model(source, named_run, work.workspace())
         work.protect(model.frozen.folder)
-        plan = replace(plan_scoring(request, layers, model.frozen), worklist=scoring.worklist)
+        worklist = scoring.worklist and replace(scoring.worklist, named_day=files.named_day)
+        plan = replace(plan_scoring(request, layers, model.frozen), worklist=worklist)
         if scoring.worklist:
             ranked_by(scoring.worklist, plan.config.task)  # refuses names that the model lacks
         if named_run:
@@ -88,6 +89,8 @@ def predict(job: PlannedScoring, runner: Runner) -> Scores:
     with ending(run, publish, on_failure.report if job.scoring.keeps_files else None):
         checked, refusal = check_delivery(run, plan, None)
         run.summary = replace(run.summary, outcomes=None)
+        if checked.outputs and (shortlist := checked.outputs.shortlist):
+            run.summary = replace(run.summary, as_of=shortlist.as_of.isoformat())
         if refusal:
             raise refusal
         if plan.worklist and not run.summary.deaths:

@@ -1,7 +1,9 @@
 """The files that `predict` writes: the scores, and beside them a summary, a report and bad rows."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 
 import polars as pl
@@ -51,6 +53,13 @@ class ScoreFiles:
     @property
     def faulty_rows(self) -> Path:
         return self.scores.with_suffix(".faulty_rows.csv")
+
+    @property
+    def named_day(self) -> date | None:
+        """The last date in the file's name, as in `ward-2024-03-01.csv`."""
+        with suppress(ValueError, IndexError):
+            return date.fromisoformat(re.findall(r"\d{4}-\d\d-\d\d", self.scores.stem)[-1])
+        return None
 
     @property
     def failed_rerun(self) -> "ScoreFiles":

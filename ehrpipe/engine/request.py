@@ -26,6 +26,8 @@ class Worklist:
     reasons: int = 3
     outcome: str | None = None  # it ranks by this one, and by default by the first
     horizon_days: int | None = None  # by default the longest
+    max_age_days: int = 7  # of the data, counted from `as_of` or from the day in the file's name
+    named_day: date | None = None
 
 
 def _instant(given: str | date) -> datetime:

@@ -16,6 +16,13 @@ class TableProfile:
     rows_each: float  # kept rows per visit, or per subject in a table of traits
     subject_share: float  # of subjects, those with a row
     unknown_share: float  # of the tokens outside `train`, those that the vocabulary lacks
+    rows_per_visit: float | None = None  # for landmarks in stays, where `rows_each` is per landmark
+
+
+@dataclass(frozen=True)
+class FeedProfile:
+    shares: dict[str, float]  # of subjects, those who died or have a row that is no input
+    silent_days: dict[str, int]  # of the feeds that had stopped before the data ended
 
 
 @dataclass(frozen=True)
@@ -23,11 +30,13 @@ class TrainingProfile:
     tables: dict[str, TableProfile]  # the tables of inputs that had rows
     units: dict[str, dict[str, float]]  # by code, each unit's share of the results
     scaled_codes: list[str]  # those whose usual values are known well enough to see a shift
+    feeds: FeedProfile | None = None  # from format 3 on
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> "TrainingProfile":
         tables = {name: TableProfile(**rates) for name, rates in document["tables"].items()}
-        return cls(tables, document["units"], document["scaled_codes"])
+        feeds = FeedProfile(**document["feeds"]) if document.get("feeds") else None
+        return cls(tables, document["units"], document["scaled_codes"], feeds)
 
 
 def unit_shares(

@@ -138,6 +138,8 @@ def verdict(summary: Summary) -> Verdict:
         sentences.append(f"{counted(serious, 'warnings')} could make the risks misleading.")
     if scoring:
         sentences.append(f"Scored: {counted(summary.scored or 0, 'landmarks')}.")
+    if summary.as_of_in_words:
+        sentences.append(summary.as_of_in_words)
     if summary.drift_accepted:
         result = "it was scored as it is" if scoring else "this delivery is the new baseline"
         sentences.append(f"Drift was accepted, so {result}.")

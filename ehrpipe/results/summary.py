@@ -70,6 +70,7 @@ class Summary:
 
     # `predict` alone
     scored: int | None = None
+    as_of: str | None = None  # a worklist's time, on the data's own clock
     scores_from_run: str | None = None
     written: dict[str, list[str]] | None = None  # the digests that our files may have
 
@@ -104,6 +105,10 @@ class Summary:
         own: tuple[str, ...] = ("format_version", "run", "command", "ehrpipe", "metrics", "model")
         own += ("max_length", "min_count")
         return replace(prepared, **{name: getattr(self, name) for name in own})
+
+    @property
+    def as_of_in_words(self) -> str | None:
+        return self.as_of and f"The worklist is as of {self.as_of[:16].replace('T', ' ')}."
 
     def to_dict(self) -> Json:
         return dict(vars(self))

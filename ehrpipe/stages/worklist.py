@@ -1,20 +1,19 @@
 """worklist: the scored landmarks in order of risk, with what raises the highest risks most."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ehrpipe.cohort.follow_up import data_end
-from ehrpipe.cohort.worklist import Shortlist
+from ehrpipe.cohort.worklist import Shortlist, end_of_delivery
 from ehrpipe.config.convert import suggestion
 from ehrpipe.config.task import Task
 from ehrpipe.engine.request import Worklist
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.errors import UsageError
 from ehrpipe.progress import progress
+from ehrpipe.sources.times import TIME
 from ehrpipe.stages.labels import partition_tables
 from ehrpipe.stages.score import ScoreFacts
 from ehrpipe.store.entries import Entry
@@ -42,8 +41,10 @@ def ranked_by(asked: Worklist, task: Task) -> tuple[int, int]:
 
 
 def settle_shortlist(asked: Worklist, task: Task, records: Iterable[Entry[None]]) -> Shortlist:
-    as_of = asked.as_of or data_end(map(partition_tables, records)) or datetime.min
-    return Shortlist(as_of, *ranked_by(asked, task), is_now=asked.as_of is None)
+    end = end_of_delivery(map(partition_tables, records))
+    as_of, is_now = asked.as_of or end.time, asked.as_of is None
+    day = asked.named_day or as_of.date()
+    return Shortlist(as_of, *ranked_by(asked, task), is_now, end, day, asked.max_age_days)
 
 
 def _reasons(
@@ -64,7 +65,7 @@ def _reasons(
     )
 
 
-@stage(version=1)
+@stage(version=2)
 def worklist(
     folder: Path,
     model: Digested[Path],
@@ -100,6 +101,7 @@ def worklist(
     listed = rows.select(
         pl.int_range(1, pl.len() + 1).alias("rank"),
         pl.all(),
+        as_of=pl.lit(shortlist.as_of, TIME),
         landmark_age_days=shortlist.age_days.round(2),
         reasons=pl.Series(
             [reasons.get(subject) for subject in rows["subject_id"]], dtype=pl.String

@@ -1,5 +1,6 @@
 """How this delivery differs from the last good one in the same folder."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -43,7 +44,9 @@ def _event_rate(now: Snapshot, before: Snapshot) -> Measure:
     expected = round(old_rate * now["landmarks"])
     detail = f"{rate:.1%} of landmarks now, {old_rate:.1%} before."
     change = abs(now["outcomes"] - expected)
-    return Measure("event_rate", change, max(expected, change), detail)
+    # Outcomes that have gone missing are wrong labels. A fall within chance, or a rise, is not.
+    has_fallen = expected - now["outcomes"] > 4 * math.sqrt(expected)
+    return Measure("event_rate", change, max(expected, change), detail, advisory=not has_fallen)
 
 
 def _measures(now: Snapshot, before: Snapshot) -> Iterator[Measure]:

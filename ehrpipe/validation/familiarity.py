@@ -6,7 +6,7 @@ records of a single patient pass.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -76,7 +76,7 @@ def count_tails(tokens: pl.DataFrame, traits: pl.DataFrame, vocabulary: Vocabula
         "low": (score <= -_TAIL_SCORE).sum(),
         "high": (score >= _TAIL_SCORE).sum(),
     }
-    scores = normal_scores(traits, vocabulary.scales)
+    scores = normal_scores(traits, vocabulary.scales, vocabulary.ranked_units)
     static = traits.select(pl.col("code").cast(pl.String), subject="subject_id", score=scores)
     frames = [static.filter(score.is_not_nan()).group_by("code").agg(**counts)]
     if "mean" in tokens.columns:
@@ -101,14 +101,24 @@ class DeliveryCounts:
     tails: pl.DataFrame
     units: pl.DataFrame  # code, unit, len
     counted: str = "rows were kept"
+    scored_subjects: int | None = None  # with a landmark, where no others have tokens
+    rows_per_visit: Mapping[str, float] = field(default_factory=dict)  # if `kept_rows` are tokens
+    by_history: Sequence[str] = ()  # the tables of which a landmark may know little, if it is early
 
     def per(self, landmarks: int) -> "DeliveryCounts":
         """For landmarks inside stays, what they know: a stay in progress lacks its later rows."""
+        whole = {table: rows / max(self.visits, 1) for table, rows in self.kept_rows.items()}
         known = {
             table: rows if table in self.static else self.count(table, "tokens")
             for table, rows in self.kept_rows.items()
         }
-        return replace(self, visits=landmarks, kept_rows=known, counted="entries reach the model")
+        return replace(
+            self,
+            visits=landmarks,
+            kept_rows=known,
+            counted="entries reach the model",
+            rows_per_visit=whole,
+        )
 
     def size(self, table: str) -> int:
         return self.subjects if table in self.static else self.visits
@@ -132,6 +142,7 @@ def training_profile(counts: DeliveryCounts, vocabulary: Vocabulary) -> Training
             rows_each=rows / max(counts.size(table), 1),
             subject_share=_share(counts.count(table, "subjects"), counts.subjects),
             unknown_share=_share(*(counts.count(table, n) for n in ("new_unknown", "new_tokens"))),
+            rows_per_visit=counts.rows_per_visit.get(table),
         )
         for table, rows in counts.kept_rows.items()
         if rows
@@ -145,7 +156,7 @@ def training_profile(counts: DeliveryCounts, vocabulary: Vocabulary) -> Training
     )
 
 
-def _chance_of_at_most(seen: int, trials: int, share: float) -> float:
+def chance_of_at_most(seen: int, trials: int, share: float) -> float:
     """Chernoff's bound on a binomial tail. It is exact where nothing was seen."""
     rate = seen / max(trials, 1)
     if rate >= share:
@@ -157,13 +168,17 @@ def _chance_of_at_most(seen: int, trials: int, share: float) -> float:
 def _volume(table: str, usual: TableProfile, counts: DeliveryCounts) -> Measure:
     """Rows come in bunches, so it is the number of subjects that decides whether we can tell."""
     rows, expected = counts.kept_rows[table], round(usual.rows_each * counts.size(table))
-    chance = _chance_of_at_most(
-        counts.count(table, "subjects"), counts.subjects, usual.subject_share
-    )
-    if usual.subject_share * counts.subjects < _ENOUGH_SUBJECTS and chance > _CHANCE:
+    is_whole = counts.scored_subjects is None or table in counts.static
+    with_tokens = counts.subjects if is_whole else counts.scored_subjects or 0
+    with_rows = with_tokens if counts.rows_per_visit else counts.subjects
+    chance = chance_of_at_most(counts.count(table, "subjects"), with_tokens, usual.subject_share)
+    if usual.subject_share * with_rows < _ENOUGH_SUBJECTS and chance > _CHANCE:
         return Measure(f"training_volume:{table}", 0, 0, "Too few subjects to tell.")
     detail = f"{rows:,} {counts.counted}, where the training data would have {expected:,}."
-    return Measure(f"training_volume:{table}", max(expected - rows, 0), expected, detail)
+    # If the table itself is full, these landmarks merely have few visits behind them.
+    is_full = counts.rows_per_visit.get(table, 0) > (usual.rows_per_visit or 0) / 2
+    missing, is_early = max(expected - rows, 0), is_full and table in counts.by_history
+    return Measure(f"training_volume:{table}", missing, expected, detail, advisory=is_early)
 
 
 def _codes(table: str, usual: TableProfile, counts: DeliveryCounts) -> Measure:
@@ -172,7 +187,7 @@ def _codes(table: str, usual: TableProfile, counts: DeliveryCounts) -> Measure:
     known, expected = tokens - counts.count(table, "unknown"), round(known_share * tokens)
     # A subject's codes repeat, so a few of them say as much as all.
     trials = min(tokens, 5 * counts.count(table, "subjects"))
-    clear = _chance_of_at_most(known * trials // max(tokens, 1), trials, known_share) <= _CHANCE
+    clear = chance_of_at_most(known * trials // max(tokens, 1), trials, known_share) <= _CHANCE
     detail = f"The model knows {known:,} of {tokens:,} tokens, and usually {known_share:.0%}."
     missing = max(expected - known, 0)
     return Measure(f"training_codes:{table}", missing, expected, detail, advisory=not clear)

@@ -1,0 +1,209 @@
+"""Whether each table, and the deaths, still arrive at the end of a delivery that is scored.
+
+A feed that has stopped leaves old rows in place, so a table's volume does not show it. Here each
+feed is held against its own past, and a model of any age is therefore protected.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+import numpy as np
+import polars as pl
+
+from ehrpipe.cohort.partition import PartitionTables
+from ehrpipe.cohort.worklist import Shortlist
+from ehrpipe.config.mapping import Events, Source
+from ehrpipe.config.task import Task
+from ehrpipe.model.training_profile import FeedProfile
+from ehrpipe.tables.moments import DEATH, END, EVENT, NEVER
+from ehrpipe.validation.checks import Measure, list_names
+from ehrpipe.validation.familiarity import chance_of_at_most
+
+# A feed is a table, or after a space a part of one. No block can have these names.
+_STAYS, _OPEN_STAYS, _VISITS, _LAST_VISITS = "visits", "visits open", "visits all", "visits last"
+# Hospitals know of deaths on their wards, and learn of the others from a registry.
+_DEATHS, _LATER_DEATHS = "deaths", "deaths outside a stay"
+
+_LAG_DAYS, _YEAR = 7, 365
+_CHANCE = 1e-4  # low, since the same feeds are judged every night
+_TRICKLE = 0.1  # of the usual rows: a few that still come do not make a feed run
+_ENOUGH_SUBJECTS = 11
+# So many subjects must be expected before it is a fault that there is none.
+_EXPECTED_DEATHS, _EXPECTED_ELSEWHERE = 3, 7
+_ASSUMED_SHARE = 0.1  # of subjects, for a model that stored none
+
+
+@dataclass(frozen=True)
+class Feeds:
+    blocks: Sequence[str]  # those that were delivered, in the order of their numbers
+    task: Task
+    shortlist: Shortlist | None
+    subjects: int
+    holders: Mapping[str, int]  # by feed, the subjects with a row at any time
+    silent_days: Mapping[str, int]  # of the feeds that have stopped
+
+    def profile(self, mapping: Source) -> FeedProfile:
+        hidden = (name for name, block in mapping.events.items() if not block.input)
+        held = (feed for feed in (_DEATHS, _LATER_DEATHS, *hidden) if feed in self.holders)
+        shares = {feed: float(f"{self.holders[feed] / self.subjects:.1g}") for feed in held}
+        return FeedProfile(shares, dict(self.silent_days))
+
+
+def _dated_rows(tables: PartitionTables, blocks: Sequence[str]) -> pl.DataFrame:
+    """`feed`, `subject_id` and `time`. An input counts once a visit, and at that visit's end."""
+    table = pl.lit(pl.Series(blocks, dtype=pl.String)).gather(pl.col("block"))
+    if len(blocks) == 1:  # as in MEDS, where the first part of a code tells its source
+        family = pl.col("code").cast(pl.String).str.extract("^([^/]+)//")
+        feeds = tables.events.select("visit_index", feed=family).unique()
+        feeds = feeds.with_columns(
+            feed=pl.concat_str(pl.lit(blocks[0]), "feed", separator=" ", ignore_nulls=True)
+        )
+    else:
+        feeds = tables.events.select("visit_index", "block").unique().with_columns(feed=table)
+    visits, inputs = tables.visits.select("subject_id", time="end"), feeds.collect()
+    discharges = tables.stays.group_by("subject_id").agg(END.time.max())
+    dead = tables.subjects.drop_nulls("death").join(discharges, "subject_id", "left")
+    dead = dead.with_columns(time="death")
+    named = {
+        _STAYS: visits.filter(~tables.visits["is_day_visit"]),
+        _OPEN_STAYS: tables.stays.filter(END.time == NEVER).with_columns(time="start"),
+        _VISITS: visits,
+        _LAST_VISITS: visits.filter(EVENT.time < tables.cut).group_by("subject_id").max(),
+        _DEATHS: dead,
+        _LATER_DEATHS: dead.filter((DEATH.day > END.day).fill_null(True)),
+    }
+    hidden = tables.withheld.filter(~pl.col("is_input")).unique(["subject_id", "block", "time"])
+    frames = [
+        visits[inputs["visit_index"]].with_columns(inputs["feed"]),
+        hidden.with_columns(feed=table),
+        *(rows.with_columns(feed=pl.lit(name)) for name, rows in named.items()),
+    ]
+    return pl.concat(rows.select("feed", "subject_id", "time") for rows in frames)
+
+
+def _from_each_day(counts: np.ndarray) -> np.ndarray:
+    return np.asarray(np.cumsum(counts[::-1])[::-1])
+
+
+def _silent_days(day: np.ndarray, rows: np.ndarray, visits: np.ndarray, last: np.ndarray) -> int:
+    """0 for a feed that runs. The arrays count by day; `last` counts subjects' last visits.
+
+    A silence is measured in the visits that it spans, so a quiet season is none.
+    """
+    rows_after, visits_after, subjects_after = (_from_each_day(n) - n for n in (rows, visits, last))
+    end = day[np.count_nonzero(subjects_after >= 3)]  # which no mistyped date can move
+    possible = (rows > 0) & (end - day > _LAG_DAYS) & (subjects_after >= _ENOUGH_SUBJECTS)
+    for stop in np.flatnonzero(possible & (rows_after <= _TRICKLE * rows.sum())):
+        year = slice(np.searchsorted(day, day[stop] - _YEAR), stop + 1)
+        had, seen, after = rows[year].sum(), rows_after[stop], visits_after[stop]
+        before = np.cumsum(visits[year])
+        # A feed that comes in batches is often silent for a while.
+        longest_pause = np.diff(before[rows[year] > 0], prepend=0).max()
+        if (
+            after > 1.5 * longest_pause
+            and seen <= _TRICKLE * had * min(after / max(before[-1], 1), 1)
+            and chance_of_at_most(seen, had + seen, after / (after + before[-1] + 1)) <= _CHANCE
+        ):
+            return int(end - day[stop])
+    return 0
+
+
+def count_feeds(
+    partitions: Iterable[PartitionTables],
+    blocks: Sequence[str],
+    task: Task,
+    shortlist: Shortlist | None,
+) -> Feeds:
+    subjects, held, dated = 0, [], []
+    cut = shortlist.cut if shortlist else datetime.max
+    for tables in partitions:
+        rows = _dated_rows(replace(tables, cut=cut), blocks)
+        subjects += len(tables.subjects)
+        held.append(rows.group_by("feed").agg(pl.col("subject_id").n_unique()))
+        dated.append(rows.filter(EVENT.time < cut).group_by("feed", day=EVENT.day).len())
+    holders = dict(pl.concat(held).group_by("feed").sum().sort("feed").rows())
+    by_day = pl.concat(dated).group_by("feed", pl.col("day").to_physical()).sum()
+    day = np.unique(by_day["day"].to_numpy())
+
+    def daily(feed: str) -> np.ndarray:
+        own = by_day.filter(feed=feed)
+        return np.bincount(np.searchsorted(day, own["day"]), own["len"], len(day))
+
+    visits, last, silent = daily(_VISITS), daily(_LAST_VISITS), {}
+    # Where risks are given at discharge, admissions that go on show that discharges are missing.
+    admitted = daily(_OPEN_STAYS) * (task.landmarks.kind == "visit_end")
+    for feed in sorted(holders.keys() - {_OPEN_STAYS, _VISITS, _LAST_VISITS}):
+        if len(day) and holders[feed] >= _ENOUGH_SUBJECTS:
+            more = admitted if feed == _STAYS else 0
+            silent[feed] = _silent_days(day, daily(feed), visits + more, last + more)
+    stopped = {feed: days for feed, days in silent.items() if days}
+    return Feeds(blocks, task, shortlist, subjects, holders, stopped)
+
+
+def _assumed_profile(feeds: Feeds, mapping: Source) -> FeedProfile:
+    """For a model of format 1 or 2. Its mapping has only the blocks that training read."""
+    has_deaths = mapping.deaths or any(
+        table and (table.death or table.died) for table in (mapping.subjects, mapping.visits)
+    )
+    hidden = [name for name, block in mapping.events.items() if not block.input]
+    return FeedProfile(
+        dict.fromkeys([*hidden, _DEATHS] if has_deaths else hidden, _ASSUMED_SHARE),
+        {feed: days for feed, days in feeds.silent_days.items() if days > _YEAR},
+    )
+
+
+def _chooses_landmarks(block: Events, task: Task) -> bool:
+    sets = (task.eligibility.with_codes, task.eligibility.without_codes, task.landmarks.first)
+    wanted = [text for codes in sets if codes for text in (*codes.codes, *codes.prefixes)]
+    heads = [template.partition("{")[0] if "{" in template else "" for template in block.code]
+    return any(text.startswith(head) or head.startswith(text) for text in wanted for head in heads)
+
+
+def _deaths(feeds: Feeds, usual: FeedProfile) -> Measure:
+    for feed, enough in ((_DEATHS, _EXPECTED_DEATHS), (_LATER_DEATHS, _EXPECTED_ELSEWHERE)):
+        is_clear = usual.shares.get(feed, 0) * feeds.subjects >= enough
+        if feed not in feeds.holders and (is_clear or feed == _DEATHS):
+            detail = f"The delivery has no {feed}."
+            return Measure("deaths_delivered", 1, 1, detail, advisory=not is_clear)
+        if days := feeds.silent_days.get(feed):
+            return Measure("deaths_delivered", 1, 1, f"The {feed} stop {days:,} days early.")
+    return Measure("deaths_delivered", 0, 1)
+
+
+def _worklist_measures(shortlist: Shortlist) -> Iterator[Measure]:
+    end = shortlist.data_end
+    days = (max(shortlist.day, shortlist.as_of.date()) - min(end.time, shortlist.as_of).date()).days
+    # Sparse data may well pause before a time that was asked for. A list's name is a promise.
+    is_misnamed = (shortlist.day - shortlist.as_of.date()).days > shortlist.max_age_days
+    is_old = days > shortlist.max_age_days
+    detail = f"The list would be {days:,} days old." if is_old else ""
+    is_clear = is_misnamed or days > end.longest_pause_days
+    yield Measure("worklist_current", int(is_old), 1, detail, advisory=not is_clear)
+    yield Measure("worklist_strays", end.strays if shortlist.is_now else 0, end.subjects)
+
+
+def feed_measures(
+    feeds: Feeds, usual: FeedProfile | None, mapping: Source, *, needs_outcomes: bool
+) -> Iterator[Measure]:
+    task, delivered, shortlist = feeds.task, feeds.blocks, feeds.shortlist
+    usual = usual or _assumed_profile(feeds, mapping)
+    for name, block in mapping.events.items():
+        needed = shortlist or needs_outcomes or _chooses_landmarks(block, task)
+        if needed and not block.input and name in usual.shares:
+            is_clear = usual.shares[name] * feeds.subjects >= _EXPECTED_ELSEWHERE
+            lacks = name not in delivered or (is_clear and name not in feeds.holders)
+            detail = "It is missing or empty." if lacks else ""
+            yield Measure(f"training_table:{name}", int(lacks), 1, detail)
+    # A model has learnt to do without a table that had ended in its training data. A list is about
+    # the latest visits, so there it must have ended long ago, or a retraining would hide the fault.
+    retired = {f for f, days in usual.silent_days.items() if days > (_YEAR if shortlist else 0)}
+    for table in (_STAYS, *(n for n in delivered if shortlist or mapping.events[n].input)):
+        own = {f: days for f, days in feeds.silent_days.items() if f.split()[0] == table}
+        detail = list_names(f"{feed}: silent for {days:,} days" for feed, days in own.items())
+        total = int(table != _STAYS or _STAYS in feeds.holders)
+        is_known = bool(own) and own.keys() <= retired
+        yield Measure(f"feed_running:{table}", int(bool(own)), total, detail, advisory=is_known)
+    if shortlist:
+        yield _deaths(feeds, usual)
+        yield from _worklist_measures(shortlist)
