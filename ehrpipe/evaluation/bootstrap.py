@@ -30,7 +30,7 @@ def bootstrap(
     is_case: Flags,
     rng: np.random.Generator,
 ) -> dict[str, Estimate | None]:
-    """Percentile intervals; None for a value that is undefined here or in most resamples.
+    """Percentile intervals; None if unbounded, or undefined here or in most resamples.
 
     `statistic_of` gives the statistic on some of the rows. Values always come from all of them,
     and all names share the same resamples, so that an interval of a difference is paired.
@@ -60,13 +60,14 @@ def bootstrap(
     ]
     # Sampling error shrinks with the square root of the number of subjects.
     shrink = np.sqrt(subjects / everyone)
-    return {
-        name: _estimate(
-            float(value[0]),
-            shrink * (np.concatenate([block[name] for block in blocks]) - centres[name]),
-        )
-        for name, value in values.items()
-    }
+    with np.errstate(invalid="ignore"):  # a calibration slope can be infinite
+        return {
+            name: _estimate(
+                float(value[0]),
+                shrink * (np.concatenate([block[name] for block in blocks]) - centres[name]),
+            )
+            for name, value in values.items()
+        }
 
 
 def _draw_counts(subjects: int, resamples: int, rng: np.random.Generator) -> Floats:
@@ -75,10 +76,12 @@ def _draw_counts(subjects: int, resamples: int, rng: np.random.Generator) -> Flo
 
 
 def _estimate(value: float, deviations: Floats) -> Estimate | None:
-    deviations = deviations[np.isfinite(deviations)]
+    deviations = deviations[~np.isnan(deviations)]
     if not np.isfinite(value) or len(deviations) < RESAMPLES / 2:
         return None
     # Weibull's positions are unbiased in coverage; numpy's default would give 94% from 200 draws.
     low, high = value + np.quantile(deviations, [0.025, 0.975], method="weibull")
+    if not np.isfinite([low, high]).all():
+        return None
     # Ten decimals drop the float noise that would put an exact 0.5 outside its own interval.
     return Estimate(value=round(value, 10), low=round(float(low), 10), high=round(float(high), 10))

@@ -1,6 +1,7 @@
 """Whether predicted risks are of the right size."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ehrpipe.evaluation.incidence import cumulative_incidence
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes, ratio, weighted_sums
@@ -18,33 +19,39 @@ def expit(log_odds: Floats) -> Floats:
     return np.asarray((1 + np.tanh(log_odds / 2)) / 2)
 
 
-def fit_line(log_odds: Floats, is_case: Flags, weights: Floats) -> Floats:
-    """Intercept and slope of a weighted logistic regression; NaN if there is no finite fit.
+def fit_lines(
+    log_odds: Floats, is_case: Flags, weights: Floats, start: ArrayLike = (0, 0)
+) -> Floats:
+    """(resamples, 2): intercept and slope of a logistic regression for each row of `weights`.
 
-    That is so when the scores are all equal, or part the cases from the controls perfectly.
+    The slope is infinite where the scores part cases from controls, and NaN where all are equal.
     """
-    cases, controls = log_odds[is_case & (weights > 0)], log_odds[~is_case & (weights > 0)]
-    overlap = len(cases) and len(controls)
-    if overlap and cases.min() < controls.max() and controls.min() < cases.max():
-        line = np.array([logit(weights[is_case].sum() / weights.sum()), 0])
-        for _ in range(100):
-            step = newton_steps(line, log_odds, is_case, weights[None])[0]
-            # A full step overshoots where a few scores lie far out, so no fitted value may leap.
-            leap = np.abs(step[0] + step[1] * log_odds).max()
-            if not np.isfinite(leap):
-                break
-            line = line + step / max(1, leap / 5)
-            if leap < 1e-8:
-                return np.asarray(line)
-    return np.full(2, np.nan)
+
+    def reaches_below(lower: Flags, upper: Flags) -> Flags:
+        least = np.where(lower & (weights > 0), log_odds, np.inf).min(axis=1)
+        return np.less(least, np.where(upper & (weights > 0), log_odds, -np.inf).max(axis=1))
+
+    falls, rises = reaches_below(is_case, ~is_case), reaches_below(~is_case, is_case)
+    lines = np.full((len(weights), 2), start, np.float64)
+    unsettled, ends = np.flatnonzero(falls & rises), [log_odds.min(), log_odds.max()]
+    for _ in range(100):
+        if not len(unsettled):
+            break
+        steps = _newton_steps(lines[unsettled], log_odds, is_case, weights[unsettled])
+        # A full step overshoots where a few scores lie far out, so no fitted value may leap.
+        leaps = np.abs(steps[:, :1] + steps[:, 1:] * ends).max(axis=1)
+        lines[unsettled] += steps / np.maximum(1, leaps / 5)[:, None]
+        unsettled = unsettled[leaps > 1e-4]
+    lines[unsettled] = lines[~(falls & rises)] = np.nan
+    lines[rises & ~falls, 1], lines[falls & ~rises, 1] = np.inf, -np.inf
+    return lines
 
 
-def newton_steps(line: Floats, log_odds: Floats, is_case: Flags, weights: Floats) -> Floats:
-    """(resamples, 2): one Newton step from `line` towards the fit of each row of `weights`."""
-    fitted = expit(line[0] + line[1] * log_odds)
-    error, spread = is_case - fitted, fitted * (1 - fitted)
-    terms = (error, error * log_odds, spread, spread * log_odds, spread * log_odds**2)
-    pull_0, pull_1, curve_00, curve_01, curve_11 = (weighted_sums(weights, term) for term in terms)
+def _newton_steps(lines: Floats, log_odds: Floats, is_case: Flags, weights: Floats) -> Floats:
+    fitted = expit(lines[:, :1] + lines[:, 1:] * log_odds)
+    error, spread = weights * (is_case - fitted), weights * fitted * (1 - fitted)
+    pull_0, pull_1 = (weighted_sums(error, log_odds**power) for power in range(2))
+    curve_00, curve_01, curve_11 = (weighted_sums(spread, log_odds**power) for power in range(3))
     determinant = curve_00 * curve_11 - curve_01**2
     intercept = ratio(curve_11 * pull_0 - curve_01 * pull_1, determinant)
     slope = ratio(curve_00 * pull_1 - curve_01 * pull_0, determinant)

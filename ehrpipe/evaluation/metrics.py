@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Estimate, Statistic, bootstrap
-from ehrpipe.evaluation.calibration import fit_line, logit, newton_steps
+from ehrpipe.evaluation.calibration import fit_lines, logit
 from ehrpipe.evaluation.outcomes import (
     Flags,
     Floats,
@@ -66,7 +66,7 @@ def estimate_metrics(
 def metrics_statistic(risk: Floats, outcomes: Outcomes, rivals: Mapping[str, Floats]) -> Statistic:
     """A landmark with a competing event is a control: its outcome can no longer occur."""
     is_case, log_odds = outcomes.is_case, logit(risk)
-    line = fit_line(log_odds, is_case, censoring_weights(outcomes, outcomes.once())[0])
+    (line,) = fit_lines(log_odds, is_case, censoring_weights(outcomes, outcomes.once()))
 
     def statistic(counts: Floats) -> dict[str, Floats]:
         ipcw = censoring_weights(outcomes, counts)
@@ -80,8 +80,7 @@ def metrics_statistic(risk: Floats, outcomes: Outcomes, rivals: Mapping[str, Flo
             "brier": brier,
             "brier_skill": 1 - ratio(brier, observed * (1 - observed)),
             "observed_expected": ratio(observed, weighted_sums(counts, risk) / landmarks),
-            # A resample's fit lies close to the data's own, so one step from there reaches it.
-            "calibration_slope": line[1] + newton_steps(line, log_odds, is_case, weights)[:, 1],
+            "calibration_slope": fit_lines(log_odds, is_case, weights, line)[:, 1],
         }
         for name, other in rivals.items():
             values[f"{name}/auc"] = weighted_auc(other, is_case, weights)

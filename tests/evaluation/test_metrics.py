@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from ehrpipe.evaluation.calibration import calibration_groups, fit_line, logit
+from ehrpipe.evaluation.calibration import calibration_groups, fit_lines, logit
 from ehrpipe.evaluation.incidence import cumulative_incidence
 from ehrpipe.evaluation.metrics import metrics_statistic
 from ehrpipe.evaluation.outcomes import Outcomes, censoring_weights
@@ -160,13 +160,13 @@ def test_the_calibration_line_is_a_weighted_logistic_regression():
     weights = rng.random(502) * 2
     model = LogisticRegression(C=np.inf, tol=1e-12).fit(log_odds[:, None], is_case, weights)
     expected = [model.intercept_[0], model.coef_[0, 0]]
-    assert fit_line(log_odds, is_case, weights) == pytest.approx(expected, abs=1e-5)
+    assert fit_lines(log_odds, is_case, weights[None])[0] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("log_odds", [[0, 0, 0, 0], [-2, -1, 1, 2]])
 def test_equal_or_perfectly_parted_risks_have_no_calibration_slope(log_odds):
     is_case = np.array([False, False, True, True])
-    assert np.isnan(fit_line(np.array(log_odds, float), is_case, np.ones(4))).all()
+    assert not np.isfinite(fit_lines(np.array(log_odds, float), is_case, np.ones((1, 4)))).any()
 
 
 def test_equal_risks_share_a_calibration_group():
