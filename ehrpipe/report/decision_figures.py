@@ -47,16 +47,13 @@ def decision_curve(horizon: Facts) -> Figure | None:
     def points(name: str, end: str = "value") -> list[Point]:
         return [(row["threshold"], 100 * row[name][end]) for row in curve]
 
-    everyone = points("net_benefit_of_all")
+    model, everyone = points("net_benefit"), points("net_benefit_of_all")
     top = max(y for _, y in (*everyone, *points("net_benefit", "high"), (0, 0.01)))
-    levels = round_levels(-top / 10, top)
+    levels = round_levels(min(-top / 10, *(y for _, y in model)), top)
     ticks = percent_ticks(curve[-1]["threshold"])
     plot = Plot((0, ticks[-1][0]), [(y, f"{y:g}") for y in levels], width=310, height=270)
-    low, model, high = (
-        [(x, max(y, levels[0])) for x, y in points("net_benefit", end)]
-        for end in ("low", "value", "high")
-    )
-    plot.band(low, high, "first")
+    low = [(x, max(y, levels[0])) for x, y in points("net_benefit", "low")]
+    plot.band(low, points("net_benefit", "high"), "first")
     plot.line([(0, 0), (ticks[-1][0], 0)], "guide")
     plot.line(_down_to(levels[0], everyone), "second")
     plot.line(model, "first")
