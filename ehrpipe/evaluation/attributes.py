@@ -28,6 +28,7 @@ OTHER_VALUES, NOT_RECORDED = "(other values)", "(not recorded)"
 SCORE_FIGURES = ("model_auc", "auc", "auc_difference", "model_brier", "brier", "brier_difference")
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_USUAL_PLACEHOLDER = re.compile(r"-1|-?(9+|9+[678]|7{2,}|8{2,})(\.9+)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +63,10 @@ def by_attribute(
         {
             "name": name,
             "landmarks": int(rows.sum()),
-            "subjects": count_subjects(landmarks.subject, rows),
+            "subjects": count_subjects(landmarks.person, rows),
             **score_risks(landmarks[rows], known[rows], risk[rows], {}, seed)[0],
         }
-        for name, rows in _subgroups(attribute, landmarks.subject)
+        for name, rows in _subgroups(attribute, landmarks.person)
         if rows.any()
     ]
 
@@ -84,6 +85,20 @@ def read_score(attribute: Attribute) -> Floats:
         return value if math.isfinite(value) else math.nan
 
     return np.array([*map(number, texts), math.nan])[attribute.index]
+
+
+def find_placeholders(score: Floats) -> list[float]:
+    """Numbers such as -1 and 999 that stand for "no score", and so lie off the others' scale."""
+    values = np.unique(score[~np.isnan(score)])
+    is_usual = np.array([bool(_USUAL_PLACEHOLDER.fullmatch(f"{v:.15g}")) for v in values], bool)
+    is_suspect = is_usual | ((values < 0) & (values % 1 == 0))
+    scale = values[~is_suspect]
+    if len(scale) < 2:
+        return []
+    is_far = np.maximum(scale[0] - values, values - scale[-1]) > scale[-1] - scale[0]
+    never_negative = is_usual[values < 0].all()
+    found = values[is_suspect & (is_far | ((values < 0) & never_negative))]
+    return found.tolist() if len(found) < len(scale) else []
 
 
 def _paired(risk: Floats, score: Floats, known: Outcomes, is_probability: bool) -> Statistic:
@@ -107,8 +122,9 @@ def against_score(
 ) -> dict[str, Any]:
     """The model and the score, both on the landmarks that have the score."""
     score = read_score(attribute)
-    rows = ~np.isnan(score)
-    unreadable = int((~rows & (attribute.index >= 0)).sum())
+    placeholders = find_placeholders(score)
+    is_missing = (attribute.index < 0) | np.isin(score, placeholders)
+    rows = ~np.isnan(score) & ~is_missing
     score, known, subject, risk = score[rows], known[rows], subject[rows], risk[rows]
     is_probability = len(np.unique(score)) > 2 and bool(((score >= 0) & (score <= 1)).all())
 
@@ -128,8 +144,9 @@ def against_score(
         "name": attribute.name,
         "landmarks": len(score),
         "events": int(known.is_case.sum()),
-        "missing": int((attribute.index < 0).sum()),
-        "unreadable": unreadable,
+        "missing": int(is_missing.sum()),
+        "placeholders": [f"{value:.15g}" for value in placeholders],
+        "unreadable": int((~rows & ~is_missing).sum()),
         "note": note,
         **{name: found.get(name) for name in SCORE_FIGURES},
         "verdict": None if note else verdict_of(found["auc_difference"]),

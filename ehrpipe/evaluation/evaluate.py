@@ -97,11 +97,11 @@ def score_risks(
     landmarks: Landmarks, known: Outcomes, risk: Floats, rivals: Mapping[str, Floats], seed: int
 ) -> tuple[dict[str, Any], dict[str, Estimate | None]]:
     """The entry of these landmarks in the result, and every estimate made on the way."""
-    note = shortfall(known, landmarks.subject)
+    note = shortfall(known, landmarks.person)
     if not np.isfinite(risk).all():
         note = "The model gave risks that are not finite numbers."
     rng = np.random.default_rng(seed)
-    estimates = {} if note else estimate_metrics(risk, known, landmarks.subject, rng, rivals)
+    estimates = {} if note else estimate_metrics(risk, known, landmarks.person, rng, rivals)
     entry = {"events": int(known.is_case.sum()), "note": note}
     return entry | {metric: estimates.get(metric) for metric in METRICS}, estimates
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
-from ehrpipe.tensors.folds import subject_hashes
+from ehrpipe.tensors.folds import person_hashes, subject_hashes
 from ehrpipe.tensors.labels import (
     NOT_AT_RISK,
     is_split_by_date,
@@ -28,6 +28,7 @@ class Landmarks:
     shard: Integers
     visit_index: Integers  # into the shard's visits
     subject: Integers  # a hash of the ID, so it does not depend on how subjects fell into shards
+    person: Integers  # the same, but shared by the subjects that `splits.by` says are one patient
     duration_days: Floats  # (landmarks, outcomes)
     event: NDArray[np.int8]  # (landmarks, outcomes)
     split: Integers  # into SPLITS
@@ -58,7 +59,8 @@ def read_landmarks(prepared: Prepared) -> Landmarks:
         _read_file(path, shard, len(prepared.outcomes))
         for shard, path in enumerate(prepared.labels)
     ]
-    return Landmarks(**{name: np.concatenate([file[name] for file in files]) for name in files[0]})
+    columns = {name: np.concatenate([file[name] for file in files]) for name in files[0]}
+    return Landmarks(**columns, person=person_hashes(prepared.labels, columns["subject"]))
 
 
 def _read_file(path: Path, shard: int, outcomes: int) -> dict[str, NDArray[Any]]:

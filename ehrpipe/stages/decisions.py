@@ -109,7 +109,7 @@ def _at_horizon(
     settings: EvaluationSettings,
     seed: int,
 ) -> dict[str, Any]:
-    known, subject = landmarks.outcomes(outcome, horizon["days"]), landmarks.subject
+    known, subject = landmarks.outcomes(outcome, horizon["days"]), landmarks.person
     chosen = sorted(set(settings.thresholds)) or default_thresholds(risk)
     results = at_thresholds(risk, known, subject, [*chosen, *curve_thresholds(risk)], seed)
     groups = (by_attribute(attributes[n], landmarks, known, risk, seed) for n in settings.groups)
@@ -123,7 +123,7 @@ def _at_horizon(
     }
 
 
-@stage(version=3)
+@stage(version=4)
 def decisions(
     folder: Path,
     data: TrainingData,
@@ -153,7 +153,7 @@ def decisions(
             horizon |= _at_horizon(at_risk, outcome, horizon, risk, own, settings, seed)
         if scored:
             risk, known = scored[max(scored)], at_risk.outcomes(outcome, max(scored))
-            some, subject = _sample(at_risk), at_risk.subject
+            some, subject = _sample(at_risk), at_risk.person
             inputs = _inputs(prepared, at_risk[some], descriptions)
             result["risk_groups"] = risk_groups(risk, known, subject, seed)
             result["importance"] = importance(inputs, risk[some], known[some], subject[some], seed)

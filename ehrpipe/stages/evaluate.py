@@ -28,7 +28,7 @@ class EvaluateFacts:
     metrics: dict[str, Any]
 
 
-@stage(version=3)
+@stage(version=4)
 def evaluate(
     folder: Path,
     data: TrainingData,

@@ -6,17 +6,21 @@ turn, so that no choice hangs on a few dozen events.
 """
 
 import hashlib
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices
-from ehrpipe.tensors.labels import OCCURRED
+from ehrpipe.tensors.labels import OCCURRED, label_columns, read_labels
 
 FOLDS = 5
 # With this many subjects who have each outcome, `tuning` alone can settle a choice.
 ENOUGH_TUNING_CASES = 500
+# Groups of `splits.by` that hold more on average are sites, whose subjects are different people.
+MOST_SUBJECTS_OF_A_PERSON = 10
 
 
 def subject_hashes(subject_ids: pa.ChunkedArray) -> Indices:
@@ -31,15 +35,28 @@ def subject_hashes(subject_ids: pa.ChunkedArray) -> Indices:
     return np.asarray(hashes[np.from_dlpack(ids.indices).astype(np.int64)])
 
 
+def person_hashes(label_files: Sequence[Path], subject: Indices) -> Indices:
+    """What folds and resamples keep together: a small group of `splits.by`, or else a subject.
+
+    Where each stay is a subject, as in eICU, one death would otherwise count several times.
+    """
+    if "split_group" not in label_columns(label_files[0]):
+        return subject
+    groups = (read_labels(path, ["split_group"])["split_group"] for path in label_files)
+    group = np.concatenate([subject_hashes(column) for column in groups])
+    are_small = len(np.unique(subject)) <= MOST_SUBJECTS_OF_A_PERSON * len(np.unique(group))
+    return group if are_small else subject
+
+
 def assign_folds(
-    subject: Indices, is_tuning: NDArray[np.bool_], event: NDArray[np.int8]
+    person: Indices, is_tuning: NDArray[np.bool_], event: NDArray[np.int8]
 ) -> tuple[Indices, int]:
     """Each landmark's fold, and how many folds, from 0 on, are validation folds.
 
-    `subject` holds hashes, and `event` is (landmarks, outcomes). No fold is empty, and `tuning`, if
+    `person` holds hashes, and `event` is (landmarks, outcomes). No fold is empty, and `tuning`, if
     there is any, is fold 0.
     """
-    fold = np.where(is_tuning, -1, subject % (FOLDS - int(is_tuning.any())))
+    fold = np.where(is_tuning, -1, person % (FOLDS - int(is_tuning.any())))
     in_use, fold = np.unique(fold, return_inverse=True)
-    cases = min(len(np.unique(subject[is_tuning & is_case])) for is_case in event.T == OCCURRED)
+    cases = min(len(np.unique(person[is_tuning & is_case])) for is_case in event.T == OCCURRED)
     return fold, 1 if cases >= ENOUGH_TUNING_CASES else len(in_use)

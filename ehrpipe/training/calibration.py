@@ -39,8 +39,8 @@ def calibrate(
         at_risk, own = landmarks[landmarks.at_risk(outcome)], scored.at_risk(outcome)
         for days in sorted(horizons_days, reverse=True) if own.any() else ():
             known = at_risk.outcomes(outcome, days)
-            cases = len(np.unique(at_risk.subject[known.is_case]))
-            if cases >= FEWEST_TO_SHIFT and not shortfall(known, at_risk.subject):
+            cases = len(np.unique(at_risk.person[known.is_case]))
+            if cases >= FEWEST_TO_SHIFT and not shortfall(known, at_risk.person):
                 observed = float(cumulative_incidence(known.duration_days, known.event, days))
                 offsets[outcome, 0] = _offset(logits[own, outcome, None], edges, days, observed)
                 fitted.append(outcome)

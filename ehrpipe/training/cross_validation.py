@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices
 from ehrpipe.tensors.batch import Batch
-from ehrpipe.tensors.folds import ENOUGH_TUNING_CASES, assign_folds, subject_hashes
+from ehrpipe.tensors.folds import ENOUGH_TUNING_CASES, assign_folds, person_hashes, subject_hashes
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.labels import OCCURRED, read_labels
 from ehrpipe.tensors.prepared import Prepared
@@ -71,8 +71,8 @@ def plan_folds(prepared: Prepared, rule: WindowRule, wanted: bool | None) -> Fol
     if wanted is False:
         return Folds(1, np.empty(0, np.int64))
     ids = (read_labels(path, ["subject_id"])["subject_id"] for path in prepared.labels)
-    subject = np.concatenate([subject_hashes(column) for column in ids])
-    used, is_tuning, is_case = np.zeros((3, len(subject)), dtype=bool)
+    person = person_hashes(prepared.labels, np.concatenate([subject_hashes(each) for each in ids]))
+    used, is_tuning, is_case = np.zeros((3, len(person)), dtype=bool)
     tokens = 0
     for group in ShardGroups(prepared, ("train", "tuning"), rule, landmarks_only=True):
         labels, counts = group.labels_of(group.rows)
@@ -83,9 +83,9 @@ def plan_folds(prepared: Prepared, rule: WindowRule, wanted: bool | None) -> Fol
         is_case[places] = (group.event[labels] == OCCURRED).any(axis=1)
         tokens += int(group.lengths.sum())
     enough = ENOUGH_TUNING_CASES if tokens <= SMALL_COHORT_TOKENS else VERY_FEW_TUNING_CASES
-    if not wanted and len(np.unique(subject[is_tuning & is_case])) >= enough:
+    if not wanted and len(np.unique(person[is_tuning & is_case])) >= enough:
         return Folds(1, np.empty(0, np.int64))
     no_cases = np.zeros((int(used.sum()), 1), np.int8)  # so that every fold has its turn
-    by_label = np.full(len(subject), -1)
-    by_label[used], count = assign_folds(subject[used], is_tuning[used], no_cases)
+    by_label = np.full(len(person), -1)
+    by_label[used], count = assign_folds(person[used], is_tuning[used], no_cases)
     return Folds(max(count, 1), by_label)

@@ -55,7 +55,7 @@ def gather_examples(prepared: Prepared, features: Features) -> Examples:
     order = np.argsort(available.subject[rows], kind="stable")
     landmarks, matrix, weights = available[rows[order]], matrix.take(order), 1 / chance[order]
 
-    fold, validated = assign_folds(landmarks.subject, landmarks.in_split("tuning"), landmarks.event)
+    fold, validated = assign_folds(landmarks.person, landmarks.in_split("tuning"), landmarks.event)
     # With a single fold, no model could be fitted on one part and judged on another.
     columns = _useful_columns(matrix) if fold.any() else np.empty(0, np.int32)
     return Examples(

@@ -25,7 +25,7 @@ def choose_members(
 ) -> Choice:
     """`risks` are (landmarks, outcomes, horizons), from models that did not learn from `tuning`."""
     everyone = tuple(risks)
-    cases = len(np.unique(tuning.subject[(tuning.event == OCCURRED).any(axis=1)]))
+    cases = len(np.unique(tuning.person[(tuning.event == OCCURRED).any(axis=1)]))
     if cases < FEWEST_TO_CHOOSE:
         few = f"fewer than {FEWEST_TO_CHOOSE} subjects of tuning have an outcome"
         why = f"{few}, too few to choose by"
@@ -54,7 +54,7 @@ def _loss_by_subject(risk: Floats, tuning: Landmarks, horizons_days: Sequence[in
             known = tuning[rows].outcomes(outcome, days)
             weights = censoring_weights(known, known.once())[0]
             loss[rows] -= weights * np.log(np.where(known.is_case, own, 1 - own))
-    return np.bincount(np.unique(tuning.subject, return_inverse=True)[1], loss).astype(np.float64)
+    return np.bincount(np.unique(tuning.person, return_inverse=True)[1], loss).astype(np.float64)
 
 
 def _clearly_above_zero(differences: Floats) -> bool:

@@ -28,8 +28,8 @@ def _lenders(landmarks: Landmarks, known: Sequence[Outcomes]) -> list[int]:
     fitted = [
         column
         for column, outcomes in enumerate(known)
-        if len(np.unique(landmarks.subject[outcomes.is_case])) >= FEWEST_TO_RESCALE
-        and not shortfall(outcomes, landmarks.subject)
+        if len(np.unique(landmarks.person[outcomes.is_case])) >= FEWEST_TO_RESCALE
+        and not shortfall(outcomes, landmarks.person)
     ]
     columns = range(len(known)) if fitted else ()
     return [min(fitted, key=lambda other: abs(other - column)) for column in columns]
@@ -54,17 +54,17 @@ def fit_outcome(
         return [own[lender] for lender in lenders]
 
     # Each subject's new risks come from factors that were fitted to the other folds.
-    fold, after = landmarks.subject % FOLDS, np.empty_like(risks)
+    fold, after = landmarks.person % FOLDS, np.empty_like(risks)
     for number in range(FOLDS):
         rates = SiteRates(horizons_days, np.array([factors(fold != number)]))
         after[fold == number] = rates.applied(risks[fold == number, None], horizons_days)[:, 0]
 
     final, gain = factors(slice(None)), []
     for n, days in enumerate(horizons_days):
-        note, rng = shortfall(known[n], landmarks.subject), np.random.default_rng(seed)
+        note, rng = shortfall(known[n], landmarks.person), np.random.default_rng(seed)
         before = {"before": risks[:, n]}
         found = (
-            {} if note else estimate_metrics(after[:, n], known[n], landmarks.subject, rng, before)
+            {} if note else estimate_metrics(after[:, n], known[n], landmarks.person, rng, before)
         )
         gain.append(
             {

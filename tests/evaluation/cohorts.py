@@ -11,8 +11,10 @@ def landmarks_of(duration_days, event, subject=None, **columns):
     zeros = np.zeros(count, np.int64)
     defaults = {"shard": zeros, "visit_index": zeros, "split": zeros, "age_years": zeros + 70}
     defaults |= {"sex": zeros + 1, "is_new_subject": zeros == 0}
+    subject = np.arange(count) if subject is None else np.asarray(subject)
     return Landmarks(
-        subject=np.arange(count) if subject is None else np.asarray(subject),
+        subject=subject,
+        person=subject,
         duration_days=np.column_stack([duration_days]).astype(np.float64),
         event=np.column_stack([event]).astype(np.int8),
         **defaults | columns,
