@@ -8,13 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
+from ehrpipe.config.convert import from_tree
+from ehrpipe.config.task import Task
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.indices import Indices
 from ehrpipe.model.behrt_predictor import BehrtPredictor, VisitIndex
 from ehrpipe.model.blend import Blend, Logits, Predictor, mean_logits, risks_of
 from ehrpipe.model.calibration import Calibration
+from ehrpipe.model.composites import contained_outcomes, raised_to_parts
 from ehrpipe.model.features import Features
 from ehrpipe.model.file_names import BLEND
+from ehrpipe.model.frozen import SETUP, FrozenModel
 from ehrpipe.model.occlusion import history_at, without_tokens, without_traits
 from ehrpipe.model.proportional import ProportionalHazards
 from ehrpipe.model.site_rates import SiteRates
@@ -36,6 +40,14 @@ def open_members(
     }
 
 
+def _composites(folder: Path) -> dict[int, list[int]]:
+    """Only a frozen model knows its task."""
+    if not (folder / SETUP).exists():
+        return {}
+    task = FrozenModel.open(folder).setup.settings["task"]
+    return contained_outcomes(from_tree(Task, task, lambda _: SETUP))
+
+
 class Scorer:
     """`visit_index` counts the shard's visits, and may come in any order.
 
@@ -49,6 +61,7 @@ class Scorer:
             else:
                 self._open_behrt(Path(bundle_folder), device)
             self._site_rates = SiteRates.load(Path(bundle_folder))
+            self._contained = _composites(Path(bundle_folder))
         except (FileNotFoundError, ValueError, KeyError, TypeError, SafetensorError):
             raise DamagedOutputError(
                 f"{bundle_folder}: the model's files are damaged or do not belong together. "
@@ -97,8 +110,10 @@ class Scorer:
         self, shard: Shard, visit_index: VisitIndex, days: Sequence[int]
     ) -> NDArray[np.float64]:
         logits = self.calibration.applied(self.logits(shard, visit_index))
-        risks = risks_of(logits, self.blend.bin_edges_days, days)
-        return self._site_rates.applied(risks, days) if self._site_rates else risks
+        risks = raised_to_parts(risks_of(logits, self.blend.bin_edges_days, days), self._contained)
+        if self._site_rates:  # each outcome has its own factor, which can undo their order
+            risks = raised_to_parts(self._site_rates.applied(risks, days), self._contained)
+        return risks
 
     def risks(self, shard: Shard, visit_index: VisitIndex, outcome: int = 0) -> NDArray[np.float64]:
         """(visits, horizons)."""

@@ -63,7 +63,7 @@ def _risk_tables(
         yield pa.table(columns)
 
 
-@stage(version=3, name="predict")
+@stage(version=4, name="predict")
 def score(
     folder: Path,
     model: Digested[Path],
