@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-import shutil
-import tempfile
+from datetime import date, timedelta
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrpipe import __version__
+from ehrpipe.cohort.partition import KNOWN, VISIBLE_AT
 from ehrpipe.commands.meds_folder import DATASET, TASK, files_to_replace, move_into
-from ehrpipe.config.task import Task
+from ehrpipe.commands.meds_labels import uncensored
+from ehrpipe.config.settings import Config
 from ehrpipe.results import history, tables
 from ehrpipe.sources.times import TIME
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import verified_frame
 from ehrpipe.store.records import Record
-from ehrpipe.tables.moments import DEATH, EVENT, Moment
-from ehrpipe.tensors.labels import CENSORED, OCCURRED
+from ehrpipe.store.scratch import hidden_folder
+from ehrpipe.tables.moments import DEATH
 
 _SUBJECT = pl.col("meds_id").alias("subject_id")
 _DATA = {
@@ -88,13 +89,15 @@ def _events(out: Folder, record: Record, index: int, subjects: pl.DataFrame) -> 
         return tables.partition_frame(out, record, "ingest", name, index)
 
     events, static = frame("events"), pl.lit(None, TIME)
-    events = events.hstack(frame("visits").select("subject_id")[events["visit_index"]])
+    owners = frame("visits").select("subject_id", visit_start="start", visit_end="end")
+    events = events.with_columns(KNOWN.renamed("time")).hstack(owners[events["visit_index"]])
     sexed = subjects.filter(pl.col("sex") != "unknown")
     traits = [sexed.select("subject_id", code="SEX//" + pl.col("sex"), time=static)]
-    timed = [_results(events, Moment("known_at").latest)]
+    timed = [_results(events, VISIBLE_AT)]
     if "value_bound" in events.columns:  # format 1 has no traits, and no results of open stays
         traits.append(_results(frame("traits"), static))
-        timed.append(_results(frame("withheld").filter("is_input"), EVENT.latest))
+        in_open_stays = frame("withheld").filter("is_input").with_columns(visit_end=static)
+        timed.append(_results(in_open_stays, VISIBLE_AT))
     dead = subjects.drop_nulls("death")
     rows = [
         pl.DataFrame(schema=_DATA),
@@ -106,23 +109,30 @@ def _events(out: Folder, record: Record, index: int, subjects: pl.DataFrame) -> 
     return pl.concat(rows, how="diagonal")
 
 
-def _labels(labels: pl.DataFrame, task: Task, folder: Path) -> dict[str, int]:
-    """MEDS labels cannot be censored, so each horizon leaves out those censored before it.
-
-    Readers take all the files of a folder for one task, so each horizon has a folder of its own.
-    """
-    left_out = {}
+def _labels(labels: pl.DataFrame, config: Config, folder: Path) -> dict[str, int]:
+    """Readers take all the files of a folder for one task, so each horizon has one of its own."""
+    task, ends, cut, left_out = config.task, config.source.follow_up_ends, config.splits.cut, {}
+    last_day = date.fromisoformat(str(ends.at)) if ends.rule == "date" else date.max
+    sides = [(labels, last_day)]
+    if cut:  # the earlier landmarks are followed only until then
+        is_later, eve = pl.col("prediction_time") >= cut, cut.date() - timedelta(days=1)
+        sides = [
+            (labels.filter(~is_later), min(last_day, eve)),
+            (labels.filter(is_later), last_day),
+        ]
     for name, days in product(task.outcome_names, task.horizons_days):
-        at_risk = labels.filter(outcome=name)
-        known = at_risk.filter((pl.col("event") != CENSORED) | (pl.col("duration_days") >= days))
-        happened = (pl.col("event") == OCCURRED) & (pl.col("duration_days") <= days)
-        rows = known.select(_SUBJECT, "prediction_time", boolean_value=happened)
+        in_stay = all(part.until for part in task.parts(name))
+        known = pl.concat(
+            uncensored(side.filter(outcome=name), days, end, until_discharge=in_stay)
+            for side, end in sides
+        )
+        rows = known.select(_SUBJECT, "prediction_time", "boolean_value")
         rows = rows.sort("subject_id", "prediction_time")
         prefix = f"{name}/" if len(task.outcome_names) > 1 else ""
         _write(rows, folder / "labels" / f"{prefix}{days}d" / "0.parquet")
         if not prefix:
             _write(rows, folder / "labels" / f"{days}d.parquet")  # where scripts expect it
-        left_out[f"{prefix}{days}"] = len(at_risk) - len(known)
+        left_out[f"{prefix}{days}"] = len(labels.filter(outcome=name)) - len(known)
     return left_out
 
 
@@ -162,7 +172,7 @@ def _export(out: Folder, record: Record, folder: Path) -> dict[str, Any]:
     facts = {
         "subjects": len(ids),
         "events": count,
-        "censored_left_out": _labels(exported, config.task, folder),
+        "censored_left_out": _labels(exported, config, folder),
         "later_left_out": len(labels) - len(exported),
     }
     dataset = {
@@ -183,12 +193,8 @@ def export_meds(root: Path, to: Path) -> dict[str, Any]:
     out, to = Folder.open(root), to.resolve()
     record = history.latest_passed(out, "vocabulary")
     files_to_replace(to)  # to refuse before the work is done
-    to.parent.mkdir(parents=True, exist_ok=True)
-    aside = Path(tempfile.mkdtemp(".partial", f".{to.name}.", to.parent))
-    try:
-        facts = _export(out, record, aside / "new")
-        out.protect(aside / "new")
-        move_into(aside / "new", to, out.file_mode)
-    finally:
-        shutil.rmtree(aside)
+    with hidden_folder(to, "export-meds", shared=out.shared) as work:
+        facts = _export(out, record, work.root / "new")
+        out.protect(work.root / "new")
+        move_into(work.root / "new", to, out.file_mode)
     return facts

@@ -14,7 +14,12 @@ pytestmark = pytest.mark.slow
 TABLES = {
     "subjects": "id,birth,death\n1,1950-01-01,2020-01-20\n2,1950-01-01,",
     "visits": "id,visit,start,end\n1,a,2020-01-01 08:00,2020-01-05 12:00\n2,b,2020-01-18 08:00,",
-    "events": "id,visit,code,time,value\n1,a,BILL,,\n2,b,LAB,2020-01-18 09:00,>50",
+    "events": """
+        id,visit,code,time,value
+        1,a,BILL,,
+        1,a,OLD,2019-01-01,
+        2,b,LAB,2020-01-18 09:00,>50
+        2,b,OLD,2019-01-01,""",
 }
 
 
@@ -49,7 +54,14 @@ def test_an_export_follows_the_landmarks_and_outcomes(outs, tmp_path):
     known = events.filter(
         pl.col("time") <= pl.col("prediction_time"), pl.col("code") != "MEDS_BIRTH"
     )
-    assert known.select("code", "text_value").rows() == [("LAB", ">50.0")]
+    assert known.filter(code="LAB")["text_value"].to_list() == [">50.0"]
+    assert set(known["code"]) == {"LAB", "OLD"}
+
+
+def test_a_backdated_row_is_exported_at_the_start_of_its_stay(outs, tmp_path):
+    export_meds(outs / "one", tmp_path)
+    times = pl.read_parquet(tmp_path / "data/**/*.parquet").filter(code="OLD")["time"]
+    assert sorted(map(str, times)) == ["2020-01-01 08:00:00", "2020-01-18 08:00:00"]
 
 
 @pytest.mark.parametrize("is_format_1", [False, True])
