@@ -37,13 +37,22 @@ _PLACEHOLDER_YEARS = 50
 class FollowUpRule:
     rule: str  # as in `FollowUp.rule`, or "unknown" where outcomes are not needed
     last_day: date | None  # for `date` and `end_of_data`, and the end of open periods
-    count_later_deaths: bool
+    later_deaths: str | None  # the user's choice, if there is one
+    horizon_days: int  # the task's longest
     days: int | None = None  # for `days_after_landmark`
     data_end: datetime | None = None  # up to which open stays count
     is_inferred: bool = False  # `last_day` comes from the data
     has_periods: bool = False
     strays: int = 0  # rows that lie too far past the rest to be the data's end
     stray_year: int | None = None  # of the last of them
+
+    @property
+    def count_later_deaths(self) -> bool:
+        return self.later_deaths == "count"
+
+    @property
+    def is_per_subject(self) -> bool:
+        return self.rule in ("periods", "column")
 
     def before(self, cut: datetime) -> "FollowUpRule":
         """The data is known to reach the cut, and where it ends after that must not matter."""
@@ -104,7 +113,7 @@ def settle_follow_up(
     ends, has_instants = source.follow_up_ends, task.landmarks.kind != "visit_end"
     rule = "unknown" if scoring else ends.rule
     if rule == "periods" and not has_periods:
-        rule = "last_record"  # for a preset's table that was not delivered; two checks warn of it
+        rule = "end_of_data"  # for a preset's table that was not delivered, which a check tells
     stated = ends.at if rule == "date" else ends.until
     last_day, strays, stray_year = date.fromisoformat(stated) if stated else None, 0, None
     is_inferred = rule == "end_of_data" or (rule == "periods" and not stated)
@@ -120,7 +129,8 @@ def settle_follow_up(
     return FollowUpRule(
         rule,
         last_day,
-        source.deaths_after_follow_up == "count",
+        source.deaths_after_follow_up,
+        max(task.horizons_days),
         ends.days_after_landmark,
         _latest(times)[0] if has_instants else None,
         is_inferred,
@@ -242,23 +252,28 @@ def follow_up_counts(landmarks: pl.DataFrame, rule: FollowUpRule) -> dict[str, A
     """What the checks need to tell whether survivors were watched as long as the dead."""
     dead = pl.col("dead")
     lag_days = (FOLLOW_UP.day - pl.col("last_record").dt.date()).dt.total_days()
+    is_short = LANDMARK.days_until(FOLLOW_UP).fill_null(0) < rule.horizon_days
+    ends_with_data = (FOLLOW_UP.day >= pl.lit(rule.last_day, pl.Date)).fill_null(False)
     subjects = landmarks.group_by("subject_id").agg(
         dead=DEATH.time.is_not_null().any(),
         seen_to_die=DEATH.by(FOLLOW_UP).fill_null(False).any(),
-        stops_early=(lag_days <= 1).fill_null(FOLLOW_UP.time.is_null()).all(),
+        dies_in_horizon=(LANDMARK.days_until(DEATH) <= rule.horizon_days).any(),
+        is_short=is_short.any(),
+        stops_early=((lag_days <= 1).fill_null(FOLLOW_UP.time.is_null()) & ~ends_with_data).all(),
         lag_days=lag_days.max(),
         end_day=FOLLOW_UP.day.max().to_physical(),
     )
     counts = subjects.select(
         dead=dead.sum(),
         deaths_after_follow_up=(dead & ~pl.col("seen_to_die")).sum(),
+        missed_deaths=(pl.col("dies_in_horizon") & ~pl.col("seen_to_die")).sum(),
         survivors=(~dead).sum(),
-        followed_to_last_visit=(~dead & pl.col("stops_early")).sum(),
+        survivors_without_end=(~dead & pl.col("end_day").is_null()).sum(),
+        followed_to_last_visit=(~dead & pl.col("stops_early") & pl.col("is_short")).sum(),
     ).row(0, named=True)
     unfollowed = landmarks.filter(~LANDMARK.by(FOLLOW_UP).fill_null(False))
-    is_own_end = rule.rule in ("periods", "column")
     lags = (
-        subjects.filter(~dead, pl.col("lag_days") > 1, is_own_end)
+        subjects.filter(~dead, "is_short", pl.col("lag_days") > 1, rule.is_per_subject)
         .group_by("lag_days")
         .agg(pl.len(), first=pl.min("end_day"), last=pl.max("end_day"))
         .sort("lag_days")

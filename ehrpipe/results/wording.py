@@ -30,7 +30,12 @@ def _some(names: Sequence[str], joint: str) -> str:
 
 
 def _codes(codes: CodeSet) -> str:
-    return _some([*codes.codes, *(f"{prefix}*" for prefix in codes.prefixes)], "or")
+    names = _some([*codes.codes, *(f"{prefix}*" for prefix in codes.prefixes)], "or")
+    if not codes.tests_values:
+        return names
+    limits = {"above": codes.above, "below": codes.below}
+    beyond = " or ".join(f"{side} {at:g}" for side, at in limits.items() if at is not None)
+    return f"a result of {names} {beyond} {codes.unit or ''}".rstrip()
 
 
 def describe_landmarks(landmarks: Landmarks) -> str:
@@ -100,8 +105,14 @@ def describe_follow_up(source: Source, task: Task, follow_up: "FollowUpRule") ->
     return f"{sentence} Later deaths are censored."
 
 
-def describe_split(splits: SplitSettings) -> str:
+def describe_split(splits: SplitSettings, *, shifted_dates: bool = False) -> str:
     """What the figures on `held_out` are a test of."""
+    if splits.held_out_from and shifted_dates:
+        return (
+            f"Internal validation: the landmarks from {splits.held_out_from} on are held out, but "
+            "each subject's dates were shifted, so they come from the same period as the others. "
+            "A subject may have landmarks on both sides."
+        )
     if splits.held_out_from:
         return (
             f"Temporal validation: the landmarks from {splits.held_out_from} on are held out, "

@@ -17,7 +17,7 @@ from ehrpipe.validation.checks import Counts, Measure, list_names
 from ehrpipe.validation.leaks import is_case
 
 _CURVE_POINTS = 120
-_FEWEST_ALIKE = 3  # survivors whose follow-up must end alike before that is taken for a rule
+_FEWEST_ALIKE = 3  # subjects who must fare alike before that is taken for more than chance
 
 
 def total_attrition(partitions: Iterable[Sequence[Counts]]) -> list[dict[str, Any]]:
@@ -84,6 +84,8 @@ def empty_cohort(attrition: Sequence[Counts]) -> Measure:
 
 def _never_recorded(task: Task, name: str, example_code: str, deaths_recorded: int) -> str:
     events = {part.event for part in task.parts(name)}
+    if any(part.tests_values for part in task.parts(name)):
+        return "No result of these codes lies beyond the limit."
     if "code" in events:
         example = f', such as "{example_code}"' if example_code else ""
         return (
@@ -146,9 +148,10 @@ def split_measures(
         for split in SPLITS
         if rows.filter(split=split, event=OCCURRED).is_empty()
     ]
-    yield Measure(
-        "events_in_splits", len(without), len(SPLITS) * len(by_outcome), ", ".join(without)
-    )
+    cases = (rows.filter(event=OCCURRED).unique(["subject", "split"]) for rows in by_outcome)
+    unlearnt = any(len(own) == len(own.filter(split="held_out")) >= _FEWEST_ALIKE for own in cases)
+    total = len(SPLITS) * len(by_outcome)
+    yield Measure("events_in_splits", len(without), total, ", ".join(without), not unlearnt)
     if splits.is_random or not table["all"]["landmarks"]:
         return
     if splits.cut:
@@ -189,15 +192,21 @@ def _commonest_lag(partitions: Sequence[Counts]) -> tuple[int, int]:
 def follow_up_measures(
     task: Task, rule: FollowUpRule, partitions: Sequence[Counts]
 ) -> Iterator[Measure]:
+    """Labels that are biased by a rule which nobody chose fail. A stated rule draws a warning."""
     counts = _summed(partitions, "counts")
+    # The dead are followed to their death even where the column is empty, and survivors are not.
+    only_dead_followed = rule.rule == "column" and counts["survivors_without_end"] > 0
     if all(part.until for name in task.outcome_names for part in task.parts(name)):
         # What happens after discharge is not asked, so it need not be known.
         counts = Counter({key: counts[key] for key in ("unfollowed", "eligible")})
-    yield Measure("follow_up_at_last_visit", counts["followed_to_last_visit"], counts["survivors"])
-    if rule.rule in ("periods", "column") and counts["survivors"]:
+    # Sites derive their observation periods from the records, which a user may not know.
+    survivors, is_stated = counts["survivors"], rule.rule != "periods"
+    at_last_visit = counts["followed_to_last_visit"]
+    yield Measure("follow_up_at_last_visit", at_last_visit, survivors, advisory=is_stated)
+    if rule.is_per_subject and survivors:
         days, alike = _commonest_lag(partitions)
         detail = f"Their follow-up ends {days:,} days after their last record." if alike else ""
-        yield Measure("follow_up_after_last_record", alike, counts["survivors"], detail)
+        yield Measure("follow_up_after_last_record", alike, survivors, detail, is_stated)
     if rule.is_inferred:
         detail = (
             f"{rule.strays:,} of the visits and deaths lie long after the rest, up to the year "
@@ -206,9 +215,17 @@ def follow_up_measures(
             else ""
         )
         yield Measure("stray_future_dates", int(rule.strays > 0), 1, detail)
-    yield Measure("landmarks_without_follow_up", counts["unfollowed"], counts["eligible"])
+    detail = (
+        "The column of follow-up is empty for some of the living." if only_dead_followed else ""
+    )
+    unfollowed, eligible = counts["unfollowed"], counts["eligible"]
+    yield Measure(
+        "landmarks_without_follow_up", unfollowed, eligible, detail, not only_dead_followed
+    )
     late = counts["deaths_after_follow_up"]
     handling = (
         "They extend follow-up and count." if rule.count_later_deaths else "They are censored."
     )
-    yield Measure("deaths_after_follow_up", late, counts["dead"], handling if late else "")
+    undecided = rule.is_per_subject and not rule.later_deaths and counts["missed_deaths"] > 0
+    detail = handling if late else ""
+    yield Measure("deaths_after_follow_up", late, counts["dead"], detail, advisory=not undecided)
