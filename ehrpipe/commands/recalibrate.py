@@ -62,7 +62,8 @@ def recalibrate(job: PlannedEvaluation, runner: Runner) -> Summary:
             raise DataError(
                 f"Too few outcomes to recalibrate. At one horizon at least, {FEWEST_TO_RESCALE} "
                 "subjects must have the outcome, and some must be followed to its end without it. "
-                "Use more subjects or a longer period."
+                "Landmarks that the model learnt from do not count. Use more subjects or a longer "
+                "period."
             )
         run.summary = replace(run.summary, model=_write(job, fit))
     return run.summary

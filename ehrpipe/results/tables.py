@@ -100,7 +100,8 @@ def per_outcome(labels: pl.DataFrame, outcomes: Sequence[str]) -> pl.DataFrame:
 
 
 def labels(out: Folder, record: Record) -> pl.DataFrame:
-    rows = _by_subject([verified_frame(entry, "labels") for entry in record.entries(out, "labels")])
+    entries = record.entries(out, "unseen" if record.has("unseen") else "labels")
+    rows = _by_subject([verified_frame(entry, "labels") for entry in entries])
     return per_outcome(rows, history.config_of(record).task.outcome_names).select(
         *("subject_id", "prediction_time", "duration_days", "event", "split", "visit_id"),
         *("outcome", "source_visit_id"),

@@ -15,7 +15,7 @@ from ehrpipe.store.entries import Entry
 from ehrpipe.tensors.labels import read_labels
 
 
-@stage(version=1)
+@stage(version=2)
 def periods(
     folder: Path,
     data: TrainingData,
@@ -29,7 +29,7 @@ def periods(
     files = (read_labels(path, ["prediction_time"]) for path in prepared.labels)
     times = np.concatenate([file["prediction_time"].to_numpy() for file in files])
     for outcome, name in enumerate(prepared.outcomes):
-        rows = landmarks.at_risk(outcome)
+        rows = landmarks.at_risk(outcome) & landmarks.in_split("held_out")
         for column, days in enumerate(prepared.horizons_days):
             known, risk = landmarks[rows].outcomes(outcome, days), risks[rows, outcome, column]
             found = by_period(landmarks[rows], known, risk, times[rows], seed)

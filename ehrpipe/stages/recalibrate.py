@@ -18,7 +18,7 @@ class RecalibrateFacts:
     gain: dict[str, list[dict[str, Any]]]  # by outcome; empty for one with too few events
 
 
-@stage(version=1)
+@stage(version=2)
 def recalibrate(
     folder: Path, data: TrainingData, predictions: Entry[Any], seed: int
 ) -> RecalibrateFacts:
@@ -26,7 +26,7 @@ def recalibrate(
     landmarks = read_landmarks(prepared)
     risks, fits = predicted_risks(predictions, prepared, landmarks), {}
     for outcome, name in enumerate(prepared.outcomes):
-        rows = landmarks.at_risk(outcome)
+        rows = landmarks.at_risk(outcome) & landmarks.in_split("held_out")
         fits[name] = fit_outcome(
             landmarks[rows], risks[rows, outcome], outcome, prepared.horizons_days, seed
         )

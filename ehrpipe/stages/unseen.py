@@ -1,0 +1,58 @@
+"""unseen: an evaluation's labels, in which only what is new to the model is held out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from ehrpipe.engine.stage import Digested, stage
+from ehrpipe.results import history
+from ehrpipe.store.entries import Entry, digest_of
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.frames import read_frame, verified_frame, write_frame
+from ehrpipe.store.records import Record
+
+_TIME = pl.col("prediction_time")
+# Two sites may use the same IDs. Two exports of one site may give a birth more or less exactly.
+_IDENTITY = ["subject_id", pl.col("birth").dt.year().alias("birth_year")]
+
+
+@dataclass(frozen=True)
+class UnseenFacts:
+    learnt_from: int  # landmarks
+
+
+def learnt_subjects(out: Folder, record: Record) -> Digested[pl.DataFrame]:
+    """The subjects of `train` and `tuning`, each with the time until which their fate was learnt.
+
+    After the training data, a known subject's landmark is what the model was made for.
+    """
+    trainer = history.trainer_of(out, record)
+    labels = pl.concat(verified_frame(e, "labels") for e in trainer.entries(out, "labels"))
+    people = pl.concat(verified_frame(e, "subjects") for e in trainer.entries(out, "ingest"))
+    followed = pl.duration(days=pl.max_horizontal(r"^duration_days(_\d+)?$"))
+    learnt = (
+        labels.with_columns(until=pl.min_horizontal(_TIME + followed, _TIME.max()))
+        .filter(pl.col("split") != "held_out")
+        .group_by("subject_id")
+        .agg(pl.max("until"), learnt_in=pl.first("split"))
+        .join(people.select(_IDENTITY), "subject_id")
+    )
+    return Digested(digest_of(trainer.of("ingest", "labels")), learnt)
+
+
+def mark_learnt(labels: pl.DataFrame, subjects: pl.DataFrame, learnt: pl.DataFrame) -> pl.DataFrame:
+    """The landmarks that the model learnt from get the split in which it did so."""
+    known = learnt.join(subjects.select(_IDENTITY), ["subject_id", "birth_year"])
+    split = pl.when(pl.col("until") >= _TIME).then("learnt_in").otherwise("split")
+    rows = labels.join(known, "subject_id", "left", maintain_order="left")
+    return rows.with_columns(split=split).select(labels.columns)
+
+
+@stage(version=1)
+def unseen(
+    folder: Path, labels: Entry[None], records: Entry[None], learnt: Digested[pl.DataFrame]
+) -> UnseenFacts:
+    rows = mark_learnt(read_frame(labels, "labels"), read_frame(records, "subjects"), learnt.value)
+    write_frame(rows, folder, "labels")
+    return UnseenFacts(int((rows["split"] != "held_out").sum()))
