@@ -10,7 +10,7 @@ import numpy as np
 from ehrpipe.commands.evaluate import PlannedEvaluation, planned_in, scored_with_outcomes
 from ehrpipe.commands.predict import work_folder
 from ehrpipe.commands.recording import Recording, ending
-from ehrpipe.commands.share import write_model
+from ehrpipe.commands.share import refuse_rare, write_model
 from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.engine.request import Evaluating, Request
 from ehrpipe.engine.scoring_plan import early_settings, scoring_layers
@@ -36,6 +36,7 @@ def planned(request: Request, asked: Evaluating) -> Iterator[PlannedEvaluation]:
         work_folder(asked.to.resolve(), output, "recalibrate") as work,
         planned_in(work, request, asked) as job,
     ):
+        refuse_rare(job.model, allow_rare=asked.allow_rare)
         yield job
 
 

@@ -13,6 +13,7 @@ from ehrpipe.engine.plan import Plan, maps_subjects, own_layers, plan_from
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import UsageError
 from ehrpipe.model.frozen import FrozenModel
+from ehrpipe.results.withheld import restore
 from ehrpipe.sources.connectors import list_parts
 
 _FROZEN = ("task", "vocabulary", "model", "splits")
@@ -162,6 +163,7 @@ def plan_scoring(
     unused = ("preset",) if has_table else ("preset", "task")
     files = [replace(f, tree={k: v for k, v in f.tree.items() if k not in unused}) for f in files]
 
+    restore(tree, [*own_layers(request), overrides])
     layers = [*below, Layer("the model", tree), *files, overrides]
     plan = plan_from(request, layers, list_parts(request.data), model)
     return replace(plan, evaluated_from=evaluated_from)

@@ -185,7 +185,7 @@ def test_periods_are_the_shortest_of_which_there_are_at_most_twelve(first, last,
 
 def test_a_model_of_release_1_is_exported_and_evaluated_with_its_own_risks(tmp_path, caplog):
     shutil.unpack_archive(CASES / "format-1.zip", tmp_path)
-    model = ehrpipe.export_model(tmp_path / "out", tmp_path / "model.zip")
+    model = ehrpipe.export_model(tmp_path / "out", tmp_path / "model.zip", allow_rare=True)
     assert "cannot tell whether a code" in caplog.text and "cannot tell" in model.card
     stored = ehrpipe.open_run(tmp_path / "out")
     for number, path in enumerate((tmp_path / "model.zip", tmp_path / "out")):
