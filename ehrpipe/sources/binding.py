@@ -1,7 +1,8 @@
 """Fits a mapping to the files at hand, and collects everything that does not fit."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 
 import polars as pl
@@ -23,7 +24,7 @@ from ehrpipe.sources.connectors.titles import is_row_of_data
 from ehrpipe.sources.connectors.workbooks import without_notes
 from ehrpipe.sources.dialect import Dialect
 from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
-from ehrpipe.sources.names import look_alike, match_files, table_key
+from ehrpipe.sources.names import left_out, look_alike, match_files, table_key
 from ehrpipe.sources.queries import TableMissingError, query_part
 
 
@@ -38,6 +39,7 @@ class BoundFile:
     file: Part = field(compare=False)
     stamp: str = field(compare=False)
     assumed_encoding: frozenset[str] = field(default=frozenset(), compare=False)  # under a query
+    lists_landmarks: bool = field(default=False, compare=False)  # as a cohort file does
 
     def cells(self, missing_values: Sequence[str]) -> Iterator[pl.DataFrame]:
         return self.file.cells(self.header, self.keys, missing_values)
@@ -55,6 +57,8 @@ class Conventions:
     decimal: str
     time_zone: str | None
     century_from: int | None
+    # Two-digit years depend on it, so a stage's key must.
+    this_year: int = field(default_factory=lambda: date.today().year)
 
 
 @dataclass(frozen=True)
@@ -129,12 +133,25 @@ def bind(
         for name in getattr(bound.file, "reads", (bound.name,))  # a query reads other parts
     }
     unread = [file for file in files if file.name not in read]
+    by_name = {file.name: file for file in files}
     binding.unread = [file.name for file in unread]
-    for name, bound_table in binding.tables.items():
+    for name, bound_table in list(binding.tables.items()):
         own = [n for file in bound_table.files for n in getattr(file.file, "reads", (file.name,))]
         # FHIR files go by their contents, so there a name that is alike means nothing.
         own = [n for n in own if not is_ndjson(n)]
         binding.unread_parts[name] = look_alike(unread, own, bound_table.table.file)
+        alike = [by_name[file] for file in binding.unread_parts[name]]
+        parts = [by_name[file] for file in own if file in by_name]
+        table, keys = bound_table.table, bound_table.files[0].keys
+        if other := left_out(alike, parts, table.file, () if table.query else keys):
+            place = config_keys(name, table)
+            error = UsageError(
+                f"{layer(place).origin}, {'.'.join(place)}: {other.name} looks like a part of this "
+                "table, but would not be read, and is no copy of a file that is. Move it out of "
+                "the data, or list in `file` the files to read, each with its folder and ending."
+            )
+            binding.problems.append(Problem("table_present", name, error))
+            del binding.tables[name]
     return binding
 
 
@@ -295,7 +312,8 @@ class _TableBinder:
         fingerprints = self.binding.fingerprints
         if before not in fingerprints:
             fingerprints[before] = file.fingerprint()
-        return BoundFile(file.name, fingerprints[before], header, keys, file, before)
+        bound = BoundFile(file.name, fingerprints[before], header, keys, file, before)
+        return replace(bound, lists_landmarks=self.name == "landmarks")
 
     def dictionary(self, table: Table, source: Source) -> tuple[BoundFile, ...]:
         """Descriptions are a convenience, so a preset's dictionary that does not fit is skipped."""

@@ -16,6 +16,7 @@ from ehrpipe.store.arrow import STREAM, read_table, table_writer, write_table
 
 _ROWS_PER_WRITE = 500_000  # each write gives every partition a dictionary of its codes
 _CELLS_PER_PARTITION = 7_000_000  # of mapped columns; a worker then needs up to 0.6 GB
+_CELLS_PER_LANDMARK = 50  # a million landmarks take 4.2 GB
 
 
 def part_name(partition: int) -> str:
@@ -30,7 +31,8 @@ def enough_partitions(files: Iterable[BoundFile]) -> int:
     """A power of two, so that the number stays put as deliveries grow a little."""
     cells: dict[Part, int] = {}  # a file that holds several tables, as in MEDS, counts once
     for bound in files:
-        cells[bound.file] = max(cells.get(bound.file, 0), bound.header.rows * len(bound.keys))
+        width = _CELLS_PER_LANDMARK if bound.lists_landmarks else len(bound.keys)
+        cells[bound.file] = max(cells.get(bound.file, 0), bound.header.rows * width)
     return min(512, 1 << (sum(cells.values()) // _CELLS_PER_PARTITION).bit_length())
 
 

@@ -10,7 +10,6 @@ from os.path import commonprefix
 from ehrpipe.config.layers import preset_text
 from ehrpipe.config.mapping import MISSING_VALUES, RESERVED_TABLES
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.sources.connectors.decoding import decoded
 from ehrpipe.sources.connectors.parts import Part, column_key
 from ehrpipe.sources.connectors.titles import is_row_of_data
 from ehrpipe.sources.names import match_files, may_hold_rows, table_key
@@ -23,6 +22,7 @@ _IF_NO_VISITS = ", or remove this block"
 # Patterns over a column's name in lower case without punctuation, the likeliest first.
 _WHEN = "(date|dt|time|datetime|ts|at|on|datum)"
 _ID = "(id|key|no|nr|num|number)"
+_ACTUAL = "(?!.*(plan|expect|sched|estim|ready|order|prev|prior|next)).*"
 _GUESSES = {
     "subject_id": [
         f"(subject|patient|person|member|bene|pat|pt){_ID}",
@@ -36,29 +36,64 @@ _GUESSES = {
     "death": ["dod|died|sterbedatum", f".*(death|died|deceased){_WHEN}.*|{_WHEN}ofdeath|death"],
     "sex": ["sex|gender|geschlecht", ".*(sex|gender).*"],
     "start": [
-        f".*(admit|admi?ss?i?o?n|start|begin|from|arriv.*|aufnahme){_WHEN}|admitted|start",
+        f"{_ACTUAL}(admit(ted)?|admi?ss?i?o?n|aufnahme){_WHEN}|admitted|{_WHEN}(of)?admi.*",
+        f"{_ACTUAL}(start|begin|from|arriv.*){_WHEN}|start",
         f"(visit|encounter|service)?{_WHEN}",
     ],
-    "end": [f".*(disch|discharged?|dschrg|end|stop|thru|entlass.*){_WHEN}|discharged|end|stop"],
+    "end": [
+        f"{_ACTUAL}(disch|discharged?|dschrg|entlass.*){_WHEN}|discharged|{_WHEN}(of)?discharged?",
+        f"{_ACTUAL}((?<!att)end|stop|thru){_WHEN}|end|stop",
+    ],
     "kind": ["(visit|encounter|admission|stay)?(type|class|kind)"],
     "code": [
         "(dx|diag.*|icd[0-9]*|proc.*|cpt|drug|med.*|lab|test|item|loinc|atc|ndc|snomed)?(code|cd)",
         "icd.*|dx|diagnosis|procedure|drug.*|medication|itemid|loinc|atc|ndc|cpt|(test|lab)name",
         "(?!zip|post).*code",
     ],
-    "time": [
-        f"(store|result(ed)?){_WHEN}",
-        "(?!end|stop|disch|birth).*(date|time|dt|datum)|.*ed(at|on)|start",
-    ],
     "value": ["valuenum|valueasnumber|numericvalue", "(result|lab)?value|result"],
     "unit": [".*(units?|uom)"],
 }
+# A column of times, by the words of its name.
+_TIME = re.compile(
+    r"(date|time|stamp|dt|dtc|dtt?m|datum|zeit|zeitpunkt|edat|edon)\b"
+    r"|\b(ts|tm|when|instant|fecha|datum\w*|(date|time)(of)?(?!s\b|zone)\w*)\b|\b(at|on)$"
+    r"|^(start|stop|end|issued|reported|resulted|released|collected|drawn|ordered|recorded)$"
+)
+_KNOWN = re.compile(
+    "store|result|rslt|report|rept|issue|verif|valid|release|final|sign|authori|enter|entry|record"
+    "|document|avail|file|posted|noted|befund|freigabe|ergebnis"
+)
+# These may come long before the event is known. For a drug, the order or the start is the event.
+_EARLY = re.compile(
+    r"collect|\bcoll\b|\bcoll[dt]|sampl|speci?m|\bspec\b|draw|taken|obtain|receiv|accession|prelim"
+    "|onset|effective|admi(t|ss|sn)|sched|plan|entnahme|abnahme|eingang|prelev|lbdtc"
+)
+_BEGUN = re.compile("start|begin|from|order|request|auftrag")
+_DRUGS = "med|drug|presc|rx"
 _PREFIXES = {
     "diag|dgns|dx|cond|problem": "DX",
     "proc|prcdr": "PR",
-    "med|drug|presc|rx": "RX",
+    _DRUGS: "RX",
     "lab|measure": "LAB",
 }
+
+
+def _letters(column: str) -> str:
+    return re.sub(r"[\W_]", "", column.lower())
+
+
+def _words(column: str) -> str:
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*", column)).lower()
+
+
+def _distinct_times(columns: Sequence[str]) -> list[str]:
+    """A time may come as a datetime, a date and a clock. The first of these stands for it."""
+    best: dict[str, str] = {}
+    for column in sorted(
+        columns, key=lambda c: [w not in _letters(c) for w in ("datetime", "dat", "dt")]
+    ):
+        best.setdefault(re.sub("date?|time|dt|tm", "", _letters(column)), column)
+    return [column for column in columns if column in best.values()]
 
 
 @dataclass(frozen=True)
@@ -77,9 +112,16 @@ class _Table:
             column
             for pattern in _GUESSES[field]
             for column in self.columns
-            if re.fullmatch(pattern, re.sub(r"[\W_]", "", column.lower()))
+            if re.fullmatch(pattern, _letters(column))
         )
         return list(dict.fromkeys(fitting))
+
+    def rivals(self, field: str) -> list[str]:
+        """The columns that fit the likeliest pattern, one for each time that they name."""
+        for pattern in _GUESSES[field]:
+            if found := [c for c in self.columns if re.fullmatch(pattern, _letters(c))]:
+                return _distinct_times(found)
+        return []
 
     def guess(self, field: str) -> str | None:
         return next(iter(self.guesses(field)), None)
@@ -95,7 +137,7 @@ class _Table:
             return 0
         if cells is None:
             return 0
-        texts = exact_text(decoded(cells, part.name, (), errors="replace")[key]).drop_nulls()
+        texts = exact_text(cells[key]).drop_nulls()
         return int(texts.str.to_lowercase().is_in(values).sum()) / max(len(texts), 1)
 
     def column(self, name: str | None) -> str | None:
@@ -183,6 +225,39 @@ def _sex_lines(table: _Table) -> list[str]:
     ]
 
 
+def _open_choice(key: str, what: str, columns: Sequence[str]) -> list[str]:
+    """Its value is no column, since a time that was left empty would be accepted."""
+    return [f"{key}: FILL_IN  {UNSETTLED} {what}. The table has {', '.join(map(_scalar, columns))}"]
+
+
+def _visit_time(table: _Table, field: str, lacking: str) -> list[str]:
+    first, *others = rivals = table.rivals(field) or [""]
+    if others:
+        return _open_choice(field, f"the {field} of the whole visit", rivals)
+    return _line(field, first or None, lacking)
+
+
+def _event_time(table: _Table, lacking: str | None) -> list[str]:
+    """Only a time by which the event was known will do. The names may leave that open."""
+    named = {c: _words(c) for c in table.columns if not re.search("birth|death", c.lower())}
+    times = _distinct_times([column for column, words in named.items() if _TIME.search(words)])
+    is_order = re.search(f"{_DRUGS}|order", table.name) and not table.guess("value")
+    sound = [
+        column
+        for column in times
+        if not _EARLY.search(named[column]) and (is_order or not _BEGUN.search(named[column]))
+    ]
+    # An end may be planned, or years away, so it is never chosen.
+    ends = [column for column in sound if re.search(r"stop|end(\b|d|t)|thru|disch", named[column])]
+    known = [column for column in sound if _KNOWN.search(named[column]) and column not in ends]
+    others = [column for column in times if column not in ends]
+    if len(known) == 1 or (len(others) == 1 and others[0] in sound):
+        return _line("time", (known or others)[0])
+    if others:
+        return _open_choice("time", "when it was reported, not when it was sampled or began", times)
+    return _line("time", None, lacking)
+
+
 def _event_lines(table: _Table, ids: dict[str, str | None], code: list[str]) -> list[str]:
     visit = table.column(ids["visit_id"]) or table.guess("visit_id")
     lines = list(code)
@@ -192,12 +267,13 @@ def _event_lines(table: _Table, ids: dict[str, str | None], code: list[str]) -> 
         lines += _own_id(table, "subject_id", ids["subject_id"], "subject")
     if not table.column(ids["visit_id"]):
         lines += _line("visit_id", visit or (ids["visit_id"] and f"{ids['visit_id']}?"))
-    time = None if table.side_by_side() else table.guess("time")
-    if time or not visit:
-        lines.append(
-            "# When the event became known. Billing codes have no time: they come at discharge."
-        )
-    lines += _line("time", time, None if visit else "the column of that time")
+    lacking = None if visit else "the column of that time"
+    time = _line("time", None, lacking) if table.side_by_side() else _event_time(table, lacking)
+    if time:
+        lines += [
+            "# When the event became known. Billing codes have no time: they come at discharge.",
+            *time,
+        ]
     return lines + _line("value", table.guess("value")) + _line("unit", table.guess("unit"))
 
 
@@ -269,8 +345,8 @@ def draft_mapping(files: Sequence[Part]) -> str:
         *_block("visits", visits, [
             *_own_id(stay, "subject_id", ids["subject_id"], "subject"),
             *_own_id(stay, "visit_id", ids["visit_id"], "visit"),
-            *_line("start", stay.guess("start"), "the column of the visit's start"),
-            *_line("end", stay.guess("end"), "the column of its end, or remove this line"),
+            *_visit_time(stay, "start", "the column of the visit's start"),
+            *_visit_time(stay, "end", "the column of its end, or remove this line"),
             *_line("kind", stay.guess("kind")),
         ]),
         *(_block("deaths", deaths, [

@@ -1,13 +1,14 @@
 """Which parts of a delivery a mapping's `file:` stands for, and which are left unread."""
 
+import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from ehrpipe.errors import UsageError
-from ehrpipe.sources.connectors.files import ENDINGS, is_parquet, is_superseded
-from ehrpipe.sources.connectors.parts import Part
+from ehrpipe.errors import DataError, UsageError
+from ehrpipe.sources.connectors.files import ENDINGS, SourceFile, is_parquet, is_superseded
+from ehrpipe.sources.connectors.parts import Part, column_key
 
 _HIDDEN = re.compile(r"(.*/)?(\.|__macosx|~\$).*", re.IGNORECASE)
 # What lies beside a table's parts and holds none of its rows. Any other file that a folder or a
@@ -23,6 +24,8 @@ _COMPANION = re.compile(
 _BACKUP = re.compile(r".*(\.(bak|old|orig)|~)", re.IGNORECASE)
 # Of two files with one name, such as a workbook and the CSV saved from it, this one is meant.
 _USUAL = re.compile(r".*\.(csv|tsv|tab|txt|psv|parquet|pq)(\.gz|\.zip)? *|.*\.gz *", re.IGNORECASE)
+_ORIGIN = re.compile(r"\.(xlsx|xpt|sas7bdat)(/[^/]*)?$", re.IGNORECASE)
+_DATA_SET = re.compile(r".*\.xpt(\.\w+)?/\w+", re.IGNORECASE)  # of a SAS library
 
 
 @lru_cache(maxsize=2**16)
@@ -61,6 +64,7 @@ def _by_name(files: Sequence[Part], wanted: str) -> dict[Part, str]:
     named = {f: root for f, root in _found(files, wanted).items() if not _HIDDEN.fullmatch(f.name)}
     return _highest(
         {file: root for file, root in named.items() if _USUAL.fullmatch(file.name)}
+        or {file: root for file, root in named.items() if _DATA_SET.fullmatch(file.name)}
         or _tables(_found(files, f"{wanted}/.+"))
         or named
         or _tables(_found(files, rf"{wanted}\.[^/]+"))
@@ -68,7 +72,7 @@ def _by_name(files: Sequence[Part], wanted: str) -> dict[Part, str]:
 
 
 def _by_pattern(files: Sequence[Part], wanted: str) -> dict[Part, str]:
-    """Every file, folder and zip that fits. A deeper file with a higher one's name is its copy."""
+    """Every file, folder and zip that fits. `left_out` judges a higher file's deeper namesake."""
     hits = _tables(_found(files, f"{wanted}(?:/.+)?"))
     if "/" in wanted.replace("[^/]", ""):  # it says in which folder the parts lie
         hits = _highest(hits)
@@ -125,3 +129,54 @@ def look_alike(unread: Sequence[Part], read: Collection[str], patterns: Sequence
     for pattern in patterns:
         alike.update(match_files(unread, table_key(pattern), "", strict=False))
     return [file.name for file in unread if file in alike and may_hold_rows(file)]
+
+
+def left_out(
+    alike: Sequence[Part], read: Sequence[Part], patterns: Sequence[str], keys: Collection[str]
+) -> Part | None:
+    """A file among the look-alikes whose rows would be lost. A query has no patterns and no keys.
+
+    Files that are named in full, or by a number such as a year, were chosen from among their kin.
+    """
+    files = [file for file in read if isinstance(file, SourceFile)]
+    if not (alike and files):
+        return None
+    spelled = {file.name.lower() for file in files if ENDINGS.search(file.name.lower())}
+    loose = [pattern for pattern in patterns if pattern.lower() not in spelled]
+    if patterns and not loose:
+        return None
+    globs = [pattern for pattern in loose if "*" in pattern or "?" in pattern]
+    is_chosen = any(re.search(r"\d|/", name) for name in loose or [_base(files[0])])
+    keys = set(keys or map(column_key, files[0].header().names))
+    places = {table_key(file.name) for file in files}
+    for file in alike:
+        # A workbook or a SAS file lies beside the CSV that was saved from it.
+        is_origin = table_key(_ORIGIN.sub("", file.name)) in places and _ORIGIN.search(file.name)
+        is_aside = is_origin or _BACKUP.fullmatch(file.name) or not file.size
+        if is_aside or not isinstance(file, SourceFile):
+            continue
+        fits = any(match_files([file], pattern, "", strict=False) for pattern in globs)
+        try:
+            if fits or (
+                not is_chosen
+                and 2 * len(keys & set(map(column_key, file.header(keys).names))) > len(keys)
+            ):
+                twins = (f for f in files if f.size == file.size or _base(f) == _base(file))
+                if _digest(file) not in map(_digest, twins):
+                    return file
+        except (DataError, UsageError):
+            if fits:
+                return file
+    return None
+
+
+def _base(file: Part) -> str:
+    return table_key(file.name).rpartition("/")[2]
+
+
+def _digest(file: SourceFile) -> bytes:
+    digest = hashlib.sha256()
+    with file.open() as stream:
+        while chunk := stream.read(2**22):
+            digest.update(chunk)
+    return digest.digest()

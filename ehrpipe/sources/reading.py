@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import numpy as np
 import polars as pl
 
 from ehrpipe.sources.binding import BoundFile, BoundTable
 from ehrpipe.sources.connectors.csv_rows import SMALL_FILE_BYTES, read_together
-from ehrpipe.sources.connectors.decoding import decoded, wrong_encoding
+from ehrpipe.sources.connectors.decoding import check_encoding
 from ehrpipe.sources.connectors.files import SourceFile
 from ehrpipe.sources.connectors.parts import LINE, MALFORMED, ROWS_PER_BLOCK
 from ehrpipe.sources.dialect import Dialect, Survey
@@ -98,7 +98,9 @@ def _cells(bound: BoundTable, group: FileGroup) -> Iterator[pl.DataFrame]:
     waiting: list[pl.DataFrame] = []
     rows = 0
     for files in _runs_of_small_files({n: bound.files[n] for n in group.files.values()}):
-        for cells in _as_one(files, missing) or _one_by_one(files, missing, group.survey):
+        for cells in _as_one(files, missing, group.survey) or _one_by_one(
+            files, missing, group.survey
+        ):
             if waiting and cells.schema != waiting[0].schema:
                 yield pl.concat(waiting, rechunk=True)
                 waiting, rows = [], 0
@@ -125,22 +127,25 @@ def _runs_of_small_files(files: Files) -> Iterator[Files]:
             yield {number: files[number] for number in numbers[start : start + _FILES_TOGETHER]}
 
 
-def _as_one(files: Files, missing: Sequence[str]) -> list[pl.DataFrame]:
+def _as_one(files: Files, missing: Sequence[str], survey: Survey) -> list[pl.DataFrame]:
     """Nothing, where they cannot be parsed together."""
     first, *others = files.values()
     packed = [bound.file for bound in files.values() if isinstance(bound.file, SourceFile)]
     if not (others and (found := read_together(packed, first.header, first.keys, missing))):
         return []
     cells, counts = found
+    for file, end, count in zip(files.values(), accumulate(counts), counts, strict=True):
+        _note_encoding(cells.slice(end - count, count), file, survey)
     return [cells.with_columns(pl.Series(FILE, np.repeat(list(files), counts), pl.UInt32))]
 
 
 def _one_by_one(files: Files, missing: Sequence[str], survey: Survey) -> Iterator[pl.DataFrame]:
     for number, file in files.items():
         for cells in file.cells(missing):
-            for key in (key for key, dtype in cells.schema.items() if dtype == pl.Binary):
-                if stated := file.header.encoding:
-                    raise wrong_encoding(file.name, stated)
-                survey.ask(key, "encoding", {"cp1252": 1})
-            cells = decoded(cells, file.name, missing)
+            _note_encoding(cells, file, survey)
             yield cells.with_columns(pl.lit(number, pl.UInt32).alias(FILE))
+
+
+def _note_encoding(cells: pl.DataFrame, file: BoundFile, survey: Survey) -> None:
+    for key in check_encoding(cells, file.file, file.header):
+        survey.ask(key, "encoding", {"cp1252": 1})

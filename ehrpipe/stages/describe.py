@@ -10,7 +10,7 @@ from ehrpipe.config.mapping import Events
 from ehrpipe.engine.stage import stage
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.codes import code_from
-from ehrpipe.sources.connectors.decoding import decoded
+from ehrpipe.sources.connectors.decoding import UNDECODABLE
 from ehrpipe.sources.connectors.parts import MALFORMED
 from ehrpipe.sources.text import first_text
 from ehrpipe.store.entries import Entry
@@ -27,17 +27,16 @@ def _descriptions(
     spec = block.descriptions
     block = replace(block, prefix_length=None)
     for file in bound.dictionary:
-        for raw in file.cells(missing):
-            cells = decoded(raw, file.name, missing, errors="replace")
+        for cells in file.cells(missing):
             found = cells.filter(~pl.col(MALFORMED)).select(
                 code=code_from(cells.schema, spec.code, block),
-                description=first_text(cells.schema, spec.text),
+                description=first_text(cells.schema, spec.text).str.replace_all(UNDECODABLE, "?"),
             )
             yield found.drop_nulls().filter(pl.col("code").is_in(codes.implode())).unique()
         file.ensure_unchanged()
 
 
-@stage(version=4)
+@stage(version=5)
 def describe(
     folder: Path,
     dictionaries: Sequence[BoundTable],

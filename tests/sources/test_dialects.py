@@ -128,7 +128,7 @@ def test_codes_in_an_unknown_encoding_are_refused_until_it_is_stated(events, enc
 
 
 def test_windows_1252_is_noted_where_it_was_assumed(plan_with):
-    content = codes("Süd").encode("cp1252") + "a,Süd\n".encode()
+    content = codes("Süd", "Süd").encode("cp1252")
     rows, reading = read_table(plan_with(content), "events")
     assert rows["code"].to_list() == ["Süd", "Süd"]
     assert reading.dialects == {"code": {"encoding": "cp1252"}}

@@ -80,3 +80,51 @@ def test_a_draft_works_once_it_is_filled_in_as_it_asks(tmp_path):
     plan = planned(tmp_path)
     assert read_rows(plan, "subjects")["sex"].item() == "F"
     assert read_rows(plan, "dx")["code"].to_list() == ["DX//I10", "DX//I10", "DX//E11"]
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "time"),
+    [
+        ("labs", "collected_time,reported_time,value", "reported_time"),
+        ("labs", "charttime,storetime,value", "storetime"),
+        ("labs", "SPECIMEN_TAKEN_DTTM,ORDER_DTTM,RESULT_DTTM,value", "RESULT_DTTM"),
+        ("labs", "effectiveDateTime,issued,value", "issued"),
+        ("labs", "drawnAt,verifiedAt,results,units", "verifiedAt"),
+        ("labs", "date_sampled,date_authorised,value", "date_authorised"),
+        ("labs", "Entnahmedatum,Befunddatum,value", "Befunddatum"),
+        ("labs", "result_time,result_date,value", "result_date"),
+        ("labs", "prelim_report_ts,final_report_ts,value", "final_report_ts"),
+        ("labs", "report_requested_on,released_on,value", "released_on"),
+        ("labs", "date,value", "date"),
+        ("labs", "collection_date,value", "FILL_IN"),
+        ("labs", "order_date,value", "FILL_IN"),
+        ("labs", "entered_at,validated_at,value", "FILL_IN"),
+        ("labs", "test_date,completion_date,value", "FILL_IN"),
+        ("problems", "onset_date,recorded_date", "recorded_date"),
+        ("diagnoses", "admit_date,discharge_date", "FILL_IN"),
+        ("procedures", "start_time,end_time", "FILL_IN"),
+        ("medications", "START,STOP,times_a_day", "START"),
+        ("medications", "start_time,end_time,value", "FILL_IN"),
+        ("diagnoses", "rank", None),
+    ],
+)
+def test_a_draft_takes_only_a_time_by_which_the_event_was_known(tmp_path, name, columns, time):
+    (tmp_path / "visits.csv").write_text("patient_id,visit_id,start,end\n")
+    (tmp_path / f"{name}.csv").write_text(f"patient_id,visit_id,code,{columns}\n")
+    found = re.findall(r"^ +time: (\S+)", draft_mapping(list_files(tmp_path)), re.MULTILINE)
+    assert found == ([time] if time else [])
+
+
+@pytest.mark.parametrize(
+    ("columns", "start", "end"),
+    [
+        ("planned_admit_dt,admit_dt,expected_disch_dt,disch_dt", "admit_dt", "disch_dt"),
+        ("icu_start_time,icu_end_time,admit_time,discharge_time", "admit_time", "discharge_time"),
+        ("start_date,start_datetime,attend_date,end_date", "start_datetime", "end_date"),
+        ("admit_time,icu_discharge_time,hospital_discharge_time", "admit_time", "FILL_IN"),
+    ],
+)
+def test_a_draft_takes_the_actual_start_and_end_of_the_whole_visit(tmp_path, columns, start, end):
+    (tmp_path / "visits.csv").write_text(f"patient_id,visit_id,{columns}\n")
+    draft = draft_mapping(list_files(tmp_path))
+    assert re.findall(r"^ +(?:start|end): (\S+)", draft, re.MULTILINE) == [start, end]

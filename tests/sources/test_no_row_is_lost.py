@@ -1,6 +1,5 @@
 """Before the ledger: every file is read or listed, and every line is part of a row."""
 
-import json
 import random
 
 import polars as pl
@@ -53,7 +52,7 @@ def test_what_is_not_read_is_listed_and_what_looks_like_a_part_is_singled_out(pl
     others = [".git/", "README.md", "events/.1.csv.crc", "events/_SUCCESS", "notes.csv"]
     files = dict.fromkeys([*alike, *others[1:], ".git/HEAD"], part("X"))
     plan = plan_with(
-        files | {"events/0.csv": "", "events/1.csv": part("A")},
+        files | {"events/0.csv": "", "events/1.csv": part("A"), "old/events/1.csv": part("A")},
         "source.events.events.file=events/*",
     )
     assert read_rows(plan, "events")["code"].to_list() == ["A"]
@@ -71,52 +70,41 @@ def test_folders_named_as_by_hive_are_columns(events):
     assert rows["code"].to_list() == ["ICD 9//4019", "ICD10//I10", None]
 
 
-def delta(*commits, first=0):
-    files = {"events/old.parquet": typed_part("A", "B"), "events/new one.parquet": typed_part("A")}
-    for version, actions in enumerate(commits, start=first):
-        files[f"events/_delta_log/{version:020}.json"] = "\n".join(map(json.dumps, actions))
-    return files
-
-
-WRITE = [{"add": {"path": "old.parquet"}}]
-DELETE = [{"add": {"path": "new%20one.parquet"}}, {"remove": {"path": "old.parquet"}}]
-
-
-def test_rows_deleted_from_a_delta_table_stay_deleted(events):
-    checkpoint = {f"events/_delta_log/{9:020}.checkpoint.parquet": parquet(pl.DataFrame(WRITE))}
-    assert events(delta(WRITE))["code"].to_list() == ["A", "B"]
-    assert events(delta(WRITE, DELETE))["code"].to_list() == ["A"]
-    assert events(delta(DELETE, first=10) | checkpoint)["code"].to_list() == ["A"]
-
-
-def checkpoint_part(number, action):
-    name = f"events/_delta_log/{0:020}.checkpoint.{number:010}.{2:010}.parquet"
-    return {name: parquet(pl.DataFrame([action]))}
-
-
-BOTH = [WRITE[0], DELETE[0]]
-FIRST_HALF, SECOND_HALF = checkpoint_part(1, BOTH[0]), checkpoint_part(2, BOTH[1])
-
-
-@pytest.mark.parametrize("files", [delta() | FIRST_HALF | SECOND_HALF, delta(BOTH) | FIRST_HALF])
-def test_a_delta_checkpoint_counts_only_with_all_its_parts(events, files):
-    assert sorted(events(files)["code"]) == ["A", "A", "B"]
+@pytest.mark.parametrize(
+    ("mark", "kind"), [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/hoodie.yaml", "Hudi")]
+)
+def test_a_table_whose_current_files_are_unknown_is_refused(events, mark, kind):
+    with pytest.raises(DataError, match=kind):
+        events({"events/old.parquet": typed_part("A"), f"events/{mark}": "{}"})
 
 
 @pytest.mark.parametrize(
-    ("files", "cause"),
+    ("file", "read", "other"),
     [
-        (delta(DELETE, first=1), "Delta table is incomplete"),
-        (delta() | FIRST_HALF, "Delta table is incomplete"),
-        (delta(WRITE, [{"add": {"path": "lost.parquet"}}]), "Delta table lists is missing"),
-        (delta([{"add": {"path": "old.parquet", "deletionVector": {"a": 1}}}]), "deletion vectors"),
-        (delta() | {"events/metadata/v1.metadata.json": "{}"}, "Iceberg"),
-        (delta() | {"events/.hoodie/hoodie.properties": ""}, "Hudi"),
+        ("labs_*", "labs_1.csv", "north/labs_1.csv"),
+        ("labs", "labs.csv", "north/labs.csv"),
+        ("labs", "labs.csv", "labs (2).csv"),
+        ("labs", "labs.csv", "labs/2.csv"),
+        ("labs/*", "labs/1.csv", "north/labs/1.csv"),
     ],
 )
-def test_a_table_whose_current_files_are_unknown_is_refused(events, files, cause):
-    with pytest.raises(DataError, match=cause):
-        events(files)
+def test_a_file_like_a_part_is_a_copy_only_if_its_bytes_are_the_same(events, file, read, other):
+    setting = f"source.events.events.file={file}"
+    assert len(events({read: part("A"), other: part("A")}, setting)) == 1
+    files = {read: part("A"), other: part("B")}
+    with pytest.raises(UsageError, match="looks like a part of this table"):
+        events(files, setting)
+    assert len(events(files, f"source.events.events.file={read}")) == 1
+    assert len(events(files, f"source.events.events.file=[{read}, {other}]")) == 2
+
+
+@pytest.mark.parametrize(
+    ("file", "other", "content"),
+    [("labs_2020", "labs_2019.csv", part("B")), ("labs", "labs_2.csv", "test,range\nK,4\n")],
+)
+def test_another_year_or_another_table_is_no_part(events, file, other, content):
+    files = {f"{file}.csv": part("A"), other: content}
+    assert events(files, f"source.events.events.file={file}")["code"].to_list() == ["A"]
 
 
 @pytest.mark.parametrize(("delimiter", "first"), [("\t", None), (",", "malformed_row")])
@@ -216,7 +204,7 @@ def test_for_any_damage_rows_are_conserved_or_the_file_is_refused(tmp_path, monk
         except DataError:
             continue
         read += 1
-        sound = {tuple(map(as_text, row[2:])) for row in rows if not row[1]}
+        sound = {row[2:] for row in rows if not row[1]}
         assert intact <= sound, lines
         assert len({row[0] for row in rows}) == len(rows), lines
     assert read > 50
@@ -236,10 +224,6 @@ def test_a_binary_file_with_a_wrong_byte_keeps_its_rows_or_is_refused(tmp_path, 
         except DataError:
             refusals += 1
     assert 0 < refusals < 100
-
-
-def as_text(cell):
-    return cell.decode(errors="replace") if isinstance(cell, bytes) else cell
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -73,6 +73,6 @@ def _by_format(files: Iterable[SourceFile]) -> Iterator[Part]:
         elif file.name.strip().lower().endswith(".xlsx"):
             yield from workbooks.sheets(file)
         elif sas.is_sas(file.name):
-            yield sas.SasFile(file.name, file.blob, file.members, file.size)
+            yield from sas.data_sets(file)
         else:
             yield file

@@ -6,12 +6,7 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from ehrpipe.errors import DataError
-from ehrpipe.sources.connectors.decoding import (
-    FIRST_BLOCK_BYTES,
-    MAX_LINE_BYTES,
-    is_utf8,
-    line_blocks,
-)
+from ehrpipe.sources.connectors.decoding import FIRST_BLOCK_BYTES, MAX_LINE_BYTES, line_blocks
 from ehrpipe.sources.connectors.packing import PackedFile
 from ehrpipe.sources.connectors.parts import MAX_COLUMNS, Header, column_key
 from ehrpipe.sources.connectors.titles import refuse_rows_above_header
@@ -28,20 +23,15 @@ def _cells(line: str, delimiter: str) -> tuple[str, ...]:
     return tuple(cell.strip() for cell in next(cells, []))
 
 
-def _first_lines(block: bytes) -> list[str]:
-    lines = block.split(b"\n", MAX_TITLE_LINES + _LINES_BELOW)[:-1]
-    return [line.decode("utf-8" if is_utf8(line) else "cp1252", "replace") for line in lines]
-
-
 def read_header(file: PackedFile, columns: Collection[str], encoding: str | None) -> Header:
     """The line that names most of the wanted columns, or else the first of the fullest."""
     blocks = line_blocks(file, encoding)
     block = next(blocks, b"")
-    if b"\0" in block[:1000]:
+    if b"\0" in block[:1000] and re.search(rb"[\x01-\x08]", block[:1000]):
         raise DataError(f"{file.name}: not a text table. Export it as CSV or Parquet.")
     if not block.strip() and not any(later.strip() for later in blocks):
         return Header(())
-    lines = _first_lines(block)
+    lines = block.decode().split("\n", MAX_TITLE_LINES + _LINES_BELOW)[:-1]
     (number, delimiter), is_named = _best_line(lines, {column_key(name) for name in columns})
     if not delimiter:
         raise DataError(

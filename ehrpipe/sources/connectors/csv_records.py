@@ -4,7 +4,7 @@ Every line that is not blank ends up in exactly one row, which may be marked as 
 """
 
 import csv
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import polars as pl
@@ -126,7 +126,7 @@ def parse_records(
     is_last: bool = False,
 ) -> tuple[pl.DataFrame, int, bytes]:
     """The block's rows, the next line's number, and the lines that wait for a closing quote."""
-    text = block.decode(errors="surrogateescape").replace("\r\n", "\n")
+    text = block.decode().replace("\r\n", "\n")
     lines, width = [f"{line}\n" for line in text.split("\n")[:-1]], len(header.names)
     reader = _Lines(lines, header.delimiter, width, positions.values(), is_last)
     records: list[list[str]] = []
@@ -150,16 +150,7 @@ def parse_records(
         index += used
     columns = [
         pl.Series(LINE, starts, pl.UInt32),
-        *(_column(key, [record[at] for record in records]) for key, at in positions.items()),
+        *(pl.Series(key, [row[at] for row in records], pl.String) for key, at in positions.items()),
         pl.Series(MALFORMED, malformed, pl.Boolean),
     ]
-    waiting = "".join(lines[index:]).encode(errors="surrogateescape")
-    return pl.DataFrame(columns), first_line + index, waiting
-
-
-def _column(key: str, cells: Sequence[str]) -> pl.Series:
-    try:
-        "".join(cells).encode()
-    except UnicodeEncodeError:
-        return pl.Series(key, [cell.encode(errors="surrogateescape") for cell in cells], pl.Binary)
-    return pl.Series(key, cells, pl.String)
+    return pl.DataFrame(columns), first_line + index, "".join(lines[index:]).encode()

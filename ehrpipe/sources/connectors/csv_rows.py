@@ -75,7 +75,7 @@ def read_together(
 ) -> tuple[pl.DataFrame, list[int]] | None:
     """Small files with one header as one block, and the number of rows that each gave.
 
-    None unless every line is one sound row of UTF-8. The files must then be read one by one.
+    None unless every line is one sound row. The files must then be read one by one.
     """
     bodies, size = [], 0
     for file in files:
@@ -86,7 +86,7 @@ def read_together(
             return None
     absent = ["", *missing_values]
     table = _parse_sound(b"".join(bodies), header, header.positions(keys), absent) if size else None
-    if table is None or any(map(pa.types.is_large_binary, table.schema.types)):
+    if table is None:
         return None
     counts = [body.count(b"\n") for body in bodies]
     lines = spans(np.full(len(counts), header.line + 1), np.array(counts))
@@ -98,7 +98,7 @@ def _parse_sound(
     block: bytes, header: Header, positions: dict[str, int], absent: list[str]
 ) -> pa.Table | None:
     if b'"' in block:
-        last_line = block[block.rfind(b"\n", 0, -1) + 1 :].decode(errors="replace")
+        last_line = block[block.rfind(b"\n", 0, -1) + 1 :].decode()
         # Arrow ends a row at a lone return, which could make up for rows that quotes merged.
         has_lone_return = b"\r" in block and _LONE_RETURN.search(block)
         if has_lone_return or ends_inside_quotes(last_line, header.delimiter):
@@ -123,24 +123,11 @@ def _parse_sound(
     if table.num_rows != np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")):
         return None
     if any(_may_be_padded(chunk) for column in table.columns for chunk in column.chunks):
-        rows = pl.DataFrame(_text_or_bytes(table))
-        if any(column.cast(pl.Binary).bin.starts_with(b' "').any() for column in rows):
+        rows = pl.DataFrame(table)
+        if any(column.str.starts_with(' "').any() for column in rows):
             return None  # quoted after a space, which Arrow takes for text
         table = tidied(rows, absent).to_arrow()
-    elif not block.isascii():
-        table = _text_or_bytes(table)
     return None if _has_empty_row(table) else table
-
-
-def _text_or_bytes(table: pa.Table) -> pa.Table:
-    def checked(column: pa.ChunkedArray) -> pa.ChunkedArray:
-        try:
-            column.validate(full=True)
-        except pa.ArrowInvalid:
-            return column.cast(pa.large_binary())
-        return column
-
-    return pa.table([checked(column) for column in table.columns], table.column_names)
 
 
 def _has_empty_row(table: pa.Table) -> bool:

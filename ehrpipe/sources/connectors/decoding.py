@@ -1,72 +1,119 @@
-"""A text file as blocks of whole lines, in UTF-8 as far as its encoding is known.
+"""A text file as blocks of whole lines in UTF-8. A file has one encoding.
 
-Bytes of an encoding that nobody stated are passed on as they are. They matter only if they stand in
-a mapped column, and `decoded` deals with those.
+Bytes that do not fit it become `UNDECODABLE`, which is refused wherever a mapping reads it.
 """
 
 import codecs
 import json
-from collections.abc import Iterator, Sequence
-from typing import IO
+import re
+from collections.abc import Iterator
+from functools import lru_cache
 
+import charset_normalizer
 import polars as pl
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.connectors.packing import PackedFile, refuse_expansion
-from ehrpipe.sources.connectors.parts import tidied
+from ehrpipe.sources.connectors.parts import Header, Part
 
 FIRST_BLOCK_BYTES = 2**18
 BLOCK_BYTES = 2**22  # a block is gone through several times, so it should fit the CPU's cache
 MAX_LINE_BYTES = 2**23
 
+UNDECODABLE = "\uffff"  # not a character, whereas an export may well hold U+FFFD
+codecs.register_error("undecodable", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
+
+_ASCII = bytes(range(128))
+_MOST_CHAOS = 0.5  # by the library's own limit, French and Finnish words would not be text
 _NO_BREAK_SPACE = "\u00a0".encode()
 _HOLE = bytes(512)  # what a failed disk or download leaves where rows were
+_NUL_PADDING = re.compile(rb'\0+(?=[,;\t|" \r\n])')
 
 
-def is_utf8(text: bytes) -> bool:
-    try:
-        return text.isascii() or bool(text.decode())
-    except UnicodeDecodeError:
-        return False
+def _is_utf8(text: bytes) -> bool:
+    return text.decode(errors="ignore").encode() == text
 
 
-def wrong_encoding(name: str, stated: str) -> UsageError:
-    return UsageError(f"{name}: its encoding is not {stated}. Correct source.encoding.")
+def _encoding(lines: bytes, stated: str | None) -> str:
+    """By a file's first lines that are not ASCII, wherever they stand.
+
+    Whatever is stated, some of a source's files may be UTF-8. A code page is next to never that.
+    """
+    sample = {line.translate(None, _ASCII): line for line in lines.splitlines()}
+    sample.pop(b"", None)
+    if sum(map(_is_utf8, sample.values())) >= len(sample) * (1 if stated else 0.5):
+        return "utf-8"
+    if stated:
+        return stated
+    found = charset_normalizer.from_bytes(
+        b"\n".join(sample.values()), threshold=_MOST_CHAOS, cp_isolation=["cp1252"]
+    ).best()
+    return found.encoding if found else "utf-8"
 
 
-def _chunks(file: PackedFile, stream: IO[bytes], stated: str | None) -> Iterator[bytes]:
-    chunk = stream.read(FIRST_BLOCK_BYTES)
-    # The standard library knows byte-order marks, and UTF-16 and UTF-32 by their zero bytes.
-    encoding: str = json.detect_encoding(chunk)
-    # A source's other files may be UTF-8 all the same. Text in a code page is next to never that.
-    lines = chunk[: chunk.rfind(b"\n") + 1]
-    if stated and encoding == "utf-8" and (lines.isascii() or not is_utf8(lines)):
-        encoding = stated
-    is_ours = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
-    decoder = codecs.getincrementaldecoder(encoding)()
-    total = 0
-    try:
-        while chunk:
-            total += len(chunk)
-            refuse_expansion(file.name, total, file.size)
-            yield chunk if is_ours else decoder.decode(chunk).encode()
-            chunk = stream.read(BLOCK_BYTES)
-        decoder.decode(b"", final=True)
-    except UnicodeError:
-        if encoding == stated:
-            raise wrong_encoding(file.name, encoding) from None
-        raise DataError(
-            f"{file.name}: not a text table, or its encoding ({encoding}) is damaged. "
-            "Export it as UTF-8."
-        ) from None
+def _chunks(file: PackedFile, stated: str | None) -> Iterator[tuple[bytes, str | None]]:
+    """Each in UTF-8, with the file's encoding from the chunk on that shows it."""
+    with file.open() as stream:
+        chunk, total = stream.read(FIRST_BLOCK_BYTES), 0
+        # The standard library knows byte-order marks, and UTF-16 and UTF-32 by their zero bytes.
+        marked = json.detect_encoding(chunk)
+        encoding = None if marked == "utf-8" else marked
+        errors = "undecodable" if marked.startswith("utf-8") else "strict"
+        decoder = codecs.getincrementaldecoder(encoding or stated or marked)(errors)
+        try:
+            while chunk:
+                if not encoding and not chunk.isascii():
+                    chunk += stream.readline(MAX_LINE_BYTES)
+                    encoding = _encoding(chunk, stated)
+                    decoder = codecs.getincrementaldecoder(encoding)(errors)
+                total += len(chunk)
+                refuse_expansion(file.name, total, file.size)
+                yield decoder.decode(chunk).encode() if encoding or stated else chunk, encoding
+                chunk = stream.read(BLOCK_BYTES)
+            yield decoder.decode(b"", final=True).encode(), encoding
+        except UnicodeError:
+            raise DataError(
+                f"{file.name}: not a text table in the encoding {encoding or stated}, or a damaged "
+                "one. Export it as UTF-8, or correct source.encoding."
+            ) from None
+
+
+@lru_cache(maxsize=64)
+def _unstated_encoding(file: PackedFile, stamp: str) -> str | None:
+    return next((encoding for _, encoding in _chunks(file, None) if encoding), None)
+
+
+def check_encoding(cells: pl.DataFrame, file: Part, header: Header) -> list[str]:
+    """Refuses cells in another encoding than their file's. Gives the columns that assume one."""
+    assumed = []
+    for column in cells.select(pl.col(pl.String)) if header.delimiter else ():
+        texts = column.filter(column.str.len_bytes() > column.str.len_chars())
+        is_wrong = texts.str.contains(UNDECODABLE, literal=True).any()
+        is_open = len(texts) and not header.encoding and isinstance(file, PackedFile)
+        if is_open and _unstated_encoding(file, file.stamp()) == "cp1252":
+            assumed.append(column.name)
+            is_wrong |= any(_is_utf8(text.encode("cp1252", "replace")) for text in texts.unique())
+        if is_wrong and header.encoding:
+            raise UsageError(
+                f"{file.name}: its encoding is not {header.encoding}. Correct source.encoding."
+            )
+        if is_wrong:
+            raise UsageError(
+                f'{file.name}, column "{column.name}": its encoding is neither UTF-8 nor '
+                "Windows-1252 throughout. Set source.encoding, for example to cp1250, cp1251 or "
+                "shift_jis, or export the whole file as UTF-8."
+            )
+    return assumed
 
 
 def _plain(file: PackedFile, block: bytes) -> bytes:
-    if b"\0" in block and _HOLE in block:
-        raise DataError(
-            f"{file.name}: not a text table, or a stretch of it is lost and filled with zero "
-            "bytes. Export or copy it again, as CSV or Parquet."
-        )
+    if b"\0" in block:
+        if _HOLE in block:
+            raise DataError(
+                f"{file.name}: not a text table, or a stretch of it is lost and filled with zero "
+                "bytes. Export or copy it again, as CSV or Parquet."
+            )
+        block = _NUL_PADDING.sub(b"", block)
     if block.isascii():
         return block
     return block.replace(codecs.BOM_UTF8, b"").replace(_NO_BREAK_SPACE, b" ")
@@ -74,50 +121,33 @@ def _plain(file: PackedFile, block: bytes) -> bytes:
 
 def line_blocks(file: PackedFile, encoding: str | None = None) -> Iterator[bytes]:
     """Every block ends in a line feed."""
-    with file.open() as stream:
-        rest = b""
-        carriage_returns_only = None
-        for chunk in _chunks(file, stream, encoding):
-            if carriage_returns_only is None:
-                # By the majority, since a quoted cell may hold a line feed all the same.
-                carriage_returns_only = b"\r" in chunk and (
-                    chunk.count(b"\r") - chunk.count(b"\r\n") > chunk.count(b"\n")
-                )
-            if carriage_returns_only:
-                chunk = chunk.replace(b"\r", b"\n")
-            end = chunk.rfind(b"\n") + 1
-            if len(rest) + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
-                raise DataError(
-                    f"{file.name}: a line is longer than the limit of {MAX_LINE_BYTES:,} bytes. "
-                    "Check that this is a table, and export it without its long text columns."
-                )
-            if end:
-                yield _plain(file, b"".join((rest, memoryview(chunk)[:end])))
-                rest = b""
-            rest += chunk[end:]
-        if rest := rest.rstrip(b"\x1a"):  # the end-of-file mark of old Windows programs
-            yield _plain(file, rest + b"\n")
+    rest = b""
+    carriage_returns_only = None
+    for chunk, _ in _chunks(file, encoding):
+        if carriage_returns_only is None:
+            # By the majority, since a quoted cell may hold a line feed all the same.
+            carriage_returns_only = b"\r" in chunk and (
+                chunk.count(b"\r") - chunk.count(b"\r\n") > chunk.count(b"\n")
+            )
+        if carriage_returns_only:
+            chunk = chunk.replace(b"\r", b"\n")
+        end = chunk.rfind(b"\n") + 1
+        if len(rest) + (chunk.find(b"\n") if end else len(chunk)) > MAX_LINE_BYTES:
+            raise DataError(
+                f"{file.name}: a line is longer than the limit of {MAX_LINE_BYTES:,} bytes. "
+                "Check that this is a table, and export it without its long text columns."
+            )
+        if end:
+            yield _plain(file, b"".join((rest, memoryview(chunk)[:end])))
+            rest = b""
+        rest += chunk[end:]
+    if rest := rest.rstrip(b"\x1a"):  # the end-of-file mark of old Windows programs
+        yield _plain(file, rest + b"\n")
 
 
-def decoded(
-    cells: pl.DataFrame, file: str, missing_values: Sequence[str], errors: str = "strict"
-) -> pl.DataFrame:
-    """Columns that a text file gave as bytes, since they are not UTF-8, read as Windows-1252."""
+def wrong_encoding(name: str, stated: str) -> UsageError:
+    return UsageError(f"{name}: its encoding is not {stated}. Correct source.encoding.")
 
-    def decode(cell: bytes) -> str:
-        try:
-            return cell.decode()  # a table may have been joined from two exports
-        except UnicodeDecodeError:
-            return cell.decode("cp1252", errors).replace("\u00a0", " ")
 
-    for key in (key for key, dtype in cells.schema.items() if dtype == pl.Binary):
-        try:
-            texts = {cell: decode(cell) for cell in cells[key].drop_nulls().unique()}
-        except UnicodeDecodeError:
-            raise UsageError(
-                f'{file}, column "{key}": its encoding is neither UTF-8 nor Windows-1252. Set '
-                "source.encoding, for example to cp1250, cp1251 or shift_jis, or export as UTF-8."
-            ) from None
-        column = cells[key].replace_strict(texts, return_dtype=pl.String)
-        cells = cells.with_columns(tidied(column.to_frame(), missing_values))
+def decoded(cells: pl.DataFrame, file: str, missing_values: object) -> pl.DataFrame:
     return cells

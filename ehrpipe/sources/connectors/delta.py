@@ -1,90 +1,102 @@
 """Table formats that keep their old files. Reading every file would bring deleted rows back."""
 
-import json
 import re
+import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from ehrpipe.errors import DataError
-from ehrpipe.sources.connectors.packing import PackedFile
+from ehrpipe.errors import DataError, UsageError
+from ehrpipe.sources.connectors.drivers import needs_extra
+from ehrpipe.sources.connectors.packing import LocalBlob, PackedFile
+from ehrpipe.sources.connectors.sql import as_text
 
-_LOG = re.compile(r"(?P<table>|.*/)_delta_log/(?P<version>\d{20})\.(?P<kind>json|checkpoint\..*)")
-_CHECKPOINT_PART = re.compile(r".*\.checkpoint\.\d{10}\.(?P<parts>\d{10})\.parquet")
+Partition = tuple[tuple[str, str | None], ...]  # columns that a file lacks, each with its one cell
+
+_LOG = re.compile(r"(?P<table>|.*/)(?P<entry>_delta_log/(\d{20}\.[\w.-]+|_sidecars/\w[\w.-]*))")
 _OTHER_FORMATS = {
     "Iceberg": re.compile(r"(|.*/)metadata/[^/]*\.metadata\.json(\.gz)?"),
     "Hudi": re.compile(r"(|.*/)\.hoodie/.*"),
 }
+# With these, a table's rows are still those of its current files. The first two must be unused.
+_HARMLESS_FEATURE = re.compile(
+    "columnMapping|deletionVectors|timestampNtz|v2Checkpoint|vacuumProtocolCheck"
+    "|(typeWidening|variantType|variantShredding)(-preview)?"
+)
 _REMEDY = "Export its current rows as plain Parquet or CSV."
 
-_Log = list[tuple[int, bool, PackedFile]]  # each file's version, and whether it is a checkpoint
 
-
-def current_files(files: Sequence[PackedFile]) -> dict[str, set[str] | str]:
-    """For the folder of each such table, the names of its current files or why they are unknown."""
-    tables: dict[str, set[str] | str] = {}
-    logs: dict[str, _Log] = defaultdict(list)
+def current_files(files: Sequence[PackedFile]) -> dict[str, dict[str, Partition] | str]:
+    """For the folder of each such table, its current files by name, or why they are unknown."""
+    tables: dict[str, dict[str, Partition] | str] = {}
+    logs: dict[str, dict[str, PackedFile]] = defaultdict(dict)
     for file in files:
-        if entry := _LOG.fullmatch(file.name):
-            logs[entry["table"]].append((int(entry["version"]), entry["kind"] != "json", file))
+        if found := _LOG.fullmatch(file.name):
+            logs[found["table"]][found["entry"]] = file
         for kind, mark in _OTHER_FORMATS.items():
             if found := mark.fullmatch(file.name):
                 tables[found[1]] = f"ehrpipe does not read the log of {kind} tables. {_REMEDY}"
     names = {file.name for file in files}
     for table, log in logs.items():
         try:
-            current = {table + path for path in _replayed(log)}
-        except (ValueError, LookupError, TypeError, OSError, pa.ArrowException, DataError):
-            tables[table] = f"the log of this Delta table is incomplete or damaged. {_REMEDY}"
-        except NotImplementedError as feature:
-            tables[table] = f"this Delta table uses {feature}, which are not read. {_REMEDY}"
+            current = {table + path: cells for path, cells in _listed(log).items()}
+        except (DataError, UsageError) as refusal:
+            tables[table] = str(refusal)
         else:
             lacking = "a file that the log of this Delta table lists is missing. Copy it again."
-            tables[table] = current if current <= names else lacking
+            tables[table] = current if current.keys() <= names else lacking
     return tables
 
 
-def _last_checkpoint(log: _Log) -> tuple[int, list[PackedFile]]:
-    """Its version and files. One that lacks a part would hide the files which that part lists."""
-    checkpoints: dict[tuple[int, int], list[PackedFile]] = defaultdict(list)
-    for version, is_checkpoint, file in log:
-        if is_checkpoint:
-            part = _CHECKPOINT_PART.fullmatch(file.name)
-            checkpoints[version, int(part["parts"]) if part else 1].append(file)
-    for (version, parts), files in sorted(checkpoints.items(), reverse=True):
-        if len(files) >= parts:
-            return version, files
-    return -1, []
+def _listed(log: Mapping[str, PackedFile]) -> dict[str, Partition]:
+    with needs_extra("delta", "reading a Delta table"):
+        from deltalake import DeltaTable
+    unreadable = DataError(
+        "the log of this Delta table is incomplete or damaged, or needs a catalog or another "
+        f"feature that ehrpipe lacks. {_REMEDY}"
+    )
+    with _on_disk(log) as folder:
+        try:
+            table = DeltaTable(folder)
+            about, features = table.metadata(), table.protocol().reader_features or ()
+            added = pa.table(table.get_add_actions(flatten=True)).to_pylist()
+            unread = [name for name in features if not _HARMLESS_FEATURE.fullmatch(name)]
+            if about.configuration.get("delta.columnMapping.mode", "none") != "none":
+                unread.append("column mappings")
+            if "deletionVectors" in features and pa.table(table.deletion_vectors()).num_rows:
+                unread.append("deletion vectors")
+        except Exception:  # the library has no one class of errors, and they may quote cells
+            raise unreadable from None
+    if unread:
+        raise DataError(f"this Delta table uses {unread[0]}, which is not read. {_REMEDY}")
+    # The library takes a log that lacks its start, or stops at a gap in it.
+    versions = [int(version) for version in re.findall(r"log/(\d{20})", " ".join(log))]
+    has_start = 0 in versions or any(".checkpoint." in name for name in log)
+    if not has_start or max(versions) > table.version():
+        raise unreadable
+    return {
+        unquote(add["path"]): tuple(
+            (name, as_text(add[f"partition.{name}"])) for name in about.partition_columns
+        )
+        for add in added
+    }
 
 
-def _replayed(log: _Log) -> set[str]:
-    """The last complete checkpoint, and every commit after it."""
-    start, checkpoint = _last_checkpoint(log)
-    last = max(version for version, _, _ in log)
-    commits = {version: file for version, is_checkpoint, file in log if not is_checkpoint}
-    paths: set[str] = set()
-    for file in (*checkpoint, *(commits[version] for version in range(start + 1, last + 1))):
-        actions = [{kind: a for kind, a in action.items() if a} for action in _actions(file)]
-        paths -= {unquote(action["remove"]["path"]) for action in actions if "remove" in action}
-        paths |= {unquote(action["add"]["path"]) for action in actions if "add" in action}
-        for action in actions:
-            settings = dict(action.get("metaData", {}).get("configuration") or {})
-            if settings.get("delta.columnMapping.mode", "none") != "none":
-                raise NotImplementedError("column mappings")
-            if action.get("add", {}).get("deletionVector"):
-                raise NotImplementedError("deletion vectors")
-            if "sidecar" in action:
-                raise NotImplementedError("sidecar checkpoints")
-    return paths
-
-
-def _actions(file: PackedFile) -> Iterator[dict[str, Any]]:
-    with file.open() as stream:
-        if file.name.endswith(".parquet"):
-            yield from pq.ParquetFile(stream).read().to_pylist()
-        else:
-            yield from (dict(json.loads(line)) for line in stream if line.strip())
+@contextmanager
+def _on_disk(log: Mapping[str, PackedFile]) -> Iterator[Path]:
+    """A folder that holds the log. The library sees neither a zip nor a store's keys."""
+    first = log[min(log)]
+    if isinstance(first.blob, LocalBlob) and not first.members:
+        yield first.blob.path.absolute().parent.parent
+        return
+    with TemporaryDirectory() as folder:
+        Path(folder, "_delta_log", "_sidecars").mkdir(parents=True)
+        for name, file in log.items():
+            with file.open() as stream, Path(folder, name).open("wb") as copy:
+                shutil.copyfileobj(stream, copy)
+        yield Path(folder)

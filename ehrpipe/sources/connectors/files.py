@@ -34,6 +34,7 @@ class SourceFile(PackedFile):
     """A file as a `Part`."""
 
     superseded: bool = field(default=False, kw_only=True)  # by the log of its Delta table
+    partition: delta.Partition | None = field(default=None, kw_only=True)  # by that log
     refusal: str = field(default="", kw_only=True)  # why its table cannot be read
 
     def header(self, wanted: Collection[str] = (), encoding: str | None = None) -> Header:
@@ -45,11 +46,14 @@ class SourceFile(PackedFile):
                 f"{self.name}: more than the limit of {MAX_COLUMNS:,} columns. Export fewer."
             )
         own = set(map(column_key, header.names))
-        folders = [folder.partition("=") for folder in self.name.split("/")[:-1]]
-        more = {unquote(name): unquote(cell) for name, equals, cell in folders if name and equals}
-        more = {name: cell for name, cell in more.items() if own and column_key(name) not in own}
-        cells = tuple(None if cell == _HIVE_NULL else cell for cell in more.values())
-        return replace(header, names=(*header.names, *more), from_folders=cells)
+        outside = self._from_folders() if self.partition is None else self.partition
+        more = {name: cell for name, cell in outside if own and column_key(name) not in own}
+        return replace(header, names=(*header.names, *more), from_folders=tuple(more.values()))
+
+    def _from_folders(self) -> Iterator[tuple[str, str | None]]:
+        for name, equals, cell in (folder.partition("=") for folder in self.name.split("/")[:-1]):
+            if name and equals:
+                yield unquote(name), None if cell == _HIVE_NULL else unquote(cell)
 
     def cells(
         self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
@@ -111,10 +115,13 @@ def as_parts(stored: Iterable[SourceFile]) -> list[SourceFile]:
     files = [member for file in stored for member in _unzipped(file)]
     for folder, current in delta.current_files(files).items():
         for index, file in enumerate(files):
-            if file.name.startswith(folder) and isinstance(current, str):
+            if not file.name.startswith(folder):
+                continue
+            if isinstance(current, str):
                 files[index] = replace(file, refusal=current)
-            elif file.name.startswith(folder):
-                files[index] = replace(file, superseded=file.name not in current)
+            else:
+                partition = current.get(file.name)
+                files[index] = replace(file, superseded=partition is None, partition=partition)
     return files
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from urllib.parse import parse_qsl, unquote
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.locations import Data, is_url, shown, split_url, without_secrets
 from ehrpipe.sources.connectors.drivers import needs_extra
-from ehrpipe.sources.connectors.files import SourceFile, as_parts, zip_members
+from ehrpipe.sources.connectors.files import ENDINGS, SourceFile, as_parts, zip_members
 from ehrpipe.sources.connectors.packing import LocalBlob, PackedFile
 from ehrpipe.sources.connectors.snapshot import Snapshot
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _BLOCK_BYTES = 2**20
 _DOWNLOAD_BYTES = 2**25
+_NEW_PART = re.compile(rf".*/[^_./][^/]*{ENDINGS.pattern}|.*/[^_./][^./]*(\.\d+)?")
 _VERSION_KEYS = ("etag", "generation", "mtime", "created")  # the first that a store gives
 
 
@@ -28,6 +30,7 @@ class Store:
     url: str = field(repr=False)  # may hold a key
     filesystem: Any = field(compare=False, repr=False)
     root: str
+    listed: set[str] = field(default_factory=set, compare=False, repr=False)  # at first
 
     @cached_property
     def cached_fetch(self) -> Callable[["StoredObject", int, int], bytes]:
@@ -162,6 +165,14 @@ def _checked_at_end(store: Store, snapshot: Snapshot) -> set[StoredObject]:
             for blob in downloaded:
                 if now.get(blob.path) != blob:
                     raise _changed(blob.path)
+            # A Delta table that grows was read as of one version.
+            logged = tuple({p.partition("_delta_log/")[0] for p in now if "_delta_log/" in p})
+            for path in sorted(now.keys() - store.listed):
+                if _NEW_PART.fullmatch(path.lower()) and not path.startswith(logged):
+                    raise DataError(
+                        f"{path}: the object was added while the data was being read. "
+                        "Run again once the delivery is complete."
+                    )
 
     snapshot.push(check)
     return downloaded
@@ -212,6 +223,7 @@ def read_from_store(data: Data, name: str, most_bytes: int) -> bytes | None:
 
 def list_objects(store: Store) -> list[SourceFile]:
     objects = store.listing()
+    store.listed.update(objects)
     if not objects:
         raise UsageError(
             f"{shown(store.url)} does not exist, or holds nothing. Check the bucket and the prefix."

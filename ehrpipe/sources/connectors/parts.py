@@ -4,8 +4,7 @@ A part is a file, a database table, a query's result or a frame. A mapped table 
 
 Cells come in blocks: frames with one column per key that was asked for, `LINE` and `MALFORMED`.
 A cell is text without surrounding spaces, or null. Dates, times, floats and booleans may keep their
-types, and text in an unknown encoding comes as bytes. A malformed row's cells are what stood at
-each position: a hint, never data.
+types. A malformed row's cells are what stood at each position: a hint, never data.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
