@@ -24,8 +24,8 @@ from prefect.runtime import flow_run
 
 from ehrpipe.errors import EhrpipeError, without_values
 from ehrpipe.report.markdown import ledger_markdown, metrics_markdown, verdict_markdown
-from ehrpipe.report.shared_card import MIN_SUBJECTS
 from ehrpipe.results.summary import Summary
+from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
 from .server.access import own_server_port
 

@@ -104,6 +104,8 @@ def metrics_markdown(summary: Summary) -> str:
     if not horizons:
         return ""
     parts = [f"## {performance.title(summary)}", markdown_text(performance.headline(summary))]
+    if kept_out := performance.not_in_use(summary):
+        parts.append(markdown_text(kept_out))
     if doubt := performance.contamination(summary):
         parts.append(markdown_text(doubt))
     if scored := [horizon for horizon in horizons if not horizon["note"]]:

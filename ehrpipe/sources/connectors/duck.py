@@ -1,7 +1,7 @@
 """DuckDB, shut off from files and hosts. It reads its own database files, and runs queries."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,11 +82,17 @@ def _selected(name: str, column: str, kind: str) -> str:
     return f"{cell} AS {alias}"
 
 
-@contextmanager
 def sandbox(
     setup: Iterable[str], files: Iterable[Path], scratch: Path | None
-) -> Iterator[DuckSession]:
+) -> AbstractContextManager[sql.Interruptible]:
     """After the statements of `setup`, nothing but these files can be opened."""
+    return sql.interruptible(_shut_off(setup, files, scratch))
+
+
+@contextmanager
+def _shut_off(
+    setup: Iterable[str], files: Iterable[Path], scratch: Path | None
+) -> Iterator[DuckSession]:
     config: dict[str, str | bool | int | float | list[str]] = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
@@ -113,7 +119,7 @@ def sandbox(
 def connect(path: str, scratch: Path | None) -> Iterator[DuckSession]:
     attach = f"ATTACH {sql.literal(path)} AS ehrpipe_data (TYPE duckdb, READ_ONLY)"
     try:
-        with sandbox([attach, "USE ehrpipe_data"], [], scratch) as session:
+        with _shut_off([attach, "USE ehrpipe_data"], [], scratch) as session:
             yield session
     except duckdb.Error as error:
         raise UsageError(

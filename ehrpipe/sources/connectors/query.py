@@ -97,7 +97,7 @@ class Query(LivePart):
     def planned_columns(self) -> tuple[str, ...]:
         views = {name: [one.empty_view() for one in inputs] for name, inputs in self.views}
         views |= {("", kind): [fhir.EMPTY_VIEW] for kind in self.resource_types}
-        with sql.interruptible(duck.sandbox(self._setup(views), [], None)) as link:
+        with duck.sandbox(self._setup(views), [], None) as link:
             return link.call(lambda session: session.columns(self.name, self.relation))
 
     def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
@@ -116,8 +116,7 @@ class Query(LivePart):
             paths.append(resources)
         with ExitStack() as stack:
             snapshot.push(stack)  # an interruption between two batches does not pass through here
-            sandbox = duck.sandbox(self._setup(views), paths, snapshot.folder)
-            link = stack.enter_context(sql.interruptible(sandbox))
+            link = stack.enter_context(duck.sandbox(self._setup(views), paths, snapshot.folder))
             yield from link.batches(self.name, self.relation, columns)
 
     def assumed_encoding(self, snapshot: Snapshot) -> frozenset[str]:
@@ -166,7 +165,7 @@ def visible_keys(header: Header) -> tuple[str, ...]:
 def named_tables(name: str, relation: str) -> tuple[list[TableName], set[str]]:
     """The tables that a query names, and the names that it defines with WITH, in lower case."""
     parse = f"(SELECT json_serialize_sql({sql.literal(f'SELECT * FROM {relation}')}) AS tree)"
-    with sql.interruptible(duck.sandbox([], [], None)) as link:
+    with duck.sandbox([], [], None) as link:
         (batch,) = link.batches(name, parse, ["tree"])
     tables: dict[TableName, None] = {}
     defined: set[str] = set()

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar, cast
 from uuid import uuid4
 
@@ -21,6 +20,7 @@ import pyarrow.parquet as pq
 from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK, Header
 from ehrpipe.sources.connectors.typed import typed_cells
 from ehrpipe.store.entries import digest_of
+from ehrpipe.store.scratch import hidden_folder, temporary_name
 
 T = TypeVar("T")
 
@@ -61,7 +61,10 @@ class LivePart(ABC):
     def cells(
         self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
     ) -> Iterator[pl.DataFrame]:
-        with TemporaryDirectory() as folder, Snapshot(Path(folder)) as snapshot:
+        with (
+            hidden_folder(temporary_name(), "read") as work,
+            Snapshot(work.workspace()) as snapshot,
+        ):
             batches = self.batches(header.names_of(keys), snapshot)
             yield from typed_cells(self.name, batches, missing_values)
 
