@@ -19,7 +19,7 @@ from ehrpipe.api import (
     validate,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "__version__",
     "evaluate",

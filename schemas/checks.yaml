@@ -12,18 +12,18 @@ conformance:
     remedy: "Export again with quotes around cells that hold the separator or a quote."}
   unreadable_time: {title: Dates and times can be read, unit: rows,
     remedy: "Correct the cells, or give their spelling in source.time_format (`spreadsheet` for serial numbers). List placeholders in source.missing_values."}
-  unreadable_values: {title: "Values are numbers, bounds or categories", unit: values,
-    remedy: "These are broken numbers or prose, which give no value, or numbers with text and words among a code's numbers, which count as categories. Check source.decimal, and list placeholders in source.missing_values."}
+  unreadable_values: {title: "Values are numbers, bounds or categories", unit: values, fail: 0.5,
+    remedy: "These are broken numbers or prose, which give no value, or pairs such as 120/80 and words among a code's numbers, which count as categories. Check source.decimal, list placeholders in source.missing_values, and split pairs in a query."}
   damaged_id: {title: No ID or code was turned into scientific notation by a spreadsheet or a float, unit: rows,
     remedy: "The digits are lost. Export IDs and codes as text, without saving the file from a spreadsheet."}
   assumed_encoding: {title: Text is UTF-8 or in a stated encoding, unit: columns,
     remedy: "These columns were read as Windows-1252. Set source.encoding to cp1252 if that is right, or else to their encoding."}
-  unclear_sex: {title: Each sex is understood, unit: rows,
+  unclear_sex: {title: Each sex is understood, unit: rows, fail: 0.05,
     remedy: "These subjects count as of unknown sex, and the others may be misread. State the coding: source.subjects.sex: {column: NAME, female: [...], male: [...]}."}
   contradicted_times: {title: A datetime agrees with the date beside it, unit: rows,
     remedy: "The date was used or, for an event, the later of the two. Correct the export, or set source.time_zone if the datetimes are in UTC."}
-  filter_near_misses: {title: No cell differs from a value in `where` by its letter case alone, unit: cells,
-    remedy: "`where` tells upper from lower case. List each spelling."}
+  filter_near_misses: {title: No code differs from one in `where` by its letter case alone, unit: cells, fail: 0,
+    remedy: "In a column of codes, `where` tells upper from lower case. List each spelling or, if they are different codes, set validation.thresholds.filter_near_misses.fail to 1."}
   conflicting_rows: {title: Rows with one key agree, unit: rows,
     remedy: "Decide at the source which row is right, and deliver only that one."}
   duplicate: {title: Keys are unique, unit: rows,
@@ -68,7 +68,7 @@ completeness:
   death_day_unknown: {title: Deaths are known to the day, unit: deaths,
     remedy: "A death known by month or year is put on its last day, or on the day follow-up ends in it. Short horizons are too hopeful for these subjects."}
   death_flag: {title: A death flag agrees with a date of death, unit: subjects,
-    remedy: "With no date, a flagged visit ends in death and a flagged subject is set aside. A later date is believed. Correct the date or the flag."}
+    remedy: "A flagged visit ends in death, unless the subject came back. A flagged subject with no date is set aside. Correct the date or the flag."}
   subjects_without_visit: {title: Subjects have a visit, unit: subjects,
     remedy: "These subjects give no landmark. Check that all visits were exported."}
 plausibility:
@@ -85,7 +85,7 @@ plausibility:
   implausible_values: {title: Values are plausible, unit: values,
     remedy: "Check units and placeholders such as 9999, or state validation.value_ranges."}
   mixed_units: {title: A code has one unit, unit: codes,
-    remedy: "Convert to one unit, or put the unit into the code's template."}
+    remedy: "Each unit is ranked on its own. Results in a unit that few subjects have carry no value: convert those at the source."}
 cohort:
   outcome_found: {title: Some landmark has the outcome, unit: outcomes, fail: 0,
     remedy: "Check the task against the data, or choose another with --task."}
@@ -97,14 +97,20 @@ cohort:
     remedy: "These dates were shifted for each subject, so the split is no test of a later period. Split by subject or by site."}
   excluded_codes_found: {title: The codes that exclude a subject occur in the data, unit: rules,
     remedy: "eligibility.without_codes matches no code, so it leaves nobody out. Write codes as they are in the tokens."}
+  listed_codes_found: {title: Each code that the task lists occurs, unit: codes,
+    remedy: "These match no row. That is harmless if the source never uses them."}
+  code_near_misses: {title: No code in the data is just missed by one that the task lists, unit: codes, fail: 0,
+    remedy: "Write each code as the data does, and list a category under `prefixes`. If they really are different codes, set validation.thresholds.code_near_misses.fail to 1."}
+  limit_has_one_unit: {title: Results that are held against a limit have one unit, unit: limits, fail: 0,
+    remedy: "State the limit's `unit`. To count another unit too, define an outcome for each and join them with `any`."}
   events_in_splits: {title: Each split holds an outcome, unit: splits,
     remedy: "Expect no usable metrics. Use more subjects or a longer horizon."}
-  listed_values_found: {title: Each listed site and kind of visit occurs, unit: values,
-    remedy: "No row that was kept has these values. Check their spelling."}
+  listed_values_found: {title: Each listed site and kind of visit occurs, unit: values, fail: 0,
+    remedy: "No row that was kept has these values. Correct their spelling, or remove them."}
   other_split_names: {title: "Supplied splits are named train, tuning or held_out", unit: subjects,
     remedy: "Subjects of any other split count as held_out. Rename the split if it is meant for training."}
   supplied_splits: {title: The supplied splits cover the subjects, unit: subjects,
-    remedy: "These subjects were split by hash. List them, with some in train."}
+    remedy: "These subjects were split by hash. List them if that is not meant."}
   follow_up_at_last_visit: {title: Survivors are followed past their last visit, unit: survivors, warn: 0.5,
     remedy: "Risks will be too high. Set source.follow_up_ends to when deaths stopped being recorded."}
   follow_up_after_last_record: {title: Follow-up does not end a fixed time after the last record, unit: survivors, warn: 0.2,
@@ -140,7 +146,9 @@ leaks:
   vocabulary_from_train: {title: The vocabulary comes from train alone, unit: codes, fixed: true, remedy: *bug}
   at_risk_at_landmark: {title: Everyone is at risk at their landmark, unit: landmarks, fixed: true, remedy: *bug}
   changing_traits: {title: A trait has one value for a subject, unit: traits,
-    remedy: "Every value counts as known from the start, so later ones leak. Map the block with a `time`, or keep only the first value."}
+    remedy: "A trait counts as known from the start, so its rows were set aside where they differ. Map the block with a `time`, or deliver only the first value."}
+  timing_known: {title: Diagnoses say whether they were made before discharge, unit: rows, fail: 0,
+    remedy: "The table lacks the column that `known_at_discharge` tests, so a prediction during a stay could see its discharge diagnoses. Export it, or set the block's `time` to null. If its times are when rows were entered, set its `known_at_discharge` to null."}
   telling_code: {title: No single code gives the outcome away, unit: codes,
     remedy: "Find out when this code is really recorded. Filter it out with `where` if it follows the outcome."}
   telling_trait: {title: No single trait gives the outcome away, unit: traits,
@@ -154,7 +162,7 @@ drift:
   code_frequencies: {title: Code frequencies are steady, unit: tokens, warn: 0.2, remedy: *drift}
   new_codes: {title: No common code is new, unit: codes, remedy: *drift}
   vanished_codes: {title: No common code has vanished, unit: codes, remedy: *drift}
-  event_rate: {title: The outcome's rate is steady, unit: outcomes, warn: 0.25, remedy: *drift}
+  event_rate: {title: The outcome's rate is steady, unit: outcomes, warn: 0.25, fail: 0.5, remedy: *drift}
   training_table: {title: The model's table was delivered, unit: tables, fail: 0,
     remedy: &unlike "Check the export. To score it as it is, run again with --accept-drift."}
   training_volume: {title: The table is as full as in training, unit: rows, warn: 0.5, fail: 0.8,
@@ -165,6 +173,14 @@ drift:
     remedy: *unlike}
   training_values: {title: Values lie where they did in training, unit: codes, fail: 0,
     remedy: *unlike}
+  feed_running: {title: The table goes on to the end of the delivery, unit: tables, fail: 0,
+    remedy: "Its feed has stopped, so recent visits lack its rows. Restore it, or run again with --accept-drift."}
+  deaths_delivered: {title: Deaths are still delivered, unit: deliveries, fail: 0,
+    remedy: "The worklist may hold the dead. Export the column or table of deaths, or run again with --accept-drift."}
+  worklist_current: {title: The data reaches the worklist's day, unit: deliveries, fail: 0,
+    remedy: "Refresh the delivery. To list an earlier day, give that day as --as-of and in the file's name."}
+  worklist_strays: {title: No stray date lies past the worklist's time, unit: subjects,
+    remedy: "These subjects have rows long after all others, which were not used. Correct the dates, or give --as-of."}
 custom:
   expectation: {title: Your own expectation holds, unit: rows,
     remedy: "Correct the data, or the entry in validation.expectations."}

@@ -53,11 +53,13 @@ class RowCells(_Attributes):
     value: pl.Float32 | None = Field(nullable=True)
     value_bound: pl.Int8 | None = Field(nullable=True, isin=(-1, 1))
     code: pl.Enum | None = Field(nullable=True)
-    texts: pl.String | None = _optional("value_text|unit|sex|kind|split")
+    texts: pl.String | None = _optional("value_text|unit|sex|kind|split|source_code")
     times: pl.Datetime | None = _optional(_TIMES)
     are_dates: pl.Boolean | None = _optional(f"({_TIMES})_is_date")
     offsets: pl.Int16 | None = _optional(f"({_TIMES})_offset")
-    flags: pl.Boolean | None = _optional("died|death_given|in_progress|is_top_age")
+    flags: pl.Boolean | None = _optional(
+        "died|death_given|in_progress|is_top_age|sampled|at_discharge"
+    )
     death_span_days: pl.UInt16 | None = Field(nullable=True)
     birth_age: pl.Int16 | None = Field(nullable=True)
 
@@ -92,7 +94,7 @@ class Stays(_Attributes):
     end: pl.Datetime = Field(nullable=True)  # NEVER while the stay is open
     end_is_date: pl.Boolean = Field(nullable=True)
     stale_at: pl.Datetime = Field(nullable=True)  # when an open stay stops counting
-    ends_in_death: pl.Boolean = Field(nullable=True)  # the stay's own row gives a death
+    ends_in_death: pl.Boolean = Field(nullable=True)  # the stay's own row says so
 
 
 class Visits(_Attributes):
@@ -150,6 +152,7 @@ class Events(_CodedResults):
     visit_index: pl.UInt32
     known_at: pl.Datetime
     known_at_is_date: pl.Boolean
+    occurred_at: pl.Datetime = Field(nullable=True)  # the row's own time, if it was known later
 
     @pa.dataframe_check
     @classmethod
@@ -174,6 +177,8 @@ class Withheld(_Results):
     time: pl.Datetime = Field(nullable=True)
     time_is_date: pl.Boolean = Field(nullable=True)
     visit_start: pl.Datetime = Field(nullable=True)
+    source_code: pl.String = Field(nullable=True)  # before any roll-up
+    occurred_at: pl.Datetime = Field(nullable=True)
     is_input: pl.Boolean  # true in a stay that is still open, false for `input: false`
 
 
@@ -401,6 +406,7 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "stays": Stays,
     "visits": Visits,
     "events": Events,
+    "unrolled": Events,
     "traits": Traits,
     "withheld": Withheld,
     "periods": Periods,

@@ -66,14 +66,18 @@ def _observed_days(landmarks: pl.DataFrame, tables: PartitionTables, rule: Follo
     return (LANDMARK.day - since.dt.date()).dt.total_days()
 
 
+def _ends_one_of(landmarks: pl.DataFrame, stays: pl.DataFrame) -> pl.Expr:
+    """Stays that end together are one visit, and any of them may be among these."""
+    ends = stays.select("subject_id", prediction_time="end", fits=True).unique()
+    found = landmarks.join(ends, ["subject_id", LANDMARK.name], "left", maintain_order="left")
+    return pl.lit(found["fits"]).fill_null(False)
+
+
 def _is_of_eligible_kind(landmarks: pl.DataFrame, tables: PartitionTables, task: Task) -> pl.Expr:
     fits = is_of_kind(task.eligibility.visit_kinds)
     if task.landmarks.kind != "visit_end":
         return fits
-    # Stays that end together are one visit, and any of them may be of the kind.
-    ends = tables.stays.filter(fits).select("subject_id", prediction_time="end", fits=True).unique()
-    found = landmarks.join(ends, ["subject_id", LANDMARK.name], "left", maintain_order="left")
-    return pl.lit(found["fits"]).fill_null(False)
+    return _ends_one_of(landmarks, tables.stays.filter(fits))
 
 
 def apply_eligibility(
@@ -84,7 +88,9 @@ def apply_eligibility(
         cohort.keep("the visit was closed, or is still recent", ~pl.col("is_stale"))
     if kind == "visit_end":
         # A death on the day of discharge is mostly one in hospital, whatever the clock says.
-        cohort.keep("alive on the day after", DEATH.time.is_null() | (LANDMARK.day < DEATH.day))
+        is_fatal = _ends_one_of(cohort.rows, tables.stays.filter("ends_in_death"))
+        lives_on = (LANDMARK.day < DEATH.day) & ~is_fatal
+        cohort.keep("alive on the day after", DEATH.time.is_null() | lives_on)
     else:
         cohort.keep("alive at the landmark", ~DEATH.by(LANDMARK).fill_null(False))
     if days := task.landmarks.washout_days:

@@ -16,7 +16,17 @@ from ehrpipe.cohort.partition import (
 )
 from ehrpipe.config.task import Outcome, Task
 from ehrpipe.sources.times import TIME
-from ehrpipe.tables.moments import DEATH, END, EVENT, FOLLOW_UP, NEVER, START, Moment
+from ehrpipe.tables.moments import (
+    DEATH,
+    END,
+    EVENT,
+    FOLLOW_UP,
+    NEVER,
+    START,
+    Moment,
+    close_of_day,
+    start_of_day,
+)
 from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
 
 OUTCOME, DISCHARGE, RIVAL = Moment("outcome"), Moment("discharge"), Moment("rival")
@@ -90,8 +100,13 @@ def _next_code(
 ) -> tuple[pl.DataFrame, dict[str, pl.Expr], int]:
     # At a visit's end, a code with that day's date has already occurred.
     at = EVENT.earliest if task.landmarks.kind == "visit_end" else OCCURRED_AT
-    found = tables.occurrences(part).select(
-        "subject_id", at=at, packed=_packed(EVENT.latest, EVENT.is_date)
+    own = pl.col("occurred_at")  # a row that became known only later counts from its own time
+    found = (
+        tables.occurrences(part)
+        .with_columns(occurred_at_is_date=close_of_day(own) == own)
+        .with_columns(Moment("occurred_at").or_else(EVENT))
+        .with_columns(Moment("occurred_at").renamed(EVENT.name))
+        .select("subject_id", at=at, packed=_packed(EVENT.latest, EVENT.is_date))
     )
     first = found.group_by("subject_id").agg(first_at=pl.min("at"))
     rows = _with_next(landmarks, found).join(first, "subject_id", "left", maintain_order="left")
@@ -99,11 +114,20 @@ def _next_code(
     return rows, {} if part.recurrent else {"outcome has not yet occurred": not_yet}, len(found)
 
 
-# Hospitals often enter midnight as the discharge of someone who dies later that day. Where the
-# stay's own row gives the death, the day decides.
-_DIES_IN_STAY = (
-    DEATH.by(DISCHARGE) | (pl.col("ends_in_death") & (DEATH.day == DISCHARGE.day))
+# Deaths and discharges are timed by different clocks, and hospitals often enter midnight as the
+# discharge of someone who dies later that day.
+_DIES_IN_STAY = DEATH.time.is_not_null() & (
+    pl.col("ends_in_death")
+    | DEATH.by(DISCHARGE)
+    | (~DEATH.is_date & (DEATH.time - DISCHARGE.time <= TRANSFER))
+    | (start_of_day(DEATH.time) == DISCHARGE.time)
 ).fill_null(False)
+# The death that ends a stay comes by that stay's last day, whenever it was registered.
+_DEATH_IN_STAY = (
+    pl.when(DEATH.day > DISCHARGE.day)
+    .then(_packed(DISCHARGE.time, DISCHARGE.is_date))
+    .otherwise(_packed(DEATH.latest, DEATH.is_date))
+)
 
 
 def _next_occurrence(
@@ -119,9 +143,16 @@ def _next_occurrence(
     else:
         rows, rules, count = _next_code(landmarks, tables, part, task)
     packed = _packed(OUTCOME.latest, OUTCOME.is_date)
+    if part.event == "code":
+        # A fatal stay may be closed, and so coded, after the death. What it records came before.
+        packed = (
+            pl.when(~OUTCOME.by(DEATH)).then(_packed(DEATH.latest, DEATH.is_date)).otherwise(packed)
+        )
     if part.until:
-        in_stay = _DIES_IN_STAY if part.event == "death" else OUTCOME.by(DISCHARGE)
-        packed = pl.when(in_stay).then(packed)
+        if part.event == "death":
+            packed = pl.when(_DIES_IN_STAY).then(_DEATH_IN_STAY)
+        else:
+            packed = pl.when(OUTCOME.by(DISCHARGE) | _DIES_IN_STAY).then(packed)
         rules = {"in a visit at the landmark": DISCHARGE.time > LANDMARK.time, **rules}
     met = {name: rows.select(rule.fill_null(False)).to_series() for name, rule in rules.items()}
     return rows.select(packed).to_series(), met, count
@@ -150,7 +181,8 @@ def follow_outcome(
     if all(part.until for part in parts):
         is_open = DISCHARGE.time == NEVER
         leaves = ~_DIES_IN_STAY & ~is_open
-        rival = pl.when(leaves).then(_packed(DISCHARGE.time, DISCHARGE.is_date)).otherwise(rival)
+        discharge = _packed(DISCHARGE.time, DISCHARGE.is_date)
+        rival = pl.when(leaves).then(discharge).otherwise(_DEATH_IN_STAY)
         # Whoever is still there may leave on the day after the data ends.
         data_end = pl.when(is_open).then(pl.lit(rule.data_end, TIME))
         landmarks = landmarks.with_columns(ending_by(data_end))

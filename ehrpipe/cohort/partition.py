@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 
 import polars as pl
 
@@ -9,6 +10,7 @@ from ehrpipe.config.task import CodeSet
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.times import TIME
 from ehrpipe.tables.moments import BIRTH, DEATH, END, EVENT, NEVER, START, Moment
+from ehrpipe.tensors.units import unit_key
 
 LANDMARK = Moment("prediction_time")  # a date is stored as the close of its day
 KNOWN = Moment("known_at")
@@ -19,6 +21,10 @@ _NO_TIME = pl.lit(None, TIME)
 OCCURRED_AT = pl.min_horizontal(EVENT.latest, "visit_end")
 # A row that is dated before its visit may have been backdated, so it waits for the visit.
 VISIBLE_AT = pl.max_horizontal(OCCURRED_AT, "visit_start")
+_OCCURRENCE = (
+    *("subject_id", "time", "time_is_date", "occurred_at"),
+    *("visit_start", "visit_end", "is_input"),
+)
 
 MAX_RECORD_ROWS = 30_000_000  # of one partition; a token row takes about 100 bytes in memory
 
@@ -35,6 +41,7 @@ class PartitionTables:
     cohort_table: pl.DataFrame  # the user's own prediction times
     traits: pl.DataFrame
     events: pl.LazyFrame
+    unrolled: pl.LazyFrame  # events under the codes that they had before any roll-up
     has_visit_table: bool
     cut: datetime = datetime.max  # nothing from this instant on is read
 
@@ -44,7 +51,8 @@ class PartitionTables:
             self,
             subjects=self.subjects.with_columns(death=pl.when(DEATH.time < cut).then(DEATH.time)),
             stays=self.stays.filter(START.time < cut).with_columns(
-                end=pl.when(END.time < cut).then(END.time).otherwise(NEVER)
+                end=pl.when(END.time < cut).then(END.time).otherwise(NEVER),
+                ends_in_death=pl.col("ends_in_death") & (END.time < cut),
             ),
             periods=self.periods.filter((START.time < cut).fill_null(True)).with_columns(
                 end=pl.when(END.time < cut).then(END.time)
@@ -57,22 +65,27 @@ class PartitionTables:
         return self.visits.with_row_index("visit_index").filter(END.time < self.cut)
 
     def occurrences(self, codes: CodeSet) -> pl.DataFrame:
-        """Every event with one of these codes, whether or not it is an input.
+        """Every event with one of these codes, before or after any roll-up, input or not.
 
         A trait is known from birth, and waits for no visit's end as other inputs do.
         """
-        found = self.events.filter(_is_among(codes)).select("visit_index", *KNOWN.renamed("time"))
-        rows = found.collect()
+        wanted = is_among(codes) & _has_value(codes)
+        columns = ("visit_index", *KNOWN.renamed("time"), "occurred_at")
+        sources = (self.events, self.unrolled)
+        rows = pl.concat(source.filter(wanted).select(columns) for source in sources).collect()
         owners = self.visits.select("subject_id", visit_start="start", visit_end="end")
         placed = rows.hstack(owners[rows["visit_index"]]).with_columns(is_input=True)
-        withheld = self.withheld.filter(_is_among(codes)).with_columns(visit_end=_NO_TIME)
+        withheld = self.withheld.filter(
+            is_among(codes) | is_among(codes, "source_code"), _has_value(codes)
+        ).with_columns(visit_end=_NO_TIME)
         births = self.subjects.select("subject_id", time=BIRTH.time.dt.truncate("1d"))
-        traits = self.traits.filter(_is_among(codes)).join(births, "subject_id")
+        traits = self.traits.filter(wanted).join(births, "subject_id")
         traits = traits.with_columns(
-            time_is_date=True, visit_start=_NO_TIME, visit_end=_NO_TIME, is_input=False
+            **dict.fromkeys(("occurred_at", "visit_start", "visit_end"), _NO_TIME),
+            time_is_date=True,
+            is_input=False,
         )
-        columns = ("subject_id", "time", "time_is_date", "visit_start", "visit_end", "is_input")
-        every = pl.concat(part.select(columns) for part in (placed, withheld, traits))
+        every = pl.concat(part.select(_OCCURRENCE) for part in (placed, withheld, traits))
         return every.filter(VISIBLE_AT.lt(self.cut))
 
 
@@ -85,10 +98,32 @@ def refuse_too_many(rows: int, what: str) -> None:
         )
 
 
-def _is_among(codes: CodeSet) -> pl.Expr:
-    code = pl.col("code").cast(pl.String)
+def is_among(codes: CodeSet, column: str = "code") -> pl.Expr:
+    code = pl.col(column).cast(pl.String)
     prefixes = (code.str.starts_with(prefix) for prefix in codes.prefixes)
     return pl.any_horizontal(code.is_in(codes.codes), *prefixes)
+
+
+def _has_value(codes: CodeSet) -> pl.Expr:
+    """A bound counts where it settles the matter: `>15` is above 4, and `<15` may be anything."""
+    value, bound = pl.col("value"), pl.col("value_bound").fill_null(0)
+    tests = [pl.lit(True)]
+    if codes.above is not None:
+        limit = pl.lit(codes.above, pl.Float32)  # rounded as the values are
+        tests.append(((bound == 0) & (value > limit)) | ((bound > 0) & (value >= limit)))
+    if codes.below is not None:
+        limit = pl.lit(codes.below, pl.Float32)
+        tests.append(((bound == 0) & (value < limit)) | ((bound < 0) & (value <= limit)))
+    if codes.unit:
+        tests.append(pl.col("unit").map_batches(partial(_is_in_unit, codes.unit), pl.Boolean))
+    return pl.all_horizontal(tests)
+
+
+def _is_in_unit(wanted: str, units: pl.Series) -> pl.Series:
+    """A result that names no unit is taken to be in this one."""
+    texts = units.cast(pl.String)
+    same = [unit for unit in texts.drop_nulls().unique() if unit_key(unit) == unit_key(wanted)]
+    return texts.is_in(same).fill_null(True)
 
 
 def is_of_kind(kinds: tuple[str, ...]) -> pl.Expr:

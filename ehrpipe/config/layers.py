@@ -30,18 +30,8 @@ _DISPLACES = {
     "held_out_where": ("held_out_from",),
 }
 # The keys under these are the user's own names, so the two rules above do not apply to them.
-_HOLD_NAMES = frozenset(
-    {
-        "events",
-        "outcomes",
-        "where",
-        "died",
-        "in_progress",
-        "known_at_discharge",
-        "held_out_where",
-        "value_ranges",
-    }
-)
+_TESTS = ("where", "died", "in_progress", "known_at_discharge")
+_HOLD_NAMES = frozenset({"events", "outcomes", "held_out_where", "value_ranges", *_TESTS})
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ RESERVED_TABLES = ("subjects", "visits", "deaths", "follow_up", "splits", "token
 # An attribute becomes a column beside these, in labels and scores.
 _OUTPUT_COLUMNS = re.compile(
     r"subject_id|(source_)?visit_id|prediction_time|duration_days|event|split|outcome|model|risk_\d+d"
-    r"|rank|landmark_age_days|reasons|embedding(_\d+)?"
+    r"|rank|as_of|landmark_age_days|reasons|embedding(_\d+)?"
 )
 MISSING_VALUES = (
     *("NULL", "null", "NA", "N/A", "n/a", "#N/A", "\\N", "NaN", "nan", "NaT", "None", "<NA>"),

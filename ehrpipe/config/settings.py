@@ -8,6 +8,7 @@ from ehrpipe.config.convert import suggestion
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.config.task import Task
+from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class VocabularySettings:
     from_: str | None = None
     min_count: int = 1
     value_bins: int = 5
-    min_subjects: int = 1  # what fewer subjects of `train` have is left out of the model
+    min_subjects: int = MIN_SUBJECTS  # what fewer subjects of `train` have is left out of the model
 
     def __post_init__(self) -> None:
         for name in ("min_count", "value_bins", "min_subjects"):

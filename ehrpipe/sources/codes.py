@@ -37,7 +37,8 @@ def code_from(schema: pl.Schema, templates: Sequence[str], block: Events) -> pl.
             parts[-2] = code
         return pl.concat_str(part for part, piece in zip(parts, pieces, strict=True) if piece)
 
-    return pl.coalesce(filled(template) for template in templates)
+    # An accent may be part of its letter or follow it, and the two look the same.
+    return pl.coalesce(filled(template) for template in templates).str.normalize("NFC")
 
 
 def is_unmapped(schema: pl.Schema, block: Events) -> pl.Expr:
@@ -63,7 +64,9 @@ def read_list(bound: BoundFile, columns: Sequence[str], purpose: str) -> pl.Data
     if not sum(map(len, blocks)):
         raise UsageError(f"{name}: {purpose} has no rows. Fill it in.")
     rows = pl.concat(blocks, how="diagonal")
-    rows = rows.with_columns(text(rows.schema, column).alias(column) for column in columns)
+    rows = rows.with_columns(
+        text(rows.schema, column).str.normalize("NFC").alias(column) for column in columns
+    )
     broken = rows.filter(pl.col(MALFORMED) | pl.any_horizontal(pl.col(columns).is_null()))
     if len(broken):
         raise UsageError(

@@ -12,7 +12,7 @@ from typing import Literal
 
 from ehrpipe.errors import UsageError
 
-Question = Literal["day_order", "decimal", "whole_numbers", "encoding"]
+Question = Literal["day_order", "decimal", "whole_numbers", "encoding", "midnight"]
 Dialect = dict[str, str]  # a column's answer to each question that its cells settled
 
 # Besides a vote for an answer, a cell can be counted as one of these.
@@ -25,6 +25,10 @@ _ANSWERS: dict[Question, tuple[str, str]] = {
     "decimal": ("point", "comma"),
     "whole_numbers": ("as_written", "floats"),
     "encoding": ("utf-8", "cp1252"),
+    "midnight": (
+        "time",
+        "date",
+    ),  # a cell at midnight votes for the second, and any other for the first
 }
 _REFUSALS: dict[Question, str] = {
     "day_order": "whether the day or the month comes first. "
@@ -33,6 +37,7 @@ _REFUSALS: dict[Question, str] = {
     "Set source.decimal to comma or point.",
 }
 _STRAY_SHARE = 0.01  # votes this rare are taken for typing errors
+_TOO_MANY_MIDNIGHTS = 20  # for chance, in a column that had times of day in training
 
 
 def _leader(question: Question, votes: Counter[str]) -> str | None:
@@ -41,6 +46,8 @@ def _leader(question: Question, votes: Counter[str]) -> str | None:
         return None
     if question == "whole_numbers":
         return usual if votes[usual] else other  # one 401.9 shows that 250.0 is a code
+    if question == "midnight":
+        return usual if votes[usual] > _STRAY_SHARE * votes.total() else other
     return other if votes[other] > votes[usual] else usual
 
 
@@ -87,8 +94,11 @@ class Survey:
         self.answered |= part.answered
 
     def _answer(self, column: str, question: Question) -> str | None:
-        leader = _leader(question, self.votes[column, question])
-        return leader or self.stored.get(column, {}).get(question)
+        votes, stored = self.votes[column, question], self.stored.get(column, {}).get(question)
+        # Other rows of a delivery must not decide when one subject's rows were known.
+        if question == "midnight" and (stored == "date" or votes["date"] < _TOO_MANY_MIDNIGHTS):
+            return stored or _leader(question, votes)
+        return _leader(question, votes) or stored
 
     def settle(self, place: Callable[[str], str]) -> dict[str, Dialect]:
         """Ends the vote. From here on, `ask` gives each column's one answer."""

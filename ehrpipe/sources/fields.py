@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from ehrpipe.config.mapping import (
     ATTRIBUTE,
+    MISSING_VALUES,
     PLACEHOLDER,
     CohortTable,
     Columns,
@@ -20,6 +21,8 @@ from ehrpipe.config.mapping import (
     Time,
     Visits,
 )
+
+SODIUM = "NA"
 
 
 def with_defaults(table: Table, source: Source) -> Table:
@@ -81,7 +84,16 @@ def flag_fields(table: Table) -> dict[str, dict[str, Condition]]:
             return {"died": table.died}
         case Visits():
             return {"died": table.died, "in_progress": table.in_progress}
+        case Events() if table.known_at_discharge:
+            return {"at_discharge": table.known_at_discharge}
     return {}
+
+
+def empty_cells(table: Table, missing_values: tuple[str, ...]) -> tuple[str, ...]:
+    """What counts as empty in every column. Beside a result, `NA` may be the code of sodium."""
+    if isinstance(table, Events) and table.value and missing_values == MISSING_VALUES:
+        return tuple(text for text in missing_values if text != SODIUM)
+    return missing_values
 
 
 def as_template(code: str) -> str:

@@ -1,12 +1,14 @@
 """Whether a cell is one that the mapping names. Its type in the file makes no difference."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import polars as pl
 
 from ehrpipe.config.mapping import Condition
 from ehrpipe.sources.connectors.parts import column_key
+from ehrpipe.sources.fields import matching
 from ehrpipe.sources.text import text
 
 _TRUTHS = (("true", "t", "1", "yes", "y"), ("false", "f", "0", "no", "n"))
@@ -38,38 +40,56 @@ def meanings(values: Sequence[str], dtype: pl.DataType | None = None) -> list[st
     return sorted(found)
 
 
-def _named(
-    schema: pl.Schema, column: str, values: Sequence[str], codes: Collection[str]
-) -> Sequence[str]:
-    # As codes, 250 and 250.0 differ.
-    key = column_key(column)
-    return values if key in codes else meanings(values, schema.get(key))
+def is_named(
+    cells: pl.Series, values: Sequence[str], prefixes: Sequence[str] = (), *, exactly: bool = False
+) -> pl.Series:
+    """Unless `exactly`, letter case and the composing of accents make no difference."""
+
+    def fits(cell: pl.Expr, whole: Iterable[str], starts: Iterable[str]) -> pl.Expr:
+        return pl.any_horizontal(cell.is_in(list(whole)), *map(cell.str.starts_with, starts))
+
+    cell, column = pl.col("cell"), cells.fill_null("").to_frame("cell")
+    if exactly or all(word.lower() == word.upper() for word in (*values, *prefixes)):
+        return column.select(fits(cell, values, prefixes)).to_series()
+    whole, starts = (
+        [unicodedata.normalize("NFC", w.lower()) for w in words] for words in (values, prefixes)
+    )
+    found = column.unique().filter(
+        fits(cell.str.to_lowercase().str.normalize("NFC"), whole, starts)
+    )
+    return column["cell"].is_in(found["cell"].implode())
 
 
-def passes(schema: pl.Schema, tests: Mapping[str, Condition], codes: Collection[str]) -> pl.Expr:
-    """`codes` are the columns that are compared to the letter."""
+def _cells(cells: pl.DataFrame, column: str) -> tuple[str, pl.Series]:
+    key = (*matching(column_key(column), cells.columns), column_key(column))[0]
+    return key, cells.with_columns(CELL=text(cells.schema, key))["CELL"]
 
-    def holds(column: str, test: Condition) -> pl.Expr:
-        cell = text(schema, column).fill_null("")
 
-        def among(values: Sequence[str], prefixes: Sequence[str]) -> pl.Expr:
-            starts = (cell.str.starts_with(prefix) for prefix in prefixes)
-            return pl.any_horizontal(cell.is_in(_named(schema, column, values, codes)), *starts)
+def passes(
+    cells: pl.DataFrame, tests: Mapping[str, Condition], codes: Collection[str] = ()
+) -> pl.Series:
+    """`codes` are the columns that are compared to the letter: as codes, 250 and 250.0 differ."""
 
-        chosen = among(test.is_, test.prefix) if test.is_ or test.prefix else pl.lit(True)
-        return chosen & ~among(test.not_, test.not_prefix)
+    def among(column: str, values: Sequence[str], prefixes: Sequence[str]) -> pl.Series:
+        key, texts = _cells(cells, column)
+        named = values if key in codes else meanings(values, cells.schema.get(key))
+        return is_named(texts, named, prefixes, exactly=key in codes)
 
-    return pl.all_horizontal(True, *(holds(column, test) for column, test in tests.items()))
+    passed = pl.repeat(True, len(cells), eager=True)
+    for column, test in tests.items():
+        if test.is_ or test.prefix:
+            passed &= among(column, test.is_, test.prefix)
+        if test.not_ or test.not_prefix:
+            passed &= ~among(column, test.not_, test.not_prefix)
+    return passed
 
 
 def near_misses(cells: pl.DataFrame, tests: Mapping[str, Condition], codes: Collection[str]) -> int:
-    """How many cells differ from a value that a filter names only in their letter case."""
+    """How many codes differ from one that a filter names only in their letter case."""
     count = 0
     for column, test in tests.items():
-        key, values = column_key(column), (*test.is_, *test.not_)
-        if cells.schema.get(key) == pl.String and any(v.lower() != v.upper() for v in values):
-            distinct = cells[key].alias("cell").value_counts()
-            alike = pl.col("cell").str.to_lowercase().is_in([value.lower() for value in values])
-            named = pl.col("cell").is_in(_named(cells.schema, column, values, codes))
-            count += int(distinct.filter(alike & ~named)["count"].sum())
+        key, texts = _cells(cells, column)
+        named = (*test.is_, *test.not_), (*test.prefix, *test.not_prefix)
+        if key in codes:
+            count += int((is_named(texts, *named) & ~is_named(texts, *named, exactly=True)).sum())
     return count

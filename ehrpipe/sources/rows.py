@@ -1,22 +1,31 @@
 """One table's cells as typed rows: the mapped fields, with `file`, `line` and `reason`.
 
 A time `x` comes with `x_is_date`, and those that may be compared by the hour with `x_offset`.
-Side-by-side codes and crosswalks can give one line several rows.
+Side-by-side codes and crosswalks can give one line several rows. Where codes are shortened or
+crossed, `source_code` has them as they were before.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import polars as pl
 
-from ehrpipe.config.mapping import PLACEHOLDER, Events, Periods, Subjects, Time, Visits
+from ehrpipe.config.mapping import PLACEHOLDER, Condition, Events, Periods, Subjects, Time, Visits
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.codes import code_from, cross, is_damaged, is_unmapped
 from ehrpipe.sources.connectors.parts import LINE, MALFORMED, column_key
-from ehrpipe.sources.fields import as_template, flag_fields, matching, text_fields, time_fields
+from ehrpipe.sources.fields import (
+    SODIUM,
+    as_template,
+    empty_cells,
+    flag_fields,
+    matching,
+    text_fields,
+    time_fields,
+)
 from ehrpipe.sources.file_groups import FileGroup
-from ehrpipe.sources.filters import meanings, near_misses, passes
+from ehrpipe.sources.filters import is_named, meanings, near_misses, passes
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.sexes import read_sexes
 from ehrpipe.sources.text import (
@@ -64,8 +73,25 @@ class RowReader:
         )
         return [key for key in dict.fromkeys(keys) if key == key.lower()]
 
+    def _without_sodium_for_nothing(self, cells: pl.DataFrame, block: Events) -> pl.DataFrame:
+        """`NA` is a code only where the row has a result, and no other column to fall back on."""
+        last_resort = map(column_key, PLACEHOLDER.findall(as_template(block.code[-1]))[-1:])
+        asked_for = [column_key(name) for name, test in block.where.items() if SODIUM in test.is_]
+        texts = [key for key, dtype in cells.schema.items() if dtype == pl.String]
+        spelled = [key for key in texts if key not in asked_for and (cells[key] == SODIUM).any()]
+        emptied = cells.with_columns(pl.col(spelled).replace(SODIUM, None))
+        has_result = first_text(cells.schema, block.value).is_not_null()
+        return emptied.with_columns(
+            pl.when(has_result).then(cells[key]).otherwise(key).alias(key)
+            for key in last_resort
+            if key in spelled
+        )
+
     def rows(self, cells: pl.DataFrame) -> pl.DataFrame:
         table, codes = self.bound.table, self._code_keys(cells)
+        missing = self.bound.conventions.missing_values
+        if isinstance(table, Events) and empty_cells(table, missing) != missing:
+            cells = self._without_sodium_for_nothing(cells, table)
         fields = text_fields(table)
         named = (*fields.get("kind", ()), *fields.get("unit", ()), *getattr(table, "category", ()))
         coded = [key for key in dict.fromkeys((*codes, *map(column_key, named))) if key in cells]
@@ -74,7 +100,7 @@ class RowReader:
         marked = [key for key in coded if has_marks(cells[key])]
         cells = cells.with_columns(as_codes(cells[key], self.group.survey) for key in marked)
         schema = cells.schema
-        used = ~pl.col(MALFORMED) & passes(schema, table.where, codes)
+        used = ~cells[MALFORMED] & passes(cells, table.where, codes)
         cells = cells.with_columns(used.alias(_USED))
         self.group.counts["filter_cells"] += len(cells) * len(table.where)
         self.group.counts["filter_near_misses"] += near_misses(cells, table.where, codes)
@@ -96,11 +122,11 @@ class RowReader:
         for name, time in time_fields(table, self.bound.follow_up_column).items():
             rows = self._with_time(rows, cells, name, time)
         for name, tests in flag_fields(table).items():
-            is_set = ~pl.col(MALFORMED) & passes(schema, tests, ()) & bool(tests)
-            rows = rows.with_columns(cells.select(is_set.alias(name)))
+            rows = rows.with_columns(self._flag(cells, name, tests))
         if isinstance(table, Subjects):
             sexes, unclear = read_sexes(rows["sex"], table.sex)
             self.group.counts["sexes"] += rows["sex"].filter(cells[_USED]).count()
+            self.group.counts.update(f"sex_{sex}" for sex in sexes.drop_nulls().unique())
             self.group.counts["unclear_sex"] += int((unclear & cells[_USED]).sum())
             ages = {
                 "birth_age": age_as_read(schema, table.birth),
@@ -110,6 +136,20 @@ class RowReader:
         if isinstance(table, Events):
             return self._events(rows, cells, table, marked=bool(set(marked) & set(codes)))
         return rows
+
+    def _flag(self, cells: pl.DataFrame, name: str, tests: Mapping[str, Condition]) -> pl.Series:
+        """False where there is no test, or the file has none of the columns that are tested."""
+        can_tell = any(matching(column_key(column), cells.columns) for column in tests)
+        if name == "at_discharge" and not can_tell:
+            self.group.counts["unknown_timing"] += len(cells)
+        return (~cells[MALFORMED] & passes(cells, tests) & can_tell).alias(name)
+
+    def _mixed_codes(self, cells: pl.DataFrame) -> pl.Series | None:
+        """The rows' codes, if the mapping leaves it to each what kind of event it is."""
+        block = self.bound.table
+        if not isinstance(block, Events) or block.each or as_template(block.code[0])[0] != "{":
+            return None
+        return cells.with_columns(CODE=code_from(cells.schema, block.code, block))["CODE"]
 
     def _with_time(
         self, rows: pl.DataFrame, cells: pl.DataFrame, name: str, time: Time | None
@@ -122,7 +162,7 @@ class RowReader:
         if time is None:
             parsed = no_times(len(cells)).with_columns(given=False)
         else:
-            parsed = self.times.read(cells, name, time, skipped)
+            parsed = self.times.read(cells, name, time, skipped, self._mixed_codes(cells))
         unreadable = pl.lit(parsed["given"] & parsed["time"].is_null())
         unreadable &= ~has_reason(Reason.FILTERED)
         rows = rows.with_columns(
@@ -132,6 +172,8 @@ class RowReader:
         )
         if time and name not in ("birth", "follow_up") and not isinstance(table, Periods):
             rows = rows.with_columns(parsed["offset"].alias(f"{name}_offset"))
+        if time and time.delay and isinstance(table, Events):
+            rows = rows.with_columns(parsed["sampled"])
         if name != "death":
             return rows
         return rows.with_columns(death_given=parsed["given"], death_span_days=parsed["span"])
@@ -160,19 +202,16 @@ class RowReader:
             SIGN=first_text(cells.schema, block.operator.column),
             CATEGORY=first_text(cells.schema, block.category),
         )
-        sign, category, is_number = (
-            pl.col("SIGN"),
-            pl.col("CATEGORY"),
-            pl.col("value").is_not_null(),
-        )
-        above = is_number & sign.is_in(meanings(block.operator.above))
-        below = is_number & sign.is_in(meanings(block.operator.below))
+        category, is_number = pl.col("CATEGORY"), pl.col("value").is_not_null()
+        above = is_number & is_named(beside["SIGN"], meanings(block.operator.above))
+        below = is_number & is_named(beside["SIGN"], meanings(block.operator.below))
         side = pl.when(above).then(1).when(below).then(-1)
         category = pl.when(~is_number & ~category.is_in(block.unmapped)).then(as_category(category))
-        return values.hstack(beside.select("SIGN", "CATEGORY")).select(
+        return values.hstack(beside.select("CATEGORY")).select(
             "value",
             value_bound=pl.coalesce("value_bound", side.cast(pl.Int8)),
             value_text=pl.coalesce(category, "value_text"),
+            unit="unit",
         )
 
     def _tally(self, rows: pl.DataFrame) -> None:
@@ -198,7 +237,11 @@ class RowReader:
             )
             absent = pl.col("code").is_null()
             unmapped = pl.lit(found["UNMAPPED"])
-            return rows.with_columns(code=found["CODE"]).with_columns(
+            codes = {"code": found["CODE"]}
+            if block.prefix_length or block.crosswalk:
+                whole = code_from(cells.schema, block.code, replace(block, prefix_length=None))
+                codes["source_code"] = cells.with_columns(CODE=whole)["CODE"]
+            return rows.with_columns(**codes).with_columns(
                 first_reason(
                     "reason",
                     Reason.DAMAGED_ID.where(pl.lit(found["DAMAGED"])),
@@ -208,7 +251,8 @@ class RowReader:
             )
 
         if block.value or block.category:
-            rows = rows.hstack(self._values(cells, block))
+            values = self._values(cells, block)
+            rows = rows.with_columns(*values.drop("unit"), rows["unit"].fill_null(values["unit"]))
         if block.each:
             names = [name for name in cells.columns if name not in (LINE, MALFORMED, FILE, _USED)]
             keys = [key for name in block.each for key in matching(column_key(name), names)]

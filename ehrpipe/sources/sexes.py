@@ -1,8 +1,11 @@
 """A subject's sex from any coding, as F, M or null."""
 
+import re
+
 import polars as pl
 
 from ehrpipe.config.mapping import Sex
+from ehrpipe.sources.connectors.parts import column_key
 from ehrpipe.sources.filters import meanings, spellings
 
 FEMALE_WORDS = ("f", "female", "w", "woman", "weiblich")
@@ -14,6 +17,7 @@ _OTHER = (
     *("o", "other", "x", "d", "divers", "indeterminate", "intersex", "non-binary"),
     *("8551", "8521", "8570"),
 )
+_YES_OR_NO = re.compile(r"((is|sex|gender)[_ ]?)?(?P<fe>fe)?male")  # a column of such a name
 
 
 def read_sexes(cells: pl.Series, coding: Sex) -> tuple[pl.Series, pl.Series]:
@@ -23,6 +27,11 @@ def read_sexes(cells: pl.Series, coding: Sex) -> tuple[pl.Series, pl.Series]:
     else:
         female = spellings((*FEMALE_WORDS, "2", OMOP_CONCEPTS[0]))  # 1 and 2 as in ISO 5218
         male = spellings((*MALE_WORDS, "1", OMOP_CONCEPTS[1]))
+        if asked := _YES_OR_NO.fullmatch(column_key(coding.column[0]) if coding.column else ""):
+            yes, no = meanings(("true", "yes", "y")), meanings(("false", "no", "n"))
+            yes, no = ([text for text in texts if text != "f"] for texts in (yes, no))
+            female, male = (yes, no) if asked["fe"] else (no, yes)
+            female, male = [*female, *FEMALE_WORDS], [*male, *MALE_WORDS]
     known = {text.lower(): "F" for text in female} | {text.lower(): "M" for text in male}
     cells = cells.str.to_lowercase()
     sexes = cells.replace_strict(known, default=None, return_dtype=pl.String)

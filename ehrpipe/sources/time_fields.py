@@ -1,7 +1,7 @@
 """A mapped time from its columns: the first that is filled, or a year and its parts."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime
 from functools import partial
 
@@ -22,7 +22,13 @@ _PARTS = "PARTS"
 _MONTH, _YEAR = "%Y-%m", "%Y"
 _MONTHS = (_MONTH, "%m/%Y", "%Y/%m")
 _TIME = pl.col("time")
-_IS_MIDNIGHT = _TIME.dt.truncate("1d") == _TIME
+_MICROSECONDS_A_DAY = 86_400_000_000
+# `PROCEDURE//ICD/` of PROCEDURE//ICD//9//3893, `LAB/` of LAB//50912//mg/dL, `CPT4/` of CPT4/99213.
+_FAMILY = r"^[^/]+/(/[A-Z][A-Z\d_]*/)?"
+
+
+def _is_midnight(times: pl.Series) -> pl.Series:
+    return times.to_physical() % _MICROSECONDS_A_DAY == 0
 
 
 def age_as_read(schema: pl.Schema, time: Time) -> pl.Expr:
@@ -39,18 +45,19 @@ def is_top_coded(schema: pl.Schema, time: Time) -> pl.Expr:
     return first_text(schema, time.age).str.contains("[>\u2265+]")
 
 
+def _part(schema: pl.Schema, columns: Sequence[str]) -> pl.Expr:
+    """A month or a day, in two digits. 0 means that it is not known."""
+    return first_text(schema, columns).str.replace(r"\.0*$", "").str.zfill(2).replace("00", None)
+
+
 def _from_parts(schema: pl.Schema, time: Time, *, is_birth: bool) -> pl.Expr:
     """An ISO date, month or year where the parts are whole numbers. All else stays unreadable."""
-
-    def part(columns: Sequence[str]) -> pl.Expr:
-        return first_text(schema, columns).str.replace(r"\.0*$", "")
-
-    year = part(time.year)
+    year = first_text(schema, time.year).str.replace(r"\.0*$", "")
     if time.age:
         born = year.cast(pl.Int32, strict=False) - age_as_read(schema, time)
         is_given = (year + first_text(schema, time.age)).is_not_null()
         year = pl.when(is_given).then(born.cast(pl.String).fill_null("?"))
-    month, day = (part(c).str.zfill(2).replace("00", None) for c in (time.month, time.day))
+    month, day = _part(schema, time.month), _part(schema, time.day)
     if is_birth:
         month, day = month.fill_null("01"), day.fill_null("01")
     return pl.coalesce(year + "-" + month + "-" + day, year + "-" + month, year)
@@ -78,31 +85,99 @@ class TimeReader:
     bound: BoundTable
     group: FileGroup
 
-    def read(self, cells: pl.DataFrame, name: str, time: Time, skipped: pl.Series) -> pl.DataFrame:
-        """The columns of `times.PARSED`, and `given`: whether a cell was filled."""
+    def read(
+        self,
+        cells: pl.DataFrame,
+        name: str,
+        time: Time,
+        skipped: pl.Series,
+        codes: pl.Series | None = None,
+    ) -> pl.DataFrame:
+        """The columns of `times.PARSED`, and whether a cell was filled (`given`) and is `sampled`.
+
+        `codes` are given where one table holds events of every kind, each timed in its own way.
+        """
         if time.year:
             parts = _from_parts(cells.schema, time, is_birth=name == "birth")
             cells = cells.with_columns(parts.alias(_PARTS))
         keys = [_PARTS] if time.year else [k for k in map(column_key, time.column) if k in cells]
-        parsed = no_times(len(cells)).with_columns(given=False)
+        sampled = [column_key(column) for column in time.sampled] or keys
+        parsed = no_times(len(cells)).with_columns(given=False, sampled=False)
         for rank, key in enumerate(keys):
             column = cells[key]
             is_twin = rank > 0 and _is_its_date(key, keys[rank - 1])
             needed = ~skipped & (~parsed["given"] | is_twin)
             more = self._column(blanked(column, ~needed), name, time)
-            more = self._in_stated_zone(more, name, time).with_columns(given=column.is_not_null())
+            more = self._on_local_clock(more, key, name, time, codes)
+            more = more.with_columns(given=column.is_not_null(), sampled=key in sampled)
             keep = (
                 parsed["given"] & ~self._contradicted(parsed, more) if is_twin else parsed["given"]
             )
             parsed = choose(keep, parsed, more) if rank else more
-        return self._meant(parsed, name, time)
+        if time.year and time.column:
+            parsed = self._with_whole_date(parsed, cells, name, time, skipped)
+        return self._meant(parsed, name)
 
-    def _in_stated_zone(self, parsed: pl.DataFrame, name: str, time: Time) -> pl.DataFrame:
-        if time.midnight_is_date or name == "birth":
-            # A date that was stored as midnight UTC must not move to the day before.
-            parsed = parsed.with_columns(offset=pl.when(~_IS_MIDNIGHT).then("offset"))
+    def _with_whole_date(
+        self, parts: pl.DataFrame, cells: pl.DataFrame, name: str, time: Time, skipped: pl.Series
+    ) -> pl.DataFrame:
+        """The column fills in what the parts leave open, unless it contradicts them."""
+        whole = self.read(cells, name, replace(time, year=(), month=(), day=()), skipped)
+        no_month, no_day = (
+            cells.with_columns(PART=_part(cells.schema, columns))["PART"].is_null()
+            for columns in (time.month, time.day)
+        )
+        stated, found = parts["time"].dt, whole["time"].dt
+        agrees = (stated.year() == found.year()) & (no_month | (stated.month() == found.month()))
+        is_better = (agrees & (no_month | no_day)).fill_null(False) | ~parts["given"]
+        return choose(is_better, whole, parts)
+
+    def _on_local_clock(
+        self, parsed: pl.DataFrame, key: str, name: str, time: Time, codes: pl.Series | None
+    ) -> pl.DataFrame:
+        """In the stated zone, and with a midnight as a date where it stands for one."""
         zone = self.bound.conventions.time_zone
-        return in_zone(parsed, zone) if zone else parsed
+        local = in_zone(parsed, zone) if zone else parsed
+        at_midnight = _is_midnight(parsed["time"])
+        is_date = at_midnight | _is_midnight(local["time"]) if zone else at_midnight
+        if not (time.midnight_is_date or name == "birth"):
+            is_date = self._dates_among(
+                blanked(is_date, parsed["is_date"].fill_null(True)), key, codes
+            )
+        is_date = is_date.fill_null(False)
+        if not is_date.any():
+            return local
+        # A date that was stored as midnight UTC must not move to the day before.
+        dates = choose(at_midnight.fill_null(False), parsed, local).with_columns(
+            is_date=True, offset=pl.lit(None, pl.Int16)
+        )
+        return choose(is_date, dates, local)
+
+    def _dates_among(self, midnights: pl.Series, key: str, codes: pl.Series | None) -> pl.Series:
+        """A column, or a family of codes, that has no other time of day holds dates."""
+
+        def holds_dates(voter: str, at_midnight: int, all_cells: int) -> bool:
+            votes = {"date": at_midnight, "time": all_cells - at_midnight}
+            return self.group.survey.ask(voter, "midnight", votes) == "date"
+
+        if not midnights.count():
+            return midnights
+        if codes is None:
+            return midnights & holds_dates(key, int(midnights.sum()), midnights.count())
+        rows = pl.DataFrame({"code": codes, "midnight": midnights}).drop_nulls()
+        families = (
+            rows.group_by("code")
+            .agg(pl.sum("midnight"), pl.len())
+            .group_by(family=pl.col("code").str.extract(_FAMILY, 0).fill_null(""))
+            .agg("code", pl.sum("midnight", "len"))
+        )
+        dated = [
+            code
+            for family, members, at_midnight, all_cells in families.rows()
+            if holds_dates(f"{key}|{family}", at_midnight, all_cells)
+            for code in members
+        ]
+        return midnights & codes.is_in(dated)
 
     def _contradicted(self, times: pl.DataFrame, dates: pl.DataFrame) -> pl.Series:
         """Where the date outranks the datetime beside it, which may be a clock on 1970-01-01."""
@@ -168,12 +243,12 @@ class TimeReader:
     def _ends_follow_up(self, name: str) -> bool:
         return name == "follow_up" or (name == "end" and isinstance(self.bound.table, Periods))
 
-    def _meant(self, parsed: pl.DataFrame, name: str, time: Time) -> pl.DataFrame:
+    def _meant(self, parsed: pl.DataFrame, name: str) -> pl.DataFrame:
         parsed = self._without_placeholders(parsed, name)
         if name not in ("birth", "start") and parsed["span"].count():
             # Like a date, a month means its close: nothing in it is taken to be known earlier.
             parsed = parsed.with_columns(_TIME + pl.duration(days=pl.col("span").fill_null(0)))
-        return parsed.with_columns(is_date=_IS_MIDNIGHT) if time.midnight_is_date else parsed
+        return parsed
 
     def _without_placeholders(self, parsed: pl.DataFrame, name: str) -> pl.DataFrame:
         """9999-12-31 means "not yet" for a death or an end. Else it is a fault."""

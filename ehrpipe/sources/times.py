@@ -46,6 +46,7 @@ _PIECES = (
     rf"(?:(?:t|:|,? )(?<clock>\d\d?[:.]\d\d[\d:.,]*(?: ?[ap]m)?) ?(?<zone>{_ZONE}))?$"
 )
 _MAX_OFFSET_MINUTES = 14 * 60
+_MAX_UNIX_SECONDS = 253_402_300_800  # the year 10000
 
 
 def stated_order(formats: Sequence[str]) -> str | None:
@@ -61,7 +62,7 @@ def no_times(length: int) -> pl.DataFrame:
     return nulls(PARSED, length)
 
 
-def _parsed(time: pl.Series, **known: pl.Series | bool) -> pl.DataFrame:
+def _parsed(time: pl.Series, **known: pl.Series | int) -> pl.DataFrame:
     rest = (pl.lit(known.get(name)).cast(PARSED[name]).alias(name) for name in list(PARSED)[1:])
     return time.cast(TIME).to_frame("time").with_columns(rest)
 
@@ -133,7 +134,16 @@ def _by_serial_number(cells: pl.Series) -> pl.DataFrame:
     return _parsed(time, is_date=days == days.floor())
 
 
+def _by_unix_seconds(cells: pl.Series) -> pl.DataFrame:
+    """Polars' own `%s` takes no time before 1970."""
+    seconds = cells.cast(pl.Float64, strict=False)
+    seconds = blanked(seconds, ~(seconds.abs() < _MAX_UNIX_SECONDS).fill_null(True))
+    return _parsed((seconds * 1e6).round().cast(pl.Int64), is_date=False, offset=0)
+
+
 def _by_format(text: str, century: Century, cells: pl.Series) -> pl.DataFrame:
+    if text in ("%s", "%s%.f"):
+        return _by_unix_seconds(cells)
     letters = set(re.findall(r"%[-_0.:#369]*(.)", text))
     if letters & set("HkIlMSPpRTrs+"):
         parsed = _with_clock(cells, text.replace(".%f", "%.f"), letters)

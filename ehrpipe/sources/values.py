@@ -3,6 +3,7 @@
 value        the number, or the bound
 value_bound  +1 if the result lies above `value`, -1 if below, null if it is exact
 value_text   the category, in lower case
+unit         the unit that the cell writes after its number, as in `7.5 g/dL`
 """
 
 from collections.abc import Callable, Mapping
@@ -12,14 +13,28 @@ import polars as pl
 from ehrpipe.sources.dialect import DOUBT, EITHER
 from ehrpipe.sources.text import blanked, exact_text, nulls
 
-VALUES = pl.Schema({"value": pl.Float32, "value_bound": pl.Int8, "value_text": pl.String})
+VALUES = pl.Schema(
+    {"value": pl.Float32, "value_bound": pl.Int8, "value_text": pl.String, "unit": pl.String}
+)
 MAX_CATEGORY_LENGTH = 60  # anything longer is prose
 
 DecimalMark = Callable[[Mapping[str, int]], str]  # from a block's votes to the column's answer
 
 _BOUND = r"^(?:[<>]=?|=[<>]?|[\u2264\u2265]) ?"
 _COULD_BE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
-_MEANT_AS_NUMBER = r"^[-+]?(inf(inity)?|[\d.,' ]*(e[-+]?\d+)?)$"
+# Broken numbers, those in an accountant's brackets, and a spreadsheet's errors.
+_MEANT_AS_NUMBER = r"^[-+(]?(inf(inity)?|[\d.,' ]*(e[-+]?\d+)?[-)]?)$|^#\S+[!?]$|^#+$"
+_FLAG = r"[(\[]?(?:(?i:hh?|ll?|high|low|hi|lo|\b[an])\b|[*!\u2191\u2193]+)[)\]]?"
+# With no space before it, a unit must not be the rest of a category such as 3rd, 2b or 1/2.
+_UNIT = (
+    r"[x\u00d7*]? ?10[\^*eE]?\d+/\S+|[%\u00b0]\S*|\pL*/\pL\S*"
+    r"|(?i:[mkcu\u03bc][gml]|mmhg|bpm|fl|pg|sec)\b"
+)
+# A number, and after it a flag, a unit, or words that hold no other number.
+_ANNOTATED = (
+    r"^(?<number>[-+]?[.,]?\d(?:[\d.,']| \d{3}\b)*?)"
+    rf"(?: ?{_FLAG})?(?: ?(?<unit>{_UNIT})| (?<word>\pL{{1,5}})\b)?(?: ?{_FLAG}| [\pL(\[]\D*)?$"
+)
 
 
 def no_values(length: int) -> pl.DataFrame:
@@ -41,13 +56,13 @@ def _number(text: pl.Expr, mark: str) -> pl.Expr:
 
 
 def as_category(cells: pl.Expr) -> pl.Expr:
-    text = cells.str.to_lowercase().str.replace_all(r"\s+", " ")
+    text = cells.str.to_lowercase().str.normalize("NFC").str.replace_all(r"\s+", " ")
     return pl.when(text.str.len_chars() <= MAX_CATEGORY_LENGTH).then(text)
 
 
 def is_doubtful(categories: pl.Series) -> pl.Series:
-    """`13.5 g/dL`, `(2.5)`, `120/80` and `#DIV/0!` were hardly meant as categories. `2+` was."""
-    return categories.str.contains(r"^#|\d[.,]\d|\d\d/\d|^\W?\d+( ?%|\)|-$| \pL)").fill_null(False)
+    """`120/80` and `approx. 2.5` were hardly meant as categories. `2+` was."""
+    return categories.str.contains(r"\d[.,]\d|\d\d/\d").fill_null(False)
 
 
 def parse_values(cells: pl.Series, decimal: DecimalMark, *, dots_in_doubt: bool) -> pl.DataFrame:
@@ -78,16 +93,20 @@ def parse_values(cells: pl.Series, decimal: DecimalMark, *, dots_in_doubt: bool)
         return no_values(len(cells)).with_columns(_finite(plain))
     found = cells.to_frame().join(_results(odd, mark), "cell", "left", maintain_order="left")
     value = found["value"].zip_with(found["count"].is_not_null(), plain)
-    return found.select(_finite(value), "value_bound", "value_text")
+    return found.select(_finite(value), "value_bound", "value_text", "unit")
 
 
 def _readings(cells: pl.Series) -> pl.DataFrame:
     """Each distinct cell as a number with a decimal point, and with a decimal comma."""
     bare = pl.col("cell").str.normalize("NFKC")  # for wide digits and narrow spaces
     bare = bare.str.replace("\u2212", "-", literal=True).str.replace(_BOUND, "")
-    distinct = cells.drop_nulls().value_counts().with_columns(bare=bare)
-    return distinct.with_columns(
-        point=_number(pl.col("bare"), "."), comma=_number(pl.col("bare"), ",")
+    number = pl.coalesce("number", "bare")
+    return (
+        cells.drop_nulls()
+        .value_counts()
+        .with_columns(bare=bare)
+        .with_columns(pl.col("bare").str.extract_groups(_ANNOTATED).struct.unnest())
+        .with_columns(point=_number(number, "."), comma=_number(number, ","))
     )
 
 
@@ -103,4 +122,5 @@ def _results(readings: pl.DataFrame, mark: str) -> pl.DataFrame:
         value=mark,
         value_bound=pl.when(is_number).then(side).cast(pl.Int8),
         value_text=pl.when(is_word).then(as_category(cell)),
+        unit=pl.when(is_number).then(pl.coalesce("unit", "word")),
     )

@@ -50,7 +50,7 @@ class GateFacts:
     day_visits: int = 0
 
 
-@stage(version=9)
+@stage(version=10)
 def gate(
     folder: Path,
     rows: Partition,
@@ -112,6 +112,10 @@ def _counts(
     owners = visits["subject_id"].rle_id().gather(tokens["visit_index"])
     owned = tokens.with_columns(subject_index=owners)  # a subject may have several records
     events = frames["events"].select("code", "value")
+    # The first unit's edges say nothing of a second unit's values.
+    bins = {
+        code: edges for code, edges in known.bins.items() if code not in (known.other_units or ())
+    }
     landmarks = labels.select(
         pl.col("split").cast(pl.Enum(SPLITS)),
         r"^(duration_days|event)(_\d+)?$",
@@ -122,7 +126,7 @@ def _counts(
     return {
         "usage": leaks.code_usage(visits.with_columns(in_train=is_learnt), tokens, labels, horizon),
         "codes": count_codes(events["code"]),
-        "values": implausible_values(events, known.bins, limits.value_ranges),
+        "values": implausible_values(events, bins, limits.value_ranges),
         "landmarks": landmarks.hstack(leaks.history_measures(visits, labels)),
         "trait_usage": trait_usage(shard, labels, horizon),
         "block_counts": familiarity.count_tables(owned, frames["traits"], in_train, known),
@@ -130,10 +134,14 @@ def _counts(
     }
 
 
-def unknown_codes(usage: pl.DataFrame, *, frozen: bool) -> Measure:
-    """A vocabulary knows the rows that it was fitted on, so only the others count."""
+def unknown_codes(usage: pl.DataFrame, rare_share: float, *, frozen: bool) -> Measure:
+    """Those beyond the share that was too rare in `train`, whose own rows do not count."""
     rows = pl.col("elsewhere") + pl.col("in_train") * frozen
     unknown, total = usage.select(u=rows.filter(pl.col("code_id") == UNK).sum(), t=rows.sum()).row(
         0
     )
-    return Measure("unknown_codes", unknown, total, "" if frozen else "Outside the train split.")
+    detail = "" if frozen else "Outside the train split. "
+    detail += f"Beyond the {rare_share:.0%} that too few subjects have." if rare_share else ""
+    return Measure(
+        "unknown_codes", max(unknown - round(rare_share * total), 0), total, detail.strip()
+    )

@@ -121,7 +121,7 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
         for p in parts
     )
     records = [ingest.kept_rows(entry) for entry in ingests]
-    supplied = any(entry.facts.supplied_train for entry in ingests)
+    supplied = any(entry.facts.may_train for entry in ingests)
     splits = labels.Splits(config.splits, supplied, plan.evaluated_from)
     only_scores = plan.model is not None and plan.evaluated_from is None
     follow_up = labels.follow_up_rule(config, reads, records, scoring=only_scores)

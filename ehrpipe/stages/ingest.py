@@ -21,7 +21,7 @@ from ehrpipe.validation.contracts import validated
 class IngestFacts:
     counts: dict[str, Any]  # the ledger, and what the checks need
     supplied: int  # subjects whose split was delivered
-    supplied_train: int
+    may_train: int  # those whom the delivered splits put in train, or leave out
 
 
 def kept_rows(ingested: Entry[Any]) -> Entry[None]:
@@ -29,7 +29,7 @@ def kept_rows(ingested: Entry[Any]) -> Entry[None]:
     return ingested.without("set_aside.arrow")
 
 
-@stage(version=2)
+@stage(version=3)
 def ingest(
     folder: Path,
     mapping: Source,
@@ -57,5 +57,5 @@ def ingest(
     return IngestFacts(
         counts=ingested.facts,
         supplied=supplied.count(),
-        supplied_train=int((supplied == "train").sum()),
+        may_train=int((supplied.fill_null("train") == "train").sum()),
     )

@@ -45,8 +45,8 @@ class LabelFacts:
 def partition_tables(records: Entry[None], *, has_visit_table: bool = True) -> PartitionTables:
     names = ("subjects", "stays", "visits", "periods", "withheld", "cohort_table", "traits")
     frames: dict[str, Any] = {name: read_frame(records, name) for name in names}
-    events = scan_frame(records, "events")
-    return PartitionTables(**frames, events=events, has_visit_table=has_visit_table)
+    frames |= {name: scan_frame(records, name) for name in ("events", "unrolled")}
+    return PartitionTables(**frames, has_visit_table=has_visit_table)
 
 
 def follow_up_rule(
@@ -65,7 +65,7 @@ def follow_up_rule(
     )
 
 
-@stage(version=6)
+@stage(version=7)
 def labels(
     folder: Path,
     records: Entry[None],

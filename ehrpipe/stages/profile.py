@@ -33,6 +33,7 @@ from ehrpipe.tables.vocabulary import tally
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import cohort, delivery, familiarity, leaks, shapes
 from ehrpipe.validation.checks import Measure, sum_measures
+from ehrpipe.validation.task_codes import task_code_measures
 from ehrpipe.validation.trait_leaks import TRAIT_KEY, leaking_traits
 from ehrpipe.validation.unmatched_values import unmatched_values
 
@@ -67,10 +68,17 @@ def _totals(entries: Sequence[Entry[Any]], name: str, *key: str) -> pl.DataFrame
 
 def _split_measures(ingests: Sequence[IngestFacts], subjects: int) -> Iterator[Measure]:
     if "splits" in ingests[0].counts["ledger"]:
-        usable = any(facts.supplied_train for facts in ingests)
+        usable = any(facts.may_train for facts in ingests)
         covered = sum(facts.supplied for facts in ingests) if usable else 0
-        detail = "" if usable else "They leave train empty, so the hash splits are used."
+        detail = "" if usable else "They leave train empty, so only their held_out stands."
         yield Measure("supplied_splits", subjects - covered, subjects, detail)
+
+
+def _all_results(ingested: Sequence[Entry[Any]]) -> list[pl.LazyFrame]:
+    """Every row that a task's codes can match."""
+    names = ("events", "unrolled", "traits", "withheld")
+    rows = [scan_frame(entry, name) for entry in ingested for name in names]
+    return rows + [scan_frame(e, "withheld").with_columns(code="source_code") for e in ingested]
 
 
 def _landmarks(gates: Sequence[Entry[GateFacts]]) -> pl.DataFrame:
@@ -126,7 +134,7 @@ def _delivery_counts(
     return counts if task.landmarks.kind == "visit_end" else counts.per(summary["landmarks"])
 
 
-@stage(version=7)
+@stage(version=8)
 def profile(
     folder: Path,
     results: StageOutputs,
@@ -177,7 +185,11 @@ def profile(
                 _totals(gates, "values", "code"), _totals(ingested, "units", "code", "unit")
             ),
             cohort.empty_cohort(attrition),
-            unknown_codes(usage.filter(outcome=0), frozen=frozen_vocabulary),
+            *task_code_measures(
+                task, _all_results(ingested), scoring=scoring, trained=bool(model_profile)
+            ),
+            *delivery.timing_measures(task, reads),
+            unknown_codes(usage.filter(outcome=0), known.rare_share, frozen=frozen_vocabulary),
             leaks.vocabulary_from_train(usage, () if frozen_vocabulary else vocabulary),
         ]
         if not scoring:

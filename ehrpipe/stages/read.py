@@ -99,7 +99,7 @@ def _counted(blocks: Iterable[pl.DataFrame], table: str) -> Iterator[pl.DataFram
             yield rows
 
 
-@stage(version=6)
+@stage(version=7)
 def read(
     folder: Path,
     input_files: Digested[tuple[BoundFile, ...]],
@@ -116,6 +116,8 @@ def read(
     table = bound.table
     fields = _UNMAPPED_FIELDS if isinstance(table, Events) else ()
     unmapped = [name for name in fields if not getattr(table, name.removesuffix("_is_date"))]
+    if isinstance(table, Events) and table.value and not table.unit:
+        unmapped.remove("unit")  # a cell may have one after its number
 
     def write(blocks: Iterator[pl.DataFrame]) -> None:
         blocks = _counted(one_ahead(rows.drop(unmapped) for rows in blocks), bound.name)

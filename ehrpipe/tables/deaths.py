@@ -1,4 +1,4 @@
-"""Deaths that come without a day: known by month or year, or only from a flag."""
+"""Deaths that come without a day, known by month or year or from a flag, and fatal stays."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -7,7 +7,8 @@ import polars as pl
 
 from ehrpipe.config.mapping import FollowUp
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
-from ehrpipe.tables.moments import DEATH, END, FOLLOW_UP
+from ehrpipe.tables.moments import DEATH, END, FOLLOW_UP, START, Moment
+from ehrpipe.tables.visits import LONGEST_STAY
 
 Tables = dict[str, pl.DataFrame]
 
@@ -44,7 +45,7 @@ def with_death_days(
         reports = {name: _narrowed(rows, told, ends) for name, rows in reports.items()}
     if "visits" in reports:
         counts["early_death_flags"] = _flags_before_death(reports["visits"], told)
-        reports["visits"] = _dead_at_end(reports["visits"], undated)
+        reports["visits"] = _ended_by_death(_dead_at_end(reports["visits"], undated), told)
         undated &= ~_is_among(reports["visits"].filter("death_given"))
     # A flag beside a subject says nothing of the day, and such a subject is no survivor.
     dayless = undated & ~has_reason(Reason.FILTERED)
@@ -65,6 +66,22 @@ def _dead_at_end(visits: pl.DataFrame, fatal: pl.Expr) -> pl.DataFrame:
         death=pl.when(fatal).then(END.time).otherwise(DEATH.time),
         death_is_date=pl.when(fatal).then(END.is_date).otherwise(DEATH.is_date),
         death_given=pl.col("death_given") | fatal.fill_null(False),
+    )
+
+
+def _ended_by_death(visits: pl.DataFrame, told: pl.DataFrame) -> pl.DataFrame:
+    """A fatal stay that was never closed ended with the death, by which its codes are known."""
+    deaths = told.group_by("subject_id").agg(DEATH.first_in_group())
+    known, death = deaths.select(_ID, *DEATH.renamed("known")), Moment("known")
+    in_stay = START.by(death) & (death.time - START.time <= LONGEST_STAY)
+    ends = (_IS_FLAGGED | pl.col("death_given")) & END.time.is_null() & in_stay
+    return (
+        visits.join(known, "subject_id", "left", maintain_order="left")
+        .with_columns(
+            end=pl.when(ends).then(death.time).otherwise(END.time),
+            end_is_date=pl.when(ends).then(death.is_date).otherwise(END.is_date),
+        )
+        .select(visits.columns)
     )
 
 

@@ -11,7 +11,7 @@ from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.times import TIME
 from ehrpipe.tables.ledger import Lines
-from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
+from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day, start_of_day
 from ehrpipe.tables.results import RESULT
 from ehrpipe.tables.subjects import mark_repeats, outside_life, with_subject
 from ehrpipe.tables.visits import LINKED, Stays, holding_slots
@@ -24,6 +24,14 @@ _SLOT = pl.col("slot")
 _IS_LATE = (EVENT.time > END.time).fill_null(False)
 _KEY = ["subject_id", "visit_id"]
 _ALWAYS = pl.lit(datetime.min, TIME)
+_CLOSE_OF_LIFE = close_of_day(pl.col("death_day").cast(TIME))
+# A trait counts as known from the start. Of two results one came later, and none says which.
+_HAS_RESULT = pl.any_horizontal(pl.col("value", "value_text").is_not_null())
+_RESULTS = pl.struct("value", "value_bound", "value_text").filter(_HAS_RESULT).n_unique()
+_CHANGES = _RESULTS.over("subject_id", "code", "source_code") > 1
+# What tasks go by, where it differs from what the model sees: the code before any roll-up, and
+# the last instant of the row's own time, if the row became known only later.
+_AS_RECORDED = {"source_code": pl.String, "occurred_at": TIME}
 
 NO_EVENTS = pl.DataFrame(
     schema={
@@ -33,6 +41,7 @@ NO_EVENTS = pl.DataFrame(
         "time": TIME,
         "time_is_date": pl.Boolean,
         "block": pl.UInt8,
+        **_AS_RECORDED,
     }
 )
 NO_WITHHELD = pl.DataFrame(
@@ -45,6 +54,7 @@ NO_WITHHELD = pl.DataFrame(
         "time_is_date": pl.Boolean,
         "visit_start": TIME,  # of the visit that the event is linked to
         "is_input": pl.Boolean,
+        **_AS_RECORDED,
     }
 )
 _NO_STARTS = pl.DataFrame(schema={"visit_id": pl.String, "start": TIME})
@@ -114,7 +124,7 @@ def place_events(
     first_starts: FirstStarts,
 ) -> Placed:
     rows = _linked(groups, states, stays, first_starts)
-    absent = {name: kind for name, kind in RESULT.items() if name not in rows}
+    absent = {name: kind for name, kind in (RESULT | _AS_RECORDED).items() if name not in rows}
     adrift = pl.col("unlinked") & EVENT.time.is_null()
     is_trait = pl.lit(True) if block.static else adrift & block.untimed_is_static
     rows = rows.with_columns(
@@ -128,27 +138,60 @@ def place_events(
     if block.static or block.untimed_is_static:
         traits, rows = rows.filter(IS_KEPT & is_trait), rows.filter(~(IS_KEPT & is_trait))
     counts = _link_counts(rows)
+    rows = _when_known(rows, block)
     rows = rows.with_columns(*EVENT.or_else(END), slot=pl.when(~_IS_LATE).then(_SLOT))
     if not block.input:
         return _kept_from_input(rows, traits, counts)
 
     rows = _in_visits(rows, stays)
+    traits = traits.with_columns(first_reason("reason", Reason.CONFLICTING_ROWS.where(_CHANGES)))
+    changing = traits.filter(~IS_KEPT).n_unique(["subject_id", "code"])
+    counts |= {"traits": traits.n_unique(["subject_id", "code"]), "changing_traits": changing}
+    rolled_up = traits.filter(IS_KEPT, pl.col("source_code").is_not_null())
+    withheld = [
+        _withheld(rows.filter(has_reason(Reason.OPEN_VISIT)), is_input=True),
+        _withheld(_from_birth(rolled_up), is_input=False),
+    ]
     traits = mark_repeats(traits, "subject_id", "code", *RESULT)
     return Placed(
         kept=_kept(rows),
         traits=_kept(traits).cast({"code": pl.String}),
-        withheld=_withheld(rows.filter(has_reason(Reason.OPEN_VISIT)), is_input=True),
+        withheld=pl.concat(withheld),
         lines=Lines.of(pl.concat([rows.filter(~IS_KEPT), traits])),
         counts=counts,
     )
 
 
+def _when_known(rows: pl.DataFrame, block: Events) -> pl.DataFrame:
+    """A result follows its sample, and a billing code the discharge. Neither follows the death."""
+    if not (block.time and (block.time.delay or block.known_at_discharge)):
+        return rows
+    own = rows.select(EVENT.latest).to_series()
+    if block.time.delay:
+        reported = pl.min_horizontal(EVENT.time + block.time.wait, _CLOSE_OF_LIFE)
+        reported = pl.when(EVENT.is_date).then(start_of_day(reported)).otherwise(reported)
+        is_delayed = pl.col("sampled") & EVENT.time.is_not_null()
+        rows = rows.with_columns(time=pl.when(is_delayed).then(reported).otherwise(EVENT.time))
+    if block.known_at_discharge:
+        waits = pl.col("at_discharge") & (EVENT.time <= END.time)
+        rows = rows.with_columns(
+            time=pl.when(waits).then(END.time).otherwise(EVENT.time),
+            time_is_date=pl.when(waits).then(END.is_date).otherwise(EVENT.is_date),
+        )
+    return rows.with_columns(occurred_at=pl.when(EVENT.latest > own).then(own))
+
+
+def _from_birth(traits: pl.DataFrame) -> pl.DataFrame:
+    return traits.with_columns(time=pl.col("birth_day").cast(TIME), time_is_date=True)
+
+
 def _kept_from_input(rows: pl.DataFrame, traits: pl.DataFrame, counts: dict[str, int]) -> Placed:
     """These rows join no visit, since a day visit of theirs would tell the model of them."""
-    from_birth = traits.with_columns(time=pl.col("birth_day").cast(TIME), time_is_date=True)
     not_yet_known = Reason.OPEN_VISIT.where(IS_KEPT & (EVENT.time == NEVER))
-    rows = pl.concat([rows, from_birth]).with_columns(first_reason("reason", not_yet_known))
-    rows = mark_repeats(rows, "subject_id", "code", "time", "time_is_date", *RESULT)
+    rows = pl.concat([rows, _from_birth(traits)]).with_columns(
+        first_reason("reason", not_yet_known)
+    )
+    rows = mark_repeats(rows, "subject_id", "code", "time", "time_is_date", *RESULT, *_AS_RECORDED)
     withheld = _withheld(rows.filter(IS_KEPT), is_input=False)
     return Placed(NO_EVENTS, NO_EVENTS, withheld, Lines.of(rows), counts)
 

@@ -4,6 +4,7 @@ subjects   one row a kept subject
 stays      the kept rows of the visit table, open ones included
 visits     each subject's timeline: finished stays, and day visits for events outside them
 events     every result in a visit, with the time at which it became known
+unrolled   the events whose codes were shortened or crossed, under the codes that they had before
 traits     results with no time, known from the start
 withheld   events in no visit's input: those of open stays, and of `input: false` blocks
 """
@@ -30,7 +31,7 @@ from ehrpipe.tables.events import (
 )
 from ehrpipe.tables.ledger import LINE, Lines, kept_once
 from ehrpipe.tables.moments import END, EVENT, START
-from ehrpipe.tables.results import RESULT, compact, count_changing, without_repeats
+from ehrpipe.tables.results import RESULT, compact, without_repeats
 from ehrpipe.tables.splits import settle_splits
 from ehrpipe.tables.subjects import (
     mark_repeats,
@@ -47,6 +48,12 @@ from ehrpipe.tables.visits import (
     without_provisional_ends,
 )
 
+_EVENT = (
+    *("visit_index", "block", "code", *RESULT),
+    EVENT.earliest.alias("known_at"),
+    EVENT.is_date.alias("known_at_is_date"),
+    "occurred_at",
+)
 _NO_SPLITS = {
     **dict.fromkeys(["subject_id", "split"], pl.String),
     "other_name": pl.Boolean,
@@ -151,7 +158,8 @@ def ingest(
     events, days = open_day_visits(events, first_slot=len(stays.kept))
     visits = timeline(stays.kept, days, subjects.kept)
     events = events.with_columns(visit_index=_visit_index(visits, events["slot"]))
-    events, repeats = without_repeats(events.drop("slot"))
+    unrolled = events.filter(pl.col("source_code").is_not_null()).with_columns(code="source_code")
+    events, repeats = without_repeats(events.drop("slot", "source_code"))
     people = subjects.kept
     if not source.subjects.sex.column:
         people = with_sex_from_traits(people, traits)
@@ -174,14 +182,8 @@ def ingest(
         "subjects": people.join(supplied, "subject_id", "left", maintain_order="left"),
         "stays": stays.kept.drop("slot"),
         "visits": visits.drop("slot"),
-        "events": events.select(
-            "visit_index",
-            "block",
-            "code",
-            *RESULT,
-            known_at=EVENT.earliest,
-            known_at_is_date=EVENT.is_date,
-        ),
+        "events": events.select(_EVENT),
+        "unrolled": compact(unrolled.select(_EVENT).unique().sort(pl.all())),
         "traits": traits,
         "periods": periods.select("subject_id", "start", "end", "end_is_date").sort(pl.all()),
         "cohort_table": listed.select("subject_id", "time", "time_is_date").sort(pl.all()),
@@ -195,8 +197,10 @@ def ingest(
         "doubts": death_counts
         | {
             "other_split_names": int(chosen["other_name"].sum()),
-            "traits": traits.n_unique(["subject_id", "code"]),
-            "changing_traits": count_changing(traits),
+            **{
+                name: sum(block.counts.get(name, 0) for block in placed.values())
+                for name in ("traits", "changing_traits")
+            },
             "reused_visit_ids": len(stays.reused),
             "unclosed_visits": count_unclosed(stays.kept),
         },

@@ -49,6 +49,7 @@ def with_splits(
 ) -> pl.DataFrame:
     """Adds `split`. Subjects that the supplied splits leave out fall to the hash.
 
+    Unless `supplied`, those splits leave nobody to train on, and only their `held_out` stands.
     With `held_out_from`, this is the split of the subject's landmarks before that date.
     """
     keys = subjects["subject_id"]
@@ -69,8 +70,11 @@ def with_splits(
         held_out = described.filter(is_at_held_out_site(settings))["subject_id"]
         is_held_out = pl.col("subject_id").is_in(held_out.implode())
         split = pl.when(is_held_out).then(pl.lit("held_out")).otherwise(split)
-    if supplied and settings.is_random:
-        split = pl.coalesce("supplied_split", split)
+    if settings.is_random:
+        listed = pl.col("supplied_split")
+        split = pl.coalesce(
+            listed if supplied else pl.when(listed == "held_out").then(listed), split
+        )
     return subjects.with_columns(split=split)
 
 

@@ -23,7 +23,7 @@ NO_VISIT_ROWS = pl.DataFrame(
     schema={
         **dict.fromkeys(["subject_id", "visit_id", "kind"], pl.String),
         **dict.fromkeys(["start", "end"], TIME),
-        **dict.fromkeys(["start_is_date", "end_is_date", "death_given"], pl.Boolean),
+        **dict.fromkeys(["start_is_date", "end_is_date", "death_given", "died"], pl.Boolean),
         **dict.fromkeys(["file", "line"], pl.UInt32),
         "reason": pl.UInt8,
     }
@@ -66,6 +66,17 @@ def _with_uses(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(use.scatter(shared["index"], numbers))
 
 
+def _ends_in_death() -> pl.Expr:
+    """The stay's own row says so. The date of death may come from another clock, or another office.
+
+    Some tables repeat a subject's death, or flag, on all of that subject's stays.
+    """
+    by_next_day = (pl.col("death_day") - END.day).dt.total_days() <= 1
+    is_last = END.time.fill_null(NEVER) == END.time.fill_null(NEVER).max().over("subject_id")
+    fatal = (pl.col("died") & (by_next_day | is_last)) | (pl.col("death_given") & by_next_day)
+    return fatal.fill_null(False)
+
+
 def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
     # Rows with one ID are one stay: they may fill each other's gaps, but not disagree.
     nameless = pl.when(pl.col("visit_id").is_null()).then(pl.struct("start", "end", "kind"))
@@ -83,7 +94,7 @@ def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
                 for moment in (START, END)
             ),
             pl.col("kind").min().over("stay"),
-            pl.col("death_given").any().over("stay"),
+            pl.col("death_given", "died").any().over("stay"),
             ATTRIBUTES.min().over("stay"),
         )
         .with_columns(START.or_else(END))
@@ -110,7 +121,7 @@ def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
             "end_is_date",
             ATTRIBUTES,
             end=END.latest.fill_null(NEVER),
-            ends_in_death="death_given",
+            ends_in_death=_ends_in_death(),
             stale_at=START.time + LONGEST_STAY,
         )
         .sort("subject_id", "end", "start", "visit_id", "kind")

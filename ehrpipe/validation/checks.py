@@ -16,7 +16,7 @@ Check = dict[str, Any]
 Counts = Mapping[str, Any]  # what a stage counted, as it is stored in JSON
 
 REFUSING = ("fail", "error")  # a check with such a status refuses the delivery
-_LIMITED_BY_FAULTY_SHARE = ("faulty_rows", "lost_deaths")
+_LIMITED_BY_FAULTY_SHARE = ("faulty_rows", "lost_deaths", "changing_traits")
 
 
 @dataclass(frozen=True)

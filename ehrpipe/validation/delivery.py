@@ -8,9 +8,11 @@ import polars as pl
 
 from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.settings import Range
+from ehrpipe.config.task import Task
 from ehrpipe.sources.reasons import FAULTS, NAMES
 from ehrpipe.tables.codes import code_names
 from ehrpipe.tables.values import Bins
+from ehrpipe.tensors.units import unit_key
 from ehrpipe.validation.checks import Counts, Measure, list_names
 
 _ANY_TABLE = ("malformed_row", "damaged_id", "subject_set_aside")
@@ -34,6 +36,7 @@ _EVENT_REASONS = (
 )
 _REUSED = "are kept as separate stays with one ID. Their codes with no time go to the last."
 _BORROWED = "are kept and placed by their own time, which lies before that visit began."
+_FEW_VALUES = 20  # too few to show that a whole column is misread
 _OUTLIER_SPREADS = 100  # how far beyond its code's outer bin edges a value must lie
 
 
@@ -126,10 +129,18 @@ def _event_measures(table: str, block: Events, counts: Counter[str]) -> Iterator
         yield Measure(f"dangling_links:{table}", counts["dangling_links"], counts["links"])
         yield Measure(f"outside_visit:{table}", counts["outside_visit"], counts["timed_in_visit"])
     if block.value:
-        yield Measure(f"unreadable_values:{table}", counts["unreadable_values"], counts["values"])
+        unread, values = counts["unreadable_values"], counts["values"]
+        yield Measure(f"unreadable_values:{table}", unread, values, advisory=values < _FEW_VALUES)
     if block.crosswalk:
         misses, rows = counts["crosswalk_misses"], counts["crosswalk_rows"]
         yield Measure(f"crosswalk_coverage:{table}", misses, rows)
+
+
+def timing_measures(task: Task, reads: Mapping[str, Counts]) -> Iterator[Measure]:
+    """Rows that may have been coded at discharge matter only to a prediction during their stay."""
+    for table, read in reads.items():
+        if (unknown := read["counts"].get("unknown_timing")) and task.landmarks.after_visit_start:
+            yield Measure(f"timing_known:{table}", unknown, read["rows"])
 
 
 def implausible_values(
@@ -162,9 +173,12 @@ def value_measures(values: pl.DataFrame, units: pl.DataFrame) -> Iterator[Measur
         list_names(odd["code"]),
     )
     by_code = units.sort("code", "unit").group_by("code", maintain_order=True).agg("unit")
-    mixed = by_code.filter(pl.col("unit").list.len() > 1)
-    listed = list_names(f"{code} ({list_names(found, 3)})" for code, found in mixed.rows())
-    yield Measure("mixed_units", len(mixed), len(by_code), listed)
+    mixed = [
+        f"{code} ({list_names(found, 3)})"
+        for code, found in by_code.rows()
+        if len(found) > 1 and len(set(map(unit_key, found))) > 1
+    ]
+    yield Measure("mixed_units", len(mixed), len(by_code), list_names(mixed))
 
 
 def shared_visit_ids(stays: pl.LazyFrame) -> Measure:

@@ -1,6 +1,7 @@
 """Measures of what the reader had to assume, or could not use, in one table."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.validation.checks import Measure, list_names
@@ -22,8 +23,11 @@ def reading_measures(
     if assumed:
         columns = len({*assumed, *(key for file in bound.files for key in file.keys)})
         yield measure("assumed_encoding", len(assumed), columns, list_names(assumed))
+    if sexes := counts.get("sexes"):
+        # Cells that were not understood may be the other sex only if one of the two is absent.
+        is_harmless = sexes == 1 or ("sex_F" in counts and "sex_M" in counts)
+        yield replace(measure("unclear_sex", counts["unclear_sex"], sexes), advisory=is_harmless)
     for check, total in (
-        ("unclear_sex", "sexes"),
         ("contradicted_times", "twin_times"),
         ("filter_near_misses", "filter_cells"),
     ):

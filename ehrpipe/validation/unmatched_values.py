@@ -1,6 +1,7 @@
 """Values in the settings that no row has. Beside one that matches, a misspelt one shows nowhere."""
 
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 
 import polars as pl
 
@@ -46,15 +47,21 @@ def unmatched_values(
     tables: Sequence[pl.LazyFrame],
 ) -> Iterator[Measure]:
     """`tables` are the partitions' subjects and stays."""
-    listed, absent, places = 0, 0, []
+    listed, absent, places, misspelt = 0, 0, [], False
     for setting, column, values in _listed_values(source, task, splits, preset):
         if not values:
             continue
         cells = pl.col(column).str.to_lowercase().unique()
         holders = (table for table in tables if column in table.collect_schema())
         found = {cell for table in holders for cell in table.select(cells).collect()[column]}
-        if missing := [f'"{value}"' for value in values if value.lower() not in found]:
-            places.append(f"{list_names(missing)} in {setting}")
+        if missing := [value for value in values if value.lower() not in found]:
+            places.append(list_names(f'"{value}"' for value in missing) + f" in {setting}")
+        others = found - {None, *(value.lower() for value in values)}
+        # A number that is like another, as OMOP's kinds of visit are, is no sign of a slip.
+        words = (value.lower() for value in missing if not value.isdigit())
+        misspelt |= any(get_close_matches(word, others, cutoff=0.8) for word in words)
         listed, absent = listed + len(values), absent + len(missing)
     if listed:
-        yield Measure("listed_values_found", absent, listed, "; ".join(places))
+        yield Measure(
+            "listed_values_found", absent, listed, "; ".join(places), advisory=not misspelt
+        )

@@ -26,6 +26,7 @@ def labelled(frames, config, *, scoring=False):
         *(frames[name] for name in ("stays", "visits", "periods", "withheld", "cohort_table")),
         frames["traits"],
         frames["events"].lazy(),
+        frames["unrolled"].lazy(),
         has_visit_table=config.source.visits is not None,
     )
     rule = settle_follow_up(

@@ -211,25 +211,42 @@ def next_visit(life, at, outcome, at_end):
     return start, not (at_end and (under_way or (start and follows_on(at, start))))
 
 
+def dies_in(stay, death):
+    """By its end, within an hour after it, or on the day whose midnight stands for its end."""
+    if not (death and stay.end):
+        return bool(death)
+    soon = isinstance(death, datetime) and death - instant(stay.end) <= timedelta(hours=1)
+    return by(death, stay.end) or soon or stay.end == opening(day(death))
+
+
+def death_in(stay, death):
+    return stay.end if stay.end and day(death) > day(stay.end) else death
+
+
 def occurrences(life, landmark, task, outcome, recurrent=False, until=None):
     """For each plain outcome behind this one: its next time, whether at risk, and its `until`."""
     recurrent, until = recurrent or outcome.recurrent, until or outcome.until
     at, at_end = landmark.time, task.landmarks.kind == "visit_end"
+    death = life.subject.death
     if outcome.any:
         members = (task.outcomes[name] for name in outcome.any)
         return [o for m in members for o in occurrences(life, landmark, task, m, recurrent, until)]
     if outcome.event == "death":
-        when, at_risk = life.subject.death, True
+        when, at_risk = death, True
     elif outcome.event == "next_visit":
         when, at_risk = next_visit(life, at, outcome, at_end)
     else:
         facts = [f for f in life.facts if f.code in outcome.codes]
         later = [f.time for f in facts if (opening(f.time) if at_end else f.occurred) > instant(at)]
         when, at_risk = min(later, key=instant, default=None), recurrent or len(later) == len(facts)
+        if when and death and not by(when, death):
+            when = death
     if until:
         stay = landmark.stay
         at_risk = at_risk and bool(stay) and instant(stay.end) > instant(at)
-        if when and stay and stay.end and not by(when, stay.end):
+        if when and stay and dies_in(stay, death):
+            when = death_in(stay, death) if outcome.event == "death" else when
+        elif when and stay and stay.end and not by(when, stay.end):
             when = None
     return [(when, at_risk, until)]
 
@@ -242,8 +259,7 @@ def label_of(life, landmark, task, outcome, follow_up, data_end):
     when, rival = min((w for w, _, _ in found if w), key=instant, default=None), death
     if all(until for _, _, until in found):
         leaves = landmark.stay.end
-        if leaves and not (death and by(death, leaves)):
-            rival = leaves
+        rival = death_in(landmark.stay, death) if dies_in(landmark.stay, death) else leaves
         if not leaves and follow_up and data_end <= instant(follow_up):
             follow_up = data_end
     if when and death and not by(when, death):

@@ -111,7 +111,7 @@ def test_bounds_and_categories_may_stand_in_columns_of_their_own(events):
 
 
 def test_text_counts_as_unreadable_only_where_a_number_was_meant(plan_with):
-    content = "id,code,value\na,K,4\na,K,5\na,K,hemolysed\na,HIV,positive\na,HB,13.5 g/dL\n"
+    content = "id,code,value\na,K,4\na,K,5\na,K,hemolysed\na,HIV,positive\na,BP,120/80\n"
     assert read_table(plan_with(content), "events")[1].counts["unreadable_values"] == 2
 
 

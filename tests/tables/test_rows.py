@@ -246,13 +246,15 @@ def test_order_within_a_visit_is_by_block_then_code(result):
 
 
 @pytest.mark.parametrize(("is_date", "codes"), [("false", [["[EMPTY]"], ["X"]]), ("true", [["X"]])])
-def test_midnight_is_a_date_only_if_the_mapping_says_so(result, is_date, codes):
+def test_midnight_among_other_times_is_a_date_only_if_the_mapping_says_so(result, is_date, codes):
     run = result(
         f"source.visits.end={{column: end, midnight_is_date: {is_date}}}",
-        visits="id,visit,start,end\na,v1,2020-01-01 00:00:00,2020-01-05 00:00:00",
+        visits="""id,visit,start,end
+        a,v0,2019-01-01,2019-01-05 09:00:00
+        a,v1,2020-01-01,2020-01-05 00:00:00""",
         events="id,visit,code,time\na,v1,X,2020-01-05 10:00:00",
     )
-    assert visit_codes(run) == codes
+    assert visit_codes(run)[1:] == codes
 
 
 def test_a_far_placeholder_is_no_death_and_no_end(result):

@@ -6,15 +6,18 @@ source:
   subject_id: patientunitstayid
   visit_id: patientunitstayid
   subjects:
-    # A stay with no discharge status is followed only until it leaves the unit.
+    # Whoever died in the unit died in hospital. A stay with no other word of how it ended is
+    # followed only until it leaves the unit.
     query: &stays |
       SELECT patientunitstayid, uniquepid, hospitalid, gender, age, unittype, 2000 AS admission_year,
              admitted, discharged,
-             CASE WHEN hospitaldischargestatus = 'Expired' THEN discharged END AS death,
-             CASE WHEN hospitaldischargestatus IN ('Expired', 'Alive') THEN discharged
+             CASE WHEN in_hospital = 'expired' THEN discharged
+                  WHEN in_unit = 'expired' THEN LEAST(left_unit, discharged) END AS death,
+             CASE WHEN in_hospital IN ('expired', 'alive') OR in_unit = 'expired' THEN discharged
                   ELSE LEAST(left_unit, discharged - INTERVAL '1 minute') END AS last_known
       FROM (
         SELECT *, TIMESTAMP '2000-07-01 12:00:00' AS admitted,
+               LOWER(hospitaldischargestatus) AS in_hospital, LOWER(unitdischargestatus) AS in_unit,
                TIMESTAMP '2000-07-01 12:00:00' + CAST(unitdischargeoffset AS INTEGER) * INTERVAL '1 minute' AS left_unit,
                TIMESTAMP '2000-07-01 12:00:00' + CAST(hospitaldischargeoffset AS INTEGER) * INTERVAL '1 minute' AS discharged
         FROM patient

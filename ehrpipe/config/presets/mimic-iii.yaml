@@ -30,7 +30,7 @@ source:
     labs:
       file: labevents
       code: "LAB//{itemid}"
-      time: charttime
+      time: {column: charttime, delay: 12h}  # when the sample was taken
       value: [valuenum, value]
       unit: valueuom?
       descriptions: {file: d_labitems, code: "LAB//{itemid}", text: label}

@@ -33,7 +33,7 @@ source:
     labs:
       file: labevents
       code: "LAB//{itemid}"
-      time: [storetime, charttime]
+      time: {column: [storetime, charttime], sampled: charttime, delay: 12h}
       value: [valuenum, value]
       unit: valueuom?
       descriptions: {file: d_labitems, code: "LAB//{itemid}", text: label}
