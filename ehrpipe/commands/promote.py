@@ -12,7 +12,7 @@ from ehrpipe.results import history
 from ehrpipe.results.promotions import Action, add_events
 from ehrpipe.results.summary import by_outcome
 from ehrpipe.stages import graph
-from ehrpipe.stages.compare import CompareFacts, reads_alike
+from ehrpipe.stages.compare import CompareFacts
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -37,8 +37,8 @@ def _by_comparison(run: Executor, new: Record, rival: Record) -> tuple[Action, s
     if found and found.gains:
         action: Action = "promoted" if found.result == "not worse" else in_doubt
         reason = _told(found, name, strict=in_doubt == "refused")
-        if not reads_alike(run.out, new, rival):
-            reason += " Their mappings differ, so each was scored on the delivery that it read."
+        if found.by_stored_risks:
+            reason += " Each was scored on the records of its own run."
         return "refused" if found.result == "clearly worse" else action, reason
     ours = by_outcome(new.entry(run.out, "evaluate").facts["metrics"])
     if losses := separate_losses(ours, by_outcome(rival.summary["metrics"]), margin):

@@ -17,7 +17,7 @@ from ehrpipe.results.learnt import Learnt
 from ehrpipe.results.scoring_setup import CROSSWALK
 from ehrpipe.results.training_data import TrainingData
 from ehrpipe.stages.evaluate import predicted_risks
-from ehrpipe.store.entries import Entry
+from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.labels import NOT_AT_RISK, read_labels
@@ -28,13 +28,16 @@ class CompareFacts:
     result: Result
     landmarks: int
     gains: list[str]
+    by_stored_risks: bool
 
 
 def reads_alike(out: Folder, new: Record, current: Record) -> bool:
     """Whether the new run's records are those that the current model would read from its tables.
 
     Any key of a mapping can change them, but for those that only give labels and splits.
+    Records that an older release prepared cannot be tokenised again.
     """
+    from ehrpipe.stages.ingest import ingest  # needs Polars
 
     def reading(record: Record) -> tuple[dict[str, Any], dict[str, str | None]]:
         mapping = to_tree(history.config_of(record).source)
@@ -42,7 +45,9 @@ def reads_alike(out: Folder, new: Record, current: Record) -> bool:
         walks = {label: digest for label, digest in walks.items() if digest}
         return mapping | {"follow_up_ends": None, "splits": None}, walks
 
-    return reading(new) == reading(history.trainer_of(out, current))
+    versions = {entry.inputs.get("stage version") for entry in new.entries(out, "ingest")}
+    is_recent = versions == {digest_of(ingest.version)}
+    return is_recent and reading(new) == reading(history.trainer_of(out, current))
 
 
 def _who_and_when(data: TrainingData) -> pa.Table:
@@ -82,4 +87,4 @@ def compare(
     result, gains = compare_models(
         ours[rows], new, current, prepared.outcomes, prepared.horizons_days, margin
     )
-    return CompareFacts(result, len(rows), list(map(str, gains)))
+    return CompareFacts(result, len(rows), list(map(str, gains)), current_data is not None)

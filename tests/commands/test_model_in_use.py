@@ -54,7 +54,7 @@ def reason(out):
     ("settings", "in_use", "why"),
     [
         ([LEARNS_NOTHING], 1, "It is clearly worse than run 000001 on"),
-        ([OTHER_SPELLING], 2, "Their mappings differ"),
+        ([OTHER_SPELLING], 2, "on the records of its own run"),
         ([OTHER_SPELLING, LEARNS_NOTHING], 1, "It is clearly worse than run 000001 on"),
         ([LEARNS_NOTHING, "task.horizons_days=[200]"], 2, "first model for this task"),
         (["splits={seed: 1, held_out: 0.02}"], 2, "too few events"),
