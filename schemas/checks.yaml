@@ -94,7 +94,7 @@ cohort:
   splits_not_empty: {title: A stated split leaves landmarks on both sides, unit: splits, fail: 0,
     remedy: "Check the spelling, or choose a date, site or attribute that leaves landmarks on both sides."}
   dates_not_shifted: {title: A split by date is made on real dates, unit: splits,
-    remedy: "These dates were shifted for each subject, so the split is no test of a later period. Split by subject or by site."}
+    remedy: "These dates were shifted for each subject, so the split is no test of a later period, and is reported as internal validation. Split by subject or by site."}
   excluded_codes_found: {title: The codes that exclude a subject occur in the data, unit: rules,
     remedy: "eligibility.without_codes matches no code, so it leaves nobody out. Write codes as they are in the tokens."}
   listed_codes_found: {title: Each code that the task lists occurs, unit: codes,
@@ -103,23 +103,23 @@ cohort:
     remedy: "Write each code as the data does, and list a category under `prefixes`. If they really are different codes, set validation.thresholds.code_near_misses.fail to 1."}
   limit_has_one_unit: {title: Results that are held against a limit have one unit, unit: limits, fail: 0,
     remedy: "State the limit's `unit`. To count another unit too, define an outcome for each and join them with `any`."}
-  events_in_splits: {title: Each split holds an outcome, unit: splits,
-    remedy: "Expect no usable metrics. Use more subjects or a longer horizon."}
+  events_in_splits: {title: Each split holds an outcome, unit: splits, fail: 0,
+    remedy: "A model needs outcomes to learn from, and its metrics need others. Use more subjects, a longer horizon or other splits."}
   listed_values_found: {title: Each listed site and kind of visit occurs, unit: values, fail: 0,
     remedy: "No row that was kept has these values. Correct their spelling, or remove them."}
   other_split_names: {title: "Supplied splits are named train, tuning or held_out", unit: subjects,
     remedy: "Subjects of any other split count as held_out. Rename the split if it is meant for training."}
   supplied_splits: {title: The supplied splits cover the subjects, unit: subjects,
     remedy: "These subjects were split by hash. List them if that is not meant."}
-  follow_up_at_last_visit: {title: Survivors are followed past their last visit, unit: survivors, warn: 0.5,
-    remedy: "Risks will be too high. Set source.follow_up_ends to when deaths stopped being recorded."}
-  follow_up_after_last_record: {title: Follow-up does not end a fixed time after the last record, unit: survivors, warn: 0.2,
-    remedy: "Survivors are censored for staying away, so risks will be too high. Set source.follow_up_ends to when outcomes stopped being recorded."}
+  follow_up_at_last_visit: {title: Survivors are followed past their last visit, unit: survivors, warn: 0.5, fail: 0.5,
+    remedy: "This makes risks too high. Set source.follow_up_ends to the date on which outcomes stopped being recorded, or to end_of_data. If only a stay's outcomes are known, give the outcome `until: discharge`."}
+  follow_up_after_last_record: {title: Follow-up does not end a fixed time after the last record, unit: survivors, warn: 0.2, fail: 0.2,
+    remedy: "Survivors are censored for staying away, which makes risks too high. Set source.follow_up_ends to the date on which outcomes stopped being recorded, or to end_of_data."}
   stray_future_dates: {title: No stray date lies past the data's end, unit: deliveries,
     remedy: "Correct these dates, or state the end as a date in source.follow_up_ends."}
-  deaths_after_follow_up: {title: Deaths lie within follow-up, unit: deaths,
-    remedy: "Correct source.follow_up_ends, or choose with source.deaths_after_follow_up."}
-  landmarks_without_follow_up: {title: Landmarks lie within follow-up, unit: landmarks,
+  deaths_after_follow_up: {title: Deaths lie within follow-up, unit: deaths, fail: 0.25,
+    remedy: "If deaths were recorded for longer, say until when in source.follow_up_ends. Otherwise set source.deaths_after_follow_up to censor or count."}
+  landmarks_without_follow_up: {title: Landmarks lie within follow-up, unit: landmarks, fail: 0.1,
     remedy: "They are censored at day 0. Check source.follow_up_ends."}
 tensors:
   contract: {title: A stage's table has the agreed columns and types, unit: partitions, fixed: true, remedy: *bug}

@@ -269,6 +269,7 @@ class Labels(_Outcomes, _Attributes):
     age: pl.UInt8
     sex: pl.String = Field(isin=SEXES)
     is_new_subject: pl.Boolean | None  # with a split by date: it has no landmark before that date
+    split_group: pl.String | None  # with `splits.by`: one value for all of a subject's landmarks
 
     @pa.dataframe_check
     @classmethod

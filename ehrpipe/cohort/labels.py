@@ -21,6 +21,7 @@ from ehrpipe.cohort.landmarks import find_landmarks
 from ehrpipe.cohort.outcomes import follow_outcome
 from ehrpipe.cohort.partition import LANDMARK, PartitionTables
 from ehrpipe.cohort.worklist import Shortlist, still_at_risk
+from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.tables.moments import age_years
@@ -132,6 +133,10 @@ def build_labels(
     if task.landmarks.kind != "visit_end":
         rows = with_record_indices(rows, tables)
 
+    if (by := f"{ATTRIBUTE}{splits.by}") in rows.columns and splits.by:
+        group = pl.coalesce(pl.first(by).over("subject_id"), "subject_id")
+        rows = rows.with_columns(split_group=group)
+
     outcomes = [name for n in range(len(task.outcome_names)) for name in outcome_columns(n)]
     labels = rows.select(
         "subject_id",
@@ -146,7 +151,7 @@ def build_labels(
         LANDMARK.is_date,
         "source_visit_id",
         ATTRIBUTES,
-        "^is_new_subject$",
+        "^(is_new_subject|split_group)$",
     )
     # The checks are about follow-up as the source gives it, with no cut and no later death added.
     times = labels.select("subject_id", LANDMARK.time, LANDMARK.is_date)

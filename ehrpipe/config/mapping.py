@@ -293,7 +293,7 @@ class Source:
     follow_up_ends: FollowUp
     # The table of `task.landmarks`, which `Config` puts here to be read like any other.
     landmarks: CohortTable | None = field(default=None, metadata={"derived": True})
-    deaths_after_follow_up: Literal["censor", "count"] = "censor"
+    deaths_after_follow_up: Literal["censor", "count"] | None = None  # None censors, if few
     encoding: str | None = None
     time_format: tuple[str, ...] = ()
     century_from: int | None = None

@@ -8,7 +8,8 @@ from typing import Any
 
 from ehrpipe.config.convert import from_tree
 from ehrpipe.config.layers import COHORT_TABLE_KEYS, Layer, override_layer, preset_layer, task_layer
-from ehrpipe.config.settings import OutputSettings, ScoringSettings
+from ehrpipe.config.mapping import FollowUp
+from ehrpipe.config.settings import Config, OutputSettings, ScoringSettings, SplitSettings
 from ehrpipe.engine.plan import Plan, maps_subjects, own_layers, plan_from
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import UsageError
@@ -81,6 +82,11 @@ def _without_outcomes(source: dict[str, Any], task: dict[str, Any]) -> dict[str,
 
 def _frozen_tree(model: FrozenModel, *, with_outcomes: bool) -> dict[str, Any]:
     tree = copy.deepcopy(model.setup.settings)
+    # A date on which the training data ended says nothing of another delivery.
+    ends = tree["source"]["follow_up_ends"]
+    ends["until"] = None
+    if ends["at"] and FollowUp(ends["at"]).rule == "date":
+        ends["at"] = "end_of_data"
     source = tree["source"] if with_outcomes else _without_outcomes(tree["source"], tree["task"])
     for table in filter(None, (source["subjects"], source["visits"])):
         table["attributes"] = [f"{c.removesuffix('?')}?" for c in table.get("attributes", ())]
@@ -132,10 +138,12 @@ def _forget_mapping(tree: dict[str, Any]) -> list[Layer]:
     return [task_layer("readmission")]
 
 
-def states_follow_up(plan: Plan, layers: Sequence[Layer]) -> bool:
-    assert plan.model
-    other_preset = plan.config.preset != plan.model.setup.settings["preset"]
-    return other_preset or any(layer.gives(("source", "follow_up_ends")) for layer in layers)
+def _with_patients(config: Config) -> Config:
+    """A preset's `splits.by` says which subjects are one patient, whom intervals count once."""
+    by = preset_layer(config.preset).tree.get("splits", {}).get("by") if config.preset else None
+    return (
+        replace(config, splits=SplitSettings(by=by)) if by in config.source.attributes else config
+    )
 
 
 def plan_scoring(
@@ -166,4 +174,5 @@ def plan_scoring(
     restore(tree, [*own_layers(request), overrides])
     layers = [*below, Layer("the model", tree), *files, overrides]
     plan = plan_from(request, layers, list_parts(request.data), model)
-    return replace(plan, evaluated_from=evaluated_from)
+    config = _with_patients(plan.config) if evaluated_from else plan.config
+    return replace(plan, config=config, evaluated_from=evaluated_from)

@@ -5,11 +5,11 @@
                |--> labels -------------------^          '--> describe
                '--> rejects
 
-    shards, labels -> train (BEHRT) ---------> blend -> freeze
-                 '--> fit (linear, boosted) ---^ '----> predict -> evaluate -> decisions
+    shards, labels -> train (BEHRT) ---------> blend -> freeze -> predict -> evaluate -> decisions
+                 '--> fit (linear, boosted) ---^
 
-    With a frozen model: model, shards, labels -> predict -> evaluate -> periods -> decisions
-                                                     '-> recalibrate
+    With a frozen model: labels -> unseen -> predict -> evaluate -> periods -> decisions
+                          model, shards ------^   '-> recalibrate
 
 Landmarks that are no visits' ends put `labels` before the vocabulary. So does a split by date,
 which also puts `earlier` between the shards and all that learns from them.
@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING, Any
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job
+from ehrpipe.evaluation.landmarks import read_landmarks
 from ehrpipe.model.archive import list_files
 from ehrpipe.model.training_profile import TrainingProfile
 from ehrpipe.results import history
@@ -49,6 +50,7 @@ from ehrpipe.stages import (
 )
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.records import Record
+from ehrpipe.training.reach import refuse_unreached
 
 if TYPE_CHECKING:
     from ehrpipe.engine.plan import Plan
@@ -87,6 +89,7 @@ class Labelled:
     model: Entry[None]
     data: TrainingData
     predictions: Entry[score.ScoreFacts]
+    learnt_from: int | None  # landmarks, which are not `held_out`; None if the model cannot tell
 
 
 def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validation:
@@ -200,7 +203,9 @@ def sharding(run: Executor, checked: Validation) -> list[Entry[Any]]:
     )
 
 
-def _before_the_cut(run: Executor, data: TrainingData, config: Config) -> TrainingData:
+def _to_learn_from(run: Executor, data: TrainingData, config: Config) -> TrainingData:
+    task = config.task
+    refuse_unreached(read_landmarks(data.prepared), task.outcome_names, max(task.horizons_days))
     if not config.splits.cut:
         return data
     count = earlier.count_shards(data)
@@ -218,7 +223,7 @@ def fitting(
     """
     config = history.config_of(prepared)
     with run.out.fitting():
-        data = data or _before_the_cut(run, training_data(run.out, prepared), config)
+        data = data or _to_learn_from(run, training_data(run.out, prepared), config)
         jobs, left_out = fit.fit_jobs(run.out, data, config)
         # One at a time, since each may hold a gigabyte of features.
         return {name: run.one(job) for name, job in jobs.items()}, left_out
@@ -246,7 +251,7 @@ def _scores(
 def training(run: Executor, prepared: Record, start: Start) -> Training:
     config, data = history.config_of(prepared), training_data(run.out, prepared)
     kind, device = config.model.kind, config.training.device
-    learnt = _before_the_cut(run, data, config)
+    learnt = _to_learn_from(run, data, config)
     models = {"behrt": _behrt(run, learnt, config, start)} if kind in ("behrt", "blend") else {}
     fitted, left_out = fitting(run, prepared, learnt)
     models |= fitted
@@ -257,7 +262,7 @@ def training(run: Executor, prepared: Record, start: Start) -> Training:
     setup, crosswalks = scoring_setup(run.out, prepared)
     frozen = run.one(freeze.freeze(model, setup, crosswalks))
 
-    predictions = run.one(_scores(model, data.shards, data.labels, _WITH_SPLITS, device))
+    predictions = run.one(_scores(frozen, data.shards, data.labels, _WITH_SPLITS, device))
     texts, seed = setup.descriptions, config.training.seed
     compared = models if config.evaluation.baselines else members
     # BEHRT has its linear path only in the blend's folder.
@@ -306,18 +311,28 @@ def comparison(
     return run.one(compare.compare(data, new.entry(out, "predict"), risks, learnt, margin))
 
 
-def scoring_with_outcomes(run: Executor, plan: "Plan", checked: Validation) -> Labelled:
+def scoring_with_outcomes(
+    run: Executor, plan: "Plan", checked: Validation, learnt: Digested[Any] | None
+) -> Labelled:
+    from ehrpipe.stages.unseen import unseen
+
     assert plan.model and checked.outputs
     folder, outputs = plan.model.folder, checked.outputs
     model = run.one(freeze.keep(Digested(digest_of(list_files(folder)), folder)))
     labels = tuple(part.labels.only("labels.parquet") for part in outputs.partitions)
+    seen = None
+    if learnt:
+        parts = enumerate(outputs.partitions)
+        marked = run.all(unseen(labels[p], part.records, learnt).of(p) for p, part in parts)
+        labels = tuple(entry.only("labels.parquet") for entry in marked)
+        seen = sum(entry.facts.learnt_from for entry in marked)
     data = TrainingData(tuple(sharding(run, checked)), labels, outputs.vocabulary, plan.config.task)
     risks = run.one(_scores(model, data.shards, labels, _WITH_SPLITS, plan.config.training.device))
-    return Labelled(model, data, risks)
+    return Labelled(model, data, risks, seen)
 
 
 def evaluating(run: Executor, plan: "Plan", labelled: Labelled) -> dict[str, Any]:
-    """Every landmark is `held_out` here, so training's own evaluation serves."""
+    """What is new to the model is `held_out` here, so training's own evaluation serves."""
     data, risks, training = labelled.data, labelled.predictions, plan.config.training
     overall = run.one(evaluate.evaluate(data, risks, {}, {}, training.seed, training.device))
     by_period = run.one(periods.periods(data, risks, overall, training.seed))

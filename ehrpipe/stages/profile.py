@@ -39,7 +39,7 @@ from ehrpipe.validation.unmatched_values import unmatched_values
 
 SNAPSHOT = "snapshot.json"
 _SHIFTED_FROM_YEAR = 2090
-_OF_FROZEN_MODEL = "The model was trained elsewhere or earlier, so every landmark here is held out."
+_OF_FROZEN_MODEL = "The model was trained elsewhere or earlier, and nothing was fitted here."
 
 
 @dataclass(frozen=True)
@@ -217,7 +217,9 @@ def profile(
                 "cohort": table,
                 "incidence": outcomes[0]["incidence"],
                 "by_outcome": outcomes,
-                "validation": _OF_FROZEN_MODEL if model_profile else describe_split(splits),
+                "validation": _OF_FROZEN_MODEL
+                if model_profile
+                else describe_split(splits, shifted_dates=shifted),
             }
         counts = {key: table["all"][key] for key in ("landmarks", "outcomes")}
         day_visits = sum(gate.facts.day_visits for gate in gates)

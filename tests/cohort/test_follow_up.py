@@ -2,6 +2,8 @@ from datetime import date, timedelta
 
 import pytest
 
+from ehrpipe.config.settings import ValidationSettings
+from ehrpipe.validation.checks import limits
 from ehrpipe.validation.cohort import follow_up_measures
 from tests.cohort.engine import small_study
 
@@ -68,6 +70,51 @@ def test_periods_that_end_a_fixed_time_after_the_last_record_are_noticed(
     )
     found = measures(study)["follow_up_after_last_record"]
     assert (found.failed, found.total) == (alike, 8)
+
+
+def failing(study):
+    shares = {name: m.failed / max(m.total, 1) for name, m in measures(study).items()}
+    return [n for n, m in measures(study).items() if shares[n] > limits(m, ValidationSettings())[1]]
+
+
+@pytest.mark.parametrize(
+    ("rule", "living_days", "dead_days", "settings", "fails"),
+    [
+        # Days from the only visit to the end of follow-up. The dead die after 100 days.
+        ("periods", 0, 100, (), ["follow_up_at_last_visit"]),
+        ("periods", 60, 160, (), ["follow_up_after_last_record"]),
+        ("periods", 60, 160, ("task.horizons_days=30",), []),
+        ("periods", 365, 100, (), []),
+        ("periods", 365, 10, (), ["deaths_after_follow_up"]),
+        ("periods", 365, 10, ("task.horizons_days=30",), []),
+        ("periods", 365, 10, ("source.deaths_after_follow_up=censor",), []),
+        ("periods", 0, 10, ("source.follow_up_ends=end_of_data",), []),
+        ("periods", 0, 10, ("source.follow_up_ends=last_record",), []),
+        ("column", 0, 100, (), []),
+        ("column", 365, 10, (), ["deaths_after_follow_up"]),
+        ("column", 365, None, (), []),
+        ("column", None, None, (), ["landmarks_without_follow_up"]),
+    ],
+)
+def test_follow_up_that_biases_the_labels_fails_unless_it_was_chosen(
+    tmp_path, rule, living_days, dead_days, settings, fails
+):
+    def after(n, days):
+        return "" if days is None else date(2020, 1, 1) + timedelta(11 * n + days)
+
+    ends = {n: after(n, living_days if n < 6 else dead_days) for n in range(8)}
+    people = (f"{n},1950-01-01,{after(n, None if n < 6 else 100)},{ends[n]}" for n in ends)
+    study = small_study(
+        tmp_path,
+        *YEAR,
+        PERIODS % "" if rule == "periods" else "source.follow_up_ends=seen",
+        *settings,
+        subjects="\n".join(["id,birth,death,seen", *people]),
+        visits="id,visit,start,end\n"
+        + "\n".join(f"{n},{n},{after(n, 0)},{after(n, 0)}" for n in ends),
+        periods="id,from,to\n" + "\n".join(f"{n},2019-01-01,{end}" for n, end in ends.items()),
+    )
+    assert failing(study) == fails
 
 
 def test_days_of_follow_up_count_from_the_current_or_an_earlier_discharge(tmp_path):

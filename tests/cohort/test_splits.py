@@ -69,7 +69,7 @@ def test_a_split_that_cannot_be_made_is_refused(tmp_path, setting, message):
 
 
 @pytest.mark.slow
-def test_an_empty_split_fails_and_shifted_dates_warn(tmp_path):
+def test_an_empty_split_fails_and_shifted_dates_are_no_temporal_validation(tmp_path):
     data = deliver(tmp_path / "data", **TABLES)
     message = refused(data, tmp_path / "out", "splits.held_out_from=2030-01-01")
     assert "The held_out split is empty: splits.held_out_from is 2030-01-01" in message
@@ -78,7 +78,7 @@ def test_an_empty_split_fails_and_shifted_dates_warn(tmp_path):
     data = deliver(tmp_path / "shifted", **shifted)
     result = validate(data, tmp_path / "other", "splits.held_out_from=2150-01-10", NO_TUNING, SITES)
     assert checks(result.summary)["dates_not_shifted"][0] == "warn"
-    assert result.summary["validation"].startswith("Temporal validation")
+    assert result.summary["validation"].startswith("Internal validation")
     assert result.labels().columns[-3:] == ["outcome", "source_visit_id", "site"]
 
 

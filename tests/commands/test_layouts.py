@@ -50,12 +50,14 @@ def test_omop_without_deaths_refuses_mortality(simulated, tmp_path):
     assert "No death is recorded" in refused(tmp_path / "data", tmp_path / "out")
 
 
-def test_omop_without_observation_periods_warns_of_its_follow_up(simulated, tmp_path):
+def test_omop_without_observation_periods_follows_everyone_to_the_end_of_the_data(
+    simulated, tmp_path
+):
     write_layout(simulated, "omop-5.4", tmp_path / "data")
     next(p for p in (tmp_path / "data").iterdir() if "period" in p.name.lower()).unlink()
     summary = validate(tmp_path / "data", tmp_path / "out").summary
-    assert {"table_present:follow_up", "follow_up_at_last_visit"} <= raised(summary).keys()
-    assert "last record" in summary["follow_up"]
+    assert "table_present:follow_up" in raised(summary)
+    assert "ends with the data" in summary["follow_up"]
 
 
 def test_measurements_become_binned_tokens_and_telling_observations_never_do(simulated, tmp_path):

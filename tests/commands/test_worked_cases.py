@@ -80,7 +80,11 @@ def test_public_data_gives_its_reference_values(
     public_data, tmp_path, name, counts, mortality, readmission
 ):
     config = ROOT / "examples" / "desynpuf.yaml" if name == "desynpuf" else None
-    result = validate(public_data / name, tmp_path, config=config)
+    settings = []
+    if name == "mimic-iv-demo-omop":  # its observation periods end with each subject's last visit
+        assert "follow_up_at_last_visit: 8" in refused(public_data / name, tmp_path)
+        settings = ["source.follow_up_ends=last_record"]
+    result = validate(public_data / name, tmp_path, *settings, config=config)
     summary, ledger = result.summary, result.summary["ledger"]
     assert (summary["subjects"], summary["deaths"], summary["visits"])[: len(counts)] == counts
     for rows in ledger.values():

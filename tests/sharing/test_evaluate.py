@@ -26,14 +26,16 @@ def evaluated(simulated, out, tmp_path_factory):
     return folder
 
 
-def test_every_landmark_is_evaluated_with_the_labels_and_risks_of_training(evaluated, out):
+def test_the_training_data_gives_the_labels_risks_and_figures_of_training(evaluated, out):
     ours, theirs = ehrpipe.open_run(evaluated), ehrpipe.open_run(out)
-    assert ours.labels().drop("split").equals(theirs.labels().drop("split"))
+    assert ours.labels().equals(theirs.labels())
     assert ours.predictions().select(RISKS).equals(theirs.predictions().select(RISKS))
     metrics = ours.summary["metrics"]
     periods = metrics["horizons"]["365"]["periods"]
-    assert metrics["landmarks"] == len(theirs.labels()) == sum(p["landmarks"] for p in periods)
-    assert sum(p["events"] for p in periods) == (theirs.labels()["event"] == 1).sum()
+    unseen = theirs.labels().filter(split="held_out")
+    assert metrics["horizons"]["365"]["auc"] == theirs.summary["metrics"]["horizons"]["365"]["auc"]
+    assert metrics["landmarks"] == len(unseen) == sum(p["landmarks"] for p in periods)
+    assert sum(p["events"] for p in periods) == (unseen["event"] == 1).sum()
     assert periods[0]["name"] in (evaluated / "report.html").read_text()
 
 
@@ -93,14 +95,13 @@ def small_model(tmp_path_factory):
     return folder / "out"
 
 
-def test_the_end_of_follow_up_is_the_deliverys_own_or_is_warned_of(small_model, tmp_path):
+def test_the_end_of_follow_up_is_the_deliverys_own_or_that_of_its_data(small_model, tmp_path):
     data = small_site(tmp_path / "data", MAPPING.replace("2025-12-31", "2020-07-04"))
     stated = ehrpipe.evaluate(data, small_model, tmp_path / "stated")
     assert stated.labels()["duration_days"].max() == 181
-    assert "Follow-up is taken" not in str(stated.summary["evaluated"])
     (data / "ehrpipe.yaml").unlink()
     assumed = ehrpipe.evaluate(data, small_model, tmp_path / "assumed")
-    assert "Follow-up is taken to end on 2025-12-31" in str(assumed.summary["evaluated"])
+    assert assumed.labels()["duration_days"].max() == 148  # the day of the deaths
 
 
 def test_a_report_that_hides_small_counts_warns_without_a_count(small_model, tmp_path):
@@ -110,20 +111,19 @@ def test_a_report_that_hides_small_counts_warns_without_a_count(small_model, tmp
 
 
 @pytest.mark.parametrize(
-    ("stay", "birth", "is_warned_of"),
+    ("stay", "birth", "is_left_out"),
     [("2019-12", "1950", True), ("2019-12", "1951", False), ("2020-02", "1950", False)],
 )
-def test_other_landmarks_of_the_people_whom_it_learnt_from_are_warned_of_until_its_data_ends(
-    small_model, tmp_path, stay, birth, is_warned_of
+def test_other_landmarks_of_the_people_whom_it_learnt_from_are_left_out_until_its_data_ends(
+    small_model, tmp_path, stay, birth, is_left_out
 ):
     data = small_site(tmp_path / "data")
     for name, old, new in (("visits.csv", "2020-01", stay), ("subjects.csv", "1950", birth)):
         (data / name).write_text((data / name).read_text().replace(old, new))
-    found = ehrpipe.evaluate(data, small_model, tmp_path / "out").summary["evaluated"]
+    found = ehrpipe.evaluate(data, small_model, tmp_path / "out").summary
     learnt = (ehrpipe.open_run(small_model).labels()["split"] != "held_out").sum()
-    warning = f"learnt from the subjects of {learnt} of these 40 landmarks"
-    assert [warning in text for text in found["warnings"]] == [True] * is_warned_of
-    assert found["learnt_from"] == 0
+    assert found["evaluated"]["learnt_from"] == learnt * is_left_out
+    assert found["metrics"]["landmarks"] == 40 - learnt * is_left_out
 
 
 def test_another_sites_whole_mapping_replaces_the_models(small_model, tmp_path):

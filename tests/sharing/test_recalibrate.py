@@ -3,15 +3,19 @@
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pytest
 
 import ehrpipe
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.site_rates import SiteRates, scaled
 from ehrpipe.simulation.mimic import simulate
 from ehrpipe.simulation.scenarios import SCENARIOS
+from ehrpipe.tensors.shards import open_shard
 from ehrpipe.training.site_rates import fit_outcome
+from tests.deliveries import LINEAR, copy_tables, hospital, run
 
 HORIZONS = (30, 365)
 
@@ -30,6 +34,7 @@ def site(subjects, factor, competing=0.0):
         shard=zeros,
         visit_index=index,
         subject=index,
+        person=index,
         duration_days=np.min(times, axis=0)[:, None],
         event=np.argmin(times, axis=0).astype(np.int8)[:, None],
         split=zeros,
@@ -53,7 +58,7 @@ def test_the_gain_is_measured_on_subjects_outside_the_fit():
     """Here one fold has all the events, so the others cannot teach it anything."""
     landmarks, risks = site(2000, 1)
     is_case = landmarks.event[:, 0] == 1
-    landmarks = replace(landmarks, subject=landmarks.subject * 5 + ~is_case)
+    landmarks = replace(landmarks, person=landmarks.person * 5 + ~is_case)
     gain = fit_outcome(landmarks, risks, 0, HORIZONS, seed=0).gain[1]
     assert gain["factor"] == pytest.approx(1, rel=0.15) and gain["brier_difference"]["low"] > 0
 
@@ -100,6 +105,31 @@ def test_at_a_site_with_half_the_hazard_the_rates_are_mended_and_the_ranking_sta
     risks = again.predict(data)["risk_365d"].to_numpy()
     assert risks == pytest.approx(after.predictions()["risk_365d"].to_numpy(), rel=1e-5)
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.slow
+def test_landmarks_that_the_model_learnt_from_set_no_rates(simulated, out, tmp_path):
+    with pytest.raises(DataError, match="learnt from do not count"):
+        ehrpipe.recalibrate(simulated, out, tmp_path / "new.zip")
+
+
+@pytest.mark.slow
+def test_an_any_outcome_stays_above_its_parts_whatever_the_sites_rates(tmp_path):
+    data = hospital(tmp_path / "data", 200)
+    (data / "events.csv").write_text(
+        "id,visit,code,time\n" + "".join(f"s{n},,STROKE,2020-01-15\n" for n in range(0, 200, 3))
+    )
+    task = "task.outcomes={death: death, stroke: {codes: STROKE}, either: {any: [death, stroke]}}"
+    trained = run("run", data, tmp_path / "out", *LINEAR, task, "task.horizons_days=[30, 365]")
+    risks = trained.predictions().filter(pl.len().over("subject_id", "prediction_time") == 3)
+    risks = risks.select("risk_30d", "risk_365d").to_numpy().reshape(-1, 3, 2)
+    assert len(risks) == 200 and (risks[:, 2] == risks.max(axis=1)).all()
+
+    folder = copy_tables(tmp_path / "out" / trained.summary["model"]["folder"], tmp_path / "model")
+    SiteRates(HORIZONS, np.array([[3, 3], [1, 1], [0.1, 0.1]])).save(folder)
+    shard = open_shard(next((tmp_path / "out/store/shards").iterdir()))
+    curves = Scorer(folder).curves(shard, np.arange(20))
+    assert (curves[:, 2] == curves.max(axis=1)).all()
 
 
 @pytest.mark.slow

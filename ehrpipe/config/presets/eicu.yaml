@@ -105,3 +105,6 @@ task:
   horizons_days: [7, 30, 365]
 splits:
   by: uniquepid
+# Nothing is known after discharge, so an outcome needs `until: discharge`.
+validation:
+  thresholds: {follow_up_at_last_visit: {fail: 0.5}}

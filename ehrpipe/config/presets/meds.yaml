@@ -22,6 +22,5 @@ source:
       # MIMIC's discharge code for a death gives the outcome away.
       where: {code: {not_prefix: [MEDS_BIRTH, MEDS_DEATH, HOSPITAL_DISCHARGE//DIED]}}
       descriptions: {file: metadata/codes.parquet, code: "{code}", text: description}
-  # MEDS records no end of follow-up. This one biases risks upward, and every run says so until
-  # the config states the real one.
-  follow_up_ends: last_record
+  # MEDS records no end of follow-up. With this one, survivors are followed as long as the dead.
+  follow_up_ends: end_of_data

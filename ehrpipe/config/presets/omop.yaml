@@ -79,4 +79,3 @@ source:
       file: observation_period
       start: observation_period_start_date
       end: observation_period_end_date
-  deaths_after_follow_up: censor
