@@ -21,6 +21,7 @@ made from. Data stages are imported inside the functions, since a GPU image has 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -290,11 +291,20 @@ def scoring(
 def comparison(
     run: Executor, new: Record, current: Record, margin: float
 ) -> Entry[compare.CompareFacts]:
-    """The current model scores the new run's records, tokenised with its own vocabulary."""
+    """The current model scores the new run's records, tokenised with its own vocabulary.
+
+    Where they were read by another mapping, or without Polars, its stored risks stand in.
+    """
+    out, config = run.out, history.config_of(new)
+    data, new_risks = training_data(out, new), new.entry(out, "predict")
+    learnt = Digested(history.trainer_of(out, current).id, learnt_from(out, current))
+    if not (find_spec("polars") and compare.reads_alike(out, new, current)):
+        stored, its_data = current.entry(out, "predict"), training_data(out, current)
+        stored.verified()
+        return run.one(compare.compare(data, new_risks, stored, learnt, margin, its_data))
     from ehrpipe.stages import ingest, labels, shards, tokens
 
-    out, config = run.out, history.config_of(new)
-    data, codes = training_data(out, new), current.entry(out, "vocabulary")
+    codes = current.entry(out, "vocabulary")
     records = [ingest.kept_rows(entry) for entry in new.entries(out, "ingest")]
     model = current.entry(out, history.model_label(current) or "")
     for entry in (*records, codes, model):
@@ -307,8 +317,7 @@ def comparison(
     )
     sharded = run.all(shards.shards(records[p], tokenised[p], codes).of(p) for p in parts)
     risks = run.one(_scores(model, sharded, data.labels, score.Wanted(()), config.training.device))
-    learnt = Digested(history.trainer_of(out, current).id, learnt_from(out, current))
-    return run.one(compare.compare(data, new.entry(out, "predict"), risks, learnt, margin))
+    return run.one(compare.compare(data, new_risks, risks, learnt, margin))
 
 
 def scoring_with_outcomes(
