@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from ehrpipe.results.wording import (
 )
 from ehrpipe.stages.gate import GateFacts, Partition, unknown_codes
 from ehrpipe.stages.ingest import IngestFacts
+from ehrpipe.stages.labels import partition_tables
 from ehrpipe.stages.read import ReadFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry, digest_of
@@ -33,6 +34,7 @@ from ehrpipe.tables.vocabulary import tally
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import cohort, delivery, familiarity, leaks, shapes
 from ehrpipe.validation.checks import Measure, sum_measures
+from ehrpipe.validation.feeds import count_feeds, feed_measures
 from ehrpipe.validation.task_codes import task_code_measures
 from ehrpipe.validation.trait_leaks import TRAIT_KEY, leaking_traits
 from ehrpipe.validation.unmatched_values import unmatched_values
@@ -118,10 +120,12 @@ def _describe_outcomes(
 
 
 def _delivery_counts(
-    results: StageOutputs, mapping: Source, task: Task, summary: dict[str, Any]
+    results: StageOutputs, mapping: Source, task: Task, summary: dict[str, Any], scored: int
 ) -> familiarity.DeliveryCounts:
     tables = _totals(results.gates, "block_counts", "block")
     blocks = results.ingests[0].facts.counts["blocks"]
+    at_visit_ends, shortlist = task.landmarks.kind == "visit_end", results.shortlist
+    is_backdated = shortlist and not shortlist.is_now
     counts = familiarity.DeliveryCounts(
         subjects=summary["subjects"],
         visits=summary["visits"],
@@ -130,8 +134,10 @@ def _delivery_counts(
         tables={blocks[row["block"]]: row for row in tables.rows(named=True)},
         tails=_totals(results.gates, "tails", "code"),
         units=_totals(results.ingests, "units", "code", "unit"),
+        scored_subjects=scored if shortlist or not at_visit_ends else None,
+        by_history=[name for name in blocks if is_backdated or not mapping.events[name].time],
     )
-    return counts if task.landmarks.kind == "visit_end" else counts.per(summary["landmarks"])
+    return counts if at_visit_ends else counts.per(summary["landmarks"])
 
 
 @stage(version=8)
@@ -233,11 +239,18 @@ def profile(
             "codes": dict(codes.rows()),
             "task": digest_of(to_tree(task)),
         }
-        rates = _delivery_counts(results, mapping, task, summary)
+        rates = _delivery_counts(results, mapping, task, summary, landmarks["subject"].n_unique())
+        tables = (partition_tables(part.records) for part in results.partitions)
+        feeds = count_feeds(tables, ingests[0]["blocks"], task, results.shortlist)
         if model_profile:
+            measures += feed_measures(
+                feeds, model_profile.feeds, mapping, needs_outcomes=not scoring
+            )
             measures += familiarity.familiarity_measures(model_profile, rates, list(mapping.events))
         else:
-            usual = familiarity.training_profile(rates, known)
+            usual = replace(
+                familiarity.training_profile(rates, known), feeds=feeds.profile(mapping)
+            )
             (folder / TRAINING_PROFILE).write_text(json.dumps(asdict(usual)), encoding="utf-8")
         write_frame(codes, folder, "codes")
         (folder / SNAPSHOT).write_text(json.dumps(snapshot), encoding="utf-8")
