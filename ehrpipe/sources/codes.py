@@ -8,7 +8,7 @@ import polars as pl
 from ehrpipe.config.mapping import PLACEHOLDER, Events
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import BoundFile
-from ehrpipe.sources.connectors.decoding import decoded
+from ehrpipe.sources.connectors.decoding import check_encoding
 from ehrpipe.sources.connectors.parts import LINE, MALFORMED
 from ehrpipe.sources.fields import as_template
 from ehrpipe.sources.text import EXPONENT_FORM, NO_TEXT, text
@@ -60,7 +60,9 @@ def read_list(bound: BoundFile, columns: Sequence[str], purpose: str) -> pl.Data
     if not set(columns) <= set(bound.keys):
         wanted = " and ".join(f'"{column}"' for column in columns)
         raise UsageError(f"{name}: {purpose} needs a header line with {wanted}. Add it.")
-    blocks = [decoded(cells, name, ()) for cells in bound.file.cells(bound.header, columns, ())]
+    blocks = list(bound.file.cells(bound.header, columns, ()))
+    for cells in blocks:
+        check_encoding(cells, bound.file, bound.header)
     if not sum(map(len, blocks)):
         raise UsageError(f"{name}: {purpose} has no rows. Fill it in.")
     rows = pl.concat(blocks, how="diagonal")

@@ -108,7 +108,7 @@ def read(
     visits: Entry[Any] | None,
     earlier: EarlierRead,
 ) -> ReadFacts:
-    gx_host.get_ready()  # new rows will have to be checked
+    gx_host.start_second_process()  # new rows will have to be checked
     bound, crosswalk = replace(mapping, files=input_files.value), None
     if bound.crosswalk:
         crosswalk = read_list(bound.crosswalk, ["from", "to"], "a crosswalk")

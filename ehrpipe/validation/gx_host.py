@@ -104,10 +104,6 @@ def stop_second_process() -> None:
         _second.stop()
 
 
-def get_ready() -> None:
-    start_second_process()
-
-
 def call(
     function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Result:
