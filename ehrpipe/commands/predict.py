@@ -93,11 +93,6 @@ def predict(job: PlannedScoring, runner: Runner) -> Scores:
             run.summary = replace(run.summary, as_of=shortlist.as_of.isoformat())
         if refusal:
             raise refusal
-        if plan.worklist and not run.summary.deaths:
-            logger.warning(
-                "warning: this delivery records no death, so the worklist may hold the dead. "
-                "Check that its column or table of deaths was exported."
-            )
         columns = ("subject_id", "prediction_time")
         wanted = Wanted(columns, job.scoring.latest_only, job.scoring.embeddings)
         predictor = Digested(job.model.address, plan.model.folder)

@@ -1,10 +1,12 @@
 """A worklist holds the living who are still at risk, and uses nothing after its time."""
 
+import json
+
 import polars as pl
 import pytest
 
 from ehrpipe import export_model, predict
-from ehrpipe.errors import UsageError
+from ehrpipe.errors import DataError, UsageError
 from tests.cohort.wards import IN_HOSPITAL, wards
 from tests.deliveries import LINEAR, QUICK_MODEL, deliver, run
 
@@ -89,10 +91,39 @@ def test_a_death_long_after_all_other_rows_is_off_todays_list(model, tmp_path):
     assert set(listed(model, data, reasons=0)["subject_id"]) == set(people)
 
 
-def test_a_delivery_with_no_death_is_listed_with_a_warning(model, tmp_path, caplog):
+def test_a_delivery_too_small_to_expect_a_death_is_listed_with_a_warning(model, tmp_path, caplog):
     data = export(tmp_path, {"a": WARD["sick"]})
     (data / "subjects.csv").write_text("id,birth\na,1950-01-01\n")
     assert len(listed(model, data, reasons=0)) == 1 and "may hold the dead" in caplog.text
+
+
+def test_a_list_states_its_time_and_a_rerun_with_no_deaths_leaves_it_whole(model, tmp_path):
+    to, living = tmp_path / "lists" / "2021-07-06.csv", {f"s{n}": WARD["well"] for n in range(20)}
+    rows = listed(model, export(tmp_path / "good", WARD), to=to, reasons=0)
+    good = {path: path.read_bytes() for path in to.parent.iterdir()}
+    assert set(rows["as_of"].dt.strftime("%F")) == {"2021-07-05"}
+    assert json.loads(good[to.with_suffix(".summary.json")])["as_of"].startswith("2021-07-05")
+    assert b"as of 2021-07-05" in good[to.with_suffix(".report.html")]
+
+    with pytest.raises(DataError, match=r"(?s)deaths_delivered.*worklist_current.*failed\.report"):
+        listed(model, export(tmp_path / "stale", living), to=to)
+    assert {path: path.read_bytes() for path in good} == good
+    assert json.loads(to.with_suffix(".failed.summary.json").read_text())["status"] == "failed"
+    listed(model, tmp_path / "good", to=to, reasons=0)
+    assert set(to.parent.iterdir()) == set(good)
+
+
+def test_an_early_list_is_not_refused_for_the_history_that_nobody_has_yet(tmp_path):
+    tables = {"subjects": "id,birth,death", "visits": "id,visit,start,end"}
+    tables["events"] = "id,visit,code"
+    for n in range(60):
+        tables["subjects"] += f"\ns{n},1950-01-01,{'2020-03-20' * (n % 2)}"
+        for month in (1, 2, 3):
+            tables["visits"] += f"\ns{n},{n}-{month},2020-0{month}-01 08:00,2020-0{month}-05 08:00"
+            tables["events"] += f"\ns{n},{n}-{month},DX"
+    data, out = deliver(tmp_path / "data", **tables), tmp_path / "out"
+    run("run", data, out, "task.landmarks={after_visit_start: [24h]}", *LINEAR)
+    assert len(listed(out, data, as_of="2020-01-03", reasons=0)) == 60
 
 
 def test_a_blend_gives_traits_as_reasons_and_its_zip_gives_the_same_list(tmp_path):
