@@ -50,8 +50,9 @@ def _fewest_expected(evaluation: Run, outcome: str, days: int) -> float:
 
     It needs no censoring weights, and so is known even where outcomes are too few for any metric.
     """
-    labels = evaluation.labels().filter(outcome=outcome)
-    risks = evaluation.predictions().filter(outcome=outcome)[f"risk_{days}d"].to_numpy()
+    judged = {"outcome": outcome, "split": "held_out"}
+    labels = evaluation.labels().filter(**judged)
+    risks = evaluation.predictions().filter(**judged)[f"risk_{days}d"].to_numpy()
     known = Outcomes(labels["duration_days"].to_numpy(), labels["event"].to_numpy(), days)
     return float(risks[known.is_event_free].sum())
 
