@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from ehrpipe.errors import DataError
 from ehrpipe.sources.connectors import duck, fhir, sql
-from ehrpipe.sources.connectors.decoding import decoded, wrong_encoding
+from ehrpipe.sources.connectors.decoding import check_encoding
 from ehrpipe.sources.connectors.objects import local
 from ehrpipe.sources.connectors.packing import PackedFile
 from ehrpipe.sources.connectors.parts import (
@@ -73,11 +73,8 @@ class Input:
                         f"{part.name}, line {block.filter(MALFORMED)[LINE][0]}: the row has too "
                         "few or too many cells, and a query would lose it uncounted. Correct it."
                     )
-                assumed.update(key for key, dtype in block.schema.items() if dtype == pl.Binary)
-                if assumed and self.header.encoding:
-                    raise wrong_encoding(part.name, self.header.encoding)
-                cells = decoded(block, part.name, self.missing_values)
-                texts = pl.DataFrame([_as_text(cells[key]) for key in self.keys])
+                assumed.update(check_encoding(block, part, self.header))
+                texts = pl.DataFrame([_as_text(block[key]) for key in self.keys])
                 writer.write_table(texts.to_arrow().rename_columns(names).cast(schema))
         if self.part.stamp() != self.stamp:
             raise changed_during_read(part.name)
