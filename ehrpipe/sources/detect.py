@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
 from ehrpipe.errors import EhrpipeError, UsageError
-from ehrpipe.sources.connectors.fhir import is_ndjson
+from ehrpipe.sources.connectors.fhir import may_be_fhir
 from ehrpipe.sources.connectors.parts import Part, column_key
 from ehrpipe.sources.connectors.titles import is_row_of_data
 from ehrpipe.sources.fields import needs, with_defaults
@@ -17,7 +17,7 @@ def _may_name_one(query: str, files: Sequence[Part]) -> bool:
     """Spares most deliveries the start of DuckDB. A FHIR file goes by its contents."""
     words = set(re.findall(r"\b(?:from|join)\s+\W?(\w+)", query.lower()))
     return any(
-        is_ndjson(file.name) or not words.isdisjoint(re.findall(r"\w+", file.name.lower()))
+        may_be_fhir(file.name) or not words.isdisjoint(re.findall(r"\w+", file.name.lower()))
         for file in files
     )
 

@@ -148,12 +148,16 @@ def left_out(
     globs = [pattern for pattern in loose if "*" in pattern or "?" in pattern]
     is_chosen = any(re.search(r"\d|/", name) for name in loose or [_base(files[0])])
     keys = set(keys or map(column_key, files[0].header().names))
-    places = {table_key(file.name) for file in files}
+    places, stems = {table_key(file.name) for file in files}, {_stem(file.name) for file in files}
+
+    def is_aside(name: str) -> bool:
+        """A backup, the workbook of which a CSV was saved, or another table of a SAS library."""
+        is_origin = _ORIGIN.search(name) and table_key(_ORIGIN.sub("", name)) in places
+        is_other = _DATA_SET.fullmatch(name) and _stem(name) not in stems
+        return bool(_BACKUP.fullmatch(name) or is_origin or is_other)
+
     for file in alike:
-        # A workbook or a SAS file lies beside the CSV that was saved from it.
-        is_origin = table_key(_ORIGIN.sub("", file.name)) in places and _ORIGIN.search(file.name)
-        is_aside = is_origin or _BACKUP.fullmatch(file.name) or not file.size
-        if is_aside or not isinstance(file, SourceFile):
+        if not (isinstance(file, SourceFile) and file.size) or is_aside(file.name):
             continue
         fits = any(match_files([file], pattern, "", strict=False) for pattern in globs)
         try:

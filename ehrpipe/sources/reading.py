@@ -13,6 +13,7 @@ from ehrpipe.sources.connectors.decoding import check_encoding
 from ehrpipe.sources.connectors.files import SourceFile
 from ehrpipe.sources.connectors.parts import LINE, MALFORMED, ROWS_PER_BLOCK
 from ehrpipe.sources.dialect import Dialect, Survey
+from ehrpipe.sources.fields import empty_cells
 from ehrpipe.sources.file_groups import FileGroup, identities, in_groups, total
 from ehrpipe.sources.filters import spellings
 from ehrpipe.sources.rows import FILE, RowReader
@@ -94,7 +95,7 @@ def _blocks(
 
 def _cells(bound: BoundTable, group: FileGroup) -> Iterator[pl.DataFrame]:
     """Small files share a block, since typing one costs the same however few rows it has."""
-    missing = spellings(bound.conventions.missing_values)
+    missing = spellings(empty_cells(bound.table, bound.conventions.missing_values))
     waiting: list[pl.DataFrame] = []
     rows = 0
     for files in _runs_of_small_files({n: bound.files[n] for n in group.files.values()}):

@@ -38,9 +38,11 @@ def test_a_code_is_spelled_alike_early_and_late(events, above, code, saved_as, s
 
 @pytest.mark.parametrize("between", [b"", FILLER], ids=["near", "far"])
 @pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
-def test_codes_in_two_encodings_are_refused(events, encodings, between):
-    with pytest.raises(UsageError, match=r'column "code".*source\.encoding'):
-        events(HEADER + between.join(row("Süd", encoding) for encoding in encodings))
+@pytest.mark.parametrize("stated", ["null", "cp1252"])
+def test_codes_in_two_encodings_are_refused(events, encodings, between, stated):
+    content = HEADER + between.join(row("Süd", encoding) for encoding in encodings)
+    with pytest.raises(UsageError, match=r"throughout.*source\.encoding"):
+        events(content, f"source.encoding={stated}")
 
 
 def test_another_script_is_not_taken_for_windows_1252_and_matters_only_if_mapped(events):

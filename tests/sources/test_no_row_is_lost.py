@@ -4,6 +4,7 @@ import random
 
 import polars as pl
 import pyarrow as pa
+import pyreadstat
 import pytest
 
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
@@ -243,3 +244,13 @@ def test_any_bytes_give_the_same_rows_in_any_blocks_or_a_refusal(tmp_path, monke
         pieces = draw.choices([*DAMAGE, *[b"a,1\n"] * 6, draw.randbytes(2)], k=draw.randint(0, 25))
         content = b"id,code\n" + b"".join(pieces)
         assert outcome(content, 5) == outcome(content, 2**20), content
+
+
+def test_another_data_set_of_a_sas_library_is_no_part(events, tmp_path):
+    def data_set(name, code):
+        rows = pl.DataFrame({"id": ["a"], "code": [code]})
+        pyreadstat.write_xport(rows, tmp_path / "t.xpt", table_name=name)
+        return (tmp_path / "t.xpt").read_bytes()
+
+    library = data_set("EVENTS", "A") + data_set("VITALS", "B")[240:]
+    assert events({"events.xpt": library})["code"].to_list() == ["A"]

@@ -79,23 +79,35 @@ def _chunks(file: PackedFile, stated: str | None) -> Iterator[tuple[bytes, str |
 
 
 @lru_cache(maxsize=64)
-def _unstated_encoding(file: PackedFile, stamp: str) -> str | None:
-    return next((encoding for _, encoding in _chunks(file, None) if encoding), None)
+def _encoding_of(file: PackedFile, stated: str | None, stamp: str) -> str:
+    return next((encoding for _, encoding in _chunks(file, stated) if encoding), "utf-8")
+
+
+def _was_utf8(text: str, encoding: str) -> bool:
+    """Of Latin letters only, since a word in another script can be valid UTF-8 by chance."""
+    meant = text.encode(encoding, "replace").decode(errors="replace")
+    return len(meant) < len(text) and max(meant) < "\u0180"
 
 
 def check_encoding(cells: pl.DataFrame, file: Part, header: Header) -> list[str]:
     """Refuses cells in another encoding than their file's. Gives the columns that assume one."""
-    assumed = []
-    for column in cells.select(pl.col(pl.String)) if header.delimiter else ():
+    assumed: list[str] = []
+    if not (header.delimiter and isinstance(file, PackedFile)):
+        return assumed
+    for column in cells.select(pl.col(pl.String)):
         texts = column.filter(column.str.len_bytes() > column.str.len_chars())
+        if texts.is_empty():
+            continue
+        encoding = _encoding_of(file, header.encoding, file.stamp())
         is_wrong = texts.str.contains(UNDECODABLE, literal=True).any()
-        is_open = len(texts) and not header.encoding and isinstance(file, PackedFile)
-        if is_open and _unstated_encoding(file, file.stamp()) == "cp1252":
-            assumed.append(column.name)
-            is_wrong |= any(_is_utf8(text.encode("cp1252", "replace")) for text in texts.unique())
+        if not codecs.lookup(encoding).name.startswith("utf"):
+            is_wrong |= any(_was_utf8(text, encoding) for text in texts.unique())
+            if not header.encoding:
+                assumed.append(column.name)
         if is_wrong and header.encoding:
             raise UsageError(
-                f"{file.name}: its encoding is not {header.encoding}. Correct source.encoding."
+                f"{file.name}: its encoding is not {header.encoding} throughout. Correct "
+                "source.encoding, or export the whole file as UTF-8."
             )
         if is_wrong:
             raise UsageError(

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _BLOCK_BYTES = 2**20
 _DOWNLOAD_BYTES = 2**25
-_NEW_PART = re.compile(rf".*/[^_./][^/]*{ENDINGS.pattern}|.*/[^_./][^./]*(\.\d+)?")
+_NEW_PART = re.compile(rf".*/[^_./][^/]*({ENDINGS.pattern}|\.jsonl?)|.*/[^_./][^./]*(\.\d+)?")
 _VERSION_KEYS = ("etag", "generation", "mtime", "created")  # the first that a store gives
 
 

@@ -37,7 +37,7 @@ _DATE = re.compile(
     f"|MINGUO|H(EB)?DATE|[A-Z]{{3}}DF(D[DEN]|DWN|M[NY]|W[DK]X)|(E|B|IS)8601DA){_WIDTH}"
 )
 _CLOCK = re.compile(f"(TIME|TIMEAMPM|HHMM|TOD|NLTIME|NLTIMAP|(E|B|IS)8601TM){_WIDTH}")
-_ZERO_PADDED = re.compile(r"Z(\d+\.[1-9])")
+_ZERO_PADDED = re.compile(r"Z(\d+\.[12])")
 
 
 def is_sas(name: str) -> bool:

@@ -193,7 +193,9 @@ def _padded(number: float, number_format: str) -> str | float:
     whole, fraction = digits[1].zfill(len(marks)), digits[2].ljust(len(places[2] or ""), "0")
     surplus = len(whole) - len(marks)
     marked = "".join(digit + mark for digit, mark in zip(whole[surplus:], marks, strict=True))
-    return before + whole[:surplus] + marked + (f".{fraction}" if fraction else "")
+    text = before + whole[:surplus] + marked + (f".{fraction}" if fraction else "")
+    # 1.250 would be taken for 1250 beside a file with decimal commas.
+    return number if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text) else text
 
 
 def _is_swapped(dates: Sequence[date], texts: Sequence[tuple[int, int]]) -> bool:
