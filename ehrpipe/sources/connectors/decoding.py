@@ -155,11 +155,3 @@ def line_blocks(file: PackedFile, encoding: str | None = None) -> Iterator[bytes
         rest += chunk[end:]
     if rest := rest.rstrip(b"\x1a"):  # the end-of-file mark of old Windows programs
         yield _plain(file, rest + b"\n")
-
-
-def wrong_encoding(name: str, stated: str) -> UsageError:
-    return UsageError(f"{name}: its encoding is not {stated}. Correct source.encoding.")
-
-
-def decoded(cells: pl.DataFrame, file: str, missing_values: object) -> pl.DataFrame:
-    return cells
