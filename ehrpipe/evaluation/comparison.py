@@ -32,7 +32,7 @@ def _gains(
     landmarks: Landmarks, new: Floats, current: Floats, outcome: int, days: int, name: str
 ) -> Iterator[Gain]:
     rows = landmarks.at_risk(outcome)
-    known, subjects = landmarks[rows].outcomes(outcome, days), landmarks.subject[rows]
+    known, subjects = landmarks[rows].outcomes(outcome, days), landmarks.person[rows]
     if shortfall(known, subjects):
         return
     rng = np.random.default_rng(0)
