@@ -27,8 +27,9 @@ from ehrpipe.tables.moments import (
 # the usual step between the last rows before it.
 _STRAY_DAYS = 180
 _STRAY_STEPS = 50
-_STRAY_SHARE = 0.001
+_STRAY_SHARE = 0.01
 _STRAY_ROWS = 2
+_PAST_SHARE = 0.75
 # A period that ends so long after the data, as on 9999-12-31, is one that is still open.
 _PLACEHOLDER_YEARS = 50
 
@@ -76,12 +77,18 @@ def _latest(times: Iterable[pl.LazyFrame]) -> tuple[datetime | None, int, int | 
     day, rows = days["day"].to_physical().to_numpy(), days["rows"].to_numpy()
     later = rows.sum() - np.cumsum(rows)
     few = (later <= max(_STRAY_ROWS, _STRAY_SHARE * rows.sum())) & (2 * later < rows.sum())
-    for last in np.flatnonzero(few[:-1]):
-        recent = day[max(0, last - 100) : last + 1]
-        silence = day[last + 1] - day[last]
-        if len(recent) > 2 and silence > max(_STRAY_DAYS, _STRAY_STEPS * np.diff(recent).mean()):
-            return days["time"][int(last)], int(later[last]), days["day"][-1].year
-    return days["time"][-1], 0, None
+
+    def precedes_silence(last: int) -> bool:
+        steps, silence = np.diff(day[max(0, last - 100) : last + 1]), day[last + 1] - day[last]
+        return len(steps) > 1 and silence > max(_STRAY_DAYS, _STRAY_STEPS * steps.mean())
+
+    ends = [*filter(precedes_silence, np.flatnonzero(few[:-1]).tolist()), len(days) - 1]
+    # What is yet to come was planned or mistyped, unless the source shifts its dates there.
+    past = int((days["day"] <= date.today() + timedelta(days=1)).sum())
+    if rows[:past].sum() > _PAST_SHARE * rows.sum():
+        ends.append(past - 1)
+    last = min(ends)
+    return days["time"][last], int(later[last]), days["day"][-1].year
 
 
 def starts_and_deaths(tables: PartitionTables) -> list[pl.LazyFrame]:
@@ -138,10 +145,6 @@ def settle_follow_up(
         strays if rule == "end_of_data" or has_open_periods else 0,
         stray_year,
     )
-
-
-def data_end(partitions: Iterable[PartitionTables]) -> datetime | None:
-    return _latest([_per_day(times) for one in partitions for times in recorded_times(one)])[0]
 
 
 def _per_day(times: pl.LazyFrame) -> pl.LazyFrame:

@@ -18,7 +18,6 @@ from ehrpipe.tensors.labels import read_labels
 class Learnt:
     landmarks: pa.Table  # `subject_id` and `prediction_time` of those in `train` or `tuning`
     cut: datetime | None  # with a split by date, nothing from then on was learnt
-    last_landmark: datetime | None  # of all the data, held out or not
 
     def includes(self, subject_ids: pa.Array, times: pa.Array) -> NDArray[np.bool_]:
         """Any landmark of such a subject counts, since its label may have been another's."""
@@ -40,8 +39,4 @@ def learnt_from(out: Folder, record: Record) -> Learnt:
     trainer = history.trainer_of(out, record)
     labels = _label_table(out, trainer)
     used = labels.filter(pc.not_equal(labels["split"].cast(pa.string()), "held_out"))
-    return Learnt(
-        used.drop_columns("split"),
-        history.config_of(trainer).splits.cut,
-        pc.max(labels["prediction_time"]).as_py(),
-    )
+    return Learnt(used.drop_columns("split"), history.config_of(trainer).splits.cut)

@@ -54,6 +54,14 @@ def test_a_stray_future_date_does_not_move_the_end_of_the_data(tmp_path):
     assert "2081" in measures(study)["stray_future_dates"].detail
 
 
+def test_visits_that_are_planned_do_not_move_the_end_of_the_data(tmp_path):
+    days = [date(2021, 1, 1) + timedelta(n) for n in range(20)]
+    days += [date.today() + timedelta(10 + n) for n in range(4)]
+    visits = "\n".join(["id,visit,start,end", *(f"a,{day},{day},{day}" for day in days)])
+    study = small_study(tmp_path, *YEAR, "source.follow_up_ends=end_of_data", visits=visits)
+    assert (study.fates()[0], study.rule.strays) == ((19, 0), 4)
+
+
 @pytest.mark.parametrize(("is_derived", "alike"), [(True, 8), (False, 0)])
 def test_periods_that_end_a_fixed_time_after_the_last_record_are_noticed(
     tmp_path, is_derived, alike

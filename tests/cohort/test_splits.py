@@ -5,6 +5,7 @@ from ehrpipe.config.layers import combine, override_layer, preset_layer, task_la
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Outcome, Task
 from ehrpipe.errors import UsageError
+from ehrpipe.validation.cohort import split_measures
 from ehrpipe.validation.unmatched_values import unmatched_values
 from tests.cohort.engine import small_study
 from tests.deliveries import checks, deliver, refused, run, validate
@@ -110,6 +111,17 @@ def test_a_site_or_kind_that_no_row_has_is_a_warning(tmp_path):
     assert check["detail"] == (
         '"Nroth" in task.outcome.visit_kinds; "Suoth" in splits.held_out_where.site'
     )
+
+
+@pytest.mark.parametrize(
+    ("cases", "fails"),
+    [(["held_out"] * 3, True), (["held_out"] * 2, False), (["held_out"] * 3 + ["tuning"], False)],
+)
+def test_an_outcome_that_is_only_ever_held_out_cannot_be_learnt(cases, fails):
+    rows = pl.DataFrame({"split": cases, "event": 1}).with_row_index("subject")
+    task = Task(name="t", outcome=Outcome(event="death"))
+    (measure,) = split_measures(task, SplitSettings(), {}, [rows], shifted_dates=False)
+    assert measure.failed and measure.advisory != fails
 
 
 def test_only_a_presets_own_kinds_of_visit_may_be_absent():

@@ -126,8 +126,8 @@ def test_the_meds_package_accepts_an_export(clinic, tmp_path):
     )
     labels = pq.read_table(to / "labels" / "365d.parquet")
     meds.LabelSchema.validate(labels)
-    assert sorted(labels["boolean_value"].to_pylist()) == [False, False, True, True]
-    assert facts["censored_left_out"] == {"30": 1, "90": 1, "365": 2}
+    assert sorted(labels["boolean_value"].to_pylist()) == [False, False, True]
+    assert facts["censored_left_out"] == {"30": 1, "90": 1, "365": 3}
     events = pl.concat(map(pl.DataFrame, shards))
     assert events["subject_id"].n_unique() == 4  # 007 and 7 stay apart
     assert events["code"].str.starts_with("DX//").sum() == 10
