@@ -32,7 +32,7 @@ def _longest_pause(days: np.ndarray, share_after: float = 0) -> float:
     steps = np.diff(days[-_RECENT_DAYS:])
     if len(steps) < 2:
         return math.inf
-    usual = np.quantile(steps, 0.95, method="nearest")
+    usual = np.quantile(steps, 0.99, method="nearest")  # the longest, but for one odd pause
     return float(usual * (2 + 20 / len(steps) + 500 * share_after))
 
 
