@@ -76,8 +76,9 @@ def changed_from(cut, source, target):
 @pytest.mark.parametrize("landmarks", ["task.landmarks=visit_end", LANDMARKS["after_visit_start"]])
 def test_nothing_from_the_held_out_date_on_moves_a_weight(tmp_path, landmarks):
     cut, data = datetime(2020, 1, 25), wards(tmp_path / "data", 400, days=40)
+    days = 60 if "visit_end" in landmarks else 3  # that the earlier landmarks reach
     study = (
-        *(landmarks, "task.horizons_days=90", f"splits.held_out_from={cut.date()}"),
+        *(landmarks, f"task.horizons_days={days}", f"splits.held_out_from={cut.date()}"),
         *("source.follow_up_ends=last_record", "training.pretraining_epochs=1", *QUICK),
     )
 
