@@ -16,6 +16,7 @@ from ehrpipe.tensors.labels import CENSORED, OCCURRED, outcome_columns
 
 _STRAY_SUBJECTS, _STRAY_SHARE = 5, 0.001  # the larger of the two is the most that is passed over
 _RECENT_DAYS, _DAYS_TO_KNOW_PAUSES = 100, 20  # counting only the days that have a row
+_SHIFTED_DAYS = 5 * 365  # dates shifted by subject thin out, so a shorter silence is usual
 _LATEST_ZONE = timedelta(hours=14)
 
 
@@ -46,7 +47,8 @@ def find_end(rows: pl.DataFrame) -> DataEnd:
         return DataEnd(datetime.min)
     lasts = rows.drop_nulls().group_by("subject_id").agg(EVENT.time.max())["time"].sort()
     today = (datetime.now(UTC) + _LATEST_ZONE).date()
-    if 2 * (lasts.dt.date() <= today).sum() > len(lasts):
+    is_shifted = 2 * (lasts.dt.date() <= today).sum() <= len(lasts)
+    if not is_shifted:
         rows = rows.filter(EVENT.day <= today)
     by_day = rows.group_by(day=EVENT.day).agg(EVENT.time.max()).sort("day")
     days = by_day["day"].to_physical().to_numpy()
@@ -54,7 +56,7 @@ def find_end(rows: pl.DataFrame) -> DataEnd:
     few = (later <= max(_STRAY_SUBJECTS, _STRAY_SHARE * len(lasts))) & (2 * later < len(lasts))
     silences = (
         int(n)
-        for n in np.flatnonzero(few[:-1])
+        for n in np.flatnonzero(few[:-1] & (np.diff(days) > (_SHIFTED_DAYS if is_shifted else 0)))
         if days[n + 1] - days[n] > _longest_pause(days[: n + 1], later[n] / len(lasts))
     )
     last = next(silences, len(days) - 1)

@@ -32,7 +32,7 @@ DAILY, WEEKDAYS = list(range(-200, 1)), [day for day in range(-200, 1) if day % 
         (DAILY, {f"after an outage {n}": [20] for n in range(10)}, 20),
         (WEEKDAYS, {"after a long weekend": [5]}, 5),
         ([-2, -1, 0], {"one of a few": [60]}, 60),
-        ([day + 50_000 for day in DAILY], {}, 50_000),  # a source that shifts its dates
+        ([day + 50_000 for day in DAILY], {"shifted furthest": [50_200]}, 50_200),
     ],
 )
 def test_data_ends_before_the_rows_of_a_few_that_follow_a_silence(days, later, end):
