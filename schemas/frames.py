@@ -58,7 +58,7 @@ class RowCells(_Attributes):
     are_dates: pl.Boolean | None = _optional(f"({_TIMES})_is_date")
     offsets: pl.Int16 | None = _optional(f"({_TIMES})_offset")
     flags: pl.Boolean | None = _optional(
-        "died|death_given|in_progress|is_top_age|sampled|at_discharge"
+        "died|death_given|in_progress|ended|not_input|is_top_age|sampled|at_discharge"
     )
     death_span_days: pl.UInt16 | None = Field(nullable=True)
     birth_age: pl.Int16 | None = Field(nullable=True)

@@ -30,7 +30,7 @@ _DISPLACES = {
     "held_out_where": ("held_out_from",),
 }
 # The keys under these are the user's own names, so the two rules above do not apply to them.
-_TESTS = ("where", "died", "in_progress", "known_at_discharge")
+_TESTS = ("where", "died", "in_progress", "ended", "known_at_discharge", "not_input")
 _HOLD_NAMES = frozenset({"events", "outcomes", "held_out_where", "value_ranges", *_TESTS})
 
 

@@ -165,6 +165,9 @@ class Visits(Table):
     death: Time | None = None
     died: dict[str, Condition] = field(default_factory=dict)
     in_progress: dict[str, Condition] = field(default_factory=dict)  # such a row's end is not real
+    ended: dict[str, Condition] = field(
+        default_factory=dict
+    )  # such a row is over, even with no end
     attributes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -214,6 +217,7 @@ class Events(Table):
     untimed_is_static: bool = False
     optional: bool = False  # its file may be absent, without a warning
     input: bool = True  # false: for outcomes, landmarks and eligibility alone
+    not_input: dict[str, Condition] = field(default_factory=dict)  # the same, for some of its rows
     strip_dots: bool = False
     prefix_length: int | None = None
     crosswalk: str | None = None

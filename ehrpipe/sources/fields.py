@@ -83,9 +83,10 @@ def flag_fields(table: Table) -> dict[str, dict[str, Condition]]:
         case Subjects():
             return {"died": table.died}
         case Visits():
-            return {"died": table.died, "in_progress": table.in_progress}
-        case Events() if table.known_at_discharge:
-            return {"at_discharge": table.known_at_discharge}
+            return {"died": table.died, "in_progress": table.in_progress, "ended": table.ended}
+        case Events():
+            flags = {"at_discharge": table.known_at_discharge, "not_input": table.not_input}
+            return {name: tests for name, tests in flags.items() if tests}
     return {}
 
 

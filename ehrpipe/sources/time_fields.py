@@ -195,7 +195,7 @@ class TimeReader:
             return typed_times(column)
         key, column = column.name, exact_text(column)
         formats = () if time.year else time.time_format or self.bound.table.time_format
-        partial_dates = {"birth": (*_MONTHS, _YEAR), "death": _MONTHS}.get(name, ())
+        partial_dates = (*_MONTHS, _YEAR) if name in ("birth", "death") else ()
         try:
             parsed = parse_times(
                 column,

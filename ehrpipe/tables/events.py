@@ -143,12 +143,17 @@ def place_events(
     if not block.input:
         return _kept_from_input(rows, traits, counts)
 
+    hidden = Placed(NO_EVENTS, NO_EVENTS, NO_WITHHELD, Lines.of(rows.clear()), counts)
+    if block.not_input:
+        hidden = _kept_from_input(rows.filter("not_input"), traits.filter("not_input"), counts)
+        rows, traits = rows.remove("not_input"), traits.remove("not_input")
     rows = _in_visits(rows, stays)
     traits = traits.with_columns(first_reason("reason", Reason.CONFLICTING_ROWS.where(_CHANGES)))
     changing = traits.filter(~IS_KEPT).n_unique(["subject_id", "code"])
     counts |= {"traits": traits.n_unique(["subject_id", "code"]), "changing_traits": changing}
     rolled_up = traits.filter(IS_KEPT, pl.col("source_code").is_not_null())
     withheld = [
+        hidden.withheld,
         _withheld(rows.filter(has_reason(Reason.OPEN_VISIT)), is_input=True),
         _withheld(_from_birth(rolled_up), is_input=False),
     ]
@@ -157,7 +162,7 @@ def place_events(
         kept=_kept(rows),
         traits=_kept(traits).cast({"code": pl.String}),
         withheld=pl.concat(withheld),
-        lines=Lines.of(pl.concat([rows.filter(~IS_KEPT), traits])),
+        lines=Lines.of(pl.concat([rows.filter(~IS_KEPT), traits])) + hidden.lines,
         counts=counts,
     )
 
@@ -221,10 +226,15 @@ def _link_counts(rows: pl.DataFrame) -> dict[str, int]:
 
 def _in_visits(rows: pl.DataFrame, stays: Stays) -> pl.DataFrame:
     """Finds a stay for events that their link gave none, and withholds those of open stays."""
+    holds = pl.col("stale_at") > START.time
+    holding, hollow = stays.kept.filter(holds), stays.kept.remove(holds)["slot"]
+    if len(hollow):
+        is_loose = _SLOT.is_in(hollow.implode()) & (EVENT.time < NEVER)
+        rows = rows.with_columns(slot=pl.when(~is_loose).then(_SLOT))
     homeless = rows.select(pl.arg_where(IS_KEPT & _SLOT.is_null())).to_series()
-    if len(homeless) and len(stays.kept):
+    if len(homeless) and len(holding):
         spans = rows.select("subject_id", earliest=EVENT.time, latest=EVENT.latest)[homeless]
-        slots = rows["slot"].scatter(homeless, holding_slots(spans, stays.kept))
+        slots = rows["slot"].scatter(homeless, holding_slots(spans, holding))
         rows = rows.with_columns(slots)
     open_slots = stays.kept.filter(END.time == NEVER)["slot"]
     withheld = Reason.OPEN_VISIT.where(_SLOT.is_in(open_slots.implode()))

@@ -21,6 +21,10 @@ class Lines:
         rows = rows.select(*LINE, "reason")
         return cls(rows.filter(IS_KEPT).drop("reason"), rows.filter(~IS_KEPT))
 
+    def __add__(self, other: "Lines") -> "Lines":
+        kept, set_aside = (self.kept, other.kept), (self.set_aside, other.set_aside)
+        return Lines(pl.concat(kept), pl.concat(set_aside))
+
     def once_each(self) -> "Lines":
         """A line with several codes is kept if any of them is."""
         kept = self.kept.unique()

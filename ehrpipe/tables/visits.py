@@ -23,7 +23,9 @@ NO_VISIT_ROWS = pl.DataFrame(
     schema={
         **dict.fromkeys(["subject_id", "visit_id", "kind"], pl.String),
         **dict.fromkeys(["start", "end"], TIME),
-        **dict.fromkeys(["start_is_date", "end_is_date", "death_given", "died"], pl.Boolean),
+        **dict.fromkeys(
+            ["start_is_date", "end_is_date", "death_given", "died", "ended"], pl.Boolean
+        ),
         **dict.fromkeys(["file", "line"], pl.UInt32),
         "reason": pl.UInt8,
     }
@@ -94,7 +96,7 @@ def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
                 for moment in (START, END)
             ),
             pl.col("kind").min().over("stay"),
-            pl.col("death_given", "died").any().over("stay"),
+            pl.col("death_given", "died", "ended").any().over("stay"),
             ATTRIBUTES.min().over("stay"),
         )
         .with_columns(START.or_else(END))
@@ -122,7 +124,10 @@ def settle_stays(rows: pl.DataFrame, states: pl.DataFrame) -> Stays:
             ATTRIBUTES,
             end=END.latest.fill_null(NEVER),
             ends_in_death=_ends_in_death(),
-            stale_at=START.time + LONGEST_STAY,
+            # Of a stay that ended at an unknown time, only the start is of use.
+            stale_at=pl.when(pl.col("ended") & END.time.is_null())
+            .then(START.time)
+            .otherwise(START.time + LONGEST_STAY),
         )
         .sort("subject_id", "end", "start", "visit_id", "kind")
         .with_columns(slot=pl.struct("subject_id", "end").rle_id())

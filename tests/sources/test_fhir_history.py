@@ -5,9 +5,11 @@ import json
 import pytest
 
 from ehrpipe.errors import DataError
+from tests.deliveries import outcomes, run, visit_codes
 from tests.sources.connected import query
-from tests.sources.test_fhir import export, resource, rows
+from tests.sources.test_fhir import SNOMED, concept, export, resource, rows, stay
 
+ICD = "http://hl7.org/fhir/sid/icd-10-cm"
 MARCH, APRIL, MAY = (f"2021-0{month}-01T00:00:00Z" for month in (3, 4, 5))
 
 
@@ -87,3 +89,54 @@ def test_the_records_of_merged_patients_belong_to_the_last_in_their_chain(tmp_pa
     }
     for block in ("procedures", "immunizations"):
         assert rows(tmp_path, block, "status", "patient") == set(owners.items())
+
+
+@pytest.mark.slow
+def test_an_export_with_a_history_gives_its_present_labels_and_counts_every_line(tmp_path):
+    def link(kind, name):
+        return {"reference": f"{kind}/{name}"}
+
+    def inpatient(name, who, start, end, **fields):
+        fields |= {"subject": link("Patient", who), "class": {"code": "IMP"}}
+        return stay(name, start, end, **fields)
+
+    def coded(kind, name, **fields):
+        return resource(kind, **{"id": name, "code": concept(SNOMED, name)} | fields)
+
+    born = {"birthDate": "1950"}
+    died = {"hospitalization": {"dischargeDisposition": concept("", "exp")}}
+    twice = {"coding": [{"system": SNOMED, "code": "hf"}, {"system": ICD, "code": "I50.9"}]}
+    data = export(
+        tmp_path / "data",
+        patient("a", ("replaced-by", "b"), **born),
+        patient("b", deceasedDateTime="2021", **born),
+        patient("dead", **born),
+        patient("deleted", **born),
+        inpatient("e", "a", "2021-01-01", "2021-01-05"),
+        inpatient("endless", "b", "2021-02-01", None),
+        inpatient("fatal", "dead", "2022-02-01", "2022-02-03", **died),
+        inpatient("orphan", "deleted", "2021-01-01", "2021-01-05"),
+        inpatient("deleted", "b", "2021-08-01", "2021-08-05"),
+        *(coded("Condition", name) for name in ("deleted", "kept")),
+        coded("Condition", "corrected", **meta("1")),
+        coded("Condition", "corrected", code=concept(SNOMED, "right"), **meta("2")),
+        coded("Condition", "guess", verificationStatus=concept("", "differential")),
+        coded("Condition", "hf", code=twice, encounter=None, recordedDate="2021-03-06"),
+        coded("Observation", "own", encounter=link("Encounter", "endless"), issued="2021-02-01"),
+        coded("Observation", "late", effectiveDateTime="2021-01-05T20:00:00Z"),
+        deletion("Condition/deleted", "Patient/deleted", "Encounter/deleted"),
+    )
+    result = run("prepare", data, tmp_path / "out", "task.outcome={prefixes: DX//ICD-10-CM//I50}")
+    assert [sorted(codes) for codes in visit_codes(result)] == [
+        ["DX//SNOMED//kept", "DX//SNOMED//right", "SUSPECTED//SNOMED//guess"],
+        ["LAB//SNOMED//late"],
+        ["LAB//SNOMED//own"],
+        ["DX//SNOMED//hf"],
+        ["[EMPTY]"],
+    ]
+    assert outcomes(result) == [("b", "2021-01-05", 60, 1)]
+    assert result.summary["deaths"] == 2
+    ledger = {name: (t["kept"], t["set_aside"]) for name, t in result.summary["ledger"].items()}
+    assert ledger["subjects"] == (2, {"filtered": 1, "duplicate": 1})
+    assert ledger["visits"] == (2, {"filtered": 2, "open_visit": 1})
+    assert ledger["conditions"] == (5, {"filtered": 1, "duplicate": 1})

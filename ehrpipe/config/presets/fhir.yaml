@@ -22,7 +22,7 @@ source:
     # A stay in a ward or the emergency department within another encounter is no visit of its own.
     # A death is told in words, by HL7's or SNOMED's code, or by a number of US billing.
     query: |
-      SELECT patient, id AS encounter, status, class, start, "end",
+      SELECT patient, id AS encounter, status, class, start, "end", is_over,
         fhir_whole_encounter(id) != id AS is_part,
         list_contains(resource->>'$.type[*].coding[*].code', '308646001') AS certifies_death,
         took_place AND list_bool_or([
@@ -42,6 +42,7 @@ source:
     kind: class
     inpatient_kinds: [IMP, ACUTE, NONAC]
     died: {"is_fatal?": "true"}
+    ended: {"is_over?": "true"}
     where:
       status: {not: [planned, cancelled, entered-in-error]}
       is_part: {not: "true"}
@@ -87,6 +88,7 @@ source:
         FROM (SELECT *, unnest(fhir_codings(concept)) AS coding FROM mentions)
       code: &condition ["SUSPECTED//{system}//{suspected?}", "DX//{system}//{code}"]
       unmapped: uncoded
+      not_input: {"is_further?": "true"}
       time: time
       where: {is_withdrawn: {not: "true"}}
       descriptions: {query: *conditions, code: *condition, text: display}
@@ -107,6 +109,7 @@ source:
           FROM Procedure own)
       code: "PR//{system}//{code}"
       unmapped: uncoded
+      not_input: {"is_further?": "true"}
       time: time
       where: {status: {not: [preparation, not-done, entered-in-error]}}
       descriptions: {query: *procedures, code: "PR//{system}//{code}", text: display}
@@ -149,6 +152,7 @@ source:
         FROM requests LEFT JOIN drugs ON drugs.id = requests.drug
       code: "RX//{system}//{code}"
       unmapped: uncoded
+      not_input: {"is_further?": "true"}
       time: time
       where:
         status: {not: [draft, cancelled, entered-in-error]}
@@ -165,6 +169,7 @@ source:
         FROM Immunization
       code: "VACCINE//{system}//{code}"
       unmapped: uncoded
+      not_input: {"is_further?": "true"}
       time: time
       where: {status: {not: [not-done, entered-in-error]}}
       descriptions: {query: *immunizations, code: "VACCINE//{system}//{code}", text: display}
@@ -208,6 +213,7 @@ source:
         FROM ranges
       code: "LAB//{system}//{code}"
       unmapped: uncoded
+      not_input: {"is_further?": "true"}
       time: {column: ["known?", time], sampled: time, delay: 12h}
       value: value
       operator: comparator
