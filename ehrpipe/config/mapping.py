@@ -165,9 +165,7 @@ class Visits(Table):
     death: Time | None = None
     died: dict[str, Condition] = field(default_factory=dict)
     in_progress: dict[str, Condition] = field(default_factory=dict)  # such a row's end is not real
-    ended: dict[str, Condition] = field(
-        default_factory=dict
-    )  # such a row is over, even with no end
+    ended: dict[str, Condition] = field(default_factory=dict)  # it is over, even with no end
     attributes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

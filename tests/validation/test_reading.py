@@ -5,8 +5,8 @@ from tests.deliveries import MAPPING, deliver, raised, validate
 
 @pytest.mark.slow
 def test_what_the_reader_assumed_or_left_out_is_reported(tmp_path):
-    mapping = MAPPING.replace('time: "time?"', "time: [at_time, at_date], where: {state: ok}")
-    events = "id,code,at_time,at_date,state\na,Süd,1970-01-01 09:00,2020-01-02,ok\na,X,,,OK\n"
+    mapping = MAPPING.replace('time: "time?"', "time: [at_time, at_date], where: {code: {not: x}}")
+    events = "id,code,at_time,at_date\na,Süd,1970-01-01 09:00,2020-01-02\na,X,,\n"
     data = deliver(
         tmp_path / "data",
         mapping,
@@ -15,7 +15,8 @@ def test_what_the_reader_assumed_or_left_out_is_reported(tmp_path):
         events_2="id,code\na,Y",
         invoices="id,sum\na,1",
     )
-    summary = validate(data, tmp_path / "out").summary
+    different_codes = "validation.thresholds.filter_near_misses.fail=1"
+    summary = validate(data, tmp_path / "out", different_codes).summary
     expected = {
         "unread_parts:events": 1,
         "assumed_encoding:events": 1,
