@@ -38,8 +38,8 @@ def _rare_entries(model: ModelCopy) -> dict[str, int] | None:
 def refuse_rare(model: ModelCopy, *, allow_rare: bool) -> None:
     if not allow_rare and (found := shared_card.describe_rare(_rare_entries(model))):
         raise UsageError(
-            f"{found} Train it again with vocabulary.min_subjects at its default of "
-            f"{MIN_SUBJECTS}, or give --allow-rare (in Python, allow_rare=True)."
+            f"{found} Train it again on at least {MIN_SUBJECTS} subjects, with the default "
+            "vocabulary.min_subjects, or give --allow-rare (in Python, allow_rare=True)."
         )
 
 

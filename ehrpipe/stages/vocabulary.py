@@ -1,7 +1,7 @@
 """vocabulary: the codes and value bins, fitted on `train` alone or taken from another run."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
@@ -13,7 +13,7 @@ from ehrpipe.stages.labels import Splits, partition_tables
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import read_frame
 from ehrpipe.tables.vocabulary import TrainRows, fit_vocabulary
-from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.tensors.vocabulary import MIN_SUBJECTS, Vocabulary
 from ehrpipe.threads import one_ahead
 
 
@@ -41,7 +41,13 @@ def _has_any(records: Entry[None], *columns: str) -> bool:
     return any(column.count() for frame in frames for column in frame)
 
 
-@stage(version=2, name="vocabulary")
+def _attainable(settings: VocabularySettings, splits: Iterable[pl.DataFrame]) -> VocabularySettings:
+    """A handful of subjects would keep no code, and their model is unfit to share anyway."""
+    subjects = sum(rows.filter(split="train")["subject_id"].n_unique() for rows in splits)
+    return settings if subjects >= MIN_SUBJECTS else replace(settings, min_subjects=1)
+
+
+@stage(version=3, name="vocabulary")
 def fit(
     folder: Path,
     records: Sequence[Entry[None]],
@@ -55,13 +61,14 @@ def fit(
             in_train = visits["subject_id"].is_in(train.implode())
             yield TrainRows.of(visits, _events(entry), traits, in_train)
 
+    settings = _attainable(settings, map(splits.subjects, records))
     with_units = [entry for entry in records if _has_any(entry, "unit")]
     with_results = [entry for entry in records if _has_any(entry, "value", "value_text")]
     units, values, codes = (one_ahead(train_rows(e)) for e in (with_units, with_results, records))
     return _saved(fit_vocabulary(units, values, codes, settings), folder)
 
 
-@stage(version=2, name="vocabulary")
+@stage(version=3, name="vocabulary")
 def fit_to_landmarks(
     folder: Path,
     records: Sequence[Entry[None]],
@@ -77,6 +84,8 @@ def fit_to_landmarks(
             tables = partition_tables(entry)
             yield rows_learnt_from(tables, landmarks, traits, at_visit_ends=at_visit_ends)
 
+    splits = (read_frame(entry, "labels", "subject_id", "split") for entry in labels)
+    settings = _attainable(settings, splits)
     return _saved(fit_vocabulary(train_rows(), train_rows(), train_rows(), settings), folder)
 
 

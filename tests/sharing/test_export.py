@@ -10,6 +10,7 @@ import ehrpipe
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.model import archive
 from ehrpipe.results.model_copy import take_model
+from ehrpipe.tensors.vocabulary import SPECIAL_CODES
 from tests.deliveries import MAPPING, deliver
 from tests.sharing.conftest import LINEAR
 
@@ -178,3 +179,9 @@ def test_a_model_with_rare_entries_is_written_only_if_that_is_allowed(tmp_path, 
     for source in (out, to):
         with pytest.raises(UsageError, match="--allow-rare"):
             ehrpipe.recalibrate(data, source, tmp_path / "local.zip")
+
+
+def test_a_handful_of_subjects_keep_their_codes(tmp_path):
+    mapping = MAPPING.replace("vocabulary: {min_subjects: 1}", "splits: {tuning: 0, held_out: 0}")
+    tokens = ehrpipe.validate(deliver(tmp_path / "data", mapping), tmp_path / "out").tokens()
+    assert tokens.select("code", "code_id").rows() == [("X", len(SPECIAL_CODES))]
