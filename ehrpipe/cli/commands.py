@@ -214,6 +214,6 @@ def export_meds(out: Path, to: Path) -> None:
     for name, count in facts["censored_left_out"].items():
         outcome, _, days = name.rpartition("/")
         labels = f"labels of {outcome}" if outcome else "labels"
-        show(f"  {labels} at {days} days leave out {count:,} censored landmarks")
+        show(f"  {labels} at {days} days leave out {count:,} landmarks, for lack of follow-up")
     if later := facts["later_left_out"]:
         show(f"  {later:,} held-out labels are left out, since their subjects were learnt from")

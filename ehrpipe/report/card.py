@@ -67,7 +67,8 @@ def _training(model: Facts) -> str:
         f"{counted(survival, 'epochs')} in run {model['run']} (device: {model['device']})"
         f"{pretraining}. The weights are those of epoch {model['best_epoch']}."
         + " The encoder started from that of another model." * bool(model["from_another_model"])
-        + " Only the hazard head learnt from outcomes here." * bool(model["frozen_encoder"])
+        + " The pretrained weights of the encoder were left unchanged."
+        * bool(model["frozen_encoder"])
     )
 
 

@@ -22,12 +22,6 @@ def compact(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def count_changing(traits: pl.DataFrame) -> int:
-    """Traits with several results for one subject. All but one were probably recorded later."""
-    results = traits.group_by("subject_id", "code").agg(n=pl.struct(*RESULT).n_unique())
-    return len(results.filter(pl.col("n") > 1))
-
-
 def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The events by visit, block, code and time, and the `block`, `file` and `line` of repeats.
 
@@ -41,7 +35,7 @@ def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     # Sorting on many columns is slow, so only codes with several rows in a visit go through it.
     contested = follows | np.append(follows[1:], False)
     rows = order[contested]
-    filled = [name for name in (*RESULT, "occurred_at") if name in events and events[name].count()]
+    filled = [name for name in (*RESULT, "occurred_at") if events[name].count()]
     same = ["key", "time", *filled, "time_is_date"]
     ranked = (
         events.select(*same[1:], "block")[rows]

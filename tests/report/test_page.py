@@ -190,7 +190,7 @@ def test_the_model_card_owns_up_to_an_encoder_from_another_model(borrowed: bool)
     summary = trained(horizon(30))
     summary.model.update(from_another_model=borrowed, frozen_encoder=borrowed)
     card = page(summary).sections["model-card"]
-    for words in ("that of another model", "Only the hazard head"):
+    for words in ("that of another model", "were left unchanged"):
         assert (words in card) == borrowed
 
 

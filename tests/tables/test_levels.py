@@ -25,5 +25,5 @@ def test_levels_of_several_partitions_add_up_in_rising_order():
 def test_a_value_on_an_edge_falls_in_the_lower_bin():
     values = (-7.0, -0.1, -0.0, 0.1, 0.10004, 0.2, 3.4028e38, None)
     rows = results(*(("K", value) for value in values), ("NA", 1.0))
-    tokens = token_codes(rows, {"K": (-0.1, 0.1), "CA": (1.0,)})
+    tokens = token_codes(rows, {"K": (-0.1, 0.1), "CA": (1.0,)}, units={})
     assert tokens.to_list() == [*(f"K//Q{n}" for n in (1, 1, 2, 2, 2, 3, 3)), "K", "NA"]

@@ -28,7 +28,7 @@ def frames_of(folder, events, traits=(), subjects="abcdefghijkl"):
     def table(header, rows):
         return "\n".join([header, *(",".join(map(str, row)) for row in rows)])
 
-    stay = ("2020-01-01 00:00:00", "2020-01-03 00:00:00")
+    stay = ("2020-01-01 00:00:01", "2020-01-03 00:00:01")
     timed = [(s, f"2020-01-0{1 + h // 24} {h % 24:02}:00:01", *rest) for s, h, *rest in events]
     data = deliver(
         folder,
@@ -152,7 +152,7 @@ def test_a_note_that_one_subject_has_does_not_enter_the_vocabulary(tmp_path):
 
 
 def test_an_unknown_code_carries_no_value_and_an_unknown_trait_is_left_out(tmp_path):
-    traits = [("a", "smoker", ""), ("a", "height", 150), ("b", "height", 160), ("b", "height", 180)]
+    traits = [("a", "smoker", ""), ("a", "height", 150), ("b", "height", 170)]
     frames = frames_of(tmp_path, [("a", 1, "NEW", 1), ("b", 1, "K", 1)], traits, subjects="ab")
     shard = shard_from(
         frames, replace(fitted(frames, "a"), scales={"height": Scale((150, 180), (0, 3))})
