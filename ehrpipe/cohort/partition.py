@@ -70,7 +70,7 @@ class PartitionTables:
         A trait is known from birth, and waits for no visit's end as other inputs do.
         """
         wanted = is_among(codes) & _has_value(codes)
-        columns = ("visit_index", *KNOWN.renamed("time"), "occurred_at")
+        columns = [pl.col("visit_index", "occurred_at"), *KNOWN.renamed("time")]
         sources = (self.events, self.unrolled)
         rows = pl.concat(source.filter(wanted).select(columns) for source in sources).collect()
         owners = self.visits.select("subject_id", visit_start="start", visit_end="end")

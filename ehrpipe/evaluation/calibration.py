@@ -29,7 +29,8 @@ def fit_lines(
 
     def reaches_below(lower: Flags, upper: Flags) -> Flags:
         least = np.where(lower & (weights > 0), log_odds, np.inf).min(axis=1)
-        return np.less(least, np.where(upper & (weights > 0), log_odds, -np.inf).max(axis=1))
+        most = np.where(upper & (weights > 0), log_odds, -np.inf).max(axis=1)
+        return np.asarray(least < most)
 
     falls, rises = reaches_below(is_case, ~is_case), reaches_below(~is_case, is_case)
     lines = np.full((len(weights), 2), start, np.float64)

@@ -31,7 +31,7 @@ _RESULTS = pl.struct("value", "value_bound", "value_text").filter(_HAS_RESULT).n
 _CHANGES = _RESULTS.over("subject_id", "code", "source_code") > 1
 # What tasks go by, where it differs from what the model sees: the code before any roll-up, and
 # the last instant of the row's own time, if the row became known only later.
-_AS_RECORDED = {"source_code": pl.String, "occurred_at": TIME}
+_AS_RECORDED = pl.Schema({"source_code": pl.String(), "occurred_at": TIME})
 
 NO_EVENTS = pl.DataFrame(
     schema={
@@ -124,7 +124,9 @@ def place_events(
     first_starts: FirstStarts,
 ) -> Placed:
     rows = _linked(groups, states, stays, first_starts)
-    absent = {name: kind for name, kind in (RESULT | _AS_RECORDED).items() if name not in rows}
+    absent = {
+        name: kind for name, kind in (*RESULT.items(), *_AS_RECORDED.items()) if name not in rows
+    }
     adrift = pl.col("unlinked") & EVENT.time.is_null()
     is_trait = pl.lit(True) if block.static else adrift & block.untimed_is_static
     rows = rows.with_columns(

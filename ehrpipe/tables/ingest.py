@@ -49,10 +49,10 @@ from ehrpipe.tables.visits import (
 )
 
 _EVENT = (
-    *("visit_index", "block", "code", *RESULT),
+    pl.col("visit_index", "block", "code", *RESULT),
     EVENT.earliest.alias("known_at"),
     EVENT.is_date.alias("known_at_is_date"),
-    "occurred_at",
+    pl.col("occurred_at"),
 )
 _NO_SPLITS = {
     **dict.fromkeys(["subject_id", "split"], pl.String),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from ehrpipe.flows.extras import require_extras
 from ehrpipe.flows.planned import handing_over
@@ -132,7 +133,7 @@ def _prefect() -> Iterator[None]:
             raise with_counts(error) from None
 
 
-def _login_to_serve() -> dict[str, str]:
+def _login_to_serve() -> dict[Any, str]:
     """The password that `serve` keeps goes to no other server."""
     from prefect.settings import get_current_settings
 

@@ -10,9 +10,7 @@ import pytest
 
 from ehrpipe import open_run, predict, train
 from ehrpipe.commands.inspect import trace
-from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.tables.splits import hash_splits
 from ehrpipe.tensors.vocabulary import CLS
 from tests.deliveries import QUICK_MODEL, checks, copy_tables, deliver, edit_table, predicted, run
 
@@ -112,23 +110,26 @@ def test_the_order_of_day_and_month_is_frozen_too(tmp_path):
     assert found["prediction_time"].dt.strftime("%F").item() == "2020-02-03"
 
 
-@pytest.mark.parametrize("case", ["same splits", "other splits", "a bundle alone"])
-def test_held_out_subjects_that_the_first_model_learnt_from_are_reported(
-    simulated, trained_once, tmp_path, case
+def test_a_first_model_that_learnt_from_held_out_subjects_is_refused(
+    simulated, trained_once, tmp_path
 ):
-    first = open_run(trained_once)
-    source = trained_once / (first.summary["model"]["folder"] if case == "a bundle alone" else "")
+    reuse = (f"training.pretrained_from={trained_once}", f"vocabulary.from={trained_once}")
+    with pytest.raises(UsageError, match="learnt from subjects who are held out here"):
+        run("run", simulated, tmp_path, *QUICK_MODEL, *reuse, "splits.seed=1")
+
+
+@pytest.mark.parametrize("can_tell", [True, False])
+def test_the_report_says_whether_the_first_model_may_have_seen_held_out_subjects(
+    simulated, trained_once, tmp_path, can_tell
+):
+    bundle = open_run(trained_once).summary["model"]["folder"]
+    source = trained_once / ("" if can_tell else bundle)
     reuse = (f"training.pretrained_from={source}", f"vocabulary.from={source}")
-    seed = f"splits.seed={int(case == 'other splits')}"
-    second = run("run", simulated, tmp_path, *QUICK_MODEL, *reuse, seed)
-    ids = second.tokens()["subject_id"].unique()
-    now, before = (hash_splits(ids, SplitSettings(seed=seed)) == "held_out" for seed in (1, 0))
-    seen = ids.filter(now & ~before)
-    expected = {"same splits": 0, "other splits": len(seen), "a bundle alone": None}[case]
-    assert second.summary["model"]["held_out_seen"] == expected
+    second = run("run", simulated, tmp_path, *QUICK_MODEL, *reuse)
+    assert second.summary["model"]["held_out_seen"] == (0 if can_tell else None)
     report = (tmp_path / "report.html").read_text()
-    assert ("none used to train or tune" in report) == (case == "same splits")
-    assert ("the metrics are too good" in report) == (case != "same splits")
+    assert ("none used to train or tune" in report) == can_tell
+    assert ("the metrics are too good" in report) != can_tell
 
 
 def test_inspect_shows_the_windows_of_the_model_that_was_trained(trained):

@@ -57,7 +57,7 @@ def _chunks(file: PackedFile, stated: str | None) -> Iterator[tuple[bytes, str |
         chunk, total = stream.read(FIRST_BLOCK_BYTES), 0
         # The standard library knows byte-order marks, and UTF-16 and UTF-32 by their zero bytes.
         marked = json.detect_encoding(chunk)
-        encoding = None if marked == "utf-8" else marked
+        encoding: str | None = None if marked == "utf-8" else marked
         errors = "undecodable" if marked.startswith("utf-8") else "strict"
         decoder = codecs.getincrementaldecoder(encoding or stated or marked)(errors)
         try:

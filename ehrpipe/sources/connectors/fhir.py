@@ -23,7 +23,7 @@ _NDJSON = re.compile(r".*\.(ndjson|jsonl)(\.[^/]*)?", re.IGNORECASE)
 # Some servers write .json, or no ending at all.
 _MAY_BE_NDJSON = re.compile(r"(.*/)?([^/.]*|[^/]*\.json)(\.(gz|bz2|xz|zst))?", re.IGNORECASE)
 _RESOURCES = pl.Schema({"file": pl.String, "type": pl.String, "resource": pl.String})
-_LINES = pl.Schema({**_RESOURCES, "id": pl.String, "is_deletion": pl.Boolean})
+_LINES = pl.Schema([*_RESOURCES.items(), ("id", pl.String()), ("is_deletion", pl.Boolean())])
 _OPENS_RESOURCE = re.compile(r'\s*\{\s*"resourceType"')
 _DELETED = re.compile(r"(?:[^?]*/)?([A-Z][A-Za-z]+)(?:/|\?_id=)([^/?&,]+)(?:/_history/[^/]*)?")
 _URN = re.compile(r'(?<="reference": ")urn:[^"]*')
