@@ -25,14 +25,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.errors import EhrpipeError
-from ehrpipe.model.devices import choose_device
+from ehrpipe.model.behrt.devices import choose_device
+from ehrpipe.model.behrt.networks import train
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.results import history
-from ehrpipe.results.training_data import training_data
+from ehrpipe.registry import history
+from ehrpipe.registry.training_data import training_data
 from ehrpipe.store.folder import Folder
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import open_shard
-from ehrpipe.training.networks import train
 from tests.model import gpu_checks
 from tests.tensors.cohorts import prepare, random_subjects, with_details
 
@@ -58,7 +58,7 @@ def train_and_score(folder: Path, device: str, cohort: Cohort | None, subjects: 
     )
     saved = folder / "model"
     saved.mkdir()
-    logging.getLogger("ehrpipe.training").setLevel(logging.INFO)
+    logging.getLogger("ehrpipe.model").setLevel(logging.INFO)
     train(prepared, model, replace(training, device=device), saved, folder / "checkpoints")
 
     shard = max(map(open_shard, prepared.shards), key=lambda shard: len(shard.gap_days))

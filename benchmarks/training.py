@@ -26,8 +26,8 @@ from torch.nn import functional
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ehrpipe.config.model import ModelSettings
-from ehrpipe.model.behrt import Behrt
-from ehrpipe.model.devices import (
+from ehrpipe.model.behrt.cross_validation import plan_folds
+from ehrpipe.model.behrt.devices import (
     choose_device,
     full_batch_tokens,
     mixed_precision,
@@ -35,6 +35,9 @@ from ehrpipe.model.devices import (
     seed_generators,
     window_rule,
 )
+from ehrpipe.model.behrt.losses import SurvivalBatch, SurvivalLoss
+from ehrpipe.model.behrt.network import Behrt
+from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
@@ -42,9 +45,6 @@ from ehrpipe.tensors.loader import Loader
 from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import Shard, write_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
-from ehrpipe.training.cross_validation import plan_folds
-from ehrpipe.training.losses import SurvivalBatch, SurvivalLoss
-from ehrpipe.training.optimiser import Optimiser
 
 # The four-embedding model, which is what the padded one computes.
 SETTINGS = ModelSettings(

@@ -6,6 +6,8 @@ No message may hold a subject ID or a cell value other than a code or a unit.
 import errno
 import os
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,3 +73,15 @@ def explain(error: Exception) -> Explanation:
     else:
         problem = f"{error.filename or 'A file'}: {error.strerror}. Correct that"
     return Explanation(f"{problem} and run the same command again.", UsageError.exit_code)
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the import of a driver."""
+    try:
+        yield
+    except ImportError:
+        raise UsageError(
+            f"{purpose} needs a library that is not installed. In ehrpipe's folder, run: "
+            f'pip install ".[{extra}]"'
+        ) from None

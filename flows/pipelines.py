@@ -28,8 +28,8 @@ from ehrpipe.engine.request import Evaluating, Request, Scoring, Worklist, asked
 from ehrpipe.engine.scoring_plan import early_settings, scoring_layers
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.locations import as_data, shown
+from ehrpipe.registry import history
 from ehrpipe.report.performance import not_in_use
-from ehrpipe.results import history
 from ehrpipe.results.run import Run
 from ehrpipe.results.summary import Summary
 from ehrpipe.store import records

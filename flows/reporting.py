@@ -40,7 +40,7 @@ _COUNT = re.compile(
     r"(?:\d[\d.]*%|[1-9](?:,?\d)*+(?![\w/-]|[.:]\w| (?:day|hour|minute)))"
 )
 # Their lines count parts and epochs, and not patients.
-_LOGGERS_OF_PROGRESS = ("ehrpipe.engine", "ehrpipe.progress", "ehrpipe.training")
+_LOGGERS_OF_PROGRESS = ("ehrpipe.engine", "ehrpipe.progress", "ehrpipe.model")
 
 finished_task_runs: ContextVar[list[UUID] | None] = ContextVar("finished_task_runs", default=None)
 

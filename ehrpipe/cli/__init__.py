@@ -17,7 +17,7 @@ def main() -> None:
     options = vars(parser().parse_args())
     # By default Polars hands memory back after 0.5 s, and each stage must then fault it in again.
     os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:3000")
-    from ehrpipe.training.distributed import under_torchrun
+    from ehrpipe.model.behrt.distributed import under_torchrun
     from ehrpipe.validation import gx_host
 
     # A rank that waits for its peers runs no Python, so torchrun could not stop it with a handler.

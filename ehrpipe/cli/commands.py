@@ -68,7 +68,7 @@ def init(data: Data, preset: str | None, config: Path | None) -> None:
 
 def train(out: Path, settings: list[str], run: str | None, no_prefect: bool) -> None:
     """Train and evaluate on a prepared folder. Needs no Prefect."""
-    from ehrpipe.training.distributed import follow, is_follower, leading
+    from ehrpipe.model.behrt.distributed import follow, is_follower, leading
 
     if is_follower():
         follow()

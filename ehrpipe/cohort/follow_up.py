@@ -11,7 +11,7 @@ import polars as pl
 from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables, at_landmarks
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.task import Task
-from ehrpipe.sources.times import TIME
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.tables.grouped import latest_so_far, position_in
 from ehrpipe.tables.moments import (
     DEATH,

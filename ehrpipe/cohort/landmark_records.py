@@ -20,9 +20,9 @@ from ehrpipe.cohort.partition import (
     refuse_too_many,
 )
 from ehrpipe.indices import Indices, spans, stable_order
-from ehrpipe.tables.codes import as_enum
+from ehrpipe.tables.code_enums import as_enum
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, age_years
-from ehrpipe.tables.results import RESULT, compact
+from ehrpipe.tables.repeats import RESULT, compact
 from ehrpipe.tables.tokens import token_rows
 from ehrpipe.tables.vocabulary import TrainRows
 from ehrpipe.tensors.shards import TOP_AGE

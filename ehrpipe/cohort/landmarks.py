@@ -21,7 +21,7 @@ from ehrpipe.cohort.partition import (
 )
 from ehrpipe.config.task import CodeSet, Task, time_into_stay
 from ehrpipe.indices import spans
-from ehrpipe.sources.times import TIME
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.tables.grouped import position_in
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
 from ehrpipe.tables.subjects import ATTRIBUTES

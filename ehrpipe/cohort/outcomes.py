@@ -15,7 +15,7 @@ from ehrpipe.cohort.partition import (
     is_of_kind,
 )
 from ehrpipe.config.task import Outcome, Task
-from ehrpipe.sources.times import TIME
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.tables.moments import (
     DEATH,
     END,

@@ -8,7 +8,7 @@ import polars as pl
 
 from ehrpipe.config.task import CodeSet
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.times import TIME
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.tables.moments import BIRTH, DEATH, END, EVENT, NEVER, START, Moment
 from ehrpipe.tensors.units import unit_key
 

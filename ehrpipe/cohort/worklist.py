@@ -10,7 +10,7 @@ import polars as pl
 
 from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables
 from ehrpipe.config.task import Task
-from ehrpipe.sources.times import TIME
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.tables.moments import DEATH, EVENT, NEVER, START
 from ehrpipe.tensors.labels import CENSORED, OCCURRED, outcome_columns
 

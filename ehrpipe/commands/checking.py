@@ -8,10 +8,10 @@ from pathlib import Path
 from ehrpipe.commands.recording import Recording
 from ehrpipe.engine.plan import CONFIG_NAME, Plan
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.graphs import dataset
 from ehrpipe.results.wording import describe_checks
 from ehrpipe.sources.binding import BoundTable
-from ehrpipe.sources.extraction import with_extracts
-from ehrpipe.stages import graph
+from ehrpipe.sources.databases.extraction import with_extracts
 from ehrpipe.store.records import Record
 from ehrpipe.validation import gx_host
 from ehrpipe.validation.checks import REFUSING
@@ -29,7 +29,7 @@ def _digests(table: BoundTable) -> dict[str, str]:
     return {name: hashlib.sha256(lines.encode(errors="surrogateescape")).hexdigest()}
 
 
-def _refusal(checked: graph.Validation) -> EhrpipeError | None:
+def _refusal(checked: dataset.Validation) -> EhrpipeError | None:
     if problems := [problem.error for problem in checked.reading.binding.problems]:
         kind = UsageError if any(isinstance(p, UsageError) for p in problems) else DataError
         return kind("\n".join(dict.fromkeys(map(str, problems))))
@@ -42,12 +42,12 @@ def _refusal(checked: graph.Validation) -> EhrpipeError | None:
 
 def check_delivery(
     run: Recording, plan: Plan, last_good: Record | None
-) -> tuple[graph.Validation, EhrpipeError | None]:
+) -> tuple[dataset.Validation, EhrpipeError | None]:
     """The error, if there is one, says why the delivery is refused."""
     scratch = run.executor.out.workspace()
     try:
         plan = replace(plan, binding=with_extracts(plan.binding, scratch))
-        checked = graph.validation(run.executor, plan, last_good)
+        checked = dataset.validation(run.executor, plan, last_good)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         gx_host.stop_second_process()  # training and scoring can use its memory

@@ -19,9 +19,9 @@ from ehrpipe.engine.request import Evaluating, Request
 from ehrpipe.engine.scoring_plan import early_settings, plan_scoring, scoring_layers
 from ehrpipe.engine.stage import Digested
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.results.model_copy import ModelCopy, find_model, keep_from_clean, take_model
+from ehrpipe.graphs import serving
+from ehrpipe.registry.model_copy import ModelCopy, find_model, keep_from_clean, take_model
 from ehrpipe.results.summary import Summary
-from ehrpipe.stages import graph
 from ehrpipe.stages.unseen import learnt_subjects
 from ehrpipe.store import records
 from ehrpipe.store.folder import MARKER, Folder
@@ -102,7 +102,7 @@ def _describe(job: PlannedEvaluation, seen: int | None, total: int) -> dict[str,
     return {"from": since and since.isoformat(), "learnt_from": seen, "warnings": warnings}
 
 
-def scored_with_outcomes(run: Recording, job: PlannedEvaluation) -> graph.Labelled:
+def scored_with_outcomes(run: Recording, job: PlannedEvaluation) -> serving.Labelled:
     """Checks the delivery against the model's training data, and scores every landmark."""
     model, plan = job.model, job.plan
     run.executor.runner.refuse_unusable(plan.config.execution)
@@ -110,7 +110,7 @@ def scored_with_outcomes(run: Recording, job: PlannedEvaluation) -> graph.Labell
     checked, refusal = check_delivery(run, plan, None)
     if refusal:
         raise refusal
-    labelled = graph.scoring_with_outcomes(run.executor, plan, checked, _learnt_subjects(model))
+    labelled = serving.scoring_with_outcomes(run.executor, plan, checked, _learnt_subjects(model))
     run.summary = replace(
         run.summary,
         model=model.about | {"folder": f"store/{labelled.model.address}", "promotion": None},
@@ -121,6 +121,6 @@ def scored_with_outcomes(run: Recording, job: PlannedEvaluation) -> graph.Labell
 
 def evaluate(job: PlannedEvaluation, runner: Runner) -> Summary:
     with recording(job.out, "evaluate", job.plan.config, runner, job.asked.to) as run:
-        metrics = graph.evaluating(run.executor, job.plan, scored_with_outcomes(run, job))
+        metrics = serving.evaluating(run.executor, job.plan, scored_with_outcomes(run, job))
         run.summary = replace(run.summary, metrics=metrics)
     return run.summary

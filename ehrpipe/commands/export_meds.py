@@ -16,8 +16,9 @@ from ehrpipe.cohort.partition import KNOWN, VISIBLE_AT
 from ehrpipe.commands.meds_folder import DATASET, TASK, files_to_replace, move_into
 from ehrpipe.commands.meds_labels import uncensored
 from ehrpipe.config.settings import Config
-from ehrpipe.results import history, tables
-from ehrpipe.sources.times import TIME
+from ehrpipe.registry import history
+from ehrpipe.results import tables
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import verified_frame
 from ehrpipe.store.records import Record

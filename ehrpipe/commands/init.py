@@ -6,9 +6,9 @@ from pathlib import Path
 from ehrpipe.engine.plan import CONFIG_NAME
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import Data
-from ehrpipe.sources.connectors import list_parts
 from ehrpipe.sources.detect import detect_preset
 from ehrpipe.sources.draft import UNSETTLED, draft_mapping, draft_preset
+from ehrpipe.sources.listing import list_parts
 from ehrpipe.store.documents import write_text
 
 

@@ -9,7 +9,8 @@ import polars as pl
 
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.errors import UsageError
-from ehrpipe.results import history, tables
+from ehrpipe.registry import history
+from ehrpipe.results import tables
 from ehrpipe.results.subject import Subject
 from ehrpipe.sources.buckets import partition_of
 from ehrpipe.stages.read import load_part, stored_part

@@ -9,7 +9,7 @@ import polars as pl
 
 from ehrpipe.cohort.worklist import find_end
 from ehrpipe.evaluation.outcomes import Outcomes
-from ehrpipe.results import history
+from ehrpipe.registry import history
 from ehrpipe.results.run import Run
 from ehrpipe.results.summary import by_outcome
 from ehrpipe.store.documents import read_document, write_document

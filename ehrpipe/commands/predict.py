@@ -17,9 +17,9 @@ from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.request import Request, Scoring
 from ehrpipe.engine.scoring_plan import early_settings, plan_scoring, scoring_layers
 from ehrpipe.engine.stage import Digested
-from ehrpipe.results.model_copy import ModelCopy, find_model, keep_from_clean, take_model
+from ehrpipe.graphs import serving
+from ehrpipe.registry.model_copy import ModelCopy, find_model, keep_from_clean, take_model
 from ehrpipe.results.summary import Summary
-from ehrpipe.stages import graph
 from ehrpipe.stages.score import Wanted
 from ehrpipe.stages.worklist import ranked_by
 from ehrpipe.store.folder import FAULTY_ROWS, PREDICTIONS, Folder
@@ -96,7 +96,7 @@ def predict(job: PlannedScoring, runner: Runner) -> Scores:
         columns = ("subject_id", "prediction_time")
         wanted = Wanted(columns, job.scoring.latest_only, job.scoring.embeddings)
         predictor = Digested(job.model.address, plan.model.folder)
-        risks = graph.scoring(run.executor, plan, checked, predictor, wanted)
+        risks = serving.scoring(run.executor, plan, checked, predictor, wanted)
         rows = pl.read_parquet(risks.file(PREDICTIONS), glob=False, hive_partitioning=False)
         validated("predictions", rows)
         rows = rows.sort("rank" if plan.worklist else "subject_id", maintain_order=True).select(

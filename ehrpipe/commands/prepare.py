@@ -11,8 +11,8 @@ from ehrpipe.commands.train import train_model
 from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.plan import Plan
 from ehrpipe.errors import DamagedOutputError
-from ehrpipe.results import history
-from ehrpipe.stages import graph
+from ehrpipe.graphs import dataset, learning
+from ehrpipe.registry import history
 from ehrpipe.stages.ingest import kept_rows
 from ehrpipe.store import records
 from ehrpipe.store.entries import Entry, intact_entry
@@ -50,7 +50,7 @@ def _inherit(run: RunRecording, *, with_metrics: bool) -> None:
         return  # the labels alone do not tell, since they are the same for all horizons
     if not _same(out, run.record(), trained, "vocabulary", "labels", "shards"):
         return
-    model = trained.of(*graph.MODEL_STAGES)
+    model = trained.of(*learning.MODEL_STAGES)
     if all(intact_entry(out.root / "store" / address) for address in model.values()):
         run.inherited |= model
         if with_metrics:
@@ -82,7 +82,7 @@ def run_pipeline(command: Command, plan: Plan, root: Path, runner: Runner) -> Re
         run.baseline = checked.baseline.profile.address if checked.baseline.profile else None
         if not refusal:
             if command != "validate":
-                graph.sharding(run.executor, checked)
+                dataset.sharding(run.executor, checked)
             _inherit(run, with_metrics=command != "run")
         _check_shards(run)
         if refusal:

@@ -8,10 +8,10 @@ from ehrpipe.config.task import Landmarks, Task
 from ehrpipe.engine.executor import Executor
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.evaluation.comparison import separate_losses
-from ehrpipe.results import history
-from ehrpipe.results.promotions import Action, add_events
+from ehrpipe.graphs import serving
+from ehrpipe.registry import history
+from ehrpipe.registry.promotions import Action, add_events
 from ehrpipe.results.summary import by_outcome
-from ehrpipe.stages import graph
 from ehrpipe.stages.compare import CompareFacts
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
@@ -32,7 +32,7 @@ def _by_comparison(run: Executor, new: Record, rival: Record) -> tuple[Action, s
     settings, name = history.config_of(new).scoring, f"run {history.trained_in(rival)}"
     found, margin = None, settings.promotion_margin
     with suppress(DamagedOutputError):  # a copy for a GPU may lack the files
-        found = graph.comparison(run, new, rival, margin).facts
+        found = serving.comparison(run, new, rival, margin).facts
     in_doubt: Action = "promoted" if settings.promotion == "unless_worse" else "refused"
     if found and found.gains:
         action: Action = "promoted" if found.result == "not worse" else in_doubt

@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.registry import history
 from ehrpipe.report.page import render_report
-from ehrpipe.results import history
 from ehrpipe.store import records
 from ehrpipe.store.documents import copy_file, read_document, to_json, write_document, write_text
 from ehrpipe.store.entries import file_digest

@@ -15,14 +15,14 @@ from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.engine.request import Evaluating, Request
 from ehrpipe.engine.scoring_plan import early_settings, scoring_layers
 from ehrpipe.errors import DataError, UsageError
+from ehrpipe.graphs import serving
 from ehrpipe.model.archive import list_files, refuse_unwritable
+from ehrpipe.model.fit_site_rates import FEWEST_TO_RESCALE
 from ehrpipe.model.site_rates import SiteRates
-from ehrpipe.results.model_copy import find_model
+from ehrpipe.registry.model_copy import find_model
 from ehrpipe.results.summary import Summary
-from ehrpipe.stages import graph
 from ehrpipe.stages.recalibrate import RecalibrateFacts
 from ehrpipe.store.entries import digest_of
-from ehrpipe.training.site_rates import FEWEST_TO_RESCALE
 
 
 @contextmanager
@@ -58,7 +58,7 @@ def recalibrate(job: PlannedEvaluation, runner: Runner) -> Summary:
     summary = Summary.begin(job.model.about["run"], "recalibrate", config)
     run = Recording(summary, Executor(job.out, runner, workers=config.execution.workers))
     with ending(run, lambda _: None, None):
-        fit = graph.recalibrating(run.executor, job.plan, scored_with_outcomes(run, job))
+        fit = serving.recalibrating(run.executor, job.plan, scored_with_outcomes(run, job))
         if not any(fit.gain.values()):
             raise DataError(
                 f"Too few outcomes to recalibrate. At one horizon at least, {FEWEST_TO_RESCALE} "

@@ -9,10 +9,10 @@ from ehrpipe.errors import UsageError
 from ehrpipe.model.archive import refuse_unwritable, write_archive
 from ehrpipe.model.frozen import SETUP, FrozenModel
 from ehrpipe.model.training_profile import without_unusual_names
+from ehrpipe.registry import history
+from ehrpipe.registry.model_copy import ModelCopy, find_model, take_model, without_paths
+from ehrpipe.registry.withheld_ids import withheld_keys, withhold
 from ehrpipe.report import shared_card
-from ehrpipe.results import history
-from ehrpipe.results.model_copy import ModelCopy, find_model, take_model, without_paths
-from ehrpipe.results.withheld import withheld_keys, withhold
 from ehrpipe.store.documents import versioned
 from ehrpipe.store.folder import Folder
 from ehrpipe.tensors.vocabulary import MIN_SUBJECTS, Vocabulary

@@ -12,10 +12,10 @@ from ehrpipe.config.layers import Layer, combine, override_layer
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.errors import EhrpipeError, UsageError
-from ehrpipe.results import history
-from ehrpipe.results.promotions import add_events
-from ehrpipe.results.transfer import find_start
-from ehrpipe.stages import graph
+from ehrpipe.graphs import learning
+from ehrpipe.registry import history
+from ehrpipe.registry.promotions import add_events
+from ehrpipe.registry.transfer import find_start
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 
@@ -31,14 +31,14 @@ def train_model(run: RunRecording) -> None:
     prepared, before = run.record(), dict(run.executor.outputs)
     start = find_start(run.config.training.pretrained_from, out, prepared)
     try:
-        trained = graph.training(run.executor, prepared, start)
+        trained = learning.training(run.executor, prepared, start)
         checker = Executor(out, run.executor.runner, workers=run.executor.workers)
         action, reason = decide(checker, run.record())
     except BaseException:
         run.executor.outputs = before  # a new model must not stand beside older predictions
         raise
     run.inherited = {
-        k: v for k, v in run.inherited.items() if k not in prepared.of(*graph.MODEL_STAGES)
+        k: v for k, v in run.inherited.items() if k not in prepared.of(*learning.MODEL_STAGES)
     }
     model = trained.model.facts.model | {
         "folder": f"store/{trained.frozen.address}",
@@ -58,7 +58,7 @@ def fit_ahead(out: Folder, prepared: Record, runner: Runner) -> None:
     """Stores the models that need no GPU, for a `train` that is under way on another machine."""
     workers = history.config_of(prepared).execution.workers
     try:
-        graph.fitting(Executor(out, runner, workers=workers), prepared)
+        learning.fitting(Executor(out, runner, workers=workers), prepared)
     except (EhrpipeError, OSError):
         # That training makes whatever is missing, and records the error if it meets it too.
         logger.warning("The models that need no GPU could not be fitted here.")
@@ -88,7 +88,7 @@ def train(root: Path, overrides: Sequence[str], run_id: str | None, runner: Runn
         logger.info("%s", history.staleness(out, source) or f"Using the shards of run {source.id}")
         config = _with_overrides(source, overrides)
         with recording(out, "train", config, runner, root) as run:
-            model = source.of(*graph.MODEL_STAGES)
+            model = source.of(*learning.MODEL_STAGES)
             run.inherited = {k: v for k, v in source.outputs.items() if k not in model}
             run.baseline = source.baseline
             run.summary = run.summary.on_data_of(history.summary_of(source))

@@ -9,8 +9,8 @@ from functools import partial
 
 from ehrpipe.commands.publishing import PUBLISHED, published
 from ehrpipe.errors import DamagedOutputError, EhrpipeError, explain
-from ehrpipe.results.history import current_model, kept_runs
-from ehrpipe.results.promotions import read_events
+from ehrpipe.registry.history import current_model, kept_runs
+from ehrpipe.registry.promotions import read_events
 from ehrpipe.store import records
 from ehrpipe.store.documents import read_document
 from ehrpipe.store.entries import Entry, file_digest

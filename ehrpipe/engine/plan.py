@@ -22,14 +22,14 @@ from ehrpipe.locations import shown
 from ehrpipe.model.frozen import FrozenModel
 from ehrpipe.sources.binding import Binding, bind, bind_whole
 from ehrpipe.sources.buckets import enough_partitions
-from ehrpipe.sources.codes import read_list
-from ehrpipe.sources.connectors import list_parts
-from ehrpipe.sources.connectors.decoding import line_blocks
-from ehrpipe.sources.connectors.files import is_parquet, loose_file
-from ehrpipe.sources.connectors.objects import read_from_store
-from ehrpipe.sources.connectors.packing import LocalBlob, PackedFile
-from ehrpipe.sources.connectors.parts import Part
+from ehrpipe.sources.cells.code_templates import read_list
 from ehrpipe.sources.detect import detect_preset
+from ehrpipe.sources.files.compression import LocalBlob, PackedFile
+from ehrpipe.sources.files.decoding import line_blocks
+from ehrpipe.sources.files.folders import is_parquet, loose_file
+from ehrpipe.sources.files.object_stores import read_from_store
+from ehrpipe.sources.listing import list_parts
+from ehrpipe.sources.parts import Part
 from ehrpipe.validation.checks import refuse_unknown_thresholds
 
 CONFIG_NAME = "ehrpipe.yaml"

@@ -14,8 +14,8 @@ from ehrpipe.engine.plan import Plan, maps_subjects, own_layers, plan_from
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import UsageError
 from ehrpipe.model.frozen import FrozenModel
-from ehrpipe.results.withheld import restore
-from ehrpipe.sources.connectors import list_parts
+from ehrpipe.registry.withheld_ids import restore
+from ehrpipe.sources.listing import list_parts
 
 _FROZEN = ("task", "vocabulary", "model", "splits")
 _ADJUSTABLE = ("validation", "execution", "scoring", "output", "report")

@@ -20,8 +20,8 @@ from ehrpipe.evaluation.outcomes import (
     censoring_weights,
     weighted_sums,
 )
+from ehrpipe.evaluation.proportions import count_subjects
 from ehrpipe.evaluation.ranking import weighted_auc
-from ehrpipe.evaluation.shares import count_subjects
 
 MOST_VALUES = 30
 OTHER_VALUES, NOT_RECORDED = "(other values)", "(not recorded)"

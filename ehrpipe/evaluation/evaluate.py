@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Estimate
-from ehrpipe.evaluation.calibration import calibration_groups
+from ehrpipe.evaluation.calibration_measures import calibration_groups
 from ehrpipe.evaluation.landmarks import Landmarks
 from ehrpipe.evaluation.metrics import COMPARISONS, METRICS, estimate_metrics, shortfall
 from ehrpipe.evaluation.outcomes import Flags, Floats, Outcomes

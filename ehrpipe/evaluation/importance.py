@@ -11,11 +11,11 @@ from typing import Any, Literal
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Estimate
-from ehrpipe.evaluation.calibration import logit
+from ehrpipe.evaluation.calibration_measures import logit
 from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
+from ehrpipe.evaluation.proportions import count_subjects
 from ehrpipe.evaluation.risk_groups import observed_curve
-from ehrpipe.evaluation.shares import count_subjects
 
 MOST_TERMS = 12
 LEAST_GAIN = 0.002  # of the variance of the log odds, for a term to be worth a line

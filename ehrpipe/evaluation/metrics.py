@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Estimate, Statistic, bootstrap
-from ehrpipe.evaluation.calibration import fit_lines, logit
+from ehrpipe.evaluation.calibration_measures import fit_lines, logit
 from ehrpipe.evaluation.outcomes import (
     Flags,
     Floats,

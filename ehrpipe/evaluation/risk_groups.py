@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Estimate, Statistic, bootstrap
-from ehrpipe.evaluation.calibration import group_by_risk
+from ehrpipe.evaluation.calibration_measures import group_by_risk
 from ehrpipe.evaluation.outcomes import Floats, Integers, Outcomes, censoring_weights, ratio
-from ehrpipe.evaluation.shares import as_share, count_subjects, running_sums
+from ehrpipe.evaluation.proportions import as_share, count_subjects, running_sums
 
 MOST_GROUPS = 4
 CURVE_STEPS = 60

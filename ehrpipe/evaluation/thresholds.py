@@ -8,7 +8,7 @@ import numpy as np
 from ehrpipe.evaluation.bootstrap import Statistic, bootstrap
 from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
 from ehrpipe.evaluation.outcomes import Floats, Integers, Outcomes, censoring_weights, ratio
-from ehrpipe.evaluation.shares import as_share, count_subjects, running_sums
+from ehrpipe.evaluation.proportions import as_share, count_subjects, running_sums
 
 ALERTED_BY_DEFAULT = (0.5, 0.2, 0.1, 0.05, 0.02)
 CURVE_POINTS = 25

@@ -12,16 +12,16 @@ from ehrpipe.config.convert import from_tree
 from ehrpipe.config.task import Task
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.indices import Indices
-from ehrpipe.model.behrt_predictor import BehrtPredictor, VisitIndex
+from ehrpipe.model.behrt.predictor import BehrtPredictor, VisitIndex
 from ehrpipe.model.blend import Blend, Logits, Predictor, mean_logits, risks_of
 from ehrpipe.model.calibration import Calibration
 from ehrpipe.model.composites import contained_outcomes, raised_to_parts
-from ehrpipe.model.features import Features
 from ehrpipe.model.file_names import BLEND
 from ehrpipe.model.frozen import SETUP, FrozenModel
 from ehrpipe.model.occlusion import history_at, without_tokens, without_traits
-from ehrpipe.model.proportional import ProportionalHazards
 from ehrpipe.model.site_rates import SiteRates
+from ehrpipe.model.tabular.features import Features
+from ehrpipe.model.tabular.proportional import ProportionalHazards
 from ehrpipe.tensors.shards import Shard, join_shards
 from ehrpipe.tensors.vocabulary import EMPTY, Vocabulary
 

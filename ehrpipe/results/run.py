@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ehrpipe.errors import UsageError
-from ehrpipe.results import history
-from ehrpipe.results.training_data import training_data
+from ehrpipe.registry import history
+from ehrpipe.registry.training_data import training_data
 from ehrpipe.results.wording import ENDINGS
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder

@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.errors import UsageError
-from ehrpipe.results import history, tables
+from ehrpipe.registry import history
+from ehrpipe.results import tables
 from ehrpipe.sources.buckets import partition_of
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder

@@ -8,7 +8,7 @@ import polars as pl
 
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.model.frozen import SETUP, FrozenModel
-from ehrpipe.results import history
+from ehrpipe.registry import history
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import CODE_AS_TEXT, verified_frame, visits_of_tokens

@@ -11,21 +11,15 @@ from ehrpipe.config.convert import Keys, suggestion
 from ehrpipe.config.layers import Layer
 from ehrpipe.config.mapping import Columns, Descriptions, Events, Source, Splits, Table
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from ehrpipe.sources.connectors.fhir import is_ndjson
-from ehrpipe.sources.connectors.files import loose_file
-from ehrpipe.sources.connectors.parts import (
-    Header,
-    Part,
-    changed_during_read,
-    column_key,
-    empty_table,
-)
-from ehrpipe.sources.connectors.titles import is_row_of_data
-from ehrpipe.sources.connectors.workbooks import without_notes
-from ehrpipe.sources.dialect import Dialect
+from ehrpipe.sources.cells.dialect import Dialect
+from ehrpipe.sources.databases.fhir import is_ndjson
+from ehrpipe.sources.databases.queries import TableMissingError, query_part
 from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
+from ehrpipe.sources.files.folders import loose_file
+from ehrpipe.sources.files.title_rows import is_row_of_data
+from ehrpipe.sources.files.workbooks import without_notes
 from ehrpipe.sources.names import left_out, look_alike, match_files, table_key
-from ehrpipe.sources.queries import TableMissingError, query_part
+from ehrpipe.sources.parts import Header, Part, changed_during_read, column_key, empty_table
 
 
 @dataclass(frozen=True)

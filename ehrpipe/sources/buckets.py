@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from ehrpipe.sources.binding import BoundFile
-from ehrpipe.sources.connectors.parts import Part
+from ehrpipe.sources.parts import Part
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.store.arrow import STREAM, read_table, table_writer, write_table
 

@@ -10,11 +10,11 @@ from os.path import commonprefix
 from ehrpipe.config.layers import preset_text
 from ehrpipe.config.mapping import MISSING_VALUES, RESERVED_TABLES
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.sources.connectors.parts import Part, column_key
-from ehrpipe.sources.connectors.titles import is_row_of_data
+from ehrpipe.sources.cells.sexes import FEMALE_WORDS, MALE_WORDS, OMOP_CONCEPTS
+from ehrpipe.sources.cells.text import exact_text
+from ehrpipe.sources.files.title_rows import is_row_of_data
 from ehrpipe.sources.names import match_files, may_hold_rows, table_key
-from ehrpipe.sources.sexes import FEMALE_WORDS, MALE_WORDS, OMOP_CONCEPTS
-from ehrpipe.sources.text import exact_text
+from ehrpipe.sources.parts import Part, column_key
 
 UNSETTLED = "# FILL IN:"
 _IF_NO_VISITS = ", or remove this block"

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ehrpipe.sources.binding import BoundFile
-from ehrpipe.sources.connectors.parts import ROWS_PER_BLOCK
-from ehrpipe.sources.dialect import Survey
+from ehrpipe.sources.cells.dialect import Survey
+from ehrpipe.sources.parts import ROWS_PER_BLOCK
 from ehrpipe.store.entries import digest_of
 
 _COUNTERS = ("counts", "numbers", "words", "filled_times", "short_years")

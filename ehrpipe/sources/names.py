@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.sources.connectors.files import ENDINGS, SourceFile, is_parquet, is_superseded
-from ehrpipe.sources.connectors.parts import Part, column_key
+from ehrpipe.sources.files.folders import ENDINGS, SourceFile, is_parquet, is_superseded
+from ehrpipe.sources.parts import Part, column_key
 
 _HIDDEN = re.compile(r"(.*/)?(\.|__macosx|~\$).*", re.IGNORECASE)
 # What lies beside a table's parts and holds none of its rows. Any other file that a folder or a

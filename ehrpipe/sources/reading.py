@@ -8,16 +8,16 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.sources.binding import BoundFile, BoundTable
-from ehrpipe.sources.connectors.csv_rows import SMALL_FILE_BYTES, read_together
-from ehrpipe.sources.connectors.decoding import check_encoding
-from ehrpipe.sources.connectors.files import SourceFile
-from ehrpipe.sources.connectors.parts import LINE, MALFORMED, ROWS_PER_BLOCK
-from ehrpipe.sources.dialect import Dialect, Survey
+from ehrpipe.sources.cells.dialect import Dialect, Survey
+from ehrpipe.sources.cells.filters import spellings
+from ehrpipe.sources.cells.time_fields import refuse_short_years
 from ehrpipe.sources.fields import empty_cells
 from ehrpipe.sources.file_groups import FileGroup, identities, in_groups, total
-from ehrpipe.sources.filters import spellings
+from ehrpipe.sources.files.csv_rows import SMALL_FILE_BYTES, read_together
+from ehrpipe.sources.files.decoding import check_encoding
+from ehrpipe.sources.files.folders import SourceFile
+from ehrpipe.sources.parts import LINE, MALFORMED, ROWS_PER_BLOCK
 from ehrpipe.sources.rows import FILE, RowReader
-from ehrpipe.sources.time_fields import refuse_short_years
 from ehrpipe.threads import one_ahead
 
 Files = dict[int, BoundFile]  # by their number in the table

@@ -13,8 +13,21 @@ import polars as pl
 
 from ehrpipe.config.mapping import PLACEHOLDER, Condition, Events, Periods, Subjects, Time, Visits
 from ehrpipe.sources.binding import BoundTable
-from ehrpipe.sources.codes import code_from, cross, is_damaged, is_unmapped
-from ehrpipe.sources.connectors.parts import LINE, MALFORMED, column_key
+from ehrpipe.sources.cells.code_templates import code_from, cross, is_damaged, is_unmapped
+from ehrpipe.sources.cells.filters import is_named, meanings, near_misses, passes
+from ehrpipe.sources.cells.sexes import read_sexes
+from ehrpipe.sources.cells.text import (
+    EXPONENT_FORM,
+    as_codes,
+    blanked,
+    exact_text,
+    first_text,
+    has_marks,
+    without_float_ending,
+)
+from ehrpipe.sources.cells.time_fields import TimeReader, age_as_read, is_top_coded
+from ehrpipe.sources.cells.times import choose, no_times
+from ehrpipe.sources.cells.values import as_category, is_doubtful, no_values, parse_values
 from ehrpipe.sources.fields import (
     SODIUM,
     as_template,
@@ -25,21 +38,8 @@ from ehrpipe.sources.fields import (
     time_fields,
 )
 from ehrpipe.sources.file_groups import FileGroup
-from ehrpipe.sources.filters import is_named, meanings, near_misses, passes
+from ehrpipe.sources.parts import LINE, MALFORMED, column_key
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
-from ehrpipe.sources.sexes import read_sexes
-from ehrpipe.sources.text import (
-    EXPONENT_FORM,
-    as_codes,
-    blanked,
-    exact_text,
-    first_text,
-    has_marks,
-    without_float_ending,
-)
-from ehrpipe.sources.time_fields import TimeReader, age_as_read, is_top_coded
-from ehrpipe.sources.times import choose, no_times
-from ehrpipe.sources.values import as_category, is_doubtful, no_values, parse_values
 
 FILE = "FILE"
 _USED = "USED"  # neither malformed nor filtered

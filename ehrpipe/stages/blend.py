@@ -11,7 +11,7 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.model.file_names import HISTORY
-from ehrpipe.results.training_data import TrainingData
+from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.fit import FitFacts, without_fold
 from ehrpipe.store.entries import Entry
 
@@ -30,7 +30,7 @@ def blend(
     linear_path: Entry[FitFacts] | None,
     device: str,
 ) -> BlendFacts:
-    from ehrpipe.training.blending import assemble, complete_behrt  # imports torch
+    from ehrpipe.model.blending import assemble, complete_behrt
 
     for entry in members.values():
         for name in entry.files:

@@ -12,10 +12,10 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.evaluation.comparison import Result, compare_models
 from ehrpipe.evaluation.landmarks import read_landmarks
-from ehrpipe.results import history
-from ehrpipe.results.learnt import Learnt
-from ehrpipe.results.scoring_setup import CROSSWALK
-from ehrpipe.results.training_data import TrainingData
+from ehrpipe.registry import history
+from ehrpipe.registry.scoring_setup import CROSSWALK
+from ehrpipe.registry.seen_landmarks import Learnt
+from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.evaluate import predicted_risks
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.folder import Folder

@@ -18,9 +18,9 @@ from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
 from ehrpipe.evaluation.outcomes import Floats, Integers
 from ehrpipe.evaluation.risk_groups import risk_groups
 from ehrpipe.evaluation.thresholds import at_thresholds, curve_thresholds, default_thresholds
-from ehrpipe.model.features import PERSON, Features
-from ehrpipe.model.sparse import SparseRows
-from ehrpipe.results.training_data import TrainingData
+from ehrpipe.model.tabular.features import PERSON, Features
+from ehrpipe.model.tabular.sparse import SparseRows
+from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks, with_first_outcome_on_top
 from ehrpipe.store.entries import Entry
 from ehrpipe.tensors.labels import count_labels, label_columns, read_labels

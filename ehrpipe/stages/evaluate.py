@@ -15,7 +15,7 @@ from ehrpipe.evaluation.incidence import cumulative_incidence
 from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
 from ehrpipe.evaluation.names import BOOSTING, NO_COVARIATES, PRIOR_USE
 from ehrpipe.evaluation.outcomes import Floats
-from ehrpipe.results.training_data import TrainingData
+from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
 from ehrpipe.tensors.labels import NOT_AT_RISK
@@ -86,9 +86,9 @@ def _rival(
 ) -> Rival:
     # These import torch, which a cached run does not need.
     from ehrpipe.model.blend import risks_of
+    from ehrpipe.model.blending import logits_at
     from ehrpipe.model.hazards import time_bins
     from ehrpipe.model.scoring import open_members
-    from ehrpipe.training.blending import logits_at
 
     model = open_members(entry.folder, [name], Vocabulary.load(prepared.vocabulary), device)[name]
     logits, horizons = logits_at(prepared, landmarks, model.logits), prepared.horizons_days

@@ -8,7 +8,7 @@ from ehrpipe.config.settings import Config
 from ehrpipe.engine.stage import Job, stage
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.names import Learner
-from ehrpipe.results.training_data import TrainingData
+from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
 
@@ -30,7 +30,7 @@ def without_fold(folder: Path, fold: int) -> Path:
 
 @stage(version=4, outlives_releases=True)
 def fit(folder: Path, data: TrainingData, learner: Learner, seed: int) -> FitFacts:
-    from ehrpipe.training.learners import learn  # imports torch, which a cached run does not need
+    from ehrpipe.model.tabular.learners import learn
 
     learnt = learn(learner, data.prepared, seed)
     for fold, model in enumerate(learnt.by_fold):
@@ -66,7 +66,7 @@ def fit_jobs(
 def _can_boost() -> bool:
     try:
         import_module("torch")  # it brings the OpenMP library that LightGBM needs
-        import_module("ehrpipe.training.boosted")
+        import_module("ehrpipe.model.tabular.fit_trees")
     except (ImportError, OSError):
         return False
     return True

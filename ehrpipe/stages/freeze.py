@@ -7,7 +7,7 @@ from typing import Any
 
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.model.frozen import Setup, write_frozen
-from ehrpipe.results.history import KEPT_MODEL
+from ehrpipe.registry.history import KEPT_MODEL
 from ehrpipe.store.entries import Entry
 
 

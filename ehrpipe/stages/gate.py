@@ -16,12 +16,12 @@ from ehrpipe.stages.tokens import TokenFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import RECORD_VISITS, read_all_frames, write_frame
-from ehrpipe.tables.codes import count_codes
+from ehrpipe.tables.code_enums import count_codes
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS, Shard
 from ehrpipe.tensors.vocabulary import UNK, Vocabulary
 from ehrpipe.tensors.windows import WindowRule, plan_windows
-from ehrpipe.validation import familiarity, leaks, shapes, tensor_checks
+from ehrpipe.validation import leaks, like_training, shapes, tensor_checks
 from ehrpipe.validation.checks import Measure
 from ehrpipe.validation.contracts import check_contracts, shard_frames, validated
 from ehrpipe.validation.delivery import implausible_values
@@ -129,8 +129,8 @@ def _counts(
         "values": implausible_values(events, bins, limits.value_ranges),
         "landmarks": landmarks.hstack(leaks.history_measures(visits, labels)),
         "trait_usage": trait_usage(shard, labels, horizon),
-        "block_counts": familiarity.count_tables(owned, frames["traits"], in_train, known),
-        "tails": familiarity.count_tails(owned, frames["traits"], known),
+        "block_counts": like_training.count_tables(owned, frames["traits"], in_train, known),
+        "tails": like_training.count_tails(owned, frames["traits"], known),
     }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.landmarks import read_landmarks
 from ehrpipe.evaluation.periods import by_period
-from ehrpipe.results.training_data import TrainingData
+from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks, with_first_outcome_on_top
 from ehrpipe.store.entries import Entry
 from ehrpipe.tensors.labels import read_labels

@@ -16,7 +16,7 @@ from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
 from ehrpipe.model.training_profile import TrainingProfile
-from ehrpipe.results.scoring_setup import TRAINING_PROFILE
+from ehrpipe.registry.scoring_setup import TRAINING_PROFILE
 from ehrpipe.results.wording import (
     describe_competing,
     describe_follow_up,
@@ -32,7 +32,7 @@ from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.frames import read_frame, scan_frame, write_frame
 from ehrpipe.tables.vocabulary import tally
 from ehrpipe.tensors.vocabulary import Vocabulary
-from ehrpipe.validation import cohort, delivery, familiarity, leaks, shapes
+from ehrpipe.validation import cohort, delivery, leaks, like_training, shapes
 from ehrpipe.validation.checks import Measure, sum_measures
 from ehrpipe.validation.feeds import count_feeds, feed_measures
 from ehrpipe.validation.task_codes import task_code_measures
@@ -121,12 +121,12 @@ def _describe_outcomes(
 
 def _delivery_counts(
     results: StageOutputs, mapping: Source, task: Task, summary: dict[str, Any], scored: int
-) -> familiarity.DeliveryCounts:
+) -> like_training.DeliveryCounts:
     tables = _totals(results.gates, "block_counts", "block")
     blocks = results.ingests[0].facts.counts["blocks"]
     at_visit_ends, shortlist = task.landmarks.kind == "visit_end", results.shortlist
     is_backdated = shortlist and not shortlist.is_now
-    counts = familiarity.DeliveryCounts(
+    counts = like_training.DeliveryCounts(
         subjects=summary["subjects"],
         visits=summary["visits"],
         kept_rows={n: summary["ledger"][n]["kept"] for n in blocks if mapping.events[n].input},
@@ -246,10 +246,12 @@ def profile(
             measures += feed_measures(
                 feeds, model_profile.feeds, mapping, needs_outcomes=not scoring
             )
-            measures += familiarity.familiarity_measures(model_profile, rates, list(mapping.events))
+            measures += like_training.familiarity_measures(
+                model_profile, rates, list(mapping.events)
+            )
         else:
             usual = replace(
-                familiarity.training_profile(rates, known), feeds=feeds.profile(mapping)
+                like_training.training_profile(rates, known), feeds=feeds.profile(mapping)
             )
             (folder / TRAINING_PROFILE).write_text(json.dumps(asdict(usual)), encoding="utf-8")
         write_frame(codes, folder, "codes")

@@ -16,16 +16,16 @@ from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import Digested, Job, stage
 from ehrpipe.errors import DamagedOutputError, DataError, UsageError
 from ehrpipe.progress import progress
-from ehrpipe.results.scoring_setup import CROSSWALK
+from ehrpipe.registry.scoring_setup import CROSSWALK
 from ehrpipe.sources.binding import Binding, BoundFile, BoundTable, Problem
 from ehrpipe.sources.buckets import add_stored_rows, part_name, read_bucket, write_buckets
-from ehrpipe.sources.codes import read_list
-from ehrpipe.sources.dialect import Dialect
+from ehrpipe.sources.cells.code_templates import read_list
+from ehrpipe.sources.cells.dialect import Dialect
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.sources.file_groups import identities, load_groups, save_groups
 from ehrpipe.sources.reading import read_rows
 from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.sources.times import TIME
 from ehrpipe.store.arrow import STREAM, read_table
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.threads import in_threads, one_ahead

@@ -6,10 +6,10 @@ from typing import Any
 
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.landmarks import read_landmarks
-from ehrpipe.results.training_data import TrainingData
+from ehrpipe.model.fit_site_rates import fit_outcome
+from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.evaluate import predicted_risks
 from ehrpipe.store.entries import Entry
-from ehrpipe.training.site_rates import fit_outcome
 
 
 @dataclass(frozen=True)

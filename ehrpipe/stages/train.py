@@ -9,13 +9,13 @@ from typing import Any
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.engine.stage import Digested, stage
+from ehrpipe.model.behrt.distributed import under_torchrun
+from ehrpipe.model.behrt.spec import TrainingSpec
+from ehrpipe.model.behrt.torchrun import train_under_torchrun
 from ehrpipe.model.file_names import HISTORY
-from ehrpipe.results.training_data import TrainingData
+from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.store.documents import write_document
 from ehrpipe.store.folder import Folder
-from ehrpipe.training.distributed import under_torchrun
-from ehrpipe.training.spec import TrainingSpec
-from ehrpipe.training.torchrun import train_under_torchrun
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def train(
         spec = TrainingSpec(data.prepared, model_settings, training, machine.checkpoints)
         train_under_torchrun(spec, folder, machine.gpus)
     else:
-        from ehrpipe.training import networks  # imports torch, which a cached run does not need
+        from ehrpipe.model.behrt import networks
 
         networks.train(data.prepared, model_settings, training, folder, machine.checkpoints)
     settings = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 
 from ehrpipe.engine.stage import Digested, stage
-from ehrpipe.results import history
+from ehrpipe.registry import history
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import read_frame, verified_frame, write_frame

@@ -15,7 +15,7 @@ from ehrpipe.config.settings import Expectation, ValidationSettings
 from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import stage
 from ehrpipe.errors import DamagedOutputError
-from ehrpipe.results import history
+from ehrpipe.registry import history
 from ehrpipe.results.tables import per_outcome
 from ehrpipe.stages.profile import SNAPSHOT, ProfileFacts, StageOutputs
 from ehrpipe.stages.read import Reading

@@ -13,7 +13,7 @@ from ehrpipe.engine.request import Worklist
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.errors import UsageError
 from ehrpipe.progress import progress
-from ehrpipe.sources.times import TIME
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.stages.labels import partition_tables
 from ehrpipe.stages.score import ScoreFacts
 from ehrpipe.store.entries import Entry

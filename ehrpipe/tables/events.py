@@ -7,12 +7,12 @@ from datetime import datetime
 import polars as pl
 
 from ehrpipe.config.mapping import Events
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.sources.times import TIME
 from ehrpipe.tables.ledger import Lines
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day, start_of_day
-from ehrpipe.tables.results import RESULT
+from ehrpipe.tables.repeats import RESULT
 from ehrpipe.tables.subjects import mark_repeats, outside_life, with_subject
 from ehrpipe.tables.visits import LINKED, Stays, holding_slots
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from ehrpipe.sources.times import TIME
+from ehrpipe.sources.cells.times import TIME
 
 
 def position_in(group: str) -> pl.Expr:

@@ -19,7 +19,7 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.tables.clocks import events_on_stay_clocks, on_stay_clocks, stay_clocks
-from ehrpipe.tables.codes import concat_coded
+from ehrpipe.tables.code_enums import concat_coded
 from ehrpipe.tables.deaths import Tables, with_death_days
 from ehrpipe.tables.events import (
     NO_EVENTS,
@@ -31,7 +31,7 @@ from ehrpipe.tables.events import (
 )
 from ehrpipe.tables.ledger import LINE, Lines, kept_once
 from ehrpipe.tables.moments import END, EVENT, START
-from ehrpipe.tables.results import RESULT, compact, without_repeats
+from ehrpipe.tables.repeats import RESULT, compact, without_repeats
 from ehrpipe.tables.splits import settle_splits
 from ehrpipe.tables.subjects import (
     mark_repeats,

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from ehrpipe.sources.times import TIME
+from ehrpipe.sources.cells.times import TIME
 
 NEVER = pl.lit(datetime.max, TIME)
 _MICROSECONDS_A_DAY = timedelta(days=1) // timedelta(microseconds=1)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
-from ehrpipe.sources.times import TIME
 from ehrpipe.tables.moments import BIRTH, DEATH, FOLLOW_UP
 from ehrpipe.tensors.shards import TOP_AGE
 

@@ -11,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices, is_sorted, offsets_of, run_offsets, spans, stable_order
-from ehrpipe.tables.codes import code_names, sequence_keys, with_more_names
+from ehrpipe.tables.code_enums import code_names, sequence_keys, with_more_names
 from ehrpipe.tables.moments import END, START, Moment
 from ehrpipe.tables.values import normal_scores, settle_results, token_codes
 from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES, Shard

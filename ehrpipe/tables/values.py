@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices, opens_run, run_offsets, stable_order
 from ehrpipe.store.frames import enum_at
-from ehrpipe.tables.codes import code_names, code_positions, with_more_names
+from ehrpipe.tables.code_enums import code_names, code_positions, with_more_names
 from ehrpipe.tensors.units import scale_name
 from ehrpipe.tensors.vocabulary import Scale
 

@@ -6,8 +6,8 @@ from datetime import timedelta
 import numpy as np
 import polars as pl
 
+from ehrpipe.sources.cells.times import TIME
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
-from ehrpipe.sources.times import TIME
 from ehrpipe.tables.grouped import earliest_from_here, position_in
 from ehrpipe.tables.moments import END, NEVER, START, age_years
 from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats, outside_life, with_subject

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.indices import opens_run, sorted_pairs
-from ehrpipe.tables.codes import code_names, concat_coded
+from ehrpipe.tables.code_enums import code_names, concat_coded
 from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
 from ehrpipe.tables.values import (
     LevelCounts,

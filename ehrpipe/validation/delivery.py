@@ -10,7 +10,7 @@ from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.settings import Range
 from ehrpipe.config.task import Task
 from ehrpipe.sources.reasons import FAULTS, NAMES
-from ehrpipe.tables.codes import code_names
+from ehrpipe.tables.code_enums import code_names
 from ehrpipe.tables.values import Bins
 from ehrpipe.tensors.units import unit_key
 from ehrpipe.validation.checks import Counts, Measure, list_names

@@ -18,7 +18,7 @@ from ehrpipe.config.task import Task
 from ehrpipe.model.training_profile import FeedProfile
 from ehrpipe.tables.moments import DEATH, END, EVENT, NEVER
 from ehrpipe.validation.checks import Measure, list_names
-from ehrpipe.validation.familiarity import chance_of_at_most
+from ehrpipe.validation.like_training import chance_of_at_most
 
 # A feed is a table, or after a space a part of one. No block can have these names.
 _STAYS, _OPEN_STAYS, _VISITS, _LAST_VISITS = "visits", "visits open", "visits all", "visits last"

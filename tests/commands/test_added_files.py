@@ -8,7 +8,7 @@ import pytest
 
 from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.connectors import csv_rows
+from ehrpipe.sources.files import csv_rows
 from ehrpipe.sources.reading import read_rows
 from ehrpipe.stages import read
 from ehrpipe.store.folder import Folder

@@ -10,7 +10,7 @@ from ehrpipe.commands.train import fit_ahead
 from ehrpipe.engine.executor import Runner
 from ehrpipe.errors import UsageError
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.results import history
+from ehrpipe.registry import history
 from ehrpipe.store.folder import Folder
 from ehrpipe.tensors.shards import open_shard
 from tests.deliveries import QUICK_MODEL, run
@@ -28,7 +28,7 @@ def out(simulated, tmp_path_factory):
 
 def without_lightgbm(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightgbm", None)
-    monkeypatch.delitem(sys.modules, "ehrpipe.training.boosted", raising=False)
+    monkeypatch.delitem(sys.modules, "ehrpipe.model.tabular.fit_trees", raising=False)
 
 
 def train(out, *settings):

@@ -10,7 +10,7 @@ import pytest
 import ehrpipe
 from ehrpipe.commands import upkeep
 from ehrpipe.errors import DamagedOutputError
-from ehrpipe.results import history
+from ehrpipe.registry import history
 from ehrpipe.stages import graph
 from ehrpipe.store import records
 from ehrpipe.store.folder import MARKER, PROMOTIONS, Folder

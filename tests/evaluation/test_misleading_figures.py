@@ -11,12 +11,12 @@ import pytest
 from ehrpipe.config.task import Landmarks, Outcome, Task
 from ehrpipe.errors import DataError
 from ehrpipe.evaluation.attributes import Attribute, against_score, find_placeholders
-from ehrpipe.evaluation.calibration import expit, fit_lines
+from ehrpipe.evaluation.calibration_measures import expit, fit_lines
 from ehrpipe.evaluation.evaluate import evaluate
 from ehrpipe.model.composites import contained_outcomes, raised_to_parts
+from ehrpipe.model.reach import reach_days, refuse_unreached
 from ehrpipe.report.decision_figures import decision_curve
 from ehrpipe.tensors.folds import person_hashes
-from ehrpipe.training.reach import reach_days, refuse_unreached
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of
 
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ehrpipe.model.devices import mixed_precision, prefetched
+from ehrpipe.model.behrt.devices import mixed_precision, prefetched
+from ehrpipe.model.behrt.losses import SurvivalLoss
+from ehrpipe.model.behrt.optimiser import Optimiser
+from ehrpipe.model.behrt.pretraining import MaskedCodeLoss
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.training.losses import SurvivalLoss
-from ehrpipe.training.optimiser import Optimiser
-from ehrpipe.training.pretraining import MaskedCodeLoss
 from tests.model.models import (
     EVERY_MODEL,
     TINY,

@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from ehrpipe.training.distributed import follow, is_follower, leading
-from ehrpipe.training.networks import train
-from ehrpipe.training.optimiser import Optimiser
-from ehrpipe.training.spec import TrainingSpec
+from ehrpipe.model.behrt.distributed import follow, is_follower, leading
+from ehrpipe.model.behrt.networks import train
+from ehrpipe.model.behrt.optimiser import Optimiser
+from ehrpipe.model.behrt.spec import TrainingSpec
 
 steps = []
 real_step = Optimiser.step

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 from ehrpipe.config.model import Attention, ModelSettings, Pooling, TrainingSettings
-from ehrpipe.model.behrt import Behrt
-from ehrpipe.model.behrt_storage import StoredModel, add_linear_paths, save_model
-from ehrpipe.model.features import Features
+from ehrpipe.model.behrt.cross_validation import plan_folds
+from ehrpipe.model.behrt.network import Behrt
+from ehrpipe.model.behrt.networks import train
+from ehrpipe.model.behrt.storage import StoredModel, add_linear_paths, save_model
 from ehrpipe.model.hazards import time_bins
-from ehrpipe.model.linear import Coefficients
-from ehrpipe.model.proportional import ProportionalHazards
+from ehrpipe.model.tabular.features import Features
+from ehrpipe.model.tabular.learners import learn
+from ehrpipe.model.tabular.linear import Coefficients
+from ehrpipe.model.tabular.proportional import ProportionalHazards
 from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.loader import Loader
-from ehrpipe.training.cross_validation import plan_folds
-from ehrpipe.training.learners import learn
-from ehrpipe.training.networks import train
 from tests.tensors.cohorts import vocabulary_of
 
 TINY = ModelSettings(size="tiny", max_length=24)

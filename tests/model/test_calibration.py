@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ehrpipe.model.blend import risks_of
-from ehrpipe.training.calibration import calibrate, worth_scoring
+from ehrpipe.model.fit_calibration import calibrate, worth_scoring
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of
 
 EDGES = (0, 30, 365)
@@ -37,7 +37,7 @@ def test_a_few_dozen_events_calibrate_nothing():
 
 
 def test_only_a_share_of_a_large_cohort_is_scored(monkeypatch):
-    monkeypatch.setattr("ehrpipe.training.calibration.SCORED_LANDMARKS", 250)
+    monkeypatch.setattr("ehrpipe.model.fit_calibration.SCORED_LANDMARKS", 250)
     hashes = np.arange(1_000) * (2**63 // 1_000 + 1_000)
     assert worth_scoring(landmarks_of([1] * 1_000, [0] * 1_000, hashes)).sum() in (250, 251)
     assert worth_scoring(landmarks_of([1] * 200, [0] * 200, hashes[-200:])).all()

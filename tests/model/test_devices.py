@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
-from ehrpipe.model import behrt_predictor
-from ehrpipe.model.behrt import Transformer
-from ehrpipe.model.devices import prefetched, window_rule
+from ehrpipe.model.behrt import predictor as behrt_predictor
+from ehrpipe.model.behrt import training as trainer
+from ehrpipe.model.behrt.devices import prefetched, window_rule
+from ehrpipe.model.behrt.network import Transformer
+from ehrpipe.model.behrt.spec import TrainingSpec
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.loader import Loader
-from ehrpipe.training import trainer
-from ehrpipe.training.spec import TrainingSpec
 from tests.model.models import EVERY_MODEL, TINY, every_visit, save_random_model, survival_batch
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 

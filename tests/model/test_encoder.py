@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
-from ehrpipe.model.behrt import MAX_VISITS
-from ehrpipe.model.dropout import Dropout
+from ehrpipe.model.behrt.dropout import Dropout
+from ehrpipe.model.behrt.network import MAX_VISITS
+from ehrpipe.model.behrt.pretraining import hide_codes
 from ehrpipe.tensors.batch import Inputs
 from ehrpipe.tensors.vocabulary import MASK
 from ehrpipe.tensors.windows import pad_windows, plan_windows
-from ehrpipe.training.pretraining import hide_codes
 from tests.model.models import EVERY_MODEL, TINY, random_model
 from tests.tensors.cohorts import Subject, Visit, random_subjects, shard_of, with_details
 

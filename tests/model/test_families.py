@@ -13,11 +13,11 @@ from ehrpipe.errors import DataError
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.model.blend import risks_of
 from ehrpipe.model.hazards import time_bins
-from ehrpipe.model.proportional import ProportionalHazards
-from ehrpipe.model.sparse import SparseRows
+from ehrpipe.model.tabular.fit_trees import PARAMETERS, as_arrays
+from ehrpipe.model.tabular.learners import learn
+from ehrpipe.model.tabular.proportional import ProportionalHazards
+from ehrpipe.model.tabular.sparse import SparseRows
 from ehrpipe.tensors.labels import NOT_AT_RISK
-from ehrpipe.training.boosted import PARAMETERS, as_arrays
-from ehrpipe.training.learners import learn
 from tests.model.models import every_visit
 from tests.tensors.cohorts import Subject, Visit, prepare, shard_of
 
@@ -76,8 +76,8 @@ def test_the_incidence_is_learnt_under_censoring_and_a_competing_event(tmp_path,
 def test_neither_held_out_nor_the_shards_nor_a_sample_make_the_fit_vary(
     tmp_path, family, monkeypatch
 ):
-    monkeypatch.setattr("ehrpipe.training.examples.MOST_ENTRIES", 5_000)
-    monkeypatch.setattr("ehrpipe.model.sparse.ENTRIES_PER_BLOCK", 700)
+    monkeypatch.setattr("ehrpipe.model.tabular.examples.MOST_ENTRIES", 5_000)
+    monkeypatch.setattr("ehrpipe.model.tabular.sparse.ENTRIES_PER_BLOCK", 700)
     subjects = cohort(400)
     whole = learn(family, prepared_of(tmp_path / "whole", subjects, shards=1))
     known = [subject for subject in subjects if subject.split != "held_out"]
@@ -87,7 +87,7 @@ def test_neither_held_out_nor_the_shards_nor_a_sample_make_the_fit_vary(
 
 
 def test_a_sample_that_favours_events_is_weighted_back_to_the_true_rate(tmp_path, monkeypatch):
-    monkeypatch.setattr("ehrpipe.training.examples.MOST_ENTRIES", 40_000)
+    monkeypatch.setattr("ehrpipe.model.tabular.examples.MOST_ENTRIES", 40_000)
     subjects = cohort(4_000)
     learnt = learn("linear", prepared_of(tmp_path, subjects))
     assert learnt.landmarks < learnt.available / 2

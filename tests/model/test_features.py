@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ehrpipe.model.features import Features
-from ehrpipe.model.sparse import SparseRows
+from ehrpipe.model.tabular.features import Features
+from ehrpipe.model.tabular.sparse import SparseRows
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 from tests.model.models import every_visit
 from tests.tensors.cohorts import (
@@ -80,7 +80,7 @@ def test_in_format_1_a_bin_stands_for_its_middle():
 
 
 def test_neither_later_visits_nor_other_subjects_change_a_bit_of_a_row(monkeypatch):
-    monkeypatch.setattr("ehrpipe.model.features.PAIRS_PER_BLOCK", 100)
+    monkeypatch.setattr("ehrpipe.model.tabular.features.PAIRS_PER_BLOCK", 100)
     subjects = with_details(random_subjects(8, most_codes=12))
     alone = [
         matrix([replace(subject, visits=subject.visits[: number + 1])], [number])[0]
@@ -96,7 +96,7 @@ def test_visits_may_be_asked_for_in_any_order_or_twice():
 
 
 def test_a_sparse_matrix_worked_on_in_blocks_agrees_with_a_dense_one(monkeypatch):
-    monkeypatch.setattr("ehrpipe.model.sparse.ENTRIES_PER_BLOCK", 7)
+    monkeypatch.setattr("ehrpipe.model.tabular.sparse.ENTRIES_PER_BLOCK", 7)
     rng = np.random.default_rng(0)
     dense = (rng.integers(1, 9, (30, 6)) * (rng.random((30, 6)) < 0.3)).astype(np.float32)
     rows, columns = np.nonzero(dense)

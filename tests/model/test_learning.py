@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ehrpipe.model import behrt
-from ehrpipe.model.behrt import token_bias
+from ehrpipe.model.behrt import network
+from ehrpipe.model.behrt.network import token_bias
 from ehrpipe.model.scoring import Scorer
 from tests.model.models import EVERY_MODEL, TINY, every_visit, trained_with_linear_path
 from tests.tensors.cohorts import RISKY_CODE, Subject, Visit, prepare, random_subjects, shard_of
@@ -48,7 +48,7 @@ def test_noise_gives_an_auc_of_one_half_also_beyond_the_window(tmp_path, setting
 
 
 def test_the_same_noise_exposes_a_model_that_sees_later_visits(tmp_path, monkeypatch):
-    monkeypatch.setattr(behrt, "token_bias", lambda _, *rest: token_bias("full", *rest))
+    monkeypatch.setattr(network, "token_bias", lambda _, *rest: token_bias("full", *rest))
     assert auc_on_noise(tmp_path, replace(TINY, max_length=16)) > 0.65
 
 

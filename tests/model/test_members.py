@@ -1,6 +1,6 @@
 import numpy as np
 
-from ehrpipe.training.members import choose_members
+from ehrpipe.model.members import choose_members
 from tests.evaluation.cohorts import draw_landmarks
 
 TUNING, TRUTH = draw_landmarks(2_000)

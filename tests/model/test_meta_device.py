@@ -6,17 +6,17 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from ehrpipe.model.behrt import Behrt
-from ehrpipe.model.behrt_predictor import BehrtPredictor
-from ehrpipe.model.devices import window_rule
+from ehrpipe.model.behrt import losses
+from ehrpipe.model.behrt.cross_validation import plan_folds
+from ehrpipe.model.behrt.devices import window_rule
+from ehrpipe.model.behrt.losses import SurvivalLoss
+from ehrpipe.model.behrt.network import Behrt
+from ehrpipe.model.behrt.optimiser import Optimiser
+from ehrpipe.model.behrt.predictor import BehrtPredictor
+from ehrpipe.model.behrt.pretraining import MaskedCodeLoss
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.labels import outcome_columns
-from ehrpipe.training import losses
-from ehrpipe.training.cross_validation import plan_folds
-from ehrpipe.training.losses import SurvivalLoss
-from ehrpipe.training.optimiser import Optimiser
-from ehrpipe.training.pretraining import MaskedCodeLoss
 from tests.model.meta_device import META, stand_in_gpu
 from tests.model.models import EVERY_MODEL, TINY, every_visit, save_random_model, trained
 from tests.tensors.cohorts import prepare, random_subjects, shard_of, vocabulary_of, with_details

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.model.behrt_predictor import LINEAR_SHARE
+from ehrpipe.model.behrt.predictor import LINEAR_SHARE
 from ehrpipe.model.hazards import cumulative_incidence
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.tensors.vocabulary import EMPTY, SPECIAL_CODES, Vocabulary

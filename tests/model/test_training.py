@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 
 from ehrpipe.config.model import TrainingSettings
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.model.behrt_storage import load_model
+from ehrpipe.model.behrt import epochs
+from ehrpipe.model.behrt.losses import SurvivalLoss
+from ehrpipe.model.behrt.optimiser import Optimiser
+from ehrpipe.model.behrt.spec import TrainingSpec
+from ehrpipe.model.behrt.storage import load_model
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.training import epochs
-from ehrpipe.training.losses import SurvivalLoss
-from ehrpipe.training.optimiser import Optimiser
-from ehrpipe.training.spec import TrainingSpec
 from tests.model.models import TINY, bytes_of, every_visit, history_of, survival_batch, trained
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 
@@ -201,9 +201,9 @@ from importlib.machinery import PathFinder
 ABSENT = ("polars", "pandas", "pandera", "great_expectations", "prefect", "pydantic", "sklearn")
 find = PathFinder.find_spec
 PathFinder.find_spec = lambda name, *rest: None if name in ABSENT else find(name, *rest)
-from ehrpipe.training.spec import TrainingSpec
+from ehrpipe.model.behrt.spec import TrainingSpec
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.training.networks import train
+from ehrpipe.model.behrt.networks import train
 spec = TrainingSpec.from_json(sys.argv[1])
 train(spec.prepared, spec.model, spec.training, spec.checkpoints.parent, spec.checkpoints)
 print(Scorer(spec.checkpoints.parent).horizons_days)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from ehrpipe.model.boosted import Trees
-from ehrpipe.training.boosted import inner_range, thresholds_within
+from ehrpipe.model.tabular.fit_trees import inner_range, thresholds_within
+from ehrpipe.model.tabular.trees import Trees
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from ehrpipe.evaluation.ranking import auc
-from ehrpipe.model.behrt_predictor import BehrtPredictor
+from ehrpipe.model.behrt import cross_validation
+from ehrpipe.model.behrt.cross_validation import plan_folds
+from ehrpipe.model.behrt.predictor import BehrtPredictor
 from ehrpipe.model.hazards import cumulative_incidence
 from ehrpipe.tensors.labels import NOT_AT_RISK
-from ehrpipe.training import cross_validation
-from ehrpipe.training.cross_validation import plan_folds
 from tests.model.models import TINY, every_visit, history_of, trained_with_linear_path
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 

@@ -9,7 +9,7 @@ import pytest
 import ehrpipe
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.model import archive
-from ehrpipe.results.model_copy import take_model
+from ehrpipe.registry.model_copy import take_model
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
 from tests.deliveries import MAPPING, deliver
 from tests.sharing.conftest import LINEAR

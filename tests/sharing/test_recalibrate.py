@@ -9,12 +9,12 @@ import pytest
 import ehrpipe
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.model.fit_site_rates import fit_outcome
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.site_rates import SiteRates, scaled
 from ehrpipe.simulation.mimic import simulate
 from ehrpipe.simulation.scenarios import SCENARIOS
 from ehrpipe.tensors.shards import open_shard
-from ehrpipe.training.site_rates import fit_outcome
 from tests.deliveries import LINEAR, copy_tables, hospital, run
 
 HORIZONS = (30, 365)

@@ -4,7 +4,7 @@ import pytest
 
 from ehrpipe.config.layers import override_layer
 from ehrpipe.errors import UsageError
-from ehrpipe.results.withheld import query_lists_patients, restore, withheld_keys, withhold
+from ehrpipe.registry.withheld_ids import query_lists_patients, restore, withheld_keys, withhold
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import duckdb
 import polars as pl
 
 from ehrpipe.config.layers import combine, preset_layer, task_layer
-from ehrpipe.sources.connectors import list_parts
-from ehrpipe.sources.connectors.parts import column_key
-from ehrpipe.sources.connectors.snapshot import Snapshot, extract
+from ehrpipe.sources.databases.queries import query_part
+from ehrpipe.sources.databases.snapshot import Snapshot, extract
+from ehrpipe.sources.listing import list_parts
 from ehrpipe.sources.names import match_files
-from ehrpipe.sources.queries import query_part
+from ehrpipe.sources.parts import column_key
 
 FHIR = combine([preset_layer("fhir"), task_layer("mortality")]).source
 

@@ -9,7 +9,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from ehrpipe.errors import DataError
-from ehrpipe.sources.connectors import list_parts
+from ehrpipe.sources.listing import list_parts
 from ehrpipe.sources.names import match_files
 from tests.sources.connected import cells_of
 

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.connectors.files import list_files
 from ehrpipe.sources.draft import UNSETTLED, draft_mapping, draft_preset
+from ehrpipe.sources.files.folders import list_files
 from tests.deliveries import CASES, validate, visit_codes
 from tests.engine import planned, read_rows
 

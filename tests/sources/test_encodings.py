@@ -3,7 +3,7 @@
 import pytest
 
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.connectors import decoding
+from ehrpipe.sources.files import decoding
 from tests.engine import read_table
 
 HEADER, FILLER = b"id,code,note\n", b"a,X,\n" * 40

@@ -15,9 +15,10 @@ import pytest
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.locations import shown
-from ehrpipe.sources.connectors import list_parts, sas
-from ehrpipe.sources.connectors.snapshot import Extract, Snapshot
+from ehrpipe.sources.databases.snapshot import Extract, Snapshot
 from ehrpipe.sources.draft import draft_mapping
+from ehrpipe.sources.files import sas
+from ehrpipe.sources.listing import list_parts
 from tests.sources.connected import cells_of, execute, fingerprint, query, table
 
 

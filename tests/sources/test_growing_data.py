@@ -7,8 +7,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ehrpipe.errors import DataError
 from ehrpipe.sources.buckets import enough_partitions
-from ehrpipe.sources.connectors.objects import Store, list_objects, local
-from ehrpipe.sources.connectors.snapshot import Snapshot
+from ehrpipe.sources.databases.snapshot import Snapshot
+from ehrpipe.sources.files.object_stores import Store, list_objects, local
 from tests.deliveries import deliver
 from tests.engine import planned
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ehrpipe.sources.connectors import sql
+from ehrpipe.sources.databases import sql
 from tests.flows.processes import eventually
 from tests.sources.connected import execute, query
 

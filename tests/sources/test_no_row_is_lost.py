@@ -8,9 +8,9 @@ import pyreadstat
 import pytest
 
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from ehrpipe.sources.connectors import csv_rows, decoding
-from ehrpipe.sources.connectors.files import list_files, loose_file
-from ehrpipe.sources.connectors.parts import LINE, MALFORMED
+from ehrpipe.sources.files import csv_rows, decoding
+from ehrpipe.sources.files.folders import list_files, loose_file
+from ehrpipe.sources.parts import LINE, MALFORMED
 from tests.engine import named_reasons, read_rows
 from tests.sources.saving import parquet, zipped
 

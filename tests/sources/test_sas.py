@@ -5,7 +5,8 @@ import polars as pl
 import pyreadstat
 import pytest
 
-from ehrpipe.sources.connectors import list_parts, sas
+from ehrpipe.sources.files import sas
+from ehrpipe.sources.listing import list_parts
 from tests.sources.connected import cells_of, table
 
 DAYS = (date(2020, 3, 5) - date(1960, 1, 1)).days

@@ -14,9 +14,9 @@ import pytest
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.binding import bind_whole
-from ehrpipe.sources.codes import read_list
-from ehrpipe.sources.connectors import csv_rows, decoding
-from ehrpipe.sources.connectors.files import loose_file
+from ehrpipe.sources.cells.code_templates import read_list
+from ehrpipe.sources.files import csv_rows, decoding
+from ehrpipe.sources.files.folders import loose_file
 from tests.engine import named_reasons
 from tests.sources.saving import parquet, zipped
 

@@ -17,9 +17,10 @@ from ehrpipe import open_run
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from ehrpipe.sources import extraction, queries
-from ehrpipe.sources.connectors import list_parts, objects
-from ehrpipe.sources.connectors.snapshot import Snapshot
+from ehrpipe.sources.databases import extraction, queries
+from ehrpipe.sources.databases.snapshot import Snapshot
+from ehrpipe.sources.files import object_stores
+from ehrpipe.sources.listing import list_parts
 from tests import servers
 from tests.deliveries import DEFAULT_TABLES, MAPPING, refused, run
 from tests.flows.api import Api
@@ -409,7 +410,7 @@ def test_failures_of_a_store_leave_the_last_output_whole(s3, tmp_path, monkeypat
     assert_whole(out, tokens)
 
     def replacing(part, snapshot):
-        copy = objects.local(part, snapshot)
+        copy = object_stores.local(part, snapshot)
         if part.name == "visits.csv":  # the subjects are downloaded, and the events are not
             s3.pipe("hospital/clinic/subjects.csv", b"id,birth,death\na,1950-06-16,")
         return copy

@@ -46,5 +46,5 @@ def test_rows_lines_and_files_are_those_of_reading_one_by_one(tmp_path, monkeypa
 def test_sound_small_files_are_not_parsed_one_by_one(tmp_path, monkeypatch):
     mapping = MAPPING.replace("file: events", "file: 'labs_*'")
     plan = planned(deliver(tmp_path, mapping, labs_1=SOUND, labs_2=SOUND))
-    monkeypatch.delattr("ehrpipe.sources.connectors.csv_rows.read_cells")
+    monkeypatch.delattr("ehrpipe.sources.files.csv_rows.read_cells")
     assert read_table(plan, "events")[0]["file"].to_list() == [0, 0, 1, 1]

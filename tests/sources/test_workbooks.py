@@ -9,7 +9,7 @@ import openpyxl
 import pytest
 
 from ehrpipe.errors import DataError
-from ehrpipe.sources.connectors import list_parts
+from ehrpipe.sources.listing import list_parts
 from tests.sources.saving import zipped
 
 

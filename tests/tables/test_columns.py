@@ -7,9 +7,9 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from ehrpipe.sources.text import has_marks
-from ehrpipe.sources.times import TIME
-from ehrpipe.tables.codes import as_enum, code_names, concat_coded
+from ehrpipe.sources.cells.text import has_marks
+from ehrpipe.sources.cells.times import TIME
+from ehrpipe.tables.code_enums import as_enum, code_names, concat_coded
 from ehrpipe.tables.grouped import earliest_from_here, latest_so_far, position_in
 
 

@@ -3,7 +3,7 @@
 import polars as pl
 import pytest
 
-from ehrpipe.tables.codes import as_enum
+from ehrpipe.tables.code_enums import as_enum
 from ehrpipe.tables.values import LevelCounts, token_codes
 
 

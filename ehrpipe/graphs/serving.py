@@ -1,0 +1,122 @@
+"""What is done with a finished model: scoring, comparing, evaluating and recalibrating."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ehrpipe.engine.executor import Executor
+from ehrpipe.engine.stage import Digested
+from ehrpipe.graphs.dataset import Validation, sharding
+from ehrpipe.graphs.learning import WITH_SPLITS, scores
+from ehrpipe.model.archive import list_files
+from ehrpipe.registry import history
+from ehrpipe.registry.seen_landmarks import learnt_from
+from ehrpipe.registry.training_data import TrainingData, training_data
+from ehrpipe.stages import (
+    compare,
+    decisions,
+    evaluate,
+    freeze,
+    periods,
+    recalibrate,
+    score,
+)
+from ehrpipe.store.entries import Entry, digest_of
+from ehrpipe.store.records import Record
+
+if TYPE_CHECKING:
+    from ehrpipe.engine.plan import Plan
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A frozen model's risks for a delivery whose outcomes are known."""
+
+    model: Entry[None]
+    data: TrainingData
+    predictions: Entry[score.ScoreFacts]
+    learnt_from: int | None  # landmarks, which are not `held_out`; None if the model cannot tell
+
+
+def scoring(
+    run: Executor, plan: "Plan", checked: Validation, model: Digested[Path], wanted: score.Wanted
+) -> Entry[score.ScoreFacts]:
+    assert checked.outputs
+    shards, labels = sharding(run, checked), [part.labels for part in checked.outputs.partitions]
+    device, shortlist = plan.config.training.device, checked.outputs.shortlist
+    risks = run.one(score.score(model, shards, labels, wanted, device))
+    if not (plan.model and plan.worklist and shortlist):
+        return risks
+    from ehrpipe.stages.worklist import worklist
+
+    texts = plan.model.setup.descriptions
+    return run.one(worklist(model, texts, risks, shards, labels, shortlist, plan.worklist, device))
+
+
+def comparison(
+    run: Executor, new: Record, current: Record, margin: float
+) -> Entry[compare.CompareFacts]:
+    """The current model scores the new run's records, tokenised with its own vocabulary.
+
+    Where they were read by another mapping, or without Polars, its stored risks stand in.
+    """
+    out, config = run.out, history.config_of(new)
+    data, new_risks = training_data(out, new), new.entry(out, "predict")
+    learnt = Digested(history.trainer_of(out, current).id, learnt_from(out, current))
+    if not (find_spec("polars") and compare.reads_alike(out, new, current)):
+        stored, its_data = current.entry(out, "predict"), training_data(out, current)
+        stored.verified()
+        return run.one(compare.compare(data, new_risks, stored, learnt, margin, its_data))
+    from ehrpipe.stages import ingest, labels, shards, tokens
+
+    codes = current.entry(out, "vocabulary")
+    records = [ingest.kept_rows(entry) for entry in new.entries(out, "ingest")]
+    model = current.entry(out, history.model_label(current) or "")
+    for entry in (*records, codes, model):
+        entry.verified()
+    splits, parts = labels.Splits(config.splits, supplied=False), range(len(records))
+    own_records = config.task.landmarks.kind != "visit_end"
+    tokenised = run.all(
+        tokens.tokens(records[p], codes, splits, data.labels[p] if own_records else None).of(p)
+        for p in parts
+    )
+    sharded = run.all(shards.shards(records[p], tokenised[p], codes).of(p) for p in parts)
+    risks = run.one(scores(model, sharded, data.labels, score.Wanted(()), config.training.device))
+    return run.one(compare.compare(data, new_risks, risks, learnt, margin))
+
+
+def scoring_with_outcomes(
+    run: Executor, plan: "Plan", checked: Validation, learnt: Digested[Any] | None
+) -> Labelled:
+    from ehrpipe.stages.unseen import unseen
+
+    assert plan.model and checked.outputs
+    folder, outputs = plan.model.folder, checked.outputs
+    model = run.one(freeze.keep(Digested(digest_of(list_files(folder)), folder)))
+    labels = tuple(part.labels.only("labels.parquet") for part in outputs.partitions)
+    seen = None
+    if learnt:
+        parts = enumerate(outputs.partitions)
+        marked = run.all(unseen(labels[p], part.records, learnt).of(p) for p, part in parts)
+        labels = tuple(entry.only("labels.parquet") for entry in marked)
+        seen = sum(entry.facts.learnt_from for entry in marked)
+    data = TrainingData(tuple(sharding(run, checked)), labels, outputs.vocabulary, plan.config.task)
+    risks = run.one(scores(model, data.shards, labels, WITH_SPLITS, plan.config.training.device))
+    return Labelled(model, data, risks, seen)
+
+
+def evaluating(run: Executor, plan: "Plan", labelled: Labelled) -> dict[str, Any]:
+    """What is new to the model is `held_out` here, so training's own evaluation serves."""
+    data, risks, training = labelled.data, labelled.predictions, plan.config.training
+    overall = run.one(evaluate.evaluate(data, risks, {}, {}, training.seed, training.device))
+    by_period = run.one(periods.periods(data, risks, overall, training.seed))
+    assert plan.model
+    texts, settings = plan.model.setup.descriptions, plan.config.evaluation
+    job = decisions.decisions(data, risks, by_period, texts, settings, training.seed)
+    return run.one(job).facts.metrics
+
+
+def recalibrating(run: Executor, plan: "Plan", labelled: Labelled) -> recalibrate.RecalibrateFacts:
+    seed = plan.config.training.seed
+    return run.one(recalibrate.recalibrate(labelled.data, labelled.predictions, seed)).facts

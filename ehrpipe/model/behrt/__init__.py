@@ -1,0 +1,1 @@
+"""BEHRT: the network, and its training."""

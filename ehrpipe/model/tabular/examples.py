@@ -1,0 +1,120 @@
+"""What the linear and boosted families learn from: features, labels and folds, in bounded memory.
+
+Nothing here depends on `held_out`, nor on how subjects fell into shards.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ehrpipe.errors import DataError
+from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
+from ehrpipe.evaluation.outcomes import Flags, Floats, Integers
+from ehrpipe.indices import opens_run
+from ehrpipe.model.tabular.features import Features
+from ehrpipe.model.tabular.sparse import SparseRows
+from ehrpipe.tensors.folds import assign_folds
+from ehrpipe.tensors.labels import OCCURRED
+from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.shards import open_shard
+
+MOST_ENTRIES = 30_000_000  # of the feature matrix, at 8 bytes each
+CASE_PRIORITY = 5  # how much likelier a sample is to hold a landmark that has an outcome
+FEWEST_LANDMARKS = 5  # that a column must occur in
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    matrix: SparseRows
+    columns: NDArray[np.int32]  # the feature that each column of the matrix holds
+    landmarks: Landmarks
+    weights: Floats  # 1, or how many landmarks each stands for in a sample, scaled to a mean of 1
+    fold: Integers
+    # A model is fitted without each of these folds and judged on it. The family is their mean.
+    validation_folds: tuple[int, ...]
+    available: int  # landmarks that there were to draw from
+
+    def held_back(self) -> list[Flags]:
+        return [np.equal(self.fold, fold) for fold in self.validation_folds]
+
+
+def nothing_to_learn(prepared: Prepared) -> DataError:
+    return DataError(
+        f'The train split has no landmark for the task "{prepared.task}", so there is '
+        "nothing to learn from. See the report's exclusions, or supply more subjects."
+    )
+
+
+def gather_examples(prepared: Prepared, features: Features) -> Examples:
+    everyone = read_landmarks(prepared)
+    if not everyone.in_split("train").any():
+        raise nothing_to_learn(prepared)
+    available = everyone[~everyone.in_split("held_out")]
+    rows, matrix, chance = _sample(prepared, features, available)
+    order = np.argsort(available.subject[rows], kind="stable")
+    landmarks, matrix, weights = available[rows[order]], matrix.take(order), 1 / chance[order]
+
+    fold, validated = assign_folds(landmarks.person, landmarks.in_split("tuning"), landmarks.event)
+    # With a single fold, no model could be fitted on one part and judged on another.
+    columns = _useful_columns(matrix) if fold.any() else np.empty(0, np.int32)
+    return Examples(
+        matrix=matrix.select(columns),
+        columns=columns,
+        landmarks=landmarks,
+        weights=weights * len(weights) / max(weights.sum(), 1),
+        fold=fold,
+        validation_folds=tuple(range(validated)),
+        available=len(available),
+    )
+
+
+def _sample(
+    prepared: Prepared, features: Features, landmarks: Landmarks
+) -> tuple[Integers, SparseRows, Floats]:
+    """The rows that fit in `MOST_ENTRIES`, their features, and the chance that each had.
+
+    A landmark is kept while its lot is below a cut, which falls by fixed steps. So where the cut
+    ends does not depend on the order in which the shards were read.
+    """
+    priority = np.where((landmarks.event == OCCURRED).any(axis=1), CASE_PRIORITY, 1)
+    lots, cut = _lots(landmarks.subject) / priority, 1.0
+    parts: list[tuple[Integers, SparseRows]] = []
+    for number, folder in enumerate(prepared.shards):
+        wanted = np.flatnonzero((landmarks.shard == number) & (lots < cut))
+        for places, block in features.blocks(open_shard(folder), landmarks.visit_index[wanted]):
+            parts.append(_below(cut, lots, wanted[places], block))
+            while sum(len(part.values) for _, part in parts) > MOST_ENTRIES:
+                cut *= 0.8
+                for index, part in enumerate(parts):
+                    parts[index] = _below(cut, lots, *part)
+    rows = np.concatenate([np.empty(0, np.int64), *(rows for rows, _ in parts)])
+    matrix = SparseRows.stacked([part for _, part in parts])
+    return rows, matrix, np.minimum(cut * priority[rows], 1)
+
+
+def _below(
+    cut: float, lots: Floats, rows: Integers, matrix: SparseRows
+) -> tuple[Integers, SparseRows]:
+    kept = np.flatnonzero(lots[rows] < cut)
+    return (rows, matrix) if len(kept) == len(rows) else (rows[kept], matrix.take(kept))
+
+
+def _lots(subject: Integers) -> Floats:
+    """Uniform between 0 and 1. Steps of the golden ratio spread a subject's landmarks evenly."""
+    starts = np.flatnonzero(opens_run(subject))
+    number = np.arange(len(subject)) - np.repeat(starts, np.diff(starts, append=len(subject)))
+    return np.asarray((subject / 2.0**63 + number * (np.sqrt(5) - 1) / 2) % 1)
+
+
+def _useful_columns(matrix: SparseRows) -> NDArray[np.int32]:
+    """Those that are not too rare, and of equal ones the first.
+
+    With one result per code, its last, first and mean are one column. Copies would cost time, and
+    weaken its penalty.
+    """
+    width = int(matrix.columns.max(initial=0)) + 1
+    noise = np.random.default_rng(0).normal(size=len(matrix))
+    distinct = np.sort(np.unique(matrix.column_sums(noise, width, power=1), return_index=True)[1])
+    counts = matrix.column_sums(np.ones(len(matrix)), width, power=0)
+    return distinct[counts[distinct] >= FEWEST_LANDMARKS].astype(np.int32)

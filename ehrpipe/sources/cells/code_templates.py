@@ -1,0 +1,107 @@
+"""Codes from templates, their normalisation, and the lists that come with a config."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from ehrpipe.config.mapping import PLACEHOLDER, Events
+from ehrpipe.errors import UsageError
+from ehrpipe.sources.binding import BoundFile
+from ehrpipe.sources.cells.text import EXPONENT_FORM, NO_TEXT, text
+from ehrpipe.sources.fields import as_template
+from ehrpipe.sources.files.decoding import check_encoding
+from ehrpipe.sources.parts import LINE, MALFORMED
+
+
+def _code_proper(schema: pl.Schema, template: str) -> pl.Expr:
+    """The template's last column. Those before it name the coding system."""
+    columns = PLACEHOLDER.findall(as_template(template))
+    return text(schema, columns[-1]) if columns else NO_TEXT
+
+
+def code_from(schema: pl.Schema, templates: Sequence[str], block: Events) -> pl.Expr:
+    """The first template whose cells are all filled and whose code is mapped."""
+
+    def filled(template: str) -> pl.Expr:
+        pieces = PLACEHOLDER.split(as_template(template))
+        parts = [text(schema, p) if i % 2 else pl.lit(p) for i, p in enumerate(pieces)]
+        if len(parts) > 1:
+            code = parts[-2]
+            if block.unmapped:
+                code = pl.when(~code.is_in(block.unmapped)).then(code)
+            if block.strip_dots:
+                code = code.str.replace_all(".", "", literal=True)
+            if block.prefix_length:
+                code = code.str.head(block.prefix_length)
+            parts[-2] = code
+        return pl.concat_str(part for part, piece in zip(parts, pieces, strict=True) if piece)
+
+    # An accent may be part of its letter or follow it, and the two look the same.
+    return pl.coalesce(filled(template) for template in templates).str.normalize("NFC")
+
+
+def is_unmapped(schema: pl.Schema, block: Events) -> pl.Expr:
+    if not block.unmapped:
+        return pl.lit(False)
+    marks = (_code_proper(schema, template).is_in(block.unmapped) for template in block.code)
+    return pl.any_horizontal(marks).fill_null(False)
+
+
+def is_damaged(schema: pl.Schema, block: Events) -> pl.Expr:
+    """As `1.09E+15`, different codes look alike."""
+    whole = code_from(schema, block.code, replace(block, strip_dots=False, prefix_length=None))
+    return whole.str.contains(rf"(^|[^\w.,]){EXPONENT_FORM}").fill_null(False)
+
+
+def read_list(bound: BoundFile, columns: Sequence[str], purpose: str) -> pl.DataFrame:
+    """These columns of a crosswalk or a code list, of which no row may be lost."""
+    name = bound.file.name
+    if not set(columns) <= set(bound.keys):
+        wanted = " and ".join(f'"{column}"' for column in columns)
+        raise UsageError(f"{name}: {purpose} needs a header line with {wanted}. Add it.")
+    blocks = list(bound.file.cells(bound.header, columns, ()))
+    for cells in blocks:
+        check_encoding(cells, bound.file, bound.header)
+    if not sum(map(len, blocks)):
+        raise UsageError(f"{name}: {purpose} has no rows. Fill it in.")
+    rows = pl.concat(blocks, how="diagonal")
+    rows = rows.with_columns(
+        text(rows.schema, column).str.normalize("NFC").alias(column) for column in columns
+    )
+    broken = rows.filter(pl.col(MALFORMED) | pl.any_horizontal(pl.col(columns).is_null()))
+    if len(broken):
+        raise UsageError(
+            f"{name}, line {broken[LINE][0]}: a cell is missing or one too many. Correct the row."
+        )
+    return rows.select(columns).unique().sort(columns)
+
+
+def cross(rows: pl.DataFrame, crosswalk: pl.DataFrame) -> pl.DataFrame:
+    """Replaces codes, one by several if so listed, and marks in `crossed` the rows it knew.
+
+    `from` is either a whole code, or what follows its last `//`: the prefix then stays.
+    """
+    codes = rows.select(pl.col("code").drop_nulls().unique())
+    whole = codes.join(crosswalk, left_on="code", right_on="from")
+    bare = (
+        codes.join(whole, "code", "anti")
+        .with_columns(
+            prefix=pl.col("code").str.extract("^(.*//)").fill_null(""),
+            bare=pl.col("code").str.replace("^.*//", ""),
+        )
+        .join(crosswalk, left_on="bare", right_on="from")
+        .select(
+            "code",
+            pl.when(pl.col("to").str.contains("//"))
+            .then("to")
+            .otherwise(pl.col("prefix") + pl.col("to"))
+            .alias("to"),
+        )
+    )
+    found = pl.concat([whole, bare]).sort("code", "to")
+    return (
+        rows.join(found, "code", "left", maintain_order="left_right")
+        .with_columns(crossed=pl.col("to").is_not_null(), code=pl.coalesce("to", "code"))
+        .drop("to")
+    )

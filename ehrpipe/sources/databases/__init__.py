@@ -1,0 +1,1 @@
+"""Tables that are read through SQL: databases, queries, frames and FHIR exports."""

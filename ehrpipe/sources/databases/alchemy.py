@@ -1,0 +1,180 @@
+"""Any other database, through SQLAlchemy and the driver that its URL names."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import pyarrow as pa
+
+from ehrpipe.errors import DataError, UsageError, needs_extra
+from ehrpipe.locations import shown, split_url, without_secrets
+from ehrpipe.sources.databases import sql
+from ehrpipe.sources.databases.postgres_locks import Transaction, not_allowed, row_security
+from ehrpipe.sources.databases.snapshot import sum_of_row_hashes
+
+_SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+# SQL has no common way to ask for this.
+_READ_ONLY = {"mysql": _SNAPSHOT, "mariadb": _SNAPSHOT, "oracle": "SET TRANSACTION READ ONLY"}
+_SQL_SERVER_HAS_SNAPSHOTS = (
+    "SELECT 1 FROM sys.databases WHERE name = DB_NAME() AND snapshot_isolation_state = 1"
+)
+
+
+@dataclass
+class AlchemySession(sql.Session):
+    connection: Any
+    url: str
+    schema: str | None
+    postgres: Transaction | None = None
+    reads_twice: bool = False  # where there is no snapshot
+    hashes: dict[sql.Read, int] = field(default_factory=dict)
+
+    def begin(self, options: dict[str, Any]) -> None:
+        dialect, level = self.connection.dialect.name, options.get("isolation_level")
+        if dialect == "postgresql":
+            self.postgres = Transaction(self._run, [row_security(options.get("row_security"))])
+            self.postgres.begin()
+        elif dialect in _READ_ONLY:
+            self.connection.exec_driver_sql(_READ_ONLY[dialect])
+        elif level:
+            if level != "default":
+                self.connection.execution_options(isolation_level=level)
+        elif dialect == "mssql" and self._run("the transaction", _SQL_SERVER_HAS_SNAPSHOTS):
+            self.connection.rollback()
+            self.connection.execution_options(isolation_level="SNAPSHOT")
+        else:
+            self.reads_twice = True
+
+    def hold(self, reads: Sequence[sql.Read]) -> None:
+        if self.postgres:
+            self.postgres.hold(reads)
+
+    def confirm(self) -> None:
+        if self.postgres:
+            self.postgres.confirm()
+        # If each table is still as it was, then all were so at the moment between the two rounds.
+        for read, first in list(self.hashes.items()):
+            deque(self.batches(*read), maxlen=0)
+            if self.hashes[read] != first:
+                raise DataError(
+                    f"{read.name}: its rows changed while the database was being read, so the "
+                    "tables may disagree. Run again once it is loaded, or add the parameter "
+                    "isolation_level=SERIALIZABLE to the URL, which can make writers wait."
+                )
+
+    def cancel(self) -> None:
+        """Not every driver can."""
+        self.connection.connection.driver_connection.cancel()
+
+    def _run(self, name: str, statement: str) -> list[Any]:
+        with self._translated(name, reads_rows=False):
+            result = self.connection.exec_driver_sql(statement)
+            return list(result) if result.returns_rows else []
+
+    def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
+        from sqlalchemy import inspect, table
+        from sqlalchemy.engine import ObjectKind
+
+        with self._translated("the list of tables", reads_rows=False):
+            found = inspect(self.connection).get_multi_columns(self.schema, kind=ObjectKind.ANY)
+        spell = self.connection.dialect.identifier_preparer.format_table
+        for (schema, name), columns in sorted(found.items()):
+            yield name, spell(table(name, schema=schema)), tuple(c["name"] for c in columns)
+
+    def columns(self, name: str, relation: str) -> tuple[str, ...]:
+        # Some drivers run several statements at once, and dialects differ in what is a string.
+        if ";" in relation:
+            raise UsageError(
+                f"{name}: a query must be one SELECT, and on this database it cannot hold a "
+                "semicolon, even in a string or a comment. Write CHR(59) for one."
+            )
+        with self._translated(name, reads_rows=False):
+            select = f"SELECT * FROM {relation} WHERE 1 = 0"
+            return tuple(self.connection.exec_driver_sql(select).keys())
+
+    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        selected = ", ".join(map(self.connection.dialect.identifier_preparer.quote, columns))
+        with self._translated(name, reads_rows=True):
+            result = self.connection.exec_driver_sql(
+                f"SELECT {selected} FROM {relation}", execution_options={"stream_results": True}
+            )
+            total = 0
+            for rows in result.partitions(sql.ROWS_PER_FETCH):
+                yield (batch := sql.text_batch(rows, columns))
+                total += sum_of_row_hashes(batch) if self.reads_twice else 0
+        if self.reads_twice:
+            self.hashes[sql.Read(name, relation, tuple(columns))] = total % 2**64
+
+    @contextmanager
+    def _translated(self, name: str, *, reads_rows: bool) -> Iterator[None]:
+        from sqlalchemy import exc
+
+        try:
+            yield
+        except exc.DBAPIError as error:
+            if error.connection_invalidated:
+                raise sql.connection_lost(name, self.url) from None
+            if reads_rows or isinstance(error, exc.DataError):
+                raise sql.failed_on_rows(name, type(error.orig).__name__) from None
+            words = without_secrets(str(error.orig).split("\nLINE ")[0], self.url)
+            state = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
+            refusal = not_allowed if self.postgres and state == "42501" else sql.invalid_query
+            raise refusal(name, words) from None
+
+
+def _engine(url: str) -> tuple[Any, dict[str, Any]]:
+    """Also gives the parameters of the URL."""
+    with needs_extra("sql", "Reading from this database"):
+        import sqlalchemy
+    scheme, user, password, rest = split_url(url)
+    login = f"{user}:{quote(unquote(password), safe='')}@" if password else user and f"{user}@"
+    try:
+        address = sqlalchemy.make_url(f"{scheme}://{login}{rest}")
+        options, ours = dict(address.query), ["isolation_level", "row_security"]
+        if address.get_backend_name() in (*_READ_ONLY, "postgresql", "mssql"):
+            ours.append("schema")  # others know it themselves
+        address = address.difference_update_query(ours)
+        engine = sqlalchemy.create_engine(address, poolclass=sqlalchemy.NullPool)
+    except sqlalchemy.exc.NoSuchModuleError:
+        raise UsageError(
+            f'{shown(url)}: "{scheme}" is no store or database that is known here. Correct the '
+            "URL, or install that database's SQLAlchemy dialect with pip."
+        ) from None
+    except ImportError as error:
+        raise UsageError(
+            f'{shown(url)}: the driver "{error.name}" is not installed. Install it, usually '
+            f"with: pip install {error.name}"
+        ) from None
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        raise UsageError(f"{shown(url)}: write it as dialect://user@host/database.") from None
+    return engine, options
+
+
+@contextmanager
+def connect(url: str, scratch: Path | None) -> Iterator[AlchemySession]:
+    engine, options = _engine(url)
+    from sqlalchemy.exc import ArgumentError, DBAPIError
+
+    with ExitStack() as stack:
+        stack.callback(engine.dispose)
+        try:
+            # With no parameters, a percent sign in a query is not a placeholder.
+            connection = engine.connect().execution_options(no_parameters=True)
+            session = AlchemySession(connection, url, options.get("schema"))
+            session.begin(options)
+        except (ArgumentError, NotImplementedError):
+            raise UsageError(
+                f"{shown(url)}: this database has no such isolation_level. Name another, or "
+                "give isolation_level=default if the tables need not agree."
+            ) from None
+        except DBAPIError as error:
+            raise sql.cannot_connect(url, str(error.orig)) from None
+        try:
+            yield session
+        finally:
+            with suppress(DBAPIError):
+                connection.close()  # which rolls back

@@ -1,0 +1,128 @@
+"""DuckDB, shut off from files and hosts. It reads its own database files, and runs queries."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from ehrpipe.errors import UsageError
+from ehrpipe.sources.cells.column_types import nested_column
+from ehrpipe.sources.databases import sql
+from ehrpipe.sources.parts import ROWS_PER_BLOCK
+
+MEMORY_LIMIT = "2GB"  # beyond it, joins and sorts spill to the scratch folder
+
+_KEPT_TYPES = {"boolean", "varchar", "blob", "float", "double", "integer", "bigint", "decimal"}
+_TIME_TYPES = {"date", "timestamp", "timestamp with time zone"}
+_NESTED_TYPES = {"list", "array", "struct", "map", "union"}
+
+
+@dataclass(frozen=True)
+class DuckSession(sql.Session):
+    connection: duckdb.DuckDBPyConnection
+
+    def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
+        listed = self.connection.execute(
+            "SELECT schema_name, table_name, list(column_name ORDER BY column_index) "
+            "FROM duckdb_columns() WHERE database_name = current_database() AND NOT internal "
+            "GROUP BY ALL ORDER BY ALL"
+        )
+        for schema, table, columns in listed.fetchall():
+            name = table if schema == "main" else f"{schema}/{table}"
+            yield name, f"{sql.quoted(schema)}.{sql.quoted(table)}", tuple(columns)
+
+    def columns(self, name: str, relation: str) -> tuple[str, ...]:
+        return tuple(self._types(name, relation))
+
+    def _types(self, name: str, relation: str) -> dict[str, str]:
+        select = f"SELECT * FROM {relation}"
+        try:
+            kinds = [statement.type for statement in self.connection.extract_statements(select)]
+            if kinds != [duckdb.StatementType.SELECT]:
+                raise sql.not_one_select(name)
+            planned = self.connection.sql(select)
+        except duckdb.PermissionException:
+            raise UsageError(
+                f"{name}: a query can read only the tables of the data, by their names. "
+                "It cannot open a file or a URL."
+            ) from None
+        except duckdb.Error as error:
+            raise sql.invalid_query(name, str(error)) from None
+        return {
+            column: kind.id for column, kind in zip(planned.columns, planned.types, strict=True)
+        }
+
+    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        types = self._types(name, relation)
+        selected = ", ".join(_selected(name, column, types[column]) for column in columns)
+        try:
+            result = self.connection.sql(f"SELECT {selected} FROM {relation}")
+            yield from result.to_arrow_reader(ROWS_PER_BLOCK)
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            if "No space left on device" in str(error):
+                raise
+            kind, found, _ = str(error).partition(" Error:")
+            raise sql.failed_on_rows(name, f"{kind} Error" if found else "error") from None
+
+    def cancel(self) -> None:
+        self.connection.interrupt()
+
+
+def _selected(name: str, column: str, kind: str) -> str:
+    cell = alias = sql.quoted(column)
+    if kind in _NESTED_TYPES:
+        raise nested_column(name, column)
+    if kind in _TIME_TYPES:
+        cell = sql.finite_time(cell)
+    elif kind not in _KEPT_TYPES:
+        cell = f"CAST({cell} AS VARCHAR)"
+    return f"{cell} AS {alias}"
+
+
+def sandbox(
+    setup: Iterable[str], files: Iterable[Path], scratch: Path | None
+) -> AbstractContextManager[sql.Interruptible]:
+    """After the statements of `setup`, nothing but these files can be opened."""
+    return sql.interruptible(_shut_off(setup, files, scratch))
+
+
+@contextmanager
+def _shut_off(
+    setup: Iterable[str], files: Iterable[Path], scratch: Path | None
+) -> Iterator[DuckSession]:
+    config: dict[str, str | bool | int | float | list[str]] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "allow_persistent_secrets": False,
+        "python_enable_replacements": False,  # else a table's name could find a Python variable
+        "memory_limit": MEMORY_LIMIT,
+        "temp_directory": str(scratch / "spill") if scratch else "",
+    }
+    with duckdb.connect(config=config) as connection:
+        for statement in (
+            "SET enable_progress_bar = false",
+            "SET TimeZone = 'UTC'",
+            *setup,
+            f"SET allowed_paths = [{', '.join(map(sql.literal, files))}]",
+            "SET enable_external_access = false",
+            "SET lock_configuration = true",
+            "BEGIN TRANSACTION READ ONLY",
+        ):
+            connection.execute(statement)
+        yield DuckSession(connection)
+
+
+@contextmanager
+def connect(path: str, scratch: Path | None) -> Iterator[DuckSession]:
+    attach = f"ATTACH {sql.literal(path)} AS ehrpipe_data (TYPE duckdb, READ_ONLY)"
+    try:
+        with _shut_off([attach, "USE ehrpipe_data"], [], scratch) as session:
+            yield session
+    except duckdb.Error as error:
+        raise UsageError(
+            f"{path}: DuckDB cannot read it ({type(error).__name__}). Close any program that is "
+            "writing to it, or copy it again."
+        ) from None

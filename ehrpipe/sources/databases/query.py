@@ -1,0 +1,175 @@
+"""A query on files or frames. It runs in DuckDB, where each table is a view of text columns.
+
+DuckDB never opens the data. The tables are read as any others are, and it sees copies of them.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ehrpipe.errors import DataError
+from ehrpipe.sources.cells.column_types import typed_cells
+from ehrpipe.sources.databases import duck, fhir, sql
+from ehrpipe.sources.databases.snapshot import LivePart, Snapshot
+from ehrpipe.sources.files.compression import PackedFile
+from ehrpipe.sources.files.decoding import check_encoding
+from ehrpipe.sources.files.object_stores import local
+from ehrpipe.sources.parts import LINE, MALFORMED, Header, Part, changed_during_read, column_key
+
+TableName = tuple[str, str]  # the schema, which may be empty, and the table
+
+
+@dataclass(frozen=True)
+class Copy:
+    path: Path
+    assumed_encoding: frozenset[str]  # the columns that were read as Windows-1252
+
+
+@dataclass(frozen=True)
+class Input:
+    """A part that a query reads, and the columns of it that the query can see."""
+
+    part: Part
+    header: Header
+    keys: tuple[str, ...]
+    missing_values: tuple[str, ...]
+    stamp: str
+
+    def empty_view(self) -> str:
+        names = self.header.names_of(self.keys)
+        return f"SELECT {', '.join(f'NULL::TEXT AS {sql.quoted(n)}' for n in names)} WHERE false"
+
+    def copy(self, snapshot: Snapshot) -> Copy:
+        return snapshot.once(self, partial(self._copy, snapshot))
+
+    def _copy(self, snapshot: Snapshot) -> Copy:
+        path, names = snapshot.new_path(), self.header.names_of(self.keys)
+        part = local(self.part, snapshot)
+        if isinstance(part, LivePart):
+            blocks = typed_cells(part.name, part.batches(names, snapshot), self.missing_values)
+        else:
+            blocks = part.cells(self.header, self.keys, self.missing_values)
+        schema = pa.schema([(name, pa.large_string()) for name in names])
+        assumed: set[str] = set()
+        with pq.ParquetWriter(path, schema) as writer:
+            for block in blocks:
+                if block[MALFORMED].any():
+                    raise DataError(
+                        f"{part.name}, line {block.filter(MALFORMED)[LINE][0]}: the row has too "
+                        "few or too many cells, and a query would lose it uncounted. Correct it."
+                    )
+                assumed.update(check_encoding(block, part, self.header))
+                texts = pl.DataFrame([_as_text(block[key]) for key in self.keys])
+                writer.write_table(texts.to_arrow().rename_columns(names).cast(schema))
+        if self.part.stamp() != self.stamp:
+            raise changed_during_read(part.name)
+        return Copy(path, frozenset(assumed))
+
+
+@dataclass(frozen=True)
+class Query(LivePart):
+    name: str = field(compare=False)  # blocks that share a query share its extract
+    columns: tuple[str, ...]
+    relation: str
+    views: tuple[tuple[TableName, tuple[Input, ...]], ...]
+    resource_types: tuple[str, ...]  # the FHIR views that it names
+    export: tuple[PackedFile, ...]  # and the files in which their resources may be
+    reads: tuple[str, ...]  # the names of the parts that it is known to read
+
+    def planned_columns(self) -> tuple[str, ...]:
+        views = {name: [one.empty_view() for one in inputs] for name, inputs in self.views}
+        views |= {("", kind): [fhir.EMPTY_VIEW] for kind in self.resource_types}
+        with duck.sandbox(self._setup(views), [], None) as link:
+            return link.call(lambda session: session.columns(self.name, self.relation))
+
+    def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
+        views: dict[TableName, list[str]] = {}
+        paths = []
+        for name, inputs in self.views:
+            copies = [one.copy(snapshot).path for one in inputs]
+            views[name] = [f"FROM {_scan(copies)}"]
+            paths += copies
+        for kind in self.resource_types:
+            resources = self.resources(snapshot)
+            views["", kind] = [
+                f"SELECT file, resource::JSON AS resource FROM {_scan([resources])} "
+                f"WHERE type = {sql.literal(kind)}"
+            ]
+            paths.append(resources)
+        with ExitStack() as stack:
+            snapshot.push(stack)  # an interruption between two batches does not pass through here
+            link = stack.enter_context(duck.sandbox(self._setup(views), paths, snapshot.folder))
+            yield from link.batches(self.name, self.relation, columns)
+
+    def assumed_encoding(self, snapshot: Snapshot) -> frozenset[str]:
+        copies = [one.copy(snapshot) for _, inputs in self.views for one in inputs]
+        return frozenset(key for copy in copies for key in copy.assumed_encoding)
+
+    def resources(self, snapshot: Snapshot) -> Path:
+        return snapshot.once(self.export, partial(self._resources, snapshot))
+
+    def _resources(self, snapshot: Snapshot) -> Path:
+        stamps = {file: file.blob.stamp() for file in self.export}
+        files = [local(file, snapshot) for file in self.export]
+        path = fhir.write_resources(files, snapshot.new_path())
+        for file, stamp in stamps.items():
+            if file.blob.stamp() != stamp:
+                raise changed_during_read(file.name)
+        return path
+
+    def _setup(self, views: dict[TableName, list[str]]) -> Iterator[str]:
+        for (schema, table), selects in views.items():
+            owner = sql.quoted(schema or "main")
+            union = " UNION ALL BY NAME ".join(dict.fromkeys(selects))
+            yield f"CREATE SCHEMA IF NOT EXISTS {owner}"
+            yield f"CREATE OR REPLACE VIEW {owner}.{sql.quoted(table)} AS {union}"
+        if self.resource_types:
+            yield fhir.FUNCTIONS
+
+
+def _as_text(cells: pl.Series) -> pl.Series:
+    if cells.dtype.is_float():
+        return cells.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    return cells.cast(pl.String)
+
+
+def _scan(paths: Sequence[Path]) -> str:
+    listed = ", ".join(map(sql.literal, paths))
+    return f"read_parquet([{listed}], union_by_name = true, hive_partitioning = false)"
+
+
+def visible_keys(header: Header) -> tuple[str, ...]:
+    """A column with no name, or with the name of another, cannot be told apart in SQL."""
+    keys = [column_key(name) for name in header.names]
+    return tuple(key for key in keys if key and keys.count(key) == 1)
+
+
+def named_tables(name: str, relation: str) -> tuple[list[TableName], set[str]]:
+    """The tables that a query names, and the names that it defines with WITH, in lower case."""
+    parse = f"(SELECT json_serialize_sql({sql.literal(f'SELECT * FROM {relation}')}) AS tree)"
+    with duck.sandbox([], [], None) as link:
+        (batch,) = link.batches(name, parse, ["tree"])
+    tables: dict[TableName, None] = {}
+    defined: set[str] = set()
+
+    def note(node: dict[str, Any]) -> dict[str, Any]:
+        if node.get("type") == "BASE_TABLE":
+            tables[node["schema_name"].lower(), node["table_name"].lower()] = None
+        defined.update(entry["key"].lower() for entry in node.get("cte_map", {}).get("map", ()))
+        return node
+
+    try:
+        tree = json.loads(batch[0][0].as_py(), object_hook=note)
+    except RecursionError:
+        raise sql.invalid_query(name, "it is nested too deeply") from None
+    if tree["error"]:
+        raise sql.invalid_query(name, tree["error_message"])
+    return list(tables), defined

@@ -1,0 +1,132 @@
+"""Parts whose rows have no digest and may change between two reads: tables, queries and frames.
+
+A command reads each of them once, into an `Extract` on the disk, and its stages read that.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, TypeVar, cast
+from uuid import uuid4
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ehrpipe.sources.cells.column_types import typed_cells
+from ehrpipe.sources.parts import ROWS_PER_BLOCK, Header
+from ehrpipe.store.entries import digest_of
+from ehrpipe.store.scratch import hidden_folder, temporary_name
+
+T = TypeVar("T")
+
+
+class Snapshot(ExitStack):
+    """One reading of the data. Its parts share a transaction and the files made on the way."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+        self._made: dict[Hashable, Any] = {}
+        self._numbers = count()
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made[key] = make()
+        return cast(T, self._made[key])
+
+    def new_path(self) -> Path:
+        return self.folder / f"extract-{next(self._numbers)}"
+
+
+class LivePart(ABC):
+    """A `Part` that knows only its columns until it is extracted."""
+
+    name: str
+    columns: tuple[str, ...]
+    size = 0
+    has_row_order = False
+
+    @abstractmethod
+    def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
+        """These columns of every row. All batches have one schema."""
+
+    def header(self, wanted: Collection[str] = (), encoding: str | None = None) -> Header:
+        return Header(self.columns)
+
+    def cells(
+        self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
+    ) -> Iterator[pl.DataFrame]:
+        with (
+            hidden_folder(temporary_name(), "read") as work,
+            Snapshot(work.workspace()) as snapshot,
+        ):
+            batches = self.batches(header.names_of(keys), snapshot)
+            yield from typed_cells(self.name, batches, missing_values)
+
+    def fingerprint(self) -> str:
+        return uuid4().hex  # nothing that was read from it directly may be reused
+
+    def stamp(self) -> str:
+        return "live"
+
+
+@dataclass(frozen=True)
+class Extract:
+    """A live part's mapped columns as a Parquet file. It holds no address and no password."""
+
+    name: str
+    path: Path
+    columns: tuple[str, ...]
+    rows: int
+    size: int
+    digest: str
+
+    def header(self, wanted: Collection[str] = (), encoding: str | None = None) -> Header:
+        return Header(self.columns, self.rows)
+
+    def cells(
+        self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
+    ) -> Iterator[pl.DataFrame]:
+        with pq.ParquetFile(self.path, pre_buffer=False) as parquet:  # or it holds the whole file
+            batches = parquet.iter_batches(ROWS_PER_BLOCK, columns=header.names_of(keys))
+            yield from typed_cells(self.name, batches, missing_values)
+
+    def fingerprint(self) -> str:
+        return self.digest
+
+    def stamp(self) -> str:
+        return self.digest
+
+
+def extract(
+    part: LivePart, columns: Sequence[str], batches: Iterator[pa.RecordBatch], path: Path
+) -> Extract:
+    rows = total = 0
+    first = next(batches, None)
+    if first is None:
+        first = pa.record_batch({name: pa.array([], pa.string()) for name in columns})
+    with pq.ParquetWriter(path, first.schema, write_statistics=False) as writer:
+        for batch in chain([first], batches):
+            writer.write_batch(batch)
+            total += sum_of_row_hashes(batch, rows if part.has_row_order else None)
+            rows += len(batch)
+    digest = digest_of([str(first.schema), rows, total % 2**64, pl.__version__])
+    return Extract(part.name, path, tuple(columns), rows, path.stat().st_size, digest)
+
+
+def sum_of_row_hashes(batch: pa.RecordBatch, first_row: int | None = None) -> int:
+    """A sum is the same in any order, unless the rows' numbers are hashed with them."""
+    rows = pl.DataFrame(batch)
+    if first_row is not None:
+        rows = rows.with_row_index("\0row", first_row)
+    hashes = rows.hash_rows().to_numpy(writable=True)
+    # Polars' hash is close to linear in each cell, so two rows could trade a cell unnoticed.
+    # This is the mixing step of SplitMix64.
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
+    return int(hashes.sum())

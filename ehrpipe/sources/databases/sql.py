@@ -1,0 +1,241 @@
+"""What all databases share: a table or a query as a part, and the rule for a query's text."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from threading import Thread
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.locations import shown, without_secrets
+from ehrpipe.sources.databases.snapshot import LivePart, Snapshot
+from ehrpipe.threads import made_in, result_of
+
+T = TypeVar("T")
+
+ROWS_PER_FETCH = 50_000  # of drivers that give Python objects
+_CANCEL_SECONDS = 3  # after which a query that cannot be cancelled is left behind
+
+_COMMENT = r"--[^\n\r]*|/\*.*?\*/"
+_QUOTED = r"""\b[eE]'(?:[^'\\]|\\.)*'|'[^']*'|"[^"]*"|`[^`]*`|\$(\w*)\$.*?\$\1\$"""
+_COMMENT_OR_QUOTED = re.compile(f"{_COMMENT}|{_QUOTED}", re.DOTALL)
+
+
+class Read(NamedTuple):
+    name: str
+    relation: str
+    columns: tuple[str, ...]
+
+
+class Session(ABC):
+    """A read-only transaction. `relation` is SQL that can follow FROM; `name` is for errors."""
+
+    @abstractmethod
+    def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
+        """The name, relation and columns of each table and view."""
+
+    @abstractmethod
+    def columns(self, name: str, relation: str) -> tuple[str, ...]:
+        """Reads no row, so its errors may quote the database's own words."""
+
+    @abstractmethod
+    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """A generator, so that nothing runs before the first batch is asked for."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Called from another thread, to end the statement that is running."""
+
+    def hold(self, reads: Sequence[Read]) -> None:
+        """Before any is read: locks them, where the transaction alone does not keep them whole."""
+        return
+
+    def confirm(self) -> None:
+        """After all are read: raises if they may not agree with each other."""
+        return
+
+
+@dataclass(frozen=True)
+class Interruptible:
+    """A session in a thread of its own, since Python handles no signal while a driver waits."""
+
+    session: Session
+    thread: ThreadPoolExecutor
+
+    def call(self, work: Callable[[Session], T]) -> T:
+        return result_of(self.thread.submit(work, self.session))
+
+    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        return made_in(self.thread, self.session.batches(name, relation, columns))
+
+    def cancel_until(self, idle: Future[None]) -> None:
+        """Again and again, as one that comes between two statements is lost."""
+        while wait([idle], timeout=0.1).not_done:
+            with suppress(Exception):
+                self.session.cancel()
+
+
+@contextmanager
+def interruptible(connecting: AbstractContextManager[Session]) -> Iterator[Interruptible]:
+    """However the block ends, its query is cancelled. A server would else run it to its end."""
+    thread = ThreadPoolExecutor(1)
+    with ExitStack() as stack:
+        stack.callback(thread.shutdown, wait=False)
+        link = Interruptible(result_of(thread.submit(stack.enter_context, connecting)), thread)
+        try:
+            yield link
+            link.call(lambda session: session.confirm())
+        finally:
+            idle = thread.submit(lambda: None)
+            canceller = Thread(target=link.cancel_until, args=[idle], daemon=True)
+            canceller.start()  # in a thread, as cancelling can itself hang on a lost server
+            canceller.join(_CANCEL_SECONDS)
+            if not idle.done():
+                thread.submit(stack.pop_all().close)
+
+
+@dataclass(frozen=True)
+class Database:
+    # Takes the address, and a folder for temporary files if rows are to be read.
+    connect: Callable[[str, Path | None], AbstractContextManager[Session]]
+    address: str = field(repr=False)  # may hold a password
+
+    def tables(self) -> list["Relation"]:
+        with interruptible(self.connect(self.address, None)) as link:
+            listed = link.call(lambda session: list(session.tables()))
+        return [Relation(name, columns, self, sql) for name, sql, columns in listed]
+
+    def query(self, name: str, select: str) -> "Relation":
+        relation = subquery(name, select)
+        with interruptible(self.connect(self.address, None)) as link:
+            columns = link.call(lambda session: session.columns(name, relation))
+        return Relation(name, columns, self, relation)
+
+    def link(self, snapshot: Snapshot) -> Interruptible:
+        connecting = interruptible(self.connect(self.address, snapshot.folder))
+        return snapshot.once(self, lambda: snapshot.enter_context(connecting))
+
+
+@dataclass(frozen=True)
+class Relation(LivePart):
+    """A table, a view or a query in a database."""
+
+    name: str = field(compare=False)  # blocks that share a query share its extract
+    columns: tuple[str, ...]
+    database: Database
+    sql: str
+
+    def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
+        return self.database.link(snapshot).batches(self.name, self.sql, columns)
+
+
+def hold(wanted: Sequence[tuple[Relation, Iterable[str]]], snapshot: Snapshot) -> None:
+    """Tells a database of all that will be read from it, with the columns, before any is."""
+    if reads := [Read(part.name, part.sql, tuple(columns)) for part, columns in wanted]:
+        wanted[0][0].database.link(snapshot).call(lambda session: session.hold(reads))
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: object) -> str:
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+def subquery(name: str, select: str) -> str:
+    """One SELECT, wrapped so that it can follow FROM.
+
+    This gives the clear message. Each connector also has its database enforce the rule.
+    """
+    code = _COMMENT_OR_QUOTED.sub(_blanked, select).rstrip().rstrip("; \t\r\n")
+    depth = 0
+    for bracket in re.findall(r"[()]", code):
+        depth += 1 if bracket == "(" else -1
+        if depth < 0:
+            break
+    if ";" in code or not re.match(r"[\s(]*(select|with|from|values|unpivot|pivot)\b", code, re.I):
+        raise not_one_select(name)
+    if depth:
+        raise UsageError(f"{name}: its brackets do not match. Correct the query.")
+    return f"(\n{select[: len(code)]}\n) q"
+
+
+def _blanked(found: re.Match[str]) -> str:
+    return (" " if found[0].startswith(("--", "/*")) else "'") * len(found[0])
+
+
+def finite_time(cell: str) -> str:
+    """A time of "infinity" becomes 9999-12-31, the placeholder that files use for "not yet"."""
+    bounds = "WHEN 'infinity' THEN '9999-12-31' WHEN '-infinity' THEN '0001-01-01'"
+    return f"(CASE {cell} {bounds} ELSE {cell} END)"
+
+
+def cannot_connect(url: str, message: str) -> EhrpipeError:
+    words = without_secrets(message, url).rstrip(".?")
+    if re.search("password|authenticat|login|access denied|does not exist", words, re.I):
+        return UsageError(
+            f"{shown(url)}: the server refused the connection ({words}). "
+            "Check the database's name, the user and the password."
+        )
+    return EhrpipeError(f"{shown(url)}: no connection ({words}). Check the URL and the server.")
+
+
+def connection_lost(name: str, url: str) -> EhrpipeError:
+    return EhrpipeError(
+        f"{shown(url)}: the connection was lost while reading {name}. Run the command again."
+    )
+
+
+def not_one_select(name: str) -> UsageError:
+    return UsageError(f"{name}: a query must be one SELECT that changes nothing. Correct it.")
+
+
+def invalid_query(name: str, message: str) -> UsageError:
+    words = " ".join(message.split("\nLINE ")[0].split()).rstrip(".")
+    return UsageError(f"{name}: {words}. Correct the query.")
+
+
+def failed_on_rows(name: str, kind: str) -> DataError:
+    """The database's own message may quote the cell that it failed on."""
+    return DataError(
+        f"{name}: reading it failed ({kind}). The database's message is withheld because it may "
+        "quote a cell. If a cast fails, leave the column as text or use TRY_CAST, so that the "
+        "ledger counts those rows."
+    )
+
+
+def text_batch(rows: Sequence[Sequence[Any]], columns: Sequence[str]) -> pa.RecordBatch:
+    """Rows of Python objects as text, since their types can change from one row to the next."""
+    cells = [text_array(column) for column in zip(*rows, strict=True)]
+    return pa.record_batch(cells, names=list(columns))
+
+
+def text_array(cells: Iterable[Any]) -> pa.Array:
+    return pa.array(map(as_text, cells), pa.string())
+
+
+def as_text(cell: Any) -> str | None:
+    match cell:
+        case None | str():
+            return cell
+        case bool():
+            return "true" if cell else "false"
+        case float():
+            return None if cell != cell else repr(cell).removesuffix(".0")
+        case Decimal():
+            digits = f"{cell:f}"
+            return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+        case bytes() | memoryview():
+            return cell.hex()
+        case date():
+            return cell.isoformat().replace("T", " ")
+    return str(cell)

@@ -1,0 +1,1 @@
+"""Tables that lie in files, on this machine or in an object store."""
