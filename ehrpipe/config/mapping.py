@@ -14,6 +14,7 @@ Columns = tuple[str, ...]
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 ATTRIBUTE = "attribute:"  # before an attribute's name, it gives the column in every frame
+CROSSWALK = "crosswalk.parquet"  # a block's, as `read` stores it for a model to take
 _FORMAT_WORDS = ("day_first", "month_first", "spreadsheet")
 RESERVED_TABLES = ("subjects", "visits", "deaths", "follow_up", "splits", "tokens", "labels")
 # An attribute becomes a column beside these, in labels and scores.

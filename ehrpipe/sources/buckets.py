@@ -1,9 +1,10 @@
 """Streams a table into one Arrow file per partition, by a stable hash of the subject."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,7 +13,9 @@ import pyarrow as pa
 from ehrpipe.sources.binding import BoundFile
 from ehrpipe.sources.parts import Part
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.store.arrow import STREAM, read_table, table_writer, write_table
+from ehrpipe.store.arrow import STREAM, read_table, table_writer
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.upgrade import old_rows
 
 _ROWS_PER_WRITE = 500_000  # each write gives every partition a dictionary of its codes
 _CELLS_PER_PARTITION = 7_000_000  # of mapped columns; a worker then needs up to 0.6 GB
@@ -70,19 +73,15 @@ def write_buckets(blocks: Iterable[pl.DataFrame], partitions: int, folder: Path)
                     writer.write_table(table)
 
 
-def add_stored_rows(path: Path, stored: Path, numbers: Mapping[int, int]) -> None:
-    """Adds the rows that an earlier run read from some files, which have other `numbers` now."""
-    earlier = read_table(stored)
-    files = pl.Series(earlier["file"]).replace_strict(numbers, default=None, return_dtype=pl.UInt32)
-    earlier = earlier.set_column(earlier.schema.get_field_index("file"), "file", files.to_arrow())
-    rows = pa.concat_tables([earlier, read_table(path)])
-    # In the order of the files, which decides which of two equal rows is the repeat.
-    files = pl.Series(rows["file"])
-    if files.has_nulls() or not files.is_sorted():
-        order = files.to_frame("file").with_row_index().drop_nulls().sort("file", "index")
-        rows = rows.take(order["index"].to_arrow())
-    write_table(rows.combine_chunks(), path)  # one large batch packs quicker than many small ones
+def read_ids(entry: Entry[Any], *columns: str) -> Iterator[pl.DataFrame]:
+    """Of each partition in turn. An ID comes once for each group of rows that has it."""
+    names = (name for name in entry.files if name.startswith("part-"))
+    return (pl.DataFrame(read_table(entry.file(name), columns)) for name in names)
+
+
+def stored_part(entry: Entry[Any], partition: int) -> str:
+    return old_rows.file_name(part_name(partition), entry.files)
 
 
 def read_bucket(path: Path) -> RowGroups:
-    return RowGroups.from_arrow(read_table(path))
+    return RowGroups.from_arrow(old_rows.with_first_lines(read_table(path)))

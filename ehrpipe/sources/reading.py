@@ -1,4 +1,4 @@
-"""Reads the files of one table that were not read before, and settles its dialects over all."""
+"""Reads a table: its files become typed rows, in partitions of subjects, under one dialect."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +8,10 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.sources.binding import BoundFile, BoundTable
-from ehrpipe.sources.cells.dialect import Dialect, Survey
+from ehrpipe.sources.cells.dialect import Dialect, Survey, Tally
 from ehrpipe.sources.cells.filters import spellings
 from ehrpipe.sources.cells.time_fields import refuse_short_years
 from ehrpipe.sources.fields import empty_cells
-from ehrpipe.sources.file_groups import FileGroup, identities, in_groups, total
 from ehrpipe.sources.files.csv_rows import SMALL_FILE_BYTES, read_together
 from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.folders import SourceFile
@@ -26,82 +25,60 @@ _FILES_TOGETHER = 32  # one faulty line has them all parsed again
 
 
 @dataclass(frozen=True)
-class Findings:
+class ReadFacts:
     rows: int
     counts: dict[str, int]  # what the checks of this table need
-    dialects: dict[str, Dialect]  # by column
-    groups: list[FileGroup]
-    reused: dict[int, int]  # the files that were not read again: the number then, and now
+    files: list[str]
+    dialects: dict[str, Dialect]  # by column; a model stores them
 
 
 def read_rows(
     bound: BoundTable,
     write: Callable[[Iterator[pl.DataFrame]], object],
     crosswalk: pl.DataFrame | None = None,
-    earlier: Sequence[FileGroup] = (),
-) -> Findings:
-    """Hands the blocks to `write`. A second call must replace what the first wrote.
-
-    It leaves out the files of those `earlier` groups that are still whole.
-    """
-    names = identities(bound.files)
-    numbers = {name: number for number, name in enumerate(names)}
-    known = [group for group in earlier if group.files.keys() <= numbers.keys()]
-    reused = {then: numbers[name] for group in known for name, then in group.files.items()}
+) -> ReadFacts:
+    """Hands the blocks to `write`. A second call must replace what the first wrote."""
     survey = Survey(bound.dialects)
-    for group in known:
-        survey.add(group.survey)
-    known = [replace(group, files={name: numbers[name] for name in group.files}) for group in known]
-    unread = sorted(set(range(len(names))) - set(reused.values()))
 
-    def read() -> list[FileGroup]:
-        groups = [
-            FileGroup({names[n]: n for n in members}, Survey({}, whole=survey))
-            for members in in_groups(bound.files, unread)
-        ]
-        write(_blocks(bound, groups, crosswalk))
-        return [*known, *groups]
+    def one_pass() -> Tally:
+        reader = RowReader(bound, Tally(survey), crosswalk)
+        write(_blocks(reader))
+        return reader.tally
 
-    groups = read()
-    refuse_short_years(groups, bound.column_place)
+    tally = one_pass()
+    refuse_short_years(tally, bound.column_place)
     dialects = survey.settle(bound.column_place)
     if survey.changed_its_answer:
-        if known:  # the stored rows may have been typed by the other answer
-            return read_rows(bound, write, crosswalk)
-        groups = read()
-    counts, results = total(groups, "counts"), total(groups, "numbers")
+        tally = one_pass()
+    counts = tally.counts
     # A word among a code's numbers is kept as a category, but is more likely a failed test.
     counts["unreadable_values"] += sum(
-        words for code, words in total(groups, "words").items() if words < results[code]
+        words for code, words in tally.words.items() if words < tally.numbers[code]
     )
-    return Findings(counts.pop("rows", 0), dict(sorted(counts.items())), dialects, groups, reused)
+    names = [file.name for file in bound.files]
+    return ReadFacts(counts.pop("rows", 0), dict(sorted(counts.items())), names, dialects)
 
 
-def _blocks(
-    bound: BoundTable, groups: Sequence[FileGroup], crosswalk: pl.DataFrame | None
-) -> Iterator[pl.DataFrame]:
+def _blocks(reader: RowReader) -> Iterator[pl.DataFrame]:
     """At least one, so that an empty table still has its columns."""
     is_empty = True
-    for group, cells in one_ahead((g, cells) for g in groups for cells in _cells(bound, g)):
+    for cells in one_ahead(_cells(reader.bound, reader.tally.survey)):
         is_empty = False
-        group.counts["rows"] += len(cells)
-        yield RowReader(bound, group, crosswalk).rows(cells)
+        reader.tally.counts["rows"] += len(cells)
+        yield reader.rows(cells)
     if is_empty:
         own = {LINE: pl.UInt32, MALFORMED: pl.Boolean, FILE: pl.UInt32}
-        cells = pl.DataFrame(schema=dict.fromkeys(bound.files[0].keys, pl.String) | own)
-        group = groups[0] if groups else FileGroup({}, Survey({}))
-        yield RowReader(bound, group, crosswalk).rows(cells)
+        keys = reader.bound.files[0].keys
+        yield reader.rows(pl.DataFrame(schema=dict.fromkeys(keys, pl.String) | own))
 
 
-def _cells(bound: BoundTable, group: FileGroup) -> Iterator[pl.DataFrame]:
+def _cells(bound: BoundTable, survey: Survey) -> Iterator[pl.DataFrame]:
     """Small files share a block, since typing one costs the same however few rows it has."""
     missing = spellings(empty_cells(bound.table, bound.conventions.missing_values))
     waiting: list[pl.DataFrame] = []
     rows = 0
-    for files in _runs_of_small_files({n: bound.files[n] for n in group.files.values()}):
-        for cells in _as_one(files, missing, group.survey) or _one_by_one(
-            files, missing, group.survey
-        ):
+    for files in _runs_of_small_files(dict(enumerate(bound.files))):
+        for cells in _as_one(files, missing, survey) or _one_by_one(files, missing, survey):
             if waiting and cells.schema != waiting[0].schema:
                 yield pl.concat(waiting, rechunk=True)
                 waiting, rows = [], 0

@@ -55,9 +55,8 @@ class RowGroups:
         own = pl.DataFrame(map(_series, cells.column_names, cells.columns))
         heads = pl.DataFrame(table.drop_columns(_OWN).combine_chunks())
         sizes = np.diff(np.from_dlpack(lists.offsets))
-        if _FIRST_LINE in heads:  # format 1 stored whole line numbers
-            first = np.repeat(heads.drop_in_place(_FIRST_LINE).to_numpy(), sizes)
-            own = own.with_columns(line=own["line"].to_numpy() + first)
+        first = np.repeat(heads.drop_in_place(_FIRST_LINE).to_numpy(), sizes)
+        own = own.with_columns(line=own["line"].to_numpy() + first)
         return cls(heads, sizes, own)
 
     def to_arrow(self, counts: Indices) -> Iterator[pa.Table]:

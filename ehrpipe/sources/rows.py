@@ -14,6 +14,7 @@ import polars as pl
 from ehrpipe.config.mapping import PLACEHOLDER, Condition, Events, Periods, Subjects, Time, Visits
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.cells.code_templates import code_from, cross, is_damaged, is_unmapped
+from ehrpipe.sources.cells.dialect import Tally
 from ehrpipe.sources.cells.filters import is_named, meanings, near_misses, passes
 from ehrpipe.sources.cells.sexes import read_sexes
 from ehrpipe.sources.cells.text import (
@@ -37,7 +38,6 @@ from ehrpipe.sources.fields import (
     text_fields,
     time_fields,
 )
-from ehrpipe.sources.file_groups import FileGroup
 from ehrpipe.sources.parts import LINE, MALFORMED, column_key
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 
@@ -52,15 +52,15 @@ def _starts_run(ids: pl.Series) -> pl.Series:
 
 @dataclass(frozen=True)
 class RowReader:
-    """Types the blocks of one group of files, and counts into that group."""
+    """Types the blocks of one table, and counts into its tally."""
 
     bound: BoundTable
-    group: FileGroup
+    tally: Tally
     crosswalk: pl.DataFrame | None
 
     @cached_property
     def times(self) -> TimeReader:
-        return TimeReader(self.bound, self.group)
+        return TimeReader(self.bound, self.tally)
 
     def _code_keys(self, cells: pl.DataFrame) -> list[str]:
         """The columns whose cells become part of a code."""
@@ -98,12 +98,12 @@ class RowReader:
         ids = [column_key(column) for name in _IDS for column in fields.get(name, ())]
         cells = cells.with_columns(exact_text(cells[key]) for key in {*coded, *ids} if key in cells)
         marked = [key for key in coded if has_marks(cells[key])]
-        cells = cells.with_columns(as_codes(cells[key], self.group.survey) for key in marked)
+        cells = cells.with_columns(as_codes(cells[key], self.tally.survey) for key in marked)
         schema = cells.schema
         used = ~cells[MALFORMED] & passes(cells, table.where, codes)
         cells = cells.with_columns(used.alias(_USED))
-        self.group.counts["filter_cells"] += len(cells) * len(table.where)
-        self.group.counts["filter_near_misses"] += near_misses(cells, table.where, codes)
+        self.tally.counts["filter_cells"] += len(cells) * len(table.where)
+        self.tally.counts["filter_near_misses"] += near_misses(cells, table.where, codes)
         rows = cells.select(
             line=LINE,
             reason=pl.coalesce(
@@ -125,9 +125,9 @@ class RowReader:
             rows = rows.with_columns(self._flag(cells, name, tests))
         if isinstance(table, Subjects):
             sexes, unclear = read_sexes(rows["sex"], table.sex)
-            self.group.counts["sexes"] += rows["sex"].filter(cells[_USED]).count()
-            self.group.counts.update(f"sex_{sex}" for sex in sexes.drop_nulls().unique())
-            self.group.counts["unclear_sex"] += int((unclear & cells[_USED]).sum())
+            self.tally.counts["sexes"] += rows["sex"].filter(cells[_USED]).count()
+            self.tally.counts.update(f"sex_{sex}" for sex in sexes.drop_nulls().unique())
+            self.tally.counts["unclear_sex"] += int((unclear & cells[_USED]).sum())
             ages = {
                 "birth_age": age_as_read(schema, table.birth),
                 "is_top_age": is_top_coded(schema, table.birth),
@@ -141,7 +141,7 @@ class RowReader:
         """False where there is no test, or the file has none of the columns that are tested."""
         can_tell = any(matching(column_key(column), cells.columns) for column in tests)
         if name == "at_discharge" and not can_tell:
-            self.group.counts["unknown_timing"] += len(cells)
+            self.tally.counts["unknown_timing"] += len(cells)
         return (~cells[MALFORMED] & passes(cells, tests) & can_tell).alias(name)
 
     def _mixed_codes(self, cells: pl.DataFrame) -> pl.Series | None:
@@ -180,7 +180,7 @@ class RowReader:
 
     def _decimal(self, key: str, votes: Mapping[str, int]) -> str:
         stated = self.bound.conventions.decimal
-        return self.group.survey.ask(key, "decimal", votes) if stated == "auto" else stated
+        return self.tally.survey.ask(key, "decimal", votes) if stated == "auto" else stated
 
     def _values(self, cells: pl.DataFrame, block: Events) -> pl.DataFrame:
         values = no_values(len(cells))
@@ -194,8 +194,8 @@ class RowReader:
             values = choose(given, values, more) if rank else more
             given |= column.is_not_null()
         unread = values["value"].is_null() & values["value_text"].is_null()
-        self.group.counts["values"] += int(given.sum())
-        self.group.counts["unreadable_values"] += int((given & unread).sum())
+        self.tally.counts["values"] += int(given.sum())
+        self.tally.counts["unreadable_values"] += int((given & unread).sum())
         if not (block.operator.column or block.category):
             return values
         beside = cells.with_columns(
@@ -214,15 +214,15 @@ class RowReader:
             unit="unit",
         )
 
-    def _tally(self, rows: pl.DataFrame) -> None:
+    def _count_results(self, rows: pl.DataFrame) -> None:
         numbers = rows["code"].filter(rows["value"].is_not_null()).drop_nulls()
-        self.group.numbers.update(dict(numbers.value_counts().rows()))
+        self.tally.numbers.update(dict(numbers.value_counts().rows()))
         if rows["value_text"].count():
             words = rows.select("code", "value_text").drop_nulls("value_text")
             doubtful = is_doubtful(words["value_text"])
-            self.group.counts["unreadable_values"] += int(doubtful.sum())
+            self.tally.counts["unreadable_values"] += int(doubtful.sum())
             codes = words["code"].filter(~doubtful).drop_nulls()
-            self.group.words.update(dict(codes.value_counts().rows()))
+            self.tally.words.update(dict(codes.value_counts().rows()))
 
     def _events(
         self, rows: pl.DataFrame, cells: pl.DataFrame, block: Events, *, marked: bool
@@ -263,10 +263,10 @@ class RowReader:
         else:
             rows = coded(cells, Reason.MISSING_CODE)
         if block.value and not block.category:
-            self._tally(rows)
+            self._count_results(rows)
         if self.crosswalk is None:
             return rows
         known = cross(rows.filter(IS_KEPT).select("code").with_row_index(), self.crosswalk)
-        self.group.counts["crosswalk_rows"] += known["index"].n_unique()
-        self.group.counts["crosswalk_misses"] += int((~known["crossed"]).sum())
+        self.tally.counts["crosswalk_rows"] += known["index"].n_unique()
+        self.tally.counts["crosswalk_misses"] += int((~known["crossed"]).sum())
         return cross(rows, self.crosswalk).drop("crossed")

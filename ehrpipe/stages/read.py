@@ -1,40 +1,29 @@
 """read: each table of the delivery, typed and streamed into partitions of subjects."""
 
-import logging
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ehrpipe.config.mapping import Events
+from ehrpipe.config.mapping import CROSSWALK, Events
 from ehrpipe.engine.executor import Executor
-from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import Digested, Job, stage
-from ehrpipe.errors import DamagedOutputError, DataError, UsageError
+from ehrpipe.errors import DataError, UsageError
 from ehrpipe.progress import progress
-from ehrpipe.registry.scoring_setup import CROSSWALK
 from ehrpipe.sources.binding import Binding, BoundFile, BoundTable, Problem
-from ehrpipe.sources.buckets import add_stored_rows, part_name, read_bucket, write_buckets
+from ehrpipe.sources.buckets import part_name, read_bucket, read_ids, stored_part, write_buckets
 from ehrpipe.sources.cells.code_templates import read_list
-from ehrpipe.sources.cells.dialect import Dialect
 from ehrpipe.sources.cells.times import TIME
-from ehrpipe.sources.file_groups import identities, load_groups, save_groups
-from ehrpipe.sources.reading import read_rows
+from ehrpipe.sources.reading import ReadFacts, read_rows
 from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.store.arrow import STREAM, read_table
 from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.threads import in_threads, one_ahead
-from ehrpipe.validation import gx_host
+from ehrpipe.threads import one_ahead
 
-logger = logging.getLogger(__name__)
-
-_FILE_GROUPS = "file-groups.json"
-_MERGES_AT_ONCE = 2  # each holds one partition of the table
+if TYPE_CHECKING:
+    from ehrpipe.engine.plan import Plan
 
 # What an event holds in a field that its block does not map. These are not stored.
 _UNMAPPED_FIELDS = {
@@ -42,33 +31,6 @@ _UNMAPPED_FIELDS = {
     "time_is_date": pl.lit(True),
     "unit": pl.lit(None, pl.String),
 }
-
-
-@dataclass(frozen=True)
-class ReadFacts:
-    rows: int
-    counts: dict[str, int]
-    files: list[str]
-    dialects: dict[str, Dialect]  # by column; a model stores them
-
-
-@dataclass(frozen=True)
-class EarlierRead:
-    """The same table from other files. It saves work and changes no row, so no key counts it."""
-
-    entry: Entry[Any] | None = field(default=None, compare=False)
-
-
-def read_ids(entry: Entry[Any], *columns: str) -> Iterator[pl.DataFrame]:
-    """Of each partition in turn. An ID comes once for each group of rows that has it."""
-    names = (name for name in entry.files if name.startswith("part-"))
-    return (pl.DataFrame(read_table(entry.file(name), columns)) for name in names)
-
-
-def stored_part(entry: Entry[Any], partition: int) -> str:
-    """The name of its file. Earlier versions of this stage wrote Arrow files, not streams."""
-    name = part_name(partition)
-    return name if name in entry.files else name.replace(STREAM, ".arrow")
 
 
 def load_part(entry: Entry[Any], partition: int) -> RowGroups:
@@ -106,9 +68,7 @@ def read(
     mapping: BoundTable,
     partitions: int,
     visits: Entry[Any] | None,
-    earlier: EarlierRead,
 ) -> ReadFacts:
-    gx_host.start_second_process()  # new rows will have to be checked
     bound, crosswalk = replace(mapping, files=input_files.value), None
     if bound.crosswalk:
         crosswalk = read_list(bound.crosswalk, ["from", "to"], "a crosswalk")
@@ -125,22 +85,12 @@ def read(
             _subjects_from_visits(blocks, visits) if visits else blocks, partitions, folder
         )
 
-    stored = earlier.entry if earlier.entry and not earlier.entry.damaged_files() else None
-    groups = list(load_groups(stored.file(_FILE_GROUPS))) if stored else []
     try:
-        found = read_rows(bound, write, crosswalk, groups)
+        return read_rows(bound, write, crosswalk)
     finally:
         # Also after an error: a file that is still being copied looks truncated.
         for file in (*bound.files, *filter(None, [bound.crosswalk])):
             file.ensure_unchanged()
-    if stored and found.reused:
-        share = f"{len(found.reused):,} of {len(bound.files):,}"
-        logger.info("read/%s: %s files were read before", bound.name, share)
-        names = map(part_name, range(partitions))
-        merges = [partial(add_stored_rows, folder / n, stored.file(n), found.reused) for n in names]
-        list(in_threads(merges, _MERGES_AT_ONCE))
-    save_groups(found.groups, folder / _FILE_GROUPS)
-    return ReadFacts(found.rows, found.counts, [file.name for file in bound.files], found.dialects)
 
 
 @dataclass(frozen=True)
@@ -172,21 +122,13 @@ def _mapping_of(bound: BoundTable) -> BoundTable:
     return replace(bound, table=table, files=(), dictionary=())
 
 
-def _job(
-    run: Executor, table: BoundTable, partitions: int, visits: Entry[Any] | None
-) -> Job[ReadFacts]:
-    """With the newest entry of this table for which nothing but the files was different."""
-    files = Digested(digest_of(identities(table.files)), table.files)
-    job = read(files, _mapping_of(table), partitions, visits, EarlierRead()).of(table.name)
-    for record in (record for record in run.earlier if job.label in record.outputs):
-        with suppress(DamagedOutputError):
-            entry = record.entry(run.out, job.label)
-            if entry.inputs | {"input files": job.inputs["input files"]} == job.inputs:
-                return replace(job, arguments=job.arguments | {"earlier": EarlierRead(entry)})
-    return job
+def _job(table: BoundTable, partitions: int, visits: Entry[Any] | None) -> Job[ReadFacts]:
+    contents = [[file.name, file.fingerprint, vars(file.header), file.keys] for file in table.files]
+    files = Digested(digest_of(contents), table.files)
+    return read(files, _mapping_of(table), partitions, visits).of(table.name)
 
 
-def read_tables(run: Executor, plan: Plan) -> Reading:
+def read_tables(run: Executor, plan: "Plan") -> Reading:
     """Largest first. Tables that know their subjects only by their visits come after the rest."""
     source, entries = plan.config.source, dict[str, Entry[ReadFacts]]()
     binding = replace(plan.binding, problems=list(plan.binding.problems))
@@ -196,7 +138,7 @@ def read_tables(run: Executor, plan: Plan) -> Reading:
         visits = entries.get("visits")
         if wave is linked and visits is None:
             break
-        jobs = [_job(run, table, plan.partitions, visits) for table in wave]
+        jobs = [_job(table, plan.partitions, visits) for table in wave]
         for job, result in zip(jobs, run.attempt(jobs), strict=True):
             if isinstance(result, Entry):
                 entries[job.part] = result

@@ -65,7 +65,7 @@ def _problem(question: Question, votes: Counter[str], stored: str | None) -> str
 
 @dataclass
 class Survey:
-    """The votes of one table's columns, or of some of its files within the `whole` table's."""
+    """The votes of one table's columns."""
 
     stored: Mapping[str, Dialect]  # what a model's training data settled
     votes: dict[tuple[str, Question], Counter[str]] = field(
@@ -73,25 +73,15 @@ class Survey:
     )
     answered: set[tuple[str, Question, str]] = field(default_factory=set)
     closed: bool = False
-    whole: "Survey | None" = None
 
     def ask(self, column: str, question: Question, votes: Mapping[str, int]) -> str:
         """Counts a block's votes, and gives the answer by which to type that block."""
         if not self.closed:
             self.votes[column, question].update(votes)
-        if self.whole:
-            answer = self.whole.ask(column, question, votes)
-        else:
-            answer = self._answer(column, question) or _ANSWERS[question][0]
+        answer = self._answer(column, question) or _ANSWERS[question][0]
         if any(votes.values()):
             self.answered.add((column, question, answer))
         return answer
-
-    def add(self, part: "Survey") -> None:
-        """Counts files that were read in an earlier run, with the answers that typed them."""
-        for key, votes in part.votes.items():
-            self.votes[key].update(votes)
-        self.answered |= part.answered
 
     def _answer(self, column: str, question: Question) -> str | None:
         votes, stored = self.votes[column, question], self.stored.get(column, {}).get(question)
@@ -118,3 +108,15 @@ class Survey:
             answer != (self._answer(column, question) or _ANSWERS[question][0])
             for column, question, answer in self.answered
         )
+
+
+@dataclass(frozen=True)
+class Tally:
+    """All that one pass over a table counts."""
+
+    survey: Survey
+    counts: Counter[str] = field(default_factory=Counter)  # what the table's checks need
+    numbers: Counter[str] = field(default_factory=Counter)  # results, by code
+    words: Counter[str] = field(default_factory=Counter)
+    filled_times: Counter[str] = field(default_factory=Counter)  # cells, by column
+    short_years: Counter[str] = field(default_factory=Counter)

@@ -62,9 +62,8 @@ def nulls(schema: pl.Schema, length: int) -> pl.DataFrame:
 
 
 def has_marks(column: pl.Series) -> bool:
-    """Whether a cell may have passed through a float. One long search beats many short ones."""
-    all_bytes = column.rechunk().to_arrow().buffers()[-1].to_pybytes()
-    return any(mark in all_bytes for mark in b".,+")
+    """Whether a cell may have passed through a float."""
+    return bool(column.str.contains_any([".", ",", "+"]).any())
 
 
 def without_float_ending(column: pl.Series) -> pl.Series:

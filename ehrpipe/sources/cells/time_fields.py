@@ -10,6 +10,7 @@ import polars as pl
 from ehrpipe.config.mapping import Events, Periods, Time
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import BoundTable
+from ehrpipe.sources.cells.dialect import Tally
 from ehrpipe.sources.cells.text import blanked, exact_text, first_text
 from ehrpipe.sources.cells.times import (
     choose,
@@ -19,7 +20,6 @@ from ehrpipe.sources.cells.times import (
     stated_order,
     typed_times,
 )
-from ehrpipe.sources.file_groups import FileGroup, total
 from ehrpipe.sources.parts import column_key
 
 FAR_FUTURE = datetime(2500, 1, 1)  # MIMIC's shifted dates stay well below it
@@ -75,11 +75,10 @@ def _is_its_date(key: str, earlier: str) -> bool:
     return key in (earlier.replace("datetime", "date"), earlier.replace("time", "date"))
 
 
-def refuse_short_years(groups: Sequence[FileGroup], place: Callable[[str], str]) -> None:
+def refuse_short_years(tally: Tally, place: Callable[[str], str]) -> None:
     """Once the whole table is read. A few such cells are only unreadable."""
-    short = total(groups, "short_years")
-    for key, filled in total(groups, "filled_times").items():
-        if key != _PARTS and short[key] > max(1, filled / 2):
+    for key, filled in tally.filled_times.items():
+        if key != _PARTS and tally.short_years[key] > max(1, filled / 2):
             raise UsageError(
                 f"{place(key)}: the years have two digits, which leaves the century open. "
                 'Export four digits, or set source.time_format, for example to "%m/%d/%y", '
@@ -90,7 +89,7 @@ def refuse_short_years(groups: Sequence[FileGroup], place: Callable[[str], str])
 @dataclass(frozen=True)
 class TimeReader:
     bound: BoundTable
-    group: FileGroup
+    tally: Tally
 
     def read(
         self,
@@ -165,7 +164,7 @@ class TimeReader:
 
         def holds_dates(voter: str, at_midnight: int, all_cells: int) -> bool:
             votes = {"date": at_midnight, "time": all_cells - at_midnight}
-            return self.group.survey.ask(voter, "midnight", votes) == "date"
+            return self.tally.survey.ask(voter, "midnight", votes) == "date"
 
         if not midnights.count():
             return midnights
@@ -189,8 +188,8 @@ class TimeReader:
     def _contradicted(self, times: pl.DataFrame, dates: pl.DataFrame) -> pl.Series:
         """Where the date outranks the datetime beside it, which may be a clock on 1970-01-01."""
         day, stated = times["time"].dt.date(), dates["time"].dt.date()
-        self.group.counts["twin_times"] += (day - stated).count()
-        self.group.counts["contradicted_times"] += int((day != stated).sum())
+        self.tally.counts["twin_times"] += (day - stated).count()
+        self.tally.counts["contradicted_times"] += int((day != stated).sum())
         if isinstance(self.bound.table, Events):  # by the later one, nothing is known too early
             return ((day < stated) | ((day != stated) & (day >= FAR_FUTURE.date()))).fill_null(
                 False
@@ -218,14 +217,14 @@ class TimeReader:
                 f"{self.bound.column_place(key)}: its time_format does not give a whole time of "
                 "day. Write both hour and minute, with %H for 24 hours, or with %I and %p for 12."
             ) from None
-        self.group.filled_times[key] += column.count()
+        self.tally.filled_times[key] += column.count()
         if parsed["time"].null_count() > column.null_count():
             unread = column.filter(parsed["time"].is_null())
-            self.group.short_years[key] += int(unread.str.contains(_SHORT_YEAR).sum())
+            self.tally.short_years[key] += int(unread.str.contains(_SHORT_YEAR).sum())
         return parsed
 
     def _day_order(self, key: str, formats: Sequence[str], votes: Mapping[str, int]) -> str:
-        return stated_order(formats) or self.group.survey.ask(key, "day_order", votes)
+        return stated_order(formats) or self.tally.survey.ask(key, "day_order", votes)
 
     def _century(self, key: str, name: str, time: Time, times: pl.Series) -> pl.Series:
         """Polars reads two digits as 1970 to 2069. That stands only where nothing else can."""

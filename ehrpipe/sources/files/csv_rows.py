@@ -122,11 +122,10 @@ def _parse_sound(
         return None
     if table.num_rows != np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")):
         return None
-    if any(_may_be_padded(chunk) for column in table.columns for chunk in column.chunks):
-        rows = pl.DataFrame(table)
-        if any(column.str.starts_with(' "').any() for column in rows):
-            return None  # quoted after a space, which Arrow takes for text
-        table = tidied(rows, absent).to_arrow()
+    rows = pl.DataFrame(table)
+    if b' "' in block and any(column.str.starts_with(' "').any() for column in rows):
+        return None  # quoted after a space, which Arrow takes for text
+    table = tidied(rows, absent).to_arrow()
     return None if _has_empty_row(table) else table
 
 
@@ -135,15 +134,3 @@ def _has_empty_row(table: pa.Table) -> bool:
     if not all(column.null_count for column in table.columns):
         return False
     return bool(pl.DataFrame(table).select(pl.all_horizontal(pl.all().is_null()).any()).item())
-
-
-def _may_be_padded(cells: pa.LargeStringArray) -> bool:
-    """Whether a cell starts or ends with anything but a visible ASCII character."""
-    _, offset_buffer, text_buffer = cells.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(cells) + 1)
-    if not offsets[-1]:
-        return False
-    text = np.frombuffer(text_buffer, np.int8, offsets[-1])  # beyond ASCII is negative
-    if text.min() > ord(" "):  # as in IDs, and quicker to see
-        return False
-    return bool(min(text.take(offsets - side, mode="clip").min() for side in (0, 1)) <= ord(" "))

@@ -1,14 +1,15 @@
 """Object stores, through fsspec. A command downloads the objects that it reads, each once."""
 
 import hashlib
-import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
 from typing import IO, Any, TypeVar, cast
 from urllib.parse import parse_qsl, unquote
+
+import fsspec
+from fsspec.spec import AbstractBufferedFile
 
 from ehrpipe.errors import DataError, EhrpipeError, UsageError, needs_extra
 from ehrpipe.locations import Data, is_url, shown, split_url, without_secrets
@@ -30,10 +31,6 @@ class Store:
     filesystem: Any = field(compare=False, repr=False)
     root: str
     listed: set[str] = field(default_factory=set, compare=False, repr=False)  # at first
-
-    @cached_property
-    def cached_fetch(self) -> Callable[["StoredObject", int, int], bytes]:
-        return lru_cache(maxsize=16)(StoredObject.fetch)
 
     def listing(self) -> dict[str, "StoredObject"]:
         found = {}
@@ -77,7 +74,7 @@ class StoredObject:
     version: str
 
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(_Blocks(self))
+        return cast(IO[bytes], _Ranges(self))
 
     def fetch(self, start: int, length: int) -> bytes:
         end = min(start + length, self.size)
@@ -101,35 +98,20 @@ class StoredObject:
         return LocalBlob(path)
 
 
-class _Blocks(io.RawIOBase):
+class _Ranges(AbstractBufferedFile):  # type: ignore[misc]
     """An object as a file, for reading its header before it is downloaded.
 
-    With fsspec's own files, each of the several times that a header is opened would cost two
-    requests, and a parser that met a lost connection would call the file damaged.
+    With the store's own files, a parser that met a lost connection would call the file damaged.
     """
 
     def __init__(self, blob: StoredObject) -> None:
-        self.blob, self.position = blob, 0
+        self.blob = blob
+        super().__init__(
+            None, blob.path, block_size=_BLOCK_BYTES, cache_type="blockcache", size=blob.size
+        )
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = max(0, offset + (0, self.position, self.blob.size)[whence])
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        if self.position >= self.blob.size:
-            return 0
-        skip = self.position % _BLOCK_BYTES
-        block = self.blob.store.cached_fetch(self.blob, self.position - skip, _BLOCK_BYTES)
-        piece = block[skip : skip + len(buffer)]
-        buffer[: len(piece)] = piece
-        self.position += len(piece)
-        return len(piece)
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self.blob.fetch(start, end - start)
 
 
 def _version(info: dict[str, Any]) -> str:
@@ -178,14 +160,10 @@ def _checked_at_end(store: Store, snapshot: Snapshot) -> set[StoredObject]:
 
 
 def is_store(url: str) -> bool:
-    import fsspec
-
     return split_url(url)[0] in fsspec.available_protocols()
 
 
 def open_store(url: str) -> Store:
-    import fsspec
-
     scheme, user, password, rest = split_url(url)
     address, options = url, {}
     if scheme in ("s3", "s3a"):
