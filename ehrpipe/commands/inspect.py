@@ -13,7 +13,7 @@ from ehrpipe.registry import history
 from ehrpipe.results import tables
 from ehrpipe.results.subject import Subject
 from ehrpipe.sources.buckets import partition_of
-from ehrpipe.stages.read import load_part, stored_part
+from ehrpipe.sources.reading import load_part, stored_part
 from ehrpipe.stages.shards import shard_of
 from ehrpipe.store import records
 from ehrpipe.store.entries import Entry

@@ -13,8 +13,8 @@ from ehrpipe.store.records import Record
 
 if TYPE_CHECKING:
     from ehrpipe.engine.plan import Plan
+    from ehrpipe.sources.reading import Reading
     from ehrpipe.stages.profile import ProfileFacts, StageOutputs
-    from ehrpipe.stages.read import Reading
     from ehrpipe.stages.validate import Baseline, ValidateFacts
     from ehrpipe.stages.windows import WindowFacts
 
@@ -33,7 +33,8 @@ class Validation:
 def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validation:
     """Reads, builds and checks all that it can, so that one run reports every problem."""
     from ehrpipe.sources import descriptions
-    from ehrpipe.stages import read, validate
+    from ehrpipe.sources import reading as read
+    from ehrpipe.stages import validate
     from ehrpipe.store.frames import only_frames
 
     config, reading = plan.config, read.read_tables(run, plan)

@@ -13,13 +13,19 @@ from ehrpipe.config.mapping import Columns, Descriptions, Events, Source, Splits
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.sources.cells.dialect import Dialect
 from ehrpipe.sources.databases.fhir import is_ndjson
-from ehrpipe.sources.databases.queries import TableMissingError, query_part
+from ehrpipe.sources.databases.query import TableMissingError, query_part
 from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
 from ehrpipe.sources.files.folders import loose_file
-from ehrpipe.sources.files.title_rows import is_row_of_data
 from ehrpipe.sources.files.workbooks import without_notes
 from ehrpipe.sources.names import left_out, look_alike, match_files, table_key
-from ehrpipe.sources.parts import Header, Part, changed_during_read, column_key, empty_table
+from ehrpipe.sources.parts import (
+    Header,
+    Part,
+    changed_during_read,
+    column_key,
+    empty_table,
+    is_row_of_data,
+)
 
 
 @dataclass(frozen=True)

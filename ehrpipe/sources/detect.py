@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
 from ehrpipe.errors import EhrpipeError, UsageError
 from ehrpipe.sources.databases.fhir import may_be_fhir
-from ehrpipe.sources.databases.queries import query_part
+from ehrpipe.sources.databases.query import query_part
 from ehrpipe.sources.fields import needs, with_defaults
-from ehrpipe.sources.files.title_rows import is_row_of_data
 from ehrpipe.sources.names import match_files
-from ehrpipe.sources.parts import Part, column_key
+from ehrpipe.sources.parts import Part, column_key, is_row_of_data
 
 
 def _may_name_one(query: str, files: Sequence[Part]) -> bool:

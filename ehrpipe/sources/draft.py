@@ -12,9 +12,8 @@ from ehrpipe.config.mapping import MISSING_VALUES, RESERVED_TABLES
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.cells.sexes import FEMALE_WORDS, MALE_WORDS, OMOP_CONCEPTS
 from ehrpipe.sources.cells.text import exact_text
-from ehrpipe.sources.files.title_rows import is_row_of_data
 from ehrpipe.sources.names import match_files, may_hold_rows, table_key
-from ehrpipe.sources.parts import Part, column_key
+from ehrpipe.sources.parts import Part, column_key, is_row_of_data
 
 UNSETTLED = "# FILL IN:"
 _IF_NO_VISITS = ", or remove this block"

@@ -9,8 +9,8 @@ import polars as pl
 
 from ehrpipe.config.mapping import Source
 from ehrpipe.engine.stage import stage
+from ehrpipe.sources.reading import load_part, read_ids
 from ehrpipe.sources.row_groups import RowGroups, earliest_starts
-from ehrpipe.stages.read import load_part, read_ids
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import write_frame
 from ehrpipe.tables.ingest import ingest as apply_rules

@@ -15,7 +15,7 @@ from ehrpipe.cohort.worklist import Shortlist
 from ehrpipe.config.settings import Config, SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
-from ehrpipe.stages.read import ReadFacts
+from ehrpipe.sources.reading import ReadFacts
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import read_frame, scan_frame, write_frame
 from ehrpipe.tables.splits import with_splits

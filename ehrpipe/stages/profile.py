@@ -23,10 +23,10 @@ from ehrpipe.results.wording import (
     describe_outcome,
     describe_split,
 )
+from ehrpipe.sources.reading import ReadFacts
 from ehrpipe.stages.gate import GateFacts, Partition, unknown_codes
 from ehrpipe.stages.ingest import IngestFacts
 from ehrpipe.stages.labels import partition_tables
-from ehrpipe.stages.read import ReadFacts
 from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.frames import read_frame, scan_frame, write_frame

@@ -17,8 +17,8 @@ from ehrpipe.engine.stage import stage
 from ehrpipe.errors import DamagedOutputError
 from ehrpipe.registry import history
 from ehrpipe.results.tables import per_outcome
+from ehrpipe.sources.reading import Reading
 from ehrpipe.stages.profile import SNAPSHOT, ProfileFacts, StageOutputs
-from ehrpipe.stages.read import Reading
 from ehrpipe.stages.windows import WindowFacts
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder

@@ -7,8 +7,9 @@ import pytest
 
 from ehrpipe import open_run
 from ehrpipe.errors import UsageError
+from ehrpipe.sources import reading
 from ehrpipe.sources.buckets import partition_of
-from ehrpipe.stages import read, tokens
+from ehrpipe.stages import tokens
 from tests.deliveries import QUICK_MODEL, copy_tables, edit_table, refused, run, validate
 
 pytestmark = pytest.mark.slow
@@ -114,7 +115,7 @@ def test_predictions_last_as_long_as_the_data_they_were_made_from(simulated, tra
 
 
 def test_an_input_that_changes_while_it_is_read_is_noticed(clinic, tmp_path, monkeypatch):
-    original = read.write_buckets
+    original = reading.write_buckets
 
     def append_meanwhile(*arguments):
         original(*arguments)
@@ -122,7 +123,7 @@ def test_an_input_that_changes_while_it_is_read_is_noticed(clinic, tmp_path, mon
             file.write("007,E1,V70.0\n")
 
     with monkeypatch.context() as patch:
-        patch.setattr(read, "write_buckets", append_meanwhile)
+        patch.setattr(reading, "write_buckets", append_meanwhile)
         assert "diagnoses.csv: the file changed while it was being read" in refused(
             clinic, tmp_path / "out"
         )

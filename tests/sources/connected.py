@@ -7,7 +7,7 @@ import duckdb
 import polars as pl
 
 from ehrpipe.config.layers import combine, preset_layer, task_layer
-from ehrpipe.sources.databases.queries import query_part
+from ehrpipe.sources.databases.query import query_part
 from ehrpipe.sources.databases.snapshot import Snapshot, extract
 from ehrpipe.sources.listing import list_parts
 from ehrpipe.sources.names import match_files

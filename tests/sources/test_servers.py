@@ -17,7 +17,8 @@ from ehrpipe import open_run
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from ehrpipe.sources.databases import extraction, queries
+from ehrpipe.sources.databases import extraction
+from ehrpipe.sources.databases import query as queries
 from ehrpipe.sources.databases.snapshot import Snapshot
 from ehrpipe.sources.files import object_stores
 from ehrpipe.sources.listing import list_parts

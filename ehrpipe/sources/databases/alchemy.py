@@ -13,7 +13,7 @@ import pyarrow as pa
 from ehrpipe.errors import DataError, UsageError, needs_extra
 from ehrpipe.locations import shown, split_url, without_secrets
 from ehrpipe.sources.databases import sql
-from ehrpipe.sources.databases.postgres_locks import Transaction, not_allowed, row_security
+from ehrpipe.sources.databases.postgres import Transaction, not_allowed, row_security
 from ehrpipe.sources.databases.snapshot import sum_of_row_hashes
 
 _SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"

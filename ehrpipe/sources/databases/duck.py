@@ -9,7 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.cells.column_types import nested_column
+from ehrpipe.sources.cells.text import nested_column
 from ehrpipe.sources.databases import sql
 from ehrpipe.sources.parts import ROWS_PER_BLOCK
 

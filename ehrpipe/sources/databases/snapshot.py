@@ -17,7 +17,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ehrpipe.sources.cells.column_types import typed_cells
+from ehrpipe.sources.cells.text import typed_cells
 from ehrpipe.sources.parts import ROWS_PER_BLOCK, Header
 from ehrpipe.store.entries import digest_of
 from ehrpipe.store.scratch import hidden_folder, temporary_name

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from ehrpipe.errors import DataError
-from ehrpipe.sources.files.title_rows import resembles
-from ehrpipe.sources.parts import LINE, MALFORMED, Header
+from ehrpipe.sources.parts import LINE, MALFORMED, Header, resembles
 
 MAX_LINES_IN_A_ROW = 10_000
 MAX_FUTILE_SEARCHES = 10  # how often a block's text may be searched for closing quotes in vain

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import polars as pl
 
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.sources.files import csv_header, csv_rows, delta, parquet
+from ehrpipe.sources.files import csv_rows, delta, parquet
 from ehrpipe.sources.files.compression import LocalBlob, PackedFile
 from ehrpipe.sources.parts import MAX_COLUMNS, Header, Part, column_key, tidied
 from ehrpipe.store.folder import MARKER, OWN_NAMES
@@ -76,7 +76,7 @@ class SourceFile(PackedFile):
             return Header(())
         if start == b"PAR1" or is_parquet(self.name):
             return parquet.read_header(self)
-        return csv_header.read_header(self, wanted, encoding)
+        return csv_rows.read_header(self, wanted, encoding)
 
     def _own_cells(
         self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
