@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ehrpipe.config.convert import from_tree
 from ehrpipe.config.task import Task
-from ehrpipe.registry import history
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -39,7 +39,7 @@ def training_data(out: Folder, record: Record) -> TrainingData:
         tuple(record.entries(out, "shards")),
         tuple(entry.only("labels.parquet") for entry in record.entries(out, "labels")),
         record.entry(out, "vocabulary"),
-        history.config_of(record).task,
+        from_tree(Task, record.config["task"], lambda _: f"run {record.id}"),
     )
     for entry in (*data.shards, *data.labels, data.vocabulary):
         entry.verified()
