@@ -31,7 +31,7 @@ from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.registry.training_data import training_data
 from ehrpipe.store.folder import Folder
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import Prepared
 from ehrpipe.tensors.shards import open_shard
 from tests.model import gpu_checks
 from tests.tensors.cohorts import prepare, random_subjects, with_details

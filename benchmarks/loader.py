@@ -17,8 +17,8 @@ from pathlib import Path
 
 from training import write_workload
 
+from ehrpipe.tensors.labels import Prepared
 from ehrpipe.tensors.loader import batches
-from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.windows import WindowRule
 
 SUBJECTS_PER_SHARD = 5000

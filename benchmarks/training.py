@@ -41,8 +41,8 @@ from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
+from ehrpipe.tensors.labels import Prepared
 from ehrpipe.tensors.loader import Loader
-from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import Shard, write_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 

@@ -10,7 +10,7 @@ from ehrpipe.config.task import CodeSet
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.tables.moments import BIRTH, DEATH, END, EVENT, NEVER, START, Moment
-from ehrpipe.tensors.units import unit_key
+from ehrpipe.tensors.vocabulary import unit_key
 
 LANDMARK = Moment("prediction_time")  # a date is stored as the close of its day
 KNOWN = Moment("known_at")

@@ -13,11 +13,11 @@ from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
 from ehrpipe.tensors.folds import person_hashes, subject_hashes
 from ehrpipe.tensors.labels import (
     NOT_AT_RISK,
+    Prepared,
     is_split_by_date,
     read_labels,
     read_outcomes,
 )
-from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import SEXES, SPLITS
 
 

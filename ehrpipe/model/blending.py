@@ -18,7 +18,7 @@ from ehrpipe.model.members import Choice, as_asked, choose_members
 from ehrpipe.model.scoring import open_members
 from ehrpipe.model.tabular.features import Features
 from ehrpipe.model.tabular.proportional import ProportionalHazards
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import Prepared
 from ehrpipe.tensors.shards import Shard, open_shard
 from ehrpipe.tensors.vocabulary import Vocabulary
 

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ehrpipe.tensors.units import unit_key
+from ehrpipe.tensors.vocabulary import unit_key
 
 UNUSUAL_UNIT = 0.05  # below this share of a code's results, a unit counts as one that it never had
 OTHER_UNITS = "other units"  # stands for those that too few subjects had to be named

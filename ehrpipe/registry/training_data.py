@@ -8,7 +8,7 @@ from ehrpipe.config.task import Task
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import Prepared
 
 
 @dataclass(frozen=True)

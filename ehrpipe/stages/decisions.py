@@ -23,8 +23,7 @@ from ehrpipe.model.tabular.sparse import SparseRows
 from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks, with_first_outcome_on_top
 from ehrpipe.store.entries import Entry
-from ehrpipe.tensors.labels import count_labels, label_columns, read_labels
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import Prepared, count_labels, label_columns, read_labels
 from ehrpipe.tensors.shards import open_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 

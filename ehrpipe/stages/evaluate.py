@@ -18,8 +18,7 @@ from ehrpipe.evaluation.outcomes import Floats
 from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
-from ehrpipe.tensors.labels import NOT_AT_RISK
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import NOT_AT_RISK, Prepared
 from ehrpipe.tensors.vocabulary import Vocabulary
 
 

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from ehrpipe.indices import Indices, opens_run, run_offsets, stable_order
 from ehrpipe.store.frames import enum_at
 from ehrpipe.tables.code_enums import code_names, code_positions, with_more_names
-from ehrpipe.tensors.units import scale_name
-from ehrpipe.tensors.vocabulary import Scale
+from ehrpipe.tensors.vocabulary import Scale, scale_name
 
 Bins = Mapping[str, tuple[float, ...]]
 Units = Mapping[str, Sequence[str]]  # as `Vocabulary.ranked_units`

@@ -23,12 +23,13 @@ from ehrpipe.tables.values import (
     settle_results,
     token_codes,
 )
-from ehrpipe.tensors.units import scale_name, unit_key
 from ehrpipe.tensors.vocabulary import (
     SPECIAL_CODES,
     SPECIAL_KINDS,
     SubjectCounts,
     Vocabulary,
+    scale_name,
+    unit_key,
 )
 
 # Past this, the column of kinds holds something else, such as free text. The commonest are kept.

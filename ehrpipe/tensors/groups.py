@@ -11,6 +11,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.indices import Indices, spans
 from ehrpipe.tensors.batch import Batch, Inputs
 from ehrpipe.tensors.labels import (
+    Prepared,
     count_labels,
     in_splits,
     integers,
@@ -19,7 +20,6 @@ from ehrpipe.tensors.labels import (
     read_outcomes,
     record_ranges,
 )
-from ehrpipe.tensors.prepared import Prepared
 from ehrpipe.tensors.shards import (
     SPLITS,
     Shard,

@@ -10,9 +10,8 @@ from ehrpipe.errors import UsageError
 from ehrpipe.indices import Indices
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
-from ehrpipe.tensors.length_buckets import length_buckets
-from ehrpipe.tensors.prepared import Prepared
-from ehrpipe.tensors.windows import WindowRule
+from ehrpipe.tensors.labels import Prepared
+from ehrpipe.tensors.windows import WindowRule, length_buckets
 
 BATCH_TOKENS = 4096
 

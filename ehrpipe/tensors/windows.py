@@ -255,3 +255,21 @@ def _cut_tokens(shard: Shard, room: int) -> Indices:
 def _prefix_mask(counts: Indices, columns: int = 0) -> NDArray[np.bool_]:
     """At least `columns` wide."""
     return np.arange(counts.max(initial=columns), dtype=np.int32) < counts.astype(np.int32)[:, None]
+
+
+def length_buckets(
+    lengths: Indices, batch_tokens: int, random: np.random.Generator | None = None
+) -> list[Indices]:
+    """Positions in `lengths`, by batch. A window longer than the budget is a batch by itself.
+
+    `random` only breaks ties, so the number of batches is the same in every epoch.
+    """
+    order = np.arange(len(lengths)) if random is None else random.permutation(len(lengths))
+    order = order[np.argsort(-lengths[order], kind="stable")]
+    buckets = []
+    start = 0
+    while start < len(order):
+        size = max(batch_tokens // int(lengths[order[start]]), 1)
+        buckets.append(order[start : start + size])
+        start += size
+    return buckets

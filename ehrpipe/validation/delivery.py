@@ -12,7 +12,7 @@ from ehrpipe.config.task import Task
 from ehrpipe.sources.reasons import FAULTS, NAMES
 from ehrpipe.tables.code_enums import code_names
 from ehrpipe.tables.values import Bins
-from ehrpipe.tensors.units import unit_key
+from ehrpipe.tensors.vocabulary import unit_key
 from ehrpipe.validation.checks import Counts, Measure, list_names
 
 _ANY_TABLE = ("malformed_row", "damaged_id", "subject_set_aside")

@@ -19,8 +19,7 @@ from ehrpipe.model.training_profile import (
     unit_shares,
 )
 from ehrpipe.tables.values import normal_scores
-from ehrpipe.tensors.units import unit_key
-from ehrpipe.tensors.vocabulary import EMPTY, UNK, Vocabulary
+from ehrpipe.tensors.vocabulary import EMPTY, UNK, Vocabulary, unit_key
 from ehrpipe.validation.checks import Measure, list_names
 
 _CHANCE = 1e-3  # what a sound delivery would show less often than this is taken for a fault

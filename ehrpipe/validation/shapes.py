@@ -8,9 +8,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.tensors.length_buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
-from ehrpipe.tensors.windows import Windows
+from ehrpipe.tensors.windows import Windows, length_buckets
 from ehrpipe.validation.checks import Measure
 
 _TYPICAL_BATCH_TOKENS = 1024

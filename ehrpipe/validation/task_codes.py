@@ -6,7 +6,7 @@ import polars as pl
 
 from ehrpipe.cohort.partition import is_among
 from ehrpipe.config.task import CodeSet, Task
-from ehrpipe.tensors.units import unit_key
+from ehrpipe.tensors.vocabulary import unit_key
 from ehrpipe.validation.checks import Measure, list_names
 
 _CODE, _ENTRY = pl.col("code"), pl.col("entry")

@@ -13,9 +13,8 @@ import numpy as np
 
 from ehrpipe.schemas import invariants
 from ehrpipe.schemas.invariants import Columns
-from ehrpipe.tensors.length_buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
-from ehrpipe.tensors.windows import Windows, pad_windows
+from ehrpipe.tensors.windows import Windows, length_buckets, pad_windows
 from ehrpipe.validation import gx_host
 from ehrpipe.validation.checks import Measure
 from ehrpipe.validation.gx_results import Result, merged, save_result

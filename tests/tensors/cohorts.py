@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import Prepared
 from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES, Shard, write_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, SPECIAL_KINDS, Scale, Vocabulary
 

@@ -7,9 +7,8 @@ import pytest
 
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.tensors import groups
-from ehrpipe.tensors.length_buckets import length_buckets
 from ehrpipe.tensors.loader import batches
-from ehrpipe.tensors.windows import WindowRule
+from ehrpipe.tensors.windows import WindowRule, length_buckets
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects
 
 RULE = WindowRule(16)

@@ -15,8 +15,7 @@ from ehrpipe.model.behrt.losses import Share, SurvivalBatch
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.folds import ENOUGH_TUNING_CASES, assign_folds, person_hashes, subject_hashes
 from ehrpipe.tensors.groups import ShardGroup, ShardGroups
-from ehrpipe.tensors.labels import OCCURRED, read_labels
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import OCCURRED, Prepared, read_labels
 from ehrpipe.tensors.shards import SPLITS
 from ehrpipe.tensors.windows import WindowRule
 

@@ -11,7 +11,7 @@ from ehrpipe.model.behrt.distributed import start_workers
 from ehrpipe.model.behrt.spec import TrainingSpec
 from ehrpipe.model.behrt.storage import StoredModel, save_model
 from ehrpipe.model.behrt.training import Trainer
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import Prepared
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,8 @@ from ehrpipe.indices import Indices, spans
 from ehrpipe.model.behrt.devices import choose_device, full_batch_tokens, window_rule
 from ehrpipe.model.behrt.storage import load_model
 from ehrpipe.tensors.batch import Inputs, send
-from ehrpipe.tensors.length_buckets import length_buckets
 from ehrpipe.tensors.shards import Shard
-from ehrpipe.tensors.windows import pad_windows, plan_windows
+from ehrpipe.tensors.windows import length_buckets, pad_windows, plan_windows
 
 # Of the logits. The linear path reads every code so far, also those that no window has room for.
 LINEAR_SHARE = 0.5

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import Prepared
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from ehrpipe.indices import opens_run
 from ehrpipe.model.tabular.features import Features
 from ehrpipe.model.tabular.sparse import SparseRows
 from ehrpipe.tensors.folds import assign_folds
-from ehrpipe.tensors.labels import OCCURRED
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import OCCURRED, Prepared
 from ehrpipe.tensors.shards import open_shard
 
 MOST_ENTRIES = 30_000_000  # of the feature matrix, at 8 bytes each

@@ -18,7 +18,7 @@ from ehrpipe.model.tabular.linear import Coefficients
 from ehrpipe.model.tabular.proportional import LOG_HAZARD_RANGE, ProportionalHazards
 from ehrpipe.model.tabular.risk_sets import RiskSets
 from ehrpipe.model.tabular.trees import Trees
-from ehrpipe.tensors.prepared import Prepared
+from ehrpipe.tensors.labels import Prepared
 from ehrpipe.tensors.vocabulary import Vocabulary
 
 FEWEST_TO_FIT = 5  # subjects with a cause; with fewer, everyone gets its crude rate
