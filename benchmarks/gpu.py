@@ -29,8 +29,8 @@ from ehrpipe.model.behrt.devices import choose_device
 from ehrpipe.model.behrt.networks import train
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
-from ehrpipe.registry.training_data import training_data
 from ehrpipe.store.folder import Folder
+from ehrpipe.store.training_data import training_data
 from ehrpipe.tensors.labels import Prepared
 from ehrpipe.tensors.shards import open_shard
 from tests.model import gpu_checks

@@ -12,7 +12,6 @@ from ehrpipe.evaluation.landmarks import read_landmarks
 from ehrpipe.model.reach import refuse_unreached
 from ehrpipe.registry import history
 from ehrpipe.registry.scoring_setup import scoring_setup
-from ehrpipe.registry.training_data import TrainingData, training_data
 from ehrpipe.registry.transfer import Start
 from ehrpipe.stages import (
     blend,
@@ -26,6 +25,7 @@ from ehrpipe.stages import (
 )
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.records import Record
+from ehrpipe.store.training_data import TrainingData, training_data
 
 if TYPE_CHECKING:
     pass

@@ -12,7 +12,6 @@ from ehrpipe.graphs.learning import WITH_SPLITS, scores
 from ehrpipe.model.archive import list_files
 from ehrpipe.registry import history
 from ehrpipe.registry.seen_landmarks import learnt_from
-from ehrpipe.registry.training_data import TrainingData, training_data
 from ehrpipe.stages import (
     compare,
     decisions,
@@ -24,6 +23,7 @@ from ehrpipe.stages import (
 )
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.records import Record
+from ehrpipe.store.training_data import TrainingData, training_data
 
 if TYPE_CHECKING:
     from ehrpipe.engine.plan import Plan

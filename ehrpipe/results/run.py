@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from ehrpipe.errors import UsageError
 from ehrpipe.registry import history
-from ehrpipe.registry.training_data import training_data
 from ehrpipe.results.wording import ENDINGS
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
+from ehrpipe.store.training_data import training_data
 
 if TYPE_CHECKING:
     import polars as pl

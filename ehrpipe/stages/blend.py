@@ -11,9 +11,9 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.model.file_names import HISTORY
-from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.fit import FitFacts, without_fold
 from ehrpipe.store.entries import Entry
+from ehrpipe.store.training_data import TrainingData
 
 
 @dataclass(frozen=True)

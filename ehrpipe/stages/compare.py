@@ -15,11 +15,11 @@ from ehrpipe.evaluation.landmarks import read_landmarks
 from ehrpipe.registry import history
 from ehrpipe.registry.scoring_setup import CROSSWALK
 from ehrpipe.registry.seen_landmarks import Learnt
-from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.evaluate import predicted_risks
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
+from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.labels import NOT_AT_RISK, read_labels
 
 

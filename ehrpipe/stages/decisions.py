@@ -20,9 +20,9 @@ from ehrpipe.evaluation.risk_groups import risk_groups
 from ehrpipe.evaluation.thresholds import at_thresholds, curve_thresholds, default_thresholds
 from ehrpipe.model.tabular.features import PERSON, Features
 from ehrpipe.model.tabular.sparse import SparseRows
-from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks, with_first_outcome_on_top
 from ehrpipe.store.entries import Entry
+from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.labels import Prepared, count_labels, label_columns, read_labels
 from ehrpipe.tensors.shards import open_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from ehrpipe.engine.stage import stage
 from ehrpipe.indices import opens_run
-from ehrpipe.registry.training_data import TrainingData
+from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.folds import subject_hashes
 from ehrpipe.tensors.labels import in_splits, integers, record_ranges
 from ehrpipe.tensors.shards import Shard, join_shards, open_shard, take_records, write_shard

@@ -15,9 +15,9 @@ from ehrpipe.evaluation.incidence import cumulative_incidence
 from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
 from ehrpipe.evaluation.names import BOOSTING, NO_COVARIATES, PRIOR_USE
 from ehrpipe.evaluation.outcomes import Floats
-from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
+from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.labels import NOT_AT_RISK, Prepared
 from ehrpipe.tensors.vocabulary import Vocabulary
 

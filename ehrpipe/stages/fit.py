@@ -8,9 +8,9 @@ from ehrpipe.config.settings import Config
 from ehrpipe.engine.stage import Job, stage
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.names import Learner
-from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
+from ehrpipe.store.training_data import TrainingData
 
 NO_LIBRARY = "LightGBM cannot be imported here. Install it with `pip install lightgbm`."
 

@@ -9,9 +9,9 @@ import numpy as np
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.landmarks import read_landmarks
 from ehrpipe.evaluation.periods import by_period
-from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.evaluate import EvaluateFacts, predicted_risks, with_first_outcome_on_top
 from ehrpipe.store.entries import Entry
+from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.labels import read_labels
 
 

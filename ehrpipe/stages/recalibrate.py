@@ -7,9 +7,9 @@ from typing import Any
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.landmarks import read_landmarks
 from ehrpipe.model.fit_site_rates import fit_outcome
-from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.stages.evaluate import predicted_risks
 from ehrpipe.store.entries import Entry
+from ehrpipe.store.training_data import TrainingData
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from ehrpipe.model.behrt.distributed import under_torchrun
 from ehrpipe.model.behrt.spec import TrainingSpec
 from ehrpipe.model.behrt.torchrun import train_under_torchrun
 from ehrpipe.model.file_names import HISTORY
-from ehrpipe.registry.training_data import TrainingData
 from ehrpipe.store.documents import write_document
 from ehrpipe.store.folder import Folder
+from ehrpipe.store.training_data import TrainingData
 
 
 @dataclass(frozen=True)
