@@ -22,7 +22,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from deliveries import Cohort
-from ehrpipe.flows.server.hosting import running_server
+from ehrpipe.flows.hosting import running_server
 from measuring import Command, Measure, run
 
 HERE = Path(__file__).resolve().parent

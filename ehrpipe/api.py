@@ -1,4 +1,4 @@
-"""The commands as Python functions. The command line only parses for them and prints.
+"""The commands as Python functions.
 
 Libraries are imported inside, so that `import ehrpipe` is quick and works on a bare GPU image.
 """
@@ -10,23 +10,37 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from datetime import date
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
-from ehrpipe.engine.request import Evaluating, Request, Scoring, asked_worklist, start_of
-from ehrpipe.locations import as_data
+from ehrpipe.engine.request import (
+    EvaluateRequest,
+    PredictRequest,
+    PrepareRequest,
+    RecalibrateRequest,
+    Request,
+    RunRequest,
+    ValidateRequest,
+    Worklist,
+    with_options,
+)
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from ehrpipe.commands.predict import Scores
-    from ehrpipe.commands.prepare import Command
     from ehrpipe.commands.promote import ModelLine
+    from ehrpipe.engine.plan import Planned
     from ehrpipe.results.run import Run
     from ehrpipe.results.summary import Summary
 
 logger = logging.getLogger(__name__)
+
+Asked = TypeVar("Asked", bound=Request)
+Result = TypeVar("Result")
 
 Location = str | os.PathLike[str]
 DataSource = Location | Mapping[str, Any]  # a path, a URL, or Polars or pandas frames by name
@@ -42,7 +56,6 @@ class DeliveryOptions(TypedDict, total=False):
     settings: Settings
     accept_drift: bool
     data_docs: bool
-    prefect: bool  # run as a Prefect flow; False by default
 
 
 def _overrides(settings: Settings | None) -> tuple[str, ...]:
@@ -52,20 +65,26 @@ def _overrides(settings: Settings | None) -> tuple[str, ...]:
     return (settings,) if isinstance(settings, str) else tuple(settings or ())
 
 
-def _request(data: DataSource, options: DeliveryOptions) -> Request:
+def _request(kind: type[Asked], options: DeliveryOptions, **own: Any) -> Asked:
     for name in options.keys() - DeliveryOptions.__optional_keys__:
         known = ", ".join(DeliveryOptions.__annotations__)
         raise TypeError(f'There is no argument "{name}". The options are: {known}.')
-    config, task = options.get("config"), options.get("task")
-    return Request(
-        as_data(data),
-        options.get("preset"),
-        Path(config) if config else None,
-        os.fspath(task) if task else None,
-        _overrides(options.get("settings")),
-        options.get("accept_drift", False),
-        options.get("data_docs", False),
-    )
+    return with_options(kind, {**options, **own, "overrides": _overrides(options.get("settings"))})
+
+
+def carry_out(planning: AbstractContextManager["Planned[Result]"], *, prefect: bool) -> Result:
+    """Plans a command, and only then starts what it runs on."""
+    from ehrpipe.engine.executor import Runner
+
+    with planning as job:
+        if not prefect:
+            return job.run(Runner())
+        from ehrpipe.flows.serve import server_for_command
+
+        with server_for_command(job.plan.config.execution):
+            from ehrpipe.flows.pipelines import run_as_flow
+
+            return run_as_flow(job)
 
 
 def open_run(out: Location, run: str | int | None = None) -> "Run":
@@ -75,34 +94,35 @@ def open_run(out: Location, run: str | int | None = None) -> "Run":
     return Run(Path(out), None if run is None else str(run))
 
 
-def _run_pipeline(
-    command: "Command", data: DataSource, out: Location, options: DeliveryOptions
-) -> "Run":
+def process(request: ValidateRequest, *, prefect: bool) -> "Run":
+    """`validate`, `prepare` or `run`."""
     from ehrpipe.commands.prepare import run_pipeline
-    from ehrpipe.engine.executor import Runner
-    from ehrpipe.engine.plan import make_plan
+    from ehrpipe.engine.plan import Planned, make_plan
 
-    plan = make_plan(_request(data, options))
-    if options.get("prefect"):
-        from ehrpipe.flows.server.local import run_pipeline_flow
-
-        return open_run(out, run_pipeline_flow(command, plan, Path(out)).id)
-    return open_run(out, run_pipeline(command, plan, Path(out), Runner()).id)
+    plan = make_plan(request)
+    job = Planned(plan, partial(run_pipeline, request.command, plan, request.out))
+    return open_run(request.out, carry_out(nullcontext(job), prefect=prefect).id)
 
 
-def validate(data: DataSource, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
+def validate(
+    data: DataSource, out: Location, *, prefect: bool = False, **options: Unpack[DeliveryOptions]
+) -> "Run":
     """Check a delivery and write the report. Raises `DataError` if the data fails."""
-    return _run_pipeline("validate", data, out, options)
+    return process(_request(ValidateRequest, options, data=data, out=out), prefect=prefect)
 
 
-def prepare(data: DataSource, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
+def prepare(
+    data: DataSource, out: Location, *, prefect: bool = False, **options: Unpack[DeliveryOptions]
+) -> "Run":
     """Validate, then write shards and labels."""
-    return _run_pipeline("prepare", data, out, options)
+    return process(_request(PrepareRequest, options, data=data, out=out), prefect=prefect)
 
 
-def run(data: DataSource, out: Location, **options: Unpack[DeliveryOptions]) -> "Run":
+def run(
+    data: DataSource, out: Location, *, prefect: bool = False, **options: Unpack[DeliveryOptions]
+) -> "Run":
     """Validate, prepare, train and evaluate."""
-    return _run_pipeline("run", data, out, options)
+    return process(_request(RunRequest, options, data=data, out=out), prefect=prefect)
 
 
 def train(out: Location, *, run: str | int | None = None, settings: Settings = ()) -> "Run":
@@ -123,18 +143,6 @@ def _log_warnings(summary: "Summary") -> None:
         logger.warning("%s", line)
 
 
-def score_delivery(data: DataSource, scoring: Scoring, options: DeliveryOptions) -> "Scores":
-    from ehrpipe.commands.predict import planned, predict
-    from ehrpipe.engine.executor import Runner
-
-    with planned(_request(data, options), scoring) as job:
-        if options.get("prefect"):
-            from ehrpipe.flows.server.local import run_score_flow
-
-            return run_score_flow(job)
-        return predict(job, Runner())
-
-
 def predict(
     data: DataSource,
     model: Location,
@@ -148,17 +156,33 @@ def predict(
     reasons: int | None = None,
     outcome: str | None = None,
     horizon: int | None = None,
+    prefect: bool = False,
     **options: Unpack[DeliveryOptions],
 ) -> "pl.DataFrame":
     """Score new tables. With `to`, the scores are also written there, with their report."""
+    from ehrpipe.commands.predict import planned
     from ehrpipe.store.scratch import temporary_name
 
-    asked = asked_worklist(worklist, as_of, top, reasons, outcome, horizon)
-    target = Path(to or temporary_name().with_suffix(".parquet"))
-    scoring = Scoring(
-        Path(model), target, latest, embeddings, keeps_files=to is not None, worklist=asked
+    target = to or temporary_name().with_suffix(".parquet")
+    request = _request(
+        PredictRequest,
+        options,
+        data=data,
+        model=model,
+        to=target,
+        latest_only=latest,
+        embeddings=embeddings,
     )
-    scores = score_delivery(data, scoring, options)
+    listed = {
+        "as_of": as_of,
+        "top": top,
+        "reasons": reasons,
+        "outcome": outcome,
+        "horizon": horizon,
+    }
+    asked = with_options(Worklist, listed).if_wanted(worklist)
+    request = replace(request, worklist=asked, keeps_files=to is not None)
+    scores = carry_out(planned(request), prefect=prefect)
     _log_warnings(scores.summary)
     return scores.rows
 
@@ -184,38 +208,22 @@ def rollback(out: Location) -> str:
     return command.rollback(Path(out))
 
 
-def on_labelled_delivery(
-    command: Literal["evaluate", "recalibrate"],
-    data: DataSource,
-    asked: Evaluating,
-    options: DeliveryOptions,
-) -> "Summary":
-    from ehrpipe.commands import evaluate, recalibrate
-    from ehrpipe.engine.executor import Runner
-
-    planned, act = {
-        "evaluate": (evaluate.planned, evaluate.evaluate),
-        "recalibrate": (recalibrate.planned, recalibrate.recalibrate),
-    }[command]
-    with planned(_request(data, options), asked) as job:
-        if options.get("prefect"):
-            from ehrpipe.flows.server.local import run_evaluation_flow
-
-            return run_evaluation_flow(command, job)
-        return act(job, Runner())
-
-
 def evaluate(
     data: DataSource,
     model: Location,
     out: Location,
     *,
     from_date: str | date | None = None,
+    prefect: bool = False,
     **options: Unpack[DeliveryOptions],
 ) -> "Run":
     """Hold a trained model's risks against the outcomes of labelled tables."""
-    asked = Evaluating(Path(model), Path(out), start_of(from_date))
-    summary = on_labelled_delivery("evaluate", data, asked, options)
+    from ehrpipe.commands.evaluate import planned
+
+    request = _request(
+        EvaluateRequest, options, data=data, model=model, out=out, from_date=from_date
+    )
+    summary = carry_out(planned(request), prefect=prefect)
     _log_warnings(summary)
     return open_run(out, summary.run)
 
@@ -227,11 +235,22 @@ def recalibrate(
     *,
     from_date: str | date | None = None,
     allow_rare: bool = False,
+    prefect: bool = False,
     **options: Unpack[DeliveryOptions],
 ) -> "Model":
     """Write a zip whose model ranks as before, and has the rates of these tables."""
-    asked = Evaluating(Path(model), Path(to), start_of(from_date), allow_rare)
-    _log_warnings(on_labelled_delivery("recalibrate", data, asked, options))
+    from ehrpipe.commands.recalibrate import planned
+
+    request = _request(
+        RecalibrateRequest,
+        options,
+        data=data,
+        model=model,
+        to=to,
+        from_date=from_date,
+        allow_rare=allow_rare,
+    )
+    _log_warnings(carry_out(planned(request), prefect=prefect))
     return load_model(to)
 
 

@@ -20,9 +20,8 @@ from ehrpipe.engine.stage import Job
 from ehrpipe.errors import EhrpipeError, UsageError
 from ehrpipe.store.folder import MARKER, Folder
 
-from .reporting import flush_records
-from .server.hosting import bypass_proxies_for_loopback
-from .tasks import TaskRunner, arguments_for, task_for
+from .hosting import bypass_proxies_for_loopback
+from .tasks import TaskRunner, arguments_for, flush_records, task_for
 
 logger = logging.getLogger(__name__)
 

@@ -4,17 +4,57 @@ import gc
 import os
 import signal
 import sys
+from argparse import SUPPRESS, ArgumentParser
+from typing import Any, Literal, get_args, get_origin
 
-from ehrpipe.cli.arguments import parser
-from ehrpipe.cli.progress import showing_progress
-from ehrpipe.cli.terminal import show
+from ehrpipe import __version__
+from ehrpipe.cli.commands import COMMANDS
+from ehrpipe.cli.terminal import show, showing_progress
+from ehrpipe.engine.request import POSITIONAL, Declared, options_of, with_options
 from ehrpipe.errors import EhrpipeError, explain, without_values
 
 INTERRUPTED = 130
 
 
+def _add_flag(parser: ArgumentParser, declared: Declared) -> None:
+    kind, how = declared.kind, dict[str, Any](help=declared.option.help)
+    if kind is bool:
+        how["action"] = "store_true"
+    else:
+        how["metavar"] = declared.option.shown
+    if kind in (int, int | None):
+        how["type"] = int
+    elif get_origin(kind) is tuple:
+        how["action"] = "append"
+    elif get_origin(kind) is Literal:
+        how["choices"] = get_args(kind)
+    if declared.flag == POSITIONAL:
+        parser.add_argument(declared.name, **how)
+    else:
+        how |= {"dest": declared.name, "required": declared.is_required, "default": SUPPRESS}
+        parser.add_argument(declared.flag, **how)
+
+
+def _parser() -> ArgumentParser:
+    top = ArgumentParser(
+        "ehrpipe",
+        description="From raw hospital records to validated tensors and a BEHRT survival model.",
+    )
+    top.add_argument("--version", action="version", version=f"ehrpipe {__version__}")
+    top.set_defaults(action=top.print_help)
+    choices = top.add_subparsers(title="commands", metavar="COMMAND", prog="ehrpipe")
+    for command in COMMANDS:
+        name, text = command.__name__.replace("_", "-"), command.__doc__
+        # An abbreviation would stop working once a later release adds a flag that starts alike.
+        parser = choices.add_parser(name, help=text, description=text, allow_abbrev=False)
+        parser.set_defaults(action=command)
+        for declared in options_of(command):
+            _add_flag(parser, declared)
+    return top
+
+
 def main() -> None:
-    options = vars(parser().parse_args())
+    options = vars(_parser().parse_args())
     # By default Polars hands memory back after 0.5 s, and each stage must then fault it in again.
     os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:3000")
     from ehrpipe.model.behrt.distributed import under_torchrun
@@ -32,7 +72,7 @@ def main() -> None:
     sys.setswitchinterval(0.0002)
     try:
         with showing_progress(), gx_host.in_second_process():
-            options.pop("action")(**options)
+            with_options(options.pop("action"), options)
     except KeyboardInterrupt:
         show("Interrupted. The same command carries on from here.", error=True)
         os._exit(INTERRUPTED)  # stages still running in threads have committed nothing

@@ -1,23 +1,46 @@
-"""What each command does. Libraries are imported inside, so that --help answers at once."""
+"""A function for each command, whose parameters become its flags and whose docstring is its help.
+
+Libraries are imported inside, so that --help answers at once.
+"""
 
 import os
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from ehrpipe import api
 from ehrpipe.cli.terminal import show, show_run, show_summary, show_table, show_zip
-from ehrpipe.engine.request import Evaluating, Request, Scoring, asked_worklist, start_of
+from ehrpipe.engine.request import (
+    DATA_HELP,
+    POSITIONAL,
+    AllowRare,
+    ConfigFile,
+    Delivery,
+    EvaluateRequest,
+    ExistingOut,
+    Option,
+    Out,
+    Overrides,
+    PredictRequest,
+    PrepareRequest,
+    Preset,
+    RecalibrateRequest,
+    Request,
+    RunRequest,
+    TrainRequest,
+    ValidateRequest,
+    Worklist,
+)
 from ehrpipe.errors import DamagedOutputError
-from ehrpipe.locations import Data, shown
+from ehrpipe.locations import Data, as_data, shown
 from ehrpipe.report.formatting import counted
 from ehrpipe.validation import gx_host
 
 if TYPE_CHECKING:
     from ehrpipe.results.run import Run
-    from ehrpipe.simulation.scenarios import ScenarioName
 
-SIMULATED_SUBJECTS = 2000
+NoPrefect = Annotated[bool, Option("Run the same stages without Prefect.")]
+
 # Enough for the model to come near the true risk, and for `tuning` alone to judge BEHRT.
 DEMO_SUBJECTS = 6000
 
@@ -28,33 +51,53 @@ def _show(run: "Run", out: Path) -> None:
     show_run(Summary.from_dict(run.summary), out)
 
 
-def on_delivery(
-    function: Callable[..., "Run"], out: Path, no_prefect: bool, **options: Any
-) -> None:
-    """`function` is `validate`, `prepare` or `run`."""
+def _process(request: ValidateRequest, no_prefect: bool) -> None:
     # In a new folder nothing is cached. The second core is free unless a Prefect server must start.
-    if not out.exists() and (no_prefect or os.environ.get("PREFECT_API_URL")):
+    if not request.out.exists() and (no_prefect or os.environ.get("PREFECT_API_URL")):
         gx_host.start_second_process()
-    run = function(out=out, prefect=not no_prefect, **options)
-    _show(run, out)
+    _show(api.process(request, prefect=not no_prefect), request.out)
 
 
-def demo(out: Path, settings: list[str], no_prefect: bool) -> None:
+def validate(request: ValidateRequest, no_prefect: NoPrefect = False) -> None:
+    """Check a delivery and write the report."""
+    _process(request, no_prefect)
+
+
+def prepare(request: PrepareRequest, no_prefect: NoPrefect = False) -> None:
+    """Validate, then write shards and labels."""
+    _process(request, no_prefect)
+
+
+def run(request: RunRequest, no_prefect: NoPrefect = False) -> None:
+    """Validate, prepare, train and evaluate."""
+    _process(request, no_prefect)
+
+
+def demo(
+    out: Annotated[Path, Option("Default: ehrpipe-demo.", read=Path)] = Path("ehrpipe-demo"),
+    overrides: Overrides = (),
+    no_prefect: NoPrefect = False,
+) -> None:
     """Simulate a small cohort and run everything on it."""
     from importlib.resources import files
 
     from ehrpipe.store.folder import Folder
 
     Folder.create(out)
-    simulate(out / "tables", DEMO_SUBJECTS, seed=0, scenario="signal")
+    simulate(out / "tables", DEMO_SUBJECTS)
     in_checkout = Path(__file__).parents[2] / "data" / "demo.yaml"
     config = in_checkout if in_checkout.is_file() else files("ehrpipe.example") / "demo.yaml"
-    on_delivery(
-        api.run, out, no_prefect, data=out / "tables", settings=settings, config=str(config)
-    )
+    request = RunRequest(out / "tables", out, config=Path(str(config)), overrides=overrides)
+    _process(request, no_prefect)
 
 
-def init(data: Data, preset: str | None, config: Path | None) -> None:
+def init(
+    data: Delivery,
+    preset: Preset = None,
+    config: Annotated[
+        Path | None, Option("Where to write. Default: DATA/ehrpipe.yaml.", "FILE", Path)
+    ] = None,
+) -> None:
     """Draft ehrpipe.yaml from the tables' headers."""
     from ehrpipe.commands.init import write_draft
 
@@ -66,7 +109,9 @@ def init(data: Data, preset: str | None, config: Path | None) -> None:
     show(f"Check it, then run: ehrpipe validate {shown(data)}{flag} --out OUT")
 
 
-def train(out: Path, settings: list[str], run: str | None, no_prefect: bool) -> None:
+def train(
+    request: TrainRequest, no_prefect: Annotated[bool, Option("It never uses Prefect.")] = False
+) -> None:
     """Train and evaluate on a prepared folder. Needs no Prefect."""
     from ehrpipe.model.behrt.distributed import follow, is_follower, leading
 
@@ -74,26 +119,23 @@ def train(out: Path, settings: list[str], run: str | None, no_prefect: bool) -> 
         follow()
         return
     with leading():
-        trained = api.train(out, run=run, settings=settings)
-    _show(trained, out)
+        trained = api.train(request.out, run=request.run, settings=request.overrides)
+    _show(trained, request.out)
 
 
 def predict(
-    data: Data,
-    model: Path,
-    to: Path,
-    latest: bool,
-    embeddings: bool,
-    no_prefect: bool,
-    **options: Any,
+    request: PredictRequest,
+    asked: Worklist,
+    worklist: Annotated[
+        bool, Option("Rank the living who are still at risk, with reasons.")
+    ] = False,
+    no_prefect: NoPrefect = False,
 ) -> None:
     """Score new tables with a trained model."""
-    names = ("worklist", "as_of", "top", "reasons", "outcome", "horizon")
-    worklist = asked_worklist(*map(options.pop, names))
-    given = cast(api.DeliveryOptions, options | {"prefect": not no_prefect})
-    scores = api.score_delivery(
-        data, Scoring(model, to, latest, embeddings, worklist=worklist), given
-    )
+    from ehrpipe.commands.predict import planned
+
+    request, to = replace(request, worklist=asked.if_wanted(worklist)), request.to
+    scores = api.carry_out(planned(request), prefect=not no_prefect)
     places = {
         counted(len(scores.rows), "subjects" if worklist else "predictions"): to,
         "Report": to.with_suffix(".report.html"),
@@ -101,7 +143,7 @@ def predict(
     show_summary(scores.summary, places)
 
 
-def models(out: Path) -> None:
+def models(out: ExistingOut) -> None:
     """List the models of a folder, and why each is in use or is not."""
     lines = api.models(out)
     for line in lines:
@@ -112,57 +154,67 @@ def models(out: Path) -> None:
         show(f"{out} has no model yet. Run `ehrpipe train`.")
 
 
-def promote(out: Path, run: str) -> None:
+def promote(
+    out: ExistingOut,
+    run: Annotated[str, Option("As `ehrpipe models` lists it.", "RUN", flag=POSITIONAL)],
+) -> None:
     """Make a run's model the one that scoring uses."""
     show(f"The model of run {api.promote(out, run)} is now current.")
 
 
-def rollback(out: Path) -> None:
+def rollback(out: ExistingOut) -> None:
     """Go back to the model that was in use before."""
     show(f"The model of run {api.rollback(out)} is current again.")
 
 
-def evaluate(
-    data: Data, model: Path, out: Path, since: str | None, no_prefect: bool, **options: Any
-) -> None:
+def evaluate(request: EvaluateRequest, no_prefect: NoPrefect = False) -> None:
     """Hold a trained model's risks against the outcomes of labelled tables."""
-    given = cast(api.DeliveryOptions, options | {"prefect": not no_prefect})
-    asked = Evaluating(model, out, start_of(since))
-    show_run(api.on_labelled_delivery("evaluate", data, asked, given), out)
+    from ehrpipe.commands.evaluate import planned
+
+    show_run(api.carry_out(planned(request), prefect=not no_prefect), request.out)
 
 
-def recalibrate(
-    data: Data,
-    model: Path,
-    to: Path,
-    since: str | None,
-    allow_rare: bool,
-    no_prefect: bool,
-    **options: Any,
-) -> None:
+def recalibrate(request: RecalibrateRequest, no_prefect: NoPrefect = False) -> None:
     """Write a model that ranks as before, and has the rates of labelled tables."""
-    given = cast(api.DeliveryOptions, options | {"prefect": not no_prefect})
-    asked = Evaluating(model, to, start_of(since), allow_rare)
-    summary = api.on_labelled_delivery("recalibrate", data, asked, given)
+    from ehrpipe.commands.recalibrate import planned
+
+    summary = api.carry_out(planned(request), prefect=not no_prefect)
     show_summary(summary, {})
-    show_zip(summary.model or {}, to, (summary.evaluated or {})["warnings"])
+    show_zip(summary.model or {}, request.to, (summary.evaluated or {})["warnings"])
 
 
-def export_model(out: Path, to: Path, run: str | None, allow_rare: bool) -> None:
+def export_model(
+    out: ExistingOut,
+    to: Annotated[Path, Option("The file to write.", "ZIP", Path)],
+    run: Annotated[str | None, Option("Whose model it is. Default: the current one.", "ID")] = None,
+    allow_rare: AllowRare = False,
+) -> None:
     """Write a model as one zip, with a model card and no patient's rows."""
     from ehrpipe.commands.share import export_model as export
 
     show_zip(export(out, to, run, allow_rare=allow_rare), to)
 
 
-def serve(data: Data, out: Path, config: Path | None, port: int, deployments: Path | None) -> None:
+def serve(
+    data: Annotated[Data, Option(f"Where deliveries arrive. {DATA_HELP}", read=as_data)],
+    out: Out,
+    config: ConfigFile = None,
+    port: Annotated[int, Option("On 127.0.0.1. 0 is any free one.", least=0, most=65535)] = 4200,
+    deployments: Annotated[
+        Path | None, Option("Your own copy of prefect.yaml.", "FILE", Path)
+    ] = None,
+) -> None:
     """Run a Prefect server, workers and the scheduled deployments."""
-    from ehrpipe.flows.server.serve import serve as run_until_stopped
+    from ehrpipe.flows.serve import serve as run_until_stopped
 
     run_until_stopped(Request(data, config=config), out, port, deployments)
 
 
-def inspect(out: Path, subject: str, everything: bool) -> None:
+def inspect(
+    out: ExistingOut,
+    subject: Annotated[str, Option("As it is spelled in the source.", "ID")],
+    everything: Annotated[bool, Option("Show long tables whole.", flag="--all")] = False,
+) -> None:
     """Trace one subject from source rows to risks. Prints patient data."""
     from ehrpipe.commands.inspect import trace
 
@@ -170,7 +222,7 @@ def inspect(out: Path, subject: str, everything: bool) -> None:
         show_table(title, rows, None if everything else 60)
 
 
-def verify(out: Path) -> None:
+def verify(out: ExistingOut) -> None:
     """Hash every stored file again."""
     from ehrpipe.commands import upkeep
     from ehrpipe.store.folder import Folder
@@ -185,7 +237,9 @@ def verify(out: Path) -> None:
     show(f"All {count:,} files are whole.")
 
 
-def clean(out: Path, keep: int) -> None:
+def clean(
+    out: ExistingOut, keep: Annotated[int, Option("The newest runs. Default: 1.", "N", least=1)] = 1
+) -> None:
     """Remove what no kept run, model or pin needs."""
     from ehrpipe.commands import upkeep
     from ehrpipe.store.folder import Folder
@@ -194,7 +248,15 @@ def clean(out: Path, keep: int) -> None:
     show(f"Removed {done.runs} runs and {done.entries} outputs ({done.bytes / 1e6:,.1f} MB).")
 
 
-def simulate(folder: Path, subjects: int, seed: int, scenario: "ScenarioName") -> None:
+def simulate(
+    folder: Annotated[Path, Option("Where to write the tables.", "DIR", Path, flag=POSITIONAL)],
+    subjects: Annotated[int, Option("Default: 2000.", "N", least=1)] = 2000,
+    seed: Annotated[int, Option("The same seed gives the same bytes.", least=0)] = 0,
+    scenario: Annotated[
+        Literal["signal", "noise", "benchmark"],
+        Option("A hazard to learn (the default), none at all, or a hospital's volume of codes."),
+    ] = "signal",
+) -> None:
     """Write a cohort with a known hazard, in MIMIC-IV's layout."""
     from ehrpipe.simulation.mimic import simulate as write
 
@@ -202,7 +264,9 @@ def simulate(folder: Path, subjects: int, seed: int, scenario: "ScenarioName") -
     show(f"Simulated {folder}: " + ", ".join(f"{n:,} {table}" for table, n in rows.items()))
 
 
-def export_meds(out: Path, to: Path) -> None:
+def export_meds(
+    out: ExistingOut, to: Annotated[Path, Option("The folder to write.", "DIR", Path)]
+) -> None:
     """Write events, splits and labels as a MEDS data set."""
     from ehrpipe.commands.export_meds import export_meds as export
 
@@ -217,3 +281,27 @@ def export_meds(out: Path, to: Path) -> None:
         show(f"  {labels} at {days} days leave out {count:,} landmarks, for lack of follow-up")
     if later := facts["later_left_out"]:
         show(f"  {later:,} held-out labels are left out, since their subjects were learnt from")
+
+
+# In the order in which --help lists them.
+COMMANDS = (
+    demo,
+    init,
+    validate,
+    prepare,
+    run,
+    train,
+    predict,
+    evaluate,
+    recalibrate,
+    export_model,
+    models,
+    promote,
+    rollback,
+    inspect,
+    verify,
+    clean,
+    simulate,
+    export_meds,
+    serve,
+)

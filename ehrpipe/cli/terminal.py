@@ -1,11 +1,15 @@
 """What the commands print. Text from data stays text: no markup, and no control characters."""
 
+import logging
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ehrpipe.progress import Meter
 from ehrpipe.report.formatting import counted, visible
 
 if TYPE_CHECKING:
@@ -105,5 +109,79 @@ def show_table(title: str, rows: "pl.DataFrame", limit: int | None) -> None:
     lines = [rows.columns, *([cell(value) for value in row] for row in shown.rows())]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-    rest = [f"... {len(rows) - len(shown):,} more; --all shows them"] * (len(rows) > len(shown))
-    show("\n".join([f"{title} ({len(rows):,})", *(f"  {line}" for line in (*table, *rest)), ""]))
+    if len(rows) > len(shown):
+        table.append(f"... {len(rows) - len(shown):,} more; --all shows them")
+    show("\n".join([f"{title} ({len(rows):,})", *(f"  {line}" for line in table), ""]))
+
+
+class _Lines(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self._started = time.monotonic()
+
+    def line(self, record: logging.LogRecord) -> str:
+        return f"[{time.monotonic() - self._started:5.1f}s] {record.getMessage()}"
+
+    def emit(self, record: logging.LogRecord) -> None:
+        show(self.line(record), error=True)
+
+
+class _Bars(_Lines):
+    def __init__(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        super().__init__()
+        self.setLevel(logging.DEBUG)
+        self._tasks: dict[int, progress.TaskID] = {}
+        self._bars = progress.Progress(
+            progress.BarColumn(bar_width=24),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+
+    def emit(self, record: logging.LogRecord) -> None:
+        meter = getattr(record, "meter", None)
+        if isinstance(meter, Meter):
+            self._draw(meter)
+        elif record.levelno >= logging.INFO:
+            self._bars.console.out(visible(self.line(record)), highlight=False)
+
+    def _draw(self, meter: Meter) -> None:
+        text = visible(str(meter))
+        if id(meter) not in self._tasks:
+            self._tasks[id(meter)] = self._bars.add_task(text, total=meter.total)
+            self._bars.start()
+        self._bars.update(self._tasks[id(meter)], completed=meter.done, description=text)
+        if meter.finished:
+            self._bars.remove_task(self._tasks.pop(id(meter)))
+        if not self._tasks:
+            self._bars.stop()
+
+    def close(self) -> None:
+        self._bars.stop()  # gives the cursor back
+        super().close()
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """The library's log: as bars on a terminal where rich is installed, or as plain lines."""
+    handler = _Lines()
+    if sys.stderr.isatty():
+        with suppress(ImportError):
+            handler = _Bars()
+    logger = logging.getLogger("ehrpipe")
+    level, propagate = logger.level, logger.propagate
+    logger.setLevel(handler.level)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+        handler.close()

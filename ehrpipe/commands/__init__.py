@@ -1,1 +1,1 @@
-"""One file a command. Each takes a plan, walks the graph and records how it ended."""
+"""A file for each command. Those that read a delivery are planned first, and then run."""

@@ -4,23 +4,25 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from ehrpipe.commands.checking import check_delivery
+from ehrpipe.commands.predict import plan_with_model
 from ehrpipe.commands.recording import Recording, recording
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.plan import Plan
-from ehrpipe.engine.request import Evaluating, Request
-from ehrpipe.engine.scoring_plan import early_settings, plan_scoring, scoring_layers
+from ehrpipe.engine.plan import Plan, Planned
+from ehrpipe.engine.request import EvaluateRequest, LabelledRequest
+from ehrpipe.engine.scoring_plan import early_settings
 from ehrpipe.engine.stage import Digested
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.graphs import serving
-from ehrpipe.registry.model_copy import ModelCopy, find_model, keep_from_clean, take_model
+from ehrpipe.registry.model_copy import ModelCopy, find_model
 from ehrpipe.results.summary import Summary
 from ehrpipe.stages.unseen import learnt_subjects
 from ehrpipe.store import records
@@ -29,14 +31,6 @@ from ehrpipe.store.folder import MARKER, Folder
 logger = logging.getLogger(__name__)
 
 _MODEL_COPY = ".ehrpipe-model"  # a name that no user's folder has, since it is removed
-
-
-@dataclass(frozen=True)
-class PlannedEvaluation:
-    plan: Plan
-    asked: Evaluating
-    out: Folder  # locked
-    model: ModelCopy
 
 
 def _refuse_folder_of_training(root: Path) -> None:
@@ -52,32 +46,25 @@ def _refuse_folder_of_training(root: Path) -> None:
 
 
 @contextmanager
-def planned_in(out: Folder, request: Request, asked: Evaluating) -> Iterator[PlannedEvaluation]:
+def planned_in(out: Folder, request: LabelledRequest) -> Iterator[tuple[Plan, ModelCopy]]:
     """Inside the folder's lock."""
-    layers = scoring_layers(request, with_outcomes=True)
-    named_run = early_settings(layers)[1]
     # Always the same place, since a crosswalk's path is part of a stage's key.
     shutil.rmtree(out.root / "work" / _MODEL_COPY, ignore_errors=True)
     folder = out.subfolder("work", _MODEL_COPY)
     try:
-        model = take_model(find_model(asked.model), named_run, folder)
-        out.protect(folder)
-        plan = plan_scoring(request, layers, model.frozen, asked.since or datetime.min)
-        if named_run:
-            keep_from_clean(model)
-        yield PlannedEvaluation(plan, asked, out, model)
+        yield plan_with_model(request, out, folder)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def planned(request: Request, asked: Evaluating) -> Iterator[PlannedEvaluation]:
-    find_model(asked.model)
-    output = early_settings(scoring_layers(request, with_outcomes=True))[0]
-    _refuse_folder_of_training(asked.to)
-    out = Folder.create(asked.to, shared=output.shared_with_group)
-    with out.locked("evaluate", output.wait_seconds), planned_in(out, request, asked) as job:
-        yield job
+def planned(request: EvaluateRequest) -> Iterator[Planned[Summary]]:
+    find_model(request.model)  # before any folder is made
+    output = early_settings(request)[0]
+    _refuse_folder_of_training(request.out)
+    out = Folder.create(request.out, shared=output.shared_with_group)
+    with out.locked("evaluate", output.wait_seconds), planned_in(out, request) as (plan, model):
+        yield Planned(plan, partial(_evaluate, request, plan, out, model))
 
 
 def _learnt_subjects(model: ModelCopy) -> Digested[pl.DataFrame] | None:
@@ -87,24 +74,24 @@ def _learnt_subjects(model: ModelCopy) -> Digested[pl.DataFrame] | None:
         return None
 
 
-def _describe(job: PlannedEvaluation, seen: int | None, total: int) -> dict[str, Any]:
-    since, warnings = job.asked.since, []
+def _describe(plan: Plan, model: ModelCopy, seen: int | None, total: int) -> dict[str, Any]:
+    warnings = []
     if seen:
-        hides_counts = job.plan.config.report.min_count > 1  # the report shows this as it is
+        hides_counts = plan.config.report.min_count > 1  # the report shows this as it is
         some = "some of these" if hides_counts else f"{seen:,} of these {total:,}"
         warnings.append(f"The model learnt from {some} landmarks, so the figures leave them out.")
-    if seen is None or job.model.about["from_another_model"]:
+    if seen is None or model.about["from_another_model"]:
         why = "The model comes with no list of IDs" if seen is None else "It began as another model"
         warnings.append(
             f"{why}, so ehrpipe cannot tell whether it learnt from any of these landmarks. "
             "If it did, the figures are too good."
         )
-    return {"from": since and since.isoformat(), "learnt_from": seen, "warnings": warnings}
+    start = plan.from_date.isoformat() if plan.from_date and plan.from_date > datetime.min else None
+    return {"from": start, "learnt_from": seen, "warnings": warnings}
 
 
-def scored_with_outcomes(run: Recording, job: PlannedEvaluation) -> serving.Labelled:
+def scored_with_outcomes(run: Recording, plan: Plan, model: ModelCopy) -> serving.Labelled:
     """Checks the delivery against the model's training data, and scores every landmark."""
-    model, plan = job.model, job.plan
     run.executor.runner.refuse_unusable(plan.config.execution)
     logger.info("Using the model of run %s", model.about["run"])
     checked, refusal = check_delivery(run, plan, None)
@@ -114,13 +101,15 @@ def scored_with_outcomes(run: Recording, job: PlannedEvaluation) -> serving.Labe
     run.summary = replace(
         run.summary,
         model=model.about | {"folder": f"store/{labelled.model.address}", "promotion": None},
-        evaluated=_describe(job, labelled.learnt_from, run.summary.landmarks or 0),
+        evaluated=_describe(plan, model, labelled.learnt_from, run.summary.landmarks or 0),
     )
     return labelled
 
 
-def evaluate(job: PlannedEvaluation, runner: Runner) -> Summary:
-    with recording(job.out, "evaluate", job.plan.config, runner, job.asked.to) as run:
-        metrics = serving.evaluating(run.executor, job.plan, scored_with_outcomes(run, job))
+def _evaluate(
+    request: EvaluateRequest, plan: Plan, out: Folder, model: ModelCopy, runner: Runner
+) -> Summary:
+    with recording(out, "evaluate", plan.config, runner, request.out) as run:
+        metrics = serving.evaluating(run.executor, plan, scored_with_outcomes(run, plan, model))
         run.summary = replace(run.summary, metrics=metrics)
     return run.summary

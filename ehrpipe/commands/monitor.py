@@ -1,35 +1,57 @@
 """Watches the current model: an evaluation on later landmarks, held against limits."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, time, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import polars as pl
 
 from ehrpipe.cohort.worklist import find_end
+from ehrpipe.commands import evaluate
+from ehrpipe.engine.executor import Runner
+from ehrpipe.engine.plan import Planned
+from ehrpipe.engine.request import EvaluateRequest, Option, first_instant
+from ehrpipe.engine.scoring_plan import early_settings
+from ehrpipe.errors import DataError
 from ehrpipe.evaluation.outcomes import Outcomes
 from ehrpipe.registry import history
 from ehrpipe.results.run import Run
-from ehrpipe.results.summary import by_outcome
+from ehrpipe.results.summary import Summary, by_outcome
 from ehrpipe.store.documents import read_document, write_document
-from ehrpipe.store.folder import Folder, now
+from ehrpipe.store.folder import REPORT, Folder, now
+
+logger = logging.getLogger(__name__)
 
 _UNJUDGED = "ehrpipe-monitor.json"  # since when; it is there only while the model is not judged
+# Soon after a training there may be no later landmark or outcome yet, and that is no fault.
+_TOO_EARLY = "validation.thresholds={cohort_not_empty: {fail: 1}, outcome_found: {fail: 1}}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitorRequest(EvaluateRequest):
+    from_date: Annotated[
+        datetime | None, Option("Default: after its training data.", read=first_instant)
+    ] = None
 
 
 @dataclass(frozen=True)
 class Limits:
-    min_auc: float
-    max_auc_drop: float  # from the model's AUC on `held_out`
-    min_observed_expected: float
-    max_observed_expected: float
-    min_events: int  # fewer would raise alarms by chance
+    min_auc: Annotated[float, Option("The lowest AUC that is accepted.")] = 0.5
+    max_auc_drop: Annotated[float, Option("From its AUC on held_out.")] = 0.05
+    min_observed_expected: Annotated[float, Option("Lower limit of the ratio.")] = 0.75
+    max_observed_expected: Annotated[float, Option("Upper limit of the ratio.")] = 1.33
+    # Fewer would raise alarms by chance.
+    min_events: Annotated[int, Option("Observed or expected, to judge by.")] = 50
+    max_unjudged_days: Annotated[int, Option("Beyond the shortest horizon.")] = 90
 
 
 @dataclass(frozen=True)
 class Watched:
-    since: datetime  # the day after its data's last landmark, but for stray dates
+    from_date: datetime  # the day after its data's last landmark, but for stray dates
     metrics: dict[str, Any]  # on `held_out`
 
 
@@ -41,8 +63,8 @@ def watched(root: Path, run_id: str | None) -> Watched:
     out = Folder.open(root)
     record = history.latest_passed(out, "train", run_id)
     last = find_end(_landmarks(Run(root, history.trainer_of(out, record).id))).time
-    since = datetime.combine(last + timedelta(days=1), time.min)
-    return Watched(since, history.summary_of(record).metrics)
+    from_date = datetime.combine(last + timedelta(days=1), time.min)
+    return Watched(from_date, history.summary_of(record).metrics)
 
 
 def _fewest_expected(evaluation: Run, outcome: str, days: int) -> float:
@@ -107,3 +129,35 @@ def days_overdue(root: Path, evaluation: Run, *, is_judged: bool) -> int:
     if len(landmarks := _landmarks(evaluation)):
         waited = max(waited, find_end(landmarks).time - landmarks["time"].sort()[0])
     return waited.days - int(min(evaluation.summary["task"]["horizons_days"]))
+
+
+def _judge(out: Path, evaluation: Run, trained: Watched, limits: Limits) -> None:
+    judged, breaches = find_breaches(evaluation, trained.metrics, limits)
+    if (days := days_overdue(out, evaluation, is_judged=bool(judged))) > limits.max_unjudged_days:
+        raise DataError(
+            f"The model has not been judged for {days:,} days beyond its shortest horizon, as "
+            f"it has fewer than {limits.min_events} outcomes since its training. Check that the "
+            "delivery is refreshed and holds outcomes. Otherwise retrain less often, lower "
+            "min_events or raise max_unjudged_days."
+        )
+    if breaches:
+        remedy = f"Retrain or recalibrate it. Report: {out / REPORT}"
+        raise DataError("\n".join(["The model is outside its limits.", *breaches, remedy]))
+    if not judged:
+        logger.warning(
+            "Fewer than %d outcomes so far, so the model was not judged.", limits.min_events
+        )
+
+
+@contextmanager
+def planned(request: MonitorRequest, limits: Limits) -> Iterator[Planned[Summary]]:
+    trained = watched(request.model, early_settings(request)[1])
+    from_date, overrides = request.from_date or trained.from_date, (_TOO_EARLY, *request.overrides)
+    with evaluate.planned(replace(request, from_date=from_date, overrides=overrides)) as evaluating:
+
+        def run(runner: Runner) -> Summary:
+            summary = evaluating.run(runner)
+            _judge(request.out, Run(request.out, summary.run), trained, limits)
+            return summary
+
+        yield Planned(evaluating.plan, run)

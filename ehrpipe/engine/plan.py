@@ -2,12 +2,12 @@
 
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ehrpipe.config import layers as config_layers
 from ehrpipe.config.convert import Keys
@@ -16,7 +16,8 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import Config
 from ehrpipe.config.task import BUILT_IN, CodeSet, Task
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config
-from ehrpipe.engine.request import Request, Worklist
+from ehrpipe.engine.executor import Runner
+from ehrpipe.engine.request import LabelledRequest, Request, Worklist
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import shown
 from ehrpipe.model.frozen import FrozenModel
@@ -32,6 +33,8 @@ from ehrpipe.sources.listing import list_parts
 from ehrpipe.sources.parts import Part
 from ehrpipe.validation.checks import refuse_unknown_thresholds
 
+Result = TypeVar("Result")
+
 CONFIG_NAME = "ehrpipe.yaml"
 
 
@@ -42,14 +45,31 @@ class Plan:
     binding: Binding
     model: FrozenModel | None = None  # that scores this delivery
     worklist: Worklist | None = None
-    # With a model: its risks are held against the outcomes of all landmarks from this time on.
-    # None where it only scores, and the delivery then needs no outcomes.
-    evaluated_from: datetime | None = None
+
+    @property
+    def from_date(self) -> datetime | None:
+        """The model's risks are held against the outcomes of all landmarks from this time on.
+
+        None where there is no model, or where it only scores and the delivery needs no outcomes.
+        """
+        if isinstance(self.request, LabelledRequest):
+            return self.request.from_date or datetime.min
+        return None
+
+    evaluated_from = from_date
 
     @cached_property
     def partitions(self) -> int:
         files = (bound for table in self.binding.tables.values() for bound in table.files)
         return self.config.execution.partitions or enough_partitions(files)
+
+
+@dataclass(frozen=True)
+class Planned(Generic[Result]):
+    """A command whose request was sound. It runs alike in threads and as a Prefect flow."""
+
+    plan: Plan
+    run: Callable[[Runner], Result]
 
 
 def own_layers(request: Request) -> list[Layer]:

@@ -1,95 +1,240 @@
-"""What a command was asked to do."""
+"""What each command can be asked. An option is declared here once, as a field of its request.
 
-from dataclasses import dataclass, field
+The command line makes its flags from these fields, and the flows make their parameters from them.
+This file imports nothing heavy, since `--help` reads it.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, is_dataclass
 from datetime import date, datetime, time
 from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from ehrpipe.errors import UsageError
-from ehrpipe.locations import Data
+from ehrpipe.locations import Data, as_data
+
+Result = TypeVar("Result")
+
+POSITIONAL = ""
+
+
+@dataclass(frozen=True)
+class Option:
+    """Marks a field of a request, or a parameter of a command, as something that users give."""
+
+    help: str
+    shown: str | None = None  # what --help calls its value
+    read: Callable[[Any], Any] | None = None  # turns what was given into the field's type
+    least: int | None = None
+    most: int | None = None
+    name: str | None = None  # for users, where that is not the field's
+    flag: str | None = None  # where that is not `--name`, or POSITIONAL
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An option, with what its field says of it."""
+
+    name: str
+    kind: Any
+    default: Any  # `inspect.Parameter.empty` if it must be given
+    option: Option
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is inspect.Parameter.empty
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name.replace('_', '-')}" if self.option.flag is None else self.option.flag
+
+    def value(self, given: Any) -> Any:
+        if not self.is_required and given in (None, ""):
+            return self.default
+        least, most = self.option.least, self.option.most
+        if least is not None and (given < least or (most is not None and given > most)):
+            limit = f"of {least} or more" if most is None else f"from {least} to {most}"
+            raise UsageError(f"{self.flag}: give a number {limit}.")
+        return self.option.read(given) if self.option.read else given
+
+
+def _declared(parameter: inspect.Parameter) -> Declared | None:
+    if get_origin(parameter.annotation) is not Annotated:
+        return None
+    kind, option = get_args(parameter.annotation)
+    return Declared(option.name or parameter.name, kind, parameter.default, option)
+
+
+def options_of(target: Callable[..., Any]) -> Iterator[Declared]:
+    """Of a request, or of a function. A parameter that is a request stands for all of its own."""
+    for parameter in inspect.signature(target).parameters.values():
+        if declared := _declared(parameter):
+            yield declared
+        elif isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+            yield from options_of(parameter.annotation)
+
+
+def with_options(target: Callable[..., Result], given: Mapping[str, Any]) -> Result:
+    """Makes the request, or calls the function, from values for `options_of(target)`."""
+    arguments = {}
+    for name, parameter in inspect.signature(target).parameters.items():
+        if declared := _declared(parameter):
+            if declared.name in given:
+                arguments[name] = declared.value(given[declared.name])
+        elif isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+            arguments[name] = with_options(parameter.annotation, given)
+    return target(**arguments)
+
+
+def _time(flag: str, given: str | date) -> datetime:
+    """On the data's own clock, as every time is."""
+    try:
+        moment = datetime.fromisoformat(str(given).strip())
+    except ValueError:
+        remedy = 'write 2024-03-01, which is YYYY-MM-DD, or "2024-03-01 08:00".'
+        raise UsageError(f'{flag} "{given}": {remedy}') from None
+    if moment.tzinfo or moment.year >= 9000:
+        raise UsageError(f"{flag}: give a time on the data's own clock, with no offset.")
+    return moment
+
+
+def first_instant(given: str | date) -> datetime:
+    return _time("--from", given)
+
+
+def _last_instant(given: str | date) -> datetime:
+    """A date means the close of that day."""
+    moment, is_date = _time("--as-of", given), len(str(given).strip()) <= len("2024-03-01")
+    return datetime.combine(moment, time.max) if is_date else moment
+
+
+DATA_HELP = "A folder, zip, workbook or database file, or the URL of a database or bucket."
+_PRESETS = "mimic-iv, mimic-iii, omop, synthea, meds, eicu or fhir. Detected if not given."
+_RARE = "Write the zip although parts of the model rest on fewer than 11 subjects."
+
+Delivery = Annotated[Data, Option(DATA_HELP, "DATA", as_data, flag=POSITIONAL)]
+Out = Annotated[Path, Option("The output folder.", "OUT", Path)]
+ExistingOut = Annotated[Path, Option("An output folder.", "OUT", Path, flag=POSITIONAL)]
+Preset = Annotated[str | None, Option(_PRESETS, "NAME")]
+ConfigFile = Annotated[Path | None, Option("Default: DATA/ehrpipe.yaml.", "FILE", Path)]
+TaskName = Annotated[str | None, Option("The task, where the folder has several.", "NAME")]
+Overrides = Annotated[
+    tuple[str, ...],
+    Option("Settings to change, each as key=value.", "KEY=VALUE", tuple, flag="--set"),
+]
+AllowRare = Annotated[bool, Option(_RARE)]
 
 
 @dataclass(frozen=True)
 class Request:
-    data: Data = field(repr=False)  # a URL may hold a password
-    preset: str | None = None
-    config: Path | None = None
-    task: str | None = None
-    overrides: tuple[str, ...] = ()  # key=value
-    accept_drift: bool = False
-    data_docs: bool = False
+    """A delivery, and the settings by which it is read."""
+
+    command: ClassVar[str]  # its flow is named for this
+
+    data: Delivery = field(repr=False)  # a URL may hold a password
+    _: KW_ONLY
+    preset: Preset = None
+    config: ConfigFile = None
+    task: Annotated[
+        str | None, Option("mortality (the default), readmission or a task file.", read=os.fspath)
+    ] = None
+    overrides: Overrides = ()
+    accept_drift: Annotated[bool, Option("Make this delivery the new baseline for drift.")] = False
+    data_docs: Annotated[bool, Option("Also build Great Expectations' Data Docs.")] = False
+
+
+@dataclass(frozen=True)
+class ValidateRequest(Request):
+    command: ClassVar[Literal["validate", "prepare", "run"]] = "validate"
+
+    out: Out
+
+
+class PrepareRequest(ValidateRequest):
+    command = "prepare"
+
+
+class RunRequest(ValidateRequest):
+    command = "run"
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    out: ExistingOut
+    run: Annotated[str | None, Option("The prepared run. Default: the latest.", "ID", str)] = None
+    overrides: Overrides = ()
+    task: TaskName = None
+
+
+@dataclass(frozen=True)
+class ModelRequest(Request):
+    """A delivery for a trained model, which brings its own task and most of the settings."""
+
+    model: Annotated[Path, Option("A model's zip, or the output folder that holds it.", "M", Path)]
+    _: KW_ONLY
+    preset: Annotated[str | None, Option("Only if the layout is not the model's.", "NAME")] = None
+    task: TaskName = None
+    accept_drift: Annotated[bool, Option("Score data that is unlike the model's.")] = False
+    data_docs: bool = False  # no option here
 
 
 @dataclass(frozen=True)
 class Worklist:
-    as_of: datetime | None = None  # by default, the end of the data
-    top: int | None = None
-    reasons: int = 3
-    outcome: str | None = None  # it ranks by this one, and by default by the first
-    horizon_days: int | None = None  # by default the longest
+    """Whom `predict` lists, where it ranks the subjects who are still at risk."""
+
+    as_of: Annotated[
+        datetime | None, Option("Of the list. Default: the end of the data.", "TIME", _last_instant)
+    ] = None
+    top: Annotated[int | None, Option("List only so many subjects.", "N", least=1)] = None
+    reasons: Annotated[int, Option("For each subject. Default: 3.", "N", least=0)] = 3
+    outcome: Annotated[str | None, Option("To rank by. Default: the first.", "NAME")] = None
+    horizon_days: Annotated[
+        int | None, Option("Days to rank by. Default: the longest.", "DAYS", name="horizon")
+    ] = None
     max_age_days: int = 7  # of the data, counted from `as_of` or from the day in the file's name
     named_day: date | None = None
 
-
-def _instant(given: str | date) -> datetime:
-    """A date means the close of that day."""
-    text = str(given).strip()
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise UsageError(f'--as-of "{text}": write 2024-03-01 or "2024-03-01 08:00".') from None
-    if moment.tzinfo or moment.year >= 9000:
-        raise UsageError("--as-of: give a time on the data's own clock, with no offset.")
-    return datetime.combine(moment, time.max) if len(text) <= len("2024-03-01") else moment
-
-
-def asked_worklist(
-    wanted: bool,
-    as_of: str | date | None = None,
-    top: int | None = None,
-    reasons: int | None = None,
-    outcome: str | None = None,
-    horizon: int | None = None,
-) -> Worklist | None:
-    if not wanted:
-        if any(option is not None for option in (as_of, top, reasons, outcome, horizon)):
+    def if_wanted(self, is_wanted: bool) -> "Worklist | None":
+        if not is_wanted and self != Worklist():
             raise UsageError("--as-of, --top, --reasons, --outcome and --horizon need --worklist.")
-        return None
-    if (top is not None and top < 1) or (reasons or 0) < 0:
-        raise UsageError("--top must be at least 1, and --reasons at least 0.")
-    count = Worklist.reasons if reasons is None else reasons
-    return Worklist(_instant(as_of) if as_of else None, top, count, outcome, horizon)
+        return self if is_wanted else None
 
 
 @dataclass(frozen=True)
-class Scoring:
-    """What `predict` was asked for beside the delivery."""
+class PredictRequest(ModelRequest):
+    command = "score"
 
-    model: Path  # an output folder or a zip
-    to: Path
-    latest_only: bool = False
-    embeddings: bool = False
-    keeps_files: bool = True  # False where `to` is a scratch file, and the caller wants the rows
+    to: Annotated[Path, Option("The .parquet or .csv file to write.", "FILE", Path)]
+    latest_only: Annotated[
+        bool, Option("Score only each subject's latest landmark.", flag="--latest")
+    ] = False
+    embeddings: Annotated[bool, Option("Add the visit embeddings.")] = False
     worklist: Worklist | None = None
+    keeps_files: bool = True  # False where `to` is a scratch file, and the caller wants the rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledRequest(ModelRequest):
+    """A delivery whose outcomes are known, so that the model's risks can be held against them."""
+
+    from_date: Annotated[
+        datetime | None,
+        Option("Leave out landmarks before this YYYY-MM-DD.", "DATE", first_instant, flag="--from"),
+    ] = None
 
 
 @dataclass(frozen=True)
-class Evaluating:
-    """What `evaluate` or `recalibrate` was asked for beside the delivery."""
+class EvaluateRequest(LabelledRequest):
+    command = "evaluate"
 
-    model: Path  # an output folder or a zip
-    to: Path  # the folder of the evaluation, or the new zip
-    since: datetime | None = None  # earlier landmarks are left out
-    allow_rare: bool = False  # `recalibrate` may write a zip with entries that few subjects have
+    out: Annotated[Path, Option("A folder for the evaluation.", "DIR", Path)]
 
 
-def start_of(day: str | date | None) -> datetime | None:
-    """The first instant of `--from`. It is on the data's own clock, as every time is."""
-    if not day:
-        return None
-    try:
-        start = datetime.fromisoformat(str(day).strip())
-    except ValueError:
-        start = None
-    if start is None or start.tzinfo:
-        raise UsageError(f'--from: "{day}" is not a plain date. Write it as YYYY-MM-DD.')
-    return start
+@dataclass(frozen=True)
+class RecalibrateRequest(LabelledRequest):
+    command = "recalibrate"
+
+    to: Annotated[Path, Option("The new model to write.", "ZIP", Path)]
+    allow_rare: AllowRare = False

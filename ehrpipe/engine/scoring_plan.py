@@ -1,9 +1,7 @@
 """The plan for a delivery that a frozen model is to score. The model decides most settings."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime
 from typing import Any
 
 from ehrpipe.config.convert import from_tree
@@ -11,7 +9,7 @@ from ehrpipe.config.layers import COHORT_TABLE_KEYS, Layer, override_layer, pres
 from ehrpipe.config.mapping import FollowUp
 from ehrpipe.config.settings import Config, OutputSettings, ScoringSettings, SplitSettings
 from ehrpipe.engine.plan import Plan, maps_subjects, own_layers, plan_from
-from ehrpipe.engine.request import Request
+from ehrpipe.engine.request import LabelledRequest, ModelRequest
 from ehrpipe.errors import UsageError
 from ehrpipe.model.frozen import FrozenModel
 from ehrpipe.registry.withheld_ids import restore
@@ -31,25 +29,27 @@ def _names_cohort_table(overrides: Layer, section: str) -> bool:
     return len(task) == 1 and set(keys) <= set(COHORT_TABLE_KEYS)
 
 
-def scoring_layers(request: Request, *, with_outcomes: bool = False) -> list[Layer]:
+def _scoring_layers(request: ModelRequest) -> list[Layer]:
     """What the user may still set."""
     overrides = override_layer(request.overrides)
     fixed = [s for s in _FROZEN if s in overrides.tree and not _names_cohort_table(overrides, s)]
-    for section in (*fixed, *["task"] * bool(request.task)):
-        raise UsageError(f"{section}: this is fixed by the model. Train another to change it.")
-    own = (
-        replace(layer, tree=_usable(layer, is_named=bool(request.config), labelled=with_outcomes))
-        for layer in own_layers(request)
-    )
+    if fixed:
+        raise UsageError(f"{fixed[0]}: this is fixed by the model. Train another to change it.")
+    own = (replace(layer, tree=_usable(layer, request)) for layer in own_layers(request))
     return [*own, overrides]
 
 
-def _usable(layer: Layer, *, is_named: bool, labelled: bool) -> dict[str, Any]:
+def _usable(layer: Layer, request: ModelRequest) -> dict[str, Any]:
     """Of a config that merely lies with the data, the mapping gives way to the model's.
 
     Until when outcomes are known is a fact of the delivery, though, and not of the model.
     """
-    sections = (*_ADJUSTABLE, *["evaluation"] * labelled, *("source", "preset") * is_named)
+    is_named, labelled = bool(request.config), isinstance(request, LabelledRequest)
+    sections = list(_ADJUSTABLE)
+    if labelled:
+        sections.append("evaluation")
+    if is_named:
+        sections += ["source", "preset"]
     tree = {key: value for key, value in layer.tree.items() if key in sections}
     if is_named and layer.gives(("task", "landmarks", "time")):
         tree["task"] = {"landmarks": layer.tree["task"]["landmarks"]}
@@ -59,8 +59,9 @@ def _usable(layer: Layer, *, is_named: bool, labelled: bool) -> dict[str, Any]:
     return tree
 
 
-def early_settings(layers: Sequence[Layer]) -> tuple[OutputSettings, str | None]:
+def early_settings(request: ModelRequest) -> tuple[OutputSettings, str | None]:
     """Needed before the model is opened: how to take the lock, and the run that is named."""
+    layers = _scoring_layers(request)
 
     def section(name: str) -> dict[str, Any]:
         trees = (layer.tree.get(name) for layer in layers)
@@ -146,15 +147,10 @@ def _with_patients(config: Config) -> Config:
     )
 
 
-def plan_scoring(
-    request: Request,
-    layers: Sequence[Layer],
-    model: FrozenModel,
-    evaluated_from: datetime | None = None,
-) -> Plan:
-    """`layers` are from `scoring_layers`: any config file's, and then that of --set."""
-    tree = _frozen_tree(model, with_outcomes=evaluated_from is not None)
-    *files, overrides = layers
+def plan_scoring(request: ModelRequest, model: FrozenModel) -> Plan:
+    labelled = isinstance(request, LabelledRequest)
+    tree = _frozen_tree(model, with_outcomes=labelled)
+    *files, overrides = _scoring_layers(request)
     has_table = tree["task"].get("landmarks", {}).get("time")
     if "task" in overrides.tree and not has_table:
         raise UsageError("task: this is fixed by the model. Train another to change it.")
@@ -174,5 +170,4 @@ def plan_scoring(
     restore(tree, [*own_layers(request), overrides])
     layers = [*below, Layer("the model", tree), *files, overrides]
     plan = plan_from(request, layers, list_parts(request.data), model)
-    config = _with_patients(plan.config) if evaluated_from else plan.config
-    return replace(plan, config=config, evaluated_from=evaluated_from)
+    return replace(plan, config=_with_patients(plan.config)) if labelled else plan

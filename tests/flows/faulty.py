@@ -8,8 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from ehrpipe.flows.reporting import reporting
-from ehrpipe.flows.tasks import TaskRunner
+from ehrpipe.flows.tasks import TaskRunner, reporting
 from prefect import flow
 
 from ehrpipe.engine.stage import stage

@@ -3,8 +3,7 @@
 import pickle
 
 import pytest
-from ehrpipe.flows import reporting
-from ehrpipe.flows.server import access, local
+from ehrpipe.flows import hosting, serve, tasks
 from prefect.settings import temporary_settings
 
 from ehrpipe.errors import DataError
@@ -18,11 +17,11 @@ def home(tmp_path):
 
 
 def test_the_password_is_kept_until_others_could_have_read_it():
-    first = access.kept_password()
-    assert access.kept_password() == first
-    access.password_file().chmod(0o640)
-    assert access.kept_password() != first
-    assert access.password_file().stat().st_mode & 0o777 == 0o600
+    first = hosting.kept_password()
+    assert hosting.kept_password() == first
+    hosting.password_file().chmod(0o640)
+    assert hosting.kept_password() != first
+    assert hosting.password_file().stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(
@@ -35,11 +34,11 @@ def test_the_password_is_kept_until_others_could_have_read_it():
     ],
 )
 def test_the_password_goes_only_to_a_serve_that_is_running(place, is_sent):
-    login = {"api.url": "http://127.0.0.1:4200/api", "api.auth_string": access.kept_password()}
+    login = {"api.url": "http://127.0.0.1:4200/api", "api.auth_string": hosting.kept_password()}
     with temporary_settings({"api.url": f"http://{place}/api"}):
-        with access.marked_as_own(4200):
-            assert local._login_to_serve() == (login if is_sent else {})
-        assert local._login_to_serve() == {}
+        with hosting.marked_as_own(4200):
+            assert serve._login_to_serve() == (login if is_sent else {})
+        assert serve._login_to_serve() == {}
 
 
 @pytest.mark.parametrize(
@@ -53,12 +52,12 @@ def test_the_password_goes_only_to_a_serve_that_is_running(place, is_sent):
     ],
 )
 def test_another_server_gets_no_count_in_a_message(text, sent):
-    assert reporting.for_server(text) == (sent or text)
-    with access.marked_as_own(4200):
-        assert reporting.for_server(text) == text
+    assert tasks.for_server(text) == (sent or text)
+    with hosting.marked_as_own(4200):
+        assert tasks.for_server(text) == text
 
 
 def test_an_error_gets_its_counts_back_once_it_has_left_prefect():
-    with pytest.raises(DataError, match=r"^# subjects$") as caught, reporting.errors_for_server():
+    with pytest.raises(DataError, match=r"^# subjects$") as caught, tasks.errors_for_server():
         raise DataError("3 subjects")
-    assert str(reporting.with_counts(pickle.loads(pickle.dumps(caught.value)))) == "3 subjects"
+    assert str(tasks.with_counts(pickle.loads(pickle.dumps(caught.value)))) == "3 subjects"

@@ -33,13 +33,12 @@ class Server:
 
 @pytest.fixture
 def wait(monkeypatch, tmp_path):
-    from ehrpipe.flows import handoff, liveness
+    from ehrpipe.flows import handoff
 
     def wait_on(server):
         clock = SimpleNamespace(monotonic=lambda: 60 * server.now, sleep=lambda _: None)
         monkeypatch.setattr(handoff, "time", clock)
-        monkeypatch.setattr(liveness, "time", clock)
-        watch, patience = liveness.Watch(tmp_path / "beat"), handoff.Patience(48, 5)
+        watch, patience = handoff.Watch(tmp_path / "beat"), handoff.Handoff()
         return handoff.wait_for(server, SimpleNamespace(id=1), watch, patience, 0)
 
     return wait_on

@@ -47,7 +47,7 @@ def test_a_whole_run_reaches_for_nothing_but_its_own_server(observed, good_deliv
     command = command_line("run", good_delivery, "--out", out, "--data-docs")
     processes, attempts, unrouted = observed(*command)
     assert summary_of(out)["stages"]["train"] == "ran"
-    assert any("ehrpipe.flows.server" in process for process in processes)
+    assert any("ehrpipe.flows.hosting" in process for process in processes)
     assert {host for host, _ in attempts} == {"127.0.0.1"}
     (port,) = {port for _, port in attempts if port}
     assert port != PROXY_PORT

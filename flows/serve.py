@@ -1,4 +1,7 @@
-"""`ehrpipe serve`: a server, a worker for each pool and the deployments, all on loopback."""
+"""The Prefect servers that ehrpipe starts: one for a single command, and `ehrpipe serve`.
+
+Like `hosting.py`, it imports Prefect late.
+"""
 
 import logging
 import os
@@ -6,15 +9,14 @@ import shlex
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from ehrpipe.flows.extras import require_extras
-from ehrpipe.flows.project import POOLS, pin_name, project_text
-from prefect.settings import get_current_settings, temporary_settings
-
+from ehrpipe.config.settings import ExecutionSettings
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import EhrpipeError, UsageError
@@ -22,9 +24,19 @@ from ehrpipe.locations import URL_VARIABLE, as_parameter
 from ehrpipe.processes import tethered
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
+from ehrpipe.validation import gx_host
 
-from .access import kept_password, marked_as_own, password_file
-from .hosting import bypass_proxies_for_loopback, running_server
+from .hosting import (
+    api_url,
+    bypass_proxies_for_loopback,
+    kept_password,
+    marked_as_own,
+    new_password,
+    own_server_port,
+    password_file,
+    running_server,
+)
+from .project import POOLS, pin_name, project_text
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +46,103 @@ _PREFECT = "prefect.cli:app"
 _POLL_SECONDS = 0.5
 
 
+def require_extras(settings: ExecutionSettings) -> None:
+    if settings.dask_address and find_spec("prefect_dask") is None:
+        raise UsageError(
+            "execution.dask_address: prefect-dask is not installed. "
+            "Install ehrpipe's `dask` extra, or remove the setting."
+        )
+
+
+@contextmanager
+def server_for_command(execution: ExecutionSettings) -> Iterator[None]:
+    """The user's server if one is named, and otherwise a temporary one.
+
+    Ours starts before we know that it is needed, since finding out takes seconds.
+    """
+    require_extras(execution)  # mistakes come before any server starts
+    bypass_proxies_for_loopback()
+    password = new_password()
+    with ExitStack() as stack:
+        server = None
+        if not os.environ.get("PREFECT_API_URL"):
+            private = {
+                "PREFECT_SERVER_API_AUTH_STRING": password,
+                # By default it stores task states one by one, and falls seconds behind.
+                "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "500",
+                "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+                # It runs no automations, whose service would build the whole app a second time.
+                "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
+            }
+            server = stack.enter_context(running_server("temporary", settings=private))
+        _import_prefect_quietly()
+        from prefect import settings
+
+        from .tasks import flush_records, task_runs_stored, with_counts
+
+        if not settings.get_current_settings().api.url and server:
+            logger.info("Starting a temporary Prefect server")
+            gx_host.start_second_process()  # this process would else only be waiting
+            server.wait_until_ready()
+            ours = settings.temporary_settings(
+                {"api.url": server.api_url, "api.auth_string": password, "api.key": None}
+            )
+            stack.enter_context(ours)
+            stack.enter_context(marked_as_own(server.port))
+            stack.enter_context(task_runs_stored())
+        else:
+            stack.enter_context(settings.temporary_settings(_login_to_serve()))
+            _require_answer()
+        stack.callback(flush_records)
+        try:
+            yield
+        except EhrpipeError as error:
+            raise with_counts(error) from None
+
+
+def _login_to_serve() -> dict[Any, str]:
+    """The password that `serve` keeps goes to no other server."""
+    from prefect.settings import get_current_settings
+
+    settings, port = get_current_settings(), own_server_port()
+    if not port or settings.api.auth_string or not password_file().exists():
+        return {}
+    return {"api.url": api_url(port), "api.auth_string": password_file().read_text("utf-8").strip()}
+
+
+def _import_prefect_quietly() -> None:
+    """Prefect's log goes to its server alone: on the terminal it would repeat our own lines."""
+    if os.environ.get("EHRPIPE_DEBUG") != "1":
+        os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
+        os.environ["PREFECT_LOGGING_HANDLERS_DEBUG_LEVEL"] = "CRITICAL"
+    import_module("ehrpipe.flows.pipelines")
+
+
+def _require_answer() -> None:
+    import httpx
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        url = client.api_url.copy_with(userinfo=b"")
+        if client.api_healthcheck() is not None:
+            raise UsageError(
+                f"No Prefect server answers at {url}. Start it, "
+                "unset PREFECT_API_URL (also in Prefect's profile), or run with --no-prefect."
+            )
+        try:
+            client.hello()  # the health check needs no password
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code == httpx.codes.UNAUTHORIZED:
+                raise UsageError(
+                    f"The Prefect server at {url} wants its password. Set PREFECT_API_AUTH_STRING "
+                    "to it. `ehrpipe serve` says where it keeps its own as it starts."
+                ) from None
+
+
 def serve(request: Request, out: Path, port: int, project: Path | None) -> NoReturn:
-    """Until it is interrupted, or one of its processes ends."""
+    """A server, a worker for each pool and the deployments, until one ends or it is interrupted."""
+    from prefect.settings import get_current_settings, temporary_settings
+
     require_extras(make_plan(request).config.execution)  # better now than in tonight's run
     if project and not project.is_file():
         raise UsageError(f"--deployments {project}: there is no such file. Correct the path.")
