@@ -40,9 +40,8 @@ from ehrpipe.model.behrt.network import Behrt
 from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.tensors.batch import Batch
-from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.labels import Prepared
-from ehrpipe.tensors.loader import Loader
+from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from ehrpipe.tensors.shards import Shard, write_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 
@@ -137,7 +136,7 @@ class PaddedBehrt(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         codes, ages, visit_ids, mask = (
             functional.pad(tensor, (0, SETTINGS.max_length - tensor.shape[1]))
-            for tensor in batch.inputs[:4]
+            for tensor in (batch.codes, batch.ages, batch.visit_ids, batch.attention_mask)
         )
         indices = (codes, ages, visit_ids, torch.arange(codes.shape[1], device=codes.device))
         x = self.norm(sum(table(index) for table, index in zip(self.tables, indices, strict=True)))

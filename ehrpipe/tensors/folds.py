@@ -42,8 +42,7 @@ def person_hashes(label_files: Sequence[Path], subject: Indices) -> Indices:
     """
     if "split_group" not in label_columns(label_files[0]):
         return subject
-    groups = (read_labels(path, ["split_group"])["split_group"] for path in label_files)
-    group = np.concatenate([subject_hashes(column) for column in groups])
+    group = subject_hashes(read_labels(label_files, ["split_group"])["split_group"])
     are_small = len(np.unique(subject)) <= MOST_SUBJECTS_OF_A_PERSON * len(np.unique(group))
     return group if are_small else subject
 

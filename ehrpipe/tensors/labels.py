@@ -1,7 +1,7 @@
-"""A shard's label file: Parquet, with a row per landmark in the order of `visit_index`.
+"""The label files, and where a task's shards, labels and vocabulary lie.
 
-Each outcome has a column of durations and one of events. The first outcome's have no suffix, so a
-format 1 file is simply a file with one outcome.
+Each shard has a label file: Parquet, with a row per landmark in the order of `visit_index`. Each
+outcome has a column of durations and one of events. The first outcome's have no suffix.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,8 @@ from ehrpipe.indices import Indices
 CENSORED, OCCURRED, COMPETING = range(3)  # the values of `event`
 NOT_AT_RISK = -1  # of this outcome; the duration is 0, and the landmark counts for another outcome
 
+Files = Path | Sequence[Path]
+
 
 def outcome_columns(outcome: int) -> tuple[str, str]:
     """The names of an outcome's duration and event, by its position in the task."""
@@ -27,10 +29,10 @@ def outcome_columns(outcome: int) -> tuple[str, str]:
     return f"duration_days{suffix}", f"event{suffix}"
 
 
-def read_outcomes(path: Path, outcomes: int) -> tuple[NDArray[np.float64], NDArray[np.int8]]:
+def read_outcomes(files: Files, outcomes: int) -> tuple[NDArray[np.float64], NDArray[np.int8]]:
     """Durations in days and events, each of shape (landmarks, outcomes)."""
     durations, events = zip(*map(outcome_columns, range(outcomes)), strict=True)
-    table = read_labels(path, [*durations, *events])
+    table = read_labels(files, [*durations, *events])
 
     def stacked(names: Sequence[str]) -> NDArray[np.float64]:
         # Through DLPack, since to_numpy imports pandas where it is installed.
@@ -76,9 +78,13 @@ def label_columns(path: Path) -> list[str]:
         return list(file.schema_arrow.names)
 
 
-def read_labels(path: Path, columns: Sequence[str]) -> pa.Table:
-    with _opened(path) as file:
-        return file.read(columns, use_threads=False).select(columns)
+def read_labels(files: Files, columns: Sequence[str]) -> pa.Table:
+    """The one reader of labels that needs no Polars. Several files are laid end to end."""
+    tables = []
+    for path in [files] if isinstance(files, Path) else files:
+        with _opened(path) as file:
+            tables.append(file.read(columns, use_threads=False).select(columns))
+    return pa.concat_tables(tables)
 
 
 @contextmanager
@@ -94,12 +100,14 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 @dataclass(frozen=True)
 class Prepared:
+    """All that training needs to know of one task."""
+
     shards: tuple[Path, ...]  # folders
     labels: tuple[Path, ...]  # a file for each shard
     vocabulary: Path  # folder
     task: str
     horizons_days: tuple[int, ...]
-    causes: int  # 2 where anything competes with any outcome, else 1
+    causes: int = 0  # 2 where anything competes with any outcome, else 1
     outcomes: tuple[str, ...] = ()  # in the order of the label columns; by default, the task's name
     outcome_causes: tuple[int, ...] = ()  # `causes` for each outcome alone
     cause_names: tuple[tuple[str, ...], ...] = ()  # as the task's; by default, no two are alike

@@ -1,41 +1,170 @@
-"""Batches of one split, for ehrpipe's trainer or anyone's own."""
+"""Batches of one split, for ehrpipe's trainer or anyone's own.
 
-from collections.abc import Callable, Iterator
+A few shards are held in memory at a time, as a group, with their labels and windows.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from ehrpipe.errors import UsageError
-from ehrpipe.indices import Indices
-from ehrpipe.tensors.batch import Batch
-from ehrpipe.tensors.groups import ShardGroup, ShardGroups
-from ehrpipe.tensors.labels import Prepared
-from ehrpipe.tensors.windows import WindowRule, length_buckets
+from ehrpipe.indices import Indices, spans
+from ehrpipe.tensors.batch import Batch, Inputs
+from ehrpipe.tensors.labels import (
+    Prepared,
+    count_labels,
+    in_splits,
+    integers,
+    is_split_by_date,
+    read_labels,
+    read_outcomes,
+    record_ranges,
+)
+from ehrpipe.tensors.shards import (
+    SPLITS,
+    Shard,
+    count_tokens,
+    join_shards,
+    read_shard,
+    take_records,
+)
+from ehrpipe.tensors.windows import WindowRule, Windows, length_buckets, pad_windows, plan_windows
 
 BATCH_TOKENS = 4096
+# About 40 MB. Subjects fall into shards by a hash, so a group is a random sample of them.
+GROUP_TOKENS = 4_000_000
 
 Item = TypeVar("Item")
 
 
-def batches(
-    prepared: Prepared,
-    split: str,
-    rule: WindowRule,
-    *,
-    batch_size: int | None = None,
-    shuffle: bool = False,
-    seed: int = 0,
-) -> "Loader[Batch]":
-    """Every window of the split, also those that score no landmark.
+@dataclass(frozen=True, eq=False)
+class ShardGroup:
+    shard: Shard
+    windows: Windows  # of every split
+    rows: Indices  # the windows to serve
+    label_offsets: Indices  # (windows + 1,) window w scores the labels from [w] to [w + 1]
+    label_index: Indices  # each label's row in the label files, laid end to end
+    visit_index: Indices
+    duration_days: NDArray[np.float32]  # (labels, outcomes)
+    event: Indices  # (labels, outcomes)
 
-    A batch holds up to `batch_size` windows of any length or, by default, windows of like length
-    in `BATCH_TOKENS` slots. With `shuffle`, each pass has a new order, which follows from `seed`.
-    """
-    if batch_size is not None and batch_size < 1:
-        raise UsageError(f"batch_size: is {batch_size}. Set it to 1 or more.")
-    groups = ShardGroups(prepared, split, rule)
-    return Loader(groups, ShardGroup.batch, batch_size=batch_size, seed=seed if shuffle else None)
+    @property
+    def lengths(self) -> Indices:
+        return self.windows.lengths[self.rows]
+
+    def labels_of(self, rows: Indices) -> tuple[Indices, Indices]:
+        """The labels that these windows score, and how many each scores."""
+        counts = self.label_offsets[rows + 1] - self.label_offsets[rows]
+        return spans(self.label_offsets[rows], counts), counts
+
+    def batch(self, rows: Indices) -> Batch:
+        labels, counts = self.labels_of(rows)
+        first_visit = np.repeat(self.windows.first_visit[rows], counts)
+        return Batch(
+            **vars(Inputs.of(pad_windows(self.shard, self.windows, rows))),
+            landmark_rows=torch.from_numpy(np.repeat(np.arange(len(rows)), counts)),
+            landmark_visits=torch.from_numpy(self.visit_index[labels] - first_visit),
+            duration_days=torch.from_numpy(self.duration_days[labels, 0]),
+            event=torch.from_numpy(self.event[labels, 0]),
+            outcome_duration_days=torch.from_numpy(self.duration_days[labels]),
+            outcome_event=torch.from_numpy(self.event[labels]),
+            label_index=torch.from_numpy(self.label_index[labels]),
+        )
+
+
+class ShardGroups:
+    """A split, or several, as a sequence of groups. Only the last one asked for stays in memory."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        split: str | tuple[str, ...],
+        rule: WindowRule,
+        *,
+        landmarks_only: bool = False,
+    ) -> None:
+        splits = split if isinstance(split, tuple) else (split,)
+        for name in splits:
+            if name not in SPLITS:
+                raise UsageError(f'There is no split "{name}". Choose from {", ".join(SPLITS)}.')
+        self._prepared = prepared
+        self._splits = [SPLITS.index(name) for name in splits]
+        self._rule = rule
+        self._landmarks_only = landmarks_only
+        self._members = _even_groups([count_tokens(folder) for folder in prepared.shards])
+        label_counts = [count_labels(path) for path in prepared.labels]
+        self._first_labels = np.cumsum([0, *label_counts])
+        self._held: dict[int, ShardGroup] = {}
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[ShardGroup]:
+        return (self[number] for number in range(len(self)))
+
+    def __getitem__(self, number: int) -> ShardGroup:
+        if number not in self._held:
+            self._held.clear()
+            self._held[number] = self._load(self._members[number])
+        return self._held[number]
+
+    def _load(self, members: list[int]) -> ShardGroup:
+        shards, visits, kept = zip(*map(self._read, members), strict=True)
+        first_visits = np.cumsum([0, *(len(shard.gap_days) for shard in shards[:-1])])
+        visit_index = np.concatenate([v + n for v, n in zip(visits, first_visits, strict=True)])
+        rows = np.flatnonzero(np.concatenate(kept))
+        files = [self._prepared.labels[member] for member in members]
+        durations, events = read_outcomes(files, len(self._prepared.outcomes))
+
+        shard = join_shards(shards)
+        windows = plan_windows(shard, self._rule)
+        label_offsets = np.searchsorted(visit_index, np.append(0, windows.end_visit))
+        served = np.isin(shard.split[windows.subjects], self._splits)
+        if self._landmarks_only:
+            served &= np.diff(label_offsets) > 0
+        return ShardGroup(
+            shard,
+            windows,
+            np.flatnonzero(served),
+            label_offsets,
+            rows + self._first_labels[members[0]],
+            visit_index,
+            durations[rows].astype(np.float32),
+            events[rows].astype(np.int64),
+        )
+
+    def _read(self, member: int) -> tuple[Shard, Indices, NDArray[np.bool_]]:
+        """A shard, the visits of the labels that are kept, and which of its labels those are."""
+        shard, path = read_shard(self._prepared.shards[member]), self._prepared.labels[member]
+        if not is_split_by_date(path):
+            visits = integers(read_labels(path, ["visit_index"]), "visit_index")
+            return shard, visits, np.ones(len(visits), dtype=bool)
+        # Only these splits' landmarks are kept, and no visit after a record's last one.
+        labels = read_labels(path, ["split", "subject_index", "visit_index", "visit_id"])
+        kept = in_splits(labels, [SPLITS[split] for split in self._splits])
+        labels = labels.filter(kept)
+        record, first, end = record_ranges(labels)
+        shard = take_records(shard, first, end)
+        shard = replace(shard, split=np.full(len(first), self._splits[0], np.uint8))
+        return shard, shard.subject_offsets[record] + integers(labels, "visit_id"), kept
+
+
+def _even_groups(token_counts: Sequence[int]) -> list[list[int]]:
+    """Runs of shards of about equal size: a small last group would fill its buckets badly."""
+    total = max(sum(token_counts), 1)
+    count = -(-total // GROUP_TOKENS)
+    groups: dict[int, list[int]] = {}
+    before = 0
+    for member, tokens in enumerate(token_counts):
+        middle = before + tokens // 2
+        groups.setdefault(min(middle * count // total, count - 1), []).append(member)
+        before += tokens
+    return list(groups.values())
 
 
 class Loader(Generic[Item]):
@@ -88,3 +217,23 @@ class Loader(Generic[Item]):
         if random is not None:
             buckets = [buckets[i] for i in random.permutation(len(buckets))]
         return [group.rows[bucket] for bucket in buckets]
+
+
+def batches(
+    prepared: Prepared,
+    split: str,
+    rule: WindowRule,
+    *,
+    batch_size: int | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+) -> Loader[Batch]:
+    """Every window of the split, also those that score no landmark.
+
+    A batch holds up to `batch_size` windows of any length or, by default, windows of like length
+    in `BATCH_TOKENS` slots. With `shuffle`, each pass has a new order, which follows from `seed`.
+    """
+    if batch_size is not None and batch_size < 1:
+        raise UsageError(f"batch_size: is {batch_size}. Set it to 1 or more.")
+    groups = ShardGroups(prepared, split, rule)
+    return Loader(groups, ShardGroup.batch, batch_size=batch_size, seed=seed if shuffle else None)

@@ -1,9 +1,16 @@
-"""A shard: the tokens of some subjects as flat, unpadded arrays. It does not depend on the task."""
+"""A shard: the tokens of some subjects as flat, unpadded arrays. It does not depend on the task.
 
+The fields of `Shard` are the one declaration of the model's inputs. The shard's files, the padded
+windows, the batches and the lists of tensors that the checks go through all follow from them.
+"""
+
+# ruff: noqa: RUF009  (`_declared` and `_offsets` return dataclass fields)
+
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,110 +26,122 @@ TOP_AGE = 90  # also stands for every age above it
 # `recent` is their mean with the later ones weighing more, and `spread` their standard deviation.
 SUMMARIES = ("last", "first", "mean", "lowest", "highest", "recent", "spread")
 
-_DTYPES = {
-    "codes": "<i4",
-    "ages": "u1",
-    "visit_ids": "<i4",
-    "blocks": "u1",
-    "visit_offsets": "<i8",
-    "subject_offsets": "<i8",
-    "gap_days": "<f4",
-    "sex": "u1",
-    "split": "u1",
-    "values": "<f2",
-    "counts": "<u2",
-    "elapsed_days": "<f2",
-    "stay_days": "<f4",
-    "visit_kinds": "<u2",
-    "trait_offsets": "<i8",
-    "trait_codes": "<i4",
-    "trait_values": "<f4",
-}
-# The arrays that a shard may lack, as every format 1 shard does, and what they then hold.
-_DEFAULTS = {
-    "values": np.nan,
-    "counts": 1,
-    "elapsed_days": 0,
-    "stay_days": 0,
-    "visit_kinds": 0,
-    "trait_offsets": 0,
-    "trait_codes": 0,
-    "trait_values": np.nan,
-}
-TOKEN_ARRAYS = ("codes", "ages", "visit_ids", "blocks", "values", "counts", "elapsed_days")
-VISIT_ARRAYS = ("gap_days", "stay_days", "visit_kinds")
-TRAIT_ARRAYS = ("trait_codes", "trait_values")
+Axis = Literal["token", "visit", "subject", "trait"]
 
 
-def _absent() -> NDArray[Any]:
-    return np.empty(0)
+@dataclass(frozen=True)
+class Array:
+    """How one of a shard's arrays is stored, and how it reaches the model."""
+
+    axis: Axis  # it has a row for each of these
+    dtype: str
+    # What it holds where a shard leaves it out; None if it must be there. A default of NaN stands
+    # for no value, which a window gives as 0.
+    default: float | None = None
+    columns: int | None = None  # None for one number a row
+    value_mask: str | None = None  # the name of a window's tensor that says which rows have a value
+    is_input: bool = True  # False for what only arranges the others
+    offsets_into: Axis | None = None  # then it has one row more, for the last one's end
+
+    @property
+    def may_lack_value(self) -> bool:
+        return self.default is not None and math.isnan(self.default)
 
 
-@dataclass(frozen=True, eq=False)
+def _declared(axis: Axis, dtype: str, **options: Any) -> Any:
+    array = Array(axis, dtype, **options)
+    if array.default is None:
+        return field(metadata={"array": array})
+    return field(default_factory=lambda: np.empty(0), metadata={"array": array})
+
+
+def _offsets(axis: Axis, into: Axis, default: int | None = None) -> Any:
+    return _declared(axis, "<i8", default=default, is_input=False, offsets_into=into)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Shard:
-    """T tokens in V visits of S subjects, who have R traits.
+    """The tokens, visits and traits of some subjects.
 
     No subject or visit is empty, though a shard may be. An array that is left out reads as its
     default, and takes no memory or disk.
     """
 
-    codes: NDArray[np.int32]  # (T,)
-    ages: NDArray[np.uint8]  # (T,) whole years at the visit's end
-    visit_ids: NDArray[np.int32]  # (T,) from 0 within a subject
-    blocks: NDArray[np.uint8]  # (T,) rank of the event block; a capped visit loses the last first
-    visit_offsets: NDArray[np.int64]  # (V + 1,) into the tokens
-    subject_offsets: NDArray[np.int64]  # (S + 1,) into the visits
-    gap_days: NDArray[np.float32]  # (V,) since the previous visit's end; NaN for a first visit
-    sex: NDArray[np.uint8]  # (S,) into SEXES
-    split: NDArray[np.uint8]  # (S,) into SPLITS
-    # (T, SUMMARIES); NaN where the code has no value
-    values: NDArray[np.float16] = field(default_factory=_absent)
-    # (T,) the rows of the code in its visit
-    counts: NDArray[np.uint16] = field(default_factory=_absent)
-    # (T,) from the code's last row to the visit's end
-    elapsed_days: NDArray[np.float16] = field(default_factory=_absent)
-    # (V,) the visit's length; of a stay in progress, its length so far
-    stay_days: NDArray[np.float32] = field(default_factory=_absent)
-    # (V,) into Vocabulary.visit_kinds
-    visit_kinds: NDArray[np.uint16] = field(default_factory=_absent)
-    # (S + 1,) into the traits
-    trait_offsets: NDArray[np.int64] = field(default_factory=_absent)
-    # (R,) into Vocabulary.traits
-    trait_codes: NDArray[np.int32] = field(default_factory=_absent)
-    # (R,) normal scores; NaN where the trait has no value
-    trait_values: NDArray[np.float32] = field(default_factory=_absent)
+    codes: NDArray[np.int32] = _declared("token", "<i4")
+    ages: NDArray[np.uint8] = _declared("token", "u1")  # whole years at the visit's end
+    visit_ids: NDArray[np.int32] = _declared("token", "<i4")  # from 0 within a subject
+    # Normal scores of the code's results in its visit, by SUMMARIES.
+    values: NDArray[np.float16] = _declared(
+        "token", "<f2", default=np.nan, columns=len(SUMMARIES), value_mask="value_mask"
+    )
+    counts: NDArray[np.uint16] = _declared("token", "<u2", default=1)  # of the code's rows
+    # From the code's last row to the visit's end.
+    elapsed_days: NDArray[np.float16] = _declared("token", "<f2", default=0)
+
+    # Since the previous visit's end; NaN for a first visit.
+    gap_days: NDArray[np.float32] = _declared("visit", "<f4")
+    # The visit's length; of a stay in progress, its length so far.
+    stay_days: NDArray[np.float32] = _declared("visit", "<f4", default=0)
+    visit_kinds: NDArray[np.uint16] = _declared("visit", "<u2", default=0)  # into the vocabulary's
+
+    sex: NDArray[np.uint8] = _declared("subject", "u1")  # into SEXES
+
+    trait_codes: NDArray[np.int32] = _declared("trait", "<i4", default=0)  # into Vocabulary.traits
+    trait_values: NDArray[np.float32] = _declared("trait", "<f4", default=np.nan)  # normal scores
+
+    # The rank of the token's event block. A capped visit loses the last first.
+    blocks: NDArray[np.uint8] = _declared("token", "u1", is_input=False)
+    split: NDArray[np.uint8] = _declared("subject", "u1", is_input=False)  # into SPLITS
+    visit_offsets: NDArray[np.int64] = _offsets("visit", into="token")
+    subject_offsets: NDArray[np.int64] = _offsets("subject", into="visit")
+    trait_offsets: NDArray[np.int64] = _offsets("subject", into="trait", default=0)
 
     def __post_init__(self) -> None:
-        shapes: dict[str, tuple[int, ...]] = {
-            **dict.fromkeys(TOKEN_ARRAYS, (len(self.codes),)),
-            **dict.fromkeys(VISIT_ARRAYS, (len(self.gap_days),)),
-            **dict.fromkeys(TRAIT_ARRAYS, (len(self.trait_codes),)),
-            "values": (len(self.codes), len(SUMMARIES)),
-            "trait_offsets": (len(self.sex) + 1,),
+        rows = {
+            "token": len(self.codes),
+            "visit": len(self.gap_days),
+            "subject": len(self.sex),
+            "trait": len(self.trait_codes),
         }
-        for name, default in _DEFAULTS.items():
+        for name, default in DEFAULTS.items():
+            array = ARRAYS[name]
+            length = rows[array.axis] + (1 if array.offsets_into else 0)
+            shape = (length,) if array.columns is None else (length, array.columns)
             if not self.holds(name):
-                filled = np.broadcast_to(np.array(default, _DTYPES[name]), shapes[name])
+                filled = np.broadcast_to(np.array(default, array.dtype), shape)
                 object.__setattr__(self, name, filled)
-            elif getattr(self, name).shape != shapes[name]:
-                raise ValueError(f"{name}: must have the shape {shapes[name]}")
+            elif getattr(self, name).shape != shape:
+                raise ValueError(f"{name}: must have the shape {shape}")
 
     def holds(self, name: str) -> bool:
         """False for an array that was left out."""
         array = getattr(self, name)
-        if name not in _DEFAULTS or (array.size and any(array.strides)):
+        if name not in DEFAULTS or (array.size and any(array.strides)):
             return True
-        return bool(array.size) and not np.array_equal(array.flat[0], _DEFAULTS[name], True)
+        return bool(array.size) and not np.array_equal(array.flat[0], DEFAULTS[name], True)
+
+
+ARRAYS: dict[str, Array] = {each.name: each.metadata["array"] for each in fields(Shard)}
+INPUTS = {name: array for name, array in ARRAYS.items() if array.is_input}
+DEFAULTS = {name: array.default for name, array in ARRAYS.items() if array.default is not None}
+
+
+def arrays_along(axis: Axis) -> tuple[str, ...]:
+    """Those with exactly one row for each, so not the offsets."""
+    return tuple(name for name, a in ARRAYS.items() if a.axis == axis and not a.offsets_into)
+
+
+TOKEN_ARRAYS, TRAIT_ARRAYS = arrays_along("token"), arrays_along("trait")
 
 
 def write_shard(shard: Shard, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for name, dtype in _DTYPES.items():
+    for name, declared in ARRAYS.items():
         path = folder / f"{name}.npy"
         if not shard.holds(name):
             path.unlink(missing_ok=True)
             continue
-        array = np.ascontiguousarray(getattr(shard, name), dtype=dtype)
+        array = np.ascontiguousarray(getattr(shard, name), dtype=declared.dtype)
         with path.open("wb") as file:
             header = np.lib.format.header_data_from_array_1_0(array)
             np.lib.format.write_array_header_1_0(file, header)
@@ -149,11 +168,11 @@ def join_shards(shards: Sequence[Shard]) -> Shard:
     if len(shards) == 1:
         return shards[0]
     arrays = {}
-    for name in _DTYPES:
+    for name, declared in ARRAYS.items():
         if not any(shard.holds(name) for shard in shards):
             continue
         parts = [getattr(shard, name) for shard in shards]
-        if name.endswith("_offsets"):
+        if declared.offsets_into:
             bases = np.cumsum([0, *(part[-1] for part in parts)])
             parts = [part[:-1] + base for part, base in zip(parts, bases, strict=False)]
             parts.append(bases[-1:])
@@ -167,13 +186,17 @@ def take_records(shard: Shard, first_visit: Indices, end_visit: Indices) -> Shar
     visits = spans(first_visit, end_visit - first_visit)
     sizes = np.diff(shard.visit_offsets)[visits]
     trait_counts = np.diff(shard.trait_offsets)[subjects]
-    places = {
-        **dict.fromkeys(TOKEN_ARRAYS, spans(shard.visit_offsets[visits], sizes)),
-        **dict.fromkeys(VISIT_ARRAYS, visits),
-        **dict.fromkeys(("sex", "split"), subjects),
-        **dict.fromkeys(TRAIT_ARRAYS, spans(shard.trait_offsets[subjects], trait_counts)),
+    rows: dict[Axis, NDArray[Any]] = {
+        "token": spans(shard.visit_offsets[visits], sizes),
+        "visit": visits,
+        "subject": subjects,
+        "trait": spans(shard.trait_offsets[subjects], trait_counts),
     }
-    arrays = {name: getattr(shard, name)[at] for name, at in places.items() if shard.holds(name)}
+    arrays = {
+        name: getattr(shard, name)[at]
+        for axis, at in rows.items()
+        for name in filter(shard.holds, arrays_along(axis))
+    }
     visit_ids = visits - np.repeat(first_visit, end_visit - first_visit)
     arrays["visit_ids"] = np.repeat(visit_ids.astype(np.int32), sizes)
     if shard.holds("trait_offsets"):
@@ -186,7 +209,7 @@ def take_records(shard: Shard, first_visit: Indices, end_visit: Indices) -> Shar
 
 
 def _load_shard(folder: Path, *, mapped: bool) -> Shard:
-    names = [n for n in _DTYPES if n not in _DEFAULTS or (folder / f"{n}.npy").exists()]
+    names = [n for n in ARRAYS if n not in DEFAULTS or (folder / f"{n}.npy").exists()]
     try:
         return Shard(**{name: _load(folder, name, mapped=mapped) for name in names})
     except ValueError:
@@ -196,12 +219,13 @@ def _load_shard(folder: Path, *, mapped: bool) -> Shard:
 
 
 def _load(folder: Path, name: str, *, mapped: bool) -> NDArray[Any]:
-    path = folder / f"{name}.npy"
+    path, declared = folder / f"{name}.npy", ARRAYS[name]
     try:
         array = np.load(path, mmap_mode="r" if mapped else None, allow_pickle=False)
     except (FileNotFoundError, ValueError, EOFError):
         array = None
-    if array is None or array.ndim != 1 + (name == "values") or array.dtype != _DTYPES[name]:
+    dimensions = 1 if declared.columns is None else 2
+    if array is None or array.ndim != dimensions or array.dtype != declared.dtype:
         raise DamagedOutputError(
             f"{path}: is missing or is not a shard array. Run `ehrpipe prepare` again to repair it."
         )

@@ -4,21 +4,67 @@ Which tokens precede a visit in its window depends on the visits up to it alone.
 most recent visits would break that: where a window starts would tell how long the record goes on.
 """
 
+from collections.abc import KeysView
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices, spans
-from ehrpipe.tensors.shards import SUMMARIES, VISIT_ARRAYS, Shard
+from ehrpipe.tensors.shards import INPUTS, Axis, Shard
 from ehrpipe.tensors.vocabulary import CLS, UNK
 
 MIN_LENGTH = 4  # half of it holds a CLS token and one code
-# Attention over one full window of this length already takes gigabytes.
+# The most that a user may set. Attention over one full window of this length takes gigabytes.
 MAX_LENGTH = 16_384
-MAX_STORED_LENGTH = 1_000_000  # format 1 had no limit, and its folders must still open
+MAX_STORED_LENGTH = 1_000_000  # the most that a stored model or run may state
+
+# Each is 1 for a real row, and 0 for padding. A window's visits are those that its tokens name.
+MASKS: dict[Axis, str] = {"token": "attention_mask", "trait": "trait_mask"}
+
+
+def _tensors_along(axis: Axis) -> tuple[str, ...]:
+    own = [(name, array.value_mask) for name, array in INPUTS.items() if array.axis == axis]
+    return tuple(filter(None, [MASKS.get(axis), *(name for pair in own for name in pair)]))
+
+
+# The names of a window's tensors, by what their second dimension counts. Any mask comes first.
+TENSORS = {array.axis: _tensors_along(array.axis) for array in INPUTS.values()}
+
+Values = TypeVar("Values")
+
+
+class Named(Generic[Values]):
+    """Arrays or tensors, each reached as an attribute or by its name."""
+
+    def __init__(self, **values: Values) -> None:
+        vars(self).update(values)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Values: ...
+
+    def __getitem__(self, name: str) -> Values:
+        values: Values = vars(self)[name]
+        return values
+
+    def __contains__(self, name: str) -> bool:
+        return name in vars(self)
+
+    def keys(self) -> KeysView[str]:
+        return vars(self).keys()
+
+    def replace(self, **values: Values) -> Self:
+        return type(self)(**vars(self) | values)
+
+
+class PaddedWindows(Named[NDArray[Any]]):
+    """The `TENSORS` of B windows, right-padded with 0.
+
+    Those by token are (B, L), by visit (B, V), by trait (B, R) and by subject (B,). An input with
+    columns has one dimension more. Visit IDs count from 0 in each window.
+    """
 
 
 @dataclass(frozen=True)
@@ -53,17 +99,10 @@ class WindowRule:
 
 @dataclass(frozen=True, eq=False)
 class Slots:
-    """A shard's tokens after the cap and with any CLS tokens, so that each window is one slice.
-
-    Row i of an array is a view of what follows slot i, which makes a batch a gather of rows.
-    """
+    """A shard's tokens after the cap and with any CLS tokens, so that each window is one slice."""
 
     offsets: Indices  # (V + 1,) each visit's first slot
-    codes: NDArray[np.int32]  # (slots + 1, max_length)
-    ages: NDArray[np.uint8]
-    visit_ids: NDArray[np.int32]
-    # The slot's token in the shard, or -1 for a CLS token. None if no other array needs it.
-    tokens: NDArray[np.int32] | None
+    tokens: NDArray[np.int32]  # each slot's token in the shard; for CLS, the token after it
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,28 +128,6 @@ class Windows:
     def scoring(self, visit_index: NDArray[np.integer[Any]]) -> Indices:
         """The window that scores each of these visits."""
         return np.searchsorted(self.end_visit, visit_index, side="right")
-
-
-@dataclass(frozen=True, eq=False)
-class PaddedWindows:
-    """B windows, right-padded with 0 to the longest (L tokens) and to the most visits (V)
-    and traits (R). `Batch` says what each array holds."""
-
-    codes: NDArray[np.int32]  # (B, L)
-    ages: NDArray[np.uint8]  # (B, L)
-    visit_ids: NDArray[np.int32]  # (B, L) from 0 in each window
-    attention_mask: NDArray[np.uint8]  # (B, L) 1 for a real token
-    gap_days: NDArray[np.float32]  # (B, V)
-    sex: NDArray[np.uint8]  # (B,)
-    values: NDArray[np.float32]  # (B, L, SUMMARIES)
-    value_mask: NDArray[np.uint8]  # (B, L)
-    counts: NDArray[np.uint16]  # (B, L)
-    elapsed_days: NDArray[np.float32]  # (B, L)
-    stay_days: NDArray[np.float32]  # (B, V)
-    visit_kinds: NDArray[np.uint16]  # (B, V)
-    trait_codes: NDArray[np.int32]  # (B, R)
-    trait_values: NDArray[np.float32]  # (B, R)
-    trait_mask: NDArray[np.uint8]  # (B, R)
 
 
 def plan_windows(shard: Shard, rule: WindowRule) -> Windows:
@@ -146,63 +163,69 @@ def plan_windows(shard: Shard, rule: WindowRule) -> Windows:
 
 
 def pad_windows(shard: Shard, windows: Windows, rows: NDArray[np.integer[Any]]) -> PaddedWindows:
-    """All the tensors are gathered through one index, so they cannot be cut differently."""
-    slots, first, end = windows.slots, windows.first_visit[rows], windows.end_visit[rows]
-    starts = slots.offsets[first]
-    lengths = slots.offsets[end] - starts
-    length, visits = (int(windows.rule.padded(n).max(initial=0)) for n in (lengths, end - first))
-    real = _prefix_mask(lengths, length)
-    index = (starts, slice(real.shape[1]))
-    codes, ages, visit_ids = slots.codes[index], slots.ages[index], slots.visit_ids[index]
-    visit_ids -= visit_ids[:, :1].copy()
-    for array in (codes, ages, visit_ids):
-        array *= real
-    subjects = windows.subjects[rows]
-    traits = shard.trait_offsets[subjects], shard.trait_offsets[subjects + 1]
-    return PaddedWindows(
-        codes=codes,
-        ages=ages,
-        visit_ids=visit_ids,
-        attention_mask=real.view(np.uint8),
-        sex=shard.sex[subjects],
-        **_results(shard, None if slots.tokens is None else slots.tokens[index], real),
-        **{name: _padded_ranges(getattr(shard, name), first, end, visits) for name in VISIT_ARRAYS},
-        trait_codes=_padded_ranges(shard.trait_codes, *traits),
-        trait_values=np.nan_to_num(_padded_ranges(shard.trait_values, *traits)),
-        trait_mask=_prefix_mask(traits[1] - traits[0]).view(np.uint8),
+    """The tensors of one axis are gathered through one index, so they cannot be cut differently."""
+    rule, offsets = windows.rule, windows.slots.offsets
+    first, end, subjects = (
+        windows.first_visit[rows],
+        windows.end_visit[rows],
+        windows.subjects[rows],
     )
-
-
-def _results(
-    shard: Shard, tokens: NDArray[np.int32] | None, real: NDArray[np.bool_]
-) -> dict[str, NDArray[Any]]:
-    """What each slot's rows came to. A CLS token counts as one row with no value."""
-    arrays: dict[str, NDArray[Any]] = {
-        "values": np.zeros((*real.shape, len(SUMMARIES)), np.float32),
-        "value_mask": np.zeros(real.shape, np.uint8),
-        "counts": real.astype(np.uint16),
-        "elapsed_days": np.zeros(real.shape, np.float32),
+    slots, is_token = _padded_ranges(offsets[first], offsets[end], rule)
+    places: dict[Axis, tuple[Indices, NDArray[np.bool_]]] = {
+        "token": (windows.slots.tokens.take(slots, mode="clip").astype(np.int64), is_token),
+        "visit": _padded_ranges(first, end, rule),
+        "subject": (subjects, np.ones(len(subjects), dtype=bool)),
+        "trait": _padded_ranges(shard.trait_offsets[subjects], shard.trait_offsets[subjects + 1]),
     }
-    if tokens is not None:
-        coded = real & (tokens >= 0)
-        for name in filter(shard.holds, ("counts", "elapsed_days")):
-            np.copyto(arrays[name], getattr(shard, name).take(tokens), where=coded)
-        if shard.holds("values"):
-            values = shard.values.take(tokens, axis=0)
-            valued = coded & ~np.isnan(values[..., 0])
-            values[~valued] = 0
-            arrays["values"][:] = values
-            arrays["value_mask"] = valued.view(np.uint8)
-    return arrays
+    padded: dict[str, NDArray[Any]] = {
+        mask: places[axis][1].view(np.uint8) for axis, mask in MASKS.items()
+    }
+    for name, declared in INPUTS.items():
+        padded |= _gathered(shard, name, *places[declared.axis])
+    padded["visit_ids"] = (padded["visit_ids"] - padded["visit_ids"][:, :1]) * is_token
+    if rule.cls:
+        _put_cls(padded, is_token)
+    return PaddedWindows(**padded)
 
 
 def _padded_ranges(
-    array: NDArray[Any], starts: Indices, ends: Indices, columns: int = 0
-) -> NDArray[Any]:
-    real = _prefix_mask(ends - starts, columns)
-    padded = np.zeros(real.shape, array.dtype)
-    padded[real] = array[spans(starts, ends - starts)]
-    return padded
+    starts: Indices, ends: Indices, rule: WindowRule | None = None
+) -> tuple[Indices, NDArray[np.bool_]]:
+    """A row of positions from each start on, and which of them lie before its end."""
+    counts = ends - starts
+    steps = np.arange((rule.padded(counts) if rule else counts).max(initial=0))
+    return starts[:, None] + steps, steps < counts[:, None]
+
+
+def _gathered(
+    shard: Shard, name: str, index: Indices, real: NDArray[np.bool_]
+) -> dict[str, NDArray[Any]]:
+    """One input's tensor, and its mask of values if it has one."""
+    declared, stored = INPUTS[name], getattr(shard, name)
+    dtype = np.float32 if stored.dtype.kind == "f" else stored.dtype
+    if shard.holds(name):
+        tensor, is_filled = stored.take(index, axis=0, mode="clip"), real
+        if declared.may_lack_value:
+            is_filled = real & ~np.isnan(tensor[..., 0] if declared.columns else tensor)
+        tensor[~is_filled] = 0
+    else:
+        tensor = np.zeros(index.shape + stored.shape[1:], dtype)
+        is_filled = np.zeros_like(real) if declared.may_lack_value else real
+        if declared.default:
+            tensor[is_filled] = declared.default
+    mask = {declared.value_mask: is_filled.astype(np.uint8)} if declared.value_mask else {}
+    return {name: tensor.astype(dtype, copy=False)} | mask
+
+
+def _put_cls(padded: dict[str, NDArray[Any]], is_token: NDArray[np.bool_]) -> None:
+    """Each visit's first slot is so far a copy of its second. Its optional inputs are reset."""
+    is_cls = is_token & (np.diff(padded["visit_ids"], prepend=-1) != 0)
+    padded["codes"][is_cls] = CLS
+    for name, declared in INPUTS.items():
+        if declared.axis == "token" and declared.default is not None:
+            padded[name][is_cls] = np.nan_to_num(declared.default)
+            if declared.value_mask:
+                padded[declared.value_mask][is_cls] = 0
 
 
 def _opening_visits(record_starts: Indices, end: Indices, record_end: Indices) -> Indices:
@@ -220,22 +243,11 @@ def _opening_visits(record_starts: Indices, end: Indices, record_end: Indices) -
 def _lay_out(shard: Shard, rule: WindowRule) -> Slots:
     cut = _cut_tokens(shard, rule.visit_cap - rule.cls)
     offsets = shard.visit_offsets - np.searchsorted(cut, shard.visit_offsets)
-    codes, ages, visit_ids = (np.delete(a, cut) for a in (shard.codes, shard.ages, shard.visit_ids))
-    tokens = None
-    if any(map(shard.holds, ("values", "counts", "elapsed_days"))):
-        tokens = np.delete(np.arange(len(shard.codes), dtype=np.int32), cut)
+    tokens = np.delete(np.arange(len(shard.codes), dtype=np.int32), cut)
     if rule.cls:
-        firsts = offsets[:-1]
-        tokens = None if tokens is None else np.insert(tokens, firsts, -1)
-        codes = np.insert(codes, firsts, CLS)
-        ages, visit_ids = (np.insert(array, firsts, array[firsts]) for array in (ages, visit_ids))
+        tokens = np.insert(tokens, offsets[:-1], tokens[offsets[:-1]])
         offsets = offsets + np.arange(len(offsets))
-
-    def onward(array: NDArray[Any]) -> NDArray[Any]:
-        return sliding_window_view(np.pad(array, (0, rule.max_length)), rule.max_length)
-
-    token_slots = None if tokens is None else onward(tokens)
-    return Slots(offsets, onward(codes), onward(ages), onward(visit_ids), token_slots)
+    return Slots(offsets, tokens)
 
 
 def _cut_tokens(shard: Shard, room: int) -> Indices:
@@ -252,17 +264,13 @@ def _cut_tokens(shard: Shard, room: int) -> Indices:
     return np.sort(tokens[np.argsort(key, kind="stable")[worst]])
 
 
-def _prefix_mask(counts: Indices, columns: int = 0) -> NDArray[np.bool_]:
-    """At least `columns` wide."""
-    return np.arange(counts.max(initial=columns), dtype=np.int32) < counts.astype(np.int32)[:, None]
-
-
 def length_buckets(
     lengths: Indices, batch_tokens: int, random: np.random.Generator | None = None
 ) -> list[Indices]:
-    """Positions in `lengths`, by batch. A window longer than the budget is a batch by itself.
+    """Positions in `lengths`, by batch: windows of like length, so that little is padding.
 
-    `random` only breaks ties, so the number of batches is the same in every epoch.
+    A window longer than the budget of slots is a batch by itself. `random` only breaks ties, so
+    the number of batches is the same in every epoch.
     """
     order = np.arange(len(lengths)) if random is None else random.permutation(len(lengths))
     order = order[np.argsort(-lengths[order], kind="stable")]

@@ -19,8 +19,7 @@ from ehrpipe.model.tabular.features import Features
 from ehrpipe.model.tabular.learners import learn
 from ehrpipe.model.tabular.linear import Coefficients
 from ehrpipe.model.tabular.proportional import ProportionalHazards
-from ehrpipe.tensors.groups import ShardGroups
-from ehrpipe.tensors.loader import Loader
+from ehrpipe.tensors.loader import Loader, ShardGroups
 from tests.tensors.cohorts import vocabulary_of
 
 TINY = ModelSettings(size="tiny", max_length=24)

@@ -14,8 +14,7 @@ from ehrpipe.model.behrt import training as trainer
 from ehrpipe.model.behrt.devices import prefetched, window_rule
 from ehrpipe.model.behrt.network import Transformer
 from ehrpipe.model.behrt.spec import TrainingSpec
-from ehrpipe.tensors.groups import ShardGroup, ShardGroups
-from ehrpipe.tensors.loader import Loader
+from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from tests.model.models import EVERY_MODEL, TINY, every_visit, save_random_model, survival_batch
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 

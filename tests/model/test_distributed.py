@@ -12,8 +12,7 @@ from ehrpipe.model.behrt import networks
 from ehrpipe.model.behrt.distributed import is_follower, leading, start_workers
 from ehrpipe.model.behrt.spec import TrainingSpec, World
 from ehrpipe.model.behrt.training import Trainer
-from ehrpipe.tensors.groups import ShardGroup, ShardGroups
-from ehrpipe.tensors.loader import Loader
+from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from tests.model.models import TINY, history_of, trained
 from tests.tensors.cohorts import prepare, random_subjects
 

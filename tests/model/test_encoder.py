@@ -9,10 +9,13 @@ from ehrpipe.model.behrt.dropout import Dropout
 from ehrpipe.model.behrt.network import MAX_VISITS
 from ehrpipe.model.behrt.pretraining import hide_codes
 from ehrpipe.tensors.batch import Inputs
+from ehrpipe.tensors.shards import DEFAULTS, INPUTS
 from ehrpipe.tensors.vocabulary import MASK
 from ehrpipe.tensors.windows import pad_windows, plan_windows
 from tests.model.models import EVERY_MODEL, TINY, random_model
 from tests.tensors.cohorts import Subject, Visit, random_subjects, shard_of, with_details
+
+OPTIONAL = [name for name in INPUTS if name in DEFAULTS]
 
 
 def inputs_of(subjects, settings):
@@ -32,7 +35,7 @@ def test_garbage_under_mask_0_changes_no_output_and_no_gradient(settings):
     def spoilt(tensor):
         return torch.where(padding, torch.randint_like(tensor, -(10**6), 10**6), tensor)
 
-    dirty = clean._replace(
+    dirty = clean.replace(
         codes=spoilt(clean.codes),
         ages=spoilt(clean.ages),
         visit_ids=spoilt(clean.visit_ids),
@@ -70,7 +73,7 @@ def test_a_row_that_is_all_padding_has_no_visit_and_no_nan(settings):
 def test_a_code_reaches_only_the_tokens_its_attention_allows(attention, reached):
     model = random_model(replace(TINY, attention=attention))
     inputs = inputs_of([Subject([Visit([5, 6]), Visit([7, 8]), Visit([9])])], TINY)
-    changed = inputs._replace(codes=torch.tensor([[5, 6, 7, 20, 9]]))
+    changed = inputs.replace(codes=torch.tensor([[5, 6, 7, 20, 9]]))
     moved = model.encoder(inputs).tokens != model.encoder(changed).tokens
     assert moved[0].any(1).int().tolist() == reached
 
@@ -89,7 +92,7 @@ def test_visits_past_the_embedding_table_stay_apart():
     [
         ("sex_embedding", "sex"),
         ("gap_embedding", "gap_days"),
-        *(("whole_record", name) for name in Inputs._fields[6:]),
+        *(("whole_record", name) for name in (*OPTIONAL, "value_mask", "trait_mask")),
     ],
 )
 def test_an_input_beyond_the_four_tensors_matters_only_when_asked_for(setting, name, wanted):
@@ -98,7 +101,7 @@ def test_an_input_beyond_the_four_tensors_matters_only_when_asked_for(setting, n
         random_model(settings).encoder,
         inputs_of(with_details(random_subjects(3)), settings),
     )
-    changed = inputs._replace(**{name: torch.zeros_like(getattr(inputs, name))})
+    changed = inputs.replace(**{name: torch.zeros_like(getattr(inputs, name))})
     assert torch.equal(encoder(inputs).visits, encoder(changed).visits) != wanted
 
 

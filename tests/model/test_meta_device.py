@@ -15,8 +15,8 @@ from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.model.behrt.predictor import BehrtPredictor
 from ehrpipe.model.behrt.pretraining import MaskedCodeLoss
 from ehrpipe.model.hazards import time_bins
-from ehrpipe.tensors.groups import ShardGroups
 from ehrpipe.tensors.labels import outcome_columns
+from ehrpipe.tensors.loader import ShardGroups
 from tests.model.meta_device import META, stand_in_gpu
 from tests.model.models import EVERY_MODEL, TINY, every_visit, save_random_model, trained
 from tests.tensors.cohorts import prepare, random_subjects, shard_of, vocabulary_of, with_details

@@ -1,11 +1,10 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
 from ehrpipe.errors import DataError
+from ehrpipe.tensors.batch import LABELS
 from ehrpipe.tensors.loader import batches
-from ehrpipe.tensors.windows import WindowRule
+from ehrpipe.tensors.windows import TENSORS, WindowRule
 from tests.tensors.cohorts import Subject, Visit, prepare
 
 
@@ -23,7 +22,8 @@ def test_tensors_are_reached_by_attribute_or_by_key(batch):
     assert batch["codes"] is batch.codes
     assert "attention_mask" in batch
     assert dict(batch)["visit_ids"].tolist() == [[0, 0, 1, 2, 2], [0, 0, 0, 0, 0]]
-    assert {tensor.dtype for tensor in batch.inputs[:4]} == {torch.int64}
+    assert {tensor.dtype for tensor in dict(batch).values()} == {torch.int64, torch.float32}
+    assert batch.codes.dtype == batch.attention_mask.dtype == torch.int64
 
 
 def test_a_batch_moves_to_a_device_whole_and_without_being_read(batch):
@@ -36,13 +36,13 @@ def test_a_batch_moves_to_a_device_whole_and_without_being_read(batch):
         ("attention_mask", (0, 1), 2, "only 0 and 1"),
         ("attention_mask", (0, 1), 0, "then only zeros"),
         ("attention_mask", (1, slice(None)), 0, "at least one 1"),
-        ("codes", (1, 3), 7, "padding must hold 0"),
-        ("ages", (1, 3), 60, "padding must hold 0"),
-        ("visit_ids", (1, 3), 1, "padding must hold 0"),
-        ("counts", (1, 3), 1, "padding must hold 0"),
-        ("value_mask", (1, 3), 1, "padding must hold 0"),
-        ("elapsed_days", (1, 3), 2, "padding must hold 0"),
-        ("trait_values", (1, 0), 2, "padding must hold 0"),
+        ("codes", (1, 3), 7, "0 where attention_mask does"),
+        ("ages", (1, 3), 60, "0 where attention_mask does"),
+        ("visit_ids", (1, 3), 1, "0 where attention_mask does"),
+        ("counts", (1, 3), 1, "0 where attention_mask does"),
+        ("value_mask", (1, 3), 1, "0 where attention_mask does"),
+        ("elapsed_days", (1, 3), 2, "0 where attention_mask does"),
+        ("trait_values", (1, 0), 2, "0 where trait_mask does"),
         ("values", (0, 1, 0), 2, "0 where value_mask does"),
         ("values", (0, 0, 0), torch.nan, "finite"),
         ("codes", (0, 2), 0, "pad ID"),
@@ -57,25 +57,10 @@ def test_a_corrupted_value_is_refused(batch, name, place, value, rule):
     tensor = batch[name].clone()
     tensor[place] = value
     with pytest.raises(DataError, match=rule):
-        replace(batch, **{name: tensor})
+        batch.replace(**{name: tensor})
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "codes",
-        "ages",
-        "visit_ids",
-        "attention_mask",
-        "sex",
-        "event",
-        "values",
-        "counts",
-        "stay_days",
-        "trait_mask",
-        "outcome_event",
-    ],
-)
+@pytest.mark.parametrize("name", [*sum(TENSORS.values(), ()), *LABELS])
 def test_a_tensor_cut_differently_is_refused(batch, name):
-    with pytest.raises(DataError, match=r"one shape|for each"):
-        replace(batch, **{name: batch[name][..., :-1]})
+    with pytest.raises(DataError, match="an entry for each"):
+        batch.replace(**{name: batch[name][..., :-1]})

@@ -6,7 +6,6 @@ import psutil
 import pytest
 
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.tensors import groups
 from ehrpipe.tensors.loader import batches
 from ehrpipe.tensors.windows import WindowRule, length_buckets
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects
@@ -16,7 +15,7 @@ RULE = WindowRule(16)
 
 @pytest.fixture(autouse=True)
 def small_groups(monkeypatch):
-    monkeypatch.setattr(groups, "GROUP_TOKENS", 500)
+    monkeypatch.setattr("ehrpipe.tensors.loader.GROUP_TOKENS", 500)
 
 
 def order_of(some_batches):

@@ -60,6 +60,12 @@ def test_a_cls_token_opens_each_visit_and_counts_towards_its_cap():
     assert windows.cut_tokens == 1
 
 
+def test_a_cls_token_has_no_result_of_its_own():
+    _, out = padded([Subject([Visit([20], values={20: 1.0})])], WindowRule(6, cls=True))
+    assert (out.counts.tolist(), out.value_mask.tolist()) == ([[1, 2]], [[0, 1]])
+    assert (out.elapsed_days.tolist(), out.values[0, :, 0].tolist()) == ([[0, 0.25]], [0, 1])
+
+
 def test_an_empty_shard_has_no_window():
     windows, out = padded([], WindowRule(8))
     assert (len(windows), windows.cut_tokens, out.codes.shape) == (0, 0, (0, 0))

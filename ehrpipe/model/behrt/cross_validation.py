@@ -14,8 +14,8 @@ from ehrpipe.indices import Indices
 from ehrpipe.model.behrt.losses import Share, SurvivalBatch
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.folds import ENOUGH_TUNING_CASES, assign_folds, person_hashes, subject_hashes
-from ehrpipe.tensors.groups import ShardGroup, ShardGroups
 from ehrpipe.tensors.labels import OCCURRED, Prepared, read_labels
+from ehrpipe.tensors.loader import ShardGroup, ShardGroups
 from ehrpipe.tensors.shards import SPLITS
 from ehrpipe.tensors.windows import WindowRule
 

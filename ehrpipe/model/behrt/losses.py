@@ -1,6 +1,7 @@
 """The loss of survival training, and what it reads. That of pretraining is in pretraining.py."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from ehrpipe.model.behrt.network import Behrt
 from ehrpipe.model.hazards import hazard_loss
-from ehrpipe.tensors.batch import Batch, Inputs, send
+from ehrpipe.tensors.batch import Batch, send
 
 
 class Share(NamedTuple):
@@ -38,7 +39,7 @@ class SurvivalLoss(nn.Module):
         for network, share in zip(self.networks, item.shares, strict=True):
             assert isinstance(network, Behrt)
             windows, landmarks, rows = (send(index, device) for index in share)
-            inputs = Inputs(*(tensor[windows] for tensor in batch.inputs))
+            inputs = batch.inputs.map(itemgetter(windows))
             logits = network(inputs, rows, batch.landmark_visits[landmarks]).flatten(0, 1)
             duration_days = batch.outcome_duration_days[landmarks].flatten()
             event = batch.outcome_event[landmarks].flatten()

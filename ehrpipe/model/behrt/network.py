@@ -129,8 +129,7 @@ class TraitEmbedding(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         """(B, width): one vector for all of a subject's traits."""
-        real = inputs.trait_mask.bool()
-        codes, values = inputs.trait_codes * real, torch.where(real, inputs.trait_values, 0)
+        real, codes, values = inputs.trait_mask.bool(), inputs.trait_codes, inputs.trait_values
         vectors: Tensor = self.code(codes) * real[..., None] + self.value(codes) * values[..., None]
         return vectors.sum(1) / real.sum(1, keepdim=True).clamp(min=1).sqrt()
 
@@ -278,15 +277,7 @@ class Encoder(nn.Module):
 
     def forward(self, inputs: Inputs) -> Encoded:
         real = inputs.attention_mask.bool()
-        # From here on, nothing that lay under mask 0 exists.
-        inputs = inputs._replace(
-            **{
-                name: getattr(inputs, name) * real
-                for name in ("codes", "ages", "visit_ids", "counts")
-            },
-            values=torch.where((real & inputs.value_mask.bool())[..., None], inputs.values, 0),
-            elapsed_days=torch.where(real, inputs.elapsed_days, 0),
-        )
+        inputs = inputs.without_masked()  # from here on, nothing that lay under mask 0 exists
         bias = token_bias(self.attention, inputs.visit_ids, real, self.heads)
         tokens = self.over_tokens(self.embeddings(inputs), bias)
         count = inputs.gap_days.shape[1]

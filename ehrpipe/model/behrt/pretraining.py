@@ -6,9 +6,11 @@ from torch.nn import functional
 
 from ehrpipe.model.behrt.network import CODE_SCALE, Encoder
 from ehrpipe.tensors.batch import Batch, send
+from ehrpipe.tensors.shards import DEFAULTS, TOKEN_ARRAYS
 from ehrpipe.tensors.vocabulary import MASK, SPECIAL_CODES
 
 HIDDEN_SHARE = 0.15
+_RESULTS = [name for name in TOKEN_ARRAYS if name in DEFAULTS]  # all but the four tensors
 
 
 def hide_codes(codes: Tensor, vocabulary_size: int) -> tuple[Tensor, Tensor]:
@@ -47,9 +49,9 @@ class MaskedCodeLoss(nn.Module):
 
         device = self.bias.device
         # A hidden code's results would give it away.
-        shown = torch.ones_like(codes).flatten().index_fill(0, positions, 0).view_as(codes)
-        results = {name: batch[name] * shown for name in ("value_mask", "counts", "elapsed_days")}
-        encoded = self.encoder(batch.inputs._replace(codes=codes, **results).to(device))
+        shown = torch.ones(codes.numel(), dtype=torch.bool).index_fill(0, positions, False)
+        inputs = batch.inputs.replace(codes=codes).blanked(_RESULTS, shown.view_as(codes))
+        encoded = self.encoder(inputs.to(device))
         tokens = encoded.tokens.flatten(0, 1).index_select(0, send(positions, device))
         # Reading the visit's vector too trains the pooling, and any encoder over visits.
         visits = encoded.visits.flatten(0, 1).index_select(0, send(own_visits, device))

@@ -25,8 +25,7 @@ from ehrpipe.model.behrt.spec import TrainingSpec, World
 from ehrpipe.model.behrt.storage import load_model
 from ehrpipe.model.hazards import crude_logits, event_cells, exposure, time_bins
 from ehrpipe.model.tabular.examples import nothing_to_learn
-from ehrpipe.tensors.groups import ShardGroup, ShardGroups
-from ehrpipe.tensors.loader import Loader
+from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from ehrpipe.tensors.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -155,7 +154,7 @@ class Trainer:
     def _start_at_crude_rates(self) -> tuple[int, int]:
         """Sets each head's baseline. Returns the landmarks that all networks learn from together,
         and the tokens of one pass."""
-        edges, causes = self.networks[0].edges.double(), self._spec.prepared.causes
+        edges, causes = self.networks[0].edges.double(), max(self._spec.prepared.outcome_causes)
         shape = (len(self.networks), len(self._spec.prepared.outcomes), len(edges) - 1)
         events = torch.zeros(*shape, causes, dtype=torch.float64)
         at_risk = torch.zeros(shape, dtype=torch.float64)
