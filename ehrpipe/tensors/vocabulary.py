@@ -14,6 +14,7 @@ import numpy as np
 
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.indices import Indices
+from ehrpipe.store.upgrade.old_shards import upgraded_vocabulary
 
 PAD, UNK, EMPTY, CLS, MASK = range(5)
 SPECIAL_CODES = ("[PAD]", "[UNK]", "[EMPTY]", "[CLS]", "[MASK]")
@@ -67,11 +68,10 @@ class Vocabulary:
     traits: tuple[str, ...] = ()
     visit_kinds: tuple[str, ...] = SPECIAL_KINDS
     subjects: SubjectCounts | None = None  # None where they were not recorded
-    # True for format 1. Its shards hold codes and bins alone, and so must those made with it later.
-    bins_only: bool = False
-    # By code, the units besides the commonest. None before format 3, which ranked all as one.
+    bins_only: bool = False  # then its shards hold no exact values, stays or traits
+    # By code, the units besides the commonest. With None, all of a code's units are ranked as one.
     other_units: dict[str, tuple[str, ...]] | None = None
-    min_subjects: int | None = None  # that every entry rests on; None before format 3
+    min_subjects: int | None = None  # that every entry rests on; None where there was no such rule
     rare_share: float = 0  # of the tokens of `train`, those that were too rare to be kept
 
     def __post_init__(self) -> None:
@@ -104,7 +104,10 @@ class Vocabulary:
     @cached_property
     def digest(self) -> str:
         """Of what decides the shards, so that it outlives a change of file format."""
-        return hashlib.sha256(json.dumps(self._contents()).encode()).hexdigest()
+        contents = self._contents()
+        names = ("codes", "bins") if self.bins_only else contents
+        deciding = {name: contents[name] for name in names if contents[name] is not None}
+        return hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
 
     def count_rare(self, min_subjects: int) -> dict[str, int] | None:
         """Per kind of entry, how many rest on fewer subjects. None if that was not recorded."""
@@ -112,7 +115,7 @@ class Vocabulary:
             return dict.fromkeys(vars(SubjectCounts()), 0)
         if self.subjects is None:
             return None
-        # Format 2 counted a code's subjects bin by bin, and not those of a code with free text.
+        # A code's bins are one entry. A code with free text counts as rare unless it was counted.
         codes = {code: 0 for code, texts in self.free_text.items() if not texts}
         for code, count in self.subjects.codes.items():
             base = self._base_code(code)
@@ -124,12 +127,14 @@ class Vocabulary:
         }
 
     def save(self, folder: Path) -> None:
-        version = 1 if self.bins_only else 2 if self.other_units is None else FORMAT_VERSION
-        document = {"format_version": version, **self._contents()}
-        if self.min_subjects is not None:
-            document |= {"min_subjects": self.min_subjects, "rare_share": self.rare_share}
-        if self.subjects is not None:
-            document["subjects"] = vars(self.subjects)
+        document = {
+            "format_version": FORMAT_VERSION,
+            **self._contents(),
+            "bins_only": self.bins_only,
+            "subjects": self.subjects and vars(self.subjects),
+            "min_subjects": self.min_subjects,
+            "rare_share": self.rare_share,
+        }
         (folder / FILE_NAME).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
@@ -142,7 +147,7 @@ class Vocabulary:
                     f"{path}: has format {document['format_version']}, and this ehrpipe reads "
                     f"up to {FORMAT_VERSION}. Upgrade ehrpipe."
                 )
-            return cls._from_document(document)
+            return cls._from_document(upgraded_vocabulary(document))
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             raise DamagedOutputError(
                 f"{path}: is missing or is not a vocabulary. Rerun the command that made it."
@@ -150,23 +155,23 @@ class Vocabulary:
 
     @classmethod
     def _from_document(cls, document: dict[str, Any]) -> "Vocabulary":
-        codes = tuple(document["codes"])
-        bins = {code: tuple(edges) for code, edges in document["bins"].items()}
-        if document["format_version"] == 1:
-            return cls(codes, bins, bins_only=True)
-        others = document.get("other_units")
+        def listed(name: str) -> dict[str, tuple[Any, ...]]:
+            return {code: tuple(entries) for code, entries in document[name].items()}
+
+        subjects = document["subjects"]
         return cls(
-            codes,
-            bins,
+            codes=tuple(document["codes"]),
+            bins=listed("bins"),
             scales={code: Scale(*map(tuple, scale)) for code, scale in document["scales"].items()},
             units=dict(document["units"]),
-            free_text={code: tuple(texts) for code, texts in document["free_text"].items()},
+            free_text=listed("free_text"),
             traits=tuple(document["traits"]),
             visit_kinds=tuple(document["visit_kinds"]),
-            subjects=SubjectCounts(**document["subjects"]) if "subjects" in document else None,
-            other_units=others and {code: tuple(units) for code, units in others.items()},
-            min_subjects=document.get("min_subjects"),
-            rare_share=document.get("rare_share", 0),
+            subjects=None if subjects is None else SubjectCounts(**subjects),
+            bins_only=document["bins_only"],
+            other_units=None if document["other_units"] is None else listed("other_units"),
+            min_subjects=document["min_subjects"],
+            rare_share=document["rare_share"],
         )
 
     def _base_code(self, code: str) -> str:
@@ -174,16 +179,16 @@ class Vocabulary:
         return base if base in self.bins and base not in SPECIAL_CODES else code
 
     def _contents(self) -> dict[str, object]:
-        bins = {code: [float(edge) for edge in self.bins[code]] for code in sorted(self.bins)}
-        contents: dict[str, object] = {"codes": list(self.codes), "bins": bins}
-        if self.bins_only:
-            return contents
-        if self.other_units is not None:
-            contents["other_units"] = dict(sorted(self.other_units.items()))
-        return contents | {
-            "scales": dict(sorted(self.scales.items())),
-            "units": dict(sorted(self.units.items())),
-            "free_text": dict(sorted(self.free_text.items())),
+        def in_order(by_code: dict[str, Any]) -> dict[str, Any]:
+            return dict(sorted(by_code.items()))
+
+        return {
+            "codes": self.codes,
+            "bins": {code: list(map(float, edges)) for code, edges in in_order(self.bins).items()},
+            "other_units": self.other_units and in_order(self.other_units),
+            "scales": in_order(self.scales),
+            "units": in_order(self.units),
+            "free_text": in_order(self.free_text),
             "traits": self.traits,
             "visit_kinds": self.visit_kinds,
         }

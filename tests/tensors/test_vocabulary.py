@@ -51,12 +51,22 @@ def test_a_damaged_file_is_reported_as_such(tmp_path, text):
         Vocabulary.load(tmp_path)
 
 
-def test_a_format_1_vocabulary_keeps_its_digest_and_its_format(tmp_path):
+def test_a_format_1_vocabulary_keeps_its_digest_and_has_bins_only(tmp_path):
     contents = {"codes": list(CODES), "bins": {"a": [1.0]}}
     (tmp_path / "vocabulary.json").write_text(json.dumps({"format_version": 1, **contents}))
     Vocabulary.load(tmp_path).save(tmp_path)
     loaded = Vocabulary.load(tmp_path)
     assert loaded.bins_only and loaded.count_rare(11) is None
+    assert loaded.digest == hashlib.sha256(json.dumps(contents).encode()).hexdigest()
+
+
+def test_a_format_2_vocabulary_keeps_its_digest_and_ranks_all_units_as_one(tmp_path):
+    contents = {"codes": list(CODES), "bins": {}, "scales": {}, "units": {"a": "g"}}
+    contents |= {"free_text": {}, "traits": [], "visit_kinds": []}
+    (tmp_path / "vocabulary.json").write_text(json.dumps({"format_version": 2, **contents}))
+    Vocabulary.load(tmp_path).save(tmp_path)
+    loaded = Vocabulary.load(tmp_path)
+    assert (loaded.bins_only, loaded.ranked_units, loaded.count_rare(11)) == (False, {}, None)
     assert loaded.digest == hashlib.sha256(json.dumps(contents).encode()).hexdigest()
 
 
