@@ -7,24 +7,34 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrpipe import __version__
 from ehrpipe.cohort.partition import KNOWN, VISIBLE_AT
-from ehrpipe.commands.meds_folder import DATASET, TASK, files_to_replace, move_into
-from ehrpipe.commands.meds_labels import uncensored
 from ehrpipe.config.settings import Config
+from ehrpipe.errors import UsageError
+from ehrpipe.evaluation.outcomes import Outcomes, censoring_weights
 from ehrpipe.registry import history
 from ehrpipe.results import tables
 from ehrpipe.sources.cells.times import TIME
+from ehrpipe.store.documents import write_text
+from ehrpipe.store.entries import file_digest
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import verified_frame
+from ehrpipe.store.publish import Written, publish, refuse_files_of_others
 from ehrpipe.store.records import Record
 from ehrpipe.store.scratch import hidden_folder
+from ehrpipe.store.upgrade.old_records import exported_files
 from ehrpipe.tables.moments import DEATH
+from ehrpipe.tensors.labels import CENSORED, OCCURRED
 
+DATASET, TASK = "metadata/dataset.json", "metadata/task.json"
+_WRITTEN = "metadata/ehrpipe_files.json"  # each file that an export wrote, with its digests
+
+_TIME, _DAYS, _EVENT = pl.col("prediction_time"), pl.col("duration_days"), pl.col("event")
 _SUBJECT = pl.col("meds_id").alias("subject_id")
 _DATA = {
     "subject_id": pl.String(),
@@ -110,6 +120,43 @@ def _events(out: Folder, record: Record, index: int, subjects: pl.DataFrame) -> 
     return pl.concat(rows, how="diagonal")
 
 
+def _last_day(landmarks: pl.DataFrame, days: int) -> date | None:
+    """The day on which nobody is followed any further, if that cuts some landmark short."""
+    end = (_TIME + pl.duration(days=_DAYS)).dt.date()
+    cut_short = (_EVENT == CENSORED) & (days > _DAYS) & (end == end.max())
+    found: date | None = landmarks.filter(_DAYS > 0).select(end.filter(cut_short).max()).item()
+    return found
+
+
+def _thinned(landmarks: pl.DataFrame, days: int) -> pl.DataFrame:
+    """Where subjects are lost one by one, nobody knows when the dead would have been.
+
+    So the landmarks with an event are left out at even steps, as often as the others were lost.
+    """
+    rows = landmarks.sort(_EVENT, _DAYS, "subject_id", _TIME)
+    known = Outcomes(rows["duration_days"].to_numpy(), rows["event"].to_numpy(), days)
+    weights = censoring_weights(known, known.once())[0]
+    chance = weights / weights.max(initial=1)
+    is_drawn = np.diff(np.floor(np.cumsum(chance) + 0.5), prepend=0) > 0
+    return rows.filter(pl.Series(is_drawn | (chance == 1)))
+
+
+def uncensored(
+    landmarks: pl.DataFrame, days: int, stated_end: date, *, until_discharge: bool
+) -> pl.DataFrame:
+    """The landmarks of one outcome that make labels at this horizon, with `boolean_value`.
+
+    MEDS labels cannot be censored, and an event is seen sooner than its absence. So keeping every
+    landmark whose fate is known would overstate the rate. Which are kept must not depend on what
+    follows them.
+    """
+    last_day = min(_last_day(landmarks, days) or date.max, stated_end)
+    needed_days = pl.min_horizontal(days, _DAYS.max()) if until_discharge else days
+    reached = landmarks.filter((last_day - _TIME.dt.date()).dt.total_days() >= needed_days)
+    happened = (_EVENT == OCCURRED) & (days >= _DAYS)
+    return _thinned(reached, days).with_columns(boolean_value=happened)
+
+
 def _labels(labels: pl.DataFrame, config: Config, folder: Path) -> dict[str, int]:
     """Readers take all the files of a folder for one task, so each horizon has one of its own."""
     task, ends, cut, left_out = config.task, config.source.follow_up_ends, config.splits.cut, {}
@@ -131,8 +178,6 @@ def _labels(labels: pl.DataFrame, config: Config, folder: Path) -> dict[str, int
         rows = rows.sort("subject_id", "prediction_time")
         prefix = f"{name}/" if len(task.outcome_names) > 1 else ""
         _write(rows, folder / "labels" / f"{prefix}{days}d" / "0.parquet")
-        if not prefix:
-            _write(rows, folder / "labels" / f"{days}d.parquet")  # where scripts expect it
         left_out[f"{prefix}{days}"] = len(labels.filter(outcome=name)) - len(known)
     return left_out
 
@@ -190,12 +235,49 @@ def _export(out: Folder, record: Record, folder: Path) -> dict[str, Any]:
     return facts | {"run": record.id, "warning": history.staleness(out, record)}
 
 
+def _earlier_export(to: Path) -> Written:
+    """Refuses a folder that is someone else's, and an exported file that has since been edited."""
+    if not to.exists() or (to.is_dir() and not any(to.iterdir())):
+        return {}
+    ours: Written
+    try:
+        listed = json.loads((to / _WRITTEN).read_bytes())
+        ours = {name: listed[name] for name in listed.keys() & _files(to)}
+    except (OSError, ValueError, AttributeError):
+        if not (ours := dict.fromkeys(exported_files(to))):
+            raise UsageError(
+                f"--to {to}: it holds files that ehrpipe did not export. Give a new folder."
+            ) from None
+    refuse_files_of_others(to, ours, ours)
+    return ours
+
+
+def _files(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def _move_into(new: Path, to: Folder) -> None:
+    """MEDS readers need `dataset.json`. It comes last, so half an export cannot pass for one."""
+    files = {name: new / name for name in sorted(_files(new), key=DATASET.__eq__)}
+    ours, is_first = _earlier_export(to.root), not (to.root / "metadata").exists()
+
+    def note(written: Written) -> None:
+        folder = new if is_first else to.root
+        write_text(folder / _WRITTEN, json.dumps(written, indent=1), to.file_mode)
+
+    if is_first:
+        note({name: [file_digest(path)] for name, path in files.items()})
+        new.replace(to.root)
+    else:
+        publish(to, files, ours, note, as_a_set=True)
+
+
 def export_meds(root: Path, to: Path) -> dict[str, Any]:
     out, to = Folder.open(root), to.resolve()
     record = history.latest_passed(out, "vocabulary")
-    files_to_replace(to)  # to refuse before the work is done
+    _earlier_export(to)  # to refuse before the work is done
     with hidden_folder(to, "export-meds", shared=out.shared) as work:
         facts = _export(out, record, work.root / "new")
         out.protect(work.root / "new")
-        move_into(work.root / "new", to, out.file_mode)
+        _move_into(work.root / "new", Folder(to, out.shared))
     return facts

@@ -13,9 +13,8 @@ import polars as pl
 from ehrpipe.cohort.worklist import find_end
 from ehrpipe.commands import evaluate
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.plan import Planned
+from ehrpipe.engine.plan import Planned, early_settings
 from ehrpipe.engine.request import EvaluateRequest, Option, first_instant
-from ehrpipe.engine.scoring_plan import early_settings
 from ehrpipe.errors import DataError
 from ehrpipe.evaluation.outcomes import Outcomes
 from ehrpipe.registry import history

@@ -1,9 +1,11 @@
 """`predict`: new tables through a frozen model's mapping, vocabulary and gate, to scores."""
 
 import logging
+import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 
@@ -11,19 +13,23 @@ import polars as pl
 
 from ehrpipe.commands.checking import check_delivery
 from ehrpipe.commands.recording import Recording, ending
-from ehrpipe.commands.score_files import ScoreFiles, write_scores
 from ehrpipe.engine.executor import Executor, Runner
-from ehrpipe.engine.plan import Plan, Planned
+from ehrpipe.engine.plan import Plan, Planned, early_settings, plan_scoring
 from ehrpipe.engine.request import ModelRequest, PredictRequest
-from ehrpipe.engine.scoring_plan import early_settings, plan_scoring
 from ehrpipe.engine.stage import Digested
+from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.graphs import serving
 from ehrpipe.registry.model_copy import ModelCopy, find_model, keep_from_clean, take_model
+from ehrpipe.report.page import render_report
 from ehrpipe.results.summary import Summary
 from ehrpipe.stages.score import Wanted
 from ehrpipe.stages.worklist import ranked_by
-from ehrpipe.store.folder import FAULTY_ROWS, PREDICTIONS, Folder
+from ehrpipe.store.documents import read_document, to_json, write_text
+from ehrpipe.store.folder import FAULTY_ROWS, MARKER, OWN_NAMES, PREDICTIONS, Folder
+from ehrpipe.store.frames import for_spreadsheets
+from ehrpipe.store.publish import publish, refuse_files_of_others
 from ehrpipe.store.scratch import hidden_folder
+from ehrpipe.store.upgrade.old_records import holds_scores
 from ehrpipe.validation.contracts import validated
 
 logger = logging.getLogger(__name__)
@@ -33,6 +39,121 @@ logger = logging.getLogger(__name__)
 class Scores:
     rows: pl.DataFrame
     summary: Summary
+
+
+def _write_scores(rows: pl.DataFrame, path: Path, model: str) -> None:
+    if path.suffix.lower() != ".csv":
+        rows.write_parquet(path, metadata={"ehrpipe_model": model})
+        return
+    texts = [name for name, kind in rows.schema.items() if kind == pl.String]
+    rows = rows.with_columns(map(for_spreadsheets, texts))
+    if isinstance(kind := rows.schema.get("embedding"), pl.Array):
+        parts = (pl.col("embedding").arr.get(i).alias(f"embedding_{i}") for i in range(kind.size))
+        rows = rows.with_columns(parts).drop("embedding")
+    rows.write_csv(path)
+
+
+@dataclass(frozen=True)
+class ScoreFiles:
+    """The scores, and beside them a summary, a report and the rows that were faulty."""
+
+    scores: Path
+
+    @property
+    def summary(self) -> Path:
+        return self.scores.with_suffix(".summary.json")
+
+    @property
+    def report(self) -> Path:
+        return self.scores.with_suffix(".report.html")
+
+    @property
+    def faulty_rows(self) -> Path:
+        return self.scores.with_suffix(".faulty_rows.csv")
+
+    @property
+    def named_day(self) -> date | None:
+        """The last date in the file's name, as in `ward-2024-03-01.csv`."""
+        with suppress(ValueError, IndexError):
+            return date.fromisoformat(re.findall(r"\d{4}-\d\d-\d\d", self.scores.stem)[-1])
+        return None
+
+    @property
+    def failed_rerun(self) -> "ScoreFiles":
+        """Where a failure is reported, if the scores of an earlier command must keep their own."""
+        return ScoreFiles(self.scores.with_stem(f"{self.scores.stem}.failed"))
+
+    @property
+    def _companions(self) -> tuple[Path, ...]:
+        return self.faulty_rows, self.report, self.summary
+
+    def hold_a_result(self) -> bool:
+        earlier = self.earlier()
+        if not (earlier and earlier.status == "passed"):
+            return False
+        return any(self.scores.with_name(n).exists() for n in earlier.written or [self.scores.name])
+
+    def earlier(self) -> Summary | None:
+        with suppress(DamagedOutputError, KeyError, TypeError):
+            summary = Summary.from_dict(read_document(self.summary))
+            return summary if summary.command == "predict" else None
+        return None
+
+    def refuse_files_of_others(self) -> None:
+        to = self.scores
+        if to.suffix.lower() not in (".parquet", ".csv") or to.is_dir():
+            raise UsageError(f"--to {to}: give a file that ends in .parquet or .csv.")
+        if to.name in OWN_NAMES and (to.parent / MARKER).exists():
+            raise UsageError(f"--to {to}: that file belongs to the run. Choose another name.")
+        ours = self._ours()
+        if (failure := self.failed_rerun.earlier()) and not failure.written:
+            ours |= dict.fromkeys(path.name for path in self.failed_rerun._companions)
+        paths = (to, *self._companions, *self.failed_rerun._companions)
+        refuse_files_of_others(to.parent, [path.name for path in paths], ours)
+
+    def _ours(self) -> dict[str, list[str] | None]:
+        """The summary shows which of these files an earlier `predict` wrote."""
+        if not (earlier := self.earlier()):
+            return {}
+        ours: dict[str, list[str] | None] = dict.fromkeys(path.name for path in self._companions)
+        digests = (earlier.written or {}).get(self.scores.name)
+        if digests or holds_scores(self.scores):
+            ours[self.scores.name] = digests
+        return ours
+
+    def publish(
+        self, summary: Summary, scores: Path | None, faulty: Path | None, work: Folder
+    ) -> None:
+        """At no moment does the summary describe other scores than those beside it."""
+        earlier, name = self.earlier(), self.scores.name
+        written = dict((earlier and earlier.written) or {})  # also of scores with another ending
+        files = {name: scores, self.faulty_rows.name: faulty}
+        replaced = files if scores else [self.faulty_rows.name]
+
+        def note(listed: dict[str, list[str]]) -> None:
+            if scores:
+                written[name] = listed[name]
+            if scores or not earlier:
+                unsure = replace(summary, status="unfinished", finished=None, scored=None)
+                self._write(replace(unsure, written=written), work.file_mode)
+
+        publish(
+            Folder(self.scores.parent, work.shared),
+            {file: path for file, path in files.items() if path},
+            {file: digests for file, digests in self._ours().items() if file in replaced},
+            note,
+        )
+        if scores:
+            for path in self.failed_rerun._companions:
+                path.unlink(missing_ok=True)
+        left = earlier.scores_from_run if earlier and self.scores.exists() else None
+        from_run = summary.run if scores else left
+        self._write(replace(summary, scores_from_run=from_run, written=written), work.file_mode)
+
+    def _write(self, summary: Summary, mode: int) -> None:
+        report = render_report(summary)
+        write_text(self.summary, to_json(summary.to_dict()), mode)
+        write_text(self.report, report, mode)
 
 
 def work_folder(to: Path, request: ModelRequest, command: str) -> AbstractContextManager[Folder]:
@@ -77,16 +198,16 @@ def _predict(
     summary = replace(Summary.begin(model["run"], "predict", plan.config), model=model)
     run = Recording(summary, Executor(work, runner, workers=plan.config.execution.workers))
 
-    def publish(summary: Summary) -> None:
+    def keep(summary: Summary) -> None:
         if not request.keeps_files:
             return
         rejects = run.executor.outputs.get("rejects")
         faulty = work.root / "store" / rejects / FAULTY_ROWS if rejects else None
         target, passed = (files, scores) if summary.status == "passed" else (on_failure, None)
-        target.publish(summary, passed, faulty, work.file_mode)
+        target.publish(summary, passed, faulty, work)
         run.summary = target.earlier() or summary
 
-    with ending(run, publish, on_failure.report if request.keeps_files else None):
+    with ending(run, keep, on_failure.report if request.keeps_files else None):
         checked, refusal = check_delivery(run, plan, None)
         run.summary = replace(run.summary, outcomes=None)
         if checked.outputs and (shortlist := checked.outputs.shortlist):
@@ -105,6 +226,6 @@ def _predict(
             pl.col("^embedding$"),
         )
         scores = work.workspace() / files.scores.name
-        write_scores(rows, scores, copy.address)
+        _write_scores(rows, scores, copy.address)
         run.summary = replace(run.summary, scored=len(rows))
     return Scores(rows, run.summary)

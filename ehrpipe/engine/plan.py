@@ -1,5 +1,10 @@
-"""Settles a request: its settings, its files and its partitions. Nothing is written yet."""
+"""Settles a request: its settings, its files and its partitions. Nothing is written yet.
 
+`make_plan` serves a delivery that is to be learnt from. `plan_scoring` serves one that is given to
+a trained model, which decides most of the settings.
+"""
+
+import copy
 import re
 import zipfile
 from collections.abc import Callable, Sequence
@@ -9,18 +14,28 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from ehrpipe.config import layers as config_layers
-from ehrpipe.config.convert import Keys
-from ehrpipe.config.layers import Layer, combine, deciding_layer
-from ehrpipe.config.mapping import Source
-from ehrpipe.config.settings import Config
+from ehrpipe.config.convert import Keys, from_tree
+from ehrpipe.config.layers import (
+    COHORT_TABLE_KEYS,
+    PRESETS,
+    Layer,
+    combine,
+    deciding_layer,
+    file_layer,
+    override_layer,
+    preset_layer,
+    task_layer,
+)
+from ehrpipe.config.mapping import FollowUp, Source
+from ehrpipe.config.settings import Config, OutputSettings, ScoringSettings, SplitSettings
 from ehrpipe.config.task import BUILT_IN, CodeSet, Task
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.request import LabelledRequest, Request, Worklist
+from ehrpipe.engine.request import LabelledRequest, ModelRequest, Request, Worklist
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import shown
 from ehrpipe.model.frozen import FrozenModel
+from ehrpipe.registry.withheld_ids import restore
 from ehrpipe.sources.binding import Binding, bind, bind_whole
 from ehrpipe.sources.buckets import enough_partitions
 from ehrpipe.sources.cells.code_templates import read_list
@@ -36,6 +51,11 @@ from ehrpipe.validation.checks import refuse_unknown_thresholds
 Result = TypeVar("Result")
 
 CONFIG_NAME = "ehrpipe.yaml"
+
+# Sections of the config that a trained model fixes, and those that a user may still set for it.
+_FROZEN = ("task", "vocabulary", "model", "splits")
+_ADJUSTABLE = ("validation", "execution", "scoring", "output", "report")
+_OF_FOLLOW_UP = ("follow_up_ends", "deaths_after_follow_up")
 
 
 @dataclass(frozen=True)
@@ -72,15 +92,15 @@ class Planned(Generic[Result]):
     run: Callable[[Runner], Result]
 
 
-def own_layers(request: Request) -> list[Layer]:
+def _own_layers(request: Request) -> list[Layer]:
     """The config file, if there is one."""
     if request.config:
-        return [config_layers.file_layer(request.config)]
+        return [file_layer(request.config)]
     if not isinstance(request.data, Path):
         text = read_from_store(request.data, CONFIG_NAME, MAX_BYTES + 1)
         return [Layer(CONFIG_NAME, parse_config(text, CONFIG_NAME), Path())] if text else []
     if (request.data / CONFIG_NAME).is_file():
-        return [config_layers.file_layer(request.data / CONFIG_NAME)]
+        return [file_layer(request.data / CONFIG_NAME)]
     if not (request.data.is_file() and zipfile.is_zipfile(request.data)):
         return []
     with zipfile.ZipFile(request.data) as archive:
@@ -94,7 +114,7 @@ def own_layers(request: Request) -> list[Layer]:
     return [Layer(CONFIG_NAME, tree, request.data.parent)]
 
 
-def maps_subjects(layer: Layer) -> bool:
+def _maps_subjects(layer: Layer) -> bool:
     """Then it is a whole mapping, and no adjustment to a preset."""
     file, query, birth = (
         layer.gives(("source", "subjects", k)) for k in ("file", "query", "birth")
@@ -103,31 +123,31 @@ def maps_subjects(layer: Layer) -> bool:
 
 
 def _layers(request: Request, files: Sequence[Part]) -> list[Layer]:
-    own, overrides = own_layers(request), config_layers.override_layer(request.overrides)
+    own, overrides = _own_layers(request), override_layer(request.overrides)
     stated = {key: value for layer in (*own, overrides) for key, value in layer.tree.items()}
     preset = request.preset or stated.get("preset")
-    if not preset and not any(map(maps_subjects, own)):
+    if not preset and not any(map(_maps_subjects, own)):
         preset = detect_preset(files)
         if preset is None and not any("source" in layer.tree for layer in own):
             raise UsageError(
                 f"{shown(request.data)}: its tables fit no preset "
-                f"({', '.join(config_layers.PRESETS)}). Name one with --preset or `preset:`, "
+                f"({', '.join(PRESETS)}). Name one with --preset or `preset:`, "
                 "or draft a mapping with `ehrpipe init`."
             )
-    base = [config_layers.preset_layer(str(preset))] if preset else []
+    base = [preset_layer(str(preset))] if preset else []
     chosen = [Layer("--preset", {"preset": preset})] if preset else []
     return [*_with_task([*base, *own], overrides, request.task), *chosen]
 
 
 def _with_task(own: list[Layer], overrides: Layer, flag: str | None) -> list[Layer]:
     """A task is named or written out. One that is named takes the place of any below it."""
-    layers = [config_layers.task_layer("mortality")]
+    layers = [task_layer("mortality")]
     for layer in (*own, Layer("--task", {"task": flag} if flag else {}, Path()), overrides):
         task = layer.tree.get("task")
         if isinstance(task, str) or (_has_outcome(layer) and layer is not overrides):
             layers = [replace(below, tree=_without_task(below)) for below in layers]
         if isinstance(task, str):
-            named = config_layers.task_layer(task, layer.folder or Path())
+            named = task_layer(task, layer.folder or Path())
             layers += [named, replace(layer, tree=_without_task(layer))]
         elif _has_outcome(layer):
             layers += [Layer(layer.origin, {"task": {"name": "custom"}}), layer]
@@ -185,7 +205,7 @@ def _between_inpatient_stays(task: Task, source: Source, layers: Sequence[Layer]
     return replace(task, outcome=replace(task.outcome, visit_kinds=kinds), eligibility=eligibility)
 
 
-def plan_from(
+def _plan_from(
     request: Request,
     layers: Sequence[Layer],
     files: Sequence[Part],
@@ -202,4 +222,157 @@ def plan_from(
 
 def make_plan(request: Request) -> Plan:
     files = list_parts(request.data)
-    return plan_from(request, _layers(request, files), files)
+    return _plan_from(request, _layers(request, files), files)
+
+
+def _names_cohort_table(overrides: Layer, section: str) -> bool:
+    """A new delivery comes with prediction times of its own."""
+    if section != "task" or not overrides.gives(("task", "landmarks")):
+        return False
+    task = overrides.tree["task"]
+    keys = task["landmarks"] if isinstance(task["landmarks"], dict) else ["at"]
+    return len(task) == 1 and set(keys) <= set(COHORT_TABLE_KEYS)
+
+
+def _scoring_layers(request: ModelRequest) -> list[Layer]:
+    """What the user may still set."""
+    overrides = override_layer(request.overrides)
+    fixed = [s for s in _FROZEN if s in overrides.tree and not _names_cohort_table(overrides, s)]
+    if fixed:
+        raise UsageError(f"{fixed[0]}: this is fixed by the model. Train another to change it.")
+    own = (replace(layer, tree=_usable(layer, request)) for layer in _own_layers(request))
+    return [*own, overrides]
+
+
+def _usable(layer: Layer, request: ModelRequest) -> dict[str, Any]:
+    """Of a config that merely lies with the data, the mapping gives way to the model's.
+
+    Until when outcomes are known is a fact of the delivery, though, and not of the model.
+    """
+    is_named, labelled = bool(request.config), isinstance(request, LabelledRequest)
+    sections = list(_ADJUSTABLE)
+    if labelled:
+        sections.append("evaluation")
+    if is_named:
+        sections += ["source", "preset"]
+    tree = {key: value for key, value in layer.tree.items() if key in sections}
+    if is_named and layer.gives(("task", "landmarks", "time")):
+        tree["task"] = {"landmarks": layer.tree["task"]["landmarks"]}
+    ends = [key for key in _OF_FOLLOW_UP if layer.gives(("source", key))]
+    if labelled and ends and not is_named:
+        tree["source"] = {key: layer.tree["source"][key] for key in ends}
+    return tree
+
+
+def early_settings(request: ModelRequest) -> tuple[OutputSettings, str | None]:
+    """Needed before the model is opened: how to take the lock, and the run that is named."""
+    layers = _scoring_layers(request)
+
+    def section(name: str) -> dict[str, Any]:
+        trees = (layer.tree.get(name) for layer in layers)
+        return {k: v for tree in trees if isinstance(tree, dict) for k, v in tree.items()}
+
+    output = from_tree(OutputSettings, section("output"), lambda _: "output")
+    return output, from_tree(ScoringSettings, section("scoring"), lambda _: "scoring").model
+
+
+def _without_outcomes(source: dict[str, Any], task: dict[str, Any]) -> dict[str, Any]:
+    """Deaths are read where they are given, so that the dead are not scored, but are not needed."""
+    for table in filter(None, (source["subjects"], source["visits"])):
+        if table["death"]:
+            table["death"]["column"] = [f"{c.removesuffix('?')}?" for c in table["death"]["column"]]
+    if task.get("landmarks", {}).get("washout_days") and source["follow_up_ends"]["periods"]:
+        return source  # the periods also say who was observed for long enough
+    return source | {"follow_up_ends": {"days_after_landmark": max(task["horizons_days"])}}
+
+
+def _frozen_tree(model: FrozenModel, *, with_outcomes: bool) -> dict[str, Any]:
+    tree = copy.deepcopy(model.setup.settings)
+    # A date on which the training data ended says nothing of another delivery.
+    ends = tree["source"]["follow_up_ends"]
+    ends["until"] = None
+    if ends["at"] and FollowUp(ends["at"]).rule == "date":
+        ends["at"] = "end_of_data"
+    source = tree["source"] if with_outcomes else _without_outcomes(tree["source"], tree["task"])
+    for table in filter(None, (source["subjects"], source["visits"])):
+        table["attributes"] = [f"{c.removesuffix('?')}?" for c in table.get("attributes", ())]
+    for name, block in source["events"].items():
+        block["crosswalk"] = block["crosswalk"] and str(model.crosswalk(name))
+    # Thresholds and expectations may name tables and outcomes that scoring does not have.
+    validation = tree["validation"] | {
+        "thresholds": {
+            name: limits
+            for name, limits in tree["validation"]["thresholds"].items()
+            if name.partition(":")[2] in ("", "subjects", "visits", *source["events"])
+        },
+        "expectations": [e for e in tree["validation"]["expectations"] if e["table"] != "labels"],
+    }
+    return tree | {
+        "source": source,
+        "validation": validation,
+        "vocabulary": {"from": str(model.folder)},
+    }
+
+
+def _is_another_mapping(layer: Layer, source: dict[str, Any]) -> bool:
+    """It is whole, and no mere change to the model's. Merged, it would need the model's tables."""
+    if not (_maps_subjects(layer) and layer.gives(("source", "follow_up_ends"))):
+        return False
+    own, frozen = layer.tree["source"], source["subjects"]
+    file = own["subjects"].get("file", [])
+    origin = ([file] if isinstance(file, str) else file, own["subjects"].get("query"))
+    tables = {"visits", "deaths"} & {name for name, table in source.items() if table}
+    blocks = own["events"] if isinstance(own.get("events"), dict) else {}
+    has_all = tables <= own.keys() and source["events"].keys() <= blocks.keys()
+    return not (has_all and origin == (list(frozen["file"]), frozen.get("query")))
+
+
+def _forget_mapping(tree: dict[str, Any]) -> list[Layer]:
+    """Takes out all that names the training site's tables. Gives layers to put below the rest."""
+    kinds = list((tree["source"]["visits"] or {}).get("inpatient_kinds", ()))
+    tree |= {"source": {}, "preset": None}
+    limits = tree["validation"]["thresholds"]
+    tree["validation"]["thresholds"] = {name: v for name, v in limits.items() if ":" not in name}
+    task, outcome = tree["task"], tree["task"].get("outcome") or {}
+    found = (task["name"], outcome.get("event"), list(outcome.get("visit_kinds", ())))
+    if found != ("readmission", "next_visit", kinds) or outcome.get("until"):
+        return []
+    # The built-in task counts inpatient stays, for which each site has its own words.
+    del task["outcome"]
+    if list(task["eligibility"]["visit_kinds"]) == kinds:
+        task["eligibility"]["visit_kinds"] = []
+    return [task_layer("readmission")]
+
+
+def _with_patients(config: Config) -> Config:
+    """A preset's `splits.by` says which subjects are one patient, whom intervals count once."""
+    by = preset_layer(config.preset).tree.get("splits", {}).get("by") if config.preset else None
+    return (
+        replace(config, splits=SplitSettings(by=by)) if by in config.source.attributes else config
+    )
+
+
+def plan_scoring(request: ModelRequest, model: FrozenModel) -> Plan:
+    labelled = isinstance(request, LabelledRequest)
+    tree = _frozen_tree(model, with_outcomes=labelled)
+    *files, overrides = _scoring_layers(request)
+    has_table = tree["task"].get("landmarks", {}).get("time")
+    if "task" in overrides.tree and not has_table:
+        raise UsageError("task: this is fixed by the model. Train another to change it.")
+
+    preset = request.preset or next((layer.tree.get("preset") for layer in files), None)
+    below = []
+    if preset and preset != tree["preset"]:
+        below = _forget_mapping(tree)
+        tree |= {k: v for k, v in preset_layer(str(preset)).tree.items() if k not in _FROZEN}
+    elif not preset and any(_is_another_mapping(layer, tree["source"]) for layer in files):
+        below = _forget_mapping(tree)
+    if has_table and any("task" in layer.tree for layer in files):
+        del tree["task"]["landmarks"]  # the config names this site's table of prediction times
+    unused = ("preset",) if has_table else ("preset", "task")
+    files = [replace(f, tree={k: v for k, v in f.tree.items() if k not in unused}) for f in files]
+
+    restore(tree, [*_own_layers(request), overrides])
+    layers = [*below, Layer("the model", tree), *files, overrides]
+    plan = _plan_from(request, layers, list_parts(request.data), model)
+    return replace(plan, config=_with_patients(plan.config)) if labelled else plan

@@ -38,11 +38,9 @@ def files(folder):
     return {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*.*")}
 
 
-def test_each_horizon_has_a_folder_and_its_old_path(outs, tmp_path):
+def test_each_horizon_has_a_folder_of_labels(outs, tmp_path):
     export_meds(outs / "one", tmp_path)
-    labels = files(tmp_path / "labels")
-    assert len(labels) == 6
-    assert all(labels[f"{n}d/0.parquet"] == labels[f"{n}d.parquet"] for n in (30, 90, 365))
+    assert set(files(tmp_path / "labels")) == {f"{n}d/0.parquet" for n in (30, 90, 365)}
 
 
 def test_an_export_follows_the_landmarks_and_outcomes(outs, tmp_path):
@@ -71,7 +69,7 @@ def test_a_second_export_replaces_its_own_files_and_no_others(outs, tmp_path, is
     if is_format_1:
         (to / "metadata/ehrpipe_files.json").unlink()
         for days in json.loads((to / "metadata/task.json").read_text())["horizons_days"]:
-            shutil.rmtree(to / "labels" / f"{days}d")
+            (to / f"labels/{days}d/0.parquet").rename(to / f"labels/{days}d.parquet")
     own = {"labels/my_task/0.parquet": b"a", "labels/7d.parquet": b"b", "notes.txt": b"c"}
     for name, content in own.items():
         (to / name).parent.mkdir(exist_ok=True)
@@ -81,7 +79,7 @@ def test_a_second_export_replaces_its_own_files_and_no_others(outs, tmp_path, is
     assert files(to) == files(tmp_path / "fresh") | own
 
 
-@pytest.mark.parametrize("name", ["labels/30d.parquet", "labels/death/30d/0.parquet"])
+@pytest.mark.parametrize("name", ["labels/30d/0.parquet", "labels/death/30d/0.parquet"])
 def test_a_file_of_the_users_in_an_exports_place_is_refused_and_kept(outs, tmp_path, name):
     export_meds(outs / "one", tmp_path)
     (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)

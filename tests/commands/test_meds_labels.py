@@ -5,7 +5,7 @@ from datetime import date, datetime
 import polars as pl
 import pytest
 
-from ehrpipe.commands.meds_labels import uncensored
+from ehrpipe.commands.export_meds import uncensored
 
 MARCH, DECEMBER = datetime(2021, 3, 5), datetime(2021, 12, 20)
 EARLY = [(1, MARCH, 5, 1), (3, MARCH, 30, 0)]

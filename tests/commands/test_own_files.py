@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 from ehrpipe import predict, train
-from ehrpipe.commands import score_files, upkeep
+from ehrpipe.commands import upkeep
 from ehrpipe.errors import UsageError
-from ehrpipe.store import records
+from ehrpipe.store import publish, records
 from ehrpipe.store.folder import Folder
 from tests.deliveries import CASES, copy_tables, predicted, refused, run, validate
 
@@ -74,7 +74,7 @@ def test_clean_frees_a_disk_that_is_too_full_for_the_run_list(simulated, tmp_pat
 @pytest.mark.parametrize("name", ["s.csv", "s.summary.json", "s.report.html", "s.faulty_rows.csv"])
 def test_predict_replaces_no_file_that_it_did_not_write(simulated, trained_once, tmp_path, name):
     mine = put(tmp_path / name)
-    with pytest.raises(UsageError, match=f"{name} is not as ehrpipe wrote it"):
+    with pytest.raises(UsageError, match=f"{name}: is not as ehrpipe wrote it"):
         predict(simulated, trained_once, tmp_path / "s.csv")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(mine.name, "mine")]
 
@@ -100,7 +100,7 @@ def test_scores_that_release_1_wrote_are_replaced(simulated, trained_once, tmp_p
 def test_new_scores_never_lie_beside_the_summary_of_old_ones(
     simulated, trained, tmp_path, monkeypatch
 ):
-    to, copy, seen = tmp_path / "scores" / "s.csv", score_files.copy_file, []
+    to, copy, seen = tmp_path / "scores" / "s.csv", publish.copy_file, []
     predict(simulated, trained, to)
     train(trained, settings={"training.seed": 1})
 
@@ -109,7 +109,7 @@ def test_new_scores_never_lie_beside_the_summary_of_old_ones(
         if target == to:  # what a kill at this moment would leave
             seen.append(shutil.copytree(to.parent, tmp_path / "killed"))
 
-    monkeypatch.setattr(score_files, "copy_file", copy_and_photograph)
+    monkeypatch.setattr(publish, "copy_file", copy_and_photograph)
     predict(simulated, trained, to)
     summary = json.loads((seen[0] / "s.summary.json").read_text())
     assert (summary["status"], summary["scores_from_run"]) == ("unfinished", None)
