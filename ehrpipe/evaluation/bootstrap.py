@@ -1,11 +1,11 @@
 """95% intervals from resampling subjects, since one subject's landmarks are not independent."""
 
 from collections.abc import Callable
-from typing import TypedDict
 
 import numpy as np
 
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers
+from ehrpipe.facts import Estimate
 
 RESAMPLES = 200
 # Past all of these sizes, resampling draws on a share of the subjects, which bounds its cost.
@@ -16,12 +16,6 @@ CELLS_PER_BLOCK = 1_000_000
 
 # From `counts` (resamples, landmarks) to one value per resample, by name.
 Statistic = Callable[[Floats], dict[str, Floats]]
-
-
-class Estimate(TypedDict):
-    value: float
-    low: float
-    high: float
 
 
 def bootstrap(

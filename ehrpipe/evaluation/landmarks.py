@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.folder import PREDICTIONS
 from ehrpipe.tensors.folds import person_hashes, subject_hashes
 from ehrpipe.tensors.labels import (
     NOT_AT_RISK,
@@ -61,6 +64,15 @@ def read_landmarks(prepared: Prepared) -> Landmarks:
     ]
     columns = {name: np.concatenate([file[name] for file in files]) for name in files[0]}
     return Landmarks(**columns, person=person_hashes(prepared.labels, columns["subject"]))
+
+
+def predicted_risks(predictions: Entry[Any], prepared: Prepared, landmarks: Landmarks) -> Floats:
+    """(landmarks, outcomes, horizons), from the file's row for each outcome that is at risk."""
+    names = [f"risk_{days}d" for days in prepared.horizons_days]
+    table = pq.ParquetFile(predictions.file(PREDICTIONS)).read(names)
+    risks = np.zeros((*landmarks.event.shape, len(names)))
+    risks[landmarks.event != NOT_AT_RISK] = np.column_stack([table[n].to_numpy() for n in names])
+    return risks
 
 
 def _read_file(path: Path, shard: int, outcomes: int) -> dict[str, NDArray[Any]]:

@@ -6,8 +6,26 @@ from typing import Any, Literal
 
 import ehrpipe
 from ehrpipe.config.settings import Config
+from ehrpipe.facts import (
+    AttritionStep,
+    Check,
+    Count,
+    Evaluated,
+    Histogram,
+    Incidence,
+    Metrics,
+    ModelFacts,
+    OutcomeCohort,
+    Private,
+    Rerun,
+    Rows,
+    Split,
+    TableRows,
+    TaskInWords,
+)
 from ehrpipe.results.wording import describe_landmarks, describe_task
 from ehrpipe.store.documents import FORMAT_VERSION
+from ehrpipe.store.upgrade.old_summaries import upgraded_summary
 
 # How the command ended. A run stays `unfinished` while it trains, and for ever if it is killed.
 Status = Literal["passed", "failed", "interrupted", "unfinished"]
@@ -22,54 +40,52 @@ class Summary:
     format_version: int = FORMAT_VERSION
     status: Status = "unfinished"
     verdict: Verdict | None = None  # on the data; None if the command stopped before that
-    message: str | None = None
+    message: Private | None = None
     run: str
     command: str
     ehrpipe: str
     finished: str | None = None
     preset: str | None
-    task: Json
+    task: TaskInWords
     max_length: int
     min_count: int = 1  # of the report; the summary itself hides nothing
     stages: dict[str, str] = field(default_factory=dict)
-    reruns: dict[str, Json] = field(default_factory=dict)
+    reruns: dict[str, Rerun] = field(default_factory=dict)
 
     # The delivery
-    subjects: int | None = None
-    deaths: int | None = None
-    visits: int | None = None
-    tokens: int | None = None
-    ledger: dict[str, Json] = field(default_factory=dict)
-    rows: dict[str, int] | None = None  # read and kept; a file of several tables counts once
-    checks: list[Json] = field(default_factory=list)
+    subjects: Count | None = None
+    deaths: Count | None = None
+    visits: Count | None = None
+    tokens: Count | None = None
+    ledger: dict[str, TableRows] = field(default_factory=dict)
+    rows: Rows | None = None  # read and kept; a file of several tables counts once
+    checks: list[Check] = field(default_factory=list)
     files: dict[str, str] | None = None
     unread_files: list[str] | None = None
     queries: list[str] | None = None  # the tables that are a query's result
     partitions: int | None = None
     drift_accepted: bool | None = None
     vocabulary: int | None = None
-    day_visits: int | None = None
-    histograms: Json | None = None
+    day_visits: Count | None = None
+    histograms: dict[str, Histogram] | None = None
 
     # The cohort
-    landmarks: int | None = None
-    outcomes: int | None = None
+    landmarks: Count | None = None
+    outcomes: Count | None = None
     follow_up: str | None = None
-    attrition: list[Json] | None = None
-    cohort: Json | None = None
-    incidence: Json | None = None  # of the first outcome
-    by_outcome: list[Json] | None = None  # each one's own exclusions, counts and incidence
+    attrition: list[AttritionStep] | None = None
+    cohort: dict[str, Split] | None = None
+    incidence: Incidence | None = None  # of the first outcome
+    by_outcome: list[OutcomeCohort] | None = None  # each one's own exclusions, counts and incidence
     validation: str | None = None  # what the figures on `held_out` are a test of
 
     # The model
-    metrics: Json = field(default_factory=dict)
-    model: Json | None = None
-
-    # `evaluate` and `recalibrate`: from (a time), learnt_from (landmarks, if known) and warnings
-    evaluated: Json | None = None
+    metrics: Metrics = field(default_factory=Metrics)
+    model: ModelFacts | None = None
+    evaluated: Evaluated | None = None  # by `evaluate` and `recalibrate`
 
     # `predict` alone
-    scored: int | None = None
+    scored: Count | None = None
     as_of: str | None = None  # a worklist's time, on the data's own clock
     scores_from_run: str | None = None
     written: dict[str, list[str]] | None = None  # the digests that our files may have
@@ -96,9 +112,7 @@ class Summary:
 
     @classmethod
     def from_dict(cls, document: Json) -> "Summary":
-        """Format 1 has no verdict, and there a run passed only if its data did."""
-        verdict: Json = {"verdict": "passed" if document["status"] == "passed" else None}
-        return cls(**verdict | document)
+        return cls(**upgraded_summary(document))
 
     def on_data_of(self, prepared: "Summary") -> "Summary":
         """This command, with all that an earlier one found out about the data."""

@@ -1,11 +1,12 @@
 """Sentences that the terminal, the report and Prefect's records share."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import CodeSet, Landmarks, Task
+from ehrpipe.facts import Check
 
 if TYPE_CHECKING:
     from ehrpipe.cohort.follow_up import FollowUpRule
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 ENDINGS = {"failed": "failed", "interrupted": "was interrupted", "unfinished": "has not finished"}
 
 
-def describe_checks(checks: Iterable[dict[str, Any]]) -> list[str]:
+def describe_checks(checks: Iterable[Check]) -> list[str]:
     lines = []
     for check in checks:
         counts = f"{check['failed']:,} of {check['total']:,} {check['unit']}"
@@ -22,6 +23,22 @@ def describe_checks(checks: Iterable[dict[str, Any]]) -> list[str]:
         detail = f" ({check['detail'].removesuffix('.')})" if check["detail"] else ""
         lines.append(f"{check['name']}: {counts}{detail}. {check['remedy']}")
     return lines
+
+
+def describe_overlap(learnt_from: int | None, landmarks: int, *, borrowed: bool) -> list[str]:
+    """The warnings about landmarks that a frozen model is evaluated on, and may have seen."""
+    warnings = []
+    if learnt_from:
+        some = f"{learnt_from:,} of these {landmarks:,} landmarks"
+        warnings.append(f"The model learnt from {some}, so the figures leave them out.")
+    if learnt_from is None or borrowed:
+        unlisted = learnt_from is None
+        why = "The model comes with no list of IDs" if unlisted else "It began as another model"
+        warnings.append(
+            f"{why}, so ehrpipe cannot tell whether it learnt from any of these landmarks. "
+            "If it did, the figures are too good."
+        )
+    return warnings
 
 
 def _some(names: Sequence[str], joint: str) -> str:

@@ -6,17 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation import evaluate as evaluation
 from ehrpipe.evaluation.evaluate import Rival
 from ehrpipe.evaluation.incidence import cumulative_incidence
-from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
+from ehrpipe.evaluation.landmarks import Landmarks, predicted_risks, read_landmarks
 from ehrpipe.evaluation.names import BOOSTING, NO_COVARIATES, PRIOR_USE
 from ehrpipe.evaluation.outcomes import Floats
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.folder import PREDICTIONS
 from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.labels import NOT_AT_RISK, Prepared
 from ehrpipe.tensors.vocabulary import Vocabulary
@@ -69,15 +67,6 @@ def with_first_outcome_on_top(metrics: dict[str, Any], prepared: Prepared) -> Ev
     """For a later stage that has added to the outcomes' horizons."""
     first = metrics["outcomes"][prepared.outcomes[0]]["horizons"]
     return EvaluateFacts(metrics | {"horizons": first})
-
-
-def predicted_risks(predictions: Entry[Any], prepared: Prepared, landmarks: Landmarks) -> Floats:
-    """(landmarks, outcomes, horizons), from the file's row for each outcome that is at risk."""
-    names = [f"risk_{days}d" for days in prepared.horizons_days]
-    table = pq.ParquetFile(predictions.file(PREDICTIONS)).read(names)
-    risks = np.zeros((*landmarks.event.shape, len(names)))
-    risks[landmarks.event != NOT_AT_RISK] = np.column_stack([table[n].to_numpy() for n in names])
-    return risks
 
 
 def _rival(

@@ -29,6 +29,7 @@ def check(name: str, status: str, failed: int, total: int, detail: str = "") -> 
 def stopped(**changes: Any) -> Summary:
     """What a run has when it could not read its subjects or visits."""
     document = {
+        "format_version": 1,
         "status": "failed",
         "verdict": "failed",
         "message": "The visits table is missing.",

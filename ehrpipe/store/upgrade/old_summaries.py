@@ -1,0 +1,88 @@
+"""The summaries of formats 1 and 2, as today's."""
+
+import re
+from typing import Any
+
+Json = dict[str, Any]
+
+# Format 1 set rows aside for this reason, which was no fault.
+RETIRED_REASONS = {"static": "a fact about the subject that has no time"}
+
+_ONLY_VALIDATION = "The held-out subjects come from the same source and period as the others."
+_BOOSTED_AS_BASELINE = "gradient boosting on code counts"
+# Notes held counts, which a report could not hide.
+_COUNTS_IN_NOTES = {
+    r"\b\d+ of the subjects(.*), and (\d+) are needed": r"fewer than \2 subjects\1",
+    r"a sample of [\d,]+ landmarks": "a sample of the landmarks",
+}
+
+
+def _without_counts(part: Json) -> Json:
+    note = part["note"]
+    for pattern, replacement in _COUNTS_IN_NOTES.items():
+        note = note and re.sub(pattern, replacement, note)
+    return part | {"note": note}
+
+
+def _horizon(horizon: Json) -> Json:
+    """In format 1 the trees were no member, so there they remain a baseline."""
+    members, lacking = horizon.get("members", []), ("observed_expected", "brier_difference")
+    baselines = [
+        dict.fromkeys(lacking) | baseline
+        for baseline in horizon["baselines"]
+        if not (members and baseline["name"] == _BOOSTED_AS_BASELINE)
+    ]
+    horizon = _without_counts(horizon) | {"members": members, "baselines": baselines}
+    for key in horizon.keys() & {"groups", "periods", "members", "baselines"}:
+        horizon[key] = list(map(_without_counts, horizon[key]))
+    if "scores" in horizon:
+        horizon["scores"] = [{"placeholders": []} | _without_counts(s) for s in horizon["scores"]]
+        subgroups = horizon["subgroups"].items()
+        horizon["subgroups"] = {name: list(map(_without_counts, own)) for name, own in subgroups}
+    return horizon
+
+
+def _metrics(metrics: Json, task: str) -> Json:
+    """Format 1 has one outcome, and its metrics stand at the top."""
+    only = {task: {key: metrics[key] for key in ("landmarks", "subjects", "horizons")}}
+    outcomes = {
+        name: found | {"horizons": {days: _horizon(h) for days, h in found["horizons"].items()}}
+        for name, found in metrics.get("outcomes", only).items()
+    }
+    new = metrics.get("new_subjects")
+    return {
+        **metrics,
+        "horizons": next(iter(outcomes.values()))["horizons"],
+        "outcomes": outcomes,
+        **({"new_subjects": _metrics(new, task)} if new else {}),
+    }
+
+
+def _format_1(summary: Json) -> Json:
+    """It had one kind of task and of validation, and a run passed only if its data did."""
+    task = summary["task"]
+    kind = {"outcomes": [task["name"]], "landmarks": "At the end of each visit."}
+    lacking: Json = {"verdict": "passed" if summary["status"] == "passed" else None}
+    if incidence := summary.get("incidence"):
+        outcome = {
+            "name": task["name"],
+            "description": task["outcome"],
+            "competing": "death" if "competing" in incidence else None,
+            "attrition": [],
+            "cohort": summary["cohort"],
+            "incidence": incidence,
+        }
+        lacking |= {"by_outcome": [outcome], "validation": _ONLY_VALIDATION}
+    return lacking | summary | {"task": kind | {"at_visit_ends": True} | task}
+
+
+def upgraded_summary(summary: Json) -> Json:
+    """It keeps its `format_version`. Upgrading it again changes nothing."""
+    if summary["format_version"] >= 3:
+        return summary
+    if summary["format_version"] == 1:
+        summary = _format_1(summary)
+    summary = {key: part for key, part in summary.items() if key != "incidence"}
+    if summary["metrics"]:
+        summary["metrics"] = _metrics(summary["metrics"], summary["task"]["name"])
+    return summary
