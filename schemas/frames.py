@@ -87,7 +87,7 @@ class Stays(_Attributes):
     """The rows of the source's visit table that were kept."""
 
     subject_id: pl.String
-    visit_id: pl.String = Field(nullable=True)  # the source's own
+    source_visit_id: pl.String = Field(nullable=True)
     kind: pl.String = Field(nullable=True)
     start: pl.Datetime
     start_is_date: pl.Boolean
@@ -189,6 +189,15 @@ class Periods(pa.DataFrameModel):
     start: pl.Datetime = Field(nullable=True)
     end: pl.Datetime = Field(nullable=True)
     end_is_date: pl.Boolean = Field(nullable=True)
+
+
+class SubjectStates(pa.DataFrameModel):
+    """Every subject that the delivery names, for the ledger of a task's cohort table."""
+
+    subject_id: pl.String
+    subject_reason: pl.UInt8 = Field(nullable=True, lt=len(NAMES))  # why it was not kept
+    birth_day: pl.Date = Field(nullable=True)
+    death_day: pl.Date = Field(nullable=True)
 
 
 class CohortTable(pa.DataFrameModel):
@@ -411,6 +420,7 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "traits": Traits,
     "withheld": Withheld,
     "periods": Periods,
+    "subject_states": SubjectStates,
     "cohort_table": CohortTable,
     "record_visits": RecordVisits,
     "units": Units,

@@ -1,6 +1,6 @@
 """Until when each landmark's outcomes are known, and where the data ends."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
 from typing import Any
@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables, at_landmarks
-from ehrpipe.config.mapping import Source
-from ehrpipe.config.task import Task
+from ehrpipe.cohort.partition import (
+    KNOWN,
+    LANDMARK,
+    PartitionTables,
+    at_landmarks,
+    partition_tables,
+)
+from ehrpipe.config.settings import Config
 from ehrpipe.sources.cells.times import TIME
-from ehrpipe.tables.grouped import latest_so_far, position_in
+from ehrpipe.store.frames import Frames
 from ehrpipe.tables.moments import (
     DEATH,
     END,
@@ -21,6 +26,8 @@ from ehrpipe.tables.moments import (
     NEVER,
     START,
     close_of_day,
+    latest_so_far,
+    position_in,
 )
 
 # A few rows are strays if they follow the rest after a silence this long, which is also many times
@@ -91,7 +98,7 @@ def _latest(times: Iterable[pl.LazyFrame]) -> tuple[datetime | None, int, int | 
     return days["time"][last], int(later[last]), days["day"][-1].year
 
 
-def starts_and_deaths(tables: PartitionTables) -> list[pl.LazyFrame]:
+def _starts_and_deaths(tables: PartitionTables) -> list[pl.LazyFrame]:
     """What follow-up's end is inferred from. A visit's end may be one that was only planned."""
     visits = tables.stays if tables.has_visit_table else tables.visits
     return [visits.lazy().select(time="start"), tables.subjects.lazy().select(time="death")]
@@ -108,15 +115,12 @@ def recorded_times(tables: PartitionTables) -> list[pl.LazyFrame]:
     ]
 
 
-def settle_follow_up(
-    source: Source,
-    task: Task,
-    partitions: Iterable[PartitionTables],
-    *,
-    has_periods: bool,
-    scoring: bool,
+def follow_up_rule(
+    config: Config, reads: Mapping[str, Frames[Any]], kept: Iterable[Frames[Any]], *, scoring: bool
 ) -> FollowUpRule:
-    """`partitions` is read only where an end has to be inferred."""
+    """The partitions' kept rows are read only where an end has to be inferred."""
+    source, task = config.source, config.task
+    has_periods = "follow_up" in reads and reads["follow_up"].facts.rows > 0
     ends, has_instants = source.follow_up_ends, task.landmarks.kind != "visit_end"
     rule = "unknown" if scoring else ends.rule
     if rule == "periods" and not has_periods:
@@ -126,8 +130,9 @@ def settle_follow_up(
     is_inferred = rule == "end_of_data" or (rule == "periods" and not stated)
 
     anchors, times, has_open_periods = [], [], False
-    for tables in partitions if is_inferred or has_instants else ():
-        anchors += [frame.collect().lazy() for frame in starts_and_deaths(tables)]
+    for partition in kept if is_inferred or has_instants else ():
+        tables = partition_tables(partition, has_visit_table="visits" in reads)
+        anchors += [frame.collect().lazy() for frame in _starts_and_deaths(tables)]
         times += [_per_day(frame) for frame in recorded_times(tables)] if has_instants else []
         has_open_periods |= tables.periods["end"].has_nulls()
     if is_inferred:

@@ -5,8 +5,10 @@ the landmark and holds whatever else was known. Nothing later is in the record, 
 see it. A landmark at a visit's end needs none of this, since its input is a prefix of the timeline.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -17,14 +19,26 @@ from ehrpipe.cohort.partition import (
     VISIBLE_AT,
     PartitionTables,
     holding,
+    partition_tables,
     refuse_too_many,
 )
+from ehrpipe.config.settings import VocabularySettings
+from ehrpipe.engine.stage import stage
 from ehrpipe.indices import Indices, spans, stable_order
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.frames import RECORD_VISITS, Frames, InMemory, read_frame
 from ehrpipe.tables.code_enums import as_enum
+from ehrpipe.tables.events import RESULT, compact
+from ehrpipe.tables.fit_vocabulary import (
+    TrainRows,
+    VocabularyFacts,
+    attainable,
+    fit_vocabulary,
+    store_vocabulary,
+)
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, age_years
-from ehrpipe.tables.repeats import RESULT, compact
-from ehrpipe.tables.tokens import token_rows
-from ehrpipe.tables.vocabulary import TrainRows
+from ehrpipe.tables.splits import SplitRule
+from ehrpipe.tables.tokens import TokenFacts, token_rows
 from ehrpipe.tensors.shards import TOP_AGE
 from ehrpipe.tensors.vocabulary import Vocabulary
 
@@ -198,8 +212,8 @@ def record_tokens(
     return visits, tokens[spans(offsets[0], counts)].with_columns(visit_index, *places)
 
 
-def rows_learnt_from(
-    tables: PartitionTables, labels: pl.DataFrame, traits: pl.DataFrame, *, at_visit_ends: bool
+def _rows_learnt_from(
+    tables: PartitionTables, labels: pl.DataFrame, *, at_visit_ends: bool
 ) -> TrainRows:
     """What each subject's last `train` landmark knows, which is all that training will see."""
     last = labels.filter(split="train").unique("subject_id", keep="last", maintain_order=True)
@@ -207,7 +221,9 @@ def rows_learnt_from(
         counts = last["visit_id"].to_numpy().astype(np.int64) + 1
         in_train = np.zeros(len(tables.visits), dtype=bool)
         in_train[spans(last["visit_index"].to_numpy() + 1 - counts, counts)] = True
-        return TrainRows.of(tables.visits, tables.events.collect(), traits, pl.Series(in_train))
+        return TrainRows.of(
+            tables.visits, tables.events.collect(), tables.traits, pl.Series(in_train)
+        )
 
     unfinished = _unfinished(tables, last)
     layout = _layout(tables, last, unfinished)
@@ -224,6 +240,55 @@ def rows_learnt_from(
         compact(
             pl.concat(rows.select("visit_index", *_EVENT).with_columns(_AS_TEXT) for rows in events)
         ),
-        traits,
+        tables.traits,
         pl.Series(np.append(in_train, layout["has_open"].to_numpy())),
     )
+
+
+def vocabulary_of_landmarks(
+    kept: Sequence[Frames[Any]],
+    settings: VocabularySettings,
+    labels: Sequence[Frames[Any]],
+    at_visit_ends: bool,
+) -> Vocabulary:
+    """Where `train` is not whole subjects at their visits' ends, only what its landmarks know."""
+
+    def train_rows() -> Iterator[TrainRows]:
+        for rows, labelled in zip(kept, labels, strict=True):
+            landmarks = read_frame(labelled, "labels")
+            yield _rows_learnt_from(partition_tables(rows), landmarks, at_visit_ends=at_visit_ends)
+
+    splits = (read_frame(labelled, "labels", "subject_id", "split") for labelled in labels)
+    return fit_vocabulary(train_rows(), train_rows(), train_rows(), attainable(settings, splits))
+
+
+def tokenise_landmarks(
+    kept: Frames[Any], vocabulary: Vocabulary, splits: SplitRule, labels: Frames[Any]
+) -> InMemory[TokenFacts]:
+    visits, rows = record_tokens(partition_tables(kept), read_frame(labels, "labels"), vocabulary)
+    frames = {RECORD_VISITS: visits, "tokens": rows, "subjects": splits.subjects(kept)}
+    return InMemory(frames, TokenFacts(len(rows)))
+
+
+@stage(version=3, name="vocabulary")
+def fit_to_landmarks(
+    folder: Path,
+    kept_rows: Sequence[Entry[None]],
+    settings: VocabularySettings,
+    labels: Sequence[Entry[None]],
+    at_visit_ends: bool,
+) -> VocabularyFacts:
+    fitted = vocabulary_of_landmarks(kept_rows, settings, labels, at_visit_ends)
+    return store_vocabulary(fitted, folder)
+
+
+@stage(version=4, name="tokens")
+def landmark_tokens(
+    folder: Path,
+    kept_rows: Entry[None],
+    vocabulary: Entry[Any],
+    splits: SplitRule,
+    landmarks: Entry[None],
+) -> TokenFacts:
+    known = Vocabulary.load(vocabulary.folder)
+    return tokenise_landmarks(kept_rows, known, splits, landmarks).store(folder)

@@ -4,7 +4,11 @@ Each gives one row per subject and instant, in that order, with the visit that t
 belongs to: `source_visit_id`, `kind`, `discharge`, the visit's attributes and its `number`.
 """
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,6 +16,7 @@ import polars as pl
 from ehrpipe.cohort.follow_up import FollowUpRule, is_stale
 from ehrpipe.cohort.partition import (
     LANDMARK,
+    NO_COHORT_TABLE,
     VISIBLE_AT,
     PartitionTables,
     at_landmarks,
@@ -20,18 +25,23 @@ from ehrpipe.cohort.partition import (
     refuse_too_many,
 )
 from ehrpipe.config.task import CodeSet, Task, time_into_stay
+from ehrpipe.engine.stage import stage
 from ehrpipe.indices import spans
 from ehrpipe.sources.cells.times import TIME
-from ehrpipe.tables.grouped import position_in
-from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day
-from ehrpipe.tables.subjects import ATTRIBUTES
+from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.frames import Frames, InMemory, read_frame
+from ehrpipe.tables.ingest import checked_rows
+from ehrpipe.tables.ledger import LINE, Lines
+from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day, position_in
+from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats, outside_life, with_subject
+from ehrpipe.validation.contracts import validated
 
 _KEY = ("subject_id", LANDMARK.name)
 _INSTANT = timedelta(microseconds=1)
 _NUMBER = (position_in("subject_id") + 1).alias("number")
 _STAY = (
-    pl.col("visit_id").alias("source_visit_id"),
-    pl.col("kind", "ends_in_death"),
+    pl.col("source_visit_id", "kind", "ends_in_death"),
     *END.renamed("discharge"),
     ATTRIBUTES,
 )
@@ -72,7 +82,7 @@ def _visit_ends(tables: PartitionTables) -> pl.DataFrame:
 
 def _by_start(stays: pl.DataFrame) -> pl.DataFrame:
     """Ends play no part in the order, since they are not known while a stay lasts."""
-    return stays.sort("subject_id", "start", "visit_id", "kind").with_columns(_NUMBER)
+    return stays.sort("subject_id", "start", "source_visit_id", "kind").with_columns(_NUMBER)
 
 
 def _into_stays(
@@ -124,3 +134,46 @@ def _with_stay(
     numbered = at_landmarks(times, stays.select("subject_id", "start", "number"), "start")
     held = holding(times, candidates).drop("since", "until")
     return numbered.drop("start").with_columns(pl.col("number").fill_null(0)).hstack(held)
+
+
+@dataclass(frozen=True)
+class CohortTableFacts:
+    counts: dict[str, Any]  # what `with_cohort_table` adds to the counts of `ingest`
+
+
+def settle_cohort_table(
+    ingested: Frames[Any], rows: pl.DataFrame, files: Mapping[str, list[str]]
+) -> InMemory[CohortTableFacts]:
+    """The user's own prediction times, with a ledger like that of any other table."""
+    faults = (Reason.MISSING_TIME.where(EVENT.time.is_null()), *outside_life(EVENT.day))
+    rows = with_subject(rows, read_frame(ingested, "subject_states"))
+    rows = rows.with_columns(first_reason("reason", *faults))
+    rows = mark_repeats(rows, "subject_id", EVENT.latest.alias("instant"))
+    lines, own_files = Lines.of(rows), files["landmarks"]
+    kept_once = {"landmarks": len(lines.kept)}
+    if others := [name for name in files if files[name] == own_files and name != "landmarks"]:
+        # The file gives other tables too. A line counts anew only if none of them kept it.
+        aside = read_frame(ingested, "set_aside").filter(pl.col("table").is_in(others))
+        lost = aside.filter(pl.len().over(LINE) == len(others))
+        named = lines.kept.with_columns(pl.Series("file", own_files).gather(lines.kept["file"]))
+        kept_once = {others[0]: len(named.join(lost, LINE, "semi"))}
+    frames = {
+        "cohort_table": rows.filter(IS_KEPT).select(NO_COHORT_TABLE.columns).sort(pl.all()),
+        "set_aside": lines.spelled_out("landmarks", own_files),
+    }
+    counts = {"ledger": {"landmarks": lines.counts()}, "kept_once": kept_once}
+    return InMemory(frames, CohortTableFacts(counts))
+
+
+@stage(version=1)
+def cohort_table(
+    folder: Path,
+    ingested: Entry[Any],
+    rows: Entry[None],
+    file_names: Mapping[str, list[str]],
+    partition: int,
+) -> CohortTableFacts:
+    listed = settle_cohort_table(ingested, checked_rows(rows, partition).rows(), file_names)
+    for name, frame in listed.frames.items():
+        validated(name, frame)
+    return listed.store(folder)

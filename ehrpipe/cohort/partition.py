@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
+from typing import Any
 
 import polars as pl
 
 from ehrpipe.config.task import CodeSet
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.cells.times import TIME
+from ehrpipe.store.frames import Frames, read_frame, scan_frame
 from ehrpipe.tables.moments import BIRTH, DEATH, END, EVENT, NEVER, START, Moment
 from ehrpipe.tensors.vocabulary import unit_key
 
@@ -26,12 +28,16 @@ _OCCURRENCE = (
     *("visit_start", "visit_end", "is_input"),
 )
 
+NO_COHORT_TABLE = pl.DataFrame(
+    schema={"subject_id": pl.String, "time": TIME, "time_is_date": pl.Boolean}
+)
+
 MAX_RECORD_ROWS = 30_000_000  # of one partition; a token row takes about 100 bytes in memory
 
 
 @dataclass(frozen=True)
 class PartitionTables:
-    """As ingest leaves them. For labels, `subjects` has gained `split`."""
+    """As ingest leaves them. For labels, `subjects` gains `split` and `cohort_table` its rows."""
 
     subjects: pl.DataFrame
     stays: pl.DataFrame
@@ -87,6 +93,13 @@ class PartitionTables:
         )
         every = pl.concat(part.select(_OCCURRENCE) for part in (placed, withheld, traits))
         return every.filter(VISIBLE_AT.lt(self.cut))
+
+
+def partition_tables(kept: Frames[Any], *, has_visit_table: bool = True) -> PartitionTables:
+    small = ("subjects", "stays", "visits", "periods", "withheld", "traits")
+    frames: dict[str, Any] = {name: read_frame(kept, name) for name in small}
+    frames |= {name: scan_frame(kept, name) for name in ("events", "unrolled")}
+    return PartitionTables(**frames, cohort_table=NO_COHORT_TABLE, has_visit_table=has_visit_table)
 
 
 def refuse_too_many(rows: int, what: str) -> None:

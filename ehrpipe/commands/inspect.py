@@ -14,15 +14,16 @@ from ehrpipe.results import tables
 from ehrpipe.results.subject import Subject
 from ehrpipe.sources.buckets import partition_of
 from ehrpipe.sources.reading import load_part, stored_part
-from ehrpipe.stages.shards import shard_of
 from ehrpipe.store import records
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import verified_frame
 from ehrpipe.store.records import Record
 from ehrpipe.tables.moments import Moment
+from ehrpipe.tables.tokens import shard_of
 from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
 from ehrpipe.tensors.shards import Shard
+from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.tensors.windows import pad_windows, plan_windows
 
 Section = tuple[str, pl.DataFrame]
@@ -128,7 +129,7 @@ def trace(root: Path, subject_id: str) -> Iterator[Section]:
         title = f"Tokens known at the last landmark, {last:%F %T}"
     yield title, _readable(tokens.drop("visit_end", "is_day_visit"))
     tokenised.verified()
-    shard = shard_of(ingested, tokenised, record.entry(out, "vocabulary"))
+    shard = shard_of(ingested, tokenised, Vocabulary.load(record.entry(out, "vocabulary").folder))
     yield "Tensors", _tensors(shard, inputs["subject_index"][-1], record)
 
     task = history.config_of(record).task

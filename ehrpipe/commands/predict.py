@@ -11,6 +11,7 @@ from pathlib import Path
 
 import polars as pl
 
+from ehrpipe.cohort.worklist import ranked_by
 from ehrpipe.commands.checking import check_delivery
 from ehrpipe.commands.recording import Recording, ending
 from ehrpipe.engine.executor import Executor, Runner
@@ -23,7 +24,6 @@ from ehrpipe.registry.model_copy import ModelCopy, find_model, keep_from_clean, 
 from ehrpipe.report.page import render_report
 from ehrpipe.results.summary import Summary
 from ehrpipe.stages.score import Wanted
-from ehrpipe.stages.worklist import ranked_by
 from ehrpipe.store.documents import read_document, to_json, write_text
 from ehrpipe.store.folder import FAULTY_ROWS, MARKER, OWN_NAMES, PREDICTIONS, Folder
 from ehrpipe.store.frames import for_spreadsheets

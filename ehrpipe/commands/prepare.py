@@ -13,11 +13,11 @@ from ehrpipe.engine.plan import Plan
 from ehrpipe.errors import DamagedOutputError
 from ehrpipe.graphs import dataset, learning
 from ehrpipe.registry import history
-from ehrpipe.stages.ingest import kept_rows
 from ehrpipe.store import records
 from ehrpipe.store.entries import Entry, intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
+from ehrpipe.tables.ingest import kept_rows
 from ehrpipe.validation.checks import Measure, as_check
 
 logger = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 """From a delivery to checked tokens, labels and shards."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,20 +54,31 @@ def validation(run: Executor, plan: "Plan", last_good: Record | None) -> Validat
 
 
 def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "StageOutputs":
-    from ehrpipe.stages import gate, ingest, labels, profile, rejects, tokens, vocabulary, worklist
+    from ehrpipe.cohort import follow_up as following
+    from ehrpipe.cohort import labelling as labels
+    from ehrpipe.cohort import landmark_records, worklist
+    from ehrpipe.cohort.landmarks import cohort_table
+    from ehrpipe.stages import gate, profile
+    from ehrpipe.tables import fit_vocabulary, ingest, ledger, tokens
+    from ehrpipe.tables.splits import SplitRule
 
     config, reads, parts = plan.config, reading.entries, range(plan.partitions)
+    source, rows = replace(config.source, landmarks=None), [reading.partition(p) for p in parts]
+    files = {name: names for name, names in reading.file_names.items() if name != "landmarks"}
     ingests = run.all(
-        ingest.ingest(
-            config.source, reading.partition(p), reading.file_names, reads.get("visits"), p
-        ).of(p)
+        ingest.ingest(source, {n: rows[p][n] for n in files}, files, reads.get("visits"), p).of(p)
         for p in parts
+    )
+    listed = run.all(
+        cohort_table(ingests[p], rows[p]["landmarks"], reading.file_names, p).of(p)
+        for p in parts
+        if "landmarks" in reads
     )
     records = [ingest.kept_rows(entry) for entry in ingests]
     supplied = any(entry.facts.may_train for entry in ingests)
-    splits = labels.Splits(config.splits, supplied, plan.evaluated_from)
+    splits = SplitRule(config.splits, supplied, plan.evaluated_from)
     only_scores = plan.model is not None and plan.evaluated_from is None
-    follow_up = labels.follow_up_rule(config, reads, records, scoring=only_scores)
+    follow_up = following.follow_up_rule(config, reads, records, scoring=only_scores)
     asked = plan.worklist
     shortlist = worklist.settle_shortlist(asked, config.task, records) if asked else None
     # At visits' ends and with whole subjects held out, tokens and shards serve every task.
@@ -75,32 +86,36 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
     needs_no_labels: list[Job[Any]] = []
     if config.vocabulary.from_:
         frozen = history.stored_vocabulary(Path(config.vocabulary.from_))
-        needs_no_labels = [vocabulary.reuse(Digested(frozen.digest, frozen))]
+        needs_no_labels = [fit_vocabulary.reuse(Digested(frozen.digest, frozen))]
     elif at_visit_ends and not config.splits.cut:
-        needs_no_labels = [vocabulary.fit(records, config.vocabulary, splits)]
+        needs_no_labels = [fit_vocabulary.fit(records, config.vocabulary, splits)]
     labelling = [
-        labels.labels(records[p], config.task, follow_up, splits, "visits" in reads, shortlist).of(
-            p
-        )
+        labels.labels(
+            records[p],
+            config.task,
+            follow_up,
+            splits,
+            "visits" in reads,
+            shortlist,
+            listed[p].only("cohort_table.arrow") if listed else None,
+        ).of(p)
         for p in parts
     ]
-    rejecting = rejects.rejects([entry.only("set_aside.arrow") for entry in ingests])
+    rejecting = ledger.rejects([entry.only("set_aside.arrow") for entry in (*ingests, *listed)])
     side_by_side = run.all([*needs_no_labels, rejecting, *labelling])
     labelled = side_by_side[-len(parts) :]
     landmarks = [entry.only("labels.parquet") for entry in labelled]
     if needs_no_labels:
         codes = side_by_side[0]
     else:
-        job = vocabulary.fit_to_landmarks(records, config.vocabulary, landmarks, at_visit_ends)
+        job = landmark_records.fit_to_landmarks(
+            records, config.vocabulary, landmarks, at_visit_ends
+        )
         codes = run.one(job)
     tokenised = run.all(
-        tokens.tokens(
-            records[p],
-            codes,
-            splits,
-            None if at_visit_ends else landmarks[p],
-            landmarks[p] if shortlist else None,
-        ).of(p)
+        tokens.tokens(records[p], codes, splits, landmarks[p] if shortlist else None).of(p)
+        if at_visit_ends
+        else landmark_records.landmark_tokens(records[p], codes, splits, landmarks[p]).of(p)
         for p in parts
     )
 
@@ -112,7 +127,9 @@ def _tokens_and_labels(run: Executor, plan: "Plan", reading: "Reading") -> "Stag
         gate.gate(partitions[p], codes, config.task, config.model.window, limits).of(p)
         for p in parts
     )
-    return profile.StageOutputs(reads, ingests, codes, follow_up, partitions, gates, shortlist)
+    return profile.StageOutputs(
+        reads, ingests, codes, follow_up, partitions, gates, shortlist, listed
+    )
 
 
 def _over_all_partitions(
@@ -134,7 +151,7 @@ def _over_all_partitions(
 
 def sharding(run: Executor, checked: Validation) -> list[Entry[Any]]:
     """Only for data that has passed."""
-    from ehrpipe.stages.shards import shards
+    from ehrpipe.tables.tokens import shards
 
     assert checked.outputs
     return run.all(

@@ -41,14 +41,14 @@ class Labelled:
 
 def scoring(
     run: Executor, plan: "Plan", checked: Validation, model: Digested[Path], wanted: score.Wanted
-) -> Entry[score.ScoreFacts]:
+) -> Entry[Any]:
     assert checked.outputs
     shards, labels = sharding(run, checked), [part.labels for part in checked.outputs.partitions]
     device, shortlist = plan.config.training.device, checked.outputs.shortlist
     risks = run.one(score.score(model, shards, labels, wanted, device))
     if not (plan.model and plan.worklist and shortlist):
         return risks
-    from ehrpipe.stages.worklist import worklist
+    from ehrpipe.cohort.worklist import worklist
 
     texts = plan.model.setup.descriptions
     return run.one(worklist(model, texts, risks, shards, labels, shortlist, plan.worklist, device))
@@ -68,20 +68,24 @@ def comparison(
         stored, its_data = current.entry(out, "predict"), training_data(out, current)
         stored.verified()
         return run.one(compare.compare(data, new_risks, stored, learnt, margin, its_data))
-    from ehrpipe.stages import ingest, labels, shards, tokens
+    from ehrpipe.cohort.landmark_records import landmark_tokens
+    from ehrpipe.tables import ingest, tokens
+    from ehrpipe.tables.splits import SplitRule
 
     codes = current.entry(out, "vocabulary")
     records = [ingest.kept_rows(entry) for entry in new.entries(out, "ingest")]
     model = current.entry(out, history.model_label(current) or "")
     for entry in (*records, codes, model):
         entry.verified()
-    splits, parts = labels.Splits(config.splits, supplied=False), range(len(records))
+    splits, parts = SplitRule(config.splits, supplied=False), range(len(records))
     own_records = config.task.landmarks.kind != "visit_end"
     tokenised = run.all(
-        tokens.tokens(records[p], codes, splits, data.labels[p] if own_records else None).of(p)
+        landmark_tokens(records[p], codes, splits, data.labels[p]).of(p)
+        if own_records
+        else tokens.tokens(records[p], codes, splits).of(p)
         for p in parts
     )
-    sharded = run.all(shards.shards(records[p], tokenised[p], codes).of(p) for p in parts)
+    sharded = run.all(tokens.shards(records[p], tokenised[p], codes).of(p) for p in parts)
     risks = run.one(scores(model, sharded, data.labels, score.Wanted(()), config.training.device))
     return run.one(compare.compare(data, new_risks, risks, learnt, margin))
 

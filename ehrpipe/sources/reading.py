@@ -1,6 +1,6 @@
 """Reads a table: its files become typed rows, in partitions of subjects, under one dialect."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from ehrpipe.config.mapping import CROSSWALK, Events
+from ehrpipe.config.mapping import CROSSWALK, Events, Source
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job, stage
 from ehrpipe.errors import DataError, UsageError
@@ -30,6 +30,7 @@ from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.rows import FILE, RowReader
 from ehrpipe.store.entries import Entry, digest_of
+from ehrpipe.store.frames import Frames, InMemory
 from ehrpipe.threads import one_ahead
 
 Files = dict[int, BoundFile]  # by their number in the table
@@ -164,9 +165,9 @@ def load_part(entry: Entry[Any], partition: int) -> RowGroups:
 
 
 def _subjects_from_visits(
-    blocks: Iterable[pl.DataFrame], visits: Entry[Any]
+    blocks: Iterable[pl.DataFrame], visit_ids: Iterable[pl.DataFrame]
 ) -> Iterator[pl.DataFrame]:
-    links = pl.concat(read_ids(visits, "visit_id", "subject_id")).drop_nulls().unique()
+    links = pl.concat(visit_ids).drop_nulls().unique()
     links = links.filter(pl.col("visit_id").is_unique())
     for rows in blocks:
         linked = rows.drop("subject_id").join(links, "visit_id", "left", maintain_order="left")
@@ -179,6 +180,26 @@ def _counted(blocks: Iterable[pl.DataFrame], table: str) -> Iterator[pl.DataFram
         for rows in blocks:
             advance(len(rows))
             yield rows
+
+
+def read_in_memory(bound: BoundTable, visits: InMemory[ReadFacts] | None) -> InMemory[ReadFacts]:
+    """The whole table as the frame `rows`."""
+    frames = {}
+
+    def keep(blocks: Iterator[pl.DataFrame]) -> None:
+        if visits and isinstance(bound.table, Events) and bound.table.subject_from_visit:
+            ids = visits.frames["rows"].select("visit_id", "subject_id")
+            blocks = _subjects_from_visits(blocks, [ids])
+        frames["rows"] = pl.concat(blocks, rechunk=True)
+
+    crosswalk = bound.crosswalk and read_list(bound.crosswalk, ["from", "to"], "a crosswalk")
+    return InMemory(frames, read_rows(bound, keep, crosswalk))
+
+
+def can_be_built(source: Source, binding: Binding, reads: Mapping[str, Frames[ReadFacts]]) -> bool:
+    """There are subjects and visits, and only event tables have problems."""
+    has_rows = all(reads[name].facts.rows for name in ("subjects", "visits") if name in reads)
+    return has_rows and all(problem.table in source.events for problem in binding.problems)
 
 
 @stage(version=7)
@@ -201,9 +222,9 @@ def read(
 
     def write(blocks: Iterator[pl.DataFrame]) -> None:
         blocks = _counted(one_ahead(rows.drop(unmapped) for rows in blocks), bound.name)
-        write_buckets(
-            _subjects_from_visits(blocks, visits) if visits else blocks, partitions, folder
-        )
+        if visits:
+            blocks = _subjects_from_visits(blocks, read_ids(visits, "visit_id", "subject_id"))
+        write_buckets(blocks, partitions, folder)
 
     try:
         return read_rows(bound, write, crosswalk)
@@ -219,7 +240,7 @@ class Reading:
 
     binding: Binding
     entries: dict[str, Entry[ReadFacts]]
-    can_be_built: bool  # there are subjects and visits, and only event tables have problems
+    can_be_built: bool
 
     @property
     def file_names(self) -> dict[str, list[str]]:
@@ -269,9 +290,8 @@ def read_tables(run: Executor, plan: "Plan") -> Reading:
     for name in entries:
         for file in binding.tables[name].files:
             file.ensure_unchanged()  # the tables must all be of one delivery
-    has_rows = all(entries[n].facts.rows for n in ("subjects", "visits") if n in entries)
     return Reading(
         binding,
         {name: entries[name] for name in binding.tables if name in entries},
-        has_rows and all(problem.table in source.events for problem in binding.problems),
+        can_be_built(source, binding, entries),
     )

@@ -37,7 +37,7 @@ def reads_alike(out: Folder, new: Record, current: Record) -> bool:
     Any key of a mapping can change them, but for those that only give labels and splits.
     Records that an older release prepared cannot be tokenised again.
     """
-    from ehrpipe.stages.ingest import ingest  # needs Polars
+    from ehrpipe.tables.ingest import ingest
 
     def reading(record: Record) -> tuple[dict[str, Any], dict[str, str | None]]:
         mapping = to_tree(history.config_of(record).source)

@@ -8,16 +8,15 @@ from typing import Any
 
 import polars as pl
 
+from ehrpipe.cohort.labelling import LabelFacts
 from ehrpipe.config.settings import Range
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
-from ehrpipe.stages.labels import LabelFacts
-from ehrpipe.stages.tokens import TokenFacts
-from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import RECORD_VISITS, read_all_frames, write_frame
 from ehrpipe.tables.code_enums import count_codes
-from ehrpipe.tables.tokens import to_shard
+from ehrpipe.tables.fit_vocabulary import VocabularyFacts
+from ehrpipe.tables.tokens import TokenFacts, to_shard
 from ehrpipe.tensors.shards import SPLITS, Shard
 from ehrpipe.tensors.vocabulary import UNK, Vocabulary
 from ehrpipe.tensors.windows import WindowRule, plan_windows

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule
+from ehrpipe.cohort.partition import partition_tables
 from ehrpipe.cohort.worklist import Shortlist
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import Source
@@ -25,12 +26,11 @@ from ehrpipe.results.wording import (
 )
 from ehrpipe.sources.reading import ReadFacts
 from ehrpipe.stages.gate import GateFacts, Partition, unknown_codes
-from ehrpipe.stages.ingest import IngestFacts
-from ehrpipe.stages.labels import partition_tables
-from ehrpipe.stages.vocabulary import VocabularyFacts
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.frames import read_frame, scan_frame, write_frame
-from ehrpipe.tables.vocabulary import tally
+from ehrpipe.tables.fit_vocabulary import VocabularyFacts, tally
+from ehrpipe.tables.ingest import IngestFacts
+from ehrpipe.tables.ledger import with_cohort_table
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import cohort, delivery, leaks, like_training, shapes
 from ehrpipe.validation.checks import Measure, sum_measures
@@ -55,6 +55,7 @@ class StageOutputs:
     partitions: list[Partition]
     gates: list[Entry[GateFacts]]
     shortlist: Shortlist | None  # for a worklist
+    cohort_tables: list[Entry[Any]]
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,8 @@ def profile(
     scoring = results.follow_up.rule == "unknown"
     ingested, gates = results.ingests, results.gates
     ingests = [entry.facts.counts for entry in ingested]
+    for p, listed in enumerate(results.cohort_tables):
+        ingests[p] = with_cohort_table(ingests[p], listed.facts.counts)
     labelled = [part.labels.facts.counts for part in results.partitions]
     reads = {name: vars(entry.facts) for name, entry in results.reads.items()}
     ledger = delivery.build_ledger(reads, ingests)

@@ -1,23 +1,41 @@
-"""The tables inside entries: compressed Arrow files.
+"""The tables that a stage gives: compressed Arrow files in its entry, or frames in memory.
 
 Within a partition a code is an Enum of that partition's own codes. It is stored as integers, with
 the names in a file beside them, and rows of several partitions meet only as text.
 """
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import polars as pl
 
 from ehrpipe.store.arrow import column_names, read_table, write_table
-from ehrpipe.store.entries import Entry
+from ehrpipe.store.entries import Entry, Facts
 
 CODE_AS_TEXT = pl.col("^code$").cast(pl.String)
 
 RECORD_VISITS = "record_visits"  # stored with the tokens, where each landmark has its own record
 
 _PARQUET = ("labels", "predictions")  # these are also read by others' tools
+
+
+@dataclass(frozen=True)
+class InMemory(Generic[Facts]):
+    """What a stage stores, before it is stored. The functions below read it as they do an entry."""
+
+    frames: dict[str, pl.DataFrame]
+    facts: Facts
+
+    def store(self, folder: Path) -> Facts:
+        for name, frame in self.frames.items():
+            write_frame(frame, folder, name)
+        return self.facts
+
+
+Frames = Entry[Facts] | InMemory[Facts]
+Either = TypeVar("Either", bound=Frames[Any])
 
 
 def _file(name: str) -> str:
@@ -72,24 +90,34 @@ def _code_names(entry: Entry[Any], name: str, columns: tuple[str, ...]) -> pl.Se
     return _read(entry, f"{name}-codes").to_series()
 
 
-def scan_frame(entry: Entry[Any], name: str, *columns: str) -> pl.LazyFrame:
+def scan_frame(entry: Frames[Any], name: str, *columns: str) -> pl.LazyFrame:
+    if isinstance(entry, InMemory):
+        return read_frame(entry, name, *columns).lazy()
     rows, names = _scan(entry, name, *columns), _code_names(entry, name, columns)
     return rows if names is None else rows.with_columns(pl.col("code").cat.to(pl.Enum(names)))
 
 
 def read_frame(
-    entry: Entry[Any], name: str, *columns: str, without: Collection[str] = ()
+    entry: Frames[Any], name: str, *columns: str, without: Collection[str] = ()
 ) -> pl.DataFrame:
     """Unpacking takes time, above all that of times, so leave out the columns that are not used."""
+    if isinstance(entry, InMemory):
+        return entry.frames[name].select(columns or pl.all()).drop(without)
     if without:
         columns = tuple(c for c in column_names(entry.file(_file(name))) if c not in without)
     rows, names = _read(entry, name, *columns), _code_names(entry, name, columns)
     return rows if names is None else rows.with_columns(enum_at(names, rows["code"]))
 
 
-def read_all_frames(entry: Entry[Any]) -> dict[str, pl.DataFrame]:
+def _frame_names(entry: Frames[Any]) -> list[str]:
+    if isinstance(entry, InMemory):
+        return list(entry.frames)
     names = (Path(file).stem for file in entry.files if file == _file(Path(file).stem))
-    return {name: read_frame(entry, name) for name in names if not name.endswith("-codes")}
+    return [name for name in names if not name.endswith("-codes")]
+
+
+def read_all_frames(entry: Frames[Any]) -> dict[str, pl.DataFrame]:
+    return {name: read_frame(entry, name) for name in _frame_names(entry)}
 
 
 def verified_frame(entry: Entry[Any], name: str) -> pl.DataFrame:
@@ -98,9 +126,9 @@ def verified_frame(entry: Entry[Any], name: str) -> pl.DataFrame:
     return read_frame(entry, name)
 
 
-def visits_of_tokens(records: Entry[Any], tokens: Entry[Any]) -> tuple[Entry[Any], str]:
+def visits_of_tokens(kept: Either, tokens: Either) -> tuple[Either, str]:
     """The entry and the name of the frame that the tokens' `visit_index` points into."""
-    return (tokens, RECORD_VISITS) if _file(RECORD_VISITS) in tokens.files else (records, "visits")
+    return (tokens, RECORD_VISITS) if RECORD_VISITS in _frame_names(tokens) else (kept, "visits")
 
 
 def only_frames(entry: Entry[Any], *names: str) -> Entry[None]:

@@ -22,9 +22,9 @@ def refuse_files_of_others(folder: Path, names: Iterable[str], ours: Written) ->
         path, digests = folder / name, ours.get(name, [])
         if blocking := next((parent for parent in path.parents if parent.is_file()), None):
             path = blocking
-        elif not os.path.lexists(path):
-            continue
-        elif path.is_file() and (digests is None or (digests and file_digest(path) in digests)):
+        elif not os.path.lexists(path) or (
+            path.is_file() and (digests is None or (digests and file_digest(path) in digests))
+        ):
             continue
         raise UsageError(
             f"{path}: is not as ehrpipe wrote it, and will not be replaced. "

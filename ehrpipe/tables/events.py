@@ -4,20 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
+import numpy as np
 import polars as pl
 
 from ehrpipe.config.mapping import Events
+from ehrpipe.indices import opens_run, stable_order
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.row_groups import RowGroups
+from ehrpipe.tables.code_enums import as_enum, in_sequence, sequence_keys
 from ehrpipe.tables.ledger import Lines
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day, start_of_day
-from ehrpipe.tables.repeats import RESULT
 from ehrpipe.tables.subjects import mark_repeats, outside_life, with_subject
-from ehrpipe.tables.visits import LINKED, Stays, holding_slots
+from ehrpipe.tables.visits import LINKED, SettledStays, holding_slots
 
 # For those of some visit IDs that any subject has: `visit_id`, and the earliest `start` with it.
 FirstStarts = Callable[[pl.Series], pl.DataFrame]
+
+# What a row says besides its code. `>50` is the value 50 with the bound 1, `<5` has the bound -1,
+# and `positive` is a text with no value.
+RESULT = {"value": pl.Float32, "value_bound": pl.Int8, "value_text": pl.String, "unit": pl.String}
 
 _SLOT = pl.col("slot")
 # An event's date is its own midnight, and a stay's `end` is its latest instant.
@@ -70,7 +76,7 @@ class Placed:
 
 
 def _linked(
-    groups: RowGroups, states: pl.DataFrame, stays: Stays, first_starts: FirstStarts
+    groups: RowGroups, states: pl.DataFrame, stays: SettledStays, first_starts: FirstStarts
 ) -> pl.DataFrame:
     """The rows, with what their IDs lead to."""
     heads = with_subject(groups.heads, states).join(
@@ -120,7 +126,7 @@ def place_events(
     block: Events,
     rank: int,
     states: pl.DataFrame,
-    stays: Stays,
+    stays: SettledStays,
     first_starts: FirstStarts,
 ) -> Placed:
     rows = _linked(groups, states, stays, first_starts)
@@ -226,7 +232,7 @@ def _link_counts(rows: pl.DataFrame) -> dict[str, int]:
     ).row(0, named=True)
 
 
-def _in_visits(rows: pl.DataFrame, stays: Stays) -> pl.DataFrame:
+def _in_visits(rows: pl.DataFrame, stays: SettledStays) -> pl.DataFrame:
     """Finds a stay for events that their link gave none, and withholds those of open stays."""
     holds = pl.col("stale_at") > START.time
     holding, hollow = stays.kept.filter(holds), stays.kept.remove(holds)["slot"]
@@ -249,3 +255,44 @@ def open_day_visits(events: pl.DataFrame, first_slot: int) -> tuple[pl.DataFrame
     days = alone.select("subject_id", "end").unique().with_row_index("slot", first_slot)
     alone = alone.join(days, ["subject_id", "end"], maintain_order="left").select(events.columns)
     return pl.concat([events.filter(_SLOT.is_not_null()), alone]).drop("subject_id"), days
+
+
+def compact(rows: pl.DataFrame) -> pl.DataFrame:
+    """With its texts as Enums, which take a byte or two a row."""
+    return rows.with_columns(
+        as_enum(rows[name])
+        if name == "code" or rows[name].count()
+        else pl.lit(None, pl.Enum([])).alias(name)  # a constant is free to gather
+        for name in ("code", "value_text", "unit")
+    )
+
+
+def without_repeats(events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The events by visit, block, code and time, and the `block`, `file` and `line` of repeats.
+
+    A repeat has the visit, code, time and result of another row, in the same block or an earlier
+    one. The events that are left do not depend on the order of the files.
+    """
+    events = compact(events).rechunk()
+    key = sequence_keys(events, one_block_a_code=True)
+    order = stable_order(key)
+    follows = ~opens_run(key[order])
+    # Sorting on many columns is slow, so only codes with several rows in a visit go through it.
+    contested = follows | np.append(follows[1:], False)
+    rows = order[contested]
+    filled = [name for name in (*RESULT, "occurred_at") if events[name].count()]
+    same = ["key", "time", *filled, "time_is_date"]
+    ranked = (
+        events.select(*same[1:], "block")[rows]
+        .with_columns(time=EVENT.earliest)
+        .with_columns(row=rows, key=key[rows])
+        .sort(*same, "block", "row")
+        .select("row", repeat=pl.all_horizontal(pl.col(same).eq_missing(pl.col(same).shift())))
+    )
+    order[contested] = ranked["row"].to_numpy()
+    repeats = np.zeros(len(order), dtype=bool)
+    repeats[contested] = ranked["repeat"].to_numpy()
+    return (
+        in_sequence(events[order[~repeats]]),
+        events.select("block", "file", "line")[order[repeats]],
+    )

@@ -7,46 +7,58 @@ events     every result in a visit, with the time at which it became known
 unrolled   the events whose codes were shortened or crossed, under the codes that they had before
 traits     results with no time, known from the start
 withheld   events in no visit's input: those of open stays, and of `input: false` blocks
+
+It knows no task, so every task of a data set shares its entries.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from ehrpipe.config.mapping import Source
+from ehrpipe.engine.stage import stage
+from ehrpipe.sources.reading import load_part, read_ids
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
-from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.tables.clocks import events_on_stay_clocks, on_stay_clocks, stay_clocks
+from ehrpipe.sources.row_groups import RowGroups, earliest_starts
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.frames import InMemory
 from ehrpipe.tables.code_enums import concat_coded
-from ehrpipe.tables.deaths import Tables, with_death_days
 from ehrpipe.tables.events import (
     NO_EVENTS,
     NO_WITHHELD,
+    RESULT,
     FirstStarts,
     Placed,
+    compact,
     open_day_visits,
     place_events,
+    without_repeats,
 )
 from ehrpipe.tables.ledger import LINE, Lines, kept_once
 from ehrpipe.tables.moments import END, EVENT, START
-from ehrpipe.tables.repeats import RESULT, compact, without_repeats
 from ehrpipe.tables.splits import settle_splits
 from ehrpipe.tables.subjects import (
+    Tables,
     mark_repeats,
-    outside_life,
     settle_subjects,
+    with_death_days,
     with_sex_from_traits,
     with_subject,
 )
 from ehrpipe.tables.visits import (
     NO_VISIT_ROWS,
     count_unclosed,
+    events_on_stay_clocks,
+    on_stay_clocks,
     settle_stays,
+    stay_clocks,
     timeline,
     without_provisional_ends,
 )
+from ehrpipe.validation.contracts import validated
 
 _EVENT = (
     pl.col("visit_index", "block", "code", *RESULT),
@@ -62,9 +74,10 @@ _NO_SPLITS = {
 
 
 @dataclass(frozen=True)
-class Ingested:
-    frames: dict[str, pl.DataFrame]
-    facts: dict[str, Any]
+class IngestFacts:
+    counts: dict[str, Any]  # the ledger, and what the checks need
+    supplied: int  # subjects whose split was delivered
+    may_train: int  # those whom the delivered splits put in train, or leave out
 
 
 def _settle_periods(rows: pl.DataFrame) -> pl.DataFrame:
@@ -78,12 +91,6 @@ def _settle_periods(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _settle_landmarks(rows: pl.DataFrame) -> pl.DataFrame:
-    faults = (Reason.MISSING_TIME.where(EVENT.time.is_null()), *outside_life(EVENT.day))
-    rows = rows.with_columns(first_reason("reason", *faults))
-    return mark_repeats(rows, "subject_id", EVENT.latest.alias("instant"))
-
-
 def _settle_others(
     source: Source, tables: Tables, states: pl.DataFrame, files: Mapping[str, list[str]]
 ) -> Tables:
@@ -92,7 +99,6 @@ def _settle_others(
     rules: dict[str, Callable[[pl.DataFrame], pl.DataFrame]] = {
         "deaths": lambda rows: mark_repeats(rows, "subject_id"),
         "follow_up": _settle_periods,
-        "landmarks": _settle_landmarks,
         "splits": lambda rows: settle_splits(rows, files["splits"], hold_out_others=hold_out),
     }
     return {
@@ -118,12 +124,12 @@ def _block_lines(placed: Placed, rank: int, events: pl.DataFrame, repeats: pl.Da
     return Lines(pl.concat([own(events), kept]), pl.concat([set_aside, again]))
 
 
-def ingest(
+def settle_partition(
     source: Source,
     load: Callable[[str], RowGroups],
     files: Mapping[str, list[str]],
     first_starts: FirstStarts,
-) -> Ingested:
+) -> InMemory[IngestFacts]:
     """`files` names the tables that are present; `load` gives one's rows."""
     small = {name: load(name).rows() for name in files if name not in source.events}
     clocks = stay_clocks(small.get("visits"))
@@ -174,24 +180,23 @@ def ingest(
     chosen = settled.get("splits", pl.DataFrame(schema=_NO_SPLITS)).filter(IS_KEPT)
     supplied = chosen.select("subject_id", supplied_split="split")
     periods = settled.get("follow_up", NO_VISIT_ROWS).filter(IS_KEPT)
-    listed = settled["landmarks"].filter(IS_KEPT) if "landmarks" in settled else NO_EVENTS
     withheld = (
         pl.concat([NO_WITHHELD, *(b.withheld for b in placed.values())]).unique().sort(pl.all())
     )
     frames = {
         "subjects": people.join(supplied, "subject_id", "left", maintain_order="left"),
-        "stays": stays.kept.drop("slot"),
+        "stays": stays.kept.drop("slot").rename({"visit_id": "source_visit_id"}),
         "visits": visits.drop("slot"),
         "events": events.select(_EVENT),
         "unrolled": compact(unrolled.select(_EVENT).unique().sort(pl.all())),
         "traits": traits,
         "periods": periods.select("subject_id", "start", "end", "end_is_date").sort(pl.all()),
-        "cohort_table": listed.select("subject_id", "time", "time_is_date").sort(pl.all()),
         "withheld": withheld,
         "units": _units(events, traits, withheld.filter("is_input")),
+        "subject_states": subjects.states.sort("subject_id"),
         "set_aside": pl.concat(lines[name].spelled_out(name, files[name]) for name in files),
     }
-    facts = {
+    counts = {
         "ledger": {name: lines[name].counts() for name in files},
         "kept_once": kept_once(lines, files),
         "doubts": death_counts
@@ -209,7 +214,9 @@ def ingest(
         "deaths": subjects.kept["death"].count(),
         "deaths_recorded": subjects.deaths_recorded,
     }
-    return Ingested(frames, facts)
+    splits = frames["subjects"]["supplied_split"]
+    may_train = int((splits.fill_null("train") == "train").sum())
+    return InMemory(frames, IngestFacts(counts, splits.count(), may_train))
 
 
 def _units(*results: pl.DataFrame) -> pl.DataFrame:
@@ -223,3 +230,42 @@ def _units(*results: pl.DataFrame) -> pl.DataFrame:
         for rows in results
     )
     return pl.concat(counts).group_by("code", "unit").sum().sort("code", "unit")
+
+
+# Of the frames, those that say nothing of the kept rows. Their line numbers shift, for one, when
+# other subjects change.
+NOT_KEPT = ("set_aside", "subject_states")
+
+
+def kept_rows(ingested: Entry[Any]) -> Entry[None]:
+    return ingested.without(*(f"{name}.arrow" for name in NOT_KEPT))
+
+
+def checked_rows(rows: Entry[None], partition: int) -> RowGroups:
+    groups = load_part(rows, partition)
+    validated("row_keys", groups.heads)
+    validated("row_cells", groups.own)
+    return groups
+
+
+@stage(version=4)
+def ingest(
+    folder: Path,
+    mapping: Source,
+    rows: Mapping[str, Entry[None]],
+    file_names: Mapping[str, list[str]],
+    all_visits: Entry[Any] | None,
+    partition: int,
+) -> IngestFacts:
+    def first_starts(ids: pl.Series) -> pl.DataFrame:
+        """An event can name the visit of a subject in another partition."""
+        assert all_visits
+        return earliest_starts(read_ids(all_visits, "visit_id", "own"), ids)
+
+    def load(table: str) -> RowGroups:
+        return checked_rows(rows[table], partition)
+
+    ingested = settle_partition(mapping, load, file_names, first_starts)
+    for name in NOT_KEPT:  # the gate checks the others
+        validated(name, ingested.frames[name])
+    return ingested.store(folder)

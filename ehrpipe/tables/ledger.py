@@ -1,12 +1,18 @@
 """What became of each line of a table: kept, or set aside for a reason."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from ehrpipe.sources.reasons import IS_KEPT, NAMES, Reason
+from ehrpipe.engine.stage import stage
+from ehrpipe.sources.reasons import FAULTS, IS_KEPT, NAMES, Reason
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.folder import FAULTY_ROWS, REJECTS
+from ehrpipe.store.frames import for_spreadsheets, scan_frame
 
 LINE = ["file", "line"]
 
@@ -64,3 +70,19 @@ def kept_once(lines: Mapping[str, Lines], files: Mapping[str, Sequence[str]]) ->
         else len(lines[first].kept)
         for first, *others in readers.values()
     }
+
+
+def with_cohort_table(counts: dict[str, Any], of_table: dict[str, Any]) -> dict[str, Any]:
+    """A partition's counts from `ingest`, and those from the stage `cohort_table`, as one."""
+    kept = Counter(counts["kept_once"])
+    kept.update(of_table["kept_once"])
+    return counts | {"ledger": counts["ledger"] | of_table["ledger"], "kept_once": dict(kept)}
+
+
+@stage(version=1)
+def rejects(folder: Path, rows_set_aside: Sequence[Entry[None]]) -> None:
+    """The file, line and reason of every row that was set aside."""
+    rows = pl.concat(scan_frame(entry, "set_aside") for entry in rows_set_aside)
+    rows.sink_parquet(folder / REJECTS, row_group_size=2**18)
+    faulty = rows.filter(pl.col("reason").is_in(FAULTS)).sort("table", "file", "line")
+    faulty.with_columns(map(for_spreadsheets, ("table", "file"))).sink_csv(folder / FAULTY_ROWS)

@@ -1,7 +1,9 @@
 """Each subject's split. It depends on that subject's own rows and the settings alone."""
 
 import hashlib
+from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -10,6 +12,7 @@ from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
+from ehrpipe.store.frames import Frames, read_frame, scan_frame
 from ehrpipe.tables.moments import START
 from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats
 
@@ -44,7 +47,7 @@ def is_at_held_out_site(settings: SplitSettings) -> pl.Expr:
     return pl.all_horizontal(tests).fill_null(False)
 
 
-def with_splits(
+def _with_splits(
     subjects: pl.DataFrame, stays: pl.LazyFrame, settings: SplitSettings, *, supplied: bool
 ) -> pl.DataFrame:
     """Adds `split`. Subjects that the supplied splits leave out fall to the hash.
@@ -76,6 +79,21 @@ def with_splits(
             listed if supplied else pl.when(listed == "held_out").then(listed), split
         )
     return subjects.with_columns(split=split)
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    """How subjects are split: as delivered, where that leaves some to train on, or by settings."""
+
+    settings: SplitSettings
+    supplied: bool
+    evaluated_from: datetime | None = None  # then all are held out, from this time on
+
+    def subjects(self, kept: Frames[Any]) -> pl.DataFrame:
+        subjects, stays = read_frame(kept, "subjects"), scan_frame(kept, "stays")
+        if self.evaluated_from:
+            return subjects.with_columns(split=pl.lit("held_out"))
+        return _with_splits(subjects, stays, self.settings, supplied=self.supplied)
 
 
 def settle_splits(rows: pl.DataFrame, files: list[str], *, hold_out_others: bool) -> pl.DataFrame:

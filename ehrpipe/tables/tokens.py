@@ -3,18 +3,28 @@
 A token stands for all the rows of one code in one visit.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from ehrpipe.engine.stage import stage
 from ehrpipe.indices import Indices, is_sorted, offsets_of, run_offsets, spans, stable_order
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.frames import (
+    Frames,
+    InMemory,
+    read_frame,
+    visits_of_tokens,
+)
 from ehrpipe.tables.code_enums import code_names, sequence_keys, with_more_names
 from ehrpipe.tables.moments import END, START, Moment
+from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.values import normal_scores, settle_results, token_codes
-from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES, Shard
+from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES, Shard, write_shard
 from ehrpipe.tensors.vocabulary import (
     DAY_VISIT,
     EMPTY,
@@ -270,3 +280,56 @@ def _ids(names: pl.Series, listed: tuple[str, ...], first: int, *, default: int)
         default=default,
         return_dtype=pl.Int32,
     )
+
+
+@dataclass(frozen=True)
+class TokenFacts:
+    tokens: int
+
+
+@dataclass(frozen=True)
+class ShardFacts:
+    subjects: int
+    visits: int
+    tokens: int
+
+
+def tokenise(
+    kept: Frames[Any], vocabulary: Vocabulary, splits: SplitRule, shortlisted: Frames[Any] | None
+) -> InMemory[TokenFacts]:
+    """With the labels of a worklist as `shortlisted`, other subjects' events are left out."""
+    visits, events = read_frame(kept, "visits"), read_frame(kept, "events")
+    if shortlisted:
+        listed = read_frame(shortlisted, "labels")["subject_id"].implode()
+        events = events.filter(visits["subject_id"].is_in(listed).gather(events["visit_index"]))
+    rows = token_rows(visits, events, vocabulary)
+    return InMemory({"tokens": rows, "subjects": splits.subjects(kept)}, TokenFacts(len(rows)))
+
+
+def shard_of(kept: Frames[Any], tokenised: Frames[Any], vocabulary: Vocabulary) -> Shard:
+    rows = read_frame(tokenised, "tokens", without=NOT_IN_SHARDS)
+    visits = read_frame(*visits_of_tokens(kept, tokenised))
+    # A format 1 folder, which `inspect` may be reading, has no traits.
+    traits = pl.DataFrame() if vocabulary.bins_only else read_frame(kept, "traits")
+    return to_shard(rows, visits, read_frame(tokenised, "subjects"), traits, vocabulary)
+
+
+@stage(version=4)
+def tokens(
+    folder: Path,
+    kept_rows: Entry[None],
+    vocabulary: Entry[Any],
+    splits: SplitRule,
+    shortlisted: Entry[None] | None = None,
+) -> TokenFacts:
+    known = Vocabulary.load(vocabulary.folder)
+    return tokenise(kept_rows, known, splits, shortlisted).store(folder)
+
+
+@stage(version=2)
+def shards(
+    folder: Path, kept_rows: Entry[None], tokens: Entry[Any], vocabulary: Entry[Any]
+) -> ShardFacts:
+    shard = shard_of(kept_rows, tokens, Vocabulary.load(vocabulary.folder))
+    write_shard(shard, folder)
+    return ShardFacts(len(shard.split), len(shard.gap_days), len(shard.codes))

@@ -183,5 +183,5 @@ def value_measures(values: pl.DataFrame, units: pl.DataFrame) -> Iterator[Measur
 
 def shared_visit_ids(stays: pl.LazyFrame) -> Measure:
     # Among kept stays a subject has an ID once, so an ID that repeats is shared.
-    ids = stays.select(pl.col("visit_id").drop_nulls()).collect().to_series()
+    ids = stays.select(pl.col("source_visit_id").drop_nulls()).collect().to_series()
     return Measure("shared_visit_ids", ids.filter(ids.is_duplicated()).n_unique(), ids.n_unique())

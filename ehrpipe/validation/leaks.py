@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.indices import Indices, opens_run, sorted_pairs
-from ehrpipe.tables.grouped import earliest_from_here
-from ehrpipe.tables.moments import NEVER
+from ehrpipe.tables.moments import NEVER, earliest_from_here
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
 from ehrpipe.validation.checks import Measure, list_names, sum_measures

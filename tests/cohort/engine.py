@@ -1,62 +1,24 @@
-"""The cohort rules on a small delivery, without the store and the gate."""
-
-from dataclasses import dataclass
+"""A task's landmarks on a small delivery, in forms that a test can spell out."""
 
 import polars as pl
 
-from ehrpipe.cohort.follow_up import FollowUpRule, settle_follow_up
-from ehrpipe.cohort.labels import build_labels
-from ehrpipe.cohort.landmark_records import record_tokens
-from ehrpipe.cohort.partition import PartitionTables
-from ehrpipe.config.task import Task
+from ehrpipe.graphs.memory import Chain
 from ehrpipe.results.tables import per_outcome
-from ehrpipe.tables.splits import with_splits
-from ehrpipe.tables.tokens import token_rows
-from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
+from ehrpipe.tables.ledger import with_cohort_table
 from tests.deliveries import MAPPING, deliver
 from tests.engine import planned
-from tests.tables.ingesting import ingested
 
 
-def labelled(frames, config, *, scoring=False):
-    """The partition's tables, the rule of follow-up, the label rows and their facts."""
-    ends = config.source.follow_up_ends
-    tables = PartitionTables(
-        with_splits(frames["subjects"], frames["stays"].lazy(), config.splits, supplied=False),
-        *(frames[name] for name in ("stays", "visits", "periods", "withheld", "cohort_table")),
-        frames["traits"],
-        frames["events"].lazy(),
-        frames["unrolled"].lazy(),
-        has_visit_table=config.source.visits is not None,
-    )
-    rule = settle_follow_up(
-        config.source, config.task, [tables], has_periods=bool(ends.periods), scoring=scoring
-    )
-    return tables, rule, *build_labels(tables, config.task, rule, config.splits)
-
-
-def records(tables, labels, task):
-    """For each landmark, the codes of each visit that the model is given."""
-    vocabulary = Vocabulary(SPECIAL_CODES)
-    if task.landmarks.kind == "visit_end":
-        tokens = token_rows(tables.visits, tables.events.collect(), vocabulary)
-    else:
-        _, tokens = record_tokens(tables, labels, vocabulary)
-    codes = tokens.group_by("visit_index", maintain_order=True).agg("code")["code"].to_list()
-    return [
-        [sorted(visit) for visit in codes[last - number : last + 1]]
-        for last, number in labels.select("visit_index", "visit_id").rows()
-    ]
-
-
-@dataclass(frozen=True)
 class Study:
-    task: Task
-    ledger: dict
-    tables: PartitionTables
-    rule: FollowUpRule
-    labels: pl.DataFrame
-    facts: dict
+    def __init__(self, data, *overrides, scoring=False):
+        self.chain = Chain(planned(data, *overrides), scoring)
+        self.task = self.chain.plan.config.task
+        self.labels, self.facts = self.chain.labels.frames["labels"], self.chain.labels.facts.counts
+
+    @property
+    def counts(self):
+        counts, listed = self.chain.ingested.facts.counts, self.chain.cohort_table
+        return with_cohort_table(counts, listed.facts.counts) if listed else counts
 
     @property
     def times(self):
@@ -66,7 +28,14 @@ class Study:
 
     @property
     def inputs(self):
-        return records(self.tables, self.labels, self.task)
+        """For each landmark, the codes of each visit that the model is given, without bins."""
+        code = pl.col("code").cast(pl.String).str.replace(r"//Q\d+$", "")
+        visits = self.chain.tokens.frames["tokens"].group_by("visit_index", maintain_order=True)
+        codes = visits.agg(code)["code"].to_list()
+        return [
+            [sorted(visit) for visit in codes[last - number : last + 1]]
+            for last, number in self.labels.select("visit_index", "visit_id").rows()
+        ]
 
     def fates(self, outcome=None):
         rows = per_outcome(self.labels, self.task.outcome_names)
@@ -77,8 +46,4 @@ class Study:
 def small_study(folder, task, *overrides, scoring=False, **tables):
     """A task, written as YAML, on tables written as text."""
     mapping = f"{MAPPING}task: {{horizons_days: 30, {task}}}"
-    data = deliver(folder, mapping, **tables)
-    config, result = planned(data, *overrides).config, ingested(data, *overrides)
-    return Study(
-        config.task, result.facts["ledger"], *labelled(result.frames, config, scoring=scoring)
-    )
+    return Study(deliver(folder, mapping, **tables), *overrides, scoring=scoring)

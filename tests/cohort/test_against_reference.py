@@ -6,12 +6,10 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
-from tests.cohort.engine import labelled, records
+from tests.cohort.engine import Study
 from tests.cohort.reference import Export, Listed, Period, Stay, Subject, study
 from tests.deliveries import deliver
-from tests.engine import planned
 from tests.reference import Event, day
-from tests.tables.ingesting import ingested
 
 # Few days and hours, so that ties, overlaps, transfers and birthdays are the rule.
 FIRST_DAY = date(2020, 2, 24)
@@ -144,8 +142,8 @@ def test_the_engine_agrees_with_the_plain_reference(tmp_path, kind, random):
     export, mapping = messy_export(random), random_study(random, kind)
     texts = {name: as_text(rows) for name, rows in export._asdict().items()}
     data = deliver(tmp_path, yaml.safe_dump(mapping, sort_keys=False), **texts)
-    config = planned(data).config
-    tables, _, labels, facts = labelled(ingested(data).frames, config)
+    engine = Study(data)
+    config, labels = engine.chain.plan.config, engine.labels
     expected = list(study(export, config))
 
     named = labels.select("subject_id", "prediction_time", "split", "source_visit_id")
@@ -155,6 +153,6 @@ def test_the_engine_agrees_with_the_plain_reference(tmp_path, kind, random):
         found = labels.select("subject_id", "prediction_time", *outcome_columns(number)).rows()
         for row, (days, event) in zip(found, wanted, strict=True):
             assert row[2:] == (pytest.approx(days), event), (name, row)
-    assert records(tables, labels, config.task) == [row.record for row in expected]
-    left = facts["attrition"][-1]
+    assert engine.inputs == [row.record for row in expected]
+    left = engine.facts["attrition"][-1]
     assert (left["subjects"], left["landmarks"]) == (labels["subject_id"].n_unique(), len(labels))

@@ -20,7 +20,7 @@ TABLES = {
 
 
 def measures(study):
-    found = follow_up_measures(study.task, study.rule, [study.facts])
+    found = follow_up_measures(study.task, study.chain.follow_up, [study.facts])
     return {measure.name: measure for measure in found}
 
 
@@ -44,7 +44,7 @@ def test_an_open_period_ends_when_stated_or_with_the_data(tmp_path, end, until, 
     periods = f"id,from,to\na,2020-01-01,{end}"
     study = small_study(tmp_path, *YEAR, PERIODS % until, periods=periods, **TABLES)
     assert study.fates()[0] == (days, 0)
-    assert study.ledger["follow_up"] == {"kept": 1, "set_aside": {}}
+    assert study.counts["ledger"]["follow_up"] == {"kept": 1, "set_aside": {}}
 
 
 def test_a_stray_future_date_does_not_move_the_end_of_the_data(tmp_path):
@@ -59,7 +59,7 @@ def test_visits_that_are_planned_do_not_move_the_end_of_the_data(tmp_path):
     days += [date.today() + timedelta(10 + n) for n in range(4)]
     visits = "\n".join(["id,visit,start,end", *(f"a,{day},{day},{day}" for day in days)])
     study = small_study(tmp_path, *YEAR, "source.follow_up_ends=end_of_data", visits=visits)
-    assert (study.fates()[0], study.rule.strays) == ((19, 0), 4)
+    assert (study.fates()[0], study.chain.follow_up.strays) == ((19, 0), 4)
 
 
 @pytest.mark.parametrize(("is_derived", "alike"), [(True, 8), (False, 0)])

@@ -1,14 +1,13 @@
 """Rows whose own time lies before the moment at which anyone knew them."""
 
+from dataclasses import replace
+
 import pytest
 
-from ehrpipe.engine.plan import make_plan
-from ehrpipe.engine.request import Request
 from ehrpipe.errors import DataError
-from ehrpipe.tables.splits import with_splits
-from tests.cohort.engine import labelled, small_study
+from tests.cohort.engine import Study, small_study
 from tests.deliveries import deliver, validate
-from tests.tables.ingesting import ingested
+from tests.engine import chain, ingested
 
 BLOCK = "source.events.events"
 AT_24H = "landmarks: {after_visit_start: [24h]}"
@@ -35,7 +34,10 @@ def test_an_outcome_counts_from_its_sample_and_the_delay_makes_no_row_faulty(tmp
         visits=STAY.replace("05 08:00", "05 23:00"),
         events="id,visit,code,taken,reported\na,v1,K,2020-01-05 20:00,",
     )
-    assert (study.fates(), study.ledger["events"]) == ([(3.5, 1)], {"kept": 1, "set_aside": {}})
+    assert (study.fates(), study.counts["ledger"]["events"]) == (
+        [(3.5, 1)],
+        {"kept": 1, "set_aside": {}},
+    )
 
 
 def omop(folder, task, conditions, visits="11,1,9201,2020-03-01,2020-03-20,0"):
@@ -54,10 +56,6 @@ def omop(folder, task, conditions, visits="11,1,9201,2020-03-01,2020-03-20,0"):
 CONDITION = "person_id,visit_occurrence_id,condition_concept_id,condition_start_date"
 
 
-def omop_study(data):
-    return labelled(ingested(data).frames, make_plan(Request(data)).config)
-
-
 @pytest.mark.parametrize(
     ("status", "known"), [("32896", "03-20"), ("0", "03-20"), ("", "03-20"), ("32890", "03-01")]
 )
@@ -66,9 +64,12 @@ def test_an_omop_condition_is_known_at_discharge_unless_its_status_says_sooner(
 ):
     conditions = f"{CONDITION},condition_status_concept_id\n1,11,7,2020-03-01,{status}"
     data = omop(tmp_path, f"{{{AT_24H}, outcome: {{codes: DX//7}}}}", conditions)
-    tables, _, labels, _ = omop_study(data)
-    assert tables.events.collect()["known_at"].dt.strftime("%m-%d").to_list() == [known]
-    assert labels.is_empty()  # it began before the landmark, so it is no new case at discharge
+    study = Study(data)
+    events = study.chain.ingested.frames["events"]
+    assert events["known_at"].dt.strftime("%m-%d").to_list() == [known]
+    assert (
+        study.labels.is_empty()
+    )  # it began before the landmark, so it is no new case at discharge
 
 
 @pytest.mark.slow
@@ -83,7 +84,7 @@ def test_omop_conditions_with_no_status_are_refused_for_a_prediction_during_the_
 )
 def test_every_inpatient_concept_of_omop_is_a_readmission(tmp_path, kind, fate):
     visits = f"11,1,9201,2020-03-01,2020-03-20,0\n12,1,{kind},2020-03-30,2020-04-02,0"
-    labels = omop_study(omop(tmp_path, "readmission", CONDITION, visits))[2]
+    labels = Study(omop(tmp_path, "readmission", CONDITION, visits)).labels
     assert labels["duration_days", "event"].row(0) == fate
 
 
@@ -96,8 +97,11 @@ def test_a_trait_with_two_results_is_set_aside_and_counted(tmp_path):
     events = "id,code,value\na,care,full\na,care,comfort\na,height,170\na,height,170\na,height,"
     found = ingested(deliver(tmp_path, events=events), f"{BLOCK}.untimed_is_static=true")
     assert set(found.frames["traits"]["code"]) == {"height"}
-    assert found.facts["ledger"]["events"]["set_aside"] == {"conflicting_rows": 2, "duplicate": 1}
-    assert found.facts["doubts"]["changing_traits"] == 1
+    assert found.facts.counts["ledger"]["events"]["set_aside"] == {
+        "conflicting_rows": 2,
+        "duplicate": 1,
+    }
+    assert found.facts.counts["doubts"]["changing_traits"] == 1
 
 
 @pytest.mark.parametrize("leaves_some_to_train_on", [True, False])
@@ -108,13 +112,8 @@ def test_whoever_is_listed_as_test_is_held_out(tmp_path, leaves_some_to_train_on
         subjects="id,birth,death\n" + "\n".join(f"{name},1950-01-01," for name in names),
         splits="id,split\n" + "\n".join(f"{name},test" for name in names[:10]),
     )
-    frames = ingested(data, "source.splits.file=splits").frames
-    subjects = with_splits(
-        frames["subjects"],
-        frames["stays"].lazy(),
-        make_plan(Request(data)).config.splits,
-        supplied=leaves_some_to_train_on,
-    )
+    steps = chain(data, "source.splits.file=splits")
+    subjects = replace(steps.splits, supplied=leaves_some_to_train_on).subjects(steps.ingested)
     splits = dict(subjects["subject_id", "split"].rows())
     assert {splits[name] for name in names[:10]} == {"held_out"}
     assert "train" in {splits[name] for name in names[10:]}

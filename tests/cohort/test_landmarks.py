@@ -100,7 +100,10 @@ def test_a_cohort_table_has_a_ledger_and_earlier_rows_are_only_history(tmp_path)
             1,nobody,2020-02-10""",
     )
     reasons = ("filtered", "unknown_subject", "before_birth", "after_death", "duplicate")
-    assert study.ledger["landmarks"] == {"kept": 1, "set_aside": dict.fromkeys(reasons, 1)}
+    assert study.counts["ledger"]["landmarks"] == {
+        "kept": 1,
+        "set_aside": dict.fromkeys(reasons, 1),
+    }
     assert (study.fates(), study.inputs) == ([(20, 1)], [[["X"], ["THAT_DAY"]]])
 
 

@@ -9,7 +9,7 @@ from ehrpipe import open_run
 from ehrpipe.errors import UsageError
 from ehrpipe.sources import reading
 from ehrpipe.sources.buckets import partition_of
-from ehrpipe.stages import tokens
+from ehrpipe.tables import tokens
 from tests.deliveries import QUICK_MODEL, copy_tables, edit_table, refused, run, validate
 
 pytestmark = pytest.mark.slow

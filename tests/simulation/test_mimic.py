@@ -6,7 +6,7 @@ import pytest
 
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.ranking import auc
-from ehrpipe.simulation import mimic, mimic_tables
+from ehrpipe.simulation import mimic
 from ehrpipe.simulation.mimic import simulate
 from ehrpipe.simulation.scenarios import SCENARIOS
 
@@ -36,7 +36,7 @@ def contents(folder: Path) -> dict[Path, bytes]:
 def cohort(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mimic_tables, "SUBJECTS_PER_CHUNK", 400)
+        patch.setattr(mimic, "SUBJECTS_PER_CHUNK", 400)
         return folder, simulate(folder, 1_000, scenario=request.param)
 
 
@@ -49,7 +49,7 @@ def signal(tmp_path_factory):
 
 def test_the_counts_returned_are_the_rows_written_in_full_width(cohort):
     folder, rows = cohort
-    widths = dict(zip(mimic_tables.TABLES, (6, 16, 5, 6, 21), strict=True))
+    widths = dict(zip(mimic.TABLES, (6, 16, 5, 6, 21), strict=True))
     assert {table: read(folder, table).shape for table in rows} == {
         table: (rows[table], width) for table, width in widths.items()
     }
@@ -148,7 +148,7 @@ def test_files_that_the_simulator_did_not_write_are_never_replaced(
 
 def test_an_interrupted_simulation_leaves_the_previous_one_whole(tmp_path, monkeypatch):
     def interrupted(*arguments):
-        yield next(mimic_tables.draw_chunks(*arguments))
+        yield next(mimic.draw_chunks(*arguments))
         raise KeyboardInterrupt
 
     simulate(tmp_path, 1)

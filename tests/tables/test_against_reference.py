@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from ehrpipe.tables.tokens import token_rows
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 from tests.deliveries import deliver
+from tests.engine import ingested
 from tests.reference import Event, Stay, Subject, day, tokenise
-from tests.tables.ingesting import ingested
 
 # Few days and hours, so that ties, overlaps and birthdays are the rule.
 FIRST_DAY = date(2020, 2, 24)
@@ -70,7 +70,7 @@ def test_polars_agrees_with_the_plain_engine(tmp_path, random):
 
     tables = {"subjects": (Subject, subjects), "visits": (Stay, stays), "events": (Event, events)}
     result = ingested(deliver(tmp_path, **{name: as_text(*rows) for name, rows in tables.items()}))
-    frames, counted = result.frames, result.facts["ledger"]["events"]
+    frames, counted = result.frames, result.facts.counts["ledger"]["events"]
     assert Counter(counted["set_aside"] | {"kept": counted["kept"]}) == ledger
 
     rows = token_rows(frames["visits"], frames["events"], Vocabulary(SPECIAL_CODES))

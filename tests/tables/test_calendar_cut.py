@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 
 from ehrpipe import api
 from tests.deliveries import MAPPING, QUICK_MODEL, deliver, run
-from tests.tables.ingesting import ingested
+from tests.engine import ingested
 
 FIRST_DAY, DAYS = date(2018, 1, 1), 1000
 AGED = MAPPING.replace("birth: birth", "birth: {year: year, age: age}")

@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 from ehrpipe.sources.cells.text import has_marks
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.tables.code_enums import as_enum, code_names, concat_coded
-from ehrpipe.tables.grouped import earliest_from_here, latest_so_far, position_in
+from ehrpipe.tables.moments import earliest_from_here, latest_so_far, position_in
 
 
 @pytest.mark.parametrize("length", [0, 1, 400])

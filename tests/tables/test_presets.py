@@ -5,7 +5,7 @@ from textwrap import dedent
 import polars as pl
 import pytest
 
-from tests.tables.ingesting import ingested
+from tests.engine import ingested
 
 OMOP = {
     "person": "person_id,year_of_birth\n1,1950",
@@ -39,7 +39,7 @@ def results(found):
 def test_an_omop_stay_in_progress_is_open_whatever_its_end_says(result):
     found = result("omop", **OMOP)
     assert found.frames["visits"]["source_visit_id"].to_list() == ["11"]
-    assert found.facts["ledger"]["visits"]["set_aside"] == {"open_visit": 1}
+    assert found.facts.counts["ledger"]["visits"]["set_aside"] == {"open_visit": 1}
 
 
 def test_omop_results_keep_their_operator_and_their_concept(result):
@@ -106,5 +106,5 @@ def test_meds_gives_sex_from_static_rows_and_holds_out_splits_of_other_names(tmp
         ("female", "train"),
         ("male", "held_out"),
     ]
-    assert found.facts["doubts"]["other_split_names"] == 1
-    assert found.facts["kept_once"] == {"subjects": 6, "splits": 2}
+    assert found.facts.counts["doubts"]["other_split_names"] == 1
+    assert found.facts.counts["kept_once"] == {"subjects": 6, "splits": 2}

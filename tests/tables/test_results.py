@@ -6,7 +6,7 @@ import pytest
 
 from ehrpipe.errors import UsageError
 from tests.deliveries import deliver
-from tests.tables.ingesting import ingested
+from tests.engine import ingested
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def test_only_a_row_that_repeats_time_value_and_unit_is_a_duplicate(result):
         a,v1,K,2020-01-02,5,mmol/L
         a,v1,K,2020-01-02,5,mEq/L"""
     )
-    assert found.facts["ledger"]["events"] == {"kept": 4, "set_aside": {"duplicate": 1}}
+    assert found.facts.counts["ledger"]["events"] == {"kept": 4, "set_aside": {"duplicate": 1}}
     rows = found.frames["events"].select("known_at", "value", "unit").rows()
     assert [(time.day, value, unit) for time, value, unit in rows] == [
         (2, 4, "mmol/L"),
@@ -42,7 +42,7 @@ def test_a_static_block_gives_traits_and_needs_neither_visit_nor_time(result):
     assert found.frames["traits"].select("subject_id", "code", "value").rows() == [
         ("a", "TRAIT//bmi", 31)
     ]
-    assert found.facts["ledger"]["bmi"] == {"kept": 1, "set_aside": {"duplicate": 1}}
+    assert found.facts.counts["ledger"]["bmi"] == {"kept": 1, "set_aside": {"duplicate": 1}}
     assert found.frames["events"]["code"].to_list() == ["X"]
 
 
@@ -51,7 +51,10 @@ def test_a_trait_that_changes_between_rows_is_counted(result):
         "source.events.bmi={file: subjects, static: true, code: TRAIT//bmi, value: bmi}",
         subjects="id,birth,death,bmi\na,1950-01-01,,31\na,1950-01-01,,19\nb,1950-01-01,,25",
     )
-    assert (found.facts["doubts"]["changing_traits"], found.facts["doubts"]["traits"]) == (1, 2)
+    assert (
+        found.facts.counts["doubts"]["changing_traits"],
+        found.facts.counts["doubts"]["traits"],
+    ) == (1, 2)
 
 
 def test_an_event_that_is_no_input_opens_no_day_visit(result):
@@ -67,7 +70,7 @@ def test_an_event_that_is_no_input_opens_no_day_visit(result):
         ("RELAPSE", "2021-03-01"),
     ]
     assert not withheld["is_input"].any()
-    assert found.facts["ledger"]["ends"] == {"kept": 2, "set_aside": {}}
+    assert found.facts.counts["ledger"]["ends"] == {"kept": 2, "set_aside": {}}
 
 
 def test_a_trait_that_is_no_input_is_known_from_birth(result):

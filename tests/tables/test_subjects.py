@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from tests.deliveries import MAPPING, deliver
-from tests.tables.ingesting import ingested
+from tests.engine import ingested
 
 BY_AGE = MAPPING.replace("birth: birth", "birth: {year: year, age: age}")
 BY_MONTH = "source.subjects.death={column: death, time_format: '%Y%m'}"
@@ -42,7 +42,7 @@ def test_ages_that_fit_one_birth_agree_and_the_earliest_decides(result, statemen
 def test_a_death_known_by_month_follows_that_months_stays(result):
     found = result(BY_MONTH, subjects="id,birth,death\na,1940-01-01,202102", visits=FEBRUARY_STAY)
     assert (deaths(found), len(found.frames["stays"])) == (["2021-02-28"], 1)
-    assert found.facts["doubts"]["vague_deaths"] == 1
+    assert found.facts.counts["doubts"]["vague_deaths"] == 1
 
 
 def test_a_death_known_by_month_agrees_with_a_day_in_that_month(result):
@@ -53,7 +53,7 @@ def test_a_death_known_by_month_agrees_with_a_day_in_that_month(result):
         deaths="id,at\na,2021-02-18\nb,2021-03-01",
     )
     assert deaths(found) == ["2021-02-18"]
-    assert found.facts["ledger"]["subjects"]["set_aside"] == {"conflicting_rows": 1}
+    assert found.facts.counts["ledger"]["subjects"]["set_aside"] == {"conflicting_rows": 1}
 
 
 @pytest.mark.parametrize("end", ["seen", "2021-02-20"])
@@ -82,7 +82,9 @@ def test_a_fatal_stay_ends_in_death_unless_a_date_is_given(result, dated, death,
     )
     assert deaths(found) == [death]
     doubts = [
-        name for name in ("undated_death_flags", "early_death_flags") if found.facts["doubts"][name]
+        name
+        for name in ("undated_death_flags", "early_death_flags")
+        if found.facts.counts["doubts"][name]
     ]
     assert doubts == [counted] * bool(counted)
 
@@ -93,4 +95,4 @@ def test_a_subject_flagged_dead_with_no_date_is_a_lost_death_and_no_survivor(res
         subjects="id,birth,death,status\na,1940-01-01,,dead\nb,1940-01-01,2021-01-01,dead",
     )
     assert found.frames["subjects"]["subject_id"].to_list() == ["b"]
-    assert (found.facts["deaths_recorded"], found.facts["deaths"]) == (2, 1)
+    assert (found.facts.counts["deaths_recorded"], found.facts.counts["deaths"]) == (2, 1)

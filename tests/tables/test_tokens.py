@@ -8,13 +8,13 @@ import polars as pl
 import pytest
 
 from ehrpipe.config.settings import VocabularySettings
+from ehrpipe.tables.fit_vocabulary import TrainRows, fit_vocabulary
 from ehrpipe.tables.tokens import to_shard, token_rows
 from ehrpipe.tables.values import fit_scale
-from ehrpipe.tables.vocabulary import TrainRows, fit_vocabulary
 from ehrpipe.tensors.shards import SUMMARIES
 from ehrpipe.tensors.vocabulary import IN_PROGRESS, UNK, Scale
 from tests.deliveries import MAPPING, deliver
-from tests.tables.ingesting import ingested
+from tests.engine import ingested
 
 WITH_TRAITS = MAPPING.replace(
     "  events:\n", "  events:\n    traits: {file: traits, code: code, value: value, static: true}\n"

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.deliveries import deliver
-from tests.tables.ingesting import codes_by_visit, ingested
+from tests.engine import codes_by_visit, ingested
 
 
 @pytest.fixture
@@ -17,13 +17,13 @@ def test_a_visit_never_closed_holds_unlinked_events_for_a_year_only(result):
         events="id,visit,code,time\na,,HELD,2018-01-05\na,,FREE,2018-01-06\na,v1,X,",
     )
     assert codes_by_visit(found) == [["FREE"], ["X"]]
-    assert found.facts["ledger"]["events"]["set_aside"] == {"open_visit": 1}
-    assert found.facts["doubts"]["unclosed_visits"] == 1
+    assert found.facts.counts["ledger"]["events"]["set_aside"] == {"open_visit": 1}
+    assert found.facts.counts["doubts"]["unclosed_visits"] == 1
 
 
 def test_a_stay_in_progress_is_not_taken_for_one_never_closed(result):
     found = result(visits="id,visit,start,end\na,v1,2020-01-01,2020-01-05\na,v2,2020-02-01,")
-    assert found.facts["doubts"]["unclosed_visits"] == 0
+    assert found.facts.counts["doubts"]["unclosed_visits"] == 0
 
 
 def test_a_reused_visit_id_gives_two_stays_and_no_code_is_known_too_soon(result):
@@ -37,13 +37,13 @@ def test_a_reused_visit_id_gives_two_stays_and_no_code_is_known_too_soon(result)
         a,v,UNTIMED,""",
     )
     assert codes_by_visit(found) == [["BEFORE", "FIRST"], ["SECOND", "UNTIMED"]]
-    assert found.facts["doubts"]["reused_visit_ids"] == 2
+    assert found.facts.counts["doubts"]["reused_visit_ids"] == 2
 
 
 @pytest.mark.parametrize("second", ["2020-01-01,2020-01-09", "2020-01-04,2020-01-09"])
 def test_overlapping_rows_with_one_visit_id_still_conflict(result, second):
     found = result(visits=f"id,visit,start,end\na,v1,2020-01-01,2020-01-05\na,v1,{second}")
-    assert found.facts["ledger"]["visits"]["set_aside"] == {"conflicting_rows": 2}
+    assert found.facts.counts["ledger"]["visits"]["set_aside"] == {"conflicting_rows": 2}
 
 
 def test_an_id_given_to_another_subject_later_takes_no_earlier_event_away(result):
@@ -53,4 +53,4 @@ def test_an_id_given_to_another_subject_later_takes_no_earlier_event_away(result
         events="id,visit,code,time\na,v9,OWN,2020-01-02\na,v9,THEIRS,2021-01-02\na,v9,UNTIMED,",
     )
     assert codes_by_visit(found) == [["OWN"]]
-    assert found.facts["ledger"]["events"]["set_aside"] == {"other_subjects_visit": 2}
+    assert found.facts.counts["ledger"]["events"]["set_aside"] == {"other_subjects_visit": 2}

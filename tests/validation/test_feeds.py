@@ -6,15 +6,14 @@ from datetime import date, datetime, timedelta
 import polars as pl
 import pytest
 
+from ehrpipe.cohort.partition import partition_tables
 from ehrpipe.cohort.worklist import Shortlist, end_of_delivery, find_end
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.config.task import CodeSet
 from ehrpipe.validation.checks import limits
 from ehrpipe.validation.feeds import count_feeds, feed_measures
-from tests.cohort.engine import labelled
 from tests.deliveries import MAPPING, deliver
-from tests.engine import planned
-from tests.tables.ingesting import ingested
+from tests.engine import ingested, planned
 
 END = datetime(2020, 12, 31)
 DAILY, WEEKDAYS = list(range(-200, 1)), [day for day in range(-200, 1) if day % 7 not in (1, 2)]
@@ -70,7 +69,7 @@ def hospital(tmp_path_factory):
     mapping = MAPPING.replace("\n  follow_up_ends", BLOCKS)
     data = deliver(tmp_path_factory.mktemp("feeds"), mapping, **texts)
     config = planned(data).config
-    return config, labelled(ingested(data).frames, config)[0]
+    return config, partition_tables(ingested(data))
 
 
 def judged(config, tables, trained_on=None, blocks=("events", "labs", "hospice"), **asked):

@@ -9,8 +9,9 @@ import polars as pl
 import pytest
 
 from ehrpipe import open_run
+from ehrpipe.cohort import labelling
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.stages import ingest, labels, tokens, vocabulary
+from ehrpipe.tables import fit_vocabulary, ingest, tokens
 from ehrpipe.tensors import groups
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import tensor_checks
@@ -94,12 +95,14 @@ def test_the_gate_and_the_loader_share_one_window_builder():
     ],
 )
 def test_the_audit_refuses_corrupt_labels(monkeypatch, tmp_path, check, change):
-    corrupt(monkeypatch, labels, "build_labels", lambda made: (change(made[0]), made[1]))
+    corrupt(monkeypatch, labelling, "build_labels", lambda made: (change(made[0]), made[1]))
     assert refusal(tmp_path)[check][:2] == ("fail", 1)
 
 
 def test_the_audit_refuses_a_code_that_train_never_had(monkeypatch, tmp_path):
-    corrupt(monkeypatch, vocabulary, "fit_vocabulary", lambda v: Vocabulary((*v.codes, "DX//new")))
+    corrupt(
+        monkeypatch, fit_vocabulary, "fit_vocabulary", lambda v: Vocabulary((*v.codes, "DX//new"))
+    )
     assert refusal(tmp_path)["vocabulary_from_train"][:2] == ("fail", 1)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from ehrpipe.cli.terminal import show
 from ehrpipe.errors import EhrpipeError
-from ehrpipe.stages import tokens
+from ehrpipe.tables import tokens
 from tests.deliveries import MAPPING, deliver, ehrpipe, validate
 
 MARKER = "ZQ7MARK"

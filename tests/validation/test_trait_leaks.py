@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 
-from ehrpipe.tables.vocabulary import tally
+from ehrpipe.tables.fit_vocabulary import tally
 from ehrpipe.validation.checks import Measure
 from ehrpipe.validation.trait_leaks import TRAIT_KEY, leaking_traits, trait_usage
 

@@ -1,8 +1,9 @@
 """Fits the vocabulary, with its bins and scales. It sees `train` alone, and never row order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,12 @@ import polars as pl
 from numpy.typing import NDArray
 
 from ehrpipe.config.settings import VocabularySettings
+from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.indices import opens_run, sorted_pairs
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.frames import Frames, read_frame
 from ehrpipe.tables.code_enums import code_names, concat_coded
+from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
 from ehrpipe.tables.values import (
     LevelCounts,
@@ -24,6 +29,7 @@ from ehrpipe.tables.values import (
     token_codes,
 )
 from ehrpipe.tensors.vocabulary import (
+    MIN_SUBJECTS,
     SPECIAL_CODES,
     SPECIAL_KINDS,
     SubjectCounts,
@@ -31,6 +37,7 @@ from ehrpipe.tensors.vocabulary import (
     scale_name,
     unit_key,
 )
+from ehrpipe.threads import one_ahead
 
 # Past this, the column of kinds holds something else, such as free text. The commonest are kept.
 MAX_VISIT_KINDS = 250
@@ -316,3 +323,63 @@ def _count_values(
     }
     named = (frame.with_columns(part=pl.lit(part)) for part, frame in parts.items())
     return pl.concat(named, how="diagonal")
+
+
+def _events(kept: Frames[Any]) -> pl.DataFrame:
+    """Their times only say which of a code's values counts, so with no values they stay packed."""
+    events = read_frame(kept, "events", without=["known_at"])
+    if events["value"].count():
+        return events.hstack(read_frame(kept, "events", "known_at"))
+    return events.with_columns(known_at=pl.lit(None, pl.Datetime("us")))
+
+
+def _has_any(kept: Frames[Any], *columns: str) -> bool:
+    frames = (read_frame(kept, name, *columns) for name in ("events", "traits"))
+    return any(column.count() for frame in frames for column in frame)
+
+
+def attainable(settings: VocabularySettings, splits: Iterable[pl.DataFrame]) -> VocabularySettings:
+    """A handful of subjects would keep no code, and their model is unfit to share anyway."""
+    subjects = sum(rows.filter(split="train")["subject_id"].n_unique() for rows in splits)
+    return settings if subjects >= MIN_SUBJECTS else replace(settings, min_subjects=1)
+
+
+def vocabulary_of_subjects(
+    kept: Sequence[Frames[Any]], settings: VocabularySettings, splits: SplitRule
+) -> Vocabulary:
+    """From all the visits of the subjects in `train`."""
+
+    def train_rows(partitions: Sequence[Frames[Any]]) -> Iterator[TrainRows]:
+        for rows in partitions:
+            train = splits.subjects(rows).filter(pl.col("split") == "train")["subject_id"]
+            visits, traits = read_frame(rows, "visits"), read_frame(rows, "traits")
+            in_train = visits["subject_id"].is_in(train.implode())
+            yield TrainRows.of(visits, _events(rows), traits, in_train)
+
+    with_units = [rows for rows in kept if _has_any(rows, "unit")]
+    with_results = [rows for rows in kept if _has_any(rows, "value", "value_text")]
+    units, values, codes = (one_ahead(train_rows(p)) for p in (with_units, with_results, kept))
+    return fit_vocabulary(units, values, codes, attainable(settings, map(splits.subjects, kept)))
+
+
+@dataclass(frozen=True)
+class VocabularyFacts:
+    size: int
+    digest: str
+
+
+def store_vocabulary(vocabulary: Vocabulary, folder: Path) -> VocabularyFacts:
+    vocabulary.save(folder)
+    return VocabularyFacts(len(vocabulary), vocabulary.digest)
+
+
+@stage(version=3, name="vocabulary")
+def fit(
+    folder: Path, kept_rows: Sequence[Entry[None]], settings: VocabularySettings, splits: SplitRule
+) -> VocabularyFacts:
+    return store_vocabulary(vocabulary_of_subjects(kept_rows, settings, splits), folder)
+
+
+@stage(version=1, name="vocabulary")
+def reuse(folder: Path, frozen_vocabulary: Digested[Vocabulary]) -> VocabularyFacts:
+    return store_vocabulary(frozen_vocabulary.value, folder)

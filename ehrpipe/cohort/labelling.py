@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -19,13 +20,16 @@ from ehrpipe.cohort.follow_up import (
 from ehrpipe.cohort.landmark_records import with_record_indices
 from ehrpipe.cohort.landmarks import find_landmarks
 from ehrpipe.cohort.outcomes import follow_outcome
-from ehrpipe.cohort.partition import LANDMARK, PartitionTables
+from ehrpipe.cohort.partition import LANDMARK, PartitionTables, partition_tables
 from ehrpipe.cohort.worklist import Shortlist, still_at_risk
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
+from ehrpipe.engine.stage import stage
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.frames import Frames, InMemory, read_frame
 from ehrpipe.tables.moments import age_years
-from ehrpipe.tables.splits import is_at_held_out_site
+from ehrpipe.tables.splits import SplitRule, is_at_held_out_site
 from ehrpipe.tables.subjects import ATTRIBUTES
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 from ehrpipe.tensors.shards import TOP_AGE
@@ -44,7 +48,7 @@ def _label(
     rule: FollowUpRule,
     splits: SplitSettings,
     since: datetime = datetime.min,
-    wanted_from: datetime | None = None,
+    evaluated_from: datetime | None = None,
 ) -> _Labelled:
     rows, has_any = find_landmarks(tables, task, rule)
     rows = (
@@ -55,8 +59,8 @@ def _label(
     cohort = Cohort(rows, [Step("subjects kept", tables.subjects["subject_id"], len(rows))])
     cohort.keep(has_any, pl.lit(True))
     apply_eligibility(cohort, tables, task, rule)
-    if wanted_from and wanted_from > datetime.min:
-        cohort.keep(f"on or after {wanted_from:%Y-%m-%d}", LANDMARK.time >= wanted_from)
+    if evaluated_from and evaluated_from > datetime.min:
+        cohort.keep(f"on or after {evaluated_from:%Y-%m-%d}", LANDMARK.time >= evaluated_from)
     if splits.held_out_where:
         elsewhere = (pl.col("split") == "held_out") & ~is_at_held_out_site(splits)
         cohort.keep("not another site's landmark of a held-out subject", ~elsewhere)
@@ -106,7 +110,7 @@ def build_labels(
     rule: FollowUpRule,
     splits: SplitSettings,
     shortlist: Shortlist | None = None,
-    wanted_from: datetime | None = None,
+    evaluated_from: datetime | None = None,
 ) -> tuple[pl.DataFrame, dict[str, Any]]:
     """The label file's rows, and facts for the checks and the report."""
     if shortlist:
@@ -128,7 +132,7 @@ def build_labels(
             )
         )
     else:
-        sides = [_label(tables, task, rule, splits, wanted_from=wanted_from)]
+        sides = [_label(tables, task, rule, splits, evaluated_from=evaluated_from)]
         rows = sides[0].cohort.rows
     if task.landmarks.kind != "visit_end":
         rows = with_record_indices(rows, tables)
@@ -168,3 +172,44 @@ def build_labels(
         "occurrences": dict(sides[-1].occurrences),
     }
     return labels, facts
+
+
+@dataclass(frozen=True)
+class LabelFacts:
+    counts: dict[str, Any]  # who was left out by each rule, and what the checks need
+    outcomes: list[str]  # their names, in the order of the label file's columns
+
+
+def label_partition(
+    kept: Frames[Any],
+    task: Task,
+    follow_up: FollowUpRule,
+    splits: SplitRule,
+    has_visit_table: bool,
+    shortlist: Shortlist | None,
+    cohort_table: Frames[Any] | None,
+) -> InMemory[LabelFacts]:
+    tables = partition_tables(kept, has_visit_table=has_visit_table)
+    tables = replace(tables, subjects=splits.subjects(kept))
+    if cohort_table:
+        tables = replace(tables, cohort_table=read_frame(cohort_table, "cohort_table"))
+    rows, counts = build_labels(
+        tables, task, follow_up, splits.settings, shortlist, splits.evaluated_from
+    )
+    return InMemory({"labels": rows}, LabelFacts(counts, list(task.outcome_names)))
+
+
+@stage(version=7)
+def labels(
+    folder: Path,
+    kept_rows: Entry[None],
+    task: Task,
+    follow_up: FollowUpRule,
+    splits: SplitRule,
+    has_visit_table: bool,
+    shortlist: Shortlist | None = None,
+    cohort_table: Entry[None] | None = None,
+) -> LabelFacts:
+    return label_partition(
+        kept_rows, task, follow_up, splits, has_visit_table, shortlist, cohort_table
+    ).store(folder)

@@ -5,8 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ehrpipe.simulation.hazard import NEXT_ORDER, Order, daily_hazard
-from ehrpipe.simulation.scenarios import AGES_YEARS, CHRONIC_CONDITIONS, Scenario
+from ehrpipe.indices import opens_run
+from ehrpipe.simulation.scenarios import (
+    ACUTE_CONDITIONS,
+    AGES_YEARS,
+    CHRONIC_CONDITIONS,
+    NEXT_ORDER,
+    Background,
+    Order,
+    Scenario,
+    daily_hazard,
+)
 
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -18,7 +27,7 @@ IN_HOSPITAL_SHARE_OF_DEATHS = 0.3
 
 
 @dataclass(frozen=True)
-class Subjects:
+class DrawnSubjects:
     age_years: Integers  # in the year of the first discharge
     first_year: Integers
     female: Flags
@@ -28,7 +37,7 @@ class Subjects:
 
 
 @dataclass(frozen=True)
-class Visits:
+class DrawnVisits:
     """Sorted by subject, then time. Times are minutes since 1970."""
 
     subject: Integers
@@ -41,7 +50,9 @@ class Visits:
     fatal: Flags
 
 
-def draw_cohort(scenario: Scenario, size: int, rng: np.random.Generator) -> tuple[Subjects, Visits]:
+def draw_cohort(
+    scenario: Scenario, size: int, rng: np.random.Generator
+) -> tuple[DrawnSubjects, DrawnVisits]:
     age_index = (rng.beta(2.6, 1.9, size) * len(AGES_YEARS)).astype(np.int64)
     chronic = rng.random((size, CHRONIC_CONDITIONS)) < scenario.chronic_prevalence
     hazard = daily_hazard(scenario)[age_index, chronic.sum(axis=1)]  # (size, order, acute)
@@ -92,7 +103,7 @@ def draw_cohort(scenario: Scenario, size: int, rng: np.random.Generator) -> tupl
         active = active[returns | in_hospital]
 
     female = rng.random(size) < 0.52
-    subjects = Subjects(age_index + AGES_YEARS.start, first_year, female, chronic, died, day)
+    subjects = DrawnSubjects(age_index + AGES_YEARS.start, first_year, female, chronic, died, day)
     return subjects, _time_stays(np.concatenate(rounds, axis=1), size, rng)
 
 
@@ -106,7 +117,7 @@ def _plan_visits(
     return np.where(frequent, many, usual), np.where(frequent, 2000 / many, scenario.mean_gap_days)
 
 
-def _time_stays(rows: Integers, size: int, rng: np.random.Generator) -> Visits:
+def _time_stays(rows: Integers, size: int, rng: np.random.Generator) -> DrawnVisits:
     subject, number, day, gap_days, before, after, acute, fatal = rows[
         :, np.argsort(rows[0], kind="stable")
     ]
@@ -115,6 +126,63 @@ def _time_stays(rows: Integers, size: int, rng: np.random.Generator) -> Visits:
     end_minute = day * MINUTES_PER_DAY + rng.integers(9 * 60, 20 * 60, size)[subject]
     stay_minutes = 180 + rng.gamma(1.5, 3 * MINUTES_PER_DAY, len(subject)).astype(np.int64)
     stay_minutes = np.minimum(stay_minutes, gap_days * MINUTES_PER_DAY - 16 * 60)
-    return Visits(
+    return DrawnVisits(
         subject, number, end_minute - stay_minutes, end_minute, before, after, acute > 0, fatal > 0
     )
+
+
+# The diagnoses that can carry risk come first in the list, as ICD-10-CM codes.
+CHRONIC_CODES = ("I509", "N189", "J449", "E119", "K7460", "C3490")
+ACUTE_CODES = ("A419", "J9600", "I214", "I639")
+MARKER_CODES = ("I4891", "K922")
+RISK_CODES = CHRONIC_CODES + ACUTE_CODES + MARKER_CODES
+
+CHRONIC_RECODING_CHANCE = 0.7
+
+
+@dataclass(frozen=True)
+class DrawnEvents:
+    """One row per event, sorted by visit."""
+
+    visit: Integers
+    code: Integers
+
+    def position(self) -> Integers:
+        """Counts from 1 within each visit."""
+        return np.arange(1, len(self.visit) + 1) - np.searchsorted(self.visit, self.visit)
+
+
+def draw_background(background: Background, visits: int, rng: np.random.Generator) -> DrawnEvents:
+    per_visit = rng.poisson(background.per_visit * rng.gamma(8, 1 / 8, visits))
+    cumulative = np.cumsum(1 / np.arange(1, background.codes + 1))
+    code = np.searchsorted(cumulative, rng.random(per_visit.sum()) * cumulative[-1])
+    return DrawnEvents(np.repeat(np.arange(visits), per_visit), code)
+
+
+def draw_diagnoses(
+    background: Background, subjects: DrawnSubjects, visits: DrawnVisits, rng: np.random.Generator
+) -> DrawnEvents:
+    """Every fact that the hazard uses is on record by the discharge from which it applies."""
+    count = len(visits.subject)
+    present = np.zeros((count, len(RISK_CODES)), dtype=bool)
+    coded = rng.random((count, CHRONIC_CONDITIONS)) < CHRONIC_RECODING_CHANCE
+    coded[visits.number == 0] = True
+    present[:, :CHRONIC_CONDITIONS] = subjects.chronic[visits.subject] & coded
+    acute_code = CHRONIC_CONDITIONS + rng.integers(0, ACUTE_CONDITIONS, count)
+    present[np.arange(count), acute_code] = visits.acute
+    marked = visits.order != visits.order_before
+    present[:, -2] = marked & np.isin(visits.order, [Order.A, Order.B_THEN_A])
+    present[:, -1] = marked & np.isin(visits.order, [Order.B, Order.A_THEN_B])
+
+    visit, code = np.nonzero(present)
+    others = draw_background(background, count, rng)
+    return _once_per_visit(
+        np.concatenate([visit, others.visit]),
+        np.concatenate([code, others.code + len(RISK_CODES)]),
+    )
+
+
+def _once_per_visit(visit: Integers, code: Integers) -> DrawnEvents:
+    key = np.sort(visit << 32 | code)
+    key = key[opens_run(key)]
+    return DrawnEvents(key >> 32, key & 0xFFFFFFFF)

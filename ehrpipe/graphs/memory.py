@@ -1,0 +1,122 @@
+"""The stages from a delivery to its shard, run in memory on one partition, with no store.
+
+Each step calls the plain function that its stage calls, so both ways give the same rows.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import polars as pl
+
+from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule
+from ehrpipe.cohort.labelling import LabelFacts, label_partition
+from ehrpipe.cohort.landmark_records import tokenise_landmarks, vocabulary_of_landmarks
+from ehrpipe.cohort.landmarks import CohortTableFacts, settle_cohort_table
+from ehrpipe.engine.plan import Plan
+from ehrpipe.errors import DataError, UsageError
+from ehrpipe.registry import history
+from ehrpipe.sources.binding import Binding, Problem
+from ehrpipe.sources.reading import ReadFacts, read_in_memory
+from ehrpipe.sources.row_groups import RowGroups
+from ehrpipe.store.frames import InMemory
+from ehrpipe.tables.fit_vocabulary import vocabulary_of_subjects
+from ehrpipe.tables.ingest import IngestFacts, settle_partition
+from ehrpipe.tables.splits import SplitRule
+from ehrpipe.tables.tokens import TokenFacts, shard_of, tokenise
+from ehrpipe.tensors.shards import Shard
+from ehrpipe.tensors.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Each step runs when it is first asked for, after those that it needs. None is checked."""
+
+    plan: Plan
+    scoring: bool = False  # then no outcome need be known
+
+    @cached_property
+    def _reading(self) -> tuple[dict[str, InMemory[ReadFacts]], Binding]:
+        reads, problems = dict[str, InMemory[ReadFacts]](), list(self.plan.binding.problems)
+        for name, table in self.plan.binding.tables.items():
+            try:
+                reads[name] = read_in_memory(table, reads.get("visits"))
+            except (DataError, UsageError) as error:
+                problems.append(Problem("file_readable", name, error))
+        return reads, replace(self.plan.binding, problems=problems)
+
+    @property
+    def reads(self) -> dict[str, InMemory[ReadFacts]]:
+        """The tables that could be read. Each of the others is among the binding's problems."""
+        return self._reading[0]
+
+    @property
+    def binding(self) -> Binding:
+        return self._reading[1]
+
+    def _rows(self, table: str) -> pl.DataFrame:
+        return self.reads[table].frames["rows"]
+
+    @property
+    def _file_names(self) -> dict[str, list[str]]:
+        return {name: read.facts.files for name, read in self.reads.items()}
+
+    @cached_property
+    def ingested(self) -> InMemory[IngestFacts]:
+        def first_starts(ids: pl.Series) -> pl.DataFrame:
+            visits = self._rows("visits").filter(pl.col("visit_id").is_in(ids.implode()))
+            return visits.group_by("visit_id").agg(pl.min("start"))
+
+        source = replace(self.plan.config.source, landmarks=None)
+        files = {name: names for name, names in self._file_names.items() if name in source.tables}
+        return settle_partition(source, lambda t: RowGroups.of(self._rows(t)), files, first_starts)
+
+    @cached_property
+    def cohort_table(self) -> InMemory[CohortTableFacts] | None:
+        if self.plan.config.source.landmarks is None:
+            return None
+        return settle_cohort_table(self.ingested, self._rows("landmarks"), self._file_names)
+
+    @cached_property
+    def splits(self) -> SplitRule:
+        supplied = bool(self.ingested.facts.may_train)
+        return SplitRule(self.plan.config.splits, supplied, self.plan.evaluated_from)
+
+    @cached_property
+    def follow_up(self) -> FollowUpRule:
+        return follow_up_rule(self.plan.config, self.reads, [self.ingested], scoring=self.scoring)
+
+    @cached_property
+    def labels(self) -> InMemory[LabelFacts]:
+        return label_partition(
+            self.ingested,
+            self.plan.config.task,
+            self.follow_up,
+            self.splits,
+            has_visit_table="visits" in self.reads,
+            shortlist=None,
+            cohort_table=self.cohort_table,
+        )
+
+    @property
+    def _at_visit_ends(self) -> bool:
+        return self.plan.config.task.landmarks.kind == "visit_end"
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        settings, kept = self.plan.config.vocabulary, [self.ingested]
+        if settings.from_:
+            return history.stored_vocabulary(Path(settings.from_))
+        if self._at_visit_ends and not self.plan.config.splits.cut:
+            return vocabulary_of_subjects(kept, settings, self.splits)
+        return vocabulary_of_landmarks(kept, settings, [self.labels], self._at_visit_ends)
+
+    @cached_property
+    def tokens(self) -> InMemory[TokenFacts]:
+        if self._at_visit_ends:
+            return tokenise(self.ingested, self.vocabulary, self.splits, shortlisted=None)
+        return tokenise_landmarks(self.ingested, self.vocabulary, self.splits, self.labels)
+
+    @cached_property
+    def shard(self) -> Shard:
+        return shard_of(self.ingested, self.tokens, self.vocabulary)
