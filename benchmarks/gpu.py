@@ -26,7 +26,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.errors import EhrpipeError
 from ehrpipe.model.behrt.devices import choose_device
-from ehrpipe.model.behrt.networks import train
+from ehrpipe.model.behrt.distributed import TrainingSpec
+from ehrpipe.model.behrt.training import train_networks
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.store.folder import Folder
@@ -59,7 +60,8 @@ def train_and_score(folder: Path, device: str, cohort: Cohort | None, subjects: 
     saved = folder / "model"
     saved.mkdir()
     logging.getLogger("ehrpipe.model").setLevel(logging.INFO)
-    train(prepared, model, replace(training, device=device), saved, folder / "checkpoints")
+    spec = TrainingSpec(prepared, model, replace(training, device=device), folder / "checkpoints")
+    train_networks(spec, saved)
 
     shard = max(map(open_shard, prepared.shards), key=lambda shard: len(shard.gap_days))
     visits = np.arange(min(len(shard.gap_days), COMPARED_VISITS))

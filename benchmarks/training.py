@@ -26,7 +26,6 @@ from torch.nn import functional
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ehrpipe.config.model import ModelSettings
-from ehrpipe.model.behrt.cross_validation import plan_folds
 from ehrpipe.model.behrt.devices import (
     choose_device,
     full_batch_tokens,
@@ -35,9 +34,9 @@ from ehrpipe.model.behrt.devices import (
     seed_generators,
     window_rule,
 )
-from ehrpipe.model.behrt.losses import SurvivalBatch, SurvivalLoss
+from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.network import Behrt
-from ehrpipe.model.behrt.optimiser import Optimiser
+from ehrpipe.model.behrt.survival import SurvivalBatch, SurvivalLoss, plan_folds
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.labels import Prepared

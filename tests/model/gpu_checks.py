@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ehrpipe.model.behrt.devices import mixed_precision, prefetched
-from ehrpipe.model.behrt.losses import SurvivalLoss
-from ehrpipe.model.behrt.optimiser import Optimiser
+from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.pretraining import MaskedCodeLoss
+from ehrpipe.model.behrt.survival import SurvivalLoss
 from ehrpipe.model.scoring import Scorer
 from tests.model.models import (
     EVERY_MODEL,

@@ -6,10 +6,9 @@ import os
 import sys
 from pathlib import Path
 
-from ehrpipe.model.behrt.distributed import follow, is_follower, leading
-from ehrpipe.model.behrt.networks import train
-from ehrpipe.model.behrt.optimiser import Optimiser
-from ehrpipe.model.behrt.spec import TrainingSpec
+from ehrpipe.model.behrt.distributed import TrainingSpec, is_follower, leading
+from ehrpipe.model.behrt.epochs import Optimiser
+from ehrpipe.model.behrt.training import follow, train_networks
 
 steps = []
 real_step = Optimiser.step
@@ -32,6 +31,5 @@ if __name__ == "__main__":
     else:
         with leading():
             for spec in map(TrainingSpec.from_json, sys.argv[2:]):
-                folder = spec.checkpoints.parent
-                train(spec.prepared, spec.model, spec.training, folder, spec.checkpoints)
+                train_networks(spec, spec.checkpoints.parent)
     Path(sys.argv[1], f"steps-{os.environ['RANK']}").write_text("".join(steps))

@@ -47,7 +47,7 @@ def stand_in_gpu():
     """Every device that the product chooses is `meta`, and torch takes it for one like CUDA."""
     autocast, is_autocast_enabled = torch.autocast, torch.is_autocast_enabled
     with pytest.MonkeyPatch.context() as patch, StandInGpu() as gpu:
-        for module in ("ehrpipe.model.behrt.training", "ehrpipe.model.behrt.predictor"):
+        for module in ("ehrpipe.model.behrt.survival", "ehrpipe.model.behrt.predictor"):
             patch.setattr(f"{module}.choose_device", lambda _: META)
         # `meta` has no autocast. tests/model/gpu_checks.py tries bf16.
         patch.setattr(torch, "autocast", lambda _, **options: autocast("cpu", **options))

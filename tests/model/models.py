@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from ehrpipe.config.model import Attention, ModelSettings, Pooling, TrainingSettings
-from ehrpipe.model.behrt.cross_validation import plan_folds
+from ehrpipe.model.behrt.distributed import TrainingSpec
 from ehrpipe.model.behrt.network import Behrt
-from ehrpipe.model.behrt.networks import train
 from ehrpipe.model.behrt.storage import StoredModel, add_linear_paths, save_model
+from ehrpipe.model.behrt.survival import plan_folds
+from ehrpipe.model.behrt.training import train_networks
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.model.tabular.features import Features
 from ehrpipe.model.tabular.learners import learn
@@ -71,7 +72,7 @@ def trained(folder, prepared, model=TINY, **training):
     settings = TrainingSettings(
         **{"epochs": 2, "device": "cpu", "cross_validate": False, **training}
     )
-    train(prepared, model, settings, saved, folder / "checkpoints")
+    train_networks(TrainingSpec(prepared, model, settings, folder / "checkpoints"), saved)
     return saved
 
 

@@ -10,10 +10,10 @@ import torch
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.model.behrt import predictor as behrt_predictor
-from ehrpipe.model.behrt import training as trainer
+from ehrpipe.model.behrt import survival
 from ehrpipe.model.behrt.devices import prefetched, window_rule
+from ehrpipe.model.behrt.distributed import TrainingSpec
 from ehrpipe.model.behrt.network import Transformer
-from ehrpipe.model.behrt.spec import TrainingSpec
 from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from tests.model.models import EVERY_MODEL, TINY, every_visit, save_random_model, survival_batch
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
@@ -71,11 +71,11 @@ def test_only_a_large_cohort_gets_larger_batches_on_a_gpu(
         prepare(tmp_path, random_subjects(5)),
         TrainingSettings(cross_validate=False),
     )
-    monkeypatch.setattr(trainer.Trainer, "_start_at_crude_rates", lambda _: (1, tokens))
+    monkeypatch.setattr(survival.Trainer, "_start_at_crude_rates", lambda _: (1, tokens))
     for device, expected in ((CPU, on_cpu), (GPU, on_gpu)):
-        monkeypatch.setattr(trainer, "choose_device", lambda _, device=device: device)
+        monkeypatch.setattr(survival, "choose_device", lambda _, device=device: device)
         spec = TrainingSpec(prepared, ModelSettings(size), training, tmp_path)
-        assert trainer.Trainer(spec).batch_tokens == expected
+        assert survival.Trainer(spec).batch_tokens == expected
 
 
 def test_cudnn_is_off_during_attention_on_a_gpu_and_on_again_even_after_an_error(monkeypatch):

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from ehrpipe.config.model import TrainingSettings
-from ehrpipe.model.behrt import networks
-from ehrpipe.model.behrt.distributed import is_follower, leading, start_workers
-from ehrpipe.model.behrt.spec import TrainingSpec, World
-from ehrpipe.model.behrt.training import Trainer
+from ehrpipe.model.behrt import survival
+from ehrpipe.model.behrt.distributed import TrainingSpec, World, is_follower, leading, start_workers
+from ehrpipe.model.behrt.survival import Trainer
 from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from tests.model.models import TINY, history_of, trained
 from tests.tensors.cohorts import prepare, random_subjects
@@ -79,7 +78,7 @@ def test_without_a_launcher_a_process_trains_alone(tmp_path, monkeypatch):
 
 def test_a_follower_cuts_both_splits_into_the_batches_of_the_leader(tmp_path, monkeypatch):
     prepared, sent = prepare(tmp_path, random_subjects(300)), []
-    monkeypatch.setattr(networks, "start_workers", lambda spec: sent.append(spec) or World())
+    monkeypatch.setattr(survival, "start_workers", lambda spec: sent.append(spec) or World())
     trained(tmp_path, prepared, replace(TINY, whole_record=False), epochs=1)
     asked = replace(sent[0], training=TrainingSettings(device="cpu", cross_validate=False))
     leader, follower = (Trainer(spec)._survival() for spec in (asked, sent[0]))

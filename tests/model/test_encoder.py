@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
-from ehrpipe.model.behrt.dropout import Dropout
 from ehrpipe.model.behrt.network import MAX_VISITS
 from ehrpipe.model.behrt.pretraining import hide_codes
 from ehrpipe.tensors.batch import Inputs
@@ -105,15 +104,10 @@ def test_an_input_beyond_the_four_tensors_matters_only_when_asked_for(setting, n
     assert torch.equal(encoder(inputs).visits, encoder(changed).visits) != wanted
 
 
-def test_dropout_drops_its_share_keeps_the_mean_and_rests_in_eval_mode():
-    torch.manual_seed(0)
-    dropout, ones = Dropout(0.1), torch.ones(1001, 199)
-    dropped = dropout(ones)
-    assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9], abs=1e-4)
-    # Each of the four values that share a random number is dropped as often.
-    shares = [(dropped.flatten()[i::4] == 0).float().mean().item() for i in range(4)]
-    assert shares == pytest.approx([0.1] * 4, abs=0.005)
-    assert torch.equal(dropout.eval()(ones), ones)
+def test_dropout_acts_in_training_alone():
+    encoder, inputs = random_model(TINY).encoder, inputs_of(random_subjects(2), TINY)
+    assert encoder(inputs).visits.equal(encoder(inputs).visits)
+    assert not encoder.train()(inputs).visits.equal(encoder(inputs).visits)
 
 
 def test_pretraining_hides_some_ordinary_codes_and_no_special_one():

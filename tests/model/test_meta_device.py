@@ -6,14 +6,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from ehrpipe.model.behrt import losses
-from ehrpipe.model.behrt.cross_validation import plan_folds
+from ehrpipe.model.behrt import survival
 from ehrpipe.model.behrt.devices import window_rule
-from ehrpipe.model.behrt.losses import SurvivalLoss
+from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.network import Behrt
-from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.model.behrt.predictor import BehrtPredictor
 from ehrpipe.model.behrt.pretraining import MaskedCodeLoss
+from ehrpipe.model.behrt.survival import SurvivalLoss, plan_folds
 from ehrpipe.model.hazards import time_bins
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.loader import ShardGroups
@@ -75,8 +74,8 @@ def test_the_stand_in_catches_a_fault_that_is_put_into_the_loss(
     prepared, monkeypatch, fault, message
 ):
     network, item = network_and_batch(prepared, TINY)
-    sound = losses.hazard_loss
-    monkeypatch.setattr(losses, "hazard_loss", lambda *arguments: fault(sound(*arguments)))
+    sound = survival.hazard_loss
+    monkeypatch.setattr(survival, "hazard_loss", lambda *arguments: fault(sound(*arguments)))
     with pytest.raises((AssertionError, NotImplementedError), match=message):
         step(SurvivalLoss([network]), item)
 

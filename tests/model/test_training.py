@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from ehrpipe.config.model import TrainingSettings
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.behrt import epochs
-from ehrpipe.model.behrt.losses import SurvivalLoss
-from ehrpipe.model.behrt.optimiser import Optimiser
-from ehrpipe.model.behrt.spec import TrainingSpec
+from ehrpipe.model.behrt.distributed import TrainingSpec
+from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.storage import load_model
+from ehrpipe.model.behrt.survival import SurvivalLoss
 from ehrpipe.model.scoring import Scorer
 from tests.model.models import TINY, bytes_of, every_visit, history_of, survival_batch, trained
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
@@ -201,11 +201,11 @@ from importlib.machinery import PathFinder
 ABSENT = ("polars", "pandas", "pandera", "great_expectations", "prefect", "pydantic", "sklearn")
 find = PathFinder.find_spec
 PathFinder.find_spec = lambda name, *rest: None if name in ABSENT else find(name, *rest)
-from ehrpipe.model.behrt.spec import TrainingSpec
+from ehrpipe.model.behrt.distributed import TrainingSpec
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.model.behrt.networks import train
+from ehrpipe.model.behrt.training import train_networks
 spec = TrainingSpec.from_json(sys.argv[1])
-train(spec.prepared, spec.model, spec.training, spec.checkpoints.parent, spec.checkpoints)
+train_networks(spec, spec.checkpoints.parent)
 print(Scorer(spec.checkpoints.parent).horizons_days)
 """
 

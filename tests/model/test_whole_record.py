@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from ehrpipe.evaluation.ranking import auc
-from ehrpipe.model.behrt import cross_validation
-from ehrpipe.model.behrt.cross_validation import plan_folds
+from ehrpipe.model.behrt import survival
 from ehrpipe.model.behrt.predictor import BehrtPredictor
+from ehrpipe.model.behrt.survival import plan_folds
 from ehrpipe.model.hazards import cumulative_incidence
 from ehrpipe.tensors.labels import NOT_AT_RISK
 from tests.model.models import TINY, every_visit, history_of, trained_with_linear_path
@@ -108,7 +108,7 @@ def test_no_network_learns_from_its_own_fold_and_the_model_is_their_mean(tmp_pat
 def test_cross_validation_is_for_cohorts_with_few_cases_in_tuning(
     tmp_path, monkeypatch, cases, small_cohort_tokens, networks
 ):
-    monkeypatch.setattr(cross_validation, "SMALL_COHORT_TOKENS", small_cohort_tokens)
+    monkeypatch.setattr(survival, "SMALL_COHORT_TOKENS", small_cohort_tokens)
     case = labelled(Subject([Visit([5])]), True)
     prepared = prepare(tmp_path, [case] * 50 + [replace(case, split="tuning")] * cases)
     assert plan_folds(prepared, TINY.window, None).count == networks

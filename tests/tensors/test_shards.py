@@ -80,7 +80,7 @@ def test_a_damaged_array_is_refused(tmp_path, damage, load):
 
 
 def test_preparing_data_does_not_import_torch():
-    modules = ["tensors.windows", "tensors.labels", "model.behrt.distributed", "tables.tokens"]
+    modules = ["tensors.windows", "tensors.labels", "model.behrt.training", "tables.tokens"]
     imports = "; ".join(f"import ehrpipe.{module}" for module in modules)
     code = f"{imports}; import sys; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

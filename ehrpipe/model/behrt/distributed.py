@@ -1,20 +1,75 @@
-"""Training under torchrun. Rank 0 runs the whole command; the others only help it train.
+"""Training in several processes. Rank 0 runs the whole command, and the others only help it train.
 
-torch is imported late, since every `ehrpipe train` asks these questions, cached or not.
+Either the user starts `ehrpipe train` under torchrun, or the stage starts torchrun as its child.
+torch is imported late, since every command asks whether it is under torchrun.
 """
 
+import json
+import logging
 import os
+import socket
+import subprocess
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import asdict, dataclass
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
-from ehrpipe.model.behrt.spec import TrainingSpec, World
+from ehrpipe import errors
+from ehrpipe.config.model import ModelSettings, TrainingSettings
+from ehrpipe.errors import EhrpipeError, without_values
+from ehrpipe.processes import LOOPBACK, tethered
+from ehrpipe.progress import Meter
+from ehrpipe.tensors.labels import Prepared
 
 # Rank 0 may first wait for a lock or verify shards. If it dies, torchrun ends the followers.
 PATIENCE = timedelta(hours=24)
 
 _followers_waiting = ContextVar("followers_waiting", default=False)
+_REPORT = "ehrpipe-report "  # NCCL and gloo write to the same pipe
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place among those that train together. Only rank 0 writes."""
+
+    rank: int = 0
+    size: int = 1
+
+
+@dataclass(frozen=True)
+class TrainingSpec:
+    """All that a process must know to take part in one training."""
+
+    prepared: Prepared
+    model: ModelSettings
+    training: TrainingSettings
+    checkpoints: Path
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), default=lambda path: str(path.absolute()))
+
+    @classmethod
+    def from_json(cls, text: str) -> "TrainingSpec":
+        record = json.loads(text)
+        prepared = {name: _tuples(value) for name, value in record["prepared"].items()}
+        prepared |= {name: tuple(map(Path, prepared[name])) for name in ("shards", "labels")}
+        return cls(
+            Prepared(**prepared | {"vocabulary": Path(prepared["vocabulary"])}),
+            ModelSettings(**record["model"]),
+            TrainingSettings(**record["training"]),
+            Path(record["checkpoints"]),
+        )
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+# The ranks, and how rank 0 hands its training to the others.
 
 
 def under_torchrun() -> bool:
@@ -27,12 +82,17 @@ def is_follower() -> bool:
 
 
 def follow() -> None:
-    """Wait for rank 0's spec and take part in it, or return once dismissed."""
-    from ehrpipe.model.behrt.training import Trainer
+    from ehrpipe.model.behrt import training
 
+    training.follow()
+
+
+@contextmanager
+def following() -> Iterator[tuple[TrainingSpec | None, World]]:
+    """Waits for rank 0's spec, which is None if it has nothing to train."""
     with _process_group():
-        if message := _broadcast(""):
-            Trainer(TrainingSpec.from_json(message)).fit(_world())
+        message = _broadcast("")
+        yield TrainingSpec.from_json(message) if message else None, _world()
 
 
 @contextmanager
@@ -92,3 +152,103 @@ def _broadcast(text: str) -> str:
     body = torch.frombuffer(bytearray(data.ljust(int(size))), dtype=torch.uint8)
     distributed.broadcast(body, src=0)
     return body.numpy().tobytes().decode()
+
+
+# torchrun as a child of this process, and what its ranks report.
+
+
+def run_under_torchrun(processes: int, module: str, *arguments: str) -> None:
+    """Runs `python -m module` in each rank, which does its work in `reporting_to_parent`.
+
+    torchrun turns every failure into exit code 1 and a traceback, so the ranks report theirs.
+    """
+    interface = socket.if_nameindex()[0][1]  # the loopback device comes first
+    failures: list[dict[str, Any]] = []
+    with tethered(
+        f"{__name__}:_torchrun",
+        *(str(processes), module, *arguments),
+        env=os.environ | {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface},
+        stdout=subprocess.PIPE,
+        stderr=None if os.environ.get("EHRPIPE_DEBUG") == "1" else subprocess.DEVNULL,
+    ) as torchrun:
+        for line in torchrun.stdout or ():
+            if text := line.partition(_REPORT)[2]:
+                report = json.loads(text)
+                if "message" in report:
+                    _log_again(**report)
+                else:
+                    failures.append(report)
+        if torchrun.wait() != 0:
+            raise _cause(failures)
+
+
+def _log_again(logger: str, level: int, message: str, meter: dict[str, Any] | None) -> None:
+    extra = {} if meter is None else {"meter": Meter(**meter)}
+    logging.getLogger(logger).log(level, "%s", message, extra=extra)
+
+
+def _cause(failures: list[dict[str, Any]]) -> Exception:
+    """When one rank fails the others lose their peer, which looks like a bug and is not one."""
+    for failure in failures:
+        if failure["kind"] == "OSError":
+            return OSError(*failure["arguments"])
+        if failure["kind"] != EhrpipeError.__name__:
+            error: Exception = getattr(errors, failure["kind"])(*failure["arguments"])
+            return error
+    return EhrpipeError(
+        "train: a process under torchrun ended early. If the system killed it for its memory, "
+        "lower training.batch_tokens or execution.gpus. The same command carries on from the last "
+        "checkpoint." + "".join(f"\n{failure['arguments'][0]}" for failure in failures[:1])
+    )
+
+
+def _torchrun() -> None:
+    torchrun(int(sys.argv[1]), *sys.argv[2:])
+
+
+def torchrun(processes: int, module: str, *arguments: str) -> None:
+    from torch.distributed import TCPStore, run
+
+    # torchrun's own store would listen on every interface. It shares one that is already there.
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    meeting = [f"--master-addr={LOOPBACK}", f"--local-addr={LOOPBACK}"]
+    meeting.append(f"--master-port={store.port}")
+    run.main([f"--nproc-per-node={processes}", *meeting, "-m", module, *arguments])
+
+
+def _report(**report: Any) -> None:
+    with suppress(BrokenPipeError):  # the parent is gone, and the tether is ending us
+        os.write(1, f"{_REPORT}{json.dumps(report)}\n".encode())
+
+
+class _LogToParent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        meter = getattr(record, "meter", None)
+        _report(
+            logger=record.name,
+            level=record.levelno,
+            message=record.getMessage(),
+            meter=meter and asdict(meter),
+        )
+
+
+@contextmanager
+def reporting_to_parent() -> Iterator[None]:
+    # This process is ours alone. The parent's logging decides what is shown.
+    logging.getLogger("ehrpipe").setLevel(logging.DEBUG)
+    logging.getLogger("ehrpipe").addHandler(_LogToParent())
+
+    try:
+        yield
+    except Exception as error:
+        safe = without_values(error, "train")
+        if isinstance(safe, OSError):
+            file = safe.filename and str(safe.filename)
+            _report(kind="OSError", arguments=[safe.errno, safe.strerror, file])
+        elif isinstance(safe, EhrpipeError):
+            _report(kind=type(safe).__name__, arguments=[str(safe)])
+        raise safe from None

@@ -3,7 +3,7 @@
     embeddings -> attention masks -> transformer -> a vector per visit -> hazard logits
 
 A batch is B windows of up to L tokens in up to V visits, in which N landmarks are scored.
-behrt_predictor.py runs a trained model, and mixes these logits with those of its linear path.
+What each input holds is declared in tensors/shards.py. predictor.py runs a trained network.
 """
 
 from collections.abc import Sequence
@@ -14,10 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ehrpipe.config.model import Attention, Dimensions, ModelSettings
+from ehrpipe.config.model import Attention, Dimensions, ModelSettings, Pooling
 from ehrpipe.model.behrt.devices import without_cudnn_attention
-from ehrpipe.model.behrt.dropout import Dropout
-from ehrpipe.model.behrt.pooling import VisitPooling
 from ehrpipe.tensors.batch import Inputs
 from ehrpipe.tensors.shards import SEXES, SUMMARIES, TOP_AGE
 from ehrpipe.tensors.vocabulary import Vocabulary
@@ -146,7 +144,6 @@ class TokenEmbeddings(nn.Module):
         self.position = table(settings.max_length, width, scale=0)
         self.sex = table(len(SEXES), width) if settings.sex_embedding else None
         self.gap = GapEmbedding(width) if settings.gap_embedding else None
-        # Format 1 shards hold bins and none of the rest.
         exact = settings.whole_record and not vocabulary.bins_only
         self.result = ResultEmbedding(vocabulary, width) if exact else None
         self.stay = StayEmbedding(len(vocabulary.visit_kinds), width) if exact else None
@@ -157,7 +154,7 @@ class TokenEmbeddings(nn.Module):
         rows = first_bins[vocabulary.base_ids] if exact else np.arange(len(vocabulary))
         self.register_buffer("code_rows", torch.from_numpy(rows), persistent=False)
         self.norm = nn.LayerNorm(width)
-        self.dropout = Dropout(settings.dropout)
+        self.dropout = nn.Dropout(settings.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
         """(B, L, width). Padding must already hold valid indices."""
@@ -211,7 +208,7 @@ def _recency(heads: int, device: torch.device) -> Tensor:
     return STEEPEST_RECENCY ** (1.0 - order) * (order < heads // 2)
 
 
-# The encoder: a pre-norm transformer, whose tokens are then pooled by visit.
+# A pre-norm transformer.
 
 
 class Block(nn.Module):
@@ -225,7 +222,7 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(width)
         self.mlp_in = nn.Linear(width, dimensions.mlp_width)
         self.mlp_out = nn.Linear(dimensions.mlp_width, width)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         parts = self.query_key_value(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
@@ -254,6 +251,72 @@ class Transformer(nn.Module):
                 x = block(x, bias)
         normed: Tensor = self.norm(x)
         return normed
+
+
+# Pooling: from a vector per token to a vector per visit.
+
+
+class Pooled(NamedTuple):
+    embeddings: Tensor  # (B, V, width) float32; 0 where there is no visit
+    mask: Tensor  # (B, V) bool
+
+
+class VisitPooling(nn.Module):
+    def __init__(self, method: Pooling, width: int) -> None:
+        super().__init__()
+        self.method = method
+        # At 0, attention starts out as the mean.
+        self.query = nn.Parameter(torch.zeros(width)) if method == "attention" else None
+
+    def forward(self, hidden: Tensor, visit_ids: Tensor, mask: Tensor, visits: int) -> Pooled:
+        """`hidden` is (B, L, width), and `visits` is V, given so that the host need not ask."""
+        real = mask.bool()
+        # Padding goes to a spare visit, V, which is dropped: visit 0 is real.
+        key = torch.where(real, visit_ids, visits)
+        # Chosen and not multiplied, since NaN * 0 is NaN. In float32, since a bf16 sum stalls.
+        hidden = torch.where(real[..., None], hidden.float(), 0)
+        counts = _sum_by(torch.ones_like(key), key, visits)  # (B, V + 1) integers
+        divisor = counts.clamp(min=1)[..., None]
+
+        match self.method:
+            case "mean":
+                pooled = _sum_by(hidden, key, visits) / divisor
+            case "sqrt":
+                pooled = _sum_by(hidden, key, visits) / divisor.sqrt()
+            case "max":
+                pooled = _max_by(hidden, key, visits)
+            case "attention":
+                assert self.query is not None
+                weights = _softmax_by((hidden * self.query).sum(-1), key, visits)
+                pooled = _sum_by(hidden * weights[..., None], key, visits)
+            case "cls":
+                first = key.diff(dim=1, prepend=torch.full_like(key[:, :1], -1)) != 0
+                pooled = _sum_by(hidden, torch.where(first, key, visits), visits)
+        present = counts[:, :visits] > 0
+        return Pooled(torch.where(present[..., None], pooled[:, :visits], 0), present)
+
+
+def _sum_by(values: Tensor, key: Tensor, visits: int) -> Tensor:
+    sums = values.new_zeros(len(values), visits + 1, *values.shape[2:])
+    return sums.scatter_add(1, _like(key, values), values)
+
+
+def _max_by(values: Tensor, key: Tensor, visits: int) -> Tensor:
+    # From -inf: the gradient is shared among ties, and a start value of 0 could be one of them.
+    maxima = values.new_full((len(values), visits + 1, *values.shape[2:]), -torch.inf)
+    return maxima.scatter_reduce(1, _like(key, values), values, "amax")
+
+
+def _softmax_by(scores: Tensor, key: Tensor, visits: int) -> Tensor:
+    weights = (scores - _max_by(scores.detach(), key, visits).gather(1, key)).exp()
+    return weights / _sum_by(weights, key, visits).gather(1, key)
+
+
+def _like(key: Tensor, values: Tensor) -> Tensor:
+    return key if values.ndim == 2 else key[..., None].expand_as(values)
+
+
+# The encoder: all of the above, in order.
 
 
 class Encoded(NamedTuple):
