@@ -95,7 +95,7 @@ def test_batches_of_a_split_by_date_hold_its_own_landmarks_and_no_later_visit(tm
 
 
 @pytest.mark.slow
-def test_a_site_or_kind_that_no_row_has_is_a_warning(tmp_path):
+def test_a_site_or_kind_that_no_row_has_warns_and_fails_if_it_looks_misspelt(tmp_path):
     settings = (
         SITES,
         NO_TUNING,
@@ -103,14 +103,16 @@ def test_a_site_or_kind_that_no_row_has_is_a_warning(tmp_path):
         "source.visits.kind=site",
         "splits.held_out_where={site: [SOUTH, Suoth]}",
         "task.eligibility.visit_kinds=[north, south]",
-        "task.outcome={event: next_visit, visit_kinds: [South, Nroth]}",
+        "task.outcome={event: next_visit, visit_kinds: [South, West]}",
     )
     checked = validate(deliver(tmp_path / "data", **TABLES), tmp_path / "out", *settings)
     (check,) = (one for one in checked.summary["checks"] if one["name"] == "listed_values_found")
     assert (check["status"], check["failed"], check["total"]) == ("warn", 2, 6)
     assert check["detail"] == (
-        '"Nroth" in task.outcome.visit_kinds; "Suoth" in splits.held_out_where.site'
+        '"West" in task.outcome.visit_kinds; "Suoth" in splits.held_out_where.site'
     )
+    slip = "task.outcome={event: next_visit, visit_kinds: [South, Nroth]}"
+    assert "listed_values_found" in refused(tmp_path / "data", tmp_path / "out", *settings, slip)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,8 @@ def label_counts(result):
     [
         # Two discharges are followed within minutes by a transfer, which is no readmission.
         ("mimic-iv-demo", (100, 31, 275), (260, 52, 0), (257, 50, 6)),
-        ("mimic-iii-demo", (100, 100, 129), (90, 29, 0), (90, 11, 10)),
+        # One fatal stay has its death a day after its discharge, which is still no landmark.
+        ("mimic-iii-demo", (100, 100, 129), (89, 28, 0), (89, 11, 9)),
         ("synthea", (111, 11, 7573), (7556, 110, 0), None),
         ("mimic-iv-demo-omop", (100, 15, 852), None, None),
         ("mimic-iv-demo-meds", (20, 4), None, None),

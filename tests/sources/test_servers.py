@@ -451,10 +451,11 @@ def test_the_omop_demo_is_the_same_from_every_source(public_data, url, s3, tmp_p
         s3.put_file(folder / f"{name}.csv", f"hospital/omop/{name}.csv")
     assert len(list_parts(url)) == len(frames)
 
-    expected = run("prepare", folder, tmp_path / "csv")
+    follow_up = "source.follow_up_ends=end_of_data"
+    expected = run("prepare", folder, tmp_path / "csv", follow_up)
     assert expected.summary["ledger"]["visits"]["read"] == 852
     for number, data in enumerate((url, sqlite, duck, "s3://hospital/omop", frames)):
-        result = run("prepare", data, tmp_path / str(number))
+        result = run("prepare", data, tmp_path / str(number), follow_up)
         assert result.summary["ledger"] == expected.summary["ledger"]
         assert result.tokens().equals(expected.tokens())
         assert result.labels().equals(expected.labels())
