@@ -63,7 +63,15 @@ def place(subject, event, own, all_stays):
         linked = None
     if linked and linked not in own:
         return "visit_set_aside"
-    if event.time and (fault := outside_life(subject, event.time)):
+    closed_next_day = (
+        linked
+        and linked.end
+        and subject.death
+        and days_between(day(subject.death), linked.end) == 1
+    )
+    is_last_entry = closed_next_day and event.time and by(event.time, linked.end)
+    fault = event.time and outside_life(subject, event.time)
+    if fault and not (fault == "after_death" and is_last_entry):
         return fault
     if linked and event.time and linked.end and not by(event.time, linked.end):
         linked = None

@@ -14,7 +14,8 @@ from ehrpipe.sources.times import TIME
 from ehrpipe.tables.moments import DEATH, EVENT, NEVER, START
 from ehrpipe.tensors.labels import CENSORED, OCCURRED, outcome_columns
 
-_STRAY_SUBJECTS, _STRAY_SHARE = 5, 0.001  # the larger of the two is the most that is passed over
+# The larger of the two is the most that is passed over. With more, the other feeds have stopped.
+_STRAY_SUBJECTS, _STRAY_SHARE = 10, 0.001
 _RECENT_DAYS, _DAYS_TO_KNOW_PAUSES = 100, 20  # counting only the days that have a row
 _SHIFTED_DAYS = 5 * 365  # dates shifted by subject thin out, so a shorter silence is usual
 _LATEST_ZONE = timedelta(hours=14)

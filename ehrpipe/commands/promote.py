@@ -3,7 +3,9 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from ehrpipe.config.convert import to_tree
 from ehrpipe.config.task import Landmarks, Task
 from ehrpipe.engine.executor import Executor
 from ehrpipe.errors import DamagedOutputError, UsageError
@@ -20,12 +22,18 @@ from ehrpipe.store.records import Record
 _WAIT_SECONDS = 3600  # for a run that holds the folder, which the log line names
 
 
-def _question(task: Task) -> Task:
-    """Less its name, and the place of its cohort table, which may be another each week."""
+def _unordered(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _unordered(value) for key, value in tree.items()}
+    return frozenset(tree) if isinstance(tree, list) else tree
+
+
+def _question(task: Task) -> Any:
+    """Less its name, the order of its lists, and the place of its cohort table."""
     landmarks = task.landmarks
     if landmarks.kind == "table":
         landmarks = Landmarks(file=("cohort",), time=landmarks.time)
-    return replace(task, name="", landmarks=landmarks)
+    return _unordered(to_tree(replace(task, name="", landmarks=landmarks)))
 
 
 def _by_comparison(run: Executor, new: Record, rival: Record) -> tuple[Action, str]:

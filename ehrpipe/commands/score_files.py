@@ -56,9 +56,10 @@ class ScoreFiles:
 
     @property
     def named_day(self) -> date | None:
-        """The last date in the file's name, as in `ward-2024-03-01.csv`."""
+        """The last date in the file's name, as in `ward-2024-03-01.csv` or `ward_20240301.csv`."""
         with suppress(ValueError, IndexError):
-            return date.fromisoformat(re.findall(r"\d{4}-\d\d-\d\d", self.scores.stem)[-1])
+            days = re.findall(r"(?<!\d)(2[0-2]\d\d)[-_.]?(\d\d)[-_.]?(\d\d)", self.scores.stem)
+            return date(*map(int, days[-1]))
         return None
 
     @property

@@ -22,7 +22,7 @@ _TOKEN = re.compile(
 _PERSON = r"(pat(ient)?|person|subject|member|enc(ounter)?|visit|stay|case|hadm|nhs)"
 _ID_NAME = re.compile(
     rf"id|(.*_)?(mrn|ssn|csn)(_.*)?|.*{_PERSON}_?(id|no|nr|num|number|key|source_value)"
-    r"|.*(sur|first|last|family|given|patient)_?name|hospital_?(no|number)"
+    r"|name|.*(sur|first|last|family|given|full|patient)_?name|hospital_?(no|number)"
 )
 _CODE_NAME = re.compile(r".*(code|concept|item|icd|loinc|snomed|ndc|cpt).*")
 _LONG_NUMBER = re.compile(r"\d{5}|\d{3}[ -]\d{2,3}[ -]\d{4}")
@@ -44,7 +44,8 @@ def _name(token: str) -> str:
 
 def _is_literal(token: str) -> bool:
     """A pattern such as `'TEST%'` or a separator is nobody's ID."""
-    return bool(re.fullmatch(r"\d+|['$].*\w.*", token, re.DOTALL)) and "%" not in token
+    is_pattern = "%" in token and not _LONG_NUMBER.search(token)
+    return bool(re.fullmatch(r"\d+|['$].*\w.*", token, re.DOTALL)) and not is_pattern
 
 
 def _clauses(query: str) -> Iterator[list[str]]:
@@ -72,18 +73,30 @@ def _lists_patients(clause: Sequence[str], ids: Collection[str], codes: Collecti
     names = [_name(token) for token in clause if token[0] != "'" and token not in literals]
     is_compared = any(map(_COMPARES.fullmatch, clause[1:]))
     is_long, is_table = any(map(_LONG_NUMBER.search, literals)), "values" in clause
-    if any(name in ids or _ID_NAME.fullmatch(name) for name in names):
+    if any(name in ids or (_ID_NAME.fullmatch(name) and name not in codes) for name in names):
         is_selected = _SELECTED_LITERAL.search(" ".join(clause))
         return bool(literals and (is_compared or is_long or is_table or is_selected))
     is_code = any(name in codes or _CODE_NAME.fullmatch(name) for name in names)
     return not is_code and (is_table or (is_compared and is_long))
 
 
+def _sources_of_id(clause: Sequence[str], ids: Collection[str]) -> list[str]:
+    """The columns that an ID is selected from, as `pid` in `CAST(pid AS TEXT) AS id`."""
+    if "select" in clause:
+        clause = clause[clause.index("select") :]
+    if len(clause) < 3 or clause[0] not in ("select", ",") or _name(clause[-1]) not in ids:
+        return []
+    neighbours = zip(clause, clause[1:], clause[2:], strict=False)
+    words = (
+        token for before, token, after in neighbours if "as" not in (before, token) and after != "("
+    )
+    return [_name(word) for word in words if re.match(r'["`]|[^\W\d]', word) and word != "distinct"]
+
+
 def query_lists_patients(query: str, ids: Collection[str], codes: Collection[str] = ()) -> bool:
     """`ids` and `codes` are the columns that the mapping reads as such."""
     clauses = list(_clauses(_without_comments(query)))
-    renamed = (c[-3] for c in clauses if len(c) > 2 and c[-2] == "as" and _name(c[-1]) in ids)
-    ids = {*ids, *map(_name, renamed)} - {")", "end"}
+    ids = {*ids, *(name for clause in clauses for name in _sources_of_id(clause, ids))}
     return any(_lists_patients(clause, ids, codes) for clause in clauses)
 
 
@@ -109,6 +122,8 @@ def withhold(settings: dict[str, Any]) -> None:
             table["query"] = WITHHELD if is_private else _without_comments(query)
         for column, test in table.get("where", {}).items():
             literals = [f"'{value}'" for value in (*test["is"], *test["not"])]
+            starts = (*test.get("prefix", ()), *test.get("not_prefix", ()))
+            literals += [f"'{start}%'" for start in starts]
             if _lists_patients([f'"{column}"', "in", *literals], ids, codes):
                 table["where"][column] = {"is": [WITHHELD], "not": []}
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import polars as pl
 
@@ -38,6 +39,17 @@ def meanings(values: Sequence[str], dtype: pl.DataType | None = None) -> list[st
         elif digit in given:
             found |= {word, word.title(), word.upper()}
     return sorted(found)
+
+
+def with_yes_and_no(test: Condition) -> Condition:
+    """For a flag, `Y`, `Yes`, `true` and `1` say the same. A lone `T` or `F` may be any word."""
+
+    def widened(values: tuple[str, ...]) -> tuple[str, ...]:
+        given = {value.lower() for value in values}
+        answers = ({word, digit, *others} for word, _, digit, *others in _TRUTHS)
+        return (*values, *(text for same in answers if same & given for text in same))
+
+    return replace(test, is_=widened(test.is_), not_=widened(test.not_))
 
 
 def is_named(

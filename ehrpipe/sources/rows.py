@@ -25,7 +25,7 @@ from ehrpipe.sources.fields import (
     time_fields,
 )
 from ehrpipe.sources.file_groups import FileGroup
-from ehrpipe.sources.filters import is_named, meanings, near_misses, passes
+from ehrpipe.sources.filters import is_named, meanings, near_misses, passes, with_yes_and_no
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.sexes import read_sexes
 from ehrpipe.sources.text import (
@@ -43,6 +43,8 @@ from ehrpipe.sources.values import as_category, is_doubtful, no_values, parse_va
 
 FILE = "FILE"
 _USED = "USED"  # neither malformed nor filtered
+# `PROCEDURE//ICD/` of PROCEDURE//ICD//9//3893, `LAB/` of LAB//50912//mg/dL, `CPT4/` of CPT4/99213.
+_FAMILY = r"^[^/]+/(/[A-Z][A-Z\d_]*/)?"
 _IDS = ("subject_id", "visit_id")
 
 
@@ -75,7 +77,8 @@ class RowReader:
 
     def _without_sodium_for_nothing(self, cells: pl.DataFrame, block: Events) -> pl.DataFrame:
         """`NA` is a code only where the row has a result, and no other column to fall back on."""
-        last_resort = map(column_key, PLACEHOLDER.findall(as_template(block.code[-1]))[-1:])
+        keys = map(column_key, PLACEHOLDER.findall(as_template(block.code[-1])))
+        last_resort = [key for key in keys if key not in map(column_key, block.unit)][-1:]
         asked_for = [column_key(name) for name, test in block.where.items() if SODIUM in test.is_]
         texts = [key for key, dtype in cells.schema.items() if dtype == pl.String]
         spelled = [key for key in texts if key not in asked_for and (cells[key] == SODIUM).any()]
@@ -142,14 +145,24 @@ class RowReader:
         can_tell = any(matching(column_key(column), cells.columns) for column in tests)
         if name == "at_discharge" and not can_tell:
             self.group.counts["unknown_timing"] += len(cells)
+        tests = {column: with_yes_and_no(test) for column, test in tests.items()}
         return (~cells[MALFORMED] & passes(cells, tests) & can_tell).alias(name)
 
-    def _mixed_codes(self, cells: pl.DataFrame) -> pl.Series | None:
-        """The rows' codes, if the mapping leaves it to each what kind of event it is."""
+    def _families(self, cells: pl.DataFrame) -> pl.Series | None:
+        """The start of each row's code, if the row itself says what kind of event it is."""
         block = self.bound.table
-        if not isinstance(block, Events) or block.each or as_template(block.code[0])[0] != "{":
+        if not isinstance(block, Events) or block.each:
             return None
-        return cells.with_columns(CODE=code_from(cells.schema, block.code, block))["CODE"]
+        template = as_template(block.code[0])
+        start = template[: max(template.rfind("{"), 0)]
+        if "{" in start:
+            whole = replace(block, unmapped=(), strip_dots=False, prefix_length=None)
+            return cells.with_columns(FAMILY=code_from(cells.schema, [start], whole))["FAMILY"]
+        if not template.startswith("{"):
+            return None
+        codes = cells.with_columns(CODE=code_from(cells.schema, block.code, block))["CODE"]
+        distinct = codes.unique()
+        return codes.replace_strict(distinct, distinct.str.extract(_FAMILY, 0), default=None)
 
     def _with_time(
         self, rows: pl.DataFrame, cells: pl.DataFrame, name: str, time: Time | None
@@ -162,7 +175,7 @@ class RowReader:
         if time is None:
             parsed = no_times(len(cells)).with_columns(given=False)
         else:
-            parsed = self.times.read(cells, name, time, skipped, self._mixed_codes(cells))
+            parsed = self.times.read(cells, name, time, skipped, self._families(cells))
         unreadable = pl.lit(parsed["given"] & parsed["time"].is_null())
         unreadable &= ~has_reason(Reason.FILTERED)
         rows = rows.with_columns(

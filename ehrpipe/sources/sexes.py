@@ -27,11 +27,10 @@ def read_sexes(cells: pl.Series, coding: Sex) -> tuple[pl.Series, pl.Series]:
     else:
         female = spellings((*FEMALE_WORDS, "2", OMOP_CONCEPTS[0]))  # 1 and 2 as in ISO 5218
         male = spellings((*MALE_WORDS, "1", OMOP_CONCEPTS[1]))
-        if asked := _YES_OR_NO.fullmatch(column_key(coding.column[0]) if coding.column else ""):
+        asked = _YES_OR_NO.fullmatch(column_key(coding.column[0]) if coding.column else "")
+        if asked and not cells.str.to_lowercase().is_in(MALE_WORDS).any():
             yes, no = meanings(("true", "yes", "y")), meanings(("false", "no", "n"))
-            yes, no = ([text for text in texts if text != "f"] for texts in (yes, no))
             female, male = (yes, no) if asked["fe"] else (no, yes)
-            female, male = [*female, *FEMALE_WORDS], [*male, *MALE_WORDS]
     known = {text.lower(): "F" for text in female} | {text.lower(): "M" for text in male}
     cells = cells.str.to_lowercase()
     sexes = cells.replace_strict(known, default=None, return_dtype=pl.String)

@@ -23,8 +23,6 @@ _MONTH, _YEAR = "%Y-%m", "%Y"
 _MONTHS = (_MONTH, "%m/%Y", "%Y/%m")
 _TIME = pl.col("time")
 _MICROSECONDS_A_DAY = 86_400_000_000
-# `PROCEDURE//ICD/` of PROCEDURE//ICD//9//3893, `LAB/` of LAB//50912//mg/dL, `CPT4/` of CPT4/99213.
-_FAMILY = r"^[^/]+/(/[A-Z][A-Z\d_]*/)?"
 
 
 def _is_midnight(times: pl.Series) -> pl.Series:
@@ -91,11 +89,11 @@ class TimeReader:
         name: str,
         time: Time,
         skipped: pl.Series,
-        codes: pl.Series | None = None,
+        families: pl.Series | None = None,
     ) -> pl.DataFrame:
         """The columns of `times.PARSED`, and whether a cell was filled (`given`) and is `sampled`.
 
-        `codes` are given where one table holds events of every kind, each timed in its own way.
+        `families` of codes are given where one table holds events of several kinds.
         """
         if time.year:
             parts = _from_parts(cells.schema, time, is_birth=name == "birth")
@@ -108,7 +106,7 @@ class TimeReader:
             is_twin = rank > 0 and _is_its_date(key, keys[rank - 1])
             needed = ~skipped & (~parsed["given"] | is_twin)
             more = self._column(blanked(column, ~needed), name, time)
-            more = self._on_local_clock(more, key, name, time, codes)
+            more = self._on_local_clock(more, key, name, time, families)
             more = more.with_columns(given=column.is_not_null(), sampled=key in sampled)
             keep = (
                 parsed["given"] & ~self._contradicted(parsed, more) if is_twin else parsed["given"]
@@ -133,7 +131,7 @@ class TimeReader:
         return choose(is_better, whole, parts)
 
     def _on_local_clock(
-        self, parsed: pl.DataFrame, key: str, name: str, time: Time, codes: pl.Series | None
+        self, parsed: pl.DataFrame, key: str, name: str, time: Time, families: pl.Series | None
     ) -> pl.DataFrame:
         """In the stated zone, and with a midnight as a date where it stands for one."""
         zone = self.bound.conventions.time_zone
@@ -142,7 +140,7 @@ class TimeReader:
         is_date = at_midnight | _is_midnight(local["time"]) if zone else at_midnight
         if not (time.midnight_is_date or name == "birth"):
             is_date = self._dates_among(
-                blanked(is_date, parsed["is_date"].fill_null(True)), key, codes
+                blanked(is_date, parsed["is_date"].fill_null(True)), key, families
             )
         is_date = is_date.fill_null(False)
         if not is_date.any():
@@ -153,7 +151,7 @@ class TimeReader:
         )
         return choose(is_date, dates, local)
 
-    def _dates_among(self, midnights: pl.Series, key: str, codes: pl.Series | None) -> pl.Series:
+    def _dates_among(self, midnights: pl.Series, key: str, families: pl.Series | None) -> pl.Series:
         """A column, or a family of codes, that has no other time of day holds dates."""
 
         def holds_dates(voter: str, at_midnight: int, all_cells: int) -> bool:
@@ -162,22 +160,13 @@ class TimeReader:
 
         if not midnights.count():
             return midnights
-        if codes is None:
+        if families is None:
             return midnights & holds_dates(key, int(midnights.sum()), midnights.count())
-        rows = pl.DataFrame({"code": codes, "midnight": midnights}).drop_nulls()
-        families = (
-            rows.group_by("code")
-            .agg(pl.sum("midnight"), pl.len())
-            .group_by(family=pl.col("code").str.extract(_FAMILY, 0).fill_null(""))
-            .agg("code", pl.sum("midnight", "len"))
-        )
-        dated = [
-            code
-            for family, members, at_midnight, all_cells in families.rows()
-            if holds_dates(f"{key}|{family}", at_midnight, all_cells)
-            for code in members
-        ]
-        return midnights & codes.is_in(dated)
+        families = families.fill_null("")
+        rows = pl.DataFrame({"family": families, "midnight": midnights}).drop_nulls()
+        counts = rows.group_by("family").agg(pl.sum("midnight"), pl.len()).rows()
+        dated = [family for family, *votes in counts if holds_dates(f"{key}|{family}", *votes)]
+        return midnights & families.is_in(dated)
 
     def _contradicted(self, times: pl.DataFrame, dates: pl.DataFrame) -> pl.Series:
         """Where the date outranks the datetime beside it, which may be a clock on 1970-01-01."""

@@ -27,14 +27,16 @@ _MEANT_AS_NUMBER = r"^[-+(]?(inf(inity)?|[\d.,' ]*(e[-+]?\d+)?[-)]?)$|^#\S+[!?]$
 _FLAG = r"[(\[]?(?:(?i:hh?|ll?|high|low|hi|lo|\b[an])\b|[*!\u2191\u2193]+)[)\]]?"
 # With no space before it, a unit must not be the rest of a category such as 3rd, 2b or 1/2.
 _UNIT = (
-    r"[x\u00d7*]? ?10[\^*eE]?\d+/\S+|[%\u00b0]\S*|\pL*/\pL\S*"
-    r"|(?i:[mkcu\u03bc][gml]|mmhg|bpm|fl|pg|sec)\b"
+    r"[x\u00d7*]? ?10[\^*eE]?\d+/[^\s*!]+|[%\u00b0]\pL?|\pL*/\pL[^\s*!]*(?: m2)?|[CF]\b"
+    r"|(?i:mm ?hg|[mkcnpu\u03bc]?(?:g|mol|eq)|[mdfu\u03bc]l|[mc]m|i?u|bpm|lbs?|sec|min"
+    r"|(?:hour|day|week|month|year)s?)\b"
 )
-# A number, and after it a flag, a unit, or words that hold no other number.
+# A number with a flag or a unit, and then words that hold no other number, or anything in brackets.
 _ANNOTATED = (
-    r"^(?<number>[-+]?[.,]?\d(?:[\d.,']| \d{3}\b)*?)"
-    rf"(?: ?{_FLAG})?(?: ?(?<unit>{_UNIT})| (?<word>\pL{{1,5}})\b)?(?: ?{_FLAG}| [\pL(\[]\D*)?$"
+    rf"^(?:[HL]{{1,2}} )?(?<number>[-+]?[.,]?\d(?:[\d.,']| \d{{3}}\b)*?)"
+    rf"(?:(?: ?{_FLAG} | ?)(?<unit>{_UNIT}))?(?: ?{_FLAG})?(?: \pL\D*)?(?: [(\[].*)?$"
 )
+_STAGE = r"^\d[CF]$"  # and no temperature
 
 
 def no_values(length: int) -> pl.DataFrame:
@@ -100,7 +102,7 @@ def _readings(cells: pl.Series) -> pl.DataFrame:
     """Each distinct cell as a number with a decimal point, and with a decimal comma."""
     bare = pl.col("cell").str.normalize("NFKC")  # for wide digits and narrow spaces
     bare = bare.str.replace("\u2212", "-", literal=True).str.replace(_BOUND, "")
-    number = pl.coalesce("number", "bare")
+    number = pl.coalesce(pl.when(~pl.col("bare").str.contains(_STAGE)).then("number"), "bare")
     return (
         cells.drop_nulls()
         .value_counts()
@@ -122,5 +124,5 @@ def _results(readings: pl.DataFrame, mark: str) -> pl.DataFrame:
         value=mark,
         value_bound=pl.when(is_number).then(side).cast(pl.Int8),
         value_text=pl.when(is_word).then(as_category(cell)),
-        unit=pl.when(is_number).then(pl.coalesce("unit", "word")),
+        unit=pl.when(is_number).then("unit"),
     )

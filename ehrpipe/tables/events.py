@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import polars as pl
 
@@ -129,11 +129,12 @@ def place_events(
     }
     adrift = pl.col("unlinked") & EVENT.time.is_null()
     is_trait = pl.lit(True) if block.static else adrift & block.untimed_is_static
+    # A fatal stay may be closed, and its last rows entered, in the night after the death.
+    closes_stay = ~_IS_LATE & (END.day == pl.col("death_day") + timedelta(days=1))
+    day = pl.when(closes_stay).then(EVENT.day.clip(upper_bound="death_day")).otherwise(EVENT.day)
     rows = rows.with_columns(
         *(pl.lit(None, kind).alias(name) for name, kind in absent.items()),
-        first_reason(
-            "reason", Reason.UNKNOWN_VISIT.where(adrift & ~is_trait), *outside_life(EVENT.day)
-        ),
+        first_reason("reason", Reason.UNKNOWN_VISIT.where(adrift & ~is_trait), *outside_life(day)),
         block=pl.lit(rank, pl.UInt8),
     )
     traits = rows.clear()
@@ -154,9 +155,13 @@ def place_events(
     changing = traits.filter(~IS_KEPT).n_unique(["subject_id", "code"])
     counts |= {"traits": traits.n_unique(["subject_id", "code"]), "changing_traits": changing}
     rolled_up = traits.filter(IS_KEPT, pl.col("source_code").is_not_null())
+    # In an open stay, a row that waits for the discharge is no input yet, but may be an outcome.
+    waits = (
+        (END.time == NEVER) & pl.col("at_discharge") if block.known_at_discharge else pl.lit(False)
+    )
     withheld = [
         hidden.withheld,
-        _withheld(rows.filter(has_reason(Reason.OPEN_VISIT)), is_input=True),
+        _withheld(rows.filter(has_reason(Reason.OPEN_VISIT)), is_input=~waits.fill_null(False)),
         _withheld(_from_birth(rolled_up), is_input=False),
     ]
     traits = mark_repeats(traits, "subject_id", "code", *RESULT)
@@ -180,7 +185,7 @@ def _when_known(rows: pl.DataFrame, block: Events) -> pl.DataFrame:
         is_delayed = pl.col("sampled") & EVENT.time.is_not_null()
         rows = rows.with_columns(time=pl.when(is_delayed).then(reported).otherwise(EVENT.time))
     if block.known_at_discharge:
-        waits = pl.col("at_discharge") & (EVENT.time <= END.time)
+        waits = pl.col("at_discharge") & (EVENT.time <= END.time) & (END.time != NEVER)
         rows = rows.with_columns(
             time=pl.when(waits).then(END.time).otherwise(EVENT.time),
             time_is_date=pl.when(waits).then(END.is_date).otherwise(EVENT.is_date),
@@ -207,7 +212,7 @@ def _kept(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.select(*NO_EVENTS.columns, "reason").filter(IS_KEPT).drop("reason")
 
 
-def _withheld(rows: pl.DataFrame, *, is_input: bool) -> pl.DataFrame:
+def _withheld(rows: pl.DataFrame, *, is_input: bool | pl.Expr) -> pl.DataFrame:
     """A code with no time is known at discharge, so in an open stay it is not known at all."""
     visit_start = pl.when(_SLOT.is_not_null()).then("start")
     known = rows.filter(EVENT.time < NEVER).with_columns(visit_start=visit_start, is_input=is_input)

@@ -74,7 +74,7 @@ def _ends_in_death() -> pl.Expr:
     Some tables repeat a subject's death, or flag, on all of that subject's stays.
     """
     by_next_day = (pl.col("death_day") - END.day).dt.total_days() <= 1
-    is_last = END.time.fill_null(NEVER) == END.time.fill_null(NEVER).max().over("subject_id")
+    is_last = START.time.max().over("subject_id") <= END.latest.fill_null(NEVER)
     fatal = (pl.col("died") & (by_next_day | is_last)) | (pl.col("death_given") & by_next_day)
     return fatal.fill_null(False)
 

@@ -38,6 +38,19 @@ def test_an_outcome_counts_from_its_sample_and_the_delay_makes_no_row_faulty(tmp
     assert (study.fates(), study.ledger["events"]) == ([(3.5, 1)], {"kept": 1, "set_aside": {}})
 
 
+def test_a_billing_code_of_an_open_stay_is_an_outcome_and_no_input(tmp_path):
+    study = small_study(
+        tmp_path,
+        f"{AT_24H}, outcome: {{codes: X}}",
+        f"{BLOCK}.known_at_discharge={{status: billing}}",
+        visits="id,visit,start,end\na,v1,2020-01-01 08:00,",
+        events="""id,visit,code,time,status
+        a,v1,X,2020-01-04 08:00,billing
+        a,v1,Y,2020-01-01 09:00,billing""",
+    )
+    assert (study.fates(), study.inputs) == ([(2, 1)], [[["[EMPTY]"]]])
+
+
 def omop(folder, task, conditions, visits="11,1,9201,2020-03-01,2020-03-20,0"):
     tables = {
         "person": "person_id,year_of_birth\n1,1950",

@@ -47,6 +47,13 @@ def test_a_fatal_stay_is_fatal_whatever_the_two_clocks_say(tmp_path, end, died, 
     assert study.fates() == [fate]
 
 
+@pytest.mark.parametrize("other", ["2015-01-01 08:00,", "2020-01-05 08:00,2020-01-05 21:00"])
+def test_an_unclosed_or_overlapping_stay_is_no_return(tmp_path, other):
+    visits = stay("2020-01-05 20:00", 1, f"a,v2,{other},0")
+    study = small_study(tmp_path, DEATH_IN_STAY, FLAG, subjects=dying("2020-01-08"), visits=visits)
+    assert study.fates() == [(3.5, 1)]
+
+
 def test_a_fatal_stay_gives_no_landmark_at_its_end_unless_the_subject_came_back(tmp_path):
     def landmarks(*later):
         visits = stay("2020-01-05 20:00", 1, *later)
@@ -68,6 +75,7 @@ def test_a_fatal_stay_gives_no_landmark_at_its_end_unless_the_subject_came_back(
     [
         ("2020-01-05 23:30", ""),
         ("2020-01-07 10:00", ""),
+        ("2020-01-06 01:00", "2020-01-06 01:00"),
         ("", ""),
         ("2020-01-05 00:00", "2020-01-05 20:00"),
     ],

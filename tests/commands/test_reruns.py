@@ -32,7 +32,7 @@ def test_an_unchanged_run_reruns_nothing_even_from_a_copy(simulated, trained, tm
         ("training.seed=1", {"fit", *MODEL}, ("train", "training settings changed")),
         (
             "validation.max_faulty_share=0.2",
-            {"validate", "freeze"},
+            {"validate", "freeze", "predict"},
             ("validate", "validation settings changed"),
         ),
         (
@@ -50,7 +50,7 @@ def test_an_unchanged_run_reruns_nothing_even_from_a_copy(simulated, trained, tm
 def test_a_setting_reruns_what_depends_on_it(simulated, trained, override, stages, why):
     result = run("run", simulated, trained, *QUICK_MODEL, override)
     assert ran(result) == stages
-    assert result.summary["reruns"][why[0]]["why"] == [why[1]]
+    assert result.summary["reruns"][why[0]]["why"][-1] == why[1]
 
 
 def test_a_new_stage_version_reruns_that_stage(simulated, trained, monkeypatch):

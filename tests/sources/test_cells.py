@@ -40,6 +40,16 @@ RESULTS = {
     "80kg": (80, None, None, "kg"),
     "3 weeks": (3, None, None, "weeks"),
     "5.1 slightly haemolysed": (5.1, None, None, None),
+    "5.1 crit": (5.1, None, None, None),
+    "H 5.1": (5.1, None, None, None),
+    "5.1mmol": (5.1, None, None, "mmol"),
+    "5.1 L/min": (5.1, None, None, "L/min"),
+    "7.5 g/dL*": (7.5, None, None, "g/dL"),
+    "5.1 mg/dL (0.6-1.2)": (5.1, None, None, "mg/dL"),
+    ">60 mL/min/1.73 m\u00b2": (60, 1, None, "mL/min/1.73 m2"),
+    "120 mm Hg": (120, None, None, "mm Hg"),
+    "36.6C": (36.6, None, None, "C"),
+    "3C": (None, None, "3c", None),
     "(0.5)": (None, None, None, None),
     "0.5-": (None, None, None, None),
     "#DIV/0!": (None, None, None, None),
@@ -74,6 +84,7 @@ def test_a_decimal_comma_may_have_a_unit_after_it_and_the_column_of_units_wins(p
         ((), "NA,NA,", None),
         ((f"{BLOCK}.code=[code, local]",), "NA,140,K", "K"),
         ((f"{BLOCK}.code=LAB//sodium", f"{BLOCK}.where.code=NA"), "NA,140,", "LAB//sodium"),
+        ((f"{BLOCK}.code={{code}}//{{local}}", f"{BLOCK}.unit=local"), "NA,140,mM", "NA//mM"),
         (("source.missing_values=[NA]",), "NA,140,", None),
     ],
 )
@@ -109,6 +120,7 @@ def test_flags_and_filters_ignore_letter_case(plan_with):
     [
         ("female", "1 0", ["F", "M"], False),
         ("is_male", "TRUE false", ["M", "F"], False),
+        ("female", "t f", ["F", "M"], False),
         ("sex", "1 0", ["M", None], True),
         ("sex", "M H", ["M", None], True),
         ("sex", "1 2 0", ["M", "F", None], False),
@@ -196,3 +208,17 @@ def test_where_one_table_holds_all_events_each_family_of_codes_is_judged_alone(t
     typed, found = read_table(plan, "events")
     assert typed["time_is_date"].to_list() == list(rows.values())
     assert found.dialects["time|PROCEDURE//ICD/"] == {"midnight": "date"}
+
+
+@pytest.mark.parametrize("template", ["{kind}:{code}", "EV//{kind}//{code}"])
+def test_a_column_of_the_template_names_the_family_too(plan_with, template):
+    events = table("id,kind,code,time", "PROC,1,2020-01-02 00:00", "LAB,2,2020-01-02 07:00")
+    rows = read_rows(plan_with(f"{BLOCK}.code={template}", events=events), "events")
+    assert rows["time_is_date"].to_list() == [True, False]
+
+
+def test_a_flag_knows_every_spelling_of_yes(plan_with):
+    cells = {"Y": True, "Yes": True, "true": True, "1": True, "N": False, "0": False, "": False}
+    visits = table("id,start,end,died", *(f"2020-01-01,2020-01-02,{cell}" for cell in cells))
+    rows = read_rows(plan_with("source.visits.died={died: Y}", visits=visits), "visits")
+    assert rows["died"].to_list() == list(cells.values())

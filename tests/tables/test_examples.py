@@ -39,14 +39,17 @@ def test_eicu_predicts_death_in_hospital_and_splits_by_patient(public_data, tmp_
         "kept": 2516,
         "set_aside": {"missing_time": 4},
     }
-    assert checks(summary)["lost_deaths"][1:] == (1, 212)  # one of the four has no age, and died
+    # One of those four died. Of all 217, five died in the unit and have the hospital status Alive.
+    assert checks(summary)["lost_deaths"][1:] == (1, 217)
     assert labels.group_by("uniquepid").agg(pl.col("split").n_unique())["split"].max() == 1
 
     stays = pl.read_csv(public_data / "eicu-demo" / "patient.csv.gz", infer_schema=False)
     at_risk = stays.filter(pl.col("age") != "", pl.col("hospitaldischargeoffset").cast(int) > 1440)
     events = {"Expired": 1, "Alive": 2, "": 0}
     expected = {
-        stay: events[status]
-        for stay, status in at_risk["patientunitstayid", "hospitaldischargestatus"].rows()
+        stay: 1 if in_unit == "Expired" else events[status]
+        for stay, status, in_unit in at_risk.select(
+            "patientunitstayid", "hospitaldischargestatus", "unitdischargestatus"
+        ).rows()
     }
     assert dict(labels["subject_id", "event"].rows()) == expected
