@@ -124,7 +124,7 @@ def test_the_meds_package_accepts_an_export(clinic, tmp_path):
     meds.DatasetMetadataSchema.validate(
         json.loads((to / meds.dataset_metadata_filepath).read_text())
     )
-    labels = pq.read_table(to / "labels" / "365d.parquet")
+    labels = pq.read_table(to / "labels" / "365d" / "0.parquet")
     meds.LabelSchema.validate(labels)
     assert sorted(labels["boolean_value"].to_pylist()) == [False, False, True]
     assert facts["censored_left_out"] == {"30": 1, "90": 1, "365": 3}

@@ -453,26 +453,27 @@ def test_the_omop_demo_is_the_same_from_every_source(public_data, url, s3, tmp_p
         s3.put_file(folder / f"{name}.csv", f"hospital/omop/{name}.csv")
     assert len(list_parts(url)) == len(frames)
 
-    expected = run("prepare", folder, tmp_path / "csv")
+    follow_up = "source.follow_up_ends=end_of_data"
+    expected = run("prepare", folder, tmp_path / "csv", follow_up)
     assert expected.summary["ledger"]["visits"]["read"] == 852
     for number, data in enumerate((url, sqlite, duck, "s3://hospital/omop", frames)):
-        result = run("prepare", data, tmp_path / str(number))
+        result = run("prepare", data, tmp_path / str(number), follow_up)
         assert result.summary["ledger"] == expected.summary["ledger"]
         assert result.tokens().equals(expected.tokens())
         assert result.labels().equals(expected.labels())
 
 
 def test_a_deployments_url_gets_its_password_from_the_worker(monkeypatch):
-    from ehrpipe.flows.passwords import with_password
+    from ehrpipe.flows.pipelines import with_password
 
     whole = "postgresql://analyst:private@127.0.0.1/omop"
-    deployed = Request(whole.replace("private", "***"))
+    deployed = whole.replace("private", "***")
     with pytest.raises(UsageError, match="set EHRPIPE_DATA_URL"):
         with_password(deployed)
     monkeypatch.setenv("EHRPIPE_DATA_URL", whole)
-    assert with_password(deployed).data == whole
+    assert with_password(deployed) == whole
     with pytest.raises(UsageError, match="set EHRPIPE_DATA_URL"):
-        with_password(Request("postgresql://analyst:***@127.0.0.1/other"))
+        with_password("postgresql://analyst:***@127.0.0.1/other")
 
 
 def test_a_flow_that_is_called_with_a_password_does_not_store_it():
