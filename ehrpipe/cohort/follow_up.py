@@ -240,11 +240,8 @@ def with_follow_up(
 
 
 def with_later_deaths(landmarks: pl.DataFrame) -> pl.DataFrame:
-    later = pl.when(DEATH.time.is_not_null() & ~DEATH.by(FOLLOW_UP).fill_null(False))
-    return landmarks.with_columns(
-        follow_up=later.then(DEATH.time).otherwise(FOLLOW_UP.time),
-        follow_up_is_date=later.then(DEATH.is_date).otherwise(FOLLOW_UP.is_date),
-    )
+    is_later = DEATH.time.is_not_null() & ~DEATH.by(FOLLOW_UP).fill_null(False)
+    return landmarks.with_columns(FOLLOW_UP.moved_to(DEATH, where=is_later))
 
 
 def ending_by(limit: pl.Expr) -> list[pl.Expr]:

@@ -1,6 +1,7 @@
 """What follows each landmark: the outcome, something that competes with it, or censoring."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import polars as pl
@@ -33,6 +34,16 @@ OUTCOME, DISCHARGE, RIVAL = Moment("outcome"), Moment("discharge"), Moment("riva
 
 # A stay that starts on the day another ends, or this soon after it, is a transfer.
 TRANSFER = timedelta(hours=1)
+# Deaths and discharges are timed by different clocks, and hospitals often enter midnight as the
+# discharge of someone who dies later that day.
+_DIES_IN_STAY = DEATH.time.is_not_null() & (
+    pl.col("ends_in_death")
+    | DEATH.by(DISCHARGE)
+    | (~DEATH.is_date & (DEATH.time - DISCHARGE.time <= TRANSFER))
+    | (start_of_day(DEATH.time) == DISCHARGE.time)
+).fill_null(False)
+# The death that ends a stay comes by that stay's last day, whenever it was registered.
+_REGISTERED_LATE = DEATH.day > DISCHARGE.day
 
 
 @dataclass(frozen=True)
@@ -45,23 +56,22 @@ class Followed:
     occurrences: int  # in the records, whether or not after a landmark
 
 
-def _packed(time: pl.Expr, is_date: pl.Expr) -> pl.Expr:
-    """One integer, so that the flag is carried through a minimum."""
-    return time.cast(pl.Int64) * 2 + is_date
+@dataclass(frozen=True)
+class _Next:
+    """What the function for one kind of outcome finds."""
 
-
-def _unpacked(packed: pl.Expr, name: str) -> list[pl.Expr]:
-    return [(packed // 2).cast(TIME).alias(name), (packed % 2 == 1).alias(f"{name}_is_date")]
+    landmarks: pl.DataFrame  # with the moment OUTCOME, which is null where none follows
+    occurrences: int
+    at_risk: dict[str, pl.Expr] = field(default_factory=dict)
 
 
 def _with_next(landmarks: pl.DataFrame, found: pl.DataFrame) -> pl.DataFrame:
-    """Adds as `outcome` the least of `packed` among the rows whose `at` is after the landmark."""
-    soonest = found.sort("subject_id", "at").select(
-        "subject_id", "at", pl.col("packed").cum_min(reverse=True).over("subject_id")
-    )
-    return after_landmarks(landmarks, soonest, "at").with_columns(
-        _unpacked(pl.col("packed"), OUTCOME.name)
-    )
+    """Adds the soonest OUTCOME among the rows whose `at` is after the landmark."""
+    # A row is never the next if one with a sooner outcome is still to come when it is.
+    at = pl.col("at")
+    can_be_next = (at > at.cum_max().shift().over("subject_id")).fill_null(True)
+    soonest_first = found.sort("subject_id", OUTCOME.time, OUTCOME.is_date)
+    return after_landmarks(landmarks, soonest_first.filter(can_be_next), "at")
 
 
 def _follows_on(end: Moment, start: Moment) -> pl.Expr:
@@ -69,9 +79,27 @@ def _follows_on(end: Moment, start: Moment) -> pl.Expr:
     return (start.day <= end.day) | soon
 
 
+def _without_continuations(stays: pl.DataFrame) -> pl.DataFrame:
+    """Those of the stays, in order of their starts, that follow on from no earlier one."""
+
+    def latest_before(end: pl.Expr) -> pl.Expr:
+        return end.cum_max().forward_fill().shift().over("subject_id")
+
+    end, date_end = map(latest_before, (END.time, pl.when(END.is_date).then(END.time)))
+    stays = stays.with_columns(previous=end, previous_is_date=end.eq_missing(date_end))
+    return stays.remove(_follows_on(Moment("previous"), START))
+
+
+def _death(landmarks: pl.DataFrame, tables: PartitionTables, part: Outcome) -> _Next:
+    rows = landmarks.with_columns(DEATH.renamed(OUTCOME.name))
+    if part.until:
+        rows = rows.with_columns(OUTCOME.moved_to(DISCHARGE, where=_REGISTERED_LATE))
+    return _Next(rows, tables.subjects["death"].count())
+
+
 def _next_visit(
     landmarks: pl.DataFrame, tables: PartitionTables, part: Outcome, task: Task, *, scoring: bool
-) -> tuple[pl.DataFrame, dict[str, pl.Expr], int]:
+) -> _Next:
     if tables.has_visit_table:
         stays = tables.stays.filter(is_of_kind(part.visit_kinds))
     else:
@@ -79,83 +107,74 @@ def _next_visit(
     stays = stays.sort("subject_id", "start").with_columns(
         end=pl.when(END.time == NEVER).then("stale_at").otherwise("end"),
         end_is_date=END.is_date.fill_null(False),
-        at=START.time,
-        packed=_packed(START.time, START.is_date),
     )
+    starts = (pl.col("subject_id"), START.time.alias("at"), *START.renamed(OUTCOME.name))
     if task.landmarks.kind != "visit_end":
         # The landmark may lie in a stay. What continues that stay is no new visit.
-        previous = _packed(END.time, END.is_date).cum_max().shift().over("subject_id")
-        continues = _follows_on(Moment("previous"), START).fill_null(False)
-        fresh = stays.with_columns(_unpacked(previous, "previous")).filter(~continues)
-        return _with_next(landmarks, fresh), {}, len(stays)
+        return _Next(
+            _with_next(landmarks, _without_continuations(stays).select(starts)), len(stays)
+        )
     under_way = holding(landmarks, stays.select("subject_id", since="start", until="end"))
     rules = {"no other visit under way": pl.lit(under_way["since"].is_null())}
     if not scoring:  # a transfer lies after the landmark, so it must not change who is scored
         rules["not transferred"] = ~_follows_on(LANDMARK, OUTCOME).fill_null(False)
-    return _with_next(landmarks, stays), rules, len(stays)
+    return _Next(_with_next(landmarks, stays.select(starts)), len(stays), rules)
 
 
 def _next_code(
     landmarks: pl.DataFrame, tables: PartitionTables, part: Outcome, task: Task
-) -> tuple[pl.DataFrame, dict[str, pl.Expr], int]:
+) -> _Next:
     # At a visit's end, a code with that day's date has already occurred.
     at = EVENT.earliest if task.landmarks.kind == "visit_end" else OCCURRED_AT
-    own = pl.col("occurred_at")  # a row that became known only later counts from its own time
+    own = Moment("occurred_at")  # a row that became known only later counts from its own time
     found = (
         tables.occurrences(part)
-        .with_columns(occurred_at_is_date=close_of_day(own) == own)
-        .with_columns(Moment("occurred_at").or_else(EVENT))
-        .with_columns(Moment("occurred_at").renamed(EVENT.name))
-        .select("subject_id", at=at, packed=_packed(EVENT.latest, EVENT.is_date))
+        .with_columns(occurred_at_is_date=close_of_day(own.time) == own.time)
+        .with_columns(EVENT.moved_to(own, where=own.time.is_not_null()))
+        .select("subject_id", *EVENT.at_latest(OUTCOME.name), at=at)
     )
     first = found.group_by("subject_id").agg(first_at=pl.min("at"))
     rows = _with_next(landmarks, found).join(first, "subject_id", "left", maintain_order="left")
+    # A fatal stay may be closed, and so coded, after the death. What it records came before.
+    rows = rows.with_columns(OUTCOME.moved_to(DEATH, where=~OUTCOME.by(DEATH)))
     not_yet = (pl.col("first_at") > LANDMARK.time).fill_null(True)
-    return rows, {} if part.recurrent else {"outcome has not yet occurred": not_yet}, len(found)
-
-
-# Deaths and discharges are timed by different clocks, and hospitals often enter midnight as the
-# discharge of someone who dies later that day.
-_DIES_IN_STAY = DEATH.time.is_not_null() & (
-    pl.col("ends_in_death")
-    | DEATH.by(DISCHARGE)
-    | (~DEATH.is_date & (DEATH.time - DISCHARGE.time <= TRANSFER))
-    | (start_of_day(DEATH.time) == DISCHARGE.time)
-).fill_null(False)
-# The death that ends a stay comes by that stay's last day, whenever it was registered.
-_DEATH_IN_STAY = (
-    pl.when(DEATH.day > DISCHARGE.day)
-    .then(_packed(DISCHARGE.time, DISCHARGE.is_date))
-    .otherwise(_packed(DEATH.latest, DEATH.is_date))
-)
+    return _Next(
+        rows, len(found), {} if part.recurrent else {"outcome has not yet occurred": not_yet}
+    )
 
 
 def _next_occurrence(
     landmarks: pl.DataFrame, tables: PartitionTables, part: Outcome, task: Task, *, scoring: bool
-) -> tuple[pl.Series, dict[str, pl.Series], int]:
-    """For each landmark the packed time of a plain outcome, and who is at risk of it."""
-    rules: dict[str, pl.Expr]
-    if part.event == "death":
-        rows, rules = landmarks.with_columns(DEATH.renamed(OUTCOME.name)), {}
-        count = tables.subjects["death"].count()
-    elif part.event == "next_visit":
-        rows, rules, count = _next_visit(landmarks, tables, part, task, scoring=scoring)
-    else:
-        rows, rules, count = _next_code(landmarks, tables, part, task)
-    packed = _packed(OUTCOME.latest, OUTCOME.is_date)
-    if part.event == "code":
-        # A fatal stay may be closed, and so coded, after the death. What it records came before.
-        packed = (
-            pl.when(~OUTCOME.by(DEATH)).then(_packed(DEATH.latest, DEATH.is_date)).otherwise(packed)
-        )
-    if part.until:
-        if part.event == "death":
-            packed = pl.when(_DIES_IN_STAY).then(_DEATH_IN_STAY)
-        else:
-            packed = pl.when(OUTCOME.by(DISCHARGE) | _DIES_IN_STAY).then(packed)
-        rules = {"in a visit at the landmark": DISCHARGE.time > LANDMARK.time, **rules}
-    met = {name: rows.select(rule.fill_null(False)).to_series() for name, rule in rules.items()}
-    return rows.select(packed).to_series(), met, count
+) -> _Next:
+    """Of a plain outcome. A new kind of outcome gets its function, and a case here."""
+    match part.event:
+        case "death":
+            found = _death(landmarks, tables, part)
+        case "next_visit":
+            found = _next_visit(landmarks, tables, part, task, scoring=scoring)
+        case "code":
+            found = _next_code(landmarks, tables, part, task)
+    if not part.until:
+        return found
+    in_stay = _DIES_IN_STAY if part.event == "death" else _DIES_IN_STAY | OUTCOME.by(DISCHARGE)
+    return _Next(
+        found.landmarks.with_columns(pl.when(in_stay).then(OUTCOME.time).alias(OUTCOME.name)),
+        found.occurrences,
+        {"in a visit at the landmark": DISCHARGE.time > LANDMARK.time, **found.at_risk},
+    )
+
+
+def _with_soonest(landmarks: pl.DataFrame, parts: Sequence[_Next]) -> pl.DataFrame:
+    """Adds as OUTCOME the first of the parts'. A date counts as the close of its day."""
+    first, *others = parts
+    rows = landmarks.hstack(first.landmarks.select(OUTCOME.at_latest(OUTCOME.name)))
+    other = Moment("other")
+    wins_tie = (other.time == OUTCOME.time) & ~other.is_date  # a time of day says more
+    is_sooner = OUTCOME.time.is_null() | (other.time < OUTCOME.time) | wins_tie
+    for part in others:
+        rows = rows.with_columns(part.landmarks.select(OUTCOME.at_latest(other.name)))
+        rows = rows.with_columns(OUTCOME.moved_to(other, where=is_sooner))
+    return rows
 
 
 def _days_until(moment: Moment) -> pl.Expr:
@@ -170,25 +189,20 @@ def follow_outcome(
 ) -> Followed:
     """`landmarks` have their subject's death and their `follow_up`."""
     parts, scoring = task.parts(name), rule.rule == "unknown"
-    times, at_risk, occurrences = [], dict[str, pl.Series](), 0
-    for part in parts:
-        packed, met, count = _next_occurrence(landmarks, tables, part, task, scoring=scoring)
-        times.append(pl.lit(packed))
-        at_risk |= {words: at_risk.get(words, meets) & meets for words, meets in met.items()}
-        occurrences += count
+    found = [_next_occurrence(landmarks, tables, part, task, scoring=scoring) for part in parts]
+    at_risk: dict[str, pl.Series] = {}
+    for one in found:
+        for words, condition in one.at_risk.items():
+            meets = one.landmarks.select(condition.fill_null(False)).to_series()
+            at_risk[words] = at_risk.get(words, meets) & meets
 
-    rival = _packed(DEATH.latest, DEATH.is_date)
+    rows = _with_soonest(landmarks, found).with_columns(DEATH.at_latest(RIVAL.name))
     if all(part.until for part in parts):
         is_open = DISCHARGE.time == NEVER
         leaves = ~_DIES_IN_STAY & ~is_open
-        discharge = _packed(DISCHARGE.time, DISCHARGE.is_date)
-        rival = pl.when(leaves).then(discharge).otherwise(_DEATH_IN_STAY)
+        rows = rows.with_columns(RIVAL.moved_to(DISCHARGE, where=leaves | _REGISTERED_LATE))
         # Whoever is still there may leave on the day after the data ends.
-        data_end = pl.when(is_open).then(pl.lit(rule.data_end, TIME))
-        landmarks = landmarks.with_columns(ending_by(data_end))
-    rows = landmarks.with_columns(
-        *_unpacked(pl.min_horizontal(times), OUTCOME.name), *_unpacked(rival, RIVAL.name)
-    )
+        rows = rows.with_columns(ending_by(pl.when(is_open).then(pl.lit(rule.data_end, TIME))))
 
     longest = max(task.horizons_days)
     to_outcome, to_rival = _days_until(OUTCOME), _days_until(RIVAL)
@@ -207,4 +221,4 @@ def follow_outcome(
     if task.gap_days and not scoring:
         in_gap = (event != CENSORED) & (duration_days <= task.gap_days)
         at_risk[f"no event in the gap of {task.gap_days} days"] = ~in_gap
-    return Followed(duration_days, event, at_risk, occurrences)
+    return Followed(duration_days, event, at_risk, sum(one.occurrences for one in found))

@@ -192,10 +192,7 @@ def _when_known(rows: pl.DataFrame, block: Events) -> pl.DataFrame:
         rows = rows.with_columns(time=pl.when(is_delayed).then(reported).otherwise(EVENT.time))
     if block.known_at_discharge:
         waits = pl.col("at_discharge") & (EVENT.time <= END.time) & (END.time != NEVER)
-        rows = rows.with_columns(
-            time=pl.when(waits).then(END.time).otherwise(EVENT.time),
-            time_is_date=pl.when(waits).then(END.is_date).otherwise(EVENT.is_date),
-        )
+        rows = rows.with_columns(EVENT.moved_to(END, where=waits))
     return rows.with_columns(occurred_at=pl.when(EVENT.latest > own).then(own))
 
 

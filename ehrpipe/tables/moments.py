@@ -68,9 +68,22 @@ class Moment:
     def renamed(self, name: str) -> list[pl.Expr]:
         return [self.time.alias(name), self.is_date.alias(f"{name}_is_date")]
 
+    def at_latest(self, name: str) -> list[pl.Expr]:
+        """As the moment `name`, with a date at the close of its day."""
+        return [self.latest.alias(name), self.is_date.alias(f"{name}_is_date")]
+
+    def moved_to(self, other: "Moment", where: pl.Expr) -> list[pl.Expr]:
+        """The other where the condition holds, and itself elsewhere."""
+        return [
+            pl.when(where).then(other.time).otherwise(self.time).alias(self.name),
+            pl.when(where)
+            .then(other.is_date)
+            .otherwise(self.is_date)
+            .alias(f"{self.name}_is_date"),
+        ]
+
     def or_else(self, other: "Moment") -> list[pl.Expr]:
-        is_date = pl.when(self.time.is_null()).then(other.is_date).otherwise(self.is_date)
-        return [self.time.fill_null(other.time), is_date.alias(f"{self.name}_is_date")]
+        return self.moved_to(other, where=self.time.is_null())
 
     def first_in_group(self) -> list[pl.Expr]:
         """The earliest. On one day, a time of day says more than a date does."""

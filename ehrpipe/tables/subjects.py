@@ -100,11 +100,8 @@ def settle_subjects(
         .join(reported, "subject_id", "left", maintain_order="left")
         .with_columns(
             pl.col("sex").fill_null("unknown"),
+            *DEATH.moved_to(Moment("reported"), where=pl.col("reported").is_not_null()),
             conflict=pl.col("conflict") | (pl.col("listed_day") != DEATH.day),
-            death=pl.coalesce("reported", "death"),
-            death_is_date=pl.when(pl.col("reported").is_null())
-            .then("death_is_date")
-            .otherwise("reported_is_date"),
         )
         .with_columns(
             doubt=pl.min_horizontal(
@@ -242,8 +239,7 @@ def _is_among(rows: pl.DataFrame) -> pl.Expr:
 def _dead_at_end(visits: pl.DataFrame, fatal: pl.Expr) -> pl.DataFrame:
     """Who died during a stay died at its end. If it has none, the subject will be in doubt."""
     return visits.with_columns(
-        death=pl.when(fatal).then(END.time).otherwise(DEATH.time),
-        death_is_date=pl.when(fatal).then(END.is_date).otherwise(DEATH.is_date),
+        *DEATH.moved_to(END, where=fatal),
         death_given=pl.col("death_given") | fatal.fill_null(False),
     )
 
@@ -256,10 +252,7 @@ def _ended_by_death(visits: pl.DataFrame, told: pl.DataFrame) -> pl.DataFrame:
     ends = (_IS_FLAGGED | pl.col("death_given")) & END.time.is_null() & in_stay
     return (
         visits.join(known, "subject_id", "left", maintain_order="left")
-        .with_columns(
-            end=pl.when(ends).then(death.time).otherwise(END.time),
-            end_is_date=pl.when(ends).then(death.is_date).otherwise(END.is_date),
-        )
+        .with_columns(END.moved_to(death, where=ends))
         .select(visits.columns)
     )
 

@@ -12,7 +12,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from ehrpipe.engine.stage import stage
-from ehrpipe.indices import Indices, is_sorted, offsets_of, run_offsets, spans, stable_order
+from ehrpipe.indices import Indices, is_sorted, run_offsets, spans, stable_order
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import (
     Frames,
@@ -55,12 +55,22 @@ class CodeRuns(NamedTuple):
     chosen: Indices  # (tokens,) the row that gives the token its block, bin and time
 
 
-def code_runs(events: pl.DataFrame) -> CodeRuns:
-    """The result does not depend on the order of the rows.
+def _result_that_counts(results: pl.DataFrame) -> pl.Series:
+    """Which of a code's results in one visit names its token. `place` puts them in order of time.
 
-    The chosen row is of the first block that has the code. It is the last with a value, which is
-    what a clinician would see at discharge, or with no values the first.
+    It is the last one with a value, which is what a clinician would see at discharge. If none has
+    a value, it is the first. Where several blocks have the code, only the first block counts.
     """
+    place, has_value = pl.col("place"), pl.col("value").is_not_null()
+    by_block = results.group_by("token", "block").agg(
+        last_with_value=pl.when(has_value).then(place).max(), first=place.min()
+    )
+    first_block = by_block.sort("token", "block").filter(pl.col("token").is_first_distinct())
+    return first_block.select(pl.coalesce("last_with_value", "first")).to_series()
+
+
+def code_runs(events: pl.DataFrame) -> CodeRuns:
+    """The result does not depend on the order of the rows."""
     key = sequence_keys(events, one_block_a_code=True)
     if not is_sorted(key):
         order = stable_order(key)
@@ -70,18 +80,13 @@ def code_runs(events: pl.DataFrame) -> CodeRuns:
     # Most tokens have one row. Only the others need sorting, and a choice.
     shared = np.flatnonzero(sizes > 1)
     places = spans(offsets[shared], sizes[shared])
-    several = events[places].with_columns(place=places, key=key[places])
-    several = several.sort("key", "known_at", "value", "known_at_is_date", "block", "place")
+    several = events[places].with_columns(place=places, token=key[places])
+    several = several.sort("token", "known_at", "value", "known_at_is_date", "block", "place")
     if not is_sorted(moved := several["place"].to_numpy()):
         order = np.arange(len(events))
         order[places] = moved
         events = events[order]
-    valued = several["value"].is_not_null().to_numpy()
-    preference = (several["block"].to_numpy().astype(np.int64) * 2 + ~valued) << 40
-    preference |= np.where(valued, len(events) - places, places)
-    best = np.minimum.reduceat(preference, offsets_of(sizes[shared])[:-1])
-    place = best & ((1 << 40) - 1)
-    chosen[shared] = np.where(best >> 40 & 1, place, len(events) - place)
+    chosen[shared] = _result_that_counts(several.with_columns(place=places)).to_numpy()
     return CodeRuns(events, offsets, chosen)
 
 
