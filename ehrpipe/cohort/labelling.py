@@ -48,7 +48,7 @@ def _label(
     rule: FollowUpRule,
     splits: SplitSettings,
     since: datetime = datetime.min,
-    evaluated_from: datetime | None = None,
+    from_date: datetime | None = None,
 ) -> _Labelled:
     rows, has_any = find_landmarks(tables, task, rule)
     rows = (
@@ -59,8 +59,8 @@ def _label(
     cohort = Cohort(rows, [Step("subjects kept", tables.subjects["subject_id"], len(rows))])
     cohort.keep(has_any, pl.lit(True))
     apply_eligibility(cohort, tables, task, rule)
-    if evaluated_from and evaluated_from > datetime.min:
-        cohort.keep(f"on or after {evaluated_from:%Y-%m-%d}", LANDMARK.time >= evaluated_from)
+    if from_date and from_date > datetime.min:
+        cohort.keep(f"on or after {from_date:%Y-%m-%d}", LANDMARK.time >= from_date)
     if splits.held_out_where:
         elsewhere = (pl.col("split") == "held_out") & ~is_at_held_out_site(splits)
         cohort.keep("not another site's landmark of a held-out subject", ~elsewhere)
@@ -110,7 +110,7 @@ def build_labels(
     rule: FollowUpRule,
     splits: SplitSettings,
     shortlist: Shortlist | None = None,
-    evaluated_from: datetime | None = None,
+    from_date: datetime | None = None,
 ) -> tuple[pl.DataFrame, dict[str, Any]]:
     """The label file's rows, and facts for the checks and the report."""
     if shortlist:
@@ -132,7 +132,7 @@ def build_labels(
             )
         )
     else:
-        sides = [_label(tables, task, rule, splits, evaluated_from=evaluated_from)]
+        sides = [_label(tables, task, rule, splits, from_date=from_date)]
         rows = sides[0].cohort.rows
     if task.landmarks.kind != "visit_end":
         rows = with_record_indices(rows, tables)
@@ -194,7 +194,7 @@ def label_partition(
     if cohort_table:
         tables = replace(tables, cohort_table=read_frame(cohort_table, "cohort_table"))
     rows, counts = build_labels(
-        tables, task, follow_up, splits.settings, shortlist, splits.evaluated_from
+        tables, task, follow_up, splits.settings, shortlist, splits.from_date
     )
     return InMemory({"labels": rows}, LabelFacts(counts, list(task.outcome_names)))
 

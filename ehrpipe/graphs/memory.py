@@ -80,7 +80,7 @@ class Chain:
     @cached_property
     def splits(self) -> SplitRule:
         supplied = bool(self.ingested.facts.may_train)
-        return SplitRule(self.plan.config.splits, supplied, self.plan.evaluated_from)
+        return SplitRule(self.plan.config.splits, supplied, self.plan.from_date)
 
     @cached_property
     def follow_up(self) -> FollowUpRule:

@@ -13,6 +13,7 @@ import polars as pl
 
 from ehrpipe.store.arrow import column_names, read_table, write_table
 from ehrpipe.store.entries import Entry, Facts
+from ehrpipe.store.upgrade.old_frames import LATER_FRAMES, upgraded_frame
 
 CODE_AS_TEXT = pl.col("^code$").cast(pl.String)
 
@@ -121,9 +122,11 @@ def read_all_frames(entry: Frames[Any]) -> dict[str, pl.DataFrame]:
 
 
 def verified_frame(entry: Entry[Any], name: str) -> pl.DataFrame:
-    """For readers outside a run, which has not just hashed the entry."""
+    """For readers outside a run, which has not just hashed the entry, and may be an old one."""
+    if name in LATER_FRAMES and name not in _frame_names(entry):
+        return LATER_FRAMES[name]
     entry.verified(*_files(entry, name))
-    return read_frame(entry, name)
+    return upgraded_frame(name, read_frame(entry, name))
 
 
 def visits_of_tokens(kept: Either, tokens: Either) -> tuple[Either, str]:

@@ -87,11 +87,11 @@ class SplitRule:
 
     settings: SplitSettings
     supplied: bool
-    evaluated_from: datetime | None = None  # then all are held out, from this time on
+    from_date: datetime | None = None  # then all are held out, from this time on
 
     def subjects(self, kept: Frames[Any]) -> pl.DataFrame:
         subjects, stays = read_frame(kept, "subjects"), scan_frame(kept, "stays")
-        if self.evaluated_from:
+        if self.from_date:
             return subjects.with_columns(split=pl.lit("held_out"))
         return _with_splits(subjects, stays, self.settings, supplied=self.supplied)
 

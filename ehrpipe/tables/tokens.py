@@ -93,7 +93,7 @@ def code_runs(events: pl.DataFrame) -> CodeRuns:
 def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
     """In sequence order: by visit, block and code. A visit with no event gets an [EMPTY] token."""
     if vocabulary.bins_only:
-        # Format 1 read neither bounded numbers nor words, and its models keep their risks.
+        # Such a vocabulary knows neither bounded numbers nor words.
         exact = pl.col("value_bound").fill_null(0) == 0
         events = events.with_columns(value=pl.when(exact).then("value"))
     else:
@@ -314,8 +314,7 @@ def tokenise(
 def shard_of(kept: Frames[Any], tokenised: Frames[Any], vocabulary: Vocabulary) -> Shard:
     rows = read_frame(tokenised, "tokens", without=NOT_IN_SHARDS)
     visits = read_frame(*visits_of_tokens(kept, tokenised))
-    # A format 1 folder, which `inspect` may be reading, has no traits.
-    traits = pl.DataFrame() if vocabulary.bins_only else read_frame(kept, "traits")
+    traits = read_frame(kept, "traits") if vocabulary.traits else pl.DataFrame()
     return to_shard(rows, visits, read_frame(tokenised, "subjects"), traits, vocabulary)
 
 

@@ -1,0 +1,32 @@
+"""The frames of format 1 with today's columns, for those who read a finished run.
+
+No stage is given such a frame, since every release runs the data stages again.
+"""
+
+import polars as pl
+
+_TIME = pl.Datetime("us")
+_RESULT = pl.Schema(
+    {"value": pl.Float32, "value_bound": pl.Int8, "value_text": pl.String, "unit": pl.String}
+)
+# By frame, the columns that came with format 2.
+_LATER_COLUMNS = {
+    "events": _RESULT,
+    "withheld": pl.Schema({**_RESULT, "visit_start": _TIME, "is_input": pl.Boolean}),
+    "labels": pl.Schema({"source_visit_id": pl.String}),
+    "predictions": pl.Schema({"outcome": pl.String, "source_visit_id": pl.String}),
+}
+# The frames that came with it, and what stands in for them.
+LATER_FRAMES = {
+    "traits": pl.DataFrame(schema={"subject_id": pl.String, "code": pl.String, **_RESULT})
+}
+
+
+def upgraded_frame(name: str, rows: pl.DataFrame) -> pl.DataFrame:
+    later = _LATER_COLUMNS.get(name, {}).items()
+    return rows.with_columns(pl.lit(None, kind).alias(c) for c, kind in later if c not in rows)
+
+
+def with_outcome(predictions: pl.DataFrame, task_name: str) -> pl.DataFrame:
+    """Format 1 had one outcome, which goes by the name of its task."""
+    return predictions.with_columns(pl.col("outcome").fill_null(task_name))
