@@ -1,5 +1,9 @@
 """The stages in memory, without the store and the checks, for tests of many small cases."""
 
+import re
+from ehrpipe.results.tables import per_outcome
+from ehrpipe.tables.ledger import with_cohort_table
+from tests.deliveries import MAPPING, deliver
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.graphs.memory import Chain
@@ -7,17 +11,20 @@ from ehrpipe.sources.reading import read_in_memory
 from ehrpipe.sources.reasons import NAMES
 
 
-def planned(data, *overrides):
-    plan = make_plan(Request(data, overrides=overrides))
+def planned(data, *overrides, task=None):
+    plan = make_plan(Request(data, task=task, overrides=overrides))
     for problem in plan.binding.problems:
         raise problem.error
     return plan
 
 
-def chain(data, *overrides):
-    steps = Chain(planned(data, *overrides))
+def chain(data, *overrides, task=None, scoring=False):
+    """The steps of `graphs/memory.py`, once every row is seen to be kept or set aside."""
+    steps = Chain(planned(data, *overrides, task=task), scoring)
     for problem in steps.binding.problems:
         raise problem.error
+    for table, rows in steps.ingested.facts.counts["ledger"].items():
+        assert rows["kept"] + sum(rows["set_aside"].values()) == steps.reads[table].facts.rows
     return steps
 
 
@@ -43,3 +50,64 @@ def read_rows(plan, table):
 
 def named_reasons(rows):
     return [None if reason is None else NAMES[reason] for reason in rows["reason"]]
+
+
+class Study:
+    """What the steps give for a small delivery, in forms that a test can spell out."""
+
+    def __init__(self, data, *overrides, **options):
+        self.chain = chain(data, *overrides, **options)
+        self.task = self.chain.plan.config.task
+
+    @property
+    def counts(self):
+        counts, listed = self.chain.ingested.facts.counts, self.chain.cohort_table
+        return with_cohort_table(counts, listed.facts.counts) if listed else counts
+
+    def set_aside(self, table):
+        return self.counts["ledger"][table]["set_aside"]
+
+    @property
+    def labels(self):
+        return self.chain.labels.frames["labels"]
+
+    @property
+    def facts(self):
+        return self.chain.labels.facts.counts
+
+    @property
+    def tokens(self):
+        return self.chain.tokens.frames["tokens"].cast({"code": pl.String})
+
+    @property
+    def visit_codes(self):
+        return self.tokens.group_by("visit_index", maintain_order=True).agg("code")["code"].to_list()
+
+    @property
+    def inputs(self):
+        """For each landmark, the codes of each visit that the model is given, without bins."""
+        codes = [sorted(re.sub(r"//Q\d+$", "", code) for code in visit) for visit in self.visit_codes]
+        places = self.labels.select("visit_index", "visit_id").rows()
+        return [codes[last - number : last + 1] for last, number in places]
+
+    @property
+    def outcomes(self):
+        day = pl.col("prediction_time").dt.strftime("%F")
+        return self.labels.select("subject_id", day, "duration_days", "event").rows()
+
+    @property
+    def times(self):
+        """Subject and landmark, as in `a 01-02 08:00`."""
+        time = pl.col("prediction_time").dt.strftime("%m-%d %H:%M")
+        return self.labels.select(pl.col("subject_id") + " " + time).to_series().to_list()
+
+    def fates(self, outcome=None):
+        rows = per_outcome(self.labels, self.task.outcome_names)
+        rows = rows.filter(outcome=outcome) if outcome else rows
+        return rows.select(pl.col("duration_days").round(2), "event").rows()
+
+
+def small_study(folder, task, *overrides, scoring=False, **tables):
+    """A task, written as YAML, on tables written as text."""
+    mapping = f"{MAPPING}task: {{horizons_days: 30, {task}}}"
+    return Study(deliver(folder, mapping, **tables), *overrides, scoring=scoring)

@@ -5,7 +5,7 @@ import pytest
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.validation.checks import limits
 from ehrpipe.validation.cohort import follow_up_measures
-from tests.cohort.engine import small_study
+from tests.engine import small_study
 
 YEAR = ("outcome: death", "task.horizons_days=365")
 PERIODS = "source.follow_up_ends={periods: {file: periods, start: from, end: to}%s}"

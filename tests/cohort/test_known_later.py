@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ehrpipe.errors import DataError
-from tests.cohort.engine import Study, small_study
+from tests.engine import Study, small_study
 from tests.deliveries import deliver, validate
 from tests.engine import chain, ingested
 

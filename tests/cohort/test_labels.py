@@ -4,6 +4,7 @@ import pytest
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import UsageError
 from ehrpipe.tables.splits import hash_splits
+from tests.engine import Study, chain
 from tests.deliveries import MAPPING, checks, deliver, outcomes, refused, validate
 
 STRICT = MAPPING.replace("  thresholds", "  # thresholds")
@@ -23,13 +24,13 @@ def labelled(tmp_path):
         if ":" in task:
             (tmp_path / "task.yaml").write_text(task)
             task = str(tmp_path / "task.yaml")
-        return validate(data, tmp_path / "out", *overrides, task=task)
+        return Study(data, *overrides, task=task)
 
     return of
 
 
 def days_and_events(run):
-    return [row[2:] for row in outcomes(run)]
+    return [row[2:] for row in run.outcomes]
 
 
 def test_death_on_the_day_of_discharge_is_not_a_landmark(labelled):
@@ -53,18 +54,15 @@ def test_a_same_day_transfer_is_no_readmission_and_an_open_visit_is_one(labelled
         "id,visit,start,end\na,1,2020-01-01,2020-01-05\na,2,2020-01-05,2020-01-09\na,3,2020-01-12,"
     )
     run = labelled("readmission", visits=visits)
-    assert outcomes(run) == [("a", "2020-01-09", 3, 1)]
+    assert run.outcomes == [("a", "2020-01-09", 3, 1)]
 
 
 def test_an_outcome_at_the_landmark_is_never_also_an_input(labelled):
     run = labelled("outcome: {prefixes: DX//I50}\nhorizons_days: [30]")
-    assert outcomes(run) == [("a", "2020-01-05", 20, 1), ("a", "2020-01-10", 15, 1)]
-    last = run.summary["attrition"][-1]
-    assert (last["rule"], last["landmarks"], last["landmarks_removed"]) == (
-        "outcome has not yet occurred",
-        2,
-        2,
-    )
+    assert run.outcomes == [("a", "2020-01-05", 20, 1), ("a", "2020-01-10", 15, 1)]
+    before, last = run.facts["attrition"][-2:]
+    assert last["rule"] == "outcome has not yet occurred"
+    assert (before["landmarks"], last["landmarks"]) == (4, 2)
 
 
 def test_an_outcome_wins_a_tie_with_death(labelled):
@@ -96,7 +94,7 @@ def test_an_outcome_with_its_own_time_counts_while_its_visit_is_open(labelled):
         events="id,visit,code,time\na,2,HF,2020-02-03",
     )
     assert days_and_events(run) == [(29, 1)]
-    assert "HF" not in run.tokens()["code"]
+    assert "HF" not in run.tokens["code"]
 
 
 def test_a_faulty_row_cannot_move_the_inferred_end_of_follow_up(labelled):
@@ -107,7 +105,7 @@ def test_a_faulty_row_cannot_move_the_inferred_end_of_follow_up(labelled):
 
 def test_a_gap_removes_landmarks_whose_outcome_falls_in_it(labelled):
     run = labelled("outcome: {prefixes: DX//I50}\ngap_days: 15")
-    assert outcomes(run) == [("a", "2020-01-05", 20, 1)]
+    assert run.outcomes == [("a", "2020-01-05", 20, 1)]
 
 
 @pytest.mark.parametrize(
@@ -124,8 +122,8 @@ def test_a_gap_removes_landmarks_whose_outcome_falls_in_it(labelled):
 def test_eligibility_sees_the_past_alone(labelled, rule, visit_ids):
     task = f"outcome: death\neligibility:\n  {rule}"
     run = labelled(task, subjects="id,birth,death\na,1950-01-20,")
-    assert run.labels()["visit_id"].to_list() == visit_ids
-    assert run.summary["attrition"][-1]["landmarks_removed"] == 4 - len(visit_ids)
+    assert run.labels["visit_id"].to_list() == visit_ids
+    assert [step["landmarks"] for step in run.facts["attrition"][-2:]] == [4, len(visit_ids)]
 
 
 def test_follow_up_can_be_a_column(labelled):
@@ -147,13 +145,13 @@ def test_follow_up_ends_with_the_period_that_holds_the_landmark(labelled, choice
         periods="id,from,to\na,2019-01-01,2020-01-12\na,2020-02-01,2020-03-10",
     )
     assert days_and_events(run) == expected
-    assert checks(run.summary)["deaths_after_follow_up"] == ("warn", 1, 1)
-    assert checks(run.summary)["landmarks_without_follow_up"] == ("warn", 1, 4)
+    assert run.checks["deaths_after_follow_up"] == ("warn", 1, 1)
+    assert run.checks["landmarks_without_follow_up"] == ("warn", 1, 4)
 
 
 def test_default_horizons_are_cut_to_the_follow_up_and_stated_ones_are_refused(labelled):
     short = "source.follow_up_ends={days_after_landmark: 90}"
-    assert labelled("mortality", short).summary["task"]["horizons_days"] == [30, 90]
+    assert labelled("mortality", short).task.horizons_days == (30, 90)
     with pytest.raises(UsageError, match="365 days is more than the 90"):
         labelled("outcome: death\nhorizons_days: 365", short)
 
@@ -174,11 +172,10 @@ def test_a_task_with_nothing_to_learn_is_refused(tmp_path, overrides, expected):
     assert expected in refused(data, tmp_path / "out", *overrides)
 
 
-def test_tokens_are_built_with_no_sight_of_the_label(simulated, tmp_path):
-    tokens = validate(simulated, tmp_path, task="mortality").tokens()
-    other = validate(simulated, tmp_path, task="readmission")
-    assert other.summary["stages"]["tokens"] == "cached"
-    assert other.tokens().equals(tokens)
+def test_tokens_are_built_with_no_sight_of_the_label(simulated):
+    steps, other = (chain(simulated, task=task) for task in ("mortality", "readmission"))
+    assert other.tokens.frames["tokens"].equals(steps.tokens.frames["tokens"])
+    assert "labels" not in vars(steps)  # they were never asked for
 
 
 def test_splits_follow_from_the_id_and_the_seed_alone():

@@ -2,7 +2,7 @@ import pytest
 
 from ehrpipe.cohort import landmark_records, partition
 from ehrpipe.errors import UsageError
-from tests.cohort.engine import small_study
+from tests.engine import Study, small_study
 from tests.deliveries import checks, deliver, validate
 
 AT_24H = "outcome: death, landmarks: {after_visit_start: [24h]}"
@@ -181,5 +181,4 @@ def test_a_trait_counts_as_a_code_that_was_known_from_birth(tmp_path, task, expe
 @pytest.mark.parametrize(("code", "status"), [("X", "pass"), ("DX//X", "warn")])
 def test_an_exclusion_that_matches_no_code_is_a_warning(tmp_path, code, status):
     setting = f"task.eligibility.without_codes={code}"
-    result = validate(deliver(tmp_path / "data"), tmp_path / "out", setting)
-    assert checks(result.summary)["excluded_codes_found"][0] == status
+    assert Study(deliver(tmp_path), setting).checks["excluded_codes_found"][0] == status

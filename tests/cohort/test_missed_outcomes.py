@@ -6,7 +6,7 @@ import pytest
 from ehrpipe.config.task import CodeSet, Outcome, Task
 from ehrpipe.errors import UsageError
 from ehrpipe.validation.task_codes import task_code_measures
-from tests.cohort.engine import small_study
+from tests.engine import small_study
 
 BLOCK = "source.events.events"
 IN_STAY = "landmarks: {after_visit_start: [24h]}"

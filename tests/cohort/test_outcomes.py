@@ -4,7 +4,7 @@ import pytest
 from ehrpipe.evaluation.metrics import shortfall
 from ehrpipe.evaluation.outcomes import Outcomes
 from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
-from tests.cohort.engine import small_study
+from tests.engine import Study, small_study
 from tests.deliveries import MAPPING, deliver, validate
 
 VISITS = """
@@ -84,7 +84,6 @@ def test_from_inside_a_stay_the_next_visit_is_the_first_that_is_no_transfer(tmp_
     assert study.fates() == [(7, 1)]
 
 
-@pytest.mark.slow
 def test_a_value_past_a_threshold_is_an_outcome_from_a_block_that_is_no_input(tmp_path):
     block = """
     high:
@@ -102,9 +101,9 @@ def test_a_value_past_a_threshold_is_an_outcome_from_a_block_that_is_no_input(tm
             a,1,CREATININE,2020-01-02,4
             a,3,CREATININE,2020-01-21,4.1""",
     )
-    run = validate(data, tmp_path / "out", "task.outcome={codes: KIDNEY//failure}")
-    assert run.labels().select("duration_days", "event").rows() == [(16, 1), (9, 1)]
-    assert "KIDNEY//failure" not in run.tokens()["code"]
+    run = Study(data, "task.outcome={codes: KIDNEY//failure}")
+    assert run.labels.select("duration_days", "event").rows() == [(16, 1), (9, 1)]
+    assert "KIDNEY//failure" not in run.tokens["code"]
 
 
 @pytest.mark.parametrize(("others", "is_measured"), [(COMPETING, True), (CENSORED, False)])

@@ -3,26 +3,23 @@
 import polars as pl
 import pytest
 
+from tests.engine import Study
 from tests.deliveries import MAPPING, checks, deliver, outcomes, refused, validate, visit_codes
 
 
 @pytest.fixture
 def result(tmp_path):
     def of(*overrides, **tables):
-        return validate(deliver(tmp_path / "data", **tables), tmp_path / "out", *overrides)
+        return Study(deliver(tmp_path / "data", **tables), *overrides)
 
     return of
 
 
-def set_aside(run, table):
-    return run.summary["ledger"][table]["set_aside"]
-
-
 def test_an_unreadable_death_never_makes_a_survivor(result):
     run = result(subjects="id,birth,death\na,1950-01-01,see chart\na,1950-01-01,")
-    assert set_aside(run, "subjects") == {"unreadable_time": 1, "subject_set_aside": 1}
-    assert outcomes(run) == []
-    assert checks(run.summary)["lost_deaths"][1:] == (1, 1)
+    assert run.set_aside("subjects") == {"unreadable_time": 1, "subject_set_aside": 1}
+    assert run.outcomes == []
+    assert run.checks["lost_deaths"][1:] == (1, 1)
 
 
 def test_lost_deaths_fail_the_run_even_where_faulty_rows_are_rare(tmp_path):
@@ -68,8 +65,8 @@ def test_a_meds_subject_without_a_birth_is_refused_for_that(tmp_path):
 @pytest.mark.parametrize("broken", ["a,2020-13-45", "a", "a,2020-03-01\na,2020-04-01"])
 def test_a_doubtful_row_in_the_death_table_sets_its_subject_aside(result, broken):
     run = result("source.deaths={file: deaths, time: at}", deaths=f"id,at\n{broken}")
-    assert run.summary["subjects"] == 0
-    assert checks(run.summary)["lost_deaths"][1:] == (1, 1)
+    assert run.counts["ledger"]["subjects"]["kept"] == 0
+    assert run.checks["lost_deaths"][1:] == (1, 1)
 
 
 def test_rows_about_one_subject_merge_unless_they_contradict(result):
@@ -84,31 +81,31 @@ def test_rows_about_one_subject_merge_unless_they_contradict(result):
         d,1950-01-01,1949-01-01
         ,1950-01-01,"""
     )
-    assert set_aside(run, "subjects") == {
+    assert run.set_aside("subjects") == {
         "missing_id": 1,
         "conflicting_rows": 2,
         "missing_time": 1,
         "before_birth": 1,
         "duplicate": 1,
     }
-    assert outcomes(run) == [("a", "2020-01-05", 30, 1)]
+    assert run.outcomes == [("a", "2020-01-05", 30, 1)]
 
 
 def test_a_repeated_admission_row_is_one_visit_and_one_duplicate(result):
     run = result(visits="id,visit,start,end" + "\na,v1,2020-01-01,2020-01-05" * 2)
-    assert set_aside(run, "visits") == {"duplicate": 1}
-    assert visit_codes(run) == [["X"]]
+    assert run.set_aside("visits") == {"duplicate": 1}
+    assert run.visit_codes == [["X"]]
 
 
 def test_a_later_row_can_close_an_open_visit(result):
     run = result(visits="id,visit,start,end\na,v1,2020-01-01,\na,v1,2020-01-01,2020-01-05")
-    assert set_aside(run, "visits") == {"duplicate": 1}
-    assert visit_codes(run) == [["X"]]
+    assert run.set_aside("visits") == {"duplicate": 1}
+    assert run.visit_codes == [["X"]]
 
 
 def test_codes_and_ids_are_text(result):
     run = result(events="id,visit,code\na,v1,042\na,v1,0042\na,v1,42.0\na,v1,42")
-    assert visit_codes(run) == [["0042", "042", "42", "42.0"]]
+    assert run.visit_codes == [["0042", "042", "42", "42.0"]]
 
 
 def test_placeholder_dates_are_before_birth_and_late_ones_are_after_death(result):
@@ -121,9 +118,9 @@ def test_placeholder_dates_are_before_birth_and_late_ones_are_after_death(result
         a,v2,2020-01-06,2020-01-07""",
         events="id,visit,code,time\na,v1,X,2020-01-05 20:00:00\na,v1,Y,2020-01-06 01:00:00",
     )
-    assert set_aside(run, "visits") == {"before_birth": 1, "after_death": 1}
-    assert set_aside(run, "events") == {"after_death": 1}
-    assert (visit_codes(run), outcomes(run)) == ([["X"]], [])
+    assert run.set_aside("visits") == {"before_birth": 1, "after_death": 1}
+    assert run.set_aside("events") == {"after_death": 1}
+    assert (run.visit_codes, run.outcomes) == ([["X"]], [])
 
 
 def test_a_result_known_after_discharge_forms_a_day_visit_that_is_no_landmark(result):
@@ -131,8 +128,8 @@ def test_a_result_known_after_discharge_forms_a_day_visit_that_is_no_landmark(re
         visits="id,visit,start,end\na,v1,2020-01-01 09:00:00,2020-01-05 12:00:00",
         events="id,visit,code,time\na,v1,X,2020-01-05 12:00:00\na,v1,LATE,2020-01-05 12:00:01",
     )
-    assert visit_codes(run) == [["X"], ["LATE"]]
-    assert run.labels()["visit_id"].to_list() == [0]
+    assert run.visit_codes == [["X"], ["LATE"]]
+    assert run.labels["visit_id"].to_list() == [0]
 
 
 def test_an_open_visit_withholds_linked_and_unlinked_events(result):
@@ -140,8 +137,8 @@ def test_an_open_visit_withholds_linked_and_unlinked_events(result):
         visits="id,visit,start,end\na,v1,2020-01-01,2020-01-05\na,v2,2020-01-20,",
         events="id,visit,code,time\na,v1,X,\na,v2,Y,\na,,Z,2020-01-21",
     )
-    assert set_aside(run, "events") == {"open_visit": 2}
-    assert visit_codes(run) == [["X"]]
+    assert run.set_aside("events") == {"open_visit": 2}
+    assert run.visit_codes == [["X"]]
 
 
 def test_an_event_finds_the_long_stay_behind_many_short_ones(result):
@@ -150,7 +147,7 @@ def test_an_event_finds_the_long_stay_behind_many_short_ones(result):
         visits=f"id,visit,start,end\na,long,2020-01-01,2020-02-01\n{short}",
         events="id,visit,code,time\na,,X,2020-01-02",
     )
-    assert visit_codes(run) == [["[EMPTY]"]] * 24 + [["X"]]
+    assert run.visit_codes == [["[EMPTY]"]] * 24 + [["X"]]
 
 
 def test_events_of_a_filtered_visit_are_filtered_and_no_fault(result):
@@ -159,16 +156,12 @@ def test_events_of_a_filtered_visit_are_filtered_and_no_fault(result):
         visits="id,visit,start,end,kind\na,v1,2020-01-01,2020-01-05,stay\na,v2,2020-02-01,2020-02-01,call",
         events="id,visit,code\na,v1,X\na,v2,Y",
     )
-    assert set_aside(run, "visits") == set_aside(run, "events") == {"filtered": 1}
+    assert run.set_aside("visits") == run.set_aside("events") == {"filtered": 1}
 
 
 def test_a_table_without_subjects_takes_them_from_its_visits(result):
-    run = result(
-        "source.events.events.subject_from_visit=true",
-        "execution.partitions=3",
-        events="visit,code\nv1,X\nv9,Y",
-    )
-    assert (visit_codes(run), set_aside(run, "events")) == ([["X"]], {"unknown_visit": 1})
+    run = result("source.events.events.subject_from_visit=true", events="visit,code\nv1,X\nv9,Y")
+    assert (run.visit_codes, run.set_aside("events")) == ([["X"]], {"unknown_visit": 1})
 
 
 def test_a_line_of_side_by_side_codes_is_one_row_of_the_ledger(result):
@@ -176,12 +169,11 @@ def test_a_line_of_side_by_side_codes_is_one_row_of_the_ledger(result):
         "source.events.events={code: '{each}', each: dx*}",
         events="id,visit,dx1,dx2,dx3\na,v1,A,,B\na,v1,,C,A\na,v1,,B,\na,v1,,,",
     )
-    assert run.summary["ledger"]["events"] == {
-        "read": 4,
+    assert run.counts["ledger"]["events"] == {
         "kept": 2,
         "set_aside": {"no_code": 1, "duplicate": 1},
     }
-    assert visit_codes(run) == [["A", "B", "C"]]
+    assert run.visit_codes == [["A", "B", "C"]]
 
 
 def test_codes_can_lose_their_dots_and_roll_up(result):
@@ -189,7 +181,7 @@ def test_codes_can_lose_their_dots_and_roll_up(result):
         "source.events.events={code: 'DX//{code}', strip_dots: true, prefix_length: 4}",
         events="id,visit,code\na,v1,250.01\na,v1,250.02\na,v1,E11.9",
     )
-    assert visit_codes(run) == [["DX//2500", "DX//E119"]]
+    assert run.visit_codes == [["DX//2500", "DX//E119"]]
 
 
 def test_a_crosswalk_replaces_codes_and_reports_its_coverage(result):
@@ -198,22 +190,28 @@ def test_a_crosswalk_replaces_codes_and_reports_its_coverage(result):
         walk="from,to\n0010,A00\n0010,A01\nDX//250,GROUP//diabetes",
         events="id,visit,code\na,v1,0010\na,v1,250\na,v1,10",
     )
-    assert visit_codes(run) == [["DX//10", "DX//A00", "DX//A01", "GROUP//diabetes"]]
-    assert checks(run.summary)["crosswalk_coverage:events"] == ("warn", 1, 3)
-    assert run.summary["ledger"]["events"]["kept"] == 3
+    assert run.visit_codes == [["DX//10", "DX//A00", "DX//A01", "GROUP//diabetes"]]
+    assert run.checks["crosswalk_coverage:events"] == ("warn", 1, 3)
+    assert run.counts["ledger"]["events"]["kept"] == 3
 
 
-def test_descriptions_come_from_the_dictionary(result):
-    run = result(
+@pytest.mark.slow
+def test_stored_tokens_have_descriptions_and_subjects_from_other_partitions_visits(tmp_path):
+    names = "c,name\nX,An example\nY,Unused"
+    run = validate(
+        deliver(tmp_path / "data", names=names, events="visit,code\nv1,X\nv9,Y"),
+        tmp_path / "out",
         "source.events.events.descriptions={file: names, code: c, text: name}",
-        names="c,name\nX,An example\nY,Unused",
+        "source.events.events.subject_from_visit=true",
+        "execution.partitions=3",
     )
-    assert run.tokens()["description"].to_list() == ["An example"]
+    assert run.tokens()["code", "description"].rows() == [("X", "An example")]
+    assert run.summary["ledger"]["events"] == {"read": 2, "kept": 1, "set_aside": {"unknown_visit": 1}}
 
 
 def test_a_code_spelled_like_a_special_token_is_unknown(result):
     run = result(events="id,visit,code\na,v1,[PAD]")
-    assert run.tokens()["code_id"].to_list() == [1]
+    assert run.tokens["code_id"].to_list() == [1]
 
 
 def test_bins_and_vocabulary_are_fitted_on_train_alone(result):
@@ -228,10 +226,10 @@ def test_bins_and_vocabulary_are_fitted_on_train_alone(result):
         + "\n".join(f"{i},1,K,{n}," for n, i in enumerate(ids[:-1])),
     )
     # The last value of a visit counts, and 5 lies above the median of 0 to 9.
-    assert visit_codes(run) == [["K//Q1"]] * 5 + [["K//Q2"]] * 5 + [["K//Q2", "NEW"]]
-    assert run.tokens().filter(pl.col("code") == "NEW")["code_id"].item() == 1
-    assert checks(run.summary)["unknown_codes"][1:] == (1, 2)
-    assert run.labels()["split"].to_list() == ["train"] * 10 + ["held_out"]
+    assert run.visit_codes == [["K//Q1"]] * 5 + [["K//Q2"]] * 5 + [["K//Q2", "NEW"]]
+    assert run.tokens.filter(pl.col("code") == "NEW")["code_id"].item() == 1
+    assert run.checks["unknown_codes"][1:] == (1, 2)
+    assert run.labels["split"].to_list() == ["train"] * 10 + ["held_out"]
 
 
 def test_order_within_a_visit_is_by_block_then_code(result):
@@ -241,8 +239,8 @@ def test_order_within_a_visit_is_by_block_then_code(result):
         first="id,visit,code\na,v1,Z\na,v1,X",
         events="id,visit,code\na,v1,X\na,v1,A",
     )
-    assert visit_codes(run) == [["X", "Z", "A"]]
-    assert set_aside(run, "events") == {"duplicate": 1}
+    assert run.visit_codes == [["X", "Z", "A"]]
+    assert run.set_aside("events") == {"duplicate": 1}
 
 
 @pytest.mark.parametrize(("is_date", "codes"), [("false", [["[EMPTY]"], ["X"]]), ("true", [["X"]])])
@@ -254,7 +252,7 @@ def test_midnight_among_other_times_is_a_date_only_if_the_mapping_says_so(result
         a,v1,2020-01-01,2020-01-05 00:00:00""",
         events="id,visit,code,time\na,v1,X,2020-01-05 10:00:00",
     )
-    assert visit_codes(run)[1:] == codes
+    assert run.visit_codes[1:] == codes
 
 
 def test_a_far_placeholder_is_no_death_and_no_end(result):
@@ -266,8 +264,8 @@ def test_a_far_placeholder_is_no_death_and_no_end(result):
         a,v2,2020-02-01,9999-12-31 00:00:00
         a,v3,9999-12-31T23:00:00-05:00,""",
     )
-    assert run.summary["deaths"] == 0
-    assert set_aside(run, "visits") == {"unreadable_time": 1, "open_visit": 1}
+    assert run.counts["deaths"] == 0
+    assert run.set_aside("visits") == {"unreadable_time": 1, "open_visit": 1}
 
 
 @pytest.mark.parametrize(
@@ -280,8 +278,8 @@ def test_a_death_in_a_filtered_or_malformed_visit_makes_no_survivor(result, row,
         "source.visits={death: died, where: {kind: stay}}",
         visits=f"{first}\na,v2,2020-01-10,2020-01-10,{row}",
     )
-    assert outcomes(run) == expected
-    assert checks(run.summary)["lost_deaths"][1:] == (lost, 1)
+    assert run.outcomes == expected
+    assert run.checks["lost_deaths"][1:] == (lost, 1)
 
 
 def test_two_tables_that_disagree_on_a_death_set_the_subject_aside(result):
@@ -290,7 +288,7 @@ def test_two_tables_that_disagree_on_a_death_set_the_subject_aside(result):
         subjects="id,birth,death\na,1950-01-01,2020-02-01",
         deaths="id,at\na,2023-02-01",
     )
-    assert set_aside(run, "subjects") == {"conflicting_rows": 1}
+    assert run.set_aside("subjects") == {"conflicting_rows": 1}
 
 
 def test_a_cohort_filter_holds_when_codes_come_from_the_subjects_file_too(result):
@@ -299,4 +297,4 @@ def test_a_cohort_filter_holds_when_codes_come_from_the_subjects_file_too(result
         "source.events.own={file: subjects, code: consent, time: birth}",
         subjects="id,birth,death,consent\na,1950-01-01,,n\nb,1950-01-01,,y",
     )
-    assert set_aside(run, "visits") == set_aside(run, "own") == {"filtered": 1}
+    assert run.set_aside("visits") == run.set_aside("own") == {"filtered": 1}
