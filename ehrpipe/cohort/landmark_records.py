@@ -270,7 +270,7 @@ def tokenise_landmarks(
     return InMemory(frames, TokenFacts(len(rows)))
 
 
-@stage(version=3, name="vocabulary")
+@stage(version=4, name="vocabulary")
 def fit_to_landmarks(
     folder: Path,
     kept_rows: Sequence[Entry[None]],

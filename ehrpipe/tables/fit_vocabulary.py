@@ -373,13 +373,13 @@ def store_vocabulary(vocabulary: Vocabulary, folder: Path) -> VocabularyFacts:
     return VocabularyFacts(len(vocabulary), vocabulary.digest)
 
 
-@stage(version=3, name="vocabulary")
+@stage(version=4, name="vocabulary")
 def fit(
     folder: Path, kept_rows: Sequence[Entry[None]], settings: VocabularySettings, splits: SplitRule
 ) -> VocabularyFacts:
     return store_vocabulary(vocabulary_of_subjects(kept_rows, settings, splits), folder)
 
 
-@stage(version=1, name="vocabulary")
+@stage(version=2, name="vocabulary")
 def reuse(folder: Path, frozen_vocabulary: Digested[Vocabulary]) -> VocabularyFacts:
     return store_vocabulary(frozen_vocabulary.value, folder)

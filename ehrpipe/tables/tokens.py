@@ -24,7 +24,7 @@ from ehrpipe.tables.code_enums import code_names, sequence_keys, with_more_names
 from ehrpipe.tables.moments import END, START, Moment
 from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.values import normal_scores, settle_results, token_codes
-from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES, Shard, write_shard
+from ehrpipe.tensors.shards import ARRAYS, DEFAULTS, SEXES, SPLITS, SUMMARIES, Shard, write_shard
 from ehrpipe.tensors.vocabulary import (
     DAY_VISIT,
     EMPTY,
@@ -136,7 +136,7 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
             code=pl.lit(SPECIAL_CODES[EMPTY], codes.dtype),
             code_id=EMPTY,
             count=1,
-            elapsed_days=0,
+            **{name: DEFAULTS[name] for name in tokens.columns if name in DEFAULTS},
         )
         fillers = fillers.cast({name: tokens.schema[name] for name in fillers.columns})
         fillers = pl.concat([tokens.clear(), fillers], how="diagonal")
@@ -226,17 +226,14 @@ def to_shard(
 
 def _token_details(tokens: pl.DataFrame) -> dict[str, NDArray[Any]]:
     """Those that say anything. A shard reads the others as their defaults."""
-
-    def halved(name: str) -> NDArray[np.float16]:
-        return tokens[name].cast(pl.Float16).to_numpy()
-
     arrays: dict[str, NDArray[Any]] = {}
     if SUMMARIES[0] in tokens.columns:
-        arrays["values"] = np.stack(list(map(halved, SUMMARIES)), axis=1)
+        arrays["values"] = tokens.select(SUMMARIES).to_numpy(order="c").astype(np.float16)
     if (tokens["count"] > 1).any():
         arrays["counts"] = tokens["count"].to_numpy()
-    if (tokens["elapsed_days"] > 0).any():
-        arrays["elapsed_days"] = halved("elapsed_days")
+    for name in DEFAULTS.keys() & tokens.columns:  # a column that is named like an input
+        if (tokens[name] != DEFAULTS[name]).any():
+            arrays[name] = tokens[name].to_numpy().astype(ARRAYS[name].dtype)
     return arrays
 
 
