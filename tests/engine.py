@@ -1,14 +1,19 @@
 """The stages in memory, without the store and the checks, for tests of many small cases."""
 
 import re
-from ehrpipe.results.tables import per_outcome
-from ehrpipe.tables.ledger import with_cohort_table
-from tests.deliveries import MAPPING, deliver
+import tempfile
+from functools import cached_property
+
+import polars as pl
+
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.graphs.memory import Chain
+from ehrpipe.results.tables import per_outcome
 from ehrpipe.sources.reading import read_in_memory
 from ehrpipe.sources.reasons import NAMES
+from ehrpipe.tables.ledger import with_cohort_table
+from tests.deliveries import MAPPING, checks, deliver, validate
 
 
 def planned(data, *overrides, task=None):
@@ -67,6 +72,14 @@ class Study:
     def set_aside(self, table):
         return self.counts["ledger"][table]["set_aside"]
 
+    @cached_property
+    def checks(self):
+        request = self.chain.plan.request
+        with tempfile.TemporaryDirectory() as out:
+            return checks(
+                validate(request.data, out, *request.overrides, task=request.task).summary
+            )
+
     @property
     def labels(self):
         return self.chain.labels.frames["labels"]
@@ -81,12 +94,16 @@ class Study:
 
     @property
     def visit_codes(self):
-        return self.tokens.group_by("visit_index", maintain_order=True).agg("code")["code"].to_list()
+        return (
+            self.tokens.group_by("visit_index", maintain_order=True).agg("code")["code"].to_list()
+        )
 
     @property
     def inputs(self):
         """For each landmark, the codes of each visit that the model is given, without bins."""
-        codes = [sorted(re.sub(r"//Q\d+$", "", code) for code in visit) for visit in self.visit_codes]
+        codes = [
+            sorted(re.sub(r"//Q\d+$", "", code) for code in visit) for visit in self.visit_codes
+        ]
         places = self.labels.select("visit_index", "visit_id").rows()
         return [codes[last - number : last + 1] for last, number in places]
 

@@ -6,9 +6,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
-from tests.engine import Study
 from tests.cohort.reference import Export, Listed, Period, Stay, Subject, study
 from tests.deliveries import deliver
+from tests.engine import Study
 from tests.reference import Event, day
 
 # Few days and hours, so that ties, overlaps, transfers and birthdays are the rule.

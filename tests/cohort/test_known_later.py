@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 
 from ehrpipe.errors import DataError
-from tests.engine import Study, small_study
 from tests.deliveries import deliver, validate
-from tests.engine import chain, ingested
+from tests.engine import Study, chain, ingested, small_study
 
 BLOCK = "source.events.events"
 AT_24H = "landmarks: {after_visit_start: [24h]}"

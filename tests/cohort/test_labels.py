@@ -4,8 +4,8 @@ import pytest
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import UsageError
 from ehrpipe.tables.splits import hash_splits
+from tests.deliveries import MAPPING, deliver, refused
 from tests.engine import Study, chain
-from tests.deliveries import MAPPING, checks, deliver, outcomes, refused, validate
 
 STRICT = MAPPING.replace("  thresholds", "  # thresholds")
 VISITS = """

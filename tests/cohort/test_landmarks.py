@@ -2,8 +2,8 @@ import pytest
 
 from ehrpipe.cohort import landmark_records, partition
 from ehrpipe.errors import UsageError
+from tests.deliveries import deliver
 from tests.engine import Study, small_study
-from tests.deliveries import checks, deliver, validate
 
 AT_24H = "outcome: death, landmarks: {after_visit_start: [24h]}"
 STAY = "id,visit,start,end\na,1,2020-01-01 08:00,2020-01-05 12:00"

@@ -4,8 +4,8 @@ import pytest
 from ehrpipe.evaluation.metrics import shortfall
 from ehrpipe.evaluation.outcomes import Outcomes
 from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
+from tests.deliveries import MAPPING, deliver
 from tests.engine import Study, small_study
-from tests.deliveries import MAPPING, deliver, validate
 
 VISITS = """
     id,visit,start,end

@@ -7,8 +7,8 @@ from ehrpipe.config.task import Outcome, Task
 from ehrpipe.errors import UsageError
 from ehrpipe.validation.cohort import split_measures
 from ehrpipe.validation.unmatched_values import unmatched_values
-from tests.engine import small_study
 from tests.deliveries import checks, deliver, refused, run, validate
+from tests.engine import small_study
 
 SITES = "source.visits.attributes=[site]"
 NO_TUNING = "splits.tuning=0"

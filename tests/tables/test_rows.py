@@ -3,8 +3,8 @@
 import polars as pl
 import pytest
 
+from tests.deliveries import MAPPING, deliver, refused, validate
 from tests.engine import Study
-from tests.deliveries import MAPPING, checks, deliver, outcomes, refused, validate, visit_codes
 
 
 @pytest.fixture
@@ -206,7 +206,11 @@ def test_stored_tokens_have_descriptions_and_subjects_from_other_partitions_visi
         "execution.partitions=3",
     )
     assert run.tokens()["code", "description"].rows() == [("X", "An example")]
-    assert run.summary["ledger"]["events"] == {"read": 2, "kept": 1, "set_aside": {"unknown_visit": 1}}
+    assert run.summary["ledger"]["events"] == {
+        "read": 2,
+        "kept": 1,
+        "set_aside": {"unknown_visit": 1},
+    }
 
 
 def test_a_code_spelled_like_a_special_token_is_unknown(result):
