@@ -47,8 +47,11 @@ class Inputs(Named[Tensor]):
 
     def blanked(self, names: Iterable[str], kept: Tensor) -> Self:
         """Those tensors hold 0 where `kept` is false. It is chosen, since NaN * 0 is NaN."""
-        rows = {2: kept, 3: kept[..., None]}
-        return self.replace(**{n: torch.where(rows[self[n].ndim], self[n], 0) for n in names})
+
+        def blank(tensor: Tensor) -> Tensor:
+            return torch.where(kept if tensor.ndim == kept.ndim else kept[..., None], tensor, 0)
+
+        return self.replace(**{name: blank(self[name]) for name in names})
 
     def without_masked(self) -> Self:
         """With 0 under every mask that is 0, whatever lay there."""
