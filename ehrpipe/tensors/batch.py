@@ -120,10 +120,10 @@ class Batch(Inputs):
 
     def _badly_filled(self) -> str | None:
         for mask, names in _MASKED.items():
-            kept = self[mask].numpy() != 0
+            masked = self[mask].numpy() == 0
             for name in names:
                 filled = self[name].numpy() != 0
-                if np.count_nonzero(filled) != np.count_nonzero(filled[kept]):
+                if filled.any() and filled[masked].any():
                     return f"{name} must hold 0 where {mask} does"
         for name in INPUTS.keys() - {"gap_days"}:  # which is NaN for a first visit
             if self[name].is_floating_point() and not np.isfinite(self[name].numpy()).all():
