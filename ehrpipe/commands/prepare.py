@@ -1,6 +1,5 @@
 """`validate`, `prepare` and `run`. Each goes one step further along the graph than the last."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -20,8 +19,6 @@ from ehrpipe.store.records import Record
 from ehrpipe.tables.ingest import kept_rows
 from ehrpipe.validation.checks import Measure, as_check
 
-logger = logging.getLogger(__name__)
-
 Command = Literal["validate", "prepare", "run"]
 
 
@@ -38,14 +35,21 @@ def _same(out: Folder, record: Record, other: Record, *stages: str) -> bool:
     return record.of(*stages) == other.of(*stages) or files(record) == files(other)
 
 
+def _last_delivery(run: RunRecording, stage: str) -> Record | None:
+    """The task's own, which no other task can move. A task's first run takes the folder's."""
+    out = run.executor.out
+    own = history.last_delivery(out, stage, run.config.task.name)
+    return own or history.last_delivery(out, stage)
+
+
 def _inherit(run: RunRecording, *, with_metrics: bool) -> None:
     """Shards and a model stay current for as long as the data they were made from is unchanged."""
     out = run.executor.out
-    sharded = history.last_delivery(out, "shards")
+    sharded = _last_delivery(run, "shards")
     if sharded and not run.record().has("shards"):
         same = _same(out, run.record(), sharded, "ingest", "tokens", "vocabulary")
         run.inherited |= sharded.of("shards") if same else {}
-    trained = history.latest_trained(out)
+    trained = history.latest_trained(out, run.config.task.name)
     if trained is None or history.config_of(trained).task != run.config.task:
         return  # the labels alone do not tell, since they are the same for all horizons
     if not _same(out, run.record(), trained, "vocabulary", "labels", "shards"):
@@ -78,7 +82,7 @@ def run_pipeline(command: Command, plan: Plan, root: Path, runner: Runner) -> Re
         out.locked(command, config.output.wait_seconds),
         recording(out, command, config, runner, root) as run,
     ):
-        checked, refusal = check_delivery(run, plan, history.last_delivery(out))
+        checked, refusal = check_delivery(run, plan, _last_delivery(run, "profile"))
         run.baseline = checked.baseline.profile.address if checked.baseline.profile else None
         if not refusal:
             if command != "validate":

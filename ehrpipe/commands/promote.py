@@ -1,5 +1,6 @@
 """`models`, `promote` and `rollback`, and the decision whether a new model is put to use."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +13,13 @@ from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.evaluation.comparison import separate_losses
 from ehrpipe.graphs import serving
 from ehrpipe.registry import history
-from ehrpipe.registry.promotions import Action, add_events
-from ehrpipe.results.summary import by_outcome
+from ehrpipe.registry.promotions import Action, Standings
 from ehrpipe.stages.compare import CompareFacts
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
+
+logger = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 3600  # for a run that holds the folder, which the log line names
 
@@ -29,15 +31,15 @@ def _unordered(tree: Any) -> Any:
 
 
 def _question(task: Task) -> Any:
-    """Less its name, the order of its lists, and the place of its cohort table."""
+    """Less the order of its lists, and the place of its cohort table."""
     landmarks = task.landmarks
     if landmarks.kind == "table":
         landmarks = Landmarks(file=("cohort",), time=landmarks.time)
-    return _unordered(to_tree(replace(task, name="", landmarks=landmarks)))
+    return _unordered(to_tree(replace(task, landmarks=landmarks)))
 
 
 def _by_comparison(run: Executor, new: Record, rival: Record) -> tuple[Action, str]:
-    settings, name = history.config_of(new).scoring, f"run {history.trained_in(rival)}"
+    settings, name = history.config_of(new).scoring, f"run {rival.trained_in}"
     found, margin = None, settings.promotion_margin
     with suppress(DamagedOutputError):  # a copy for a GPU may lack the files
         found = serving.comparison(run, new, rival, margin).facts
@@ -48,8 +50,8 @@ def _by_comparison(run: Executor, new: Record, rival: Record) -> tuple[Action, s
         if found.by_stored_risks:
             reason += " Each was scored on the records of its own run."
         return "refused" if found.result == "clearly worse" else action, reason
-    ours = by_outcome(new.entry(run.out, "evaluate").facts["metrics"])
-    if losses := separate_losses(ours, by_outcome(rival.summary["metrics"]), margin):
+    ours = new.entry(run.out, "evaluate").facts["metrics"]["outcomes"]
+    if losses := separate_losses(ours, rival.summary["metrics"]["outcomes"], margin):
         basis = "each on its own held-out landmarks"
         return "refused", f"It is clearly worse than {name}, {basis}: {'; '.join(losses)}."
     if found is None:
@@ -72,91 +74,97 @@ def _told(found: CompareFacts, name: str, *, strict: bool) -> str:
 
 def decide(run: Executor, new: Record) -> tuple[Action, str]:
     """By the rule in `scoring.promotion`, for a run that has just trained."""
-    out, rule = run.out, history.config_of(new).scoring.promotion
-    in_use = [record for record in reversed(history.runs_in_use(out).values()) if record]
-    is_current = bool(in_use) and history.model_address(in_use[0]) == history.model_address(new)
-    by_hand = f"`ehrpipe promote OUT {new.id}` uses it."
-    if not is_current and (undone := history.rollback_of(out, new)):
+    out, config, standings = run.out, history.config_of(new), Standings.read(run.out)
+    rule, by_hand = config.scoring.promotion, f"`ehrpipe promote OUT {new.id}` uses it."
+    in_use = [record for record in reversed(standings.in_use(new.task).values()) if record]
+    is_current = bool(in_use) and in_use[0].model_address == new.model_address
+    if not is_current and (undone := standings.rollback_of(new)):
         return "refused", f"It is the model of run {undone.run}, which was rolled back. {by_hand}"
     if rule == "always":
         return "promoted", "scoring.promotion is always."
     if rule == "manual":
         return "waiting", f"scoring.promotion is manual. {by_hand}"
     if is_current:
-        return "promoted", f"It is the same model as that of run {history.trained_in(in_use[0])}."
-    question = _question(history.config_of(new).task)
-    for rival in in_use:
-        if _question(history.config_of(history.trainer_of(out, rival)).task) != question:
-            if rule == "if_not_worse":
-                return "refused", f"It is for another task than the current model. {by_hand}"
-        elif intact_entry(out.root / "store" / history.model_address(rival)):
+        return "promoted", f"It is the same model as that of run {in_use[0].trained_in}."
+    alike = [
+        rival
+        for rival in in_use
+        if _question(history.config_of(history.trainer_of(out, rival)).task)
+        == _question(config.task)
+    ]
+    if in_use and in_use[0] not in alike:
+        changed = f'The task "{new.task}" was defined otherwise in run {in_use[0].trained_in}.'
+        if rule == "if_not_worse":
+            return "refused", f"{changed} So it is for another task than that model. {by_hand}"
+        logger.warning("warning: %s To keep a model for each, give each a task.name.", changed)
+    for rival in alike:
+        if intact_entry(out.root / "store" / rival.model_address):
             action, reason = _by_comparison(run, new, rival)
             return action, f"{reason} {by_hand}" if action == "refused" else reason
-    return "promoted", "It is the first model for this task, or the only one that is intact."
+    return "promoted", "It is the first model for this task as defined, or the only intact one."
 
 
 @dataclass(frozen=True)
 class ModelLine:
     run: str
     state: str  # current, damaged, replaced, or the last thing that was decided
-    trained: str | None  # these three are None once `clean` has removed the model
-    task: str | None
+    trained: str | None  # None once `clean` has removed the model, as is `auc`
+    task: str
     auc: float | None  # on `held_out`, for the first outcome at the longest horizon
     reason: str
 
 
-def models(root: Path) -> list[ModelLine]:
-    out, lines = Folder.open(root), {}
-    stored, current = history.stored_models(out), list(history.runs_in_use(out))[-1:]
-    for event in history.model_events(out, stored):
+def models(root: Path, task: str | None = None) -> list[ModelLine]:
+    out = Folder.open(root)
+    standings, task, lines = Standings.read(out), history.named_task(out, task), {}
+    current = {list(standings.in_use(name))[-1] for name in standings.tasks_in_use}
+    for event in (event for event in standings.events if task in (None, event.task)):
+        record, trained, auc = standings.models.get(event.run), None, None
         state: str = "replaced" if event.action == "promoted" else event.action
         if event.run in current:
-            state = "current" if event.run in stored else "damaged"
-        line = ModelLine(event.run, state, None, None, None, event.reason)
-        if event.run in stored:
-            summary = history.summary_of(stored[event.run])
-            horizons = list(summary.metrics.get("horizons", {}).values())
+            state = "current" if record else "damaged"
+        if record:
+            trained = record.summary["finished"]
+            horizons = list(record.summary["metrics"].get("horizons", {}).values())
             auc = horizons[-1]["auc"]["value"] if horizons and horizons[-1]["auc"] else None
-            line = ModelLine(
-                event.run, state, summary.finished, summary.task["name"], auc, event.reason
-            )
-        lines[event.run] = line
+        lines[event.run] = ModelLine(event.run, state, trained, event.task, auc, event.reason)
     return [lines[run] for run in sorted(lines)]
 
 
 def _require_intact(out: Folder, record: Record) -> None:
-    record.entry(out, history.model_label(record) or "").verified()
+    record.entry(out, record.model_label or "").verified()
 
 
-def promote(root: Path, run_id: str) -> str:
+def promote(root: Path, run_id: str, task: str | None = None) -> str:
     """Gives the ID of the run that trained the model, which a later run may only have carried."""
     out = Folder.open(root)
     with out.locked("promote", _WAIT_SECONDS):
-        record = history.latest_passed(out, "train", run_id)
+        record = history.latest_passed(out, "train", run_id, task)
         _require_intact(out, record)
-        weights = {history.trained_in(record): history.weights_digest(out, record)}
-        add_events(out, weights, "promoted", "Promoted by hand.")
-    return history.trained_in(record)
+        trained = {record.trained_in: record}
+        Standings.read(out).add(record.task, trained, "promoted", "Promoted by hand.")
+    return record.trained_in
 
 
-def rollback(root: Path) -> str:
+def rollback(root: Path, task: str | None = None) -> str:
     """Gives the ID of the run whose model is current again."""
     out = Folder.open(root)
     with out.locked("rollback", _WAIT_SECONDS):
-        earlier = history.rollback_model(out)
-        if earlier is None:
+        standings = Standings.read(out)
+        task = history.task_to_serve(standings, task)
+        if task is None or (earlier := standings.previous(task)) is None:
             raise UsageError(
                 f"{root} has no earlier model to go back to. `ehrpipe models` lists those it has."
             )
         _require_intact(out, earlier)
-        in_use, run_id = history.runs_in_use(out), history.trained_in(earlier)
+        in_use, run_id = standings.in_use(task), earlier.trained_in
         *_, current = in_use.values()
         later = list(in_use)[list(in_use).index(run_id) + 1 :]
-        address = current and history.model_address(current)
+        address = current and current.model_address
         given_up = {
-            run: history.weights_digest(out, record) if record else None
+            run: record
             for run, record in in_use.items()
-            if run in later or (record and history.model_address(record) == address)
+            if run in later or (record and record.model_address == address)
         }
-        add_events(out, given_up, "rolled back", f"Rolled back to run {run_id}.")
+        standings.add(task, given_up, "rolled back", f"Rolled back to run {run_id}.")
     return run_id

@@ -1,4 +1,7 @@
-"""The one way in which a command ends: whatever happens, its summary says so."""
+"""The one way in which a command ends: whatever happens, its summary says so.
+
+A run is recorded first. Then its copies are refreshed: in its task's folder, and at the top.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -6,15 +9,29 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from ehrpipe.commands import publishing
 from ehrpipe.commands.upkeep import keeping_only
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor, Runner
-from ehrpipe.errors import EhrpipeError, explain, without_values
+from ehrpipe.errors import DamagedOutputError, EhrpipeError, explain, without_values
+from ehrpipe.registry import history
+from ehrpipe.report.page import render_report
 from ehrpipe.results.summary import Status, Summary
 from ehrpipe.store import records
-from ehrpipe.store.folder import REPORT, Folder, now
+from ehrpipe.store.documents import to_json, write_document
+from ehrpipe.store.folder import (
+    FAULTY_ROWS,
+    PREDICTIONS,
+    PUBLISHED,
+    REJECTS,
+    REPORT,
+    SUMMARY,
+    TASKS,
+    Folder,
+    now,
+    task_folder,
+)
+from ehrpipe.store.publish import Written, publish, published, refuse_files_of_others
 from ehrpipe.store.records import Record
 
 _RUNS_CONSULTED = 10  # for why a stage runs again
@@ -40,14 +57,12 @@ class Recording:
 
 
 @contextmanager
-def ending(
-    run: Recording, publish: Callable[[Summary], None], report: Path | None
-) -> Iterator[None]:
-    """Publishes the summary after the block, also where it raises or is interrupted."""
+def ending(run: Recording, write: Callable[[Summary], None], report: Path | None) -> Iterator[None]:
+    """Writes the summary after the block, also where it raises or is interrupted."""
 
     def end(status: Status, message: str | None = None) -> None:
         run.summary = run.ended_as(status, message)
-        publish(run.summary)
+        write(run.summary)
         if status != "interrupted":  # Ctrl-C waits for no server
             run.executor.runner.ended(run.summary)
 
@@ -67,6 +82,62 @@ def ending(
     end("passed")
 
 
+def _results(out: Folder, record: Record, report: str) -> dict[str, str | Path]:
+    """The predictions are those of the task's latest sound data."""
+    copies: dict[str, str | Path] = {SUMMARY: to_json(record.summary), REPORT: report}
+    sound = history.latest_sound(out, record.task)
+    if sound and sound.has("predict"):
+        with suppress(DamagedOutputError):  # `verify` reports it, and `train` repairs it
+            copies[PREDICTIONS] = sound.entry(out, "predict").path(PREDICTIONS)
+    return copies
+
+
+def _copies(out: Folder, record: Record, report: str, listed: Written) -> dict[str, str | Path]:
+    copies = _results(out, record, report)
+    by_task = {record.task: dict(copies)}
+    for task in set(history.tasks(out)) - {record.task}:
+        has_copies = f"{task_folder(task)}/{SUMMARY}" in listed
+        if not has_copies and (latest := history.latest_run(out, task)):
+            by_task[task] = _results(out, latest, render_report(history.summary_of(latest)))
+    for task, results in by_task.items():
+        copies |= {f"{task_folder(task)}/{name}": content for name, content in results.items()}
+    for label, prefix in (("rejects", ""), ("validate", ""), ("data-docs", "data-docs/")):
+        if record.has(label):
+            with suppress(DamagedOutputError):  # `train` may have been given a part of a folder
+                entry = record.entry(out, label)
+                copies |= {prefix + name: entry.path(name) for name in entry.files}
+    return copies
+
+
+def _refresh_copies(out: Folder, record: Record, report: str) -> None:
+    """Another task's copies stay as they are. A copy of ours is replaced even if it was edited."""
+    listed = published(out)
+    copies = _copies(out, record, report, listed or {})
+    own = f"{task_folder(record.task)}/"
+    of_others = {
+        name: digests
+        for name, digests in (listed or {}).items()
+        if name.startswith(f"{TASKS}/") and not name.startswith(own)
+    }
+
+    def note(files: Written) -> None:
+        write_document(out.root / PUBLISHED, {"files": {**of_others, **files}}, out.file_mode)
+
+    ours = dict.fromkeys(name for name in (*(listed or {}), *copies) if name not in of_others)
+    publish(out, copies, ours, note)
+
+
+def _refuse_files_of_others(out: Folder, task: str) -> None:
+    """A user's file can have the name of a copy that no run has made yet."""
+    listed = published(out)
+    if listed is None and records.run_ids(out):
+        return  # the list is lost, and earlier runs may have written them all
+    folders = map(task_folder, {task, *history.tasks(out)})
+    names = [f"{folder}/{name}" for folder in folders for name in (SUMMARY, REPORT, PREDICTIONS)]
+    names += [PREDICTIONS, REJECTS, FAULTY_ROWS]
+    refuse_files_of_others(out.root, names, dict.fromkeys(listed or {}))
+
+
 @dataclass
 class RunRecording(Recording):
     """A command that adds a run to an output folder."""
@@ -81,7 +152,9 @@ class RunRecording(Recording):
         return Record(summary.run, to_tree(self.config), summary.to_dict(), outputs, self.baseline)
 
     def commit(self, summary: Summary) -> None:
-        publishing.commit(self.executor.out, self.record(summary))
+        record, report = self.record(summary), render_report(summary)
+        records.write_record(self.executor.out, record)
+        _refresh_copies(self.executor.out, record, report)
 
 
 @contextmanager
@@ -90,11 +163,17 @@ def recording(
 ) -> Iterator[RunRecording]:
     """Inside the folder's lock. `shown_as` is the folder as the user wrote it."""
     records.repair_index(out)
-    publishing.refuse_files_of_others(out)
+    task = config.task.name
+    history.refuse_taken_name(out, config)
+    _refuse_files_of_others(out, task)
     earlier = list(islice(records.newest_first(out, skip_damaged=True), _RUNS_CONSULTED))
+    earlier.sort(key=lambda run: run.task != task)
     summary = Summary.begin(records.next_run_id(out), command, config)
     run = RunRecording(
         summary, Executor(out, runner, earlier, config.execution.workers), config, {}
     )
-    with keeping_only(out, config.output.keep_runs), ending(run, run.commit, shown_as / REPORT):
+    with (
+        keeping_only(out, config.output.keep_runs, task),
+        ending(run, run.commit, shown_as / REPORT),
+    ):
         yield run

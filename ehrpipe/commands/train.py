@@ -14,7 +14,7 @@ from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.errors import EhrpipeError, UsageError
 from ehrpipe.graphs import learning
 from ehrpipe.registry import history
-from ehrpipe.registry.promotions import add_events
+from ehrpipe.registry.promotions import Standings
 from ehrpipe.registry.transfer import find_start
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -47,8 +47,8 @@ def train_model(run: RunRecording) -> None:
         "left_out": trained.left_out,
         "promotion": {"action": action, "reason": reason},
     }
-    weights = history.weights_digest(out, run.record())
-    add_events(out, {prepared.id: weights}, action, reason)  # it counts once the run has passed
+    # It counts once the run has passed.
+    Standings.read(out).add(prepared.task, {prepared.id: run.record()}, action, reason)
     if action == "refused":
         logger.warning("warning: the model of run %s is not put in use. %s", prepared.id, reason)
     run.summary = replace(run.summary, metrics=trained.evaluation.facts.metrics, model=model)
@@ -66,8 +66,6 @@ def fit_ahead(out: Folder, prepared: Record, runner: Runner) -> None:
 
 def _with_overrides(record: Record, overrides: Sequence[str]) -> Config:
     layer, stored = override_layer(overrides), copy.deepcopy(record.config)
-    if record.summary["format_version"] == 2 and stored["scoring"]["promotion"] == "always":
-        del stored["scoring"]["promotion"]  # it was the default, so nobody need have chosen it
     config = combine([Layer(f"run {record.id}", stored), layer])
     for section in layer.tree.keys() - set(_TRAINING_SECTIONS):
         raise UsageError(
@@ -77,15 +75,22 @@ def _with_overrides(record: Record, overrides: Sequence[str]) -> Config:
     return config
 
 
-def train(root: Path, overrides: Sequence[str], run_id: str | None, runner: Runner) -> Record:
-    """Trains on the named run, or on the latest that was prepared, and records a new run."""
+def train(
+    root: Path,
+    overrides: Sequence[str],
+    run_id: str | None,
+    runner: Runner,
+    task: str | None = None,
+) -> Record:
+    """Trains on the named run, or on the latest prepared (for the task), and records a new run."""
     out = Folder.open(root)
-    output = _with_overrides(history.latest_passed(out, "shards", run_id), overrides).output
+    output = _with_overrides(history.latest_passed(out, "shards", run_id, task), overrides).output
     if override_layer(overrides).gives(("output", "shared_with_group")):
         out = Folder.create(root, shared=output.shared_with_group)
     with out.locked("train", output.wait_seconds):
-        source = history.latest_passed(out, "shards", run_id)  # another may have come meanwhile
-        logger.info("%s", history.staleness(out, source) or f"Using the shards of run {source.id}")
+        source = history.latest_passed(out, "shards", run_id, task)  # a newer one may have come
+        using = f"Using the shards of run {source.id}, for the task {source.task}"
+        logger.info("%s", history.staleness(out, source) or using)
         config = _with_overrides(source, overrides)
         with recording(out, "train", config, runner, root) as run:
             model = source.of(*learning.MODEL_STAGES)

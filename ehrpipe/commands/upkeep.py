@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from ehrpipe.commands.publishing import PUBLISHED, published
 from ehrpipe.errors import DamagedOutputError, EhrpipeError, explain
-from ehrpipe.registry.history import current_model, kept_runs
-from ehrpipe.registry.promotions import read_events
+from ehrpipe.registry.history import kept_runs
+from ehrpipe.registry.promotions import Standings, read_log
 from ehrpipe.store import records
 from ehrpipe.store.documents import read_document
 from ehrpipe.store.entries import Entry, file_digest
-from ehrpipe.store.folder import PROMOTIONS, Folder
+from ehrpipe.store.folder import PROMOTIONS, PUBLISHED, Folder
+from ehrpipe.store.publish import published
 from ehrpipe.store.scratch import WORK_FOLDERS, remove_abandoned
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def verify(out: Folder) -> tuple[int, list[str]]:
     }
     if (out.root / PROMOTIONS).exists():
         remedy = "delete it, and then check `ehrpipe models`"
-        readers[f"{PROMOTIONS} ({remedy})"] = partial(read_events, out)
+        readers[f"{PROMOTIONS} ({remedy})"] = partial(read_log, out)
     for name, read in readers.items():
         files += 1
         try:
@@ -58,9 +58,9 @@ def verify(out: Folder) -> tuple[int, list[str]]:
     copies = published(out)
     if copies is None and (out.root / PUBLISHED).exists():
         damaged.append(PUBLISHED)
-    for name, digest in (copies or {}).items():
+    for name, digests in (copies or {}).items():
         files += 1
-        if not (out.root / name).is_file() or file_digest(out.root / name) != digest:
+        if not (out.root / name).is_file() or [file_digest(out.root / name)] != digests:
             damaged.append(name)
     return files, damaged
 
@@ -80,12 +80,12 @@ def clean(out: Folder, keep: int = 1) -> Cleaned:
 
 
 @contextlib.contextmanager
-def keeping_only(out: Folder, runs: int | None) -> Iterator[None]:
-    """Cleans after a command, under its lock. Nights that fail must not fill the disk either."""
+def keeping_only(out: Folder, runs: int | None, task: str) -> Iterator[None]:
+    """Cleans the task's runs after a command, under its lock, whether it passed or failed."""
 
     def remove(*, passed: bool) -> None:
         try:
-            if runs and (done := _remove_unused(out, runs)).runs:
+            if runs and (done := _remove_unused(out, runs, task)).runs:
                 logger.info("Older runs removed: %d (%.1f MB)", done.runs, done.bytes / 1e6)
             if passed and (damaged := _given_up(out)):
                 records.write_run_ids(out, sorted(set(records.run_ids(out)) - set(damaged)))
@@ -101,9 +101,11 @@ def keeping_only(out: Folder, runs: int | None) -> Iterator[None]:
 
 
 def _given_up(out: Folder) -> list[str]:
-    """The runs with damaged records. It raises while one of them holds the current model."""
+    """The runs with damaged records. It raises while one of them holds a current model."""
     if damaged := records.damaged_ids(out):
-        current_model(out)
+        standings = Standings.read(out)
+        for task in standings.tasks_in_use:
+            standings.current(task)
         logger.warning("warning: runs with a damaged record are removed: %s", ", ".join(damaged))
     return damaged
 
@@ -117,9 +119,9 @@ def _being_fitted(out: Folder) -> set[str]:
     return {f"{path.parent.name}/{path.name}" for path in folders} - recorded
 
 
-def _remove_unused(out: Folder, keep: int) -> Cleaned:
+def _remove_unused(out: Folder, keep: int, task: str | None = None) -> Cleaned:
     _given_up(out)
-    before, kept = records.run_ids(out), kept_runs(out, keep)
+    before, kept = records.run_ids(out), kept_runs(out, keep, task)
     ids, needed = sorted(run.id for run in kept), _addresses(kept) | _being_fitted(out)
     unused = [
         path

@@ -74,7 +74,7 @@ def comparison(
 
     codes = current.entry(out, "vocabulary")
     records = [ingest.kept_rows(entry) for entry in new.entries(out, "ingest")]
-    model = current.entry(out, history.model_label(current) or "")
+    model = current.entry(out, current.model_label or "")
     for entry in (*records, codes, model):
         entry.verified()
     splits, parts = SplitRule(config.splits, supplied=False), range(len(records))

@@ -1,27 +1,36 @@
-"""Chooses among the runs of an output folder: which data and which model are current."""
+"""Chooses among the runs of an output folder: which task, which data and which model are meant.
 
+A run belongs to the task that its settings name. Where `task` is None, runs of any task count.
+"""
+
+import unicodedata
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ehrpipe.config.convert import from_tree
+from ehrpipe.config.convert import from_tree, suggestion
+from ehrpipe.config.layers import task_layer
 from ehrpipe.config.settings import Config
+from ehrpipe.config.task import Task
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.registry.promotions import Event, promoted_runs, read_events
+from ehrpipe.registry.promotions import Standings
 from ehrpipe.results.summary import Summary
 from ehrpipe.store import records
-from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.store.folder import Folder
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.folder import Folder, task_folder
 from ehrpipe.store.records import Record
+from ehrpipe.store.upgrade import old_records
 from ehrpipe.tensors.vocabulary import FILE_NAME, Vocabulary
 
 KEPT_MODEL = "model"  # the stage in which an evaluation keeps the model that it was given
+_UNNAMED = "custom"  # what a task is called that a config writes out without a name
 
 _MADE_BY = {
     "vocabulary": ("validated data", "validate"),
     "shards": ("shards", "prepare"),
     "train": ("model", "train"),
 }
-_FORMAT_1_DECISION = {"action": "promoted", "reason": "Every new model was used at that time."}
 
 
 def summary_of(record: Record) -> Summary:
@@ -32,195 +41,241 @@ def config_of(record: Record) -> Config:
     return from_tree(Config, record.config, lambda _: f"run {record.id}")
 
 
+def tasks_in_use(out: Folder) -> list[str]:
+    """Those that have a current model."""
+    return Standings.read(out).tasks_in_use
+
+
+def tasks(out: Folder) -> list[str]:
+    summaries = [run.summary for run in records.newest_first(out, skip_damaged=True)]
+    in_use: list[str] = []
+    with suppress(DamagedOutputError):  # whoever needs the log reports it
+        in_use = tasks_in_use(out)
+    return sorted({*in_use, *old_records.task_names(summaries, in_use)})
+
+
+def _name_meant(task: str, known: Collection[str]) -> str:
+    """`--task` takes the path of a task file as well as a name."""
+    if task not in known and Path(task).is_file():
+        return str(task_layer(task).tree["task"]["name"])
+    return task
+
+
+def named_task(out: Folder, task: str | None) -> str | None:
+    """The name of the folder's task that the user means."""
+    if task is None:
+        return None
+    known = tasks(out)
+    if (name := _name_meant(task, known)) not in known:
+        remedy = suggestion(Path(name).stem, known) or "`ehrpipe run --task` adds one."
+        has = ", ".join(known) or "none"
+        raise UsageError(f'{out.root} has no task "{name}". Its tasks: {has}. {remedy}')
+    return name
+
+
+def refuse_other_task(task: str | None, found: str, holder: str) -> None:
+    """For a run or a zip, which is of one task."""
+    if task is not None and (name := _name_meant(task, [found])) != found:
+        raise UsageError(
+            f'--task: {holder} is for the task "{found}", and not for "{name}". '
+            "Leave out --task, or choose another."
+        )
+
+
+def task_to_serve(standings: Standings, task: str | None) -> str | None:
+    """The named task, or else the only one that has a current model."""
+    in_use = standings.tasks_in_use
+    if task is None and len(in_use) > 1:
+        raise UsageError(
+            f"{standings.out.root} has a model for each of these tasks: {', '.join(in_use)}. "
+            "Choose one with --task (in Python, task=)."
+        )
+    return named_task(standings.out, task) or next(iter(in_use), None)
+
+
+def _predicted(task: Task) -> set[tuple[str, str]]:
+    """Each event and code of the outcomes, with the kind of landmark that it is predicted at."""
+    parts = [part for name in task.outcome_names for part in task.parts(name)]
+    things = (one for part in parts for one in (*part.codes, *part.prefixes) or [part.event])
+    return {(task.landmarks.kind, thing) for thing in things}
+
+
+def refuse_taken_name(out: Folder, config: Config) -> None:
+    """A run under a task's name replaces that task's report, and may replace its model."""
+
+    def folded(name: str) -> str:
+        return unicodedata.normalize("NFKC", name).casefold()
+
+    name = config.task.name
+    known = tasks(out)
+    if name not in known and (twins := [other for other in known if folded(other) == folded(name)]):
+        raise UsageError(
+            f'task.name: {out.root} has the task "{twins[0]}", and some disks cannot tell the '
+            f'folder of "{name}" from its. Use that spelling, or choose another name.'
+        )
+    # Nobody chose this name. A task that is being edited keeps some of what it predicts.
+    if name == _UNNAMED and name in known and config.scoring.promotion != "always":
+        trained = latest_trained(out, name)
+        if trained and _predicted(config_of(trained).task).isdisjoint(_predicted(config.task)):
+            raise UsageError(
+                f"task.name: this task has none, and run {trained.id} in {out.root} trained a "
+                f'model for another unnamed task. Both would be "{name}". Name this one, as with '
+                "--set task.name=NAME. To replace the other, give --set scoring.promotion=always."
+            )
+
+
+def latest_run(
+    out: Folder, task: str | None, wanted: Callable[[Record], bool] = lambda _: True
+) -> Record | None:
+    return records.latest(
+        out, lambda run: task in (None, run.task) and wanted(run), skip_damaged=True
+    )
+
+
+def latest_with(out: Folder, stage: str, task: str | None = None) -> Record | None:
+    """The newest run that got as far as this stage, also if it then failed."""
+    name = named_task(out, task)
+    return records.latest(out, lambda run: name in (None, run.task) and run.has(stage))
+
+
 def has_sound_data(record: Record) -> bool:
     """A `run` whose training died has still validated its delivery and written the shards."""
-    summary = summary_of(record)
-    prepared = summary.command == "run" and summary.verdict == "passed" and record.has("shards")
-    return record.passed or prepared
+    validated = record.command == "run" and record.summary["verdict"] == "passed"
+    return record.passed or (validated and record.has("shards"))
 
 
-def latest_sound(out: Folder) -> Record | None:
-    return records.latest(out, has_sound_data, skip_damaged=True)
+def latest_sound(out: Folder, task: str | None = None) -> Record | None:
+    return latest_run(out, task, has_sound_data)
 
 
-def last_delivery(out: Folder, stage: str = "profile") -> Record | None:
+def last_delivery(out: Folder, stage: str, task: str | None = None) -> Record | None:
     """The newest sound data that has this stage. A later `train` may be of older data."""
-    runs = records.newest_first(out, skip_damaged=True)
-    trained = None
-    for record in filter(lambda run: has_sound_data(run) and run.has(stage), runs):
-        if summary_of(record).command != "train":
-            return record
-        trained = trained or record
-    return trained
+
+    def usable(run: Record) -> bool:
+        return has_sound_data(run) and run.has(stage)
+
+    delivered = latest_run(out, task, lambda run: usable(run) and run.command != "train")
+    return delivered or latest_run(out, task, usable)
 
 
-def model_label(record: Record) -> str | None:
-    """Of the entry that `Scorer` opens, if there is a model. Format 1 has only `train`."""
-    return next(filter(record.has, ("freeze", "train")), None)
-
-
-def scoring_model(out: Folder, record: Record) -> Entry[Any] | None:
-    """The model that gave this run's risks: its own, or the one that it evaluated."""
-    label = model_label(record) or KEPT_MODEL
-    return record.entry(out, label) if record.has(label) else None
-
-
-def _has_model(record: Record) -> bool:
-    return record.passed and model_label(record) is not None
-
-
-def model_address(record: Record) -> str:
-    return record.outputs[model_label(record) or ""]
-
-
-def weights_digest(out: Folder, record: Record) -> str | None:
-    """Unlike its address, this outlasts a new release, and a setting that changes no weight."""
-    try:
-        files = record.entry(out, "blend" if record.has("blend") else "train").files
-    except DamagedOutputError:
-        return None
-    return digest_of([digest for name, digest in files.items() if not name.endswith(".json")])
-
-
-def trained_in(record: Record) -> str:
-    """The ID by which a model is known."""
-    return str((summary_of(record).model or {})["run"])
-
-
-def latest_trained(out: Folder) -> Record | None:
-    return records.latest(out, _has_model, skip_damaged=True)
-
-
-def stored_models(out: Folder) -> dict[str, Record]:
-    """Oldest first, by `trained_in`. Each comes with the first run that still holds it."""
-    runs = filter(_has_model, records.newest_first(out, skip_damaged=True))
-    return dict(sorted({trained_in(run): run for run in runs}.items()))
-
-
-def model_events(out: Folder, stored: dict[str, Record]) -> list[Event]:
-    """The log, after what the runs that it lacks say of themselves. Format 1 had no log."""
-    logged = read_events(out)
-    unlogged = []
-    for run_id in sorted(stored.keys() - {event.run for event in logged}):
-        summary = summary_of(stored[run_id])
-        decision = (summary.model or {}).get("promotion") or _FORMAT_1_DECISION
-        unlogged.append(Event(run_id, at=summary.finished or "", **decision))
-    return [*unlogged, *logged]
-
-
-def runs_in_use(out: Folder) -> dict[str, Record | None]:
-    """The current model's run is the last. A promotion counts only once its run has passed.
-
-    A run whose record is damaged keeps its place, with None, so that no older model moves up.
-    """
-    stored, damaged = stored_models(out), records.damaged_ids(out)
-    promoted = promoted_runs(model_events(out, stored))
-    runs = [run for run in promoted if run in stored or run in damaged]
-    logged = {event.run for event in read_events(out)}
-    if runs and runs[-1] not in logged:  # then any later run may have trained a model
-        runs += [run for run in damaged if run > runs[-1] and run not in logged]
-    return {run: stored.get(run) for run in runs}
-
-
-def current_model(out: Folder) -> Record | None:
-    for run_id in set(promoted_runs(read_events(out))[-1:]) & set(records.run_ids(out)):
-        record = records.intact_record(out, run_id)
-        if record and _has_model(record):
-            return record  # as it mostly is, and without reading every run
-    run_id, record = next(reversed(runs_in_use(out).items()), ("", None))
-    if run_id and record is None:
-        raise DamagedOutputError(
-            f"{out.root / 'runs' / run_id}.json: the record of the current model is missing or "
-            "damaged. Train again, or choose another model with `ehrpipe rollback` or "
-            "`ehrpipe promote`."
-        )
-    return record
-
-
-def rollback_model(out: Folder) -> Record | None:
-    """The last model in use that is not the current one. Runs on the same data give the same."""
-    current, *earlier = [*reversed(runs_in_use(out).values()), None]
-    address = current and model_address(current)
-    return next((run for run in earlier if run and model_address(run) != address), None)
-
-
-def rollback_of(out: Folder, record: Record) -> Event | None:
-    """The rollback of this run's weights, under whichever ID, unless they were promoted since."""
-    stored, wanted = stored_models(out), weights_digest(out, record)
-    events = model_events(out, stored)
-    runs = {run for run in stored if weights_digest(out, stored[run]) == wanted}
-    runs |= {event.run for event in events if event.weights == wanted}
-    moves = [e for e in events if e.run in runs and e.action in ("promoted", "rolled back")]
-    return moves[-1] if moves and moves[-1].action == "rolled back" else None
+def latest_trained(out: Folder, task: str | None = None) -> Record | None:
+    return latest_run(out, task, lambda run: run.has_model)
 
 
 def trainer_of(out: Folder, record: Record) -> Record:
     """The run that trained a record's model. Later runs on the same data only carry it along."""
-    run_id = trained_in(record)
+    run_id = record.trained_in
     return (run_id in records.run_ids(out) and records.intact_record(out, run_id)) or record
 
 
-def latest_passed(out: Folder, stage: str, run_id: str | None = None) -> Record:
-    """The named run, or the latest one whose output of this stage can be used."""
+def latest_passed(
+    out: Folder, stage: str, run_id: str | None = None, task: str | None = None
+) -> Record:
+    """The named run, or the latest whose output of this stage can be used.
+
+    For `train`, that is the run of the current model. `task` is as the user wrote it.
+    """
 
     def usable(run: Record) -> bool:
-        return _has_model(run) if stage == "train" else has_sound_data(run) and run.has(stage)
+        return run.has_model if stage == "train" else has_sound_data(run) and run.has(stage)
 
+    record: Record | None
     if run_id:
-        record: Record | None = records.named_record(out, run_id)
+        record = records.named_record(out, run_id)
+        refuse_other_task(task, record.task, f"run {record.id}")
+    elif stage == "train":
+        standings = Standings.read(out)
+        task = task_to_serve(standings, task)
+        record = None if task is None else standings.current(task)
     else:
-        record = current_model(out) if stage == "train" else last_delivery(out, stage)
+        task = named_task(out, task)
+        record = last_delivery(out, stage, task)
     newest = record or records.latest(out, skip_damaged=True)
-    if stage != "vocabulary" and newest and newest.summary["command"] == "evaluate":
+    if stage != "vocabulary" and newest and newest.command == "evaluate":
         raise UsageError(
             f"{out.root} holds an evaluation. Give the output folder of `ehrpipe prepare` or "
             "`ehrpipe run`."
         )
-    if record is None and stage == "train" and latest_trained(out):
+    if record and usable(record):
+        return record
+    where = f'The task "{task}" in {out.root}' if task else str(out.root)
+    if record is None and stage == "train" and latest_trained(out, task):
         raise UsageError(
-            f"{out.root} has no model in use. `ehrpipe models` lists those that it has, "
+            f"{where} has no model in use. `ehrpipe models` lists those that it has, "
             "and `ehrpipe promote` chooses one."
         )
-    if record is None or not usable(record):
-        what, command = _MADE_BY[stage]
-        where = f"Run {run_id} in {out.root}" if run_id else out.root
-        raise UsageError(f"{where} has no {what}. Run `ehrpipe {command}` first.")
-    return record
+    what, command = _MADE_BY[stage]
+    where = f"Run {run_id} in {out.root}" if run_id else where
+    raise UsageError(f"{where} has no {what}. Run `ehrpipe {command}` first.")
+
+
+def _folder_and_task(path: Path) -> tuple[Folder, str | None]:
+    """A setting has no --task beside it, so it chooses a task by the path OUT/tasks/NAME."""
+    if out := Folder.around_task(path):
+        names = {out.root / task_folder(name): name for name in tasks(out)}
+        return out, names.get(path.resolve(), path.name)
+    out = Folder.open(path)
+    if len(in_use := tasks_in_use(out)) > 1:
+        choices = ", ".join(str(path / task_folder(name)) for name in in_use)
+        raise UsageError(f"{path} has models for several tasks. Give one of {choices}.")
+    return out, None
+
+
+def model_at(path: Path) -> tuple[Folder, Record]:
+    """The current model of an output folder, or of one task's folder in it."""
+    out, task = _folder_and_task(path)
+    return out, latest_passed(out, "train", task=task)
+
+
+def stored_vocabulary(path: Path) -> Vocabulary:
+    """From a vocabulary file, a model's folder, or as `model_at` (or the latest, if no model)."""
+    if path.name == FILE_NAME or (path / FILE_NAME).is_file():
+        return Vocabulary.load(path.parent if path.name == FILE_NAME else path)
+    out, task = _folder_and_task(path)
+    has_model = {task} & set(tasks_in_use(out)) if task else tasks_in_use(out)
+    record = latest_passed(out, "train" if has_model else "vocabulary", task=task)
+    return Vocabulary.load(record.entry(out, "vocabulary").verified())
 
 
 def staleness(out: Folder, record: Record) -> str | None:
-    """A warning, if a later delivery than this run's has failed."""
-    last = records.latest(out, lambda run: summary_of(run).command != "train", skip_damaged=True)
+    """A warning, if a later delivery for this run's task has failed."""
+    last = latest_run(out, record.task, lambda run: run.command != "train")
     if last is None or has_sound_data(last):
         return None
     return f"warning: run {last.id} failed. This is the data of run {record.id}, which passed."
 
 
-def kept_runs(out: Folder, keep: int) -> list[Record]:
-    """The newest runs, the pinned ones, and those that hold the current data and model."""
-    runs = list(records.newest_first(out, skip_damaged=True))
-    current = (
-        latest_sound(out),
-        last_delivery(out, "profile"),
-        last_delivery(out, "shards"),
-        latest_trained(out),
-        current_model(out),
-        rollback_model(out),
-    )
-    ids = records.pinned_runs(out) | {run.id for run in (*runs[:keep], *current) if run}
+def kept_runs(out: Folder, keep: int, only_of: str | None = None) -> list[Record]:
+    """Each task's newest runs, those that hold its current data and model, and the pinned ones.
+
+    With `only_of`, every run of any other task is kept too.
+    """
+    runs, standings = list(records.newest_first(out, skip_damaged=True)), Standings.read(out)
+    needed: list[Record | None] = [run for run in runs if only_of not in (None, run.task)]
+    for task in (None, *tasks(out)):
+        needed += [run for run in runs if task in (None, run.task)][:keep]
+        needed += [latest_sound(out, task), latest_trained(out, task)]
+        needed += [last_delivery(out, stage, task) for stage in ("profile", "shards")]
+    for task in standings.tasks_in_use:
+        needed += [standings.current(task), standings.previous(task)]
+    ids = records.pinned_runs(out) | {run.id for run in needed if run}
     for run in [run for run in runs if run.id in ids]:
         if model := run.config["scoring"]["model"]:
             ids.add(records.full_run_id(model))
-    # A model of format 1 is not frozen: its mapping is that of the run that trained it.
-    unfrozen = [run for run in runs if run.id in ids and _has_model(run) and not run.has("freeze")]
-    ids.update(trainer_of(out, run).id for run in unfrozen)
+    # Only the run that trained a model says what it learnt from.
+    ids |= {run.trained_in for run in runs if run.id in ids and run.has_model}
     return [run for run in runs if run.id in ids]
 
 
-def stored_vocabulary(path: Path) -> Vocabulary:
-    """From a vocabulary file, a model's folder, or an output folder (its latest model's first)."""
-    if path.name == FILE_NAME or (path / FILE_NAME).is_file():
-        return Vocabulary.load(path.parent if path.name == FILE_NAME else path)
-    out = Folder.open(path)
-    record = current_model(out) or latest_passed(out, "vocabulary")
-    return Vocabulary.load(record.entry(out, "vocabulary").verified())
+def model_label(record: Record) -> str | None:
+    return record.model_label
+
+
+def model_address(record: Record) -> str:
+    return record.model_address
+
+
+def scoring_model(out: Folder, record: Record) -> Entry[Any] | None:
+    """The model that gave this run's risks: its own, or the one that it evaluated."""
+    label = record.model_label or KEPT_MODEL
+    return record.entry(out, label) if record.has(label) else None

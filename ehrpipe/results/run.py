@@ -31,16 +31,22 @@ class Run:
     """A run in an output folder. Every file is checked against its digest when read.
 
     Where the latest run failed, `summary` describes the failure and the data members give the
-    last data that passed, with a warning. A run that is named gives its own data.
+    task's last data that passed, with a warning. A run that is named gives its own data.
     """
 
-    def __init__(self, out: Path, run_id: str | None = None) -> None:
+    def __init__(self, out: Path, run_id: str | None = None, task: str | None = None) -> None:
         self._out = Folder.open(out)
-        record = records.named_record(self._out, run_id) if run_id else records.latest(self._out)
+        record: Record | None
+        if run_id:
+            record = records.named_record(self._out, run_id)
+            history.refuse_other_task(task, record.task, f"run {record.id}")
+        else:
+            name = history.named_task(self._out, task)
+            record = records.latest(self._out, lambda run: name in (None, run.task))
         if record is None:
             raise UsageError(f"{out}: no run has finished here yet. Run the command again.")
         self._latest = record
-        self._data = record if run_id else history.latest_sound(self._out) or record
+        self._data = record if run_id else history.latest_sound(self._out, record.task) or record
         self.summary: dict[str, Any] = record.summary
 
     def __repr__(self) -> str:

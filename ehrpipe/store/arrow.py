@@ -1,4 +1,4 @@
-"""Stored Arrow files, without Polars. They are compressed, but those of format 1 are not.
+"""Stored Arrow files, without Polars. They are compressed.
 
 A file that ends in `.arrows` is an Arrow stream, in which each batch may have its own dictionary.
 """

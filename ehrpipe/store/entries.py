@@ -26,7 +26,7 @@ def sealed(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_sealed(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    """The digest is `optional` in the documents that had none before format 3."""
+    """With `optional`, a document that has no digest is taken as it is."""
     document = read_document(path)
     digest = document.pop("digest", None)
     if digest != digest_of(document) and not (optional and digest is None):

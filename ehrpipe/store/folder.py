@@ -1,5 +1,6 @@
 """An output folder: its layout, who may read it, and the lock that gives it one writer."""
 
+import hashlib
 import logging
 import os
 import re
@@ -23,16 +24,27 @@ _OWN_FOLDERS = ("store", "runs", "pins", "checkpoints", "work", "gx", "data-docs
 REPORT, SUMMARY, PREDICTIONS = "report.html", "summary.json", "predictions.parquet"
 REJECTS, FAULTY_ROWS = "rejects.parquet", "faulty_rows.csv"
 PROMOTIONS = "ehrpipe-models.json"
+PUBLISHED = ".published"  # lists the copies of results, with their digests
+TASKS = "tasks"  # users keep task files in a folder of this name, so it is not ours alone
 # All that ehrpipe writes at the top of an output folder, but for hidden files.
 OWN_NAMES = (*_OWN_FOLDERS, MARKER, PROMOTIONS, REPORT, SUMMARY, PREDICTIONS, REJECTS, FAULTY_ROWS)
 
 # Users keep files among ours, so only these names are ever cleared away.
 _UNFINISHED = re.compile(rf"\..+\.[a-z0-9_]{{8}}{re.escape(PARTIAL)}(\.old)?")
+_PLAIN_NAME = re.compile(r"\w([\w .-]{0,58}\w)?")
 _KEY = re.compile("[0-9a-f]{24}")
 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def task_folder(name: str) -> str:
+    """Within the output folder. No plain name has a `~`, so two names never share a folder."""
+    if not _PLAIN_NAME.fullmatch(name):
+        digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
+        name = re.sub(r"\W+", "-", name)[:40].strip("-") + f"~{digest[:12]}"
+    return f"{TASKS}/{name}"
 
 
 @dataclass(frozen=True)
@@ -42,12 +54,24 @@ class Folder:
 
     @classmethod
     def open(cls, root: Path) -> "Folder":
+        if out := cls.around_task(root):
+            raise UsageError(
+                f"{root} holds only copies of a task's results. Give {out.root}, and choose the "
+                "task with --task (in Python, task=)."
+            )
         if not (root / MARKER).is_file():
             raise UsageError(
                 f"{root} holds no ehrpipe run. Give the folder that was --out of "
                 "`ehrpipe prepare` or `ehrpipe run`."
             )
         return cls(root.resolve(), bool((root / MARKER).stat().st_mode & stat.S_IRGRP))
+
+    @classmethod
+    def around_task(cls, path: Path) -> "Folder | None":
+        """The output folder, if the path is OUT/tasks/NAME."""
+        tasks = path.resolve().parent
+        is_inside = tasks.name == TASKS and (tasks.parent / MARKER).is_file()
+        return cls.open(tasks.parent) if is_inside and not (path / MARKER).exists() else None
 
     @classmethod
     def create(cls, root: Path, *, shared: bool | None = None) -> "Folder":
@@ -131,7 +155,7 @@ class Folder:
                 "or let this run wait with --set output.wait_seconds=3600."
             ) from None
         try:
-            self._clear_leftovers(".*", "runs/.*", "pins/.*")
+            self._clear_leftovers(".*", "runs/.*", "pins/.*", f"{TASKS}/*/.*")
             # A fit on another pool writes there without this lock. Timeout is an OSError.
             with suppress(OSError), self.fitting(wait_seconds=0):
                 self._clear_leftovers("work/.*")
@@ -179,5 +203,8 @@ class Folder:
             for name in (*_OWN_FOLDERS, MARKER, PROMOTIONS, ".lock", ".fitting"):
                 if (self.root / name).exists():
                     self.protect(self.root / name)
-            if stat.S_IMODE(self.root.stat().st_mode) & 0o777 in (0o700, 0o770):
-                self.root.chmod(0o2770 if self.shared else 0o700)
+            for summary in self.root.glob(f"{TASKS}/*/{SUMMARY}"):
+                self.protect(summary.parent)
+            for path in filter(Path.is_dir, (self.root, self.root / TASKS)):
+                if stat.S_IMODE(path.stat().st_mode) & 0o777 in (0o700, 0o770):
+                    path.chmod(0o2770 if self.shared else 0o700)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ehrpipe.errors import UsageError
-from ehrpipe.store.documents import copy_file, write_text
+from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.store.documents import copy_file, read_document, write_text
 from ehrpipe.store.entries import file_digest
-from ehrpipe.store.folder import Folder
+from ehrpipe.store.folder import PUBLISHED, Folder
+from ehrpipe.store.upgrade import old_records
 
 # Our files, by their paths within a folder, each with the digests that it may have.
 # With None, the file is ours whatever it holds.
@@ -20,16 +21,18 @@ def refuse_files_of_others(folder: Path, names: Iterable[str], ours: Written) ->
     """`publish` does this too. Call it before the work, so that no work is done in vain."""
     for name in names:
         path, digests = folder / name, ours.get(name, [])
-        if blocking := next((parent for parent in path.parents if parent.is_file()), None):
-            path = blocking
-        elif not os.path.lexists(path) or (
-            path.is_file() and (digests is None or (digests and file_digest(path) in digests))
-        ):
-            continue
-        raise UsageError(
-            f"{path}: is not as ehrpipe wrote it, and will not be replaced. "
-            "Move it, or choose another name."
-        )
+        in_the_way = [parent for parent in path.parents if parent.is_file()]
+        if os.path.lexists(path) and not _is_ours(path, digests):
+            in_the_way.append(path)
+        if in_the_way:
+            raise UsageError(
+                f"{in_the_way[0]}: is not as ehrpipe wrote it, and will not be replaced. "
+                "Move it, or choose another name."
+            )
+
+
+def _is_ours(path: Path, digests: list[str] | None) -> bool:
+    return path.is_file() and (digests is None or file_digest(path) in digests)
 
 
 def publish(
@@ -69,6 +72,14 @@ def publish(
         else:
             copy_file(content, path, to.file_mode)
     note(new)
+
+
+def published(out: Folder) -> Written | None:
+    """The copies of results in an output folder. None where their list is missing or damaged."""
+    try:
+        return old_records.upgraded_copies(read_document(out.root / PUBLISHED)["files"])
+    except (DamagedOutputError, KeyError):
+        return None
 
 
 def _digest(content: str | Path) -> str:

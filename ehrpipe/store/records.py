@@ -7,8 +7,9 @@ from typing import Any
 
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.store.documents import read_document, write_document
-from ehrpipe.store.entries import Entry, read_sealed, sealed
+from ehrpipe.store.entries import Entry, digest_of, read_sealed, sealed
 from ehrpipe.store.folder import MARKER, Folder
+from ehrpipe.store.upgrade import old_records
 
 
 @dataclass
@@ -22,6 +23,41 @@ class Record:
     @property
     def passed(self) -> bool:
         return bool(self.summary["status"] == "passed")
+
+    @property
+    def command(self) -> str:
+        return str(self.summary["command"])
+
+    @property
+    def task(self) -> str:
+        """Its name."""
+        return str(self.summary["task"]["name"])
+
+    @property
+    def model_label(self) -> str | None:
+        """Of the entry that holds its model, if it has one."""
+        return next(filter(self.has, ("freeze", old_records.UNFROZEN_MODEL)), None)
+
+    @property
+    def has_model(self) -> bool:
+        return self.passed and self.model_label is not None
+
+    @property
+    def model_address(self) -> str:
+        return self.outputs[self.model_label or ""]
+
+    @property
+    def trained_in(self) -> str:
+        """The ID by which its model is known."""
+        return str(self.summary["model"]["run"])
+
+    def weights_digest(self, out: Folder) -> str | None:
+        """Unlike the address, it outlasts a new release, and a setting that changes no weight."""
+        try:
+            files = self.entry(out, "blend" if self.has("blend") else "train").files
+        except DamagedOutputError:
+            return None
+        return digest_of([digest for name, digest in files.items() if not name.endswith(".json")])
 
     def has(self, stage: str) -> bool:
         return bool(self.of(stage))
@@ -90,7 +126,7 @@ def next_run_id(out: Folder) -> str:
 
 
 def read_record(out: Folder, run_id: str) -> Record:
-    return Record(**read_sealed(out.root / "runs" / f"{run_id}.json"))
+    return Record(**old_records.upgraded_record(read_sealed(out.root / "runs" / f"{run_id}.json")))
 
 
 def intact_record(out: Folder, run_id: str) -> Record | None:

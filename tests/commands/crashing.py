@@ -5,8 +5,8 @@ import signal
 import sys
 
 from ehrpipe.cli import main
-from ehrpipe.commands import publishing
 from ehrpipe.engine.stage import Job
+from ehrpipe.store import publish
 
 stage = sys.argv.pop(1)
 fill = Job.fill
@@ -23,5 +23,5 @@ def fatal(job, folder):
 
 Job.fill = fatal
 if stage == "publish":
-    publishing.write_text = die
+    publish.write_text = die
 main()

@@ -1,0 +1,154 @@
+"""Several tasks in one folder. None disturbs another."""
+
+import json
+import shutil
+
+import pytest
+
+import ehrpipe
+from ehrpipe.commands import promote, upkeep
+from ehrpipe.commands.train import train
+from ehrpipe.engine.executor import Runner
+from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.registry import history
+from ehrpipe.results.run import Run
+from ehrpipe.store import records
+from ehrpipe.store.folder import Folder, task_folder
+from tests.deliveries import LINEAR, deliver, hospital, refused, run
+
+EARLY = ("task.name=early", "task.horizons_days=[120]")
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    """`one` has the task mortality, and `two` has early as well."""
+    folder = tmp_path_factory.mktemp("tasks")
+    run("run", hospital(folder / "data", 200), folder / "one", *LINEAR)
+    run("run", folder / "data", shutil.copytree(folder / "one", folder / "two"), *LINEAR, *EARLY)
+    return folder
+
+
+@pytest.fixture
+def out(both, tmp_path):
+    return shutil.copytree(both / "two", tmp_path / "out")
+
+
+def copies(out, task):
+    return {path.name: path.read_bytes() for path in (out / "tasks" / task).iterdir()}
+
+
+def current(out, task):
+    return int(history.latest_passed(Folder.open(out), "train", task=task).id)
+
+
+def train_again(out, task, number, *settings):
+    settings = (f"model.max_length={100 + number}", "scoring.promotion=always", *settings)
+    return train(out, settings, None, Runner(), task)
+
+
+def test_a_second_task_leaves_the_first_its_model_its_report_and_its_predictions(both):
+    out = both / "two"
+    assert (current(out, "mortality"), current(out, "early")) == (1, 2)
+    assert copies(out, "mortality") == copies(both / "one", "mortality")
+    assert copies(out, "early").keys() == {"report.html", "summary.json", "predictions.parquet"}
+    assert all((out / name).read_bytes() == copy for name, copy in copies(out, "early").items())
+    assert Run(out, task="mortality").predictions().equals(Run(both / "one").predictions())
+    assert "risk_120d" in Run(out).predictions().columns
+    assert upkeep.verify(Folder.open(out))[1] == []
+
+
+def test_without_a_name_nothing_chooses_between_two_current_models(both, out):
+    assert current(both / "one", None) == 1
+    for act in (lambda: ehrpipe.predict(both / "data", out), lambda: ehrpipe.rollback(out)):
+        with pytest.raises(UsageError, match=r"early, mortality\. Choose one with --task"):
+            act()
+
+
+def test_a_task_is_named_by_its_name_or_by_its_file(out, tmp_path):
+    (tmp_path / "early.yaml").write_text("outcome: death")
+    (tmp_path / "other.yaml").write_text("{name: mortality, outcome: death}")
+    assert [current(out, str(tmp_path / name)) for name in ("early.yaml", "other.yaml")] == [2, 1]
+    with pytest.raises(UsageError, match=r'Its tasks: early, mortality\. Did you mean "early"'):
+        Run(out, task="erly")
+    with pytest.raises(UsageError, match='run 000001 is for the task "mortality"'):
+        promote.promote(out, "1", "early")
+
+
+def test_a_setting_names_a_task_by_its_folder(out):
+    assert history.model_at(out / "tasks/mortality")[1].id == "000001"
+    assert history.stored_vocabulary(out / "tasks/early").digest
+    with pytest.raises(UsageError, match=r"Give one of .*tasks/early, .*tasks/mortality"):
+        history.model_at(out)
+    with pytest.raises(UsageError, match="choose the task with --task"):
+        Run(out / "tasks/early")
+
+
+def test_each_task_is_trained_rolled_back_and_cleaned_on_its_own(out):
+    assert train_again(out, "mortality", 1).task == "mortality"
+    train_again(out, "mortality", 2)
+    assert promote.rollback(out, "mortality") == "000003"
+    first = copies(out, "mortality")
+    for number in (1, 2, 3):
+        train_again(out, "early", number, "output.keep_runs=1")
+    assert [int(run) for run in records.run_ids(Folder.open(out))] == [1, 2, 3, 4, 6, 7]
+    assert promote.rollback(out, "early") == "000006"
+    states = {int(line.run): line.state for line in promote.models(out, "mortality")}
+    assert states == {1: "replaced", 3: "current", 4: "rolled back"}
+    upkeep.clean(Folder.open(out))
+    assert (current(out, "mortality"), current(out, "early")) == (3, 6)
+    assert (copies(out, "mortality"), upkeep.verify(Folder.open(out))[1]) == (first, [])
+    assert Run(out, task="mortality").summary == json.loads(first["summary.json"])
+
+
+def test_a_drift_that_one_task_accepts_does_not_move_the_baseline_of_another(out, tmp_path):
+    fewer = hospital(tmp_path / "fewer", 60)
+    run("validate", fewer, out, *LINEAR, *EARLY, accept_drift=True)
+    assert "rows" in refused(fewer, out, *LINEAR, command="validate")
+    assert Run(out, task="early").summary["status"] == "passed"
+    with pytest.warns(UserWarning, match="This data is from run 000001"):
+        assert len(Run(out, task="mortality").predictions()) == 200
+
+
+def test_a_damaged_record_of_one_task_does_not_stop_another(out):
+    (out / "runs/000002.json").write_text("")
+    assert current(out, "mortality") == 1
+    with pytest.raises(DamagedOutputError, match='current model of "early"'):
+        current(out, "early")
+
+
+@pytest.mark.slow
+def test_two_unnamed_tasks_do_not_replace_each_other_but_one_can_be_edited(both, tmp_path, caplog):
+    data, out = both / "data", tmp_path / "out"
+    run("run", data, out, *LINEAR, "task.outcome=death")
+    message = refused(data, out, *LINEAR, "task.outcome=next_visit", error=UsageError)
+    assert "--set task.name=NAME" in message
+    assert records.run_ids(Folder.open(out)) == ["000001"]
+    run("run", data, out, *LINEAR, "task.outcome=death", "task.horizons_days=[120]")
+    assert 'The task "custom" was defined otherwise in run 000001' in caplog.text
+    assert (current(out, None), ehrpipe.rollback(out)) == (2, "000001")
+
+
+def test_no_name_leaves_the_folder_of_tasks_or_shares_a_folder_with_another():
+    names = ["a b", "a/b", "a\\b", "a-b", "..", "../a", ".", "", "a.", "x" * 300, "x" * 301, "é"]
+    names += [task_folder(name).removeprefix("tasks/") for name in names[1:3]]
+    folders = [task_folder(name).removeprefix("tasks/") for name in names]
+    assert len(set(folders)) == len(names)
+    assert not any({"/", "\\", "."} & set(name) or len(name) > 60 for name in folders)
+    assert task_folder("AKI 48h.v2") == "tasks/AKI 48h.v2"
+
+
+def test_names_that_differ_only_in_case_are_refused(both, out):
+    message = refused(both / "data", out, "task.name=Early", error=UsageError)
+    assert 'has the task "early"' in message
+
+
+def test_a_users_own_folder_of_tasks_is_left_alone(tmp_path):
+    data, own = deliver(tmp_path / "data"), tmp_path / "out/tasks"
+    (own / "mine").mkdir(parents=True)
+    (own / "mine/report.html").write_text("mine")
+    assert "is not as ehrpipe wrote it" in refused(
+        data, own.parent, "task.name=mine", error=UsageError
+    )
+    run("validate", data, own.parent)
+    assert (own / "mine/report.html").read_text() == "mine"
+    assert (own / "mortality/report.html").exists()
