@@ -21,6 +21,7 @@ from ehrpipe.config.mapping import (
     Time,
     Visits,
 )
+from ehrpipe.sources.parts import column_key
 
 SODIUM = "NA"
 
@@ -95,6 +96,15 @@ def empty_cells(table: Table, missing_values: tuple[str, ...]) -> tuple[str, ...
     if isinstance(table, Events) and table.value and missing_values == MISSING_VALUES:
         return tuple(text for text in missing_values if text != SODIUM)
     return missing_values
+
+
+def sodium_columns(block: Events) -> list[str]:
+    """The keys in which `NA` may be a code: the last to name the test, and any that asks for it."""
+    keys = map(column_key, PLACEHOLDER.findall(as_template(block.code[-1])))
+    last_resort = [key for key in keys if key not in map(column_key, block.unit)][-1:]
+    return last_resort + [
+        column_key(name) for name, test in block.where.items() if SODIUM in test.is_
+    ]
 
 
 def as_template(code: str) -> str:

@@ -35,6 +35,7 @@ from ehrpipe.sources.fields import (
     empty_cells,
     flag_fields,
     matching,
+    sodium_columns,
     text_fields,
     time_fields,
 )
@@ -77,17 +78,14 @@ class RowReader:
 
     def _without_sodium_for_nothing(self, cells: pl.DataFrame, block: Events) -> pl.DataFrame:
         """`NA` is a code only where the row has a result, and no other column to fall back on."""
-        keys = map(column_key, PLACEHOLDER.findall(as_template(block.code[-1])))
-        last_resort = [key for key in keys if key not in map(column_key, block.unit)][-1:]
-        asked_for = [column_key(name) for name, test in block.where.items() if SODIUM in test.is_]
         texts = [key for key, dtype in cells.schema.items() if dtype == pl.String]
-        spelled = [key for key in texts if key not in asked_for and (cells[key] == SODIUM).any()]
+        spelled = [key for key in texts if (cells[key] == SODIUM).any()]
         emptied = cells.with_columns(pl.col(spelled).replace(SODIUM, None))
         has_result = first_text(cells.schema, block.value).is_not_null()
         return emptied.with_columns(
             pl.when(has_result).then(cells[key]).otherwise(key).alias(key)
-            for key in last_resort
-            if key in spelled
+            for key in spelled
+            if key in sodium_columns(block)
         )
 
     def rows(self, cells: pl.DataFrame) -> pl.DataFrame:

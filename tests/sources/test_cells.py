@@ -9,7 +9,7 @@ import pytest
 from ehrpipe.sources.reading import read_rows as type_rows
 from ehrpipe.validation.reading import reading_measures
 from tests.deliveries import MAPPING, deliver
-from tests.engine import named_reasons, planned, read_rows, read_table
+from tests.engine import chain, named_reasons, planned, read_rows, read_table
 
 BLOCK = "source.events.events"
 
@@ -91,6 +91,13 @@ def test_a_decimal_comma_may_have_a_unit_after_it_and_the_column_of_units_wins(p
 def test_na_beside_a_result_is_sodium(plan_with, settings, row, code):
     rows = read_rows(plan_with(*settings, events=table("id,code,value,local", row)), "events")
     assert (rows["code"].item(), named_reasons(rows)) == (code, [None if code else "missing_code"])
+
+
+def test_a_query_sees_sodium_and_still_takes_na_for_no_number(tmp_path):
+    data = deliver(tmp_path, events=table("id,code,value", "NA,140", "K,NA"))
+    query = "SELECT id, code, value::DOUBLE AS value, DATE '2020-01-02' AS time FROM events"
+    events = chain(data, f"{BLOCK}.query={query}").ingested.frames["events"]
+    assert events["code", "value"].rows() == [("K", None), ("NA", 140)]
 
 
 def test_an_accent_gives_one_code_however_it_is_composed(plan_with):

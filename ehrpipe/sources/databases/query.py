@@ -26,6 +26,7 @@ from ehrpipe.sources.cells.text import typed_cells
 from ehrpipe.sources.databases import duck, fhir, sql
 from ehrpipe.sources.databases.snapshot import LivePart, Snapshot
 from ehrpipe.sources.databases.sql import Relation
+from ehrpipe.sources.fields import SODIUM, empty_cells, sodium_columns
 from ehrpipe.sources.files.compression import PackedFile
 from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.object_stores import local
@@ -59,6 +60,7 @@ class Input:
     keys: tuple[str, ...]
     missing_values: tuple[str, ...]
     stamp: str
+    with_sodium: frozenset[str]  # the keys in which `NA` may be a code, and so is not empty
 
     def empty_view(self) -> str:
         names = self.header.names_of(self.keys)
@@ -70,10 +72,12 @@ class Input:
     def _copy(self, snapshot: Snapshot) -> Copy:
         path, names = snapshot.new_path(), self.header.names_of(self.keys)
         part = local(self.part, snapshot)
+        missing = [text for text in self.missing_values if text != SODIUM or not self.with_sodium]
+        emptied = pl.exclude(self.with_sodium).replace(SODIUM, None) if self.with_sodium else []
         if isinstance(part, LivePart):
-            blocks = typed_cells(part.name, part.batches(names, snapshot), self.missing_values)
+            blocks = typed_cells(part.name, part.batches(names, snapshot), missing)
         else:
-            blocks = part.cells(self.header, self.keys, self.missing_values)
+            blocks = part.cells(self.header, self.keys, missing)
         schema = pa.schema([(name, pa.large_string()) for name in names])
         assumed: set[str] = set()
         with pq.ParquetWriter(path, schema) as writer:
@@ -84,7 +88,9 @@ class Input:
                         "few or too many cells, and a query would lose it uncounted. Correct it."
                     )
                 assumed.update(check_encoding(block, part, self.header))
-                texts = pl.DataFrame([_as_text(block[key]) for key in self.keys])
+                texts = pl.DataFrame([_as_text(block[key]) for key in self.keys]).with_columns(
+                    emptied
+                )
                 writer.write_table(texts.to_arrow().rename_columns(names).cast(schema))
         if self.part.stamp() != self.stamp:
             raise changed_during_read(part.name)
@@ -241,7 +247,12 @@ def _input(part: Part, words: set[str], source: Source) -> Input:
     keys = visible_keys(header)
     if isinstance(part, Relation):
         keys = tuple(key for key in keys if key in words) or keys[:1]
-    return Input(part, header, keys, tuple(spellings(source.missing_values)), stamp)
+    missing = source.missing_values
+    with_results = (
+        b for b in source.events.values() if b.query and empty_cells(b, missing) != missing
+    )
+    with_sodium = frozenset(key for b in with_results for key in sodium_columns(b) if key in keys)
+    return Input(part, header, keys, tuple(spellings(missing)), stamp, with_sodium)
 
 
 @cache
