@@ -5,7 +5,6 @@ Importing Prefect takes seconds, during which the server can start. So this file
 
 import asyncio
 import fcntl
-import gc
 import http.client
 import os
 import secrets
@@ -118,7 +117,6 @@ def _host() -> None:
     """The server's process starts here, on a socket that its parent has already bound."""
     descriptor, temporary = int(sys.argv[1]), sys.argv[2] == "temporary"
     os.umask(0o077)  # or others could read its database, in a PREFECT_HOME that is open to them
-    gc.disable()  # the imports make millions of objects, and none is garbage
     from prefect.settings import get_current_settings, temporary_settings
 
     settings = get_current_settings()
@@ -136,8 +134,6 @@ def _host() -> None:
     unpacked = settings.server.ui.static_directory or str(settings.home / "ui")
     with temporary_settings({"server.ui.static_directory": unpacked}):
         app = create_app(ephemeral=temporary)
-    gc.freeze()
-    gc.enable()
     config = uvicorn.Config(app, lifespan="on", log_level="error", timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 

@@ -1,6 +1,5 @@
 """The command line. It uses the standard library alone, so that it starts on a bare GPU image."""
 
-import gc
 import os
 import signal
 import sys
@@ -55,8 +54,6 @@ def _parser() -> ArgumentParser:
 
 def main() -> None:
     options = vars(_parser().parse_args())
-    # By default Polars hands memory back after 0.5 s, and each stage must then fault it in again.
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:3000")
     from ehrpipe.model.behrt.distributed import under_torchrun
     from ehrpipe.validation import gx_host
 
@@ -66,10 +63,6 @@ def main() -> None:
     # OpenMP's threads spin while they wait. Where another process shares the cores, the default
     # spin makes training tens of times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # This process is ours. Its libraries make a million objects on import, and none is garbage.
-    gc.set_threshold(100_000)
-    # While one thread imports, each call that another makes into Polars would else wait 5 ms.
-    sys.setswitchinterval(0.0002)
     try:
         with showing_progress(), gx_host.in_second_process():
             with_options(options.pop("action"), options)
@@ -83,5 +76,4 @@ def main() -> None:
         explanation = explain(safe)
         show(f"error: {explanation.message}", error=True)
         sys.exit(explanation.exit_code)
-    gc.freeze()  # or the interpreter spends a second collecting on its way out
     sys.exit(0)

@@ -113,7 +113,8 @@ def train(
     request: TrainRequest, no_prefect: Annotated[bool, Option("It never uses Prefect.")] = False
 ) -> None:
     """Train and evaluate on a prepared folder. Needs no Prefect."""
-    from ehrpipe.model.behrt.distributed import follow, is_follower, leading
+    from ehrpipe.model.behrt.distributed import is_follower, leading
+    from ehrpipe.model.behrt.training import follow
 
     if is_follower():
         follow()

@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ehrpipe.facts import Estimate, ModelFacts
 from ehrpipe.progress import Meter
 from ehrpipe.report.formatting import counted, visible
 
@@ -30,7 +31,7 @@ def show(text: str, *, error: bool = False) -> None:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def _estimate(name: str, estimate: dict[str, float | None]) -> str:
+def _estimate(name: str, estimate: Estimate) -> str:
     low, high = estimate["low"], estimate["high"]
     interval = "" if low is None or high is None else f" ({low:.3f} to {high:.3f})"
     return f"{name} {estimate['value']:.3f}{interval}"
@@ -90,7 +91,7 @@ def show_run(summary: "Summary", out: Path) -> None:
         show(f"Scoring {in_use} this model: {decision['reason']}")
 
 
-def show_zip(model: dict[str, Any], to: Path, warnings: Sequence[str] = ()) -> None:
+def show_zip(model: ModelFacts, to: Path, warnings: Sequence[str] = ()) -> None:
     from ehrpipe.report.card import site_rates
     from ehrpipe.report.shared_card import privacy_warnings
 

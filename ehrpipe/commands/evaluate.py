@@ -8,7 +8,6 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
@@ -20,9 +19,11 @@ from ehrpipe.engine.plan import Plan, Planned, early_settings
 from ehrpipe.engine.request import EvaluateRequest, LabelledRequest
 from ehrpipe.engine.stage import Digested
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.facts import Evaluated
 from ehrpipe.graphs import serving
 from ehrpipe.registry.model_copy import ModelCopy, find_model
 from ehrpipe.results.summary import Summary
+from ehrpipe.results.wording import describe_overlap
 from ehrpipe.stages.unseen import learnt_subjects
 from ehrpipe.store import records
 from ehrpipe.store.folder import MARKER, Folder
@@ -73,18 +74,8 @@ def _learnt_subjects(model: ModelCopy) -> Digested[pl.DataFrame] | None:
         return None
 
 
-def _describe(plan: Plan, model: ModelCopy, seen: int | None, total: int) -> dict[str, Any]:
-    warnings = []
-    if seen:
-        hides_counts = plan.config.report.min_count > 1  # the report shows this as it is
-        some = "some of these" if hides_counts else f"{seen:,} of these {total:,}"
-        warnings.append(f"The model learnt from {some} landmarks, so the figures leave them out.")
-    if seen is None or model.about["from_another_model"]:
-        why = "The model comes with no list of IDs" if seen is None else "It began as another model"
-        warnings.append(
-            f"{why}, so ehrpipe cannot tell whether it learnt from any of these landmarks. "
-            "If it did, the figures are too good."
-        )
+def _describe(plan: Plan, model: ModelCopy, seen: int | None, total: int) -> Evaluated:
+    warnings = describe_overlap(seen, total, borrowed=model.about["from_another_model"])
     start = plan.from_date.isoformat() if plan.from_date and plan.from_date > datetime.min else None
     return {"from": start, "learnt_from": seen, "warnings": warnings}
 

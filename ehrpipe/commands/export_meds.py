@@ -78,8 +78,6 @@ def _with_meds_ids(subjects: pl.DataFrame) -> pl.DataFrame:
 
 def _results(rows: pl.DataFrame, time: pl.Expr) -> pl.DataFrame:
     """`>50` is no number that MEDS can hold, so it goes as text."""
-    if "value_bound" not in rows.columns:  # format 1
-        return rows.select("subject_id", "code", time=time, numeric_value="value")
     bound = pl.col("value_bound").replace_strict({1: ">", -1: "<"}, default=None)
     return rows.select(
         "subject_id",
@@ -103,18 +101,16 @@ def _events(out: Folder, record: Record, index: int, subjects: pl.DataFrame) -> 
     owners = frame("visits").select("subject_id", visit_start="start", visit_end="end")
     events = events.with_columns(KNOWN.renamed("time")).hstack(owners[events["visit_index"]])
     sexed = subjects.filter(pl.col("sex") != "unknown")
-    traits = [sexed.select("subject_id", code="SEX//" + pl.col("sex"), time=static)]
-    timed = [_results(events, VISIBLE_AT)]
-    if "value_bound" in events.columns:  # format 1 has no traits, and no results of open stays
-        traits.append(_results(frame("traits"), static))
-        in_open_stays = frame("withheld").filter("is_input").with_columns(visit_end=static)
-        timed.append(_results(in_open_stays, VISIBLE_AT))
+    sexes = sexed.select("subject_id", code="SEX//" + pl.col("sex"), time=static)
+    traits = [sexes, _results(frame("traits"), static)]
+    in_open_stays = frame("withheld").filter("is_input").with_columns(visit_end=static)
     dead = subjects.drop_nulls("death")
     rows = [
         pl.DataFrame(schema=_DATA),
         pl.concat(traits, how="diagonal").unique(maintain_order=True),
         subjects.select("subject_id", code=pl.lit("MEDS_BIRTH"), time="birth"),
-        *timed,
+        _results(events, VISIBLE_AT),
+        _results(in_open_stays, VISIBLE_AT),
         dead.select("subject_id", code=pl.lit("MEDS_DEATH"), time=DEATH.latest),
     ]
     return pl.concat(rows, how="diagonal")

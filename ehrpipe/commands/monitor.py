@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, time, timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import polars as pl
 
@@ -17,6 +17,7 @@ from ehrpipe.engine.plan import Planned, early_settings
 from ehrpipe.engine.request import EvaluateRequest, Option, first_instant
 from ehrpipe.errors import DataError
 from ehrpipe.evaluation.outcomes import Outcomes
+from ehrpipe.facts import Metrics
 from ehrpipe.registry import history
 from ehrpipe.results.run import Run
 from ehrpipe.results.summary import Summary, by_outcome
@@ -51,7 +52,7 @@ class Limits:
 @dataclass(frozen=True)
 class Watched:
     from_date: datetime  # the day after its data's last landmark, but for stray dates
-    metrics: dict[str, Any]  # on `held_out`
+    metrics: Metrics  # on `held_out`
 
 
 def _landmarks(run: Run) -> pl.DataFrame:
@@ -78,9 +79,7 @@ def _fewest_expected(evaluation: Run, outcome: str, days: int) -> float:
     return float(risks[known.is_event_free].sum())
 
 
-def find_breaches(
-    evaluation: Run, held_out: dict[str, Any], limits: Limits
-) -> tuple[int, list[str]]:
+def find_breaches(evaluation: Run, held_out: Metrics, limits: Limits) -> tuple[int, list[str]]:
     """How many horizons of the outcomes had enough events to judge, and what is out of limits."""
     judged, breaches = 0, []
     low, high = limits.min_observed_expected, limits.max_observed_expected

@@ -104,9 +104,9 @@ def first_instant(given: str | date) -> datetime:
     return _time("--from", given)
 
 
-def _last_instant(given: str | date) -> datetime:
+def last_instant(given: str | date, flag: str = "--as-of") -> datetime:
     """A date means the close of that day."""
-    moment, is_date = _time("--as-of", given), len(str(given).strip()) <= len("2024-03-01")
+    moment, is_date = _time(flag, given), len(str(given).strip()) <= len("2024-03-01")
     return datetime.combine(moment, time.max) if is_date else moment
 
 
@@ -185,7 +185,7 @@ class Worklist:
     """Whom `predict` lists, where it ranks the subjects who are still at risk."""
 
     as_of: Annotated[
-        datetime | None, Option("Of the list. Default: the end of the data.", "TIME", _last_instant)
+        datetime | None, Option("Of the list. Default: the end of the data.", "TIME", last_instant)
     ] = None
     top: Annotated[int | None, Option("List only so many subjects.", "N", least=1)] = None
     reasons: Annotated[int, Option("For each subject. Default: 3.", "N", least=0)] = 3

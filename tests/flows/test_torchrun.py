@@ -37,7 +37,8 @@ def test_execution_gpus_trains_in_that_many_processes(machine, out):
 def test_under_the_users_own_torchrun_no_second_one_is_started(machine, out):
     # This is torchrun itself, but kept from listening on every interface.
     launcher = (
-        "from ehrpipe.model.behrt.torchrun import torchrun; import sys; torchrun(2, *sys.argv[1:])"
+        "from ehrpipe.model.behrt.distributed import torchrun; import sys; "
+        "torchrun(2, *sys.argv[1:])"
     )
     interface = socket.if_nameindex()[0][1]
     arguments = ["-c", launcher, "ehrpipe", "train", out, "--set=execution.gpus=3"]
