@@ -81,12 +81,6 @@ def is_follower() -> bool:
     return _world().rank > 0
 
 
-def follow() -> None:
-    from ehrpipe.model.behrt import training
-
-    training.follow()
-
-
 @contextmanager
 def following() -> Iterator[tuple[TrainingSpec | None, World]]:
     """Waits for rank 0's spec, which is None if it has nothing to train."""
