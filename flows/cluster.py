@@ -25,7 +25,9 @@ from .tasks import TaskRunner, arguments_for, flush_records, task_for
 
 logger = logging.getLogger(__name__)
 
-PARTITION_STAGES = frozenset({"read", "ingest", "tokens", "labels", "gate", "shards"})
+PARTITION_STAGES = frozenset(
+    {"read", "ingest", "tokens", "labels", "check-rows", "gate", "audit", "shards"}
+)
 
 _CONNECT_SECONDS = 10
 _FIRST_WORKER_SECONDS = 300  # an adaptive cluster may have to start one

@@ -14,11 +14,18 @@ import polars as pl
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.sources.reasons import NAMES
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK
-from ehrpipe.tensors.shards import SEXES, SPLITS, SUMMARIES
+from ehrpipe.tensors.shards import INPUTS, SEXES, SPLITS, SUMMARIES
+from ehrpipe.tensors.windows import TENSORS
 
 # Pandera would else gather every failing cell, which takes minutes for millions of them.
 Field = partial(pa.Field, n_failure_cases=1)
 _TIMES = "time|start|end|birth|death|follow_up"
+# The model's inputs that are one real number for each token, such as `elapsed_days`.
+_AMOUNTS = [
+    name
+    for name, array in INPUTS.items()
+    if array.axis == "token" and "f" in array.dtype and not array.columns
+]
 
 
 def _optional(names: str) -> Any:
@@ -238,7 +245,7 @@ class Tokens(pa.DataFrameModel):
     known_at: pl.Datetime
     last_known_at: pl.Datetime = Field(nullable=True)  # where a later row is in the token too
     count: pl.UInt16 = Field(ge=1)
-    elapsed_days: pl.Float32 = Field(ge=0)
+    amounts: pl.Float32 = Field(alias=f"^({'|'.join(_AMOUNTS)})$", regex=True, ge=0)
     value: pl.Float32 = Field(nullable=True)
     summaries: pl.Float32 | None = _optional("|".join(SUMMARIES))
 
@@ -312,10 +319,7 @@ class WindowRows(pa.DataFrameModel):
 class PaddingRows(pa.DataFrameModel):
     """A row per slot of padding. The `padding` suite judges the values, also those that are NaN."""
 
-    ids: pl.Int32 = _optional("codes|visit_ids|pad_value")
-    small: pl.UInt8 = _optional("attention_mask|ages|value_mask")
-    counts: pl.UInt16
-    numbers: pl.Float32 = _optional("values|elapsed_days")
+    tensors: pl.Float32 = _optional("|".join([*TENSORS["token"], "pad_value"]))
 
 
 class CodeCounts(pa.DataFrameModel):
@@ -333,13 +337,27 @@ class ValueCounts(pa.DataFrameModel):
     outside: pl.UInt32
 
 
-class CodeUsage(pa.DataFrameModel):
-    """Where each code of the vocabulary occurs, for the leak audit."""
+class CodeSplits(pa.DataFrameModel):
+    """How many tokens of each code may be learnt from, and how many may not."""
 
-    outcome: pl.Int64
     code_id: pl.Int64
     in_train: pl.Int64
     elsewhere: pl.Int64
+
+
+class TraitLevels(pa.DataFrameModel):
+    """Each record's traits, with their values in steps."""
+
+    subject_index: pl.Int32
+    trait_id: pl.Int32
+    level: pl.Int32 = Field(nullable=True)
+
+
+class CodeUsage(pa.DataFrameModel):
+    """The cases and controls that have each code of the vocabulary, for the leak audit."""
+
+    outcome: pl.Int64
+    code_id: pl.Int64
     cases: pl.Int64
     controls: pl.Int64
     cases_since: pl.Int64
@@ -433,6 +451,8 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "padding": PaddingRows,
     "codes": CodeCounts,
     "values": ValueCounts,
+    "code_splits": CodeSplits,
+    "trait_levels": TraitLevels,
     "usage": CodeUsage,
     "trait_usage": TraitUsage,
     "block_counts": BlockCounts,

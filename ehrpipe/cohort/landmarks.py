@@ -27,6 +27,7 @@ from ehrpipe.cohort.partition import (
 from ehrpipe.config.task import CodeSet, Task, time_into_stay
 from ehrpipe.engine.stage import stage
 from ehrpipe.indices import spans
+from ehrpipe.schemas.contracts import validated
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.store.entries import Entry
@@ -35,7 +36,6 @@ from ehrpipe.tables.ingest import checked_rows
 from ehrpipe.tables.ledger import LINE, Lines
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day, position_in
 from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats, outside_life, with_subject
-from ehrpipe.validation.contracts import validated
 
 _KEY = ("subject_id", LANDMARK.name)
 _INSTANT = timedelta(microseconds=1)

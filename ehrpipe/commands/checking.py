@@ -2,21 +2,36 @@
 
 import hashlib
 import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ehrpipe.commands.recording import Recording
 from ehrpipe.engine.plan import CONFIG_NAME, Plan
-from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from ehrpipe.graphs import dataset
-from ehrpipe.results.wording import describe_checks
+from ehrpipe.errors import DamagedOutputError, EhrpipeError
+from ehrpipe.graphs import study
+from ehrpipe.graphs.dataset import dataset
+from ehrpipe.registry import history
+from ehrpipe.results.summary import Json
+from ehrpipe.results.wording import (
+    describe_competing,
+    describe_follow_up,
+    describe_outcome,
+    describe_split,
+)
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.databases.extraction import with_extracts
-from ehrpipe.store.records import Record
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.records import Record, damaged_ids
 from ehrpipe.validation import gx_host
-from ehrpipe.validation.checks import REFUSING
+from ehrpipe.validation.checks import Check, Measured
+from ehrpipe.validation.drift import SNAPSHOT, Baseline
 
 _MOST_FILES_LISTED = 50  # of one table
+_OF_FROZEN_MODEL = "The model was trained elsewhere or earlier, and nothing was fitted here."
 
 
 def _digests(table: BoundTable) -> dict[str, str]:
@@ -29,39 +44,93 @@ def _digests(table: BoundTable) -> dict[str, str]:
     return {name: hashlib.sha256(lines.encode(errors="surrogateescape")).hexdigest()}
 
 
-def _refusal(checked: dataset.Validation) -> EhrpipeError | None:
-    if problems := [problem.error for problem in checked.reading.binding.problems]:
-        kind = UsageError if any(isinstance(p, UsageError) for p in problems) else DataError
-        return kind("\n".join(dict.fromkeys(map(str, problems))))
-    if refusing := [c for c in checked.verdict.facts.checks if c["status"] in REFUSING]:
-        return DataError("\n".join(["The data failed validation.", *describe_checks(refusing)]))
-    if checked.outputs is None:
-        return DataError("The subjects or visits table is empty. Export it again.")
+def _stored_profile(out: Folder, address: str) -> Entry[Any] | None:
+    """Drift reads only its snapshot, so damage to another of its files does no harm."""
+    with suppress(DamagedOutputError):
+        entry = Entry.open(out.root / "store" / address)
+        if SNAPSHOT not in entry.files or not entry.damaged_files(SNAPSHOT):
+            return entry
     return None
+
+
+def _choose_baseline(
+    out: Folder, plan: Plan, profile: Entry[Measured] | None, last_good: Record | None
+) -> Baseline:
+    """A delivery that is run again keeps its baseline, so that its verdict does not change."""
+    accepted = plan.request.accept_drift
+    if profile is None or plan.model:
+        return Baseline(accepted=accepted)
+    if last_good is None:
+        # The record of the last good delivery may be among the damaged ones.
+        others = set(out.keyed_folders("store/profile/*")) - {profile.folder}
+        last, is_lost = None, bool(others and damaged_ids(out))
+    else:
+        last = _stored_profile(out, last_good.outputs["profile"])
+        is_lost = last is None
+        if last and last.files.get(SNAPSHOT) == profile.files.get(SNAPSHOT):
+            accepted = accepted or bool(history.summary_of(last_good).drift_accepted)
+            last = _stored_profile(out, last_good.baseline) if last_good.baseline else None
+    if is_lost and not accepted:
+        raise DamagedOutputError(
+            f"{out.root}: what was stored of the last good delivery is missing or damaged, so "
+            "drift cannot be measured. Run that delivery again, or give --accept-drift."
+        )
+    return Baseline(last, accepted)
+
+
+def _in_words(plan: Plan, made: study.Study, found: Json, checks: Sequence[Check]) -> Json:
+    """The fields of the summary that say how the cohort was followed and split."""
+    if "by_outcome" not in found:
+        return {}
+    config, task = plan.config, plan.config.task
+    shifted = any(check["name"] == "dates_not_shifted" and check["failed"] for check in checks)
+    outcomes = [
+        one
+        | {
+            "description": describe_outcome(task, one["name"]),
+            "competing": describe_competing(task, one["name"]),
+        }
+        for one in found["by_outcome"]
+    ]
+    return {
+        "follow_up": describe_follow_up(config.source, task, made.follow_up),
+        "by_outcome": outcomes,
+        "incidence": outcomes[0]["incidence"],
+        "validation": _OF_FROZEN_MODEL
+        if plan.model
+        else describe_split(config.splits, shifted_dates=shifted),
+    }
 
 
 def check_delivery(
     run: Recording, plan: Plan, last_good: Record | None
-) -> tuple[dataset.Validation, EhrpipeError | None]:
+) -> tuple[study.Checked, EhrpipeError | None]:
     """The error, if there is one, says why the delivery is refused."""
-    scratch = run.executor.out.workspace()
+    executor, scratch = run.executor, run.executor.out.workspace()
     try:
         plan = replace(plan, binding=with_extracts(plan.binding, scratch))
-        checked = dataset.validation(run.executor, plan, last_good)
+        data = dataset(executor, plan)
+        made = study.labelled(executor, plan, data) if data.ledger else None
+        measured = study.measuring(executor, plan, data, made)
+        baseline = _choose_baseline(executor.out, plan, measured.profile, last_good)
+        verdict = study.judging(executor, plan, data, made, measured, baseline)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         gx_host.stop_second_process()  # training and scoring can use its memory
-    refusal = _refusal(checked)
+    checks = verdict.facts.checks
+    refusal = study.refusal(data.reading.binding, checks, is_built=made is not None)
+    found = {key: value for entry in measured.totals for key, value in entry.facts.summary.items()}
+    found |= _in_words(plan, made, found, checks) if made else {}
     tables = plan.binding.tables.values()
     run.summary = replace(
         run.summary,
-        **(checked.profile.facts.summary if checked.profile else {}),
+        **found,
         verdict="failed" if refusal else "passed",
-        checks=checked.verdict.facts.checks,
+        checks=checks,
         files={name: digest for table in tables for name, digest in _digests(table).items()},
         unread_files=[name for name in plan.binding.unread if Path(name).name != CONFIG_NAME],
         queries=[table.name for table in tables if table.table.query],
         partitions=plan.partitions,
-        drift_accepted=checked.baseline.accepted,
+        drift_accepted=baseline.accepted,
     )
-    return checked, refusal
+    return study.Checked(made, verdict, baseline), refusal

@@ -23,6 +23,7 @@ from ehrpipe.graphs import serving
 from ehrpipe.registry.model_copy import ModelCopy, find_model, keep_from_clean, take_model
 from ehrpipe.report.page import render_report
 from ehrpipe.results.summary import Summary
+from ehrpipe.schemas.contracts import validated
 from ehrpipe.stages.score import Wanted
 from ehrpipe.store.documents import read_document, to_json, write_text
 from ehrpipe.store.folder import FAULTY_ROWS, MARKER, OWN_NAMES, PREDICTIONS, Folder
@@ -30,7 +31,6 @@ from ehrpipe.store.frames import for_spreadsheets
 from ehrpipe.store.publish import publish, refuse_files_of_others
 from ehrpipe.store.scratch import hidden_folder
 from ehrpipe.store.upgrade.old_records import holds_scores
-from ehrpipe.validation.contracts import validated
 
 logger = logging.getLogger(__name__)
 
@@ -211,7 +211,7 @@ def _predict(
     with ending(run, keep, on_failure.report if request.keeps_files else None):
         checked, refusal = check_delivery(run, plan, None)
         run.summary = replace(run.summary, outcomes=None)
-        if checked.outputs and (shortlist := checked.outputs.shortlist):
+        if checked.study and (shortlist := checked.study.shortlist):
             run.summary = replace(run.summary, as_of=shortlist.as_of.isoformat())
         if refusal:
             raise refusal

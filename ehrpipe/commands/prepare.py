@@ -10,7 +10,7 @@ from ehrpipe.commands.train import train_model
 from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.plan import Plan
 from ehrpipe.errors import DamagedOutputError
-from ehrpipe.graphs import dataset, learning
+from ehrpipe.graphs import learning
 from ehrpipe.registry import history
 from ehrpipe.store import records
 from ehrpipe.store.entries import Entry, intact_entry
@@ -86,7 +86,7 @@ def run_pipeline(command: Command, plan: Plan, root: Path, runner: Runner) -> Re
         run.baseline = checked.baseline.profile.address if checked.baseline.profile else None
         if not refusal:
             if command != "validate":
-                dataset.sharding(run.executor, checked)
+                checked.shards(run.executor)
             _inherit(run, with_metrics=command != "run")
         _check_shards(run)
         if refusal:

@@ -1,9 +1,11 @@
 """The order of the stages, from raw tables to metrics. It does not know who runs them.
 
-                                               .-> windows --.
-    read -> ingest -> vocabulary -> tokens -> gate -> profile -> validate -> shards
-               |--> labels -------------------^          '--> describe
-               '--> rejects
+    The data set:  read -> ingest -> check-rows -> ledger -> describe
+                              |--> feeds
+                              '--> vocabulary -> tokens -> gate -> windows
+
+    A task:        ingest -> labels -> audit -> profile -> validate -> shards
+                                gate ----^     (expect) ------^
 
     shards, labels -> train (BEHRT) ---------> blend -> freeze -> predict -> evaluate -> decisions
                  '--> fit (linear, boosted) ---^
@@ -11,9 +13,14 @@
     With a frozen model: labels -> unseen -> predict -> evaluate -> periods -> decisions
                           model, shards ------^   '-> recalibrate
 
-Landmarks that are no visits' ends put `labels` before the vocabulary. So does a split by date,
-which also puts `earlier` between the shards and all that learns from them.
+`validate` takes the measures of all stages before it. The shards wait for its verdict, which is no
+part of their key, so tasks share them as they share the tokens. A task's cohort table goes through
+`cohort_table` to its labels, and `rejects` lists what that stage and `ingest` set aside.
+
+Landmarks that are no visits' ends put `labels` before the vocabulary, and so give the task tokens
+of its own. So does a split by date, which also puts `earlier` between the shards and all that
+learns from them.
 
 A job depends on the entries that it is given. That is all that its key, and Prefect's graph, are
-made from. Data stages are imported inside the functions, since a GPU image has no Polars.
+made from. A GPU image has no Polars, so training imports neither dataset.py nor study.py.
 """

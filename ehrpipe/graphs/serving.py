@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested
-from ehrpipe.graphs.dataset import Validation, sharding
 from ehrpipe.graphs.learning import WITH_SPLITS, scores
 from ehrpipe.model.archive import list_files
 from ehrpipe.registry import history
@@ -27,6 +26,7 @@ from ehrpipe.store.training_data import TrainingData, training_data
 
 if TYPE_CHECKING:
     from ehrpipe.engine.plan import Plan
+    from ehrpipe.graphs.study import Checked
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Labelled:
 
 
 def scoring(
-    run: Executor, plan: "Plan", checked: Validation, model: Digested[Path], wanted: score.Wanted
+    run: Executor, plan: "Plan", checked: "Checked", model: Digested[Path], wanted: score.Wanted
 ) -> Entry[Any]:
-    assert checked.outputs
-    shards, labels = sharding(run, checked), [part.labels for part in checked.outputs.partitions]
-    device, shortlist = plan.config.training.device, checked.outputs.shortlist
+    assert checked.study
+    shards, labels = checked.shards(run), checked.study.labels
+    device, shortlist = plan.config.training.device, checked.study.shortlist
     risks = run.one(score.score(model, shards, labels, wanted, device))
     if not (plan.model and plan.worklist and shortlist):
         return risks
@@ -91,21 +91,21 @@ def comparison(
 
 
 def scoring_with_outcomes(
-    run: Executor, plan: "Plan", checked: Validation, learnt: Digested[Any] | None
+    run: Executor, plan: "Plan", checked: "Checked", learnt: Digested[Any] | None
 ) -> Labelled:
     from ehrpipe.stages.unseen import unseen
 
-    assert plan.model and checked.outputs
-    folder, outputs = plan.model.folder, checked.outputs
+    assert plan.model and checked.study
+    folder, study = plan.model.folder, checked.study
     model = run.one(freeze.keep(Digested(digest_of(list_files(folder)), folder)))
-    labels = tuple(part.labels.only("labels.parquet") for part in outputs.partitions)
+    labels = tuple(entry.only("labels.parquet") for entry in study.labels)
     seen = None
     if learnt:
-        parts = enumerate(outputs.partitions)
-        marked = run.all(unseen(labels[p], part.records, learnt).of(p) for p, part in parts)
+        parts = enumerate(study.data.kept)
+        marked = run.all(unseen(labels[p], kept, learnt).of(p) for p, kept in parts)
         labels = tuple(entry.only("labels.parquet") for entry in marked)
         seen = sum(entry.facts.learnt_from for entry in marked)
-    data = TrainingData(tuple(sharding(run, checked)), labels, outputs.vocabulary, plan.config.task)
+    data = TrainingData(tuple(checked.shards(run)), labels, study.vocabulary, plan.config.task)
     risks = run.one(scores(model, data.shards, labels, WITH_SPLITS, plan.config.training.device))
     return Labelled(model, data, risks, seen)
 

@@ -8,6 +8,7 @@ import polars as pl
 
 from ehrpipe.config.mapping import Events
 from ehrpipe.engine.stage import stage
+from ehrpipe.schemas.contracts import validated
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.cells.code_templates import code_from
 from ehrpipe.sources.cells.text import first_text
@@ -15,7 +16,6 @@ from ehrpipe.sources.files.decoding import UNDECODABLE
 from ehrpipe.sources.parts import MALFORMED
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import read_frame, write_frame
-from ehrpipe.validation.contracts import validated
 
 
 def _descriptions(

@@ -20,6 +20,7 @@ import polars as pl
 
 from ehrpipe.config.mapping import Source
 from ehrpipe.engine.stage import stage
+from ehrpipe.schemas.contracts import validated
 from ehrpipe.sources.reading import load_part, read_ids
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups, earliest_starts
@@ -58,7 +59,6 @@ from ehrpipe.tables.visits import (
     timeline,
     without_provisional_ends,
 )
-from ehrpipe.validation.contracts import validated
 
 _EVENT = (
     pl.col("visit_index", "block", "code", *RESULT),

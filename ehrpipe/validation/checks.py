@@ -1,7 +1,7 @@
 """Measures (what was counted) and checks (what that means under the thresholds)."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -14,6 +14,7 @@ from ehrpipe.errors import UsageError
 
 Check = dict[str, Any]
 Counts = Mapping[str, Any]  # what a stage counted, as it is stored in JSON
+SuiteResult = dict[str, Any]  # what a suite of Great Expectations found, in its own JSON
 
 REFUSING = ("fail", "error")  # a check with such a status refuses the delivery
 _LIMITED_BY_FAULTY_SHARE = ("faulty_rows", "lost_deaths", "changing_traits")
@@ -32,6 +33,30 @@ class Measure:
     @property
     def kind(self) -> str:
         return self.name.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The facts of every stage that measures. `validate` adds up the measures of one name."""
+
+    measures: list[dict[str, Any]]
+    summary: dict[str, Any]  # fields of the command's summary, or one partition's part of them
+    suites: list[SuiteResult]
+
+    @classmethod
+    def of(
+        cls, measures: Iterable[Measure], suites: Sequence[SuiteResult] = (), **summary: Any
+    ) -> "Measured":
+        return cls([asdict(measure) for measure in measures], summary, list(suites))
+
+    @property
+    def found(self) -> list[Measure]:
+        return [Measure(**measure) for measure in self.measures]
+
+    @property
+    def keeps_contracts(self) -> bool:
+        """Nothing more is measured on frames that do not."""
+        return not any(measure.failed for measure in self.found if measure.kind == "contract")
 
 
 @cache

@@ -1,17 +1,30 @@
 """How this delivery differs from the last good one in the same folder."""
 
+import json
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ehrpipe.validation.checks import Measure, list_names
+from ehrpipe.store.entries import Entry
+from ehrpipe.validation.checks import Check, Measure, list_names
+
+SNAPSHOT = "snapshot.json"  # in the entry of `profile`
+COHORT_TABLE = "landmarks"  # its name among the tables
 
 # rows: {table: read}; codes: {code: events}; task: a digest; landmarks and outcomes: counts
 Snapshot = Mapping[str, Any]
 
 _COMMON = 20  # a rarer code, or a rate from fewer outcomes, comes and goes by chance
 _NO_BASELINE: Snapshot = {"rows": {}, "codes": {}, "task": None}
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What drift is measured against."""
+
+    profile: Entry[Any] | None = None  # of the last good delivery
+    accepted: bool = False
 
 
 def _only_in(codes: Mapping[str, int], other: Mapping[str, int], name: str) -> Measure:
@@ -51,7 +64,8 @@ def _event_rate(now: Snapshot, before: Snapshot) -> Measure:
 
 def _measures(now: Snapshot, before: Snapshot) -> Iterator[Measure]:
     for table, rows in now["rows"].items():
-        old = before["rows"].get(table, 0)
+        is_alike = table != COHORT_TABLE or now["task"] == before["task"]
+        old = before["rows"].get(table, 0) if is_alike else 0
         detail = f"{rows:,} rows now, {old:,} before." if old else ""
         yield Measure(f"rows_lost:{table}", max(old - rows, 0), old, detail)
         gained, total = (max(rows - old, 0), rows) if old else (0, 0)
@@ -67,3 +81,21 @@ def drift_measures(now: Snapshot, before: Snapshot | None) -> list[Measure]:
     if before is None:
         return [replace(m, detail="No earlier good run to compare with.") for m in measures]
     return measures
+
+
+def read_snapshot(profile: Entry[Any] | None) -> Snapshot | None:
+    if profile is None or SNAPSHOT not in profile.files:
+        return None
+    snapshot: Snapshot = json.loads(profile.file(SNAPSHOT).read_bytes())
+    return snapshot
+
+
+def accepting(checks: Sequence[Check]) -> list[Check]:
+    """With --accept-drift, the checks of drift only warn."""
+    accepted = {"status": "warn", "remedy": "Accepted with --accept-drift."}
+    return [
+        check | accepted
+        if check["category"] == "drift" and check["status"] in ("warn", "fail")
+        else check
+        for check in checks
+    ]

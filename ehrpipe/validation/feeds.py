@@ -7,15 +7,18 @@ feed is held against its own past, and a model of any age is therefore protected
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from ehrpipe.cohort.partition import PartitionTables
+from ehrpipe.cohort.partition import PartitionTables, partition_tables
 from ehrpipe.cohort.worklist import Shortlist
 from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.task import Task
+from ehrpipe.engine.stage import stage
 from ehrpipe.model.training_profile import FeedProfile
+from ehrpipe.store.frames import Frames
 from ehrpipe.tables.moments import DEATH, END, EVENT, NEVER
 from ehrpipe.validation.checks import Measure, list_names
 from ehrpipe.validation.like_training import chance_of_at_most
@@ -37,11 +40,17 @@ _ASSUMED_SHARE = 0.1  # of subjects, for a model that stored none
 @dataclass(frozen=True)
 class Feeds:
     blocks: Sequence[str]  # those that were delivered, in the order of their numbers
-    task: Task
-    shortlist: Shortlist | None
     subjects: int
     holders: Mapping[str, int]  # by feed, the subjects with a row at any time
     silent_days: Mapping[str, int]  # of the feeds that have stopped
+    days_without_discharge: int  # the silence of the stays, if open ones count as going on
+
+    def seen_by(self, task: Task) -> "Feeds":
+        """Where risks are given at discharge, admissions that go on show that those are missing."""
+        if task.landmarks.kind != "visit_end":
+            return self
+        silent = sorted({**self.silent_days, _STAYS: self.days_without_discharge}.items())
+        return replace(self, silent_days={feed: days for feed, days in silent if days})
 
     def profile(self, mapping: Source) -> FeedProfile:
         hidden = (name for name, block in mapping.events.items() if not block.input)
@@ -110,13 +119,10 @@ def _silent_days(day: np.ndarray, rows: np.ndarray, visits: np.ndarray, last: np
 
 
 def count_feeds(
-    partitions: Iterable[PartitionTables],
-    blocks: Sequence[str],
-    task: Task,
-    shortlist: Shortlist | None,
+    partitions: Iterable[PartitionTables], blocks: Sequence[str], until: datetime | None
 ) -> Feeds:
-    subjects, held, dated = 0, [], []
-    cut = shortlist.cut if shortlist else datetime.max
+    """A worklist reads nothing from `until` on."""
+    subjects, held, dated, cut = 0, [], [], until or datetime.max
     for tables in partitions:
         rows = _dated_rows(replace(tables, cut=cut), blocks)
         subjects += len(tables.subjects)
@@ -130,19 +136,20 @@ def count_feeds(
         own = by_day.filter(feed=feed)
         return np.bincount(np.searchsorted(day, own["day"]), own["len"], len(day))
 
-    visits, last, silent = daily(_VISITS), daily(_LAST_VISITS), {}
-    # Where risks are given at discharge, admissions that go on show that discharges are missing.
-    admitted = daily(_OPEN_STAYS) * (task.landmarks.kind == "visit_end")
-    for feed in sorted(holders.keys() - {_OPEN_STAYS, _VISITS, _LAST_VISITS}):
-        if len(day) and holders[feed] >= _ENOUGH_SUBJECTS:
-            more = admitted if feed == _STAYS else 0
-            silent[feed] = _silent_days(day, daily(feed), visits + more, last + more)
-    stopped = {feed: days for feed, days in silent.items() if days}
-    return Feeds(blocks, task, shortlist, subjects, holders, stopped)
+    visits, last = daily(_VISITS), daily(_LAST_VISITS)
+
+    def silence(feed: str, more: np.ndarray | int = 0) -> int:
+        if not len(day) or holders.get(feed, 0) < _ENOUGH_SUBJECTS:
+            return 0
+        return _silent_days(day, daily(feed), visits + more, last + more)
+
+    judged = sorted(holders.keys() - {_OPEN_STAYS, _VISITS, _LAST_VISITS})
+    stopped = {feed: days for feed in judged if (days := silence(feed))}
+    return Feeds(blocks, subjects, holders, stopped, silence(_STAYS, daily(_OPEN_STAYS)))
 
 
 def _assumed_profile(feeds: Feeds, mapping: Source) -> FeedProfile:
-    """For a model of format 1 or 2. Its mapping has only the blocks that training read."""
+    """For a model that stores none. Its mapping has only the blocks that training read."""
     has_deaths = mapping.deaths or any(
         table and (table.death or table.died) for table in (mapping.subjects, mapping.visits)
     )
@@ -184,10 +191,15 @@ def _worklist_measures(shortlist: Shortlist) -> Iterator[Measure]:
 
 
 def feed_measures(
-    feeds: Feeds, usual: FeedProfile | None, mapping: Source, *, needs_outcomes: bool
+    feeds: Feeds,
+    usual: FeedProfile | None,
+    mapping: Source,
+    task: Task,
+    shortlist: Shortlist | None,
+    *,
+    needs_outcomes: bool,
 ) -> Iterator[Measure]:
-    task, delivered, shortlist = feeds.task, feeds.blocks, feeds.shortlist
-    usual = usual or _assumed_profile(feeds, mapping)
+    delivered, usual = feeds.blocks, usual or _assumed_profile(feeds, mapping)
     for name, block in mapping.events.items():
         needed = shortlist or needs_outcomes or _chooses_landmarks(block, task)
         if needed and not block.input and name in usual.shares:
@@ -207,3 +219,10 @@ def feed_measures(
     if shortlist:
         yield _deaths(feeds, usual)
         yield from _worklist_measures(shortlist)
+
+
+@stage(version=1)
+def feeds(
+    folder: Path, rows: Sequence[Frames[None]], blocks: Sequence[str], until: datetime | None
+) -> Feeds:
+    return count_feeds(map(partition_tables, rows), blocks, until)

@@ -23,7 +23,7 @@ from ehrpipe.processes import tethered
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_GREAT_EXPECTATIONS = "ehrpipe.schemas.checkpoints"
+_GREAT_EXPECTATIONS = "ehrpipe.schemas.suites"
 
 # Its modules import each other in circles, so two threads that import it at once can both fail.
 _one_call_at_a_time = threading.Lock()
@@ -115,14 +115,6 @@ def call(
 
 def _serve() -> None:
     """The second process starts here."""
-    # Python keeps its frames in blocks of 16 kB, and frees a block whenever a call returns out of
-    # it. The deep import of Great Expectations does so 70,000 times, a quarter of its time.
-    # One frame that asks for a large block leaves room in it for all the others.
-    _answer_calls.__code__ = _answer_calls.__code__.replace(co_stacksize=2**16)
-    _answer_calls()
-
-
-def _answer_calls() -> None:
     gc.disable()  # the import makes a million objects, and none is garbage
     import_module(_GREAT_EXPECTATIONS)
     import_module("ehrpipe.validation.tensor_checks")  # or the first gate would wait for it

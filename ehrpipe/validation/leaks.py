@@ -3,18 +3,24 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from ehrpipe.config.task import Task
+from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.indices import Indices, opens_run, sorted_pairs
+from ehrpipe.store.frames import Frames, InMemory, read_frame, visits_of_tokens
 from ehrpipe.tables.moments import NEVER, earliest_from_here
 from ehrpipe.tensors.labels import outcome_columns
+from ehrpipe.tensors.shards import SPLITS, Shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
-from ehrpipe.validation.checks import Measure, list_names, sum_measures
+from ehrpipe.validation.checks import Measure, Measured, list_names, sum_measures
+from ehrpipe.validation.row_checks import contract_measures, with_counts
 
 # Below these, chance alone would raise warnings.
 LEAST_CASES = 10
@@ -22,6 +28,10 @@ LEAST_SUBJECTS = 10
 LEAKING_AUC = 0.85
 _LEAKING_PRECISION = 0.95
 _ROUNDING_DAYS = 1e-9
+# Traits' values are normal scores. Counted in steps this fine, they add up over partitions and keep
+# their AUC to about two places.
+_STEPS_PER_SCORE = 20
+TRAIT_KEY = ("outcome", "trait_id", "level")
 
 _PER_VISIT = ("cases", "controls")
 _PER_RECORD = ("cases_since", "controls_since")
@@ -95,8 +105,8 @@ def audit_splits(
 def code_usage(
     visits: pl.DataFrame, tokens: pl.DataFrame, labels: pl.DataFrame, horizon_days: int
 ) -> pl.DataFrame:
-    """Per outcome and code: its tokens inside and outside train (`visits` has `in_train`), and the
-    cases and controls that have it in the landmark's visit, or in any visit so far."""
+    """Per outcome and code: the cases and controls that have it in the landmark's visit, or in any
+    visit so far."""
     # Sorted by code and then visit, a record's first visit with a code opens a run.
     code, visit = sorted_pairs(tokens["code_id"].to_numpy(), tokens["visit_index"].to_numpy())
     is_new_code, visit = opens_run(code), visit.astype(np.intp)
@@ -107,8 +117,6 @@ def code_usage(
 
     def total(of_tokens: NDArray[Any]) -> Indices:
         return np.add.reduceat(of_tokens, starts, dtype=np.int64)
-
-    in_train = total(visits["in_train"].to_numpy().take(visit))
 
     def since(name: str) -> pl.Expr:
         """From the running total, the count in this visit and its record's later ones."""
@@ -141,8 +149,6 @@ def code_usage(
             {
                 "outcome": np.full(len(starts), outcome),
                 "code_id": code[starts].astype(np.int64),
-                "in_train": in_train,
-                "elsewhere": np.diff(starts, append=len(code)) - in_train,
                 **{name: total(values) for name, values in found.items()},
                 "case_subjects": total(is_holder),
             }
@@ -225,8 +231,125 @@ def leaking_history(landmarks: pl.DataFrame) -> Measure:
     return Measure("telling_history", len(found), len(areas), list_names(found))
 
 
-def vocabulary_from_train(usage: pl.DataFrame, codes: Sequence[str]) -> Measure:
-    seen = set(usage.filter(pl.col("in_train") > 0)["code_id"])
-    foreign = [codes[i] for i in range(len(SPECIAL_CODES), len(codes)) if i not in seen]
-    total = len(codes[len(SPECIAL_CODES) :])
-    return Measure("vocabulary_from_train", len(foreign), total, list_names(foreign))
+def trait_levels(shard: Shard) -> pl.DataFrame:
+    scores = pl.Series(np.ascontiguousarray(shard.trait_values), nan_to_null=True)
+    return pl.DataFrame(
+        {
+            "subject_index": np.repeat(np.arange(len(shard.sex)), np.diff(shard.trait_offsets)),
+            "trait_id": np.ascontiguousarray(shard.trait_codes),
+            "level": (scores * _STEPS_PER_SCORE).round(),
+        }
+    ).cast(pl.Int32, strict=False)
+
+
+def trait_usage(traits: pl.DataFrame, labels: pl.DataFrame, horizon_days: int) -> pl.DataFrame:
+    """Per outcome, trait and level of its value: the cases and controls that have it."""
+    case = pl.col("is_case")
+
+    def usage(outcome: int, days: str, event: str) -> pl.DataFrame:
+        marks = labels.select("subject_id", "subject_index", duration_days=days, event=event)
+        return (
+            traits.lazy()
+            .join(marks.lazy().with_columns(is_case(horizon_days)), "subject_index")
+            .with_columns(outcome=outcome)
+            .group_by(TRAIT_KEY)
+            .agg(
+                cases=case.sum(),
+                controls=(~case).sum(),
+                case_subjects=pl.col("subject_id").filter(case).n_unique(),
+            )
+            .collect()
+        )
+
+    outcomes = enumerate(outcomes_of(labels))
+    return pl.concat(usage(number, *columns) for number, columns in outcomes).sort(TRAIT_KEY)
+
+
+def _leaking_traits(usage: pl.DataFrame, known: pl.Series) -> set[int]:
+    """A trait leaks as a code does, by its presence, or by how its value ranks the cases."""
+    cases, controls = pl.col("cases"), pl.col("controls")
+    enough = pl.col("case_subjects") >= LEAST_SUBJECTS
+    by_trait = usage.drop("outcome", "level").group_by("trait_id").sum()
+    present = by_trait.filter(enough, presence_leaks(cases, controls, known))
+    outranked = (cases * (controls.cum_sum() - controls / 2)).sum()
+    valued = (
+        usage.drop_nulls("level")
+        .sort("level")
+        .group_by("trait_id")
+        .agg(
+            pl.col("case_subjects", "controls").sum(),
+            auc=outranked / cases.sum() / controls.sum(),
+        )
+        .filter(enough, controls >= LEAST_CASES)
+        .filter(pl.max_horizontal("auc", 1 - pl.col("auc")) >= LEAKING_AUC)
+    )
+    return {*present["trait_id"], *valued["trait_id"]}
+
+
+def leaking_traits(
+    usage: pl.DataFrame, by_outcome: Sequence[pl.DataFrame], traits: Sequence[str]
+) -> Measure:
+    """A trait has no time, so no audit of times would show that it gives the outcome away."""
+    found = [
+        _leaking_traits(usage.filter(outcome=number), rows["is_case"])
+        for number, rows in enumerate(by_outcome)
+        if has_enough_of_both(rows["is_case"])
+    ]
+    names = [traits[trait] for trait in sorted(set[int]().union(*found))]
+    return Measure("telling_trait", len(names), len(traits) if found else 0, ", ".join(names))
+
+
+def audit_labels(
+    kept: Frames[Any],
+    tokenised: Frames[Any],
+    gated: Frames[Any],
+    labelled: Frames[Any],
+    task: Task,
+    cut: datetime | None,
+) -> InMemory[Measured]:
+    """Of one partition: its labels, held against tokens that have passed the gate."""
+    labels = read_frame(labelled, "labels")
+    measures = contract_measures({"labels": labels})
+    if any(measure.failed for measure in measures):
+        return with_counts(Measured.of(measures))
+    subjects, visits = (
+        read_frame(tokenised, "subjects"),
+        read_frame(*visits_of_tokens(kept, tokenised)),
+    )
+    tokens = read_frame(tokenised, "tokens", "visit_index", "code_id", "known_at", "last_known_at")
+    measures += [
+        *audit_times(subjects, visits, tokens, labels),
+        *audit_splits(subjects, labels, cut),
+    ]
+    if task.landmarks.kind != "table":  # a listed subject is scored from age, sex and traits alone
+        seen = pl.concat([read_frame(kept, "visits", "subject_id"), visits.select("subject_id")])
+        measures.append(
+            Measure("subjects_without_visit", len(subjects) - seen.n_unique(), len(subjects))
+        )
+    landmarks = labels.select(
+        pl.col("split").cast(pl.Enum(SPLITS)),
+        r"^(duration_days|event)(_\d+)?$",
+        "age",
+        subject=pl.col("subject_id").rle_id(),
+        is_female=pl.col("sex") == "female",
+    )
+    horizon = max(task.horizons_days)
+    return with_counts(
+        Measured.of(measures),
+        usage=code_usage(visits, tokens, labels, horizon),
+        trait_usage=trait_usage(read_frame(gated, "trait_levels"), labels, horizon),
+        landmarks=landmarks.hstack(history_measures(visits, labels)),
+    )
+
+
+@stage(version=1)
+def audit(
+    folder: Path,
+    rows: Frames[None],
+    tokens: Frames[Any],
+    traits: Frames[None],
+    labels: Frames[Any],
+    task: Task,
+    cut: datetime | None,
+) -> Measured:
+    return audit_labels(rows, tokens, traits, labels, task, cut).store(folder)

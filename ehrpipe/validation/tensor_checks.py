@@ -1,84 +1,148 @@
-"""Runs the tensors' suites, and turns the checkpoints' results into measures.
+"""The tensors as tables, a row per token, window or slot, and what the suites say of them.
+
+Great Expectations cannot group by subject or look at the row before, so a row also carries its step
+from that row. A slot is one position of one padded window.
 
 Only the functions that go to `gx_host` import Great Expectations. Nothing here imports Polars,
 for which the second process has no use.
 """
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from functools import reduce
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ehrpipe.schemas import invariants
-from ehrpipe.schemas.invariants import Columns
 from ehrpipe.tensors.shards import Shard
-from ehrpipe.tensors.windows import Windows, length_buckets, pad_windows
+from ehrpipe.tensors.vocabulary import PAD
+from ehrpipe.tensors.windows import TENSORS, PaddedWindows, Windows, length_buckets, pad_windows
 from ehrpipe.validation import gx_host
-from ehrpipe.validation.checks import Measure
-from ehrpipe.validation.gx_results import Result, merged, save_result
+from ehrpipe.validation.checks import Measure, SuiteResult
 
 if TYPE_CHECKING:
     import polars as pl
 
     from ehrpipe.schemas.suites import Suite
 
+Columns = dict[str, NDArray[Any]]
+
 _SLOTS_PER_BATCH = 2**17
 # A checkpoint costs 0.1 s however few its rows, and about 12 bytes of memory for each cell.
 _CELLS_PER_CHECKPOINT = 2**23
 
 
-class Slots(NamedTuple):
-    """What a partition's padded windows came to."""
+class Tested(NamedTuple):
+    """What a suite came to."""
 
-    measures: list[Measure]  # of the real slots
-    other_rows: dict[str, Columns]  # for the suites `windows` and `padding`, if there are any
-
-
-def check_tokens(tokens: "pl.DataFrame", vocabulary_size: int, folder: Path) -> list[Measure]:
-    return _check("tokens", [vocabulary_size], [invariants.token_rows(tokens)], folder)
+    measures: list[Measure]
+    results: list[SuiteResult]  # one for each checkpoint that its rows took
 
 
-def check_slots(shard: Shard, windows: Windows, vocabulary_size: int, folder: Path) -> Slots:
-    """On the arrays of `pad_windows`, which is where the model's batches come from."""
+def token_rows(tokens: "pl.DataFrame") -> Columns:
+    subject_step = np.diff(tokens["subject_index"].to_numpy(), prepend=np.int32(-1))
+    visit = tokens["visit_id"].to_numpy()
+    step = np.diff(visit, prepend=np.int32(0))
+    # A subject's first token has no step. It must be in visit 0, and subjects must not interleave.
+    first = np.flatnonzero(subject_step)
+    step[first] = np.where((subject_step[first] == 1) & (visit[first] == 0), 0, -1)
+    codes, ages = tokens["code_id"].to_numpy(), tokens["age"].to_numpy()
+    return {"codes": codes, "ages": ages, "visit_id_step": step}
+
+
+def window_rows(padded: PaddedWindows, token_counts: NDArray[Any]) -> Columns:
+    """`token_counts` come from the window plan, which knows nothing of the mask."""
+    mask = padded.attention_mask
+    lengths = {
+        f"{name}_length": np.full(len(mask), padded[name].shape[1])
+        for name in (*TENSORS["token"], *TENSORS["visit"], *TENSORS["trait"])
+    }
+    return lengths | {
+        "token_count": token_counts,
+        "mask_sum": mask.sum(axis=1, dtype=np.int64),
+        "first_visit_id": padded.visit_ids[:, 0],
+        "first_mask": mask[:, 0],
+    }
+
+
+def slot_rows(padded: PaddedWindows) -> tuple[Columns, Columns]:
+    """The real slots and the padding. The mask alone tells them apart, as it does in the model."""
+    tensors = {name: padded[name] for name in TENSORS["token"]}
+    # Unequal lengths are the `windows` suite's to report.
+    length = min(tensor.shape[1] for tensor in tensors.values())
+    tensors = {name: tensor[:, :length] for name, tensor in tensors.items()}
+    mask, visit_ids = tensors["attention_mask"], tensors["visit_ids"]
+    is_real = mask == 1
+    real = {
+        "codes": tensors["codes"],
+        "ages": tensors["ages"],
+        "visit_id_step": np.diff(visit_ids, prepend=visit_ids[:, :1]),
+        "previous_mask": np.hstack([mask[:, :1], mask[:, :-1]]),
+    }
+    others = np.flatnonzero(~is_real)
+    padding = {
+        name: tensor.reshape(mask.size, *tensor.shape[2:]).take(others, axis=0)
+        for name, tensor in tensors.items()
+    }
+    # An input with columns counts by its largest. np.maximum keeps a NaN.
+    padding = {
+        name: (reduce(np.maximum, np.abs(rows).T) if rows.ndim > 1 else rows).astype(np.float32)
+        for name, rows in padding.items()
+    }
+    padding["pad_value"] = np.full(len(others), PAD, np.float32)
+    return {name: tensor[is_real] for name, tensor in real.items()}, padding
+
+
+def check_tokens(tokens: "pl.DataFrame", vocabulary_size: int) -> Tested:
+    return _check("tokens", [vocabulary_size], [token_rows(tokens)])
+
+
+def check_slots(
+    shard: Shard, windows: Windows, vocabulary_size: int
+) -> tuple[Tested, dict[str, Columns]]:
+    """On the arrays of `pad_windows`, which is where the model's batches come from.
+
+    It tests the real slots, and gives the rows for the suites `windows` and `padding`, if any.
+    """
     other_rows = defaultdict[str, list[Columns]](list)
 
     def real_slots() -> Iterator[Columns]:
         for rows in length_buckets(windows.lengths, _SLOTS_PER_BATCH):
             padded = pad_windows(shard, windows, rows)
-            real, padding = invariants.slot_rows(padded)
-            other_rows["windows"].append(invariants.window_rows(padded, windows.lengths[rows]))
+            real, padding = slot_rows(padded)
+            other_rows["windows"].append(window_rows(padded, windows.lengths[rows]))
             other_rows["padding"].append(padding)
             yield real
 
-    measures = _check("real_slots", [vocabulary_size], real_slots(), folder)
-    return Slots(measures, {name: _joined(tables) for name, tables in other_rows.items()})
+    tested = _check("real_slots", [vocabulary_size], real_slots())
+    return tested, {name: _joined(tables) for name, tables in other_rows.items()}
 
 
-def check_windows(tables: Iterable[Columns], max_length: int, folder: Path) -> list[Measure]:
-    return _check("windows", [max_length], tables, folder)
+def check_windows(tables: Iterable[Columns], max_length: int) -> Tested:
+    return _check("windows", [max_length], tables)
 
 
-def check_padding(tables: Iterable[Columns], folder: Path) -> list[Measure]:
-    return _check("padding", [], tables, folder)
+def check_padding(tables: Iterable[Columns]) -> Tested:
+    return _check("padding", [], tables)
 
 
-def _check(suite: str, limits: list[int], tables: Iterable[Columns], folder: Path) -> list[Measure]:
-    """`suite` names a function of schemas/suites.py, and `limits` are its arguments.
+def _check(suite: str, arguments: list[int], tables: Iterable[Columns]) -> Tested:
+    """`suite` names a function of schemas/suites.py, which takes the `arguments`.
 
     It goes by name, since importing that file here would import Great Expectations.
     """
     results, total = [], 0
     for some, rows in _per_checkpoint(tables):
-        results.append(gx_host.call(_validate, suite, limits, some))
+        results.append(gx_host.call(_validate, suite, arguments, some))
         total += rows
     table = "tokens" if suite == "tokens" else "windows"
     if not results:
-        return [Measure(f"{check}:{table}", 0, 0) for check in gx_host.call(_checks, suite, limits)]
-    save_result(result := merged(results), folder)
+        checks = gx_host.call(_checks, suite, arguments)
+        return Tested([Measure(f"{check}:{table}", 0, 0) for check in checks], [])
     unit = suite if suite in ("tokens", "windows") else "slots"
-    return list(_measures(result, table, total, unit))
+    return Tested(list(_measures(merged(results), table, total, unit)), results)
 
 
 def _per_checkpoint(tables: Iterable[Columns]) -> Iterator[tuple[list[Columns], int]]:
@@ -99,31 +163,31 @@ def _joined(tables: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
-def _suite(name: str, limits: list[int]) -> "Suite":
+def _suite(name: str, arguments: list[int]) -> "Suite":
     from ehrpipe.schemas import suites
 
-    suite: Suite = getattr(suites, name)(*limits)
+    suite: Suite = getattr(suites, name)(*arguments)
     return suite
 
 
-def _checks(suite: str, limits: list[int]) -> list[str]:
-    return sorted(set(_suite(suite, limits).checks))
+def _checks(suite: str, arguments: list[int]) -> list[str]:
+    return sorted(set(_suite(suite, arguments).checks))
 
 
-def _validate(suite: str, limits: list[int], tables: Sequence[Columns]) -> Result:
+def _validate(suite: str, arguments: list[int], tables: Sequence[Columns]) -> SuiteResult:
     import pandas as pd
 
-    from ehrpipe.schemas.checkpoints import run_checkpoint
+    from ehrpipe.schemas.suites import run_checkpoint
 
     # Great Expectations compares 64-bit numbers in bulk, and all others one by one in Python.
     columns = {}
     for name, first in tables[0].items():
         wide = np.float64 if first.dtype.kind == "f" else np.int64
         columns[name] = np.concatenate([table[name] for table in tables], dtype=wide)
-    return run_checkpoint(_suite(suite, limits), pd.DataFrame(columns, copy=False))
+    return run_checkpoint(_suite(suite, arguments), pd.DataFrame(columns, copy=False))
 
 
-def _measures(result: Result, table: str, total: int, unit: str) -> Iterator[Measure]:
+def _measures(result: SuiteResult, table: str, total: int, unit: str) -> Iterator[Measure]:
     """A check holds only if the checkpoint says that each of its expectations succeeded."""
     failed, errors, details = Counter[str](), set(), defaultdict[str, list[str]](list)
     for one in result["results"]:
@@ -138,3 +202,26 @@ def _measures(result: Result, table: str, total: int, unit: str) -> Iterator[Mea
         yield Measure(
             f"{check}:{table}", min(count, total), total, detail, error=check in errors, unit=unit
         )
+
+
+def merged(results: Sequence[SuiteResult]) -> SuiteResult:
+    """One suite's results on parts of the rows, as its result on all their rows."""
+    whole: SuiteResult = copy.deepcopy(results[0])
+    for position, one in enumerate(whole["results"]):
+        parts = [result["results"][position] for result in results]
+        one["success"] = all(part["success"] for part in parts)
+        counts = {
+            key: sum(part["result"].get(key) or 0 for part in parts)
+            for key in ("element_count", "unexpected_count", "missing_count")
+        }
+        percent = 100 * counts["unexpected_count"] / max(counts["element_count"], 1)
+        one["result"] = counts | {"unexpected_percent": percent}
+    passed, total = sum(one["success"] for one in whole["results"]), len(whole["results"])
+    whole["success"] = passed == total
+    whole["statistics"] = {
+        "evaluated_expectations": total,
+        "successful_expectations": passed,
+        "unsuccessful_expectations": total - passed,
+        "success_percent": 100 * passed / total,
+    }
+    return whole

@@ -4,7 +4,7 @@ import pytest
 
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.validation.checks import limits
-from ehrpipe.validation.cohort import follow_up_measures
+from ehrpipe.validation.cohort_checks import follow_up_measures
 from tests.engine import small_study
 
 YEAR = ("outcome: death", "task.horizons_days=365")

@@ -5,8 +5,8 @@ from ehrpipe.config.layers import combine, override_layer, preset_layer, task_la
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Outcome, Task
 from ehrpipe.errors import UsageError
-from ehrpipe.validation.cohort import split_measures
-from ehrpipe.validation.unmatched_values import unmatched_values
+from ehrpipe.validation.cohort_checks import split_measures
+from ehrpipe.validation.task_codes import unmatched_values
 from tests.deliveries import checks, deliver, refused, run, validate
 from tests.engine import small_study
 

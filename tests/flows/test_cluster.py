@@ -61,7 +61,7 @@ def test_a_cluster_takes_only_partitions_and_gives_the_shards_of_a_local_run(
         machine.finish("prepare", good_delivery, "--out", tmp_path, *cluster.options)
     assert shards(tmp_path) == local_shards
     stages = {task["key"].partition("-")[0] for task in stream.data}
-    assert stages == {"read", "ingest", "tokens", "labels", "gate", "shards"}
+    assert stages == {"read", "ingest", "tokens", "labels", "check-rows", "gate", "audit", "shards"}
     assert len({task["worker"] for task in stream.data}) == 2
     logs = [started.log for started in (cluster.scheduler, *cluster.workers)]
     assert files_with_marker(machine.home, *logs) == []

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from ehrpipe.sources.reading import read_rows as type_rows
-from ehrpipe.validation.reading import reading_measures
+from ehrpipe.validation.row_checks import reading_measures
 from tests.deliveries import MAPPING, deliver
 from tests.engine import chain, named_reasons, planned, read_rows, read_table
 

@@ -1,7 +1,7 @@
 """The cohort: its attrition, its table by split, its curves, and whether it can be modelled."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -229,3 +229,10 @@ def follow_up_measures(
     undecided = rule.is_per_subject and not rule.later_deaths and counts["missed_deaths"] > 0
     detail = handling if late else ""
     yield Measure("deaths_after_follow_up", late, counts["dead"], detail, advisory=not undecided)
+
+
+def timing_measures(task: Task, reads: Mapping[str, Counts]) -> Iterator[Measure]:
+    """Rows that may have been coded at discharge matter only to a prediction during their stay."""
+    for table, read in reads.items():
+        if (unknown := read["counts"].get("unknown_timing")) and task.landmarks.after_visit_start:
+            yield Measure(f"timing_known:{table}", unknown, read["rows"])

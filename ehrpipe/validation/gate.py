@@ -1,0 +1,266 @@
+"""The checks that stand between tokens and shards. They know no task, and see no label."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from ehrpipe.config.settings import Config, Range
+from ehrpipe.engine.stage import stage
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.frames import RECORD_VISITS, Frames, InMemory, read_all_frames, read_frame
+from ehrpipe.tables.code_enums import code_names
+from ehrpipe.tables.tokens import to_shard
+from ehrpipe.tensors.shards import SPLITS, Shard
+from ehrpipe.tensors.vocabulary import SPECIAL_CODES, UNK, Vocabulary
+from ehrpipe.tensors.windows import WindowRule, Windows, length_buckets, plan_windows
+from ehrpipe.validation import leaks, like_training, tensor_checks
+from ehrpipe.validation.checks import Measure, Measured, list_names
+from ehrpipe.validation.row_checks import contract_measures, totals, with_counts
+
+_OUTLIER_SPREADS = 100  # how far beyond its code's outer bin edges a value must lie
+_TYPICAL_BATCH_TOKENS = 1024
+
+# Each is a list of (value, how often it occurs).
+Histograms = dict[str, list[tuple[int, int]]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The settings that the gate reads."""
+
+    max_age: int
+    value_ranges: dict[str, Range]
+    cut: datetime | None  # from which nothing may be learnt
+
+    @classmethod
+    def of(cls, config: Config) -> "Limits":
+        return cls(config.validation.max_age, config.validation.value_ranges, config.splits.cut)
+
+
+def _histogram(values: NDArray[Any]) -> list[tuple[int, int]]:
+    levels, counts = np.unique(values, return_counts=True)
+    return list(zip(levels.tolist(), counts.tolist(), strict=True))
+
+
+def _histograms(shard: Shard, visits: pl.DataFrame) -> Histograms:
+    return {
+        "visits_per_subject": _histogram(np.diff(shard.subject_offsets)),
+        "tokens_per_visit": _histogram(np.diff(shard.visit_offsets)),
+        "tokens_per_subject": _histogram(np.diff(shard.visit_offsets[shard.subject_offsets])),
+        # Months are counted from January of the year 0.
+        "visits_per_month": _histogram(
+            visits.select(pl.col("end").dt.year() * 12 + pl.col("end").dt.month() - 1).to_numpy()
+        ),
+    }
+
+
+def _sum_histograms(partitions: Iterable[Histograms]) -> dict[str, list[tuple[int, int]]]:
+    totals: dict[str, Counter[int]] = {}
+    for partition in partitions:
+        for name, pairs in partition.items():
+            totals.setdefault(name, Counter()).update(dict(pairs))
+    return {name: sorted(counts.items()) for name, counts in totals.items()}
+
+
+def _window_rates(shard: Shard, windows: Windows) -> list[Measure]:
+    lengths = windows.lengths
+    buckets = length_buckets(lengths, _TYPICAL_BATCH_TOKENS)
+    slots = sum(len(rows) * int(lengths[rows[0]]) for rows in buckets)
+    padding = (slots - int(lengths.sum()), slots) if len(buckets) > 1 else (0, 0)
+    return [
+        Measure("truncation", windows.cut_tokens, len(shard.codes)),
+        Measure("padding", *padding),  # a lone batch says nothing about bucketing
+    ]
+
+
+def shard_frames(shard: Shard, vocabulary: Vocabulary) -> dict[str, pl.DataFrame]:
+    """The arrays that no token row shows, for their models. An unknown ID gets no name."""
+
+    def named(ids: NDArray[Any], names: tuple[str, ...]) -> pl.Series:
+        by_id = pl.Series([*names, None], dtype=pl.Enum(names))
+        return by_id.gather(np.where((ids >= 0) & (ids < len(names)), ids, len(names)))
+
+    def numbers(array: NDArray[Any]) -> pl.Series:
+        return pl.Series(np.ascontiguousarray(array), nan_to_null=True)
+
+    visits = {
+        "gap_days": numbers(shard.gap_days),
+        "stay_days": numbers(shard.stay_days),
+        "kind": named(shard.visit_kinds, vocabulary.visit_kinds),
+    }
+    traits = {
+        "trait": named(shard.trait_codes, vocabulary.traits),
+        "value": numbers(shard.trait_values),
+    }
+    return {"shard_visits": pl.DataFrame(visits), "shard_traits": pl.DataFrame(traits)}
+
+
+def _count_values(
+    values: pl.DataFrame, known: Vocabulary, stated: Mapping[str, Range]
+) -> pl.DataFrame:
+    """Per code: its values, and those outside its stated range or very far from its usual ones."""
+    ranges: dict[str, tuple[float | None, float | None]] = {}
+    for code, edges in known.bins.items():
+        # The first unit's edges say nothing of a second unit's values.
+        if len(edges) > 1 and code not in (known.other_units or ()):
+            margin = _OUTLIER_SPREADS * (edges[-1] - edges[0])
+            ranges[code] = (edges[0] - margin, edges[-1] + margin)
+    ranges |= {code: (limit.min, limit.max) for code, limit in stated.items()}
+    schema = {"code": pl.String, "low": pl.Float32, "high": pl.Float32}
+    limits = pl.DataFrame([(code, *r) for code, r in ranges.items()], schema, orient="row")
+    outside = (pl.col("value") < pl.col("low")) | (pl.col("value") > pl.col("high"))
+    # Millions of rows are joined and grouped by their code's number, and not by its name.
+    limits = code_names(values["code"]).to_frame().with_row_index("number").join(limits, "code")
+    rows = values.select("value", number=pl.col("code").to_physical().cast(pl.UInt32)).drop_nulls()
+    counts = rows.join(limits.drop("code"), "number").group_by("number")
+    counted = counts.agg(rows=pl.len(), outside=outside.sum())
+    return limits.join(counted, "number").select("code", "rows", "outside").sort("code")
+
+
+def _implausible_values(values: pl.DataFrame) -> Measure:
+    odd = values.filter(pl.col("outside") > 0).sort("outside", "code", descending=[True, False])
+    failed, total = int(odd["outside"].sum()), int(values["rows"].sum())
+    return Measure("implausible_values", failed, total, list_names(odd["code"]))
+
+
+def _code_splits(tokens: pl.DataFrame, is_learnt: pl.Series) -> pl.DataFrame:
+    """`is_learnt` says of each visit whether the model may learn from it."""
+    rows = tokens.select("code_id", is_learnt=is_learnt.gather(tokens["visit_index"]))
+    counts = rows.group_by("code_id").agg(
+        in_train=pl.col("is_learnt").sum(), elsewhere=(~pl.col("is_learnt")).sum()
+    )
+    return counts.cast(pl.Int64).sort("code_id")
+
+
+def _unknown_codes(usage: pl.DataFrame, rare_share: float, *, frozen: bool) -> Measure:
+    """Those beyond the share that was too rare in `train`, whose own rows do not count."""
+    rows = pl.col("elsewhere") + pl.col("in_train") * frozen
+    unknown, total = usage.select(u=rows.filter(pl.col("code_id") == UNK).sum(), t=rows.sum()).row(
+        0
+    )
+    detail = "" if frozen else "Outside the train split. "
+    detail += f"Beyond the {rare_share:.0%} that too few subjects have." if rare_share else ""
+    return Measure(
+        "unknown_codes", max(unknown - round(rare_share * total), 0), total, detail.strip()
+    )
+
+
+def _vocabulary_from_train(usage: pl.DataFrame, codes: Sequence[str]) -> Measure:
+    seen = set(usage.filter(pl.col("in_train") > 0)["code_id"])
+    foreign = [codes[i] for i in range(len(SPECIAL_CODES), len(codes)) if i not in seen]
+    total = len(codes[len(SPECIAL_CODES) :])
+    return Measure("vocabulary_from_train", len(foreign), total, list_names(foreign))
+
+
+def measure_tokens(
+    kept: Frames[Any], tokenised: Frames[Any], known: Vocabulary, window: WindowRule, limits: Limits
+) -> InMemory[Measured]:
+    """Of one partition."""
+    frames = read_all_frames(tokenised)
+    tokens = frames["tokens"]
+    with ThreadPoolExecutor(2) as threads:  # Great Expectations may be in another process
+        # It is the slowest part, so it starts first. Its answer counts only for sound frames.
+        of_tokens = threads.submit(tensor_checks.check_tokens, tokens, len(known))
+        measures = contract_measures(frames)
+        if any(measure.failed for measure in measures):
+            return with_counts(Measured.of(measures))
+
+        timeline, traits = read_frame(kept, "visits"), read_frame(kept, "traits")
+        visits = frames.get(RECORD_VISITS, timeline)
+        shard = to_shard(tokens, visits, frames["subjects"], traits, known)
+        planned = plan_windows(shard, window)
+        of_slots = threads.submit(tensor_checks.check_slots, shard, planned, len(known))
+        too_old = int((visits["age_years"] > limits.max_age).sum())
+        measures += [
+            *contract_measures(shard_frames(shard, known)),
+            *_window_rates(shard, planned),
+            Measure("implausible_age", too_old, len(visits)),
+        ]
+        in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
+        # With a split by date, a training subject's later visits are held out like any others.
+        is_learnt = in_train & (visits["end"] < (limits.cut or datetime.max))
+        owners = visits["subject_id"].rle_id().gather(tokens["visit_index"])
+        owned = tokens.with_columns(subject_index=owners)  # a subject may have several records
+        values = read_frame(kept, "events", "code", "value")
+        counts = {
+            "code_splits": _code_splits(tokens, is_learnt),
+            "values": _count_values(values, known, limits.value_ranges),
+            "block_counts": like_training.count_tables(owned, traits, in_train, known),
+            "tails": like_training.count_tails(owned, traits, known),
+            "trait_levels": leaks.trait_levels(shard),
+        }
+    stored, (padded, other_rows) = of_tokens.result(), of_slots.result()
+    measured = Measured.of(
+        [*measures, *stored.measures, *padded.measures],
+        [*stored.results, *padded.results],
+        tokens=len(tokens),
+        histograms=_histograms(shard, timeline),
+        windows=len(planned.lengths),
+    )
+    counts |= {name: pl.DataFrame(columns) for name, columns in other_rows.items()}
+    return with_counts(measured, **counts)
+
+
+def measure_windows(
+    gates: Sequence[Frames[Measured]], known: Vocabulary, window: WindowRule, *, frozen: bool
+) -> Measured:
+    """Of all partitions: the suites on windows and padding, and the totals of the gates' counts.
+
+    A partition has few such rows, and a checkpoint takes as long to start as to test millions.
+    A `frozen` vocabulary was not fitted to this delivery.
+    """
+
+    def tables(name: str) -> Iterator[tensor_checks.Columns]:
+        for part in (part for part in gates if part.facts.summary["windows"]):
+            yield {column.name: column.to_numpy() for column in read_frame(part, name)}
+
+    whole = tensor_checks.check_windows(tables("windows"), window.max_length)
+    padding = tensor_checks.check_padding(tables("padding"))
+    usage = totals(gates, "code_splits", "code_id")
+    measures = [
+        *whole.measures,
+        *padding.measures,
+        _implausible_values(totals(gates, "values", "code")),
+        _unknown_codes(usage, known.rare_share, frozen=frozen),
+        _vocabulary_from_train(usage, () if frozen else known.codes),
+    ]
+    return Measured.of(
+        measures,
+        [*whole.results, *padding.results],
+        tokens=sum(part.facts.summary["tokens"] for part in gates),
+        vocabulary=len(known),
+        histograms=_sum_histograms(part.facts.summary["histograms"] for part in gates),
+    )
+
+
+@stage(version=11)
+def gate(
+    folder: Path,
+    rows: Frames[None],
+    tokens: Frames[Any],
+    vocabulary: Entry[Any],
+    window: WindowRule,
+    limits: Limits,
+) -> Measured:
+    known = Vocabulary.load(vocabulary.folder)
+    return measure_tokens(rows, tokens, known, window, limits).store(folder)
+
+
+@stage(version=2)
+def windows(
+    folder: Path,
+    gates: Sequence[Frames[Measured]],
+    vocabulary: Entry[Any],
+    window: WindowRule,
+    frozen_vocabulary: bool,
+) -> Measured:
+    known = Vocabulary.load(vocabulary.folder)
+    return measure_windows(gates, known, window, frozen=frozen_vocabulary)

@@ -1,0 +1,253 @@
+"""A task's profile: its cohort over all partitions, and how like the training data it is.
+
+It adds up what earlier stages have counted, and judges nothing.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from ehrpipe.cohort.follow_up import FollowUpRule
+from ehrpipe.cohort.labelling import LabelFacts
+from ehrpipe.cohort.worklist import Shortlist
+from ehrpipe.config.convert import to_tree
+from ehrpipe.config.mapping import Source
+from ehrpipe.config.settings import Config, SplitSettings
+from ehrpipe.config.task import Task
+from ehrpipe.engine.stage import stage
+from ehrpipe.model.training_profile import TrainingProfile
+from ehrpipe.registry.scoring_setup import TRAINING_PROFILE
+from ehrpipe.sources.reading import ReadFacts
+from ehrpipe.store.entries import Entry, digest_of
+from ehrpipe.store.frames import Frames, read_frame, scan_frame
+from ehrpipe.tables.ingest import IngestFacts
+from ehrpipe.tables.ledger import with_cohort_table
+from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.validation import cohort_checks, leaks, like_training, row_checks
+from ehrpipe.validation.checks import Measure, Measured
+from ehrpipe.validation.drift import COHORT_TABLE, SNAPSHOT, Snapshot
+from ehrpipe.validation.feeds import Feeds, feed_measures
+from ehrpipe.validation.row_checks import totals
+from ehrpipe.validation.task_codes import task_code_measures, unmatched_values
+
+_SHIFTED_FROM_YEAR = 2090
+
+
+@dataclass(frozen=True)
+class Built:
+    """What was made of a delivery for a task, stored or in memory. A list goes by partition."""
+
+    reads: Mapping[str, Frames[ReadFacts]]
+    ingests: Sequence[Frames[IngestFacts]]
+    cohort_tables: Sequence[Frames[Any]]  # none, unless the task has such a table
+    tokens: Sequence[Frames[Any]]
+    labels: Sequence[Frames[LabelFacts]]
+    follow_up: FollowUpRule
+    shortlist: Shortlist | None  # for a worklist
+
+
+@dataclass(frozen=True)
+class Counted:
+    """What the earlier stages that measure have found."""
+
+    ledger: Frames[Measured]
+    feeds: Frames[Feeds]
+    gates: Sequence[Frames[Measured]]
+    audits: Sequence[Frames[Measured]]
+
+
+@dataclass(frozen=True)
+class Design:
+    """The settings that the profile reads."""
+
+    source: Source
+    task: Task
+    splits: SplitSettings
+    preset: str | None
+
+    @classmethod
+    def of(cls, config: Config) -> "Design":
+        return cls(config.source, config.task, config.splits, config.preset)
+
+
+def _all_results(ingested: Sequence[Frames[Any]]) -> list[pl.LazyFrame]:
+    """Every row that a task's codes can match."""
+    names = ("events", "unrolled", "traits", "withheld")
+    rows = [scan_frame(entry, name) for entry in ingested for name in names]
+    return rows + [scan_frame(e, "withheld").with_columns(code="source_code") for e in ingested]
+
+
+def _landmarks(audits: Sequence[Frames[Measured]]) -> pl.DataFrame:
+    """`subject` counts from 0 in each partition, and is made unique here."""
+    subject = pl.col("subject").cast(pl.Int64) * len(audits)
+    return pl.concat(
+        read_frame(part, "landmarks").with_columns(subject + n) for n, part in enumerate(audits)
+    )
+
+
+def _has_shifted_dates(preset: str | None, ingested: Sequence[Frames[Any]]) -> bool:
+    """These sources move each subject's dates, which also shows in years that are yet to come."""
+    ends = pl.concat(scan_frame(entry, "visits", "end") for entry in ingested)
+    typical_year = ends.select(pl.col("end").dt.year().median()).collect().item() or 0
+    return (preset or "").startswith(("mimic", "eicu")) or typical_year >= _SHIFTED_FROM_YEAR
+
+
+def _cohort_table_measures(built: Built, source: Source) -> Measured:
+    """The task's own table, which joins the delivery's ledger here."""
+    listed = sum(len(read_frame(part, "cohort_table")) > 0 for part in built.cohort_tables)
+    contract = Measure("contract:cohort_table", 0, listed)  # a broken one stops its stage
+    if not built.cohort_tables:
+        return Measured.of([contract])
+    pairs = zip(built.ingests, built.cohort_tables, strict=True)
+    counts = [with_cohort_table(rows.facts.counts, own.facts.counts) for rows, own in pairs]
+    reads = {name: vars(table.facts) for name, table in built.reads.items()}
+    ledger = row_checks.build_ledger(reads, counts)
+    measures = row_checks.table_measures([COHORT_TABLE], ledger, source, reads, counts)
+    rows = row_checks.count_rows_once(ledger, counts)
+    return Measured.of([contract, *measures], ledger=ledger, rows=rows)
+
+
+def _outcome_measures(
+    built: Built,
+    counted: Counted,
+    task: Task,
+    by_outcome: Sequence[pl.DataFrame],
+    known: Vocabulary,
+) -> Iterator[Measure]:
+    """Whether the labels are sound, and whether anything gives them away."""
+    labelled = [part.facts.counts for part in built.labels]
+    codes = read_frame(counted.ledger, "codes")
+    commonest = codes.sort("rows", descending=True, maintain_order=True)["code"].first()
+    deaths = sum(part.facts.counts["deaths_recorded"] for part in built.ingests)
+    yield cohort_checks.outcomes_found(task, labelled, by_outcome, str(commonest or ""), deaths)
+    yield from cohort_checks.exclusion_measures(task, labelled)
+    yield from cohort_checks.follow_up_measures(task, built.follow_up, labelled)
+    usage = totals(counted.audits, "usage", "outcome", "code_id")
+    yield from leaks.audit_outcomes(task.outcome_names, by_outcome, usage, known.codes)
+    traits = totals(counted.audits, "trait_usage", *leaks.TRAIT_KEY)
+    yield leaks.leaking_traits(traits, by_outcome, known.traits)
+
+
+def _each_outcome(
+    built: Built, task: Task, by_outcome: Sequence[pl.DataFrame]
+) -> list[dict[str, Any]]:
+    """With one outcome, its exclusions are the last steps of the whole cohort's attrition."""
+    return [
+        {
+            "name": name,
+            "attrition": cohort_checks.total_attrition(
+                part.facts.counts["outcome_attrition"].get(name, ()) for part in built.labels
+            ),
+            "cohort": cohort_checks.cohort_table(rows, [rows]),
+            "incidence": cohort_checks.incidence_curves(rows, max(task.horizons_days), causes),
+        }
+        for name, causes, rows in zip(
+            task.outcome_names, task.outcome_causes, by_outcome, strict=True
+        )
+    ]
+
+
+def _delivery_counts(
+    built: Built, counted: Counted, design: Design, landmarks: pl.DataFrame
+) -> like_training.DeliveryCounts:
+    tables, summary = totals(counted.gates, "block_counts", "block"), counted.ledger.facts.summary
+    blocks, events = counted.feeds.facts.blocks, design.source.events
+    at_visit_ends, shortlist = design.task.landmarks.kind == "visit_end", built.shortlist
+    is_backdated = shortlist and not shortlist.is_now
+    scored = landmarks["subject"].n_unique()
+    counts = like_training.DeliveryCounts(
+        subjects=summary["subjects"],
+        visits=summary["visits"],
+        kept_rows={name: summary["ledger"][name]["kept"] for name in blocks if events[name].input},
+        static=[name for name in blocks if events[name].static],
+        tables={blocks[row["block"]]: row for row in tables.rows(named=True)},
+        tails=totals(counted.gates, "tails", "code"),
+        units=totals(built.ingests, "units", "code", "unit"),
+        scored_subjects=scored if shortlist or not at_visit_ends else None,
+        by_history=[name for name in blocks if is_backdated or not events[name].time],
+    )
+    return counts if at_visit_ends else counts.per(len(landmarks))
+
+
+def measure_study(
+    built: Built, counted: Counted, design: Design, known: Vocabulary, usual: TrainingProfile | None
+) -> tuple[Measured, TrainingProfile | None]:
+    """The delivery is held against a model's `usual` profile, or else gives one of its own."""
+    source, task, splits, preset = design.source, design.task, design.splits, design.preset
+    scoring, ingested = built.follow_up.rule == "unknown", built.ingests
+    attrition = cohort_checks.total_attrition(
+        part.facts.counts["attrition"] for part in built.labels
+    )
+    landmarks = _landmarks(counted.audits)
+    by_outcome = [
+        cohort_checks.at_risk_of(landmarks, task, n) for n in range(len(task.outcome_names))
+    ]
+    table = cohort_checks.cohort_table(landmarks, by_outcome)
+    listed = _cohort_table_measures(built, source)
+    summary = listed.summary | {
+        "attrition": attrition,
+        "landmarks": table["all"]["landmarks"],
+        "outcomes": table["all"]["outcomes"],
+    }
+    reads = {name: vars(read.facts) for name, read in built.reads.items()}
+    measures = [
+        *listed.found,
+        cohort_checks.empty_cohort(attrition),
+        *task_code_measures(task, _all_results(ingested), scoring=scoring, trained=bool(usual)),
+        *cohort_checks.timing_measures(task, reads),
+    ]
+    if not scoring:
+        measures += _outcome_measures(built, counted, task, by_outcome, known)
+        summary |= {"cohort": table, "by_outcome": _each_outcome(built, task, by_outcome)}
+
+    rates, feeds = (
+        _delivery_counts(built, counted, design, landmarks),
+        counted.feeds.facts.seen_by(task),
+    )
+    if usual:
+        measures += feed_measures(
+            feeds, usual.feeds, source, task, built.shortlist, needs_outcomes=not scoring
+        )
+        measures += like_training.familiarity_measures(usual, rates, list(source.events))
+        return Measured.of(measures, **summary), None
+    shifted = splits.cut is not None and _has_shifted_dates(preset, ingested)
+    named = [scan_frame(part, name) for part in ingested for name in ("subjects", "stays")]
+    measures += cohort_checks.split_measures(task, splits, table, by_outcome, shifted_dates=shifted)
+    measures += unmatched_values(source, task, splits, preset, named)
+    own = replace(like_training.training_profile(rates, known), feeds=feeds.profile(source))
+    return Measured.of(measures, **summary), own
+
+
+def snapshot(ledger: Frames[Measured], studied: Measured, design: Design) -> Snapshot:
+    """The delivery, as drift compares it with the next."""
+    summary = ledger.facts.summary | studied.summary
+    return {
+        "landmarks": summary["landmarks"],
+        "outcomes": summary["outcomes"],
+        "rows": {
+            name: summary["ledger"].get(name, {}).get("read", 0) for name in design.source.tables
+        },
+        "codes": dict(read_frame(ledger, "codes").rows()),
+        "task": digest_of(to_tree(design.task)),
+    }
+
+
+@stage(version=9)
+def profile(
+    folder: Path,
+    results: Built,
+    counts: Counted,
+    settings: Design,
+    vocabulary: Entry[Any],
+    model_profile: TrainingProfile | None,
+) -> Measured:
+    known = Vocabulary.load(vocabulary.folder)
+    measured, own = measure_study(results, counts, settings, known, model_profile)
+    if own:
+        (folder / TRAINING_PROFILE).write_text(json.dumps(asdict(own)), encoding="utf-8")
+    (folder / SNAPSHOT).write_text(json.dumps(snapshot(counts.ledger, measured, settings)), "utf-8")
+    return measured
