@@ -4,28 +4,25 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Statistic, bootstrap
-from ehrpipe.evaluation.evaluate import score_risks, verdict_of
-from ehrpipe.evaluation.landmarks import Landmarks
-from ehrpipe.evaluation.metrics import shortfall
+from ehrpipe.evaluation.metrics import score_group, shortfall, verdict_of
 from ehrpipe.evaluation.outcomes import (
     Flags,
     Floats,
     Integers,
     Outcomes,
     censoring_weights,
+    count_subjects,
     weighted_sums,
 )
-from ehrpipe.evaluation.proportions import count_subjects
 from ehrpipe.evaluation.ranking import weighted_auc
+from ehrpipe.facts import ComparedScore, Group
 
 MOST_VALUES = 30
 OTHER_VALUES, NOT_RECORDED = "(other values)", "(not recorded)"
-SCORE_FIGURES = ("model_auc", "auc", "auc_difference", "model_brier", "brier", "brier_difference")
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _USUAL_PLACEHOLDER = re.compile(r"-1|-?(9+|9+[678]|7{2,}|8{2,})(\.9+)?")
@@ -56,17 +53,14 @@ def _subgroups(attribute: Attribute, subject: Integers) -> Iterator[tuple[str, F
 
 
 def by_attribute(
-    attribute: Attribute, landmarks: Landmarks, known: Outcomes, risk: Floats, seed: int
-) -> list[dict[str, Any]]:
-    """Each has the shape of the groups by sex and age, and its own censoring weights."""
+    attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats, seed: int
+) -> list[Group]:
     return [
         {
-            "name": name,
-            "landmarks": int(rows.sum()),
-            "subjects": count_subjects(landmarks.person, rows),
-            **score_risks(landmarks[rows], known[rows], risk[rows], {}, seed)[0],
+            **score_group(name, rows, risk, known, subject, seed),
+            "subjects": count_subjects(subject, rows),
         }
-        for name, rows in _subgroups(attribute, landmarks.person)
+        for name, rows in _subgroups(attribute, subject)
         if rows.any()
     ]
 
@@ -119,7 +113,7 @@ def _paired(risk: Floats, score: Floats, known: Outcomes, is_probability: bool) 
 
 def against_score(
     attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats, seed: int
-) -> dict[str, Any]:
+) -> ComparedScore:
     """The model and the score, both on the landmarks that have the score."""
     score = read_score(attribute)
     placeholders = find_placeholders(score)
@@ -148,6 +142,11 @@ def against_score(
         "placeholders": [f"{value:.15g}" for value in placeholders],
         "unreadable": int((~rows & ~is_missing).sum()),
         "note": note,
-        **{name: found.get(name) for name in SCORE_FIGURES},
+        "model_auc": found.get("model_auc"),
+        "auc": found.get("auc"),
+        "auc_difference": found.get("auc_difference"),
+        "model_brier": found.get("model_brier"),
+        "brier": found.get("brier"),
+        "brier_difference": found.get("brier_difference"),
         "verdict": None if note else verdict_of(found["auc_difference"]),
     }

@@ -79,3 +79,17 @@ def _estimate(value: float, deviations: Floats) -> Estimate | None:
         return None
     # Ten decimals drop the float noise that would put an exact 0.5 outside its own interval.
     return Estimate(value=round(value, 10), low=round(float(low), 10), high=round(float(high), 10))
+
+
+def as_share(estimate: Estimate | None, subjects: int) -> Estimate | None:
+    """Keeps an interval within 0 and 1.
+
+    Where none or all of the subjects count, so do they in every resample, which would claim
+    certainty. The exact binomial limit stands in.
+    """
+    if estimate is None:
+        return None
+    value, reach = abs(estimate["value"]), 1 - 0.025 ** (1 / max(subjects, 1))
+    low = 1 - reach if value == 1 else max(estimate["low"], 0.0)
+    high = reach if value == 0 else min(estimate["high"], 1.0)
+    return Estimate(value=value, low=round(low, 10), high=round(high, 10))

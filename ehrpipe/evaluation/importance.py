@@ -6,29 +6,24 @@ same for every kind of model, where scoring each record again without each code 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
 
 import numpy as np
 
-from ehrpipe.evaluation.bootstrap import Estimate
-from ehrpipe.evaluation.calibration_measures import logit
-from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
-from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
-from ehrpipe.evaluation.proportions import count_subjects
-from ehrpipe.evaluation.risk_groups import observed_curve
+from ehrpipe.evaluation.decisions import observed_curve
+from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, logit
+from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes, count_subjects
+from ehrpipe.facts import Estimate, Importance, ImportantTerm, Side, TermKind
 
 MOST_TERMS = 12
 LEAST_GAIN = 0.002  # of the variance of the log odds, for a term to be worth a line
 _NORMAL_QUANTILE = 1.959964
-
-Kind = Literal["presence", "latest visit", "value"]
 
 
 @dataclass(frozen=True)
 class Term:
     code: str
     description: str | None
-    kind: Kind
+    kind: TermKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +74,7 @@ def _odds_ratios(
     return [Estimate(value=value, low=low, high=high) for value, low, high in ends], residuals
 
 
-def _observed(rows: Flags, known: Outcomes, subject: Integers, seed: int) -> dict[str, Any]:
+def _observed(rows: Flags, known: Outcomes, subject: Integers, seed: int) -> Side:
     (risk,) = observed_curve(known[rows], subject[rows], np.array([known.horizon_days]), seed)
     return {
         "landmarks": int(rows.sum()),
@@ -91,8 +86,7 @@ def _observed(rows: Flags, known: Outcomes, subject: Integers, seed: int) -> dic
 
 def importance(
     inputs: Inputs, risk: Floats, known: Outcomes, subject: Integers, seed: int
-) -> dict[str, Any]:
-    """`explained` is the share of the variance of the log odds that the formula accounts for."""
+) -> Importance:
     usable = [
         number
         for number, values in enumerate(inputs.values.T)
@@ -110,13 +104,22 @@ def importance(
     target = beyond_background(log_odds)
     chosen = _forward_selection(columns.copy(), target, max(LEAST_GAIN * variation, 1e-9))
     ratios, residuals = _odds_ratios(columns[:, chosen], target, subject)
-    terms = []
+    terms: list[ImportantTerm] = []
     for number, odds_ratio in zip((usable[place] for place in chosen), ratios, strict=True):
         above, below = (
             _observed(side, known, subject, seed) for side in _sides(inputs.values[:, number])
         )
-        found = {"odds_ratio": odds_ratio, "with": above, "without": below}
-        terms.append(vars(inputs.terms[number]) | found)
+        term = inputs.terms[number]
+        terms.append(
+            {
+                "code": term.code,
+                "description": term.description,
+                "kind": term.kind,
+                "odds_ratio": odds_ratio,
+                "with": above,
+                "without": below,
+            }
+        )
     return {
         "horizon_days": int(known.horizon_days),
         "landmarks": len(risk),

@@ -66,6 +66,10 @@ def censoring_weights(outcomes: Outcomes, counts: Floats) -> Floats:
     return weights
 
 
+def count_subjects(subject: Integers, rows: Flags) -> int:
+    return len(np.unique(subject[rows]))
+
+
 def columns(matrix: Floats, which: Flags | Integers) -> Floats:
     """`matrix[:, which]`, but row-major, which makes every later pass several times quicker."""
     return matrix.take(np.flatnonzero(which) if which.dtype == bool else which, axis=1)

@@ -13,11 +13,10 @@ from ehrpipe.model.reach import refuse_unreached
 from ehrpipe.registry import history
 from ehrpipe.registry.scoring_setup import scoring_setup
 from ehrpipe.registry.transfer import Start
+from ehrpipe.results.held_out import EvaluateFacts, evaluate
 from ehrpipe.stages import (
     blend,
-    decisions,
     earlier,
-    evaluate,
     fit,
     freeze,
     score,
@@ -30,7 +29,7 @@ from ehrpipe.store.training_data import TrainingData, training_data
 if TYPE_CHECKING:
     pass
 
-MODEL_STAGES = ("earlier", "train", "fit", "blend", "freeze", "predict", "evaluate", "decisions")
+MODEL_STAGES = ("earlier", "train", "fit", "blend", "freeze", "predict", "evaluate")
 WITH_SPLITS = score.Wanted(("subject_id", "prediction_time", "split"))
 
 
@@ -38,7 +37,7 @@ WITH_SPLITS = score.Wanted(("subject_id", "prediction_time", "split"))
 class Training:
     model: Entry[blend.BlendFacts]
     frozen: Entry[None]
-    evaluation: Entry[evaluate.EvaluateFacts]
+    evaluation: Entry[EvaluateFacts]
     left_out: dict[str, str]  # why a family could not be fitted here
 
 
@@ -106,6 +105,5 @@ def training(run: Executor, prepared: Record, start: Start) -> Training:
     compared = models if config.evaluation.baselines else members
     # BEHRT has its linear path only in the blend's folder.
     compared = {name: model if name == "behrt" else entry for name, entry in compared.items()}
-    evaluation = run.one(evaluate.evaluate(data, predictions, compared, left_out, seed, device))
-    job = decisions.decisions(data, predictions, evaluation, texts, config.evaluation, seed)
+    job = evaluate(data, predictions, compared, left_out, texts, config.evaluation, seed, device)
     return Training(model, frozen, run.one(job), left_out)

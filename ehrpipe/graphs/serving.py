@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested
+from ehrpipe.facts import Metrics
 from ehrpipe.graphs.learning import WITH_SPLITS, scores
 from ehrpipe.model.archive import list_files
 from ehrpipe.registry import history
 from ehrpipe.registry.seen_landmarks import learnt_from
+from ehrpipe.results.held_out import evaluate
 from ehrpipe.stages import (
     compare,
-    decisions,
-    evaluate,
     freeze,
-    periods,
     recalibrate,
     score,
 )
@@ -110,14 +109,14 @@ def scoring_with_outcomes(
     return Labelled(model, data, risks, seen)
 
 
-def evaluating(run: Executor, plan: "Plan", labelled: Labelled) -> dict[str, Any]:
+def evaluating(run: Executor, plan: "Plan", labelled: Labelled) -> Metrics:
     """What is new to the model is `held_out` here, so training's own evaluation serves."""
     data, risks, training = labelled.data, labelled.predictions, plan.config.training
-    overall = run.one(evaluate.evaluate(data, risks, {}, {}, training.seed, training.device))
-    by_period = run.one(periods.periods(data, risks, overall, training.seed))
     assert plan.model
     texts, settings = plan.model.setup.descriptions, plan.config.evaluation
-    job = decisions.decisions(data, risks, by_period, texts, settings, training.seed)
+    job = evaluate(
+        data, risks, {}, {}, texts, settings, training.seed, training.device, by_period=True
+    )
     return run.one(job).facts.metrics
 
 

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ehrpipe.engine.stage import stage
-from ehrpipe.evaluation.landmarks import read_landmarks
+from ehrpipe.evaluation.landmarks import predicted_risks, read_landmarks
 from ehrpipe.model.fit_site_rates import fit_outcome
-from ehrpipe.stages.evaluate import predicted_risks
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.training_data import TrainingData
 

@@ -38,7 +38,6 @@ STAGES = [
     "freeze",
     "predict",
     "evaluate",
-    "decisions",
 ]
 SETTINGS = [argument for override in QUICK_MODEL for argument in ("--set", override)]
 

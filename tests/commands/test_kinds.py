@@ -45,7 +45,7 @@ def test_a_blend_is_the_mean_of_its_members_and_the_report_shows_them_all(out):
     model, horizon = summary["model"], summary["metrics"]["horizons"]["365"]
     assert model["members"] == model["in_use"] == ["behrt", "linear", "boosted"]
     assert [member["name"] for member in horizon["members"]] == model["members"]
-    assert len(horizon["baselines"]) == 3
+    assert len(horizon["baselines"]) == 2
     assert model["reason"] in Page((out / "report.html").read_text()).sections["verdict"]
 
     scorer, shard, visits = Scorer(out / model["folder"]), first_shard(out), np.arange(20)

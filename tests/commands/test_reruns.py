@@ -14,7 +14,7 @@ from tests.deliveries import QUICK_MODEL, copy_tables, edit_table, refused, run,
 
 pytestmark = pytest.mark.slow
 
-MODEL = {"train", "blend", "freeze", "predict", "evaluate", "decisions"}
+MODEL = {"train", "blend", "freeze", "predict", "evaluate"}
 
 
 def ran(result):

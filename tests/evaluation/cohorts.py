@@ -4,6 +4,9 @@ import numpy as np
 
 from ehrpipe.evaluation.landmarks import Landmarks
 
+METRICS = ("concordance", "auc", "brier", "brier_skill", "observed_expected", "calibration_slope")
+COMPARISONS = ("auc", "brier", "observed_expected", "auc_difference", "brier_difference")
+
 
 def landmarks_of(duration_days, event, subject=None, **columns):
     """`duration_days` and `event` are (landmarks,) or (landmarks, outcomes)."""

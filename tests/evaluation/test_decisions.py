@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from ehrpipe.evaluation import attributes, thresholds
+from ehrpipe.evaluation import attributes, decisions
 from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute, read_score
+from ehrpipe.evaluation.decisions import observed_curve, risk_groups
 from ehrpipe.evaluation.importance import Inputs, Term, importance
 from ehrpipe.evaluation.outcomes import Outcomes
-from ehrpipe.evaluation.risk_groups import observed_curve, risk_groups
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of
 
 HORIZON = 300
@@ -77,7 +77,7 @@ def test_each_threshold_agrees_with_a_weighted_table_of_alerts_and_outcomes(coho
     landmarks, known, risk = cohort
     cuts, rows = [0.1, float(np.sort(risk)[200]), 0.5], weighted(known)
     for cut, found in zip(
-        cuts, thresholds.at_thresholds(risk, known, landmarks.subject, cuts, 0), strict=True
+        cuts, decisions.at_thresholds(risk, known, landmarks.subject, cuts, 0), strict=True
     ):
         table = dict.fromkeys([(a, b) for a in (True, False) for b in (True, False)], 0)
         for value, (is_case, weight) in zip(risk.tolist(), rows, strict=True):
@@ -99,7 +99,7 @@ def test_each_threshold_agrees_with_a_weighted_table_of_alerts_and_outcomes(coho
 def test_under_censoring_and_a_competing_event_the_true_predictive_value_is_recovered():
     landmarks, risks = draw_landmarks(8000, seed=1)
     risk, known = risks[:, 0, 0], landmarks.outcomes(0, 365)
-    (found,) = thresholds.at_thresholds(risk, known, landmarks.subject, [0.3], 0)
+    (found,) = decisions.at_thresholds(risk, known, landmarks.subject, [0.3], 0)
     truth = risk[risk >= 0.3].mean()
     assert found["ppv"]["low"] < truth < found["ppv"]["high"]
     assert found["events"] / found["alerts"] < found["ppv"]["low"]  # the plain count is too low
@@ -109,7 +109,7 @@ def test_without_censoring_intervals_are_about_as_wide_as_binomial_ones():
     rng = np.random.default_rng(0)
     risk = rng.random(1000)
     known = Outcomes(np.full(1000, 5.0), (rng.random(1000) < risk).astype(int), 5)
-    (found,) = thresholds.at_thresholds(risk, known, np.arange(1000), [0.5], 0)
+    (found,) = decisions.at_thresholds(risk, known, np.arange(1000), [0.5], 0)
     (observed,) = observed_curve(known, np.arange(1000), np.array([5.0]), 0)
     for share, n in ((found["ppv"], found["alerts"]), (observed, 1000)):
         width = 2 * 1.96 * math.sqrt(share["value"] * (1 - share["value"]) / n)
@@ -118,7 +118,7 @@ def test_without_censoring_intervals_are_about_as_wide_as_binomial_ones():
 
 def test_a_share_of_none_or_all_is_not_claimed_to_be_certain(cohort):
     landmarks, known, risk = cohort
-    everyone, nobody = thresholds.at_thresholds(risk, known, landmarks.subject, [1e-4, 0.99], 0)
+    everyone, nobody = decisions.at_thresholds(risk, known, landmarks.subject, [1e-4, 0.99], 0)
     cases = len(set(landmarks.subject[known.is_case]))
     assert everyone["sensitivity"]["low"] == pytest.approx(0.025 ** (1 / cases))
     assert nobody["sensitivity"]["high"] == pytest.approx(1 - 0.025 ** (1 / cases))
@@ -128,15 +128,15 @@ def test_a_share_of_none_or_all_is_not_claimed_to_be_certain(cohort):
 @pytest.mark.parametrize("scale", [1, 0.001])
 def test_default_thresholds_part_the_landmarks_however_rare_the_outcome(cohort, scale):
     risk = cohort[2] * scale
-    chosen = thresholds.default_thresholds(risk)
+    chosen = decisions.default_thresholds(risk)
     assert len(chosen) >= 3 and all(0 < (risk >= cut).mean() < 0.7 for cut in chosen)
-    assert (risk > thresholds.curve_thresholds(risk)[-1]).mean() < 0.1
+    assert (risk > decisions.curve_thresholds(risk)[-1]).mean() < 0.1
 
 
 @pytest.mark.parametrize("risk", [0.0, 1.0])
 def test_thresholds_stay_between_0_and_1(risk):
     risks = np.full(50, risk)
-    chosen = [*thresholds.default_thresholds(risks), *thresholds.curve_thresholds(risks)]
+    chosen = [*decisions.default_thresholds(risks), *decisions.curve_thresholds(risks)]
     assert all(0 < cut < 1 for cut in chosen)
 
 
@@ -163,7 +163,7 @@ def test_where_all_follow_up_ends_early_the_curves_end_too_and_miss_no_outcome()
 def test_a_subgroup_is_scored_on_its_own_landmarks_and_none_is_lost(cohort):
     landmarks, known, risk = cohort
     cells = ["B"] * 140 + ["A"] * 140 + [None] * 18 + ["one subject's"] * 2
-    groups = by_attribute(attribute(cells), landmarks, known, risk, 0)
+    groups = by_attribute(attribute(cells), known, landmarks.subject, risk, 0)
     sizes = {group["name"]: group["landmarks"] for group in groups}
     assert sizes == {"A": 140, "B": 140, "(other values)": 2, "(not recorded)": 18}
     first = np.arange(140)
@@ -172,7 +172,9 @@ def test_a_subgroup_is_scored_on_its_own_landmarks_and_none_is_lost(cohort):
 
 def test_only_the_commonest_values_of_an_attribute_are_named(cohort, monkeypatch):
     monkeypatch.setattr(attributes, "MOST_VALUES", 1)
-    groups = by_attribute(attribute(["z"] * 200 + ["a", "b"] * 50), *cohort, 0)
+    landmarks, known, risk = cohort
+    cells = ["z"] * 200 + ["a", "b"] * 50
+    groups = by_attribute(attribute(cells), known, landmarks.subject, risk, 0)
     assert [group["name"] for group in groups] == ["z", "(other values)"]
 
 

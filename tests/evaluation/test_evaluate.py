@@ -5,10 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from ehrpipe.evaluation.evaluate import Rival, evaluate
-from ehrpipe.evaluation.metrics import COMPARISONS, METRICS
+from ehrpipe.evaluation.horizons import Rival, measure
 from ehrpipe.tensors.labels import NOT_AT_RISK
-from tests.evaluation.cohorts import draw_landmarks, landmarks_of
+from tests.evaluation.cohorts import COMPARISONS, METRICS, draw_landmarks, landmarks_of
 
 LANDMARKS, TRUTH = draw_landmarks(3_000)
 NOISE = np.random.default_rng(1).uniform(0.85, 1.15, TRUTH.shape)
@@ -21,11 +20,11 @@ def result():
         Rival("boosted", "members", None, "Left out."),
         Rival("constant", "baselines", np.full_like(TRUTH, 0.3)),
     ]
-    return evaluate(LANDMARKS, TRUTH, ["stroke"], [365], rivals)
+    return measure(LANDMARKS, TRUTH, ["stroke"], [365], rivals)
 
 
 def year(landmarks, risks, *rivals, seed=0):
-    found = evaluate(landmarks, np.reshape(risks, (-1, 1, 1)), ["stroke"], [365], rivals, seed)
+    found = measure(landmarks, np.reshape(risks, (-1, 1, 1)), ["stroke"], [365], rivals, seed)
     return json.loads(json.dumps(found, allow_nan=False))["horizons"]["365"]
 
 
@@ -89,16 +88,16 @@ def test_each_outcome_is_scored_on_the_landmarks_that_are_at_risk_of_it():
         np.hstack([some.event, np.where(at_risk[:, None], some.event, NOT_AT_RISK)]),
         some.subject,
     )
-    found = evaluate(both, np.hstack([1 - TRUTH[:600], TRUTH[:600]]), ["a", "b"], [365])["outcomes"]
+    found = measure(both, np.hstack([1 - TRUTH[:600], TRUTH[:600]]), ["a", "b"], [365])["outcomes"]
     assert (found["a"]["landmarks"], found["b"]["landmarks"]) == (600, 400)
     assert found["a"]["horizons"]["365"]["auc"]["high"] < 0.5
     assert found["b"]["horizons"]["365"]["auc"] == year(some[at_risk], TRUTH[:600][at_risk])["auc"]
 
 
-def test_importing_needs_only_numpy_and_pyarrow():
+def test_importing_needs_only_numpy_scipy_and_pyarrow():
     script = (
-        "import sys, ehrpipe.evaluation.evaluate;"
-        "print({'lightgbm', 'scipy', 'polars', 'pandas', 'torch'} & set(sys.modules))"
+        "import sys, ehrpipe.evaluation.horizons;"
+        "print({'lightgbm', 'polars', 'pandas', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
@@ -142,4 +141,4 @@ def test_certain_risks_are_scored():
 
 def test_risks_must_match_the_labels():
     with pytest.raises(ValueError, match="shape"):
-        evaluate(LANDMARKS, TRUTH[:1], ["stroke"], [365])
+        measure(LANDMARKS, TRUTH[:1], ["stroke"], [365])

@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from scipy.special import expit
 
 from ehrpipe.config.task import Landmarks, Outcome, Task
 from ehrpipe.errors import DataError
 from ehrpipe.evaluation.attributes import Attribute, against_score, find_placeholders
-from ehrpipe.evaluation.calibration_measures import expit, fit_lines
-from ehrpipe.evaluation.evaluate import evaluate
+from ehrpipe.evaluation.horizons import measure
+from ehrpipe.evaluation.metrics import fit_lines
 from ehrpipe.model.composites import contained_outcomes, raised_to_parts
 from ehrpipe.model.reach import reach_days, refuse_unreached
 from ehrpipe.report.decision_figures import decision_curve
@@ -134,7 +135,7 @@ def test_a_patients_repeated_stays_do_not_narrow_an_interval():
     rows = np.arange(200).repeat(4)
     stays = replace(landmarks[rows], subject=np.arange(800))
     once, often = (
-        evaluate(own, risk, ["death"], [365])["horizons"]["365"]["auc"]
+        measure(own, risk, ["death"], [365])["horizons"]["365"]["auc"]
         for own, risk in ((landmarks, risks), (stays, risks[rows]))
     )
     assert often == pytest.approx(once)

@@ -9,17 +9,14 @@ import numpy as np
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.settings import ModelSettings
-from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute
-from ehrpipe.evaluation.evaluate import evaluate
-from ehrpipe.evaluation.importance import Inputs, Term, importance
-from ehrpipe.evaluation.metrics import METRICS
-from ehrpipe.evaluation.risk_groups import risk_groups
-from ehrpipe.evaluation.thresholds import at_thresholds, curve_thresholds
+from ehrpipe.evaluation.attributes import Attribute
+from ehrpipe.evaluation.horizons import Extras, measure
+from ehrpipe.evaluation.importance import Inputs, Term
 from ehrpipe.report.markdown import ledger_markdown, metrics_markdown, verdict_markdown
 from ehrpipe.report.page import render_report
 from ehrpipe.results.summary import Summary
 from ehrpipe.validation.checks import Measure, as_check
-from tests.evaluation.cohorts import draw_landmarks
+from tests.evaluation.cohorts import METRICS, draw_landmarks
 
 
 def check(name: str, status: str, failed: int, total: int, detail: str = "") -> dict[str, Any]:
@@ -168,25 +165,14 @@ def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
 def _measured() -> dict[str, Any]:
     """Real results, on 600 landmarks with a known risk."""
     landmarks, risks = draw_landmarks(600)
-    known, subject, risk = landmarks.outcomes(0, 365), landmarks.subject, risks[:, 0, 0]
-    metrics = evaluate(landmarks, risks, ["death"], [365])
     site = Attribute(
         "site", ["<i>North", "South", "Tiny clinic"], np.repeat([0, 1, 2], [300, 294, 6])
     )
     age = Attribute("age score", list(map(str, range(100))), landmarks.age_years)
-    metrics["horizons"]["365"] |= {
-        "thresholds": at_thresholds(risk, known, subject, [0.2, 0.99], 0),
-        "decision_curve": at_thresholds(risk, known, subject, curve_thresholds(risk), 0),
-        "subgroups": {"site": by_attribute(site, landmarks, known, risk, 0)},
-        "scores": [against_score(age, known, subject, risk, 0)],
-    }
     term = Term("DX//A41", "<i>Sepsis</i>", "presence")
-    inputs = Inputs([term], 1.0 * (risk[:, None] > 0.3), landmarks.age_years[:, None])
-    metrics["outcomes"]["death"] |= {
-        "risk_groups": risk_groups(risk, known, subject, 0),
-        "importance": importance(inputs, risk, known, subject, 0),
-    }
-    return metrics
+    inputs = Inputs([term], 1.0 * (risks[:, 0] > 0.3), landmarks.age_years[:, None])
+    extras = Extras(lambda _: inputs, [0.2, 0.99], groups=[site], scores=[age])
+    return measure(landmarks, risks, ["death"], [365], extras=extras)
 
 
 def decided(**changes: Any) -> Summary:

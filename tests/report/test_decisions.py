@@ -98,7 +98,7 @@ def test_a_run_and_an_evaluation_report_on_their_own_landmarks(tmp_path):
     asked = {"evaluation.thresholds": [0.2], "evaluation.groups": ["site"], "report.min_count": 11}
     asked |= {"evaluation.compare": ["anchor_age"]}
     again = ehrpipe.train(out, settings=asked)
-    assert [name for name, did in again.summary["stages"].items() if did == "ran"] == ["decisions"]
+    assert [name for name, did in again.summary["stages"].items() if did == "ran"] == ["evaluate"]
     evaluated = ehrpipe.evaluate(data, out, tmp_path / "elsewhere", settings=asked)
     for result, folder in ((again, out), (evaluated, tmp_path / "elsewhere")):
         rows = result.predictions().filter(split="held_out")

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from ehrpipe.evaluation import metrics
 from ehrpipe.report import ledger, performance
 from ehrpipe.report.formatting import share
 from ehrpipe.sources.reasons import FAULTS, NAMES
+from tests.evaluation.cohorts import METRICS
 from tests.report.summaries import (
     check,
     decided,
@@ -111,7 +111,7 @@ def test_the_report_and_the_reader_agree_on_what_a_fault_is() -> None:
 
 
 def test_the_report_shows_every_metric_that_is_measured() -> None:
-    assert {metric.key for metric in performance.METRICS} == set(metrics.METRICS)
+    assert {metric.key for metric in performance.METRICS} == set(METRICS)
 
 
 def test_the_ledger_tells_faults_from_other_rows_and_its_share_leaves_filtered_rows_out() -> None:

@@ -9,7 +9,7 @@ import pytest
 import ehrpipe
 from ehrpipe.commands.inspect import trace
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.evaluation.periods import calendar_periods
+from ehrpipe.evaluation.horizons import calendar_periods
 from tests.deliveries import CASES, MAPPING, ROOT, copy_tables, deliver
 from tests.layouts import write_layout
 from tests.sharing.conftest import LINEAR

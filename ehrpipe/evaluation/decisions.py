@@ -1,17 +1,34 @@
-"""What follows from an alert at some risk: who is alerted, who is found, and the net benefit."""
+"""What a decision rests on: what follows from an alert, and what became of each risk group."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ehrpipe.evaluation.bootstrap import Statistic, bootstrap
-from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
-from ehrpipe.evaluation.outcomes import Floats, Integers, Outcomes, censoring_weights, ratio
-from ehrpipe.evaluation.proportions import as_share, count_subjects, running_sums
+from ehrpipe.evaluation.bootstrap import Statistic, as_share, bootstrap
+from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, group_by_risk
+from ehrpipe.evaluation.outcomes import (
+    Floats,
+    Integers,
+    Outcomes,
+    censoring_weights,
+    columns,
+    count_subjects,
+    ratio,
+    running_sum,
+)
+from ehrpipe.facts import Estimate, RiskGroup, RiskGroups, Threshold
 
 ALERTED_BY_DEFAULT = (0.5, 0.2, 0.1, 0.05, 0.02)
 CURVE_POINTS = 25
+MOST_RISK_GROUPS = 4
+CURVE_STEPS = 60
+# Where all follow-up ends early, as at discharge, so does the curve's axis.
+_SHORTER_SPANS_DAYS = (6, 12, 30, 60, 120, 180, 360, 720, 1800)
+
+
+def _running_sums(weights: Floats, order: Integers, lengths: Integers) -> Floats:
+    """(resamples, lengths): the weight of the first so many landmarks of `order`."""
+    return columns(running_sum(weights, order), lengths)
 
 
 def _round(risk: float) -> float:
@@ -33,7 +50,7 @@ def curve_thresholds(risk: Floats) -> list[float]:
 
 def at_thresholds(
     risk: Floats, known: Outcomes, subject: Integers, thresholds: Sequence[float], seed: int
-) -> list[dict[str, Any]]:
+) -> list[Threshold]:
     """A risk equal to the threshold alerts. An alert before a competing event is a false one."""
     cuts = np.array(thresholds)
     odds = cuts / (1 - cuts)
@@ -47,7 +64,7 @@ def at_thresholds(
             cases, everyone = weights * outcomes.is_case, counts.sum(axis=1, keepdims=True)
             controls = weights - cases
             true, false, alerts = (
-                running_sums(part, order, alerted) for part in (cases, controls, counts)
+                _running_sums(part, order, alerted) for part in (cases, controls, counts)
             )
             all_true, all_false = (part.sum(axis=1, keepdims=True) for part in (cases, controls))
             by_threshold = {
@@ -69,7 +86,8 @@ def at_thresholds(
     found = bootstrap(statistic_of, subject, known.is_case, np.random.default_rng(seed))
     subject = np.unique(subject, return_inverse=True)[1]
     cases, others = (count_subjects(subject, rows) for rows in (known.is_case, ~known.is_case))
-    everyone, results = int(subject.max()) + 1, []
+    everyone = int(subject.max()) + 1
+    results: list[Threshold] = []
     for number, threshold in enumerate(thresholds):
         alerts = risk >= threshold
         alerted = count_subjects(subject, alerts)
@@ -88,3 +106,48 @@ def at_thresholds(
             }
         )
     return results
+
+
+def observed_curve(
+    known: Outcomes, subject: Integers, days: Floats, seed: int
+) -> list[Estimate | None]:
+    """The Aalen-Johansen risk by each of `days`, none of which lies past the horizon."""
+
+    def statistic_of(rows: Integers) -> Statistic:
+        outcomes = known[rows]
+        cases = np.flatnonzero(outcomes.is_case)
+        order = cases[np.argsort(outcomes.duration_days[cases])]
+        so_far = np.searchsorted(outcomes.duration_days[order], days, side="right")
+
+        def statistic(counts: Floats) -> dict[str, Floats]:
+            weights = counts * censoring_weights(outcomes, counts)
+            risks = ratio(_running_sums(weights, order, so_far), counts.sum(axis=1, keepdims=True))
+            return {str(step): risk for step, risk in enumerate(risks.T)}
+
+        return statistic
+
+    found = bootstrap(statistic_of, subject, known.is_case, np.random.default_rng(seed))
+    subjects = len(np.unique(subject))
+    return [as_share(estimate, subjects) for estimate in found.values()]
+
+
+def risk_groups(risk: Floats, known: Outcomes, subject: Integers, seed: int) -> RiskGroups:
+    """Groups of equal size, lowest first. Equal risks share one, and each has its own censoring."""
+    group = group_by_risk(risk, known, MOST_RISK_GROUPS)
+    spans = (span for span in _SHORTER_SPANS_DAYS if span >= known.duration_days.max())
+    days = np.linspace(0, min([known.horizon_days, *spans]), CURVE_STEPS + 1)
+    found: list[RiskGroup] = []
+    for index in np.unique(group):
+        rows = group == index
+        durations = np.sort(known.duration_days[rows])
+        found.append(
+            {
+                "landmarks": len(durations),
+                "subjects": count_subjects(subject, rows),
+                "events": int(known.is_case[rows].sum()),
+                "predicted": float(risk[rows].mean()),
+                "at_risk": (len(durations) - np.searchsorted(durations, days)).tolist(),
+                "observed": observed_curve(known[rows], subject[rows], days, seed),
+            }
+        )
+    return {"horizon_days": int(known.horizon_days), "days": days.tolist(), "groups": found}

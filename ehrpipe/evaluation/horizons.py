@@ -1,0 +1,185 @@
+"""Judges risks against labels, for each outcome and horizon. docs/evaluation.md has the result.
+
+It sees no model: all risks come as arrays of (landmarks, outcomes, horizons).
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute
+from ehrpipe.evaluation.decisions import (
+    at_thresholds,
+    curve_thresholds,
+    default_thresholds,
+    risk_groups,
+)
+from ehrpipe.evaluation.importance import Inputs, importance
+from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.evaluation.metrics import calibration_groups, score_group, score_risks, verdict_of
+from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
+from ehrpipe.facts import ComparedModel, Decisions, Group, Horizon, Metrics, OutcomeMetrics, Size
+from ehrpipe.indices import opens_run
+from ehrpipe.tensors.shards import SEXES
+
+SEX_GROUPS = {"female": "female", "male": "male", "unknown": "unknown sex"}
+AGE_BANDS_YEARS = {0: "age 0-17", 18: "age 18-44", 45: "age 45-64", 65: "age 65-79", 80: "age 80+"}
+MOST_PERIODS = 12
+_LENGTHS_MONTHS = (3, 12, 24, 60, 120, 300, 1200, 12_000)
+SAMPLED_LANDMARKS = 5_000  # bounds the search for what matters most
+
+
+@dataclass(frozen=True, eq=False)
+class Rival:
+    """A model whose risks are compared with those under evaluation, on the same resamples."""
+
+    name: str
+    role: Literal["members", "baselines"]  # the list of the result that it goes in
+    risks: Floats | None  # None if it was left out, and `note` says why
+    note: str | None = None
+
+    def __getitem__(self, index: Any) -> "Rival":
+        return self if self.risks is None else replace(self, risks=self.risks[index])
+
+
+@dataclass(frozen=True, eq=False)
+class Extras:
+    """What the figures behind a decision need, beyond the risks and the labels."""
+
+    inputs_of: Callable[[Landmarks], Inputs]
+    thresholds: Sequence[float] = ()
+    groups: Sequence[Attribute] = ()
+    scores: Sequence[Attribute] = ()
+    times: NDArray[np.datetime64] | None = None  # of prediction; with them come calendar periods
+
+    def __getitem__(self, rows: Flags) -> "Extras":
+        groups, scores = ([each[rows] for each in own] for own in (self.groups, self.scores))
+        times = None if self.times is None else self.times[rows]
+        return replace(self, groups=groups, scores=scores, times=times)
+
+
+def measure(
+    landmarks: Landmarks,
+    risks: Floats,
+    outcomes: Sequence[str],
+    horizons_days: Sequence[int],
+    rivals: Sequence[Rival] = (),
+    seed: int = 0,
+    extras: Extras | None = None,
+) -> Metrics:
+    """Each outcome is scored on the landmarks that are at risk of it."""
+    if risks.shape != (shape := (len(landmarks), len(outcomes), len(horizons_days))):
+        raise ValueError(f"risks has shape {risks.shape}, and the labels need {shape}")
+    by_outcome: dict[str, OutcomeMetrics] = {}
+    for outcome, name in enumerate(outcomes):
+        rows = landmarks.at_risk(outcome)
+        at_risk, own = landmarks[rows], extras and extras[rows]
+        found: OutcomeMetrics = {**_size(at_risk), "horizons": {}}
+        scored = {}
+        for column, days in enumerate(horizons_days):
+            cell, known = (rows, outcome, column), at_risk.outcomes(outcome, days)
+            others = [rival[cell] for rival in rivals]
+            horizon = _horizon(at_risk, known, risks[cell], others, own, seed)
+            found["horizons"][str(days)] = horizon
+            if not horizon["note"]:
+                scored[days] = known, risks[cell]
+        if own and scored:  # the longest horizon that has metrics stands for its outcome
+            (known, risk), subject, some = scored[max(scored)], at_risk.person, _sample(at_risk)
+            inputs = own.inputs_of(at_risk[some])
+            found["risk_groups"] = risk_groups(risk, known, subject, seed)
+            found["importance"] = importance(inputs, risk[some], known[some], subject[some], seed)
+        by_outcome[name] = found
+    first = by_outcome[outcomes[0]]["horizons"]
+    return {**_size(landmarks), "horizons": first, "outcomes": by_outcome}
+
+
+def _size(landmarks: Landmarks) -> Size:
+    return {"landmarks": len(landmarks), "subjects": len(np.unique(landmarks.subject))}
+
+
+def _sample(landmarks: Landmarks) -> Integers:
+    """Evenly spaced in the order of the subjects' hashes, so the partitions play no part."""
+    places = np.linspace(0, len(landmarks) - 1, min(SAMPLED_LANDMARKS, len(landmarks)))
+    return np.sort(np.argsort(landmarks.subject, kind="stable")[places.round().astype(np.int64)])
+
+
+def _horizon(
+    landmarks: Landmarks,
+    known: Outcomes,
+    risk: Floats,
+    rivals: Sequence[Rival],
+    extras: Extras | None,
+    seed: int,
+) -> Horizon:
+    subject = landmarks.person
+    others = {rival.name: rival.risks for rival in rivals if rival.risks is not None}
+    overall, found = score_risks(risk, known, subject, others, seed)
+
+    def compared(rival: Rival) -> ComparedModel:
+        gain = found.get(f"{rival.name}/auc_difference")
+        return {
+            "name": rival.name,
+            "note": overall["note"] or rival.note,
+            "auc": found.get(f"{rival.name}/auc"),
+            "brier": found.get(f"{rival.name}/brier"),
+            "observed_expected": found.get(f"{rival.name}/observed_expected"),
+            "auc_difference": gain,
+            "brier_difference": found.get(f"{rival.name}/brier_difference"),
+            "verdict": verdict_of(gain),
+        }
+
+    def by(groups: Iterable[tuple[str, Flags]]) -> list[Group]:
+        return [
+            score_group(*group, risk, known, subject, seed) for group in groups if group[1].any()
+        ]
+
+    horizon: Horizon = {
+        "days": int(known.horizon_days),
+        **overall,
+        "calibration": [] if overall["note"] else calibration_groups(risk, known),
+        "groups": by(_groups(landmarks)),
+        "members": [compared(rival) for rival in rivals if rival.role == "members"],
+        "baselines": [compared(rival) for rival in rivals if rival.role == "baselines"],
+    }
+    if extras and not overall["note"]:
+        horizon = {**horizon, **_decisions(known, subject, risk, extras, seed)}
+    if extras and extras.times is not None:
+        horizon["periods"] = by(calendar_periods(extras.times))
+    return horizon
+
+
+def _decisions(
+    known: Outcomes, subject: Integers, risk: Floats, extras: Extras, seed: int
+) -> Decisions:
+    chosen = sorted(set(extras.thresholds)) or default_thresholds(risk)
+    results = at_thresholds(risk, known, subject, [*chosen, *curve_thresholds(risk)], seed)
+    return {
+        "thresholds": results[: len(chosen)],
+        "decision_curve": results[len(chosen) :],
+        "subgroups": {
+            by.name: by_attribute(by, known, subject, risk, seed) for by in extras.groups
+        },
+        "scores": [against_score(score, known, subject, risk, seed) for score in extras.scores],
+    }
+
+
+def _groups(landmarks: Landmarks) -> Iterator[tuple[str, Flags]]:
+    yield "first landmark", opens_run(landmarks.subject)
+    for sex, name in SEX_GROUPS.items():
+        yield name, landmarks.sex == SEXES.index(sex)
+    band = np.digitize(landmarks.age_years, list(AGE_BANDS_YEARS)) - 1
+    for index, name in enumerate(AGE_BANDS_YEARS.values()):
+        yield name, band == index
+
+
+def calendar_periods(times: NDArray[np.datetime64]) -> Iterator[tuple[str, Flags]]:
+    """Quarters, years or longer: the shortest of which there are few enough. None is empty."""
+    months = times.astype("datetime64[M]").astype(np.int64) + 1970 * 12
+    length = next(n for n in _LENGTHS_MONTHS if len(np.unique(months // n)) <= MOST_PERIODS)
+    for period in np.unique(months // length):
+        year, month = divmod(int(period) * length, 12)
+        names = {3: f"{year} Q{month // 3 + 1}", 12: str(year)}
+        yield names.get(length, f"{year} to {year + length // 12 - 1}"), months // length == period

@@ -1,0 +1,180 @@
+"""evaluate: a model's predictions against the labels of `held_out`, beside every rival's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.config.settings import EvaluationSettings
+from ehrpipe.engine.stage import stage
+from ehrpipe.evaluation.attributes import Attribute
+from ehrpipe.evaluation.horizons import Extras, Rival, measure
+from ehrpipe.evaluation.importance import Inputs, Term
+from ehrpipe.evaluation.incidence import cumulative_incidence
+from ehrpipe.evaluation.landmarks import Landmarks, predicted_risks, read_landmarks
+from ehrpipe.evaluation.outcomes import Floats
+from ehrpipe.facts import Metrics, TermKind
+from ehrpipe.model.tabular.features import PERSON, Features
+from ehrpipe.model.tabular.sparse import SparseRows
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.training_data import TrainingData
+from ehrpipe.tensors.labels import NOT_AT_RISK, Prepared, count_labels, label_columns, read_labels
+from ehrpipe.tensors.shards import open_shard
+from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
+
+NO_COVARIATES, PRIOR_USE = "no covariates", "age, sex and prior use"  # the baselines
+COMMONEST_TERMS = 800  # bounds the search for what matters most
+
+# The features that may become terms, and for each value the one that says whether it is there.
+_KINDS: dict[str, TermKind] = {
+    "seen": "presence",
+    "present": "presence",
+    "in this visit": "latest visit",
+    "last": "value",
+    "value": "value",
+}
+_PRESENCE_OF = {"last": "seen", "value": "present"}
+
+
+def _read_attribute(labels: Sequence[Path], name: str) -> Attribute:
+    """A delivery that a frozen model scores may lack the column."""
+    column = ATTRIBUTE + name
+    parts = [
+        read_labels(path, [column])[column].combine_chunks().cast(pa.string())
+        if column in label_columns(path)
+        else pa.nulls(count_labels(path), pa.string())
+        for path in labels
+    ]
+    coded = pa.concat_arrays(parts).dictionary_encode()
+    index = pc.fill_null(coded.indices, -1).to_numpy().astype(np.int64)
+    return Attribute(name, coded.dictionary.to_pylist(), index)
+
+
+def _inputs(prepared: Prepared, descriptions: Mapping[str, str], landmarks: Landmarks) -> Inputs:
+    features = Features(Vocabulary.load(prepared.vocabulary))
+    names = {name: column for column, name in enumerate(features.names)}
+    is_wanted = np.array(
+        [code not in SPECIAL_CODES and feature in _KINDS for code, feature in features.names]
+    )
+    is_wanted[: len(PERSON)] = True
+    places, blocks = [], []
+    for number, folder in enumerate(prepared.shards):
+        own = np.flatnonzero(landmarks.shard == number)
+        for some, block in features.blocks(open_shard(folder), landmarks.visit_index[own]):
+            kept, rows = is_wanted[block.columns], np.repeat(np.arange(len(block)), block.sizes)
+            entries = rows[kept], block.columns[kept], block.values[kept]
+            blocks.append(SparseRows.of(len(block), *entries))
+            places.append(own[some])
+    found = SparseRows.stacked(blocks)
+    rows = np.repeat(np.concatenate(places), found.sizes)
+
+    # A value is never commoner than its code, and comes after it, so its code is chosen with it.
+    uses = np.bincount(found.columns, minlength=len(is_wanted))
+    uses[: len(PERSON)] = 0
+    commonest = np.argsort(-uses, kind="stable")[: min(COMMONEST_TERMS, np.count_nonzero(uses))]
+    place = np.full(len(uses), -1)  # the last column takes what is not wanted
+    place[commonest] = np.arange(len(commonest))
+    place[: len(PERSON)] = len(commonest) + np.arange(len(PERSON))
+    table = np.zeros((len(landmarks), len(commonest) + len(PERSON) + 1))
+    table[rows, place[found.columns]] = found.values
+
+    terms = []
+    for column in commonest:
+        code, feature = features.names[column]
+        terms.append(Term(code, descriptions.get(code), _KINDS[feature]))
+        if feature in _PRESENCE_OF:
+            table[table[:, place[names[code, _PRESENCE_OF[feature]]]] == 0, place[column]] = np.nan
+    return Inputs(terms, table[:, : len(terms)], table[:, len(terms) : -1])
+
+
+def _rival(
+    name: str, entry: Entry[Any], prepared: Prepared, landmarks: Landmarks, device: str
+) -> Rival:
+    # These import torch, which a cached run does not need.
+    from ehrpipe.model.blend import risks_of
+    from ehrpipe.model.blending import logits_at
+    from ehrpipe.model.hazards import time_bins
+    from ehrpipe.model.scoring import open_members
+
+    model = open_members(entry.folder, [name], Vocabulary.load(prepared.vocabulary), device)[name]
+    logits, horizons = logits_at(prepared, landmarks, model.logits), prepared.horizons_days
+    note = None
+    if name != "behrt" and entry.facts.landmarks < entry.facts.available:
+        note = "Fitted on a sample of the landmarks, to bound its memory."
+    return Rival(name, "members", risks_of(logits, time_bins(horizons), horizons), note)
+
+
+def _crude_risks(train: Landmarks, prepared: Prepared) -> Floats:
+    """(outcomes, horizons): the Aalen-Johansen risk."""
+    return np.array(
+        [
+            cumulative_incidence(days[rows], event[rows], prepared.horizons_days)
+            for days, event in zip(train.duration_days.T, train.event.T, strict=True)
+            for rows in [event != NOT_AT_RISK]
+        ]
+    )
+
+
+def _prediction_times(labels: Sequence[Path]) -> NDArray[np.datetime64]:
+    files = (read_labels(path, ["prediction_time"]) for path in labels)
+    return np.concatenate([file["prediction_time"].to_numpy() for file in files])
+
+
+@dataclass(frozen=True)
+class EvaluateFacts:
+    metrics: Metrics
+
+
+@stage(version=5)
+def evaluate(
+    folder: Path,
+    data: TrainingData,
+    predictions: Entry[Any],
+    models: Mapping[str, Entry[Any]],
+    left_out: Mapping[str, str],
+    descriptions: Mapping[str, str],
+    evaluation_settings: EvaluationSettings,
+    seed: int,
+    device: str,
+    by_period: bool = False,
+) -> EvaluateFacts:
+    """`models` are the rivals that were fitted, and `left_out` says why any other was not."""
+    prepared, settings = data.prepared, evaluation_settings
+    landmarks = read_landmarks(prepared)
+    rows = landmarks.in_split("held_out")
+    held_out, risks = landmarks[rows], predicted_risks(predictions, prepared, landmarks)[rows]
+
+    fitted = {name: _rival(name, e, prepared, held_out, device) for name, e in models.items()}
+    prior_use = fitted.pop("prior-use", None)
+    absent = (Rival(name, "members", None, f"Left out: {why}") for name, why in left_out.items())
+    rivals = [*fitted.values(), *absent]
+    if prior_use:
+        crude = _crude_risks(landmarks[landmarks.in_split("train")], prepared)
+        rivals += [
+            Rival(NO_COVARIATES, "baselines", np.broadcast_to(crude, risks.shape)),
+            replace(prior_use, name=PRIOR_USE, role="baselines"),
+        ]
+    extras = Extras(
+        partial(_inputs, prepared, descriptions),
+        settings.thresholds,
+        groups=[_read_attribute(prepared.labels, name) for name in settings.groups],
+        scores=[_read_attribute(prepared.labels, name) for name in settings.compare],
+        times=_prediction_times(prepared.labels) if by_period else None,
+    )
+
+    task = prepared.outcomes, prepared.horizons_days
+    metrics: Metrics = {
+        "split": "held_out",
+        **measure(held_out, risks, *task, rivals, seed, extras[rows]),
+    }
+    if not (new := held_out.is_new_subject).all():
+        others = [rival[new] for rival in rivals]
+        metrics["new_subjects"] = measure(held_out[new], risks[new], *task, others, seed)
+    return EvaluateFacts(metrics)
