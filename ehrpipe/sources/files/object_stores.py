@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import IO, Any, TypeVar, cast
 from urllib.parse import parse_qsl, unquote
 
@@ -31,6 +32,11 @@ class Store:
     filesystem: Any = field(compare=False, repr=False)
     root: str
     listed: set[str] = field(default_factory=set, compare=False, repr=False)  # at first
+
+    @cached_property
+    def cached_fetch(self) -> Callable[["StoredObject", int, int], bytes]:
+        """A header is opened several times, and each would cost a request."""
+        return lru_cache(maxsize=16)(StoredObject.fetch)
 
     def listing(self) -> dict[str, "StoredObject"]:
         found = {}
@@ -111,7 +117,7 @@ class _Ranges(AbstractBufferedFile):  # type: ignore[misc]
         )
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        return self.blob.fetch(start, end - start)
+        return self.blob.store.cached_fetch(self.blob, start, end - start)
 
 
 def _version(info: dict[str, Any]) -> str:
