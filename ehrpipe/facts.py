@@ -108,7 +108,7 @@ class Estimate(TypedDict):
 
 End = Literal["value", "low", "high"]
 Standing = Literal["better", "worse", "no clear difference"]  # of the model, against a rival
-Metric = Literal[
+MetricKey = Literal[
     "concordance", "auc", "brier", "brier_skill", "observed_expected", "calibration_slope"
 ]
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from ehrpipe.facts import Fit, ModelFacts, Recalibration
 from ehrpipe.report import findings, performance
-from ehrpipe.report.formatting import Facts, count, counted, days, decimal, estimate, listed
+from ehrpipe.report.formatting import count, counted, days, decimal, estimate, listed
 from ehrpipe.results.summary import Summary
 
 _ENCODERS = {
@@ -28,7 +29,7 @@ _STANDING_LIMITS = (
 )
 
 
-def _data(summary: Summary, model: Facts) -> str:
+def _data(summary: Summary, model: ModelFacts) -> str:
     cohort = summary.cohort
     if not cohort or summary.evaluated:
         return f"See the report of run {model['run']}, which trained the model."
@@ -42,7 +43,7 @@ def _data(summary: Summary, model: Facts) -> str:
     )
 
 
-def _architecture(model: Facts) -> str:
+def _architecture(model: ModelFacts) -> str:
     settings = model["settings"]
     whole_record = settings.get("whole_record", False)
     optional = {
@@ -59,46 +60,48 @@ def _architecture(model: Facts) -> str:
     )
 
 
-def _training(model: Facts) -> str:
+def _training(model: ModelFacts) -> str:
     survival = sum(epoch["phase"] == "survival" for epoch in model["epochs"])
     before = len(model["epochs"]) - survival
     pretraining = f", after {before} of masked-code pretraining" if before else ""
-    return (
+    text = (
         f"{counted(survival, 'epochs')} in run {model['run']} (device: {model['device']})"
         f"{pretraining}. The weights are those of epoch {model['best_epoch']}."
-        + " The encoder started from that of another model." * bool(model["from_another_model"])
-        + " The pretrained weights of the encoder were left unchanged."
-        * bool(model["frozen_encoder"])
     )
+    if model["from_another_model"]:
+        text += " The encoder started from that of another model."
+    if model["frozen_encoder"]:
+        text += " The pretrained weights of the encoder were left unchanged."
+    return text
 
 
-def _family(name: str, fit: Facts) -> str:
-    sampled: bool = fit["landmarks"] < fit["available"]
-    return (
-        f"{_FAMILIES[name][1]}, on {_FEATURES}."
-        + f" It is the mean of {fit['folds']} fits, cross-validated over train and tuning."
-        * bool(fit["folds"] > 1)
-        + f" It learnt from a sample of {counted(fit['landmarks'], 'landmarks')}." * sampled
-    )
+def _family(name: str, fit: Fit) -> str:
+    text = f"{_FAMILIES[name][1]}, on {_FEATURES}."
+    if fit["folds"] > 1:
+        text += f" It is the mean of {fit['folds']} fits, cross-validated over train and tuning."
+    if fit["landmarks"] < fit["available"]:
+        text += f" It learnt from a sample of {counted(fit['landmarks'], 'landmarks')}."
+    return text
 
 
-def _recalibration(found: Facts) -> str:
-    several = len(found.get("by_outcome", ())) > 1  # format 1 has only `offsets`
-    outcomes = found["by_outcome"] if several else {"the outcome": found["offsets"] or ()}
+def _recalibration(found: Recalibration) -> str:
+    outcomes = found["by_outcome"]
+    if len(outcomes) == 1:
+        outcomes = {"the outcome": next(iter(outcomes.values()))}
     offsets = [
         f"{decimal(offset, signed=True)} for {cause}"
         for name, by_cause in outcomes.items()
         for offset, cause in zip(by_cause, (name, f"what competes with {name}"), strict=False)
         if offset
     ]
-    return f"{found['note']} Logit offset: {listed(offsets)}." if offsets else str(found["note"])
+    return f"{found['note']} Logit offset: {listed(offsets)}." if offsets else found["note"]
 
 
-def site_rates(model: Facts) -> Iterator[str]:
+def site_rates(model: ModelFacts) -> Iterator[str]:
     """What `recalibrate` did and gained. Each subject was judged by factors fitted to others."""
     by_outcome = model.get("site_rates", {})
     for name, horizons in by_outcome.items():
-        of = f" ({name})" * (len(by_outcome) > 1)
+        of = f" ({name})" if len(by_outcome) > 1 else ""
         if not horizons:
             yield f"The risks of {name} are unchanged, as it had too few events."
         for found in horizons:
@@ -122,7 +125,7 @@ def entries(summary: Summary) -> dict[str, str]:
         "Data": _data(summary, model),
         "Task": f"{task['outcome']} The risk is given within {days(task['horizons_days'])} of a "
         "landmark.",
-        "Landmarks": task.get("landmarks", "At the end of each visit."),
+        "Landmarks": task["landmarks"],
         "Censoring rule": summary.follow_up or f"See the report of run {model['run']}.",
         **({"In use": model["reason"]} if "reason" in model else {}),
         **(

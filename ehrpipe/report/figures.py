@@ -1,23 +1,25 @@
-"""The report's figures. A caption gives the figure's main numbers, for those who cannot see it."""
+"""The figures of the data. A caption gives the main numbers, for those who cannot see a figure."""
 
 import calendar
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from markupsafe import Markup
 
-from ehrpipe.report import bins
-from ehrpipe.report.bins import Bar, Histogram
-from ehrpipe.report.formatting import Facts, Few, count, counted, days, share
-from ehrpipe.report.svg import Plot, Point, Tick, element, picture, round_levels
+from ehrpipe.facts import Histogram, Incidence
+from ehrpipe.report.formatting import Few, count, counted, share
+from ehrpipe.report.svg import Plot, Tick, round_levels
 from ehrpipe.results.summary import Summary
 
-_MOST_TICKS = 10
-_PHASES = {
-    "survival": "Learning curves: survival",
-    "pretraining": "Learning curves: masked-code pretraining",
-}
+MOST_TICKS = 10
+_MOST_SINGLE_VALUES = 80
+_MOST_PERIODS = 64
+_FEWEST_BARS = 7  # padded with empty ones, so that a lone bar does not fill the plot
+# A period shorter than a year with fewer visits could give away the date of one patient's stay.
+_FEWEST_VISITS_IN_A_SHORT_PERIOD = 20
+_MONTHS_IN_A_PERIOD = (1, 3, *(12 * years for years in (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)))
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,56 @@ class Figure:
     caption: str
     svg: Markup
     legend: Sequence[tuple[str, str]] = ()  # style and name
+
+
+@dataclass(frozen=True)
+class Bar:
+    first: int
+    last: int
+    count: int
+
+
+def _fill(histogram: Histogram, starts: Sequence[int]) -> list[Bar]:
+    return [
+        Bar(first, end - 1, sum(n for value, n in histogram if first <= value < end))
+        for first, end in pairwise(starts)
+    ]
+
+
+def median(histogram: Histogram) -> float:
+    running = list(accumulate(n for _, n in histogram))
+    middle = [
+        next(value for (value, _), seen in zip(histogram, running, strict=True) if seen > rank)
+        for rank in ((running[-1] - 1) // 2, running[-1] // 2)
+    ]
+    return sum(middle) / 2
+
+
+def size_bars(histogram: Histogram, limit: int | None = None) -> list[Bar]:
+    """One bar a value or, for a long tail, bars that double in span. One ends at `limit`."""
+    least, most = min(histogram[0][0], 1), max(histogram[-1][0], limit or 1)
+    if most <= _MOST_SINGLE_VALUES:
+        return _fill(histogram, range(least, max(most, _FEWEST_BARS) + 2))
+    anchor = limit or 1
+    ends = [anchor >> halvings for halvings in reversed(range(anchor.bit_length()))]
+    while ends[-1] < most:
+        ends.append(2 * ends[-1])
+    return _fill(histogram, [least, *(end + 1 for end in ends)])
+
+
+def period_bars(visits_per_month: Histogram) -> list[Bar]:
+    """Months are counted from January of the year 0."""
+    first, last = visits_per_month[0][0], visits_per_month[-1][0]
+    for months in _MONTHS_IN_A_PERIOD:
+        periods = last // months - first // months + 1
+        if periods > _MOST_PERIODS and months != _MONTHS_IN_A_PERIOD[-1]:
+            continue
+        spare = max(_FEWEST_BARS - periods + 1, 0) // 2
+        indices = range(first // months - spare, last // months + spare + 2)
+        bars = _fill(visits_per_month, [index * months for index in indices])
+        if months >= 12 or not any(0 < b.count < _FEWEST_VISITS_IN_A_SHORT_PERIOD for b in bars):
+            break
+    return bars
 
 
 def _short(number: float) -> str:
@@ -49,7 +101,7 @@ def _sizes(
     title: str, histogram: Histogram, units: tuple[str, str], limit: int | None, limit_name: str
 ) -> Figure:
     """`units` are what is counted, and what it is counted within."""
-    bars = bins.size_bars(histogram, limit)
+    bars = size_bars(histogram, limit)
     plot, doubling = _bar_plot(bars), bars[-1].last > bars[-1].first
     for place, bar in enumerate(bars):
         if bar.count:
@@ -58,7 +110,7 @@ def _sizes(
             plot.bar(place, place + 1, bar.count, f"{span}: {counted(bar.count, units[1])}", style)
         if bar.last == limit:
             plot.marker(place + 1, f"{limit_name}: {limit:,}")
-    caption = f"Median {count(bins.median(histogram))}, up to {count(histogram[-1][0])}."
+    caption = f"Median {count(median(histogram))}, up to {count(histogram[-1][0])}."
     if limit:
         total, over = (sum(n for value, n in histogram if value > v) for v in (-1, limit))
         caption += (
@@ -66,10 +118,10 @@ def _sizes(
             f" ({share(over, total)})."
         )
     if doubling:
-        every = math.ceil(len(bars) / _MOST_TICKS)
+        every = math.ceil(len(bars) / MOST_TICKS)
         ticks = [(place + 1.0, _short(bar.last)) for place, bar in enumerate(bars)][::every]
     else:
-        every = next(step for step in (1, 2, 5, 10) if len(bars) <= step * _MOST_TICKS)
+        every = next(step for step in (1, 2, 5, 10) if len(bars) <= step * MOST_TICKS)
         ticks = [(i + 0.5, str(b.first)) for i, b in enumerate(bars) if b.first % every == 0]
     titles = (units[0].capitalize() + " (each step doubles)" * doubling, units[1].capitalize())
     return Figure(title, caption, plot.draw(ticks, titles, f"{title}. {caption}"))
@@ -83,7 +135,7 @@ def _period_name(first_month: int, months: int) -> str:
 
 
 def _volume(visits_per_month: Histogram) -> Figure:
-    bars = bins.period_bars(visits_per_month)
+    bars = period_bars(visits_per_month)
     plot, months = _bar_plot(bars), bars[0].last - bars[0].first + 1
     period = {1: "month", 3: "quarter", 12: "year"}.get(months, f"{months // 12} years")
     for place, bar in enumerate(bars):
@@ -112,7 +164,7 @@ def _volume(visits_per_month: Histogram) -> Figure:
 def shapes(summary: Summary) -> list[Figure]:
     histograms, window, figures = summary.histograms or {}, summary.max_length, []
     # A landmark that is no visit's end has a record of its own, and those are what was counted.
-    each = "subject" if summary.task.get("at_visit_ends", True) else "landmark"
+    each = "subject" if summary.task["at_visit_ends"] else "landmark"
     if found := histograms.get("visits_per_subject"):
         figures.append(_sizes(f"Visits per {each}", found, ("visits", f"{each}s"), None, ""))
     if found := histograms.get("tokens_per_visit"):
@@ -143,30 +195,25 @@ def day_marks(grid: Sequence[float]) -> list[int]:
 
 
 def incidences(summary: Summary) -> list[Figure]:
-    """One for each outcome. Format 1 has a single one, with death competing."""
-    outcomes = summary.by_outcome or [{"incidence": summary.incidence}]
-    drawn = (incidence(each, each["name"] if len(outcomes) > 1 else None) for each in outcomes)
+    outcomes = summary.by_outcome or []
+    drawn = (
+        incidence(each["incidence"], each["competing"], each["name"] if outcomes[1:] else None)
+        for each in outcomes
+    )
     return [figure for figure in drawn if figure]
 
 
-def incidence(outcome: Facts, name: str | None = None) -> Figure | None:
-    curves, rival = outcome.get("incidence") or {}, outcome.get("competing") or "death"
+def incidence(curves: Incidence, competing: str | None, name: str | None) -> Figure | None:
     if "outcome" not in curves:
         return None
     grid, at_risk = curves["days"], curves["at_risk"]
     known = observed_steps(at_risk)
-    causes = [
-        cause
-        for cause in (
-            ("outcome", "first", "Outcome"),
-            ("competing", "second", f"{rival.capitalize()} first"),
-        )
-        if cause[0] in curves
-    ]
-    most = max(curves[key][-1] for key, _, _ in causes)
+    causes = [(curves["outcome"], "first", "Outcome")]
+    if competing and "competing" in curves:
+        causes.append((curves["competing"], "second", f"{competing.capitalize()} first"))
+    most = max(risks[-1] for risks, _, _ in causes)
     plot = Plot((0, grid[-1]), percent_ticks(most))
-    for key, style, _ in causes:
-        risks = curves[key]
+    for risks, style, _ in causes:
         corners = [(grid[i], risks[j]) for i in range(1, known) for j in (i - 1, i)]
         plot.line([(0, 0), (0, risks[0]), *corners], style)
     marks = day_marks(grid)
@@ -183,74 +230,3 @@ def incidence(outcome: Facts, name: str | None = None) -> Figure | None:
     )
     legend = [(style, name) for _, style, name in causes] if len(causes) > 1 else []
     return Figure(title, caption, svg, legend)
-
-
-def calibration(horizon: Facts) -> Figure:
-    groups, title = horizon["calibration"], f"Calibration at {days([horizon['days']])}"
-    points: list[Point] = [(group["predicted"], group["observed"]) for group in groups]
-    ticks = percent_ticks(max(map(max, points)))
-    top = ticks[-1][0]
-    plot = Plot((0, top), ticks, width=310, height=292)
-    plot.line([(0, 0), (top, top)], "guide")
-    plot.line(points, "first thin")
-    tips = [f"predicted {x:.1%}, observed {y:.1%}" for x, y in points]
-    for point, tip, group in zip(points, tips, groups, strict=True):
-        plot.dot(point, f"{counted(group['landmarks'], 'landmarks')}: {tip}", "first")
-    caption = f"{counted(len(groups), 'groups')} by risk. In the highest: {tips[-1]}."
-    svg = plot.draw(ticks, ("Predicted risk", "Observed risk"), f"{title}. {caption}")
-    return Figure(title, caption, svg)
-
-
-def _learning_curve(phase: str, epochs: Sequence[Facts], kept: int | None) -> Figure:
-    series = {
-        (style, name): [(epoch["epoch"], epoch[key]) for epoch in epochs if epoch[key] is not None]
-        for key, style, name in (
-            ("train_loss", "first", "train"),
-            ("tuning_loss", "second", "tuning"),
-        )
-    }
-    series = {key: points for key, points in series.items() if points}
-    losses = [loss for points in series.values() for _, loss in points]
-    levels = round_levels(min(losses), max(losses))
-    plot = Plot((0.5, len(epochs) + 0.5), [(level, f"{level:g}") for level in levels])
-    if kept:
-        plot.marker(kept, "weights kept")
-    for (style, name), points in series.items():
-        plot.line(points, style)
-        for epoch, loss in points:
-            plot.dot((epoch, loss), f"Epoch {epoch}: {loss:.4f} on {name}", style)
-    last = ", ".join(f"{points[-1][1]:.4f} on {name}" for (_, name), points in series.items())
-    title = _PHASES.get(phase, f"Learning curves: {phase}")
-    caption = f"Loss after {counted(len(epochs), 'epochs')}: {last}."
-    every = math.ceil(len(epochs) / _MOST_TICKS)
-    ticks = [(float(epoch), str(epoch)) for epoch in range(every, len(epochs) + 1, every)]
-    return Figure(
-        title, caption, plot.draw(ticks, ("Epoch", "Loss"), f"{title}. {caption}"), list(series)
-    )
-
-
-def learning_curves(model: Facts) -> list[Figure]:
-    phases: dict[str, list[Facts]] = {}
-    for epoch in model["epochs"]:
-        phases.setdefault(epoch["phase"], []).append(epoch)
-    return [
-        _learning_curve(phase, epochs, model["best_epoch"] if phase == "survival" else None)
-        for phase, epochs in phases.items()
-    ]
-
-
-def difference(found: Facts, horizons: Sequence[Facts]) -> Markup:
-    """One row of a forest plot, on a scale that all the horizons' rivals share."""
-    rivals = [rival for h in horizons for rival in (*h.get("members", ()), *h["baselines"])]
-    gains = [rival["auc_difference"] for rival in rivals if rival["auc_difference"]]
-    ends = [0, *(gain[end] for gain in gains for end in ("low", "value", "high"))]
-    least, span = min(ends), max(ends) - min(ends) or 1
-    zero, low, value, high = (
-        6 + 148 * (x - least) / span for x in (0, found["low"], found["value"], found["high"])
-    )
-    parts = [
-        element("line", x1=zero, x2=zero, y1=0, y2=20, style="axis"),
-        element("line", x1=low, x2=high, y1=10, y2=10, style="line first"),
-        element("circle", cx=value, cy=10, r=3.5, style="first"),
-    ]
-    return picture(parts, 160, 20, "The interval, drawn against no difference", "forest")

@@ -1,12 +1,15 @@
-"""The verdict, and the checks that need action, most urgent first."""
+"""What was found in the data: the verdict, the checks that need action, and the row ledger."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ehrpipe.report.formatting import Facts, count, counted, in_brackets, listed
+from ehrpipe.facts import Check, Count
+from ehrpipe.report.formatting import count, counted, in_brackets, listed, share
+from ehrpipe.report.small_counts import rounded
 from ehrpipe.results.summary import Summary
 from ehrpipe.results.wording import ENDINGS
+from ehrpipe.store.upgrade.old_summaries import RETIRED_REASONS
 from ehrpipe.validation.checks import REFUSING
 
 STATUSES = {
@@ -18,6 +21,15 @@ STATUSES = {
 }
 # A warning in these makes a wrong model, and not merely a poorer one.
 MISLEADING = ("leaks", "cohort", "drift")
+# Other reasons to set a row aside are faults. The reader's list needs Polars; a test compares them.
+NO_FAULTS = {
+    "filtered": "left out by a filter in the mapping",
+    "unmapped": "the source maps the code to no concept",
+    "no_code": "the row holds no code to make a token from",
+    "open_visit": "the visit has not ended, so only a landmark inside it is given its timed rows",
+    "duplicate": "a row that repeats another",
+    **RETIRED_REASONS,
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +48,7 @@ class Finding:
     category: str
     title: str
     remedy: str
-    checks: list[Facts]
+    checks: list[Check]
 
 
 @dataclass(frozen=True)
@@ -46,24 +58,24 @@ class Actions:
     warnings: list[Finding]
 
 
-def statuses(checks: Iterable[Facts]) -> Counter[str]:
+def statuses(checks: Iterable[Check]) -> Counter[str]:
     return Counter(check["status"] for check in checks)
 
 
-def counts(check: Facts) -> str:
+def counts(check: Check) -> str:
     if check["status"] == "error":
         return "could not be checked"
     return f"{count(check['failed'])} of {counted(check['total'], check['unit'])}"
 
 
-def extent(check: Facts) -> str:
+def extent(check: Check) -> str:
     if check["status"] == "error":
         return counts(check)
     return f"{counts(check)}{in_brackets(check['failed'], check['total'])}"
 
 
-def grouped(checks: Iterable[Facts]) -> list[Finding]:
-    groups: dict[tuple[str, str, str, str, str], list[Facts]] = {}
+def grouped(checks: Iterable[Check]) -> list[Finding]:
+    groups: dict[tuple[str, str, str, str, str], list[Check]] = {}
     for check in checks:
         kind = check["name"].partition(":")[0]
         key = (kind, check["status"], check["category"], check["title"], check["remedy"])
@@ -148,3 +160,43 @@ def verdict(summary: Summary) -> Verdict:
         return Verdict(tone, "Passed validation", " ".join(sentences))
     headline = f"Passed validation with {counted(found['warn'], 'warnings')}"
     return Verdict("warn", headline, " ".join(sentences))
+
+
+@dataclass(frozen=True)
+class Account:
+    table: str
+    read: Count
+    kept: Count
+    faults: dict[str, Count]
+    others: dict[str, Count]
+    faulty: Count
+    not_faulty: Count
+    balances: bool
+
+    @property
+    def faulty_share(self) -> str:
+        """Of the rows that pass the filter, as in the check on faulty rows."""
+        return share(self.faulty, max(self.read - self.others.get("filtered", 0), self.faulty))
+
+
+def _account(table: str, read: int, kept: int, set_aside: Mapping[str, int], limit: int) -> Account:
+    """Sums are made of the true counts, and only then rounded to `report.min_count`."""
+    faults = {why: n for why, n in set_aside.items() if why not in NO_FAULTS}
+    others = {why: n for why, n in set_aside.items() if why in NO_FAULTS}
+    balances = read == kept + sum(set_aside.values())
+    sums = sum(faults.values()), sum(others.values())
+    return rounded(Account(table, read, kept, faults, others, *sums, balances), Account, limit)
+
+
+def accounts(summary: Summary) -> list[Account]:
+    return [
+        _account(table, rows["read"], rows["kept"], rows["set_aside"], summary.min_count)
+        for table, rows in summary.ledger.items()
+    ]
+
+
+def total_account(summary: Summary) -> Account:
+    tables = summary.ledger.values()
+    read, kept = sum(rows["read"] for rows in tables), sum(rows["kept"] for rows in tables)
+    set_aside = sum((Counter(rows["set_aside"]) for rows in tables), Counter[str]())
+    return _account("All tables", read, kept, set_aside, summary.min_count)

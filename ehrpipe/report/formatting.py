@@ -2,11 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-# The run summary, or any part of it.
-Facts = Mapping[str, Any]
+from ehrpipe.facts import Estimate
 
 ABSENT = "\N{EN DASH}"
 _UNSEEN = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -67,11 +65,11 @@ def in_brackets(part: float, whole: float) -> str:
     return "" if (text := share(part, whole)) == ABSENT else f" ({text})"
 
 
-def interval(found: Facts, places: int = 3, *, signed: bool = False) -> str:
-    return " to ".join(decimal(found[end], places, signed=signed) for end in ("low", "high"))
+def interval(found: Estimate, places: int = 3, *, signed: bool = False) -> str:
+    return " to ".join(decimal(end, places, signed=signed) for end in (found["low"], found["high"]))
 
 
-def estimate(found: Facts | None, places: int = 3, *, signed: bool = False) -> str:
+def estimate(found: Estimate | None, places: int = 3, *, signed: bool = False) -> str:
     if not found:
         return ABSENT
     value = decimal(found["value"], places, signed=signed)

@@ -4,8 +4,10 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from ehrpipe.report import findings, ledger, performance
-from ehrpipe.report.formatting import ABSENT, Facts, count, estimate, percent, rate, visible
+from ehrpipe.facts import Estimate
+from ehrpipe.report import findings, performance
+from ehrpipe.report.formatting import ABSENT, count, estimate, percent, rate, visible
+from ehrpipe.report.performance import TitledHorizon
 from ehrpipe.report.small_counts import notice, without_small_counts
 from ehrpipe.results.summary import Summary
 
@@ -24,7 +26,7 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(markdown_text, line))} |" for line in lines)
 
 
-def metrics_table(scored: Sequence[Facts], *, with_counts: bool) -> str:
+def metrics_table(scored: Sequence[TitledHorizon], *, with_counts: bool) -> str:
     """A column for each horizon. `with_counts` adds a row for the number of outcomes."""
     rows = [["Outcomes", *(count(h["events"]) for h in scored)]] if with_counts else []
     for metric in performance.METRICS:
@@ -33,7 +35,7 @@ def metrics_table(scored: Sequence[Facts], *, with_counts: bool) -> str:
 
 
 def _rounding(summary: Summary) -> list[str]:
-    return [notice(summary.min_count)] * (summary.min_count > 1)
+    return [text] if (text := notice(summary.min_count)) else []
 
 
 def verdict_markdown(summary: Summary) -> str:
@@ -59,25 +61,25 @@ def ledger_markdown(summary: Summary) -> str:
     rows = [
         [account.table, count(account.read), count(account.kept)]
         + [reasons(counts) for counts in (account.faults, account.others)]
-        for account in ledger.accounts(summary)
+        for account in findings.accounts(summary)
     ]
     header = ["Table", "Read", "Kept", "Set aside: faulty", "Set aside: no fault"]
     body = markdown_table(header, rows) if rows else "The run stopped before rows were counted."
     return "\n\n".join(["## Row ledger", body, *_rounding(summary)]) + "\n"
 
 
-def _per_100(found: Facts | None) -> str:
+def _per_100(found: Estimate | None) -> str:
     if not found:
         return ABSENT
-    return "{} ({} to {})".format(*(percent(found[end]) for end in ("value", "low", "high")))
+    return f"{percent(found['value'])} ({percent(found['low'])} to {percent(found['high'])})"
 
 
-def _decision_tables(scored: Sequence[Facts]) -> list[str]:
-    shares = ("alerted", "sensitivity", "ppv")
+def _decision_tables(scored: Sequence[TitledHorizon]) -> list[str]:
     thresholds = [
-        [horizon["title"], rate(row["threshold"]), *(_per_100(row[key]) for key in shares)]
+        [horizon["title"], rate(row["threshold"]), *map(_per_100, shares)]
         for horizon in scored
         for row in horizon.get("thresholds", ())
+        for shares in [(row["alerted"], row["sensitivity"], row["ppv"])]
     ]
     scores = [
         [

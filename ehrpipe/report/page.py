@@ -13,11 +13,10 @@ from markupsafe import Markup
 
 from ehrpipe.report import (
     card,
-    decision_figures,
     figures,
     findings,
     formatting,
-    ledger,
+    model_figures,
     performance,
 )
 from ehrpipe.report.small_counts import notice, without_small_counts
@@ -56,9 +55,8 @@ def _page() -> jinja2.Template:
         "style_digest": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         "card": card,
         "figures": figures,
-        "decision_figures": decision_figures,
+        "model_figures": model_figures,
         "findings": findings,
-        "ledger": ledger,
         "performance": performance,
         "in_brackets": formatting.in_brackets,
         "percent": formatting.percent,
@@ -74,7 +72,7 @@ def _page() -> jinja2.Template:
         "with_code": _with_code,
         "moment": _moment,
         "with_thresholds": performance.with_thresholds,
-        "decision_curve": decision_figures.decision_curve,
+        "decision_curve": model_figures.decision_curve,
     }
     environment.globals["cells"] = environment.get_template("cells.html").module
     return environment.get_template("page.html")
@@ -82,11 +80,13 @@ def _page() -> jinja2.Template:
 
 def render_report(summary: Summary) -> str:
     """A run that stopped early has fewer parts in its summary, and so fewer sections."""
-    summary = without_small_counts(summary)
+    shown = without_small_counts(summary)
     return _page().render(
-        summary=summary,
+        summary=shown,
+        accounts=findings.accounts(summary),
+        total=findings.total_account(summary),
         scoring=summary.command == "predict",
-        rounding=notice(summary.min_count) if summary.min_count > 1 else None,
-        verdict=findings.verdict(summary),
-        horizons=performance.horizons(summary),
+        rounding=notice(summary.min_count),
+        verdict=findings.verdict(shown),
+        horizons=performance.horizons(shown),
     )

@@ -3,14 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ehrpipe.evaluation.names import BOOSTING, MEMBERS
-from ehrpipe.report.formatting import Facts, counted, days, estimate, listed
-from ehrpipe.results.summary import Summary, by_outcome
+from ehrpipe.evaluation.names import MEMBERS
+from ehrpipe.facts import (
+    ComparedModel,
+    Group,
+    Horizon,
+    MetricKey,
+    Metrics,
+    OutcomeMetrics,
+    Standing,
+)
+from ehrpipe.report.formatting import counted, days, estimate, listed
+from ehrpipe.results.summary import Summary
 
 
 @dataclass(frozen=True)
 class Metric:
-    key: str
+    key: MetricKey
     name: str
     places: int
     meaning: str
@@ -29,7 +38,7 @@ METRICS = (
     ),
 )
 
-_VERDICTS = {
+_VERDICTS: dict[Standing | None, str] = {
     "worse": "is worse",
     "no clear difference": "shows no clear difference",
     "better": "is better",
@@ -41,7 +50,11 @@ _VERDICTS = {
 class Comparison:
     title: str
     sentence: str
-    by_days: dict[int, Facts]
+    by_days: dict[int, ComparedModel]
+
+
+class TitledHorizon(Horizon):
+    title: str  # tells it from those of the other outcomes too
 
 
 def contamination(summary: Summary) -> str | None:
@@ -66,34 +79,28 @@ def title(summary: Summary) -> str:
     return "Performance on this delivery" if summary.evaluated else "Held-out performance"
 
 
-def validation(summary: Summary) -> str:
-    """Format 1 does not say, and had one kind."""
-    random = "The held-out subjects come from the same source and period as the others."
-    return summary.validation or random
-
-
-def results(metrics: Facts) -> dict[str, Facts]:
+def results(metrics: Metrics) -> dict[str, OutcomeMetrics]:
     """By outcome. A task's only outcome has no name."""
-    found = by_outcome(metrics)
-    return {name * (len(found) > 1): result for name, result in found.items()}
+    found = metrics.get("outcomes", {})
+    return {name if len(found) > 1 else "": result for name, result in found.items()}
 
 
-def _in_order(result: Facts) -> list[Facts]:
-    return sorted(result.get("horizons", {}).values(), key=lambda horizon: horizon["days"])
+def _in_order(result: OutcomeMetrics) -> list[Horizon]:
+    return sorted(result["horizons"].values(), key=lambda horizon: horizon["days"])
 
 
-def outcomes(metrics: Facts) -> dict[str, list[Facts]]:
+def outcomes(metrics: Metrics) -> dict[str, list[Horizon]]:
     """Each outcome's horizons, shortest first."""
     return {name: _in_order(result) for name, result in results(metrics).items()}
 
 
-def with_thresholds(result: Facts) -> list[Facts]:
+def with_thresholds(result: OutcomeMetrics) -> list[Horizon]:
     return [each for each in _in_order(result) if not each["note"] and each.get("thresholds")]
 
 
-def group_tables(scored: Sequence[Facts]) -> dict[str, dict[int, list[Facts]]]:
+def group_tables(scored: Sequence[Horizon]) -> dict[str, dict[int, list[Group]]]:
     """By title, the groups of each horizon."""
-    tables: dict[str, dict[int, list[Facts]]] = {}
+    tables: dict[str, dict[int, list[Group]]] = {}
     for horizon in scored:
         parts = {
             "By first landmark, sex and age": horizon["groups"],
@@ -101,28 +108,27 @@ def group_tables(scored: Sequence[Facts]) -> dict[str, dict[int, list[Facts]]]:
             **{f"By “{name}”": groups for name, groups in horizon.get("subgroups", {}).items()},
         }
         for title, groups in parts.items():
-            if groups is not None:
+            if groups:
                 tables.setdefault(title, {})[horizon["days"]] = groups
     return tables
 
 
-def horizons(summary: Summary) -> list[Facts]:
-    """Of all outcomes, each with a `title` that tells it from the others."""
+def horizons(summary: Summary) -> list[TitledHorizon]:
+    """Of all outcomes."""
     return [
-        {**horizon, "title": days([horizon["days"]]) + f" ({name})" * bool(name)}
+        {**horizon, "title": days([horizon["days"]]) + (f" ({name})" if name else "")}
         for name, own in outcomes(summary.metrics).items()
         for horizon in own
     ]
 
 
-def rivals(horizon: Facts) -> dict[str, Facts]:
-    """The members and then the baselines, by the words for them. No model appears twice."""
-    members = {f"{MEMBERS[each['name']]} alone": each for each in horizon.get("members", ())}
-    baselines = (b for b in horizon["baselines"] if not (members and b["name"] == BOOSTING))
-    return members | {f"“{baseline['name']}”": baseline for baseline in baselines}
+def rivals(horizon: Horizon) -> dict[str, ComparedModel]:
+    """The members and then the baselines, by the words for them."""
+    members = {f"{MEMBERS[each['name']]} alone": each for each in horizon["members"]}
+    return members | {f"“{baseline['name']}”": baseline for baseline in horizon["baselines"]}
 
 
-def comparisons(summary: Summary, scored: Sequence[Facts]) -> list[Comparison]:
+def comparisons(summary: Summary, scored: Sequence[Horizon]) -> list[Comparison]:
     """Over the horizons of one outcome."""
     found, in_use = [], (summary.model or {}).get("in_use", ())
     for name in rivals(scored[0]) if scored else ():
@@ -141,7 +147,7 @@ def comparisons(summary: Summary, scored: Sequence[Facts]) -> list[Comparison]:
     return found
 
 
-def calibration_error(horizon: Facts) -> str | None:
+def calibration_error(horizon: Horizon) -> str | None:
     ratio = horizon["observed_expected"]
     if not ratio or ratio["low"] <= 1 <= ratio["high"]:
         return None
@@ -153,18 +159,17 @@ def key_results(summary: Summary) -> list[str]:
     lines = []
     for name, own in outcomes(summary.metrics).items():
         for horizon in [each for each in own if not each["note"]][-1:]:
-            error = calibration_error(horizon)
-            lines.append(
-                f"{f'For {name} at' if name else 'At'} {days([horizon['days']])}, the AUC is "
-                f"{estimate(horizon['auc'], 2)} and observed / expected is "
-                f"{estimate(horizon['observed_expected'], 2)}"
-                + (f", so the risks are {error}." if error else ".")
-                + " `ehrpipe recalibrate` can correct that." * bool(error and summary.evaluated)
-                + "".join(
-                    f" Against “{score['name']}”, the model {_VERDICTS[score['verdict']]}."
-                    for score in horizon.get("scores", ())
-                )
+            error, at = calibration_error(horizon), f"For {name} at" if name else "At"
+            line = (
+                f"{at} {days([horizon['days']])}, the AUC is {estimate(horizon['auc'], 2)} and "
+                f"observed / expected is {estimate(horizon['observed_expected'], 2)}"
             )
+            line += f", so the risks are {error}." if error else "."
+            if error and summary.evaluated:
+                line += " `ehrpipe recalibrate` can correct that."
+            for score in horizon.get("scores", ()):
+                line += f" Against “{score['name']}”, the model {_VERDICTS[score['verdict']]}."
+            lines.append(line)
     return lines
 
 
@@ -190,7 +195,7 @@ def not_in_use(summary: Summary) -> str | None:
 def _unmeasured(summary: Summary) -> list[str]:
     whose = "These" if summary.evaluated else "The held-out"
     unknown = f"{whose} subjects support no metric, so how well it predicts is unknown."
-    return [unknown] * all(horizon["note"] for horizon in horizons(summary))
+    return [unknown] if all(horizon["note"] for horizon in horizons(summary)) else []
 
 
 def left_out(summary: Summary) -> list[str]:
@@ -202,7 +207,7 @@ def left_out(summary: Summary) -> list[str]:
 
 def _standings(summary: Summary) -> list[str]:
     """A baseline counts as beaten only if it is wherever the two were compared."""
-    baselines: dict[str, set[str | None]] = {}
+    baselines: dict[str, set[Standing]] = {}
     ahead: dict[str, list[str]] = {}
     in_use = list((summary.model or {}).get("in_use", ()))
     for horizon in horizons(summary):
@@ -226,7 +231,7 @@ def _standings(summary: Summary) -> list[str]:
     ]
 
 
-def _standing(verdicts: set[str | None]) -> str:
+def _standing(verdicts: set[Standing]) -> str:
     if not verdicts:
         return "was not compared with {}"
     if verdicts == {"better"}:

@@ -1,10 +1,12 @@
 """The model card in a model's zip. It leaves the hospital, so it gives no small count."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
+from ehrpipe.facts import ModelFacts, Privacy
 from ehrpipe.report import card, performance
-from ehrpipe.report.formatting import Facts, count, listed
+from ehrpipe.report.formatting import count, listed
 from ehrpipe.report.markdown import markdown_text, metrics_table
 from ehrpipe.report.small_counts import without_small_counts
 from ehrpipe.results.summary import Summary
@@ -20,7 +22,7 @@ _PARTS = {
 }
 
 
-def describe_rare(rare: Facts | None) -> str | None:
+def describe_rare(rare: dict[str, int] | None) -> str | None:
     few = f"fewer than {MIN_SUBJECTS} subjects, and could single someone out"
     if rare is None:
         return (
@@ -31,7 +33,7 @@ def describe_rare(rare: Facts | None) -> str | None:
     return f"Some parts of the model rest on {few} ({counts})." if counts else None
 
 
-def privacy_warnings(privacy: Facts) -> list[str]:
+def privacy_warnings(privacy: Privacy) -> list[str]:
     withheld = (
         f"{key} lists patients, and was left out. Whoever scores with the zip must give their own."
         for key in privacy["withheld"]
@@ -65,11 +67,11 @@ def _performance(summary: Summary) -> list[str]:
     ]
     if not scored:
         return ["The held-out subjects had too few outcomes to measure it."]
-    validation = markdown_text(performance.validation(summary))
+    validation = markdown_text(summary.validation or "")
     return [validation, metrics_table(scored, with_counts=False)]
 
 
-def _inputs(settings: Facts) -> list[str]:
+def _inputs(settings: Mapping[str, Any]) -> list[str]:
     blocks = settings["source"]["events"].items()
     lines = [
         f"It was trained on a {settings['preset'] or 'custom'} mapping, which is in frozen.json. "
@@ -81,7 +83,7 @@ def _inputs(settings: Facts) -> list[str]:
     return lines
 
 
-def training_card(summary: Summary, settings: Facts, privacy: Facts) -> str:
+def training_card(summary: Summary, settings: Mapping[str, Any], privacy: Privacy) -> str:
     """`summary` is that of the run that trained the model."""
     rounded = without_small_counts(replace(summary, min_count=MIN_SUBJECTS))
     entries = card.entries(rounded) | {"Data": _data(summary)}
@@ -109,7 +111,7 @@ def training_card(summary: Summary, settings: Facts, privacy: Facts) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def with_site_rates(text: str, model: Facts) -> str:
+def with_site_rates(text: str, model: ModelFacts) -> str:
     """The card, with the latest recalibration in the place of any earlier one."""
     if "site_rates" not in model:
         return text

@@ -6,42 +6,47 @@ curve or a bar is a count in disguise, and moves in the same steps.
 """
 
 import math
-import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass, replace
+from functools import cache, partial
 from itertools import accumulate
-from typing import Any
+from types import NoneType, UnionType
+from typing import (
+    Any,
+    Literal,
+    NotRequired,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+)
 
-from ehrpipe.report.bins import Histogram
-from ehrpipe.report.formatting import Facts, Few
-from ehrpipe.results.summary import Json, Summary
+from ehrpipe import facts
+from ehrpipe.facts import Count, Estimate, Private
+from ehrpipe.report.formatting import Few
+from ehrpipe.results.summary import Summary
+from ehrpipe.results.wording import describe_overlap
 
 WITHHELD = "The reason may hold small counts, so it is given in the summary file alone."
 TOO_FEW = "Too few subjects to show."
 
-_TOTALS = (
-    "subjects",
-    "deaths",
-    "visits",
-    "tokens",
-    "landmarks",
-    "outcomes",
-    "day_visits",
-    "scored",
-)
-# Under these keys, at any depth, a whole number counts patients or what belongs to them.
-_COUNTS = {
-    *("subjects", "landmarks", "subjects_removed", "landmarks_removed", "female", "available"),
-    *("outcomes", "competing", "censored_early", "events", "alerts", "missing", "unreadable"),
-    *("at_risk", "held_out_seen", "learnt_from"),
-}
 # What these checks count has nothing to do with patients.
 _STRUCTURE = ("tables", "columns", "files", "splits", "tasks", "partitions")
 _OTHER_UNITS = (*_STRUCTURE, "codes", "traits", "measures", "deliveries")
-_COUNT_IN_WORDS = re.compile(r"(?<!than )\b\d+(?:,\d{3})*(?= (?:of|subjects?|landmarks?)\b)")
+
+Part = TypeVar("Part")
+Results = TypeVar("Results", bound=facts.Scored | facts.Compared | facts.Threshold)
+Counted = TypeVar("Counted", facts.Group, facts.ComparedScore)
+
+_fields_of = cache(partial(get_type_hints, include_extras=True))
 
 
-def notice(limit: int) -> str:
+def notice(limit: int) -> str | None:
+    if limit <= 1:
+        return None
     return (
         f"Counts below {limit:,} are hidden. Every other count is rounded to a multiple of "
         f"{limit:,}, and shares and curves move in the same steps, so totals may not add up."
@@ -49,31 +54,52 @@ def notice(limit: int) -> str:
 
 
 def coarse(number: int, limit: int) -> int:
-    if isinstance(number, Few) or 0 < number < limit:
+    if 0 < number < limit:
         return Few(limit)
     return (2 * number + limit) // (2 * limit) * limit
+
+
+def rounded(part: Part, kind: type[Part], limit: int) -> Part:
+    """Goes by the declared types. A key that has none is dropped, and an unknown type refused."""
+
+    def walk(value: Any, kind: Any) -> Any:
+        outer, inner = get_origin(kind), get_args(kind)
+        if value is None or outer is Literal or kind in (int, float, bool, str, Any):
+            return value
+        if kind == Count:
+            return coarse(value, limit)
+        if kind == Private:
+            return value and WITHHELD
+        if outer in (NotRequired, Union, UnionType):
+            (present,) = set(inner) - {NoneType}
+            return walk(value, present)
+        if outer in (list, Sequence):
+            return [walk(item, inner[0]) for item in value]
+        if outer is dict:
+            return {key: walk(item, inner[1]) for key, item in value.items()}
+        if is_typeddict(kind):
+            return {k: walk(value[k], own) for k, own in _fields_of(kind).items() if k in value}
+        if is_dataclass(kind):
+            own = {k: walk(getattr(value, k), own) for k, own in _fields_of(kind).items()}
+            return replace(value, **own)
+        raise TypeError(f"It is unknown where a {kind} has its counts.")
+
+    return cast(Part, walk(part, kind))
+
+
+# Counts in disguise. These functions are given the true counts.
 
 
 def _is_small(limit: int, *numbers: float) -> bool:
     return any(0 < round(number) < limit for number in numbers)
 
 
-def _has_small_side(group: Facts, limit: int) -> bool:
+def _has_small_side(
+    group: facts.Group | facts.ComparedScore | facts.RiskGroup | facts.Side, limit: int
+) -> bool:
     """Its results would tell how many had the outcome, or how many had not."""
-    events = group["events"]
-    return _is_small(limit, events, group["landmarks"] - events, group.get("subjects", 0))
-
-
-def _rounded(part: Any, limit: int, key: str = "") -> Any:
-    if isinstance(part, dict):
-        return {name: _rounded(value, limit, name) for name, value in part.items()}
-    if isinstance(part, list):
-        return [_rounded(value, limit, key) for value in part]
-    if isinstance(part, str) and key in ("note", "reason", "warnings"):
-        return _COUNT_IN_WORDS.sub(
-            lambda found: f"{coarse(int(found[0].replace(',', '')), limit):,}", part
-        )
-    return coarse(part, limit) if isinstance(part, int) and key in _COUNTS else part
+    events, subjects = group["events"], cast(int, group.get("subjects", 0))
+    return _is_small(limit, events, group["landmarks"] - events, subjects)
 
 
 def _step(share: float, whole: float, limit: int, to: Callable[[float], int] = round) -> float:
@@ -81,12 +107,15 @@ def _step(share: float, whole: float, limit: int, to: Callable[[float], int] = r
     return min(to(share * whole / limit) / max(round(whole / limit), 1), 1)
 
 
-def _share(found: Facts | None, whole: float, limit: int) -> Json | None:
-    ends: dict[str, Callable[[float], int]] = {"value": round, "low": math.floor, "high": math.ceil}
-    return {end: _step(found[end], whole, limit, to) for end, to in ends.items()} if found else None
+def _share(found: Estimate | None, whole: float, limit: int) -> Estimate | None:
+    return found and Estimate(
+        value=_step(found["value"], whole, limit),
+        low=_step(found["low"], whole, limit, math.floor),
+        high=_step(found["high"], whole, limit, math.ceil),
+    )
 
 
-def _histogram(histogram: Histogram, limit: int) -> list[tuple[int, int]]:
+def _histogram(histogram: facts.Histogram, limit: int) -> facts.Histogram:
     """Each run of `limit` values is moved to its middle one, so no extreme is left."""
     running = list(accumulate(count for _, count in histogram))
     blocks = [min((seen + limit // 2) // limit, running[-1] // limit) for seen in running]
@@ -94,54 +123,57 @@ def _histogram(histogram: Histogram, limit: int) -> list[tuple[int, int]]:
     return [(value, n * limit) for (value, _), n in zip(histogram, gained, strict=True) if n]
 
 
-def _incidence(curves: Json | None, limit: int) -> Json | None:
-    if not curves or "outcome" not in curves:
-        return None
-    whole = curves["at_risk"][0]
-    shown: Json = {
-        cause: [_step(risk, whole, limit) for risk in curves[cause]]
-        for cause in ("outcome", "competing")
-        if cause in curves and curves[cause][-1] * whole >= limit
-    }
-    return {"days": curves["days"], "at_risk": curves["at_risk"], **shown}
-
-
-def _cohort(splits: Json | None, limit: int) -> Json | None:
-    medians = dict.fromkeys(("median_age", "median_visits_so_far"))
-    return splits and {
-        name: split | medians if split["subjects"] < limit else split
+def _cohort(splits: dict[str, facts.Split], limit: int) -> dict[str, facts.Split]:
+    return {
+        name: {**split, "median_age": None, "median_visits_so_far": None}
+        if split["subjects"] < limit
+        else split
         for name, split in splits.items()
     }
 
 
-def _check(check: Json, limit: int) -> Json:
-    """A detail can give counts, rare codes or a stray year."""
+def _outcome_cohort(outcome: facts.OutcomeCohort, limit: int) -> facts.OutcomeCohort:
+    curves, whole = outcome["incidence"], outcome["incidence"]["at_risk"][0]
+    shown: facts.Incidence = {"days": curves["days"], "at_risk": curves["at_risk"]}
+    for cause in ("outcome", "competing"):
+        if cause in curves and curves[cause][-1] * whole >= limit:
+            shown[cause] = [_step(risk, whole, limit) for risk in curves[cause]]
+    return {**outcome, "cohort": _cohort(outcome["cohort"], limit), "incidence": shown}
+
+
+def _check(check: facts.Check, limit: int) -> facts.Check:
     if check["unit"] in _STRUCTURE or check["name"] == "outcome_found":
         return check
-    if check["unit"] in _OTHER_UNITS:
-        return check | {"detail": ""}
-    return check | {key: coarse(check[key], limit) for key in ("failed", "total")} | {"detail": ""}
+    shown = check if check["unit"] in _OTHER_UNITS else rounded(check, facts.Check, limit)
+    return {**shown, "detail": ""}
 
 
-def _without_results(group: Json) -> Json:
-    """Every estimate is a dict with a value."""
-    estimates = [key for key, part in group.items() if isinstance(part, dict) and "value" in part]
-    return group | dict.fromkeys([*estimates, "verdict"]) | {"note": group.get("note") or TOO_FEW}
+def _without_results(part: Results) -> Results:
+    estimates = [key for key, own in part.items() if isinstance(own, dict) and "value" in own]
+    nothing = dict.fromkeys([*estimates, "verdict"])
+    return cast(Results, {**part, **nothing, "note": part.get("note") or TOO_FEW})
 
 
-def _group(group: Json, limit: int) -> Json:
-    return _without_results(group) if _has_small_side(group, limit) else group
+def _groups(groups: Sequence[Counted], limit: int) -> list[Counted]:
+    return [_without_results(g) if _has_small_side(g, limit) else g for g in groups]
 
 
-def _calibration(points: Sequence[Facts], limit: int) -> list[Json]:
+def _calibration(
+    points: Sequence[facts.CalibrationPoint], limit: int
+) -> list[facts.CalibrationPoint]:
     """Neighbours are joined until each has enough with the outcome, and enough without."""
-    joined: list[list[Facts]] = []
+    joined: list[list[facts.CalibrationPoint]] = []
 
-    def total(run: Sequence[Facts], key: str | None = None) -> float:
-        return float(sum(point["landmarks"] * (point[key] if key else 1) for point in run))
+    def size(run: Sequence[facts.CalibrationPoint]) -> int:
+        return sum(point["landmarks"] for point in run)
 
-    def is_enough(run: Sequence[Facts]) -> bool:
-        return min(total(run, "observed"), total(run) - total(run, "observed")) >= limit
+    def total(
+        run: Sequence[facts.CalibrationPoint], key: Literal["observed", "predicted"]
+    ) -> float:
+        return sum(point["landmarks"] * point[key] for point in run)
+
+    def is_enough(run: Sequence[facts.CalibrationPoint]) -> bool:
+        return min(total(run, "observed"), size(run) - total(run, "observed")) >= limit
 
     for point in points:
         if not joined or is_enough(joined[-1]):
@@ -151,119 +183,107 @@ def _calibration(points: Sequence[Facts], limit: int) -> list[Json]:
         joined[-2:] = [joined[-2] + joined[-1]]
     return [
         {
-            "landmarks": round(total(run)),
-            "predicted": total(run, "predicted") / total(run),
-            "observed": _step(total(run, "observed") / total(run), total(run), limit),
+            "landmarks": size(run),
+            "predicted": total(run, "predicted") / size(run),
+            "observed": _step(total(run, "observed") / size(run), size(run), limit),
         }
         for run in joined
     ]
 
 
-def _threshold(row: Json, events: int, landmarks: int, limit: int) -> Json:
-    found, alerts = row["events"], row["alerts"]
-    others = landmarks - events
+def _threshold(row: facts.Threshold, events: int, landmarks: int, limit: int) -> facts.Threshold:
+    found, alerts, others = row["events"], row["alerts"], landmarks - events
     if _is_small(limit, found, alerts - found, events - found, others - alerts + found):
         return _without_results(row)
-    wholes = {"alerted": landmarks, "sensitivity": events, "specificity": others, "ppv": alerts}
-    benefits = ("net_benefit", "net_benefit_of_all")
-    wholes |= dict.fromkeys(benefits, landmarks)
-    return row | {name: _share(row[name], whole, limit) for name, whole in wholes.items()}
-
-
-def _named_groups(groups: Sequence[Json], limit: int) -> Iterator[Json]:
-    """The value of an attribute that few subjects have could point to them."""
-    return (_group(group, limit) for group in groups if group["subjects"] >= limit)
-
-
-def _horizon(horizon: Json, landmarks: int, limit: int) -> Json:
-    events = horizon["events"]
-    if horizon["note"] or _has_small_side({"events": events, "landmarks": landmarks}, limit):
-        rivals = {
-            role: list(map(_without_results, horizon.get(role, ())))
-            for role in ("members", "baselines")
-        }
-        return _without_results(horizon) | rivals
-    lists = {
-        key: [_group(group, limit) for group in horizon[key]]
-        for key in ("groups", "periods", "scores")
-        if key in horizon
-    } | {
-        key: [_threshold(row, events, landmarks, limit) for row in horizon.get(key, ())]
-        for key in ("thresholds", "decision_curve")
-    }
-    subgroups = horizon.get("subgroups", {})
     return {
-        **horizon,
-        **lists,
-        "calibration": _calibration(horizon["calibration"], limit),
-        "subgroups": {name: list(_named_groups(each, limit)) for name, each in subgroups.items()},
+        **row,
+        "alerted": _share(row["alerted"], landmarks, limit),
+        "sensitivity": _share(row["sensitivity"], events, limit),
+        "specificity": _share(row["specificity"], others, limit),
+        "ppv": _share(row["ppv"], alerts, limit),
+        "net_benefit": _share(row["net_benefit"], landmarks, limit),
+        "net_benefit_of_all": _share(row["net_benefit_of_all"], landmarks, limit),
     }
 
 
-def _risk_group(group: Json, limit: int) -> Json:
-    if _has_small_side(group, limit):
-        return group | {"observed": None}
-    curve = [_share(point, group["landmarks"], limit) for point in group["observed"]]
-    return group | {"observed": curve}
-
-
-def _terms(terms: Sequence[Json], limit: int) -> Iterator[Json]:
-    def side(group: Json) -> Json:
-        shown = None if _has_small_side(group, limit) else group["observed"]
-        return group | {"observed": _share(shown, group["landmarks"], limit)}
-
-    for term in terms:
-        if min(term["with"]["subjects"], term["without"]["subjects"]) >= limit:
-            yield term | {name: side(term[name]) for name in ("with", "without")}
-
-
-def _results(results: Json, limit: int) -> Json:
-    """Of all outcomes, of one, or of the subjects who are new: they have one shape."""
-    shown = dict(results)
-    if horizons := results.get("horizons"):
-        first = next(iter(results.get("outcomes", {}).values()), results)
-        shown["horizons"] = {k: _horizon(h, first["landmarks"], limit) for k, h in horizons.items()}
-    if outcomes := results.get("outcomes"):
-        shown["outcomes"] = {name: _results(each, limit) for name, each in outcomes.items()}
-    if new := results.get("new_subjects"):
-        shown["new_subjects"] = _results(new, limit)
-    if curves := results.get("risk_groups"):
-        groups = [_risk_group(group, limit) for group in curves["groups"]]
-        shown["risk_groups"] = curves | {"groups": groups}
-    if found := results.get("importance"):
-        shown["importance"] = found | {"terms": list(_terms(found["terms"], limit))}
+def _horizon(horizon: facts.Horizon, landmarks: int, limit: int) -> facts.Horizon:
+    events, shown = horizon["events"], horizon.copy()
+    if horizon["note"] or _is_small(limit, events, landmarks - events):
+        for role in ("members", "baselines"):
+            shown[role] = list(map(_without_results, horizon[role]))
+        return _without_results(shown)
+    shown["calibration"] = _calibration(horizon["calibration"], limit)
+    shown["scores"] = _groups(horizon.get("scores", ()), limit)
+    for groups in ("groups", "periods"):
+        shown[groups] = _groups(horizon.get(groups, ()), limit)
+    for rows in ("thresholds", "decision_curve"):
+        shown[rows] = [_threshold(row, events, landmarks, limit) for row in horizon.get(rows, ())]
+    # The value of an attribute that few subjects have could point to them.
+    shown["subgroups"] = {
+        name: _groups([group for group in own if group["subjects"] >= limit], limit)
+        for name, own in horizon.get("subgroups", {}).items()
+    }
     return shown
 
 
+def _risk_group(group: facts.RiskGroup, limit: int) -> facts.RiskGroup:
+    curve = [] if _has_small_side(group, limit) else group["observed"]
+    return {**group, "observed": [_share(point, group["landmarks"], limit) for point in curve]}
+
+
+def _side(side: facts.Side, limit: int) -> facts.Side:
+    risk = None if _has_small_side(side, limit) else side["observed"]
+    return {**side, "observed": _share(risk, side["landmarks"], limit)}
+
+
+def _outcome_metrics(found: facts.OutcomeMetrics, limit: int) -> facts.OutcomeMetrics:
+    shown, horizons = found.copy(), found["horizons"].items()
+    shown["horizons"] = {days: _horizon(own, found["landmarks"], limit) for days, own in horizons}
+    if curves := found.get("risk_groups"):
+        groups = [_risk_group(group, limit) for group in curves["groups"]]
+        shown["risk_groups"] = {**curves, "groups": groups}
+    if importance := found.get("importance"):
+        terms: list[facts.ImportantTerm] = [
+            {**term, "with": _side(term["with"], limit), "without": _side(term["without"], limit)}
+            for term in importance["terms"]
+            if min(term["with"]["subjects"], term["without"]["subjects"]) >= limit
+        ]
+        shown["importance"] = {**importance, "terms": terms}
+    return shown
+
+
+def _metrics(metrics: facts.Metrics, limit: int) -> facts.Metrics:
+    if not metrics:
+        return metrics
+    outcomes = {name: _outcome_metrics(own, limit) for name, own in metrics["outcomes"].items()}
+    return {
+        **metrics,
+        "outcomes": outcomes,
+        "horizons": next(iter(outcomes.values()))["horizons"],
+        "new_subjects": _metrics(metrics.get("new_subjects", {}), limit),
+    }
+
+
 def without_small_counts(summary: Summary) -> Summary:
-    """All but the ledger, whose balance is checked on the true counts before it is rounded."""
     limit = summary.min_count
     if limit <= 1:
         return summary
-    outcomes = [
-        each
-        | {"cohort": _cohort(each["cohort"], limit)}
-        | {"incidence": _incidence(each["incidence"], limit)}
-        for each in summary.by_outcome or ()
-    ]
-    parts = {
-        "attrition": summary.attrition,
-        "cohort": _cohort(summary.cohort, limit),
-        "incidence": _incidence(summary.incidence, limit),
-        "by_outcome": outcomes,
-        "metrics": _results(summary.metrics, limit),
-        "model": summary.model,
-        "evaluated": summary.evaluated,
-    }
-    totals: Json = {n: coarse(total, limit) for n in _TOTALS if (total := getattr(summary, n))}
-    return replace(
+    in_steps = replace(
         summary,
-        **_rounded(parts, limit),
-        **totals,
-        message=summary.message and WITHHELD,
+        cohort=summary.cohort and _cohort(summary.cohort, limit),
+        by_outcome=[_outcome_cohort(each, limit) for each in summary.by_outcome or ()],
+        metrics=_metrics(summary.metrics, limit),
+    )
+    shown = rounded(in_steps, Summary, limit)
+    if shown.evaluated and shown.model:  # its warnings are worded again, with the rounded counts
+        seen, borrowed = shown.evaluated["learnt_from"], shown.model["from_another_model"]
+        shown.evaluated["warnings"] = describe_overlap(
+            seen, shown.landmarks or 0, borrowed=borrowed
+        )
+    return replace(
+        shown,
         checks=[_check(check, limit) for check in summary.checks],
         histograms={k: _histogram(h, limit) for k, h in (summary.histograms or {}).items() if h},
-        rows=None,
         # Some deliveries have a file for each patient, named after them.
         files=None,
         unread_files=None,

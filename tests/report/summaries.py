@@ -26,7 +26,6 @@ def check(name: str, status: str, failed: int, total: int, detail: str = "") -> 
 def stopped(**changes: Any) -> Summary:
     """What a run has when it could not read its subjects or visits."""
     document = {
-        "format_version": 1,
         "status": "failed",
         "verdict": "failed",
         "message": "The visits table is missing.",
@@ -35,7 +34,14 @@ def stopped(**changes: Any) -> Summary:
         "ehrpipe": "1.2.3",
         "finished": "2030-01-02T03:04:05+00:00",
         "preset": None,
-        "task": {"name": "mortality", "outcome": "Death.", "horizons_days": [30, 365]},
+        "task": {
+            "name": "mortality",
+            "outcome": "Death.",
+            "outcomes": ["mortality"],
+            "landmarks": "At the end of each visit.",
+            "at_visit_ends": True,
+            "horizons_days": [30, 365],
+        },
         "max_length": 100,
         **dict.fromkeys(["subjects", "deaths", "visits", "tokens", "landmarks", "outcomes"]),
         "reruns": {"read": {"ran": 1, "cached": 2, "why": ["files changed"]}},
@@ -45,7 +51,12 @@ def stopped(**changes: Any) -> Summary:
         "model": None,
         "files": {"patients.csv": "ab" * 32},
     }
-    return Summary.from_dict(document | changes)
+    return Summary(**document | changes)
+
+
+def only_outcome(**incidence: Any) -> list[dict[str, Any]]:
+    about = {"name": "mortality", "description": "Death.", "competing": None}
+    return [about | {"attrition": [], "cohort": {}, "incidence": incidence}]
 
 
 def validated(**changes: Any) -> Summary:
@@ -87,11 +98,12 @@ def validated(**changes: Any) -> Summary:
                 "tokens_per_subject": [[5, 28], [100, 1], [101, 3]],
                 "visits_per_month": [[2029 * 12 + 4, 67]],
             },
-            incidence={
-                "days": [0, 73, 146, 219, 292, 365],
-                "at_risk": [60, 57, 53, 51, 47, 44],
-                "outcome": [0, 0.05, 0.1, 0.15, 0.2, 0.25],
-            },
+            by_outcome=only_outcome(
+                days=[0, 73, 146, 219, 292, 365],
+                at_risk=[60, 57, 53, 51, 47, 44],
+                outcome=[0, 0.05, 0.1, 0.15, 0.2, 0.25],
+            ),
+            validation="The held-out subjects are like the others.",
         ),
         **changes,
     )
@@ -115,6 +127,7 @@ def horizon(days: int, note: str | None = None, **verdicts: str | None) -> dict[
             {"name": "first landmark", "landmarks": 10, "events": 10, "note": note, **metrics},
             {"name": "age 80+", "landmarks": 3, "events": 1, **too_few},
         ],
+        "members": [],
         "baselines": [
             {
                 "name": name,
@@ -130,16 +143,13 @@ def horizon(days: int, note: str | None = None, **verdicts: str | None) -> dict[
 
 
 def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
+    found = {"landmarks": 20, "subjects": 10, "horizons": {str(h["days"]): h for h in horizons}}
     losses = {"epoch": 1, "train_loss": 0.7}
     return replace(
         validated(
             status=changes.get("status", "passed"),
             command="run",
-            metrics={
-                "landmarks": 20,
-                "subjects": 10,
-                "horizons": {str(h["days"]): h for h in horizons},
-            },
+            metrics=found | {"outcomes": {"mortality": found}},
             model={
                 "device": "cpu",
                 "parameters": 12_345,
@@ -147,7 +157,11 @@ def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
                 "from_another_model": False,
                 "frozen_encoder": False,
                 "held_out_seen": 0,
-                "recalibration": {"offsets": [-0.25], "note": "Fitted on tuning."},
+                "recalibration": {
+                    "offsets": [-0.25],
+                    "by_outcome": {"mortality": [-0.25]},
+                    "note": "Fitted on tuning.",
+                },
                 "epochs": [
                     losses | {"phase": "pretraining", "tuning_loss": None},
                     losses | {"phase": "survival", "tuning_loss": 0.7},

@@ -7,7 +7,7 @@ import pytest
 
 import ehrpipe
 from ehrpipe.errors import UsageError
-from ehrpipe.report import decision_figures
+from ehrpipe.report import model_figures
 from ehrpipe.simulation.mimic import simulate
 from tests.deliveries import deliver, edit_table, run
 from tests.report.summaries import Page, decided, markdown, page, trained
@@ -47,7 +47,7 @@ def test_the_decision_curve_names_only_thresholds_at_which_the_model_clearly_win
         return {"threshold": threshold, "net_benefit": benefit, "net_benefit_of_all": rival}
 
     curve = [row(0.1, 0.2, 0.21), row(0.2, 0.1, 0.05), row(0.3, 0.05, -0.1), row(0.4, -0.01, -1)]
-    figure = decision_figures.decision_curve({"days": 30, "decision_curve": curve})
+    figure = model_figures.decision_curve({"days": 30, "decision_curve": curve})
     assert figure.caption.endswith("at 20% to 30%.")
     heights = [
         line.attrib["points"] for line in ElementTree.fromstring(figure.svg).iter("polyline")

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ehrpipe.report import bins, figures
+from ehrpipe.facts import Histogram
+from ehrpipe.report import figures, model_figures
 from tests.report.summaries import horizon, page, trained, validated
 
 
@@ -29,8 +30,8 @@ def marks_lie_inside(figure: figures.Figure) -> bool:
 
 @settings(deadline=None, max_examples=60)
 @given(histograms(80) | histograms(10**6), st.integers(4, 5000))
-def test_bars_lose_nobody_and_none_straddles_the_window(sizes: bins.Histogram, window: int) -> None:
-    bars = bins.size_bars(sizes, window)
+def test_bars_lose_nobody_and_none_straddles_the_window(sizes: Histogram, window: int) -> None:
+    bars = figures.size_bars(sizes, window)
     assert sum(bar.count for bar in bars) == sum(count for _, count in sizes)
     assert all(one.last + 1 == other.first for one, other in pairwise(bars))
     assert window in [bar.last for bar in bars]
@@ -39,17 +40,17 @@ def test_bars_lose_nobody_and_none_straddles_the_window(sizes: bins.Histogram, w
 
 @settings(deadline=None, max_examples=60)
 @given(histograms(30) | histograms(12 * 9999))
-def test_periods_lose_no_visit_and_stay_few(months: bins.Histogram) -> None:
-    bars = bins.period_bars(months)
+def test_periods_lose_no_visit_and_stay_few(months: Histogram) -> None:
+    bars = figures.period_bars(months)
     assert sum(bar.count for bar in bars) == sum(count for _, count in months)
     assert len(bars) <= 64
 
 
 def test_a_lone_visit_is_dated_no_closer_than_its_year() -> None:
     busy = [(2020 * 12 + month, 500) for month in range(24)]
-    assert {bar.last - bar.first + 1 for bar in bins.period_bars(busy)} == {1}
+    assert {bar.last - bar.first + 1 for bar in figures.period_bars(busy)} == {1}
     with_lone = [(2019 * 12 + 6, 1), *busy]
-    assert {bar.last - bar.first + 1 for bar in bins.period_bars(with_lone)} == {12}
+    assert {bar.last - bar.first + 1 for bar in figures.period_bars(with_lone)} == {12}
     text = page(validated(histograms={"visits_per_month": with_lone})).text
     assert "2019: 1 visit" in text and "Jul" not in text
 
@@ -57,7 +58,7 @@ def test_a_lone_visit_is_dated_no_closer_than_its_year() -> None:
 @pytest.mark.parametrize("values", [[3], [1, 2], [1, 1, 9], [1, 1, 4, 4], [2, 2, 2, 50]])
 def test_the_median_of_a_histogram_is_that_of_its_values(values: list[int]) -> None:
     histogram = [(value, values.count(value)) for value in sorted(set(values))]
-    assert bins.median(histogram) == statistics.median(values)
+    assert figures.median(histogram) == statistics.median(values)
 
 
 def test_a_sequence_as_long_as_the_window_fits_it() -> None:
@@ -66,7 +67,7 @@ def test_a_sequence_as_long_as_the_window_fits_it() -> None:
 
 @settings(deadline=None, max_examples=25)
 @given(histograms(3) | histograms(80) | histograms(10**5))
-def test_any_histogram_is_drawn_inside_its_frame(sizes: bins.Histogram) -> None:
+def test_any_histogram_is_drawn_inside_its_frame(sizes: Histogram) -> None:
     drawn = figures.shapes(validated(histograms=dict.fromkeys(validated().histograms, sizes)))
     assert len(drawn) == 4 and all(map(marks_lie_inside, drawn))
 
@@ -80,19 +81,22 @@ def test_any_histogram_is_drawn_inside_its_frame(sizes: bins.Histogram) -> None:
     ],
 )
 def test_incidence_is_drawn_inside_its_frame(curves: dict[str, Any]) -> None:
-    figure = figures.incidence({"incidence": {"days": [0, 15, 30], "at_risk": [9, 5, 1], **curves}})
+    figure = figures.incidence({"days": [0, 15, 30], "at_risk": [9, 5, 1], **curves}, "death", None)
     assert figure and marks_lie_inside(figure)
     assert figure.svg.count("<polyline") == len(curves)
 
 
 def test_incidence_stops_where_nobody_is_left_at_risk() -> None:
     curves = {"days": [0, 10, 20, 30], "at_risk": [4, 0, 0, 0], "outcome": [0, 0.25, 0.25, 0.25]}
-    figure = figures.incidence({"incidence": curves})
+    figure = figures.incidence(curves, None, None)
     assert figure and "25.0% of landmarks by day 10 " in figure.caption
 
 
 def test_a_single_epoch_and_a_single_group_are_drawn_inside_their_frames() -> None:
-    drawn = [*figures.learning_curves(trained().model), figures.calibration(horizon(30))]
+    drawn = [
+        *model_figures.learning_curves(trained().model),
+        model_figures.calibration(horizon(30)),
+    ]
     assert len(drawn) == 3 and all(map(marks_lie_inside, drawn))
 
 

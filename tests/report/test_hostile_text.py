@@ -28,7 +28,7 @@ def summaries(text: str) -> list[Any]:
         horizon(365, **{text: "better"}),
         status="failed",
         preset=text,
-        task={"name": text, "outcome": text, "horizons_days": [30, 365]},
+        task=stopped().task | {"name": text, "outcome": text, "landmarks": text},
         follow_up=text,
         checks=[found],
         ledger={text: {"read": 2, "kept": 1, "set_aside": {"missing_code": 1}}},

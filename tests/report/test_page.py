@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from ehrpipe.report import ledger, performance
+from ehrpipe.report import findings, performance
 from ehrpipe.report.formatting import share
 from ehrpipe.sources.reasons import FAULTS, NAMES
 from tests.evaluation.cohorts import METRICS
@@ -107,7 +107,7 @@ def test_a_run_that_stopped_early_says_why_and_claims_no_counts() -> None:
 
 
 def test_the_report_and_the_reader_agree_on_what_a_fault_is() -> None:
-    assert set(NAMES) - set(ledger.NO_FAULTS) == set(FAULTS)
+    assert set(NAMES) - set(findings.NO_FAULTS) == set(FAULTS)
 
 
 def test_the_report_shows_every_metric_that_is_measured() -> None:
@@ -225,7 +225,7 @@ def test_a_suspected_leak_is_a_limit_of_the_model() -> None:
 
 def test_a_scoring_report_counts_the_scores_and_points_to_its_own_faulty_rows() -> None:
     summary = trained(command="predict", metrics={}, scored=17, outcomes=None, follow_up=None)
-    sections = page(replace(summary, cohort=None, incidence=None)).sections
+    sections = page(replace(summary, cohort=None, by_outcome=None)).sections
     assert "Scored: 17 landmarks." in sections["verdict"]
     assert ".faulty_rows.csv" in sections["ledger"] and "rejects.parquet" not in sections["ledger"]
     assert "not validated for care" in sections["model-card"]

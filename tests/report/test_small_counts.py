@@ -1,20 +1,22 @@
 """With report.min_count, no small count is shown, and none follows from those that are."""
 
 import re
-from dataclasses import fields, replace
+from dataclasses import is_dataclass, replace
 from functools import cache
+from typing import get_args, get_type_hints, is_typeddict
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ehrpipe import facts
 from ehrpipe.report import small_counts
 from ehrpipe.report.page import render_report
 from ehrpipe.report.shared_card import training_card
-from ehrpipe.report.small_counts import coarse, without_small_counts
+from ehrpipe.report.small_counts import coarse, rounded, without_small_counts
 from ehrpipe.results.summary import Summary
-from tests.report.summaries import check, decided, markdown, page, stopped, validated
+from tests.report.summaries import check, decided, markdown, only_outcome, page, stopped, validated
 
 NOUNS = r"(?:subject|landmark|visit|row|token|outcome|death|day visit)s?"
 
@@ -53,11 +55,9 @@ def delivery(lost):
         attrition=steps,
         cohort={"train": split | {"subjects": kept}, "tuning": few, "all": split},
         histograms={"visits_per_subject": [[1, kept], [40 + lost, lost]]},
-        incidence={
-            "days": [0, 100, 200, 365],
-            "at_risk": [66, kept, 33, lost],
-            "outcome": [0, lost / 66, 0.5, 0.5],
-        },
+        by_outcome=only_outcome(
+            days=[0, 100, 200, 365], at_risk=[66, kept, 33, lost], outcome=[0, lost / 66, 0.5, 0.5]
+        ),
         files={f"patient-{n}.txt": "ab" for n in range(kept)},
     )
 
@@ -112,9 +112,13 @@ def test_a_limit_above_the_number_of_outcomes_leaves_no_metric():
 
 def test_counts_in_sentences_are_hidden_too():
     warning = "The model learnt from 3 of these 1,203 landmarks."
-    summary = decided(min_count=11, evaluated={"from": None, "warnings": [warning]})
+    evaluated = {"from": None, "learnt_from": 3, "warnings": [warning]}
+    summary = decided(min_count=11, landmarks=1203, evaluated=evaluated)
     assert "learnt from <11 of these 1,199 landmarks" in page(summary).sections["verdict"]
     assert "Only 3" not in page(stopped(min_count=11, message="Only 3 died.")).text
+    refused = decided(min_count=11)
+    refused.model["promotion"] = {"action": "refused", "reason": "It is worse on 7 stays."}
+    assert "does not use this model" in page(refused).text and "7 stays" not in page(refused).text
 
 
 def test_the_card_in_a_zip_hides_a_small_count_whatever_the_setting():
@@ -134,8 +138,35 @@ def test_a_histogram_keeps_its_shape_and_loses_its_extremes(counts):
     assert [value for value, n in shown for _ in range(n // 11)] == middles
 
 
-def test_each_number_in_the_summary_is_rounded_or_known_to_count_no_patient():
-    numbers = {field.name for field in fields(Summary) if field.type in (int, int | None)}
-    harmless = {"format_version", "max_length", "min_count", "partitions", "vocabulary"}
-    shown = without_small_counts(validated(min_count=11, **dict.fromkeys(numbers - harmless, 40)))
-    assert {getattr(shown, name) for name in numbers - harmless} == {44}
+def plain_numbers(kind, key, seen):
+    """The keys, at any depth, of the whole numbers that are not declared to be counts."""
+    if kind is int:
+        yield key
+    elif is_typeddict(kind) or is_dataclass(kind):
+        if kind not in seen:
+            for name, own in get_type_hints(kind, include_extras=True).items():
+                yield from plain_numbers(own, name, seen | {kind})
+    elif kind != facts.Count:
+        for inner in get_args(kind):
+            yield from plain_numbers(inner, key, seen)
+
+
+def test_each_whole_number_in_a_summary_is_a_count_or_known_to_count_no_patient():
+    assert set(plain_numbers(Summary, "", set())) == {
+        *("format_version", "max_length", "min_count", "partitions", "vocabulary", "ran", "cached"),
+        *("days", "horizon_days", "horizons_days", "fitted_at_days"),
+        *("parameters", "networks", "folds", "epoch", "best_epoch", "rare"),
+    }
+
+
+def test_every_total_is_rounded():
+    totals = ("subjects", "deaths", "visits", "tokens", "landmarks", "outcomes", "scored")
+    shown = without_small_counts(validated(min_count=11, **dict.fromkeys(totals, 40)))
+    assert {getattr(shown, name) for name in totals} == {44}
+
+
+def test_what_has_no_known_type_is_not_shown():
+    rows = {"read": 40, "kept": 3, "undeclared": 3}
+    assert rounded(rows, facts.Rows, 11).keys() == {"read", "kept"}
+    with pytest.raises(TypeError, match="unknown"):
+        rounded((3, 3), tuple[facts.Count, ...], 11)

@@ -14,6 +14,7 @@ _BOOSTED_AS_BASELINE = "gradient boosting on code counts"
 _COUNTS_IN_NOTES = {
     r"\b\d+ of the subjects(.*), and (\d+) are needed": r"fewer than \2 subjects\1",
     r"a sample of [\d,]+ landmarks": "a sample of the landmarks",
+    r"on [\d,]+ train landmarks": "on train landmarks",
 }
 
 
@@ -73,6 +74,10 @@ def _format_1(summary: Json) -> Json:
             "incidence": incidence,
         }
         lacking |= {"by_outcome": [outcome], "validation": _ONLY_VALIDATION}
+    if model := summary["model"]:
+        found = model["recalibration"]
+        found = {"by_outcome": {task["name"]: found["offsets"] or []}} | found
+        summary = summary | {"model": model | {"recalibration": found}}
     return lacking | summary | {"task": kind | {"at_visit_ends": True} | task}
 
 
