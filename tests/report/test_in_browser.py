@@ -47,7 +47,7 @@ def reports(browser: Browser, tmp_path_factory: pytest.TempPathFactory) -> dict[
     root = tmp_path_factory.mktemp("reports")
     data, out = root / "data", root / "out"
     simulate(data, 500)
-    settings = ("model.size=tiny", "training.epochs=1", "training.cross_validate=false")
+    settings = ("model.kind=linear",)
     run("run", data, out, *settings)
     passing = shutil.copy(out / "report.html", root / "passing.html")
 
