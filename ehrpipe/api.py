@@ -161,7 +161,7 @@ def predict(
 ) -> "pl.DataFrame":
     """Score new tables. With `to`, the scores are also written there, with their report."""
     from ehrpipe.commands.predict import planned
-    from ehrpipe.store.scratch import temporary_name
+    from ehrpipe.store.folder import temporary_name
 
     target = to or temporary_name().with_suffix(".parquet")
     request = _request(

@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ehrpipe.errors import UsageError
-from ehrpipe.store.folder import MARKER
-from ehrpipe.store.scratch import hidden_folder
+from ehrpipe.store.folder import MARKER, hidden_folder
 
 KILLED = """
 import os, pathlib, sys
 from ehrpipe.store.documents import replacing
-from ehrpipe.store.scratch import hidden_folder
+from ehrpipe.store.folder import hidden_folder
 to = pathlib.Path(sys.argv[1])
 with hidden_folder(to, "predict") as work, replacing(to):
     (work.subfolder("store") / "rows").write_text("a patient")

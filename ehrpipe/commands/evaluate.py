@@ -22,9 +22,9 @@ from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.facts import Evaluated
 from ehrpipe.graphs import serving
 from ehrpipe.registry.model_copy import ModelCopy, find_model
+from ehrpipe.registry.unseen import learnt_subjects
 from ehrpipe.results.summary import Summary
 from ehrpipe.results.wording import describe_overlap
-from ehrpipe.stages.unseen import learnt_subjects
 from ehrpipe.store import records
 from ehrpipe.store.folder import MARKER, Folder
 

@@ -11,7 +11,7 @@ from ehrpipe.config.model import ModelSettings
 from ehrpipe.errors import UsageError
 from ehrpipe.registry import history
 from ehrpipe.results import tables
-from ehrpipe.results.subject import Subject
+from ehrpipe.results.tables import Subject
 from ehrpipe.sources.buckets import partition_of
 from ehrpipe.sources.reading import load_part, stored_part
 from ehrpipe.store import records

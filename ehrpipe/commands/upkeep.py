@@ -13,9 +13,8 @@ from ehrpipe.registry.promotions import Standings, read_log
 from ehrpipe.store import records
 from ehrpipe.store.documents import read_document
 from ehrpipe.store.entries import Entry, file_digest
-from ehrpipe.store.folder import PROMOTIONS, PUBLISHED, Folder
+from ehrpipe.store.folder import PROMOTIONS, PUBLISHED, WORK_FOLDERS, Folder, remove_abandoned
 from ehrpipe.store.publish import published
-from ehrpipe.store.scratch import WORK_FOLDERS, remove_abandoned
 
 logger = logging.getLogger(__name__)
 

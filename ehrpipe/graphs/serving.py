@@ -92,7 +92,7 @@ def comparison(
 def scoring_with_outcomes(
     run: Executor, plan: "Plan", checked: "Checked", learnt: Digested[Any] | None
 ) -> Labelled:
-    from ehrpipe.stages.unseen import unseen
+    from ehrpipe.registry.unseen import unseen
 
     assert plan.model and checked.study
     folder, study = plan.model.folder, checked.study

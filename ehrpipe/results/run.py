@@ -16,7 +16,7 @@ from ehrpipe.store.training_data import training_data
 if TYPE_CHECKING:
     import polars as pl
 
-    from ehrpipe.results.subject import Subject
+    from ehrpipe.results.tables import Subject
     from ehrpipe.tensors.batch import Batch
 
 _LACKS = {
@@ -90,7 +90,7 @@ class Run:
 
     def subject(self, subject_id: str | int) -> "Subject":
         """One subject's record and risks. The ID is spelled as in the source."""
-        from ehrpipe.results.subject import Subject
+        from ehrpipe.results.tables import Subject
 
         return Subject(self._out, self._with("tokens"), str(subject_id))
 

@@ -1,19 +1,26 @@
 """A run's stored tables as users see them: whole, and in an order that partitions do not affect."""
 
 from collections.abc import Sequence
+from datetime import date, datetime, time
+from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import polars as pl
 
 from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.errors import UsageError
 from ehrpipe.model.frozen import SETUP, FrozenModel
 from ehrpipe.registry import history
+from ehrpipe.results import tables
+from ehrpipe.sources.buckets import partition_of
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import CODE_AS_TEXT, verified_frame, visits_of_tokens
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
+from ehrpipe.tensors.shards import Shard, open_shard
 
 _BIN = r"//Q\d+$"
 
@@ -115,3 +122,137 @@ def predictions(out: Folder, record: Record) -> pl.DataFrame:
         return rows
     name = history.config_of(record).task.name  # format 1 has one outcome, and no visit's ID
     return rows.with_columns(outcome=pl.lit(name), source_visit_id=pl.lit(None, pl.String))
+
+
+if TYPE_CHECKING:
+    from ehrpipe.model.scoring import Scorer
+
+Instant = str | date | datetime | None
+
+_TIMELINE: dict[str, Any] = {
+    "time": pl.Datetime("us"),
+    "visit_id": pl.Int32,
+    "code": pl.String,
+    "description": pl.String,
+    "value": pl.Float32,
+    "value_text": pl.String,
+    "unit": pl.String,
+    "is_input": pl.Boolean,
+}
+
+
+def _instant(at: str | date | datetime) -> datetime:
+    """A date means the close of that day, as everywhere."""
+    try:
+        if len(text := str(at)) <= len("YYYY-MM-DD"):
+            return datetime.combine(date.fromisoformat(text), time.max)
+        return datetime.fromisoformat(text).replace(tzinfo=None)
+    except ValueError:
+        raise UsageError(f'at: "{at}" is no time. Write it as YYYY-MM-DD HH:MM.') from None
+
+
+class Subject:
+    """`at` picks the latest landmark up to that time, and `outcome` defaults to the first."""
+
+    def __init__(self, out: Folder, record: Record, subject_id: str) -> None:
+        self._out, self._record = out, record
+        self._partition = partition_of(subject_id, len(record.of("tokens")))
+        self._is_subject = pl.col("subject_id") == subject_id
+        if self._frame("tokens", "subjects").filter(self._is_subject).is_empty():
+            raise UsageError(
+                f"No subject of run {record.id} has this ID. Spell it as the source does, with any "
+                "leading zeros. `ehrpipe inspect` also shows a subject who was set aside."
+            )
+
+    def __repr__(self) -> str:
+        return f"<Subject of run {self._record.id}>"
+
+    def timeline(self) -> pl.DataFrame:
+        """Every event that was kept, by the time it became known. Traits have none, and lead."""
+        visits = self._frame("ingest", "visits").with_row_index("visit_index")
+        own = visits.filter(self._is_subject).select("visit_index", "visit_id")
+        events = self._frame("ingest", "events").join(own, "visit_index", maintain_order="left")
+        parts = [pl.DataFrame(schema=_TIMELINE), events.rename({"known_at": "time"})]
+        stored = self._entry("ingest").files
+        for name in ("traits", "withheld"):
+            if f"{name}.arrow" in stored:  # format 1 lacks them
+                parts.append(self._frame("ingest", name).filter(self._is_subject))
+        rows = pl.concat(
+            (
+                part.select(pl.col(n).cast(kind) for n, kind in _TIMELINE.items() if n in part)
+                for part in parts
+            ),
+            how="diagonal",
+        )
+        described = rows.with_columns(pl.col("is_input").fill_null(True), self._description())
+        return described.sort("time", maintain_order=True)
+
+    def survival_curve(self, at: Instant = None, outcome: str | None = None) -> pl.DataFrame:
+        """The risk by each day that ends a time bin. `survival` is 1 less that risk."""
+        number = self._outcome(outcome)
+        landmark = self._landmark(at, number)
+        risks = self._scorer.curves(self._shard, landmark["visit_index"].to_numpy())[0, number]
+        curve = pl.DataFrame({"days": self._scorer.blend.bin_edges_days, "risk": np.r_[0, risks]})
+        return curve.with_columns(
+            survival=1 - pl.col("risk"),
+            prediction_time=landmark["prediction_time"].item(),
+            outcome=pl.lit(self._scorer.outcomes[number]),
+        )
+
+    def explain(
+        self, at: Instant = None, outcome: str | None = None, top: int = 10
+    ) -> pl.DataFrame:
+        """The codes and traits that move the risk at the longest horizon most.
+
+        `risk_added` is the risk less that without the code. It says nothing of cause and effect.
+        """
+        number, scorer = self._outcome(outcome), self._scorer
+        asked = (self._shard, self._landmark(at, number)["visit_index"].item(), top, number)
+        moves = [
+            *((scorer.vocabulary.codes[n], change) for n, change in scorer.explain(*asked)),
+            *((scorer.vocabulary.traits[n], change) for n, change in scorer.explain_traits(*asked)),
+        ]
+        moves = sorted(moves, key=lambda move: -abs(move[1]))[:top]
+        rows = pl.DataFrame(moves, {"code": pl.String, "risk_added": pl.Float64}, orient="row")
+        return rows.select("code", self._description(), "risk_added")
+
+    def _entry(self, stage: str) -> Entry[Any]:
+        return tables.partition_entry(self._out, self._record, stage, self._partition)
+
+    def _frame(self, stage: str, name: str) -> pl.DataFrame:
+        return tables.partition_frame(self._out, self._record, stage, name, self._partition)
+
+    def _description(self) -> pl.Expr:
+        return tables.description_of_code(self._out, self._record)
+
+    @cached_property
+    def _scorer(self) -> "Scorer":
+        from ehrpipe.model.scoring import Scorer  # imports torch
+
+        model = history.scoring_model(self._out, self._record)
+        if model is None:
+            raise UsageError(f"Run {self._record.id} has no model. Run `ehrpipe train`.")
+        return Scorer(model.verified(), "cpu")
+
+    @cached_property
+    def _shard(self) -> Shard:
+        return open_shard(self._entry("shards").verified())
+
+    def _outcome(self, name: str | None) -> int:
+        names = self._scorer.outcomes
+        if name is not None and name not in names:
+            raise UsageError(f'outcome: there is no "{name}". Choose from {", ".join(names)}.')
+        return 0 if name is None else names.index(name)
+
+    def _landmark(self, at: Instant, outcome: int) -> pl.DataFrame:
+        rows = self._frame("labels", "labels").filter(
+            self._is_subject,
+            pl.col(outcome_columns(outcome)[1]) != NOT_AT_RISK,
+            pl.col("prediction_time") <= _instant(at) if at else True,
+        )
+        if rows.is_empty():
+            raise UsageError(
+                f"This subject has no landmark{' by that time' * bool(at)} that is at risk of the "
+                "outcome. `run.labels()` lists the landmarks."
+            )
+        return rows.sort("prediction_time").tail(1)

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from ehrpipe.sources.cells.text import typed_cells
 from ehrpipe.sources.parts import ROWS_PER_BLOCK, Header
 from ehrpipe.store.entries import digest_of
-from ehrpipe.store.scratch import hidden_folder, temporary_name
+from ehrpipe.store.folder import hidden_folder, temporary_name
 
 T = TypeVar("T")
 
