@@ -129,7 +129,12 @@ class Scored(TypedDict):
 class Group(Scored):
     name: str
     landmarks: Count
-    subjects: NotRequired[Count]  # where the name is a value of the user's own column
+
+
+class Subgroup(Group):
+    """Its name is a value of one of the user's own columns."""
+
+    subjects: Count
 
 
 class CalibrationPoint(TypedDict):
@@ -177,18 +182,18 @@ class Threshold(TypedDict):
     net_benefit_of_all: Estimate | None
 
 
-class Decisions(TypedDict, total=False):
+class ExtraFigures(TypedDict, total=False):
+    periods: list[Group]
     thresholds: list[Threshold]
     decision_curve: list[Threshold]
-    subgroups: dict[str, list[Group]]  # by attribute
+    subgroups: dict[str, list[Subgroup]]  # by attribute
     scores: list[ComparedScore]
 
 
-class Horizon(Scored, Decisions):
+class Horizon(Scored, ExtraFigures):
     days: int
     calibration: list[CalibrationPoint]
     groups: list[Group]
-    periods: NotRequired[list[Group]]
     members: list[ComparedModel]
     baselines: list[ComparedModel]
 

@@ -19,7 +19,7 @@ from ehrpipe.evaluation.outcomes import (
     weighted_sums,
 )
 from ehrpipe.evaluation.ranking import weighted_auc
-from ehrpipe.facts import ComparedScore, Group
+from ehrpipe.facts import ComparedScore, Subgroup
 
 MOST_VALUES = 30
 OTHER_VALUES, NOT_RECORDED = "(other values)", "(not recorded)"
@@ -54,7 +54,7 @@ def _subgroups(attribute: Attribute, subject: Integers) -> Iterator[tuple[str, F
 
 def by_attribute(
     attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats, seed: int
-) -> list[Group]:
+) -> list[Subgroup]:
     return [
         {
             **score_group(name, rows, risk, known, subject, seed),

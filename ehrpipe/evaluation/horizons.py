@@ -21,7 +21,7 @@ from ehrpipe.evaluation.importance import Inputs, importance
 from ehrpipe.evaluation.landmarks import Landmarks
 from ehrpipe.evaluation.metrics import calibration_groups, score_group, score_risks, verdict_of
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
-from ehrpipe.facts import ComparedModel, Decisions, Group, Horizon, Metrics, OutcomeMetrics, Size
+from ehrpipe.facts import ComparedModel, ExtraFigures, Group, Horizon, Metrics, OutcomeMetrics
 from ehrpipe.indices import opens_run
 from ehrpipe.tensors.shards import SEXES
 
@@ -77,7 +77,7 @@ def measure(
     for outcome, name in enumerate(outcomes):
         rows = landmarks.at_risk(outcome)
         at_risk, own = landmarks[rows], extras and extras[rows]
-        found: OutcomeMetrics = {**_size(at_risk), "horizons": {}}
+        found = OutcomeMetrics(landmarks=len(at_risk), subjects=_subjects(at_risk), horizons={})
         scored = {}
         for column, days in enumerate(horizons_days):
             cell, known = (rows, outcome, column), at_risk.outcomes(outcome, days)
@@ -93,11 +93,13 @@ def measure(
             found["importance"] = importance(inputs, risk[some], known[some], subject[some], seed)
         by_outcome[name] = found
     first = by_outcome[outcomes[0]]["horizons"]
-    return {**_size(landmarks), "horizons": first, "outcomes": by_outcome}
+    return Metrics(
+        landmarks=len(landmarks), subjects=_subjects(landmarks), horizons=first, outcomes=by_outcome
+    )
 
 
-def _size(landmarks: Landmarks) -> Size:
-    return {"landmarks": len(landmarks), "subjects": len(np.unique(landmarks.subject))}
+def _subjects(landmarks: Landmarks) -> int:
+    return len(np.unique(landmarks.subject))
 
 
 def _sample(landmarks: Landmarks) -> Integers:
@@ -132,28 +134,28 @@ def _horizon(
         }
 
     def by(groups: Iterable[tuple[str, Flags]]) -> list[Group]:
-        return [
-            score_group(*group, risk, known, subject, seed) for group in groups if group[1].any()
-        ]
+        filled = ((name, rows) for name, rows in groups if rows.any())
+        return [score_group(name, rows, risk, known, subject, seed) for name, rows in filled]
 
-    horizon: Horizon = {
+    more = ExtraFigures()
+    if extras and not overall["note"]:
+        more = _decisions(known, subject, risk, extras, seed)
+    if extras and extras.times is not None:
+        more["periods"] = by(calendar_periods(extras.times))
+    return {
         "days": int(known.horizon_days),
         **overall,
         "calibration": [] if overall["note"] else calibration_groups(risk, known),
         "groups": by(_groups(landmarks)),
         "members": [compared(rival) for rival in rivals if rival.role == "members"],
         "baselines": [compared(rival) for rival in rivals if rival.role == "baselines"],
+        **more,
     }
-    if extras and not overall["note"]:
-        horizon = {**horizon, **_decisions(known, subject, risk, extras, seed)}
-    if extras and extras.times is not None:
-        horizon["periods"] = by(calendar_periods(extras.times))
-    return horizon
 
 
 def _decisions(
     known: Outcomes, subject: Integers, risk: Floats, extras: Extras, seed: int
-) -> Decisions:
+) -> ExtraFigures:
     chosen = sorted(set(extras.thresholds)) or default_thresholds(risk)
     results = at_thresholds(risk, known, subject, [*chosen, *curve_thresholds(risk)], seed)
     return {

@@ -98,11 +98,11 @@ def with_thresholds(result: OutcomeMetrics) -> list[Horizon]:
     return [each for each in _in_order(result) if not each["note"] and each.get("thresholds")]
 
 
-def group_tables(scored: Sequence[Horizon]) -> dict[str, dict[int, list[Group]]]:
+def group_tables(scored: Sequence[Horizon]) -> dict[str, dict[int, Sequence[Group]]]:
     """By title, the groups of each horizon."""
-    tables: dict[str, dict[int, list[Group]]] = {}
+    tables: dict[str, dict[int, Sequence[Group]]] = {}
     for horizon in scored:
-        parts = {
+        parts: dict[str, Sequence[Group] | None] = {
             "By first landmark, sex and age": horizon["groups"],
             "By calendar period": horizon.get("periods"),
             **{f"By “{name}”": groups for name, groups in horizon.get("subgroups", {}).items()},

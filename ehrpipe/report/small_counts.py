@@ -39,9 +39,9 @@ _OTHER_UNITS = (*_STRUCTURE, "codes", "traits", "measures", "deliveries")
 
 Part = TypeVar("Part")
 Results = TypeVar("Results", bound=facts.Scored | facts.Compared | facts.Threshold)
-Counted = TypeVar("Counted", facts.Group, facts.ComparedScore)
+Counted = TypeVar("Counted", facts.Group, facts.Subgroup, facts.ComparedScore)
 
-_fields_of = cache(partial(get_type_hints, include_extras=True))
+_fields_of: Callable[[Any], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 
 
 def notice(limit: int) -> str | None:
@@ -215,9 +215,9 @@ def _horizon(horizon: facts.Horizon, landmarks: int, limit: int) -> facts.Horizo
     shown["calibration"] = _calibration(horizon["calibration"], limit)
     shown["scores"] = _groups(horizon.get("scores", ()), limit)
     for groups in ("groups", "periods"):
-        shown[groups] = _groups(horizon.get(groups, ()), limit)
+        shown[groups] = _groups(horizon.get(groups, []), limit)
     for rows in ("thresholds", "decision_curve"):
-        shown[rows] = [_threshold(row, events, landmarks, limit) for row in horizon.get(rows, ())]
+        shown[rows] = [_threshold(row, events, landmarks, limit) for row in horizon.get(rows, [])]
     # The value of an attribute that few subjects have could point to them.
     shown["subgroups"] = {
         name: _groups([group for group in own if group["subjects"] >= limit], limit)
