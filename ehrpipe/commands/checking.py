@@ -95,7 +95,6 @@ def _in_words(plan: Plan, made: study.Study, found: Json, checks: Sequence[Check
     return {
         "follow_up": describe_follow_up(config.source, task, made.follow_up),
         "by_outcome": outcomes,
-        "incidence": outcomes[0]["incidence"],
         "validation": _OF_FROZEN_MODEL
         if plan.model
         else describe_split(config.splits, shifted_dates=shifted),

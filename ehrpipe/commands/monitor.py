@@ -20,7 +20,7 @@ from ehrpipe.evaluation.outcomes import Outcomes
 from ehrpipe.facts import Metrics
 from ehrpipe.registry import history
 from ehrpipe.results.run import Run
-from ehrpipe.results.summary import Summary, by_outcome
+from ehrpipe.results.summary import Summary
 from ehrpipe.store.documents import read_document, write_document
 from ehrpipe.store.folder import REPORT, Folder, now
 
@@ -84,9 +84,9 @@ def find_breaches(evaluation: Run, held_out: Metrics, limits: Limits) -> tuple[i
     judged, breaches = 0, []
     low, high = limits.min_observed_expected, limits.max_observed_expected
     now = evaluation.summary["metrics"]
-    pairs = zip(by_outcome(now).items(), by_outcome(held_out).values(), strict=True)
+    pairs = zip(now["outcomes"].items(), held_out["outcomes"].values(), strict=True)
     for (name, found), before in pairs:
-        for days, figures in found.get("horizons", {}).items():
+        for days, figures in found["horizons"].items():
             auc, ratio = figures["auc"], figures["observed_expected"]
             place, events = f"{name} at {days} days", figures["events"]
             if events < limits.min_events or not (auc and ratio):

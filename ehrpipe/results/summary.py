@@ -1,6 +1,5 @@
 """The summary of a command: the one document behind summary.json, the report and the terminal."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,7 +11,6 @@ from ehrpipe.facts import (
     Count,
     Evaluated,
     Histogram,
-    Incidence,
     Metrics,
     ModelFacts,
     OutcomeCohort,
@@ -75,7 +73,6 @@ class Summary:
     follow_up: str | None = None
     attrition: list[AttritionStep] | None = None
     cohort: dict[str, Split] | None = None
-    incidence: Incidence | None = None  # of the first outcome
     by_outcome: list[OutcomeCohort] | None = None  # each one's own exclusions, counts and incidence
     validation: str | None = None  # what the figures on `held_out` are a test of
 
@@ -126,9 +123,3 @@ class Summary:
 
     def to_dict(self) -> Json:
         return dict(vars(self))
-
-
-def by_outcome(metrics: Mapping[str, Any]) -> Json:
-    """Format 1 has one outcome, with no name, and its metrics stand at the top."""
-    outcomes: Json = metrics.get("outcomes") or {"": metrics}
-    return outcomes
