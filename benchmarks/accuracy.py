@@ -20,7 +20,7 @@ import reference_models
 import ehrpipe
 from ehrpipe.evaluation.metrics import estimate_metrics
 from ehrpipe.evaluation.outcomes import Outcomes
-from ehrpipe.model.blend import risks_of
+from ehrpipe.model.risks import risks_of
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.simulation.mimic import simulate
 from ehrpipe.store import records
@@ -42,7 +42,7 @@ def held_out_risks(run, out, days):
         visits, risks = rows["visit_index"].to_numpy(), {}
         for name, member in scorer.members.items():
             logits = member.logits(open_shard(shard.folder), visits)
-            risks[name] = risks_of(logits, scorer.blend.bin_edges_days, [days]).ravel()
+            risks[name] = risks_of(logits, scorer.bin_edges_days, [days]).ravel()
         parts.append(rows.select(KEY).with_columns(**risks))
     default = run.predictions().select(*KEY, default=f"risk_{days}d")
     return run.labels().join(default, KEY).join(pl.concat(parts), KEY).sort(KEY)

@@ -62,6 +62,7 @@ def train_and_score(folder: Path, device: str, cohort: Cohort | None, subjects: 
     logging.getLogger("ehrpipe.model").setLevel(logging.INFO)
     spec = TrainingSpec(prepared, model, replace(training, device=device), folder / "checkpoints")
     train_networks(spec, saved)
+    Scorer.of_members(saved, prepared.outcomes, prepared.horizons_days, {"behrt": 1})
 
     shard = max(map(open_shard, prepared.shards), key=lambda shard: len(shard.gap_days))
     visits = np.arange(min(len(shard.gap_days), COMPARED_VISITS))

@@ -37,7 +37,7 @@ from ehrpipe.model.behrt.devices import (
 from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.network import Behrt
 from ehrpipe.model.behrt.survival import SurvivalBatch, SurvivalLoss, plan_folds
-from ehrpipe.model.hazards import time_bins
+from ehrpipe.model.risks import time_bins
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.labels import Prepared
 from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups

@@ -36,7 +36,7 @@ sys.meta_path.insert(0, NoPandas)
 import pyarrow
 pyarrow.array([0])
 sys.meta_path.remove(NoPandas)
-absent = "polars pandera great_expectations prefect pydantic pandas sklearn scipy isal rich"
+absent = "polars pandera great_expectations prefect pydantic pandas sklearn isal rich"
 absent += " pytest lightgbm duckdb"
 sys.modules.update(dict.fromkeys(absent.split()))
 """

@@ -21,7 +21,8 @@ from ehrpipe.engine.stage import Digested
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.facts import Evaluated
 from ehrpipe.graphs import serving
-from ehrpipe.registry.model_copy import ModelCopy, find_model
+from ehrpipe.model.scoring import Scorer
+from ehrpipe.registry.model_copy import find_model
 from ehrpipe.registry.unseen import learnt_subjects
 from ehrpipe.results.summary import Summary
 from ehrpipe.results.wording import describe_overlap
@@ -46,7 +47,7 @@ def _refuse_folder_of_training(root: Path) -> None:
 
 
 @contextmanager
-def planned_in(out: Folder, request: LabelledRequest) -> Iterator[tuple[Plan, ModelCopy]]:
+def planned_in(out: Folder, request: LabelledRequest) -> Iterator[tuple[Plan, Scorer]]:
     """Inside the folder's lock."""
     # Always the same place, since a crosswalk's path is part of a stage's key.
     shutil.rmtree(out.root / "work" / _MODEL_COPY, ignore_errors=True)
@@ -67,20 +68,20 @@ def planned(request: EvaluateRequest) -> Iterator[Planned[Summary]]:
         yield Planned(plan, partial(_evaluate, request, plan, out, model))
 
 
-def _learnt_subjects(model: ModelCopy) -> Digested[pl.DataFrame] | None:
+def _learnt_subjects(model: Scorer) -> Digested[pl.DataFrame] | None:
     try:
         return learnt_subjects(*model.origin) if model.origin else None
     except (DamagedOutputError, FileNotFoundError):  # cleaned away meanwhile, or a partial copy
         return None
 
 
-def _describe(plan: Plan, model: ModelCopy, seen: int | None, total: int) -> Evaluated:
+def _describe(plan: Plan, model: Scorer, seen: int | None, total: int) -> Evaluated:
     warnings = describe_overlap(seen, total, borrowed=model.about["from_another_model"])
     start = plan.from_date.isoformat() if plan.from_date and plan.from_date > datetime.min else None
     return {"from": start, "learnt_from": seen, "warnings": warnings}
 
 
-def scored_with_outcomes(run: Recording, plan: Plan, model: ModelCopy) -> serving.Labelled:
+def scored_with_outcomes(run: Recording, plan: Plan, model: Scorer) -> serving.Labelled:
     """Checks the delivery against the model's training data, and scores every landmark."""
     run.executor.runner.refuse_unusable(plan.config.execution)
     logger.info("Using the model of run %s", model.about["run"])
@@ -97,7 +98,7 @@ def scored_with_outcomes(run: Recording, plan: Plan, model: ModelCopy) -> servin
 
 
 def _evaluate(
-    request: EvaluateRequest, plan: Plan, out: Folder, model: ModelCopy, runner: Runner
+    request: EvaluateRequest, plan: Plan, out: Folder, model: Scorer, runner: Runner
 ) -> Summary:
     with recording(out, "evaluate", plan.config, runner, request.out) as run:
         metrics = serving.evaluating(run.executor, plan, scored_with_outcomes(run, plan, model))

@@ -20,11 +20,12 @@ from ehrpipe.engine.request import ModelRequest, PredictRequest
 from ehrpipe.engine.stage import Digested
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.graphs import serving
-from ehrpipe.registry.model_copy import ModelCopy, find_model, keep_from_clean, take_model
+from ehrpipe.model.predictions import Wanted
+from ehrpipe.model.scoring import Scorer
+from ehrpipe.registry.model_copy import find_model, keep_from_clean, take_model
 from ehrpipe.report.page import render_report
 from ehrpipe.results.summary import Summary
 from ehrpipe.schemas.contracts import validated
-from ehrpipe.stages.score import Wanted
 from ehrpipe.store.documents import read_document, to_json, write_text
 from ehrpipe.store.folder import FAULTY_ROWS, MARKER, OWN_NAMES, PREDICTIONS, Folder, hidden_folder
 from ehrpipe.store.frames import for_spreadsheets
@@ -162,12 +163,12 @@ def work_folder(to: Path, request: ModelRequest, command: str) -> AbstractContex
     return hidden_folder(to, command, shared=shared, wait_seconds=output.wait_seconds)
 
 
-def plan_with_model(request: ModelRequest, work: Folder, folder: Path) -> tuple[Plan, ModelCopy]:
+def plan_with_model(request: ModelRequest, work: Folder, folder: Path) -> tuple[Plan, Scorer]:
     """Copies the model into `folder`, so that no `train` or `clean` can change it under us."""
     named_run = early_settings(request)[1]
     model = take_model(find_model(request.model), named_run, folder)
     work.protect(folder)
-    plan = plan_scoring(request, model.frozen)
+    plan = plan_scoring(request, model)
     if named_run:
         keep_from_clean(model)
     return plan, model
@@ -187,7 +188,7 @@ def planned(request: PredictRequest) -> Iterator[Planned[Scores]]:
 
 
 def _predict(
-    request: PredictRequest, plan: Plan, work: Folder, copy: ModelCopy, runner: Runner
+    request: PredictRequest, plan: Plan, work: Folder, copy: Scorer, runner: Runner
 ) -> Scores:
     model = copy.about
     assert plan.model

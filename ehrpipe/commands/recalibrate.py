@@ -5,26 +5,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from ehrpipe.commands.evaluate import planned_in, scored_with_outcomes
 from ehrpipe.commands.predict import work_folder
 from ehrpipe.commands.recording import Recording, ending
-from ehrpipe.commands.share import refuse_rare, write_model
+from ehrpipe.commands.share import refuse_rare, write_recalibrated
 from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.engine.plan import Plan, Planned
 from ehrpipe.engine.request import RecalibrateRequest
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.graphs import serving
-from ehrpipe.model.archive import list_files, refuse_unwritable
-from ehrpipe.model.fit_site_rates import FEWEST_TO_RESCALE
-from ehrpipe.model.site_rates import SiteRates
-from ehrpipe.registry.model_copy import ModelCopy, find_model
+from ehrpipe.model.archive import refuse_unwritable
+from ehrpipe.model.calibration import FEWEST_TO_RESCALE
+from ehrpipe.model.scoring import Scorer
+from ehrpipe.registry.model_copy import find_model
 from ehrpipe.results.summary import Summary
-from ehrpipe.stages.recalibrate import RecalibrateFacts
-from ehrpipe.store.entries import digest_of
 from ehrpipe.store.folder import Folder
 
 
@@ -43,21 +38,7 @@ def planned(request: RecalibrateRequest) -> Iterator[Planned[Summary]]:
         yield Planned(plan, partial(_recalibrate, to, plan, work, model))
 
 
-def _write(
-    to: Path, plan: Plan, work: Folder, model: ModelCopy, fit: RecalibrateFacts
-) -> dict[str, Any]:
-    """Gives what a summary says of the new model."""
-    folder = model.frozen.folder
-    # The risks that were fitted to had any earlier site's factors in them.
-    earlier = SiteRates.load(folder)
-    factors = np.array(fit.factors) * (earlier.factors if earlier else 1)
-    SiteRates(plan.config.task.horizons_days, factors).save(folder)
-    address = f"recalibrate/{digest_of(list_files(folder))[:24]}"
-    new = replace(model, address=address, about=model.about | {"site_rates": fit.gain})
-    return write_model(new, to, work.file_mode) | {"folder": to.name}
-
-
-def _recalibrate(to: Path, plan: Plan, work: Folder, model: ModelCopy, runner: Runner) -> Summary:
+def _recalibrate(to: Path, plan: Plan, work: Folder, model: Scorer, runner: Runner) -> Summary:
     """It leaves nothing but the zip, so a delivery's faults are told by the error alone."""
     config = plan.config
     summary = Summary.begin(model.about["run"], "recalibrate", config)
@@ -71,5 +52,5 @@ def _recalibrate(to: Path, plan: Plan, work: Folder, model: ModelCopy, runner: R
                 "Landmarks that the model learnt from do not count. Use more subjects or a longer "
                 "period."
             )
-        run.summary = replace(run.summary, model=_write(to, plan, work, model, fit))
+        run.summary = replace(run.summary, model=write_recalibrated(model, fit, to, work.file_mode))
     return run.summary

@@ -1,32 +1,33 @@
 """`export-model`: a model as one zip, less all that tells of its patients or of this machine."""
 
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ehrpipe.errors import UsageError
-from ehrpipe.model.archive import refuse_unwritable, write_archive
-from ehrpipe.model.frozen import SETUP, FrozenModel
+from ehrpipe.model.archive import list_files, refuse_unwritable, write_archive
+from ehrpipe.model.calibration import RecalibrateFacts
+from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.training_profile import without_unusual_names
 from ehrpipe.registry import history
-from ehrpipe.registry.model_copy import ModelCopy, find_model, take_model, without_paths
+from ehrpipe.registry.model_copy import find_model, take_model, without_paths
 from ehrpipe.registry.withheld_ids import withheld_keys, withhold
 from ehrpipe.report import shared_card
-from ehrpipe.store.documents import versioned
+from ehrpipe.store.entries import digest_of
 from ehrpipe.store.folder import Folder
-from ehrpipe.tensors.vocabulary import MIN_SUBJECTS, Vocabulary
+from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
 CARD = "model-card.md"
 _OF_THE_FOLDER = ("folder", "promotion")  # what a summary says of a model's place at home
 
 
-def _rare_entries(model: ModelCopy) -> dict[str, int] | None:
+def _rare_entries(model: Scorer) -> dict[str, int] | None:
     """Per kind, the entries that rest on few subjects. None where nobody counted them."""
     if not model.origin:
         counted: dict[str, int] | None = model.about["privacy"]["rare"]
         return counted
-    vocabulary = Vocabulary.load(model.frozen.folder)
+    vocabulary = model.vocabulary
     rare = vocabulary.count_rare(MIN_SUBJECTS)
     asked = history.config_of(history.trainer_of(*model.origin)).vocabulary
     guarded = vocabulary.min_subjects or (1 if asked.from_ else asked.min_subjects)
@@ -35,7 +36,7 @@ def _rare_entries(model: ModelCopy) -> dict[str, int] | None:
     return rare
 
 
-def refuse_rare(model: ModelCopy, *, allow_rare: bool) -> None:
+def refuse_rare(model: Scorer, *, allow_rare: bool) -> None:
     if not allow_rare and (found := shared_card.describe_rare(_rare_entries(model))):
         raise UsageError(
             f"{found} Train it again on at least {MIN_SUBJECTS} subjects, with the default "
@@ -43,26 +44,25 @@ def refuse_rare(model: ModelCopy, *, allow_rare: bool) -> None:
         )
 
 
-def _strip(model: FrozenModel) -> dict[str, Any]:
+def _strip(model: Scorer) -> dict[str, Any]:
     """Changes the model's files, but no risk. Gives the facts on its mapping."""
-    settings = without_paths(model.setup.settings)
+    settings = without_paths(model.settings)
     withhold(settings)
     settings["validation"]["expectations"] = []  # the site's own rules, which may quote any value
-    units = model.setup.profile["units"]
+    units = model.profile.units
     units |= {code: without_unusual_names(shares) for code, shares in units.items()}
-    (model.folder / SETUP).write_text(versioned(asdict(model.setup)), encoding="utf-8")
-    vocabulary = Vocabulary.load(model.folder)
-    replace(vocabulary, subjects=None).save(model.folder)  # they say how many had each code
+    model.vocabulary = replace(model.vocabulary, subjects=None)  # they say how many had each code
+    model.save(model.folder)
     return {"withheld": [".".join(keys) for keys, _ in withheld_keys(settings)]}
 
 
-def as_shared(model: ModelCopy) -> tuple[dict[str, Any], str]:
+def as_shared(model: Scorer) -> tuple[dict[str, Any], str]:
     """Makes the copy fit to send. Gives what its zip says of it, and its card."""
-    privacy = {"rare": _rare_entries(model), **_strip(model.frozen)}
-    about, path = model.about | {"privacy": privacy}, model.frozen.folder / CARD
+    privacy = {"rare": _rare_entries(model), **_strip(model)}
+    about, path = model.about | {"privacy": privacy}, model.folder / CARD
     if model.origin:
         trained = history.summary_of(history.trainer_of(*model.origin))
-        card = shared_card.training_card(trained, model.frozen.setup.settings, privacy)
+        card = shared_card.training_card(trained, model.settings, privacy)
     else:
         card = path.read_text(encoding="utf-8")
     card = shared_card.with_site_rates(card, about)
@@ -70,24 +70,37 @@ def as_shared(model: ModelCopy) -> tuple[dict[str, Any], str]:
     return {key: value for key, value in about.items() if key not in _OF_THE_FOLDER}, card
 
 
-def write_model(model: ModelCopy, to: Path, mode: int) -> dict[str, Any]:
+def write_model(model: Scorer, to: Path, mode: int) -> dict[str, Any]:
     """Gives what the zip says of its model."""
     about = as_shared(model)[0]
-    write_archive(model.frozen.folder, {"address": model.address, "model": about}, to, mode)
+    write_archive(model.folder, {"address": model.address, "model": about}, to, mode)
     return about
 
 
-def export_model(root: Path, to: Path, run_id: str | None, *, allow_rare: bool) -> dict[str, Any]:
+def write_recalibrated(model: Scorer, fit: RecalibrateFacts, to: Path, mode: int) -> dict[str, Any]:
+    """With a site's factors it is another model. Gives what a summary says of that."""
+    model.calibration = model.calibration.at_site(fit.factors)
+    model.save(model.folder)
+    model.address = f"recalibrate/{digest_of(list_files(model.folder))[:24]}"
+    model.about = model.about | {"site_rates": fit.gain}
+    return write_model(model, to, mode) | {"folder": to.name}
+
+
+def export_model(
+    root: Path, to: Path, run_id: str | None, *, allow_rare: bool, task: str | None = None
+) -> dict[str, Any]:
     out = Folder.open(root)
     refuse_unwritable(to)
     with tempfile.TemporaryDirectory() as scratch:
-        model = take_model(out, run_id, Path(scratch))
+        model = take_model(out, run_id, Path(scratch), task)
         refuse_rare(model, allow_rare=allow_rare)
         return write_model(model, to, out.file_mode)
 
 
-def describe_model(path: Path, run_id: str | None) -> tuple[dict[str, Any], str, str | None]:
+def describe_model(
+    path: Path, run_id: str | None, task: str | None = None
+) -> tuple[dict[str, Any], str, str | None]:
     """As `as_shared`, and then the run that holds the model, unless it is in a zip."""
     with tempfile.TemporaryDirectory() as scratch:
-        model = take_model(find_model(path), run_id, Path(scratch))
+        model = take_model(find_model(path), run_id, Path(scratch), task)
         return *as_shared(model), model.origin[1].id if model.origin else None

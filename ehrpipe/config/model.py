@@ -55,10 +55,6 @@ class ModelSettings:
         return SIZES[self.size]
 
     @property
-    def has_linear_path(self) -> bool:
-        return self.whole_record and self.kind in ("behrt", "blend")
-
-    @property
     def window(self) -> WindowRule:
         return WindowRule(
             self.max_length, cls=self.pooling == "cls", cut_at_landmark=self.attention == "full"

@@ -34,7 +34,7 @@ from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.request import LabelledRequest, ModelRequest, Request, Worklist
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import shown
-from ehrpipe.model.frozen import FrozenModel
+from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry.withheld_ids import restore
 from ehrpipe.sources.binding import Binding, bind, bind_whole
 from ehrpipe.sources.buckets import enough_partitions
@@ -63,7 +63,7 @@ class Plan:
     request: Request
     config: Config
     binding: Binding
-    model: FrozenModel | None = None  # that scores this delivery
+    model: Scorer | None = None  # that scores this delivery
     worklist: Worklist | None = None
 
     @property
@@ -209,13 +209,13 @@ def _plan_from(
     request: Request,
     layers: Sequence[Layer],
     files: Sequence[Part],
-    model: FrozenModel | None = None,
+    model: Scorer | None = None,
 ) -> Plan:
     config = combine(layers)
     task = _with_code_lists(config.task, ("task",), layers).within(config.source.follow_up_ends)
     config = replace(config, task=_between_inpatient_stays(task, config.source, layers))
     refuse_unknown_thresholds(config.validation, list(config.source.tables))
-    dialects = model.setup.dialects if model else {}
+    dialects = model.dialects if model else {}
     binding = bind(config.source, files, partial(deciding_layer, layers), dialects)
     return Plan(request, config, binding, model)
 
@@ -286,8 +286,8 @@ def _without_outcomes(source: dict[str, Any], task: dict[str, Any]) -> dict[str,
     return source | {"follow_up_ends": {"days_after_landmark": max(task["horizons_days"])}}
 
 
-def _frozen_tree(model: FrozenModel, *, with_outcomes: bool) -> dict[str, Any]:
-    tree = copy.deepcopy(model.setup.settings)
+def _frozen_tree(model: Scorer, *, with_outcomes: bool) -> dict[str, Any]:
+    tree = copy.deepcopy(model.settings)
     # A date on which the training data ended says nothing of another delivery.
     ends = tree["source"]["follow_up_ends"]
     ends["until"] = None
@@ -352,7 +352,7 @@ def _with_patients(config: Config) -> Config:
     )
 
 
-def plan_scoring(request: ModelRequest, model: FrozenModel) -> Plan:
+def plan_scoring(request: ModelRequest, model: Scorer) -> Plan:
     labelled = isinstance(request, LabelledRequest)
     tree = _frozen_tree(model, with_outcomes=labelled)
     *files, overrides = _scoring_layers(request)

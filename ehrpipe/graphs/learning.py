@@ -3,39 +3,34 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job
 from ehrpipe.evaluation.landmarks import read_landmarks
-from ehrpipe.model.reach import refuse_unreached
+from ehrpipe.model.behrt.training import Machine, checkpoints, train
+from ehrpipe.model.blend import BlendFacts, blend
+from ehrpipe.model.families import FAMILIES, fit_jobs
+from ehrpipe.model.file_names import SETUP
+from ehrpipe.model.predictions import ScoreFacts, Wanted, predict
+from ehrpipe.model.scoring import Scorer
+from ehrpipe.model.training_set import count_shards, earlier, refuse_unreached
 from ehrpipe.registry import history
-from ehrpipe.registry.scoring_setup import scoring_setup
+from ehrpipe.registry.scoring_setup import freezing
 from ehrpipe.registry.transfer import Start
 from ehrpipe.results.held_out import EvaluateFacts, evaluate
-from ehrpipe.stages import (
-    blend,
-    earlier,
-    fit,
-    freeze,
-    score,
-    train,
-)
-from ehrpipe.store.entries import Entry
+from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.records import Record
 from ehrpipe.store.training_data import TrainingData, training_data
 
-if TYPE_CHECKING:
-    pass
-
 MODEL_STAGES = ("earlier", "train", "fit", "blend", "freeze", "predict", "evaluate")
-WITH_SPLITS = score.Wanted(("subject_id", "prediction_time", "split"))
+WITH_SPLITS = Wanted(("subject_id", "prediction_time", "split"))
 
 
 @dataclass(frozen=True)
 class Training:
-    model: Entry[blend.BlendFacts]
+    model: Entry[BlendFacts]
     frozen: Entry[None]
     evaluation: Entry[EvaluateFacts]
     left_out: dict[str, str]  # why a family could not be fitted here
@@ -46,8 +41,8 @@ def _to_learn_from(run: Executor, data: TrainingData, config: Config) -> Trainin
     refuse_unreached(read_landmarks(data.prepared), task.outcome_names, max(task.horizons_days))
     if not config.splits.cut:
         return data
-    count = earlier.count_shards(data)
-    parts = run.all(earlier.earlier(data, number, count).of(number) for number in range(count))
+    count = count_shards(data)
+    parts = run.all(earlier(data, number, count).of(number) for number in range(count))
     return replace(data, shards=tuple(parts), labels=tuple(p.only("labels.parquet") for p in parts))
 
 
@@ -62,7 +57,7 @@ def fitting(
     config = history.config_of(prepared)
     with run.out.fitting():
         data = data or _to_learn_from(run, training_data(run.out, prepared), config)
-        jobs, left_out = fit.fit_jobs(run.out, data, config)
+        jobs, left_out = fit_jobs(run.out, data, config)
         # One at a time, since each may hold a gigabyte of features.
         return {name: run.one(job) for name, job in jobs.items()}, left_out
 
@@ -70,20 +65,22 @@ def fitting(
 def _behrt(run: Executor, data: TrainingData, config: Config, start: Start) -> Entry[Any]:
     settings = replace(config.training, pretrained_from=start.digest or None)  # and not its path
     weights = Digested(start.digest, start.folder) if start.folder else None
-    job = partial(train.train, data, replace(config.model, kind="behrt"), settings, weights)
-    with train.checkpoints(run.out, job(train.Machine()).key, data) as checkpoints:
-        return run.one(job(train.Machine(checkpoints, config.execution.gpus)))
+    job = partial(train, data, replace(config.model, kind="behrt"), settings, weights)
+    with checkpoints(run.out, job(Machine()).key, data) as folder:
+        return run.one(job(Machine(folder, config.execution.gpus)))
 
 
 def scores(
     model: Entry[Any],
     shards: Sequence[Entry[Any]],
     labels: Sequence[Entry[Any]],
-    columns: score.Wanted,
+    columns: Wanted,
     device: str,
-) -> Job[score.ScoreFacts]:
-    predictor = Digested(model.digest(), model.folder)
-    return score.score(predictor, shards, labels, columns, device).after(model)
+) -> Job[ScoreFacts]:
+    # Of the way in which its tables were read, only the task can change a risk.
+    deciding = [model.without(SETUP).digest(), Scorer(model.folder).settings.get("task")]
+    predictor = Digested(digest_of(deciding), model.folder)
+    return predict(predictor, shards, labels, columns, device).after(model)
 
 
 def training(run: Executor, prepared: Record, start: Start) -> Training:
@@ -93,17 +90,14 @@ def training(run: Executor, prepared: Record, start: Start) -> Training:
     models = {"behrt": _behrt(run, learnt, config, start)} if kind in ("behrt", "blend") else {}
     fitted, left_out = fitting(run, prepared, learnt)
     models |= fitted
-    wanted = ("behrt", "linear", "boosted") if kind == "blend" else (kind,)
-    members = {name: models[name] for name in wanted if name in models}
-    linear_path = fitted["linear"] if config.model.has_linear_path else None
-    model = run.one(blend.blend(learnt, config.model, members, linear_path, device))
-    setup, crosswalks = scoring_setup(run.out, prepared)
-    frozen = run.one(freeze.freeze(model, setup, crosswalks))
+    members = {
+        name: models[name] for name in FAMILIES if name in models and kind in (name, "blend")
+    }
+    model = run.one(blend(learnt, config.model, members, device))
+    frozen = run.one(freezing(run.out, prepared, model))
 
     predictions = run.one(scores(frozen, data.shards, data.labels, WITH_SPLITS, device))
-    texts, seed = setup.descriptions, config.training.seed
+    texts, seed = Scorer(frozen.folder).descriptions, config.training.seed
     compared = models if config.evaluation.baselines else members
-    # BEHRT has its linear path only in the blend's folder.
-    compared = {name: model if name == "behrt" else entry for name, entry in compared.items()}
     job = evaluate(data, predictions, compared, left_out, texts, config.evaluation, seed, device)
     return Training(model, frozen, run.one(job), left_out)

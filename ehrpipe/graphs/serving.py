@@ -10,14 +10,14 @@ from ehrpipe.engine.stage import Digested
 from ehrpipe.facts import Metrics
 from ehrpipe.graphs.learning import WITH_SPLITS, scores
 from ehrpipe.model.archive import list_files
+from ehrpipe.model.calibration import RecalibrateFacts, recalibrate
+from ehrpipe.model.predictions import ScoreFacts, Wanted, predict
 from ehrpipe.registry import history
+from ehrpipe.registry.model_copy import keep
 from ehrpipe.registry.seen_landmarks import learnt_from
 from ehrpipe.results.held_out import evaluate
 from ehrpipe.stages import (
     compare,
-    freeze,
-    recalibrate,
-    score,
 )
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.records import Record
@@ -34,22 +34,22 @@ class Labelled:
 
     model: Entry[None]
     data: TrainingData
-    predictions: Entry[score.ScoreFacts]
+    predictions: Entry[ScoreFacts]
     learnt_from: int | None  # landmarks, which are not `held_out`; None if the model cannot tell
 
 
 def scoring(
-    run: Executor, plan: "Plan", checked: "Checked", model: Digested[Path], wanted: score.Wanted
+    run: Executor, plan: "Plan", checked: "Checked", model: Digested[Path], wanted: Wanted
 ) -> Entry[Any]:
     assert checked.study
     shards, labels = checked.shards(run), checked.study.labels
     device, shortlist = plan.config.training.device, checked.study.shortlist
-    risks = run.one(score.score(model, shards, labels, wanted, device))
+    risks = run.one(predict(model, shards, labels, wanted, device))
     if not (plan.model and plan.worklist and shortlist):
         return risks
     from ehrpipe.cohort.worklist import worklist
 
-    texts = plan.model.setup.descriptions
+    texts = plan.model.descriptions
     return run.one(worklist(model, texts, risks, shards, labels, shortlist, plan.worklist, device))
 
 
@@ -85,7 +85,7 @@ def comparison(
         for p in parts
     )
     sharded = run.all(tokens.shards(records[p], tokenised[p], codes).of(p) for p in parts)
-    risks = run.one(scores(model, sharded, data.labels, score.Wanted(()), config.training.device))
+    risks = run.one(scores(model, sharded, data.labels, Wanted(()), config.training.device))
     return run.one(compare.compare(data, new_risks, risks, learnt, margin))
 
 
@@ -96,7 +96,7 @@ def scoring_with_outcomes(
 
     assert plan.model and checked.study
     folder, study = plan.model.folder, checked.study
-    model = run.one(freeze.keep(Digested(digest_of(list_files(folder)), folder)))
+    model = run.one(keep(Digested(digest_of(list_files(folder)), folder)))
     labels = tuple(entry.only("labels.parquet") for entry in study.labels)
     seen = None
     if learnt:
@@ -113,13 +113,13 @@ def evaluating(run: Executor, plan: "Plan", labelled: Labelled) -> Metrics:
     """What is new to the model is `held_out` here, so training's own evaluation serves."""
     data, risks, training = labelled.data, labelled.predictions, plan.config.training
     assert plan.model
-    texts, settings = plan.model.setup.descriptions, plan.config.evaluation
+    texts, settings = plan.model.descriptions, plan.config.evaluation
     job = evaluate(
         data, risks, {}, {}, texts, settings, training.seed, training.device, by_period=True
     )
     return run.one(job).facts.metrics
 
 
-def recalibrating(run: Executor, plan: "Plan", labelled: Labelled) -> recalibrate.RecalibrateFacts:
+def recalibrating(run: Executor, plan: "Plan", labelled: Labelled) -> RecalibrateFacts:
     seed = plan.config.training.seed
-    return run.one(recalibrate.recalibrate(labelled.data, labelled.predictions, seed)).facts
+    return run.one(recalibrate(labelled.data, labelled.predictions, seed)).facts

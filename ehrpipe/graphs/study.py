@@ -19,7 +19,6 @@ from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import Digested, Job
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.graphs.dataset import DataSet
-from ehrpipe.model.training_profile import TrainingProfile
 from ehrpipe.registry import history
 from ehrpipe.results.wording import describe_checks
 from ehrpipe.sources.binding import Binding
@@ -158,7 +157,7 @@ def measuring(run: Executor, plan: Plan, data: DataSet, study: Study | None) -> 
         shortlist,
     )
     counted = profile.Counted(data.ledger, fed, gates, audits)
-    usual = TrainingProfile.from_dict(plan.model.setup.profile) if plan.model else None
+    usual = plan.model.profile if plan.model else None
     profiled = run.one(profile.profile(built, counted, profile.Design.of(config), codes, usual))
     return Measuring(partitions, [*totals, profiled], profiled)
 

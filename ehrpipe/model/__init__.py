@@ -1,1 +1,1 @@
-"""The survival models, how they are stored, and how they score."""
+"""The families of model, and `scoring.Scorer`, which holds a trained one."""

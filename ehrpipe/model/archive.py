@@ -16,6 +16,7 @@ from typing import Any
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.store.documents import FORMAT_VERSION, replacing, versioned
 from ehrpipe.store.entries import digest_of, file_digest
+from ehrpipe.store.publish import refuse_files_of_others
 
 MANIFEST = "ehrpipe-model.json"
 
@@ -42,6 +43,7 @@ def write_archive(folder: Path, facts: dict[str, Any], to: Path, mode: int) -> N
     sizes = {name: (folder / name).stat().st_size for name in digests}
     _refuse_oversized(to, sizes)
     manifest = {"files": digests, "bytes": sizes, "facts": facts}
+    refuse_unwritable(to)
     to.parent.mkdir(parents=True, exist_ok=True)
     with replacing(to, mode) as aside, zipfile.ZipFile(aside, "w") as archive:
         text = versioned(manifest | {"digest": digest_of(manifest)})
@@ -55,15 +57,15 @@ def refuse_unwritable(to: Path) -> None:
     """Only a model's zip is ever replaced."""
     if to.suffix.lower() != ".zip" or to.is_dir():
         raise UsageError(f"--to {to}: give a file that ends in .zip.")
-    if to.exists():
-        try:
-            with zipfile.ZipFile(to) as archive:
-                archive.getinfo(MANIFEST)
-        except _BROKEN:
-            raise UsageError(
-                f"--to {to}: this file is no model of ehrpipe's, and will not be replaced. "
-                "Move it, or choose another name."
-            ) from None
+    refuse_files_of_others(to.parent, [to.name], {to.name: None} if _is_a_model(to) else {})
+
+
+def _is_a_model(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return MANIFEST in archive.namelist()
+    except (*_BROKEN, OSError):
+        return False
 
 
 def unpack_archive(path: Path, folder: Path) -> dict[str, Any]:

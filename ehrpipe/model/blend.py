@@ -1,69 +1,164 @@
-"""What a stored model predicts, and which families' logits it averages to do so.
+"""Makes one model of fitted members: it weighs them, and calibrates their mean.
 
-A model of one family is a blend with one member.
+It scores no landmark of `held_out`, which chooses nothing.
 """
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-from ehrpipe.errors import UsageError
-from ehrpipe.indices import Indices
-from ehrpipe.model.file_names import BLEND
-from ehrpipe.model.hazards import cumulative_incidence
-from ehrpipe.tensors.shards import Shard
+from ehrpipe.config.convert import to_tree
+from ehrpipe.config.model import ModelSettings
+from ehrpipe.engine.stage import stage
+from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
+from ehrpipe.evaluation.outcomes import Floats, censoring_weights
+from ehrpipe.model.calibration import Calibration, calibrate, worth_scoring
+from ehrpipe.model.families import FAMILIES, logits_at, member_file, member_risks
+from ehrpipe.model.file_names import HISTORY
+from ehrpipe.model.scoring import Scorer
+from ehrpipe.store.documents import to_json
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.training_data import TrainingData
+from ehrpipe.tensors.labels import OCCURRED, Prepared
+from ehrpipe.tensors.vocabulary import Vocabulary
 
-FORMAT_VERSION = 2
-
-Logits = NDArray[np.floating[Any]]  # (landmarks, outcomes, bins, causes)
-
-
-class Predictor(Protocol):
-    """All that a family must do. Its logits may depend on nothing after each visit."""
-
-    def logits(self, shard: Shard, visit_index: Indices) -> Logits: ...
+FEWEST_TO_CHOOSE = 50  # subjects of `tuning` with an outcome; fewer tell no member from another
+CLEAR_ERRORS = 2  # standard errors of the paired difference in loss
 
 
 @dataclass(frozen=True)
-class Blend:
-    outcomes: tuple[str, ...]
-    horizons_days: tuple[int, ...]
-    bin_edges_days: tuple[int, ...]
-    vocabulary_digest: str
-    members: tuple[str, ...]  # the families that are stored
-    in_use: tuple[str, ...]  # those of them that are averaged
+class Choice:
+    weights: dict[str, float]  # of every member, adding up to 1
+    why: str
 
-    def save(self, folder: Path) -> None:
-        document = {"format_version": FORMAT_VERSION, **asdict(self)}
-        (folder / BLEND).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    @property
+    def in_use(self) -> list[str]:
+        return [name for name, weight in self.weights.items() if weight]
 
-    @classmethod
-    def load(cls, folder: Path) -> "Blend":
-        document = json.loads((folder / BLEND).read_bytes())
-        if (version := document.pop("format_version")) > FORMAT_VERSION:
-            raise UsageError(
-                f"{folder / BLEND}: has format {version}, and this ehrpipe reads up to "
-                f"{FORMAT_VERSION}. Upgrade ehrpipe."
-            )
-        digest = document.pop("vocabulary_digest")
-        return cls(vocabulary_digest=digest, **{k: tuple(v) for k, v in document.items()})
+    @property
+    def reason(self) -> str:
+        """One sentence: which model is in use, and why."""
+        parts = [f"{FAMILIES[name].title} ({self.weights[name]:.0%})" for name in self.in_use]
+        alone = f"{FAMILIES[self.in_use[0]].title} alone"
+        model = f"a blend of {_listed(parts)}" if len(parts) > 1 else alone
+        return f"The model in use is {model}, because {self.why}."
 
 
-def mean_logits(by_member: Sequence[Logits]) -> Logits:
-    """Equal weights: on real cohorts, weights fitted to `tuning` did no better."""
-    return np.asarray(np.mean(by_member, axis=0))
+def weigh_members(
+    risks: Mapping[str, Floats], tuning: Landmarks, horizons_days: Sequence[int]
+) -> Choice:
+    """Those that `tuning` cannot tell from the best get their families' shares.
+
+    On real cohorts, weights fitted to `tuning` did no better than fixed ones. `risks` are
+    (landmarks, outcomes, horizons), from models that did not learn from `tuning`.
+    """
+    worse, why = [], "tuning cannot tell them apart"
+    if len(np.unique(tuning.person[(tuning.event == OCCURRED).any(axis=1)])) < FEWEST_TO_CHOOSE:
+        few = f"fewer than {FEWEST_TO_CHOOSE} subjects of tuning have an outcome"
+        why = f"{few}, too few to choose by"
+    else:
+        losses = {name: _loss_by_subject(own, tuning, horizons_days) for name, own in risks.items()}
+        best = min(losses.values(), key=np.sum)
+        if worse := [name for name in risks if _clearly_above_zero(losses[name] - best)]:
+            why = f"{_listed([FAMILIES[name].title for name in worse])} did clearly worse on tuning"
+    shares = {name: 0 if name in worse else FAMILIES[name].share for name in risks}
+    return Choice({name: share / sum(shares.values()) for name, share in shares.items()}, why)
 
 
-def risks_of(
-    logits: Logits, edges: Sequence[int], horizons_days: Sequence[int]
-) -> NDArray[np.float64]:
-    """(landmarks, outcomes, horizons): the cumulative incidence of each outcome."""
-    bins = [edges.index(days) - 1 for days in horizons_days]
-    incidence = cumulative_incidence(torch.tensor(logits).flatten(0, 1))[:, bins, 0]
-    return incidence.numpy().reshape(*logits.shape[:2], len(bins))
+def _loss_by_subject(risk: Floats, tuning: Landmarks, horizons_days: Sequence[int]) -> Floats:
+    """The log loss of the risks that users get, weighted for censoring, over all horizons."""
+    loss, risk = np.zeros(len(tuning)), risk.clip(1e-9, 1 - 1e-9)
+    for outcome in range(risk.shape[1]):
+        rows = tuning.at_risk(outcome)
+        for days, own in zip(horizons_days, risk[rows, outcome].T, strict=True):
+            known = tuning[rows].outcomes(outcome, days)
+            weights = censoring_weights(known, known.once())[0]
+            loss[rows] -= weights * np.log(np.where(known.is_case, own, 1 - own))
+    return np.bincount(np.unique(tuning.person, return_inverse=True)[1], loss).astype(np.float64)
+
+
+def _clearly_above_zero(differences: Floats) -> bool:
+    return bool(differences.mean() > CLEAR_ERRORS * differences.std() / np.sqrt(len(differences)))
+
+
+def _listed(words: Sequence[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _chosen(
+    members: Mapping[str, Entry[Any]], prepared: Prepared, tuning: Landmarks, device: str
+) -> Choice:
+    order = np.argsort(tuning.subject, kind="stable")  # no sum may depend on the partitions
+    risks = {
+        name: member_risks(entry.folder, name, prepared, tuning, device, without_tuning=True)[order]
+        for name, entry in members.items()
+    }
+    return weigh_members(risks, tuning[order], prepared.horizons_days)
+
+
+def _calibration(model: Scorer, prepared: Prepared, known: Landmarks) -> Calibration:
+    scored = known[worth_scoring(known)]
+    logits, order = logits_at(model, prepared, scored), np.argsort(scored.subject, kind="stable")
+    return calibrate(known, scored[order], logits[order], model.bin_edges_days, model.horizons_days)
+
+
+@dataclass(frozen=True)
+class BlendFacts:
+    model: dict[str, Any]  # what the summary says of it
+
+
+@stage(version=4, outlives_releases=True)
+def blend(
+    folder: Path,
+    data: TrainingData,
+    model_settings: ModelSettings,
+    members: Mapping[str, Entry[Any]],
+    device: str,
+) -> BlendFacts:
+    prepared, kind = data.prepared, model_settings.kind
+    landmarks = read_landmarks(prepared)
+    if kind == "blend":
+        choice = _chosen(members, prepared, landmarks[landmarks.in_split("tuning")], device)
+    else:
+        choice = Choice({kind: 1.0}, f"model.kind is {kind}")
+
+    for member, entry in members.items():
+        for name in entry.files.keys() - {member_file(member, without_tuning=True)}:
+            shutil.copyfile(entry.file(name), folder / name)
+    Vocabulary.load(prepared.vocabulary).save(folder)
+    model = Scorer.of_members(
+        folder, prepared.outcomes, prepared.horizons_days, choice.weights, device
+    )
+    model.calibration = _calibration(model, prepared, landmarks[~landmarks.in_split("held_out")])
+    model.save(folder)
+
+    fitted = {name: vars(entry.facts) for name, entry in members.items() if name != "behrt"}
+    without_behrt: dict[str, Any] = {
+        "device": "cpu",
+        "parameters": sum(facts["parameters"] for facts in fitted.values()),
+        "best_epoch": None,
+        "epochs": [],
+        "from_another_model": False,
+        "frozen_encoder": False,
+    }
+    about = (members["behrt"].facts.model if "behrt" in members else without_behrt) | {
+        "settings": to_tree(model_settings),
+        "members": list(members),
+        "in_use": choice.in_use,
+        "weights": choice.weights,
+        "reason": choice.reason,
+        "fitted": fitted,
+        "recalibration": {
+            "by_outcome": dict(
+                zip(model.outcomes, model.calibration.offsets.tolist(), strict=True)
+            ),
+            "note": model.calibration.note,
+        },
+    }
+    (folder / HISTORY).write_text(to_json(about), encoding="utf-8")
+    return BlendFacts(about)

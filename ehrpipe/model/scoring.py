@@ -1,170 +1,268 @@
-"""Puts a stored model of any kind to use: risks, embeddings and the codes that move a risk."""
+"""`Scorer`: a trained model of any kind, which loads, saves, scores and explains its risks.
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+A model is one folder with all that scoring needs, and nothing about any patient. It refers to no
+run, so nothing that happens later in its output folder can change its risks. Opening one imports no
+torch: a member is built when it first scores.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError
+from numpy.typing import ArrayLike, NDArray
 
 from ehrpipe.config.convert import from_tree
 from ehrpipe.config.task import Task
-from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.indices import Indices
-from ehrpipe.model.behrt.predictor import BehrtPredictor, VisitIndex
-from ehrpipe.model.blend import Blend, Logits, Predictor, mean_logits, risks_of
+from ehrpipe.errors import UsageError
+from ehrpipe.indices import Indices, offsets_of
 from ehrpipe.model.calibration import Calibration
-from ehrpipe.model.composites import contained_outcomes, raised_to_parts
-from ehrpipe.model.file_names import BLEND
-from ehrpipe.model.frozen import SETUP, FrozenModel
-from ehrpipe.model.occlusion import history_at, without_tokens, without_traits
-from ehrpipe.model.site_rates import SiteRates
-from ehrpipe.model.tabular.features import Features
-from ehrpipe.model.tabular.proportional import ProportionalHazards
-from ehrpipe.tensors.shards import Shard, join_shards
+from ehrpipe.model.families import Member, open_member
+from ehrpipe.model.file_names import BLEND, SETUP, crosswalk_file, damage_in, read_model_files
+from ehrpipe.model.risks import Logits, Risks, contained_outcomes, time_bins
+from ehrpipe.model.training_profile import TrainingProfile
+from ehrpipe.store.documents import read_document, to_json, versioned
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.records import Record
+from ehrpipe.tensors.shards import (
+    DEFAULTS,
+    TOKEN_ARRAYS,
+    TRAIT_ARRAYS,
+    Shard,
+    join_shards,
+    take_records,
+)
 from ehrpipe.tensors.vocabulary import EMPTY, Vocabulary
 
 EXPLAINED_TOKENS = 2_000_000  # of the copies of a record that are scored at once
 
 
-def open_members(
-    folder: Path, names: Iterable[str], vocabulary: Vocabulary, device: str
-) -> dict[str, Predictor]:
-    features = Features(vocabulary)
-    return {
-        name: BehrtPredictor(folder, device)
-        if name == "behrt"
-        else ProportionalHazards.load(folder, name, features)
-        for name in names
-    }
-
-
-def _composites(folder: Path) -> dict[int, list[int]]:
-    """Only a frozen model knows its task."""
-    if not (folder / SETUP).exists():
-        return {}
-    task = FrozenModel.open(folder).setup.settings["task"]
-    return contained_outcomes(from_tree(Task, task, lambda _: SETUP))
+@dataclass(frozen=True)
+class Reason:
+    code: str
+    description: str | None
+    risk_added: float  # at the longest horizon: the risk less the risk without this code
+    is_trait: bool
+    index: int  # into the vocabulary's traits, or else its codes
 
 
 class Scorer:
-    """`visit_index` counts the shard's visits, and may come in any order.
+    """`visit_index` counts a shard's visits, and may come in any order.
 
     An `outcome` is a position in `outcomes`.
     """
 
-    def __init__(self, bundle_folder: Path, device: str = "auto") -> None:
-        try:
-            if (Path(bundle_folder) / BLEND).exists():
-                self._open_blend(Path(bundle_folder), device)
-            else:
-                self._open_behrt(Path(bundle_folder), device)
-            self._site_rates = SiteRates.load(Path(bundle_folder))
-            self._contained = _composites(Path(bundle_folder))
-        except (FileNotFoundError, ValueError, KeyError, TypeError, SafetensorError):
-            raise DamagedOutputError(
-                f"{bundle_folder}: the model's files are damaged or do not belong together. "
-                "Train it again."
-            ) from None
-        self.outcomes, self.horizons_days = self.blend.outcomes, self.blend.horizons_days
+    # How the training tables were read and judged. A model has these once it is frozen.
+    settings: dict[str, Any]  # the sections of the config that a delivery is read by
+    dialects: dict[str, Any]  # by table, as they were settled
+    profile: TrainingProfile  # rates and units, against which new deliveries are checked
+    descriptions: dict[str, str]  # of the vocabulary's codes
 
-    def _open_blend(self, folder: Path, device: str) -> None:
-        self.blend, self.calibration = Blend.load(folder), Calibration.load(folder)
-        self.vocabulary = Vocabulary.load(folder)
-        if self.vocabulary.digest != self.blend.vocabulary_digest:
-            raise ValueError("the model was trained with another vocabulary")
-        self.members = open_members(folder, self.blend.members, self.vocabulary, device)
+    # Where it came from. `take_model` sets these.
+    address: str  # tells it from every other model, and is the same in its folder and its zip
+    about: dict[str, Any]  # what a summary says under `model`
+    origin: tuple[Folder, Record] | None  # the run that holds it; None for a zip
 
-    def _open_behrt(self, folder: Path, device: str) -> None:
-        """A folder with BEHRT's files alone, as in format 1, whose config holds the offsets."""
-        behrt = BehrtPredictor(folder, device)
-        stored, self.members = behrt.stored, {"behrt": behrt}
-        self.vocabulary = stored.vocabulary
-        self.blend = Blend(
-            stored.outcomes,
-            stored.horizons_days,
-            stored.edges_days,
-            stored.vocabulary.digest,
-            members=("behrt",),
-            in_use=("behrt",),
-        )
-        self.calibration = Calibration(np.array([stored.offsets or (0.0,)], np.float32), "")
+    def __init__(self, folder: Path | str, device: str = "auto") -> None:
+        self.folder, self.device = Path(folder), device
+        self.settings, self.descriptions = {}, {}
+        with damage_in(self.folder):
+            self._files = files = read_model_files(self.folder)
+            blend = json.loads(files[BLEND])
+            self.outcomes: tuple[str, ...] = tuple(blend["outcomes"])
+            self.horizons_days: tuple[int, ...] = tuple(blend["horizons_days"])
+            self.bin_edges_days: tuple[int, ...] = tuple(blend["bin_edges_days"])
+            self.weights: dict[str, float] = dict(blend["weights"])  # 0 for a member not in use
+            self.calibration = Calibration.from_files(files, self.horizons_days)
+            self.vocabulary = Vocabulary.load(self.folder)
+            if self.vocabulary.digest != blend["vocabulary_digest"]:
+                raise ValueError("the model was trained with another vocabulary")
+            if SETUP in files:
+                setup = read_document(self.folder / SETUP)
+                self.settings, self.dialects = setup["settings"], setup["dialects"]
+                self.profile = TrainingProfile.from_dict(setup["profile"])
+                self.descriptions = setup.get("descriptions", {})
 
-    def logits(self, shard: Shard, visit_index: VisitIndex) -> Logits:
-        """The mean over the members in use, before calibration."""
-        visits: Indices = np.asarray(visit_index, dtype=np.int64)
-        if ((visits < 0) | (visits >= len(shard.gap_days))).any():
-            raise IndexError(f"visit_index must lie among the shard's {len(shard.gap_days)} visits")
-        return mean_logits([self.members[name].logits(shard, visits) for name in self.blend.in_use])
+    @classmethod
+    def of_members(
+        cls,
+        folder: Path,
+        outcomes: Sequence[str],
+        horizons_days: Sequence[int],
+        weights: Mapping[str, float],
+        device: str = "auto",
+    ) -> Self:
+        """Makes an uncalibrated model of a folder that has the members' files and a vocabulary."""
+        blend = {
+            "outcomes": outcomes,
+            "horizons_days": horizons_days,
+            "bin_edges_days": time_bins(horizons_days),
+            "vocabulary_digest": Vocabulary.load(folder).digest,
+            "weights": weights,
+        }
+        (folder / BLEND).write_text(versioned(blend), encoding="utf-8")
+        _write_calibration(Calibration(tuple(horizons_days), np.zeros((len(outcomes), 1))), folder)
+        return cls(folder, device)
 
-    def all_risks(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float64]:
+    def save(self, folder: Path) -> None:
+        """In today's format, with any change to its vocabulary, calibration or settings."""
+        for name, content in self._files.items():
+            (folder / name).write_bytes(content)
+        self.vocabulary.save(folder)
+        _write_calibration(self.calibration, folder)
+        if self.settings:
+            write_setup(folder, self.settings, self.dialects, self.profile, self.descriptions)
+
+    def crosswalk(self, table: str) -> Path:
+        return self.folder / crosswalk_file(table)
+
+    @cached_property
+    def members(self) -> dict[str, Member]:
+        with damage_in(self.folder):
+            return {
+                n: open_member(n, self._files, self.vocabulary, self.device) for n in self.weights
+            }
+
+    @cached_property
+    def _contained(self) -> dict[int, list[int]]:
+        task = self.settings.get("task")
+        return contained_outcomes(from_tree(Task, task, lambda _: SETUP)) if task else {}
+
+    def logits(self, shard: Shard, visit_index: ArrayLike) -> Logits:
+        """The members' weighted mean, before calibration."""
+        visits = _visits(shard, visit_index)
+        in_use = ((self.members[name], weight) for name, weight in self.weights.items() if weight)
+        return np.asarray(sum(weight * member.logits(shard, visits) for member, weight in in_use))
+
+    def all_risks(self, shard: Shard, visit_index: ArrayLike) -> Risks:
         """(visits, outcomes, horizons): each outcome's cumulative incidence, calibrated."""
         return self._risks_at(shard, visit_index, self.horizons_days)
 
-    def curves(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float64]:
+    def curves(self, shard: Shard, visit_index: ArrayLike) -> Risks:
         """As `all_risks`, at the end of every time bin."""
-        return self._risks_at(shard, visit_index, self.blend.bin_edges_days[1:])
+        return self._risks_at(shard, visit_index, self.bin_edges_days[1:])
 
-    def _risks_at(
-        self, shard: Shard, visit_index: VisitIndex, days: Sequence[int]
-    ) -> NDArray[np.float64]:
-        logits = self.calibration.applied(self.logits(shard, visit_index))
-        risks = raised_to_parts(risks_of(logits, self.blend.bin_edges_days, days), self._contained)
-        if self._site_rates:  # each outcome has its own factor, which can undo their order
-            risks = raised_to_parts(self._site_rates.applied(risks, days), self._contained)
-        return risks
+    def _risks_at(self, shard: Shard, visit_index: ArrayLike, days: Sequence[int]) -> Risks:
+        logits = self.logits(shard, visit_index)
+        return self.calibration.risks(logits, self.bin_edges_days, days, self._contained)
 
-    def risks(self, shard: Shard, visit_index: VisitIndex, outcome: int = 0) -> NDArray[np.float64]:
+    def risks(self, shard: Shard, visit_index: ArrayLike, outcome: int = 0) -> NDArray[np.float64]:
         """(visits, horizons)."""
         return self.all_risks(shard, visit_index)[:, outcome]
 
-    def embeddings(self, shard: Shard, visit_index: VisitIndex) -> NDArray[np.float32]:
+    def embeddings(self, shard: Shard, visit_index: ArrayLike) -> NDArray[np.float32]:
         """(visits, width): what BEHRT's hazard head reads, whether or not BEHRT is in use."""
+        from ehrpipe.model.behrt.predictor import BehrtPredictor  # imports torch
+
         behrt = self.members.get("behrt")
         if not isinstance(behrt, BehrtPredictor):
             raise UsageError(
-                f"A model of the kind {self.blend.members[0]} has no embeddings. "
+                f"A model of the kind {next(iter(self.weights))} has no embeddings. "
                 "Train with model.kind=blend or model.kind=behrt."
             )
-        return behrt.embeddings(shard, visit_index)
+        return behrt.embeddings(shard, _visits(shard, visit_index))
+
+    def reasons(self, shard: Shard, visit_index: int, outcome: int = 0) -> list[Reason]:
+        """Every code and trait of the record so far, with those that move the risk most first.
+
+        It describes the model, and says nothing of cause and effect.
+        """
+        record, vocabulary = _history_at(shard, visit_index), self.vocabulary
+        codes = np.unique(record.codes[record.codes != EMPTY]).tolist()
+        traits = np.unique(record.trait_codes).tolist()
+        variants = chain(
+            (_without_tokens(record, record.codes == code) for code in codes),
+            (_without_traits(record, record.trait_codes == trait) for trait in traits),
+        )
+        changes, found = self._changes(record, variants, outcome), []
+        for code, change in zip(codes, changes[: len(codes)], strict=True):
+            text = self.descriptions.get(vocabulary.base_codes[vocabulary.base_ids[code]])
+            found.append(Reason(vocabulary.codes[code], text, change, False, code))
+        for trait, change in zip(traits, changes[len(codes) :], strict=True):
+            name = vocabulary.traits[trait]
+            found.append(Reason(name, self.descriptions.get(name), change, True, trait))
+        return sorted(found, key=lambda reason: -abs(reason.risk_added))
 
     def explain(
         self, shard: Shard, visit_index: int, top: int = 5, outcome: int = 0
     ) -> list[tuple[int, float]]:
-        """(code ID, risk less the risk without that code) at the longest horizon, largest first.
-
-        It describes the model, and says nothing of cause and effect.
-        """
-        record = history_at(shard, visit_index)
-        codes = np.unique(record.codes[record.codes != EMPTY])
-        variants = (without_tokens(record, record.codes == code) for code in codes)
-        return _largest(codes, self._changes(record, variants, outcome), top)
+        """The first codes of `reasons`, as (code ID, risk added)."""
+        found = self.reasons(shard, visit_index, outcome)
+        return [(one.index, one.risk_added) for one in found if not one.is_trait][:top]
 
     def explain_traits(
         self, shard: Shard, visit_index: int, top: int = 5, outcome: int = 0
     ) -> list[tuple[int, float]]:
         """As `explain`, for static traits. Their IDs are positions in `vocabulary.traits`."""
-        record = history_at(shard, visit_index)
-        traits = np.unique(record.trait_codes)
-        variants = (without_traits(record, record.trait_codes == trait) for trait in traits)
-        return _largest(traits, self._changes(record, variants, outcome), top)
+        found = self.reasons(shard, visit_index, outcome)
+        return [(one.index, one.risk_added) for one in found if one.is_trait][:top]
 
-    def _changes(
-        self, record: Shard, variants: Iterator[Shard], outcome: int
-    ) -> NDArray[np.float64]:
+    def _changes(self, record: Shard, variants: Iterator[Shard], outcome: int) -> list[float]:
         def risks(records: Shard) -> NDArray[np.float64]:
             last_visits = records.subject_offsets[1:] - 1
             return self.risks(records, last_visits, outcome)[:, np.argmax(self.horizons_days)]
 
-        found = [risks(record)]
+        [whole], changes = risks(record), []
         while some := list(islice(variants, EXPLAINED_TOKENS // len(record.codes) + 1)):
-            found.append(risks(join_shards(some)))
-        return np.asarray(found[0] - np.concatenate(found)[1:])
+            changes += (whole - risks(join_shards(some))).tolist()
+        return changes
 
 
-def _largest(
-    ids: NDArray[np.int32], changes: NDArray[np.float64], top: int
-) -> list[tuple[int, float]]:
-    order = np.argsort(-np.abs(changes), kind="stable")[:top]
-    return [(int(ids[index]), float(changes[index])) for index in order]
+def write_setup(
+    folder: Path,
+    settings: dict[str, Any],
+    dialects: dict[str, Any],
+    profile: TrainingProfile,
+    descriptions: dict[str, str],
+) -> None:
+    setup = {
+        "settings": settings,
+        "dialects": dialects,
+        "profile": asdict(profile),
+        "descriptions": descriptions,
+    }
+    (folder / SETUP).write_text(versioned(setup), encoding="utf-8")
+
+
+def _write_calibration(calibration: Calibration, folder: Path) -> None:
+    for name, document in calibration.documents().items():
+        (folder / name).write_text(to_json(document), encoding="utf-8")
+
+
+# A record, and the same record without some of its codes.
+
+
+def _visits(shard: Shard, visit_index: ArrayLike) -> Indices:
+    visits = np.asarray(visit_index, dtype=np.int64)
+    if ((visits < 0) | (visits >= len(shard.gap_days))).any():
+        raise IndexError(f"visit_index must lie among the shard's {len(shard.gap_days)} visits")
+    return visits
+
+
+def _history_at(shard: Shard, visit_index: int) -> Shard:
+    """One subject, with the visits up to that one."""
+    visit = _visits(shard, [visit_index])
+    subject = np.searchsorted(shard.subject_offsets, visit, side="right") - 1
+    return take_records(shard, shard.subject_offsets[subject], visit + 1)
+
+
+def _without_tokens(record: Shard, removed: NDArray[np.bool_]) -> Shard:
+    """A visit that loses all its tokens holds [EMPTY]."""
+    kept, starts = ~removed, record.visit_offsets[:-1]
+    emptied = starts[~np.logical_or.reduceat(kept, starts)]
+    kept[emptied] = True
+    arrays = {name: getattr(record, name).copy() for name in TOKEN_ARRAYS if record.holds(name)}
+    blank = {"codes": EMPTY} | DEFAULTS
+    for name in arrays.keys() & blank.keys():
+        arrays[name][emptied] = blank[name]
+    arrays = {name: array[kept] for name, array in arrays.items()}
+    return replace(record, visit_offsets=offsets_of(kept)[record.visit_offsets], **arrays)
+
+
+def _without_traits(record: Shard, removed: NDArray[np.bool_]) -> Shard:
+    arrays = {name: getattr(record, name)[~removed] for name in TRAIT_ARRAYS}
+    return replace(record, trait_offsets=offsets_of(~removed)[record.trait_offsets], **arrays)

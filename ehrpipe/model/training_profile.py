@@ -7,6 +7,7 @@ from typing import Any
 
 from ehrpipe.tensors.vocabulary import unit_key
 
+TRAINING_PROFILE = "training-profile.json"  # its file, in the entry of the stage `profile`
 UNUSUAL_UNIT = 0.05  # below this share of a code's results, a unit counts as one that it never had
 OTHER_UNITS = "other units"  # stands for those that too few subjects had to be named
 
@@ -30,7 +31,7 @@ class TrainingProfile:
     tables: dict[str, TableProfile]  # the tables of inputs that had rows
     units: dict[str, dict[str, float]]  # by code, each unit's share of the results
     scaled_codes: list[str]  # those whose usual values are known well enough to see a shift
-    feeds: FeedProfile | None = None  # from format 3 on
+    feeds: FeedProfile | None = None  # None where they were not counted
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> "TrainingProfile":

@@ -1,29 +1,23 @@
 """The model that a command was given, as a private copy, whether from an output folder or a zip."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.model import archive
-from ehrpipe.model.frozen import SECTIONS, FrozenModel, write_frozen
+from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
-from ehrpipe.registry.scoring_setup import scoring_setup
+from ehrpipe.registry.scoring_setup import SECTIONS, freezing
 from ehrpipe.store import records
 from ehrpipe.store.folder import MARKER, Folder
 from ehrpipe.store.records import Record
+from ehrpipe.store.upgrade.old_models import upgraded_about
 
 ModelSource = Folder | Path  # an output folder, or a zip
-
-
-@dataclass(frozen=True)
-class ModelCopy:
-    frozen: FrozenModel
-    address: str  # tells it from every other model, and is the same in its folder and its zip
-    about: dict[str, Any]  # what a summary says under `model`
-    origin: tuple[Folder, Record] | None  # the run that holds it; None for a zip
 
 
 def find_model(path: Path) -> ModelSource:
@@ -39,52 +33,62 @@ def find_model(path: Path) -> ModelSource:
 def _write_copy(out: Folder, record: Record, folder: Path) -> None:
     if record.has("freeze"):
         entry = record.entry(out, "freeze")
-        setup = FrozenModel.open(entry.verified()).setup
-        write_frozen(folder, entry, setup, {})
-    else:  # format 1
-        setup, crosswalks = scoring_setup(out, history.trainer_of(out, record))
-        setup.settings["model"] = (history.summary_of(record).model or {})["settings"]
-        write_frozen(folder, record.entry(out, "train"), setup, crosswalks)
+        for name in entry.files:
+            shutil.copyfile(entry.path(name), folder / name)
+    else:  # a model that its run did not freeze
+        freezing(out, history.trainer_of(out, record), record.entry(out, "train")).fill(folder)
 
 
-def _copy_from_run(out: Folder, run_id: str | None, folder: Path) -> tuple[FrozenModel, Record]:
-    """The model of the named run, or else the current one."""
-    record = history.latest_passed(out, "train", run_id)
+def _from_run(out: Folder, run_id: str | None, folder: Path, task: str | None) -> Scorer:
+    """The model of the named run, or else the task's current one."""
+    record = history.latest_passed(out, "train", run_id, task)
     try:
         _write_copy(out, record, folder)
     except (DamagedOutputError, FileNotFoundError):
-        if history.latest_passed(out, "train", run_id).id == record.id:
+        if history.latest_passed(out, "train", run_id, task).id == record.id:
             raise
         # It was replaced and cleaned at this very moment.
-        return _copy_from_run(out, run_id, folder)
-    return FrozenModel.open(folder), record
+        for path in list(folder.iterdir()):
+            path.unlink()
+        return _from_run(out, run_id, folder, task)
+    model = Scorer(folder)
+    model.address, model.origin = history.model_address(record), (out, record)
+    model.about = upgraded_about(history.summary_of(record).model or {})
+    model.settings["model"] = model.about["settings"]
+    return model
 
 
-def take_model(source: ModelSource, run_id: str | None, folder: Path) -> ModelCopy:
+def _from_zip(path: Path, run_id: str | None, folder: Path) -> Scorer:
+    facts = archive.unpack_archive(path, folder)
+    try:
+        model = Scorer(folder)
+        # A stranger's zip must name no file on this machine, and no cluster to send data to.
+        model.settings = without_paths({name: model.settings[name] for name in SECTIONS})
+        model.settings["validation"]["expectations"] = []  # no export writes any
+        model.address, model.origin = str(facts["address"]), None
+        model.about = upgraded_about(facts["model"]) | {"folder": path.name}
+    except (DamagedOutputError, KeyError, TypeError, AttributeError, RecursionError):
+        raise archive.damaged(path) from None
+    if run_id and records.full_run_id(run_id) != model.about["run"]:
+        raise UsageError(
+            f"scoring.model: names run {run_id}, but {path} holds the model of run "
+            f"{model.about['run']}. Remove the setting, or give the output folder."
+        )
+    return model
+
+
+def take_model(
+    source: ModelSource, run_id: str | None, folder: Path, task: str | None = None
+) -> Scorer:
     """Into an empty folder, where no `train` or `clean` can change it under us."""
     if isinstance(source, Folder):
-        frozen, record = _copy_from_run(source, run_id, folder)
-        about = history.summary_of(record).model or {}
-        return ModelCopy(frozen, history.model_address(record), about, (source, record))
-    facts = archive.unpack_archive(source, folder)
-    try:
-        frozen = FrozenModel.open(folder)
-        # A stranger's zip must name no file on this machine, and no cluster to send data to.
-        settings = without_paths({name: frozen.setup.settings[name] for name in SECTIONS})
-        settings["validation"]["expectations"] = []  # no export writes any
-        frozen = replace(frozen, setup=replace(frozen.setup, settings=settings))
-        address, about = str(facts["address"]), facts["model"] | {"folder": source.name}
-    except (DamagedOutputError, KeyError, TypeError, AttributeError, RecursionError):
-        raise archive.damaged(source) from None
-    if run_id and records.full_run_id(run_id) != about["run"]:
-        raise UsageError(
-            f"scoring.model: names run {run_id}, but {source} holds the model of run "
-            f"{about['run']}. Remove the setting, or give the output folder."
-        )
-    return ModelCopy(frozen, address, about, None)
+        return _from_run(source, run_id, folder, task)
+    model = _from_zip(source, run_id, folder)
+    history.refuse_other_task(task, model.settings["task"]["name"], str(source))
+    return model
 
 
-def keep_from_clean(model: ModelCopy) -> None:
+def keep_from_clean(model: Scorer) -> None:
     """For a model that is named by its run, since `clean` sees no config."""
     if model.origin:
         out, record = model.origin
@@ -113,3 +117,9 @@ def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     for _, table in mapped_tables(settings):
         table["file"] = [inside(pattern) for pattern in table["file"]]
     return settings
+
+
+@stage(version=1, name=history.KEPT_MODEL)
+def keep(folder: Path, frozen_model: Digested[Path]) -> None:
+    """A model from elsewhere, so that an evaluation's folder can explain its own risks."""
+    shutil.copytree(frozen_model.value, folder, dirs_exist_ok=True)

@@ -1,16 +1,23 @@
-"""How a run read its tables, which a frozen model needs to read new ones. It needs no Polars."""
+"""Freezes a trained model with the way its run read the tables, which it needs to read new ones.
+
+It needs no Polars.
+"""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ehrpipe.config.convert import to_tree
-from ehrpipe.model.frozen import SECTIONS, Setup
+from ehrpipe.config.mapping import CROSSWALK
+from ehrpipe.engine.stage import Job, stage
+from ehrpipe.model.file_names import crosswalk_file
+from ehrpipe.model.scoring import write_setup
 from ehrpipe.model.training_profile import (
     OTHER_UNITS,
+    TRAINING_PROFILE,
     UNUSUAL_UNIT,
-    TableProfile,
     TrainingProfile,
     unit_shares,
 )
@@ -19,24 +26,10 @@ from ehrpipe.store.arrow import read_table
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
+from ehrpipe.store.upgrade.old_models import rates_from_ledger
 from ehrpipe.tensors.vocabulary import Vocabulary
 
-CROSSWALK, TRAINING_PROFILE = "crosswalk.parquet", "training-profile.json"
-
-
-def _format_1_profile(out: Folder, record: Record, vocabulary: Vocabulary) -> TrainingProfile:
-    """From its ledger. It did not count subjects per table, so a cautious share stands in."""
-    summary, blocks = history.summary_of(record), history.config_of(record).source.events
-    unknown = next(check for check in summary.checks if check["name"] == "unknown_codes")
-    unknown_share = (unknown["failed"] + 1) / (unknown["total"] + 2)
-    tables = {}
-    for name in blocks:
-        if rows := summary.ledger.get(name, {}).get("kept"):
-            rows_each = rows / max(summary.visits or 0, 1)
-            tables[name] = TableProfile(rows_each, min(rows_each / 2, 0.5), unknown_share)
-    units = (read_table(entry.path("units.arrow")) for entry in record.entries(out, "ingest"))
-    counts = (tuple(row.values()) for table in units for row in table.to_pylist())
-    return TrainingProfile(tables, unit_shares(counts, vocabulary.bins), scaled_codes=[])
+SECTIONS = ("preset", "task", "model", "validation", "source")  # of the config, that a model holds
 
 
 def _named_if_known(shares: dict[str, float], known: Sequence[str]) -> dict[str, float]:
@@ -46,15 +39,21 @@ def _named_if_known(shares: dict[str, float], known: Sequence[str]) -> dict[str,
     return named | {OTHER_UNITS: round(sum(others), 2)} if others else named
 
 
-def _training_profile(out: Folder, record: Record, vocabulary: Vocabulary) -> dict[str, Any]:
+def _training_profile(out: Folder, record: Record, vocabulary: Vocabulary) -> TrainingProfile:
     entry = record.entry(out, "profile")
-    if TRAINING_PROFILE not in entry.files:
-        return asdict(_format_1_profile(out, record, vocabulary))
-    profile: dict[str, Any] = json.loads(entry.path(TRAINING_PROFILE).read_bytes())
+    if TRAINING_PROFILE in entry.files:
+        profile = json.loads(entry.path(TRAINING_PROFILE).read_bytes())
+    else:
+        tables, counts = rates_from_ledger(out, record)
+        profile = {
+            "tables": tables,
+            "units": unit_shares(counts, vocabulary.bins),
+            "scaled_codes": [],
+        }
     if vocabulary.other_units is not None:
         for code, shares in profile["units"].items():
             profile["units"][code] = _named_if_known(shares, vocabulary.ranked_units.get(code, ()))
-    return profile
+    return TrainingProfile.from_dict(profile)
 
 
 def _dialects(found: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
@@ -75,8 +74,25 @@ def _descriptions(out: Folder, record: Record, vocabulary: Vocabulary) -> dict[s
     return {row["code"]: row["description"] for row in rows if row["code"] in known}
 
 
-def scoring_setup(out: Folder, record: Record) -> tuple[Setup, dict[str, Entry[None]]]:
-    """How this run read its tables, and the crosswalks that it used."""
+@stage(version=2)
+def freeze(
+    folder: Path,
+    model: Entry[Any],
+    settings: dict[str, Any],
+    dialects: dict[str, Any],
+    profile: TrainingProfile,
+    descriptions: dict[str, str],
+    crosswalks: Mapping[str, Entry[None]],
+) -> None:
+    for name in model.files:
+        shutil.copyfile(model.path(name), folder / name)
+    for table, entry in crosswalks.items():
+        shutil.copyfile(entry.path(CROSSWALK), folder / crosswalk_file(table))
+    write_setup(folder, settings, dialects, profile, descriptions)
+
+
+def freezing(out: Folder, record: Record, model: Entry[Any]) -> Job[None]:
+    """`record` is the run on whose data the model was trained."""
     config = to_tree(history.config_of(record))  # with any keys added since it was stored
     reads = {entry.label.partition("/")[2]: entry for entry in record.entries(out, "read")}
     source = config["source"] | {"splits": None}
@@ -91,16 +107,11 @@ def scoring_setup(out: Folder, record: Record) -> tuple[Setup, dict[str, Entry[N
         block |= {"descriptions": None, "crosswalk": block["crosswalk"] and CROSSWALK}
     sections = {name: config[name] for name in SECTIONS}
     vocabulary = Vocabulary.load(record.entry(out, "vocabulary").verified())
-    setup = Setup(
+    return freeze(
+        model,
         sections | {"source": source},
-        {
-            name: _dialects(entry.facts.get("dialects", {}), vocabulary)
-            for name, entry in reads.items()
-        },
+        {name: _dialects(e.facts.get("dialects", {}), vocabulary) for name, e in reads.items()},
         _training_profile(out, record, vocabulary),
         _descriptions(out, record, vocabulary),
+        {name: entry.only(CROSSWALK) for name, entry in reads.items() if CROSSWALK in entry.files},
     )
-    walks = {
-        name: entry.only(CROSSWALK) for name, entry in reads.items() if CROSSWALK in entry.files
-    }
-    return setup, walks

@@ -50,8 +50,7 @@ def find_start(pretrained_from: str | None, out: Folder, record: Record) -> Star
         return Start()
     path, seen = Path(pretrained_from), None
     if not (path / WEIGHTS).is_file():
-        other = Folder.open(path)
-        run = history.latest_passed(other, "train")
+        other, run = history.model_at(path)
         if not run.has("train"):
             raise UsageError(
                 f"training.pretrained_from: the model in {path} has no BEHRT to start from. "

@@ -21,8 +21,8 @@ from ehrpipe.evaluation.incidence import cumulative_incidence
 from ehrpipe.evaluation.landmarks import Landmarks, predicted_risks, read_landmarks
 from ehrpipe.evaluation.outcomes import Floats
 from ehrpipe.facts import Metrics, TermKind
+from ehrpipe.model.families import member_risks
 from ehrpipe.model.tabular.features import PERSON, Features
-from ehrpipe.model.tabular.sparse import SparseRows
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.labels import NOT_AT_RISK, Prepared, count_labels, label_columns, read_labels
@@ -67,23 +67,21 @@ def _inputs(prepared: Prepared, descriptions: Mapping[str, str], landmarks: Land
     places, blocks = [], []
     for number, folder in enumerate(prepared.shards):
         own = np.flatnonzero(landmarks.shard == number)
-        for some, block in features.blocks(open_shard(folder), landmarks.visit_index[own]):
-            kept, rows = is_wanted[block.columns], np.repeat(np.arange(len(block)), block.sizes)
-            entries = rows[kept], block.columns[kept], block.values[kept]
-            blocks.append(SparseRows.of(len(block), *entries))
-            places.append(own[some])
-    found = SparseRows.stacked(blocks)
-    rows = np.repeat(np.concatenate(places), found.sizes)
+        blocks.append(features.matrix(open_shard(folder), landmarks.visit_index[own]))
+        places.append(own)
+    found = features.stacked(blocks).tocoo()
+    kept = is_wanted[found.col]
+    rows, columns = np.concatenate(places)[found.row[kept]], found.col[kept]
 
     # A value is never commoner than its code, and comes after it, so its code is chosen with it.
-    uses = np.bincount(found.columns, minlength=len(is_wanted))
+    uses = np.bincount(columns, minlength=len(is_wanted))
     uses[: len(PERSON)] = 0
     commonest = np.argsort(-uses, kind="stable")[: min(COMMONEST_TERMS, np.count_nonzero(uses))]
     place = np.full(len(uses), -1)  # the last column takes what is not wanted
     place[commonest] = np.arange(len(commonest))
     place[: len(PERSON)] = len(commonest) + np.arange(len(PERSON))
     table = np.zeros((len(landmarks), len(commonest) + len(PERSON) + 1))
-    table[rows, place[found.columns]] = found.values
+    table[rows, place[columns]] = found.data[kept]
 
     terms = []
     for column in commonest:
@@ -97,18 +95,12 @@ def _inputs(prepared: Prepared, descriptions: Mapping[str, str], landmarks: Land
 def _rival(
     name: str, entry: Entry[Any], prepared: Prepared, landmarks: Landmarks, device: str
 ) -> Rival:
-    # These import torch, which a cached run does not need.
-    from ehrpipe.model.blend import risks_of
-    from ehrpipe.model.blending import logits_at
-    from ehrpipe.model.hazards import time_bins
-    from ehrpipe.model.scoring import open_members
-
-    model = open_members(entry.folder, [name], Vocabulary.load(prepared.vocabulary), device)[name]
-    logits, horizons = logits_at(prepared, landmarks, model.logits), prepared.horizons_days
     note = None
     if name != "behrt" and entry.facts.landmarks < entry.facts.available:
         note = "Fitted on a sample of the landmarks, to bound its memory."
-    return Rival(name, "members", risks_of(logits, time_bins(horizons), horizons), note)
+    return Rival(
+        name, "members", member_risks(entry.folder, name, prepared, landmarks, device), note
+    )
 
 
 def _crude_risks(train: Landmarks, prepared: Prepared) -> Floats:

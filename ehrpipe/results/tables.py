@@ -11,7 +11,7 @@ import polars as pl
 
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.errors import UsageError
-from ehrpipe.model.frozen import SETUP, FrozenModel
+from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.results import tables
 from ehrpipe.sources.buckets import partition_of
@@ -45,8 +45,8 @@ def descriptions(out: Folder, record: Record) -> pl.DataFrame:
         return verified_frame(record.entry(out, "describe"), "descriptions")
     texts = {}
     if record.has(history.KEPT_MODEL):
-        kept = record.entry(out, history.KEPT_MODEL).verified(SETUP)
-        texts = FrozenModel.open(kept).setup.descriptions
+        kept = record.entry(out, history.KEPT_MODEL).verified()
+        texts = Scorer(kept).descriptions
     schema = {"code": pl.String, "description": pl.String}
     return pl.DataFrame(list(texts.items()), schema, orient="row")
 
@@ -192,7 +192,7 @@ class Subject:
         number = self._outcome(outcome)
         landmark = self._landmark(at, number)
         risks = self._scorer.curves(self._shard, landmark["visit_index"].to_numpy())[0, number]
-        curve = pl.DataFrame({"days": self._scorer.blend.bin_edges_days, "risk": np.r_[0, risks]})
+        curve = pl.DataFrame({"days": self._scorer.bin_edges_days, "risk": np.r_[0, risks]})
         return curve.with_columns(
             survival=1 - pl.col("risk"),
             prediction_time=landmark["prediction_time"].item(),

@@ -26,7 +26,6 @@ class TrainingData:
             vocabulary=self.vocabulary.folder,
             task=self.task.name,
             horizons_days=self.task.horizons_days,
-            causes=self.task.causes,
             outcomes=self.task.outcome_names,
             outcome_causes=self.task.outcome_causes,
             cause_names=self.task.cause_names,

@@ -19,8 +19,7 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import Config, SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
-from ehrpipe.model.training_profile import TrainingProfile
-from ehrpipe.registry.scoring_setup import TRAINING_PROFILE
+from ehrpipe.model.training_profile import TRAINING_PROFILE, TrainingProfile
 from ehrpipe.sources.reading import ReadFacts
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.frames import Frames, read_frame, scan_frame

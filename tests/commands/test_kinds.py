@@ -28,7 +28,6 @@ def out(simulated, tmp_path_factory):
 
 def without_lightgbm(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightgbm", None)
-    monkeypatch.delitem(sys.modules, "ehrpipe.model.tabular.fit_trees", raising=False)
 
 
 def train(out, *settings):
@@ -40,7 +39,7 @@ def first_shard(out):
     return open_shard(history.latest_passed(folder, "shards").entries(folder, "shards")[0].folder)
 
 
-def test_a_blend_is_the_mean_of_its_members_and_the_report_shows_them_all(out):
+def test_a_blend_is_the_weighted_mean_of_its_members_and_the_report_shows_them_all(out):
     summary = train(out, "evaluation.baselines=true").summary
     model, horizon = summary["model"], summary["metrics"]["horizons"]["365"]
     assert model["members"] == model["in_use"] == ["behrt", "linear", "boosted"]
@@ -50,7 +49,9 @@ def test_a_blend_is_the_mean_of_its_members_and_the_report_shows_them_all(out):
 
     scorer, shard, visits = Scorer(out / model["folder"]), first_shard(out), np.arange(20)
     logits = [member.logits(shard, visits) for member in scorer.members.values()]
-    np.testing.assert_allclose(scorer.logits(shard, visits), sum(logits) / 3, rtol=1e-5)
+    assert scorer.weights == model["weights"] == {"behrt": 0.2, "linear": 0.4, "boosted": 0.4}
+    mean = np.average(logits, axis=0, weights=[1, 2, 2])
+    np.testing.assert_allclose(scorer.logits(shard, visits), mean, atol=1e-5)
     assert scorer.embeddings(shard, visits).shape == (20, 32)
 
 
@@ -73,6 +74,12 @@ def test_a_family_alone_scores_and_explains_itself_without_lightgbm(
     assert change != 0
     with pytest.raises(UsageError, match="no embeddings"):
         scorer.embeddings(shard, np.arange(2))
+
+
+def test_behrt_is_the_network_alone(out):
+    summary = train(out, "model.kind=behrt").summary
+    assert "fit" not in summary["stages"]
+    assert Scorer(out / summary["model"]["folder"]).weights == {"behrt": 1}
 
 
 def test_without_lightgbm_a_blend_says_what_it_left_out(out, monkeypatch):

@@ -14,8 +14,8 @@ from ehrpipe.errors import DataError
 from ehrpipe.evaluation.attributes import Attribute, against_score, find_placeholders
 from ehrpipe.evaluation.horizons import measure
 from ehrpipe.evaluation.metrics import fit_lines
-from ehrpipe.model.composites import contained_outcomes, raised_to_parts
-from ehrpipe.model.reach import reach_days, refuse_unreached
+from ehrpipe.model.risks import contained_outcomes, raised_to_parts
+from ehrpipe.model.training_set import reach_days, refuse_unreached
 from ehrpipe.report.model_figures import decision_curve
 from ehrpipe.tensors.folds import person_hashes
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of

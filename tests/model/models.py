@@ -12,14 +12,12 @@ import torch
 from ehrpipe.config.model import Attention, ModelSettings, Pooling, TrainingSettings
 from ehrpipe.model.behrt.distributed import TrainingSpec
 from ehrpipe.model.behrt.network import Behrt
-from ehrpipe.model.behrt.storage import StoredModel, add_linear_paths, save_model
+from ehrpipe.model.behrt.predictor import save_networks
 from ehrpipe.model.behrt.survival import plan_folds
 from ehrpipe.model.behrt.training import train_networks
-from ehrpipe.model.hazards import time_bins
-from ehrpipe.model.tabular.features import Features
-from ehrpipe.model.tabular.learners import learn
-from ehrpipe.model.tabular.linear import Coefficients
-from ehrpipe.model.tabular.proportional import ProportionalHazards
+from ehrpipe.model.families import fit_family
+from ehrpipe.model.risks import time_bins
+from ehrpipe.model.scoring import Scorer
 from ehrpipe.tensors.loader import Loader, ShardGroups
 from tests.tensors.cohorts import vocabulary_of
 
@@ -41,28 +39,10 @@ def random_model(settings, causes=2):
     return model.eval()
 
 
-def random_linear_path():
-    features, shape = Features(vocabulary_of()), (1, len(time_bins((30, 365))) - 1, 2)
-    columns = np.arange(len(features.names), dtype=np.int32)
-    weights = np.random.default_rng(0).normal(0, 0.03, (1, len(columns)))
-    scorer = Coefficients(columns, weights, np.zeros(1))
-    return ProportionalHazards(features, scorer, np.full(shape, -3.0), np.ones((1, *shape)))
-
-
-def save_random_model(folder, settings, offsets=None):
-    networks = (random_model(settings),)
-    saved = StoredModel(
-        networks,
-        settings,
-        vocabulary_of(),
-        "task",
-        (30, 365),
-        ("task",),
-        offsets,
-        (random_linear_path(),) * settings.whole_record,
-    )
-    save_model(saved, TrainingSettings(), {}, folder)
-    return folder
+def save_random_model(folder, settings):
+    networks = [random_model(settings)]
+    save_networks(networks, settings, vocabulary_of(), TrainingSettings(), {}, folder)
+    return Scorer.of_members(folder, ["task"], (30, 365), {"behrt": 1}).folder
 
 
 def trained(folder, prepared, model=TINY, **training):
@@ -73,15 +53,14 @@ def trained(folder, prepared, model=TINY, **training):
         **{"epochs": 2, "device": "cpu", "cross_validate": False, **training}
     )
     train_networks(TrainingSpec(prepared, model, settings, folder / "checkpoints"), saved)
-    return saved
+    return Scorer.of_members(saved, prepared.outcomes, prepared.horizons_days, {"behrt": 1}).folder
 
 
-def trained_with_linear_path(folder, prepared, model=TINY, **training):
-    """BEHRT as users get it."""
-    saved = trained(folder, prepared, model, **training)
-    if model.has_linear_path:
-        add_linear_paths(saved, learn("linear", prepared).by_fold)
-    return saved
+def trained_with_linear(folder, prepared, model=TINY, **training):
+    """A blend of the two."""
+    saved, weights = trained(folder, prepared, model, **training), {"behrt": 0.5, "linear": 0.5}
+    (saved / "linear.safetensors").write_bytes(fit_family("linear", prepared).model.to_bytes())
+    return Scorer.of_members(saved, prepared.outcomes, prepared.horizons_days, weights).folder
 
 
 def survival_batch(prepared, settings, split="train"):

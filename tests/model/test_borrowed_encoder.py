@@ -14,4 +14,4 @@ def test_a_frozen_encoder_learns_the_embeddings_that_it_gained_and_nothing_else(
     gained = after.keys() - before.keys()
     assert any(".result." in name for name in gained)
     assert all(after[name].any() for name in gained)
-    assert all(before[name].equal(after[name]) for name in before if name.startswith("encoder."))
+    assert all(before[name].equal(after[name]) for name in before if name.startswith("fold0.enc"))

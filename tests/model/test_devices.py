@@ -49,7 +49,7 @@ def test_padding_for_a_gpu_changes_no_risk(tmp_path, monkeypatch, settings):
     visits = [Visit([5, 20, 21], values={20: 0.5})] * 4 + [Visit([6, 7, 8, 9, 22])]
     shard = shard_of(with_details([Subject(visits), Subject(visits[2:])]))
     saved = save_random_model(tmp_path, replace(settings, max_length=32))
-    predictor = behrt_predictor.BehrtPredictor(saved, "cpu")
+    predictor = behrt_predictor.BehrtPredictor.load(saved, "cpu")
     plain = predictor.logits(shard, every_visit(shard))
     monkeypatch.setattr(behrt_predictor, "window_rule", lambda model, _: window_rule(model, GPU))
     np.testing.assert_allclose(predictor.logits(shard, every_visit(shard)), plain, atol=1e-5)

@@ -11,12 +11,10 @@ import pytest
 from ehrpipe.config.task import Landmarks, Outcome, Task
 from ehrpipe.errors import DataError
 from ehrpipe.evaluation.ranking import auc
-from ehrpipe.model.blend import risks_of
-from ehrpipe.model.hazards import time_bins
-from ehrpipe.model.tabular.fit_trees import PARAMETERS, as_arrays
-from ehrpipe.model.tabular.learners import learn
-from ehrpipe.model.tabular.proportional import ProportionalHazards
-from ehrpipe.model.tabular.sparse import SparseRows
+from ehrpipe.model.families import fit_family, open_member
+from ehrpipe.model.risks import risks_of, time_bins
+from ehrpipe.model.tabular.features import Matrix
+from ehrpipe.model.tabular.trees import PARAMETERS, Trees, as_arrays, inner_range, thresholds_within
 from ehrpipe.tensors.labels import NOT_AT_RISK
 from tests.model.models import every_visit
 from tests.tensors.cohorts import Subject, Visit, prepare, shard_of
@@ -62,13 +60,16 @@ def risks(model, subjects):
 @pytest.mark.slow
 @FAMILIES
 def test_the_incidence_is_learnt_under_censoring_and_a_competing_event(tmp_path, family):
-    model, unseen = learn(family, prepared_of(tmp_path, cohort(2_000))).model, cohort(500, seed=1)
+    model, unseen = (
+        fit_family(family, prepared_of(tmp_path, cohort(2_000))).model,
+        cohort(500, seed=1),
+    )
     found, truth = risks(model, unseen)[:, 0], true_risks(unseen)
     assert found.mean() == pytest.approx(truth.mean(), rel=0.08)
     assert np.abs(found - truth).mean() < 0.045 < truth.std() / 4
 
-    model.save(tmp_path, family)
-    stored = ProportionalHazards.load(tmp_path, family, model.features)
+    files = {f"{family}.safetensors": model.to_bytes()}
+    stored = open_member(family, files, model.features.vocabulary, "cpu")
     np.testing.assert_array_equal(risks(stored, unseen)[:, 0], found)
 
 
@@ -77,11 +78,10 @@ def test_neither_held_out_nor_the_shards_nor_a_sample_make_the_fit_vary(
     tmp_path, family, monkeypatch
 ):
     monkeypatch.setattr("ehrpipe.model.tabular.examples.MOST_ENTRIES", 5_000)
-    monkeypatch.setattr("ehrpipe.model.tabular.sparse.ENTRIES_PER_BLOCK", 700)
     subjects = cohort(400)
-    whole = learn(family, prepared_of(tmp_path / "whole", subjects, shards=1))
+    whole = fit_family(family, prepared_of(tmp_path / "whole", subjects, shards=1))
     known = [subject for subject in subjects if subject.split != "held_out"]
-    rest = learn(family, prepared_of(tmp_path / "rest", known, shards=3))
+    rest = fit_family(family, prepared_of(tmp_path / "rest", known, shards=3))
     assert whole.landmarks < 0.7 * whole.available
     np.testing.assert_array_equal(risks(whole.model, subjects), risks(rest.model, subjects))
 
@@ -89,7 +89,7 @@ def test_neither_held_out_nor_the_shards_nor_a_sample_make_the_fit_vary(
 def test_a_sample_that_favours_events_is_weighted_back_to_the_true_rate(tmp_path, monkeypatch):
     monkeypatch.setattr("ehrpipe.model.tabular.examples.MOST_ENTRIES", 40_000)
     subjects = cohort(4_000)
-    learnt = learn("linear", prepared_of(tmp_path, subjects))
+    learnt = fit_family("linear", prepared_of(tmp_path, subjects))
     assert learnt.landmarks < learnt.available / 2
     assert risks(learnt.model, subjects).mean() == pytest.approx(true_risks(subjects).mean(), 0.1)
 
@@ -105,7 +105,7 @@ def test_each_outcome_learns_from_the_landmarks_at_risk_of_it(tmp_path, family):
     table = table.append_column("event_1", pa.array(event, pa.int8()))
     days = pa.array(table["duration_days"].to_numpy() * at_risk)
     pq.write_table(table.append_column("duration_days_1", days), prepared.labels[0])
-    model = learn(family, replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1))).model
+    model = fit_family(family, replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1))).model
     dying = np.array([DEATH_CODE in subject.visits[0].codes for subject in subjects])
     found = risks(model, subjects)
     assert found[dying, 1].mean() == pytest.approx(1 - np.exp(-1.5), abs=0.12)
@@ -117,14 +117,14 @@ def test_each_outcome_learns_from_the_landmarks_at_risk_of_it(tmp_path, family):
 def test_an_event_that_is_one_outcome_and_competes_with_another_is_fitted_once(tmp_path, family):
     subjects = cohort(800)
     prepared = prepared_of(tmp_path, subjects, shards=1)
-    alone = learn(family, prepared).model
+    alone = fit_family(family, prepared).model
     table = pq.read_table(prepared.labels[0])
     table = table.append_column("event_1", pa.array(table["event"].to_numpy() == 2).cast(pa.int8()))
     table = table.append_column("duration_days_1", table["duration_days"])
     pq.write_table(table, prepared.labels[0])
     names = (("stroke", "death"), ("death",))
     prepared = replace(prepared, outcomes=("a", "b"), outcome_causes=(2, 1), cause_names=names)
-    both = learn(family, prepared).model
+    both = fit_family(family, prepared).model
     assert len(alone.slopes) == len(both.slopes) == 2
     assert risks(both, subjects)[:, 0] == pytest.approx(risks(alone, subjects)[:, 0], abs=1e-3)
 
@@ -159,7 +159,7 @@ def test_a_signal_is_found_beyond_the_commonest_thousand_codes(tmp_path, family)
         for ill in (rng.random(600) < 0.05).tolist()
         for codes in [rng.choice(np.arange(5, 1_200), 100, replace=False)]
     ]
-    model = learn(family, prepared_of(tmp_path, subjects, vocabulary_size=1_500)).model
+    model = fit_family(family, prepared_of(tmp_path, subjects, vocabulary_size=1_500)).model
     [without], [having] = risks(model, [Subject([Visit(codes)]) for codes in ([7], [7, rare])])
     assert having > 5 * without
 
@@ -173,7 +173,7 @@ def test_the_linear_family_learns_which_of_two_codes_came_first(tmp_path):
     records = [rng.permutation([5, 6, 7, 8, 9, 10]).tolist() for _ in range(300)]
     fates = {True: (100, 1), False: (365, 0)}
     subjects = [subject(codes, fates[codes.index(5) < codes.index(6)]) for codes in records]
-    model = learn("linear", prepared_of(tmp_path, subjects)).model
+    model = fit_family("linear", prepared_of(tmp_path, subjects)).model
     before, after = (risks(model, [subject([7, 8, 9, *two])])[-1, 0] for two in ([5, 6], [6, 5]))
     assert before > 0.7 > 0.3 > after
 
@@ -182,7 +182,7 @@ def test_the_linear_family_learns_which_of_two_codes_came_first(tmp_path):
 @pytest.mark.parametrize("count", [1, 4, 30])
 def test_a_tiny_cohort_gives_risks_that_are_neither_impossible_nor_certain(tmp_path, family, count):
     subjects = [replace(subject, split="train") for subject in cohort(count)]
-    found = risks(learn(family, prepared_of(tmp_path, subjects)).model, cohort(20, seed=1))
+    found = risks(fit_family(family, prepared_of(tmp_path, subjects)).model, cohort(20, seed=1))
     assert ((found > 0.01) & (found < 0.99)).all()
 
 
@@ -192,13 +192,23 @@ def test_the_stored_trees_give_what_lightgbm_predicts():
     dataset = lightgbm.Dataset(dense, dense[:, 1] * dense[:, 4] + dense[:, 2], params=PARAMETERS)
     booster = lightgbm.train(PARAMETERS, dataset, 30)
     roots = [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]
-    rows, columns = np.nonzero(dense)
-    sparse = SparseRows.of(300, rows, columns.astype(np.int32), dense[rows, columns])
-    scores = as_arrays([roots], np.arange(6, dtype=np.int32)).scores(sparse)
+    scores = as_arrays([roots], np.arange(6, dtype=np.int32)).scores(Matrix(dense))
     np.testing.assert_allclose(scores[:, 0], booster.predict(dense), atol=1e-12)
 
 
 def test_a_train_split_without_landmarks_is_a_data_error(tmp_path):
     subjects = [replace(subject, split="tuning") for subject in cohort(5)]
     with pytest.raises(DataError, match="no landmark"):
-        learn("linear", prepared_of(tmp_path, subjects))
+        fit_family("linear", prepared_of(tmp_path, subjects))
+
+
+@pytest.mark.parametrize(
+    ("threshold", "kept"),
+    [(9.5, -np.inf), (10.5, 10.5), (19.5, 19.5), (20.5, np.inf), (500, np.inf)],
+)
+def test_a_split_needs_eleven_subjects_on_each_side(threshold, kept):
+    values = np.array([*range(30), *[731.0] * 40])  # the last subject has 40 landmarks
+    ends = np.array([inner_range(values, np.arange(31), 11)])
+    first = np.zeros(1, np.int32)
+    trees = Trees(first, first[None], np.array([[threshold]]), np.zeros((1, 2)), first, first)
+    assert thresholds_within(trees, ends).thresholds.item() == kept

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from ehrpipe.model.tabular.features import Features
-from ehrpipe.model.tabular.sparse import SparseRows
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 from tests.model.models import every_visit
 from tests.tensors.cohorts import (
@@ -20,12 +19,9 @@ FEATURES = Features(vocabulary_of())
 
 
 def matrix(subjects, visits=None, features=FEATURES):
-    shard, width = shard_of(subjects), len(features.names)
+    shard = shard_of(subjects)
     visits = every_visit(shard) if visits is None else np.array(visits)
-    rows = np.zeros((len(visits), width), np.float32)
-    for places, block in features.blocks(shard, visits):
-        rows[places] = block.dense(width)
-    return rows
+    return features.matrix(shard, visits).toarray()
 
 
 def column(rows, *name, features=FEATURES):
@@ -93,18 +89,3 @@ def test_neither_later_visits_nor_other_subjects_change_a_bit_of_a_row(monkeypat
 def test_visits_may_be_asked_for_in_any_order_or_twice():
     subjects, asked = with_details(random_subjects(9)), [17, 2, 17, 0]
     np.testing.assert_array_equal(matrix(subjects, asked), matrix(subjects)[asked])
-
-
-def test_a_sparse_matrix_worked_on_in_blocks_agrees_with_a_dense_one(monkeypatch):
-    monkeypatch.setattr("ehrpipe.model.tabular.sparse.ENTRIES_PER_BLOCK", 7)
-    rng = np.random.default_rng(0)
-    dense = (rng.integers(1, 9, (30, 6)) * (rng.random((30, 6)) < 0.3)).astype(np.float32)
-    rows, columns = np.nonzero(dense)
-    sparse = SparseRows.of(30, rows, columns.astype(np.int32), dense[rows, columns])
-    some_rows, some_columns = rng.integers(0, 30, 40), np.array([4, 0, 3], np.int32)
-    np.testing.assert_array_equal(sparse.transposed(6).dense(30), dense.T)
-    np.testing.assert_array_equal(sparse.take(some_rows).dense(6), dense[some_rows])
-    np.testing.assert_array_equal(sparse.select(some_columns).dense(3), dense[:, some_columns])
-    np.testing.assert_array_equal(
-        sparse.column_sums(np.arange(30.0), 6, 2), np.arange(30) @ dense**2
-    )

@@ -5,16 +5,19 @@ import torch
 
 from ehrpipe.model.hazards import (
     crude_logits,
-    cumulative_incidence,
     event_cells,
     exposure,
     hazard_loss,
-    time_bins,
 )
+from ehrpipe.model.risks import incidence_by_cause, time_bins
 
 EDGES = torch.tensor([0.0, 10, 30])
 YEAR = torch.tensor(time_bins((30, 90, 365))).float()
 DAILY_RATES = torch.tensor([0.0015, 0.001])
+
+
+def cumulative_incidence(logits):
+    return torch.from_numpy(incidence_by_cause(logits.double().numpy()))
 
 
 def logits_of(hazards):

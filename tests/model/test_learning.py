@@ -6,7 +6,7 @@ import pytest
 from ehrpipe.model.behrt import network
 from ehrpipe.model.behrt.network import token_bias
 from ehrpipe.model.scoring import Scorer
-from tests.model.models import EVERY_MODEL, TINY, every_visit, trained_with_linear_path
+from tests.model.models import EVERY_MODEL, TINY, every_visit, trained
 from tests.tensors.cohorts import RISKY_CODE, Subject, Visit, prepare, random_subjects, shard_of
 
 
@@ -35,9 +35,7 @@ def noise(count, seed):
 def auc_on_noise(folder, settings):
     """Its sampling error is about 0.009."""
     prepared = prepare(folder, noise(400, seed=1), horizons_days=(30,))
-    saved = trained_with_linear_path(
-        folder, prepared, settings, epochs=4, batch_tokens=256, learning_rate=0.01
-    )
+    saved = trained(folder, prepared, settings, epochs=4, batch_tokens=256, learning_rate=0.01)
     return auc(*risks_and_outcomes(saved, noise(1500, seed=2)))
 
 
@@ -56,9 +54,7 @@ def test_the_same_noise_exposes_a_model_that_sees_later_visits(tmp_path, monkeyp
 @pytest.mark.parametrize("attention", ["visit_causal", "full", "hierarchical"])
 def test_a_risky_code_is_learnt_calibrated_and_named(tmp_path, attention):
     prepared = prepare(tmp_path, random_subjects(1200, seed=1, hazard_ratio=5))
-    saved = trained_with_linear_path(
-        tmp_path, prepared, replace(TINY, attention=attention), epochs=3
-    )
+    saved = trained(tmp_path, prepared, replace(TINY, attention=attention), epochs=3)
     unseen = random_subjects(700, seed=2, hazard_ratio=5)
     risky = np.array([RISKY_CODE in visit.codes for s in unseen for visit in s.visits])
     risks, outcomes = risks_and_outcomes(saved, unseen)

@@ -13,7 +13,7 @@ from ehrpipe.model.behrt.network import Behrt
 from ehrpipe.model.behrt.predictor import BehrtPredictor
 from ehrpipe.model.behrt.pretraining import MaskedCodeLoss
 from ehrpipe.model.behrt.survival import SurvivalLoss, plan_folds
-from ehrpipe.model.hazards import time_bins
+from ehrpipe.model.risks import time_bins
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.loader import ShardGroups
 from tests.model.meta_device import META, stand_in_gpu
@@ -112,7 +112,7 @@ def test_scoring_reads_back_only_its_result(tmp_path, settings):
     shard = shard_of(with_details(random_subjects(5)))
     visits, saved = every_visit(shard), save_random_model(tmp_path, settings)
     with stand_in_gpu() as gpu:
-        predictor = BehrtPredictor(saved)
+        predictor = BehrtPredictor.load(saved)
         results = predictor.logits(shard, visits), predictor.embeddings(shard, visits)
     assert gpu.read_backs == 2
     assert [len(result) for result in results] == [len(visits)] * 2

@@ -13,7 +13,7 @@ from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.behrt import epochs
 from ehrpipe.model.behrt.distributed import TrainingSpec
 from ehrpipe.model.behrt.epochs import Optimiser
-from ehrpipe.model.behrt.storage import load_model
+from ehrpipe.model.behrt.predictor import BehrtPredictor
 from ehrpipe.model.behrt.survival import SurvivalLoss
 from ehrpipe.model.scoring import Scorer
 from tests.model.models import TINY, bytes_of, every_visit, history_of, survival_batch, trained
@@ -123,7 +123,7 @@ def test_training_stops_once_tuning_worsens_and_keeps_the_best_epoch(tmp_path):
 
 
 def tuning_loss_of(saved, prepared):
-    objective = SurvivalLoss(load_model(saved).networks).eval()
+    objective = SurvivalLoss(BehrtPredictor.load(saved, "cpu").networks).eval()
     loss, landmarks = objective(survival_batch(prepared, TINY, "tuning"))
     return loss.item() / landmarks
 
@@ -206,7 +206,9 @@ from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.behrt.training import train_networks
 spec = TrainingSpec.from_json(sys.argv[1])
 train_networks(spec, spec.checkpoints.parent)
-print(Scorer(spec.checkpoints.parent).horizons_days)
+scorer = Scorer.of_members(spec.checkpoints.parent, ["task"], (30, 365), {"behrt": 1})
+assert scorer.members
+print(scorer.horizons_days)
 """
 
 

@@ -12,9 +12,10 @@ from ehrpipe.evaluation.ranking import auc
 from ehrpipe.model.behrt import survival
 from ehrpipe.model.behrt.predictor import BehrtPredictor
 from ehrpipe.model.behrt.survival import plan_folds
-from ehrpipe.model.hazards import cumulative_incidence
+from ehrpipe.model.risks import incidence_by_cause
+from ehrpipe.model.scoring import Scorer
 from ehrpipe.tensors.labels import NOT_AT_RISK
-from tests.model.models import TINY, every_visit, history_of, trained_with_linear_path
+from tests.model.models import TINY, every_visit, history_of, trained, trained_with_linear
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 
 FOUR_EMBEDDINGS = replace(TINY, sex_embedding=False, gap_embedding=False, whole_record=False)
@@ -34,10 +35,10 @@ CARRIERS = {
 }
 
 
-def risks(saved, subjects, outcome=0, **options):
+def risks(saved, subjects, outcome=0):
     shard = shard_of(subjects)
-    logits = BehrtPredictor(saved, "cpu").logits(shard, shard.subject_offsets[1:] - 1, **options)
-    return cumulative_incidence(torch.from_numpy(logits[:, outcome]))[:, -1].numpy()
+    logits = Scorer(saved, "cpu").logits(shard, shard.subject_offsets[1:] - 1)
+    return incidence_by_cause(logits)[:, outcome, -1]
 
 
 def labelled(subject, dies):
@@ -52,13 +53,11 @@ def test_the_whole_record_reaches_the_risk_and_four_embeddings_miss_it(tmp_path,
     subjects = [labelled(CARRIERS[carrier](x), x > 0) for x in levels]
     prepared = prepare(tmp_path, subjects, horizons_days=(30,))
     whole, four = (
-        risks(
-            trained_with_linear_path(
-                tmp_path / name, prepared, settings, epochs=3, batch_tokens=120
-            ),
-            subjects,
+        risks(train(tmp_path / name, prepared, settings, epochs=3, batch_tokens=120), subjects)
+        for name, train, settings in (
+            ("whole", trained_with_linear, TINY),
+            ("four", trained, FOUR_EMBEDDINGS),
         )
-        for name, settings in (("whole", TINY), ("four", FOUR_EMBEDDINGS))
     )
     assert auc(whole[:, 0], levels > 0) > 0.95
     assert np.ptp(four) < 1e-5
@@ -73,7 +72,7 @@ def test_each_outcome_is_learnt_from_its_own_labels_and_causes(tmp_path):
     table = table.append_column("event_1", pa.array([0, 1, 2, NOT_AT_RISK] * 40, pa.int8()))
     pq.write_table(table, prepared.labels[0])
     prepared = replace(prepared, outcomes=("a", "b"), outcome_causes=(1, 2))
-    saved = trained_with_linear_path(tmp_path, prepared, epochs=8, batch_tokens=16)
+    saved = trained(tmp_path, prepared, epochs=8, batch_tokens=16)
     first, second = (risks(saved, subjects[:4], outcome) for outcome in (0, 1))
     assert (first[:, 0] > 0.5).tolist() == [True, False, False, False]
     assert first[:, 1].max() < 1e-9
@@ -86,16 +85,16 @@ def test_no_network_learns_from_its_own_fold_and_the_model_is_their_mean(tmp_pat
     flipped = [labelled(s, True) if s.split == "tuning" else s for s in subjects]
     shard = shard_of(subjects)
     ours, theirs = (
-        BehrtPredictor(
-            trained_with_linear_path(
+        BehrtPredictor.load(
+            trained(
                 tmp_path / name, prepare(tmp_path / name, cohort), epochs=1, cross_validate=None
             )
         )
         for name, cohort in (("a", subjects), ("b", flipped))
     )
-    assert ours.folds == history_of(tmp_path / "a" / "saved")["networks"] == 5
-    each = np.array([ours.logits(shard, every_visit(shard), fold) for fold in range(5)])
-    pairs = zip(ours.stored.networks, theirs.stored.networks, strict=True)
+    assert len(ours.networks) == history_of(tmp_path / "a" / "saved")["networks"] == 5
+    each = np.array([ours.of_fold(fold).logits(shard, every_visit(shard)) for fold in range(5)])
+    pairs = zip(ours.networks, theirs.networks, strict=True)
     changed = [not torch.allclose(a.head.all_bins, b.head.all_bins, atol=1e-5) for a, b in pairs]
     assert changed == [False, *[True] * 4]
     np.testing.assert_allclose(ours.logits(shard, every_visit(shard)), each.mean(0), atol=1e-5)

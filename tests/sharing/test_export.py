@@ -119,7 +119,7 @@ def test_a_zip_names_no_cluster_and_no_file_outside_the_delivery(model_zip, tmp_
     setup["settings"]["validation"]["expectations"] = [{"table": "subjects"}]
     (tmp_path / "theirs" / "frozen.json").write_text(json.dumps(setup))
     archive.write_archive(tmp_path / "theirs", facts, tmp_path / "m.zip", 0o600)
-    settings = take_model(tmp_path / "m.zip", None, tmp_path / "ours").frozen.setup.settings
+    settings = take_model(tmp_path / "m.zip", None, tmp_path / "ours").settings
     assert "execution" not in settings and settings["source"]["subjects"]["file"] == ["private.csv"]
     assert not settings["validation"]["expectations"]
 

@@ -37,13 +37,13 @@ def test_outcomes_that_stop_coming_are_a_breach_once_enough_were_expected(
     model, tmp_path, subjects, death_rates, judged, breach
 ):
     data, trained = hospital(tmp_path / "data", subjects, 2021, death_rates), watched(model, None)
-    later = ehrpipe.evaluate(data, model, tmp_path / "out", from_date=trained.since)
+    later = ehrpipe.evaluate(data, model, tmp_path / "out", from_date=trained.from_date)
     found = find_breaches(later, trained.metrics, LIMITS)
     assert (found[0], [breach in line for line in found[1]]) == (judged, [True] * bool(breach))
 
 
 def test_it_starts_where_the_training_data_ended_whatever_was_mistyped(model):
-    assert watched(model, None).since == datetime(2020, 1, 6)
+    assert watched(model, None).from_date == datetime(2020, 1, 6)
 
 
 def test_it_is_overdue_by_the_clock_or_by_the_span_of_the_new_landmarks(model, tmp_path):
@@ -52,7 +52,7 @@ def test_it_is_overdue_by_the_clock_or_by_the_span_of_the_new_landmarks(model, t
     with (data / "subjects.csv").open("a") as subjects, (data / "visits.csv").open("a") as visits:
         subjects.write("later,1950-01-01,\n")
         visits.write("later,later,2023-01-01,2023-01-05\n")
-    later = ehrpipe.evaluate(data, model, out, from_date=watched(model, None).since)
+    later = ehrpipe.evaluate(data, model, out, from_date=watched(model, None).from_date)
     assert days_overdue(out, later, is_judged=False) == 730 - 365
     write_document(note, {"since": "2000-01-01T00:00:00+00:00"})
     assert days_overdue(out, later, is_judged=False) > 20 * 365

@@ -9,13 +9,12 @@ import pytest
 import ehrpipe
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.evaluation.landmarks import Landmarks
-from ehrpipe.model.fit_site_rates import fit_outcome
+from ehrpipe.model.calibration import fit_outcome, rescaled, scaled
 from ehrpipe.model.scoring import Scorer
-from ehrpipe.model.site_rates import SiteRates, scaled
 from ehrpipe.simulation.mimic import simulate
 from ehrpipe.simulation.scenarios import SCENARIOS
 from ehrpipe.tensors.shards import open_shard
-from tests.deliveries import LINEAR, copy_tables, hospital, run
+from tests.deliveries import LINEAR, hospital, run
 
 HORIZONS = (30, 365)
 
@@ -70,11 +69,11 @@ def test_a_horizon_with_few_events_takes_the_factor_of_another():
 
 
 def test_a_risk_never_falls_with_time_and_a_curve_meets_the_horizons():
-    rates, days = SiteRates(HORIZONS, np.array([[3.0, 0.5]])), (7, 30, 90, 365)
+    factors, days = np.array([[3.0, 0.5]]), (7, 30, 90, 365)
     risks = np.sort(np.random.default_rng(0).uniform(size=(200, 1, 4)) ** 4)
-    curves = rates.applied(risks, days)
+    curves = rescaled(risks, days, factors, HORIZONS)
     assert (np.diff(curves) >= 0).all()
-    assert (curves[..., [1, 3]] == rates.applied(risks[..., [1, 3]], HORIZONS)).all()
+    assert (curves[..., [1, 3]] == rescaled(risks[..., [1, 3]], HORIZONS, factors, HORIZONS)).all()
     assert (curves[..., 1] == scaled(risks[..., 1], 3.0)).all()
 
 
@@ -125,10 +124,10 @@ def test_an_any_outcome_stays_above_its_parts_whatever_the_sites_rates(tmp_path)
     risks = risks.select("risk_30d", "risk_365d").to_numpy().reshape(-1, 3, 2)
     assert len(risks) == 200 and (risks[:, 2] == risks.max(axis=1)).all()
 
-    folder = copy_tables(tmp_path / "out" / trained.summary["model"]["folder"], tmp_path / "model")
-    SiteRates(HORIZONS, np.array([[3, 3], [1, 1], [0.1, 0.1]])).save(folder)
+    scorer = Scorer(tmp_path / "out" / trained.summary["model"]["folder"])
+    scorer.calibration = scorer.calibration.at_site([[3, 3], [1, 1], [0.1, 0.1]])
     shard = open_shard(next((tmp_path / "out/store/shards").iterdir()))
-    curves = Scorer(folder).curves(shard, np.arange(20))
+    curves = scorer.curves(shard, np.arange(20))
     assert (curves[:, 2] == curves.max(axis=1)).all()
 
 

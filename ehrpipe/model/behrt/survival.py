@@ -28,9 +28,10 @@ from ehrpipe.model.behrt.devices import (
 from ehrpipe.model.behrt.distributed import TrainingSpec, World, start_workers
 from ehrpipe.model.behrt.epochs import Checkpoint, EpochLoop, Phase, PhaseState, load_checkpoint
 from ehrpipe.model.behrt.network import Behrt
+from ehrpipe.model.behrt.predictor import BehrtPredictor, save_networks
 from ehrpipe.model.behrt.pretraining import MaskedCodeLoss, pretraining
-from ehrpipe.model.behrt.storage import StoredModel, load_model, save_model
-from ehrpipe.model.hazards import crude_logits, event_cells, exposure, hazard_loss, time_bins
+from ehrpipe.model.hazards import crude_logits, event_cells, exposure, hazard_loss
+from ehrpipe.model.risks import time_bins
 from ehrpipe.model.tabular.examples import nothing_to_learn
 from ehrpipe.tensors.batch import Batch, send
 from ehrpipe.tensors.folds import ENOUGH_TUNING_CASES, assign_folds
@@ -242,15 +243,8 @@ class Trainer:
             "networks": count,
             "epochs": state.history,
         }
-        stored = StoredModel(
-            networks=tuple(self.networks),
-            settings=spec.model,
-            vocabulary=self.vocabulary,
-            task=spec.prepared.task,
-            horizons_days=spec.prepared.horizons_days,
-            outcomes=spec.prepared.outcomes,
-        )
-        save_model(stored, replace(settled, batch_tokens=self.batch_tokens), history, folder)
+        settled = replace(settled, batch_tokens=self.batch_tokens)
+        save_networks(self.networks, spec.model, self.vocabulary, settled, history, folder)
 
     def _ready_encoders(self) -> None:
         """Every network starts from the encoder that was pretrained or borrowed, if one was."""
@@ -315,7 +309,7 @@ class Trainer:
 
     def _take_encoder(self, folder: Path) -> set[str]:
         """Returns the names of the weights that the other model lacked."""
-        source = load_model(folder)
+        source = BehrtPredictor.load(folder, "cpu")
         if source.vocabulary.digest != self.vocabulary.digest:
             raise UsageError(
                 f"training.pretrained_from: the model in {folder} has another vocabulary. "

@@ -12,8 +12,7 @@ from ehrpipe.errors import DataError
 from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers
 from ehrpipe.indices import opens_run
-from ehrpipe.model.tabular.features import Features
-from ehrpipe.model.tabular.sparse import SparseRows
+from ehrpipe.model.tabular.features import Features, Matrix
 from ehrpipe.tensors.folds import assign_folds
 from ehrpipe.tensors.labels import OCCURRED, Prepared
 from ehrpipe.tensors.shards import open_shard
@@ -25,7 +24,8 @@ FEWEST_LANDMARKS = 5  # that a column must occur in
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    matrix: SparseRows
+    features: Features
+    matrix: Matrix
     columns: NDArray[np.int32]  # the feature that each column of the matrix holds
     landmarks: Landmarks
     weights: Floats  # 1, or how many landmarks each stands for in a sample, scaled to a mean of 1
@@ -52,13 +52,14 @@ def gather_examples(prepared: Prepared, features: Features) -> Examples:
     available = everyone[~everyone.in_split("held_out")]
     rows, matrix, chance = _sample(prepared, features, available)
     order = np.argsort(available.subject[rows], kind="stable")
-    landmarks, matrix, weights = available[rows[order]], matrix.take(order), 1 / chance[order]
+    landmarks, matrix, weights = available[rows[order]], matrix[order], 1 / chance[order]
 
     fold, validated = assign_folds(landmarks.person, landmarks.in_split("tuning"), landmarks.event)
     # With a single fold, no model could be fitted on one part and judged on another.
     columns = _useful_columns(matrix) if fold.any() else np.empty(0, np.int32)
     return Examples(
-        matrix=matrix.select(columns),
+        features=features,
+        matrix=matrix[:, columns],
         columns=columns,
         landmarks=landmarks,
         weights=weights * len(weights) / max(weights.sum(), 1),
@@ -70,7 +71,7 @@ def gather_examples(prepared: Prepared, features: Features) -> Examples:
 
 def _sample(
     prepared: Prepared, features: Features, landmarks: Landmarks
-) -> tuple[Integers, SparseRows, Floats]:
+) -> tuple[Integers, Matrix, Floats]:
     """The rows that fit in `MOST_ENTRIES`, their features, and the chance that each had.
 
     A landmark is kept while its lot is below a cut, which falls by fixed steps. So where the cut
@@ -78,25 +79,23 @@ def _sample(
     """
     priority = np.where((landmarks.event == OCCURRED).any(axis=1), CASE_PRIORITY, 1)
     lots, cut = _lots(landmarks.subject) / priority, 1.0
-    parts: list[tuple[Integers, SparseRows]] = []
+    parts: list[tuple[Integers, Matrix]] = []
     for number, folder in enumerate(prepared.shards):
         wanted = np.flatnonzero((landmarks.shard == number) & (lots < cut))
         for places, block in features.blocks(open_shard(folder), landmarks.visit_index[wanted]):
             parts.append(_below(cut, lots, wanted[places], block))
-            while sum(len(part.values) for _, part in parts) > MOST_ENTRIES:
+            while sum(part.nnz for _, part in parts) > MOST_ENTRIES:
                 cut *= 0.8
                 for index, part in enumerate(parts):
                     parts[index] = _below(cut, lots, *part)
     rows = np.concatenate([np.empty(0, np.int64), *(rows for rows, _ in parts)])
-    matrix = SparseRows.stacked([part for _, part in parts])
+    matrix = features.stacked([part for _, part in parts])
     return rows, matrix, np.minimum(cut * priority[rows], 1)
 
 
-def _below(
-    cut: float, lots: Floats, rows: Integers, matrix: SparseRows
-) -> tuple[Integers, SparseRows]:
+def _below(cut: float, lots: Floats, rows: Integers, matrix: Matrix) -> tuple[Integers, Matrix]:
     kept = np.flatnonzero(lots[rows] < cut)
-    return (rows, matrix) if len(kept) == len(rows) else (rows[kept], matrix.take(kept))
+    return (rows, matrix) if len(kept) == len(rows) else (rows[kept], matrix[kept])
 
 
 def _lots(subject: Integers) -> Floats:
@@ -106,14 +105,13 @@ def _lots(subject: Integers) -> Floats:
     return np.asarray((subject / 2.0**63 + number * (np.sqrt(5) - 1) / 2) % 1)
 
 
-def _useful_columns(matrix: SparseRows) -> NDArray[np.int32]:
+def _useful_columns(matrix: Matrix) -> NDArray[np.int32]:
     """Those that are not too rare, and of equal ones the first.
 
     With one result per code, its last, first and mean are one column. Copies would cost time, and
     weaken its penalty.
     """
-    width = int(matrix.columns.max(initial=0)) + 1
-    noise = np.random.default_rng(0).normal(size=len(matrix))
-    distinct = np.sort(np.unique(matrix.column_sums(noise, width, power=1), return_index=True)[1])
-    counts = matrix.column_sums(np.ones(len(matrix)), width, power=0)
+    noise = np.random.default_rng(0).normal(size=matrix.shape[0])
+    distinct = np.sort(np.unique(matrix.T @ noise, return_index=True)[1])
+    counts = np.bincount(matrix.indices, minlength=matrix.shape[1])
     return distinct[counts[distinct] >= FEWEST_LANDMARKS].astype(np.int32)

@@ -5,18 +5,17 @@ The columns follow from the vocabulary, so nothing here is fitted. In order, the
 the shard's normal scores, so an absent one reads as 0, which is the median.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse, special
 
 from ehrpipe.indices import Indices, opens_run, spans, stable_order
-from ehrpipe.model.tabular.sparse import SparseRows
 from ehrpipe.tensors.shards import SEXES, SUMMARIES, Shard
 from ehrpipe.tensors.vocabulary import Vocabulary
 
@@ -36,6 +35,7 @@ PAIRS_PER_BLOCK = 250_000  # of a landmark and a code, which bounds the memory i
 SECONDS_PER_DAY = 86_400
 
 Numbers = NDArray[Any]
+Matrix = sparse.csr_array  # of float32, with a row for each landmark
 Entries = tuple[Indices, Indices, Numbers]  # rows, columns and values
 
 
@@ -66,7 +66,7 @@ class Features:
             *((code, name) for code in self.vocabulary.base_codes for name in PER_CODE),
         ]
 
-    def blocks(self, shard: Shard, visit_index: Indices) -> Iterator[tuple[Indices, SparseRows]]:
+    def blocks(self, shard: Shard, visit_index: Indices) -> Iterator[tuple[Indices, Matrix]]:
         """The rows of these visits, some at a time, each block with its places in `visit_index`."""
         order = np.argsort(visit_index, kind="stable")
         visits = _Visits(shard, np.asarray(visit_index, np.int64)[order])
@@ -76,17 +76,24 @@ class Features:
         for start, stop in zip(starts, [*starts[1:], len(order)], strict=False):
             yield order[start:stop], self._rows(_Visits(shard, visits.own[start:stop]))
 
-    def _rows(self, visits: "_Visits") -> SparseRows:
+    def matrix(self, shard: Shard, visit_index: Indices) -> Matrix:
+        """All the rows at once, in the order of `visit_index`."""
+        blocks = self.stacked([block for _, block in self.blocks(shard, visit_index)])
+        return blocks[np.argsort(np.argsort(visit_index, kind="stable"))]
+
+    def stacked(self, blocks: Sequence[Matrix]) -> Matrix:
+        return sparse.vstack([Matrix((0, len(self.names)), dtype=np.float32), *blocks], "csr")
+
+    def _rows(self, visits: "_Visits") -> Matrix:
         rows, columns, values = (list[NDArray[Any]]() for _ in range(3))
         entries = chain(*(f(visits) for f in (_general, self._kinds, self._traits, self._codes)))
         for row, column, value in islice(entries, len(PERSON) if self.person_only else None):
             kept = np.flatnonzero(np.nan_to_num(value))
-            rows.append(row[kept])
+            rows.append(row[kept].astype(np.int32))
             columns.append(column[kept].astype(np.int32))
             values.append(value[kept].astype(np.float32))
-        return SparseRows.of(
-            len(visits.own), *(np.concatenate(part) for part in (rows, columns, values))
-        )
+        places = np.concatenate(rows), np.concatenate(columns)
+        return Matrix((np.concatenate(values), places), (len(visits.own), len(self.names)))
 
     def _kinds(self, visits: "_Visits") -> Iterator[Entries]:
         chains = _Chains(visits, visits.past, visits.shard.visit_kinds[visits.past])
@@ -133,7 +140,7 @@ class Features:
             base = vocabulary.base_codes[vocabulary.base_ids[code_id]]
             if base != code:
                 number, bins = int(code.rpartition("Q")[2]), len(vocabulary.bins[base]) + 1
-                scores[code_id] = NormalDist().inv_cdf((np.clip(number, 1, bins) - 0.5) / bins)
+                scores[code_id] = special.ndtri((np.clip(number, 1, bins) - 0.5) / bins)
         return scores
 
 

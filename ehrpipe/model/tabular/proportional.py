@@ -1,32 +1,57 @@
-"""A family whose scores multiply a baseline hazard: what `linear` and `boosted` share.
+"""What `linear` and `boosted` share: scores that multiply a baseline hazard, and how it is learnt.
 
-Each cause of each outcome has a score, which it may share, unless it had too few events.
-Scoring needs numpy alone.
+Each cause of each outcome has a score, which it may share, unless it had too few events. A model is
+fitted without each validation fold, and the family is the mean of those models. Their scores on the
+folds that they did not see set the baseline hazard.
 """
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import Field, dataclass, fields, replace
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from ehrpipe.evaluation.outcomes import Floats
 from ehrpipe.indices import Indices
-from ehrpipe.model.tabular.features import Features
+from ehrpipe.model.risks import time_bins
+from ehrpipe.model.tabular.examples import Examples, gather_examples
+from ehrpipe.model.tabular.features import Features, Matrix
 from ehrpipe.model.tabular.linear import Coefficients
-from ehrpipe.model.tabular.sparse import SparseRows
-from ehrpipe.model.tabular.trees import Trees
+from ehrpipe.model.tabular.risk_sets import RiskSets
+from ehrpipe.tensors.labels import Prepared
 from ehrpipe.tensors.shards import Shard
 
 # A bin's cumulative hazard stays between these, which are as good as never and as certain.
 LOG_HAZARD_RANGE = (-30.0, 5.0)
+FEWEST_TO_FIT = 5  # subjects with a cause; with fewer, everyone gets its crude rate
+
+Cause = tuple[int, int]  # an outcome, and 0 for itself or 1 for what competes with it
+
+
+class Scores(Protocol):
+    """A dataclass of arrays, two of which are `columns`, the features in use, and `intercepts`."""
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
+    @property
+    def columns(self) -> NDArray[np.int32]: ...
+    @property
+    def parameters(self) -> int: ...
+    def scores(self, features: Matrix) -> Floats: ...
+    @classmethod
+    def mean(cls, models: Sequence[Self]) -> Self: ...
+
+
+# From risk sets and a seed, a model for each validation fold, on the examples' own columns.
+Fit = Callable[[Examples, Sequence[RiskSets], int], Sequence[Scores]]
 
 
 @dataclass(frozen=True, eq=False)
 class ProportionalHazards:
     features: Features
-    scorer: Coefficients | Trees
+    terms: Scores
     log_baseline: NDArray[np.float64]  # (outcomes, bins, causes) of each bin's cumulative hazard
     slopes: NDArray[np.float64]  # (scores, outcomes, bins, causes) each score's effect on its log
 
@@ -34,36 +59,98 @@ class ProportionalHazards:
         """(landmarks, outcomes, bins, causes)."""
         logits = np.empty((len(visit_index), *self.log_baseline.shape), np.float32)
         for places, rows in self.features.blocks(shard, visit_index):
-            logits[places] = self.logits_of(rows)
+            effects = np.einsum("ls,sobc->lobc", self.terms.scores(rows), self.slopes)
+            hazards = np.exp(np.clip(self.log_baseline + effects, *LOG_HAZARD_RANGE))
+            logits[places] = hazards + np.log(-np.expm1(-hazards))  # the inverse of softplus
         return logits
-
-    def logits_of(self, rows: SparseRows) -> NDArray[np.float64]:
-        effects = np.einsum("ls,sobc->lobc", self.scorer.scores(rows), self.slopes)
-        hazards = np.exp(np.clip(self.log_baseline + effects, *LOG_HAZARD_RANGE))
-        return np.asarray(hazards + np.log(-np.expm1(-hazards)))  # the inverse of softplus
 
     @property
     def parameters(self) -> int:
-        fitted = self.scorer.leaves if isinstance(self.scorer, Trees) else self.scorer.weights
-        return fitted.size + self.log_baseline.size
+        return self.terms.parameters + self.log_baseline.size
 
-    @property
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        arrays = vars(self.scorer) | {"log_baseline": self.log_baseline, "slopes": self.slopes}
-        return {key: np.ascontiguousarray(array) for key, array in arrays.items()}
-
-    def save(self, folder: Path, name: str) -> None:
-        (folder / f"{name}.safetensors").write_bytes(safetensors.numpy.save(self.arrays))
+    def to_bytes(self) -> bytes:
+        arrays = vars(self.terms) | {"log_baseline": self.log_baseline, "slopes": self.slopes}
+        return safetensors.numpy.save({k: np.ascontiguousarray(a) for k, a in arrays.items()})
 
     @classmethod
-    def load(cls, folder: Path, name: str, features: Features) -> "ProportionalHazards":
-        arrays = safetensors.numpy.load((folder / f"{name}.safetensors").read_bytes())
-        return cls.from_arrays(arrays, features)
-
-    @classmethod
-    def from_arrays(
-        cls, arrays: dict[str, NDArray[Any]], features: Features
-    ) -> "ProportionalHazards":
+    def from_bytes(cls, stored: bytes, features: Features, kinds: Iterable[type[Scores]]) -> Self:
+        """The names of its arrays tell which of the `kinds` it holds."""
+        arrays = safetensors.numpy.load(stored)
         log_baseline, slopes = arrays.pop("log_baseline"), arrays.pop("slopes")
-        scorer = Trees(**arrays) if "leaves" in arrays else Coefficients(**arrays)
-        return cls(features, scorer, log_baseline, slopes)
+        [kind] = (kind for kind in kinds if {f.name for f in fields(kind)} == arrays.keys())
+        return cls(features, kind(**arrays), log_baseline, slopes)
+
+
+@dataclass(frozen=True, eq=False)
+class FittedFamily:
+    model: ProportionalHazards
+    without_tuning: ProportionalHazards  # the first fold's, which `tuning` can judge
+    folds: int
+    landmarks: int  # that it learnt from
+    available: int  # more, where memory held only a sample
+
+
+def _scores_taken(prepared: Prepared, cases: Mapping[Cause, int]) -> dict[Cause, Cause]:
+    """Whose score each cause takes. Death may compete with every outcome, and is fitted only once.
+
+    It is fitted where it is an outcome, or else where most subjects have it. A cause that takes
+    another's score still has its own slopes and baseline.
+    """
+    enough = [cause for cause, count in cases.items() if count >= FEWEST_TO_FIT]
+    fitted: dict[str, Cause] = {}
+    for cause in sorted(enough, key=lambda cause: (cause[1], -cases[cause])):
+        fitted.setdefault(prepared.cause_name(*cause), cause)
+    return {cause: fitted[prepared.cause_name(*cause)] for cause in enough}
+
+
+def learn(fit: Fit, prepared: Prepared, features: Features, seed: int = 0) -> FittedFamily:
+    examples = gather_examples(prepared, features)
+    edges, landmarks = time_bins(prepared.horizons_days), examples.landmarks
+    risk_sets = {
+        (outcome, cause): RiskSets.of(
+            landmarks.duration_days[:, outcome],
+            landmarks.event[:, outcome] == cause + 1,
+            examples.weights,
+            edges,
+        )
+        for outcome, causes in enumerate(prepared.outcome_causes)
+        for cause in range(causes)
+    }
+    cases = {key: len(np.unique(landmarks.subject[s.events > 0])) for key, s in risk_sets.items()}
+    taken = _scores_taken(prepared, cases)
+    fitted = sorted(set(taken.values()))
+    if fitted and len(examples.columns):
+        by_fold = fit(examples, [risk_sets[key] for key in fitted], seed)
+    else:
+        nothing = np.empty(0, np.int32), np.zeros((len(fitted), 0)), np.zeros(len(fitted))
+        by_fold = [Coefficients(*nothing)] * len(examples.validation_folds)
+
+    scores = np.array([own.scores(examples.matrix) for own in by_fold])
+    means = np.average(scores, axis=1, weights=examples.weights)
+    scores -= means[:, None]
+    by_fold = [
+        replace(own, columns=examples.columns[own.columns], intercepts=-mean)
+        for own, mean in zip(by_fold, means, strict=True)
+    ]
+    validated = np.isin(examples.fold, examples.validation_folds)
+    unseen = scores[np.where(validated, examples.fold, 0), np.arange(len(landmarks))]
+
+    shape = (len(prepared.outcomes), len(edges) - 1, max(prepared.outcome_causes))
+    log_baseline = np.full(shape, LOG_HAZARD_RANGE[0])
+    slopes = np.zeros((len(fitted), *shape))
+    for (outcome, cause), sets in risk_sets.items():
+        score, slope = np.zeros(len(landmarks)), np.zeros(shape[1])
+        if (outcome, cause) in taken:
+            index = fitted.index(taken[outcome, cause])
+            score = unseen[:, index]
+            per_case = np.count_nonzero(sets.events) / cases[outcome, cause]
+            slopes[index, outcome, :, cause] = slope = sets.among(validated).slopes(score, per_case)
+        log_baseline[outcome, :, cause] = sets.log_baseline(score, slope, edges)
+
+    def model(terms: Scores) -> ProportionalHazards:
+        return ProportionalHazards(features, terms, log_baseline, slopes)
+
+    mean = type(by_fold[0]).mean(by_fold)
+    return FittedFamily(
+        model(mean), model(by_fold[0]), len(by_fold), len(landmarks), examples.available
+    )

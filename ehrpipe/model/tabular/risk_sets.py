@@ -9,10 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from ehrpipe.evaluation.outcomes import Flags, Floats, Integers
-from ehrpipe.model.hazards import event_cells, exposure
 
 # Prior standard deviations: of the scores' effect around 1, and of its change from bin to bin.
 SLOPE_SPREAD, BIN_SLOPE_SPREAD = 0.2, 0.15
@@ -30,11 +28,10 @@ class RiskSets:
     def of(
         cls, duration_days: Floats, is_event: Flags, weights: Floats, edges: tuple[int, ...]
     ) -> "RiskSets":
-        days, bounds = torch.tensor(duration_days), torch.tensor(edges, dtype=torch.float64)
-        cells = event_cells(days, torch.tensor(is_event).long(), bounds, 1)
-        return cls(
-            np.asfortranarray(exposure(days, bounds).numpy()), cells[..., 0].numpy(), weights
-        )
+        exposure = np.clip((duration_days[:, None] - edges[:-1]) / np.diff(edges), 0, 1)
+        last_bin = np.searchsorted(edges[1:-1], duration_days)  # a bin includes its right edge
+        happened = is_event[:, None] & (last_bin[:, None] == np.arange(len(edges) - 1))
+        return cls(np.asfortranarray(exposure), happened, weights)
 
     def __getitem__(self, rows: Flags | Integers) -> "RiskSets":
         return RiskSets(

@@ -1,18 +1,57 @@
-"""The `boosted` family's scores: sums over decision trees, which are held as plain arrays.
+"""The `boosted` family: sums over decision trees. LightGBM fits them, and they are kept as arrays.
 
 Every tree is complete and of one depth. Node 0 is its root, and the children of node i are
 2i + 1 and 2i + 2. Where the fitted tree ended sooner, all the leaves below hold the same value.
 """
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
-from ehrpipe.model.tabular.sparse import SparseRows
+from ehrpipe.errors import UsageError
+from ehrpipe.evaluation.outcomes import Floats
+from ehrpipe.indices import Indices, opens_run
+from ehrpipe.model.tabular.examples import Examples
+from ehrpipe.model.tabular.features import Matrix
+from ehrpipe.model.tabular.risk_sets import RiskSets
+from ehrpipe.threads import in_threads
 
+if TYPE_CHECKING:
+    import lightgbm
+
+NO_LIGHTGBM = "LightGBM cannot be imported here. Install it with `pip install lightgbm`."
 CELLS_PER_BLOCK = 500_000  # landmarks times trees or columns: small enough to stay in the cache
+DEPTH = 4
+MOST_TREES = 1500
+PATIENCE = 40
+MOST_AT_ONCE = 4  # scores, each in a thread with its own copy of the features
+FEWEST_EVENTS = 5  # observed or expected, among the landmarks that hold a column
+PARAMETERS = {
+    "max_depth": DEPTH,
+    "num_leaves": 8,
+    "learning_rate": 0.05,
+    "extra_trees": True,  # thresholds at random make smoother curves from few events
+    "feature_fraction_bynode": 0.3,
+    "min_data_in_leaf": 20,
+    "min_sum_hessian_in_leaf": 1,
+    "lambda_l2": 10,
+    "max_bin": 63,
+    "use_missing": False,
+    "metric": "None",
+    "deterministic": True,
+    "force_row_wise": True,  # several times quicker on thousands of sparse columns
+    "num_threads": 1,  # so that the trees do not depend on the machine
+    "verbosity": -1,
+}
+
+Node = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,14 +63,18 @@ class Trees:
     targets: NDArray[np.int64]  # (trees,) the score that each adds to
     intercepts: NDArray[np.float64]  # (scores,)
 
-    def scores(self, features: SparseRows) -> NDArray[np.float64]:
+    @property
+    def parameters(self) -> int:
+        return self.leaves.size
+
+    def scores(self, features: Matrix) -> NDArray[np.float64]:
         """(landmarks, scores)."""
-        used, width = features.select(self.columns), max(len(self.columns), 1)
-        scores = np.tile(self.intercepts, (len(used), 1))
-        step = max(CELLS_PER_BLOCK // max(len(self.leaves), width), 1)
-        for start in range(0, len(used), step):
-            rows = np.arange(start, min(start + step, len(used)))
-            by_tree = self._leaves_reached(used.take(rows).dense(width))
+        used = features[:, self.columns]
+        scores = np.tile(self.intercepts, (used.shape[0], 1))
+        step = max(CELLS_PER_BLOCK // max(len(self.leaves), len(self.columns)), 1)
+        for start in range(0, len(scores), step):
+            rows = slice(start, start + step)
+            by_tree = self._leaves_reached(used[rows].toarray())
             for score in range(len(self.intercepts)):
                 scores[rows, score] += by_tree.compress(self.targets == score, axis=1).sum(axis=1)
         return scores
@@ -56,8 +99,135 @@ class Trees:
         node = np.zeros(trees, np.int64)
         for _ in range(nodes.bit_length()):
             place = tree * nodes + node
-            is_larger = matrix.take(row_start + self.splits.take(place)) > self.thresholds.take(
-                place
-            )
-            node = 2 * node + 1 + is_larger
+            values = matrix.take(row_start + self.splits.take(place))
+            node = 2 * node + 1 + (values > self.thresholds.take(place))
         return np.asarray(self.leaves.take(tree * (nodes + 1) + node - nodes))
+
+
+def can_boost() -> bool:
+    """A GPU image may lack LightGBM."""
+    try:
+        import_module("torch")  # it brings the OpenMP library that LightGBM needs
+        import_module("lightgbm")
+    except (ImportError, OSError):
+        return False
+    return True
+
+
+def fit_boosted(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) -> list[Trees]:
+    if not can_boost():
+        raise UsageError(NO_LIGHTGBM)
+    import lightgbm
+
+    columns = _splittable(examples, risk_sets)
+    matrix, count = sparse.csr_matrix(examples.matrix[:, columns]), len(examples.landmarks)
+    parameters = PARAMETERS | {"seed": seed % 2**31}
+    folds = [(np.flatnonzero(~fold), np.flatnonzero(fold)) for fold in examples.held_back()]
+
+    def boost(sets: RiskSets) -> list[list[Node]]:
+        # A row's label is its number, by which the objective finds its follow-up.
+        dataset = lightgbm.Dataset(matrix, np.arange(count), params=parameters).construct()
+        if not any(dataset.feature_num_bin(column) > 1 for column in range(len(columns))):
+            # No column parts two leaves' worth of landmarks, which LightGBM takes for an error.
+            return [[{"leaf_value": 0}]] * len(folds)
+        return _boost(dataset, sets, folds, parameters)
+
+    at_once = min(os.cpu_count() or 1, MOST_AT_ONCE)
+    by_score = in_threads([partial(boost, sets) for sets in risk_sets], at_once)
+    models = [as_arrays(by_fold, columns) for by_fold in zip(*by_score, strict=True)]
+    used = np.unique(np.concatenate([model.columns for model in models]))
+    by_column = matrix[:, np.searchsorted(columns, used)].tocsc()
+    ends = np.zeros((len(examples.columns), 2))
+    subjects = np.flatnonzero(opens_run(examples.landmarks.subject))
+    min_subjects = examples.features.vocabulary.min_subjects or 1
+    for place, column in enumerate(used):
+        ends[column] = inner_range(by_column[:, [place]].toarray().ravel(), subjects, min_subjects)
+    return [thresholds_within(model, ends) for model in models]
+
+
+def inner_range(values: Floats, subjects: Indices, min_subjects: int) -> tuple[float, float]:
+    """So many subjects reach down to the first, and so many up to the second.
+
+    `subjects` has each one's first row.
+    """
+    lowest, highest = (np.sort(end.reduceat(values, subjects)) for end in (np.minimum, np.maximum))
+    rank = min(min_subjects, len(subjects))
+    return lowest[rank - 1], highest[-rank]
+
+
+def thresholds_within(trees: Trees, ends: Floats) -> Trees:
+    """Drops each split that sets a few subjects apart, as one with many landmarks can cause."""
+    low, high = np.moveaxis(ends[trees.columns[trees.splits]], -1, 0)
+    conditions = [trees.thresholds >= high, trees.thresholds < low]
+    return replace(trees, thresholds=np.select(conditions, [np.inf, -np.inf], trees.thresholds))
+
+
+def _splittable(examples: Examples, risk_sets: Sequence[RiskSets]) -> NDArray[np.int32]:
+    """The columns that could make a leaf worth having. The others would only cost time."""
+    expected = (sets.loss(np.zeros(len(sets.weights)))[1] for sets in risk_sets)
+    by_landmark = np.array([*(sets.events for sets in risk_sets), *expected])
+    events = (by_landmark @ examples.matrix.astype(bool)).max(axis=0)
+    return np.flatnonzero(events >= min(FEWEST_EVENTS, events.max())).astype(np.int32)
+
+
+def _boost(
+    dataset: "lightgbm.Dataset", risk_sets: RiskSets, folds: list[Any], parameters: dict[str, Any]
+) -> list[list[Node]]:
+    """Each fold's trees. The folds stop together, when their summed loss no longer falls."""
+    import lightgbm
+
+    known: dict[int, RiskSets] = {}
+
+    def sets_of(part: lightgbm.Dataset) -> RiskSets:
+        if id(part) not in known:
+            known[id(part)] = risk_sets[np.asarray(part.get_label(), np.int64)]
+        return known[id(part)]
+
+    def objective(scores: Floats, part: lightgbm.Dataset) -> tuple[Floats, Floats]:
+        expected = sets_of(part).loss(scores)[1]
+        return expected - sets_of(part).events, expected
+
+    def loss(scores: Floats, part: lightgbm.Dataset) -> tuple[str, float, bool]:
+        return "loss", sets_of(part).loss(scores)[0], False
+
+    result: Any = lightgbm.cv(
+        parameters | {"objective": objective},
+        dataset,
+        MOST_TREES,
+        folds,
+        feval=loss,
+        callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False)],
+        return_cvbooster=True,
+    )
+    trees = int(np.argmin(result["valid loss-mean"])) + 1
+    return [
+        [tree["tree_structure"] for tree in booster.dump_model(trees)["tree_info"]]
+        for booster in result["cvbooster"].boosters
+    ]
+
+
+def as_arrays(by_score: Sequence[Sequence[Node]], given: NDArray[np.int32]) -> Trees:
+    roots, nodes = [root for trees in by_score for root in trees], 2**DEPTH - 1
+    splits = np.zeros((len(roots), nodes), np.int32)
+    thresholds, leaves = np.zeros(splits.shape), np.zeros((len(roots), nodes + 1))
+
+    def fill(tree: int, place: int, node: Node) -> None:
+        if place >= nodes:
+            leaves[tree, place - nodes] = node["leaf_value"]
+            return
+        if "threshold" in node:
+            splits[tree, place], thresholds[tree, place] = node["split_feature"], node["threshold"]
+        fill(tree, 2 * place + 1, node.get("left_child", node))
+        fill(tree, 2 * place + 2, node.get("right_child", node))
+
+    for tree, root in enumerate(roots):
+        fill(tree, 0, root)
+    columns, used = np.unique(splits, return_inverse=True)
+    return Trees(
+        columns=given[columns],
+        splits=used.reshape(splits.shape).astype(np.int32),
+        thresholds=thresholds,
+        leaves=leaves,
+        targets=np.repeat(np.arange(len(by_score)), [len(trees) for trees in by_score]),
+        intercepts=np.zeros(len(by_score)),
+    )

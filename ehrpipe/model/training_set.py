@@ -1,11 +1,14 @@
-"""earlier: with `splits.held_out_from`, the shards and labels that a model may learn from.
+"""What a model may learn from, and how far ahead that lets it look.
 
+With `splits.held_out_from`, the stage `earlier` makes shards and labels of what came before.
 The prepared shards hold the later visits too, and how subjects fall into them follows from the size
 of the whole delivery. Either would let rows from after the date move a weight, if only through the
 order of batches. These shards are cut at each subject's last earlier landmark, and their number and
 order follow from their own content.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +17,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrpipe.engine.stage import stage
+from ehrpipe.errors import DataError
+from ehrpipe.evaluation.incidence import cumulative_incidence
+from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
 from ehrpipe.indices import opens_run
 from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.folds import subject_hashes
-from ehrpipe.tensors.labels import in_splits, integers, record_ranges
+from ehrpipe.tensors.labels import CENSORED, in_splits, integers, record_ranges
 from ehrpipe.tensors.shards import Shard, join_shards, open_shard, take_records, write_shard
 
 SHARD_TOKENS = 2_000_000
@@ -71,3 +78,36 @@ def earlier(folder: Path, data: TrainingData, shard: int, shards: int) -> Earlie
     write_shard(ordered, folder)
     pq.write_table(labels.combine_chunks(), folder / "labels.parquet")
     return EarlierFacts(len(labels))
+
+
+FEWEST_SHARE = 0.05  # of the subjects, where that is fewer than `FEWEST_SUBJECTS`
+# Once so few are free of events, as when nearly all have left the hospital, little risk remains.
+NEARLY_NONE = 0.1
+
+
+# A model can tell no further ahead than the landmarks that it learns from were followed.
+
+
+def reach_days(landmarks: Landmarks, outcome: int) -> float:
+    """The time for which enough subjects were followed. It is infinite if no more is needed."""
+    at_risk = landmarks[landmarks.at_risk(outcome)]
+    if not len(at_risk):
+        return math.inf  # an empty split has an error of its own
+    at_risk = at_risk[np.argsort(-at_risk.duration_days[:, outcome], kind="stable")]
+    longest = at_risk[np.sort(np.unique(at_risk.subject, return_index=True)[1])]
+    days, ended = longest.duration_days[:, outcome], longest.event[:, outcome] != CENSORED
+    reach = float(days[min(FEWEST_SUBJECTS, math.ceil(FEWEST_SHARE * len(days))) - 1])
+    return reach if 1 - cumulative_incidence(days, ended, reach) > NEARLY_NONE else math.inf
+
+
+def refuse_unreached(landmarks: Landmarks, outcomes: Sequence[str], horizon_days: float) -> None:
+    learnt = landmarks[~landmarks.in_split("held_out")]
+    days, name = min((reach_days(learnt, number), name) for number, name in enumerate(outcomes))
+    if days < horizon_days:
+        raise DataError(
+            f"task.horizons_days: too few subjects of train and tuning are followed for "
+            f'{horizon_days:,} days, so that risk of "{name}" would be a guess. The longest '
+            f"horizon that this data allows is {math.floor(days):,} days. Set task.horizons_days "
+            "to no more than that, or use data with longer follow-up. Follow-up ends at "
+            "source.follow_up_ends, and for training at any splits.held_out_from."
+        )

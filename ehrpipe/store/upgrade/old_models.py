@@ -1,0 +1,112 @@
+"""The models of formats 1 and 2, as today's. They keep their risks.
+
+Format 1 has BEHRT's files alone, with its offsets in its config. In format 2, half of BEHRT's
+logits came from a linear path beside each network. Each becomes a member, with the weight it had.
+"""
+
+import json
+from typing import Any
+
+import safetensors.numpy
+
+from ehrpipe.store.arrow import read_table
+from ehrpipe.store.documents import FORMAT_VERSION
+from ehrpipe.store.folder import Folder
+from ehrpipe.store.records import Record
+
+Json = dict[str, Any]
+
+_PATH_SHARE = 0.5
+
+
+def upgraded_files(files: dict[str, bytes]) -> dict[str, bytes]:
+    """A model's files by name, or those of a BEHRT that is in no blend."""
+    documents = {n: json.loads(files[n]) for n in ("config.json", "blend.json") if n in files}
+    if all(document["format_version"] >= 3 for document in documents.values()):
+        return files
+    config, paths = documents.get("config.json"), list[str]()
+    if config:
+        documents["config.json"] = config = _config(config)
+        tensors = _networks_and_paths(files["model.safetensors"])
+        paths = sorted(tensors.keys() - {"model"})
+        files = files | {f"{name}.safetensors": content for name, content in tensors.items()}
+        if "blend.json" not in documents:
+            documents["blend.json"] = config | {"members": ["behrt"], "in_use": ["behrt"]}
+            documents["calibration.json"] = {"offsets": [config["offsets"] or [0]], "note": ""}
+    blend = documents["blend.json"]
+    kept = ("outcomes", "horizons_days", "bin_edges_days", "vocabulary_digest")
+    documents["blend.json"] = {key: blend[key] for key in kept} | {
+        "weights": _weights(blend, paths)
+    }
+    return files | {
+        name: json.dumps(document | {"format_version": FORMAT_VERSION}, indent=1).encode()
+        for name, document in documents.items()
+    }
+
+
+def _config(config: Json) -> Json:
+    if config["format_version"] > 1:
+        return config
+    return config | {
+        "model": config["model"] | {"whole_record": False},
+        "outcomes": [config["task"]],
+        "outcome_causes": [config["causes"]],
+        "networks": 1,
+    }
+
+
+def _networks_and_paths(stored: bytes) -> dict[str, bytes]:
+    """By the name of its file, what each holds today. The first network had no prefix."""
+    parts: dict[str, Json] = {}
+    for name, array in safetensors.numpy.load(stored).items():
+        prefix, _, rest = name.partition(".")
+        if prefix.startswith("linear"):
+            parts.setdefault(f"linear-path-{prefix.removeprefix('linear')}", {})[rest] = array
+        else:
+            key = name if prefix.startswith("fold") else f"fold0.{name}"
+            parts.setdefault("model", {})[key] = array
+    return {name: safetensors.numpy.save(arrays) for name, arrays in parts.items()}
+
+
+def _weights(blend: Json, paths: list[str]) -> dict[str, float]:
+    """The members in use weighed the same."""
+    in_use = blend["in_use"]
+    weights = {name: 1 / len(in_use) if name in in_use else 0.0 for name in blend["members"]}
+    moved = weights["behrt"] * _PATH_SHARE if paths else 0
+    for name in paths:
+        weights["behrt"] -= moved / len(paths)
+        weights[name] = weights.get(name, 0) + moved / len(paths)
+    return weights
+
+
+def upgraded_about(about: Json) -> Json:
+    """What a summary or a zip says of a model. Its linear path counts as the linear model."""
+    if "weights" in about:
+        return about
+    about = {"members": ["behrt"], "in_use": ["behrt"], "fitted": {}} | about
+    has_path = "behrt" in about["members"] and about["settings"].get("whole_record")
+    found = about["recalibration"]
+    by_outcome = found.get("by_outcome") or {"the outcome": found["offsets"] or [0.0]}
+    return about | {
+        "weights": _weights(about, ["linear"] if has_path else []),
+        "recalibration": {"by_outcome": by_outcome, "note": found["note"]},
+    }
+
+
+def rates_from_ledger(out: Folder, record: Record) -> tuple[Json, list[tuple[Any, ...]]]:
+    """In place of the profile that format 1 lacks: each table's rates, and the counts of units.
+
+    It did not count subjects per table, so a cautious share stands in.
+    """
+    summary, tables = record.summary, {}
+    unknown = next(check for check in summary["checks"] if check["name"] == "unknown_codes")
+    for name in record.config["source"]["events"]:
+        if rows := summary["ledger"].get(name, {}).get("kept"):
+            rows_each = rows / max(summary["visits"] or 0, 1)
+            tables[name] = {
+                "rows_each": rows_each,
+                "subject_share": min(rows_each / 2, 0.5),
+                "unknown_share": (unknown["failed"] + 1) / (unknown["total"] + 2),
+            }
+    units = (read_table(entry.path("units.arrow")) for entry in record.entries(out, "ingest"))
+    return tables, [tuple(row.values()) for table in units for row in table.to_pylist()]
