@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ehrpipe.facts import Fit, ModelFacts, Recalibration
+from ehrpipe.model.families import FAMILIES
 from ehrpipe.report import findings, performance
 from ehrpipe.report.formatting import count, counted, days, decimal, estimate, listed
 from ehrpipe.results.summary import Summary
@@ -11,10 +12,6 @@ _ENCODERS = {
     "visit_causal": "A token sees its own visit and earlier ones.",
     "full": "Tokens see each other freely, in samples cut at the landmark.",
     "hierarchical": "Codes are encoded within their visit, and a visit sees only earlier ones.",
-}
-_FAMILIES = {
-    "linear": ("Linear model", "Penalised proportional hazards"),
-    "boosted": ("Boosted trees", "Proportional hazards from gradient-boosted trees"),
 }
 _FEATURES = (
     "age, sex, the times, kinds and lengths of visits, traits, and the history and values of "
@@ -45,18 +42,16 @@ def _data(summary: Summary, model: ModelFacts) -> str:
 
 def _architecture(model: ModelFacts) -> str:
     settings = model["settings"]
-    whole_record = settings.get("whole_record", False)
     optional = {
         "sex": settings["sex_embedding"],
         "the time between visits": settings["gap_embedding"],
-        **dict.fromkeys(("exact values", "stays", "traits"), whole_record),
+        **dict.fromkeys(("exact values", "stays", "traits"), settings["whole_record"]),
     }
     inputs = ["codes", "age", "the order of visits", *filter(optional.get, optional)]
-    linear_path = f" A linear path adds to its hazards, from {_FEATURES}." if whole_record else ""
     return (
         f"Size {settings['size']}, with {count(model['parameters'])} parameters, "
         f"{settings['pooling']} pooling and a hazard for each time bin. "
-        f"{_ENCODERS[settings['attention']]} The network reads {listed(inputs)}.{linear_path}"
+        f"{_ENCODERS[settings['attention']]} The network reads {listed(inputs)}."
     )
 
 
@@ -76,7 +71,7 @@ def _training(model: ModelFacts) -> str:
 
 
 def _family(name: str, fit: Fit) -> str:
-    text = f"{_FAMILIES[name][1]}, on {_FEATURES}."
+    text = f"{FAMILIES[name].method}, on {_FEATURES}."
     if fit["folds"] > 1:
         text += f" It is the mean of {fit['folds']} fits, cross-validated over train and tuning."
     if fit["landmarks"] < fit["available"]:
@@ -121,6 +116,7 @@ def site_rates(model: ModelFacts) -> Iterator[str]:
 
 def entries(summary: Summary) -> dict[str, str]:
     model, task = summary.model or {}, summary.task
+    weights = [f"{FAMILIES[name].title} {weight:.0%}" for name, weight in model["weights"].items()]
     return {
         "Data": _data(summary, model),
         "Task": f"{task['outcome']} The risk is given within {days(task['horizons_days'])} of a "
@@ -128,12 +124,16 @@ def entries(summary: Summary) -> dict[str, str]:
         "Landmarks": task["landmarks"],
         "Censoring rule": summary.follow_up or f"See the report of run {model['run']}.",
         **({"In use": model["reason"]} if "reason" in model else {}),
+        "Weights of the members": f"{listed(weights)}.",
         **(
             {"BEHRT": _architecture(model), "BEHRT's training": _training(model)}
             if model["epochs"]
             else {}
         ),
-        **{_FAMILIES[name][0]: _family(name, fit) for name, fit in model.get("fitted", {}).items()},
+        **{
+            FAMILIES[name].title.capitalize(): _family(name, fit)
+            for name, fit in model["fitted"].items()
+        },
         "Recalibration": _recalibration(model["recalibration"]),
         **({"Another site's rates": " ".join(site_rates(model))} if "site_rates" in model else {}),
     }
@@ -157,6 +157,6 @@ def limits(summary: Summary) -> Iterator[str]:
     yield from performance.left_out(summary)
     model = summary.model or {}
     settings = model["settings"]
-    if model["epochs"] and not settings.get("whole_record"):
+    if model["epochs"] and not settings["whole_record"]:
         yield f"BEHRT sees at most {settings['max_length']:,} tokens, so it can miss older visits."
     yield from _STANDING_LIMITS

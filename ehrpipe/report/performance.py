@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ehrpipe.evaluation.names import MEMBERS
 from ehrpipe.facts import (
     ComparedModel,
     Group,
@@ -13,6 +12,7 @@ from ehrpipe.facts import (
     OutcomeMetrics,
     Standing,
 )
+from ehrpipe.model.families import FAMILIES
 from ehrpipe.report.formatting import counted, days, estimate, listed
 from ehrpipe.results.summary import Summary
 
@@ -124,26 +124,28 @@ def horizons(summary: Summary) -> list[TitledHorizon]:
 
 def rivals(horizon: Horizon) -> dict[str, ComparedModel]:
     """The members and then the baselines, by the words for them."""
-    members = {f"{MEMBERS[each['name']]} alone": each for each in horizon["members"]}
+    members = {f"{FAMILIES[each['name']].title} alone": each for each in horizon["members"]}
     return members | {f"“{baseline['name']}”": baseline for baseline in horizon["baselines"]}
 
 
 def comparisons(summary: Summary, scored: Sequence[Horizon]) -> list[Comparison]:
     """Over the horizons of one outcome."""
-    found, in_use = [], (summary.model or {}).get("in_use", ())
-    for name in rivals(scored[0]) if scored else ():
-        if list(in_use) == [rivals(scored[0])[name]["name"]]:
+    found, model = [], summary.model or {}
+    for name, rival in rivals(scored[0]).items() if scored else ():
+        if list(model["in_use"]) == [rival["name"]]:
             continue  # it is the model in use
         by_days = {horizon["days"]: rivals(horizon)[name] for horizon in scored}
         clauses = [
             f"{words} at {days(at)}"
             for verdict, words in _VERDICTS.items()
-            if (at := [day for day, rival in by_days.items() if rival["verdict"] == verdict])
+            if (at := [day for day, own in by_days.items() if own["verdict"] == verdict])
         ]
-        rival, sentence = rivals(scored[0])[name], f"The model {'; it '.join(clauses)}."
+        title, sentence = f"Against {name}", f"The model {'; it '.join(clauses)}."
+        if rival["name"] in FAMILIES:
+            title += f" (its weight is {model['weights'].get(rival['name'], 0):.0%})"
         if rival["verdict"] and rival["note"]:
             sentence += f" {rival['note']}"
-        found.append(Comparison(f"Against {name}", sentence, by_days))
+        found.append(Comparison(title, sentence, by_days))
     return found
 
 
@@ -200,7 +202,7 @@ def _unmeasured(summary: Summary) -> list[str]:
 
 def left_out(summary: Summary) -> list[str]:
     return [
-        f"This run left out {MEMBERS[name]}: {why}"
+        f"This run left out {FAMILIES[name].title}: {why}"
         for name, why in (summary.model or {}).get("left_out", {}).items()
     ]
 
@@ -212,7 +214,7 @@ def _standings(summary: Summary) -> list[str]:
     in_use = list((summary.model or {}).get("in_use", ()))
     for horizon in horizons(summary):
         for name, rival in rivals(horizon).items():
-            if rival["name"] not in MEMBERS:
+            if rival["name"] not in FAMILIES:
                 baselines.setdefault(name, set()).update(filter(None, [rival["verdict"]]))
             elif rival["verdict"] == "worse" and in_use != [rival["name"]]:
                 ahead.setdefault(name, []).append(horizon["title"])

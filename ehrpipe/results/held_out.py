@@ -21,7 +21,7 @@ from ehrpipe.evaluation.incidence import cumulative_incidence
 from ehrpipe.evaluation.landmarks import Landmarks, predicted_risks, read_landmarks
 from ehrpipe.evaluation.outcomes import Floats
 from ehrpipe.facts import Metrics, TermKind
-from ehrpipe.model.families import member_risks
+from ehrpipe.model.families import PRIOR_USE_FIT, member_risks
 from ehrpipe.model.tabular.features import PERSON, Features
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.training_data import TrainingData
@@ -144,7 +144,7 @@ def evaluate(
     held_out, risks = landmarks[rows], predicted_risks(predictions, prepared, landmarks)[rows]
 
     fitted = {name: _rival(name, e, prepared, held_out, device) for name, e in models.items()}
-    prior_use = fitted.pop("prior-use", None)
+    prior_use = fitted.pop(PRIOR_USE_FIT, None)
     absent = (Rival(name, "members", None, f"Left out: {why}") for name, why in left_out.items())
     rivals = [*fitted.values(), *absent]
     if prior_use:

@@ -151,6 +151,10 @@ def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
             command="run",
             metrics=found | {"outcomes": {"mortality": found}},
             model={
+                "members": ["behrt"],
+                "in_use": ["behrt"],
+                "weights": {"behrt": 1.0},
+                "fitted": {},
                 "device": "cpu",
                 "parameters": 12_345,
                 "best_epoch": 1,

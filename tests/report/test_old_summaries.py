@@ -46,3 +46,13 @@ def test_the_trees_are_no_baseline_where_they_are_a_member():
     horizon["baselines"] = [horizon["members"][0] | {"name": n} for n in ("no covariates", name)]
     assert baselines(old) == ["no covariates"]
     assert name in baselines(stored(1))
+
+
+def test_an_older_behrt_shares_its_weight_with_its_linear_path_and_its_figures_say_so():
+    assert upgraded_summary(stored(1))["model"]["weights"] == {"behrt": 1}
+    new = upgraded_summary(stored(2))
+    assert new["model"]["weights"] == pytest.approx(
+        {"behrt": 1 / 6, "linear": 1 / 2, "boosted": 1 / 3}
+    )
+    behrt, *_ = new["metrics"]["outcomes"]["readmission"]["horizons"]["365"]["members"]
+    assert "with its linear path" in behrt["note"]
