@@ -259,7 +259,7 @@ def export_model(
 ) -> "Model":
     """Write an output folder's current model, or that of the named run, as one zip."""
     from ehrpipe.commands.share import export_model as export
-    from ehrpipe.report.shared_card import privacy_warnings
+    from ehrpipe.report.card import privacy_warnings
 
     about = export(Path(out), Path(to), None if run is None else str(run), allow_rare=allow_rare)
     for line in privacy_warnings(about["privacy"]):

@@ -92,8 +92,7 @@ def show_run(summary: "Summary", out: Path) -> None:
 
 
 def show_zip(model: ModelFacts, to: Path, warnings: Sequence[str] = ()) -> None:
-    from ehrpipe.report.card import site_rates
-    from ehrpipe.report.shared_card import privacy_warnings
+    from ehrpipe.report.card import privacy_warnings, site_rates
 
     warned = (f"  warning: {line}" for line in (*warnings, *privacy_warnings(model["privacy"])))
     wrote = f"Wrote {to}: the model of run {model['run']}, with its card in model-card.md"

@@ -13,7 +13,7 @@ from ehrpipe.model.training_profile import without_unusual_names
 from ehrpipe.registry import history
 from ehrpipe.registry.model_copy import find_model, take_model, without_paths
 from ehrpipe.registry.withheld_ids import withheld_keys, withhold
-from ehrpipe.report import shared_card
+from ehrpipe.report.card import describe_rare, training_card, with_site_rates
 from ehrpipe.store.entries import digest_of
 from ehrpipe.store.folder import Folder
 from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
@@ -37,7 +37,7 @@ def _rare_entries(model: Scorer) -> dict[str, int] | None:
 
 
 def refuse_rare(model: Scorer, *, allow_rare: bool) -> None:
-    if not allow_rare and (found := shared_card.describe_rare(_rare_entries(model))):
+    if not allow_rare and (found := describe_rare(_rare_entries(model))):
         raise UsageError(
             f"{found} Train it again on at least {MIN_SUBJECTS} subjects, with the default "
             "vocabulary.min_subjects, or give --allow-rare (in Python, allow_rare=True)."
@@ -62,10 +62,10 @@ def as_shared(model: Scorer) -> tuple[dict[str, Any], str]:
     about, path = model.about | {"privacy": privacy}, model.folder / CARD
     if model.origin:
         trained = history.summary_of(history.trainer_of(*model.origin))
-        card = shared_card.training_card(trained, model.settings, privacy)
+        card = training_card(trained, model.settings, privacy)
     else:
         card = path.read_text(encoding="utf-8")
-    card = shared_card.with_site_rates(card, about)
+    card = with_site_rates(card, about)
     path.write_text(card, encoding="utf-8")
     return {key: value for key, value in about.items() if key not in _OF_THE_FOLDER}, card
 

@@ -15,7 +15,7 @@ from ehrpipe.registry.scoring_setup import SECTIONS, freezing
 from ehrpipe.store import records
 from ehrpipe.store.folder import MARKER, Folder
 from ehrpipe.store.records import Record
-from ehrpipe.store.upgrade.old_models import upgraded_about
+from ehrpipe.store.upgrade.old_summaries import upgraded_about
 
 ModelSource = Folder | Path  # an output folder, or a zip
 

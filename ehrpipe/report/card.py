@@ -1,12 +1,17 @@
 """The model card: what was trained, on what, and what it must not be taken for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
-from ehrpipe.facts import Fit, ModelFacts, Recalibration
+from ehrpipe.facts import Fit, ModelFacts, Privacy, Recalibration
 from ehrpipe.model.families import FAMILIES
 from ehrpipe.report import findings, performance
 from ehrpipe.report.formatting import count, counted, days, decimal, estimate, listed
+from ehrpipe.report.markdown import markdown_text, metrics_table
+from ehrpipe.report.small_counts import without_small_counts
 from ehrpipe.results.summary import Summary
+from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
 _ENCODERS = {
     "visit_causal": "A token sees its own visit and earlier ones.",
@@ -24,6 +29,14 @@ _STANDING_LIMITS = (
     "A risk is an association. It does not say what a change in care would do.",
     "Risks and metrics assume that the end of follow-up is unrelated to the outcome.",
 )
+_RECALIBRATED = "## Recalibration at another site"
+_PARTS = {
+    "codes": "codes",
+    "traits": "traits",
+    "visit_kinds": "kinds of visit",
+    "bins": "sets of bin edges",
+    "scales": "value scales",
+}
 
 
 def _data(summary: Summary, model: ModelFacts) -> str:
@@ -160,3 +173,108 @@ def limits(summary: Summary) -> Iterator[str]:
     if model["epochs"] and not settings["whole_record"]:
         yield f"BEHRT sees at most {settings['max_length']:,} tokens, so it can miss older visits."
     yield from _STANDING_LIMITS
+
+
+# The card in a model's zip. It leaves the hospital, so it gives no small count.
+
+
+def describe_rare(rare: dict[str, int] | None) -> str | None:
+    few = f"fewer than {MIN_SUBJECTS} subjects, and could single someone out"
+    if rare is None:
+        return (
+            "This model's vocabulary does not count subjects, so ehrpipe cannot tell whether a "
+            f"code or bin edge rests on {few}."
+        )
+    counts = ", ".join(f"{_PARTS[part]}: {n:,}" for part, n in rare.items() if n)
+    return f"Some parts of the model rest on {few} ({counts})." if counts else None
+
+
+def privacy_warnings(privacy: Privacy) -> list[str]:
+    withheld = (
+        f"{key} lists patients, and was left out. Whoever scores with the zip must give their own."
+        for key in privacy["withheld"]
+    )
+    return [*filter(None, [describe_rare(privacy["rare"])]), *withheld]
+
+
+def _hidden_if_small(number: int) -> str:
+    return count(number) if number >= MIN_SUBJECTS else f"fewer than {MIN_SUBJECTS}"
+
+
+def _data_in_zip(summary: Summary) -> str:
+    """No total and no count of outcomes is given, so nothing hidden follows by subtraction."""
+    train, tuning, held_out = (
+        _hidden_if_small((summary.cohort or {})[split]["subjects"])
+        for split in ("train", "tuning", "held_out")
+    )
+    return f"Subjects: {train} to train, {tuning} to tune and {held_out} held out."
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {markdown_text(line)}" for line in lines)
+
+
+def _performance(summary: Summary) -> list[str]:
+    """A note would tell how few events there were, so the card says only that they were few."""
+    scored = [
+        horizon
+        for horizon in performance.horizons(summary)
+        if not horizon["note"] and horizon["events"] >= MIN_SUBJECTS
+    ]
+    if not scored:
+        return ["The held-out subjects had too few outcomes to measure it."]
+    validation = markdown_text(summary.validation or "")
+    return [validation, metrics_table(scored, with_counts=False)]
+
+
+def _inputs(settings: Mapping[str, Any]) -> list[str]:
+    blocks = settings["source"]["events"].items()
+    lines = [
+        f"It was trained on a {settings['preset'] or 'custom'} mapping, which is in frozen.json. "
+        "Another site's mapping must spell its codes alike."
+    ]
+    for name, block in sorted(blocks, key=lambda item: not item[1].get("input", True)):
+        role = "" if block.get("input", True) else " is no input, and serves the task alone"
+        lines.append(f"{name}{role}: {listed(block['code'], 'or')}")
+    return lines
+
+
+def training_card(summary: Summary, settings: Mapping[str, Any], privacy: Privacy) -> str:
+    """`summary` is that of the run that trained the model."""
+    rounded = without_small_counts(replace(summary, min_count=MIN_SUBJECTS))
+    shown = entries(rounded) | {"Data": _data_in_zip(summary)}
+    nothing_rare = (
+        f"No code, text, unit, bin edge or scale in it rests on fewer than {MIN_SUBJECTS} subjects."
+    )
+    reassurance = [] if describe_rare(privacy["rare"]) else [nothing_rare]
+    parts = [
+        f"# Model card: {markdown_text(summary.task['name'])}",
+        "This model is for research. It is not validated for care, and must not guide a decision "
+        f"about a patient. It was trained with ehrpipe {summary.ehrpipe}.",
+        "## The model",
+        _bullets(f"{name}: {text}" for name, text in shown.items()),
+        "## Inputs",
+        _bullets(_inputs(settings)),
+        "## Performance",
+        *_performance(summary),
+        "## Limits",
+        _bullets(limits(rounded)),
+        "## Privacy",
+        "The zip holds no row and no ID of any patient. Like any model's weights, these were "
+        "learnt from patients, and carry no formal guarantee of privacy.",
+        _bullets([*reassurance, *privacy_warnings(privacy)]),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def with_site_rates(text: str, model: ModelFacts) -> str:
+    """The card, with the latest recalibration in the place of any earlier one."""
+    if "site_rates" not in model:
+        return text
+    parts = [
+        text.partition(f"\n{_RECALIBRATED}\n")[0].rstrip(),
+        _RECALIBRATED,
+        "The risks now have another site's rates. The figures above are from before that.",
+        _bullets(site_rates(model)),
+    ]
+    return "\n\n".join(parts) + "\n"

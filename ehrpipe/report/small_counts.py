@@ -215,9 +215,11 @@ def _horizon(horizon: facts.Horizon, landmarks: int, limit: int) -> facts.Horizo
     shown["calibration"] = _calibration(horizon["calibration"], limit)
     shown["scores"] = _groups(horizon.get("scores", ()), limit)
     for groups in ("groups", "periods"):
-        shown[groups] = _groups(horizon.get(groups, []), limit)
+        if groups in horizon:
+            shown[groups] = _groups(horizon[groups], limit)
     for rows in ("thresholds", "decision_curve"):
-        shown[rows] = [_threshold(row, events, landmarks, limit) for row in horizon.get(rows, [])]
+        if rows in horizon:
+            shown[rows] = [_threshold(row, events, landmarks, limit) for row in horizon[rows]]
     # The value of an attribute that few subjects have could point to them.
     shown["subgroups"] = {
         name: _groups([group for group in own if group["subjects"] >= limit], limit)

@@ -3,7 +3,7 @@
 import pytest
 
 from ehrpipe.report import card
-from ehrpipe.report.shared_card import training_card
+from ehrpipe.report.card import training_card
 from tests.report.summaries import decided, horizon, page, trained
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from ehrpipe import facts
 from ehrpipe.report import small_counts
+from ehrpipe.report.card import training_card
 from ehrpipe.report.page import render_report
-from ehrpipe.report.shared_card import training_card
 from ehrpipe.report.small_counts import coarse, rounded, without_small_counts
 from ehrpipe.results.summary import Summary
 from tests.report.summaries import check, decided, markdown, only_outcome, page, stopped, validated

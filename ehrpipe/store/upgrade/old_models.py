@@ -13,10 +13,9 @@ from ehrpipe.store.arrow import read_table
 from ehrpipe.store.documents import FORMAT_VERSION
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
+from ehrpipe.store.upgrade.old_summaries import member_weights
 
 Json = dict[str, Any]
-
-_PATH_SHARE = 0.5
 
 
 def upgraded_files(files: dict[str, bytes]) -> dict[str, bytes]:
@@ -36,7 +35,7 @@ def upgraded_files(files: dict[str, bytes]) -> dict[str, bytes]:
     blend = documents["blend.json"]
     kept = ("outcomes", "horizons_days", "bin_edges_days", "vocabulary_digest")
     documents["blend.json"] = {key: blend[key] for key in kept} | {
-        "weights": _weights(blend, paths)
+        "weights": member_weights(blend, paths)
     }
     return files | {
         name: json.dumps(document | {"format_version": FORMAT_VERSION}, indent=1).encode()
@@ -66,31 +65,6 @@ def _networks_and_paths(stored: bytes) -> dict[str, bytes]:
             key = name if prefix.startswith("fold") else f"fold0.{name}"
             parts.setdefault("model", {})[key] = array
     return {name: safetensors.numpy.save(arrays) for name, arrays in parts.items()}
-
-
-def _weights(blend: Json, paths: list[str]) -> dict[str, float]:
-    """The members in use weighed the same."""
-    in_use = blend["in_use"]
-    weights = {name: 1 / len(in_use) if name in in_use else 0.0 for name in blend["members"]}
-    moved = weights["behrt"] * _PATH_SHARE if paths else 0
-    for name in paths:
-        weights["behrt"] -= moved / len(paths)
-        weights[name] = weights.get(name, 0) + moved / len(paths)
-    return weights
-
-
-def upgraded_about(about: Json) -> Json:
-    """What a summary or a zip says of a model. Its linear path counts as the linear model."""
-    if "weights" in about:
-        return about
-    about = {"members": ["behrt"], "in_use": ["behrt"], "fitted": {}} | about
-    has_path = "behrt" in about["members"] and about["settings"].get("whole_record")
-    found = about["recalibration"]
-    by_outcome = found.get("by_outcome") or {"the outcome": found["offsets"] or [0.0]}
-    return about | {
-        "weights": _weights(about, ["linear"] if has_path else []),
-        "recalibration": {"by_outcome": by_outcome, "note": found["note"]},
-    }
 
 
 def rates_from_ledger(out: Folder, record: Record) -> tuple[Json, list[tuple[Any, ...]]]:
