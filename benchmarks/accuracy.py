@@ -18,8 +18,8 @@ import polars as pl
 import reference_models
 
 import ehrpipe
+from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.evaluation.metrics import estimate_metrics
-from ehrpipe.evaluation.outcomes import Outcomes
 from ehrpipe.model.risks import risks_of
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.simulation.mimic import simulate

@@ -16,7 +16,7 @@ from ehrpipe import __version__
 from ehrpipe.cohort.partition import KNOWN, VISIBLE_AT
 from ehrpipe.config.settings import Config
 from ehrpipe.errors import UsageError
-from ehrpipe.evaluation.outcomes import Outcomes, censoring_weights
+from ehrpipe.evaluation.censoring import Outcomes, censoring_weights
 from ehrpipe.registry import history
 from ehrpipe.results import tables
 from ehrpipe.sources.cells.times import TIME

@@ -16,7 +16,7 @@ from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.plan import Planned, early_settings
 from ehrpipe.engine.request import EvaluateRequest, Option, first_instant
 from ehrpipe.errors import DataError
-from ehrpipe.evaluation.outcomes import Outcomes
+from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.facts import Metrics
 from ehrpipe.registry import history
 from ehrpipe.results.run import Run

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Statistic, bootstrap
-from ehrpipe.evaluation.metrics import score_group, shortfall, verdict_of
-from ehrpipe.evaluation.outcomes import (
+from ehrpipe.evaluation.censoring import (
     Flags,
     Floats,
     Integers,
@@ -18,6 +17,7 @@ from ehrpipe.evaluation.outcomes import (
     count_subjects,
     weighted_sums,
 )
+from ehrpipe.evaluation.metrics import score_group, shortfall, verdict_of
 from ehrpipe.evaluation.ranking import weighted_auc
 from ehrpipe.facts import ComparedScore, Subgroup
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ehrpipe.evaluation.outcomes import Flags, Floats, Integers
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers
 from ehrpipe.facts import Estimate
 
 RESAMPLES = 200

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Estimate
-from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.evaluation.censoring import Floats
+from ehrpipe.evaluation.label_arrays import Landmarks
 from ehrpipe.evaluation.metrics import estimate_metrics, shortfall
-from ehrpipe.evaluation.outcomes import Floats
 
 # The estimate may lose one margin. Its interval may reach this many, or the data cannot tell.
 INTERVAL_MARGINS = 3

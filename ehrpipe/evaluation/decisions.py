@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ehrpipe.evaluation.bootstrap import Statistic, as_share, bootstrap
-from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, group_by_risk
-from ehrpipe.evaluation.outcomes import (
+from ehrpipe.evaluation.censoring import (
     Floats,
     Integers,
     Outcomes,
@@ -16,6 +15,7 @@ from ehrpipe.evaluation.outcomes import (
     ratio,
     running_sum,
 )
+from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, group_by_risk
 from ehrpipe.facts import Estimate, RiskGroup, RiskGroups, Threshold
 
 ALERTED_BY_DEFAULT = (0.5, 0.2, 0.1, 0.05, 0.02)

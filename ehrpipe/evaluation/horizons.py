@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes
 from ehrpipe.evaluation.decisions import (
     at_thresholds,
     curve_thresholds,
@@ -18,9 +19,8 @@ from ehrpipe.evaluation.decisions import (
     risk_groups,
 )
 from ehrpipe.evaluation.importance import Inputs, importance
-from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.evaluation.label_arrays import Landmarks
 from ehrpipe.evaluation.metrics import calibration_groups, score_group, score_risks, verdict_of
-from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
 from ehrpipe.facts import ComparedModel, ExtraFigures, Group, Horizon, Metrics, OutcomeMetrics
 from ehrpipe.indices import opens_run
 from ehrpipe.tensors.shards import SEXES

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes, count_subjects
 from ehrpipe.evaluation.decisions import observed_curve
 from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, logit
-from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes, count_subjects
 from ehrpipe.facts import Estimate, Importance, ImportantTerm, Side, TermKind
 
 MOST_TERMS = 12

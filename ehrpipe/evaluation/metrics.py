@@ -7,8 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from ehrpipe.evaluation.bootstrap import Statistic, bootstrap
-from ehrpipe.evaluation.incidence import cumulative_incidence
-from ehrpipe.evaluation.outcomes import (
+from ehrpipe.evaluation.censoring import (
     Flags,
     Floats,
     Integers,
@@ -16,6 +15,7 @@ from ehrpipe.evaluation.outcomes import (
     censoring_weights,
     columns,
     count_subjects,
+    cumulative_incidence,
     ratio,
     weighted_sums,
 )

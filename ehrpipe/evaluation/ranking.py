@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ehrpipe.evaluation.outcomes import (
+from ehrpipe.evaluation.censoring import (
     Flags,
     Floats,
     Integers,

@@ -8,7 +8,7 @@ from typing import Any
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job
-from ehrpipe.evaluation.landmarks import read_landmarks
+from ehrpipe.evaluation.label_arrays import read_landmarks
 from ehrpipe.model.behrt.training import Machine, checkpoints, train
 from ehrpipe.model.blend import BlendFacts, blend
 from ehrpipe.model.families import FAMILIES, fit_jobs

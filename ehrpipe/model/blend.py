@@ -14,8 +14,8 @@ import numpy as np
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.engine.stage import stage
-from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
-from ehrpipe.evaluation.outcomes import Floats, censoring_weights
+from ehrpipe.evaluation.censoring import Floats, censoring_weights
+from ehrpipe.evaluation.label_arrays import Landmarks, read_landmarks
 from ehrpipe.model.calibration import Calibration, calibrate, worth_scoring
 from ehrpipe.model.families import FAMILIES, logits_at, member_file, member_risks
 from ehrpipe.model.file_names import HISTORY

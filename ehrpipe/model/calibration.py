@@ -20,10 +20,9 @@ import scipy  # which loads its slow optimisers only when they are used
 from numpy.typing import ArrayLike
 
 from ehrpipe.engine.stage import stage
-from ehrpipe.evaluation.incidence import cumulative_incidence
-from ehrpipe.evaluation.landmarks import Landmarks, predicted_risks, read_landmarks
+from ehrpipe.evaluation.censoring import Flags, Floats, Outcomes, cumulative_incidence
+from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
 from ehrpipe.evaluation.metrics import estimate_metrics, shortfall
-from ehrpipe.evaluation.outcomes import Flags, Floats, Outcomes
 from ehrpipe.model.file_names import CALIBRATION, SITE_RATES
 from ehrpipe.model.risks import Logits, Risks, raised_to_parts, risks_of
 from ehrpipe.store.entries import Entry

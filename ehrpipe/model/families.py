@@ -10,7 +10,7 @@ import numpy as np
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.stage import Job, stage
 from ehrpipe.errors import UsageError
-from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.evaluation.label_arrays import Landmarks
 from ehrpipe.indices import Indices
 from ehrpipe.model.risks import Logits, Risks, risks_of, time_bins
 from ehrpipe.model.tabular.features import Features

@@ -18,8 +18,8 @@ import pyarrow.parquet as pq
 
 from ehrpipe.engine.stage import stage
 from ehrpipe.errors import DataError
-from ehrpipe.evaluation.incidence import cumulative_incidence
-from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.evaluation.censoring import cumulative_incidence
+from ehrpipe.evaluation.label_arrays import Landmarks
 from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
 from ehrpipe.indices import opens_run
 from ehrpipe.store.training_data import TrainingData

@@ -15,11 +15,10 @@ from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import EvaluationSettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.attributes import Attribute
+from ehrpipe.evaluation.censoring import Floats, cumulative_incidence
 from ehrpipe.evaluation.horizons import Extras, Rival, measure
 from ehrpipe.evaluation.importance import Inputs, Term
-from ehrpipe.evaluation.incidence import cumulative_incidence
-from ehrpipe.evaluation.landmarks import Landmarks, predicted_risks, read_landmarks
-from ehrpipe.evaluation.outcomes import Floats
+from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
 from ehrpipe.facts import Metrics, TermKind
 from ehrpipe.model.families import PRIOR_USE_FIT, member_risks
 from ehrpipe.model.tabular.features import PERSON, Features

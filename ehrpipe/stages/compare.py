@@ -12,7 +12,7 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import CROSSWALK
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.evaluation.comparison import Result, compare_models
-from ehrpipe.evaluation.landmarks import predicted_risks, read_landmarks
+from ehrpipe.evaluation.label_arrays import predicted_risks, read_landmarks
 from ehrpipe.registry import history
 from ehrpipe.registry.seen_landmarks import Learnt
 from ehrpipe.store.entries import Entry, digest_of

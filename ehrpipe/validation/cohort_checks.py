@@ -10,7 +10,7 @@ import polars as pl
 from ehrpipe.cohort.follow_up import FollowUpRule
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
-from ehrpipe.evaluation.incidence import cumulative_incidence
+from ehrpipe.evaluation.censoring import cumulative_incidence
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK, OCCURRED, outcome_columns
 from ehrpipe.tensors.shards import SPLITS
 from ehrpipe.validation.checks import Counts, Measure, list_names

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.evaluation.metrics import shortfall
-from ehrpipe.evaluation.outcomes import Outcomes
 from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
 from tests.deliveries import MAPPING, deliver
 from tests.engine import Study, small_study

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.evaluation.label_arrays import Landmarks
 
 METRICS = ("concordance", "auc", "brier", "brier_skill", "observed_expected", "calibration_slope")
 COMPARISONS = ("auc", "brier", "observed_expected", "auc_difference", "brier_difference")

@@ -7,9 +7,9 @@ import pytest
 
 from ehrpipe.evaluation import attributes, decisions
 from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute, read_score
+from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.evaluation.decisions import observed_curve, risk_groups
 from ehrpipe.evaluation.importance import Inputs, Term, importance
-from ehrpipe.evaluation.outcomes import Outcomes
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of
 
 HORIZON = 300

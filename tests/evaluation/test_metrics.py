@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from ehrpipe.evaluation.incidence import cumulative_incidence
+from ehrpipe.evaluation.censoring import Outcomes, censoring_weights, cumulative_incidence
 from ehrpipe.evaluation.metrics import calibration_groups, fit_lines, logit, metrics_statistic
-from ehrpipe.evaluation.outcomes import Outcomes, censoring_weights
 from ehrpipe.evaluation.ranking import auc
 
 

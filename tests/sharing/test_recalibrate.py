@@ -8,7 +8,7 @@ import pytest
 
 import ehrpipe
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.evaluation.landmarks import Landmarks
+from ehrpipe.evaluation.label_arrays import Landmarks
 from ehrpipe.model.calibration import fit_outcome, rescaled, scaled
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.simulation.mimic import simulate

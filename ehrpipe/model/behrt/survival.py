@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ehrpipe.errors import UsageError
-from ehrpipe.evaluation.landmarks import read_landmarks
+from ehrpipe.evaluation.label_arrays import read_landmarks
 from ehrpipe.indices import Indices
 from ehrpipe.model.behrt.devices import (
     advice_when_out_of_memory,

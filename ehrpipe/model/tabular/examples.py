@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ehrpipe.errors import DataError
-from ehrpipe.evaluation.landmarks import Landmarks, read_landmarks
-from ehrpipe.evaluation.outcomes import Flags, Floats, Integers
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers
+from ehrpipe.evaluation.label_arrays import Landmarks, read_landmarks
 from ehrpipe.indices import opens_run
 from ehrpipe.model.tabular.features import Features, Matrix
 from ehrpipe.tensors.folds import assign_folds

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ehrpipe.evaluation.outcomes import Floats
+from ehrpipe.evaluation.censoring import Floats
 from ehrpipe.indices import Indices
 from ehrpipe.model.tabular.examples import Examples
 from ehrpipe.model.tabular.features import Matrix

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from ehrpipe.evaluation.outcomes import Floats
+from ehrpipe.evaluation.censoring import Floats
 from ehrpipe.indices import Indices
 from ehrpipe.model.risks import time_bins
 from ehrpipe.model.tabular.examples import Examples, gather_examples

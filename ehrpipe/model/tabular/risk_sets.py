@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ehrpipe.evaluation.outcomes import Flags, Floats, Integers
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers
 
 # Prior standard deviations: of the scores' effect around 1, and of its change from bin to bin.
 SLOPE_SPREAD, BIN_SLOPE_SPREAD = 0.2, 0.15

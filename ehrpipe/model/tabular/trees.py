@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from ehrpipe.errors import UsageError
-from ehrpipe.evaluation.outcomes import Floats
+from ehrpipe.evaluation.censoring import Floats
 from ehrpipe.indices import Indices, opens_run
 from ehrpipe.model.tabular.examples import Examples
 from ehrpipe.model.tabular.features import Matrix

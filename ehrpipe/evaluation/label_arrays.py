@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ehrpipe.evaluation.outcomes import Flags, Floats, Integers, Outcomes
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
 from ehrpipe.tensors.folds import person_hashes, subject_hashes
