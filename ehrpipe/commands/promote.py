@@ -10,11 +10,10 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.task import Landmarks, Task
 from ehrpipe.engine.executor import Executor
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.evaluation.comparison import separate_losses
 from ehrpipe.graphs import serving
 from ehrpipe.registry import history
+from ehrpipe.registry.comparison import CompareFacts, separate_losses
 from ehrpipe.registry.promotions import Action, Standings
-from ehrpipe.stages.compare import CompareFacts
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record

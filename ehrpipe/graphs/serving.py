@@ -13,12 +13,9 @@ from ehrpipe.model.archive import list_files
 from ehrpipe.model.calibration import RecalibrateFacts, recalibrate
 from ehrpipe.model.predictions import ScoreFacts, Wanted, predict
 from ehrpipe.registry import history
+from ehrpipe.registry.comparison import CompareFacts, Learnt, compare, reads_alike
 from ehrpipe.registry.model_copy import keep
-from ehrpipe.registry.seen_landmarks import learnt_from
 from ehrpipe.results.held_out import evaluate
-from ehrpipe.stages import (
-    compare,
-)
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.records import Record
 from ehrpipe.store.training_data import TrainingData, training_data
@@ -53,20 +50,19 @@ def scoring(
     return run.one(worklist(model, texts, risks, shards, labels, shortlist, plan.worklist, device))
 
 
-def comparison(
-    run: Executor, new: Record, current: Record, margin: float
-) -> Entry[compare.CompareFacts]:
+def comparison(run: Executor, new: Record, current: Record, margin: float) -> Entry[CompareFacts]:
     """The current model scores the new run's records, tokenised with its own vocabulary.
 
     Where they were read by another mapping, or without Polars, its stored risks stand in.
     """
     out, config = run.out, history.config_of(new)
     data, new_risks = training_data(out, new), new.entry(out, "predict")
-    learnt = Digested(history.trainer_of(out, current).id, learnt_from(out, current))
-    if not (find_spec("polars") and compare.reads_alike(out, new, current)):
+    trainer = history.trainer_of(out, current)
+    learnt = Digested(trainer.id, Learnt.in_run(out, trainer))
+    if not (find_spec("polars") and reads_alike(out, new, current)):
         stored, its_data = current.entry(out, "predict"), training_data(out, current)
         stored.verified()
-        return run.one(compare.compare(data, new_risks, stored, learnt, margin, its_data))
+        return run.one(compare(data, new_risks, stored, learnt, margin, its_data))
     from ehrpipe.cohort.landmark_records import landmark_tokens
     from ehrpipe.tables import ingest, tokens
     from ehrpipe.tables.splits import SplitRule
@@ -86,7 +82,7 @@ def comparison(
     )
     sharded = run.all(tokens.shards(records[p], tokenised[p], codes).of(p) for p in parts)
     risks = run.one(scores(model, sharded, data.labels, Wanted(()), config.training.device))
-    return run.one(compare.compare(data, new_risks, risks, learnt, margin))
+    return run.one(compare(data, new_risks, risks, learnt, margin))
 
 
 def scoring_with_outcomes(

@@ -267,10 +267,6 @@ def kept_runs(out: Folder, keep: int, only_of: str | None = None) -> list[Record
     return [run for run in runs if run.id in ids]
 
 
-def model_label(record: Record) -> str | None:
-    return record.model_label
-
-
 def model_address(record: Record) -> str:
     return record.model_address
 

@@ -1,24 +1,25 @@
-"""A run's stored tables as users see them: whole, and in an order that partitions do not affect."""
+"""A run's stored tables as users see them: whole, or for one subject. They hold patient data."""
 
 from collections.abc import Sequence
-from datetime import date, datetime, time
+from datetime import date, datetime
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.engine.request import last_instant
 from ehrpipe.errors import UsageError
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
-from ehrpipe.results import tables
 from ehrpipe.sources.buckets import partition_of
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import CODE_AS_TEXT, verified_frame, visits_of_tokens
 from ehrpipe.store.records import Record
+from ehrpipe.store.upgrade.old_frames import with_outcome
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 from ehrpipe.tensors.shards import Shard, open_shard
 
@@ -85,6 +86,7 @@ def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
 
 
 def _by_subject(frames: list[pl.DataFrame]) -> pl.DataFrame:
+    """In an order that partitions do not affect."""
     return pl.concat(frames).sort("subject_id", maintain_order=True)
 
 
@@ -95,8 +97,6 @@ def tokens(out: Folder, record: Record) -> pl.DataFrame:
 def per_outcome(labels: pl.DataFrame, outcomes: Sequence[str]) -> pl.DataFrame:
     """A label file with a row for each landmark and each outcome that it is at risk of."""
     rows = labels.with_row_index("landmark")
-    if "source_visit_id" not in rows.columns:  # format 1
-        rows = rows.with_columns(source_visit_id=pl.lit(None, pl.String))
     each = (
         rows.with_columns(duration_days=duration, event=event, outcome=pl.lit(name))
         for name, (duration, event) in zip(outcomes, map(outcome_columns, count()), strict=False)
@@ -118,14 +118,8 @@ def labels(out: Folder, record: Record) -> pl.DataFrame:
 
 def predictions(out: Folder, record: Record) -> pl.DataFrame:
     rows = _by_subject([verified_frame(record.entry(out, "predict"), "predictions")])
-    if "outcome" in rows.columns:
-        return rows
-    name = history.config_of(record).task.name  # format 1 has one outcome, and no visit's ID
-    return rows.with_columns(outcome=pl.lit(name), source_visit_id=pl.lit(None, pl.String))
+    return with_outcome(rows, record.task)
 
-
-if TYPE_CHECKING:
-    from ehrpipe.model.scoring import Scorer
 
 Instant = str | date | datetime | None
 
@@ -139,16 +133,6 @@ _TIMELINE: dict[str, Any] = {
     "unit": pl.String,
     "is_input": pl.Boolean,
 }
-
-
-def _instant(at: str | date | datetime) -> datetime:
-    """A date means the close of that day, as everywhere."""
-    try:
-        if len(text := str(at)) <= len("YYYY-MM-DD"):
-            return datetime.combine(date.fromisoformat(text), time.max)
-        return datetime.fromisoformat(text).replace(tzinfo=None)
-    except ValueError:
-        raise UsageError(f'at: "{at}" is no time. Write it as YYYY-MM-DD HH:MM.') from None
 
 
 class Subject:
@@ -173,10 +157,8 @@ class Subject:
         own = visits.filter(self._is_subject).select("visit_index", "visit_id")
         events = self._frame("ingest", "events").join(own, "visit_index", maintain_order="left")
         parts = [pl.DataFrame(schema=_TIMELINE), events.rename({"known_at": "time"})]
-        stored = self._entry("ingest").files
         for name in ("traits", "withheld"):
-            if f"{name}.arrow" in stored:  # format 1 lacks them
-                parts.append(self._frame("ingest", name).filter(self._is_subject))
+            parts.append(self._frame("ingest", name).filter(self._is_subject))
         rows = pl.concat(
             (
                 part.select(pl.col(n).cast(kind) for n, kind in _TIMELINE.items() if n in part)
@@ -206,29 +188,24 @@ class Subject:
 
         `risk_added` is the risk less that without the code. It says nothing of cause and effect.
         """
-        number, scorer = self._outcome(outcome), self._scorer
-        asked = (self._shard, self._landmark(at, number)["visit_index"].item(), top, number)
-        moves = [
-            *((scorer.vocabulary.codes[n], change) for n, change in scorer.explain(*asked)),
-            *((scorer.vocabulary.traits[n], change) for n, change in scorer.explain_traits(*asked)),
-        ]
-        moves = sorted(moves, key=lambda move: -abs(move[1]))[:top]
+        number = self._outcome(outcome)
+        visit_index = self._landmark(at, number)["visit_index"].item()
+        reasons = self._scorer.reasons(self._shard, visit_index, number)[:top]
+        moves = [(reason.code, reason.risk_added) for reason in reasons]
         rows = pl.DataFrame(moves, {"code": pl.String, "risk_added": pl.Float64}, orient="row")
         return rows.select("code", self._description(), "risk_added")
 
     def _entry(self, stage: str) -> Entry[Any]:
-        return tables.partition_entry(self._out, self._record, stage, self._partition)
+        return partition_entry(self._out, self._record, stage, self._partition)
 
     def _frame(self, stage: str, name: str) -> pl.DataFrame:
-        return tables.partition_frame(self._out, self._record, stage, name, self._partition)
+        return partition_frame(self._out, self._record, stage, name, self._partition)
 
     def _description(self) -> pl.Expr:
-        return tables.description_of_code(self._out, self._record)
+        return description_of_code(self._out, self._record)
 
     @cached_property
-    def _scorer(self) -> "Scorer":
-        from ehrpipe.model.scoring import Scorer  # imports torch
-
+    def _scorer(self) -> Scorer:
         model = history.scoring_model(self._out, self._record)
         if model is None:
             raise UsageError(f"Run {self._record.id} has no model. Run `ehrpipe train`.")
@@ -248,11 +225,12 @@ class Subject:
         rows = self._frame("labels", "labels").filter(
             self._is_subject,
             pl.col(outcome_columns(outcome)[1]) != NOT_AT_RISK,
-            pl.col("prediction_time") <= _instant(at) if at else True,
+            pl.col("prediction_time") <= last_instant(at, "at") if at else True,
         )
         if rows.is_empty():
+            by_then = " by that time" if at else ""
             raise UsageError(
-                f"This subject has no landmark{' by that time' * bool(at)} that is at risk of the "
+                f"This subject has no landmark{by_then} that is at risk of the "
                 "outcome. `run.labels()` lists the landmarks."
             )
         return rows.sort("prediction_time").tail(1)

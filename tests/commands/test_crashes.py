@@ -1,7 +1,9 @@
 """After any crash, the same command ends with the bytes of an undisturbed run."""
 
 import errno
+import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,36 +11,16 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from ehrpipe import open_run
+from ehrpipe import open_run, train
 from ehrpipe.commands import upkeep
 from ehrpipe.engine.stage import Job
 from ehrpipe.errors import UsageError
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
-from tests.deliveries import CASES, QUICK_MODEL, ROOT, command_line, ehrpipe, run, validate
+from tests.deliveries import CASES, QUICK_MODEL, ROOT, command_line, run, validate
 
 pytestmark = pytest.mark.slow
 
-STAGES = [
-    "read",
-    "ingest",
-    "vocabulary",
-    "rejects",
-    "labels",
-    "tokens",
-    "gate",
-    "profile",
-    "windows",
-    "validate",
-    "describe",
-    "shards",
-    "train",
-    "fit",
-    "blend",
-    "freeze",
-    "predict",
-    "evaluate",
-]
 SETTINGS = [argument for override in QUICK_MODEL for argument in ("--set", override)]
 
 
@@ -49,37 +31,37 @@ def stored_bytes(root):
     return {label: record.entry(out, label).digest() for label in record.outputs}
 
 
+@pytest.fixture
+def stages(trained_once):
+    names = list(open_run(trained_once).summary["stages"])
+    assert {"read", "tokens", "validate", "shards", "train", "fit", "evaluate"} < set(names)
+    return names
+
+
 def test_a_run_killed_at_every_stage_in_turn_ends_with_the_same_bytes(
-    simulated, trained_once, tmp_path
+    simulated, trained_once, stages, tmp_path
 ):
-    assert list(open_run(trained_once).summary["stages"]) == STAGES
-    arguments = [
-        "run",
-        simulated,
-        "--out",
-        tmp_path,
-        "--no-prefect",
-        *SETTINGS,
-        "--set",
-        "execution.workers=1",
-    ]
-    for stage in [*STAGES[:12], "publish", *STAGES[12:]]:
-        command = [sys.executable, "-m", "tests.commands.crashing", stage, *map(str, arguments)]
-        assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == -signal.SIGKILL
-    assert ehrpipe(*arguments).returncode == 0
+    stages.insert(stages.index("shards") + 1, "publish")
+    arguments = ["run", simulated, "--out", tmp_path, "--no-prefect", *SETTINGS]
+    command = [sys.executable, "-m", "tests.commands.crashing", ",".join(stages), *arguments]
+    done = subprocess.run(
+        [*command, "--set", "execution.workers=1"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.stdout.split() == [str(-signal.SIGKILL)] * len(stages), done.stderr
+    run("run", simulated, tmp_path, *QUICK_MODEL)
     assert stored_bytes(tmp_path) == stored_bytes(trained_once)
     assert not any((tmp_path / "work").iterdir())
 
 
 def test_a_disk_that_fills_at_every_stage_in_turn_ends_with_the_same_bytes(
-    simulated, trained_once, tmp_path, monkeypatch
+    simulated, trained_once, stages, tmp_path, monkeypatch
 ):
     fill = Job.fill
-    for stage in STAGES:
+    for stage in stages:
 
         def failing(job, folder, stage=stage):
             facts = fill(job, folder)
-            if job.stage.name in STAGES[STAGES.index(stage) :]:
+            if job.stage.name in stages[stages.index(stage) :]:
                 raise OSError(errno.ENOSPC, "No space left on device")
             return facts
 
@@ -91,9 +73,8 @@ def test_a_disk_that_fills_at_every_stage_in_turn_ends_with_the_same_bytes(
     assert stored_bytes(tmp_path) == stored_bytes(trained_once)
 
 
-@pytest.mark.parametrize("size", ["96k", "640k", "1200k"])
 def test_a_disk_that_is_really_full_gets_a_clear_error_and_a_rerun_finishes(
-    simulated, trained_once, tmp_path, size
+    simulated, trained_once, tmp_path
 ):
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     if subprocess.run([*private, "true"], capture_output=True).returncode:
@@ -101,31 +82,29 @@ def test_a_disk_that_is_really_full_gets_a_clear_error_and_a_rerun_finishes(
     disk = tmp_path / "disk"
     disk.mkdir()
     script = (
-        f'mount -t tmpfs -o size={size} none "$0" && "$@"; echo "exit $?"; '
-        'mount -o remount,size=64m "$0" && "$@" >/dev/null 2>&1 && cp -r "$0/out" "$0/../copy"'
+        'mount -t tmpfs none "$0"; for size in 96k 640k 1200k; do '
+        'mount -o remount,size=$size "$0" && "$@"; echo "exit $?"; done; '
+        'cp -r "$0/out" "$0/../copy"'
     )
     command = command_line("run", simulated, "--out", disk / "out", "--no-prefect", *SETTINGS)
     environment = {key: value for key, value in os.environ.items() if key != "EHRPIPE_DEBUG"}
     done = subprocess.run(
         [*private, script, disk, *command], capture_output=True, text=True, env=environment
     )
-    assert done.stdout == "exit 2\n"
-    assert "The disk is full" in done.stderr
+    assert done.stdout == "exit 2\n" * 3
+    assert done.stderr.count("The disk is full") == 3
     assert "Traceback" not in done.stderr
+    run("run", simulated, tmp_path / "copy", *QUICK_MODEL)
     assert stored_bytes(tmp_path / "copy") == stored_bytes(trained_once)
 
 
-def test_ctrl_c_ends_training_without_a_traceback_and_the_next_run_resumes(simulated, tmp_path):
-    arguments = [
-        "run",
-        simulated,
-        "--no-prefect",
-        *SETTINGS,
-        "--set",
-        "training={epochs: 12, patience: 12}",
-    ]
+def test_ctrl_c_ends_training_without_a_traceback_and_the_next_run_resumes(
+    trained, tmp_path, caplog
+):
+    settings = ["training={epochs: 12, patience: 12}", "scoring.promotion=always"]
+    undisturbed = shutil.copytree(trained, tmp_path / "undisturbed")
     with subprocess.Popen(
-        command_line(*arguments, "--out", tmp_path / "a"),
+        command_line("train", trained, *(f"--set={setting}" for setting in settings)),
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -134,10 +113,11 @@ def test_ctrl_c_ends_training_without_a_traceback_and_the_next_run_resumes(simul
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130
-    resumed = ehrpipe(*arguments, "--out", tmp_path / "a")
-    assert "Epoch 1 of" not in resumed.stderr
-    assert ehrpipe(*arguments, "--out", tmp_path / "b").returncode == 0
-    assert stored_bytes(tmp_path / "a") == stored_bytes(tmp_path / "b")
+    caplog.set_level(logging.INFO)
+    train(trained, settings=settings)
+    assert "Epoch 12 of" in caplog.text and "Epoch 1 of" not in caplog.text
+    train(undisturbed, settings=settings)
+    assert stored_bytes(trained) == stored_bytes(undisturbed)
 
 
 HOLDER = """

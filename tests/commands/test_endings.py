@@ -59,7 +59,7 @@ def test_a_training_that_dies_claims_no_model_and_leaves_the_last_one_in_use(
 def test_a_command_that_stops_before_the_checks_gives_no_verdict(simulated, trained, monkeypatch):
     raise_in(monkeypatch, "labels", KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt):
-        run("prepare", simulated, trained, task="readmission")
+        run("prepare", simulated, trained, "task.horizons_days=[60]", "splits.seed=1")
     assert ending(trained) == ("prepare", "interrupted", None, None)
     with pytest.warns(UserWarning, match="Run 000002 was interrupted"):
         assert len(open_run(trained).predictions()) > 0

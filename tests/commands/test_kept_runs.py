@@ -58,7 +58,7 @@ def test_a_folder_that_cannot_be_cleaned_warns_and_fails_no_command(tmp_path, ca
     out = Folder.create(tmp_path / "out")
     upkeep.clean(out)
     (out.subfolder("pins") / "child.json").write_text("{")
-    with out.locked("prepare"), upkeep.keeping_only(out, 1):
+    with out.locked("prepare"), upkeep.keeping_only(out, 1, "mortality"):
         pass
     assert "older runs were not removed" in caplog.text
 

@@ -10,8 +10,9 @@ import pytest
 import ehrpipe
 from ehrpipe.commands import upkeep
 from ehrpipe.errors import DamagedOutputError
+from ehrpipe.graphs import serving
 from ehrpipe.registry import history
-from ehrpipe.stages import graph
+from ehrpipe.registry.promotions import Standings
 from ehrpipe.store import records
 from ehrpipe.store.folder import MARKER, PROMOTIONS, Folder
 from tests.deliveries import CASES, LINEAR, hospital, refused, run
@@ -43,7 +44,7 @@ def two(weeks, tmp_path):
 
 
 def current(out):
-    return int(history.trained_in(history.current_model(Folder.open(out))))
+    return int(history.latest_passed(Folder.open(out), "train").trained_in)
 
 
 def reason(out):
@@ -76,7 +77,7 @@ def test_models_that_share_no_landmark_are_judged_by_their_own_figures(one, tmp_
 
 def test_a_worse_model_is_also_kept_out_without_polars(weeks, one, monkeypatch):
     run("prepare", weeks / "second", one, *LINEAR, LEARNS_NOTHING, accept_drift=True)
-    monkeypatch.setattr(graph, "find_spec", lambda _: None)
+    monkeypatch.setattr(serving, "find_spec", lambda _: None)
     ehrpipe.train(one)
     assert (current(one), "landmarks that neither learnt from" in reason(one)) == (1, True)
 
@@ -110,7 +111,8 @@ def test_a_rolled_back_model_stays_out_until_it_is_promoted(weeks, two, rule):
     run("run", weeks / "second", two, *again)
     assert (current(two), "run 000002, which was rolled back" in reason(two)) == (1, True)
     ehrpipe.promote(two, 5)
-    assert history.rollback_of(Folder.open(two), history.current_model(Folder.open(two))) is None
+    standings = Standings.read(Folder.open(two))
+    assert standings.rollback_of(standings.current("mortality")) is None
 
 
 def damage_the_record(out):
