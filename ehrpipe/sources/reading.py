@@ -192,7 +192,8 @@ def read_in_memory(bound: BoundTable, visits: InMemory[ReadFacts] | None) -> InM
             blocks = _subjects_from_visits(blocks, [ids])
         frames["rows"] = pl.concat(blocks, rechunk=True)
 
-    crosswalk = bound.crosswalk and read_list(bound.crosswalk, ["from", "to"], "a crosswalk")
+    listed = bound.crosswalk
+    crosswalk = read_list(listed, ["from", "to"], "a crosswalk") if listed else None
     return InMemory(frames, read_rows(bound, keep, crosswalk))
 
 
