@@ -3,9 +3,9 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ehrpipe.errors import UsageError
+from ehrpipe.facts import ModelFacts, Privacy
 from ehrpipe.model.archive import list_files, refuse_unwritable, write_archive
 from ehrpipe.model.calibration import RecalibrateFacts
 from ehrpipe.model.scoring import Scorer
@@ -19,14 +19,12 @@ from ehrpipe.store.folder import Folder
 from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
 CARD = "model-card.md"
-_OF_THE_FOLDER = ("folder", "promotion")  # what a summary says of a model's place at home
 
 
 def _rare_entries(model: Scorer) -> dict[str, int] | None:
     """Per kind, the entries that rest on few subjects. None where nobody counted them."""
     if not model.origin:
-        counted: dict[str, int] | None = model.about["privacy"]["rare"]
-        return counted
+        return model.about["privacy"]["rare"]
     vocabulary = model.vocabulary
     rare = vocabulary.count_rare(MIN_SUBJECTS)
     asked = history.config_of(history.trainer_of(*model.origin)).vocabulary
@@ -44,8 +42,8 @@ def refuse_rare(model: Scorer, *, allow_rare: bool) -> None:
         )
 
 
-def _strip(model: Scorer) -> dict[str, Any]:
-    """Changes the model's files, but no risk. Gives the facts on its mapping."""
+def _strip(model: Scorer) -> list[str]:
+    """Changes the model's files, but no risk. Gives the settings that it withheld."""
     settings = without_paths(model.settings)
     withhold(settings)
     settings["validation"]["expectations"] = []  # the site's own rules, which may quote any value
@@ -53,12 +51,12 @@ def _strip(model: Scorer) -> dict[str, Any]:
     units |= {code: without_unusual_names(shares) for code, shares in units.items()}
     model.vocabulary = replace(model.vocabulary, subjects=None)  # they say how many had each code
     model.save(model.folder)
-    return {"withheld": [".".join(keys) for keys, _ in withheld_keys(settings)]}
+    return [".".join(keys) for keys, _ in withheld_keys(settings)]
 
 
-def as_shared(model: Scorer) -> tuple[dict[str, Any], str]:
+def as_shared(model: Scorer) -> tuple[ModelFacts, str]:
     """Makes the copy fit to send. Gives what its zip says of it, and its card."""
-    privacy = {"rare": _rare_entries(model), **_strip(model)}
+    privacy = Privacy(rare=_rare_entries(model), withheld=_strip(model))
     about, path = model.about | {"privacy": privacy}, model.folder / CARD
     if model.origin:
         trained = history.summary_of(history.trainer_of(*model.origin))
@@ -67,17 +65,19 @@ def as_shared(model: Scorer) -> tuple[dict[str, Any], str]:
         card = path.read_text(encoding="utf-8")
     card = with_site_rates(card, about)
     path.write_text(card, encoding="utf-8")
-    return {key: value for key, value in about.items() if key not in _OF_THE_FOLDER}, card
+    about.pop("folder", None)  # these two tell of its place at home
+    about.pop("promotion", None)
+    return about, card
 
 
-def write_model(model: Scorer, to: Path, mode: int) -> dict[str, Any]:
+def write_model(model: Scorer, to: Path, mode: int) -> ModelFacts:
     """Gives what the zip says of its model."""
     about = as_shared(model)[0]
     write_archive(model.folder, {"address": model.address, "model": about}, to, mode)
     return about
 
 
-def write_recalibrated(model: Scorer, fit: RecalibrateFacts, to: Path, mode: int) -> dict[str, Any]:
+def write_recalibrated(model: Scorer, fit: RecalibrateFacts, to: Path, mode: int) -> ModelFacts:
     """With a site's factors it is another model. Gives what a summary says of that."""
     model.calibration = model.calibration.at_site(fit.factors)
     model.save(model.folder)
@@ -88,7 +88,7 @@ def write_recalibrated(model: Scorer, fit: RecalibrateFacts, to: Path, mode: int
 
 def export_model(
     root: Path, to: Path, run_id: str | None, *, allow_rare: bool, task: str | None = None
-) -> dict[str, Any]:
+) -> ModelFacts:
     out = Folder.open(root)
     refuse_unwritable(to)
     with tempfile.TemporaryDirectory() as scratch:
@@ -99,7 +99,7 @@ def export_model(
 
 def describe_model(
     path: Path, run_id: str | None, task: str | None = None
-) -> tuple[dict[str, Any], str, str | None]:
+) -> tuple[ModelFacts, str, str | None]:
     """As `as_shared`, and then the run that holds the model, unless it is in a zip."""
     with tempfile.TemporaryDirectory() as scratch:
         model = take_model(find_model(path), run_id, Path(scratch), task)

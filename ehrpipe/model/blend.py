@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ehrpipe.config.model import ModelSettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.censoring import Floats, censoring_weights
 from ehrpipe.evaluation.label_arrays import Landmarks, read_landmarks
+from ehrpipe.facts import ModelFacts
 from ehrpipe.model.calibration import Calibration, calibrate, worth_scoring
 from ehrpipe.model.families import FAMILIES, logits_at, member_file, member_risks
 from ehrpipe.model.file_names import HISTORY
@@ -109,7 +110,7 @@ def _calibration(model: Scorer, prepared: Prepared, known: Landmarks) -> Calibra
 
 @dataclass(frozen=True)
 class BlendFacts:
-    model: dict[str, Any]  # what the summary says of it
+    model: ModelFacts  # what the summary says of it
 
 
 @stage(version=4, outlives_releases=True)
@@ -161,4 +162,4 @@ def blend(
         },
     }
     (folder / HISTORY).write_text(to_json(about), encoding="utf-8")
-    return BlendFacts(about)
+    return BlendFacts(cast(ModelFacts, about))

@@ -23,6 +23,7 @@ from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.censoring import Flags, Floats, Outcomes, cumulative_incidence
 from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
 from ehrpipe.evaluation.metrics import estimate_metrics, shortfall
+from ehrpipe.facts import SiteRate
 from ehrpipe.model.file_names import CALIBRATION, SITE_RATES
 from ehrpipe.model.risks import Logits, Risks, raised_to_parts, risks_of
 from ehrpipe.store.entries import Entry
@@ -160,7 +161,7 @@ def _offset(logits: Logits, edges: Sequence[int], days: int, known: Outcomes) ->
 @dataclass(frozen=True)
 class OutcomeRates:
     factors: list[float]  # by horizon; all 1 where no horizon can be fitted
-    gain: list[dict[str, Any]]  # by horizon; empty likewise
+    gain: list[SiteRate]  # by horizon; empty likewise
 
 
 def _lenders(landmarks: Landmarks, known: Sequence[Outcomes]) -> list[int]:
@@ -193,7 +194,7 @@ def fit_outcome(
         own, others = risks[fold == number, None], np.array([factors(fold != number)])
         after[fold == number] = rescaled(own, horizons_days, others, horizons_days)[:, 0]
 
-    final, gain = factors(slice(None)), []
+    final, gain = factors(slice(None)), list[SiteRate]()
     for n, days in enumerate(horizons_days):
         note, rng = shortfall(known[n], landmarks.person), np.random.default_rng(seed)
         before = {"before": risks[:, n]}
@@ -218,7 +219,7 @@ def fit_outcome(
 @dataclass(frozen=True)
 class RecalibrateFacts:
     factors: list[list[float]]  # (outcomes, horizons)
-    gain: dict[str, list[dict[str, Any]]]  # by outcome; empty for one with too few events
+    gain: dict[str, list[SiteRate]]  # by outcome; empty for one with too few events
 
 
 @stage(version=3)

@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from ehrpipe.config.convert import from_tree
 from ehrpipe.config.task import Task
 from ehrpipe.errors import UsageError
+from ehrpipe.facts import ModelFacts
 from ehrpipe.indices import Indices, offsets_of
 from ehrpipe.model.calibration import Calibration
 from ehrpipe.model.families import Member, open_member
@@ -64,7 +65,7 @@ class Scorer:
 
     # Where it came from. `take_model` sets these.
     address: str  # tells it from every other model, and is the same in its folder and its zip
-    about: dict[str, Any]  # what a summary says under `model`
+    about: ModelFacts  # what a summary says under `model`
     origin: tuple[Folder, Record] | None  # the run that holds it; None for a zip
 
     def __init__(self, folder: Path | str, device: str = "auto") -> None:

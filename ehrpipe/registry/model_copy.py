@@ -4,10 +4,11 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, cast
 
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.facts import ModelFacts
 from ehrpipe.model import archive
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
@@ -53,7 +54,7 @@ def _from_run(out: Folder, run_id: str | None, folder: Path, task: str | None) -
         return _from_run(out, run_id, folder, task)
     model = Scorer(folder)
     model.address, model.origin = history.model_address(record), (out, record)
-    model.about = upgraded_about(history.summary_of(record).model or {})
+    model.about = cast(ModelFacts, upgraded_about(record.summary["model"]))
     model.settings["model"] = model.about["settings"]
     return model
 
@@ -66,7 +67,7 @@ def _from_zip(path: Path, run_id: str | None, folder: Path) -> Scorer:
         model.settings = without_paths({name: model.settings[name] for name in SECTIONS})
         model.settings["validation"]["expectations"] = []  # no export writes any
         model.address, model.origin = str(facts["address"]), None
-        model.about = upgraded_about(facts["model"]) | {"folder": path.name}
+        model.about = cast(ModelFacts, upgraded_about(facts["model"]) | {"folder": path.name})
     except (DamagedOutputError, KeyError, TypeError, AttributeError, RecursionError):
         raise archive.damaged(path) from None
     if run_id and records.full_run_id(run_id) != model.about["run"]:

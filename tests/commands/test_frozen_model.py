@@ -11,7 +11,7 @@ from ehrpipe.commands import upkeep
 from ehrpipe.engine.stage import Job
 from ehrpipe.errors import DataError
 from ehrpipe.store.folder import Folder
-from tests.deliveries import CASES, MAPPING, QUICK_MODEL, deliver, predicted, raised, run
+from tests.deliveries import CASES, LINEAR, MAPPING, deliver, predicted, raised, run
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ def delivered(folder, subjects=60, **changes):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frozen")
-    run("run", delivered(folder / "data"), folder / "out", *QUICK_MODEL)
+    run("run", delivered(folder / "data"), folder / "out", *LINEAR[:2])
     return folder / "out"
 
 
@@ -115,13 +115,13 @@ def test_a_model_that_is_replaced_and_cleaned_away_while_it_scores_still_scores(
     model, tmp_path, monkeypatch
 ):
     out, data = shutil.copytree(model, tmp_path / "out"), delivered(tmp_path / "data")
-    train(out, settings={"training.seed": 2})
+    train(out, settings={"model.kind": "boosted", "training.seed": 2})
     before, fill = predict(data, out), Job.fill
 
     def retrain_meanwhile(job, folder):
         if job.label == "ingest/000":
             for seed in (3, 4):  # the model before the current one is kept for a rollback
-                train(out, settings={"training.seed": seed})
+                train(out, settings={"model.kind": "boosted", "training.seed": seed})
             assert upkeep.clean(Folder.open(out)).runs == 1
         return fill(job, folder)
 

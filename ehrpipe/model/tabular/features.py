@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +35,7 @@ PAIRS_PER_BLOCK = 250_000  # of a landmark and a code, which bounds the memory i
 SECONDS_PER_DAY = 86_400
 
 Numbers = NDArray[Any]
-Matrix = sparse.csr_array  # of float32, with a row for each landmark
+Matrix: TypeAlias = sparse.csr_array  # of float32, with a row for each landmark
 Entries = tuple[Indices, Indices, Numbers]  # rows, columns and values
 
 

@@ -20,7 +20,8 @@ Json = dict[str, Any]
 
 def upgraded_files(files: dict[str, bytes]) -> dict[str, bytes]:
     """A model's files by name, or those of a BEHRT that is in no blend."""
-    documents = {n: json.loads(files[n]) for n in ("config.json", "blend.json") if n in files}
+    versioned = files.keys() & {"config.json", "blend.json"}
+    documents = {name: json.loads(files[name]) for name in versioned}
     if all(document["format_version"] >= 3 for document in documents.values()):
         return files
     config, paths = documents.get("config.json"), list[str]()
