@@ -53,8 +53,8 @@ def _from_run(out: Folder, run_id: str | None, folder: Path, task: str | None) -
             path.unlink()
         return _from_run(out, run_id, folder, task)
     model = Scorer(folder)
-    model.address, model.origin = history.model_address(record), (out, record)
-    model.about = cast(ModelFacts, upgraded_about(record.summary["model"]))
+    model.address, model.origin = record.model_address, (out, record)
+    model.about = history.summary_of(record).model or {}
     model.settings["model"] = model.about["settings"]
     return model
 

@@ -1,5 +1,6 @@
 """`evaluate` gives a frozen model's figures on labelled data, and says what could mislead."""
 
+import re
 import shutil
 
 import numpy as np
@@ -104,10 +105,12 @@ def test_the_end_of_follow_up_is_the_deliverys_own_or_that_of_its_data(small_mod
     assert assumed.labels()["duration_days"].max() == 148  # the day of the deaths
 
 
-def test_a_report_that_hides_small_counts_warns_without_a_count(small_model, tmp_path):
+def test_a_report_that_hides_small_counts_warns_with_rounded_counts(small_model, tmp_path):
     data, settings = small_site(tmp_path / "data"), {"report.min_count": 11}
     ehrpipe.evaluate(data, small_model, tmp_path / "out", settings=settings)
-    assert "learnt from some of these landmarks" in (tmp_path / "out" / "report.html").read_text()
+    report = (tmp_path / "out" / "report.html").read_text()
+    [shown] = set(re.findall(r"learnt from (\S+) of these \S+ landmarks", report))
+    assert shown != str(ehrpipe.open_run(tmp_path / "out").summary["evaluated"]["learnt_from"])
 
 
 @pytest.mark.parametrize(

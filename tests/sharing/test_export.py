@@ -155,7 +155,7 @@ def test_a_zip_holds_no_id_no_path_and_nothing_that_few_subjects_have(tmp_path, 
     everything = b"".join(contents(to).values())
     private = (b"MRN0", tmp_path.name.encode(), b"smith", b"RARE", b"LEAD", b"73.21")
     assert [word for word in private if word in everything] == []
-    assert "subjects" not in json.loads(contents(to)["vocabulary.json"])
+    assert json.loads(contents(to)["vocabulary.json"])["subjects"] is None
     assert "single someone out" not in caplog.text and "subjects.where lists" in caplog.text
     assert "39 to train, fewer than 11 to tune" in model.card
 
