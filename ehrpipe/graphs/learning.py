@@ -12,9 +12,9 @@ from ehrpipe.evaluation.label_arrays import read_landmarks
 from ehrpipe.model.behrt.training import Machine, checkpoints, train
 from ehrpipe.model.blend import BlendFacts, blend
 from ehrpipe.model.families import FAMILIES, fit_jobs
-from ehrpipe.model.file_names import SETUP
 from ehrpipe.model.predictions import ScoreFacts, Wanted, predict
 from ehrpipe.model.scoring import Scorer
+from ehrpipe.model.stored_files import SETUP
 from ehrpipe.model.training_set import count_shards, earlier, refuse_unreached
 from ehrpipe.registry import history
 from ehrpipe.registry.scoring_setup import freezing

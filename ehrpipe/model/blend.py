@@ -19,8 +19,8 @@ from ehrpipe.evaluation.label_arrays import Landmarks, read_landmarks
 from ehrpipe.facts import ModelFacts
 from ehrpipe.model.calibration import Calibration, calibrate, worth_scoring
 from ehrpipe.model.families import FAMILIES, logits_at, member_file, member_risks
-from ehrpipe.model.file_names import HISTORY
 from ehrpipe.model.scoring import Scorer
+from ehrpipe.model.stored_files import HISTORY
 from ehrpipe.store.documents import to_json
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.training_data import TrainingData

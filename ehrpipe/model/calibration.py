@@ -24,8 +24,8 @@ from ehrpipe.evaluation.censoring import Flags, Floats, Outcomes, cumulative_inc
 from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
 from ehrpipe.evaluation.metrics import estimate_metrics, shortfall
 from ehrpipe.facts import SiteRate
-from ehrpipe.model.file_names import CALIBRATION, SITE_RATES
 from ehrpipe.model.risks import Logits, Risks, raised_to_parts, risks_of
+from ehrpipe.model.stored_files import CALIBRATION, SITE_RATES
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.folds import FOLDS

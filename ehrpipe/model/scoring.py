@@ -23,8 +23,8 @@ from ehrpipe.facts import ModelFacts
 from ehrpipe.indices import Indices, offsets_of
 from ehrpipe.model.calibration import Calibration
 from ehrpipe.model.families import Member, open_member
-from ehrpipe.model.file_names import BLEND, SETUP, crosswalk_file, damage_in, read_model_files
 from ehrpipe.model.risks import Logits, Risks, contained_outcomes, time_bins
+from ehrpipe.model.stored_files import BLEND, SETUP, crosswalk_file, damage_in, read_model_files
 from ehrpipe.model.training_profile import TrainingProfile
 from ehrpipe.store.documents import read_document, to_json, versioned
 from ehrpipe.store.folder import Folder

@@ -12,8 +12,8 @@ from typing import Any
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import CROSSWALK
 from ehrpipe.engine.stage import Job, stage
-from ehrpipe.model.file_names import crosswalk_file
 from ehrpipe.model.scoring import write_setup
+from ehrpipe.model.stored_files import crosswalk_file
 from ehrpipe.model.training_profile import (
     OTHER_UNITS,
     TRAINING_PROFILE,

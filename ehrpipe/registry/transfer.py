@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.model.file_names import WEIGHTS
+from ehrpipe.model.stored_files import WEIGHTS
 from ehrpipe.registry import history
 from ehrpipe.store.arrow import read_table
 from ehrpipe.store.entries import file_digest

@@ -16,7 +16,7 @@ from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.indices import Indices, spans
 from ehrpipe.model.behrt.devices import choose_device, full_batch_tokens, window_rule
 from ehrpipe.model.behrt.network import Behrt
-from ehrpipe.model.file_names import CONFIG, HISTORY, WEIGHTS, damage_in, read_model_files
+from ehrpipe.model.stored_files import CONFIG, HISTORY, WEIGHTS, damage_in, read_model_files
 from ehrpipe.store.documents import versioned
 from ehrpipe.tensors.batch import Inputs, send
 from ehrpipe.tensors.shards import Shard

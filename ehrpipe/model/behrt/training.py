@@ -22,7 +22,7 @@ from ehrpipe.model.behrt.distributed import (
     run_under_torchrun,
     under_torchrun,
 )
-from ehrpipe.model.file_names import HISTORY
+from ehrpipe.model.stored_files import HISTORY
 from ehrpipe.store.documents import write_document
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.training_data import TrainingData
