@@ -5,7 +5,6 @@ A run belongs to the task that its settings name. Where `task` is None, runs of 
 
 import unicodedata
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ from ehrpipe.store import records
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder, task_folder
 from ehrpipe.store.records import Record
-from ehrpipe.store.upgrade import old_records
 from ehrpipe.tensors.vocabulary import FILE_NAME, Vocabulary
 
 KEPT_MODEL = "model"  # the stage in which an evaluation keeps the model that it was given
@@ -47,11 +45,10 @@ def tasks_in_use(out: Folder) -> list[str]:
 
 
 def tasks(out: Folder) -> list[str]:
-    summaries = [run.summary for run in records.newest_first(out, skip_damaged=True)]
-    in_use: list[str] = []
-    with suppress(DamagedOutputError):  # whoever needs the log reports it
-        in_use = tasks_in_use(out)
-    return sorted({*in_use, *old_records.task_names(summaries, in_use)})
+    try:
+        return Standings.read(out).tasks
+    except DamagedOutputError:  # whoever needs the log reports it
+        return sorted({run.task for run in records.newest_first(out, skip_damaged=True)})
 
 
 def _name_meant(task: str, known: Collection[str]) -> str:
@@ -100,14 +97,13 @@ def _predicted(task: Task) -> set[tuple[str, str]]:
     return {(task.landmarks.kind, thing) for thing in things}
 
 
-def refuse_taken_name(out: Folder, config: Config) -> None:
+def refuse_taken_name(out: Folder, config: Config, known: Collection[str]) -> None:
     """A run under a task's name replaces that task's report, and may replace its model."""
 
     def folded(name: str) -> str:
         return unicodedata.normalize("NFKC", name).casefold()
 
     name = config.task.name
-    known = tasks(out)
     if name not in known and (twins := [other for other in known if folded(other) == folded(name)]):
         raise UsageError(
             f'task.name: {out.root} has the task "{twins[0]}", and some disks cannot tell the '
@@ -232,7 +228,7 @@ def stored_vocabulary(path: Path) -> Vocabulary:
     if path.name == FILE_NAME or (path / FILE_NAME).is_file():
         return Vocabulary.load(path.parent if path.name == FILE_NAME else path)
     out, task = _folder_and_task(path)
-    has_model = {task} & set(tasks_in_use(out)) if task else tasks_in_use(out)
+    has_model = any(task in (None, name) for name in tasks_in_use(out))
     record = latest_passed(out, "train" if has_model else "vocabulary", task=task)
     return Vocabulary.load(record.entry(out, "vocabulary").verified())
 
@@ -250,9 +246,10 @@ def kept_runs(out: Folder, keep: int, only_of: str | None = None) -> list[Record
 
     With `only_of`, every run of any other task is kept too.
     """
-    runs, standings = list(records.newest_first(out, skip_damaged=True)), Standings.read(out)
+    standings = Standings.read(out)
+    runs = standings.runs
     needed: list[Record | None] = [run for run in runs if only_of not in (None, run.task)]
-    for task in (None, *tasks(out)):
+    for task in (None, *standings.tasks):
         needed += [run for run in runs if task in (None, run.task)][:keep]
         needed += [latest_sound(out, task), latest_trained(out, task)]
         needed += [last_delivery(out, stage, task) for stage in ("profile", "shards")]
@@ -265,10 +262,6 @@ def kept_runs(out: Folder, keep: int, only_of: str | None = None) -> list[Record
     # Only the run that trained a model says what it learnt from.
     ids |= {run.trained_in for run in runs if run.id in ids and run.has_model}
     return [run for run in runs if run.id in ids]
-
-
-def model_address(record: Record) -> str:
-    return record.model_address
 
 
 def scoring_model(out: Folder, record: Record) -> Entry[Any] | None:

@@ -59,6 +59,7 @@ class Standings:
     """A folder's models, and what was decided about each."""
 
     out: Folder
+    runs: list[Record]  # the intact ones, newest first
     # By the run that trained it, with the first run that still holds it. A run whose record is
     # damaged keeps its place, with None, so that no older model moves up.
     models: dict[str, Record | None]
@@ -75,7 +76,7 @@ class Standings:
         unlogged = _told_by_the_runs({run: models[run] for run in models.keys() - logged})
         tasks = {run_id: run.task for run_id, run in models.items() if run}
         events = old_records.with_tasks([*unlogged, *log], tasks, intact[0].task if intact else "")
-        return cls(out, models, [Event(**event) for event in events])
+        return cls(out, intact, models, [Event(**event) for event in events])
 
     def in_use(self, task: str) -> dict[str, Record | None]:
         """In the order of their last promotion, so the current model is the last.
@@ -93,6 +94,11 @@ class Standings:
     @property
     def tasks_in_use(self) -> list[str]:
         return sorted(filter(self.in_use, {event.task for event in self.events}))
+
+    @property
+    def tasks(self) -> list[str]:
+        in_use, summaries = self.tasks_in_use, [run.summary for run in self.runs]
+        return sorted({*in_use, *old_records.task_names(summaries, in_use)})
 
     def current(self, task: str) -> Record | None:
         run_id, record = next(reversed(self.in_use(task).items()), ("", None))
