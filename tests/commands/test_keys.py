@@ -1,4 +1,8 @@
-"""Whatever setting changes, a folder that is used again ends up as a fresh one would."""
+"""Every setting is in the key of the first stage that reads it, and changes what that stage makes.
+
+A stage can read only its arguments, and later stages are keyed by the contents of earlier ones. So
+a folder that is used again ends up as a fresh one would, which a few whole runs confirm.
+"""
 
 import dataclasses
 import random
@@ -11,13 +15,18 @@ import pytest
 
 from ehrpipe import open_run, train
 from ehrpipe.config.settings import Config
+from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.errors import EhrpipeError
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from tests.deliveries import MAPPING, deliver, run
+from tests.engine import chain
+from tests.validation.tables import in_memory
 
 BASE = (
+    "source={encoding: cp1252, time_format: month_first, century_from: 1920}",
+    "source.follow_up_ends=2020-12-31",
     "source.subjects.attributes=[site]",
     "source.events.events.descriptions={file: names, code: code, text: name}",
     "model={kind: behrt, size: tiny}",
@@ -25,114 +34,216 @@ BASE = (
     "evaluation.baselines=false",
 )
 
-OF_THE_DATA = [
-    "source.subject_id=ID",
-    "source.visit_id=null",
-    "source.subjects.sex=null",
-    "source.visits.kind=null",
-    "source.deaths={file: later, time: day}",
-    "source.splits={file: later}",
-    "source.events.events.prefix_length=1",
-    "source.follow_up_ends=2020-09-01",
-    "source.deaths_after_follow_up=count",
-    "source.encoding=cp1250",
-    "source.time_format=day_first",
-    "source.century_from=1930",
-    "source.time_zone=Asia/Tokyo",
-    "source.decimal=comma",
-    "source.missing_values=[unnamed]",  # which only the dictionary holds
+# Each setting, under the first stage that must run again when it is given.
+OF_THE_DATA = {
+    "read": [
+        "source.subject_id=alias",
+        "source.visit_id=null",
+        "source.subjects.sex=null",
+        "source.visits.kind=null",
+        "source.deaths={file: later, time: day}",
+        "source.splits={file: later}",
+        "source.events.events.prefix_length=1",
+        "source.encoding=cp1250",
+        "source.time_format=day_first",
+        "source.century_from=1940",
+        "source.time_zone=Asia/Tokyo",
+        "source.decimal=comma",
+        "source.missing_values=[C11]",
+        "execution.partitions=2",
+    ],
+    "ingest": ["source.follow_up_ends=2020-09-01", "source.deaths_after_follow_up=count"],
+    "labels": [
+        "task.name=other",
+        "task.outcome=next_visit",
+        "task={outcome: null, outcomes: {death: death, c1: {codes: [C1]}}}",
+        "task.horizons_days=[100]",
+        "task.gap_days=100",
+        "task.eligibility.from_visit=2",
+        "task.landmarks={after_visit_start: [24h]}",
+        "splits.seed=1",
+        "splits.tuning=0.3",
+        "splits.held_out=0.3",
+        "splits.held_out_from=2020-06-01",
+        "splits.held_out_where={site: [h1]}",
+        "splits.by=site",
+    ],
+    "vocabulary": [
+        "vocabulary.from={base}",
+        "vocabulary.min_count=15",
+        "vocabulary.value_bins=2",
+        "vocabulary.min_subjects=45",
+    ],
+    "gate": [
+        "validation.max_age=60",
+        "validation.value_ranges={C1: {max: 0.5}}",
+        "model.max_length=4",
+    ],
+    "expect": [
+        "validation.expectations=[{table: visits, type: expect_table_row_count_to_equal, "
+        "kwargs: {value: 1}, severity: warn}]"
+    ],
+    "validate": ["validation.max_faulty_share=0", "validation.thresholds={duplicate: {warn: 1}}"],
+    None: [
+        "execution.workers=1",
+        "output.shared_with_group=true",
+        "output.wait_seconds=1",
+        "output.keep_runs=100",
+    ],
+}
+OF_THE_MODEL = {
+    "train": [
+        "model.size=small",
+        "model.max_length=4",
+        "model.attention=full",
+        "model.pooling=max",
+        "model.dropout=0.5",
+        "model.sex_embedding=false",
+        "model.gap_embedding=false",
+        "model.whole_record=false",
+        "training.epochs=2",
+        "training.patience=1",
+        "training.learning_rate=0.1",
+        "training.batch_tokens=64",
+        "training.pretraining_epochs=1",
+        "training.pretrained_from={base}",
+        "training={freeze_encoder: true, pretraining_epochs: 1}",
+        "training.seed=1",
+        "training.device=cpu",
+        "training.cross_validate=true",
+    ],
+    "blend": ["model.kind=linear"],
+    "fit": ["evaluation.baselines=true"],
+    "evaluate": [
+        "evaluation.thresholds=[0.3]",
+        "evaluation.groups=[site]",
+        "evaluation.compare=[site]",
+    ],
+    None: [
+        "report.min_count=11",
+        "scoring.model=1",
+        "scoring.promotion=manual",
+        "scoring.promotion_margin=0.1",
+    ],
+}
+# These change a key, and on this data no row, check, risk or metric.
+SAME_RESULTS = (
     "task.name=other",
-    "task.outcome=next_visit",
-    "task={outcome: null, outcomes: {death: death, c1: {codes: [C1]}}}",
-    "task.horizons_days=[100]",
-    "task.gap_days=20",
-    "task.eligibility.from_visit=2",
-    "task.landmarks={after_visit_start: [24h]}",
-    "splits.seed=1",
-    "splits.tuning=0.3",
-    "splits.held_out=0.3",
-    "splits.held_out_from=2020-06-01",
-    "splits.held_out_where={site: [h1]}",
-    "splits.by=site",
-    "vocabulary.from={base}",
-    "vocabulary.min_count=15",
-    "vocabulary.value_bins=2",
-    "vocabulary.min_subjects=15",
-    "validation.max_faulty_share=0",
-    "validation.max_age=60",
-    "validation.value_ranges={C1: {max: 0.5}}",
-    "validation.thresholds={duplicate: {warn: 1}}",
-    "validation.expectations=[{table: visits, type: expect_table_row_count_to_equal, "
-    "kwargs: {value: 1}, severity: warn}]",
-    "model.max_length=4",
     "execution.partitions=2",
-    "execution.workers=1",
-    "output.shared_with_group=true",
-    "output.wait_seconds=1",
-    "output.keep_runs=100",
-]
-OF_THE_MODEL = [
-    "model.size=small",
-    "model.max_length=4",
-    "model.attention=full",
-    "model.pooling=max",
-    "model.dropout=0.5",
-    "model.sex_embedding=false",
-    "model.gap_embedding=false",
-    "model.whole_record=false",
-    "model.kind=linear",
-    "training.epochs=2",
+    "vocabulary.from={base}",
     "training.patience=1",
-    "training.learning_rate=0.1",
-    "training.batch_tokens=64",
-    "training.pretraining_epochs=1",
-    "training.pretrained_from={base}",
-    "training={freeze_encoder: true, pretraining_epochs: 1}",
-    "training.seed=1",
     "training.device=cpu",
-    "training.cross_validate=true",
-    "evaluation.baselines=true",
-    "evaluation.thresholds=[0.3]",
-    "evaluation.groups=[site]",
-    "evaluation.compare=[site]",
-    "report.min_count=11",
-    "scoring.model=1",
-    "scoring.promotion=manual",
-    "scoring.promotion_margin=0.1",
-]
+)
 # The first two need other processes, and tests/flows has them. The task sets the last.
 NOT_CHANGED = ["execution.dask_address", "execution.gpus", "source.landmarks"]
 
 
+def cases(by_stage):
+    return [(name, setting) for name, settings in by_stage.items() for setting in settings]
+
+
+def with_results(by_stage):
+    return [setting for name, setting in cases(by_stage) if name and setting not in SAME_RESULTS]
+
+
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    folder, draw = tmp_path_factory.mktemp("keys"), random.Random(0)
-    subjects, visits = ["id,birth,death,sex,site"], ["id,visit,start,end,kind"]
-    events = ["id,visit,code,time,value"]
+def data(tmp_path_factory):
+    draw = random.Random(0)
+    subjects, visits = ["id,alias,birth,death,sex,site"], ["id,alias,visit,start,end,kind"]
+    events = ["id,alias,visit,code,time,value", "s0,a0,0-0,Cè,,"]
     for n in range(120):
-        death = "2020-11-01" * (n % 2)
-        subjects.append(f"s{n},{1930 + n % 50}-01-01,{death},{'FM'[n % 3 == 0]},h{n % 5}")
+        who, death = f"s{n},a{n}", "2021-01-15" if n == 2 else "2020-11-01" * (n % 2)
+        subjects.append(f"{who},01/12/{30 + n % 50},{death},{'FM'[n % 3 == 0]},h{n % 5}")
         for k in range(2):
             start = datetime(2020, 1 + 5 * k, 1) + timedelta(days=draw.randrange(100))
-            visits.append(f"s{n},{n}-{k},{start},{start + timedelta(days=3)},{draw.choice('ab')}")
+            visits.append(f"{who},{n}-{k},{start},{start + timedelta(days=3)},{draw.choice('ab')}")
             for code in draw.sample(range(12), 3):
-                events.append(f"s{n},{n}-{k},C{code},{start}+01:00,{draw.random():.2f}")
+                events.append(f"{who},{n}-{k},C{code},{start}+01:00,{draw.random():.2f}")
     tables = {"subjects": subjects, "visits": visits, "events": events}
-    texts = {name: "\n".join(lines) for name, lines in tables.items()}
+    texts = {name: "\n".join(lines).encode("cp1252") for name, lines in tables.items()}
     aids = {"names": "code,name\nC1,unnamed\nC2,two", "later": "id,day,split\ns0,2021-01-01,train"}
-    deliver(folder / "data", MAPPING, **texts, **aids)
-    run("prepare", folder / "data", folder / "prepared", *BASE)
+    return deliver(tmp_path_factory.mktemp("keys"), MAPPING, **texts, **aids)
+
+
+@pytest.fixture(scope="module")
+def base(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    run("prepare", data, folder / "prepared", *BASE)
     train(shutil.copytree(folder / "prepared", folder / "trained"))
     return folder
 
 
-def result_of(command, root):
+@pytest.fixture
+def first_to_run(monkeypatch):
+    """The stages whose entries a command is first to miss. It stops there, and runs none."""
+    missed = set()
+
+    def stop(runner, out, jobs, workers):
+        missed.update(job.stage.name for job in jobs)
+        raise EhrpipeError("stopped")
+
+    def of(command):
+        monkeypatch.setattr(Runner, "run", stop)
+        try:
+            command()
+        except EhrpipeError as error:
+            if not missed:
+                raise AssertionError(f"the setting of this test was refused: {error}") from None
+        return missed or {None}
+
+    return of
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "setting"), cases(OF_THE_DATA))
+def test_a_setting_of_the_data_is_in_a_key(data, base, tmp_path, first_to_run, first, setting):
+    out = shutil.copytree(base / "prepared", tmp_path / "out")
+    changed = setting.replace("{base}", str(base / "trained"))
+    assert first in first_to_run(lambda: run("prepare", data, out, *BASE, changed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "setting"), cases(OF_THE_MODEL))
+def test_a_setting_of_the_model_is_in_a_key(base, tmp_path, first_to_run, first, setting):
+    out = shutil.copytree(base / "trained", tmp_path / "out")
+    changed = setting.replace("{base}", str(base / "trained"))
+    assert first in first_to_run(lambda: train(out, settings=[changed]))
+
+
+def made_in_memory(data, *settings):
+    steps = chain(data, *BASE, *settings)
+    stages = (steps.ingested, steps.labels, steps.tokens)
+    return [str(rows.rows()) for made in stages for rows in made.frames.values()]
+
+
+@pytest.fixture(scope="module")
+def unchanged(data):
+    assert made_in_memory(data) == made_in_memory(data)
+    return made_in_memory(data), in_memory(data, *BASE)[0]
+
+
+@pytest.mark.parametrize("setting", with_results(OF_THE_DATA))
+def test_no_setting_of_the_data_is_ignored(data, unchanged, setting):
+    rows, checks = unchanged
+    if setting.startswith(("validation", "model")):
+        assert in_memory(data, *BASE, setting)[0] != checks
+    else:
+        assert made_in_memory(data, setting) != rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", with_results(OF_THE_MODEL))
+def test_no_setting_of_the_model_is_ignored(base, tmp_path, setting):
+    out, before = shutil.copytree(base / "trained", tmp_path / "out"), open_run(base / "trained")
+    after = train(out, settings=[setting.replace("{base}", str(base / "trained"))])
+    if setting.startswith("evaluation"):
+        assert after.summary["metrics"] != before.summary["metrics"]
+    else:
+        assert not after.predictions().equals(before.predictions())
+
+
+def result_of(root):
     """Every stored file, and what the summary says but for when and how it ran."""
-    try:
-        command()
-    except EhrpipeError as error:
-        if not (root / "summary.json").exists() or open_run(root).summary["status"] == "passed":
-            raise AssertionError(f"the setting of this test was refused: {error}") from None
     out = Folder.open(root)
     record = records.latest(out)
     stages = record.summary["stages"].keys() - {"validate"}  # its files hold drift's results
@@ -144,31 +255,28 @@ def result_of(command, root):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", OF_THE_DATA)
-def test_a_changed_setting_prepares_what_a_fresh_folder_gets(base, tmp_path, setting):
+@pytest.mark.parametrize("setting", ["source.missing_values=[unnamed]", "splits.seed=1"])
+def test_a_changed_setting_prepares_what_a_fresh_folder_gets(data, base, tmp_path, setting):
     def prepared(out):
-        changed = setting.replace("{base}", str(base / "trained"))
-        return result_of(
-            lambda: run("prepare", base / "data", out, *BASE, changed, accept_drift=True), out
-        )
+        run("prepare", data, out, *BASE, setting)
+        return result_of(out)
 
     reused = shutil.copytree(base / "prepared", tmp_path / "reused")
     assert prepared(reused) == prepared(tmp_path / "fresh")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", OF_THE_MODEL)
-def test_a_changed_setting_trains_what_a_fresh_folder_gets(base, tmp_path, setting):
+def test_a_changed_setting_trains_what_a_fresh_folder_gets(base, tmp_path):
     def trained(name):
         out = shutil.copytree(base / name, tmp_path / name)
-        changed = setting.replace("{base}", str(base / "trained"))
-        return result_of(lambda: train(out, settings=[changed]), out)
+        train(out, settings=["training.seed=1"])
+        return result_of(out)
 
     assert trained("trained") == trained("prepared")
 
 
 def test_every_setting_is_among_those_that_are_changed():
-    changed = " ".join([*OF_THE_DATA, *OF_THE_MODEL, *NOT_CHANGED])
+    changed = " ".join([*(s for _, s in cases(OF_THE_DATA) + cases(OF_THE_MODEL)), *NOT_CHANGED])
     names = [
         (section, field.name.rstrip("_"))
         for section, kind in get_type_hints(Config).items()

@@ -10,11 +10,13 @@ from ehrpipe.errors import UsageError
 from ehrpipe.sources import reading
 from ehrpipe.sources.buckets import partition_of
 from ehrpipe.tables import tokens
-from tests.deliveries import QUICK_MODEL, copy_tables, edit_table, refused, run, validate
+from tests.deliveries import QUICK_MODEL, checks, copy_tables, edit_table, refused, run, validate
 
 pytestmark = pytest.mark.slow
 
 MODEL = {"train", "blend", "freeze", "predict", "evaluate"}
+OF_A_TASK = {"labels", "audit", "profile", "validate"}
+OF_TOKENS = {"vocabulary", "tokens", "gate", "windows", "shards"}
 
 
 def ran(result):
@@ -28,30 +30,57 @@ def test_an_unchanged_run_reruns_nothing_even_from_a_copy(simulated, trained, tm
 
 
 @pytest.mark.parametrize(
-    ("override", "stages", "why"),
+    ("command", "override", "stages", "why"),
     [
-        ("training.seed=1", {"fit", *MODEL}, ("train", "training settings changed")),
+        ("run", "training.seed=1", {"fit", *MODEL}, ("train", "training settings changed")),
         (
+            "run",
             "validation.max_faulty_share=0.2",
-            {"validate", "freeze", "predict"},
+            {"validate", "freeze"},
             ("validate", "validation settings changed"),
         ),
         (
+            "prepare",
             "model.max_length=32",
-            {"gate", "profile", "windows", "validate", *MODEL},
+            {"gate", "windows", "profile", "validate"},
             ("gate", "window changed"),
-        ),
-        (
-            "task=readmission",
-            {"labels", "gate", "profile", "validate", "fit", *MODEL},
-            ("labels", "task changed"),
         ),
     ],
 )
-def test_a_setting_reruns_what_depends_on_it(simulated, trained, override, stages, why):
-    result = run("run", simulated, trained, *QUICK_MODEL, override)
+def test_a_setting_reruns_what_depends_on_it(simulated, trained, command, override, stages, why):
+    result = run(command, simulated, trained, *QUICK_MODEL, override)
     assert ran(result) == stages
-    assert result.summary["reruns"][why[0]]["why"][-1] == why[1]
+    assert result.summary["reruns"][why[0]]["why"] == [why[1]]
+
+
+def test_a_second_task_reads_cleans_and_checks_no_row_again(clinic, tmp_path):
+    (clinic / "times.csv").write_text("MRN,time\n007,2022-01-01\n007,2022-01-01")
+    own = "{table: events, type: expect_column_values_to_not_be_null, kwargs: {column: code}}"
+    settings = (f"validation.expectations=[{own}]", "validation.thresholds.outcome_found.fail=1")
+
+    def prepared(*task):
+        return run("prepare", clinic, tmp_path / "out", *settings, *task)
+
+    first = prepared()
+    second = prepared("task=readmission")
+    assert ran(second) == OF_A_TASK
+    assert checks(second.summary).keys() >= checks(first.summary).keys()
+
+    # Landmarks that are no visits' ends need tokens of their own, and only their own table is read.
+    listed = prepared("task.name=listed", "task.landmarks={file: times, time: time}")
+    assert ran(listed) == OF_A_TASK | OF_TOKENS | {"read", "cohort_table", "rejects"}
+    assert listed.summary["reruns"]["read"]["ran"] == 1
+    assert listed.summary["ledger"]["landmarks"] == {
+        "read": 2,
+        "kept": 1,
+        "set_aside": {"duplicate": 1},
+    }
+    assert checks(listed.summary)["duplicate:landmarks"] == ("warn", 1, 2)
+    assert checks(listed.summary)["ledger_balances"] == ("pass", 0, 4)
+
+    again = prepared()
+    assert ran(again) == set()
+    assert again.summary["checks"] == first.summary["checks"]
 
 
 def test_a_new_stage_version_reruns_that_stage(simulated, trained, monkeypatch):
@@ -90,14 +119,14 @@ def test_with_a_frozen_vocabulary_only_the_changed_subjects_partitions_are_rebui
     simulated, trained, tmp_path
 ):
     data, out = copy_tables(simulated, tmp_path / "data"), tmp_path / "out"
-    frozen = (f"vocabulary.from={trained}", "execution.partitions=6")
+    frozen = (f"vocabulary.from={trained}", "execution.partitions=2")
     run("prepare", data, out, *frozen)
     changed = edit_table(data, "diagnoses_icd", lambda rows: rows)["subject_id"][:1].to_list()
     edit_table(
         data, "diagnoses_icd", lambda rows: rows.filter(~pl.col("subject_id").is_in(changed))
     )
     result = run("prepare", data, out, *frozen)
-    rebuilt = len({partition_of(subject, 6) for subject in changed})
+    rebuilt = len({partition_of(subject, 2) for subject in changed})
     assert [result.summary["reruns"][stage]["ran"] for stage in ("tokens", "shards")] == [
         rebuilt
     ] * 2

@@ -1,5 +1,6 @@
 """The user's own expectations, written as in a config file."""
 
+import json
 from datetime import datetime
 
 import polars as pl
@@ -8,7 +9,7 @@ import pytest
 from ehrpipe.config.settings import Expectation
 from ehrpipe.config.yamltext import parse_yaml
 from ehrpipe.errors import UsageError
-from ehrpipe.validation.custom import run_custom
+from ehrpipe.validation.custom import run_expectation
 
 ROWS = pl.DataFrame(
     {
@@ -83,18 +84,18 @@ column_values_to_be_unique | column: code, result_format: BOOLEAN_ONLY | fail 2 
 """  # noqa: E501
 
 
-def run(kind, kwargs, folder, rows=ROWS):
+def run(kind, kwargs, rows=ROWS):
     spec = Expectation("events", kind, parse_yaml(f"{{{kwargs}}}", "test"))
-    (check,) = run_custom([spec], lambda _: rows.lazy(), folder)
-    return check
+    return run_expectation(spec, 1, rows.lazy())
 
 
 @pytest.mark.parametrize("case", CASES.strip().splitlines())
-def test_an_expectation_means_what_its_writer_meant(tmp_path, case):
+def test_an_expectation_means_what_its_writer_meant(case):
     kind, kwargs, expected = case.split(" | ")
-    check = run(f"expect_{kind}", kwargs, tmp_path)
+    found = run(f"expect_{kind}", kwargs)
+    check = found.check
     assert "{status} {failed} {total}".format(**check) == expected, check["detail"]
-    assert "1650" not in (tmp_path / "gx" / "expectation-1.json").read_text()
+    assert "1650" not in json.dumps(found.result, allow_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -112,21 +113,21 @@ def test_an_expectation_means_what_its_writer_meant(tmp_path, case):
         ("ExpectColumnValuesToBeNull", "column: age, row_condition: age > 3", "row_condition"),
     ],
 )
-def test_a_mistyped_expectation_is_refused_with_its_place(tmp_path, kind, kwargs, message):
+def test_a_mistyped_expectation_is_refused_with_its_place(kind, kwargs, message):
     with pytest.raises(UsageError, match=f"expectations, entry 1: .*{message}"):
-        run(kind, kwargs, tmp_path)
+        run(kind, kwargs)
 
 
-def test_an_expectation_that_cannot_run_says_why_and_quotes_no_cell(tmp_path):
+def test_an_expectation_that_cannot_run_says_why_and_quotes_no_cell():
     kwargs = "column: age, threshold: 1, partition_object: {bins: [0, 50, 99], weights: [0.5, 0.9]}"
     with pytest.raises(UsageError, match="entry 1: it cannot be run: Invalid partition_object"):
-        run("expect_column_kl_divergence_to_be_less_than", kwargs, tmp_path)
-    check = run("expect_column_mean_to_be_between", "column: code, min_value: 1", tmp_path)
-    assert check["status"] == "error"
-    assert "I50" not in check["detail"] + (tmp_path / "gx" / "expectation-1.json").read_text()
+        run("expect_column_kl_divergence_to_be_less_than", kwargs)
+    found = run("expect_column_mean_to_be_between", "column: code, min_value: 1")
+    assert found.check["status"] == "error"
+    assert "I50" not in json.dumps(vars(found))
 
 
-def test_an_empty_table_has_a_size_but_no_mean(tmp_path):
-    size = run("expect_table_row_count_to_be_between", "min_value: 1", tmp_path, ROWS.clear())
-    mean = run("ExpectColumnMeanToBeBetween", "column: age, min_value: 1", tmp_path, ROWS.clear())
-    assert (size["status"], mean["status"]) == ("fail", "not_applicable")
+def test_an_empty_table_has_a_size_but_no_mean():
+    size = run("expect_table_row_count_to_be_between", "min_value: 1", ROWS.clear())
+    mean = run("ExpectColumnMeanToBeBetween", "column: age, min_value: 1", ROWS.clear())
+    assert (size.check["status"], mean.check["status"]) == ("fail", "not_applicable")

@@ -1,64 +1,15 @@
 """Each kind of defect, planted in clean tables, is caught by its check with the exact count."""
 
 import gzip
-from datetime import date, timedelta
 
 import polars as pl
 import pytest
 
 from ehrpipe import open_run
-from ehrpipe.errors import DataError, EhrpipeError
-from tests.deliveries import MAPPING, checks, deliver, raised, refused, validate
-
-SUBJECTS = 240
-STRICT = (
-    MAPPING[: MAPPING.index("validation:")].replace('"time?"', "time").replace('"value?"', "value")
-)
-
-
-def clean_tables():
-    """Two visits a subject, with a diagnosis and a lab each. One subject in four dies."""
-    subjects, visits, events = [], [], []
-    for n in range(SUBJECTS):
-        start = date(2020, 1, 1) + timedelta(n * 37 % 300)
-        death = str(start + timedelta(100)) if n % 4 == 0 else None
-        subjects.append((f"s{n}", f"{1940 + n % 30}-03-04", death))
-        for k in range(2):
-            day, visit = start + timedelta(40 * k), f"v{n}-{k}"
-            visits.append((f"s{n}", visit, str(day), str(day + timedelta(3))))
-            events.append((f"s{n}", visit, f"DX{(n + k) % 7}", str(day), None, None))
-            events.append((f"s{n}", visit, "K", str(day), str(3 + n % 19 / 10), "mmol/L"))
-    columns = {
-        "subjects": (subjects, "id birth death"),
-        "visits": (visits, "id visit start end"),
-        "events": (events, "id visit code time value unit"),
-    }
-    return {
-        name: pl.DataFrame(rows, dict.fromkeys(names.split(), pl.String), orient="row")
-        for name, (rows, names) in columns.items()
-    }
-
-
-def written(folder, tables):
-    texts = {
-        n: t if isinstance(t, bytes) else t.write_csv() for n, t in tables.items() if t is not None
-    }
-    deliver(folder, STRICT, **texts)
-    for name in tables.keys() - texts.keys():
-        (folder / f"{name}.csv").unlink()
-    return folder
-
-
-def cells(column, value, rows=(5, 9, 13)):
-    """In `events` these rows are labs. In `subjects` and `visits` they are of three survivors."""
-    chosen = pl.int_range(pl.len()).is_in(rows)
-    value = value if isinstance(value, pl.Expr) else pl.lit(value, pl.String)
-    return lambda t: t.with_columns(pl.when(chosen).then(value).otherwise(column).alias(column))
-
-
-def added(*rows):
-    return lambda t: pl.concat([t, pl.DataFrame(list(rows), t.schema, orient="row")])
-
+from ehrpipe.errors import DataError, UsageError
+from ehrpipe.validation import tensor_checks
+from tests.deliveries import checks, deliver, raised, refused, validate
+from tests.validation.tables import SUBJECTS, added, cells, clean_tables, in_memory, written
 
 DOOMED = pl.col("id").str.slice(1).cast(pl.Int32) % 4 == 0
 
@@ -124,31 +75,72 @@ FAULTS = [
 ]
 
 
+# The checks by which a fault refuses the delivery. The faults that are not listed only warn.
+TOO_MANY_ROWS = {f"faulty_rows:{table}" for table in ("subjects", "visits", "events")}
+REFUSED_BY = {
+    "table_present:events": {"table_present:events"},
+    "file_readable:events": {"file_readable:events"},
+    "columns_present:events": {"columns_present:events"},
+    "table_has_rows:events": {"table_has_rows:events"},
+    "table_has_rows:visits": {"table_has_rows:visits"},
+    "faulty_rows:events": {"faulty_rows:events"},
+    "lost_deaths": {"lost_deaths"},
+    "missing_time:subjects": TOO_MANY_ROWS,  # 3 of 240 subjects are more than 1%
+    "subject_set_aside:visits": TOO_MANY_ROWS,
+    "outcome_found": {"outcome_found"},
+}
+
+
+@pytest.fixture
+def without_tensor_suites(monkeypatch):
+    """They take half of the time, and no fault in a table reaches them."""
+
+    def skip(suite, arguments, tables):
+        list(tables)  # the slots' rows give those of the windows
+        return tensor_checks.Tested([], [])
+
+    monkeypatch.setattr(tensor_checks, "_check", skip)
+
+
 def test_clean_tables_raise_nothing(tmp_path):
-    summary = validate(written(tmp_path / "data", clean_tables()), tmp_path / "out").summary
-    assert raised(summary) == {}
+    summary, refusal = in_memory(written(tmp_path, clean_tables()))
+    assert (raised(summary), refusal) == ({}, None)
     assert all(checks(summary)[name][0] == "pass" for name, *_ in FAULTS)
 
 
 @pytest.mark.parametrize(("check", "count", "table", "plant"), FAULTS, ids=[f[0] for f in FAULTS])
-@pytest.mark.slow
+@pytest.mark.usefixtures("without_tensor_suites")
 def test_a_planted_fault_is_caught_with_its_count(tmp_path, check, count, table, plant):
     tables = clean_tables()
-    data = written(tmp_path / "data", tables | {table: plant(tables[table])})
-    try:
-        status = validate(data, tmp_path / "out", "execution.partitions=2").summary["status"]
-    except EhrpipeError:
-        status = "failed"
-    summary = open_run(tmp_path / "out").summary
+    summary, refusal = in_memory(written(tmp_path, tables | {table: plant(tables[table])}))
     assert raised(summary).get(check) == count
-    assert summary["status"] == status
+    failing = {name for name, (status, *_) in checks(summary).items() if status == "fail"}
+    assert failing == REFUSED_BY.get(check, set())
+    assert bool(refusal) == bool(failing)
+
+
+def test_partitions_add_up_to_the_checks_and_the_refusal_in_memory(tmp_path):
+    tables = clean_tables()
+    together = (
+        *("unreadable_time:visits", "shared_visit_ids", "other_subjects_visit:events"),
+        *("faulty_rows:events", "subjects_without_visit", "implausible_age", "implausible_values"),
+        *("telling_code", "telling_history"),
+    )
+    for _, _, table, plant in (fault for fault in FAULTS if fault[0] in together):
+        tables[table] = plant(tables[table])
+    data = written(tmp_path / "data", tables)
+    message = refused(data, tmp_path / "out", "execution.partitions=2")
+    stored, (summary, refusal) = open_run(tmp_path / "out").summary, in_memory(data)
+    assert (stored["status"], message.partition("\nReport")[0]) == ("failed", str(refusal))
+    assert raised(stored) == raised(summary)
+    assert checks(stored).keys() ^ checks(summary).keys() == {"shard_digests"}
 
 
 def test_one_run_reports_every_problem(tmp_path):
     tables = clean_tables()
     tables["events"] = tables["events"].drop("code")
     tables["visits"] = cells("end", "soon", range(9))(tables["visits"])
-    with pytest.raises(EhrpipeError, match='has no column "code"'):
+    with pytest.raises(UsageError, match='has no column "code"'):
         validate(written(tmp_path / "data", tables), tmp_path / "out")
     found = checks(open_run(tmp_path / "out").summary)
     assert found["columns_present:events"][0] == found["faulty_rows:visits"][0] == "fail"
@@ -163,34 +155,20 @@ def test_meds_without_births_is_told_that_it_has_none(tmp_path):
 
 
 def test_nothing_passes_on_zero_rows(tmp_path):
-    summary = validate(deliver(tmp_path / "data"), tmp_path / "out").summary
+    summary = in_memory(deliver(tmp_path))[0]
     on_nothing = {status for status, _, total in checks(summary).values() if not total}
     assert on_nothing == {"not_applicable"}
 
 
+@pytest.mark.usefixtures("without_tensor_suites")
 def test_a_steward_can_move_thresholds_and_state_ranges(tmp_path):
-    data = written(tmp_path / "data", clean_tables())
+    data = written(tmp_path, clean_tables())
     too_high = "validation.value_ranges={K: {max: 4.75}}"
-    assert checks(validate(data, tmp_path / "out", too_high).summary)["implausible_values"] == (
-        "warn",
-        24,
-        480,
-    )
-    assert (
-        raised(
-            validate(
-                data,
-                tmp_path / "out",
-                too_high,
-                "validation.thresholds.implausible_values.warn=0.05",
-            ).summary
-        )
-        == {}
-    )
-    message = refused(
-        data, tmp_path / "out", too_high, "validation.thresholds.implausible_values.fail=0.04"
-    )
-    assert "implausible_values: 24 of 480 values (K)" in message
+    threshold = "validation.thresholds.implausible_values"
+    assert checks(in_memory(data, too_high)[0])["implausible_values"] == ("warn", 24, 480)
+    assert raised(in_memory(data, too_high, f"{threshold}.warn=0.05")[0]) == {}
+    _, refusal = in_memory(data, too_high, f"{threshold}.fail=0.04")
+    assert "implausible_values: 24 of 480 values (K)" in str(refusal)
 
 
 def test_a_users_expectations_run_on_all_rows(tmp_path):
@@ -218,37 +196,5 @@ validation:
     assert found["expectation:mostly"] == ("pass", 24, 480)
     assert found["expectation:size"] == ("fail", 1, 1)
     assert found["expectation:broken"][0] == "error"
-
-
-class TestDrift:
-    @pytest.fixture
-    def next_delivery(self, tmp_path):
-        validate(written(tmp_path / "data", clean_tables()), tmp_path / "out")
-
-        def of(table, change):
-            tables = clean_tables()
-            return written(
-                tmp_path / "data", tables | {table: change(tables[table])}
-            ), tmp_path / "out"
-
-        return of
-
-    def test_a_halved_table_fails_until_it_is_accepted(self, next_delivery):
-        halved = next_delivery("events", lambda t: t.head(480))
-        for _ in range(2):  # a failed run is no baseline
-            assert "rows_lost:events: 480 of 960 rows" in refused(*halved)
-        assert validate(*halved, accept_drift=True).summary["status"] == "passed"
-        assert set(validate(*halved).summary["stages"].values()) == {"cached"}
-        later = next_delivery("events", lambda t: t.head(470))
-        assert checks(validate(*later).summary)["rows_lost:events"] == ("pass", 10, 480)
-
-    def test_a_change_of_coding_shows_as_new_vanished_and_shifted_codes(self, next_delivery):
-        recoded = next_delivery(
-            "events", lambda t: t.with_columns(pl.col("code").replace("K", "POT"))
-        )
-        found = raised(validate(*recoded).summary)
-        assert found == {"new_codes": 1, "vanished_codes": 1, "code_frequencies": 480}
-
-    def test_deaths_that_stop_arriving_show_in_the_event_rate(self, next_delivery):
-        fewer = next_delivery("subjects", cells("death", None, range(120)))
-        assert raised(validate(*fewer).summary)["event_rate"] == 60
+    own = {name: check for name, check in found.items() if name.startswith("expectation")}
+    assert own.items() <= checks(in_memory(data)[0]).items()

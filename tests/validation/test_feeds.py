@@ -79,11 +79,10 @@ def judged(config, tables, trained_on=None, blocks=("events", "labs", "hospice")
     if asked.get("worklist", True):
         day = asked.get("day", as_of.date())
         shortlist = Shortlist(as_of, 0, 30, "as_of" not in asked, end, day, 7)
-    usual = trained_on and count_feeds([trained_on], blocks, config.task, None).profile(
-        config.source
-    )
-    feeds = count_feeds([tables], asked.get("delivered", blocks), config.task, shortlist)
-    measures = feed_measures(feeds, usual, config.source, needs_outcomes=False)
+    source, task, delivered = config.source, config.task, asked.get("delivered", blocks)
+    usual = trained_on and count_feeds([trained_on], blocks, None).seen_by(task).profile(source)
+    feeds = count_feeds([tables], delivered, shortlist and shortlist.cut).seen_by(task)
+    measures = feed_measures(feeds, usual, source, task, shortlist, needs_outcomes=False)
     return {m.name for m in measures if m.failed > m.total * limits(m, ValidationSettings())[1]}
 
 

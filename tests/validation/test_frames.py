@@ -5,12 +5,14 @@ from datetime import datetime
 
 import polars as pl
 import pytest
+from ehrpipe.schemas import contracts
 from ehrpipe.schemas.frames import MODELS
 from pandera.config import config_context
 
 from ehrpipe.errors import EhrpipeError
-from ehrpipe.validation import contracts
-from tests.deliveries import CASES, run
+from ehrpipe.validation import row_checks
+from ehrpipe.validation.row_checks import contract_measures
+from tests.deliveries import CASES, copy_tables, run
 
 LENIENT = ("validation.thresholds.outcome_found.fail=1",)
 
@@ -18,13 +20,17 @@ LENIENT = ("validation.thresholds.outcome_found.fail=1",)
 @pytest.fixture(scope="module")
 def validated(tmp_path_factory):
     """The output folder, and each name and frame that was validated on the way."""
-    out, seen, violations = tmp_path_factory.mktemp("out"), [], contracts._violations
+    out, seen, violations = tmp_path_factory.mktemp("out"), [], contracts.violations
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            contracts, "_violations", lambda n, f: seen.append((n, f)) or violations(n, f)
-        )
-        run("prepare", CASES / "clinic", out, "task.landmarks={after_visit_start: [1h]}", *LENIENT)
-    return out, seen
+        for module in (contracts, row_checks):
+            patch.setattr(
+                module, "violations", lambda n, f: seen.append((n, f)) or violations(n, f)
+            )
+        data = copy_tables(CASES / "clinic", out / "data")
+        (data / "times.csv").write_text("MRN,time\n007,2022-01-01\n")
+        for landmarks in ("{file: times, time: time}", "{after_visit_start: [1h]}"):
+            run("prepare", data, out / "out", f"task.landmarks={landmarks}", *LENIENT)
+    return out / "out", seen
 
 
 @pytest.fixture
@@ -87,7 +93,7 @@ def test_a_broken_frame_is_refused_by_column_and_rule(exchanged, name, change, w
     frame = change(exchanged[1][name])
     # A program, or its environment, may have switched Pandera off.
     with config_context(validation_enabled=False):
-        (measure,) = contracts.check_contracts({name: frame})
+        (measure,) = contract_measures({name: frame})
     assert measure.failed
     assert why in measure.detail
     with pytest.raises(EhrpipeError, match=why) as error:
@@ -99,9 +105,9 @@ def test_empty_frames_are_told_apart_by_their_model_and_columns(exchanged):
     sound = exchanged[1]["tokens"].clear()
     cases = [("tokens", sound), ("tokens", sound.cast({"age": pl.Float32})), ("events", sound)]
     for _ in range(2):
-        failed = [contracts.check_contracts({name: rows})[0].failed for name, rows in cases]
+        failed = [contract_measures({name: rows})[0].failed for name, rows in cases]
         assert failed == [0, 1, 1]
 
 
 def test_a_frame_with_no_model_is_refused():
-    assert contracts.check_contracts({"new": pl.DataFrame()})[0].failed
+    assert contract_measures({"new": pl.DataFrame()})[0].failed

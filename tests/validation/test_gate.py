@@ -12,10 +12,11 @@ from ehrpipe import open_run
 from ehrpipe.cohort import labelling
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.tables import fit_vocabulary, ingest, tokens
-from ehrpipe.tensors import groups
+from ehrpipe.tensors import loader
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import tensor_checks
 from tests.deliveries import CASES, checks, raised, refused, run, validate
+from tests.validation.tables import in_memory
 
 CLINIC = CASES / "clinic"
 
@@ -29,10 +30,10 @@ def cell(column, row, value):
     return lambda rows: rows.with_columns(rows[column].clone().scatter(row, value))
 
 
-def refusal(out):
-    refused(CLINIC, out)
-    assert not (out / "store" / "shards").exists()
-    return checks(open_run(out).summary)
+def refusal():
+    summary, error = in_memory(CLINIC)
+    assert "The data failed validation" in str(error)
+    return checks(summary)
 
 
 @pytest.mark.parametrize(
@@ -44,9 +45,9 @@ def refusal(out):
         ("token_after_landmark", 2, cell("known_at", [0, 1], datetime(2022, 4, 6))),
     ],
 )
-def test_the_gate_refuses_corrupt_token_rows(monkeypatch, tmp_path, check, count, change):
+def test_the_gate_refuses_corrupt_token_rows(monkeypatch, check, count, change):
     corrupt(monkeypatch, tokens, "token_rows", change)
-    assert refusal(tmp_path)[check][:2] == ("fail", count)
+    assert refusal()[check][:2] == ("fail", count)
 
 
 def test_the_leak_audit_counts_the_tokens_that_a_landmark_sees(tmp_path):
@@ -60,30 +61,31 @@ def test_the_leak_audit_counts_the_tokens_that_a_landmark_sees(tmp_path):
 
 def test_tokens_that_break_their_contract_have_no_passing_result(monkeypatch, tmp_path):
     corrupt(monkeypatch, tokens, "token_rows", cell("code_id", 0, None))
-    refusal(tmp_path)
+    assert "contract:tokens" in refused(CLINIC, tmp_path)
+    assert not (tmp_path / "store" / "shards").exists()
     assert [path.name for path in (tmp_path / "gx").iterdir()] == ["delivery.json"]
 
 
-def test_the_gate_refuses_a_mask_that_hides_visit_zero(monkeypatch, tmp_path):
+def test_the_gate_refuses_a_mask_that_hides_visit_zero(monkeypatch):
     def masked_by_visit_id(padded):
-        return dataclasses.replace(padded, attention_mask=(padded.visit_ids > 0).view(np.uint8))
+        return padded.replace(attention_mask=(padded.visit_ids > 0).view(np.uint8))
 
     corrupt(monkeypatch, tensor_checks, "pad_windows", masked_by_visit_id)
-    assert refusal(tmp_path)["visit_zero_is_real:windows"] == ("fail", 4, 4)
+    assert refusal()["visit_zero_is_real:windows"] == ("fail", 4, 4)
 
 
 @pytest.mark.parametrize(("tensor", "value"), [("codes", 7), ("values", np.nan)])
-def test_the_gate_refuses_padding_that_holds_anything(monkeypatch, tmp_path, tensor, value):
+def test_the_gate_refuses_padding_that_holds_anything(monkeypatch, tensor, value):
     def filled(padded):
         getattr(padded, tensor)[-1, -1] = value  # the shortest window comes last
         return padded
 
     corrupt(monkeypatch, tensor_checks, "pad_windows", filled)
-    assert refusal(tmp_path)["padding_values:windows"][:2] == ("fail", 1)
+    assert refusal()["padding_values:windows"][:2] == ("fail", 1)
 
 
 def test_the_gate_and_the_loader_share_one_window_builder():
-    assert tensor_checks.pad_windows is groups.pad_windows
+    assert tensor_checks.pad_windows is loader.pad_windows
 
 
 @pytest.mark.parametrize(
@@ -94,16 +96,16 @@ def test_the_gate_and_the_loader_share_one_window_builder():
         ("contract:labels", cell("duration_days", 0, -1.0)),
     ],
 )
-def test_the_audit_refuses_corrupt_labels(monkeypatch, tmp_path, check, change):
+def test_the_audit_refuses_corrupt_labels(monkeypatch, check, change):
     corrupt(monkeypatch, labelling, "build_labels", lambda made: (change(made[0]), made[1]))
-    assert refusal(tmp_path)[check][:2] == ("fail", 1)
+    assert refusal()[check][:2] == ("fail", 1)
 
 
-def test_the_audit_refuses_a_code_that_train_never_had(monkeypatch, tmp_path):
+def test_the_audit_refuses_a_code_that_train_never_had(monkeypatch):
     corrupt(
         monkeypatch, fit_vocabulary, "fit_vocabulary", lambda v: Vocabulary((*v.codes, "DX//new"))
     )
-    assert refusal(tmp_path)["vocabulary_from_train"][:2] == ("fail", 1)
+    assert refusal()["vocabulary_from_train"][:2] == ("fail", 1)
 
 
 def test_a_row_that_vanishes_unbalances_the_ledger(monkeypatch, tmp_path):
@@ -111,7 +113,28 @@ def test_a_row_that_vanishes_unbalances_the_ledger(monkeypatch, tmp_path):
         return RowGroups.of(groups.rows().head(-1)) if "code" in groups.own else groups
 
     corrupt(monkeypatch, ingest, "load_part", less_one_event)
-    assert refusal(tmp_path)["ledger_balances"] == ("fail", 1, 3)
+    assert "ledger_balances: 1 of 3 tables" in refused(CLINIC, tmp_path)
+    assert not (tmp_path / "store" / "shards").exists()
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "frame", "change"),
+    [
+        (ingest, "settle_partition", "subjects", cell("sex", 0, "other")),
+        (labelling, "label_partition", "labels", cell("duration_days", 0, -1.0)),
+    ],
+)
+def test_a_run_reports_the_broken_contract_that_ends_its_checks(
+    monkeypatch, tmp_path, module, function, frame, change
+):
+    def broken(made):
+        return dataclasses.replace(made, frames=made.frames | {frame: change(made.frames[frame])})
+
+    corrupt(monkeypatch, module, function, broken)
+    assert f"{frame}: 1 of 1 partitions" in refused(CLINIC, tmp_path)
+    assert (
+        checks(open_run(tmp_path).summary).keys().isdisjoint({"token_after_landmark", "event_rate"})
+    )
 
 
 def test_great_expectations_results_cover_every_row(simulated, tmp_path):
@@ -136,12 +159,8 @@ def test_great_expectations_results_cover_every_row(simulated, tmp_path):
     assert checks(summary)["mask_ones_then_zeros:windows"] == ("pass", 0, slots)
 
 
-def test_a_short_window_is_reported_as_truncation(tmp_path):
-    assert checks(validate(CLINIC, tmp_path, "model.max_length=4").summary)["truncation"] == (
-        "warn",
-        1,
-        11,
-    )
+def test_a_short_window_is_reported_as_truncation():
+    assert checks(in_memory(CLINIC, "model.max_length=4")[0])["truncation"] == ("warn", 1, 11)
 
 
 def test_a_flipped_byte_in_a_shard_is_reported_and_repaired(tmp_path):

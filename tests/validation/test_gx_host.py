@@ -10,18 +10,18 @@ import pytest
 import ehrpipe
 from ehrpipe.errors import EhrpipeError
 from ehrpipe.validation import gx_host
-from tests.deliveries import checks
+from tests.deliveries import CASES, checks
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_second_process_gives_the_same_checks_and_ends_with_them(simulated, tmp_path):
+def test_the_second_process_gives_the_same_checks_and_ends_with_them(tmp_path):
     young = {"type": "expect_column_max_to_be_between", "table": "labels", "severity": "warn"}
     settings = {"validation.expectations": [young | {"kwargs": {"column": "age", "max_value": 9}}]}
-    here = ehrpipe.validate(simulated, tmp_path / "here", settings=settings)
+    here = ehrpipe.validate(CASES / "clinic", tmp_path / "here", settings=settings)
     with gx_host.in_second_process():
         pid = gx_host.call(os.getpid)
-        there = ehrpipe.validate(simulated, tmp_path / "there", settings=settings)
+        there = ehrpipe.validate(CASES / "clinic", tmp_path / "there", settings=settings)
         assert pid != os.getpid()
         assert not psutil.pid_exists(pid)
     assert there.summary["checks"] == here.summary["checks"]

@@ -1,7 +1,6 @@
 """The suites on small tensors, each with one fault put in."""
 
 import dataclasses
-import json
 import logging
 
 import great_expectations as gx
@@ -9,17 +8,17 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from ehrpipe.schemas import invariants, suites
-from ehrpipe.schemas.checkpoints import run_checkpoint
+from ehrpipe.schemas import suites
 from great_expectations.data_context.data_context.context_factory import project_manager
 
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
-from ehrpipe.tensors.windows import PaddedWindows, WindowRule, plan_windows
+from ehrpipe.tensors.windows import WindowRule, plan_windows
 from ehrpipe.validation import tensor_checks
 from ehrpipe.validation.checks import Measure, sum_measures
-from ehrpipe.validation.contracts import check_contracts, shard_frames
+from ehrpipe.validation.gate import shard_frames
+from ehrpipe.validation.row_checks import contract_measures
 from ehrpipe.validation.verdict import apply_thresholds
 
 VOCABULARY = 20
@@ -45,21 +44,17 @@ SHARD = Shard(
 )
 
 
-def broken(measures):
+def broken(*tested):
+    measures = sum_measures(measure for suite in tested for measure in suite.measures)
     assert not any(measure.error for measure in measures)
     return {measure.kind: measure.failed for measure in measures if measure.failed}
 
 
-def check_windows(folder):
+def check_windows():
     windows = plan_windows(SHARD, WindowRule(8))
-    real, rows = tensor_checks.check_slots(SHARD, windows, VOCABULARY, folder)
-    return sum_measures(
-        [
-            *real,
-            *tensor_checks.check_windows([rows["windows"]], 8, folder),
-            *tensor_checks.check_padding([rows["padding"]], folder),
-        ]
-    )
+    real, rows = tensor_checks.check_slots(SHARD, windows, VOCABULARY)
+    whole = tensor_checks.check_windows([rows["windows"]], 8)
+    return whole, real, tensor_checks.check_padding([rows["padding"]])
 
 
 def slot(tensor, row, position, value):
@@ -83,9 +78,9 @@ def slot(tensor, row, position, value):
         ("code_id", [0, 7], 0, {"no_real_pad_id": 2}),
     ],
 )
-def test_each_token_is_tested(tmp_path, column, row, value, found):
+def test_each_token_is_tested(column, row, value, found):
     tokens = TOKENS.with_columns(TOKENS[column].clone().scatter(row, value))
-    assert broken(tensor_checks.check_tokens(tokens, VOCABULARY, tmp_path)) == found
+    assert broken(tensor_checks.check_tokens(tokens, VOCABULARY)) == found
 
 
 @pytest.mark.parametrize(
@@ -94,7 +89,7 @@ def test_each_token_is_tested(tmp_path, column, row, value, found):
         (slot("visit_ids", 0, 5, 1), {"monotone_visit_ids": 1}),
         (slot("codes", 1, 0, -1), {"ids_in_range": 1}),
         (slot("codes", 0, 0, 0), {"no_real_pad_id": 1}),
-        (lambda p: dataclasses.replace(p, ages=p.ages[:, :-1]), {"aligned_lengths": 3}),
+        (lambda p: p.replace(ages=p.ages[:, :-1]), {"aligned_lengths": 3}),
         (
             slot("attention_mask", 0, 2, 0),
             {"mask_sum": 1, "mask_ones_then_zeros": 1, "padding_values": 1},
@@ -106,18 +101,21 @@ def test_each_token_is_tested(tmp_path, column, row, value, found):
         (slot("visit_ids", 1, 3, 7), {"padding_values": 1}),
         (slot("values", 1, 3, np.nan), {"padding_values": 1}),
         (slot("elapsed_days", 1, 3, 0.5), {"padding_values": 1}),
-        (lambda p: dataclasses.replace(p, stay_days=p.stay_days[:, 1:]), {"aligned_lengths": 3}),
+        (lambda p: p.replace(stay_days=p.stay_days[:, 1:]), {"aligned_lengths": 3}),
     ],
 )
-def test_each_window_and_slot_is_tested(monkeypatch, tmp_path, change, found):
+def test_each_window_and_slot_is_tested(monkeypatch, change, found):
     pad_windows = tensor_checks.pad_windows
     monkeypatch.setattr(tensor_checks, "pad_windows", lambda *args: change(pad_windows(*args)))
-    assert broken(check_windows(tmp_path)) == found
+    assert broken(*check_windows()) == found
 
 
 def test_every_tensor_of_a_window_has_its_length_tested():
-    tested = {*invariants.SLOT_TENSORS, *invariants.VISIT_TENSORS, *invariants.TRAIT_TENSORS}
-    assert {field.name for field in dataclasses.fields(PaddedWindows)} == tested | {"sex"}
+    padded = tensor_checks.pad_windows(SHARD, plan_windows(SHARD, WindowRule(8)), np.arange(3))
+    tested = {
+        name for one in suites.windows(8).expectations for name in getattr(one, "column_list", ())
+    }
+    assert {f"{name}_length" for name in padded.keys() - {"sex"}} <= tested
 
 
 @pytest.mark.parametrize(
@@ -133,34 +131,33 @@ def test_every_tensor_of_a_window_has_its_length_tested():
 def test_a_shards_visits_and_traits_are_held_against_their_models(arrays, why):
     vocabulary = Vocabulary(SPECIAL_CODES, traits=("SMOKER",))
     frames = shard_frames(dataclasses.replace(SHARD, **arrays), vocabulary)
-    assert "".join(measure.detail for measure in check_contracts(frames)) == why
+    assert "".join(measure.detail for measure in contract_measures(frames)) == why
 
 
-def test_results_cover_every_slot_however_they_are_batched(monkeypatch, tmp_path):
+def test_results_cover_every_slot_however_they_are_batched(monkeypatch):
     monkeypatch.setattr(tensor_checks, "_SLOTS_PER_BATCH", 6)
     monkeypatch.setattr(tensor_checks, "_CELLS_PER_CHECKPOINT", 1)
-    assert broken(check_windows(tmp_path)) == {}
-    for suite, rows in {"windows": 3, "real_slots": 10, "padding": 2}.items():
-        result = json.loads((tmp_path / "gx" / f"{suite}.json").read_text())
+    tested = check_windows()
+    assert broken(*tested) == {}
+    for suite, rows in zip(tested, (3, 10, 2), strict=True):
+        result = tensor_checks.merged(suite.results)
         assert {one["result"]["element_count"] for one in result["results"]} == {rows}
 
 
-def test_an_expectation_that_cannot_run_is_an_error(monkeypatch, tmp_path):
-    monkeypatch.setattr(tensor_checks.invariants, "token_rows", lambda _: {"codes": np.array([10])})
-    errors = {m.kind for m in tensor_checks.check_tokens(TOKENS, VOCABULARY, tmp_path) if m.error}
+def test_an_expectation_that_cannot_run_is_an_error(monkeypatch):
+    monkeypatch.setattr(tensor_checks, "token_rows", lambda _: {"codes": np.array([10])})
+    errors = {m.kind for m in tensor_checks.check_tokens(TOKENS, VOCABULARY).measures if m.error}
     assert errors == {"monotone_visit_ids", "ids_in_range"}
 
 
-def test_every_failing_check_fails_however_many_there_are(tmp_path):
+def test_every_failing_check_fails_however_many_there_are():
     measures = [Measure(f"table_present:t{number}", 1, 1) for number in range(300)]
-    assert {c["status"] for c in apply_thresholds(measures, ValidationSettings(), tmp_path)} == {
-        "fail"
-    }
+    assert {c["status"] for c in apply_thresholds(measures, ValidationSettings())[0]} == {"fail"}
 
 
 def test_a_program_keeps_its_own_great_expectations_context_and_logging():
     theirs = gx.get_context(mode="ephemeral")
     rows = pd.DataFrame({"share": [0.2], "warn_above": [0.1], "fail_above": [1.0]})
-    assert not run_checkpoint(suites.delivery(), rows)["success"]
+    assert not suites.run_checkpoint(suites.delivery(), rows)["success"]
     assert project_manager.get_current_project() is theirs
     assert logging.getLogger("great_expectations").propagate

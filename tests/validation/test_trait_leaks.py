@@ -5,7 +5,7 @@ import polars as pl
 
 from ehrpipe.tables.fit_vocabulary import tally
 from ehrpipe.validation.checks import Measure
-from ehrpipe.validation.trait_leaks import TRAIT_KEY, leaking_traits, trait_usage
+from ehrpipe.validation.leaks import TRAIT_KEY, leaking_traits, trait_levels, trait_usage
 
 
 def test_a_trait_leaks_by_its_presence_or_by_its_value():
@@ -26,7 +26,7 @@ def test_a_trait_leaks_by_its_presence_or_by_its_value():
     )
     labels = pl.DataFrame({"subject_index": np.arange(200, dtype=np.int32), "event": died * 1})
     labels = labels.with_columns(subject_id="subject_index", duration_days=30.0, is_case=died)
-    halves = [trait_usage(shard, half, 30) for half in (labels[:100], labels[100:])]
+    halves = [trait_usage(trait_levels(shard), half, 30) for half in (labels[:100], labels[100:])]
     usage = tally(halves, *TRAIT_KEY)
     found = leaking_traits(usage, [labels], list(traits))
     assert found == Measure("telling_trait", 2, 4, "AUTOPSY, DAYS_FOLLOWED")
