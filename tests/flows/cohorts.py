@@ -10,7 +10,7 @@ from tests.deliveries import edit_table
 MARKER = "Zq7Confidential"
 CONFIG = """
 model: {size: tiny, max_length: 64}
-training: {epochs: 1, device: cpu}
+training: {epochs: 1, device: cpu, cross_validate: false}
 evaluation: {baselines: false}
 """
 ENDLESS = ("training.epochs=100000", "training.patience=100000")

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from ehrpipe.flows.tasks import TaskRunner, reporting
+from ehrpipe.flows.tasks import RETRY_DELAYS_SECONDS, TaskRunner, reporting
 from prefect import flow
 
 from ehrpipe.engine.stage import stage
@@ -17,6 +17,7 @@ from ehrpipe.store.folder import Folder
 
 folder, cell = Path(sys.argv[1]), sys.argv[2]
 attempts, running, most_at_once = Counter(), set(), [0]
+first_two = threading.Barrier(2)
 
 
 @stage(version=1)
@@ -24,7 +25,9 @@ def build(folder, name) -> None:
     attempts[name] += 1
     running.add(threading.get_ident())
     most_at_once.append(len(running))
-    time.sleep(0.3)
+    if attempts[name] == 1 and name in ("io", "data"):
+        first_two.wait(timeout=60)  # it fails unless they run side by side
+        time.sleep(0.3)  # in which a third job would start, if it could
     running.remove(threading.get_ident())
     if name == "io" and attempts[name] < 3:
         raise OSError(errno.EIO, cell)
@@ -51,4 +54,5 @@ def faulty():
 if __name__ == "__main__":
     import distributed  # noqa: F401  # it makes exceptions pickle with their context
 
+    RETRY_DELAYS_SECONDS[:] = [0.1] * len(RETRY_DELAYS_SECONDS)
     faulty(return_state=True)

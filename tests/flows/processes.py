@@ -1,14 +1,17 @@
 """Starts commands apart from the user's Prefect set-up, and finds every process they leave."""
 
+import logging
 import os
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
 
 import psutil
 
+from ehrpipe.config.settings import ExecutionSettings
 from tests.deliveries import command_line
 
 PATIENCE_SECONDS = 600  # for a slow and busy machine; nothing here measures time
@@ -20,6 +23,24 @@ def eventually(condition, what):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.25)
     return result
+
+
+@contextmanager
+def on_log_line(start, action):
+    """Calls `action` when the library logs a line that starts so. At least one line must."""
+    calls, logger, handler = [], logging.getLogger("ehrpipe"), logging.Handler()
+
+    def emit(record):
+        if record.getMessage().startswith(start):
+            calls.append(action())
+
+    handler.emit = emit
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+    assert calls
 
 
 class Started:
@@ -83,6 +104,25 @@ class Machine:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             started.wait()
+
+    @contextmanager
+    def here(self, url=None, password=None):
+        """Flows run in the tests' own process, and so import their libraries only once.
+
+        They use the server at `url`, or else share one temporary server.
+        """
+        from ehrpipe.flows.serve import server_for_command
+        from ehrpipe.flows.tasks import flush_records
+        from prefect.settings import get_current_settings, temporary_settings
+
+        settings = {"home": self.home, "api.url": url, "api.auth_string": password}
+        with mock.patch.dict(os.environ, self.environment, clear=True), ExitStack() as stack:
+            stack.enter_context(temporary_settings(settings))
+            if url is None:
+                stack.enter_context(server_for_command(ExecutionSettings()))
+            os.environ["PREFECT_API_URL"] = get_current_settings().api.url
+            stack.callback(flush_records)
+            yield
 
     def python(self, *arguments, **settings):
         return self.start(sys.executable, *arguments, **settings)

@@ -2,17 +2,20 @@
 
 import json
 import socket
+import sys
+import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from ehrpipe.errors import UsageError
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from tests.deliveries import run
-from tests.flows.cohorts import as_options, files_with_marker
-from tests.flows.processes import PATIENCE_SECONDS, eventually
+from tests.flows.cohorts import files_with_marker
+from tests.flows.processes import PATIENCE_SECONDS, eventually, on_log_line
 
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.slow
@@ -50,15 +53,18 @@ def cluster(tmp_path_factory, machine):
         address = json.loads(contact.read_text())["address"]
         client = stack.enter_context(distributed.Client(address, timeout=PATIENCE_SECONDS))
         client.wait_for_workers(2, timeout=PATIENCE_SECONDS)
-        options = as_options([PARTITIONS, f"execution.dask_address={address}"])
-        yield SimpleNamespace(client=client, scheduler=scheduler, workers=workers, options=options)
+        stack.enter_context(machine.here())
+        settings = [PARTITIONS, f"execution.dask_address={address}"]
+        yield SimpleNamespace(
+            client=client, scheduler=scheduler, workers=workers, settings=settings
+        )
 
 
 def test_a_cluster_takes_only_partitions_and_gives_the_shards_of_a_local_run(
     machine, cluster, good_delivery, local_shards, tmp_path
 ):
     with distributed.get_task_stream(cluster.client) as stream:
-        machine.finish("prepare", good_delivery, "--out", tmp_path, *cluster.options)
+        run("prepare", good_delivery, tmp_path, *cluster.settings, prefect=True)
     assert shards(tmp_path) == local_shards
     stages = {task["key"].partition("-")[0] for task in stream.data}
     assert stages == {"read", "ingest", "tokens", "labels", "check-rows", "gate", "audit", "shards"}
@@ -67,35 +73,43 @@ def test_a_cluster_takes_only_partitions_and_gives_the_shards_of_a_local_run(
     assert files_with_marker(machine.home, *logs) == []
 
 
-def test_a_worker_killed_midway_changes_no_shard(
-    machine, cluster, good_delivery, local_shards, tmp_path
-):
+def test_a_worker_killed_midway_changes_no_shard(cluster, good_delivery, local_shards, tmp_path):
     victim = psutil.Process(cluster.workers[0].process.pid)
     pids = cluster.client.run(lambda: psutil.Process().pid)
     (address,) = (address for address, pid in pids.items() if pid == victim.pid)
-    with machine.ehrpipe("prepare", good_delivery, "--out", tmp_path, *cluster.options) as prepare:
-        prepare.wait_for("ingest: running")
-        victim.suspend()  # so that it cannot finish its job before it dies
+
+    def kill():
         eventually(lambda: cluster.client.processing()[address], "the worker holds a job")
         victim.kill()
-        assert prepare.wait() == 0, prepare.output
+
+    def stall():
+        victim.suspend()  # so that it cannot finish its job before it dies
+        threading.Thread(target=kill).start()
+
+    with on_log_line("ingest: running", stall):
+        run("prepare", good_delivery, tmp_path, *cluster.settings, prefect=True)
+    assert cluster.workers[0].wait() < 0
     assert shards(tmp_path) == local_shards
 
 
-def test_a_scheduler_that_does_not_answer_is_explained(machine, good_delivery, tmp_path):
+def test_a_scheduler_that_does_not_answer_is_explained(
+    cluster, good_delivery, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("ehrpipe.flows.cluster._CONNECT_SECONDS", 1)
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
-        setting = f"--set=execution.dask_address=tcp://127.0.0.1:{refusing.getsockname()[1]}"
-        output = machine.finish("prepare", good_delivery, "--out", tmp_path, setting, code=2)
-        assert "no Dask scheduler answers at tcp://127.0.0.1" in output
-        arguments = ["prepare", good_delivery, "--out", tmp_path, setting, "--no-prefect"]
-        assert "Leave out --no-prefect" in machine.finish(*arguments, code=2)
+        setting = f"execution.dask_address=tcp://127.0.0.1:{refusing.getsockname()[1]}"
+        for prefect, words in (
+            (True, "no Dask scheduler answers"),
+            (False, "Leave out --no-prefect"),
+        ):
+            with pytest.raises(UsageError, match=words):
+                run("prepare", good_delivery, tmp_path, setting, prefect=prefect)
 
 
-def test_without_the_extra_the_setting_says_what_to_install(machine, good_delivery, tmp_path):
-    start = "import sys; sys.modules['prefect_dask'] = None; import ehrpipe.__main__"
-    setting = "--set=execution.dask_address=tcp://127.0.0.1:1"
-    with machine.python("-c", start, "prepare", good_delivery, "--out", tmp_path, setting) as ended:
-        assert ended.wait() == 2
-    assert ended.output.startswith("error: ")
-    assert "`dask` extra" in ended.output
+def test_without_the_extra_the_setting_says_what_to_install(
+    cluster, good_delivery, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "prefect_dask", None)
+    with pytest.raises(UsageError, match="`dask` extra"):
+        run("prepare", good_delivery, tmp_path, *cluster.settings, prefect=True)

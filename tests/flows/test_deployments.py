@@ -1,4 +1,8 @@
-"""Against one `ehrpipe serve`: a real server, two workers and `prefect deploy --all`."""
+"""Against one `ehrpipe serve`: a real server, two workers and `prefect deploy --all`.
+
+A worker takes ten seconds to start a run. So a test whose rule needs no worker calls the flow here,
+with the parameters of its deployment.
+"""
 
 import base64
 import json
@@ -7,7 +11,7 @@ import shutil
 import signal
 import socket
 import sqlite3
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -17,15 +21,17 @@ import httpx
 import polars as pl
 import psutil
 import pytest
+from ehrpipe.flows import hosting, pipelines
 
-from ehrpipe import models, promote, rollback
+from ehrpipe import models, promote, rollback, validate
 from ehrpipe.commands.upkeep import clean
+from ehrpipe.errors import DataError, UsageError
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from tests.deliveries import LINEAR, hospital
 from tests.flows.api import Api
 from tests.flows.cohorts import ENDLESS, MARKER, deliver, files_with_marker, summary_of
-from tests.flows.processes import Machine, eventually
+from tests.flows.processes import Machine, eventually, on_log_line
 
 pytestmark = pytest.mark.slow
 
@@ -101,6 +107,18 @@ def trained(site, weekly, tmp_path):
     return Path(shutil.copytree(site.out, tmp_path / "out"))
 
 
+@pytest.fixture(scope="module")
+def call(site, machine):
+    def flow_run(name, **parameters):
+        deployment = site.api.deployment(name)
+        flow = getattr(pipelines, deployment["entrypoint"].rpartition(".")[2])
+        with machine.here(site.api.url, site.api.password):
+            state = flow(**deployment["parameters"] | parameters, return_state=True)
+        return site.api.call("GET", f"/flow_runs/{state.state_details.flow_run_id}")
+
+    return flow_run
+
+
 def test_the_deployments_have_their_pools_schedules_and_typed_parameters(site):
     found = {
         (d["entrypoint"].rpartition(".")[2], d["work_pool_name"], len(d["schedules"]))
@@ -137,20 +155,20 @@ def test_the_server_has_a_password_that_only_its_owner_can_read(site):
 
 
 def test_another_user_is_told_that_the_server_wants_its_password(site, good_delivery, tmp_path):
-    other = Machine(tmp_path, PREFECT_API_URL=site.api.url)
-    output = other.finish("validate", good_delivery, "--out", tmp_path / "out", code=2)
-    assert "Set PREFECT_API_AUTH_STRING" in output
+    refusal = pytest.raises(UsageError, match="Set PREFECT_API_AUTH_STRING")
+    with Machine(tmp_path).here(site.api.url), refusal:
+        validate(good_delivery, tmp_path / "out", prefect=True)
 
 
 def test_only_ehrpipes_own_server_gets_small_counts(site, machine, tmp_path):
     data = deliver(tmp_path / "data", unreadable_visits=7)
-    strict = "--set=validation.max_faulty_share=0"
+    strict = ["validation.max_faulty_share=0"]
     # The owner needs no more than the address. To anyone else, this is some server or other.
-    other = Machine(tmp_path, PREFECT_API_AUTH_STRING=site.api.password)
-    for user, is_own in ((machine, True), (other, False)):
+    other = Machine(tmp_path).here(site.api.url, site.api.password)
+    for user, is_own in ((machine.here(site.api.url), True), (other, False)):
         out = tmp_path / f"out-{is_own}"
-        command = ("validate", data, "--out", out, strict)
-        assert ": 7 of " in user.finish(*command, code=3, PREFECT_API_URL=site.api.url)
+        with user, pytest.raises(DataError, match=": 7 of "):
+            validate(data, out, settings=strict, prefect=True)
         (run,) = (r for r in site.api.find("flow_runs") if r["parameters"].get("out") == str(out))
         ledger = site.api.artifacts(run)["ehrpipe-ledger"]["data"]
         assert ("7 unreadable_time" in ledger, "&lt;11 unreadable_time" in ledger) == (
@@ -184,10 +202,10 @@ def test_the_models_that_are_fitted_beside_the_gpu_have_their_edges(site, weekly
 
 
 def test_a_bad_delivery_fails_trains_nothing_and_keeps_the_last_good_outputs(
-    site, trained, bad_delivery
+    site, call, trained, bad_delivery
 ):
     predictions = (trained / "predictions.parquet").read_bytes()
-    run = site.api.ended(site.api.start(WEEKLY, data=bad_delivery, out=trained))
+    run = call(WEEKLY, data=bad_delivery, out=trained)
     assert (run["state_name"], run["run_count"]) == ("Failed", 1)
     assert "The data failed validation" in run["state"]["message"]
     assert site.api.children(run) == []
@@ -197,19 +215,21 @@ def test_a_bad_delivery_fails_trains_nothing_and_keeps_the_last_good_outputs(
 
 
 @pytest.fixture(scope="module")
-def overtaken(site, weekly, tmp_path_factory):
+def overtaken(site, call, weekly, tmp_path_factory):
     """While a child that cannot train is queued, a sound run is recorded and `clean` runs."""
     root = Path(shutil.copytree(site.out, tmp_path_factory.mktemp("overtaken") / "out"))
     out, absent = Folder.open(root), f"training.pretrained_from={root / 'absent'}"
+
+    def overtake():
+        try:
+            records.write_record(out, replace(records.read_record(out, "000002"), id="000004"))
+            clean(out)  # which refuses if the lock is held
+        finally:
+            site.api.call("PATCH", "/work_pools/gpu", {"is_paused": False})
+
     site.api.call("PATCH", "/work_pools/gpu", {"is_paused": True})
-    try:
-        run = site.api.start(WEEKLY, out=root, overrides=[absent])
-        eventually(lambda: site.api.children(run), "the child is queued")
-        records.write_record(out, replace(records.read_record(out, "000002"), id="000004"))
-        clean(out)  # which refuses if the lock is held
-    finally:
-        site.api.call("PATCH", "/work_pools/gpu", {"is_paused": False})
-    return SimpleNamespace(out=out, run=site.api.ended(run))
+    with on_log_line("Run 000003 goes to", overtake):
+        return SimpleNamespace(out=out, run=call(WEEKLY, out=root, overrides=[absent]))
 
 
 def test_a_waiting_parent_holds_no_lock_and_its_pin_outlasts_clean(overtaken):
@@ -224,17 +244,16 @@ def test_the_child_takes_the_pinned_run_and_its_failure_fails_the_parent(site, o
     assert "absent holds no ehrpipe run" in overtaken.run["state"]["message"]
 
 
-def test_a_child_that_is_killed_fails_its_parent(site, trained):
-    run = site.api.start(WEEKLY, out=trained, overrides=ENDLESS)
-    trainer_of(trained).kill()
-    run = site.api.ended(run)
+def test_a_child_that_is_killed_fails_its_parent(call, trained):
+    with on_log_line("Run 000003 goes to", lambda: trainer_of(trained).kill()):
+        run = call(WEEKLY, out=trained, overrides=ENDLESS)
     assert run["state_name"] == "Failed"
     assert "ended as Crashed" in run["state"]["message"]
 
 
-def test_a_child_that_times_out_is_cancelled_and_fails_its_parent(site, trained):
-    run = site.api.start(WEEKLY, out=trained, overrides=ENDLESS, train_timeout_hours=0.003)
-    run = site.api.ended(run)
+def test_a_child_that_times_out_is_cancelled_and_fails_its_parent(site, call, trained):
+    with on_log_line("Run 000003 goes to", lambda: trainer_of(trained)):
+        run = call(WEEKLY, out=trained, overrides=ENDLESS, train_timeout_hours=0.0001)
     assert run["state_name"] == "Failed"
     assert "was cancelled" in run["state"]["message"]
     (child,) = site.api.children(run)
@@ -243,37 +262,32 @@ def test_a_child_that_times_out_is_cancelled_and_fails_its_parent(site, trained)
         assert list(trained.glob("pins/*")) == []
 
 
-def test_scoring_uses_the_latest_model_unless_one_is_pinned_and_says_which(site, trained):
+def test_scoring_uses_the_latest_model_unless_one_is_pinned_and_says_which(site, call, trained):
     out = Folder.open(trained)
     newer = replace(records.read_record(out, "000002"), id="000003")
     newer.summary["model"]["run"] = newer.id
     records.write_record(out, newer)
     promote(trained, newer.id)
     asked = {"000003": [], "000002": ["scoring.model=2"]}
-    runs = {
-        model: site.api.start(
-            "score/nightly", model=trained, to=trained / f"{model}.csv", overrides=o
-        )
-        for model, o in asked.items()
-    }
-    for model, run in runs.items():
-        assert site.api.ended(run)["state_name"] == "Completed", site.api.log(run)
+    for model, overrides in asked.items():
+        run = call("score/nightly", model=trained, to=trained / f"{model}.csv", overrides=overrides)
+        assert run["state_name"] == "Completed", site.api.log(run)
         summary = json.loads((trained / f"{model}.summary.json").read_text())
         assert (summary["run"], summary["scored"]) == (model, summary_of(trained)["landmarks"])
         assert model in site.api.artifacts(run)["ehrpipe-verdict"]["description"]
 
 
-def test_the_loop_keeps_a_good_model_lists_with_it_sees_it_decay_and_rolls_back(site, tmp_path):
+def test_the_loop_keeps_a_good_model_lists_with_it_sees_it_decay_and_rolls_back(call, tmp_path):
     out, data = tmp_path / "out", hospital(tmp_path / "data")
     gated = [*LINEAR, "scoring.promotion=if_not_worse"]
 
     def ended(name, **parameters):
-        run = site.api.ended(site.api.start(name, data=data, **parameters))
+        run = call(name, data=data, **parameters)
         return run["state_name"], run["state"]["message"]
 
-    assert ended(WEEKLY, out=out, overrides=gated)[0] == "Completed"
-    blind = [*gated, "vocabulary.min_count=10000"]
-    assert ended(WEEKLY, out=out, overrides=blind)[0] == "Completed"
+    for overrides in (gated, [*gated, "vocabulary.min_count=10000"]):
+        assert ended("prepare/nightly", out=out, overrides=overrides)[0] == "Completed"
+        assert call("train/gpu", out=out)["state_name"] == "Completed"
     assert [(m.run, m.state) for m in models(out)] == [("000002", "current"), ("000004", "refused")]
 
     lists = {"model": out, "folder": out / "worklists", "as_of": "2020-02-01", "top": 5}
@@ -291,16 +305,10 @@ def test_the_loop_keeps_a_good_model_lists_with_it_sees_it_decay_and_rolls_back(
     assert rollback(out) == "000002"
 
 
-def test_a_deployment_waits_for_the_lock(site, trained):
-    with Folder.open(trained).locked("test"):
-        run = site.api.start("validate/on-demand", out=trained)
-
-        def has_begun():
-            return "Beginning flow run" in site.api.log(run)
-
-        eventually(has_begun, "the flow has begun")
-        assert site.api.call("GET", f"/flow_runs/{run['id']}")["state_name"] == "Running"
-    assert site.api.ended(run)["state_name"] == "Completed"
+def test_a_deployment_waits_for_the_lock(call, trained):
+    with ExitStack() as holder, on_log_line("Waiting for `ehrpipe test`", holder.close):
+        holder.enter_context(Folder.open(trained).locked("test"))
+        assert call("validate/on-demand", out=trained)["state_name"] == "Completed"
 
 
 def test_a_deployment_refuses_a_relative_path(site):
@@ -330,8 +338,8 @@ def test_an_io_fault_is_retried_and_no_other_error_is(faults):
     }
 
 
-def test_no_more_jobs_run_at_once_than_there_are_workers(faults):
-    assert faults.most_at_once <= 2
+def test_as_many_jobs_run_at_once_as_there_are_workers(faults):
+    assert faults.most_at_once == 2
 
 
 def test_a_librarys_error_that_quotes_a_cell_is_withheld_from_prefect(site, faults):
@@ -343,8 +351,10 @@ def test_a_librarys_error_that_quotes_a_cell_is_withheld_from_prefect(site, faul
     assert MARKER.encode() not in base64.b64decode(pickled.read_bytes())
 
 
-def test_a_port_in_use_is_explained(tmp_path, good_delivery):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        options = ["--data", good_delivery, "--out", tmp_path, "--port", taken.getsockname()[1]]
-        output = Machine(tmp_path).finish("serve", *options, code=2)
-    assert "Choose another with --port" in output
+def test_a_port_in_use_is_explained():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(UsageError, match="Choose another with --port"),
+        hosting.running_server("full", taken.getsockname()[1]),
+    ):
+        pass

@@ -1,15 +1,24 @@
+import io
 import json
 import os
 import signal
 import socket
 import sqlite3
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from types import SimpleNamespace
 
 import httpx
 import pytest
 
-from ehrpipe import open_run
+from ehrpipe import export_model, open_run
+from ehrpipe.cli import commands
+from ehrpipe.engine.request import (
+    EvaluateRequest,
+    PredictRequest,
+    RecalibrateRequest,
+    RunRequest,
+    Worklist,
+)
 from tests.flows.cohorts import ENDLESS, MARKER, as_options, files_with_marker, summary_of
 from tests.flows.processes import Machine, eventually
 
@@ -100,8 +109,21 @@ def test_no_subject_id_or_bad_cell_reaches_prefect_the_terminal_or_a_report(pair
     assert MARKER not in pair.passed.output + pair.failed.output
 
 
-def test_a_second_run_reruns_nothing_and_shows_the_same_graph_as_cached(pair, good_delivery):
-    pair.machine.finish("run", good_delivery, "--out", pair.good)
+@pytest.fixture(scope="module")
+def later(pair, good_delivery):
+    """What the other commands print, as they run one after another on the good folder's model."""
+    folder, printed = pair.machine.folder, io.StringIO()
+    model, new = folder / "model.zip", folder / "new.zip"
+    export_model(pair.good, model)
+    with pair.machine.here(), redirect_stdout(printed):
+        commands.run(RunRequest(good_delivery, pair.good))
+        commands.predict(PredictRequest(good_delivery, pair.good, folder / "s.csv"), Worklist())
+        commands.recalibrate(RecalibrateRequest(good_delivery, model, new))
+        commands.evaluate(EvaluateRequest(good_delivery, new, folder / "evaluated"))
+    return printed.getvalue()
+
+
+def test_a_second_run_reruns_nothing_and_shows_the_same_graph_as_cached(pair, later):
     stages = summary_of(pair.good)["stages"]
     assert "train" in stages
     assert set(stages.values()) == {"cached"}
@@ -109,11 +131,19 @@ def test_a_second_run_reruns_nothing_and_shows_the_same_graph_as_cached(pair, go
     assert edges(pair.machine, pair.good, 1) == edges(pair.machine, pair.good)
 
 
-def test_predict_runs_as_a_flow(pair, good_delivery, tmp_path):
-    to = tmp_path / "scores.csv"
-    output = pair.machine.finish("predict", good_delivery, "--model", pair.good, "--to", to)
-    assert "temporary Prefect server" in output
-    assert len(to.read_text().splitlines()) - 1 == summary_of(pair.good)["landmarks"]
+def test_the_commands_for_a_trained_model_are_flows_that_name_no_patient(pair, later):
+    folder = pair.machine.folder
+    assert (
+        len((folder / "s.csv").read_text().splitlines()) - 1 == summary_of(pair.good)["landmarks"]
+    )
+    assert "the hazard is multiplied by" in later and "cannot tell" in later
+    with closing(sqlite3.connect(pair.machine.home / "prefect.db")) as database:
+        query = "select flow.name, state_name from flow_run join flow on flow.id = flow_id"
+        runs = set(database.execute(query))
+    assert runs >= {
+        (f"ehrpipe-{name}", "Completed") for name in ("score", "recalibrate", "evaluate")
+    }
+    assert files_with_marker(pair.machine.home, folder / "evaluated" / "report.html") == []
 
 
 @pytest.mark.parametrize("mistake", ["folder", "setting"])
