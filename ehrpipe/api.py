@@ -65,6 +65,10 @@ def _overrides(settings: Settings | None) -> tuple[str, ...]:
     return (settings,) if isinstance(settings, str) else tuple(settings or ())
 
 
+def _text(run_or_task: Location | int | None) -> str | None:
+    return None if run_or_task is None else str(run_or_task)
+
+
 def _request(kind: type[Asked], options: DeliveryOptions, **own: Any) -> Asked:
     for name in options.keys() - DeliveryOptions.__optional_keys__:
         known = ", ".join(DeliveryOptions.__annotations__)
@@ -87,11 +91,11 @@ def carry_out(planning: AbstractContextManager["Planned[Result]"], *, prefect: b
             return run_as_flow(job)
 
 
-def open_run(out: Location, run: str | int | None = None) -> "Run":
-    """Open the latest run in an output folder, or the one that is named."""
+def open_run(out: Location, run: str | int | None = None, *, task: Location | None = None) -> "Run":
+    """Open the latest run of an output folder or of one of its tasks, or the run that is named."""
     from ehrpipe.results.run import Run
 
-    return Run(Path(out), None if run is None else str(run))
+    return Run(Path(out), _text(run), _text(task))
 
 
 def process(request: ValidateRequest, *, prefect: bool) -> "Run":
@@ -125,13 +129,19 @@ def run(
     return process(_request(RunRequest, options, data=data, out=out), prefect=prefect)
 
 
-def train(out: Location, *, run: str | int | None = None, settings: Settings = ()) -> "Run":
+def train(
+    out: Location,
+    *,
+    run: str | int | None = None,
+    settings: Settings = (),
+    task: Location | None = None,
+) -> "Run":
     """Train and evaluate on the latest prepared run of a folder, or on the one that is named."""
     from ehrpipe.commands.train import train as train_folder
     from ehrpipe.engine.executor import Runner
 
-    run_id = None if run is None else str(run)
-    return open_run(out, train_folder(Path(out), _overrides(settings), run_id, Runner()).id)
+    trained = train_folder(Path(out), _overrides(settings), _text(run), Runner(), _text(task))
+    return open_run(out, trained.id)
 
 
 def _log_warnings(summary: "Summary") -> None:
@@ -187,25 +197,25 @@ def predict(
     return scores.rows
 
 
-def models(out: Location) -> list["ModelLine"]:
+def models(out: Location, *, task: Location | None = None) -> list["ModelLine"]:
     """Every model that was trained in a folder, oldest first, with what became of it."""
     from ehrpipe.commands import promote as command
 
-    return command.models(Path(out))
+    return command.models(Path(out), _text(task))
 
 
-def promote(out: Location, run: str | int) -> str:
+def promote(out: Location, run: str | int, *, task: Location | None = None) -> str:
     """Make the model of this run the current one. Gives the ID of the run that trained it."""
     from ehrpipe.commands import promote as command
 
-    return command.promote(Path(out), str(run))
+    return command.promote(Path(out), str(run), _text(task))
 
 
-def rollback(out: Location) -> str:
+def rollback(out: Location, *, task: Location | None = None) -> str:
     """Go back to the model that was in use before the current one. Gives its run's ID."""
     from ehrpipe.commands import promote as command
 
-    return command.rollback(Path(out))
+    return command.rollback(Path(out), _text(task))
 
 
 def evaluate(
@@ -255,13 +265,18 @@ def recalibrate(
 
 
 def export_model(
-    out: Location, to: Location, *, run: str | int | None = None, allow_rare: bool = False
+    out: Location,
+    to: Location,
+    *,
+    run: str | int | None = None,
+    allow_rare: bool = False,
+    task: Location | None = None,
 ) -> "Model":
     """Write an output folder's current model, or that of the named run, as one zip."""
     from ehrpipe.commands.share import export_model as export
     from ehrpipe.report.card import privacy_warnings
 
-    about = export(Path(out), Path(to), None if run is None else str(run), allow_rare=allow_rare)
+    about = export(Path(out), Path(to), _text(run), allow_rare=allow_rare, task=_text(task))
     for line in privacy_warnings(about["privacy"]):
         logger.warning("%s", line)
     return load_model(to)
@@ -273,10 +288,10 @@ class Model:
     `card` is its model card in Markdown, and `summary` what a run's summary says under `model`.
     """
 
-    def __init__(self, path: Path, run_id: str | None) -> None:
+    def __init__(self, path: Path, run_id: str | None, task: str | None) -> None:
         from ehrpipe.commands.share import describe_model
 
-        self.summary, self.card, self._run = describe_model(path, run_id)
+        self.summary, self.card, self._run = describe_model(path, run_id, task)
         self._path = path.absolute()
         if self._run is None:
             folder = tempfile.mkdtemp()
@@ -298,6 +313,8 @@ class Model:
         return predict(data, self._path, to, settings=settings, **options)
 
 
-def load_model(model: Location, run: str | int | None = None) -> Model:
+def load_model(
+    model: Location, run: str | int | None = None, *, task: Location | None = None
+) -> Model:
     """From a model's zip, or from an output folder: its current model, or the named run's."""
-    return Model(Path(model), None if run is None else str(run))
+    return Model(Path(model), _text(run), _text(task))

@@ -22,7 +22,14 @@ from ehrpipe.commands import recalibrate as recalibrate_command
 from ehrpipe.commands import train as train_command
 from ehrpipe.commands.monitor import Limits, MonitorRequest
 from ehrpipe.commands.prepare import run_pipeline
-from ehrpipe.engine.plan import Plan, Planned, make_plan
+from ehrpipe.engine.plan import (
+    DEFAULT_TASK,
+    Plan,
+    Planned,
+    configured_task,
+    early_settings,
+    make_plan,
+)
 from ehrpipe.engine.request import (
     Declared,
     EvaluateRequest,
@@ -41,6 +48,7 @@ from ehrpipe.engine.request import (
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import HIDDEN, URL_VARIABLE, Data, as_data, as_parameter, is_url, shown
 from ehrpipe.registry import history
+from ehrpipe.registry.model_copy import find_model
 from ehrpipe.report.performance import not_in_use
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
@@ -53,6 +61,7 @@ from .tasks import TaskRunner, name_run, reporting
 
 logger = logging.getLogger(__name__)
 
+Asked = TypeVar("Asked", bound=ModelRequest)
 Result = TypeVar("Result")
 Parameters = dict[str, Any]
 
@@ -174,6 +183,17 @@ def _runner(plan: Plan, on_passed: Callable[[str], None] = lambda _: None) -> It
         yield runner
 
 
+def _with_task(request: Asked) -> Asked:
+    """Nobody is there to choose among a folder's tasks, so the config does."""
+    out, named_run = find_model(request.model), early_settings(request)[1]
+    if request.task or named_run or not isinstance(out, Folder):
+        return request
+    stated = configured_task(request)
+    if stated in history.tasks(out) or len(history.tasks_in_use(out)) > 1:
+        return replace(request, task=stated or DEFAULT_TASK)
+    return request
+
+
 def _run(planning: AbstractContextManager[Planned[Result]]) -> Result:
     with planning as job, _runner(job.plan) as runner:
         return job.run(runner)
@@ -235,7 +255,7 @@ def pipeline(request: PrepareRequest, handoff: Handoff) -> None:
             prepared = run_pipeline("prepare", plan, out, runner)
         fit_here = partial(train_command.fit_ahead, Folder.open(out), prepared, runner.continued())
         train_elsewhere(out, prepared.id, handoff, fit_here)
-        trained = history.latest_trained(Folder.open(out))
+        trained = history.latest_trained(Folder.open(out), prepared.task)
         if kept_out := trained and not_in_use(history.summary_of(trained)):
             logger.warning("warning: %s", kept_out)
 
@@ -244,16 +264,18 @@ def pipeline(request: PrepareRequest, handoff: Handoff) -> None:
 def train(request: TrainRequest) -> Record:
     """Train and evaluate on a prepared folder."""
     out = Folder.open(request.out)
-    prepared = history.latest_passed(out, "shards", request.run)
-    name_run(f"{_first_name()} run {prepared.id}, {history.config_of(prepared).task.name}")
+    prepared = history.latest_passed(out, "shards", request.run, request.task)
+    name_run(f"{_first_name()} run {prepared.id}, {prepared.task}")
     with beating(out, flow_run.id):
-        return train_command.train(request.out, request.overrides, request.run, TaskRunner())
+        return train_command.train(
+            request.out, request.overrides, request.run, TaskRunner(), request.task
+        )
 
 
 @_deployable
 def score(request: PredictRequest) -> dict[str, Any]:
     """Score tables with the current model, or with that of the run named by scoring.model."""
-    return _run(predict_command.planned(request)).summary.to_dict()
+    return _run(predict_command.planned(_with_task(request))).summary.to_dict()
 
 
 @_deployable
@@ -269,22 +291,22 @@ def worklist(
     to = folder / f"{asked.as_of or flow_run.scheduled_start_time:%Y-%m-%d}.csv"
     asked = replace(asked, max_age_days=max_age_days)
     listing = PredictRequest(**vars(request), to=to, worklist=asked)
-    return _run(predict_command.planned(listing)).summary.to_dict()
+    return _run(predict_command.planned(_with_task(listing))).summary.to_dict()
 
 
 @_deployable
 def evaluate(request: EvaluateRequest) -> dict[str, Any]:
     """Hold a trained model's risks against the outcomes of labelled tables."""
-    return _run(evaluate_command.planned(request)).to_dict()
+    return _run(evaluate_command.planned(_with_task(request))).to_dict()
 
 
 @_deployable
 def recalibrate(request: RecalibrateRequest) -> dict[str, Any]:
     """Write a model that ranks as before, and has the rates of labelled tables."""
-    return _run(recalibrate_command.planned(request)).to_dict()
+    return _run(recalibrate_command.planned(_with_task(request))).to_dict()
 
 
 @_deployable
 def monitor(request: MonitorRequest, limits: Limits) -> dict[str, Any]:
     """Evaluate the current model on landmarks since its training, and fail if it has decayed."""
-    return _run(monitor_command.planned(request, limits)).to_dict()
+    return _run(monitor_command.planned(_with_task(request), limits)).to_dict()

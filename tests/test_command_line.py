@@ -100,6 +100,45 @@ def test_four_subjects_in_eight_partitions_run_to_the_end(call, tmp_path):
     assert "DX//038.9" in call("inspect", tmp_path, "--subject", "7")[1]
 
 
+@pytest.mark.slow
+def test_each_command_on_a_folder_takes_the_task_that_is_named(call, clinic, tmp_path):
+    out, scores, model = tmp_path / "out", tmp_path / "s.csv", tmp_path / "m.zip"
+    for task in ("mortality", "readmission"):
+        run("run", clinic, out, "model.kind=linear", task=task)
+    scoring = ("predict", clinic, "--model", out, "--to", scores, "--no-prefect")
+    code, _, errors = call(*scoring)
+    assert code == 2 and "mortality" in errors and "readmission" in errors
+    for arguments, words in (
+        (scoring, "Using the model of run 000001"),
+        (("export-model", out, "--to", model, "--allow-rare"), "the model of run 000001"),
+        (("inspect", out, "--subject", "7"), "000001"),
+        (("export-meds", out, "--to", tmp_path / "meds"), "(run 000001)"),
+        (("models", out), "000001"),
+        (("promote", out, "1"), "000001"),
+        (("train", out), "run 000001"),
+    ):
+        code, printed, errors = call(*arguments, "--task", "mortality")
+        assert (code, words in printed + errors, "000002" in printed) == (0, True, False), arguments
+    assert call("promote", out, "2", "--task", "mortality")[0] == 2
+    assert "no earlier model" in call("rollback", out, "--task", "readmission")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("clean o --keep 0", "--keep: give a number of 1 or more."),
+        ("serve --data d --out o --port 70000", "--port: give a number from 0 to 65535."),
+        ("predict d --model m --to s.csv --horizon 30", "need --worklist"),
+        ("evaluate d --model m --out o --from 01/02/2024", '--from "01/02/2024"'),
+        ("predict d --model m --to s.csv --data-docs", "unrecognized arguments"),
+        ("prepare d", "required: --out"),
+    ],
+)
+def test_a_wrong_flag_is_named(call, arguments, message):
+    code, _, errors = call(*arguments.split())
+    assert code == 2 and message in errors
+
+
 def test_init_never_overwrites_a_config(call, clinic):
     before = (clinic / "ehrpipe.yaml").read_text()
     assert call("init", clinic)[0] == 2

@@ -27,6 +27,7 @@ from ehrpipe.engine.request import (
     RecalibrateRequest,
     Request,
     RunRequest,
+    TaskName,
     TrainRequest,
     ValidateRequest,
     Worklist,
@@ -120,7 +121,9 @@ def train(
         follow()
         return
     with leading():
-        trained = api.train(request.out, run=request.run, settings=request.overrides)
+        trained = api.train(
+            request.out, run=request.run, settings=request.overrides, task=request.task
+        )
     _show(trained, request.out)
 
 
@@ -144,9 +147,9 @@ def predict(
     show_summary(scores.summary, places)
 
 
-def models(out: ExistingOut) -> None:
+def models(out: ExistingOut, task: TaskName = None) -> None:
     """List the models of a folder, and why each is in use or is not."""
-    lines = api.models(out)
+    lines = api.models(out, task=task)
     for line in lines:
         auc = "" if line.auc is None else f", held-out AUC {line.auc:.3f}"
         about = f"{line.task}, trained {line.trained[:10]}{auc}" if line.trained else "not stored"
@@ -158,14 +161,15 @@ def models(out: ExistingOut) -> None:
 def promote(
     out: ExistingOut,
     run: Annotated[str, Option("As `ehrpipe models` lists it.", "RUN", flag=POSITIONAL)],
+    task: TaskName = None,
 ) -> None:
     """Make a run's model the one that scoring uses."""
-    show(f"The model of run {api.promote(out, run)} is now current.")
+    show(f"The model of run {api.promote(out, run, task=task)} is now current.")
 
 
-def rollback(out: ExistingOut) -> None:
+def rollback(out: ExistingOut, task: TaskName = None) -> None:
     """Go back to the model that was in use before."""
-    show(f"The model of run {api.rollback(out)} is current again.")
+    show(f"The model of run {api.rollback(out, task=task)} is current again.")
 
 
 def evaluate(request: EvaluateRequest, no_prefect: NoPrefect = False) -> None:
@@ -189,11 +193,12 @@ def export_model(
     to: Annotated[Path, Option("The file to write.", "ZIP", Path)],
     run: Annotated[str | None, Option("Whose model it is. Default: the current one.", "ID")] = None,
     allow_rare: AllowRare = False,
+    task: TaskName = None,
 ) -> None:
     """Write a model as one zip, with a model card and no patient's rows."""
     from ehrpipe.commands.share import export_model as export
 
-    show_zip(export(out, to, run, allow_rare=allow_rare), to)
+    show_zip(export(out, to, run, allow_rare=allow_rare, task=task), to)
 
 
 def serve(
@@ -215,11 +220,12 @@ def inspect(
     out: ExistingOut,
     subject: Annotated[str, Option("As it is spelled in the source.", "ID")],
     everything: Annotated[bool, Option("Show long tables whole.", flag="--all")] = False,
+    task: TaskName = None,
 ) -> None:
     """Trace one subject from source rows to risks. Prints patient data."""
     from ehrpipe.commands.inspect import trace
 
-    for title, rows in trace(out, subject):
+    for title, rows in trace(out, subject, task):
         show_table(title, rows, None if everything else 60)
 
 
@@ -266,12 +272,14 @@ def simulate(
 
 
 def export_meds(
-    out: ExistingOut, to: Annotated[Path, Option("The folder to write.", "DIR", Path)]
+    out: ExistingOut,
+    to: Annotated[Path, Option("The folder to write.", "DIR", Path)],
+    task: TaskName = None,
 ) -> None:
     """Write events, splits and labels as a MEDS data set."""
     from ehrpipe.commands.export_meds import export_meds as export
 
-    facts = export(out, to)
+    facts = export(out, to, task)
     if facts["warning"]:
         show(facts["warning"], error=True)
     counts = f"{facts['subjects']:,} subjects, {facts['events']:,} events"

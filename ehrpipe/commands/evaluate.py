@@ -47,7 +47,7 @@ def _refuse_folder_of_training(root: Path) -> None:
 
 
 @contextmanager
-def planned_in(out: Folder, request: LabelledRequest) -> Iterator[tuple[Plan, Scorer]]:
+def planned_in(out: Folder, request: LabelledRequest) -> Iterator[Plan]:
     """Inside the folder's lock."""
     # Always the same place, since a crosswalk's path is part of a stage's key.
     shutil.rmtree(out.root / "work" / _MODEL_COPY, ignore_errors=True)
@@ -64,8 +64,8 @@ def planned(request: EvaluateRequest) -> Iterator[Planned[Summary]]:
     output = early_settings(request)[0]
     _refuse_folder_of_training(request.out)
     out = Folder.create(request.out, shared=output.shared_with_group)
-    with out.locked("evaluate", output.wait_seconds), planned_in(out, request) as (plan, model):
-        yield Planned(plan, partial(_evaluate, request, plan, out, model))
+    with out.locked("evaluate", output.wait_seconds), planned_in(out, request) as plan:
+        yield Planned(plan, partial(_evaluate, request, plan, out))
 
 
 def _learnt_subjects(model: Scorer) -> Digested[pl.DataFrame] | None:
@@ -75,14 +75,15 @@ def _learnt_subjects(model: Scorer) -> Digested[pl.DataFrame] | None:
         return None
 
 
-def _describe(plan: Plan, model: Scorer, seen: int | None, total: int) -> Evaluated:
-    warnings = describe_overlap(seen, total, borrowed=model.about["from_another_model"])
+def _describe(plan: Plan, seen: int | None, total: int) -> Evaluated:
+    warnings = describe_overlap(seen, total, borrowed=plan.scorer.about["from_another_model"])
     start = plan.from_date.isoformat() if plan.from_date and plan.from_date > datetime.min else None
     return {"from": start, "learnt_from": seen, "warnings": warnings}
 
 
-def scored_with_outcomes(run: Recording, plan: Plan, model: Scorer) -> serving.Labelled:
+def scored_with_outcomes(run: Recording, plan: Plan) -> serving.Labelled:
     """Checks the delivery against the model's training data, and scores every landmark."""
+    model = plan.scorer
     run.executor.runner.refuse_unusable(plan.config.execution)
     logger.info("Using the model of run %s", model.about["run"])
     checked, refusal = check_delivery(run, plan, None)
@@ -92,15 +93,13 @@ def scored_with_outcomes(run: Recording, plan: Plan, model: Scorer) -> serving.L
     run.summary = replace(
         run.summary,
         model=model.about | {"folder": f"store/{labelled.model.address}", "promotion": None},
-        evaluated=_describe(plan, model, labelled.learnt_from, run.summary.landmarks or 0),
+        evaluated=_describe(plan, labelled.learnt_from, run.summary.landmarks or 0),
     )
     return labelled
 
 
-def _evaluate(
-    request: EvaluateRequest, plan: Plan, out: Folder, model: Scorer, runner: Runner
-) -> Summary:
+def _evaluate(request: EvaluateRequest, plan: Plan, out: Folder, runner: Runner) -> Summary:
     with recording(out, "evaluate", plan.config, runner, request.out) as run:
-        metrics = serving.evaluating(run.executor, plan, scored_with_outcomes(run, plan, model))
+        metrics = serving.evaluating(run.executor, plan, scored_with_outcomes(run, plan))
         run.summary = replace(run.summary, metrics=metrics)
     return run.summary

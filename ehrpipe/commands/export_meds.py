@@ -267,9 +267,9 @@ def _move_into(new: Path, to: Folder) -> None:
         publish(to, files, ours, note, as_a_set=True)
 
 
-def export_meds(root: Path, to: Path) -> dict[str, Any]:
+def export_meds(root: Path, to: Path, task: str | None = None) -> dict[str, Any]:
     out, to = Folder.open(root), to.resolve()
-    record = history.latest_passed(out, "vocabulary")
+    record = history.latest_passed(out, "vocabulary", task=task)
     _earlier_export(to)  # to refuse before the work is done
     with hidden_folder(to, "export-meds", shared=out.shared) as work:
         facts = _export(out, record, work.root / "new")

@@ -9,12 +9,12 @@ import polars as pl
 
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.errors import UsageError
+from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.results import tables
 from ehrpipe.results.tables import Subject
 from ehrpipe.sources.buckets import partition_of
 from ehrpipe.sources.reading import load_part, stored_part
-from ehrpipe.store import records
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import verified_frame
@@ -76,8 +76,6 @@ def _tensors(shard: Shard, subject_index: int, record: Record) -> pl.DataFrame:
 def _risks(
     model: Entry[Any], subject: Subject, shard: Shard, labels: pl.DataFrame, outcome: int
 ) -> Iterator[Section]:
-    from ehrpipe.model.scoring import Scorer
-
     scorer = Scorer(model.verified())
     risks = pl.DataFrame(
         scorer.risks(shard, labels["visit_index"].to_numpy(), outcome),
@@ -94,10 +92,10 @@ def _risks(
         yield title, _readable(moves.with_columns(pl.col("risk_added").round(4)))
 
 
-def trace(root: Path, subject_id: str) -> Iterator[Section]:
+def trace(root: Path, subject_id: str, task: str | None = None) -> Iterator[Section]:
     """From the latest run that got as far as tokens, also if it failed validation."""
     out = Folder.open(root)
-    record = records.latest(out, lambda record: record.has("profile"))
+    record = history.latest_with(out, "profile", task)
     if record is None:
         raise UsageError(f"{root} has no tokens yet. Run `ehrpipe validate` first.")
     index = partition_of(subject_id, len(record.of("tokens")))
@@ -132,10 +130,10 @@ def trace(root: Path, subject_id: str) -> Iterator[Section]:
     shard = shard_of(ingested, tokenised, Vocabulary.load(record.entry(out, "vocabulary").folder))
     yield "Tensors", _tensors(shard, inputs["subject_index"][-1], record)
 
-    task = history.config_of(record).task
+    outcomes = history.config_of(record).task.outcome_names
     labels = tables.partition_frame(out, record, "labels", "labels", index).filter(subject)
-    labels = tables.per_outcome(labels, task.outcome_names)
-    for number, name in enumerate(task.outcome_names):
+    labels = tables.per_outcome(labels, outcomes)
+    for number, name in enumerate(outcomes):
         at_risk = labels.filter(outcome=name)
         shown = at_risk.select(
             "visit_id",

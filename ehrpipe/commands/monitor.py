@@ -22,7 +22,7 @@ from ehrpipe.registry import history
 from ehrpipe.results.run import Run
 from ehrpipe.results.summary import Summary
 from ehrpipe.store.documents import read_document, write_document
-from ehrpipe.store.folder import REPORT, Folder, now
+from ehrpipe.store.folder import REPORT, Folder, now, task_folder
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +59,9 @@ def _landmarks(run: Run) -> pl.DataFrame:
     return run.labels().select("subject_id", time="prediction_time")
 
 
-def watched(root: Path, run_id: str | None) -> Watched:
+def watched(root: Path, run_id: str | None, task: str | None = None) -> Watched:
     out = Folder.open(root)
-    record = history.latest_passed(out, "train", run_id)
+    record = history.latest_passed(out, "train", run_id, task)
     last = find_end(_landmarks(Run(root, history.trainer_of(out, record).id))).time
     from_date = datetime.combine(last + timedelta(days=1), time.min)
     return Watched(from_date, history.summary_of(record).metrics)
@@ -117,7 +117,7 @@ def days_overdue(root: Path, evaluation: Run, *, is_judged: bool) -> int:
 
     The clock tells of a delivery that stands still, and the landmarks of a first look that is late.
     """
-    note = root / _UNJUDGED
+    note = root / task_folder(evaluation.summary["task"]["name"]) / _UNJUDGED
     if is_judged:
         note.unlink(missing_ok=True)
         return 0
@@ -149,7 +149,7 @@ def _judge(out: Path, evaluation: Run, trained: Watched, limits: Limits) -> None
 
 @contextmanager
 def planned(request: MonitorRequest, limits: Limits) -> Iterator[Planned[Summary]]:
-    trained = watched(request.model, early_settings(request)[1])
+    trained = watched(request.model, early_settings(request)[1], request.task)
     from_date, overrides = request.from_date or trained.from_date, (_TOO_EARLY, *request.overrides)
     with evaluate.planned(replace(request, from_date=from_date, overrides=overrides)) as evaluating:
 

@@ -1,5 +1,6 @@
 """`predict`: new tables through a frozen model's mapping, vocabulary and gate, to scores."""
 
+import json
 import logging
 import re
 from collections.abc import Iterator
@@ -21,7 +22,6 @@ from ehrpipe.engine.stage import Digested
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.graphs import serving
 from ehrpipe.model.predictions import Wanted
-from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry.model_copy import find_model, keep_from_clean, take_model
 from ehrpipe.report.page import render_report
 from ehrpipe.results.summary import Summary
@@ -96,7 +96,8 @@ class ScoreFiles:
 
     def earlier(self) -> Summary | None:
         with suppress(DamagedOutputError, KeyError, TypeError):
-            summary = Summary.from_dict(read_document(self.summary))
+            read_document(self.summary)  # refuses a newer format, but leaves the version out
+            summary = Summary.from_dict(json.loads(self.summary.read_bytes()))
             return summary if summary.command == "predict" else None
         return None
 
@@ -163,15 +164,15 @@ def work_folder(to: Path, request: ModelRequest, command: str) -> AbstractContex
     return hidden_folder(to, command, shared=shared, wait_seconds=output.wait_seconds)
 
 
-def plan_with_model(request: ModelRequest, work: Folder, folder: Path) -> tuple[Plan, Scorer]:
+def plan_with_model(request: ModelRequest, work: Folder, folder: Path) -> Plan:
     """Copies the model into `folder`, so that no `train` or `clean` can change it under us."""
     named_run = early_settings(request)[1]
-    model = take_model(find_model(request.model), named_run, folder)
+    model = take_model(find_model(request.model), named_run, folder, request.task)
     work.protect(folder)
     plan = plan_scoring(request, model)
     if named_run:
         keep_from_clean(model)
-    return plan, model
+    return plan
 
 
 @contextmanager
@@ -180,23 +181,20 @@ def planned(request: PredictRequest) -> Iterator[Planned[Scores]]:
     find_model(request.model)  # before any folder is made
     with work_folder(files.scores, request, "predict") as work:
         files.refuse_files_of_others()
-        plan, model = plan_with_model(request, work, work.workspace())
+        plan = plan_with_model(request, work, work.workspace())
         if request.worklist:
             ranked_by(request.worklist, plan.config.task)  # refuses names that the model lacks
             plan = replace(plan, worklist=replace(request.worklist, named_day=files.named_day))
-        yield Planned(plan, partial(_predict, request, plan, work, model))
+        yield Planned(plan, partial(_predict, request, plan, work))
 
 
-def _predict(
-    request: PredictRequest, plan: Plan, work: Folder, copy: Scorer, runner: Runner
-) -> Scores:
-    model = copy.about
-    assert plan.model
+def _predict(request: PredictRequest, plan: Plan, work: Folder, runner: Runner) -> Scores:
+    model = plan.scorer
     runner.refuse_unusable(plan.config.execution)
-    logger.info("Using the model of run %s", model["run"])
+    logger.info("Using the model of run %s", model.about["run"])
     files, scores = ScoreFiles(request.to.resolve()), None
     on_failure = files.failed_rerun if files.hold_a_result() else files
-    summary = replace(Summary.begin(model["run"], "predict", plan.config), model=model)
+    summary = replace(Summary.begin(model.about["run"], "predict", plan.config), model=model.about)
     run = Recording(summary, Executor(work, runner, workers=plan.config.execution.workers))
 
     def keep(summary: Summary) -> None:
@@ -217,16 +215,16 @@ def _predict(
             raise refusal
         columns = ("subject_id", "prediction_time")
         wanted = Wanted(columns, request.latest_only, request.embeddings)
-        predictor = Digested(copy.address, plan.model.folder)
+        predictor = Digested(model.address, model.folder)
         risks = serving.scoring(run.executor, plan, checked, predictor, wanted)
         rows = pl.read_parquet(risks.file(PREDICTIONS), glob=False, hive_partitioning=False)
         validated("predictions", rows)
         rows = rows.sort("rank" if plan.worklist else "subject_id", maintain_order=True).select(
             pl.exclude("embedding"),
-            pl.lit(f"{model['run']}-{copy.address[-8:]}").alias("model"),
+            pl.lit(f"{model.about['run']}-{model.address[-8:]}").alias("model"),
             pl.col("^embedding$"),
         )
         scores = work.workspace() / files.scores.name
-        _write_scores(rows, scores, copy.address)
+        _write_scores(rows, scores, model.address)
         run.summary = replace(run.summary, scored=len(rows))
     return Scores(rows, run.summary)

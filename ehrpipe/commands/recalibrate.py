@@ -17,7 +17,6 @@ from ehrpipe.errors import DataError, UsageError
 from ehrpipe.graphs import serving
 from ehrpipe.model.archive import refuse_unwritable
 from ehrpipe.model.calibration import FEWEST_TO_RESCALE
-from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry.model_copy import find_model
 from ehrpipe.results.summary import Summary
 from ehrpipe.store.folder import Folder
@@ -32,19 +31,19 @@ def planned(request: RecalibrateRequest) -> Iterator[Planned[Summary]]:
         raise UsageError(f"--to {to}: that is the model itself. Choose another name.")
     with (
         work_folder(to.resolve(), request, "recalibrate") as work,
-        planned_in(work, request) as (plan, model),
+        planned_in(work, request) as plan,
     ):
-        refuse_rare(model, allow_rare=request.allow_rare)
-        yield Planned(plan, partial(_recalibrate, to, plan, work, model))
+        refuse_rare(plan.scorer, allow_rare=request.allow_rare)
+        yield Planned(plan, partial(_recalibrate, to, plan, work))
 
 
-def _recalibrate(to: Path, plan: Plan, work: Folder, model: Scorer, runner: Runner) -> Summary:
+def _recalibrate(to: Path, plan: Plan, work: Folder, runner: Runner) -> Summary:
     """It leaves nothing but the zip, so a delivery's faults are told by the error alone."""
-    config = plan.config
+    config, model = plan.config, plan.scorer
     summary = Summary.begin(model.about["run"], "recalibrate", config)
     run = Recording(summary, Executor(work, runner, workers=config.execution.workers))
     with ending(run, lambda _: None, None):
-        fit = serving.recalibrating(run.executor, plan, scored_with_outcomes(run, plan, model))
+        fit = serving.recalibrating(run.executor, plan, scored_with_outcomes(run, plan))
         if not any(fit.gain.values()):
             raise DataError(
                 f"Too few outcomes to recalibrate. At one horizon at least, {FEWEST_TO_RESCALE} "

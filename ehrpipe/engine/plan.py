@@ -51,6 +51,7 @@ from ehrpipe.validation.checks import refuse_unknown_thresholds
 Result = TypeVar("Result")
 
 CONFIG_NAME = "ehrpipe.yaml"
+DEFAULT_TASK = "mortality"
 
 # Sections of the config that a trained model fixes, and those that a user may still set for it.
 _FROZEN = ("task", "vocabulary", "model", "splits")
@@ -76,7 +77,11 @@ class Plan:
             return self.request.from_date or datetime.min
         return None
 
-    evaluated_from = from_date
+    @property
+    def scorer(self) -> Scorer:
+        """For a plan that `plan_scoring` made."""
+        assert self.model
+        return self.model
 
     @cached_property
     def partitions(self) -> int:
@@ -141,7 +146,7 @@ def _layers(request: Request, files: Sequence[Part]) -> list[Layer]:
 
 def _with_task(own: list[Layer], overrides: Layer, flag: str | None) -> list[Layer]:
     """A task is named or written out. One that is named takes the place of any below it."""
-    layers = [task_layer("mortality")]
+    layers = [task_layer(DEFAULT_TASK)]
     for layer in (*own, Layer("--task", {"task": flag} if flag else {}, Path()), overrides):
         task = layer.tree.get("task")
         if isinstance(task, str) or (_has_outcome(layer) and layer is not overrides):
@@ -154,6 +159,13 @@ def _with_task(own: list[Layer], overrides: Layer, flag: str | None) -> list[Lay
         else:
             layers.append(layer)
     return layers
+
+
+def configured_task(request: Request) -> str | None:
+    """The name of the task that the config states, if it states one."""
+    _, *layers = _with_task(_own_layers(request), override_layer(()), None)
+    naming = [layer for layer in layers if layer.gives(("task", "name"))]
+    return str(naming[-1].tree["task"]["name"]) if naming else None
 
 
 def _has_outcome(layer: Layer) -> bool:

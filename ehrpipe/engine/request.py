@@ -119,7 +119,9 @@ Out = Annotated[Path, Option("The output folder.", "OUT", Path)]
 ExistingOut = Annotated[Path, Option("An output folder.", "OUT", Path, flag=POSITIONAL)]
 Preset = Annotated[str | None, Option(_PRESETS, "NAME")]
 ConfigFile = Annotated[Path | None, Option("Default: DATA/ehrpipe.yaml.", "FILE", Path)]
-TaskName = Annotated[str | None, Option("The task, where the folder has several.", "NAME")]
+TaskName = Annotated[
+    str | None, Option("The task, where the folder has several.", "NAME", os.fspath)
+]
 Overrides = Annotated[
     tuple[str, ...],
     Option("Settings to change, each as key=value.", "KEY=VALUE", tuple, flag="--set"),

@@ -23,6 +23,7 @@ import psutil
 import pytest
 from ehrpipe.flows import hosting, pipelines
 
+import ehrpipe
 from ehrpipe import models, promote, rollback, validate
 from ehrpipe.commands.upkeep import clean
 from ehrpipe.errors import DataError, UsageError
@@ -275,6 +276,15 @@ def test_scoring_uses_the_latest_model_unless_one_is_pinned_and_says_which(site,
         summary = json.loads((trained / f"{model}.summary.json").read_text())
         assert (summary["run"], summary["scored"]) == (model, summary_of(trained)["landmarks"])
         assert model in site.api.artifacts(run)["ehrpipe-verdict"]["description"]
+
+
+def test_a_deployment_scores_for_its_configs_task(call, trained, good_delivery, tmp_path):
+    ehrpipe.run(good_delivery, trained, settings=LINEAR, task="readmission")
+    to, config = tmp_path / "s.csv", tmp_path / "config.yaml"
+    config.write_text("task: readmission")
+    for given, task in (({}, "mortality"), ({"config": config}, "readmission")):
+        assert call("score/nightly", model=trained, to=to, **given)["state_name"] == "Completed"
+        assert json.loads(to.with_suffix(".summary.json").read_text())["task"]["name"] == task
 
 
 def test_the_loop_keeps_a_good_model_lists_with_it_sees_it_decay_and_rolls_back(call, tmp_path):
