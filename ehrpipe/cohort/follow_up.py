@@ -26,7 +26,6 @@ from ehrpipe.tables.moments import (
     NEVER,
     START,
     close_of_day,
-    latest_so_far,
     position_in,
 )
 
@@ -174,7 +173,8 @@ def holding_period(
     open_end = NEVER if rule.last_day is None else pl.lit(datetime.combine(rule.last_day, time.max))
     placeholder = END.time.dt.year() > open_end.dt.year() + _PLACEHOLDER_YEARS
     until = pl.col("observed_until")
-    gap_days = (START.day - latest_so_far(until, "subject_id").shift().dt.date()).dt.total_days()
+    earlier_end = until.cum_max().over("subject_id").shift()
+    gap_days = (START.day - earlier_end.dt.date()).dt.total_days()
     opens_period = (position_in("subject_id") == 0) | (gap_days > 1)
     periods = (
         tables.periods.with_columns(
@@ -198,7 +198,7 @@ def _after_discharge(
     stays = (
         tables.stays.filter(~is_stale(rule))
         .sort("subject_id", "start")
-        .select("subject_id", "start", end=latest_so_far(END.time, "subject_id"))
+        .select("subject_id", "start", end=END.time.cum_max().over("subject_id"))
     )
     found = at_landmarks(landmarks.select("subject_id", LANDMARK.name), stays, "start")
     follow_up = (

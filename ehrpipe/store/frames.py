@@ -74,15 +74,7 @@ def _scan(entry: Entry[Any], name: str, *columns: str) -> pl.LazyFrame:
 def _read(entry: Entry[Any], name: str, *columns: str) -> pl.DataFrame:
     if name in _PARQUET:
         return _scan(entry, name, *columns).collect().rechunk()
-    table = read_table(entry.file(_file(name)), columns)
-    empty = [column for column in table.column_names if table[column].null_count == len(table) > 0]
-    if not empty:
-        return pl.DataFrame(table)
-    # A column with nothing in it becomes a constant, which is free to convert, filter and gather.
-    kinds = pl.DataFrame(table[:0].select(empty)).schema
-    constants = {column: pl.repeat(None, len(table), dtype=kinds[column]) for column in empty}
-    filled = pl.DataFrame(table.drop_columns(empty))
-    return filled.select(**{column: constants.get(column, column) for column in table.column_names})
+    return pl.DataFrame(read_table(entry.file(_file(name)), columns))
 
 
 def _code_names(entry: Entry[Any], name: str, columns: tuple[str, ...]) -> pl.Series | None:

@@ -6,24 +6,22 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.engine.stage import Digested, stage
-from ehrpipe.indices import opens_run, sorted_pairs
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import Frames, read_frame
-from ehrpipe.tables.code_enums import code_names, concat_coded
+from ehrpipe.tables.code_enums import concat_coded
 from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
 from ehrpipe.tables.values import (
-    LevelCounts,
     Units,
+    count_levels,
     fit_bins,
     fit_scale,
     inner_levels,
+    levels_by_code,
     scale_names,
     settle_results,
     token_codes,
@@ -49,7 +47,13 @@ MAX_CATEGORY_CHARACTERS = 20
 _TALLIED_AT_ONCE = 8
 _CODE = pl.col("code").cast(pl.String)
 _NO_COUNTS = pl.DataFrame(
-    schema={"part": pl.String, "code": pl.String, "text": pl.String, "rows": pl.Int64}
+    schema={
+        "part": pl.String,
+        "code": pl.String,
+        "text": pl.String,
+        "level": pl.Float64,
+        "rows": pl.Int64,
+    }
 )
 
 
@@ -141,45 +145,23 @@ def fit_vocabulary(
     )
 
 
-def _distinct(codes: NDArray[Any], places: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each pair once, in order. It is several times as quick as `np.unique`."""
-    codes, places = sorted_pairs(codes, places)
-    is_first = opens_run(codes) | opens_run(places)
-    return codes[is_first], places[is_first]
-
-
 def _count_entries(rows: TrainRows, values: Vocabulary) -> pl.DataFrame:
     """Per `part` of the vocabulary and `code`: its `rows` and `subjects`."""
-    # Only where a code has bins does it matter which of its rows in a visit names the token.
-    has_bins = code_names(rows.events["code"]).is_in(list(values.bins))
-    has_bins = has_bins.gather(rows.events["code"].to_physical())
-    chosen = replace(rows, events=rows.events.filter(has_bins)).chosen_events()
-    binned = token_codes(chosen, values.bins, values.ranked_units)
-    plain = rows.events.select("code", "visit_index", "subject_index").filter(~has_bins)
-    visit, subject = plain["visit_index"].to_numpy(), plain["subject_index"].to_numpy()
-    subject_of = np.zeros(visit.max(initial=0) + 1, subject.dtype)
-    subject_of[visit] = subject
-    positions, visit = _distinct(plain["code"].to_physical().to_numpy(), visit)
-    names = code_names(binned)  # the plain codes keep their positions among these
-    positions = np.concatenate([positions, binned.to_physical().to_numpy()])
-    owners = np.concatenate([subject_of.take(visit), chosen["subject_index"].to_numpy()])
-    holders, _ = _distinct(positions, owners)
-    tokens = pl.DataFrame(
-        {
-            "code": names,
-            "rows": np.bincount(positions, minlength=len(names)),
-            "subjects": np.bincount(holders, minlength=len(names)),
-        }
+    chosen = rows.chosen_events()
+    tokens = chosen.select(
+        "subject_index", code=token_codes(chosen, values.bins, values.ranked_units)
     )
-    counts = (pl.len().alias("rows"), pl.col("subject_id").n_unique().alias("subjects"))
-    kinds = rows.visits.drop_nulls("kind").group_by(code=pl.col("kind").cast(pl.String))
-    parts = {
-        "codes": tokens.filter(pl.col("rows") > 0),
-        "traits": rows.traits.group_by(_CODE).agg(counts),
-        "visit_kinds": kinds.agg(counts),
+    entries = {
+        "codes": tokens,
+        "traits": rows.traits,
+        "visit_kinds": rows.visits.drop_nulls("kind").with_columns(code="kind"),
     }
-    named = (frame.with_columns(part=pl.lit(part)) for part, frame in parts.items())
-    return pl.concat(named, how="vertical_relaxed")
+    return pl.concat(
+        frame.group_by("code")
+        .agg(rows=pl.len(), subjects=pl.col("subject_index").n_unique())
+        .with_columns(_CODE, part=pl.lit(part))
+        for part, frame in entries.items()
+    )
 
 
 def _subjects(results: pl.DataFrame, *besides_code: str) -> pl.DataFrame:
@@ -199,7 +181,9 @@ def _fit_units(partitions: Iterable[TrainRows], min_subjects: int) -> dict[str, 
         keys = {unit: unit_key(unit) for unit in results["text"].unique()}
         return _subjects(results.with_columns(pl.col("text").replace(keys)), "text")
 
-    counts = tally(chain([_NO_COUNTS.drop("part")], map(counted, partitions)), "code", "text")
+    counts = tally(
+        chain([_NO_COUNTS.drop("part", "level")], map(counted, partitions)), "code", "text"
+    )
     stated = counts.filter(pl.col("text") != "").sort("rows", "text", descending=[True, False])
     by_code = stated.group_by("code").agg(
         pl.col("text").filter(pl.col("rows") >= min_subjects), pl.len()
@@ -211,9 +195,9 @@ def _fit_values(
     partitions: Iterable[TrainRows], units: Units, settings: VocabularySettings
 ) -> Vocabulary:
     """One with no codes yet. Bins go by the result that names a token, and scales by all."""
-    chosen, results, extremes = LevelCounts(), LevelCounts(), _Extremes(settings.min_subjects)
-    counted = (_count_values(rows, units, chosen, results, extremes) for rows in partitions)
-    counts = tally(chain([_NO_COUNTS], counted), "part", "code", "text")
+    extremes = _Extremes(settings.min_subjects)
+    counted = (_count_values(rows, units, extremes) for rows in partitions)
+    counts = tally(chain([_NO_COUNTS], counted), "part", "code", "text", "level")
 
     def part(name: str) -> pl.DataFrame:
         return counts.filter(pl.col("part") == name)
@@ -242,12 +226,12 @@ def _fit_values(
             inner_levels(levels, *limits[name]),
             numbered_alike=name in mixed,
         )
-        for name, levels, rows in chosen.by_code()
+        for name, levels, rows in levels_by_code(part("bin_levels"))
         if name in bin_subjects
     }
     scales = {
         name: fit_scale(levels, rows, inner_levels(levels, *limits[name]))
-        for name, levels, rows in results.by_code()
+        for name, levels, rows in levels_by_code(part("scale_levels"))
         if name in scale_subjects
     }
 
@@ -292,14 +276,8 @@ class _Extremes:
         return {code: (low, high) for code, low, high in ends.rows()}
 
 
-def _count_values(
-    rows: TrainRows,
-    units: Units,
-    for_bins: LevelCounts,
-    for_scales: LevelCounts,
-    extremes: _Extremes,
-) -> pl.DataFrame:
-    """Adds one partition's values to the tallies, and returns its smaller counts."""
+def _count_values(rows: TrainRows, units: Units, extremes: _Extremes) -> pl.DataFrame:
+    """One partition's counts, by `part`. Its values are also added to the extremes."""
     worded = rows.holders("value_text", filled="value_text")
     measured = pl.col("code").is_in(rows.events.drop_nulls("value")["code"].unique().implode())
     rows = replace(rows, events=rows.events.filter(measured, pl.col("value_text").is_null()))
@@ -311,11 +289,11 @@ def _count_values(
 
     chosen = by_unit(rows.chosen_events())
     values = concat_coded([by_unit(rows.events), by_unit(rows.traits)])
-    for_bins.add(chosen)
-    for_scales.add(values)
     extremes.add(values)
 
     parts = {
+        "bin_levels": count_levels(chosen),
+        "scale_levels": count_levels(values),
         "bin_subjects": _subjects(chosen),
         "scale_subjects": _subjects(values),
         "text_subjects": _subjects(worded),
@@ -323,14 +301,6 @@ def _count_values(
     }
     named = (frame.with_columns(part=pl.lit(part)) for part, frame in parts.items())
     return pl.concat(named, how="diagonal")
-
-
-def _events(kept: Frames[Any]) -> pl.DataFrame:
-    """Their times only say which of a code's values counts, so with no values they stay packed."""
-    events = read_frame(kept, "events", without=["known_at"])
-    if events["value"].count():
-        return events.hstack(read_frame(kept, "events", "known_at"))
-    return events.with_columns(known_at=pl.lit(None, pl.Datetime("us")))
 
 
 def _has_any(kept: Frames[Any], *columns: str) -> bool:
@@ -354,7 +324,7 @@ def vocabulary_of_subjects(
             train = splits.subjects(rows).filter(pl.col("split") == "train")["subject_id"]
             visits, traits = read_frame(rows, "visits"), read_frame(rows, "traits")
             in_train = visits["subject_id"].is_in(train.implode())
-            yield TrainRows.of(visits, _events(rows), traits, in_train)
+            yield TrainRows.of(visits, read_frame(rows, "events"), traits, in_train)
 
     with_units = [rows for rows in kept if _has_any(rows, "unit")]
     with_results = [rows for rows in kept if _has_any(rows, "value", "value_text")]

@@ -14,17 +14,12 @@ LONGEST_STAY = timedelta(days=365)
 _MICROSECONDS_A_DAY = timedelta(days=1) // timedelta(microseconds=1)
 
 
-def _days_since_1970(time: pl.Expr) -> pl.Expr:
-    """No time here has a zone. Dividing is five times as quick as `dt.date` and `dt.truncate`."""
-    return time.dt.epoch("us") // _MICROSECONDS_A_DAY
-
-
 def start_of_day(time: pl.Expr) -> pl.Expr:
-    return (_days_since_1970(time) * _MICROSECONDS_A_DAY).cast(TIME)
+    return time.dt.truncate("1d")
 
 
 def close_of_day(time: pl.Expr) -> pl.Expr:
-    return ((_days_since_1970(time) + 1) * _MICROSECONDS_A_DAY - 1).cast(TIME)
+    return start_of_day(time) + timedelta(days=1, microseconds=-1)
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class Moment:
 
     @property
     def day(self) -> pl.Expr:
-        return _days_since_1970(self.time).cast(pl.Date)
+        return self.time.dt.date()
 
     @property
     def earliest(self) -> pl.Expr:
@@ -103,29 +98,11 @@ def age_years(at: pl.Expr) -> pl.Expr:
     return at.dt.year() - BIRTH.time.dt.year() - before_birthday.cast(pl.Int32)
 
 
-# Running values within groups, in one pass over a column. A group's rows must be neighbours.
-
-
 def position_in(group: str) -> pl.Expr:
-    """Each row's place in its group, from 0."""
+    """Each row's place in its group, from 0. A group's rows must be neighbours."""
     row, opens = pl.int_range(pl.len()), pl.col(group).ne_missing(pl.col(group).shift())
     return row - (row * opens).cum_max()
 
 
-def _lift(group: str) -> pl.Expr:
-    """Added to times, it puts each run of `group` after all before it, so one pass serves all.
-
-    That is ten times as quick as `over`, which takes the groups one by one.
-    """
-    return pl.col(group).rle_id().cast(pl.Int128) * 2**62
-
-
-def latest_so_far(time: pl.Expr, group: str) -> pl.Expr:
-    """Among this row and those before it in its group."""
-    return ((time.to_physical() + _lift(group)).cum_max() - _lift(group)).cast(pl.Int64).cast(TIME)
-
-
 def earliest_from_here(time: pl.Expr, group: str) -> pl.Expr:
-    """Among this row and those after it in its group."""
-    lifted = (time.to_physical() + _lift(group)).cum_min(reverse=True)
-    return (lifted - _lift(group)).cast(pl.Int64).cast(TIME)
+    return time.cum_min(reverse=True).over(group)

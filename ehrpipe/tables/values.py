@@ -4,17 +4,15 @@ A rank is robust: a pH of 735 counts as the highest pH, and moves no other value
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
 from statistics import NormalDist
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from ehrpipe.indices import Indices, opens_run, run_offsets, stable_order
+from ehrpipe.indices import Indices
 from ehrpipe.store.frames import enum_at
-from ehrpipe.tables.code_enums import code_names, code_positions, with_more_names
+from ehrpipe.tables.code_enums import as_enum, code_names, code_positions, with_more_names
 from ehrpipe.tensors.vocabulary import Scale, scale_name
 
 Bins = Mapping[str, tuple[float, ...]]
@@ -73,43 +71,16 @@ def scale_names(rows: pl.DataFrame, units: Units) -> pl.Series:
     return enum_at(code_names(codes), codes.to_physical().scatter(affected, names.to_physical()))
 
 
-def _level_keys(codes: Indices, levels: pl.Series) -> Indices:
-    """A code's number and a level as one integer, which sorts as the pair does."""
-    # Adding 0 turns -0 into 0. Levels have so few digits that 32 bits tell them apart.
-    bits = (levels.clip(-_LARGEST, _LARGEST).to_numpy().astype(np.float32) + 0).view(np.int32)
-    return np.asarray((codes << 32) + np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) + 2**31)
+def count_levels(rows: pl.DataFrame) -> pl.DataFrame:
+    """How many `rows` each `code` has at each `level`."""
+    counts = rows.select("code", _LEVEL).drop_nulls().group_by("code", "level").len("rows")
+    return counts.cast({"code": pl.String})
 
 
-@dataclass
-class LevelCounts:
-    """How often each code has each level. A large cohort has millions of such pairs."""
-
-    numbers: dict[str, int] = field(default_factory=dict)  # of the codes
-    keys: Indices = field(default_factory=lambda: np.empty(0, np.int64))  # sorted, each once
-    counts: Indices = field(default_factory=lambda: np.empty(0, np.int64))
-
-    def add(self, rows: pl.DataFrame) -> None:
-        rows = rows.select("code", _LEVEL).drop_nulls()
-        if rows.is_empty():
-            return
-        names = code_names(rows["code"])
-        numbers = np.array([self.numbers.setdefault(name, len(self.numbers)) for name in names])
-        new = np.sort(_level_keys(numbers[code_positions(rows["code"])], rows["level"]))
-        keys = np.concatenate([self.keys, new])
-        order = np.argsort(keys, kind="stable")  # which merges two sorted runs in one pass
-        keys, counts = keys[order], np.concatenate([self.counts, np.ones_like(new)])[order]
-        starts = np.flatnonzero(opens_run(keys))
-        self.keys, self.counts = keys[starts], np.add.reduceat(counts, starts)
-
-    def by_code(self) -> Iterator[tuple[str, NDArray[np.float64], Indices]]:
-        """Each code, its levels in rising order, and how often it has each."""
-        bits = ((self.keys & 0xFFFFFFFF) - 2**31).astype(np.int32)
-        values = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits).view(np.float32)
-        levels = pl.DataFrame({"value": values}).select(_LEVEL).to_series().to_numpy()
-        bounds = np.searchsorted(self.keys, np.arange(len(self.numbers) + 1) << 32)
-        for code, number in sorted(self.numbers.items()):
-            if (own := slice(bounds[number], bounds[number + 1])).start < own.stop:
-                yield code, levels[own], self.counts[own]
+def levels_by_code(counts: pl.DataFrame) -> Iterator[tuple[str, NDArray[np.float64], Indices]]:
+    """Each code, its levels in rising order, and how often it has each."""
+    for (code,), own in counts.sort("code", "level").group_by("code", maintain_order=True):
+        yield code, own["level"].to_numpy() + 0, own["rows"].to_numpy()  # adding 0 turns -0 into 0
 
 
 def inner_levels(levels: NDArray[np.float64], low: float, high: float) -> slice:
@@ -166,24 +137,22 @@ def _extended(scale: Scale) -> Scale:
     return Scale(values, scores)
 
 
+def _rows_by_scale(rows: pl.DataFrame, units: Units) -> Iterator[tuple[str, NDArray[np.uint32]]]:
+    """The name of each scale, and the positions of the rows that have a value on it."""
+    valued = rows.select("value", name=scale_names(rows, units)).with_row_index().drop_nulls()
+    names, positions = valued.group_by("name").agg("index").sort("name")
+    return zip(names, (own.to_numpy() for own in positions), strict=True)
+
+
 def normal_scores(
     rows: pl.DataFrame, scales: Mapping[str, Scale], units: Units | None = None
 ) -> NDArray[np.float32]:
     """Of each row's `value`. NaN where there is none, or no scale for its code and unit."""
-    rows = rows.with_columns(code=scale_names(rows, units or {}))
-    scores = np.full(len(rows), np.nan, np.float32)
-    valued = np.flatnonzero(rows["value"].is_not_null().to_numpy())
-    codes = code_positions(rows["code"].gather(valued))
-    order = stable_order(codes)
-    valued, codes = valued[order], codes[order]
-    values = rows["value"].gather(valued).to_numpy()
-    names = code_names(rows["code"]).to_list()
-    bounds = run_offsets(codes)
-    for start, end in pairwise(bounds):
-        if scale := scales.get(names[codes[start]]):
+    values, scores = rows["value"].to_numpy(), np.full(len(rows), np.nan, np.float32)
+    for name, own in _rows_by_scale(rows, units or {}):
+        if scale := scales.get(name):
             # Values are stored in float32, in which they must meet the scale's points exactly.
-            points = np.array(scale.values, np.float32)
-            scores[valued[start:end]] = np.interp(values[start:end], points, scale.scores)
+            scores[own] = np.interp(values[own], np.array(scale.values, np.float32), scale.scores)
     return scores
 
 
@@ -191,28 +160,16 @@ def token_codes(events: pl.DataFrame, bins: Bins, units: Units) -> pl.Series:
     """`CODE//Q3` for a value in its unit's third bin; the plain code with no value or no bins."""
     if not bins or events["value"].is_null().all():
         return events["code"]
-    scales = scale_names(events, units)
-    code_of = {
-        scale_name(code, unit, known): code
-        for code, known in units.items()
-        for unit in ("", *known)
-    }
-    uppers = [
-        (position, edge, f"{code_of.get(name, name)}//Q{number}")
-        for position, name in enumerate(code_names(scales))
-        if name in bins
-        for number, edge in enumerate((*bins[name], float("inf")), start=1)
-    ]
-    if not uppers:
-        return events["code"]
-    schema = {"position": pl.Int64, "edge": pl.Float64, "token": pl.String}
-    owners, edges, tokens = pl.DataFrame(uppers, schema, orient="row")
-    has_bins = np.isin(np.arange(len(code_names(scales))), owners.to_numpy())
-    positions, scale_of = code_positions(events["code"]), code_positions(scales)
-    rows = np.flatnonzero(has_bins[scale_of] & events["value"].is_not_null().to_numpy())
-    keys = _level_keys(scale_of[rows], events.select(_LEVEL).to_series().gather(rows))
-    found = np.searchsorted(_level_keys(owners.to_numpy(), edges), keys)
-    used = np.bincount(found, minlength=len(tokens)) > 0
-    codes = with_more_names(events["code"], tokens.filter(used).unique().sort())
-    positions[rows] = tokens.cast(codes.dtype, strict=False).to_physical().gather(found).to_numpy()
-    return code_names(codes).cast(codes.dtype).gather(positions)
+    levels = _in_32_bits(events.select(_LEVEL).to_series().to_numpy())
+    names, positions = code_names(events["code"]).to_list(), code_positions(events["code"])
+    for name, own in _rows_by_scale(events, units):
+        if name in bins:
+            code, edges = names[positions[own[0]]], _in_32_bits(np.array(bins[name]))
+            positions[own] = len(names) + np.searchsorted(edges, levels[own])
+            names += [f"{code}//Q{number}" for number in range(1, len(edges) + 2)]
+    return as_enum(pl.Series("code", names)).gather(positions)
+
+
+def _in_32_bits(levels: NDArray[np.float64]) -> NDArray[np.float32]:
+    """Levels have so few digits that these tell them apart, and rounding moves none off an edge."""
+    return levels.clip(-_LARGEST, _LARGEST).astype(np.float32)

@@ -21,7 +21,6 @@ from ehrpipe.tables.moments import (
     NEVER,
     START,
     age_years,
-    earliest_from_here,
     position_in,
 )
 from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats, outside_life, with_subject
@@ -180,7 +179,7 @@ def holding_slots(events: pl.DataFrame, stays: pl.DataFrame) -> pl.Series:
         "subject_id",
         "end",
         first=pl.int_range(pl.len()),
-        soonest=earliest_from_here(START.time, "subject_id"),
+        soonest=START.time.cum_min(reverse=True).over("subject_id"),
     )
     found = (
         events.with_row_index()

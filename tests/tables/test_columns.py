@@ -1,40 +1,20 @@
 """The quick ways with whole columns, each held against the plain way."""
 
-from datetime import datetime
-
 import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
 from ehrpipe.sources.cells.text import has_marks
-from ehrpipe.sources.cells.times import TIME
 from ehrpipe.tables.code_enums import as_enum, code_names, concat_coded
-from ehrpipe.tables.moments import earliest_from_here, latest_so_far, position_in
+from ehrpipe.tables.moments import position_in
 
 
 @pytest.mark.parametrize("length", [0, 1, 400])
-def test_running_times_and_positions_start_anew_in_each_group(length):
-    random = np.random.default_rng(0)
-    times = [None, datetime.min, datetime(1900, 1, 1), datetime(2020, 1, 1), datetime.max]
-    rows = pl.DataFrame(
-        {
-            "group": np.sort(random.integers(60, size=length))[::-1].astype(str),
-            "time": pl.Series(times, dtype=TIME)[random.integers(len(times), size=length)],
-        }
-    )
-    time = pl.col("time")
-    quick = rows.select(
-        latest=latest_so_far(time, "group"),
-        earliest=earliest_from_here(time, "group"),
-        position=position_in("group"),
-    )
-    plain = rows.select(
-        latest=time.cum_max().over("group"),
-        earliest=time.cum_min(reverse=True).over("group"),
-        position=pl.int_range(pl.len()).over("group"),
-    )
-    assert_frame_equal(quick, plain)
+def test_positions_start_anew_in_each_group(length):
+    groups = np.sort(np.random.default_rng(0).integers(60, size=length))[::-1].astype(str)
+    rows, plain = pl.DataFrame({"group": groups}), pl.int_range(pl.len()).over("group")
+    assert_frame_equal(rows.select(at=position_in("group")), rows.select(at=plain))
 
 
 def test_joined_tables_keep_their_codes_and_name_only_those_that_occur():

@@ -1,10 +1,11 @@
-"""Levels are tallied and binned by integer keys, which must keep the order of all numbers."""
+"""Values are tallied and binned as levels, which must keep the order of all numbers."""
 
 import polars as pl
 import pytest
 
 from ehrpipe.tables.code_enums import as_enum
-from ehrpipe.tables.values import LevelCounts, token_codes
+from ehrpipe.tables.fit_vocabulary import tally
+from ehrpipe.tables.values import count_levels, levels_by_code, token_codes
 
 
 def results(*pairs):
@@ -13,10 +14,10 @@ def results(*pairs):
 
 
 def test_levels_of_several_partitions_add_up_in_rising_order():
-    counts = LevelCounts()
-    counts.add(results(("K", 0.01), ("K", -2.5), ("K", -0.0), ("NA", None), ("K", 3.4028e38)))
-    counts.add(results(("CA", 2.34567), ("K", 0.0), ("K", -300.0), ("CA", 2.3459), ("K", 0.01)))
-    assert [(code, list(levels), list(rows)) for code, levels, rows in counts.by_code()] == [
+    one = results(("K", 0.01), ("K", -2.5), ("K", -0.0), ("NA", None), ("K", 3.4028e38))
+    other = results(("CA", 2.34567), ("K", 0.0), ("K", -300.0), ("CA", 2.3459), ("K", 0.01))
+    counts = tally(map(count_levels, (one, other)), "code", "level")
+    assert [(code, list(levels), list(rows)) for code, levels, rows in levels_by_code(counts)] == [
         ("CA", [2.346], [2]),
         ("K", [-300, -2.5, 0, 0.01, pytest.approx(3.403e38)], [1, 1, 2, 2, 1]),
     ]
