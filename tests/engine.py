@@ -1,19 +1,18 @@
 """The stages in memory, without the store and the checks, for tests of many small cases."""
 
 import re
-import tempfile
-from functools import cached_property
 
 import polars as pl
 
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
+from ehrpipe.errors import DataError
 from ehrpipe.graphs.memory import Chain
 from ehrpipe.results.tables import per_outcome
 from ehrpipe.sources.reading import read_in_memory
 from ehrpipe.sources.reasons import NAMES
 from ehrpipe.tables.ledger import with_cohort_table
-from tests.deliveries import MAPPING, checks, deliver, validate
+from tests.deliveries import MAPPING, checks, deliver
 
 
 def planned(data, *overrides, task=None):
@@ -72,13 +71,11 @@ class Study:
     def set_aside(self, table):
         return self.counts["ledger"][table]["set_aside"]
 
-    @cached_property
+    @property
     def checks(self):
-        request = self.chain.plan.request
-        with tempfile.TemporaryDirectory() as out:
-            return checks(
-                validate(request.data, out, *request.overrides, task=request.task).summary
-            )
+        """Of a delivery that passes."""
+        assert self.chain.refusal is None
+        return checks({"checks": self.chain.checks})
 
     @property
     def labels(self):
@@ -128,3 +125,10 @@ def small_study(folder, task, *overrides, scoring=False, **tables):
     """A task, written as YAML, on tables written as text."""
     mapping = f"{MAPPING}task: {{horizons_days: 30, {task}}}"
     return Study(deliver(folder, mapping, **tables), *overrides, scoring=scoring)
+
+
+def refusal(data, *overrides):
+    """The message with which the data is refused."""
+    error = Chain(planned(data, *overrides)).refusal
+    assert isinstance(error, DataError)
+    return str(error)

@@ -14,10 +14,12 @@ from ehrpipe.cohort.labelling import LabelFacts, label_partition
 from ehrpipe.cohort.landmark_records import tokenise_landmarks, vocabulary_of_landmarks
 from ehrpipe.cohort.landmarks import CohortTableFacts, settle_cohort_table
 from ehrpipe.engine.plan import Plan
-from ehrpipe.errors import DataError, UsageError
+from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.graphs import study
+from ehrpipe.model.training_profile import TrainingProfile
 from ehrpipe.registry import history
 from ehrpipe.sources.binding import Binding, Problem
-from ehrpipe.sources.reading import ReadFacts, read_in_memory
+from ehrpipe.sources.reading import ReadFacts, can_be_built, read_in_memory
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.store.frames import InMemory
 from ehrpipe.tables.fit_vocabulary import vocabulary_of_subjects
@@ -26,11 +28,14 @@ from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import TokenFacts, shard_of, tokenise
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.validation.checks import Check
+from ehrpipe.validation.profile import Built
+from ehrpipe.validation.verdict import check_in_memory
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Each step runs when it is first asked for, after those that it needs. None is checked."""
+    """Each step runs when it is first asked for, after those that it needs."""
 
     plan: Plan
     scoring: bool = False  # then no outcome need be known
@@ -120,3 +125,31 @@ class Chain:
     @cached_property
     def shard(self) -> Shard:
         return shard_of(self.ingested, self.tokens, self.vocabulary)
+
+    @property
+    def _is_built(self) -> bool:
+        return can_be_built(self.plan.config.source, self.binding, self.reads)
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        """As `validate` gives them, but for drift from an earlier delivery: there is none."""
+        built = vocabulary = None
+        if self._is_built:
+            listed, vocabulary = [self.cohort_table] if self.cohort_table else [], self.vocabulary
+            parts = [self.ingested], listed, [self.tokens], [self.labels]
+            built = Built(self.reads, *parts, self.follow_up, shortlist=None)
+        return check_in_memory(
+            self.plan.config,
+            self.binding,
+            self.reads,
+            built,
+            vocabulary,
+            usual=TrainingProfile.from_dict(self.plan.model.setup.profile)
+            if self.plan.model
+            else None,
+            accept_drift=self.plan.request.accept_drift,
+        )
+
+    @property
+    def refusal(self) -> EhrpipeError | None:
+        return study.refusal(self.binding, self.checks, self._is_built)

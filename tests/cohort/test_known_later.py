@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from ehrpipe.errors import DataError
-from tests.deliveries import deliver, validate
-from tests.engine import Study, chain, ingested, small_study
+from tests.deliveries import deliver
+from tests.engine import Study, chain, ingested, refusal, small_study
 
 BLOCK = "source.events.events"
 AT_24H = "landmarks: {after_visit_start: [24h]}"
@@ -87,8 +86,7 @@ def test_an_omop_condition_is_known_at_discharge_unless_its_status_says_sooner(
 @pytest.mark.slow
 def test_omop_conditions_with_no_status_are_refused_for_a_prediction_during_the_stay(tmp_path):
     data = omop(tmp_path, f"{{{AT_24H}, outcome: death}}", f"{CONDITION}\n1,11,7,2020-03-01")
-    with pytest.raises(DataError, match="timing_known:conditions"):
-        validate(data, tmp_path / "out")
+    assert "timing_known:conditions" in refusal(data)
 
 
 @pytest.mark.parametrize(

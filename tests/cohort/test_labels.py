@@ -4,8 +4,8 @@ import pytest
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import UsageError
 from ehrpipe.tables.splits import hash_splits
-from tests.deliveries import MAPPING, deliver, refused
-from tests.engine import Study, chain
+from tests.deliveries import MAPPING, deliver
+from tests.engine import Study, chain, refusal
 
 STRICT = MAPPING.replace("  thresholds", "  # thresholds")
 VISITS = """
@@ -169,7 +169,7 @@ def test_default_horizons_are_cut_to_the_follow_up_and_stated_ones_are_refused(l
 )
 def test_a_task_with_nothing_to_learn_is_refused(tmp_path, overrides, expected):
     data = deliver(tmp_path / "data", STRICT, visits=VISITS, events=EVENTS)
-    assert expected in refused(data, tmp_path / "out", *overrides)
+    assert expected in refusal(data, *overrides)
 
 
 def test_tokens_are_built_with_no_sight_of_the_label(simulated):

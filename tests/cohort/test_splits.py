@@ -8,7 +8,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.validation.cohort_checks import split_measures
 from ehrpipe.validation.task_codes import unmatched_values
 from tests.deliveries import checks, deliver, refused, run, validate
-from tests.engine import small_study
+from tests.engine import refusal, small_study
 
 SITES = "source.visits.attributes=[site]"
 NO_TUNING = "splits.tuning=0"
@@ -72,7 +72,7 @@ def test_a_split_that_cannot_be_made_is_refused(tmp_path, setting, message):
 @pytest.mark.slow
 def test_an_empty_split_fails_and_shifted_dates_are_no_temporal_validation(tmp_path):
     data = deliver(tmp_path / "data", **TABLES)
-    message = refused(data, tmp_path / "out", "splits.held_out_from=2030-01-01")
+    message = refusal(data, "splits.held_out_from=2030-01-01")
     assert "The held_out split is empty: splits.held_out_from is 2030-01-01" in message
 
     shifted = {name: text.replace("2020-", "2150-") for name, text in TABLES.items()}

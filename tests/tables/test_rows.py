@@ -3,8 +3,8 @@
 import polars as pl
 import pytest
 
-from tests.deliveries import MAPPING, deliver, refused, validate
-from tests.engine import Study
+from tests.deliveries import MAPPING, deliver, validate
+from tests.engine import Study, refusal
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_lost_deaths_fail_the_run_even_where_faulty_rows_are_rare(tmp_path):
     living = "\n".join(f"s{i},1950-01-01," for i in range(200))
     subjects = f"id,birth,death\na,1950-01-01,2020-02-01\nb,1950-01-01,?\n{living}"
     data = deliver(tmp_path / "data", subjects=subjects)
-    message = refused(data, tmp_path / "out", "validation.max_faulty_share=0.01")
+    message = refusal(data, "validation.max_faulty_share=0.01")
     assert "lost_deaths: 1 of 2" in message
     assert "source.missing_values" in message
     assert "faulty_rows:" not in message
@@ -43,7 +43,7 @@ def test_lost_deaths_fail_the_run_even_where_faulty_rows_are_rare(tmp_path):
 def test_a_task_without_any_outcome_fails_with_its_cause(tmp_path, dead, follow_up_ends, cause):
     data = deliver(tmp_path / "data", subjects=f"id,birth,death\na,1950-01-01,\n{dead}")
     strict = "validation.thresholds.outcome_found.fail=0"
-    message = refused(data, tmp_path / "out", strict, f"source.follow_up_ends={follow_up_ends}")
+    message = refusal(data, strict, f"source.follow_up_ends={follow_up_ends}")
     assert cause in message
 
 
@@ -59,7 +59,7 @@ def test_a_meds_subject_without_a_birth_is_refused_for_that(tmp_path):
         }
     )
     rows.write_parquet(tmp_path / "meds" / "data" / "0.parquet")
-    assert "have no birth" in refused(tmp_path / "meds", tmp_path / "out")
+    assert "have no birth" in refusal(tmp_path / "meds")
 
 
 @pytest.mark.parametrize("broken", ["a,2020-13-45", "a", "a,2020-03-01\na,2020-04-01"])
