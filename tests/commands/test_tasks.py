@@ -6,14 +6,12 @@ import shutil
 import pytest
 
 import ehrpipe
-from ehrpipe.commands import promote, upkeep
-from ehrpipe.commands.train import train
-from ehrpipe.engine.executor import Runner
+from ehrpipe.commands import upkeep
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.registry import history
-from ehrpipe.results.run import Run
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder, task_folder
+from tests import deliveries
 from tests.deliveries import LINEAR, deliver, hospital, refused, run
 
 EARLY = ("task.name=early", "task.horizons_days=[120]")
@@ -43,7 +41,7 @@ def current(out, task):
 
 def train_again(out, task, number, *settings):
     settings = (f"model.max_length={100 + number}", "scoring.promotion=always", *settings)
-    return train(out, settings, None, Runner(), task)
+    return ehrpipe.train(out, task=task, settings=settings)
 
 
 def test_a_second_task_leaves_the_first_its_model_its_report_and_its_predictions(both):
@@ -52,9 +50,15 @@ def test_a_second_task_leaves_the_first_its_model_its_report_and_its_predictions
     assert copies(out, "mortality") == copies(both / "one", "mortality")
     assert copies(out, "early").keys() == {"report.html", "summary.json", "predictions.parquet"}
     assert all((out / name).read_bytes() == copy for name, copy in copies(out, "early").items())
-    assert Run(out, task="mortality").predictions().equals(Run(both / "one").predictions())
-    assert "risk_120d" in Run(out).predictions().columns
+    assert (
+        ehrpipe.open_run(out, task="mortality")
+        .predictions()
+        .equals(ehrpipe.open_run(both / "one").predictions())
+    )
+    assert "risk_120d" in ehrpipe.open_run(out).predictions().columns
     assert upkeep.verify(Folder.open(out))[1] == []
+    stages = ehrpipe.open_run(out).summary["stages"]
+    assert {stages[name] for name in ("read", "ingest", "check-rows", "gate")} == {"cached"}
 
 
 def test_without_a_name_nothing_chooses_between_two_current_models(both, out):
@@ -69,9 +73,9 @@ def test_a_task_is_named_by_its_name_or_by_its_file(out, tmp_path):
     (tmp_path / "other.yaml").write_text("{name: mortality, outcome: death}")
     assert [current(out, str(tmp_path / name)) for name in ("early.yaml", "other.yaml")] == [2, 1]
     with pytest.raises(UsageError, match=r'Its tasks: early, mortality\. Did you mean "early"'):
-        Run(out, task="erly")
+        ehrpipe.open_run(out, task="erly")
     with pytest.raises(UsageError, match='run 000001 is for the task "mortality"'):
-        promote.promote(out, "1", "early")
+        ehrpipe.promote(out, 1, task="early")
 
 
 def test_a_setting_names_a_task_by_its_folder(out):
@@ -80,33 +84,55 @@ def test_a_setting_names_a_task_by_its_folder(out):
     with pytest.raises(UsageError, match=r"Give one of .*tasks/early, .*tasks/mortality"):
         history.model_at(out)
     with pytest.raises(UsageError, match="choose the task with --task"):
-        Run(out / "tasks/early")
+        ehrpipe.open_run(out / "tasks/early")
+
+
+@pytest.mark.slow
+def test_every_command_serves_the_task_that_is_named(both, out, tmp_path):
+    data, zipped, judged = both / "data", tmp_path / "model.zip", tmp_path / "judged"
+    alone = ehrpipe.predict(data, both / "one")
+    assert ehrpipe.predict(data, out, task="mortality").equals(alone)
+    ehrpipe.export_model(out, zipped, task="mortality")
+    assert ehrpipe.predict(data, zipped, task="mortality").equals(alone)
+    with pytest.raises(UsageError, match='is for the task "mortality", and not for "early"'):
+        ehrpipe.predict(data, zipped, task="early")
+    for task in ("mortality", "early"):
+        ehrpipe.evaluate(data, out, judged, task=task)
+    assert ehrpipe.open_run(judged, task="mortality").summary["model"]["run"] == "000001"
+    assert json.loads(copies(judged, "early")["summary.json"])["model"]["run"] == "000002"
+
+    def printed(*arguments):
+        return deliveries.ehrpipe(*arguments, "--task", "mortality").stdout
+
+    assert "Labels: mortality" in printed("inspect", out, "--subject", "s1")
+    assert "(run 000001)" in printed("export-meds", out, "--to", tmp_path / "meds")
+    assert "000001" in (listed := printed("models", out)) and "000002" not in listed
 
 
 def test_each_task_is_trained_rolled_back_and_cleaned_on_its_own(out):
-    assert train_again(out, "mortality", 1).task == "mortality"
+    assert train_again(out, "mortality", 1).summary["task"]["name"] == "mortality"
     train_again(out, "mortality", 2)
-    assert promote.rollback(out, "mortality") == "000003"
+    assert ehrpipe.rollback(out, task="mortality") == "000003"
     first = copies(out, "mortality")
     for number in (1, 2, 3):
         train_again(out, "early", number, "output.keep_runs=1")
     assert [int(run) for run in records.run_ids(Folder.open(out))] == [1, 2, 3, 4, 6, 7]
-    assert promote.rollback(out, "early") == "000006"
-    states = {int(line.run): line.state for line in promote.models(out, "mortality")}
+    assert ehrpipe.rollback(out, task="early") == "000006"
+    states = {int(line.run): line.state for line in ehrpipe.models(out, task="mortality")}
     assert states == {1: "replaced", 3: "current", 4: "rolled back"}
     upkeep.clean(Folder.open(out))
     assert (current(out, "mortality"), current(out, "early")) == (3, 6)
     assert (copies(out, "mortality"), upkeep.verify(Folder.open(out))[1]) == (first, [])
-    assert Run(out, task="mortality").summary == json.loads(first["summary.json"])
+    assert ehrpipe.open_run(out, task="mortality").summary == json.loads(first["summary.json"])
 
 
 def test_a_drift_that_one_task_accepts_does_not_move_the_baseline_of_another(out, tmp_path):
     fewer = hospital(tmp_path / "fewer", 60)
     run("validate", fewer, out, *LINEAR, *EARLY, accept_drift=True)
     assert "rows" in refused(fewer, out, *LINEAR, command="validate")
-    assert Run(out, task="early").summary["status"] == "passed"
+    assert ehrpipe.open_run(out, task="early").summary["status"] == "passed"
     with pytest.warns(UserWarning, match="This data is from run 000001"):
-        assert len(Run(out, task="mortality").predictions()) == 200
+        assert len(ehrpipe.open_run(out, task="mortality").predictions()) == 200
 
 
 def test_a_damaged_record_of_one_task_does_not_stop_another(out):
