@@ -11,6 +11,7 @@ from typing import Any
 from ehrpipe.commands.recording import Recording
 from ehrpipe.engine.plan import CONFIG_NAME, Plan
 from ehrpipe.errors import DamagedOutputError, EhrpipeError
+from ehrpipe.facts import Check
 from ehrpipe.graphs import study
 from ehrpipe.graphs.dataset import dataset
 from ehrpipe.registry import history
@@ -27,7 +28,7 @@ from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record, damaged_ids
 from ehrpipe.validation import gx_host
-from ehrpipe.validation.checks import Check, Measured
+from ehrpipe.validation.checks import Measured
 from ehrpipe.validation.drift import SNAPSHOT, Baseline
 
 _MOST_FILES_LISTED = 50  # of one table

@@ -18,6 +18,7 @@ from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import Digested, Job
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.facts import Check
 from ehrpipe.graphs.dataset import DataSet
 from ehrpipe.registry import history
 from ehrpipe.results.wording import describe_checks
@@ -29,7 +30,7 @@ from ehrpipe.tables.ledger import rejects
 from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import TokenFacts, shards, tokens
 from ehrpipe.validation import custom, feeds, gate, leaks, profile, row_checks, verdict
-from ehrpipe.validation.checks import REFUSING, Check, Measured
+from ehrpipe.validation.checks import REFUSING, Measured
 from ehrpipe.validation.drift import COHORT_TABLE, Baseline
 
 

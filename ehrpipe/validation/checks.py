@@ -11,8 +11,8 @@ import yaml
 from ehrpipe.config.convert import suggestion
 from ehrpipe.config.settings import ValidationSettings
 from ehrpipe.errors import UsageError
+from ehrpipe.facts import Check
 
-Check = dict[str, Any]
 Counts = Mapping[str, Any]  # what a stage counted, as it is stored in JSON
 SuiteResult = dict[str, Any]  # what a suite of Great Expectations found, in its own JSON
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ehrpipe.facts import Check
 from ehrpipe.store.entries import Entry
-from ehrpipe.validation.checks import Check, Measure, list_names
+from ehrpipe.validation.checks import Measure, list_names
 
 SNAPSHOT = "snapshot.json"  # in the entry of `profile`
 COHORT_TABLE = "landmarks"  # its name among the tables
@@ -92,9 +93,8 @@ def read_snapshot(profile: Entry[Any] | None) -> Snapshot | None:
 
 def accepting(checks: Sequence[Check]) -> list[Check]:
     """With --accept-drift, the checks of drift only warn."""
-    accepted = {"status": "warn", "remedy": "Accepted with --accept-drift."}
     return [
-        check | accepted
+        check | {"status": "warn", "remedy": "Accepted with --accept-drift."}
         if check["category"] == "drift" and check["status"] in ("warn", "fail")
         else check
         for check in checks

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.config.settings import Config, Range
 from ehrpipe.engine.stage import stage
+from ehrpipe.facts import Histogram
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.frames import RECORD_VISITS, Frames, InMemory, read_all_frames, read_frame
 from ehrpipe.tables.code_enums import code_names
@@ -28,8 +29,7 @@ from ehrpipe.validation.row_checks import contract_measures, totals, with_counts
 _OUTLIER_SPREADS = 100  # how far beyond its code's outer bin edges a value must lie
 _TYPICAL_BATCH_TOKENS = 1024
 
-# Each is a list of (value, how often it occurs).
-Histograms = dict[str, list[tuple[int, int]]]
+Histograms = dict[str, Histogram]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Limits:
         return cls(config.validation.max_age, config.validation.value_ranges, config.splits.cut)
 
 
-def _histogram(values: NDArray[Any]) -> list[tuple[int, int]]:
+def _histogram(values: NDArray[Any]) -> Histogram:
     levels, counts = np.unique(values, return_counts=True)
     return list(zip(levels.tolist(), counts.tolist(), strict=True))
 
@@ -62,11 +62,11 @@ def _histograms(shard: Shard, visits: pl.DataFrame) -> Histograms:
     }
 
 
-def _sum_histograms(partitions: Iterable[Histograms]) -> dict[str, list[tuple[int, int]]]:
+def _sum_histograms(partitions: Iterable[Histograms]) -> Histograms:
     totals: dict[str, Counter[int]] = {}
     for partition in partitions:
         for name, pairs in partition.items():
-            totals.setdefault(name, Counter()).update(dict(pairs))
+            totals.setdefault(name, Counter()).update({pair[0]: pair[1] for pair in pairs})
     return {name: sorted(counts.items()) for name, counts in totals.items()}
 
 

@@ -10,6 +10,7 @@ import polars as pl
 
 from ehrpipe.config.mapping import Events, Source, Table
 from ehrpipe.engine.stage import stage
+from ehrpipe.facts import Rows, TableRows
 from ehrpipe.schemas.contracts import validated, violations
 from ehrpipe.sources.binding import Binding, BoundTable
 from ehrpipe.sources.reading import ReadFacts
@@ -106,9 +107,9 @@ def reading_measures(
             yield measure(check, counts[check], counts[total])
 
 
-def build_ledger(reads: Mapping[str, Counts], ingests: Sequence[Counts]) -> dict[str, Any]:
+def build_ledger(reads: Mapping[str, Counts], ingests: Sequence[Counts]) -> dict[str, TableRows]:
     """`read` is counted by the reader and the rest after all joins, so the balance can fail."""
-    ledger = {}
+    ledger: dict[str, TableRows] = {}
     for table, read in reads.items():
         parts = [facts["ledger"][table] for facts in ingests]
         aside = sum((Counter(part["set_aside"]) for part in parts), Counter())
@@ -120,7 +121,7 @@ def build_ledger(reads: Mapping[str, Counts], ingests: Sequence[Counts]) -> dict
     return ledger
 
 
-def count_rows_once(ledger: Counts, ingests: Sequence[Counts]) -> dict[str, int]:
+def count_rows_once(ledger: Counts, ingests: Sequence[Counts]) -> Rows:
     """Rows read and kept in all, where tables that share their files count as one."""
     kept = sum((Counter(facts["kept_once"]) for facts in ingests), Counter[str]())
     read = {table: ledger[table]["read"] for table in ingests[0]["kept_once"]}

@@ -9,6 +9,7 @@ from pathlib import Path
 from ehrpipe.cohort.partition import partition_tables
 from ehrpipe.config.settings import Config, ValidationSettings
 from ehrpipe.engine.stage import stage
+from ehrpipe.facts import Check
 from ehrpipe.model.training_profile import TrainingProfile
 from ehrpipe.sources.binding import Binding
 from ehrpipe.sources.reading import ReadFacts
@@ -17,7 +18,6 @@ from ehrpipe.store.frames import Frames, InMemory
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import custom, drift, feeds, gate, gx_host, leaks, profile, row_checks
 from ehrpipe.validation.checks import (
-    Check,
     Measure,
     Measured,
     SuiteResult,
@@ -52,11 +52,11 @@ def apply_thresholds(
     shares = [(m.failed / max(m.total, 1), *limits(m, settings)) for m in measures]
     result = gx_host.call(_run_on_shares, shares, [measure.name for measure in measures])
     warned, failed = (set(one["result"]["unexpected_index_list"]) for one in result["results"])
-    checks = [
-        as_check(m, "fail" if m.name in failed else "warn" if m.name in warned else "pass")
-        | dict(zip(("warn_above", "fail_above"), limits(m, settings), strict=True))
-        for m in measures
-    ]
+    checks = []
+    for measure, (_, warn, fail) in zip(measures, shares, strict=True):
+        status = "fail" if measure.name in failed else "warn" if measure.name in warned else "pass"
+        checks.append(as_check(measure, status) | {"warn_above": warn, "fail_above": fail})
+    return checks, result
     return checks, result
 
 

@@ -25,10 +25,12 @@ from tests.engine import chain
 from tests.validation.tables import in_memory
 
 BASE = (
-    "source={encoding: cp1252, time_format: month_first, century_from: 1920}",
-    "source.follow_up_ends=2020-12-31",
+    "source={encoding: cp1252, time_format: month_first, century_from: 1925}",
+    "source.subjects.time_format='%m/%d/%y'",
+    "source.follow_up_ends=2021-04-30",
     "source.subjects.attributes=[site]",
     "source.events.events.descriptions={file: names, code: code, text: name}",
+    "splits.held_out=0.4",
     "model={kind: behrt, size: tiny}",
     "training={epochs: 1, cross_validate: false}",
     "evaluation.baselines=false",
@@ -58,7 +60,7 @@ OF_THE_DATA = {
         "task.outcome=next_visit",
         "task={outcome: null, outcomes: {death: death, c1: {codes: [C1]}}}",
         "task.horizons_days=[100]",
-        "task.gap_days=100",
+        "task.gap_days=20",
         "task.eligibility.from_visit=2",
         "task.landmarks={after_visit_start: [24h]}",
         "splits.seed=1",
@@ -112,8 +114,7 @@ OF_THE_MODEL = {
         "training.device=cpu",
         "training.cross_validate=true",
     ],
-    "blend": ["model.kind=linear"],
-    "fit": ["evaluation.baselines=true"],
+    "fit": ["model.kind=linear", "evaluation.baselines=true"],
     "evaluate": [
         "evaluation.thresholds=[0.3]",
         "evaluation.groups=[site]",
@@ -152,13 +153,14 @@ def data(tmp_path_factory):
     subjects, visits = ["id,alias,birth,death,sex,site"], ["id,alias,visit,start,end,kind"]
     events = ["id,alias,visit,code,time,value", "s0,a0,0-0,Cè,,"]
     for n in range(120):
-        who, death = f"s{n},a{n}", "2021-01-15" if n == 2 else "2020-11-01" * (n % 2)
+        who, death = f"s{n},a{n}", "05/15/21" if n == 2 else "11/01/20" * (n % 2)
         subjects.append(f"{who},01/12/{30 + n % 50},{death},{'FM'[n % 3 == 0]},h{n % 5}")
         for k in range(2):
             start = datetime(2020, 1 + 5 * k, 1) + timedelta(days=draw.randrange(100))
-            visits.append(f"{who},{n}-{k},{start},{start + timedelta(days=3)},{draw.choice('ab')}")
+            end = start + timedelta(days=3)
+            visits.append(f"{who},{n}-{k},{start:%m/%d/%Y},{end:%m/%d/%Y},{draw.choice('ab')}")
             for code in draw.sample(range(12), 3):
-                events.append(f"{who},{n}-{k},C{code},{start}+01:00,{draw.random():.2f}")
+                events.append(f"{who},{n}-{k},C{code},{start:%F} 10:00+01:00,{draw.random():.2f}")
     tables = {"subjects": subjects, "visits": visits, "events": events}
     texts = {name: "\n".join(lines).encode("cp1252") for name, lines in tables.items()}
     aids = {"names": "code,name\nC1,unnamed\nC2,two", "later": "id,day,split\ns0,2021-01-01,train"}
