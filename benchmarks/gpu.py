@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py [OUT]
 
-It needs only torch, numpy, pyarrow, safetensors and PyYAML, and runs from a checkout uninstalled.
+It needs only the libraries of `ehrpipe train`, and runs from a checkout uninstalled.
 OUT is a folder of `ehrpipe prepare`. It is only read, and the model is thrown away. Without it, a
 cohort is made up. A part that fails does not stop the others, and makes the exit code 1.
 """

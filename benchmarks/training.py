@@ -2,7 +2,7 @@
 
     python benchmarks/training.py [--device cpu|cuda] [--seconds 10] [--rounds 3]
 
-It needs only torch, numpy, pyarrow, safetensors and PyYAML, and runs from a checkout uninstalled.
+It needs only the libraries of `ehrpipe train`, and runs from a checkout uninstalled.
 The contenders take turns, and each ratio is the median of its rounds.
 """
 
@@ -86,7 +86,7 @@ def write_workload(folder: Path, shards: int, subjects_per_shard: int) -> Prepar
         }
         pq.write_table(pa.table(labels), shard / "labels.parquet")
     label_files = tuple(shard / "labels.parquet" for shard in folders)
-    return Prepared(folders, label_files, folder, "mortality", HORIZONS_DAYS, causes=1)
+    return Prepared(folders, label_files, folder, "mortality", HORIZONS_DAYS, ("mortality",), (1,))
 
 
 def useful_flops(batch: Batch) -> float:

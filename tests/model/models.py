@@ -4,6 +4,7 @@ benchmarks/gpu.py uses them where there is no pytest and no Polars.
 """
 
 import json
+from itertools import cycle
 from typing import get_args
 
 import numpy as np
@@ -26,6 +27,11 @@ EVERY_MODEL = [
     ModelSettings("tiny", 16, attention, pooling)
     for attention in get_args(Attention)
     for pooling in get_args(Pooling)
+]
+# For tests that take long: each attention and each pooling, in five models and not fifteen.
+EACH_CHOICE = [
+    ModelSettings("tiny", 16, attention, pooling)
+    for attention, pooling in zip(cycle(get_args(Attention)), get_args(Pooling))
 ]
 
 

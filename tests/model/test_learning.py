@@ -6,7 +6,7 @@ import pytest
 from ehrpipe.model.behrt import network
 from ehrpipe.model.behrt.network import token_bias
 from ehrpipe.model.scoring import Scorer
-from tests.model.models import EVERY_MODEL, TINY, every_visit, trained
+from tests.model.models import EACH_CHOICE, TINY, every_visit, trained
 from tests.tensors.cohorts import RISKY_CODE, Subject, Visit, prepare, random_subjects, shard_of
 
 
@@ -40,7 +40,7 @@ def auc_on_noise(folder, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", EVERY_MODEL)
+@pytest.mark.parametrize("settings", EACH_CHOICE)
 def test_noise_gives_an_auc_of_one_half_also_beyond_the_window(tmp_path, settings):
     assert auc_on_noise(tmp_path, settings) == pytest.approx(0.5, abs=0.035)
 

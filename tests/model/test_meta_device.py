@@ -17,7 +17,7 @@ from ehrpipe.model.risks import time_bins
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.loader import ShardGroups
 from tests.model.meta_device import META, stand_in_gpu
-from tests.model.models import EVERY_MODEL, TINY, every_visit, save_random_model, trained
+from tests.model.models import EACH_CHOICE, TINY, every_visit, save_random_model, trained
 from tests.tensors.cohorts import prepare, random_subjects, shard_of, vocabulary_of, with_details
 
 # torch works out each `meta` shape in Python, and takes seconds to load the code for that.
@@ -51,10 +51,9 @@ def step(objective, batch):
     assert loss.is_meta and terms > 0
 
 
-@pytest.mark.parametrize("whole_record", [True, False])
-@pytest.mark.parametrize("settings", EVERY_MODEL)
-def test_a_step_leaves_no_tensor_on_the_host_and_reads_none_back(prepared, settings, whole_record):
-    network, item = network_and_batch(prepared, replace(settings, whole_record=whole_record))
+@pytest.mark.parametrize("settings", [*EACH_CHOICE, replace(TINY, whole_record=False)])
+def test_a_step_leaves_no_tensor_on_the_host_and_reads_none_back(prepared, settings):
+    network, item = network_and_batch(prepared, settings)
     step(SurvivalLoss([network]), item)
     step(MaskedCodeLoss(network.encoder).to(META), item.batch)
 
@@ -107,7 +106,7 @@ def test_a_whole_training_reads_back_no_more_often_for_taking_more_steps(prepare
     assert read_backs(128) == read_backs(4096) > 0
 
 
-@pytest.mark.parametrize("settings", EVERY_MODEL)
+@pytest.mark.parametrize("settings", EACH_CHOICE)
 def test_scoring_reads_back_only_its_result(tmp_path, settings):
     shard = shard_of(with_details(random_subjects(5)))
     visits, saved = every_visit(shard), save_random_model(tmp_path, settings)

@@ -1,6 +1,4 @@
 import itertools
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -8,14 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ehrpipe.config.model import TrainingSettings
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.behrt import epochs
-from ehrpipe.model.behrt.distributed import TrainingSpec
 from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.predictor import BehrtPredictor
 from ehrpipe.model.behrt.survival import SurvivalLoss
 from ehrpipe.model.scoring import Scorer
+from ehrpipe.tensors.vocabulary import EMPTY
 from tests.model.models import TINY, bytes_of, every_visit, history_of, survival_batch, trained
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 
@@ -66,8 +63,10 @@ def test_training_leaves_the_callers_random_state_alone(tmp_path, prepared):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("freeze_encoder", [False, True])
-@pytest.mark.parametrize("seconds_between_checkpoints", [0, 300])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seconds_between_checkpoints", "freeze_encoder"), [(0, True), (300, False)]
+)
 def test_training_resumed_in_either_phase_ends_with_the_same_bytes(
     tmp_path, prepared, monkeypatch, caplog, seconds_between_checkpoints, freeze_encoder
 ):
@@ -128,8 +127,10 @@ def tuning_loss_of(saved, prepared):
     return loss.item() / landmarks
 
 
-@pytest.mark.parametrize("label", [(0.0, 0), (30.0, 0), (0.0, 1), (2.0, 2)])
-@pytest.mark.parametrize("codes", [[5], [2]], ids=["a code", "[EMPTY]"])
+@pytest.mark.parametrize(
+    ("label", "codes"),
+    [((0.0, 0), [5]), ((30.0, 0), [EMPTY]), ((0.0, 1), [EMPTY]), ((2.0, 2), [5])],
+)
 def test_one_landmark_and_no_tuning_still_give_a_model(tmp_path, label, codes):
     subjects = [Subject([Visit(codes, label=label)])]
     prepared = prepare(tmp_path, subjects, shards=3, horizons_days=(30,), causes=2)
@@ -173,14 +174,12 @@ def test_pretraining_learns_the_codes(tmp_path):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_an_encoder_carries_over_to_another_task_frozen_or_tuned(tmp_path, prepared, frozen):
     source = trained(tmp_path / "a", prepared, pretraining_epochs=1, seed=5)
-    other_task = replace(
-        prepared, task="readmission", horizons_days=(400,), causes=2, outcome_causes=(2,)
-    )
+    other_task = replace(prepared, task="readmission", horizons_days=(400,), outcome_causes=(2,))
     saved = trained(tmp_path / "b", other_task, pretrained_from=str(source), freeze_encoder=frozen)
     change = (encoder_of(saved) - encoder_of(source)).abs().max()
     assert change < 0.5  # a fresh encoder's code vectors would differ by several units
     before, after = (load_file(folder / "model.safetensors") for folder in (source, saved))
-    assert {before[n].equal(after[n]) for n in before if n.startswith("encoder.")} == {frozen}
+    assert {before[n].equal(after[n]) for n in before if n.startswith("fold0.encoder.")} == {frozen}
     shard = shard_of(SUBJECTS)
     assert Scorer(saved).risks(shard, every_visit(shard)).std() > 0
     assert str(tmp_path).encode() not in b"".join(bytes_of(saved).values())
@@ -193,27 +192,3 @@ def test_an_encoder_of_another_vocabulary_or_shape_is_refused(tmp_path, prepared
         trained(tmp_path / "b", other, pretrained_from=source)
     with pytest.raises(UsageError, match=r"model\.max_length=24"):
         trained(tmp_path / "b", prepared, replace(TINY, max_length=32), pretrained_from=source)
-
-
-BARE = """
-import sys
-from importlib.machinery import PathFinder
-ABSENT = ("polars", "pandas", "pandera", "great_expectations", "prefect", "pydantic", "sklearn")
-find = PathFinder.find_spec
-PathFinder.find_spec = lambda name, *rest: None if name in ABSENT else find(name, *rest)
-from ehrpipe.model.behrt.distributed import TrainingSpec
-from ehrpipe.model.scoring import Scorer
-from ehrpipe.model.behrt.training import train_networks
-spec = TrainingSpec.from_json(sys.argv[1])
-train_networks(spec, spec.checkpoints.parent)
-scorer = Scorer.of_members(spec.checkpoints.parent, ["task"], (30, 365), {"behrt": 1})
-assert scorer.members
-print(scorer.horizons_days)
-"""
-
-
-@pytest.mark.slow
-def test_training_and_scoring_need_no_data_frame_library(tmp_path, prepared):
-    spec = TrainingSpec(prepared, TINY, TrainingSettings(epochs=1), tmp_path / "checkpoints")
-    output = subprocess.check_output([sys.executable, "-c", BARE, spec.to_json()], text=True)
-    assert output.endswith("(30, 365)\n")

@@ -27,6 +27,9 @@ CARRIERS = {
     "a trait": lambda x: Subject([Visit([6])], traits={1: x}),
     "the length of a stay": lambda x: Subject([Visit([6], stay_days=5 + 4 * x)]),
     "the kind of a stay": lambda x: Subject([Visit([6], kind=3 + (x > 0))]),
+}
+# The network cannot see these, so it takes the linear model beside it.
+OUTSIDE_THE_WINDOW = {
     "a code past the visit's cap": lambda x: Subject([Visit([*LONG_VISIT, 38 + (x > 0)])]),
     "a value past the visit's cap": lambda x: Subject([Visit([*LONG_VISIT, 29], values={29: x})]),
     "a code before the window": lambda x: Subject(
@@ -47,15 +50,15 @@ def labelled(subject, dies):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("carrier", CARRIERS)
+@pytest.mark.parametrize("carrier", CARRIERS | OUTSIDE_THE_WINDOW)
 def test_the_whole_record_reaches_the_risk_and_four_embeddings_miss_it(tmp_path, carrier):
     levels = np.random.default_rng(0).uniform(-1, 1, 100)
-    subjects = [labelled(CARRIERS[carrier](x), x > 0) for x in levels]
+    subjects = [labelled((CARRIERS | OUTSIDE_THE_WINDOW)[carrier](x), x > 0) for x in levels]
     prepared = prepare(tmp_path, subjects, horizons_days=(30,))
     whole, four = (
         risks(train(tmp_path / name, prepared, settings, epochs=3, batch_tokens=120), subjects)
         for name, train, settings in (
-            ("whole", trained_with_linear, TINY),
+            ("whole", trained if carrier in CARRIERS else trained_with_linear, TINY),
             ("four", trained, FOUR_EMBEDDINGS),
         )
     )

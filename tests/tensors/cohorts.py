@@ -118,7 +118,7 @@ def prepare(
         pq.write_table(labels_of(subjects[start:end], ids[start:end]), shard / "labels.parquet")
     vocabulary_of(vocabulary_size).save(folder)
     labels = tuple(shard / "labels.parquet" for shard in folders)
-    return Prepared(folders, labels, folder, "mortality", horizons_days, causes)
+    return Prepared(folders, labels, folder, "mortality", horizons_days, ("mortality",), (causes,))
 
 
 def random_subjects(
