@@ -37,8 +37,7 @@ class ModelSettings:
     dropout: float = 0.1
     sex_embedding: bool = True
     gap_embedding: bool = True  # of the time since the previous visit
-    # Exact values and their times, stays, traits, and a path from all history to the hazards.
-    whole_record: bool = True
+    whole_record: bool = True  # exact values and their times, stays and traits
     kind: Kind = "blend"  # all the other settings here are BEHRT's
 
     def __post_init__(self) -> None:

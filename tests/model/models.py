@@ -31,7 +31,7 @@ EVERY_MODEL = [
 # For tests that take long: each attention and each pooling, in five models and not fifteen.
 EACH_CHOICE = [
     ModelSettings("tiny", 16, attention, pooling)
-    for attention, pooling in zip(cycle(get_args(Attention)), get_args(Pooling))
+    for attention, pooling in zip(cycle(sorted(get_args(Attention))[::-1]), get_args(Pooling))
 ]
 
 

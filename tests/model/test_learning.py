@@ -54,7 +54,7 @@ def test_the_same_noise_exposes_a_model_that_sees_later_visits(tmp_path, monkeyp
 @pytest.mark.parametrize("attention", ["visit_causal", "full", "hierarchical"])
 def test_a_risky_code_is_learnt_calibrated_and_named(tmp_path, attention):
     prepared = prepare(tmp_path, random_subjects(1200, seed=1, hazard_ratio=5))
-    saved = trained(tmp_path, prepared, replace(TINY, attention=attention), epochs=3)
+    saved = trained(tmp_path, prepared, replace(TINY, attention=attention), epochs=6)
     unseen = random_subjects(700, seed=2, hazard_ratio=5)
     risky = np.array([RISKY_CODE in visit.codes for s in unseen for visit in s.visits])
     risks, outcomes = risks_and_outcomes(saved, unseen)

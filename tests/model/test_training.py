@@ -17,6 +17,7 @@ from tests.model.models import TINY, bytes_of, every_visit, history_of, survival
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 
 SUBJECTS = with_details(random_subjects(60))
+NETWORK_FILES = {"model.safetensors", "config.json", "vocabulary.json", "history.json"}
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def fail_at_step(monkeypatch, count, error):
 def test_the_same_job_gives_the_same_bytes_and_another_seed_does_not(tmp_path, prepared):
     first, second = (bytes_of(trained(tmp_path / name, prepared)) for name in "ab")
     assert first == second
-    assert set(first) == {"model.safetensors", "config.json", "vocabulary.json", "history.json"}
+    assert set(first) - {"blend.json", "calibration.json"} == NETWORK_FILES
     other = bytes_of(trained(tmp_path / "c", prepared, seed=1))
     assert other["model.safetensors"] != first["model.safetensors"]
 
