@@ -1,4 +1,4 @@
-"""The stages from a delivery to its shard, run in memory on one partition, with no store.
+"""The stages from a delivery to its risks, run in memory on one partition, with no store.
 
 Each step calls the plain function that its stage calls, so both ways give the same rows.
 """
@@ -14,11 +14,13 @@ from ehrpipe.cohort.labelling import LabelFacts, label_partition
 from ehrpipe.cohort.landmark_records import tokenise_landmarks, vocabulary_of_landmarks
 from ehrpipe.cohort.landmarks import CohortTableFacts, settle_cohort_table
 from ehrpipe.engine.plan import Plan
-from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.errors import DataError, EhrpipeError, UsageError, without_values
 from ehrpipe.graphs import study
-from ehrpipe.model.training_profile import TrainingProfile
+from ehrpipe.model.predictions import Wanted, risk_table
+from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.sources.binding import Binding, Problem
+from ehrpipe.sources.databases.extraction import with_extracts
 from ehrpipe.sources.reading import ReadFacts, can_be_built, read_in_memory
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.store.frames import InMemory
@@ -144,12 +146,27 @@ class Chain:
             self.reads,
             built,
             vocabulary,
-            usual=TrainingProfile.from_dict(self.plan.model.setup.profile)
-            if self.plan.model
-            else None,
+            usual=self.plan.model.profile if self.plan.model else None,
             accept_drift=self.plan.request.accept_drift,
         )
 
     @property
     def refusal(self) -> EhrpipeError | None:
         return study.refusal(self.binding, self.checks, self._is_built)
+
+
+def checked_risks(plan: Plan, wanted: Wanted, scratch: Path) -> tuple[pl.DataFrame, list[Check]]:
+    """The rows of the stage `predict`, and the checks. A delivery that fails them is refused.
+
+    Frames, like database tables, are typed from a copy of their mapped columns in `scratch`.
+    """
+    steps = Chain(replace(plan, binding=with_extracts(plan.binding, scratch)), scoring=True)
+    try:
+        if refusal := steps.refusal:
+            raise refusal
+        scorer = Scorer(plan.scorer.folder, plan.config.training.device)
+        labels = steps.labels.frames["labels"].rechunk().to_arrow()
+        return pl.DataFrame(risk_table(scorer, steps.shard, labels, wanted)), steps.checks
+    except Exception as error:
+        safe = without_values(error, "predict")
+    raise safe  # outside the handler, so that the original is not attached as context

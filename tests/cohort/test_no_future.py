@@ -11,8 +11,10 @@ from polars.testing import assert_frame_equal
 from ehrpipe import api
 from ehrpipe.config.model import Attention
 from ehrpipe.evaluation.ranking import auc
+from ehrpipe.model.scoring import Scorer
 from tests.cohort.wards import FIRST_DAY, HOUR, IN_HOSPITAL, LANDMARKS, wards
 from tests.deliveries import run
+from tests.engine import chain
 
 pytestmark = pytest.mark.slow
 
@@ -28,12 +30,16 @@ def test_no_encoder_sees_what_follows_the_landmark(tmp_path, kind):
     data, out = wards(tmp_path / "data", 1000), tmp_path / "out"
     redrawn = wards(tmp_path / "redrawn", 1000, future_seed=1)
     run("prepare", data, out, LANDMARKS[kind], *IN_HOSPITAL, "splits.held_out=0.6")
+    steps = chain(redrawn, LANDMARKS[kind], *IN_HOSPITAL, f"vocabulary.from={out}", scoring=True)
+    landmarks = steps.labels.frames["labels"]
     for attention in get_args(Attention):
         trained = api.train(
             out, settings=(*QUICK, "model.kind=behrt", f"model.attention={attention}")
         )
         before = trained.predictions()
-        after = api.predict(redrawn, out, accept_drift=True)
+        scorer = Scorer(out / trained.summary["model"]["folder"], "cpu")
+        risks = scorer.risks(steps.shard, landmarks["visit_index"].to_numpy())
+        after = landmarks.with_columns(risk_30d=risks[:, 0].astype(float))
         assert len(before) == 1000 and before["risk_30d"].n_unique() > 900
         assert_frame_equal(after.select(RISKS), before.select(RISKS), abs_tol=1e-6)
 

@@ -47,7 +47,6 @@ def test_a_task_without_any_outcome_fails_with_its_cause(tmp_path, dead, follow_
     assert cause in message
 
 
-@pytest.mark.slow
 def test_a_meds_subject_without_a_birth_is_refused_for_that(tmp_path):
     (tmp_path / "meds" / "data").mkdir(parents=True)
     rows = pl.DataFrame(
