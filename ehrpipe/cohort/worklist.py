@@ -1,11 +1,11 @@
 """Who can be on a worklist: the living who are still at risk, each at their latest landmark."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -16,6 +16,7 @@ from ehrpipe.config.task import Task
 from ehrpipe.engine.request import Worklist
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.errors import UsageError
+from ehrpipe.model.scoring import Reason, Scorer
 from ehrpipe.progress import progress
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.entries import Entry
@@ -23,14 +24,10 @@ from ehrpipe.store.folder import PREDICTIONS
 from ehrpipe.store.frames import Frames, read_frame, write_frame
 from ehrpipe.tables.moments import DEATH, EVENT, NEVER, START
 from ehrpipe.tensors.labels import CENSORED, OCCURRED, outcome_columns
-from ehrpipe.tensors.shards import Shard, open_shard
+from ehrpipe.tensors.shards import open_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, UNK
 
-if TYPE_CHECKING:
-    from ehrpipe.model.scoring import Scorer
-
 EXPLAINED_ROWS = 200  # unless `top` asks for more: each takes a scoring for each of its codes
-_UNKNOWN = SPECIAL_CODES[UNK]
 # The larger of the two is the most that is passed over. With more, the other feeds have stopped.
 _STRAY_SUBJECTS, _STRAY_SHARE = 10, 0.001
 _RECENT_DAYS, _DAYS_TO_KNOW_PAUSES = 100, 20  # counting only the days that have a row
@@ -158,21 +155,12 @@ def settle_shortlist(asked: Worklist, task: Task, kept: Iterable[Frames[Any]]) -
     return Shortlist(as_of, *ranked_by(asked, task), is_now, end, day, asked.max_age_days)
 
 
-def _reasons(
-    scorer: "Scorer", shard: Shard, visit: int, outcome: int, most: int, texts: Mapping[str, str]
-) -> str:
-    vocabulary, every = scorer.vocabulary, len(scorer.vocabulary) + len(scorer.vocabulary.traits)
-    found = [
-        (change, vocabulary.codes[code], vocabulary.base_codes[vocabulary.base_ids[code]])
-        for code, change in scorer.explain(shard, visit, every, outcome)
-    ] + [
-        (change, vocabulary.traits[trait], vocabulary.traits[trait])
-        for trait, change in scorer.explain_traits(shard, visit, every, outcome)
-    ]
-    raising = sorted((one for one in found if one[0] > 0 and one[1] != _UNKNOWN), reverse=True)
+def _in_words(reasons: Iterable[Reason], most: int) -> str:
+    raising = [one for one in reasons if one.risk_added > 0 and one.code != SPECIAL_CODES[UNK]]
+    raising.sort(key=lambda one: (one.risk_added, one.code), reverse=True)
     return "; ".join(
-        f"{code}{f' ({texts[base]})' if base in texts else ''} {change:+.3f}"
-        for change, code, base in raising[:most]
+        f"{one.code}{f' ({one.description})' if one.description else ''} {one.risk_added:+.3f}"
+        for one in raising[:most]
     )
 
 
@@ -185,7 +173,6 @@ class WorklistFacts:
 def worklist(
     folder: Path,
     model: Digested[Path],
-    descriptions: Mapping[str, str],
     risks: Entry[Any],
     shards: Sequence[Entry[Any]],
     labels: Sequence[Entry[Any]],
@@ -194,8 +181,6 @@ def worklist(
     device: str,
 ) -> WorklistFacts:
     """The scored landmarks in order of risk, with what raises the highest risks most."""
-    from ehrpipe.model.scoring import Scorer
-
     scorer = Scorer(model.value, device)
     rows = (
         read_frame(risks, PREDICTIONS.removesuffix(".parquet"))
@@ -213,9 +198,8 @@ def worklist(
     opened, reasons = [open_shard(entry.folder) for entry in shards], {}
     with progress("worklist", "subjects explained", len(explained)) as advance:
         for subject, visit, shard in explained.join(places, "subject_id").rows():
-            reasons[subject] = _reasons(
-                scorer, opened[shard], visit, shortlist.outcome, asked.reasons, descriptions
-            )
+            found = scorer.reasons(opened[shard], visit, shortlist.outcome)
+            reasons[subject] = _in_words(found, asked.reasons)
             advance(1)
     listed = rows.select(
         pl.int_range(1, pl.len() + 1).alias("rank"),

@@ -46,8 +46,7 @@ def scoring(
         return risks
     from ehrpipe.cohort.worklist import worklist
 
-    texts = plan.model.descriptions
-    return run.one(worklist(model, texts, risks, shards, labels, shortlist, plan.worklist, device))
+    return run.one(worklist(model, risks, shards, labels, shortlist, plan.worklist, device))
 
 
 def comparison(run: Executor, new: Record, current: Record, margin: float) -> Entry[CompareFacts]:

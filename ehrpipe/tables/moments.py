@@ -102,7 +102,3 @@ def position_in(group: str) -> pl.Expr:
     """Each row's place in its group, from 0. A group's rows must be neighbours."""
     row, opens = pl.int_range(pl.len()), pl.col(group).ne_missing(pl.col(group).shift())
     return row - (row * opens).cum_max()
-
-
-def earliest_from_here(time: pl.Expr, group: str) -> pl.Expr:
-    return time.cum_min(reverse=True).over(group)

@@ -15,7 +15,7 @@ from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.indices import Indices, opens_run, sorted_pairs
 from ehrpipe.store.frames import Frames, InMemory, read_frame, visits_of_tokens
-from ehrpipe.tables.moments import NEVER, earliest_from_here
+from ehrpipe.tables.moments import NEVER
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.shards import SPLITS, Shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES
@@ -59,7 +59,7 @@ def audit_times(
     )
     # A token is seen by its own visit's landmark and by all later ones.
     next_landmark = pl.col("prediction_time").backward_fill().over("subject_index")
-    soonest = earliest_from_here(next_landmark, "subject_index")
+    soonest = next_landmark.cum_min(reverse=True).over("subject_index")
     # A visit's end and length are input too, so if it ends after a landmark that sees it, all its
     # tokens are late. The tokens of a visit that no landmark sees are never due.
     deadline = pl.when(pl.col("end") > soonest).then(datetime.min).otherwise(soonest)
