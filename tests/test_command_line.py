@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -9,11 +10,14 @@ from ehrpipe import open_run
 from ehrpipe.cli import main
 from ehrpipe.commands import upkeep
 from ehrpipe.store.folder import Folder
-from tests.deliveries import CASES, QUICK_MODEL, ROOT, copy_tables, edit_table, run
+from tests.deliveries import CASES, LINEAR, QUICK_MODEL, ROOT, copy_tables, edit_table, run
 
 
 @pytest.fixture
 def call(monkeypatch, capsys):
+    # Each call would import Great Expectations anew. The tests that start a process cover that.
+    monkeypatch.setattr("ehrpipe.validation.gx_host.in_second_process", nullcontext)
+
     def with_arguments(*arguments):
         monkeypatch.setattr(sys, "argv", ["ehrpipe", *map(str, arguments)])
         with pytest.raises(SystemExit) as end:
@@ -26,7 +30,7 @@ def call(monkeypatch, capsys):
 @pytest.fixture(scope="module")
 def good(simulated, tmp_path_factory):
     out = tmp_path_factory.mktemp("good") / "out"
-    run("run", simulated, out, *QUICK_MODEL)
+    run("run", simulated, out, *LINEAR)
     return out
 
 
@@ -93,6 +97,7 @@ def test_four_subjects_in_eight_partitions_run_to_the_end(call, tmp_path):
         "--no-prefect",
         "--set",
         "execution.partitions=8",
+        *(f"--set={setting}" for setting in QUICK_MODEL),
     )
     assert code == 0
     assert "4 subjects, 2 deaths, 7 visits, 11 tokens, 6 landmarks" in printed

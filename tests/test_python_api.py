@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import ehrpipe
-from tests.deliveries import CASES, command_line
+from tests.deliveries import CASES, QUICK_MODEL, command_line
 
 HOST = """
 import gc, logging, os, signal, sys
@@ -26,7 +26,7 @@ def state():
 before = state()
 import ehrpipe
 logging.lastResort = logging.NullHandler()  # or Python itself shows the warnings
-ehrpipe.run(sys.argv[1], out=sys.argv[2], settings={"model.size": "tiny", "training.epochs": 1})
+ehrpipe.run(sys.argv[1], out=sys.argv[2], settings=sys.argv[3:])
 ehrpipe.predict(sys.argv[1], sys.argv[2])
 assert state() == before
 assert "prefect" not in sys.modules
@@ -36,7 +36,9 @@ assert "prefect" not in sys.modules
 @pytest.mark.slow
 def test_the_functions_print_nothing_and_leave_the_host_process_as_it_was(tmp_path):
     done = subprocess.run(
-        [sys.executable, "-c", HOST, CASES / "clinic", tmp_path], capture_output=True, text=True
+        [sys.executable, "-c", HOST, CASES / "clinic", tmp_path, *QUICK_MODEL],
+        capture_output=True,
+        text=True,
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 

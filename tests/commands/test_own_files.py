@@ -55,9 +55,9 @@ def test_an_output_folder_among_the_tables_hides_none_of_them(simulated, tmp_pat
     assert set(second["unread_files"]) <= set(first["unread_files"])
 
 
-def test_clean_frees_a_disk_that_is_too_full_for_the_run_list(simulated, tmp_path, monkeypatch):
-    for task in ("mortality", "readmission"):
-        run("prepare", simulated, tmp_path, task=task)
+def test_clean_frees_a_disk_that_is_too_full_for_the_run_list(clinic, tmp_path, monkeypatch):
+    for days in (300, 400):
+        run("prepare", clinic, tmp_path, f"task.horizons_days=[{days}]")
     entries, write = len(list(tmp_path.glob("store/*/*"))), records.write_run_ids
 
     def write_if_there_is_room(out, ids):

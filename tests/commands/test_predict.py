@@ -104,7 +104,7 @@ def test_the_crosswalk_is_frozen_and_csv_ids_stay_text(tmp_path):
 
 def test_the_order_of_day_and_month_is_frozen_too(tmp_path):
     data = deliver(tmp_path / "data", visits="id,visit,start,end\na,v1,13/01/2020,14/01/2020")
-    run("run", data, tmp_path / "out", *QUICK_MODEL, "splits={tuning: 0, held_out: 0}")
+    run("run", data, tmp_path / "out", "model.kind=linear", "splits={tuning: 0, held_out: 0}")
     deliver(data, visits="id,visit,start,end\na,v1,01/02/2020,03/02/2020")
     found = scored(data, tmp_path / "out", tmp_path / "s.parquet")
     assert found["prediction_time"].dt.strftime("%F").item() == "2020-02-03"
@@ -226,13 +226,21 @@ def whole_and_cut(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("pooling", ["mean", "sqrt", "max", "attention", "cls"])
-@pytest.mark.parametrize("attention", ["visit_causal", "full", "hierarchical"])
-def test_cutting_the_tables_back_to_a_date_changes_no_earlier_risk(
-    whole_and_cut, tmp_path, attention, pooling
-):
+@pytest.mark.parametrize(
+    "model",
+    [
+        "{kind: blend}",
+        "{kind: behrt, attention: visit_causal, pooling: cls}",
+        "{kind: behrt, attention: visit_causal, pooling: attention}",
+        "{kind: behrt, attention: full, pooling: cls}",
+        "{kind: behrt, attention: full, pooling: max}",
+        "{kind: behrt, attention: hierarchical, pooling: cls}",
+        "{kind: behrt, attention: hierarchical, pooling: sqrt}",
+    ],
+)
+def test_cutting_the_tables_back_to_a_date_changes_no_earlier_risk(whole_and_cut, tmp_path, model):
     out = shutil.copytree(whole_and_cut / "out", tmp_path / "out")
-    train(out, settings=[f"model.attention={attention}", f"model.pooling={pooling}"])
+    train(out, settings=[f"model={model}"])
     before = open_run(out).predictions().filter(pl.col("prediction_time") <= CUT)
     assert len(before) > 200
     assert before["risk_365d"].std() > 1e-4

@@ -1,6 +1,7 @@
 """Against a real Dask scheduler and two workers."""
 
 import json
+import re
 import socket
 import sys
 import threading
@@ -51,7 +52,9 @@ def cluster(tmp_path_factory, machine):
         workers = [start("worker", "--nthreads=1", "--no-nanny", f"--name=w{n}") for n in (0, 1)]
         eventually(lambda: contact.exists() and contact.read_text().endswith("}"), "it listens")
         address = json.loads(contact.read_text())["address"]
-        client = stack.enter_context(distributed.Client(address, timeout=PATIENCE_SECONDS))
+        client = stack.enter_context(
+            distributed.Client(address, timeout=PATIENCE_SECONDS, set_as_default=False)
+        )
         client.wait_for_workers(2, timeout=PATIENCE_SECONDS)
         stack.enter_context(machine.here())
         settings = [PARTITIONS, f"execution.dask_address={address}"]
@@ -66,7 +69,7 @@ def test_a_cluster_takes_only_partitions_and_gives_the_shards_of_a_local_run(
     with distributed.get_task_stream(cluster.client) as stream:
         run("prepare", good_delivery, tmp_path, *cluster.settings, prefect=True)
     assert shards(tmp_path) == local_shards
-    stages = {task["key"].partition("-")[0] for task in stream.data}
+    stages = {re.split("-[0-9a-f]{8}", task["key"])[0] for task in stream.data}
     assert stages == {"read", "ingest", "tokens", "labels", "check-rows", "gate", "audit", "shards"}
     assert len({task["worker"] for task in stream.data}) == 2
     logs = [started.log for started in (cluster.scheduler, *cluster.workers)]
