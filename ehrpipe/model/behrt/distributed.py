@@ -57,8 +57,9 @@ class TrainingSpec:
         record = json.loads(text)
         prepared = {name: _tuples(value) for name, value in record["prepared"].items()}
         prepared |= {name: tuple(map(Path, prepared[name])) for name in ("shards", "labels")}
+        prepared["vocabulary"] = Path(prepared["vocabulary"])
         return cls(
-            Prepared(**prepared | {"vocabulary": Path(prepared["vocabulary"])}),
+            Prepared(**prepared),
             ModelSettings(**record["model"]),
             TrainingSettings(**record["training"]),
             Path(record["checkpoints"]),
