@@ -47,7 +47,8 @@ def test_it_starts_where_the_training_data_ended_whatever_was_mistyped(model):
 
 
 def test_it_is_overdue_by_the_clock_or_by_the_span_of_the_new_landmarks(model, tmp_path):
-    out, note = tmp_path / "out", tmp_path / "out" / "ehrpipe-monitor.json"
+    out = tmp_path / "out"
+    note = out / "tasks" / "mortality" / "ehrpipe-monitor.json"
     data = hospital(tmp_path / "data", 40, 2021)
     with (data / "subjects.csv").open("a") as subjects, (data / "visits.csv").open("a") as visits:
         subjects.write("later,1950-01-01,\n")

@@ -1,1 +1,0 @@
-"""One file a stage. `graph.py` gives their order."""
