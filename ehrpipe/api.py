@@ -149,7 +149,7 @@ def _log_warnings(summary: "Summary") -> None:
     from ehrpipe.results.wording import describe_checks
 
     lines = describe_checks(check for check in summary.checks if check["status"] == "warn")
-    for line in (*lines, *(summary.evaluated or {}).get("warnings", ())):
+    for line in (*lines, *(summary.evaluated["warnings"] if summary.evaluated else ())):
         logger.warning("%s", line)
 
 

@@ -185,7 +185,8 @@ def recalibrate(request: RecalibrateRequest, no_prefect: NoPrefect = False) -> N
 
     summary = api.carry_out(planned(request), prefect=not no_prefect)
     show_summary(summary, {})
-    show_zip(summary.model or {}, request.to, (summary.evaluated or {})["warnings"])
+    assert summary.model and summary.evaluated
+    show_zip(summary.model, request.to, summary.evaluated["warnings"])
 
 
 def export_model(

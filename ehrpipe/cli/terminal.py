@@ -44,8 +44,12 @@ def _metrics(summary: "Summary") -> list[str]:
         return []
     lines = [summary.model["reason"]] if "reason" in summary.model else []
     for horizon in horizons(summary):
-        names = {"concordance": "concordance", "auc": "AUC", "brier": "Brier"}
-        found = [_estimate(name, horizon[key]) for key, name in names.items() if horizon[key]]
+        figures = {
+            "concordance": horizon["concordance"],
+            "AUC": horizon["auc"],
+            "Brier": horizon["brier"],
+        }
+        found = [_estimate(name, estimate) for name, estimate in figures.items() if estimate]
         lines.append(f"Held out, {horizon['title']}: {', '.join(found) or horizon['note']}")
     return lines + [f"  warning: {line}" for line in left_out(summary)]
 

@@ -13,8 +13,8 @@ from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.results import tables
 from ehrpipe.results.tables import Subject
-from ehrpipe.sources.buckets import partition_of
-from ehrpipe.sources.reading import load_part, stored_part
+from ehrpipe.sources.buckets import partition_of, stored_part
+from ehrpipe.sources.reading import load_part
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.frames import verified_frame

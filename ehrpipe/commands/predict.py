@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import date
@@ -21,6 +21,7 @@ from ehrpipe.engine.request import ModelRequest, PredictRequest
 from ehrpipe.engine.stage import Digested
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.graphs import serving
+from ehrpipe.graphs.memory import checked_risks
 from ehrpipe.model.predictions import Wanted
 from ehrpipe.registry.model_copy import find_model, keep_from_clean, take_model
 from ehrpipe.report.page import render_report
@@ -188,6 +189,25 @@ def planned(request: PredictRequest) -> Iterator[Planned[Scores]]:
         yield Planned(plan, partial(_predict, request, plan, work))
 
 
+def _fits_in_memory(request: PredictRequest, plan: Plan, runner: Runner) -> bool:
+    """Frames of one partition, whose caller wants only the rows, need no store."""
+    is_flow = type(runner) is not Runner  # which shows each stage as a task
+    is_plain = not (request.keeps_files or plan.worklist or is_flow)
+    return is_plain and isinstance(request.data, Mapping) and plan.partitions == 1
+
+
+def _stored_risks(run: Recording, plan: Plan, wanted: Wanted) -> pl.DataFrame:
+    checked, refusal = check_delivery(run, plan, None)
+    run.summary = replace(run.summary, outcomes=None)
+    if checked.study and (shortlist := checked.study.shortlist):
+        run.summary = replace(run.summary, as_of=shortlist.as_of.isoformat())
+    if refusal:
+        raise refusal
+    model = Digested(plan.scorer.address, plan.scorer.folder)
+    risks = serving.scoring(run.executor, plan, checked, model, wanted)
+    return pl.read_parquet(risks.file(PREDICTIONS), glob=False, hive_partitioning=False)
+
+
 def _predict(request: PredictRequest, plan: Plan, work: Folder, runner: Runner) -> Scores:
     model = plan.scorer
     runner.refuse_unusable(plan.config.execution)
@@ -207,24 +227,21 @@ def _predict(request: PredictRequest, plan: Plan, work: Folder, runner: Runner) 
         run.summary = target.earlier() or summary
 
     with ending(run, keep, on_failure.report if request.keeps_files else None):
-        checked, refusal = check_delivery(run, plan, None)
-        run.summary = replace(run.summary, outcomes=None)
-        if checked.study and (shortlist := checked.study.shortlist):
-            run.summary = replace(run.summary, as_of=shortlist.as_of.isoformat())
-        if refusal:
-            raise refusal
         columns = ("subject_id", "prediction_time")
         wanted = Wanted(columns, request.latest_only, request.embeddings)
-        predictor = Digested(model.address, model.folder)
-        risks = serving.scoring(run.executor, plan, checked, predictor, wanted)
-        rows = pl.read_parquet(risks.file(PREDICTIONS), glob=False, hive_partitioning=False)
+        if _fits_in_memory(request, plan, runner):
+            rows, checks = checked_risks(plan, wanted, work.workspace())
+            run.summary = replace(run.summary, checks=checks)
+        else:
+            rows = _stored_risks(run, plan, wanted)
         validated("predictions", rows)
         rows = rows.sort("rank" if plan.worklist else "subject_id", maintain_order=True).select(
             pl.exclude("embedding"),
             pl.lit(f"{model.about['run']}-{model.address[-8:]}").alias("model"),
             pl.col("^embedding$"),
         )
-        scores = work.workspace() / files.scores.name
-        _write_scores(rows, scores, model.address)
+        if request.keeps_files:
+            scores = work.workspace() / files.scores.name
+            _write_scores(rows, scores, model.address)
         run.summary = replace(run.summary, scored=len(rows))
     return Scores(rows, run.summary)
