@@ -124,7 +124,9 @@ class Study:
 def small_study(folder, task, *overrides, scoring=False, **tables):
     """A task, written as YAML, on tables written as text."""
     mapping = f"{MAPPING}task: {{horizons_days: 30, {task}}}"
-    return Study(deliver(folder, mapping, **tables), *overrides, scoring=scoring)
+    study = Study(deliver(folder, mapping, **tables), *overrides, scoring=scoring)
+    assert study.labels is not None  # they are made now, so that a refusal is raised here
+    return study
 
 
 def refusal(data, *overrides):

@@ -280,10 +280,6 @@ class Task:
     def outcome_causes(self) -> tuple[int, ...]:
         return tuple(map(len, self.cause_names))
 
-    @property
-    def causes(self) -> int:
-        return max(self.outcome_causes)
-
     def within(self, follow_up: FollowUp) -> "Task":
         """Default horizons are cut to what the source supports; stated ones are refused."""
         limit = follow_up.days_after_landmark

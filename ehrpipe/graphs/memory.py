@@ -15,6 +15,7 @@ from ehrpipe.cohort.landmark_records import tokenise_landmarks, vocabulary_of_la
 from ehrpipe.cohort.landmarks import CohortTableFacts, settle_cohort_table
 from ehrpipe.engine.plan import Plan
 from ehrpipe.errors import DataError, EhrpipeError, UsageError, without_values
+from ehrpipe.facts import Check
 from ehrpipe.graphs import study
 from ehrpipe.model.predictions import Wanted, risk_table
 from ehrpipe.model.scoring import Scorer
@@ -30,7 +31,6 @@ from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import TokenFacts, shard_of, tokenise
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.vocabulary import Vocabulary
-from ehrpipe.validation.checks import Check
 from ehrpipe.validation.profile import Built
 from ehrpipe.validation.verdict import check_in_memory
 

@@ -1,4 +1,4 @@
-"""The cohorts that can be simulated, as plain numbers.
+"""The cohorts that can be simulated, their law of death, and the exact risk that follows.
 
 Each day a subject dies with a chance set by age, chronic conditions and the state left by the
 latest discharge; a survivor with a visit due is discharged with a constant chance. Visits still to

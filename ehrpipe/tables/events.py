@@ -23,7 +23,9 @@ FirstStarts = Callable[[pl.Series], pl.DataFrame]
 
 # What a row says besides its code. `>50` is the value 50 with the bound 1, `<5` has the bound -1,
 # and `positive` is a text with no value.
-RESULT = {"value": pl.Float32, "value_bound": pl.Int8, "value_text": pl.String, "unit": pl.String}
+RESULT = pl.Schema(
+    {"value": pl.Float32, "value_bound": pl.Int8, "value_text": pl.String, "unit": pl.String}
+)
 
 _SLOT = pl.col("slot")
 # An event's date is its own midnight, and a stay's `end` is its latest instant.

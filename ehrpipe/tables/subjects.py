@@ -1,4 +1,7 @@
-"""Who is in the cohort. A subject whose birth or death is in doubt is set aside whole."""
+"""Who is in the cohort. A subject whose birth or death is in doubt is set aside whole.
+
+A death may come without a day: by month or year, or as a flag. `with_death_days` first dates those.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -147,8 +147,10 @@ def test_files_that_the_simulator_did_not_write_are_never_replaced(
 
 
 def test_an_interrupted_simulation_leaves_the_previous_one_whole(tmp_path, monkeypatch):
+    draw_chunks = mimic.draw_chunks
+
     def interrupted(*arguments):
-        yield next(mimic.draw_chunks(*arguments))
+        yield next(draw_chunks(*arguments))
         raise KeyboardInterrupt
 
     simulate(tmp_path, 1)

@@ -12,7 +12,7 @@ _RESULT = pl.Schema(
 # By frame, the columns that came with format 2.
 _LATER_COLUMNS = {
     "events": _RESULT,
-    "withheld": pl.Schema({**_RESULT, "visit_start": _TIME, "is_input": pl.Boolean}),
+    "withheld": pl.Schema([*_RESULT.items(), ("visit_start", _TIME), ("is_input", pl.Boolean)]),
     "labels": pl.Schema({"source_visit_id": pl.String}),
     "predictions": pl.Schema({"outcome": pl.String, "source_visit_id": pl.String}),
 }
@@ -23,7 +23,7 @@ LATER_FRAMES = {
 
 
 def upgraded_frame(name: str, rows: pl.DataFrame) -> pl.DataFrame:
-    later = _LATER_COLUMNS.get(name, {}).items()
+    later = _LATER_COLUMNS.get(name, pl.Schema()).items()
     return rows.with_columns(pl.lit(None, kind).alias(c) for c, kind in later if c not in rows)
 
 
