@@ -3,8 +3,7 @@
 Pandera is imported late, since that takes most of a second and a cached run needs none of it.
 """
 
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -12,14 +11,6 @@ from ehrpipe.errors import EhrpipeError
 
 if TYPE_CHECKING:
     from pandera.errors import SchemaError
-
-
-class _InMemory(pl.LazyFrame):
-    """Pandera runs a query for each column, and streaming takes longer to start than to finish."""
-
-    def collect(self, **options: Any) -> Any:
-        options["engine"] = "in-memory"
-        return super().collect(**options)
 
 
 def validated(name: str, frame: pl.DataFrame) -> pl.DataFrame:
@@ -34,32 +25,20 @@ def validated(name: str, frame: pl.DataFrame) -> pl.DataFrame:
 
 def violations(name: str, frame: pl.DataFrame) -> str:
     """The columns and rules that the frame breaks. Pandera's own messages can quote cells."""
-    if isinstance(frame.schema.get("code"), pl.Enum):
-        # Pandera would hash and print every category several times. No rule reads their names.
-        nameless = pl.lit("", pl.Enum([""]))
-        frame = frame.with_columns(code=pl.when(pl.col("code").is_not_null()).then(nameless))
-    if frame.is_empty():
-        return _of_no_rows(name, tuple(frame.schema.items()))
-    return _of_rows(name, frame)
-
-
-@lru_cache
-def _of_no_rows(name: str, columns: tuple[tuple[str, pl.DataType], ...]) -> str:
-    """Each partition has the same empty frames, and Pandera's time hardly depends on the rows."""
-    return _of_rows(name, pl.DataFrame(schema=columns))
-
-
-def _of_rows(name: str, frame: pl.DataFrame) -> str:
     from ehrpipe.schemas.frames import MODELS
     from pandera.config import ValidationDepth, config_context
     from pandera.errors import SchemaErrors
 
     if name not in MODELS:
         return "schemas/frames.py has no model of it"
+    if isinstance(frame.schema.get("code"), pl.Enum):
+        # Pandera would hash and print every category several times. No rule reads their names.
+        nameless = pl.lit("", pl.Enum([""]))
+        frame = frame.with_columns(code=pl.when(pl.col("code").is_not_null()).then(nameless))
     # The explicit context overrides environment variables that would switch Pandera off.
     with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
         try:
-            MODELS[name].validate(_InMemory(frame), lazy=True)
+            MODELS[name].validate(frame, lazy=True)
         except SchemaErrors as errors:
             return ", ".join(sorted({_violation(error) for error in errors.schema_errors}))
     return ""

@@ -6,8 +6,6 @@ reads or checks rows. So the command line, whose processes are its own, gives it
 
 import gc
 import os
-import pickle
-import socket
 import sys
 import threading
 import traceback
@@ -15,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, ParamSpec, TypeVar
 
 from ehrpipe.errors import EhrpipeError, without_values
@@ -29,29 +28,18 @@ _GREAT_EXPECTATIONS = "ehrpipe.schemas.suites"
 _one_call_at_a_time = threading.Lock()
 
 
-def _send(link: socket.socket, message: object) -> None:
-    with link.makefile("wb") as stream:
-        pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
-
-
-def _receive(link: socket.socket) -> Any:
-    """Only the two processes hold the link, and they take turns, so nothing is read ahead."""
-    with link.makefile("rb") as stream:
-        return pickle.load(stream)
-
-
 class _SecondProcess:
     """It starts when it is first wanted."""
 
     def __init__(self) -> None:
         self._stack = ExitStack()
-        self._link: socket.socket | None = None
+        self._link: Connection | None = None
         self._starting = threading.Lock()
 
-    def link(self) -> socket.socket:
+    def link(self) -> Connection:
         with self._starting:
             if self._link is None:
-                ours, theirs = socket.socketpair()
+                ours, theirs = Pipe()
                 self._link = self._stack.enter_context(ours)
                 with theirs:
                     end = theirs.fileno()
@@ -68,9 +56,9 @@ class _SecondProcess:
     def call(self, work: Callable[[], Result]) -> Result:
         link = self.link()
         try:
-            _send(link, work)
-            answer: Result | Exception = _receive(link)
-        except (EOFError, OSError, pickle.UnpicklingError):
+            link.send(work)
+            answer: Result | Exception = link.recv()
+        except (EOFError, OSError):
             raise EhrpipeError(
                 "The process that runs Great Expectations has ended, perhaps for lack of "
                 "memory. Run the command again, and raise execution.partitions if it recurs."
@@ -119,10 +107,9 @@ def _serve() -> None:
     import_module(_GREAT_EXPECTATIONS)
     import_module("ehrpipe.validation.tensor_checks")  # or the first gate would wait for it
     gc.freeze()
-    gone = (EOFError, ConnectionError, pickle.UnpicklingError)
-    with socket.socket(fileno=int(sys.argv[1])) as link, suppress(*gone):
+    with Connection(int(sys.argv[1])) as link, suppress(EOFError, OSError):
         while True:
-            _send(link, _answer(_receive(link)))
+            link.send(_answer(link.recv()))
             gc.collect()  # only what this call left, while the caller carries on
 
 

@@ -153,7 +153,7 @@ def data(tmp_path_factory):
     subjects, visits = ["id,alias,birth,death,sex,site"], ["id,alias,visit,start,end,kind"]
     events = ["id,alias,visit,code,time,value", "s0,a0,0-0,Cè,,"]
     for n in range(120):
-        who, death = f"s{n},a{n}", "05/15/21" if n == 2 else "11/01/20" * (n % 2)
+        who, death = f"s{n},a{n}", "05/15/21" if n == 2 else "09/15/20" * (n % 2)
         subjects.append(f"{who},01/12/{30 + n % 50},{death},{'FM'[n % 3 == 0]},h{n % 5}")
         for k in range(2):
             start = datetime(2020, 1 + 5 * k, 1) + timedelta(days=draw.randrange(100))

@@ -7,9 +7,6 @@ import polars as pl
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.graphs.memory import Chain
-from ehrpipe.graphs.study import refusal
-from ehrpipe.validation.profile import Built
-from ehrpipe.validation.verdict import check_in_memory
 from tests.deliveries import MAPPING, deliver
 
 SUBJECTS = 240
@@ -65,11 +62,4 @@ def added(*rows):
 def in_memory(data, *overrides):
     """The checks, as a summary holds them, and the error that refuses the delivery, if any."""
     steps = Chain(make_plan(Request(data, overrides=overrides)))
-    reads, binding, built = steps.reads, steps.binding, None
-    if all(reads[name].facts.rows for name in ("subjects", "visits")):
-        listed = [steps.cohort_table] if steps.cohort_table else []
-        built = Built(
-            reads, [steps.ingested], listed, [steps.tokens], [steps.labels], steps.follow_up, None
-        )
-    found = check_in_memory(steps.plan.config, binding, reads, built, built and steps.vocabulary)
-    return {"checks": found}, refusal(binding, found, built is not None)
+    return {"checks": steps.checks}, steps.refusal

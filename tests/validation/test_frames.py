@@ -101,12 +101,10 @@ def test_a_broken_frame_is_refused_by_column_and_rule(exchanged, name, change, w
     assert "SECRET" not in str(error.value)
 
 
-def test_empty_frames_are_told_apart_by_their_model_and_columns(exchanged):
+def test_an_empty_frame_is_held_against_its_model_too(exchanged):
     sound = exchanged[1]["tokens"].clear()
     cases = [("tokens", sound), ("tokens", sound.cast({"age": pl.Float32})), ("events", sound)]
-    for _ in range(2):
-        failed = [contract_measures({name: rows})[0].failed for name, rows in cases]
-        assert failed == [0, 1, 1]
+    assert [contract_measures({name: rows})[0].failed for name, rows in cases] == [0, 1, 1]
 
 
 def test_a_frame_with_no_model_is_refused():
