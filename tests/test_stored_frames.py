@@ -5,7 +5,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import read_frame, write_frame
+from ehrpipe.store.stage_frames import read_frame, write_frame
 
 ROWS = pl.DataFrame(
     {

@@ -17,7 +17,7 @@ from ehrpipe.cohort.partition import (
 )
 from ehrpipe.config.settings import Config
 from ehrpipe.sources.cells.times import TIME
-from ehrpipe.store.frames import Frames
+from ehrpipe.store.stage_frames import Frames
 from ehrpipe.tables.moments import (
     DEATH,
     END,

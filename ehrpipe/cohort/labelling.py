@@ -27,7 +27,7 @@ from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import Frames, InMemory, read_frame
+from ehrpipe.store.stage_frames import Frames, InMemory, read_frame
 from ehrpipe.tables.moments import age_years
 from ehrpipe.tables.splits import SplitRule, is_at_held_out_site
 from ehrpipe.tables.subjects import ATTRIBUTES

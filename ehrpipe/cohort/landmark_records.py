@@ -26,7 +26,7 @@ from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.indices import Indices, spans, stable_order
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import RECORD_VISITS, Frames, InMemory, read_frame
+from ehrpipe.store.stage_frames import RECORD_VISITS, Frames, InMemory, read_frame
 from ehrpipe.tables.code_enums import as_enum
 from ehrpipe.tables.events import RESULT, compact
 from ehrpipe.tables.fit_vocabulary import (

@@ -31,7 +31,7 @@ from ehrpipe.schemas.contracts import validated
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import Frames, InMemory, read_frame
+from ehrpipe.store.stage_frames import Frames, InMemory, read_frame
 from ehrpipe.tables.ingest import checked_rows
 from ehrpipe.tables.ledger import LINE, Lines
 from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day, position_in

@@ -10,7 +10,7 @@ import polars as pl
 from ehrpipe.config.task import CodeSet
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.cells.times import TIME
-from ehrpipe.store.frames import Frames, read_frame, scan_frame
+from ehrpipe.store.stage_frames import Frames, read_frame, scan_frame
 from ehrpipe.tables.moments import BIRTH, DEATH, END, EVENT, NEVER, START, Moment
 from ehrpipe.tensors.vocabulary import unit_key
 

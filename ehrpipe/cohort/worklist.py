@@ -21,7 +21,7 @@ from ehrpipe.progress import progress
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
-from ehrpipe.store.frames import Frames, read_frame, write_frame
+from ehrpipe.store.stage_frames import Frames, read_frame, write_frame
 from ehrpipe.tables.moments import DEATH, EVENT, NEVER, START
 from ehrpipe.tensors.labels import CENSORED, OCCURRED, outcome_columns
 from ehrpipe.tensors.shards import open_shard

@@ -23,9 +23,9 @@ from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.documents import write_text
 from ehrpipe.store.entries import file_digest
 from ehrpipe.store.folder import Folder, hidden_folder
-from ehrpipe.store.frames import verified_frame
 from ehrpipe.store.publish import Written, publish, refuse_files_of_others
 from ehrpipe.store.records import Record
+from ehrpipe.store.stage_frames import verified_frame
 from ehrpipe.store.upgrade.old_records import exported_files
 from ehrpipe.tables.moments import DEATH
 from ehrpipe.tensors.labels import CENSORED, OCCURRED

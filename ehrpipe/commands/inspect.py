@@ -17,8 +17,8 @@ from ehrpipe.sources.buckets import partition_of, stored_part
 from ehrpipe.sources.reading import load_part
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.frames import verified_frame
 from ehrpipe.store.records import Record
+from ehrpipe.store.stage_frames import verified_frame
 from ehrpipe.tables.moments import Moment
 from ehrpipe.tables.tokens import shard_of
 from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED

@@ -29,8 +29,8 @@ from ehrpipe.results.summary import Summary
 from ehrpipe.schemas.contracts import validated
 from ehrpipe.store.documents import read_document, to_json, write_text
 from ehrpipe.store.folder import FAULTY_ROWS, MARKER, OWN_NAMES, PREDICTIONS, Folder, hidden_folder
-from ehrpipe.store.frames import for_spreadsheets
 from ehrpipe.store.publish import publish, refuse_files_of_others
+from ehrpipe.store.stage_frames import for_spreadsheets
 from ehrpipe.store.upgrade.old_records import holds_scores
 
 logger = logging.getLogger(__name__)

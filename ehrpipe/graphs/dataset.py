@@ -7,7 +7,7 @@ from ehrpipe.engine.plan import Plan
 from ehrpipe.sources.descriptions import describe
 from ehrpipe.sources.reading import Reading, read_tables
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import only_frames
+from ehrpipe.store.stage_frames import only_frames
 from ehrpipe.tables.ingest import IngestFacts, ingest, kept_rows
 from ehrpipe.validation import gx_host, row_checks
 from ehrpipe.validation.checks import Measured

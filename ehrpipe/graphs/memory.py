@@ -24,7 +24,7 @@ from ehrpipe.sources.binding import Binding, Problem
 from ehrpipe.sources.databases.extraction import with_extracts
 from ehrpipe.sources.reading import ReadFacts, can_be_built, read_in_memory
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.store.frames import InMemory
+from ehrpipe.store.stage_frames import InMemory
 from ehrpipe.tables.fit_vocabulary import vocabulary_of_subjects
 from ehrpipe.tables.ingest import IngestFacts, settle_partition
 from ehrpipe.tables.splits import SplitRule

@@ -24,7 +24,7 @@ from ehrpipe.registry import history
 from ehrpipe.results.wording import describe_checks
 from ehrpipe.sources.binding import Binding
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import only_frames
+from ehrpipe.store.stage_frames import only_frames
 from ehrpipe.tables import fit_vocabulary
 from ehrpipe.tables.ledger import rejects
 from ehrpipe.tables.splits import SplitRule

@@ -9,8 +9,8 @@ from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.registry import history
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.frames import read_frame, verified_frame, write_frame
 from ehrpipe.store.records import Record
+from ehrpipe.store.stage_frames import read_frame, verified_frame, write_frame
 
 _TIME = pl.col("prediction_time")
 # Two sites may use the same IDs. Two exports of one site may give a birth more or less exactly.

@@ -17,8 +17,8 @@ from ehrpipe.registry import history
 from ehrpipe.sources.buckets import partition_of
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.frames import CODE_AS_TEXT, verified_frame, visits_of_tokens
 from ehrpipe.store.records import Record
+from ehrpipe.store.stage_frames import CODE_AS_TEXT, verified_frame, visits_of_tokens
 from ehrpipe.store.upgrade.old_frames import with_outcome
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 from ehrpipe.tensors.shards import Shard, open_shard

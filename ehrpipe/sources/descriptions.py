@@ -15,7 +15,7 @@ from ehrpipe.sources.cells.text import first_text
 from ehrpipe.sources.files.decoding import UNDECODABLE
 from ehrpipe.sources.parts import MALFORMED
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import read_frame, write_frame
+from ehrpipe.store.stage_frames import read_frame, write_frame
 
 
 def _descriptions(

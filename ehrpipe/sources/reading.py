@@ -30,7 +30,7 @@ from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.rows import FILE, RowReader
 from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.store.frames import Frames, InMemory
+from ehrpipe.store.stage_frames import Frames, InMemory
 from ehrpipe.threads import one_ahead
 
 Files = dict[int, BoundFile]  # by their number in the table

@@ -13,7 +13,7 @@ import polars as pl
 import pyarrow as pa
 
 from ehrpipe.indices import Indices, offsets_of, spans
-from ehrpipe.store.frames import enum_at
+from ehrpipe.store.stage_frames import enum_at
 
 _SHARED = ("subject_id", "visit_id", "file", "reason")
 _OWN, _FIRST_LINE = "own", "first_line"

@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from ehrpipe.indices import is_sorted, stable_order
-from ehrpipe.store.frames import enum_at
+from ehrpipe.store.stage_frames import enum_at
 
 
 def as_enum(codes: pl.Series) -> pl.Series:

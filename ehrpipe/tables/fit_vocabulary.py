@@ -11,11 +11,11 @@ import polars as pl
 from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import Frames, read_frame
+from ehrpipe.store.stage_frames import Frames, read_frame
 from ehrpipe.tables.code_enums import concat_coded
 from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
-from ehrpipe.tables.values import (
+from ehrpipe.tables.value_ranks import (
     Units,
     count_levels,
     fit_bins,

@@ -26,7 +26,7 @@ from ehrpipe.sources.reading import load_part
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups, earliest_starts
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import InMemory
+from ehrpipe.store.stage_frames import InMemory
 from ehrpipe.tables.code_enums import concat_coded
 from ehrpipe.tables.events import (
     NO_EVENTS,

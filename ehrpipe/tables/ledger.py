@@ -12,7 +12,7 @@ from ehrpipe.engine.stage import stage
 from ehrpipe.sources.reasons import FAULTS, IS_KEPT, NAMES, Reason
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import FAULTY_ROWS, REJECTS
-from ehrpipe.store.frames import for_spreadsheets, scan_frame
+from ehrpipe.store.stage_frames import for_spreadsheets, scan_frame
 
 LINE = ["file", "line"]
 

@@ -12,7 +12,7 @@ from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
-from ehrpipe.store.frames import Frames, read_frame, scan_frame
+from ehrpipe.store.stage_frames import Frames, read_frame, scan_frame
 from ehrpipe.tables.moments import START
 from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats
 

@@ -14,16 +14,11 @@ from numpy.typing import NDArray
 from ehrpipe.engine.stage import stage
 from ehrpipe.indices import Indices, is_sorted, run_offsets, spans, stable_order
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import (
-    Frames,
-    InMemory,
-    read_frame,
-    visits_of_tokens,
-)
+from ehrpipe.store.stage_frames import Frames, InMemory, read_frame, visits_of_tokens
 from ehrpipe.tables.code_enums import code_names, sequence_keys, with_more_names
 from ehrpipe.tables.moments import END, START, Moment
 from ehrpipe.tables.splits import SplitRule
-from ehrpipe.tables.values import normal_scores, settle_results, token_codes
+from ehrpipe.tables.value_ranks import normal_scores, settle_results, token_codes
 from ehrpipe.tensors.shards import ARRAYS, DEFAULTS, SEXES, SPLITS, SUMMARIES, Shard, write_shard
 from ehrpipe.tensors.vocabulary import (
     DAY_VISIT,

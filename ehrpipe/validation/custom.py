@@ -20,7 +20,7 @@ from ehrpipe.config.settings import Expectation
 from ehrpipe.engine.stage import stage
 from ehrpipe.errors import UsageError
 from ehrpipe.facts import Check
-from ehrpipe.store.frames import Either, Frames, scan_frame
+from ehrpipe.store.stage_frames import Either, Frames, scan_frame
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 from ehrpipe.validation import gx_host
 from ehrpipe.validation.checks import Measure, SuiteResult, as_check

@@ -18,7 +18,7 @@ from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
 from ehrpipe.model.training_profile import FeedProfile
-from ehrpipe.store.frames import Frames
+from ehrpipe.store.stage_frames import Frames
 from ehrpipe.tables.moments import DEATH, END, EVENT, NEVER
 from ehrpipe.validation.checks import Measure, list_names
 from ehrpipe.validation.like_training import chance_of_at_most

@@ -16,7 +16,7 @@ from ehrpipe.config.settings import Config, Range
 from ehrpipe.engine.stage import stage
 from ehrpipe.facts import Histogram
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import RECORD_VISITS, Frames, InMemory, read_all_frames, read_frame
+from ehrpipe.store.stage_frames import RECORD_VISITS, Frames, InMemory, read_all_frames, read_frame
 from ehrpipe.tables.code_enums import code_names
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS, Shard

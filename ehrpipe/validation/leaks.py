@@ -14,7 +14,7 @@ from ehrpipe.config.task import Task
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.indices import Indices, opens_run, sorted_pairs
-from ehrpipe.store.frames import Frames, InMemory, read_frame, visits_of_tokens
+from ehrpipe.store.stage_frames import Frames, InMemory, read_frame, visits_of_tokens
 from ehrpipe.tables.moments import NEVER
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.shards import SPLITS, Shard

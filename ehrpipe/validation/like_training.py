@@ -18,7 +18,7 @@ from ehrpipe.model.training_profile import (
     TrainingProfile,
     unit_shares,
 )
-from ehrpipe.tables.values import normal_scores
+from ehrpipe.tables.value_ranks import normal_scores
 from ehrpipe.tensors.vocabulary import EMPTY, UNK, Vocabulary, unit_key
 from ehrpipe.validation.checks import Measure, list_names
 

@@ -22,7 +22,7 @@ from ehrpipe.engine.stage import stage
 from ehrpipe.model.training_profile import TRAINING_PROFILE, TrainingProfile
 from ehrpipe.sources.reading import ReadFacts
 from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.store.frames import Frames, read_frame, scan_frame
+from ehrpipe.store.stage_frames import Frames, read_frame, scan_frame
 from ehrpipe.tables.ingest import IngestFacts
 from ehrpipe.tables.ledger import with_cohort_table
 from ehrpipe.tensors.vocabulary import Vocabulary

@@ -15,7 +15,7 @@ from ehrpipe.schemas.contracts import validated, violations
 from ehrpipe.sources.binding import Binding, BoundTable
 from ehrpipe.sources.reading import ReadFacts
 from ehrpipe.sources.reasons import FAULTS, NAMES
-from ehrpipe.store.frames import Frames, InMemory, read_all_frames, read_frame, scan_frame
+from ehrpipe.store.stage_frames import Frames, InMemory, read_all_frames, read_frame, scan_frame
 from ehrpipe.tables.code_enums import count_codes
 from ehrpipe.tables.fit_vocabulary import tally
 from ehrpipe.tables.ingest import NOT_KEPT, IngestFacts

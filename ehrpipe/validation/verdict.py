@@ -14,7 +14,7 @@ from ehrpipe.model.training_profile import TrainingProfile
 from ehrpipe.sources.binding import Binding
 from ehrpipe.sources.reading import ReadFacts
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.frames import Frames, InMemory
+from ehrpipe.store.stage_frames import Frames, InMemory
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import custom, drift, feeds, gate, gx_host, leaks, profile, row_checks
 from ehrpipe.validation.checks import (

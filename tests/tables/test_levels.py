@@ -5,7 +5,7 @@ import pytest
 
 from ehrpipe.tables.code_enums import as_enum
 from ehrpipe.tables.fit_vocabulary import tally
-from ehrpipe.tables.values import count_levels, levels_by_code, token_codes
+from ehrpipe.tables.value_ranks import count_levels, levels_by_code, token_codes
 
 
 def results(*pairs):

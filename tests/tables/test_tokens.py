@@ -10,7 +10,7 @@ import pytest
 from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.tables.fit_vocabulary import TrainRows, fit_vocabulary
 from ehrpipe.tables.tokens import to_shard, token_rows
-from ehrpipe.tables.values import fit_scale
+from ehrpipe.tables.value_ranks import fit_scale
 from ehrpipe.tensors.shards import SUMMARIES
 from ehrpipe.tensors.vocabulary import IN_PROGRESS, UNK, Scale
 from tests.deliveries import MAPPING, deliver

@@ -11,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices
-from ehrpipe.store.frames import enum_at
+from ehrpipe.store.stage_frames import enum_at
 from ehrpipe.tables.code_enums import as_enum, code_names, code_positions, with_more_names
 from ehrpipe.tensors.vocabulary import Scale, scale_name
 
