@@ -10,9 +10,9 @@ from typing import Any
 
 import pandera.polars as pa
 import polars as pl
+from ehrpipe.schemas.reasons import NAMES
 
 from ehrpipe.config.mapping import ATTRIBUTE
-from ehrpipe.sources.reasons import NAMES
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK
 from ehrpipe.tensors.shards import INPUTS, SEXES, SPLITS, SUMMARIES
 from ehrpipe.tensors.windows import TENSORS

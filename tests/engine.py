@@ -3,6 +3,7 @@
 import re
 
 import polars as pl
+from ehrpipe.schemas.reasons import NAMES
 
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
@@ -10,7 +11,6 @@ from ehrpipe.errors import DataError
 from ehrpipe.graphs.memory import Chain
 from ehrpipe.results.tables import per_outcome
 from ehrpipe.sources.reading import read_in_memory
-from ehrpipe.sources.reasons import NAMES
 from ehrpipe.tables.ledger import with_cohort_table
 from tests.deliveries import MAPPING, checks, deliver
 

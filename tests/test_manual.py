@@ -8,11 +8,11 @@ import sys
 from typing import get_type_hints
 
 import pytest
+from ehrpipe.schemas.reasons import NAMES
 
 from ehrpipe.cli import main
 from ehrpipe.config import mapping, task
 from ehrpipe.config.settings import Config
-from ehrpipe.sources.reasons import NAMES
 from ehrpipe.validation.checks import catalogue
 from tests.deliveries import CASES, ROOT
 

@@ -28,8 +28,8 @@ from ehrpipe.config.task import CodeSet, Task, time_into_stay
 from ehrpipe.engine.stage import stage
 from ehrpipe.indices import spans
 from ehrpipe.schemas.contracts import validated
+from ehrpipe.schemas.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.cells.times import TIME
-from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import Frames, InMemory, read_frame
 from ehrpipe.tables.ingest import checked_rows

@@ -14,6 +14,7 @@ from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job, stage
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.progress import progress
+from ehrpipe.schemas.reasons import Reason, first_reason
 from ehrpipe.sources.binding import Binding, BoundFile, BoundTable, Problem
 from ehrpipe.sources.buckets import part_name, read_bucket, read_ids, stored_part, write_buckets
 from ehrpipe.sources.cells.code_templates import read_list
@@ -26,7 +27,6 @@ from ehrpipe.sources.files.csv_rows import SMALL_FILE_BYTES, read_together
 from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.folders import SourceFile
 from ehrpipe.sources.parts import LINE, MALFORMED, ROWS_PER_BLOCK
-from ehrpipe.sources.reasons import Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.rows import FILE, RowReader
 from ehrpipe.store.entries import Entry, digest_of

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 import polars as pl
 
 from ehrpipe.config.mapping import PLACEHOLDER, Condition, Events, Periods, Subjects, Time, Visits
+from ehrpipe.schemas.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.binding import BoundTable
 from ehrpipe.sources.cells.code_templates import code_from, cross, is_damaged, is_unmapped
 from ehrpipe.sources.cells.dialect import Tally
@@ -40,7 +41,6 @@ from ehrpipe.sources.fields import (
     time_fields,
 )
 from ehrpipe.sources.parts import LINE, MALFORMED, column_key
-from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 
 FILE = "FILE"
 _USED = "USED"  # neither malformed nor filtered

@@ -9,8 +9,8 @@ import polars as pl
 
 from ehrpipe.config.mapping import Events
 from ehrpipe.indices import opens_run, stable_order
+from ehrpipe.schemas.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.cells.times import TIME
-from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.tables.code_enums import as_enum, in_sequence, sequence_keys
 from ehrpipe.tables.ledger import Lines

@@ -21,9 +21,9 @@ import polars as pl
 from ehrpipe.config.mapping import Source
 from ehrpipe.engine.stage import stage
 from ehrpipe.schemas.contracts import validated
+from ehrpipe.schemas.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.buckets import read_ids
 from ehrpipe.sources.reading import load_part
-from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.sources.row_groups import RowGroups, earliest_starts
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import InMemory

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from ehrpipe.engine.stage import stage
-from ehrpipe.sources.reasons import FAULTS, IS_KEPT, NAMES, Reason
+from ehrpipe.schemas.reasons import FAULTS, IS_KEPT, NAMES, Reason
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import FAULTY_ROWS, REJECTS
 from ehrpipe.store.stage_frames import for_spreadsheets, scan_frame

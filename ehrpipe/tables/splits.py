@@ -11,7 +11,7 @@ import polars as pl
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason
+from ehrpipe.schemas.reasons import IS_KEPT, Reason, first_reason
 from ehrpipe.store.stage_frames import Frames, read_frame, scan_frame
 from ehrpipe.tables.moments import START
 from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats

@@ -10,8 +10,8 @@ from datetime import datetime
 import polars as pl
 
 from ehrpipe.config.mapping import ATTRIBUTE, FollowUp
+from ehrpipe.schemas.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.cells.times import TIME
-from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.tables.moments import BIRTH, DEATH, END, FOLLOW_UP, LONGEST_STAY, START, Moment
 from ehrpipe.tensors.shards import TOP_AGE
 

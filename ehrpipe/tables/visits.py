@@ -12,8 +12,8 @@ from datetime import timedelta
 import numpy as np
 import polars as pl
 
+from ehrpipe.schemas.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.cells.times import TIME
-from ehrpipe.sources.reasons import IS_KEPT, Reason, first_reason, has_reason
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.tables.moments import (
     END,

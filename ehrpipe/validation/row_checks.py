@@ -12,9 +12,9 @@ from ehrpipe.config.mapping import Events, Source, Table
 from ehrpipe.engine.stage import stage
 from ehrpipe.facts import Rows, TableRows
 from ehrpipe.schemas.contracts import validated, violations
+from ehrpipe.schemas.reasons import FAULTS, NAMES
 from ehrpipe.sources.binding import Binding, BoundTable
 from ehrpipe.sources.reading import ReadFacts
-from ehrpipe.sources.reasons import FAULTS, NAMES
 from ehrpipe.store.stage_frames import Frames, InMemory, read_all_frames, read_frame, scan_frame
 from ehrpipe.tables.code_enums import count_codes
 from ehrpipe.tables.fit_vocabulary import tally

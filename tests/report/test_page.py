@@ -1,10 +1,10 @@
 from dataclasses import replace
 
 import pytest
+from ehrpipe.schemas.reasons import FAULTS, NAMES
 
 from ehrpipe.report import findings, performance
 from ehrpipe.report.formatting import share
-from ehrpipe.sources.reasons import FAULTS, NAMES
 from tests.evaluation.cohorts import METRICS
 from tests.report.summaries import (
     check,

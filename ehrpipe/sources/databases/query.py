@@ -73,7 +73,7 @@ class Input:
         path, names = snapshot.new_path(), self.header.names_of(self.keys)
         part = local(self.part, snapshot)
         missing = [text for text in self.missing_values if text != SODIUM or not self.with_sodium]
-        emptied = pl.exclude(self.with_sodium).replace(SODIUM, None) if self.with_sodium else []
+        others = [key for key in self.keys if key not in self.with_sodium and self.with_sodium]
         if isinstance(part, LivePart):
             blocks = typed_cells(part.name, part.batches(names, snapshot), missing)
         else:
@@ -89,7 +89,7 @@ class Input:
                     )
                 assumed.update(check_encoding(block, part, self.header))
                 texts = pl.DataFrame([_as_text(block[key]) for key in self.keys]).with_columns(
-                    emptied
+                    pl.col(others).replace(SODIUM, None)
                 )
                 writer.write_table(texts.to_arrow().rename_columns(names).cast(schema))
         if self.part.stamp() != self.stamp:
