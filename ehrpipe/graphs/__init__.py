@@ -7,10 +7,10 @@
     A task:        ingest -> labels -> audit -> profile -> validate -> shards
                                 gate ----^     (expect) ------^
 
-    shards, labels -> train (BEHRT) ---------> blend -> freeze -> predict -> evaluate -> decisions
+    shards, labels -> train (BEHRT) ---------> blend -> freeze -> predict -> evaluate
                  '--> fit (linear, boosted) ---^
 
-    With a frozen model: labels -> unseen -> predict -> evaluate -> periods -> decisions
+    With a frozen model: labels -> unseen -> predict -> evaluate
                           model, shards ------^   '-> recalibrate
 
 `validate` takes the measures of all stages before it. The shards wait for its verdict, which is no
