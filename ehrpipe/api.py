@@ -10,10 +10,9 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import date
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
@@ -24,10 +23,12 @@ from ehrpipe.engine.request import (
     RecalibrateRequest,
     Request,
     RunRequest,
+    TrainRequest,
     ValidateRequest,
     Worklist,
     with_options,
 )
+from ehrpipe.errors import UsageError
 
 if TYPE_CHECKING:
     import polars as pl
@@ -82,6 +83,11 @@ def carry_out(planning: AbstractContextManager["Planned[Result]"], *, prefect: b
 
     with planning as job:
         if not prefect:
+            if job.plan.config.execution.dask_address:
+                raise UsageError(
+                    "execution.dask_address: jobs reach Dask through Prefect. Leave out "
+                    "--no-prefect (in Python, give prefect=True), or remove the setting."
+                )
             return job.run(Runner())
         from ehrpipe.flows.serve import server_for_command
 
@@ -100,12 +106,9 @@ def open_run(out: Location, run: str | int | None = None, *, task: Location | No
 
 def process(request: ValidateRequest, *, prefect: bool) -> "Run":
     """`validate`, `prepare` or `run`."""
-    from ehrpipe.commands.prepare import run_pipeline
-    from ehrpipe.engine.plan import Planned, make_plan
+    from ehrpipe.commands.prepare import planned
 
-    plan = make_plan(request)
-    job = Planned(plan, partial(run_pipeline, request.command, plan, request.out))
-    return open_run(request.out, carry_out(nullcontext(job), prefect=prefect).id)
+    return open_run(request.out, carry_out(planned(request), prefect=prefect).id)
 
 
 def validate(
@@ -140,8 +143,8 @@ def train(
     from ehrpipe.commands.train import train as train_folder
     from ehrpipe.engine.executor import Runner
 
-    trained = train_folder(Path(out), _overrides(settings), _text(run), Runner(), _text(task))
-    return open_run(out, trained.id)
+    request = TrainRequest(Path(out), _text(run), _overrides(settings), _text(task))
+    return open_run(out, train_folder(request, Runner()).id)
 
 
 def _log_warnings(summary: "Summary") -> None:

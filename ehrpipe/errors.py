@@ -8,7 +8,6 @@ import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 
@@ -56,23 +55,17 @@ def without_values(error: Exception, doing: str) -> Exception:
     )
 
 
-@dataclass(frozen=True)
-class Explanation:
-    message: str
-    exit_code: int
-
-
-def explain(error: Exception) -> Explanation:
-    """For an error that `without_values` gave."""
+def explain(error: Exception) -> EhrpipeError:
+    """An error that `without_values` gave, as the user is told of it."""
     if isinstance(error, EhrpipeError):
-        return Explanation(str(error), error.exit_code)
+        return error
     if not isinstance(error, OSError):
-        return Explanation(type(error).__name__, EhrpipeError.exit_code)
+        return EhrpipeError(type(error).__name__)
     if error.errno == errno.ENOSPC:
         problem = "The disk is full. Free some space (`ehrpipe clean` may help)"
     else:
         problem = f"{error.filename or 'A file'}: {error.strerror}. Correct that"
-    return Explanation(f"{problem} and run the same command again.", UsageError.exit_code)
+    return UsageError(f"{problem} and run the same command again.")
 
 
 @contextmanager

@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import httpx
-from distributed import KilledWorker
+from distributed import Future, KilledWorker
 from prefect.settings import get_current_settings
-from prefect_dask.task_runners import DaskTaskRunner, PrefectDaskFuture
+from prefect_dask.client import PrefectDaskClient
 
 from ehrpipe import __version__
 from ehrpipe.engine.executor import JobResult
@@ -57,9 +57,9 @@ async def _flush() -> None:
 
 
 class ClusterRunner(TaskRunner):
-    def __init__(self, dask: DaskTaskRunner, plan: Plan, on_passed: Callable[[str], None]) -> None:
-        super().__init__(on_passed)
-        self.dask, self.data, self.checked = dask, plan.request.data, False
+    def __init__(self, client: PrefectDaskClient, plan: Plan) -> None:
+        super().__init__()
+        self.client, self.data, self.checked = client, plan.request.data, False
         self.limit = plan.config.execution.workers  # without one, the cluster's size decides
 
     def run(self, out: Folder, jobs: Sequence[Job[Any]], workers: int) -> Iterator[JobResult]:
@@ -67,21 +67,27 @@ class ClusterRunner(TaskRunner):
         here = [job for job in jobs if job.stage.name not in PARTITION_STAGES]
         if away and not self.checked:
             self._check_workers(out)
-        futures: list[PrefectDaskFuture[Any]] = []
+        futures: list[Future[Any]] = []
         for job in away:
             if self.limit and len(futures) >= self.limit:
-                futures[-self.limit].wait()
-            upstream: list[Any] = self.upstream(job)  # Prefect takes states as it takes futures
-            futures.append(self.dask.submit(task_for(job), arguments_for(out, job), upstream))
+                futures[-self.limit].exception()  # waits for it, however it ends
+            futures.append(
+                self.client.submit(
+                    task_for(job),
+                    parameters=arguments_for(out, job),
+                    wait_for=self.upstream(job),
+                    return_type="state",
+                )
+            )
         local, remote = iter(list(super().run(out, here, workers))), iter(futures)
         for job in jobs:
             is_away = job.stage.name in PARTITION_STAGES
             yield self._fetch(job, next(remote)) if is_away else next(local)
 
-    def _fetch(self, job: Job[Any], future: PrefectDaskFuture[Any]) -> JobResult:
+    def _fetch(self, job: Job[Any], future: "Future[Any]") -> JobResult:
         """Trouble with the cluster is raised, so that it is never taken for a fault of the data."""
         try:
-            return self.result(job, future.wrapped_future.result())
+            return self.result(job, future.result())
         except KilledWorker:
             raise UsageError(
                 f"{job.label}: every Dask worker that took this job died. "
@@ -94,12 +100,12 @@ class ClusterRunner(TaskRunner):
 
     def flush(self) -> None:
         """Not on Ctrl-C, which must not wait for a cluster."""
-        if self.checked and self.dask.client.status == "running":
+        if self.checked and self.client.status == "running":
             with suppress(OSError):
-                self.dask.client.run(_flush, on_error="ignore")
+                self.client.run(_flush, on_error="ignore")
 
     def _check_workers(self, out: Folder) -> None:
-        client = self.dask.client
+        client = self.client
         if not client.scheduler_info()["workers"]:
             logger.info("Waiting for a Dask worker")
         try:
@@ -125,18 +131,18 @@ class ClusterRunner(TaskRunner):
 
 
 @contextmanager
-def connected(plan: Plan, on_passed: Callable[[str], None]) -> Iterator[ClusterRunner]:
+def connected(plan: Plan) -> Iterator[ClusterRunner]:
+    """Not by DaskTaskRunner, which prefers the process's default client to a stated address."""
     address = plan.config.execution.dask_address
-    runner = DaskTaskRunner(address=address, client_kwargs={"timeout": _CONNECT_SECONDS})
-    with runner:
-        try:
-            runner.client.scheduler_info()  # the first use connects
-        except (OSError, ValueError):
-            raise UsageError(
-                f"{_SETTING}: no Dask scheduler answers at {address}. "
-                "Start it, correct the address (as in tcp://HOST:8786), or remove the setting."
-            ) from None
-        cluster = ClusterRunner(runner, plan, on_passed)
+    try:
+        client = PrefectDaskClient(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError):
+        raise UsageError(
+            f"{_SETTING}: no Dask scheduler answers at {address}. "
+            "Start it, correct the address (as in tcp://HOST:8786), or remove the setting."
+        ) from None
+    with closing(client):
+        cluster = ClusterRunner(client, plan)
         try:
             yield cluster
         except EhrpipeError:

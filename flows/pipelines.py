@@ -18,17 +18,16 @@ from pydantic import BeforeValidator, Field
 from ehrpipe.commands import evaluate as evaluate_command
 from ehrpipe.commands import monitor as monitor_command
 from ehrpipe.commands import predict as predict_command
+from ehrpipe.commands import prepare as prepare_command
 from ehrpipe.commands import recalibrate as recalibrate_command
 from ehrpipe.commands import train as train_command
 from ehrpipe.commands.monitor import Limits, MonitorRequest
-from ehrpipe.commands.prepare import run_pipeline
 from ehrpipe.engine.plan import (
     DEFAULT_TASK,
     Plan,
     Planned,
     configured_task,
     early_settings,
-    make_plan,
 )
 from ehrpipe.engine.request import (
     Declared,
@@ -130,7 +129,7 @@ def _prefect_flow(
 ) -> Flow[..., Result]:
     """Prefect reads a flow's parameters from its signature, and makes the UI's forms from them."""
     parameters = []
-    for declared in sorted(options, key=lambda declared: not declared.is_required):
+    for declared in options:
         about = Field(description=declared.option.help, ge=declared.option.least)
         kind = Annotated[_SENT_AS.get(declared.kind, declared.kind), about]  # type: ignore[valid-type]
         parameters.append(
@@ -157,29 +156,37 @@ def _prefect_flow(
     )
 
 
-def _deployable(body: Callable[..., Result]) -> Flow[..., Result]:
-    """Makes a flow of a function that takes requests."""
-    made = _prefect_flow(
-        body.__name__,
-        lambda given: with_options(body, _on_this_worker(given)),
-        [*options_of(body), _WAIT],
-        description=body.__doc__,
-    )
-    made.serialize_parameters = partial(_without_password, made.serialize_parameters)  # type: ignore[method-assign]
-    return made
+def _deployable(order: str) -> Callable[[Callable[..., Result]], Flow[..., Result]]:
+    """Makes a flow of a function that takes requests.
+
+    Programs give parameters by position, so `order` names the first ones. Any others follow.
+    """
+
+    def make(body: Callable[..., Result]) -> Flow[..., Result]:
+        options = {declared.name: declared for declared in (*options_of(body), _WAIT)}
+        made = _prefect_flow(
+            body.__name__,
+            lambda given: with_options(body, _on_this_worker(given)),
+            [*map(options.pop, order.split()), *options.values()],
+            description=body.__doc__,
+        )
+        made.serialize_parameters = partial(_without_password, made.serialize_parameters)  # type: ignore[method-assign]
+        return made
+
+    return make
 
 
 @contextmanager
-def _runner(plan: Plan, on_passed: Callable[[str], None] = lambda _: None) -> Iterator[TaskRunner]:
+def _runner(plan: Plan) -> Iterator[TaskRunner]:
     """Jobs run in the flow's own process, or on a Dask cluster."""
     name_run(f"{_first_name()}, {plan.config.task.name}")
     if not plan.config.execution.dask_address:
-        yield TaskRunner(on_passed)
+        yield TaskRunner()
         return
     require_extras(plan.config.execution)
     from .cluster import connected
 
-    with connected(plan, on_passed) as runner:
+    with connected(plan) as runner:
         yield runner
 
 
@@ -207,78 +214,80 @@ def run_as_flow(job: Planned[Result]) -> Result:
         with _runner(job.plan) as runner:
             results.append(job.run(runner))  # it may hold patients' rows, so Prefect never gets it
 
-    options = list(options_of(type(request)))
+    options = list(options_of(type(request)))  # the required ones come first
     given = {declared.name: getattr(request, declared.name) for declared in options}
     given |= {"data": as_parameter(request.data)}
     _prefect_flow(request.command, body, options, validate_parameters=False)(**given)
     return results[0]
 
 
-def _process(request: ValidateRequest) -> Record:
-    plan = make_plan(request)
-    with _runner(plan) as runner:
-        return run_pipeline(request.command, plan, request.out, runner)
+_PROCESSING = "data out preset config task overrides accept_drift"
+_READING = "preset config overrides wait_seconds accept_drift"
 
 
-@_deployable
+@_deployable(_PROCESSING)
 def validate(request: ValidateRequest) -> Record:
     """Check a delivery and write the report."""
-    return _process(request)
+    return _run(prepare_command.planned(request))
 
 
-@_deployable
+@_deployable(_PROCESSING)
 def prepare(request: PrepareRequest) -> Record:
     """Validate, then write shards and labels."""
-    return _process(request)
+    return _run(prepare_command.planned(request))
 
 
-@_deployable
+@_deployable(_PROCESSING)
 def run(request: RunRequest) -> Record:
     """Validate, prepare, train and evaluate, in one process."""
-    return _process(request)
+    return _run(prepare_command.planned(request))
 
 
-@_deployable
+@_deployable(
+    f"{_PROCESSING} wait_seconds train_deployment train_timeout_hours worker_silence_minutes"
+)
 def pipeline(request: PrepareRequest, handoff: Handoff) -> None:
     """Prepare here. Then the GPU pool trains BEHRT, while the other models are fitted here."""
-    plan, out = make_plan(request), request.out
+    out = request.out
     with ExitStack() as pins:
 
-        def pin(run_id: str) -> None:
+        def pin(prepared: Record) -> None:
             """Under the lock, so that no `clean` comes between. It lapses if this process dies."""
             folder, name = Folder.open(out), pin_name(flow_run.id)
             seconds = handoff.train_timeout_hours * 3600 + _PIN_MARGIN_SECONDS
-            records.pin(folder, name, run_id, seconds)
+            records.pin(folder, name, prepared.id, seconds)
             pins.callback(records.unpin, folder, name)
 
-        with _runner(plan, pin) as runner:
-            prepared = run_pipeline("prepare", plan, out, runner)
-        fit_here = partial(train_command.fit_ahead, Folder.open(out), prepared, runner.continued())
+        with prepare_command.planned(request, pin) as job, _runner(job.plan) as runner:
+            prepared = job.run(runner)
+        # The same runner draws the edges from the stages above. No fit goes to a cluster.
+        fit_here = partial(train_command.fit_ahead, Folder.open(out), prepared, runner)
         train_elsewhere(out, prepared.id, handoff, fit_here)
         trained = history.latest_trained(Folder.open(out), prepared.task)
         if kept_out := trained and not_in_use(history.summary_of(trained)):
             logger.warning("warning: %s", kept_out)
 
 
-@_deployable
+@_deployable("out run overrides wait_seconds")
 def train(request: TrainRequest) -> Record:
     """Train and evaluate on a prepared folder."""
     out = Folder.open(request.out)
     prepared = history.latest_passed(out, "shards", request.run, request.task)
     name_run(f"{_first_name()} run {prepared.id}, {prepared.task}")
     with beating(out, flow_run.id):
-        return train_command.train(
-            request.out, request.overrides, request.run, TaskRunner(), request.task
-        )
+        return train_command.train(request, TaskRunner())
 
 
-@_deployable
+@_deployable(f"data model to latest_only embeddings {_READING}")
 def score(request: PredictRequest) -> dict[str, Any]:
     """Score tables with the current model, or with that of the run named by scoring.model."""
     return _run(predict_command.planned(_with_task(request))).summary.to_dict()
 
 
-@_deployable
+@_deployable(
+    "data model folder as_of top reasons outcome horizon preset config overrides accept_drift "
+    "wait_seconds"
+)
 def worklist(
     request: ModelRequest,
     folder: Annotated[Path, Option("Where each day's list is kept, as DATE.csv.")],
@@ -294,19 +303,22 @@ def worklist(
     return _run(predict_command.planned(_with_task(listing))).summary.to_dict()
 
 
-@_deployable
+@_deployable(f"data model out from_date {_READING}")
 def evaluate(request: EvaluateRequest) -> dict[str, Any]:
     """Hold a trained model's risks against the outcomes of labelled tables."""
     return _run(evaluate_command.planned(_with_task(request))).to_dict()
 
 
-@_deployable
+@_deployable(f"data model to from_date {_READING}")
 def recalibrate(request: RecalibrateRequest) -> dict[str, Any]:
     """Write a model that ranks as before, and has the rates of labelled tables."""
     return _run(recalibrate_command.planned(_with_task(request))).to_dict()
 
 
-@_deployable
+@_deployable(
+    "data model out from_date min_auc max_auc_drop min_observed_expected max_observed_expected "
+    f"min_events {_READING}"
+)
 def monitor(request: MonitorRequest, limits: Limits) -> dict[str, Any]:
     """Evaluate the current model on landmarks since its training, and fail if it has decayed."""
     return _run(monitor_command.planned(_with_task(request), limits)).to_dict()

@@ -28,7 +28,6 @@ from prefect.logging.handlers import APILogWorker
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
-from ehrpipe.config.settings import ExecutionSettings
 from ehrpipe.engine.executor import JobResult, Runner, run_job
 from ehrpipe.engine.stage import Job
 from ehrpipe.errors import EhrpipeError, without_values
@@ -208,19 +207,12 @@ def arguments_for(out: Folder, job: Job[Any]) -> dict[str, Any]:
 
 
 class TaskRunner(Runner):
-    def __init__(self, on_passed: Callable[[str], None] = lambda _: None) -> None:
-        self._on_passed = on_passed  # is given the run's ID
+    def __init__(self) -> None:
         self._task_runs: dict[str, UUID | None] = {}  # by label
         # Prefect knows a result by its id(). Were one freed, whatever got that id next would be
         # taken for it, and would draw a false edge.
         self._results: list[JobResult] = []
         self._finished = finished_task_runs.get()
-
-    def continued(self) -> "TaskRunner":
-        """For later jobs of the same flow run. They run here, with edges from the earlier ones."""
-        later = TaskRunner()
-        later._task_runs, later._results = self._task_runs, self._results
-        return later
 
     def _note(self, job: Job[Any], state: State[Any]) -> None:
         run = self._task_runs[job.label] = state.state_details.task_run_id
@@ -257,8 +249,3 @@ class TaskRunner(Runner):
 
     def ended(self, summary: Summary) -> None:
         leave_artifacts(summary)
-        if summary.status == "passed":
-            self._on_passed(summary.run)
-
-    def refuse_unusable(self, settings: ExecutionSettings) -> None:
-        """The flow has given us a cluster, if one is set."""

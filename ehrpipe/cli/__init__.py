@@ -74,6 +74,6 @@ def main() -> None:
         if not isinstance(safe, EhrpipeError | OSError):
             raise  # under EHRPIPE_DEBUG
         explanation = explain(safe)
-        show(f"error: {explanation.message}", error=True)
+        show(f"error: {explanation}", error=True)
         sys.exit(explanation.exit_code)
     sys.exit(0)

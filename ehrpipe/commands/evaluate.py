@@ -84,7 +84,6 @@ def _describe(plan: Plan, seen: int | None, total: int) -> Evaluated:
 def scored_with_outcomes(run: Recording, plan: Plan) -> serving.Labelled:
     """Checks the delivery against the model's training data, and scores every landmark."""
     model = plan.scorer
-    run.executor.runner.refuse_unusable(plan.config.execution)
     logger.info("Using the model of run %s", model.about["run"])
     checked, refusal = check_delivery(run, plan, None)
     if refusal:

@@ -210,7 +210,6 @@ def _stored_risks(run: Recording, plan: Plan, wanted: Wanted) -> pl.DataFrame:
 
 def _predict(request: PredictRequest, plan: Plan, work: Folder, runner: Runner) -> Scores:
     model = plan.scorer
-    runner.refuse_unusable(plan.config.execution)
     logger.info("Using the model of run %s", model.about["run"])
     files, scores = ScoreFiles(request.to.resolve()), None
     on_failure = files.failed_rerun if files.hold_a_result() else files

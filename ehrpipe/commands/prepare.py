@@ -1,14 +1,15 @@
 """`validate`, `prepare` and `run`. Each goes one step further along the graph than the last."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import Literal
 
 from ehrpipe.commands.checking import check_delivery
 from ehrpipe.commands.recording import RunRecording, recording
 from ehrpipe.commands.train import train_model
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.plan import Plan
+from ehrpipe.engine.plan import Plan, Planned, make_plan
+from ehrpipe.engine.request import ValidateRequest
 from ehrpipe.errors import DamagedOutputError
 from ehrpipe.graphs import learning
 from ehrpipe.registry import history
@@ -18,8 +19,6 @@ from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tables.ingest import kept_rows
 from ehrpipe.validation.checks import Measure, as_check
-
-Command = Literal["validate", "prepare", "run"]
 
 
 def _same(out: Folder, record: Record, other: Record, *stages: str) -> bool:
@@ -74,23 +73,33 @@ def _check_shards(run: RunRecording) -> None:
     run.summary = replace(run.summary, checks=[*run.summary.checks, check])
 
 
-def run_pipeline(command: Command, plan: Plan, root: Path, runner: Runner) -> Record:
-    config = plan.config
-    runner.refuse_unusable(config.execution)
-    out = Folder.create(root, shared=config.output.shared_with_group)
-    with (
-        out.locked(command, config.output.wait_seconds),
-        recording(out, command, config, runner, root) as run,
-    ):
-        checked, refusal = check_delivery(run, plan, _last_delivery(run, "profile"))
-        run.baseline = checked.baseline.profile.address if checked.baseline.profile else None
-        if not refusal:
-            if command != "validate":
-                checked.shards(run.executor)
-            _inherit(run, with_metrics=command != "run")
-        _check_shards(run)
-        if refusal:
-            raise refusal
-        if command == "run":
-            train_model(run)
-    return run.record()
+def _process(run: RunRecording, plan: Plan, command: str) -> None:
+    checked, refusal = check_delivery(run, plan, _last_delivery(run, "profile"))
+    run.baseline = checked.baseline.profile.address if checked.baseline.profile else None
+    if not refusal:
+        if command != "validate":
+            checked.shards(run.executor)
+        _inherit(run, with_metrics=command != "run")
+    _check_shards(run)
+    if refusal:
+        raise refusal
+    if command == "run":
+        train_model(run)
+
+
+@contextmanager
+def planned(
+    request: ValidateRequest, on_passed: Callable[[Record], None] = lambda _: None
+) -> Iterator[Planned[Record]]:
+    """`on_passed` is called while the folder is still locked."""
+    plan, command = make_plan(request), request.command
+
+    def record(runner: Runner) -> Record:
+        out = Folder.create(request.out, shared=plan.config.output.shared_with_group)
+        with out.locked(command, plan.config.output.wait_seconds):
+            with recording(out, command, plan.config, runner, request.out) as run:
+                _process(run, plan, command)
+            on_passed(run.record())
+        return run.record()
+
+    yield Planned(plan, record)

@@ -77,7 +77,7 @@ def ending(run: Recording, write: Callable[[Summary], None], report: Path | None
     except Exception as error:
         safe = without_values(error, run.summary.command)
         with suppress(OSError):  # a full disk takes no record, and the first error says why
-            end("failed", explain(safe).message)
+            end("failed", str(explain(safe)))
         if report and isinstance(error, EhrpipeError) and run.summary.verdict == "failed":
             raise type(error)(f"{error}\nReport: {report}") from None
         raise

@@ -4,13 +4,14 @@ import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from ehrpipe.commands.promote import decide
 from ehrpipe.commands.recording import RunRecording, recording
 from ehrpipe.config.layers import Layer, combine, override_layer
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor, Runner
+from ehrpipe.engine.request import TrainRequest
 from ehrpipe.errors import EhrpipeError, UsageError
 from ehrpipe.graphs import learning
 from ehrpipe.registry import history
@@ -75,24 +76,19 @@ def _with_overrides(record: Record, overrides: Sequence[str]) -> Config:
     return config
 
 
-def train(
-    root: Path,
-    overrides: Sequence[str],
-    run_id: str | None,
-    runner: Runner,
-    task: str | None = None,
-) -> Record:
+def train(request: TrainRequest, runner: Runner) -> Record:
     """Trains on the named run, or on the latest prepared (for the task), and records a new run."""
-    out = Folder.open(root)
-    output = _with_overrides(history.latest_passed(out, "shards", run_id, task), overrides).output
+    out, overrides = Folder.open(request.out), request.overrides
+    find_source = partial(history.latest_passed, out, "shards", request.run, request.task)
+    output = _with_overrides(find_source(), overrides).output
     if override_layer(overrides).gives(("output", "shared_with_group")):
-        out = Folder.create(root, shared=output.shared_with_group)
+        out = Folder.create(request.out, shared=output.shared_with_group)
     with out.locked("train", output.wait_seconds):
-        source = history.latest_passed(out, "shards", run_id, task)  # a newer one may have come
+        source = find_source()  # a newer one may have come
         using = f"Using the shards of run {source.id}, for the task {source.task}"
         logger.info("%s", history.staleness(out, source) or using)
         config = _with_overrides(source, overrides)
-        with recording(out, "train", config, runner, root) as run:
+        with recording(out, "train", config, runner, request.out) as run:
             model = source.of(*learning.MODEL_STAGES)
             run.inherited = {k: v for k, v in source.outputs.items() if k not in model}
             run.baseline = source.baseline

@@ -89,7 +89,7 @@ def keeping_only(out: Folder, runs: int | None, task: str) -> Iterator[None]:
             if passed and (damaged := _given_up(out)):
                 records.write_run_ids(out, sorted(set(records.run_ids(out)) - set(damaged)))
         except (EhrpipeError, OSError) as error:  # the command's own result stands
-            logger.warning("warning: older runs were not removed. %s", explain(error).message)
+            logger.warning("warning: older runs were not removed. %s", explain(error))
 
     try:
         yield

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from ehrpipe.config.settings import ExecutionSettings
 from ehrpipe.engine.stage import PACKAGE_VERSION, Job
-from ehrpipe.errors import DamagedOutputError, EhrpipeError, UsageError, without_values
+from ehrpipe.errors import DamagedOutputError, EhrpipeError, without_values
 from ehrpipe.progress import progress
 from ehrpipe.results.summary import Summary
 from ehrpipe.store.entries import Entry, build_entry, intact_entry
@@ -54,13 +53,6 @@ class Runner:
 
     def ended(self, summary: Summary) -> None:
         """Hears how the command ended, while its folder is still locked."""
-
-    def refuse_unusable(self, settings: ExecutionSettings) -> None:
-        if settings.dask_address:
-            raise UsageError(
-                "execution.dask_address: jobs reach Dask through Prefect. "
-                "Leave out --no-prefect (in Python, give prefect=True), or remove the setting."
-            )
 
 
 @dataclass

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, is_dataclass
 from datetime import date, datetime, time
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import Data, as_data
@@ -149,7 +149,7 @@ class Request:
 
 @dataclass(frozen=True)
 class ValidateRequest(Request):
-    command: ClassVar[Literal["validate", "prepare", "run"]] = "validate"
+    command = "validate"
 
     out: Out
 

@@ -128,12 +128,6 @@ def latest_run(
     )
 
 
-def latest_with(out: Folder, stage: str, task: str | None = None) -> Record | None:
-    """The newest run that got as far as this stage, also if it then failed."""
-    name = named_task(out, task)
-    return records.latest(out, lambda run: name in (None, run.task) and run.has(stage))
-
-
 def has_sound_data(record: Record) -> bool:
     """A `run` whose training died has still validated its delivery and written the shards."""
     validated = record.command == "run" and record.summary["verdict"] == "passed"

@@ -95,11 +95,11 @@ def test_a_worker_killed_midway_changes_no_shard(cluster, good_delivery, local_s
     assert shards(tmp_path) == local_shards
 
 
-def test_a_scheduler_that_does_not_answer_is_explained(
+def test_a_scheduler_that_does_not_answer_is_explained_whatever_the_default_client(
     cluster, good_delivery, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("ehrpipe.flows.cluster._CONNECT_SECONDS", 1)
-    with socket.socket() as refusing:
+    with socket.socket() as refusing, distributed.Client(cluster.client.scheduler.address):
         refusing.bind(("127.0.0.1", 0))
         setting = f"execution.dask_address=tcp://127.0.0.1:{refusing.getsockname()[1]}"
         for prefect, words in (
