@@ -5,11 +5,11 @@ import re
 import polars as pl
 from ehrpipe.schemas.reasons import NAMES
 
+from ehrpipe.cohort.labelling import per_outcome
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import DataError
 from ehrpipe.graphs.memory import Chain
-from ehrpipe.results.tables import per_outcome
 from ehrpipe.sources.reading import read_in_memory
 from ehrpipe.tables.ledger import with_cohort_table
 from tests.deliveries import MAPPING, checks, deliver
@@ -116,7 +116,7 @@ class Study:
         return self.labels.select(pl.col("subject_id") + " " + time).to_series().to_list()
 
     def fates(self, outcome=None):
-        rows = per_outcome(self.labels, self.task.outcome_names)
+        rows = per_outcome(self.labels.lazy(), self.task.outcome_names).collect()
         rows = rows.filter(outcome=outcome) if outcome else rows
         return rows.select(pl.col("duration_days").round(2), "event").rows()
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -25,8 +24,7 @@ from ehrpipe.cohort.worklist import Shortlist, still_at_risk
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
-from ehrpipe.engine.stage import stage
-from ehrpipe.store.entries import Entry
+from ehrpipe.engine.stage import frames_stage
 from ehrpipe.store.stage_frames import Frames, InMemory, read_frame
 from ehrpipe.tables.moments import age_years
 from ehrpipe.tables.splits import SplitRule, is_at_held_out_site
@@ -180,8 +178,9 @@ class LabelFacts:
     outcomes: list[str]  # their names, in the order of the label file's columns
 
 
-def label_partition(
-    kept: Frames[Any],
+@frames_stage(version=7)
+def labels(
+    kept_rows: Frames[Any],
     task: Task,
     follow_up: FollowUpRule,
     splits: SplitRule,
@@ -189,8 +188,8 @@ def label_partition(
     shortlist: Shortlist | None,
     cohort_table: Frames[Any] | None,
 ) -> InMemory[LabelFacts]:
-    tables = partition_tables(kept, has_visit_table=has_visit_table)
-    tables = replace(tables, subjects=splits.subjects(kept))
+    tables = partition_tables(kept_rows, has_visit_table=has_visit_table)
+    tables = replace(tables, subjects=splits.subjects(kept_rows))
     if cohort_table:
         tables = replace(tables, cohort_table=read_frame(cohort_table, "cohort_table"))
     rows, counts = build_labels(
@@ -199,17 +198,12 @@ def label_partition(
     return InMemory({"labels": rows}, LabelFacts(counts, list(task.outcome_names)))
 
 
-@stage(version=7)
-def labels(
-    folder: Path,
-    kept_rows: Entry[None],
-    task: Task,
-    follow_up: FollowUpRule,
-    splits: SplitRule,
-    has_visit_table: bool,
-    shortlist: Shortlist | None = None,
-    cohort_table: Entry[None] | None = None,
-) -> LabelFacts:
-    return label_partition(
-        kept_rows, task, follow_up, splits, has_visit_table, shortlist, cohort_table
-    ).store(folder)
+def per_outcome(label_file: pl.LazyFrame, outcomes: Sequence[str]) -> pl.LazyFrame:
+    """A row for each landmark and each outcome that it is at risk of."""
+    rows = label_file.with_row_index("landmark")
+    columns = {name: outcome_columns(number) for number, name in enumerate(outcomes)}
+    each = pl.concat(
+        rows.with_columns(duration_days=days, event=event, outcome=pl.lit(name))
+        for name, (days, event) in columns.items()
+    )
+    return each.filter(pl.col("event") != NOT_AT_RISK).sort("landmark", maintain_order=True)

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from ehrpipe.engine.plan import CONFIG_NAME, Plan
 from ehrpipe.errors import DamagedOutputError, EhrpipeError
 from ehrpipe.facts import Check
 from ehrpipe.graphs import study
-from ehrpipe.graphs.dataset import dataset
 from ehrpipe.registry import history
 from ehrpipe.results.summary import Json
 from ehrpipe.results.wording import (
@@ -55,7 +55,7 @@ def _stored_profile(out: Folder, address: str) -> Entry[Any] | None:
 
 
 def _choose_baseline(
-    out: Folder, plan: Plan, profile: Entry[Measured] | None, last_good: Record | None
+    out: Folder, plan: Plan, last_good: Record | None, profile: Entry[Measured] | None
 ) -> Baseline:
     """A delivery that is run again keeps its baseline, so that its verdict does not change."""
     accepted = plan.request.accept_drift
@@ -109,17 +109,13 @@ def check_delivery(
     executor, scratch = run.executor, run.executor.out.workspace()
     try:
         plan = replace(plan, binding=with_extracts(plan.binding, scratch))
-        data = dataset(executor, plan)
-        made = study.labelled(executor, plan, data) if data.ledger else None
-        measured = study.measuring(executor, plan, data, made)
-        baseline = _choose_baseline(executor.out, plan, measured.profile, last_good)
-        verdict = study.judging(executor, plan, data, made, measured, baseline)
+        choose_baseline = partial(_choose_baseline, executor.out, plan, last_good)
+        checked = study.checked(executor, plan, choose_baseline)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         gx_host.stop_second_process()  # training and scoring can use its memory
-    checks = verdict.facts.checks
-    refusal = study.refusal(data.reading.binding, checks, is_built=made is not None)
-    found = {key: value for entry in measured.totals for key, value in entry.facts.summary.items()}
+    made, checks, refusal = checked.study, checked.verdict.facts.checks, checked.refusal
+    found = dict(checked.summary)
     found |= _in_words(plan, made, found, checks) if made else {}
     tables = plan.binding.tables.values()
     run.summary = replace(
@@ -131,6 +127,6 @@ def check_delivery(
         unread_files=[name for name in plan.binding.unread if Path(name).name != CONFIG_NAME],
         queries=[table.name for table in tables if table.table.query],
         partitions=plan.partitions,
-        drift_accepted=baseline.accepted,
+        drift_accepted=checked.baseline.accepted,
     )
-    return study.Checked(made, verdict, baseline), refusal
+    return checked, refusal

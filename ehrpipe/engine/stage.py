@@ -8,13 +8,25 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from datetime import date, timedelta
-from functools import update_wrapper
+from functools import cached_property, update_wrapper
 from pathlib import Path
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, get_type_hints
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    TypeVar,
+    get_args,
+    get_type_hints,
+)
 
 import ehrpipe
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.folder import Folder
+
+if TYPE_CHECKING:
+    from ehrpipe.store.stage_frames import InMemory
 
 Arguments = ParamSpec("Arguments")
 Facts = TypeVar("Facts")
@@ -60,8 +72,7 @@ class Job(Generic[Facts]):
 
     stage: "Stage[Any, Facts]"
     arguments: dict[str, Any]
-    inputs: dict[str, str]  # the digest of each argument, and of the versions
-    upstream: frozenset[str]  # the labels of the jobs whose entries it is given
+    awaited: frozenset[str] = frozenset()  # labels
     part: str = ""  # a table or a partition; empty for a stage of one piece
 
     def of(self, part: str | int) -> "Job[Facts]":
@@ -69,7 +80,24 @@ class Job(Generic[Facts]):
 
     def after(self, entry: Entry[Any]) -> "Job[Facts]":
         """Waits for an entry that is no part of its key, as shards wait for the verdict."""
-        return replace(self, upstream=self.upstream | {entry.label})
+        return replace(self, awaited=self.awaited | {entry.label})
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        """The digest of each argument, and of the versions. A job in memory is never asked."""
+        inputs = {"stage version": digest_of(self.stage.version)}
+        if not self.stage.outlives_releases:
+            inputs[PACKAGE_VERSION] = digest_of(ehrpipe.__version__)
+        for name, value in self.arguments.items():
+            inputs[name.replace("_", " ")] = digest_of(_content(value, set()))
+        return inputs
+
+    @cached_property
+    def upstream(self) -> frozenset[str]:
+        """The labels of the jobs whose entries it is given, or waits for."""
+        labels = set(self.awaited)
+        _content(self.arguments, labels)
+        return frozenset(labels)
 
     @property
     def label(self) -> str:
@@ -83,12 +111,16 @@ class Job(Generic[Facts]):
         return out.root / "store" / self.stage.name / self.key
 
     def fill(self, folder: Path) -> dict[str, Any]:
-        facts = self.stage.function(folder, **self.arguments)
+        if self.stage.gives_frames:
+            facts = self.stage.function(**self.arguments).store(folder)
+        else:
+            facts = self.stage.function(folder, **self.arguments)
         return {} if facts is None else vars(facts)
 
     def typed(self, entry: Entry[Any]) -> Entry[Facts]:
         """A stored entry, with its facts as the dataclass that the stage returned."""
         kind = get_type_hints(self.stage.function)["return"]
+        kind = get_args(kind)[0] if self.stage.gives_frames else kind
         return replace(entry, facts=kind(**entry.facts), label=self.label)
 
 
@@ -96,25 +128,17 @@ class Stage(Generic[Arguments, Facts]):
     """Calling it does no work. It gives a job, which an executor runs or finds already stored."""
 
     def __init__(
-        self,
-        function: Callable[Concatenate[Path, Arguments], Facts],
-        name: str,
-        version: int,
-        outlives_releases: bool,
+        self, function: Callable[..., Any], name: str | None, version: int, outlives_releases: bool
     ) -> None:
         update_wrapper(self, function)
-        self.function: Callable[..., Facts] = function
-        self.name, self.version, self.outlives_releases = name, version, outlives_releases
+        self.function, self.name = function, name or function.__name__
+        self.version, self.outlives_releases = version, outlives_releases
+        parameters = dict(inspect.signature(function).parameters)
+        self.gives_frames = parameters.pop("folder", None) is None
+        self._signature = inspect.Signature(list(parameters.values()))
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Job[Facts]:
-        _, *given = inspect.signature(self.function).bind(None, *args, **kwargs).arguments.items()
-        inputs = {"stage version": digest_of(self.version)}
-        if not self.outlives_releases:
-            inputs[PACKAGE_VERSION] = digest_of(ehrpipe.__version__)
-        upstream: set[str] = set()
-        for name, value in given:
-            inputs[name.replace("_", " ")] = digest_of(_content(value, upstream))
-        return Job(self, dict(given), inputs, frozenset(upstream))
+        return Job(self, dict(self._signature.bind(*args, **kwargs).arguments))
 
     def __reduce__(self) -> str:
         return self.function.__name__  # a Dask worker imports it by this name
@@ -123,13 +147,16 @@ class Stage(Generic[Arguments, Facts]):
 def stage(
     version: int, *, name: str | None = None, outlives_releases: bool = False
 ) -> Callable[[Callable[Concatenate[Path, Arguments], Facts]], Stage[Arguments, Facts]]:
-    """The function takes an empty folder first, and returns a dataclass of JSON facts or None.
+    """The function takes an empty `folder` first, and returns a dataclass of JSON facts or None.
 
     Raise `version` when its results change. Every release of ehrpipe runs a stage again anyway,
     unless it `outlives_releases`, as training does: that can take days.
     """
+    return lambda function: Stage(function, name, version, outlives_releases)
 
-    def declare(function: Callable[Concatenate[Path, Arguments], Facts]) -> Stage[Arguments, Facts]:
-        return Stage(function, name or function.__name__, version, outlives_releases)
 
-    return declare
+def frames_stage(
+    version: int, *, name: str | None = None
+) -> Callable[[Callable[Arguments, "InMemory[Facts]"]], Stage[Arguments, Facts]]:
+    """The function takes no folder and returns what is to be stored, so it also runs in memory."""
+    return lambda function: Stage(function, name, version, outlives_releases=False)

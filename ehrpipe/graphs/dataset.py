@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.plan import Plan
+from ehrpipe.graphs import measuring
 from ehrpipe.sources.descriptions import describe
 from ehrpipe.sources.reading import Reading, read_tables
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import only_frames
 from ehrpipe.tables.ingest import IngestFacts, ingest, kept_rows
-from ehrpipe.validation import gx_host, row_checks
-from ehrpipe.validation.checks import Measured
+from ehrpipe.validation import gx_host
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,7 @@ class DataSet:
 
     reading: Reading
     ingests: list[Entry[IngestFacts]]  # none where the subjects or visits could not be read
-    checked: list[Entry[Measured]]
-    ledger: Entry[Measured] | None = None  # None where no study can be built on the rows
+    found: measuring.Found
 
     @property
     def kept(self) -> list[Entry[None]]:
@@ -34,7 +33,7 @@ def dataset(run: Executor, plan: Plan) -> DataSet:
     """
     reading, parts = read_tables(run, plan), range(plan.partitions)
     if not reading.can_be_built:
-        return DataSet(reading, [], [])
+        return DataSet(reading, [], measuring.Found())
     if run.tallies["read"].ran:
         gx_host.start_second_process()  # new rows will have to be checked
     source = replace(plan.config.source, landmarks=None)
@@ -44,10 +43,8 @@ def dataset(run: Executor, plan: Plan) -> DataSet:
         ingest(source, shared.partition(p), shared.file_names, reads.get("visits"), p).of(p)
         for p in parts
     )
-    checked = run.all(row_checks.check_rows(kept_rows(ingests[p])).of(p) for p in parts)
-    if not all(entry.facts.keeps_contracts for entry in checked):
-        return DataSet(reading, ingests, checked)
-    ledger = run.one(row_checks.ledger(reads, ingests, checked, source))
-    if plan.model is None:
-        run.one(describe(reading.dictionaries, source.missing_values, only_frames(ledger, "codes")))
-    return DataSet(reading, ingests, checked, ledger)
+    found = measuring.of_rows(run, plan, reads, ingests)
+    if isinstance(found.ledger, Entry) and plan.model is None:
+        codes = only_frames(found.ledger, "codes")
+        run.one(describe(reading.dictionaries, source.missing_values, codes))
+    return DataSet(reading, ingests, found)

@@ -1,6 +1,6 @@
 """The stages from a delivery to its risks, run in memory on one partition, with no store.
 
-Each step calls the plain function that its stage calls, so both ways give the same rows.
+Each step calls the function that its stage calls, so both ways give the same rows.
 """
 
 from dataclasses import dataclass, replace
@@ -10,13 +10,13 @@ from pathlib import Path
 import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule
-from ehrpipe.cohort.labelling import LabelFacts, label_partition
+from ehrpipe.cohort.labelling import LabelFacts, labels
 from ehrpipe.cohort.landmark_records import tokenise_landmarks, vocabulary_of_landmarks
 from ehrpipe.cohort.landmarks import CohortTableFacts, settle_cohort_table
 from ehrpipe.engine.plan import Plan
 from ehrpipe.errors import DataError, EhrpipeError, UsageError, without_values
 from ehrpipe.facts import Check
-from ehrpipe.graphs import study
+from ehrpipe.graphs import measuring
 from ehrpipe.model.predictions import Wanted, risk_table
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
@@ -31,8 +31,10 @@ from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import TokenFacts, shard_of, tokenise
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.vocabulary import Vocabulary
+from ehrpipe.validation.drift import Baseline
 from ehrpipe.validation.profile import Built
-from ehrpipe.validation.verdict import check_in_memory
+
+_HERE = measuring.WithoutStore()
 
 
 @dataclass(frozen=True)
@@ -95,14 +97,9 @@ class Chain:
 
     @cached_property
     def labels(self) -> InMemory[LabelFacts]:
-        return label_partition(
-            self.ingested,
-            self.plan.config.task,
-            self.follow_up,
-            self.splits,
-            has_visit_table="visits" in self.reads,
-            shortlist=None,
-            cohort_table=self.cohort_table,
+        rules = self.plan.config.task, self.follow_up, self.splits
+        return _HERE.one(
+            labels(self.ingested, *rules, "visits" in self.reads, None, self.cohort_table)
         )
 
     @property
@@ -128,31 +125,29 @@ class Chain:
     def shard(self) -> Shard:
         return shard_of(self.ingested, self.tokens, self.vocabulary)
 
-    @property
-    def _is_built(self) -> bool:
-        return can_be_built(self.plan.config.source, self.binding, self.reads)
+    @cached_property
+    def _found_in_rows(self) -> measuring.Found:
+        if not can_be_built(self.plan.config.source, self.binding, self.reads):
+            return measuring.Found()
+        return measuring.of_rows(_HERE, self.plan, self.reads, [self.ingested])
 
     @cached_property
     def checks(self) -> list[Check]:
-        """As `validate` gives them, but for drift from an earlier delivery: there is none."""
-        built = vocabulary = None
-        if self._is_built:
-            listed, vocabulary = [self.cohort_table] if self.cohort_table else [], self.vocabulary
-            parts = [self.ingested], listed, [self.tokens], [self.labels]
-            built = Built(self.reads, *parts, self.follow_up, shortlist=None)
-        return check_in_memory(
-            self.plan.config,
-            self.binding,
-            self.reads,
-            built,
-            vocabulary,
-            usual=self.plan.model.profile if self.plan.model else None,
-            accept_drift=self.plan.request.accept_drift,
-        )
+        """There is no earlier delivery from which this one could have drifted."""
+        plan, found, built = replace(self.plan, binding=self.binding), self._found_in_rows, None
+        if found.ledger:
+            rows = self.reads, [self.ingested], [self.cohort_table] if self.cohort_table else []
+            built = Built(
+                *rows, self.vocabulary, [self.tokens], [self.labels], self.follow_up, None
+            )
+            found = measuring.of_study(_HERE, plan, found, built)
+        baseline = Baseline(accepted=plan.request.accept_drift)
+        judging = measuring.judging(_HERE, plan, self.reads, found, built, baseline)
+        return _HERE.one(judging).facts.checks
 
     @property
     def refusal(self) -> EhrpipeError | None:
-        return study.refusal(self.binding, self.checks, self._is_built)
+        return measuring.refusal(self.binding, self.checks, self._found_in_rows.ledger is not None)
 
 
 def checked_risks(plan: Plan, wanted: Wanted, scratch: Path) -> tuple[pl.DataFrame, list[Check]]:
@@ -165,8 +160,8 @@ def checked_risks(plan: Plan, wanted: Wanted, scratch: Path) -> tuple[pl.DataFra
         if refusal := steps.refusal:
             raise refusal
         scorer = Scorer(plan.scorer.folder, plan.config.training.device)
-        labels = steps.labels.frames["labels"].rechunk().to_arrow()
-        return pl.DataFrame(risk_table(scorer, steps.shard, labels, wanted)), steps.checks
+        rows = steps.labels.frames["labels"].rechunk().to_arrow()
+        return pl.DataFrame(risk_table(scorer, steps.shard, rows, wanted)), steps.checks
     except Exception as error:
         safe = without_values(error, "predict")
     raise safe  # outside the handler, so that the original is not attached as context

@@ -4,8 +4,8 @@ At visits' ends and with whole subjects held out, the vocabulary and the tokens 
 such tasks then share them, their checks and their shards.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +17,20 @@ from ehrpipe.cohort.worklist import Shortlist, settle_shortlist
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import Digested, Job
-from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from ehrpipe.facts import Check
-from ehrpipe.graphs.dataset import DataSet
+from ehrpipe.errors import EhrpipeError
+from ehrpipe.graphs import measuring
+from ehrpipe.graphs.dataset import DataSet, dataset
 from ehrpipe.registry import history
-from ehrpipe.results.wording import describe_checks
-from ehrpipe.sources.binding import Binding
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import only_frames
 from ehrpipe.tables import fit_vocabulary
 from ehrpipe.tables.ledger import rejects
 from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import TokenFacts, shards, tokens
-from ehrpipe.validation import custom, feeds, gate, leaks, profile, row_checks, verdict
-from ehrpipe.validation.checks import REFUSING, Measured
+from ehrpipe.validation import verdict
+from ehrpipe.validation.checks import Measured
 from ehrpipe.validation.drift import COHORT_TABLE, Baseline
+from ehrpipe.validation.profile import Built
 
 
 @dataclass(frozen=True)
@@ -46,14 +45,12 @@ class Study:
     vocabulary: Entry[fit_vocabulary.VocabularyFacts]
     tokens: list[Entry[TokenFacts]]
 
-
-@dataclass(frozen=True)
-class Measuring:
-    """What the stages that measure have found, as far as the frames kept their contracts."""
-
-    partitions: list[Entry[Measured]]
-    totals: list[Entry[Measured]]  # over all partitions; they hold the fields of the summary
-    profile: Entry[Measured] | None = None
+    @property
+    def built(self) -> Built:
+        rows = self.data.reading.entries, self.data.ingests, self.cohort_tables
+        return Built(
+            *rows, self.vocabulary, self.tokens, self.labels, self.follow_up, self.shortlist
+        )
 
 
 @dataclass(frozen=True)
@@ -63,6 +60,8 @@ class Checked:
     study: Study | None  # None where the rows allowed none, and the delivery is then refused
     verdict: Entry[verdict.Verdict]
     baseline: Baseline
+    summary: dict[str, Any]  # the fields that the checks have counted
+    refusal: EhrpipeError | None
 
     def shards(self, run: Executor) -> list[Entry[Any]]:
         """Only for data that has passed."""
@@ -121,86 +120,19 @@ def labelled(run: Executor, plan: Plan, data: DataSet) -> Study:
     return Study(data, listed, follow_up, shortlist, made, codes, tokenised)
 
 
-def measuring(run: Executor, plan: Plan, data: DataSet, study: Study | None) -> Measuring:
-    """First the tokens, with no task in any key, and then the labels against them."""
-    if not (study and data.ledger):
-        return Measuring(data.checked, [])
-    config, kept, codes = plan.config, data.kept, study.vocabulary
-    parts, window, limits = range(len(kept)), config.model.window, gate.Limits.of(config)
-    gates = run.all(gate.gate(kept[p], study.tokens[p], codes, window, limits).of(p) for p in parts)
-    if not all(entry.facts.keeps_contracts for entry in gates):
-        return Measuring([*data.checked, *gates], [data.ledger])
-
-    blocks, shortlist = data.ingests[0].facts.counts["blocks"], study.shortlist
-    traits, cut = [only_frames(entry, "trait_levels") for entry in gates], config.splits.cut
-    jobs: list[Job[Any]] = [
-        gate.windows(gates, codes, window, config.vocabulary.from_ is not None),
-        feeds.feeds(kept, blocks, shortlist.cut if shortlist else None),
-        *(
-            leaks.audit(kept[p], study.tokens[p], traits[p], study.labels[p], config.task, cut).of(
-                p
-            )
-            for p in parts
-        ),
-    ]
-    windows, fed, *audits = run.all(jobs)
-    partitions, totals = [*data.checked, *gates, *audits], [data.ledger, windows]
-    if not all(entry.facts.keeps_contracts for entry in audits):
-        return Measuring(partitions, totals)
-
-    built = profile.Built(
-        data.reading.entries,
-        data.ingests,
-        study.cohort_tables,
-        study.tokens,
-        study.labels,
-        study.follow_up,
-        shortlist,
-    )
-    counted = profile.Counted(data.ledger, fed, gates, audits)
-    usual = plan.model.profile if plan.model else None
-    profiled = run.one(profile.profile(built, counted, profile.Design.of(config), codes, usual))
-    return Measuring(partitions, [*totals, profiled], profiled)
-
-
-def _expectations(run: Executor, plan: Plan, study: Study) -> list[Entry[custom.Expected]]:
-    """Each is keyed by the one table that it names, so only those on labels know the task."""
-    jobs = []
-    for number, spec in enumerate(plan.config.validation.expectations, start=1):
-        holders = custom.holders(spec.table, study.data.ingests, study.tokens, study.labels)
-        rows = [only_frames(entry, spec.table) for entry in holders]
-        outcomes = plan.config.task.outcome_names if spec.table == "labels" else ()
-        jobs.append(custom.expect(spec, number, rows, outcomes).of(number))
-    return run.all(jobs)
-
-
-def judging(
-    run: Executor,
-    plan: Plan,
-    data: DataSet,
-    study: Study | None,
-    found: Measuring,
-    baseline: Baseline,
-) -> Entry[verdict.Verdict]:
-    config, reading = plan.config, data.reading
-    tables = row_checks.structure_measures(reading.binding, reading.entries, config.source.tables)
-    own = _expectations(run, plan, study) if study else []
-    results = [*found.partitions, *found.totals]
-    judged = run.one(
-        verdict.validate(list(tables), results, found.profile, baseline, own, config.validation)
-    )
+def checked(
+    run: Executor, plan: Plan, choose_baseline: Callable[[Entry[Measured] | None], Baseline]
+) -> Checked:
+    """`choose_baseline` is given this delivery's profile, if its checks came that far."""
+    data = dataset(run, plan)
+    plan = replace(plan, binding=data.reading.binding)
+    study = labelled(run, plan, data) if data.found.ledger else None
+    built = study.built if study else None
+    found = measuring.of_study(run, plan, data.found, built) if built else data.found
+    baseline = choose_baseline(found.profile if isinstance(found.profile, Entry) else None)
+    judged = run.one(measuring.judging(run, plan, data.reading.entries, found, built, baseline))
     if plan.request.data_docs:
         run.one(verdict.data_docs(judged))
-    return judged
-
-
-def refusal(binding: Binding, checks: Sequence[Check], is_built: bool) -> EhrpipeError | None:
-    """Why the delivery is refused, if it is."""
-    if problems := [problem.error for problem in binding.problems]:
-        kind = UsageError if any(isinstance(p, UsageError) for p in problems) else DataError
-        return kind("\n".join(dict.fromkeys(map(str, problems))))
-    if refusing := [check for check in checks if check["status"] in REFUSING]:
-        return DataError("\n".join(["The data failed validation.", *describe_checks(refusing)]))
-    if not is_built:
-        return DataError("The subjects or visits table is empty. Export it again.")
-    return None
+    summary = {key: value for total in found.totals for key, value in total.facts.summary.items()}
+    refusal = measuring.refusal(plan.binding, judged.facts.checks, is_built=study is not None)
+    return Checked(study, judged, baseline, summary, refusal)

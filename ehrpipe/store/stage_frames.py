@@ -5,7 +5,7 @@ the names in a file beside them, and rows of several partitions meet only as tex
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -28,10 +28,14 @@ class InMemory(Generic[Facts]):
 
     frames: dict[str, pl.DataFrame]
     facts: Facts
+    texts: dict[str, str] = field(default_factory=dict)  # other files, by their paths in the entry
 
     def store(self, folder: Path) -> Facts:
         for name, frame in self.frames.items():
             write_frame(frame, folder, name)
+        for name, text in self.texts.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text, encoding="utf-8")
         return self.facts
 
 

@@ -1,5 +1,6 @@
 """Measures (what was counted) and checks (what that means under the thresholds)."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -130,6 +131,11 @@ def sum_measures(measures: Iterable[Measure]) -> list[Measure]:
             error=before.error or measure.error,
         )
     return list(totals.values())
+
+
+def summed(partitions: Iterable[Counts], key: str) -> Counter[str]:
+    """The counts that each partition has under this key, added up by name."""
+    return sum((Counter(counts.get(key)) for counts in partitions), Counter())
 
 
 def list_names(names: Iterable[str], most: int = 25) -> str:

@@ -11,9 +11,11 @@ from ehrpipe.cohort.follow_up import FollowUpRule
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.evaluation.censoring import cumulative_incidence
+from ehrpipe.sources.reading import ReadFacts
+from ehrpipe.store.stage_frames import Frames
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK, OCCURRED, outcome_columns
 from ehrpipe.tensors.shards import SPLITS
-from ehrpipe.validation.checks import Counts, Measure, list_names
+from ehrpipe.validation.checks import Counts, Measure, list_names, summed
 from ehrpipe.validation.leaks import is_case
 
 _CURVE_POINTS = 120
@@ -107,10 +109,10 @@ def outcomes_found(
     deaths_recorded: int,
 ) -> Measure:
     """A model of an outcome that no landmark has would be confident, and wrong."""
-    counts = _summed(partitions, "counts")
+    counts = summed(partitions, "counts")
     causes = []
     for name, rows in zip(task.outcome_names, by_outcome, strict=True):
-        if not _summed(partitions, "occurrences")[name]:
+        if not summed(partitions, "occurrences")[name]:
             cause = _never_recorded(task, name, example_code, deaths_recorded)
         elif (rows["event"] == OCCURRED).any() or not any(map(len, by_outcome)):
             continue  # an empty cohort has a check of its own
@@ -168,10 +170,6 @@ def split_measures(
     yield Measure("splits_not_empty", len(empty), len(needed), detail)
 
 
-def _summed(partitions: Sequence[Counts], key: str) -> Counter[str]:
-    return sum((Counter(facts[key]) for facts in partitions), Counter())
-
-
 def _commonest_lag(partitions: Sequence[Counts]) -> tuple[int, int]:
     """The number of days by which follow-up most often outlasts the last record, and how often."""
     lags = pl.DataFrame(
@@ -193,7 +191,7 @@ def follow_up_measures(
     task: Task, rule: FollowUpRule, partitions: Sequence[Counts]
 ) -> Iterator[Measure]:
     """Labels that are biased by a rule which nobody chose fail. A stated rule draws a warning."""
-    counts = _summed(partitions, "counts")
+    counts = summed(partitions, "counts")
     # The dead are followed to their death even where the column is empty, and survivors are not.
     only_dead_followed = rule.rule == "column" and counts["survivors_without_end"] > 0
     if all(part.until for name in task.outcome_names for part in task.parts(name)):
@@ -231,8 +229,10 @@ def follow_up_measures(
     yield Measure("deaths_after_follow_up", late, counts["dead"], detail, advisory=not undecided)
 
 
-def timing_measures(task: Task, reads: Mapping[str, Counts]) -> Iterator[Measure]:
+def timing_measures(task: Task, reads: Mapping[str, Frames[ReadFacts]]) -> Iterator[Measure]:
     """Rows that may have been coded at discharge matter only to a prediction during their stay."""
     for table, read in reads.items():
-        if (unknown := read["counts"].get("unknown_timing")) and task.landmarks.after_visit_start:
-            yield Measure(f"timing_known:{table}", unknown, read["rows"])
+        if (
+            unknown := read.facts.counts.get("unknown_timing")
+        ) and task.landmarks.after_visit_start:
+            yield Measure(f"timing_known:{table}", unknown, read.facts.rows)

@@ -10,18 +10,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from ehrpipe.cohort.labelling import per_outcome
 from ehrpipe.config.convert import suggestion
 from ehrpipe.config.settings import Expectation
-from ehrpipe.engine.stage import stage
+from ehrpipe.engine.stage import frames_stage
 from ehrpipe.errors import UsageError
 from ehrpipe.facts import Check
-from ehrpipe.store.stage_frames import Either, Frames, scan_frame
-from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
+from ehrpipe.store.stage_frames import Frames, InMemory, scan_frame
 from ehrpipe.validation import gx_host
 from ehrpipe.validation.checks import Measure, SuiteResult, as_check
 
@@ -281,41 +280,19 @@ def run_expectation(spec: Expectation, number: int, table: pl.LazyFrame) -> Expe
     return Expected(check | {"table": spec.table}, result)
 
 
-def _per_outcome(labels: pl.LazyFrame, outcomes: Sequence[str]) -> pl.LazyFrame:
-    """A row for each landmark and each outcome that it is at risk of."""
-    rows = labels.with_row_index("landmark")
-    columns = {name: outcome_columns(number) for number, name in enumerate(outcomes)}
-    each = pl.concat(
-        rows.with_columns(duration_days=days, event=event, outcome=pl.lit(name))
-        for name, (days, event) in columns.items()
-    )
-    return each.filter(pl.col("event") != NOT_AT_RISK).sort("landmark", maintain_order=True)
-
-
-def holders(
-    table: str, ingests: Sequence[Either], tokens: Sequence[Either], labels: Sequence[Either]
-) -> Sequence[Either]:
-    """Of the results of these stages, by partition, those that hold the table."""
-    return {"subjects": tokens, "tokens": tokens, "labels": labels}.get(table, ingests)
-
-
-def check_expectation(
+def _check_expectation(
     spec: Expectation, number: int, partitions: Sequence[Frames[Any]], outcomes: Sequence[str]
 ) -> Expected:
     """`outcomes` are the task's names, where the table is that of labels."""
     parts = [scan_frame(partition, spec.table) for partition in partitions]
-    parts = [_per_outcome(rows, outcomes) for rows in parts] if outcomes else parts
+    parts = [per_outcome(rows, outcomes) for rows in parts] if outcomes else parts
     as_text = pl.selectors.enum().cast(pl.String)  # each partition has its own categories
     table = pl.concat(rows.select(_VISIBLE[spec.table]).with_columns(as_text) for rows in parts)
     return run_expectation(spec, number, table)
 
 
-@stage(version=1)
+@frames_stage(version=1)
 def expect(
-    folder: Path,
-    expectation: Expectation,
-    number: int,
-    rows: Sequence[Frames[Any]],
-    outcomes: Sequence[str],
-) -> Expected:
-    return gx_host.call(check_expectation, expectation, number, rows, outcomes)
+    expectation: Expectation, number: int, rows: Sequence[Frames[Any]], outcomes: Sequence[str]
+) -> InMemory[Expected]:
+    return InMemory({}, gx_host.call(_check_expectation, expectation, number, rows, outcomes))

@@ -8,6 +8,7 @@ from typing import Any
 
 from ehrpipe.facts import Check
 from ehrpipe.store.entries import Entry
+from ehrpipe.store.stage_frames import Frames, InMemory
 from ehrpipe.validation.checks import Measure, list_names
 
 SNAPSHOT = "snapshot.json"  # in the entry of `profile`
@@ -84,10 +85,12 @@ def drift_measures(now: Snapshot, before: Snapshot | None) -> list[Measure]:
     return measures
 
 
-def read_snapshot(profile: Entry[Any] | None) -> Snapshot | None:
-    if profile is None or SNAPSHOT not in profile.files:
-        return None
-    snapshot: Snapshot = json.loads(profile.file(SNAPSHOT).read_bytes())
+def read_snapshot(profile: Frames[Any] | None) -> Snapshot | None:
+    snapshot: Snapshot | None = None
+    if isinstance(profile, InMemory):
+        snapshot = json.loads(profile.texts[SNAPSHOT])
+    elif profile and SNAPSHOT in profile.files:
+        snapshot = json.loads(profile.file(SNAPSHOT).read_bytes())
     return snapshot
 
 

@@ -7,7 +7,7 @@ feed is held against its own past, and a model of any age is therefore protected
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -16,9 +16,10 @@ from ehrpipe.cohort.partition import PartitionTables, partition_tables
 from ehrpipe.cohort.worklist import Shortlist
 from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.task import Task
-from ehrpipe.engine.stage import stage
+from ehrpipe.engine.stage import frames_stage
 from ehrpipe.model.training_profile import FeedProfile
-from ehrpipe.store.stage_frames import Frames
+from ehrpipe.store.stage_frames import Frames, InMemory
+from ehrpipe.store.upgrade.old_models import assumed_feeds
 from ehrpipe.tables.moments import DEATH, END, EVENT, NEVER
 from ehrpipe.validation.checks import Measure, list_names
 from ehrpipe.validation.like_training import chance_of_at_most
@@ -34,7 +35,6 @@ _TRICKLE = 0.1  # of the usual rows: a few that still come do not make a feed ru
 _ENOUGH_SUBJECTS = 11
 # So many subjects must be expected before it is a fault that there is none.
 _EXPECTED_DEATHS, _EXPECTED_ELSEWHERE = 3, 7
-_ASSUMED_SHARE = 0.1  # of subjects, for a model that stored none
 
 
 @dataclass(frozen=True)
@@ -148,18 +148,6 @@ def count_feeds(
     return Feeds(blocks, subjects, holders, stopped, silence(_STAYS, daily(_OPEN_STAYS)))
 
 
-def _assumed_profile(feeds: Feeds, mapping: Source) -> FeedProfile:
-    """For a model that stores none. Its mapping has only the blocks that training read."""
-    has_deaths = mapping.deaths or any(
-        table and (table.death or table.died) for table in (mapping.subjects, mapping.visits)
-    )
-    hidden = [name for name, block in mapping.events.items() if not block.input]
-    return FeedProfile(
-        dict.fromkeys([*hidden, _DEATHS] if has_deaths else hidden, _ASSUMED_SHARE),
-        {feed: days for feed, days in feeds.silent_days.items() if days > _YEAR},
-    )
-
-
 def _chooses_landmarks(block: Events, task: Task) -> bool:
     sets = (task.eligibility.with_codes, task.eligibility.without_codes, task.landmarks.first)
     wanted = [text for codes in sets if codes for text in (*codes.codes, *codes.prefixes)]
@@ -199,18 +187,18 @@ def feed_measures(
     *,
     needs_outcomes: bool,
 ) -> Iterator[Measure]:
-    delivered, usual = feeds.blocks, usual or _assumed_profile(feeds, mapping)
+    usual = usual or FeedProfile(**assumed_feeds(mapping, feeds.silent_days))
     for name, block in mapping.events.items():
         needed = shortlist or needs_outcomes or _chooses_landmarks(block, task)
         if needed and not block.input and name in usual.shares:
             is_clear = usual.shares[name] * feeds.subjects >= _EXPECTED_ELSEWHERE
-            lacks = name not in delivered or (is_clear and name not in feeds.holders)
+            lacks = name not in feeds.blocks or (is_clear and name not in feeds.holders)
             detail = "It is missing or empty." if lacks else ""
             yield Measure(f"training_table:{name}", int(lacks), 1, detail)
     # A model has learnt to do without a table that had ended in its training data. A list is about
     # the latest visits, so there it must have ended long ago, or a retraining would hide the fault.
     retired = {f for f, days in usual.silent_days.items() if days > (_YEAR if shortlist else 0)}
-    for table in (_STAYS, *(n for n in delivered if shortlist or mapping.events[n].input)):
+    for table in (_STAYS, *(n for n in feeds.blocks if shortlist or mapping.events[n].input)):
         own = {f: days for f, days in feeds.silent_days.items() if f.split()[0] == table}
         detail = list_names(f"{feed}: silent for {days:,} days" for feed, days in own.items())
         total = int(table != _STAYS or _STAYS in feeds.holders)
@@ -221,8 +209,8 @@ def feed_measures(
         yield from _worklist_measures(shortlist)
 
 
-@stage(version=1)
+@frames_stage(version=1)
 def feeds(
-    folder: Path, rows: Sequence[Frames[None]], blocks: Sequence[str], until: datetime | None
-) -> Feeds:
-    return count_feeds(map(partition_tables, rows), blocks, until)
+    rows: Sequence[Frames[Any]], blocks: Sequence[str], until: datetime | None
+) -> InMemory[Feeds]:
+    return InMemory({}, count_feeds(map(partition_tables, rows), blocks, until))

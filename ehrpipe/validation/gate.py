@@ -2,10 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from ehrpipe.config.settings import Config, Range
-from ehrpipe.engine.stage import stage
+from ehrpipe.engine.stage import frames_stage
 from ehrpipe.facts import Histogram
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import RECORD_VISITS, Frames, InMemory, read_all_frames, read_frame
@@ -43,6 +41,10 @@ class Limits:
     @classmethod
     def of(cls, config: Config) -> "Limits":
         return cls(config.validation.max_age, config.validation.value_ranges, config.splits.cut)
+
+
+def loaded(vocabulary: Entry[Any] | Vocabulary) -> Vocabulary:
+    return Vocabulary.load(vocabulary.folder) if isinstance(vocabulary, Entry) else vocabulary
 
 
 def _histogram(values: NDArray[Any]) -> Histogram:
@@ -160,48 +162,50 @@ def _vocabulary_from_train(usage: pl.DataFrame, codes: Sequence[str]) -> Measure
     return Measure("vocabulary_from_train", len(foreign), total, list_names(foreign))
 
 
-def measure_tokens(
-    kept: Frames[Any], tokenised: Frames[Any], known: Vocabulary, window: WindowRule, limits: Limits
+@frames_stage(version=11)
+def gate(
+    rows: Frames[Any],
+    tokens: Frames[Any],
+    vocabulary: Entry[Any] | Vocabulary,
+    window: WindowRule,
+    limits: Limits,
 ) -> InMemory[Measured]:
     """Of one partition."""
-    frames = read_all_frames(tokenised)
-    tokens = frames["tokens"]
-    with ThreadPoolExecutor(2) as threads:  # Great Expectations may be in another process
-        # It is the slowest part, so it starts first. Its answer counts only for sound frames.
-        of_tokens = threads.submit(tensor_checks.check_tokens, tokens, len(known))
-        measures = contract_measures(frames)
-        if any(measure.failed for measure in measures):
-            return with_counts(Measured.of(measures))
+    frames = read_all_frames(tokens)
+    measures = contract_measures(frames)
+    if any(measure.failed for measure in measures):
+        return with_counts(Measured.of(measures))
 
-        timeline, traits = read_frame(kept, "visits"), read_frame(kept, "traits")
-        visits = frames.get(RECORD_VISITS, timeline)
-        shard = to_shard(tokens, visits, frames["subjects"], traits, known)
-        planned = plan_windows(shard, window)
-        of_slots = threads.submit(tensor_checks.check_slots, shard, planned, len(known))
-        too_old = int((visits["age_years"] > limits.max_age).sum())
-        measures += [
-            *contract_measures(shard_frames(shard, known)),
-            *_window_rates(shard, planned),
-            Measure("implausible_age", too_old, len(visits)),
-        ]
-        in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
-        # With a split by date, a training subject's later visits are held out like any others.
-        is_learnt = in_train & (visits["end"] < (limits.cut or datetime.max))
-        owners = visits["subject_id"].rle_id().gather(tokens["visit_index"])
-        owned = tokens.with_columns(subject_index=owners)  # a subject may have several records
-        values = read_frame(kept, "events", "code", "value")
-        counts = {
-            "code_splits": _code_splits(tokens, is_learnt),
-            "values": _count_values(values, known, limits.value_ranges),
-            "block_counts": like_training.count_tables(owned, traits, in_train, known),
-            "tails": like_training.count_tails(owned, traits, known),
-            "trait_levels": leaks.trait_levels(shard),
-        }
-    stored, (padded, other_rows) = of_tokens.result(), of_slots.result()
+    token_rows, known = frames["tokens"], loaded(vocabulary)
+    timeline, traits = read_frame(rows, "visits"), read_frame(rows, "traits")
+    visits = frames.get(RECORD_VISITS, timeline)
+    shard = to_shard(token_rows, visits, frames["subjects"], traits, known)
+    planned = plan_windows(shard, window)
+    stored = tensor_checks.check_tokens(token_rows, len(known))
+    padded, other_rows = tensor_checks.check_slots(shard, planned, len(known))
+    too_old = int((visits["age_years"] > limits.max_age).sum())
+    measures += [
+        *contract_measures(shard_frames(shard, known)),
+        *_window_rates(shard, planned),
+        Measure("implausible_age", too_old, len(visits)),
+    ]
+    in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
+    # With a split by date, a training subject's later visits are held out like any others.
+    is_learnt = in_train & (visits["end"] < (limits.cut or datetime.max))
+    owners = visits["subject_id"].rle_id().gather(token_rows["visit_index"])
+    owned = token_rows.with_columns(subject_index=owners)  # a subject may have several records
+    values = read_frame(rows, "events", "code", "value")
+    counts = {
+        "code_splits": _code_splits(token_rows, is_learnt),
+        "values": _count_values(values, known, limits.value_ranges),
+        "block_counts": like_training.count_tables(owned, traits, in_train, known),
+        "tails": like_training.count_tails(owned, traits, known),
+        "trait_levels": leaks.trait_levels(shard),
+    }
     measured = Measured.of(
         [*measures, *stored.measures, *padded.measures],
         [*stored.results, *padded.results],
-        tokens=len(tokens),
+        tokens=len(token_rows),
         histograms=_histograms(shard, timeline),
         windows=len(planned.lengths),
     )
@@ -209,13 +213,17 @@ def measure_tokens(
     return with_counts(measured, **counts)
 
 
-def measure_windows(
-    gates: Sequence[Frames[Measured]], known: Vocabulary, window: WindowRule, *, frozen: bool
-) -> Measured:
+@frames_stage(version=2)
+def windows(
+    gates: Sequence[Frames[Measured]],
+    vocabulary: Entry[Any] | Vocabulary,
+    window: WindowRule,
+    frozen_vocabulary: bool,
+) -> InMemory[Measured]:
     """Of all partitions: the suites on windows and padding, and the totals of the gates' counts.
 
     A partition has few such rows, and a checkpoint takes as long to start as to test millions.
-    A `frozen` vocabulary was not fitted to this delivery.
+    A frozen vocabulary was not fitted to this delivery.
     """
 
     def tables(name: str) -> Iterator[tensor_checks.Columns]:
@@ -224,43 +232,19 @@ def measure_windows(
 
     whole = tensor_checks.check_windows(tables("windows"), window.max_length)
     padding = tensor_checks.check_padding(tables("padding"))
-    usage = totals(gates, "code_splits", "code_id")
+    usage, known = totals(gates, "code_splits", "code_id"), loaded(vocabulary)
     measures = [
         *whole.measures,
         *padding.measures,
         _implausible_values(totals(gates, "values", "code")),
-        _unknown_codes(usage, known.rare_share, frozen=frozen),
-        _vocabulary_from_train(usage, () if frozen else known.codes),
+        _unknown_codes(usage, known.rare_share, frozen=frozen_vocabulary),
+        _vocabulary_from_train(usage, () if frozen_vocabulary else known.codes),
     ]
-    return Measured.of(
+    measured = Measured.of(
         measures,
         [*whole.results, *padding.results],
         tokens=sum(part.facts.summary["tokens"] for part in gates),
         vocabulary=len(known),
         histograms=_sum_histograms(part.facts.summary["histograms"] for part in gates),
     )
-
-
-@stage(version=11)
-def gate(
-    folder: Path,
-    rows: Frames[None],
-    tokens: Frames[Any],
-    vocabulary: Entry[Any],
-    window: WindowRule,
-    limits: Limits,
-) -> Measured:
-    known = Vocabulary.load(vocabulary.folder)
-    return measure_tokens(rows, tokens, known, window, limits).store(folder)
-
-
-@stage(version=2)
-def windows(
-    folder: Path,
-    gates: Sequence[Frames[Measured]],
-    vocabulary: Entry[Any],
-    window: WindowRule,
-    frozen_vocabulary: bool,
-) -> Measured:
-    known = Vocabulary.load(vocabulary.folder)
-    return measure_windows(gates, known, window, frozen=frozen_vocabulary)
+    return with_counts(measured)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from ehrpipe.config.task import Task
-from ehrpipe.engine.stage import stage
+from ehrpipe.engine.stage import frames_stage
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.indices import Indices, opens_run, sorted_pairs
 from ehrpipe.store.stage_frames import Frames, InMemory, read_frame, visits_of_tokens
@@ -299,10 +298,11 @@ def leaking_traits(
     return Measure("telling_trait", len(names), len(traits) if found else 0, ", ".join(names))
 
 
-def audit_labels(
-    kept: Frames[Any],
+@frames_stage(version=1)
+def audit(
+    kept_rows: Frames[Any],
     tokenised: Frames[Any],
-    gated: Frames[Any],
+    traits: Frames[Any],
     labelled: Frames[Any],
     task: Task,
     cut: datetime | None,
@@ -312,17 +312,17 @@ def audit_labels(
     measures = contract_measures({"labels": labels})
     if any(measure.failed for measure in measures):
         return with_counts(Measured.of(measures))
-    subjects, visits = (
-        read_frame(tokenised, "subjects"),
-        read_frame(*visits_of_tokens(kept, tokenised)),
-    )
+    subjects = read_frame(tokenised, "subjects")
+    visits = read_frame(*visits_of_tokens(kept_rows, tokenised))
     tokens = read_frame(tokenised, "tokens", "visit_index", "code_id", "known_at", "last_known_at")
     measures += [
         *audit_times(subjects, visits, tokens, labels),
         *audit_splits(subjects, labels, cut),
     ]
     if task.landmarks.kind != "table":  # a listed subject is scored from age, sex and traits alone
-        seen = pl.concat([read_frame(kept, "visits", "subject_id"), visits.select("subject_id")])
+        seen = pl.concat(
+            [read_frame(kept_rows, "visits", "subject_id"), visits.select("subject_id")]
+        )
         measures.append(
             Measure("subjects_without_visit", len(subjects) - seen.n_unique(), len(subjects))
         )
@@ -337,19 +337,6 @@ def audit_labels(
     return with_counts(
         Measured.of(measures),
         usage=code_usage(visits, tokens, labels, horizon),
-        trait_usage=trait_usage(read_frame(gated, "trait_levels"), labels, horizon),
+        trait_usage=trait_usage(read_frame(traits, "trait_levels"), labels, horizon),
         landmarks=landmarks.hstack(history_measures(visits, labels)),
     )
-
-
-@stage(version=1)
-def audit(
-    folder: Path,
-    rows: Frames[None],
-    tokens: Frames[Any],
-    traits: Frames[None],
-    labels: Frames[Any],
-    task: Task,
-    cut: datetime | None,
-) -> Measured:
-    return audit_labels(rows, tokens, traits, labels, task, cut).store(folder)

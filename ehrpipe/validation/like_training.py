@@ -27,7 +27,6 @@ _ENOUGH_SUBJECTS = 10
 _TAIL_SCORE = 1.6  # a normal score beyond which lie about 5% of the training values
 _MOST_IN_TAIL, _SUBJECTS_IN_TAIL, _LOPSIDED = 0.8, 5, 0.3
 _ENOUGH_RESULTS = 20
-_BLOCK_COUNTS = ("subjects", "tokens", "unknown", "new_tokens", "new_unknown")
 
 
 def count_tables(
@@ -52,18 +51,16 @@ def count_tables(
             is_new=True,
         ),
     ]
-    schema = {"block": pl.Int64} | dict.fromkeys(_BLOCK_COUNTS, pl.UInt32)
-    counts = (row for frame in rows for row in _count_blocks(frame))
-    return pl.DataFrame(counts, schema, orient="row")
-
-
-def _count_blocks(rows: pl.DataFrame) -> Iterator[tuple[int, ...]]:
-    """There are few blocks, so a pass for each is quicker than grouping."""
-    for block in rows["block"].unique().sort():
-        own = rows["block"] == block
-        unknown, new = own & rows["is_unknown"], own & rows["is_new"]
-        subjects = rows["subject"].filter(own).n_unique()
-        yield block, subjects, *(int(flags.sum()) for flags in (own, unknown, new, new & unknown))
+    unknown, new = pl.col("is_unknown"), pl.col("is_new")
+    counts = {
+        "subjects": pl.col("subject").n_unique(),
+        "tokens": pl.len(),
+        "unknown": unknown.sum(),
+        "new_tokens": new.sum(),
+        "new_unknown": (new & unknown).sum(),
+    }
+    by_block = (frame.group_by("block").agg(**counts).sort("block") for frame in rows)
+    return pl.concat(by_block).cast({"block": pl.Int64})
 
 
 def count_tails(tokens: pl.DataFrame, traits: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:

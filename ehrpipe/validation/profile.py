@@ -6,7 +6,6 @@ It adds up what earlier stages have counted, and judges nothing.
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -18,16 +17,16 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import Config, SplitSettings
 from ehrpipe.config.task import Task
-from ehrpipe.engine.stage import stage
+from ehrpipe.engine.stage import frames_stage
 from ehrpipe.model.training_profile import TRAINING_PROFILE, TrainingProfile
 from ehrpipe.sources.reading import ReadFacts
 from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.store.stage_frames import Frames, read_frame, scan_frame
+from ehrpipe.store.stage_frames import Frames, InMemory, read_frame, scan_frame
 from ehrpipe.tables.ingest import IngestFacts
 from ehrpipe.tables.ledger import with_cohort_table
 from ehrpipe.tensors.vocabulary import Vocabulary
-from ehrpipe.validation import cohort_checks, leaks, like_training, row_checks
-from ehrpipe.validation.checks import Measure, Measured
+from ehrpipe.validation import cohort_checks, gate, leaks, like_training, row_checks
+from ehrpipe.validation.checks import Counts, Measure, Measured
 from ehrpipe.validation.drift import COHORT_TABLE, SNAPSHOT, Snapshot
 from ehrpipe.validation.feeds import Feeds, feed_measures
 from ehrpipe.validation.row_checks import totals
@@ -43,6 +42,7 @@ class Built:
     reads: Mapping[str, Frames[ReadFacts]]
     ingests: Sequence[Frames[IngestFacts]]
     cohort_tables: Sequence[Frames[Any]]  # none, unless the task has such a table
+    vocabulary: Entry[Any] | Vocabulary
     tokens: Sequence[Frames[Any]]
     labels: Sequence[Frames[LabelFacts]]
     follow_up: FollowUpRule
@@ -103,9 +103,8 @@ def _cohort_table_measures(built: Built, source: Source) -> Measured:
         return Measured.of([contract])
     pairs = zip(built.ingests, built.cohort_tables, strict=True)
     counts = [with_cohort_table(rows.facts.counts, own.facts.counts) for rows, own in pairs]
-    reads = {name: vars(table.facts) for name, table in built.reads.items()}
-    ledger = row_checks.build_ledger(reads, counts)
-    measures = row_checks.table_measures([COHORT_TABLE], ledger, source, reads, counts)
+    ledger = row_checks.build_ledger(built.reads, counts)
+    measures = row_checks.table_measures([COHORT_TABLE], ledger, source, built.reads, counts)
     rows = row_checks.count_rows_once(ledger, counts)
     return Measured.of([contract, *measures], ledger=ledger, rows=rows)
 
@@ -172,58 +171,9 @@ def _delivery_counts(
     return counts if at_visit_ends else counts.per(len(landmarks))
 
 
-def measure_study(
-    built: Built, counted: Counted, design: Design, known: Vocabulary, usual: TrainingProfile | None
-) -> tuple[Measured, TrainingProfile | None]:
-    """The delivery is held against a model's `usual` profile, or else gives one of its own."""
-    source, task, splits, preset = design.source, design.task, design.splits, design.preset
-    scoring, ingested = built.follow_up.rule == "unknown", built.ingests
-    attrition = cohort_checks.total_attrition(
-        part.facts.counts["attrition"] for part in built.labels
-    )
-    landmarks = _landmarks(counted.audits)
-    by_outcome = [
-        cohort_checks.at_risk_of(landmarks, task, n) for n in range(len(task.outcome_names))
-    ]
-    table = cohort_checks.cohort_table(landmarks, by_outcome)
-    listed = _cohort_table_measures(built, source)
-    summary = listed.summary | {
-        "attrition": attrition,
-        "landmarks": table["all"]["landmarks"],
-        "outcomes": table["all"]["outcomes"],
-    }
-    reads = {name: vars(read.facts) for name, read in built.reads.items()}
-    measures = [
-        *listed.found,
-        cohort_checks.empty_cohort(attrition),
-        *task_code_measures(task, _all_results(ingested), scoring=scoring, trained=bool(usual)),
-        *cohort_checks.timing_measures(task, reads),
-    ]
-    if not scoring:
-        measures += _outcome_measures(built, counted, task, by_outcome, known)
-        summary |= {"cohort": table, "by_outcome": _each_outcome(built, task, by_outcome)}
-
-    rates, feeds = (
-        _delivery_counts(built, counted, design, landmarks),
-        counted.feeds.facts.seen_by(task),
-    )
-    if usual:
-        measures += feed_measures(
-            feeds, usual.feeds, source, task, built.shortlist, needs_outcomes=not scoring
-        )
-        measures += like_training.familiarity_measures(usual, rates, list(source.events))
-        return Measured.of(measures, **summary), None
-    shifted = splits.cut is not None and _has_shifted_dates(preset, ingested)
-    named = [scan_frame(part, name) for part in ingested for name in ("subjects", "stays")]
-    measures += cohort_checks.split_measures(task, splits, table, by_outcome, shifted_dates=shifted)
-    measures += unmatched_values(source, task, splits, preset, named)
-    own = replace(like_training.training_profile(rates, known), feeds=feeds.profile(source))
-    return Measured.of(measures, **summary), own
-
-
-def snapshot(ledger: Frames[Measured], studied: Measured, design: Design) -> Snapshot:
+def _snapshot(ledger: Frames[Measured], found: Counts, design: Design) -> Snapshot:
     """The delivery, as drift compares it with the next."""
-    summary = ledger.facts.summary | studied.summary
+    summary = {**ledger.facts.summary, **found}
     return {
         "landmarks": summary["landmarks"],
         "outcomes": summary["outcomes"],
@@ -235,18 +185,55 @@ def snapshot(ledger: Frames[Measured], studied: Measured, design: Design) -> Sna
     }
 
 
-@stage(version=9)
+@frames_stage(version=9)
 def profile(
-    folder: Path,
-    results: Built,
-    counts: Counted,
-    settings: Design,
-    vocabulary: Entry[Any],
-    model_profile: TrainingProfile | None,
-) -> Measured:
-    known = Vocabulary.load(vocabulary.folder)
-    measured, own = measure_study(results, counts, settings, known, model_profile)
-    if own:
-        (folder / TRAINING_PROFILE).write_text(json.dumps(asdict(own)), encoding="utf-8")
-    (folder / SNAPSHOT).write_text(json.dumps(snapshot(counts.ledger, measured, settings)), "utf-8")
-    return measured
+    results: Built, counts: Counted, settings: Design, model_profile: TrainingProfile | None
+) -> InMemory[Measured]:
+    """The delivery is held against a model's profile, or else gives one of its own."""
+    source, task, splits, preset = settings.source, settings.task, settings.splits, settings.preset
+    scoring, ingested = results.follow_up.rule == "unknown", results.ingests
+    known = gate.loaded(results.vocabulary)
+    attrition = cohort_checks.total_attrition(
+        part.facts.counts["attrition"] for part in results.labels
+    )
+    landmarks = _landmarks(counts.audits)
+    by_outcome = [
+        cohort_checks.at_risk_of(landmarks, task, n) for n in range(len(task.outcome_names))
+    ]
+    table = cohort_checks.cohort_table(landmarks, by_outcome)
+    listed = _cohort_table_measures(results, source)
+    summary = listed.summary | {
+        "attrition": attrition,
+        "landmarks": table["all"]["landmarks"],
+        "outcomes": table["all"]["outcomes"],
+    }
+    measures = [
+        *listed.found,
+        cohort_checks.empty_cohort(attrition),
+        *task_code_measures(
+            task, _all_results(ingested), scoring=scoring, trained=bool(model_profile)
+        ),
+        *cohort_checks.timing_measures(task, results.reads),
+    ]
+    if not scoring:
+        measures += _outcome_measures(results, counts, task, by_outcome, known)
+        summary |= {"cohort": table, "by_outcome": _each_outcome(results, task, by_outcome)}
+
+    rates = _delivery_counts(results, counts, settings, landmarks)
+    feeds = counts.feeds.facts.seen_by(task)
+    texts = {SNAPSHOT: json.dumps(_snapshot(counts.ledger, summary, settings))}
+    if model_profile:
+        measures += feed_measures(
+            feeds, model_profile.feeds, source, task, results.shortlist, needs_outcomes=not scoring
+        )
+        measures += like_training.familiarity_measures(model_profile, rates, list(source.events))
+    else:
+        shifted = splits.cut is not None and _has_shifted_dates(preset, ingested)
+        named = [scan_frame(part, name) for part in ingested for name in ("subjects", "stays")]
+        measures += cohort_checks.split_measures(
+            task, splits, table, by_outcome, shifted_dates=shifted
+        )
+        measures += unmatched_values(source, task, splits, preset, named)
+        own = replace(like_training.training_profile(rates, known), feeds=feeds.profile(source))
+        texts[TRAINING_PROFILE] = json.dumps(asdict(own))
+    return InMemory({}, Measured.of(measures, **summary), texts)

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from ehrpipe.config.mapping import Events, Source, Table
-from ehrpipe.engine.stage import stage
+from ehrpipe.engine.stage import frames_stage
 from ehrpipe.facts import Rows, TableRows
 from ehrpipe.schemas.contracts import validated, violations
 from ehrpipe.schemas.reasons import FAULTS, NAMES
@@ -20,7 +19,7 @@ from ehrpipe.tables.code_enums import count_codes
 from ehrpipe.tables.fit_vocabulary import tally
 from ehrpipe.tables.ingest import NOT_KEPT, IngestFacts
 from ehrpipe.tensors.vocabulary import unit_key
-from ehrpipe.validation.checks import Counts, Measure, Measured, list_names
+from ehrpipe.validation.checks import Counts, Measure, Measured, list_names, summed
 
 _ANY_TABLE = ("malformed_row", "damaged_id", "subject_set_aside")
 _LINKED = (*_ANY_TABLE, "unreadable_time", "unknown_subject")
@@ -107,14 +106,16 @@ def reading_measures(
             yield measure(check, counts[check], counts[total])
 
 
-def build_ledger(reads: Mapping[str, Counts], ingests: Sequence[Counts]) -> dict[str, TableRows]:
+def build_ledger(
+    reads: Mapping[str, Frames[ReadFacts]], ingests: Sequence[Counts]
+) -> dict[str, TableRows]:
     """`read` is counted by the reader and the rest after all joins, so the balance can fail."""
     ledger: dict[str, TableRows] = {}
     for table, read in reads.items():
         parts = [facts["ledger"][table] for facts in ingests]
-        aside = sum((Counter(part["set_aside"]) for part in parts), Counter())
+        aside = summed(parts, "set_aside")
         ledger[table] = {
-            "read": read["rows"],
+            "read": read.facts.rows,
             "kept": sum(part["kept"] for part in parts),
             "set_aside": {reason: aside[reason] for reason in NAMES if aside[reason]},
         }
@@ -123,9 +124,8 @@ def build_ledger(reads: Mapping[str, Counts], ingests: Sequence[Counts]) -> dict
 
 def count_rows_once(ledger: Counts, ingests: Sequence[Counts]) -> Rows:
     """Rows read and kept in all, where tables that share their files count as one."""
-    kept = sum((Counter(facts["kept_once"]) for facts in ingests), Counter[str]())
     read = {table: ledger[table]["read"] for table in ingests[0]["kept_once"]}
-    return {"read": sum(read.values()), "kept": kept.total()}
+    return {"read": sum(read.values()), "kept": summed(ingests, "kept_once").total()}
 
 
 def _reasons(table: str, source: Source) -> tuple[str, ...]:
@@ -151,14 +151,14 @@ def table_measures(
     tables: Sequence[str],
     ledger: Counts,
     source: Source,
-    reads: Mapping[str, Counts],
+    reads: Mapping[str, Frames[ReadFacts]],
     ingests: Sequence[Counts],
 ) -> Iterator[Measure]:
     """What became of the rows of these `tables` of the ledger."""
     own = {table: ledger[table] for table in tables}
     off = [t for t, r in own.items() if r["read"] != r["kept"] + sum(r["set_aside"].values())]
     yield Measure("ledger_balances", len(off), len(own), list_names(off))
-    doubts = sum((Counter(facts["doubts"]) for facts in ingests), Counter[str]())
+    doubts = summed(ingests, "doubts")
     nobody = ledger["subjects"]["set_aside"].get("filtered") == ledger["subjects"]["read"]
     for table, rows in own.items():
         aside = rows["set_aside"]
@@ -168,7 +168,7 @@ def table_measures(
         if "unknown_subject" in faults:
             detail += _why_unknown(source, nobody=nobody)
         yield Measure(f"faulty_rows:{table}", sum(faults.values()), total, detail)
-        links = sum((Counter(facts["links"].get(table)) for facts in ingests), Counter[str]())
+        links = summed((facts["links"] for facts in ingests), table)
         # Setting these rows aside would let a later row change an earlier prediction.
         kept_anyway = {
             "conflicting_rows": (doubts["reused_visit_ids"] * (table == "visits"), _REUSED),
@@ -180,12 +180,12 @@ def table_measures(
             yield Measure(f"{reason}:{table}", aside.get(reason, 0) + kept, total, detail)
         if table in source.events:
             yield from _event_measures(
-                table, source.events[table], Counter(reads[table]["counts"]) + links
+                table, source.events[table], Counter(reads[table].facts.counts) + links
             )
 
 
 def _doubts(ledger: Counts, source: Source, ingests: Sequence[Counts]) -> Iterator[Measure]:
-    doubts = sum((Counter(facts["doubts"]) for facts in ingests), Counter[str]())
+    doubts = summed(ingests, "doubts")
     recorded = sum(facts["deaths_recorded"] for facts in ingests)
     yield Measure("lost_deaths", recorded - sum(facts["deaths"] for facts in ingests), recorded)
     yield Measure("death_day_unknown", doubts["vague_deaths"], recorded)
@@ -254,9 +254,10 @@ def totals(partitions: Sequence[Frames[Any]], name: str, *key: str) -> pl.DataFr
     return tally((read_frame(partition, name) for partition in partitions), *key)
 
 
-def measure_rows(kept: Frames[Any]) -> InMemory[Measured]:
+@frames_stage(version=1, name="check-rows")
+def check_rows(kept_rows: Frames[Any]) -> InMemory[Measured]:
     """Of one partition."""
-    frames = read_all_frames(kept)
+    frames = read_all_frames(kept_rows)
     frames = {name: rows for name, rows in frames.items() if name not in NOT_KEPT}
     frames["ingested_subjects"] = frames.pop("subjects")  # `tokens` adds their split
     measures = contract_measures(frames)
@@ -266,48 +267,32 @@ def measure_rows(kept: Frames[Any]) -> InMemory[Measured]:
     return with_counts(measured, codes=count_codes(frames["events"]["code"]))
 
 
-def measure_delivery(
-    reads: Mapping[str, Frames[ReadFacts]],
-    ingested: Sequence[Frames[IngestFacts]],
-    checked: Sequence[Frames[Measured]],
-    source: Source,
+@frames_stage(version=1)
+def ledger(
+    tables: Mapping[str, Frames[ReadFacts]],
+    rows: Sequence[Frames[IngestFacts]],
+    checked_rows: Sequence[Frames[Measured]],
+    mapping: Source,
 ) -> InMemory[Measured]:
-    """Of all partitions, once `measure_rows` has passed each."""
-    ingests = [partition.facts.counts for partition in ingested]
-    read = {name: vars(table.facts) for name, table in reads.items()}
-    rows = build_ledger(read, ingests)
-    subjects = rows["subjects"]["kept"]
-    day_visits = sum(partition.facts.summary["day_visits"] for partition in checked)
+    """Of all partitions, once `check_rows` has passed each."""
+    ingests = [partition.facts.counts for partition in rows]
+    book = build_ledger(tables, ingests)
+    subjects = book["subjects"]["kept"]
+    day_visits = sum(partition.facts.summary["day_visits"] for partition in checked_rows)
     measures = [
-        *table_measures(list(rows), rows, source, read, ingests),
-        *_doubts(rows, source, ingests),
-        *_supplied_splits([partition.facts for partition in ingested], subjects),
-        _shared_visit_ids(pl.concat(scan_frame(partition, "stays") for partition in ingested)),
-        _mixed_units(totals(ingested, "units", "code", "unit")),
+        *table_measures(list(book), book, mapping, tables, ingests),
+        *_doubts(book, mapping, ingests),
+        *_supplied_splits([partition.facts for partition in rows], subjects),
+        _shared_visit_ids(pl.concat(scan_frame(partition, "stays") for partition in rows)),
+        _mixed_units(totals(rows, "units", "code", "unit")),
     ]
     measured = Measured.of(
         measures,
         subjects=subjects,
         deaths=sum(facts["deaths"] for facts in ingests),
-        visits=rows["visits"]["kept"] if "visits" in rows else day_visits,
+        visits=book["visits"]["kept"] if "visits" in book else day_visits,
         day_visits=day_visits,
-        ledger=rows,
-        rows=count_rows_once(rows, ingests),
+        ledger=book,
+        rows=count_rows_once(book, ingests),
     )
-    return with_counts(measured, codes=totals(checked, "codes", "code"))
-
-
-@stage(version=1, name="check-rows")
-def check_rows(folder: Path, rows: Frames[None]) -> Measured:
-    return measure_rows(rows).store(folder)
-
-
-@stage(version=1)
-def ledger(
-    folder: Path,
-    tables: Mapping[str, Frames[ReadFacts]],
-    rows: Sequence[Frames[IngestFacts]],
-    checked_rows: Sequence[Frames[Measured]],
-    mapping: Source,
-) -> Measured:
-    return measure_delivery(tables, rows, checked_rows, mapping).store(folder)
+    return with_counts(measured, codes=totals(checked_rows, "codes", "code"))

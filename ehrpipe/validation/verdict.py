@@ -2,21 +2,16 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ehrpipe.cohort.partition import partition_tables
-from ehrpipe.config.settings import Config, ValidationSettings
-from ehrpipe.engine.stage import stage
+from ehrpipe.config.settings import ValidationSettings
+from ehrpipe.engine.stage import frames_stage, stage
 from ehrpipe.facts import Check
-from ehrpipe.model.training_profile import TrainingProfile
-from ehrpipe.sources.binding import Binding
-from ehrpipe.sources.reading import ReadFacts
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import Frames, InMemory
-from ehrpipe.tensors.vocabulary import Vocabulary
-from ehrpipe.validation import custom, drift, feeds, gate, gx_host, leaks, profile, row_checks
+from ehrpipe.validation import custom, drift, gx_host
 from ehrpipe.validation.checks import (
     Measure,
     Measured,
@@ -57,81 +52,17 @@ def apply_thresholds(
         status = "fail" if measure.name in failed else "warn" if measure.name in warned else "pass"
         checks.append(as_check(measure, status) | {"warn_above": warn, "fail_above": fail})
     return checks, result
-    return checks, result
 
 
-def _measure_in_memory(
-    config: Config, built: profile.Built, known: Vocabulary, usual: TrainingProfile | None
-) -> list[Measured]:
-    """In the order of graphs/study.py, and only as far as the frames keep their contracts."""
-    (rows,), (tokens,), (labels,) = built.ingests, built.tokens, built.labels
-    source, window, shortlist = config.source, config.model.window, built.shortlist
-    checked = row_checks.measure_rows(rows)
-    if not checked.facts.keeps_contracts:
-        return [checked.facts]
-    reads = {name: table for name, table in built.reads.items() if name != drift.COHORT_TABLE}
-    ledger = row_checks.measure_delivery(reads, [rows], [checked], source)
-    gated = gate.measure_tokens(rows, tokens, known, window, gate.Limits.of(config))
-    found = [checked.facts, ledger.facts, gated.facts]
-    if not gated.facts.keeps_contracts:
-        return found
-    frozen = bool(usual or config.vocabulary.from_)
-    audited = leaks.audit_labels(rows, tokens, gated, labels, config.task, config.splits.cut)
-    found += [gate.measure_windows([gated], known, window, frozen=frozen), audited.facts]
-    if not audited.facts.keeps_contracts:
-        return found
-    until = shortlist.cut if shortlist else None
-    fed = feeds.count_feeds([partition_tables(rows)], rows.facts.counts["blocks"], until)
-    counted = profile.Counted(ledger, InMemory({}, fed), [gated], [audited])
-    design = profile.Design.of(config)
-    studied, _ = profile.measure_study(built, counted, design, known, usual)
-    drifted = drift.drift_measures(profile.snapshot(ledger, studied, design), None)
-    return [*found, studied, Measured.of(drifted)]
-
-
-def check_in_memory(
-    config: Config,
-    binding: Binding,
-    reads: Mapping[str, Frames[ReadFacts]],
-    built: profile.Built | None,
-    vocabulary: Vocabulary | None,
-    *,
-    usual: TrainingProfile | None = None,
-    accept_drift: bool = False,
-) -> list[Check]:
-    """The checks of a delivery of one partition, with no store and so with no earlier delivery.
-
-    `built` is None where the subjects or visits could not be read.
-    """
-    measures = list(row_checks.structure_measures(binding, reads, config.source.tables))
-    own = []
-    if built and vocabulary:
-        for measured in _measure_in_memory(config, built, vocabulary, usual):
-            measures += measured.found
-        for number, spec in enumerate(config.validation.expectations, start=1):
-            outcomes = config.task.outcome_names if spec.table == "labels" else ()
-            rows = custom.holders(spec.table, built.ingests, built.tokens, built.labels)
-            own.append(gx_host.call(custom.check_expectation, spec, number, rows, outcomes).check)
-    checks, _ = apply_thresholds(measures, config.validation)
-    return [*(drift.accepting(checks) if accept_drift else checks), *own]
-
-
-def _save(result: SuiteResult, folder: Path) -> None:
-    (folder / "gx").mkdir(exist_ok=True)
-    path = folder / "gx" / f"{result['suite_name']}.json"
-    path.write_text(json.dumps(result, indent=1), encoding="utf-8")
-
-
-@stage(version=6)
+@frames_stage(version=6)
 def validate(
-    folder: Path,
     tables_found: Sequence[Measure],
-    results: Sequence[Entry[Measured]],
-    profile: Entry[Measured] | None,
+    results: Sequence[Frames[Measured]],
+    profile: Frames[Measured] | None,
     baseline: drift.Baseline,
-    expectations: Sequence[Entry[custom.Expected]],
+    expectations: Sequence[Frames[custom.Expected]],
     validation_settings: ValidationSettings,
-) -> Verdict:
+) -> InMemory[Verdict]:
     found = [measure for entry in results for measure in entry.facts.found]
     if now := drift.read_snapshot(profile):
         found += drift.drift_measures(now, drift.read_snapshot(baseline.profile))
@@ -141,9 +72,9 @@ def validate(
     for result in (result for entry in results for result in entry.facts.suites):
         by_suite[result["suite_name"]].append(result)
     own = [entry.facts for entry in expectations]
-    for result in (of_shares, *map(merged, by_suite.values()), *(one.result for one in own)):
-        _save(result, folder)
-    return Verdict([*checks, *(one.check for one in own)])
+    suites = (of_shares, *map(merged, by_suite.values()), *(one.result for one in own))
+    texts = {f"gx/{result['suite_name']}.json": json.dumps(result, indent=1) for result in suites}
+    return InMemory({}, Verdict([*checks, *(one.check for one in own)]), texts)
 
 
 def _build_data_docs(results: Sequence[Path], folder: Path) -> None:

@@ -303,6 +303,6 @@ def test_a_stage_refuses_an_argument_that_says_nothing_of_its_contents():
     def copy(folder, source) -> None: ...
 
     with pytest.raises(TypeError, match="Wrap it in Digested"):
-        copy(Path("model"))
+        assert copy(Path("model")).key
     assert copy(Digested("a", Path("here"))).key == copy(Digested("a", Path("there"))).key
     assert copy(Digested("a", Path("here"))).key != copy(Digested("b", Path("here"))).key

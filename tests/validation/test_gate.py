@@ -19,6 +19,7 @@ from tests.deliveries import CASES, checks, raised, refused, run, validate
 from tests.validation.tables import in_memory
 
 CLINIC = CASES / "clinic"
+AFTER_CONTRACTS = {"token_after_landmark", "event_rate"}
 
 
 def corrupt(monkeypatch, module, name, change):
@@ -98,7 +99,9 @@ def test_the_gate_and_the_loader_share_one_window_builder():
 )
 def test_the_audit_refuses_corrupt_labels(monkeypatch, check, change):
     corrupt(monkeypatch, labelling, "build_labels", lambda made: (change(made[0]), made[1]))
-    assert refusal()[check][:2] == ("fail", 1)
+    found = refusal()
+    assert found[check][:2] == ("fail", 1)
+    assert found.keys().isdisjoint(AFTER_CONTRACTS) == (check == "contract:labels")
 
 
 def test_the_audit_refuses_a_code_that_train_never_had(monkeypatch):
@@ -117,24 +120,14 @@ def test_a_row_that_vanishes_unbalances_the_ledger(monkeypatch, tmp_path):
     assert not (tmp_path / "store" / "shards").exists()
 
 
-@pytest.mark.parametrize(
-    ("module", "function", "frame", "change"),
-    [
-        (ingest, "settle_partition", "subjects", cell("sex", 0, "other")),
-        (labelling, "label_partition", "labels", cell("duration_days", 0, -1.0)),
-    ],
-)
-def test_a_run_reports_the_broken_contract_that_ends_its_checks(
-    monkeypatch, tmp_path, module, function, frame, change
-):
+def test_a_run_reports_the_broken_contract_that_ends_its_checks(monkeypatch, tmp_path):
     def broken(made):
-        return dataclasses.replace(made, frames=made.frames | {frame: change(made.frames[frame])})
+        subjects = cell("sex", 0, "other")(made.frames["subjects"])
+        return dataclasses.replace(made, frames=made.frames | {"subjects": subjects})
 
-    corrupt(monkeypatch, module, function, broken)
-    assert f"{frame}: 1 of 1 partitions" in refused(CLINIC, tmp_path)
-    assert (
-        checks(open_run(tmp_path).summary).keys().isdisjoint({"token_after_landmark", "event_rate"})
-    )
+    corrupt(monkeypatch, ingest, "settle_partition", broken)
+    assert "subjects: 1 of 1 partitions" in refused(CLINIC, tmp_path)
+    assert checks(open_run(tmp_path).summary).keys().isdisjoint(AFTER_CONTRACTS)
 
 
 def test_great_expectations_results_cover_every_row(simulated, tmp_path):

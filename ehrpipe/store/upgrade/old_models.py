@@ -5,10 +5,12 @@ logits came from a linear path beside each network. Each becomes a member, with 
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import safetensors.numpy
 
+from ehrpipe.config.mapping import Source
 from ehrpipe.store.arrow import read_table
 from ehrpipe.store.documents import FORMAT_VERSION
 from ehrpipe.store.folder import Folder
@@ -66,6 +68,22 @@ def _networks_and_paths(stored: bytes) -> dict[str, bytes]:
             key = name if prefix.startswith("fold") else f"fold0.{name}"
             parts.setdefault("model", {})[key] = array
     return {name: safetensors.numpy.save(arrays) for name, arrays in parts.items()}
+
+
+def assumed_feeds(mapping: Source, silent_days: Mapping[str, int]) -> Json:
+    """In place of the feeds that a profile of format 1 or 2 lacks, given those now silent.
+
+    A tenth of subjects are taken to have each, and one that ended a year ago to have been retired.
+    The model's mapping has only the blocks that training read.
+    """
+    has_deaths = mapping.deaths or any(
+        table and (table.death or table.died) for table in (mapping.subjects, mapping.visits)
+    )
+    hidden = [name for name, block in mapping.events.items() if not block.input]
+    return {
+        "shares": dict.fromkeys([*hidden, "deaths"] if has_deaths else hidden, 0.1),
+        "silent_days": {feed: days for feed, days in silent_days.items() if days > 365},
+    }
 
 
 def rates_from_ledger(out: Folder, record: Record) -> tuple[Json, list[tuple[Any, ...]]]:
