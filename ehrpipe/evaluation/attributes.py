@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ehrpipe.evaluation.bootstrap import Statistic, bootstrap
+from ehrpipe.evaluation.bootstrap import bootstrap
 from ehrpipe.evaluation.censoring import (
     Flags,
     Floats,
@@ -15,9 +15,8 @@ from ehrpipe.evaluation.censoring import (
     Outcomes,
     censoring_weights,
     count_subjects,
-    weighted_sums,
 )
-from ehrpipe.evaluation.metrics import score_group, shortfall, verdict_of
+from ehrpipe.evaluation.metrics import score_group, shortfall, squared_error, verdict_of
 from ehrpipe.evaluation.ranking import weighted_auc
 from ehrpipe.facts import ComparedScore, Subgroup
 
@@ -95,22 +94,6 @@ def find_placeholders(score: Floats) -> list[float]:
     return found.tolist() if len(found) < len(scale) else []
 
 
-def _paired(risk: Floats, score: Floats, known: Outcomes, is_probability: bool) -> Statistic:
-    def statistic(counts: Floats) -> dict[str, Floats]:
-        weights, is_case = counts * censoring_weights(known, counts), known.is_case
-        ours, theirs = (weighted_auc(each, is_case, weights) for each in (risk, score))
-        values = {"model_auc": ours, "auc": theirs, "auc_difference": ours - theirs}
-        if is_probability:
-            ours, theirs = (
-                weighted_sums(weights, (is_case - each) ** 2) / counts.sum(axis=1)
-                for each in (risk, score)
-            )
-            values |= {"model_brier": ours, "brier": theirs, "brier_difference": ours - theirs}
-        return values
-
-    return statistic
-
-
 def against_score(
     attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats, seed: int
 ) -> ComparedScore:
@@ -122,12 +105,20 @@ def against_score(
     score, known, subject, risk = score[rows], known[rows], subject[rows], risk[rows]
     is_probability = len(np.unique(score)) > 2 and bool(((score >= 0) & (score <= 1)).all())
 
-    def statistic_of(some: Integers) -> Statistic:
-        return _paired(risk[some], score[some], known[some], is_probability)
+    def statistic(some: Integers, counts: Floats) -> dict[str, Floats]:
+        both, is_case = (risk[some], score[some]), known.is_case[some]
+        weights = counts * censoring_weights(known[some], counts)
+        ours, theirs = (weighted_auc(each, is_case, weights) for each in both)
+        values = {"model_auc": ours, "auc": theirs, "auc_difference": ours - theirs}
+        if is_probability:
+            landmarks = counts.sum(axis=1)
+            ours, theirs = (squared_error(each, is_case, weights) / landmarks for each in both)
+            values |= {"model_brier": ours, "brier": theirs, "brier_difference": ours - theirs}
+        return values
 
     note = shortfall(known, subject) if rows.any() else "No landmark has a number for it."
     rng = np.random.default_rng(seed)
-    found = {} if note else bootstrap(statistic_of, subject, known.is_case, rng)
+    found = {} if note else bootstrap(statistic, subject, known.is_case, rng)
     # Beating a score that was read upside down would mean nothing.
     if (auc := found.get("auc")) and auc["high"] < 0.5:
         note = (

@@ -14,24 +14,20 @@ ENOUGH_SUBJECTS = 1_000
 ENOUGH_CASES = 500
 CELLS_PER_BLOCK = 1_000_000
 
-# From `counts` (resamples, landmarks) to one value per resample, by name.
-Statistic = Callable[[Floats], dict[str, Floats]]
+# From some rows and their `counts` (resamples, rows) to one value per resample, by name.
+Statistic = Callable[[Integers, Floats], dict[str, Floats]]
 
 
 def bootstrap(
-    statistic_of: Callable[[Integers], Statistic],
-    subject: Integers,
-    is_case: Flags,
-    rng: np.random.Generator,
+    statistic: Statistic, subject: Integers, is_case: Flags, rng: np.random.Generator
 ) -> dict[str, Estimate | None]:
     """Percentile intervals; None if unbounded, or undefined here or in most resamples.
 
-    `statistic_of` gives the statistic on some of the rows. Values always come from all of them,
-    and all names share the same resamples, so that an interval of a difference is paired.
+    Values always come from all of the rows. All names share the same resamples, so that an
+    interval of a difference is paired.
     """
     rows = np.arange(len(subject))
-    statistic = statistic_of(rows)
-    values = centres = statistic(np.ones((1, len(rows))))
+    values = centres = statistic(rows, np.ones((1, len(rows))))
 
     subject = np.unique(subject, return_inverse=True)[1]
     everyone = subjects = int(subject.max()) + 1
@@ -44,14 +40,11 @@ def bootstrap(
         subjects = int(np.ceil(share * everyone))
         subject = rng.permutation(everyone)[subject]
         rows = np.flatnonzero(subject < subjects)
-        subject, statistic = subject[rows], statistic_of(rows)
-        centres = statistic(np.ones((1, len(rows))))
+        subject, centres = subject[rows], statistic(rows, np.ones((1, len(rows))))
 
-    block = max(1, CELLS_PER_BLOCK // len(rows))
-    blocks = [
-        statistic(_draw_counts(subjects, min(block, RESAMPLES - done), rng).take(subject, axis=1))
-        for done in range(0, RESAMPLES, block)
-    ]
+    size = max(1, CELLS_PER_BLOCK // len(rows))
+    draws = (_draw_counts(subjects, min(size, left), rng) for left in range(RESAMPLES, 0, -size))
+    blocks = [statistic(rows, counts.take(subject, axis=1)) for counts in draws]
     # Sampling error shrinks with the square root of the number of subjects.
     shrink = np.sqrt(subjects / everyone)
     with np.errstate(invalid="ignore"):  # a calibration slope can be infinite

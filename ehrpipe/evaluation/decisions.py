@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ehrpipe.evaluation.bootstrap import Statistic, as_share, bootstrap
+from ehrpipe.evaluation.bootstrap import as_share, bootstrap
 from ehrpipe.evaluation.censoring import (
     Floats,
     Integers,
@@ -55,35 +55,31 @@ def at_thresholds(
     cuts = np.array(thresholds)
     odds = cuts / (1 - cuts)
 
-    def statistic_of(rows: Integers) -> Statistic:
+    def statistic(rows: Integers, counts: Floats) -> dict[str, Floats]:
         outcomes, order = known[rows], np.argsort(-risk[rows])
         alerted = np.searchsorted(-risk[rows][order], -cuts, side="right")
+        weights = counts * censoring_weights(outcomes, counts)
+        cases, everyone = weights * outcomes.is_case, counts.sum(axis=1, keepdims=True)
+        controls = weights - cases
+        true, false, alerts = (
+            _running_sums(part, order, alerted) for part in (cases, controls, counts)
+        )
+        all_true, all_false = (part.sum(axis=1, keepdims=True) for part in (cases, controls))
+        by_threshold = {
+            "sensitivity": ratio(true, all_true),
+            "specificity": 1 - ratio(false, all_false),
+            "ppv": ratio(true, true + false),
+            "alerted": alerts / everyone,
+            "net_benefit": (true - odds * false) / everyone,
+            "net_benefit_of_all": (all_true - odds * all_false) / everyone,
+        }
+        return {
+            f"{number}/{name}": values[:, number]
+            for name, values in by_threshold.items()
+            for number in range(len(cuts))
+        }
 
-        def statistic(counts: Floats) -> dict[str, Floats]:
-            weights = counts * censoring_weights(outcomes, counts)
-            cases, everyone = weights * outcomes.is_case, counts.sum(axis=1, keepdims=True)
-            controls = weights - cases
-            true, false, alerts = (
-                _running_sums(part, order, alerted) for part in (cases, controls, counts)
-            )
-            all_true, all_false = (part.sum(axis=1, keepdims=True) for part in (cases, controls))
-            by_threshold = {
-                "sensitivity": ratio(true, all_true),
-                "specificity": 1 - ratio(false, all_false),
-                "ppv": ratio(true, true + false),
-                "alerted": alerts / everyone,
-                "net_benefit": (true - odds * false) / everyone,
-                "net_benefit_of_all": (all_true - odds * all_false) / everyone,
-            }
-            return {
-                f"{number}/{name}": values[:, number]
-                for name, values in by_threshold.items()
-                for number in range(len(cuts))
-            }
-
-        return statistic
-
-    found = bootstrap(statistic_of, subject, known.is_case, np.random.default_rng(seed))
+    found = bootstrap(statistic, subject, known.is_case, np.random.default_rng(seed))
     subject = np.unique(subject, return_inverse=True)[1]
     cases, others = (count_subjects(subject, rows) for rows in (known.is_case, ~known.is_case))
     everyone = int(subject.max()) + 1
@@ -113,20 +109,16 @@ def observed_curve(
 ) -> list[Estimate | None]:
     """The Aalen-Johansen risk by each of `days`, none of which lies past the horizon."""
 
-    def statistic_of(rows: Integers) -> Statistic:
+    def statistic(rows: Integers, counts: Floats) -> dict[str, Floats]:
         outcomes = known[rows]
         cases = np.flatnonzero(outcomes.is_case)
         order = cases[np.argsort(outcomes.duration_days[cases])]
         so_far = np.searchsorted(outcomes.duration_days[order], days, side="right")
+        weights = counts * censoring_weights(outcomes, counts)
+        risks = ratio(_running_sums(weights, order, so_far), counts.sum(axis=1, keepdims=True))
+        return {str(step): risk for step, risk in enumerate(risks.T)}
 
-        def statistic(counts: Floats) -> dict[str, Floats]:
-            weights = counts * censoring_weights(outcomes, counts)
-            risks = ratio(_running_sums(weights, order, so_far), counts.sum(axis=1, keepdims=True))
-            return {str(step): risk for step, risk in enumerate(risks.T)}
-
-        return statistic
-
-    found = bootstrap(statistic_of, subject, known.is_case, np.random.default_rng(seed))
+    found = bootstrap(statistic, subject, known.is_case, np.random.default_rng(seed))
     subjects = len(np.unique(subject))
     return [as_share(estimate, subjects) for estimate in found.values()]
 

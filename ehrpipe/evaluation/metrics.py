@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from ehrpipe.evaluation.bootstrap import Statistic, bootstrap
+from ehrpipe.evaluation.bootstrap import bootstrap
 from ehrpipe.evaluation.censoring import (
     Flags,
     Floats,
@@ -92,45 +92,43 @@ def estimate_metrics(
 ) -> dict[str, Estimate | None]:
     """The metrics by name, and each rival's figures and differences as "rival/name"."""
 
-    def statistic_of(rows: Integers) -> Statistic:
+    def statistic(rows: Integers, counts: Floats) -> dict[str, Floats]:
         others = {name: other[rows] for name, other in (rivals or {}).items()}
-        return metrics_statistic(risk[rows], outcomes[rows], others)
+        return resampled_metrics(risk[rows], outcomes[rows], others, counts)
 
-    return bootstrap(statistic_of, subject, outcomes.is_case, rng)
+    return bootstrap(statistic, subject, outcomes.is_case, rng)
 
 
-def metrics_statistic(risk: Floats, outcomes: Outcomes, rivals: Mapping[str, Floats]) -> Statistic:
+def resampled_metrics(
+    risk: Floats, outcomes: Outcomes, rivals: Mapping[str, Floats], counts: Floats
+) -> dict[str, Floats]:
     """A landmark with a competing event is a control: its outcome can no longer occur."""
     is_case, log_odds = outcomes.is_case, logit(risk)
     (line,) = fit_lines(log_odds, is_case, censoring_weights(outcomes, outcomes.once()))
-
-    def statistic(counts: Floats) -> dict[str, Floats]:
-        ipcw = censoring_weights(outcomes, counts)
-        weights = counts * ipcw
-        landmarks = counts.sum(axis=1)
-        observed = columns(weights, is_case).sum(axis=1) / landmarks
-        brier = _squared_error(risk, is_case, weights) / landmarks
-        values = {
-            "concordance": concordance(risk, outcomes, counts, ipcw),
-            "auc": weighted_auc(risk, is_case, weights),
-            "brier": brier,
-            "brier_skill": 1 - ratio(brier, observed * (1 - observed)),
-            "observed_expected": ratio(observed, weighted_sums(counts, risk) / landmarks),
-            "calibration_slope": fit_lines(log_odds, is_case, weights, line)[:, 1],
-        }
-        for name, other in rivals.items():
-            values[f"{name}/auc"] = weighted_auc(other, is_case, weights)
-            values[f"{name}/brier"] = _squared_error(other, is_case, weights) / landmarks
-            values[f"{name}/auc_difference"] = values["auc"] - values[f"{name}/auc"]
-            values[f"{name}/brier_difference"] = brier - values[f"{name}/brier"]
-            expected = weighted_sums(counts, other) / landmarks
-            values[f"{name}/observed_expected"] = ratio(observed, expected)
-        return values
-
-    return statistic
+    ipcw = censoring_weights(outcomes, counts)
+    weights = counts * ipcw
+    landmarks = counts.sum(axis=1)
+    observed = columns(weights, is_case).sum(axis=1) / landmarks
+    brier = squared_error(risk, is_case, weights) / landmarks
+    values = {
+        "concordance": concordance(risk, outcomes, counts, ipcw),
+        "auc": weighted_auc(risk, is_case, weights),
+        "brier": brier,
+        "brier_skill": 1 - ratio(brier, observed * (1 - observed)),
+        "observed_expected": ratio(observed, weighted_sums(counts, risk) / landmarks),
+        "calibration_slope": fit_lines(log_odds, is_case, weights, line)[:, 1],
+    }
+    for name, other in rivals.items():
+        values[f"{name}/auc"] = weighted_auc(other, is_case, weights)
+        values[f"{name}/brier"] = squared_error(other, is_case, weights) / landmarks
+        values[f"{name}/auc_difference"] = values["auc"] - values[f"{name}/auc"]
+        values[f"{name}/brier_difference"] = brier - values[f"{name}/brier"]
+        expected = weighted_sums(counts, other) / landmarks
+        values[f"{name}/observed_expected"] = ratio(observed, expected)
+    return values
 
 
-def _squared_error(risk: Floats, is_case: Flags, weights: Floats) -> Floats:
+def squared_error(risk: Floats, is_case: Flags, weights: Floats) -> Floats:
     return weighted_sums(weights, (is_case - risk) ** 2)
 
 

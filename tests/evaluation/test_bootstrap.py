@@ -5,11 +5,11 @@ from ehrpipe.evaluation import bootstrap
 
 
 def mean_interval(values, subject, seed=0):
-    def statistic_of(rows):
-        return lambda counts: {"mean": counts @ values[rows] / counts.sum(axis=1)}
+    def statistic(rows, counts):
+        return {"mean": counts @ values[rows] / counts.sum(axis=1)}
 
     rng = np.random.default_rng(seed)
-    return bootstrap.bootstrap(statistic_of, subject, np.ones(len(values), bool), rng)["mean"]
+    return bootstrap.bootstrap(statistic, subject, np.ones(len(values), bool), rng)["mean"]
 
 
 def test_intervals_cover_the_truth_although_a_subjects_landmarks_go_together():

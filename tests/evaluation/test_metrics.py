@@ -5,13 +5,13 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from ehrpipe.evaluation.censoring import Outcomes, censoring_weights, cumulative_incidence
-from ehrpipe.evaluation.metrics import calibration_groups, fit_lines, logit, metrics_statistic
+from ehrpipe.evaluation.metrics import calibration_groups, fit_lines, logit, resampled_metrics
 from ehrpipe.evaluation.ranking import auc
 
 
 def metrics(risk, days, event, horizon):
     outcomes = Outcomes(np.array(days, float), np.array(event), horizon)
-    values = metrics_statistic(np.array(risk, float), outcomes, {})(outcomes.once())
+    values = resampled_metrics(np.array(risk, float), outcomes, {}, outcomes.once())
     return {name: float(value[0]) for name, value in values.items()}
 
 
@@ -113,7 +113,7 @@ def test_competing_events_and_ties_agree_with_plain_loops(seed, horizon):
 def test_a_resample_scores_as_its_rows_written_out():
     risk, days, event = tied_sample(0, size=2_000)
     counts = np.random.default_rng(1).poisson(1, (3, len(risk)))
-    found = metrics_statistic(risk, Outcomes(days, event, 18), {})(counts.astype(float))
+    found = resampled_metrics(risk, Outcomes(days, event, 18), {}, counts.astype(float))
     for index, row in enumerate(counts):
         written_out = metrics(*(np.repeat(column, row) for column in (risk, days, event)), 18)
         for name, value in written_out.items():
