@@ -136,7 +136,7 @@ def entries(summary: Summary) -> dict[str, str]:
         "landmark.",
         "Landmarks": task["landmarks"],
         "Censoring rule": summary.follow_up or f"See the report of run {model['run']}.",
-        **({"In use": model["reason"]} if "reason" in model else {}),
+        "In use": model["reason"],
         "Weights of the members": f"{listed(weights)}.",
         **(
             {"BEHRT": _architecture(model), "BEHRT's training": _training(model)}

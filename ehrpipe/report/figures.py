@@ -6,28 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from markupsafe import Markup
-
 from ehrpipe.facts import Histogram, Incidence
 from ehrpipe.report.formatting import Few, count, counted, share
-from ehrpipe.report.svg import Plot, Tick, round_levels
+from ehrpipe.report.svg import Figure, Plot, Point, Tick, round_levels
 from ehrpipe.results.summary import Summary
 
 MOST_TICKS = 10
+INCIDENCE_AXES = ("Days since the landmark", "Cumulative incidence")
 _MOST_SINGLE_VALUES = 80
 _MOST_PERIODS = 64
 _FEWEST_BARS = 7  # padded with empty ones, so that a lone bar does not fill the plot
 # A period shorter than a year with fewer visits could give away the date of one patient's stay.
 _FEWEST_VISITS_IN_A_SHORT_PERIOD = 20
 _MONTHS_IN_A_PERIOD = (1, 3, *(12 * years for years in (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)))
-
-
-@dataclass(frozen=True)
-class Figure:
-    title: str
-    caption: str
-    svg: Markup
-    legend: Sequence[tuple[str, str]] = ()  # style and name
 
 
 @dataclass(frozen=True)
@@ -124,7 +115,7 @@ def _sizes(
         every = next(step for step in (1, 2, 5, 10) if len(bars) <= step * MOST_TICKS)
         ticks = [(i + 0.5, str(b.first)) for i, b in enumerate(bars) if b.first % every == 0]
     titles = (units[0].capitalize() + " (each step doubles)" * doubling, units[1].capitalize())
-    return Figure(title, caption, plot.draw(ticks, titles, f"{title}. {caption}"))
+    return plot.figure(title, caption, ticks, titles)
 
 
 def _period_name(first_month: int, months: int) -> str:
@@ -156,9 +147,7 @@ def _volume(visits_per_month: Histogram) -> Figure:
     caption = f"Visits per {period}, by their end; {count(most)} at most."
     if visits_per_month[-1][0] - visits_per_month[0][0] > 12 * 50:
         caption += " So long a span can come from shifted or placeholder dates."
-    return Figure(
-        title, caption, plot.draw(ticks, ("End of visit", "Visits"), f"{title}. {caption}")
-    )
+    return plot.figure(title, caption, ticks, ("End of visit", "Visits"))
 
 
 def shapes(summary: Summary) -> list[Figure]:
@@ -188,10 +177,15 @@ def observed_steps(at_risk: Sequence[int]) -> int:
     return min(sum(bool(n) and not isinstance(n, Few) for n in at_risk) + 1, len(at_risk))
 
 
-def day_marks(grid: Sequence[float]) -> list[int]:
+def day_ticks(grid: Sequence[float], numbers: Sequence[float]) -> list[Tick]:
     """Numbers at risk are known on the grid alone, so ticks are grid points: whole days if any."""
     parts = next((parts for parts in (6, 5, 4, 7) if grid[-1] % parts == 0), 4)
-    return [round(part * (len(grid) - 1) / parts) for part in range(parts + 1)]
+    marks = (round(part * (len(grid) - 1) / parts) for part in range(parts + 1))
+    return [(grid[mark], count(numbers[mark])) for mark in marks]
+
+
+def stairs(grid: Sequence[float], risks: Sequence[float]) -> list[Point]:
+    return [(grid[i], risks[j]) for i in range(len(risks)) for j in (max(i - 1, 0), i)]
 
 
 def incidences(summary: Summary) -> list[Figure]:
@@ -214,19 +208,12 @@ def incidence(curves: Incidence, competing: str | None, name: str | None) -> Fig
     most = max(risks[-1] for risks, _, _ in causes)
     plot = Plot((0, grid[-1]), percent_ticks(most))
     for risks, style, _ in causes:
-        corners = [(grid[i], risks[j]) for i in range(1, known) for j in (i - 1, i)]
-        plot.line([(0, 0), (0, risks[0]), *corners], style)
-    marks = day_marks(grid)
+        plot.line([(0, 0), *stairs(grid, risks[:known])[1:]], style)
     title = f"Cumulative incidence: {name}" if name else "Cumulative incidence"
     caption = (
         f"The outcome follows {share(curves['outcome'][known - 1], 1)} of landmarks by day"
         f" {count(grid[known - 1])} (Aalen-Johansen, all splits)."
     )
-    svg = plot.draw(
-        [(grid[mark], count(grid[mark])) for mark in marks],
-        ("Days since the landmark", "Cumulative incidence"),
-        f"{title}. {caption}",
-        [(grid[mark], count(at_risk[mark])) for mark in marks],
-    )
     legend = [(style, name) for _, style, name in causes] if len(causes) > 1 else []
-    return Figure(title, caption, svg, legend)
+    ticks, beneath = day_ticks(grid, grid), day_ticks(grid, at_risk)
+    return plot.figure(title, caption, ticks, INCIDENCE_AXES, legend, beneath)

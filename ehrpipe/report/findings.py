@@ -9,7 +9,6 @@ from ehrpipe.report.formatting import count, counted, in_brackets, listed, share
 from ehrpipe.report.small_counts import rounded
 from ehrpipe.results.summary import Summary
 from ehrpipe.results.wording import ENDINGS
-from ehrpipe.store.upgrade.old_summaries import RETIRED_REASONS
 from ehrpipe.validation.checks import REFUSING
 
 STATUSES = {
@@ -21,14 +20,19 @@ STATUSES = {
 }
 # A warning in these makes a wrong model, and not merely a poorer one.
 MISLEADING = ("leaks", "cohort", "drift")
-# Other reasons to set a row aside are faults. The reader's list needs Polars; a test compares them.
+# The reasons to set a row aside. The reader's list needs Polars, so a test compares the two.
+FAULTS = (
+    *("malformed_row", "unreadable_time", "missing_id", "damaged_id", "conflicting_rows"),
+    *("unknown_subject", "subject_set_aside", "unknown_visit", "other_subjects_visit"),
+    *("visit_set_aside", "missing_code", "missing_time", "ends_before_start", "before_birth"),
+    "after_death",
+)
 NO_FAULTS = {
     "filtered": "left out by a filter in the mapping",
     "unmapped": "the source maps the code to no concept",
     "no_code": "the row holds no code to make a token from",
     "open_visit": "the visit has not ended, so only a landmark inside it is given its timed rows",
     "duplicate": "a row that repeats another",
-    **RETIRED_REASONS,
 }
 
 
@@ -181,8 +185,8 @@ class Account:
 
 def _account(table: str, read: int, kept: int, set_aside: Mapping[str, int], limit: int) -> Account:
     """Sums are made of the true counts, and only then rounded to `report.min_count`."""
-    faults = {why: n for why, n in set_aside.items() if why not in NO_FAULTS}
-    others = {why: n for why, n in set_aside.items() if why in NO_FAULTS}
+    faults = {why: n for why, n in set_aside.items() if why in FAULTS}
+    others = {why: n for why, n in set_aside.items() if why not in FAULTS}
     balances = read == kept + sum(set_aside.values())
     sums = sum(faults.values()), sum(others.values())
     return rounded(Account(table, read, kept, faults, others, *sums, balances), Account, limit)

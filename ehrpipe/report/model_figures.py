@@ -7,9 +7,16 @@ from itertools import pairwise
 from markupsafe import Markup
 
 from ehrpipe.facts import End, Epoch, Estimate, Horizon, ModelFacts, RiskGroup, RiskGroups
-from ehrpipe.report.figures import MOST_TICKS, Figure, day_marks, observed_steps, percent_ticks
+from ehrpipe.report.figures import (
+    INCIDENCE_AXES,
+    MOST_TICKS,
+    day_ticks,
+    observed_steps,
+    percent_ticks,
+    stairs,
+)
 from ehrpipe.report.formatting import count, counted, days, percent, rate
-from ehrpipe.report.svg import Plot, Point, element, picture, round_levels
+from ehrpipe.report.svg import Figure, Plot, Point, element, picture, round_levels
 
 # By the number of groups, lowest risk first.
 _GROUPS = {
@@ -80,8 +87,8 @@ def decision_curve(horizon: Horizon) -> Figure | None:
     plot.line(_down_to(levels[0], everyone), "second")
     plot.line(model, "first")
     title, caption = f"Decision curve at {days([horizon['days']])}", _useful_thresholds(curve)
-    svg = plot.draw(ticks, ("Threshold", "Net benefit per 100"), f"{title}. {caption}")
-    return Figure(title, caption, svg, [("first", "Model"), ("second", "All"), ("guide", "None")])
+    legend = [("first", "Model"), ("second", "All"), ("guide", "None")]
+    return plot.figure(title, caption, ticks, ("Threshold", "Net benefit per 100"), legend)
 
 
 def risk_groups(curves: RiskGroups) -> list[DrawnGroup]:
@@ -98,25 +105,21 @@ def incidence_by_risk(curves: RiskGroups) -> Figure | None:
         return None
     plot = Plot((0, grid[-1]), percent_ticks(max(group["curve"][-1]["high"] for group in groups)))
 
-    def stairs(group: DrawnGroup, end: End) -> list[Point]:
-        risks = [point[end] for point in group["curve"]]
-        return [(grid[i], risks[j]) for i in range(len(risks)) for j in (max(i - 1, 0), i)]
+    def line(group: DrawnGroup, end: End) -> list[Point]:
+        return stairs(grid, [point[end] for point in group["curve"]])
 
     for group in groups:
-        plot.band(stairs(group, "low"), stairs(group, "high"), group["style"])
+        plot.band(line(group, "low"), line(group, "high"), group["style"])
     for group in groups:
-        plot.line(stairs(group, "value"), group["style"])
+        plot.line(line(group, "value"), group["style"])
     title, highest = "Observed incidence by risk group", groups[-1]
     risk, day = highest["curve"][-1]["value"], grid[len(highest["curve"]) - 1]
     caption = (
         f"Aalen-Johansen, with 95% bands. The group “{highest['name']}” reaches "
         f"{percent(risk)}% by day {count(round(day))}."
     )
-    ticks = [(grid[mark], count(grid[mark])) for mark in day_marks(grid)]
-    svg = plot.draw(
-        ticks, ("Days since the landmark", "Cumulative incidence"), f"{title}. {caption}"
-    )
-    return Figure(title, caption, svg, [(group["style"], group["name"]) for group in groups])
+    legend = [(group["style"], group["name"]) for group in groups]
+    return plot.figure(title, caption, day_ticks(grid, grid), INCIDENCE_AXES, legend)
 
 
 def calibration(horizon: Horizon) -> Figure:
@@ -131,8 +134,7 @@ def calibration(horizon: Horizon) -> Figure:
     for point, tip, group in zip(points, tips, groups, strict=True):
         plot.dot(point, f"{counted(group['landmarks'], 'landmarks')}: {tip}", "first")
     caption = f"{counted(len(groups), 'groups')} by risk. In the highest: {tips[-1]}."
-    svg = plot.draw(ticks, ("Predicted risk", "Observed risk"), f"{title}. {caption}")
-    return Figure(title, caption, svg)
+    return plot.figure(title, caption, ticks, ("Predicted risk", "Observed risk"))
 
 
 def _learning_curve(phase: str, epochs: Sequence[Epoch], kept: int | None) -> Figure:
@@ -149,13 +151,11 @@ def _learning_curve(phase: str, epochs: Sequence[Epoch], kept: int | None) -> Fi
         for epoch, loss in points:
             plot.dot((epoch, loss), f"Epoch {epoch}: {loss:.4f} on {name}", style)
     last = ", ".join(f"{points[-1][1]:.4f} on {name}" for (_, name), points in series.items())
-    title = _PHASES.get(phase, f"Learning curves: {phase}")
+    title = _PHASES[phase]
     caption = f"Loss after {counted(len(epochs), 'epochs')}: {last}."
     every = math.ceil(len(epochs) / MOST_TICKS)
     ticks = [(float(epoch), str(epoch)) for epoch in range(every, len(epochs) + 1, every)]
-    return Figure(
-        title, caption, plot.draw(ticks, ("Epoch", "Loss"), f"{title}. {caption}"), list(series)
-    )
+    return plot.figure(title, caption, ticks, ("Epoch", "Loss"), list(series))
 
 
 def learning_curves(model: ModelFacts) -> list[Figure]:

@@ -47,7 +47,6 @@ def _page() -> jinja2.Template:
         finalize=_printable,
         trim_blocks=True,
         lstrip_blocks=True,
-        optimized=False,  # a process renders once or twice, so compiling is the larger cost
     )
     style = (_TEMPLATES / "report.css").read_text(encoding="utf-8")
     environment.globals |= {
@@ -73,8 +72,9 @@ def _page() -> jinja2.Template:
         "moment": _moment,
         "with_thresholds": performance.with_thresholds,
         "decision_curve": model_figures.decision_curve,
+        "calibration": model_figures.calibration,
     }
-    environment.globals["cells"] = environment.get_template("cells.html").module
+    environment.globals["show"] = environment.get_template("macros.html").module
     return environment.get_template("page.html")
 
 

@@ -182,7 +182,7 @@ def headline(summary: Summary) -> str:
         frozen = f"This is the model of run {model['run']}, as it was frozen."
         return " ".join([frozen, *_unmeasured(summary)])
     standings = _unmeasured(summary) or _standings(summary)
-    return " ".join(filter(None, (model.get("reason"), *standings, *left_out(summary))))
+    return " ".join([model["reason"], *standings, *left_out(summary)])
 
 
 def not_in_use(summary: Summary) -> str | None:

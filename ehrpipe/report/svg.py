@@ -37,6 +37,14 @@ def round_levels(low: float, high: float, least_step: float = 0) -> list[float]:
     return [round(i * step, 12) for i in range(first, max(math.ceil(high / step), first + 1) + 1)]
 
 
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    caption: str
+    svg: Markup
+    legend: Sequence[tuple[str, str]]  # style and name
+
+
 @dataclass
 class Plot:
     x_range: Point
@@ -85,14 +93,16 @@ class Plot:
             element("text", label, x=x + offset, y=_TOP - 10, style=side),
         ]
 
-    def draw(
+    def figure(
         self,
+        title: str,
+        caption: str,
         x_ticks: Iterable[Tick],
-        titles: tuple[str, str],
-        label: str,
+        axes: tuple[str, str],
+        legend: Sequence[tuple[str, str]] = (),
         at_risk: Sequence[Tick] = (),
-    ) -> Markup:
-        """`titles` are of x and y. `at_risk` is a row of numbers beneath the axis."""
+    ) -> Figure:
+        """`axes` are the titles of x and y. `at_risk` is a row of numbers beneath the axis."""
         right, floor, frame = self.width - _RIGHT, self._floor, []
         for value, text in self.y_ticks:
             y = self._y(value)
@@ -105,12 +115,13 @@ class Plot:
         middle = (_TOP + floor) / 2
         frame += [
             element("line", x1=_LEFT, x2=right, y1=floor, y2=floor, style="axis"),
-            element("text", titles[0], x=(_LEFT + right) / 2, y=floor + 35),
-            element("text", titles[1], transform=f"translate(11 {middle}) rotate(-90)"),
+            element("text", axes[0], x=(_LEFT + right) / 2, y=floor + 35),
+            element("text", axes[1], transform=f"translate(11 {middle}) rotate(-90)"),
         ]
         if at_risk:
             y = self.height + _ROW_HEIGHT - 4
             frame.append(element("text", "Landmarks at risk", x=0, y=y - 16, style="start strong"))
             frame += [element("text", n, x=self._x(day), y=y, style="strong") for day, n in at_risk]
         height = self.height + _ROW_HEIGHT * bool(at_risk)
-        return picture([*frame, *self.parts], self.width, height, label, "plot")
+        svg = picture([*frame, *self.parts], self.width, height, f"{title}. {caption}", "plot")
+        return Figure(title, caption, svg, legend)

@@ -154,6 +154,7 @@ def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
                 "members": ["behrt"],
                 "in_use": ["behrt"],
                 "weights": {"behrt": 1.0},
+                "reason": "The model in use is BEHRT.",
                 "fitted": {},
                 "device": "cpu",
                 "parameters": 12_345,
@@ -162,7 +163,6 @@ def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
                 "frozen_encoder": False,
                 "held_out_seen": 0,
                 "recalibration": {
-                    "offsets": [-0.25],
                     "by_outcome": {"mortality": [-0.25]},
                     "note": "Fitted on tuning.",
                 },

@@ -15,7 +15,6 @@ import pytest
 
 from ehrpipe.errors import DataError
 from ehrpipe.report.page import render_report
-from ehrpipe.simulation.mimic import simulate
 from tests.deliveries import run
 from tests.report.browser import Browser, find_chromium, launched
 from tests.report.summaries import decided, validated
@@ -42,12 +41,14 @@ def browser(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
 
 
 @pytest.fixture(scope="module")
-def reports(browser: Browser, tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
+def reports(
+    browser: Browser, simulated: Path, tmp_path_factory: pytest.TempPathFactory
+) -> dict[str, Path]:
     """A trained run, then a second delivery that lost half its diagnoses and gained a code."""
     root = tmp_path_factory.mktemp("reports")
     data, out = root / "data", root / "out"
-    simulate(data, 500)
-    settings = ("model.kind=linear",)
+    shutil.copytree(simulated, data)
+    settings = ("model.kind=linear", "splits.held_out=0.5")
     run("run", data, out, *settings)
     passing = shutil.copy(out / "report.html", root / "passing.html")
 

@@ -107,7 +107,7 @@ def test_a_run_that_stopped_early_says_why_and_claims_no_counts() -> None:
 
 
 def test_the_report_and_the_reader_agree_on_what_a_fault_is() -> None:
-    assert set(NAMES) - set(findings.NO_FAULTS) == set(FAULTS)
+    assert set(NAMES) - set(findings.NO_FAULTS) == set(findings.FAULTS) == set(FAULTS)
 
 
 def test_the_report_shows_every_metric_that_is_measured() -> None:

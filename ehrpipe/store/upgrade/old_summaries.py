@@ -5,9 +5,6 @@ from typing import Any
 
 Json = dict[str, Any]
 
-# Format 1 set rows aside for this reason, which was no fault.
-RETIRED_REASONS = {"static": "a fact about the subject that has no time"}
-
 _ONLY_VALIDATION = "The held-out subjects come from the same source and period as the others."
 _BOOSTED_AS_BASELINE = "gradient boosting on code counts"
 _PATH_SHARE = 0.5  # of BEHRT's logits in format 2, which came from a linear path beside it
@@ -85,7 +82,8 @@ def upgraded_about(about: Json) -> Json:
     """What a summary or a zip says of a model. Its linear path counts as the linear model."""
     if "weights" in about:
         return about
-    about = {"members": ["behrt"], "in_use": ["behrt"], "fitted": {}} | about
+    alone = {"members": ["behrt"], "in_use": ["behrt"], "reason": "The model in use is BEHRT."}
+    about = alone | {"fitted": {}} | about
     about["settings"] = {"whole_record": False} | about["settings"]
     found = about["recalibration"]
     by_outcome = found.get("by_outcome") or {"the outcome": found["offsets"] or [0.0]}
