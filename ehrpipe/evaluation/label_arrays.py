@@ -1,7 +1,6 @@
 """The labels of a prepared folder as arrays, with no subject ID."""
 
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,8 @@ from ehrpipe.tensors.folds import person_hashes, subject_hashes
 from ehrpipe.tensors.labels import (
     NOT_AT_RISK,
     Prepared,
+    count_labels,
+    integers,
     is_split_by_date,
     read_labels,
     read_outcomes,
@@ -58,12 +59,30 @@ class Landmarks:
 
 
 def read_landmarks(prepared: Prepared) -> Landmarks:
-    files = [
-        _read_file(path, shard, len(prepared.outcomes))
-        for shard, path in enumerate(prepared.labels)
-    ]
-    columns = {name: np.concatenate([file[name] for file in files]) for name in files[0]}
-    return Landmarks(**columns, person=person_hashes(prepared.labels, columns["subject"]))
+    files = prepared.labels
+    table = read_labels(files, ["subject_id", "visit_index", "split", "age", "sex"])
+    subject = subject_hashes(table["subject_id"])
+    duration_days, event = read_outcomes(files, len(prepared.outcomes))
+    is_new_subject = np.ones(len(table), bool)
+    if is_split_by_date(files[0]):
+        is_new_subject = read_labels(files, ["is_new_subject"])["is_new_subject"].to_numpy()
+
+    def index_in(column: str, words: tuple[str, ...]) -> Integers:
+        index = pc.index_in(table[column].cast(pa.string()), value_set=pa.array(words))
+        return np.array(index.to_numpy(), np.int64)
+
+    return Landmarks(
+        shard=np.repeat(np.arange(len(files)), [count_labels(path) for path in files]),
+        visit_index=integers(table, "visit_index"),
+        subject=subject,
+        person=person_hashes(files, subject),
+        duration_days=duration_days,
+        event=event,
+        split=index_in("split", SPLITS),
+        age_years=integers(table, "age"),
+        sex=index_in("sex", SEXES),
+        is_new_subject=is_new_subject,
+    )
 
 
 def predicted_risks(predictions: Entry[Any], prepared: Prepared, landmarks: Landmarks) -> Floats:
@@ -73,31 +92,3 @@ def predicted_risks(predictions: Entry[Any], prepared: Prepared, landmarks: Land
     risks = np.zeros((*landmarks.event.shape, len(names)))
     risks[landmarks.event != NOT_AT_RISK] = np.column_stack([table[n].to_numpy() for n in names])
     return risks
-
-
-def _read_file(path: Path, shard: int, outcomes: int) -> dict[str, NDArray[Any]]:
-    columns = ["subject_id", "visit_index", "split", "age", "sex"]
-    by_date = is_split_by_date(path)
-    table = read_labels(path, columns + ["is_new_subject"] * by_date)
-    duration_days, event = read_outcomes(path, outcomes)
-
-    def index_in(column: str, words: tuple[str, ...]) -> Integers:
-        return _integers(pc.index_in(table[column].cast(pa.string()), value_set=pa.array(words)))
-
-    return {
-        "shard": np.full(len(table), shard),
-        "visit_index": _integers(table["visit_index"]),
-        "subject": subject_hashes(table["subject_id"]),
-        "duration_days": duration_days,
-        "event": event,
-        "split": index_in("split", SPLITS),
-        "age_years": _integers(table["age"]),
-        "sex": index_in("sex", SEXES),
-        "is_new_subject": table["is_new_subject"].to_numpy()
-        if by_date
-        else np.ones(len(table), bool),
-    }
-
-
-def _integers(column: pa.Array | pa.ChunkedArray) -> Integers:
-    return np.asarray(column.to_numpy(), dtype=np.int64)

@@ -136,7 +136,7 @@ def blend(
         folder, prepared.outcomes, prepared.horizons_days, choice.weights, device
     )
     model.calibration = _calibration(model, prepared, landmarks[~landmarks.in_split("held_out")])
-    model.save(folder)
+    model.calibration.save(folder)
 
     fitted = {name: vars(entry.facts) for name, entry in members.items() if name != "behrt"}
     without_behrt: dict[str, Any] = {

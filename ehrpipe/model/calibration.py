@@ -26,6 +26,7 @@ from ehrpipe.evaluation.metrics import estimate_metrics, shortfall
 from ehrpipe.facts import SiteRate
 from ehrpipe.model.risks import Logits, Risks, raised_to_parts, risks_of
 from ehrpipe.model.stored_files import CALIBRATION, SITE_RATES
+from ehrpipe.store.documents import to_json
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.folds import FOLDS
@@ -61,13 +62,12 @@ class Calibration:
         earlier = 1 if self.factors is None else self.factors
         return replace(self, factors=np.asarray(factors, np.float64) * earlier)
 
-    def documents(self) -> dict[str, dict[str, Any]]:
-        """By file."""
-        documents = {CALIBRATION: {"offsets": self.offsets.tolist(), "note": self.note}}
+    def save(self, folder: Path) -> None:
+        own = {"offsets": self.offsets.tolist(), "note": self.note}
+        (folder / CALIBRATION).write_text(to_json(own), encoding="utf-8")
         if self.factors is not None:
-            factors = self.factors.tolist()
-            documents[SITE_RATES] = {"horizons_days": self.horizons_days, "factors": factors}
-        return documents
+            site = {"horizons_days": self.horizons_days, "factors": self.factors.tolist()}
+            (folder / SITE_RATES).write_text(to_json(site), encoding="utf-8")
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes], horizons_days: tuple[int, ...]) -> Self:

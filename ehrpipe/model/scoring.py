@@ -26,7 +26,7 @@ from ehrpipe.model.families import Member, open_member
 from ehrpipe.model.risks import Logits, Risks, contained_outcomes, time_bins
 from ehrpipe.model.stored_files import BLEND, SETUP, crosswalk_file, damage_in, read_model_files
 from ehrpipe.model.training_profile import TrainingProfile
-from ehrpipe.store.documents import read_document, to_json, versioned
+from ehrpipe.store.documents import read_document, versioned
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.shards import (
@@ -106,7 +106,7 @@ class Scorer:
             "weights": weights,
         }
         (folder / BLEND).write_text(versioned(blend), encoding="utf-8")
-        _write_calibration(Calibration(tuple(horizons_days), np.zeros((len(outcomes), 1))), folder)
+        Calibration(tuple(horizons_days), np.zeros((len(outcomes), 1))).save(folder)
         return cls(folder, device)
 
     def save(self, folder: Path) -> None:
@@ -114,7 +114,7 @@ class Scorer:
         for name, content in self._files.items():
             (folder / name).write_bytes(content)
         self.vocabulary.save(folder)
-        _write_calibration(self.calibration, folder)
+        self.calibration.save(folder)
         if self.settings:
             write_setup(folder, self.settings, self.dialects, self.profile, self.descriptions)
 
@@ -227,11 +227,6 @@ def write_setup(
         "descriptions": descriptions,
     }
     (folder / SETUP).write_text(versioned(setup), encoding="utf-8")
-
-
-def _write_calibration(calibration: Calibration, folder: Path) -> None:
-    for name, document in calibration.documents().items():
-        (folder / name).write_text(to_json(document), encoding="utf-8")
 
 
 # A record, and the same record without some of its codes.

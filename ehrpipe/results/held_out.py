@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import EvaluationSettings
@@ -57,38 +56,26 @@ def _read_attribute(labels: Sequence[Path], name: str) -> Attribute:
 
 
 def _inputs(prepared: Prepared, descriptions: Mapping[str, str], landmarks: Landmarks) -> Inputs:
-    features = Features(Vocabulary.load(prepared.vocabulary))
-    names = {name: column for column, name in enumerate(features.names)}
-    is_wanted = np.array(
-        [code not in SPECIAL_CODES and feature in _KINDS for code, feature in features.names]
-    )
-    is_wanted[: len(PERSON)] = True
-    places, blocks = [], []
+    """The landmarks are in the order of the label files, and so are the blocks of their rows."""
+    features, blocks = Features(Vocabulary.load(prepared.vocabulary)), []
     for number, folder in enumerate(prepared.shards):
-        own = np.flatnonzero(landmarks.shard == number)
-        blocks.append(features.matrix(open_shard(folder), landmarks.visit_index[own]))
-        places.append(own)
-    found = features.stacked(blocks).tocoo()
-    kept = is_wanted[found.col]
-    rows, columns = np.concatenate(places)[found.row[kept]], found.col[kept]
+        visits = landmarks.visit_index[landmarks.shard == number]
+        blocks += [block for _, block in features.blocks(open_shard(folder), visits)]
+    matrix = features.stacked(blocks)
+
+    is_term = [code not in SPECIAL_CODES and feature in _KINDS for code, feature in features.names]
+    uses = np.bincount(matrix.indices, minlength=len(is_term)) * is_term
+    commonest = np.argsort(-uses, kind="stable")[: min(COMMONEST_TERMS, np.count_nonzero(uses))]
+    values = matrix[:, commonest].toarray().astype(np.float64)
 
     # A value is never commoner than its code, and comes after it, so its code is chosen with it.
-    uses = np.bincount(columns, minlength=len(is_wanted))
-    uses[: len(PERSON)] = 0
-    commonest = np.argsort(-uses, kind="stable")[: min(COMMONEST_TERMS, np.count_nonzero(uses))]
-    place = np.full(len(uses), -1)  # the last column takes what is not wanted
-    place[commonest] = np.arange(len(commonest))
-    place[: len(PERSON)] = len(commonest) + np.arange(len(PERSON))
-    table = np.zeros((len(landmarks), len(commonest) + len(PERSON) + 1))
-    table[rows, place[columns]] = found.data[kept]
-
+    places = {features.names[column]: place for place, column in enumerate(commonest)}
     terms = []
-    for column in commonest:
-        code, feature = features.names[column]
+    for (code, feature), place in places.items():
         terms.append(Term(code, descriptions.get(code), _KINDS[feature]))
         if feature in _PRESENCE_OF:
-            table[table[:, place[names[code, _PRESENCE_OF[feature]]]] == 0, place[column]] = np.nan
-    return Inputs(terms, table[:, : len(terms)], table[:, len(terms) : -1])
+            values[values[:, places[code, _PRESENCE_OF[feature]]] == 0, place] = np.nan
+    return Inputs(terms, values, matrix[:, : len(PERSON)].toarray().astype(np.float64))
 
 
 def _rival(
@@ -111,11 +98,6 @@ def _crude_risks(train: Landmarks, prepared: Prepared) -> Floats:
             for rows in [event != NOT_AT_RISK]
         ]
     )
-
-
-def _prediction_times(labels: Sequence[Path]) -> NDArray[np.datetime64]:
-    files = (read_labels(path, ["prediction_time"]) for path in labels)
-    return np.concatenate([file["prediction_time"].to_numpy() for file in files])
 
 
 @dataclass(frozen=True)
@@ -157,7 +139,9 @@ def evaluate(
         settings.thresholds,
         groups=[_read_attribute(prepared.labels, name) for name in settings.groups],
         scores=[_read_attribute(prepared.labels, name) for name in settings.compare],
-        times=_prediction_times(prepared.labels) if by_period else None,
+        times=read_labels(prepared.labels, ["prediction_time"])[0].to_numpy()
+        if by_period
+        else None,
     )
 
     task = prepared.outcomes, prepared.horizons_days

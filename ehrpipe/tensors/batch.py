@@ -97,21 +97,18 @@ class Batch(Inputs):
         return None
 
     def _out_of_order(self) -> str | None:
-        # Comparisons alone, in numpy: they make only small boolean arrays, which stay in the cache.
         mask, visit_ids = self.attention_mask.numpy(), self.visit_ids.numpy()
         real = mask == 1
-        if ((mask != 0) > real).any():
+        if (mask[~real] != 0).any():
             return "attention_mask must hold only 0 and 1"
         if not real[:, :1].all() or (real[:, 1:] > real[:, :-1]).any():
             return "each row of attention_mask must be at least one 1, then only zeros"
-        if ((self.codes.numpy() > PAD) < real).any():
+        if (self.codes.numpy()[real] <= PAD).any():
             return "no real token may have the pad ID"
-        last_visit = visit_ids.max(axis=1, initial=0, where=real)
-        # A row that starts at 0 and never falls skips no ID if it rises once per later visit.
-        before, after = visit_ids[:, :-1], visit_ids[:, 1:]
-        skips = np.count_nonzero((after > before) & real[:, 1:]) != last_visit.sum()
-        if visit_ids[:, :1].any() or ((after < before) & real[:, 1:]).any() or skips:
+        steps = np.diff(visit_ids)[real[:, 1:]]
+        if visit_ids[:, :1].any() or (steps < 0).any() or (steps > 1).any():
             return "visit_ids must start at 0 and rise by 0 or 1"
+        last_visit = visit_ids.max(axis=1, initial=0, where=real)
         if (last_visit >= self.gap_days.shape[1]).any():
             return "gap_days must have a column for each visit"
         if (self.landmark_visits.numpy() > last_visit[self.landmark_rows.numpy()]).any():

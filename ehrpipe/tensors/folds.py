@@ -32,7 +32,7 @@ def subject_hashes(subject_ids: pa.ChunkedArray) -> Indices:
 
     ids = subject_ids.cast(pa.string()).combine_chunks().dictionary_encode()
     hashes = np.array([hashed(subject_id) for subject_id in ids.dictionary.to_pylist()], np.int64)
-    return np.asarray(hashes[np.from_dlpack(ids.indices).astype(np.int64)])
+    return np.asarray(hashes[ids.indices.to_numpy()])
 
 
 def person_hashes(label_files: Sequence[Path], subject: Indices) -> Indices:

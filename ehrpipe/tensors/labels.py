@@ -33,12 +33,10 @@ def read_outcomes(files: Files, outcomes: int) -> tuple[NDArray[np.float64], NDA
     """Durations in days and events, each of shape (landmarks, outcomes)."""
     durations, events = zip(*map(outcome_columns, range(outcomes)), strict=True)
     table = read_labels(files, [*durations, *events])
-
-    def stacked(names: Sequence[str]) -> NDArray[np.float64]:
-        # Through DLPack, since to_numpy imports pandas where it is installed.
-        return np.stack([np.from_dlpack(table[name].combine_chunks()) for name in names], axis=1)
-
-    return stacked(durations).astype(np.float64), stacked(events).astype(np.int8)
+    days, event = (
+        np.column_stack([table[n].to_numpy() for n in own]) for own in (durations, events)
+    )
+    return days.astype(np.float64), event.astype(np.int8)
 
 
 def record_ranges(labels: pa.Table) -> tuple[Indices, Indices, Indices]:
@@ -55,8 +53,7 @@ def record_ranges(labels: pa.Table) -> tuple[Indices, Indices, Indices]:
 
 
 def integers(labels: pa.Table, column: str) -> Indices:
-    # Through DLPack, since to_numpy imports pandas where it is installed.
-    return np.from_dlpack(labels[column].combine_chunks()).astype(np.int64)
+    return np.array(labels[column].to_numpy(), np.int64)
 
 
 def in_splits(labels: pa.Table, splits: Sequence[str]) -> NDArray[np.bool_]:

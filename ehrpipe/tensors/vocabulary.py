@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.indices import Indices
+from ehrpipe.store.documents import FORMAT_VERSION
 from ehrpipe.store.upgrade.old_shards import upgraded_vocabulary
 
 PAD, UNK, EMPTY, CLS, MASK = range(5)
@@ -21,17 +22,10 @@ SPECIAL_CODES = ("[PAD]", "[UNK]", "[EMPTY]", "[CLS]", "[MASK]")
 UNKNOWN_KIND, DAY_VISIT, IN_PROGRESS = range(3)
 SPECIAL_KINDS = ("[UNKNOWN]", "[DAY VISIT]", "[IN PROGRESS]")
 
-FORMAT_VERSION = 3
 FILE_NAME = "vocabulary.json"
 MIN_SUBJECTS = 11  # what fewer subjects have in common could single one of them out
 
 _BIN_SUFFIX = re.compile(r"//Q\d+$")
-
-
-@lru_cache(maxsize=1)
-def _parsed(text: bytes) -> Any:
-    """Several stages load the same vocabulary for every partition."""
-    return json.loads(text)
 
 
 class Scale(NamedTuple):
@@ -141,7 +135,7 @@ class Vocabulary:
     def load(cls, folder: Path) -> "Vocabulary":
         path = folder / FILE_NAME
         try:
-            document = _parsed(path.read_bytes())
+            document = json.loads(path.read_bytes())
             if document["format_version"] > FORMAT_VERSION:
                 raise UsageError(
                     f"{path}: has format {document['format_version']}, and this ehrpipe reads "

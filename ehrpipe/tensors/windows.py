@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ehrpipe.indices import Indices, spans
+from ehrpipe.indices import Indices, offsets_of, spans
 from ehrpipe.tensors.shards import INPUTS, Axis, Shard
 from ehrpipe.tensors.vocabulary import CLS, UNK
 
@@ -98,14 +98,6 @@ class WindowRule:
 
 
 @dataclass(frozen=True, eq=False)
-class Slots:
-    """A shard's tokens after the cap and with any CLS tokens, so that each window is one slice."""
-
-    offsets: Indices  # (V + 1,) each visit's first slot
-    tokens: NDArray[np.int32]  # each slot's token in the shard; for CLS, the token after it
-
-
-@dataclass(frozen=True, eq=False)
 class Windows:
     """Window w holds visits first_visit[w] to end_visit[w] - 1 of the shard.
 
@@ -120,7 +112,9 @@ class Windows:
     subjects: Indices
     lengths: Indices  # real tokens
     cut_tokens: int  # lost to the visit cap, each counted once
-    slots: Slots
+    # Slots are the shard's tokens after the cap and with any CLS tokens, so a window is one slice.
+    slot_offsets: Indices  # (V + 1,) each visit's first slot
+    slot_tokens: NDArray[np.int32]  # each slot's token in the shard; for CLS, the token after it
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -131,9 +125,8 @@ class Windows:
 
 
 def plan_windows(shard: Shard, rule: WindowRule) -> Windows:
-    uncapped = np.diff(shard.visit_offsets) + rule.cls
-    sizes = np.minimum(uncapped, rule.visit_cap)
-    offsets = np.concatenate([[0], np.cumsum(sizes)])
+    sizes = np.minimum(np.diff(shard.visit_offsets) + rule.cls, rule.visit_cap)
+    offsets = offsets_of(sizes)
     subject = np.repeat(np.arange(len(shard.subject_offsets) - 1), np.diff(shard.subject_offsets))
     record_start = shard.subject_offsets[:-1][subject]
 
@@ -150,6 +143,11 @@ def plan_windows(shard: Shard, rule: WindowRule) -> Windows:
         first_scored = _opening_visits(shard.subject_offsets[:-1], end, record_end)
         first, end = first[first_scored], end[first_scored]
 
+    cut = _cut_tokens(shard, rule.visit_cap - rule.cls)
+    tokens = np.delete(np.arange(len(shard.codes), dtype=np.int32), cut)
+    if rule.cls:
+        starts = offsets_of(sizes - 1)[:-1]
+        tokens = np.insert(tokens, starts, tokens[starts])
     return Windows(
         rule=rule,
         first_visit=first,
@@ -157,14 +155,15 @@ def plan_windows(shard: Shard, rule: WindowRule) -> Windows:
         end_visit=end,
         subjects=subject[first_scored],
         lengths=offsets[end] - offsets[first],
-        cut_tokens=int((uncapped - sizes).sum()),
-        slots=_lay_out(shard, rule),
+        cut_tokens=len(cut),
+        slot_offsets=offsets,
+        slot_tokens=tokens,
     )
 
 
 def pad_windows(shard: Shard, windows: Windows, rows: NDArray[np.integer[Any]]) -> PaddedWindows:
     """The tensors of one axis are gathered through one index, so they cannot be cut differently."""
-    rule, offsets = windows.rule, windows.slots.offsets
+    rule, offsets = windows.rule, windows.slot_offsets
     first, end, subjects = (
         windows.first_visit[rows],
         windows.end_visit[rows],
@@ -172,7 +171,7 @@ def pad_windows(shard: Shard, windows: Windows, rows: NDArray[np.integer[Any]]) 
     )
     slots, is_token = _padded_ranges(offsets[first], offsets[end], rule)
     places: dict[Axis, tuple[Indices, NDArray[np.bool_]]] = {
-        "token": (windows.slots.tokens.take(slots, mode="clip").astype(np.int64), is_token),
+        "token": (windows.slot_tokens.take(slots, mode="clip").astype(np.int64), is_token),
         "visit": _padded_ranges(first, end, rule),
         "subject": (subjects, np.ones(len(subjects), dtype=bool)),
         "trait": _padded_ranges(shard.trait_offsets[subjects], shard.trait_offsets[subjects + 1]),
@@ -240,28 +239,16 @@ def _opening_visits(record_starts: Indices, end: Indices, record_end: Indices) -
     return np.flatnonzero(opens)
 
 
-def _lay_out(shard: Shard, rule: WindowRule) -> Slots:
-    cut = _cut_tokens(shard, rule.visit_cap - rule.cls)
-    offsets = shard.visit_offsets - np.searchsorted(cut, shard.visit_offsets)
-    tokens = np.delete(np.arange(len(shard.codes), dtype=np.int32), cut)
-    if rule.cls:
-        tokens = np.insert(tokens, offsets[:-1], tokens[offsets[:-1]])
-        offsets = offsets + np.arange(len(offsets))
-    return Slots(offsets, tokens)
-
-
 def _cut_tokens(shard: Shard, room: int) -> Indices:
-    """In sequence order. A visit loses its later blocks first, then its rarest codes."""
+    """A visit loses its later blocks first, then its rarest codes."""
     counts = np.diff(shard.visit_offsets)
     starts, counts = shard.visit_offsets[:-1][counts > room], counts[counts > room]
     tokens = spans(starts, counts)
     codes = shard.codes.take(tokens)
     rarity = np.where(codes == UNK, np.iinfo(np.int32).max, codes)
-    # Bits of the sort key: 31 of rarity, 8 of block, the rest of visit.
     visit = np.repeat(np.arange(len(starts)), counts)
-    key = (visit << 8 | shard.blocks.take(tokens)) << 31 | rarity
-    worst = spans(np.cumsum(counts) - counts + room, counts - room)
-    return np.sort(tokens[np.argsort(key, kind="stable")[worst]])
+    order = np.lexsort((rarity, shard.blocks.take(tokens), visit))
+    return tokens[order[spans(np.cumsum(counts) - counts + room, counts - room)]]
 
 
 def length_buckets(

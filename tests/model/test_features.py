@@ -21,7 +21,10 @@ FEATURES = Features(vocabulary_of())
 def matrix(subjects, visits=None, features=FEATURES):
     shard = shard_of(subjects)
     visits = every_visit(shard) if visits is None else np.array(visits)
-    return features.matrix(shard, visits).toarray()
+    rows = np.zeros((len(visits), len(features.names)), np.float32)
+    for places, block in features.blocks(shard, visits):
+        rows[places] = block.toarray()
+    return rows
 
 
 def column(rows, *name, features=FEATURES):

@@ -76,11 +76,6 @@ class Features:
         for start, stop in zip(starts, [*starts[1:], len(order)], strict=False):
             yield order[start:stop], self._rows(_Visits(shard, visits.own[start:stop]))
 
-    def matrix(self, shard: Shard, visit_index: Indices) -> Matrix:
-        """All the rows at once, in the order of `visit_index`."""
-        blocks = self.stacked([block for _, block in self.blocks(shard, visit_index)])
-        return blocks[np.argsort(np.argsort(visit_index, kind="stable"))]
-
     def stacked(self, blocks: Sequence[Matrix]) -> Matrix:
         return sparse.vstack([Matrix((0, len(self.names)), dtype=np.float32), *blocks], "csr")
 
