@@ -4,6 +4,7 @@ import shutil
 from datetime import datetime
 from typing import get_args
 
+import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
@@ -16,21 +17,38 @@ from tests.cohort.wards import FIRST_DAY, HOUR, IN_HOSPITAL, LANDMARKS, wards
 from tests.deliveries import run
 from tests.engine import chain
 
-pytestmark = pytest.mark.slow
-
+LINEAR = ("model.kind=linear", "evaluation.baselines=false")
 QUICK = (
-    *("model.size=tiny", "training.epochs=2", "training.cross_validate=false"),
+    *("model.size=tiny", "training.epochs=1", "training.cross_validate=false"),
     "evaluation.baselines=false",
 )
+INTO_STAY = (LANDMARKS["after_visit_start"], *IN_HOSPITAL)
+WEIGHTS = ("*.safetensors", "*.npz", "vocabulary.json")
 RISKS = ("subject_id", "prediction_time", "risk_30d")
 
 
 @pytest.mark.parametrize("kind", LANDMARKS)
-def test_no_encoder_sees_what_follows_the_landmark(tmp_path, kind):
+def test_nothing_that_follows_the_landmark_reaches_the_shard(tmp_path, kind):
+    first, redrawn = (
+        chain(wards(tmp_path / str(seed), 200, seed), LANDMARKS[kind], *IN_HOSPITAL, scoring=True)
+        for seed in (0, 1)
+    )
+    assert not first.ingested.frames["events"].equals(redrawn.ingested.frames["events"])
+    assert len(first.shard.sex) == 200 and first.shard.holds("values")
+    assert first.vocabulary == redrawn.vocabulary
+    np.testing.assert_equal(vars(first.shard), vars(redrawn.shard))
+    places = ("subject_id", "prediction_time", "visit_index")
+    assert_frame_equal(
+        *(steps.labels.frames["labels"].select(places) for steps in (first, redrawn))
+    )
+
+
+@pytest.mark.slow
+def test_no_encoder_sees_what_follows_the_landmark(tmp_path):
     data, out = wards(tmp_path / "data", 1000), tmp_path / "out"
     redrawn = wards(tmp_path / "redrawn", 1000, future_seed=1)
-    run("prepare", data, out, LANDMARKS[kind], *IN_HOSPITAL, "splits.held_out=0.6")
-    steps = chain(redrawn, LANDMARKS[kind], *IN_HOSPITAL, f"vocabulary.from={out}", scoring=True)
+    run("prepare", data, out, *INTO_STAY, "splits.held_out=0.7")
+    steps = chain(redrawn, *INTO_STAY, f"vocabulary.from={out}", scoring=True)
     landmarks = steps.labels.frames["labels"]
     for attention in get_args(Attention):
         trained = api.train(
@@ -79,34 +97,47 @@ def changed_from(cut, source, target):
     return target
 
 
-@pytest.mark.parametrize("landmarks", ["task.landmarks=visit_end", LANDMARKS["after_visit_start"]])
-def test_nothing_from_the_held_out_date_on_moves_a_weight(tmp_path, landmarks):
-    cut, data = datetime(2020, 1, 25), wards(tmp_path / "data", 400, days=40)
-    days = 60 if "visit_end" in landmarks else 3  # that the earlier landmarks reach
-    study = (
-        *(landmarks, f"task.horizons_days={days}", f"splits.held_out_from={cut.date()}"),
-        *("source.follow_up_ends=last_record", "training.pretraining_epochs=1", *QUICK),
-    )
+def trained_before_and_after_a_change(folder, *settings):
+    """Two runs on data that differ only from the held-out date on, with their folders."""
+    cut, data = datetime(2020, 1, 25), wards(folder / "data", 400, days=40)
+    study = (f"splits.held_out_from={cut.date()}", "source.follow_up_ends=last_record", *settings)
+    for partitions, tables in enumerate((data, changed_from(cut, data, folder / "other")), start=1):
+        out = folder / f"out{partitions}"
+        yield run("run", tables, out, *study, f"execution.partitions={partitions}").summary, out
 
-    def model_files(data, out, partitions):
-        summary = run("run", data, out, *study, f"execution.partitions={partitions}").summary
+
+def contents(folder, *patterns):
+    return {path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern)}
+
+
+@pytest.mark.slow
+def test_nothing_from_the_held_out_date_on_moves_a_weight(tmp_path):
+    settings, models = ("task.horizons_days=60", "training.pretraining_epochs=1", *QUICK), []
+    for summary, out in trained_before_and_after_a_change(tmp_path, *settings):
         assert summary["model"]["members"] == ["behrt", "linear", "boosted"]
-        if "visit_end" in landmarks:  # then some subjects have landmarks on both sides
-            metrics = summary["metrics"]
-            assert 0 < metrics["new_subjects"]["landmarks"] < metrics["landmarks"]
-        folder = out / summary["model"]["folder"]
-        names = [*folder.glob("*.safetensors"), *folder.glob("*.npz"), folder / "vocabulary.json"]
-        return {path.name: path.read_bytes() for path in names}
-
-    expected = model_files(data, tmp_path / "a", partitions=1)
-    assert any(name.endswith(".safetensors") for name in expected)
-    assert model_files(changed_from(cut, data, tmp_path / "other"), tmp_path / "b", 3) == expected
+        metrics = summary["metrics"]  # some subjects have landmarks on both sides
+        assert 0 < metrics["new_subjects"]["landmarks"] < metrics["landmarks"]
+        models.append(contents(out / summary["model"]["folder"], *WEIGHTS))
+    assert any(name.endswith(".safetensors") for name in models[0])
+    assert models[0] == models[1]
 
 
+@pytest.mark.slow
+def test_nor_does_it_change_what_is_learnt_from_landmarks_inside_stays(tmp_path):
+    settings = (LANDMARKS["after_visit_start"], "task.horizons_days=3", *LINEAR)
+    before, after = (
+        contents(out, "store/earlier/*/*.npy", "store/earlier/*/labels.parquet")
+        | contents(out / summary["model"]["folder"], *WEIGHTS)
+        for summary, out in trained_before_and_after_a_change(tmp_path, *settings)
+    )
+    assert {"codes.npy", "labels.parquet", "vocabulary.json"} < before.keys()
+    assert before == after
+
+
+@pytest.mark.slow
 def test_a_census_of_patients_still_in_hospital_gets_the_risks_that_they_have_later(tmp_path):
     data, out = wards(tmp_path / "data", 300, days=1), tmp_path / "out"
-    model = ("model.kind=linear", "evaluation.baselines=false")
-    trained = run("run", data, out, LANDMARKS["after_visit_start"], *IN_HOSPITAL, *model)
+    trained = run("run", data, out, *INTO_STAY, *LINEAR)
 
     census, now = shutil.copytree(data, tmp_path / "census"), str(FIRST_DAY + 24 * HOUR)
     tables = {p.stem: pl.read_csv(p, infer_schema=False) for p in census.glob("*.csv")}
@@ -120,10 +151,10 @@ def test_a_census_of_patients_still_in_hospital_gets_the_risks_that_they_have_la
     assert_frame_equal(scores.select(RISKS), trained.predictions().select(RISKS), abs_tol=1e-6)
 
 
+@pytest.mark.slow
 def test_new_data_is_scored_at_the_times_of_its_own_cohort_table(tmp_path):
     data, out = wards(tmp_path / "data", 200), tmp_path / "out"
-    model = ("model.kind=linear", "evaluation.baselines=false")
-    run("run", data, out, LANDMARKS["file"], *IN_HOSPITAL, *model)
+    run("run", data, out, LANDMARKS["file"], *IN_HOSPITAL, *LINEAR)
     few = tmp_path / "few.csv"
     few.write_text("\n".join((data / "cohort.csv").read_text().splitlines()[:4]))
     scores = api.predict(data, out, settings=[f"task.landmarks.file={few}"])

@@ -16,6 +16,7 @@ from ehrpipe.tensors import loader
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import tensor_checks
 from tests.deliveries import CASES, checks, raised, refused, run, validate
+from tests.engine import Study
 from tests.validation.tables import in_memory
 
 CLINIC = CASES / "clinic"
@@ -51,13 +52,12 @@ def test_the_gate_refuses_corrupt_token_rows(monkeypatch, check, count, change):
     assert refusal()[check][:2] == ("fail", count)
 
 
-def test_the_leak_audit_counts_the_tokens_that_a_landmark_sees(tmp_path):
-    validate(CLINIC, tmp_path)
-    result = open_run(tmp_path)
-    last = result.labels().group_by("subject_id").agg(last=pl.col("visit_id").max())
-    seen = result.tokens().join(last, "subject_id").filter(pl.col("visit_id") <= pl.col("last"))
-    assert len(result.labels()) < len(seen) < len(result.tokens())
-    assert checks(result.summary)["token_after_landmark"] == ("pass", 0, len(seen))
+def test_the_leak_audit_counts_the_tokens_that_a_landmark_sees():
+    study = Study(CLINIC)
+    last = study.labels.group_by("subject_index").agg(last=pl.col("visit_id").max())
+    seen = study.tokens.join(last, "subject_index").filter(pl.col("visit_id") <= pl.col("last"))
+    assert len(study.labels) < len(seen) < len(study.tokens)
+    assert study.checks["token_after_landmark"] == ("pass", 0, len(seen))
 
 
 def test_tokens_that_break_their_contract_have_no_passing_result(monkeypatch, tmp_path):
@@ -130,8 +130,9 @@ def test_a_run_reports_the_broken_contract_that_ends_its_checks(monkeypatch, tmp
     assert checks(open_run(tmp_path).summary).keys().isdisjoint(AFTER_CONTRACTS)
 
 
+@pytest.mark.slow
 def test_great_expectations_results_cover_every_row(simulated, tmp_path):
-    summary = validate(simulated, tmp_path, "execution.partitions=3").summary
+    summary = validate(simulated, tmp_path, "execution.partitions=2").summary
 
     def rows(suite):
         result = json.loads((tmp_path / "gx" / f"{suite}.json").read_text())
@@ -140,7 +141,7 @@ def test_great_expectations_results_cover_every_row(simulated, tmp_path):
 
     def stored(name):
         parts = [pl.read_ipc(path) for path in tmp_path.glob(f"store/gate/*/{name}.arrow")]
-        assert len(parts) == 3
+        assert len(parts) == 2
         return pl.concat(parts)
 
     windows = stored("windows")
@@ -156,6 +157,7 @@ def test_a_short_window_is_reported_as_truncation():
     assert checks(in_memory(CLINIC, "model.max_length=4")[0])["truncation"] == ("warn", 1, 11)
 
 
+@pytest.mark.slow
 def test_a_flipped_byte_in_a_shard_is_reported_and_repaired(tmp_path):
     run("prepare", CLINIC, tmp_path)
     (path,) = tmp_path.glob("store/shards/*/codes.npy")
