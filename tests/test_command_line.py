@@ -88,8 +88,8 @@ def test_data_from_before_a_failed_run_comes_with_a_warning(call, clinic, tmp_pa
 
 
 @pytest.mark.slow
-def test_four_subjects_in_eight_partitions_run_to_the_end(call, tmp_path):
-    code, printed, _ = call(
+def test_four_subjects_in_eight_partitions_run_to_the_end_with_plain_lines(call, tmp_path):
+    code, printed, progress = call(
         "run",
         CASES / "clinic",
         "--out",
@@ -100,6 +100,7 @@ def test_four_subjects_in_eight_partitions_run_to_the_end(call, tmp_path):
         *(f"--set={setting}" for setting in QUICK_MODEL),
     )
     assert code == 0
+    assert "read: running" in progress and "\x1b" not in progress
     assert "4 subjects, 2 deaths, 7 visits, 11 tokens, 6 landmarks" in printed
     assert open_run(tmp_path).predictions()["risk_365d"].is_between(0, 1).sum() == 6
     assert "DX//038.9" in call("inspect", tmp_path, "--subject", "7")[1]

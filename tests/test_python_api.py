@@ -66,15 +66,11 @@ def test_a_misspelt_keyword_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_bars_and_a_pipe_gets_plain_lines(tmp_path):
-    def command(out):
-        return command_line("validate", CASES / "clinic", "--out", tmp_path / out, "--no-prefect")
-
-    piped = subprocess.run(command("a"), capture_output=True, text=True).stderr
-    assert "read: running" in piped and "\x1b" not in piped
+def test_a_terminal_gets_bars(tmp_path):
+    command = command_line("validate", CASES / "clinic", "--out", tmp_path, "--no-prefect")
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
-    with subprocess.Popen(command("b"), stdout=subprocess.DEVNULL, stderr=theirs, env=environment):
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment):
         os.close(theirs)
         shown = b""
         with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):  # it has ended

@@ -73,24 +73,35 @@ def test_a_disk_that_fills_at_every_stage_in_turn_ends_with_the_same_bytes(
     assert stored_bytes(tmp_path) == stored_bytes(trained_once)
 
 
+FILLING = """
+import contextlib, subprocess, sys
+from ehrpipe.cli import main
+from ehrpipe.validation import gx_host
+gx_host.in_second_process = contextlib.nullcontext  # so that it is imported only once
+disk = sys.argv.pop(1)
+subprocess.run(["mount", "-t", "tmpfs", "none", disk], check=True)
+for size in ("96k", "640k", "1200k"):
+    subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)
+    try:
+        main()
+    except SystemExit as end:
+        print("exit", end.code)
+subprocess.run(["cp", "-r", f"{disk}/out", f"{disk}/../copy"], check=True)
+"""
+
+
 def test_a_disk_that_is_really_full_gets_a_clear_error_and_a_rerun_finishes(
     simulated, trained_once, tmp_path
 ):
-    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    private = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*private, "true"], capture_output=True).returncode:
         pytest.skip("this machine allows no mount namespace")
     disk = tmp_path / "disk"
     disk.mkdir()
-    script = (
-        'mount -t tmpfs none "$0"; for size in 96k 640k 1200k; do '
-        'mount -o remount,size=$size "$0" && "$@"; echo "exit $?"; done; '
-        'cp -r "$0/out" "$0/../copy"'
-    )
-    command = command_line("run", simulated, "--out", disk / "out", "--no-prefect", *SETTINGS)
+    arguments = ["run", simulated, "--out", disk / "out", "--no-prefect", *SETTINGS]
+    command = [*private, sys.executable, "-c", FILLING, disk, *arguments]
     environment = {key: value for key, value in os.environ.items() if key != "EHRPIPE_DEBUG"}
-    done = subprocess.run(
-        [*private, script, disk, *command], capture_output=True, text=True, env=environment
-    )
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.stdout == "exit 2\n" * 3
     assert done.stderr.count("The disk is full") == 3
     assert "Traceback" not in done.stderr
@@ -101,7 +112,11 @@ def test_a_disk_that_is_really_full_gets_a_clear_error_and_a_rerun_finishes(
 def test_ctrl_c_ends_training_without_a_traceback_and_the_next_run_resumes(
     trained, tmp_path, caplog
 ):
-    settings = ["training={epochs: 12, patience: 12}", "scoring.promotion=always"]
+    settings = [
+        "model.kind=behrt",
+        "training={epochs: 12, patience: 12}",
+        "scoring.promotion=always",
+    ]
     undisturbed = shutil.copytree(trained, tmp_path / "undisturbed")
     with subprocess.Popen(
         command_line("train", trained, *(f"--set={setting}" for setting in settings)),

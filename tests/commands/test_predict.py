@@ -16,6 +16,7 @@ from tests.deliveries import QUICK_MODEL, checks, copy_tables, deliver, edit_tab
 
 pytestmark = pytest.mark.slow
 
+BEHRT = (*QUICK_MODEL, "model.kind=behrt")
 KEY = ["subject_id", "prediction_time"]
 CUT = datetime(2020, 3, 1)
 
@@ -71,7 +72,7 @@ def test_predict_keeps_old_scores_when_the_gate_fails(simulated, trained_once, t
 
 def test_scoring_uses_the_latest_model_unless_one_is_pinned(simulated, trained, tmp_path):
     first = open_run(trained).predictions()
-    train(trained, settings=["training.seed=1"])
+    train(trained, settings=["model.kind=linear", "scoring.promotion=always"])
     for overrides, run_id in (((), "000002"), (("scoring.model=1",), "000001")):
         found = scored(simulated, trained, tmp_path / "s.parquet", *overrides)
         assert json.loads((tmp_path / "s.summary.json").read_text())["model"]["run"] == run_id
@@ -115,7 +116,7 @@ def test_a_first_model_that_learnt_from_held_out_subjects_is_refused(
 ):
     reuse = (f"training.pretrained_from={trained_once}", f"vocabulary.from={trained_once}")
     with pytest.raises(UsageError, match="learnt from subjects who are held out here"):
-        run("run", simulated, tmp_path, *QUICK_MODEL, *reuse, "splits.seed=1")
+        run("run", simulated, tmp_path, *BEHRT, *reuse, "splits.seed=1")
 
 
 @pytest.mark.parametrize("can_tell", [True, False])
@@ -125,7 +126,7 @@ def test_the_report_says_whether_the_first_model_may_have_seen_held_out_subjects
     bundle = open_run(trained_once).summary["model"]["folder"]
     source = trained_once / ("" if can_tell else bundle)
     reuse = (f"training.pretrained_from={source}", f"vocabulary.from={source}")
-    second = run("run", simulated, tmp_path, *QUICK_MODEL, *reuse)
+    second = run("run", simulated, tmp_path, *BEHRT, *reuse)
     assert second.summary["model"]["held_out_seen"] == (0 if can_tell else None)
     report = (tmp_path / "report.html").read_text()
     assert ("none used to train or tune" in report) == can_tell
@@ -134,7 +135,7 @@ def test_the_report_says_whether_the_first_model_may_have_seen_held_out_subjects
 
 def test_inspect_shows_the_windows_of_the_model_that_was_trained(trained):
     subject = open_run(trained).tokens()["subject_id"].mode().min()
-    train(trained, settings=["model.max_length=16", "model.pooling=cls"])
+    train(trained, settings=["model={kind: behrt, max_length: 16, pooling: cls}"])
     rows = dict(trace(trained, subject))["Tensors"].filter(tensor="codes")["values"]
     assert all(row.split()[0] == str(CLS) and len(row.split()) <= 16 for row in rows)
 
@@ -143,7 +144,7 @@ def test_weights_carry_over_to_another_task_on_the_same_vocabulary(
     simulated, trained_once, tmp_path
 ):
     reuse = (f"training.pretrained_from={trained_once}", "training.freeze_encoder=true")
-    run("run", simulated, tmp_path / "out", *QUICK_MODEL, *reuse, task="readmission")
+    run("run", simulated, tmp_path / "out", *BEHRT, *reuse, task="readmission")
     first, second = (
         scored(simulated, model, tmp_path / "s.parquet", latest=True, embeddings=True)["embedding"]
         for model in (trained_once, tmp_path / "out")

@@ -141,7 +141,7 @@ BARE = WITH_ONLY_TRAINING_LIBRARIES + "from ehrpipe.cli import main\nmain()"
 
 
 def test_a_copied_folder_trains_on_a_bare_image(simulated, tmp_path):
-    run("prepare", simulated, tmp_path / "here", "training.epochs=1")
+    run("prepare", simulated, tmp_path / "here", "training.epochs=1", "model.size=tiny")
     there = shutil.copytree(tmp_path / "here", tmp_path / "there")
     shutil.rmtree(tmp_path / "here")
     done = subprocess.run(

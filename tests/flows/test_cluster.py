@@ -33,13 +33,6 @@ def shards(root):
 
 
 @pytest.fixture(scope="module")
-def local_shards(tmp_path_factory, good_delivery):
-    out = tmp_path_factory.mktemp("local")
-    run("prepare", good_delivery, out, PARTITIONS)
-    return shards(out)
-
-
-@pytest.fixture(scope="module")
 def cluster(tmp_path_factory, machine):
     contact = tmp_path_factory.mktemp("dask") / "scheduler.json"
     with ExitStack() as stack:
@@ -63,21 +56,10 @@ def cluster(tmp_path_factory, machine):
         )
 
 
-def test_a_cluster_takes_only_partitions_and_gives_the_shards_of_a_local_run(
-    machine, cluster, good_delivery, local_shards, tmp_path
-):
-    with distributed.get_task_stream(cluster.client) as stream:
-        run("prepare", good_delivery, tmp_path, *cluster.settings, prefect=True)
-    assert shards(tmp_path) == local_shards
-    stages = {re.split("-[0-9a-f]{8}", task["key"])[0] for task in stream.data}
-    assert stages == {"read", "ingest", "tokens", "labels", "check-rows", "gate", "audit", "shards"}
-    assert len({task["worker"] for task in stream.data}) == 2
-    logs = [started.log for started in (cluster.scheduler, *cluster.workers)]
-    assert files_with_marker(machine.home, *logs) == []
-
-
-def test_a_worker_killed_midway_changes_no_shard(cluster, good_delivery, local_shards, tmp_path):
-    victim = psutil.Process(cluster.workers[0].process.pid)
+@pytest.fixture(scope="module")
+def disturbed(tmp_path_factory, cluster, good_delivery):
+    """A run on the cluster, in whose last stage a worker is killed while it holds a job."""
+    out, victim = tmp_path_factory.mktemp("out"), psutil.Process(cluster.workers[0].process.pid)
     pids = cluster.client.run(lambda: psutil.Process().pid)
     (address,) = (address for address, pid in pids.items() if pid == victim.pid)
 
@@ -89,10 +71,28 @@ def test_a_worker_killed_midway_changes_no_shard(cluster, good_delivery, local_s
         victim.suspend()  # so that it cannot finish its job before it dies
         threading.Thread(target=kill).start()
 
-    with on_log_line("ingest: running", stall):
-        run("prepare", good_delivery, tmp_path, *cluster.settings, prefect=True)
+    with (
+        distributed.get_task_stream(cluster.client) as stream,
+        on_log_line("shards: running", stall),
+    ):
+        run("prepare", good_delivery, out, *cluster.settings, prefect=True)
+    return SimpleNamespace(out=out, tasks=stream.data)
+
+
+def test_a_cluster_takes_only_partitions_and_logs_no_patient(machine, cluster, disturbed):
+    stages = {re.split("-[0-9a-f]{8}", task["key"])[0] for task in disturbed.tasks}
+    assert stages == {"read", "ingest", "tokens", "labels", "check-rows", "gate", "audit", "shards"}
+    assert len({task["worker"] for task in disturbed.tasks}) == 2
+    logs = [started.log for started in (cluster.scheduler, *cluster.workers)]
+    assert files_with_marker(machine.home, *logs) == []
+
+
+def test_the_shards_are_those_of_a_local_run_although_a_worker_was_killed(
+    cluster, disturbed, good_delivery, tmp_path
+):
     assert cluster.workers[0].wait() < 0
-    assert shards(tmp_path) == local_shards
+    run("prepare", good_delivery, tmp_path, PARTITIONS)
+    assert shards(disturbed.out) == shards(tmp_path)
 
 
 def test_a_scheduler_that_does_not_answer_is_explained_whatever_the_default_client(

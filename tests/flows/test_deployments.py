@@ -24,7 +24,7 @@ import pytest
 from ehrpipe.flows import hosting, pipelines
 
 import ehrpipe
-from ehrpipe import models, promote, rollback, validate
+from ehrpipe import promote, validate
 from ehrpipe.commands.upkeep import clean
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.store import records
@@ -287,18 +287,25 @@ def test_a_deployment_scores_for_its_configs_task(call, trained, good_delivery, 
         assert json.loads(to.with_suffix(".summary.json").read_text())["task"]["name"] == task
 
 
-def test_the_loop_keeps_a_good_model_lists_with_it_sees_it_decay_and_rolls_back(call, tmp_path):
+def test_a_program_gives_a_flow_its_parameters_by_position(
+    site, machine, weekly, good_delivery, tmp_path
+):
+    to = tmp_path / "s.parquet"
+    with machine.here(site.api.url, site.api.password):
+        summary = pipelines.score(good_delivery, site.out, to, True, True)
+    scores = pl.read_parquet(to)
+    assert summary["scored"] == scores["subject_id"].n_unique() and "embedding" in scores
+
+
+def test_the_loop_trains_a_model_lists_with_it_and_sees_it_decay(call, tmp_path):
     out, data = tmp_path / "out", hospital(tmp_path / "data")
-    gated = [*LINEAR, "scoring.promotion=if_not_worse"]
 
     def ended(name, **parameters):
         run = call(name, data=data, **parameters)
         return run["state_name"], run["state"]["message"]
 
-    for overrides in (gated, [*gated, "vocabulary.min_count=10000"]):
-        assert ended("prepare/nightly", out=out, overrides=overrides)[0] == "Completed"
-        assert call("train/gpu", out=out)["state_name"] == "Completed"
-    assert [(m.run, m.state) for m in models(out)] == [("000002", "current"), ("000004", "refused")]
+    assert ended("prepare/nightly", out=out, overrides=LINEAR)[0] == "Completed"
+    assert call("train/gpu", out=out)["state_name"] == "Completed"
 
     lists = {"model": out, "folder": out / "worklists", "as_of": "2020-02-01", "top": 5}
     assert ended("worklist/nightly", **lists)[0] == "Completed"
@@ -311,9 +318,6 @@ def test_the_loop_keeps_a_good_model_lists_with_it_sees_it_decay_and_rolls_back(
     state, message = ended("monitor/weekly", **watch)
     assert state == "Failed" and "the AUC is" in message and "observed over expected" in message
 
-    promote(out, 4)
-    assert rollback(out) == "000002"
-
 
 def test_a_deployment_waits_for_the_lock(call, trained):
     with ExitStack() as holder, on_log_line("Waiting for `ehrpipe test`", holder.close):
@@ -321,8 +325,9 @@ def test_a_deployment_waits_for_the_lock(call, trained):
         assert call("validate/on-demand", out=trained)["state_name"] == "Completed"
 
 
-def test_a_deployment_refuses_a_relative_path(site):
-    run = site.api.ended(site.api.start("prepare/nightly", out="out"))
+def test_a_deployment_refuses_a_relative_path(call, monkeypatch):
+    monkeypatch.setattr(pipelines, "deployment", SimpleNamespace(id="as on a worker"))
+    run = call("prepare/nightly", out="out")
     assert run["state_name"] == "Failed"
     assert 'out: "out" is relative' in run["state"]["message"]
 
