@@ -32,7 +32,7 @@ from ehrpipe.engine.request import (
     ValidateRequest,
     Worklist,
 )
-from ehrpipe.errors import DamagedOutputError
+from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.locations import Data, as_data, shown
 from ehrpipe.report.formatting import counted
 from ehrpipe.validation import gx_host
@@ -100,13 +100,28 @@ def init(
     ] = None,
 ) -> None:
     """Draft ehrpipe.yaml from the tables' headers."""
-    from ehrpipe.commands.init import write_draft
+    from ehrpipe.engine.plan import CONFIG_NAME
+    from ehrpipe.sources.detect import detect_preset
+    from ehrpipe.sources.draft import UNSETTLED, draft_mapping, draft_preset
+    from ehrpipe.sources.listing import list_parts
+    from ehrpipe.store.documents import write_text
 
-    draft = write_draft(data, preset, config)
-    show(f"Wrote {draft.path}" + (f" for the preset {draft.preset}" if draft.preset else ""))
-    for number, line in draft.unsettled.items():
-        show(f"  line {number}: {line}")
-    flag = "" if draft.is_beside_data else f" --config {draft.path}"
+    files = list_parts(data)
+    beside = data / CONFIG_NAME if isinstance(data, Path) and data.is_dir() else None
+    path = config or beside or Path(CONFIG_NAME)
+    if path.exists():
+        raise UsageError(f"{path} exists and was left as it is. Write elsewhere with --config.")
+    preset = preset or detect_preset(files)
+    text = draft_preset(preset) if preset else draft_mapping(files)
+    try:
+        write_text(path, text, 0o644)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}. Write elsewhere with --config.") from None
+    show(f"Wrote {path}" + (f" for the preset {preset}" if preset else ""))
+    for number, line in enumerate(text.splitlines(), start=1):
+        if UNSETTLED in line:
+            show(f"  line {number}: {line.strip()}")
+    flag = "" if path == beside else f" --config {path}"
     show(f"Check it, then run: ehrpipe validate {shown(data)}{flag} --out OUT")
 
 
