@@ -1,5 +1,6 @@
 """The command line. It uses the standard library alone, so that it starts on a bare GPU image."""
 
+import gc
 import os
 import signal
 import sys
@@ -63,6 +64,8 @@ def main() -> None:
     # OpenMP's threads spin while they wait. Where another process shares the cores, the default
     # spin makes training tens of times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # This process is ours. Its libraries make a million objects on import, and none is garbage.
+    gc.set_threshold(100_000)
     try:
         with showing_progress(), gx_host.in_second_process():
             with_options(options.pop("action"), options)
@@ -76,4 +79,5 @@ def main() -> None:
         explanation = explain(safe)
         show(f"error: {explanation}", error=True)
         sys.exit(explanation.exit_code)
+    gc.freeze()  # or the interpreter goes through all those objects on its way out
     sys.exit(0)
