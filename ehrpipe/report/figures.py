@@ -1,4 +1,4 @@
-"""The figures of the data. A caption gives the main numbers, for those who cannot see a figure."""
+"""The report's figures. A caption gives the main numbers, for those who cannot see a figure."""
 
 import calendar
 import math
@@ -6,19 +6,45 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from ehrpipe.facts import Histogram, Incidence
-from ehrpipe.report.formatting import Few, count, counted, share
-from ehrpipe.report.svg import Figure, Plot, Point, Tick, round_levels
+from markupsafe import Markup
+
+from ehrpipe.facts import (
+    End,
+    Epoch,
+    Estimate,
+    Histogram,
+    Horizon,
+    Incidence,
+    ModelFacts,
+    RiskGroup,
+    RiskGroups,
+)
+from ehrpipe.report.formatting import Few, count, counted, days, percent, rate, share
+from ehrpipe.report.svg import Figure, Plot, Point, Tick, element, picture, round_levels
 from ehrpipe.results.summary import Summary
 
-MOST_TICKS = 10
-INCIDENCE_AXES = ("Days since the landmark", "Cumulative incidence")
+_MOST_TICKS = 10
+_INCIDENCE_AXES = ("Days since the landmark", "Cumulative incidence")
 _MOST_SINGLE_VALUES = 80
 _MOST_PERIODS = 64
 _FEWEST_BARS = 7  # padded with empty ones, so that a lone bar does not fill the plot
 # A period shorter than a year with fewer visits could give away the date of one patient's stay.
 _FEWEST_VISITS_IN_A_SHORT_PERIOD = 20
 _MONTHS_IN_A_PERIOD = (1, 3, *(12 * years for years in (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)))
+# By the number of groups, lowest risk first.
+_GROUPS = {
+    1: (("first", "All"),),
+    2: (("first", "Lower"), ("second", "Higher")),
+    3: (("first", "Lowest"), ("third", "Middle"), ("second", "Highest")),
+    4: (("first", "Lowest"), ("third", "Low"), ("fourth", "High"), ("second", "Highest")),
+}
+_PHASES = {
+    "survival": "Learning curves: survival",
+    "pretraining": "Learning curves: masked-code pretraining",
+}
+
+
+# The figures of the data.
 
 
 @dataclass(frozen=True)
@@ -78,7 +104,7 @@ def _short(number: float) -> str:
     return count(number)
 
 
-def percent_ticks(most: float) -> list[Tick]:
+def _percent_ticks(most: float) -> list[Tick]:
     return [(level, f"{100 * level:g}%") for level in round_levels(0, min(most, 1) or 0.01)]
 
 
@@ -109,10 +135,10 @@ def _sizes(
             f" ({share(over, total)})."
         )
     if doubling:
-        every = math.ceil(len(bars) / MOST_TICKS)
+        every = math.ceil(len(bars) / _MOST_TICKS)
         ticks = [(place + 1.0, _short(bar.last)) for place, bar in enumerate(bars)][::every]
     else:
-        every = next(step for step in (1, 2, 5, 10) if len(bars) <= step * MOST_TICKS)
+        every = next(step for step in (1, 2, 5, 10) if len(bars) <= step * _MOST_TICKS)
         ticks = [(i + 0.5, str(b.first)) for i, b in enumerate(bars) if b.first % every == 0]
     titles = (units[0].capitalize() + " (each step doubles)" * doubling, units[1].capitalize())
     return plot.figure(title, caption, ticks, titles)
@@ -168,7 +194,7 @@ def shapes(summary: Summary) -> list[Figure]:
     return figures
 
 
-def observed_steps(at_risk: Sequence[int]) -> int:
+def _observed_steps(at_risk: Sequence[int]) -> int:
     """How many of a curve's points to draw.
 
     Past the last landmark at risk, a flat line would claim what nobody observed. Among a hidden
@@ -177,14 +203,14 @@ def observed_steps(at_risk: Sequence[int]) -> int:
     return min(sum(bool(n) and not isinstance(n, Few) for n in at_risk) + 1, len(at_risk))
 
 
-def day_ticks(grid: Sequence[float], numbers: Sequence[float]) -> list[Tick]:
+def _day_ticks(grid: Sequence[float], numbers: Sequence[float]) -> list[Tick]:
     """Numbers at risk are known on the grid alone, so ticks are grid points: whole days if any."""
     parts = next((parts for parts in (6, 5, 4, 7) if grid[-1] % parts == 0), 4)
     marks = (round(part * (len(grid) - 1) / parts) for part in range(parts + 1))
     return [(grid[mark], count(numbers[mark])) for mark in marks]
 
 
-def stairs(grid: Sequence[float], risks: Sequence[float]) -> list[Point]:
+def _stairs(grid: Sequence[float], risks: Sequence[float]) -> list[Point]:
     return [(grid[i], risks[j]) for i in range(len(risks)) for j in (max(i - 1, 0), i)]
 
 
@@ -201,19 +227,176 @@ def incidence(curves: Incidence, competing: str | None, name: str | None) -> Fig
     if "outcome" not in curves:
         return None
     grid, at_risk = curves["days"], curves["at_risk"]
-    known = observed_steps(at_risk)
+    known = _observed_steps(at_risk)
     causes = [(curves["outcome"], "first", "Outcome")]
     if competing and "competing" in curves:
         causes.append((curves["competing"], "second", f"{competing.capitalize()} first"))
     most = max(risks[-1] for risks, _, _ in causes)
-    plot = Plot((0, grid[-1]), percent_ticks(most))
+    plot = Plot((0, grid[-1]), _percent_ticks(most))
     for risks, style, _ in causes:
-        plot.line([(0, 0), *stairs(grid, risks[:known])[1:]], style)
+        plot.line([(0, 0), *_stairs(grid, risks[:known])[1:]], style)
     title = f"Cumulative incidence: {name}" if name else "Cumulative incidence"
     caption = (
         f"The outcome follows {share(curves['outcome'][known - 1], 1)} of landmarks by day"
         f" {count(grid[known - 1])} (Aalen-Johansen, all splits)."
     )
     legend = [(style, name) for _, style, name in causes] if len(causes) > 1 else []
-    ticks, beneath = day_ticks(grid, grid), day_ticks(grid, at_risk)
-    return plot.figure(title, caption, ticks, INCIDENCE_AXES, legend, beneath)
+    ticks, beneath = _day_ticks(grid, grid), _day_ticks(grid, at_risk)
+    return plot.figure(title, caption, ticks, _INCIDENCE_AXES, legend, beneath)
+
+
+# The figures of a model: its decision curve, risk groups, calibration and learning curves.
+
+# A threshold, with the net benefit of the model and that of alerting on all.
+Benefit = tuple[float, Estimate, Estimate]
+
+
+class DrawnGroup(RiskGroup):
+    style: str
+    name: str
+    curve: list[Estimate]  # as far as it is drawn
+
+
+def _down_to(floor: float, points: Sequence[Point]) -> list[Point]:
+    """A falling line, up to where it leaves the plot."""
+    inside = [point for point in points if point[1] >= floor]
+    for (x, y), (next_x, next_y) in pairwise(points):
+        if y >= floor > next_y:
+            return [*inside, (x + (next_x - x) * (y - floor) / (y - next_y), floor)]
+    return inside
+
+
+def _useful_thresholds(curve: Sequence[Benefit]) -> str:
+    """The longest run of thresholds at which even the low end of the interval beats both rivals."""
+    runs: list[list[str]] = [[]]
+    for threshold, model, everyone in curve:
+        if model["low"] > max(everyone["value"], 0):
+            runs[-1].append(rate(threshold))
+        elif runs[-1]:
+            runs.append([])
+    if not (run := max(runs, key=len)):
+        return "At no threshold is the model clearly better than alerting on all or on none."
+    span = " to ".join(dict.fromkeys((run[0], run[-1])))
+    return f"The model clearly beats alerting on all and on none at {span}."
+
+
+def decision_curve(horizon: Horizon) -> Figure | None:
+    curve = [
+        (row["threshold"], row["net_benefit"], row["net_benefit_of_all"])
+        for row in horizon["decision_curve"]
+        if row["net_benefit"] and row["net_benefit_of_all"]
+    ]
+    if len(curve) < 2:
+        return None
+
+    def points(end: End) -> list[Point]:
+        return [(threshold, 100 * benefit[end]) for threshold, benefit, _ in curve]
+
+    model = points("value")
+    everyone = [(threshold, 100 * benefit["value"]) for threshold, _, benefit in curve]
+    top = max(y for _, y in (*everyone, *points("high"), (0, 0.01)))
+    levels = round_levels(min(-top / 10, *(y for _, y in model)), top)
+    ticks = _percent_ticks(curve[-1][0])
+    plot = Plot((0, ticks[-1][0]), [(y, f"{y:g}") for y in levels], width=310, height=270)
+    low = [(x, max(y, levels[0])) for x, y in points("low")]
+    plot.band(low, points("high"), "first")
+    plot.line([(0, 0), (ticks[-1][0], 0)], "guide")
+    plot.line(_down_to(levels[0], everyone), "second")
+    plot.line(model, "first")
+    title, caption = f"Decision curve at {days([horizon['days']])}", _useful_thresholds(curve)
+    legend = [("first", "Model"), ("second", "All"), ("guide", "None")]
+    return plot.figure(title, caption, ticks, ("Threshold", "Net benefit per 100"), legend)
+
+
+def risk_groups(curves: RiskGroups) -> list[DrawnGroup]:
+    found: list[DrawnGroup] = []
+    for (style, name), group in zip(_GROUPS[len(curves["groups"])], curves["groups"], strict=True):
+        curve = [point for point in group["observed"][: _observed_steps(group["at_risk"])] if point]
+        found.append({**group, "style": style, "name": name, "curve": curve})
+    return found
+
+
+def incidence_by_risk(curves: RiskGroups) -> Figure | None:
+    groups, grid = [group for group in risk_groups(curves) if group["curve"]], curves["days"]
+    if not groups:
+        return None
+    plot = Plot((0, grid[-1]), _percent_ticks(max(group["curve"][-1]["high"] for group in groups)))
+
+    def line(group: DrawnGroup, end: End) -> list[Point]:
+        return _stairs(grid, [point[end] for point in group["curve"]])
+
+    for group in groups:
+        plot.band(line(group, "low"), line(group, "high"), group["style"])
+    for group in groups:
+        plot.line(line(group, "value"), group["style"])
+    title, highest = "Observed incidence by risk group", groups[-1]
+    risk, day = highest["curve"][-1]["value"], grid[len(highest["curve"]) - 1]
+    caption = (
+        f"Aalen-Johansen, with 95% bands. The group “{highest['name']}” reaches "
+        f"{percent(risk)}% by day {count(round(day))}."
+    )
+    legend = [(group["style"], group["name"]) for group in groups]
+    return plot.figure(title, caption, _day_ticks(grid, grid), _INCIDENCE_AXES, legend)
+
+
+def calibration(horizon: Horizon) -> Figure:
+    groups, title = horizon["calibration"], f"Calibration at {days([horizon['days']])}"
+    points: list[Point] = [(group["predicted"], group["observed"]) for group in groups]
+    ticks = _percent_ticks(max(map(max, points)))
+    top = ticks[-1][0]
+    plot = Plot((0, top), ticks, width=310, height=292)
+    plot.line([(0, 0), (top, top)], "guide")
+    plot.line(points, "first thin")
+    tips = [f"predicted {x:.1%}, observed {y:.1%}" for x, y in points]
+    for point, tip, group in zip(points, tips, groups, strict=True):
+        plot.dot(point, f"{counted(group['landmarks'], 'landmarks')}: {tip}", "first")
+    caption = f"{counted(len(groups), 'groups')} by risk. In the highest: {tips[-1]}."
+    return plot.figure(title, caption, ticks, ("Predicted risk", "Observed risk"))
+
+
+def _learning_curve(phase: str, epochs: Sequence[Epoch], kept: int | None) -> Figure:
+    train = [(epoch["epoch"], epoch["train_loss"]) for epoch in epochs]
+    tuning = [(e["epoch"], e["tuning_loss"]) for e in epochs if e["tuning_loss"] is not None]
+    series = {("first", "train"): train} | ({("second", "tuning"): tuning} if tuning else {})
+    losses = [loss for points in series.values() for _, loss in points]
+    levels = round_levels(min(losses), max(losses))
+    plot = Plot((0.5, len(epochs) + 0.5), [(level, f"{level:g}") for level in levels])
+    if kept:
+        plot.marker(kept, "weights kept")
+    for (style, name), points in series.items():
+        plot.line(points, style)
+        for epoch, loss in points:
+            plot.dot((epoch, loss), f"Epoch {epoch}: {loss:.4f} on {name}", style)
+    last = ", ".join(f"{points[-1][1]:.4f} on {name}" for (_, name), points in series.items())
+    title = _PHASES[phase]
+    caption = f"Loss after {counted(len(epochs), 'epochs')}: {last}."
+    every = math.ceil(len(epochs) / _MOST_TICKS)
+    ticks = [(float(epoch), str(epoch)) for epoch in range(every, len(epochs) + 1, every)]
+    return plot.figure(title, caption, ticks, ("Epoch", "Loss"), list(series))
+
+
+def learning_curves(model: ModelFacts) -> list[Figure]:
+    phases: dict[str, list[Epoch]] = {}
+    for epoch in model["epochs"]:
+        phases.setdefault(epoch["phase"], []).append(epoch)
+    return [
+        _learning_curve(phase, epochs, model["best_epoch"] if phase == "survival" else None)
+        for phase, epochs in phases.items()
+    ]
+
+
+def difference(found: Estimate, horizons: Sequence[Horizon]) -> Markup:
+    """One row of a forest plot, on a scale that all the horizons' rivals share."""
+    rivals = [rival for h in horizons for rival in (*h["members"], *h["baselines"])]
+    gains = [rival["auc_difference"] for rival in rivals if rival["auc_difference"]]
+    ends = [0, *(end for gain in gains for end in (gain["low"], gain["value"], gain["high"]))]
+    least, span = min(ends), max(ends) - min(ends) or 1
+    zero, low, value, high = (
+        6 + 148 * (x - least) / span for x in (0, found["low"], found["value"], found["high"])
+    )
+    parts = [
+        element("line", x1=zero, x2=zero, y1=0, y2=20, style="axis"),
+        element("line", x1=low, x2=high, y1=10, y2=10, style="line first"),
+        element("circle", cx=value, cy=10, r=3.5, style="first"),
+    ]
+    return picture(parts, 160, 20, "The interval, drawn against no difference", "forest")

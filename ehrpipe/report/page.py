@@ -11,14 +11,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from ehrpipe.report import (
-    card,
-    figures,
-    findings,
-    formatting,
-    model_figures,
-    performance,
-)
+from ehrpipe.report import card, figures, findings, formatting, performance
 from ehrpipe.report.small_counts import notice, without_small_counts
 from ehrpipe.results.summary import Summary
 
@@ -54,7 +47,6 @@ def _page() -> jinja2.Template:
         "style_digest": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         "card": card,
         "figures": figures,
-        "model_figures": model_figures,
         "findings": findings,
         "performance": performance,
         "in_brackets": formatting.in_brackets,
@@ -71,8 +63,8 @@ def _page() -> jinja2.Template:
         "with_code": _with_code,
         "moment": _moment,
         "with_thresholds": performance.with_thresholds,
-        "decision_curve": model_figures.decision_curve,
-        "calibration": model_figures.calibration,
+        "decision_curve": figures.decision_curve,
+        "calibration": figures.calibration,
     }
     environment.globals["show"] = environment.get_template("macros.html").module
     return environment.get_template("page.html")

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from xml.etree import ElementTree
 
 import polars as pl
@@ -7,8 +8,7 @@ import pytest
 
 import ehrpipe
 from ehrpipe.errors import UsageError
-from ehrpipe.report import model_figures
-from ehrpipe.simulation.mimic import simulate
+from ehrpipe.report import figures
 from tests.deliveries import deliver, edit_table, run
 from tests.report.summaries import Page, decided, markdown, page, trained
 
@@ -47,7 +47,7 @@ def test_the_decision_curve_names_only_thresholds_at_which_the_model_clearly_win
         return {"threshold": threshold, "net_benefit": benefit, "net_benefit_of_all": rival}
 
     curve = [row(0.1, 0.2, 0.21), row(0.2, 0.1, 0.05), row(0.3, 0.05, -0.1), row(0.4, -0.01, -1)]
-    figure = model_figures.decision_curve({"days": 30, "decision_curve": curve})
+    figure = figures.decision_curve({"days": 30, "decision_curve": curve})
     assert figure.caption.endswith("at 20% to 30%.")
     heights = [
         line.attrib["points"] for line in ElementTree.fromstring(figure.svg).iter("polyline")
@@ -86,9 +86,9 @@ def test_a_wrong_setting_is_refused_before_any_work(tmp_path, setting, words):
 
 
 @pytest.mark.slow
-def test_a_run_and_an_evaluation_report_on_their_own_landmarks(tmp_path):
+def test_a_run_and_an_evaluation_report_on_their_own_landmarks(tmp_path, simulated):
     data, out = tmp_path / "data", tmp_path / "out"
-    simulate(data, 500)
+    shutil.copytree(simulated, data)
     site = pl.format("Site {}", pl.int_range(pl.len()) % 2)
     edit_table(data, "patients", lambda rows: rows.with_columns(site=site))
     quick = ("model.kind=linear", "evaluation.baselines=false", "splits.held_out=0.5")
@@ -111,4 +111,4 @@ def test_a_run_and_an_evaluation_report_on_their_own_landmarks(tmp_path):
             "performance"
         ]
         assert "existing score “anchor_age”" in shown.text and "ever recorded" in shown.text
-        assert f"Subjects {round(500 / 11) * 11} " in shown.sections["verdict"]
+        assert f"Subjects {round(300 / 11) * 11} " in shown.sections["verdict"]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ehrpipe.facts import Histogram
-from ehrpipe.report import figures, model_figures
+from ehrpipe.report import figures
 from tests.report.summaries import horizon, page, trained, validated
 
 
@@ -94,8 +94,8 @@ def test_incidence_stops_where_nobody_is_left_at_risk() -> None:
 
 def test_a_single_epoch_and_a_single_group_are_drawn_inside_their_frames() -> None:
     drawn = [
-        *model_figures.learning_curves(trained().model),
-        model_figures.calibration(horizon(30)),
+        *figures.learning_curves(trained().model),
+        figures.calibration(horizon(30)),
     ]
     assert len(drawn) == 3 and all(map(marks_lie_inside, drawn))
 
