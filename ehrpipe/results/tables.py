@@ -1,14 +1,13 @@
 """A run's stored tables as users see them: whole, or for one subject. They hold patient data."""
 
-from collections.abc import Sequence
 from datetime import date, datetime
 from functools import cached_property
-from itertools import count
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from ehrpipe.cohort.labelling import per_outcome
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.engine.request import last_instant
 from ehrpipe.errors import UsageError
@@ -94,22 +93,11 @@ def tokens(out: Folder, record: Record) -> pl.DataFrame:
     return _by_subject([partition_tokens(out, record, p) for p in range(len(record.of("tokens")))])
 
 
-def per_outcome(labels: pl.DataFrame, outcomes: Sequence[str]) -> pl.DataFrame:
-    """A label file with a row for each landmark and each outcome that it is at risk of."""
-    rows = labels.with_row_index("landmark")
-    each = (
-        rows.with_columns(duration_days=duration, event=event, outcome=pl.lit(name))
-        for name, (duration, event) in zip(outcomes, map(outcome_columns, count()), strict=False)
-    )
-    return (
-        pl.concat(each).filter(pl.col("event") != NOT_AT_RISK).sort("landmark", maintain_order=True)
-    )
-
-
 def labels(out: Folder, record: Record) -> pl.DataFrame:
     entries = record.entries(out, "unseen" if record.has("unseen") else "labels")
     rows = _by_subject([verified_frame(entry, "labels") for entry in entries])
-    return per_outcome(rows, history.config_of(record).task.outcome_names).select(
+    rows = per_outcome(rows.lazy(), history.config_of(record).task.outcome_names).collect()
+    return rows.select(
         *("subject_id", "prediction_time", "duration_days", "event", "split", "visit_id"),
         *("outcome", "source_visit_id"),
         pl.col(f"^{ATTRIBUTE}.*$").name.map(lambda name: name.removeprefix(ATTRIBUTE)),

@@ -52,7 +52,7 @@ def test_the_same_job_gives_the_same_bytes_and_another_seed_does_not(tmp_path, p
 def test_held_out_subjects_have_no_part_in_the_model(tmp_path, prepared):
     others = prepare(tmp_path / "others", [s for s in SUBJECTS if s.split != "held_out"])
     folders = [
-        trained(tmp_path / name, data, pretraining_epochs=1, cross_validate=True)
+        trained(tmp_path / name, data, epochs=1, pretraining_epochs=1, cross_validate=True)
         for name, data in (("a", prepared), ("b", others))
     ]
     assert bytes_of(folders[0]) == bytes_of(folders[1])

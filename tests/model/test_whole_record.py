@@ -55,13 +55,9 @@ def test_the_whole_record_reaches_the_risk_and_four_embeddings_miss_it(tmp_path,
     levels = np.random.default_rng(0).uniform(-1, 1, 100)
     subjects = [labelled((CARRIERS | OUTSIDE_THE_WINDOW)[carrier](x), x > 0) for x in levels]
     prepared = prepare(tmp_path, subjects, horizons_days=(30,))
-    whole, four = (
-        risks(train(tmp_path / name, prepared, settings, epochs=3, batch_tokens=120), subjects)
-        for name, train, settings in (
-            ("whole", trained if carrier in CARRIERS else trained_with_linear, TINY),
-            ("four", trained, FOUR_EMBEDDINGS),
-        )
-    )
+    train = trained if carrier in CARRIERS else trained_with_linear
+    whole = risks(train(tmp_path / "whole", prepared, epochs=3, batch_tokens=120), subjects)
+    four = risks(trained(tmp_path / "four", prepared, FOUR_EMBEDDINGS, batch_tokens=800), subjects)
     assert auc(whole[:, 0], levels > 0) > 0.95
     assert np.ptp(four) < 1e-5
 

@@ -30,12 +30,12 @@ class Examples:
     landmarks: Landmarks
     weights: Floats  # 1, or how many landmarks each stands for in a sample, scaled to a mean of 1
     fold: Integers
-    # A model is fitted without each of these folds and judged on it. The family is their mean.
-    validation_folds: tuple[int, ...]
+    # A model is fitted without each of the first so many folds, and judged on it.
+    validation_folds: int
     available: int  # landmarks that there were to draw from
 
     def held_back(self) -> list[Flags]:
-        return [np.equal(self.fold, fold) for fold in self.validation_folds]
+        return [np.equal(self.fold, fold) for fold in range(self.validation_folds)]
 
 
 def nothing_to_learn(prepared: Prepared) -> DataError:
@@ -64,7 +64,7 @@ def gather_examples(prepared: Prepared, features: Features) -> Examples:
         landmarks=landmarks,
         weights=weights * len(weights) / max(weights.sum(), 1),
         fold=fold,
-        validation_folds=tuple(range(validated)),
+        validation_folds=validated,
         available=len(available),
     )
 

@@ -123,7 +123,7 @@ def learn(fit: Fit, prepared: Prepared, features: Features, seed: int = 0) -> Fi
         by_fold = fit(examples, [risk_sets[key] for key in fitted], seed)
     else:
         nothing = np.empty(0, np.int32), np.zeros((len(fitted), 0)), np.zeros(len(fitted))
-        by_fold = [Coefficients(*nothing)] * len(examples.validation_folds)
+        by_fold = [Coefficients(*nothing)] * examples.validation_folds
 
     scores = np.array([own.scores(examples.matrix) for own in by_fold])
     means = np.average(scores, axis=1, weights=examples.weights)
@@ -132,7 +132,7 @@ def learn(fit: Fit, prepared: Prepared, features: Features, seed: int = 0) -> Fi
         replace(own, columns=examples.columns[own.columns], intercepts=-mean)
         for own, mean in zip(by_fold, means, strict=True)
     ]
-    validated = np.isin(examples.fold, examples.validation_folds)
+    validated = examples.fold < examples.validation_folds
     unseen = scores[np.where(validated, examples.fold, 0), np.arange(len(landmarks))]
 
     shape = (len(prepared.outcomes), len(edges) - 1, max(prepared.outcome_causes))
