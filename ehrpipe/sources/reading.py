@@ -87,7 +87,7 @@ def _blocks(reader: RowReader) -> Iterator[pl.DataFrame]:
 
 
 def _cells(bound: BoundTable, survey: Survey) -> Iterator[pl.DataFrame]:
-    """Small files share a block, since typing one costs the same however few rows it has."""
+    """Few rows wait for more, since typing a block costs much the same however few it has."""
     missing = spellings(empty_cells(bound.table, bound.conventions.missing_values))
     waiting: list[pl.DataFrame] = []
     rows = 0
@@ -98,7 +98,7 @@ def _cells(bound: BoundTable, survey: Survey) -> Iterator[pl.DataFrame]:
                 waiting, rows = [], 0
             waiting.append(cells)
             rows += len(cells)
-            if rows >= ROWS_PER_BLOCK // 4:
+            if rows >= ROWS_PER_BLOCK // 2:
                 yield pl.concat(waiting, rechunk=True)
                 waiting, rows = [], 0
     if waiting:

@@ -30,7 +30,7 @@ def typed(**columns):
 
 @pytest.mark.parametrize("doubtful", ["events/1.csv", "events/3.csv"])
 def test_a_column_is_settled_over_all_its_files_in_any_order(plan_with, monkeypatch, doubtful):
-    monkeypatch.setattr(row_reader, "ROWS_PER_BLOCK", 4)
+    monkeypatch.setattr(row_reader, "ROWS_PER_BLOCK", 2)
     files = {
         doubtful: "id,code,time,value\na,12.0,01/02/2020,1.250\n",
         "events/2.csv": 'id,code,time,value\na,320128.0,01/13/2020,"80,5"\n',

@@ -22,7 +22,6 @@ from ehrpipe.sources.files.decoding import FIRST_BLOCK_BYTES, MAX_LINE_BYTES, li
 from ehrpipe.sources.parts import (
     LINE,
     MAX_COLUMNS,
-    ROWS_PER_BLOCK,
     Header,
     column_key,
     numbered,
@@ -42,32 +41,20 @@ def read_cells(
 ) -> Iterator[pl.DataFrame]:
     positions, absent = header.positions(keys), ["", *missing_values]
     line, unfinished = header.line + 1, b""
-    sound: list[pa.Table] = []  # the lines just before `line`, kept until they are worth a frame
 
-    def waiting() -> Iterator[pl.DataFrame]:
-        if sound:
-            rows = pl.DataFrame(pa.concat_tables(sound).combine_chunks())
-            sound.clear()
-            yield numbered(rows, line - len(rows))
-
-    def parse(block: bytes) -> tuple[bytes, pa.Table | None]:
+    def parse(block: bytes) -> tuple[bytes, pl.DataFrame | None]:
         return block, _parse_sound(block, header, positions, absent)
 
     blocks, is_small = _below_header(file, header), file.size <= SMALL_FILE_BYTES
-    for block, table in map(parse, blocks) if is_small else map_ahead(parse, blocks, _PARSERS):
+    for block, rows in map(parse, blocks) if is_small else map_ahead(parse, blocks, _PARSERS):
         if unfinished:  # the block starts inside a quoted cell, which its parser could not know
-            block, table = parse(unfinished + block)
-        if table is None or (sound and table.schema != sound[0].schema):
-            yield from waiting()
-        if table is None:
+            block, rows = parse(unfinished + block)
+        if rows is None:
             rows, line, unfinished = parse_records(file.name, block, line, header, positions)
             yield tidied(rows, absent)
         else:
-            sound.append(table)
-            line, unfinished = line + len(table), b""
-            if sum(map(len, sound)) >= ROWS_PER_BLOCK:
-                yield from waiting()
-    yield from waiting()
+            yield numbered(rows, line)
+            line, unfinished = line + len(rows), b""
     if unfinished:
         rows, _, _ = parse_records(file.name, unfinished, line, header, positions, is_last=True)
         yield tidied(rows, absent)
@@ -97,18 +84,17 @@ def read_together(
         if size > _MOST_BYTES_TOGETHER or len(above) < header.line:
             return None
     absent = ["", *missing_values]
-    table = _parse_sound(b"".join(bodies), header, header.positions(keys), absent) if size else None
-    if table is None:
+    rows = _parse_sound(b"".join(bodies), header, header.positions(keys), absent) if size else None
+    if rows is None:
         return None
     counts = [body.count(b"\n") for body in bodies]
     lines = spans(np.full(len(counts), header.line + 1), np.array(counts))
-    rows = numbered(pl.DataFrame(table), 0).with_columns(pl.Series(LINE, lines, pl.UInt32))
-    return rows, counts
+    return numbered(rows, 0).with_columns(pl.Series(LINE, lines, pl.UInt32)), counts
 
 
 def _parse_sound(
     block: bytes, header: Header, positions: dict[str, int], absent: list[str]
-) -> pa.Table | None:
+) -> pl.DataFrame | None:
     if b'"' in block:
         last_line = block[block.rfind(b"\n", 0, -1) + 1 :].decode()
         # Arrow ends a row at a lone return, which could make up for rows that quotes merged.
@@ -135,17 +121,15 @@ def _parse_sound(
     if table.num_rows != np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")):
         return None
     rows = pl.DataFrame(table)
-    if b' "' in block and any(column.str.starts_with(' "').any() for column in rows):
+    if b'"' in block and any(column.str.starts_with(' "').any() for column in rows):
         return None  # quoted after a space, which Arrow takes for text
-    table = tidied(rows, absent).to_arrow()
-    return None if _has_empty_row(table) else table
+    rows = tidied(rows, absent)
+    return None if _has_empty_row(rows) else rows
 
 
-def _has_empty_row(table: pa.Table) -> bool:
+def _has_empty_row(rows: pl.DataFrame) -> bool:
     """It may be a blank line, which is no row."""
-    if not all(column.null_count for column in table.columns):
-        return False
-    return bool(pl.DataFrame(table).select(pl.all_horizontal(pl.all().is_null()).any()).item())
+    return bool(rows.select(pl.all_horizontal(pl.all().is_null()).any()).item())
 
 
 MAX_TITLE_LINES = 50
