@@ -1,6 +1,5 @@
 """Work that is done side by side, or ahead of its consumer."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
@@ -22,19 +21,6 @@ def made_in(thread: ThreadPoolExecutor, items: Iterable[Item]) -> Iterator[Item]
     while (item := result_of(upcoming)) is not None:
         upcoming = thread.submit(next, source, None)
         yield item
-
-
-def map_ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int
-) -> Iterator[Result]:
-    """As `map`, while threads work on the next few items. A pool's `map` would take all at once."""
-    upcoming = deque[Future[Result]]()
-    with ThreadPoolExecutor(threads) as pool:
-        for item in items:
-            upcoming.append(pool.submit(function, item))
-            if len(upcoming) > threads:
-                yield upcoming.popleft().result()
-        yield from (future.result() for future in upcoming)
 
 
 def result_of(future: Future[Result]) -> Result:

@@ -78,9 +78,6 @@ class BoundTable:
     def all_files(self) -> list[BoundFile]:
         return [*self.files, *self.dictionary, *filter(None, [self.crosswalk])]
 
-    # Spreadsheets part cells by semicolons in the countries that write 1.250 for 1250.
-    has_semicolons: bool = False
-
     def column_place(self, key: str) -> str:
         bound = next(bound for bound in self.files if key in bound.keys)
         name = next(name for name in bound.header.names if column_key(name) == key)
@@ -226,7 +223,6 @@ class _TableBinder:
                 bind_whole(crosswalk, ("from", "to"), self.encoding) if crosswalk else None,
                 tuple(file for file in self.dictionary(table, source) if file.header.names),
                 dialects,
-                any(file.header.delimiter == ";" for file in files),
             )
         except DataError as error:
             self.note("file_readable", error)

@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from ehrpipe.sources.binding import BoundFile
-from ehrpipe.sources.parts import Part
+from ehrpipe.sources.parts import Part, gathered
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.store.arrow import STREAM, read_table, table_writer
 from ehrpipe.store.entries import Entry
@@ -39,17 +39,6 @@ def enough_partitions(files: Iterable[BoundFile]) -> int:
     return min(512, 1 << (sum(cells.values()) // _CELLS_PER_PARTITION).bit_length())
 
 
-def _gathered(blocks: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    waiting: list[pl.DataFrame] = []
-    for block in blocks:
-        waiting.append(block)
-        if sum(map(len, waiting)) >= _ROWS_PER_WRITE:
-            yield pl.concat(waiting, rechunk=True)
-            waiting = []
-    if waiting:
-        yield pl.concat(waiting, rechunk=True)
-
-
 def _partitions(subject_ids: pl.Series, partitions: int) -> np.ndarray:
     runs = subject_ids.fill_null("").rle().struct.unnest()
     hashes = np.fromiter(map(zlib.crc32, runs["value"].cast(pl.Binary).to_list()), np.uint32)
@@ -59,7 +48,7 @@ def _partitions(subject_ids: pl.Series, partitions: int) -> np.ndarray:
 def write_buckets(blocks: Iterable[pl.DataFrame], partitions: int, folder: Path) -> None:
     with ExitStack() as stack:
         writers: Sequence[pa.ipc.RecordBatchStreamWriter] = ()
-        for rows in _gathered(blocks):
+        for rows in gathered(blocks, _ROWS_PER_WRITE):
             groups = RowGroups.of(rows)
             owner = _partitions(groups.heads["subject_id"], partitions)
             counts = np.bincount(owner, minlength=partitions)

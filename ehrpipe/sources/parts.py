@@ -96,6 +96,21 @@ def numbered(block: pl.DataFrame, first_line: int) -> pl.DataFrame:
     return block.with_row_index(LINE, first_line).with_columns(pl.lit(False).alias(MALFORMED))
 
 
+def gathered(blocks: Iterable[pl.DataFrame], least_rows: int) -> Iterator[pl.DataFrame]:
+    """Joins neighbours that have the same columns, until they hold so many rows."""
+    waiting: list[pl.DataFrame] = []
+    for block in blocks:
+        if waiting and block.schema != waiting[0].schema:
+            yield pl.concat(waiting, rechunk=True)
+            waiting = []
+        waiting.append(block)
+        if sum(map(len, waiting)) >= least_rows:
+            yield pl.concat(waiting, rechunk=True)
+            waiting = []
+    if waiting:
+        yield pl.concat(waiting, rechunk=True)
+
+
 def is_row_of_data(names: Sequence[str]) -> bool:
     """Of a first line. Its cells must not be repeated in a message or a draft."""
     return not all(re.fullmatch(r"|[^\W\d][^\d]*\d{0,3}[^\d]*\d{0,3}", name) for name in names)

@@ -23,18 +23,22 @@ from ehrpipe.sources.cells.filters import spellings
 from ehrpipe.sources.cells.time_fields import refuse_short_years
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.sources.fields import empty_cells
-from ehrpipe.sources.files.csv_rows import SMALL_FILE_BYTES, read_together
+from ehrpipe.sources.files.csv_rows import read_together
 from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.folders import SourceFile
-from ehrpipe.sources.parts import LINE, MALFORMED, ROWS_PER_BLOCK
+from ehrpipe.sources.parts import LINE, MALFORMED, ROWS_PER_BLOCK, gathered
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.sources.rows import FILE, RowReader
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.stage_frames import Frames, InMemory
 from ehrpipe.threads import one_ahead
 
+if TYPE_CHECKING:
+    from ehrpipe.engine.plan import Plan
+
 Files = dict[int, BoundFile]  # by their number in the table
 
+_SMALL_FILE_BYTES = 2**18
 _FILES_TOGETHER = 32  # one faulty line has them all parsed again
 
 
@@ -76,7 +80,9 @@ def read_rows(
 def _blocks(reader: RowReader) -> Iterator[pl.DataFrame]:
     """At least one, so that an empty table still has its columns."""
     is_empty = True
-    for cells in one_ahead(_cells(reader.bound, reader.tally.survey)):
+    # Typing a block costs much the same however few rows it has.
+    blocks = gathered(_cells(reader.bound, reader.tally.survey), ROWS_PER_BLOCK // 2)
+    for cells in one_ahead(blocks):
         is_empty = False
         reader.tally.counts["rows"] += len(cells)
         yield reader.rows(cells)
@@ -87,22 +93,9 @@ def _blocks(reader: RowReader) -> Iterator[pl.DataFrame]:
 
 
 def _cells(bound: BoundTable, survey: Survey) -> Iterator[pl.DataFrame]:
-    """Few rows wait for more, since typing a block costs much the same however few it has."""
     missing = spellings(empty_cells(bound.table, bound.conventions.missing_values))
-    waiting: list[pl.DataFrame] = []
-    rows = 0
     for files in _runs_of_small_files(dict(enumerate(bound.files))):
-        for cells in _as_one(files, missing, survey) or _one_by_one(files, missing, survey):
-            if waiting and cells.schema != waiting[0].schema:
-                yield pl.concat(waiting, rechunk=True)
-                waiting, rows = [], 0
-            waiting.append(cells)
-            rows += len(cells)
-            if rows >= ROWS_PER_BLOCK // 2:
-                yield pl.concat(waiting, rechunk=True)
-                waiting, rows = [], 0
-    if waiting:
-        yield pl.concat(waiting, rechunk=True)
+        yield from _as_one(files, missing, survey) or _one_by_one(files, missing, survey)
 
 
 def _runs_of_small_files(files: Files) -> Iterator[Files]:
@@ -111,7 +104,7 @@ def _runs_of_small_files(files: Files) -> Iterator[Files]:
     def layout(number: int) -> object:
         file, header = files[number].file, files[number].header
         is_text = isinstance(file, SourceFile) and header.delimiter and not header.from_folders
-        return replace(header, rows=0) if is_text and file.size <= SMALL_FILE_BYTES else number
+        return replace(header, rows=0) if is_text and file.size <= _SMALL_FILE_BYTES else number
 
     for _, alike in groupby(files, layout):
         numbers = list(alike)
@@ -142,9 +135,6 @@ def _note_encoding(cells: pl.DataFrame, file: BoundFile, survey: Survey) -> None
     for key in check_encoding(cells, file.file, file.header):
         survey.ask(key, "encoding", {"cp1252": 1})
 
-
-if TYPE_CHECKING:
-    from ehrpipe.engine.plan import Plan
 
 # What an event holds in a field that its block does not map. These are not stored.
 _UNMAPPED_FIELDS = {

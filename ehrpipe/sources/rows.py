@@ -196,12 +196,12 @@ class RowReader:
     def _values(self, cells: pl.DataFrame, block: Events) -> pl.DataFrame:
         values = no_values(len(cells))
         given = pl.repeat(False, len(cells), eager=True)
+        # Spreadsheets part cells by semicolons in the countries that write 1.250 for 1250.
+        has_semicolons = any(file.header.delimiter == ";" for file in self.bound.files)
         for rank, key in enumerate(key for key in map(column_key, block.value) if key in cells):
             # Cells that an earlier column outranks still show how this one spells its numbers.
             column = blanked(cells[key], ~cells[_USED])
-            more = parse_values(
-                column, partial(self._decimal, key), dots_in_doubt=self.bound.has_semicolons
-            )
+            more = parse_values(column, partial(self._decimal, key), dots_in_doubt=has_semicolons)
             values = choose(given, values, more) if rank else more
             given |= column.is_not_null()
         unread = values["value"].is_null() & values["value_text"].is_null()

@@ -15,11 +15,7 @@ def as_enum(codes: pl.Series) -> pl.Series:
     """Text gets its categories in alphabetical order. An Enum keeps its own."""
     if isinstance(codes.dtype, pl.Enum):
         return codes
-    if codes.null_count() == len(codes):
-        return pl.Series(codes.name, dtype=pl.Enum([])).extend_constant(None, len(codes))
-    encoded = codes.rechunk().to_arrow().dictionary_encode()
-    names = pl.Series(codes.name, encoded.dictionary, pl.String)
-    return names.cast(pl.Enum(names.sort())).gather(pl.Series(encoded.indices))
+    return codes.cast(pl.Enum(codes.drop_nulls().unique().sort().cast(pl.String)))
 
 
 def concat_coded(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
@@ -38,10 +34,6 @@ def concat_coded(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
 def code_names(codes: pl.Series) -> pl.Series:
     assert isinstance(codes.dtype, pl.Enum)
     return codes.dtype.categories.alias("code")
-
-
-def code_positions(codes: pl.Series) -> NDArray[np.int64]:
-    return codes.to_physical().to_numpy().astype(np.int64)
 
 
 def sequence_keys(rows: pl.DataFrame, *, one_block_a_code: bool = False) -> NDArray[np.int64]:

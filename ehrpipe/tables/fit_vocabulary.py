@@ -324,7 +324,8 @@ def vocabulary_of_subjects(
             train = splits.subjects(rows).filter(pl.col("split") == "train")["subject_id"]
             visits, traits = read_frame(rows, "visits"), read_frame(rows, "traits")
             in_train = visits["subject_id"].is_in(train.implode())
-            yield TrainRows.of(visits, read_frame(rows, "events"), traits, in_train)
+            events = read_frame(rows, "events", without=["occurred_at"])
+            yield TrainRows.of(visits, events, traits, in_train)
 
     with_units = [rows for rows in kept if _has_any(rows, "unit")]
     with_results = [rows for rows in kept if _has_any(rows, "value", "value_text")]

@@ -107,15 +107,6 @@ def _settle_others(
     }
 
 
-def _visit_index(visits: pl.DataFrame, slots: pl.Series) -> pl.Series:
-    index = pl.zeros(
-        int(visits.select(pl.col("slot").max().fill_null(0)).item()) + 1, pl.UInt32, eager=True
-    )
-    return index.scatter(visits["slot"], pl.int_range(len(visits), dtype=pl.UInt32, eager=True))[
-        slots
-    ]
-
-
 def _block_lines(placed: Placed, rank: int, events: pl.DataFrame, repeats: pl.DataFrame) -> Lines:
     def own(rows: pl.DataFrame) -> pl.DataFrame:
         return rows.select("block", *LINE).filter(pl.col("block") == rank).drop("block")
@@ -164,7 +155,8 @@ def settle_partition(
     traits = pl.concat([NO_EVENTS, *(block.traits for block in placed.values())])
     events, days = open_day_visits(events, first_slot=len(stays.kept))
     visits = timeline(stays.kept, days, subjects.kept)
-    events = events.with_columns(visit_index=_visit_index(visits, events["slot"]))
+    index = pl.int_range(len(visits), dtype=pl.UInt32, eager=True)
+    events = events.with_columns(visit_index=pl.col("slot").replace_strict(visits["slot"], index))
     unrolled = events.filter(pl.col("source_code").is_not_null()).with_columns(code="source_code")
     events, repeats = without_repeats(events.drop("slot", "source_code"))
     people = subjects.kept

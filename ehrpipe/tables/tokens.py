@@ -295,7 +295,7 @@ def tokenise(
     kept: Frames[Any], vocabulary: Vocabulary, splits: SplitRule, shortlisted: Frames[Any] | None
 ) -> InMemory[TokenFacts]:
     """With the labels of a worklist as `shortlisted`, other subjects' events are left out."""
-    visits, events = read_frame(kept, "visits"), read_frame(kept, "events")
+    visits, events = read_frame(kept, "visits"), read_frame(kept, "events", without=["occurred_at"])
     if shortlisted:
         listed = read_frame(shortlisted, "labels")["subject_id"].implode()
         events = events.filter(visits["subject_id"].is_in(listed).gather(events["visit_index"]))

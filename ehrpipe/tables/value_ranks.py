@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices
 from ehrpipe.store.stage_frames import enum_at
-from ehrpipe.tables.code_enums import as_enum, code_names, code_positions, with_more_names
+from ehrpipe.tables.code_enums import as_enum, code_names, with_more_names
 from ehrpipe.tensors.vocabulary import Scale, scale_name
 
 Bins = Mapping[str, tuple[float, ...]]
@@ -161,7 +161,8 @@ def token_codes(events: pl.DataFrame, bins: Bins, units: Units) -> pl.Series:
     if not bins or events["value"].is_null().all():
         return events["code"]
     levels = _in_32_bits(events.select(_LEVEL).to_series().to_numpy())
-    names, positions = code_names(events["code"]).to_list(), code_positions(events["code"])
+    names = code_names(events["code"]).to_list()
+    positions = events["code"].to_physical().to_numpy().astype(np.int64)
     for name, own in _rows_by_scale(events, units):
         if name in bins:
             code, edges = names[positions[own[0]]], _in_32_bits(np.array(bins[name]))

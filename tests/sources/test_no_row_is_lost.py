@@ -8,7 +8,7 @@ import pyreadstat
 import pytest
 
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
-from ehrpipe.sources.files import csv_rows, decoding
+from ehrpipe.sources.files import decoding
 from ehrpipe.sources.files.folders import list_files, loose_file
 from ehrpipe.sources.parts import LINE, MALFORMED
 from tests.engine import named_reasons, read_rows
@@ -185,8 +185,6 @@ def test_for_any_damage_rows_are_conserved_or_the_file_is_refused(tmp_path, monk
     """Whatever happens to the lines around it, an intact line is a sound row of its own."""
     draw, read = random.Random(seed), 0
     monkeypatch.setattr(decoding, "FIRST_BLOCK_BYTES", 200)
-    if seed % 2:  # blocks are then parsed side by side, as those of a large file are
-        monkeypatch.setattr(csv_rows, "SMALL_FILE_BYTES", 0)
     for _ in range(100):
         monkeypatch.setattr(decoding, "BLOCK_BYTES", draw.choice([16, 100, 2**20]))
         delimiter, end = draw.choice([b",", b"\t", b";"]), draw.choice([b"\n", b"\r\n"])

@@ -25,10 +25,8 @@ _ANSWERS: dict[Question, tuple[str, str]] = {
     "decimal": ("point", "comma"),
     "whole_numbers": ("as_written", "floats"),
     "encoding": ("utf-8", "cp1252"),
-    "midnight": (
-        "time",
-        "date",
-    ),  # a cell at midnight votes for the second, and any other for the first
+    # A cell at midnight votes for the second, and any other for the first.
+    "midnight": ("time", "date"),
 }
 _REFUSALS: dict[Question, str] = {
     "day_order": "whether the day or the month comes first. "

@@ -28,10 +28,8 @@ from ehrpipe.sources.parts import (
     refuse_rows_above_header,
     tidied,
 )
-from ehrpipe.threads import map_ahead
+from ehrpipe.threads import one_ahead
 
-SMALL_FILE_BYTES = 2**18
-_PARSERS = 2  # more would wait for the threads that unpack the file and type its cells
 _MOST_BYTES_TOGETHER = 2**25
 _LONE_RETURN = re.compile(rb"\r[^\r\n]")
 
@@ -41,14 +39,9 @@ def read_cells(
 ) -> Iterator[pl.DataFrame]:
     positions, absent = header.positions(keys), ["", *missing_values]
     line, unfinished = header.line + 1, b""
-
-    def parse(block: bytes) -> tuple[bytes, pl.DataFrame | None]:
-        return block, _parse_sound(block, header, positions, absent)
-
-    blocks, is_small = _below_header(file, header), file.size <= SMALL_FILE_BYTES
-    for block, rows in map(parse, blocks) if is_small else map_ahead(parse, blocks, _PARSERS):
-        if unfinished:  # the block starts inside a quoted cell, which its parser could not know
-            block, rows = parse(unfinished + block)
+    for more in one_ahead(_below_header(file, header)):
+        block = unfinished + more  # a quoted cell may have begun in the last block
+        rows = _parse_sound(block, header, positions, absent)
         if rows is None:
             rows, line, unfinished = parse_records(file.name, block, line, header, positions)
             yield tidied(rows, absent)
