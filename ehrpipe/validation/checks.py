@@ -63,10 +63,9 @@ class Measured:
 @cache
 def catalogue() -> dict[str, dict[str, Any]]:
     text = (files("ehrpipe.schemas") / "checks.yaml").read_text(encoding="utf-8")
-    tree = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     return {
         kind: entry | {"category": category}
-        for category, kinds in tree.items()
+        for category, kinds in yaml.safe_load(text).items()
         for kind, entry in kinds.items()
     }
 

@@ -59,7 +59,7 @@ class Feeds:
         return FeedProfile(shares, dict(self.silent_days))
 
 
-def _dated_rows(tables: PartitionTables, blocks: Sequence[str]) -> pl.DataFrame:
+def _dated_rows(tables: PartitionTables, blocks: Sequence[str], cut: datetime) -> pl.DataFrame:
     """`feed`, `subject_id` and `time`. An input counts once a visit, and at that visit's end."""
     table = pl.lit(pl.Series(blocks, dtype=pl.String)).gather(pl.col("block"))
     if len(blocks) == 1:  # as in MEDS, where the first part of a code tells its source
@@ -78,7 +78,7 @@ def _dated_rows(tables: PartitionTables, blocks: Sequence[str]) -> pl.DataFrame:
         _STAYS: visits.filter(~tables.visits["is_day_visit"]),
         _OPEN_STAYS: tables.stays.filter(END.time == NEVER).with_columns(time="start"),
         _VISITS: visits,
-        _LAST_VISITS: visits.filter(EVENT.time < tables.cut).group_by("subject_id").max(),
+        _LAST_VISITS: visits.filter(EVENT.time < cut).group_by("subject_id").max(),
         _DEATHS: dead,
         _LATER_DEATHS: dead.filter((DEATH.day > END.day).fill_null(True)),
     }
@@ -124,7 +124,7 @@ def count_feeds(
     """A worklist reads nothing from `until` on."""
     subjects, held, dated, cut = 0, [], [], until or datetime.max
     for tables in partitions:
-        rows = _dated_rows(replace(tables, cut=cut), blocks)
+        rows = _dated_rows(tables, blocks, cut)
         subjects += len(tables.subjects)
         held.append(rows.group_by("feed").agg(pl.col("subject_id").n_unique()))
         dated.append(rows.filter(EVENT.time < cut).group_by("feed", day=EVENT.day).len())

@@ -15,7 +15,6 @@ from ehrpipe.engine.stage import frames_stage
 from ehrpipe.facts import Histogram
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import RECORD_VISITS, Frames, InMemory, read_all_frames, read_frame
-from ehrpipe.tables.code_enums import code_names
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS, Shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, UNK, Vocabulary
@@ -119,12 +118,10 @@ def _count_values(
     schema = {"code": pl.String, "low": pl.Float32, "high": pl.Float32}
     limits = pl.DataFrame([(code, *r) for code, r in ranges.items()], schema, orient="row")
     outside = (pl.col("value") < pl.col("low")) | (pl.col("value") > pl.col("high"))
-    # Millions of rows are joined and grouped by their code's number, and not by its name.
-    limits = code_names(values["code"]).to_frame().with_row_index("number").join(limits, "code")
-    rows = values.select("value", number=pl.col("code").to_physical().cast(pl.UInt32)).drop_nulls()
-    counts = rows.join(limits.drop("code"), "number").group_by("number")
-    counted = counts.agg(rows=pl.len(), outside=outside.sum())
-    return limits.join(counted, "number").select("code", "rows", "outside").sort("code")
+    limits = limits.cast({"code": values["code"].dtype}, strict=False)  # null if it has no row
+    rows = values.drop_nulls().join(limits, "code")
+    counts = rows.group_by("code").agg(rows=pl.len(), outside=outside.sum())
+    return counts.cast({"code": pl.String}).sort("code")
 
 
 def _implausible_values(values: pl.DataFrame) -> Measure:
@@ -144,10 +141,8 @@ def _code_splits(tokens: pl.DataFrame, is_learnt: pl.Series) -> pl.DataFrame:
 
 def _unknown_codes(usage: pl.DataFrame, rare_share: float, *, frozen: bool) -> Measure:
     """Those beyond the share that was too rare in `train`, whose own rows do not count."""
-    rows = pl.col("elsewhere") + pl.col("in_train") * frozen
-    unknown, total = usage.select(u=rows.filter(pl.col("code_id") == UNK).sum(), t=rows.sum()).row(
-        0
-    )
+    rows = pl.col("elsewhere") + pl.col("in_train") if frozen else pl.col("elsewhere")
+    unknown, total = (part.select(rows.sum()).item() for part in (usage.filter(code_id=UNK), usage))
     detail = "" if frozen else "Outside the train split. "
     detail += f"Beyond the {rare_share:.0%} that too few subjects have." if rare_share else ""
     return Measure(
