@@ -26,6 +26,13 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f'Did you mean "{folded[close[0]]}"?' if close else ""
 
 
+def require_at_least(least: int, section: object, *names: str) -> None:
+    """For a `__post_init__`. A field that is None passes."""
+    for name in names:
+        if (value := getattr(section, name)) is not None and value < least:
+            raise ValueError(f"{name}: must be at least {least}.")
+
+
 def _keys(section: Any) -> dict[str, "dataclasses.Field[Any]"]:
     """A section's fields by their keys. One that is derived from other settings has none."""
     fields = dataclasses.fields(section)

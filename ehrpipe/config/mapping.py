@@ -10,6 +10,8 @@ from datetime import date, timedelta
 from typing import ClassVar, Literal
 from zoneinfo import ZoneInfo
 
+from ehrpipe.config.convert import require_at_least
+
 Columns = tuple[str, ...]
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
@@ -233,8 +235,7 @@ class Events(Table):
             raise ValueError("each: list the columns in `each` and write {each} in `code`.")
         if self.static and self.time:
             raise ValueError("static: traits have no time. Remove `time` or `static`.")
-        if self.prefix_length is not None and self.prefix_length < 1:
-            raise ValueError("prefix_length: must be at least 1.")
+        require_at_least(1, self, "prefix_length")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -265,8 +266,7 @@ class FollowUp:
                 "say until when outcomes are known: a date, a column, end_of_data, last_record, "
                 "`periods` or `days_after_landmark`."
             )
-        if self.days_after_landmark is not None and self.days_after_landmark < 1:
-            raise ValueError("days_after_landmark: must be at least 1.")
+        require_at_least(1, self, "days_after_landmark")
         if self.until and not self.periods:
             raise ValueError("until: applies only with `periods`.")
         if stated := self.at if self.rule == "date" else self.until:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from ehrpipe.config.convert import require_at_least
 from ehrpipe.tensors.windows import WindowRule
 
 Kind = Literal["blend", "behrt", "linear", "boosted"]
@@ -75,12 +76,8 @@ class TrainingSettings:
 
     def __post_init__(self) -> None:
         _require_choice("device", self.device, Device)
-        _require_at_least("epochs", self.epochs, 1)
-        _require_at_least("patience", self.patience, 1)
-        _require_at_least("pretraining_epochs", self.pretraining_epochs, 0)
-        _require_at_least("seed", self.seed, 0)
-        if self.batch_tokens is not None:
-            _require_at_least("batch_tokens", self.batch_tokens, 1)
+        require_at_least(1, self, "epochs", "patience", "batch_tokens")
+        require_at_least(0, self, "pretraining_epochs", "seed")
         if self.learning_rate is not None and not 0 < self.learning_rate <= 1:
             raise ValueError("learning_rate: must be above 0 and at most 1. Try 0.001.")
         if self.freeze_encoder and not (self.pretraining_epochs or self.pretrained_from):
@@ -88,11 +85,6 @@ class TrainingSettings:
                 "freeze_encoder: would freeze random weights. "
                 "Set training.pretraining_epochs or training.pretrained_from as well."
             )
-
-
-def _require_at_least(name: str, value: int, least: int) -> None:
-    if value < least:
-        raise ValueError(f"{name}: is {value}. Set it to {least} or more.")
 
 
 def _require_choice(name: str, value: str, choices: object) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time
 from typing import Any, Literal
 
-from ehrpipe.config.convert import suggestion
+from ehrpipe.config.convert import require_at_least, suggestion
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.config.task import Task
@@ -56,9 +56,7 @@ class VocabularySettings:
     min_subjects: int = MIN_SUBJECTS  # what fewer subjects of `train` have is left out of the model
 
     def __post_init__(self) -> None:
-        for name in ("min_count", "value_bins", "min_subjects"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name}: must be at least 1.")
+        require_at_least(1, self, "min_count", "value_bins", "min_subjects")
 
 
 @dataclass(frozen=True)
@@ -146,9 +144,7 @@ class ExecutionSettings:
     def __post_init__(self) -> None:
         if self.partitions is not None and not 1 <= self.partitions <= 512:
             raise ValueError("partitions: must be between 1 and 512.")
-        for name in ("workers", "gpus"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise ValueError(f"{name}: must be at least 1.")
+        require_at_least(1, self, "workers", "gpus")
 
 
 @dataclass(frozen=True)
@@ -158,8 +154,7 @@ class OutputSettings:
     keep_runs: int | None = None  # None keeps all
 
     def __post_init__(self) -> None:
-        if self.keep_runs is not None and self.keep_runs < 1:
-            raise ValueError("keep_runs: must be at least 1.")
+        require_at_least(1, self, "keep_runs")
 
 
 @dataclass(frozen=True)

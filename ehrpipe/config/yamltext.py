@@ -50,14 +50,6 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     return None if node is None else _Builder(origin).build(node, 0)
 
 
-def parse_preset(text: str, name: str) -> dict[str, Any]:
-    """Our own files need no guard and no message, so they take PyYAML's quicker parser."""
-    node = yaml.compose(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-    assert node
-    tree: dict[str, Any] = _Builder(name).build(node, 0)
-    return tree
-
-
 def _too_deep(origin: str) -> UsageError:
     return UsageError(f"{origin}: nested more than the limit of {MAX_DEPTH} levels. Flatten it.")
 

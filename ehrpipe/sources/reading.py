@@ -50,13 +50,13 @@ class ReadFacts:
     dialects: dict[str, Dialect]  # by column; a model stores them
 
 
-def read_rows(
-    bound: BoundTable,
-    write: Callable[[Iterator[pl.DataFrame]], object],
-    crosswalk: pl.DataFrame | None = None,
-) -> ReadFacts:
+def _crosswalk(bound: BoundTable) -> pl.DataFrame | None:
+    return read_list(bound.crosswalk, ["from", "to"], "a crosswalk") if bound.crosswalk else None
+
+
+def read_rows(bound: BoundTable, write: Callable[[Iterator[pl.DataFrame]], object]) -> ReadFacts:
     """Hands the blocks to `write`. A second call must replace what the first wrote."""
-    survey = Survey(bound.dialects)
+    survey, crosswalk = Survey(bound.dialects), _crosswalk(bound)
 
     def one_pass() -> Tally:
         reader = RowReader(bound, Tally(survey), crosswalk)
@@ -182,9 +182,7 @@ def read_in_memory(bound: BoundTable, visits: InMemory[ReadFacts] | None) -> InM
             blocks = _subjects_from_visits(blocks, [ids])
         frames["rows"] = pl.concat(blocks, rechunk=True)
 
-    listed = bound.crosswalk
-    crosswalk = read_list(listed, ["from", "to"], "a crosswalk") if listed else None
-    return InMemory(frames, read_rows(bound, keep, crosswalk))
+    return InMemory(frames, read_rows(bound, keep))
 
 
 def can_be_built(source: Source, binding: Binding, reads: Mapping[str, Frames[ReadFacts]]) -> bool:
@@ -201,9 +199,8 @@ def read(
     partitions: int,
     visits: Entry[Any] | None,
 ) -> ReadFacts:
-    bound, crosswalk = replace(mapping, files=input_files.value), None
-    if bound.crosswalk:
-        crosswalk = read_list(bound.crosswalk, ["from", "to"], "a crosswalk")
+    bound = replace(mapping, files=input_files.value)
+    if (crosswalk := _crosswalk(bound)) is not None:
         crosswalk.write_parquet(folder / CROSSWALK)  # a frozen model takes it from here
     table = bound.table
     fields = _UNMAPPED_FIELDS if isinstance(table, Events) else ()
@@ -218,7 +215,7 @@ def read(
         write_buckets(blocks, partitions, folder)
 
     try:
-        return read_rows(bound, write, crosswalk)
+        return read_rows(bound, write)
     finally:
         # Also after an error: a file that is still being copied looks truncated.
         for file in (*bound.files, *filter(None, [bound.crosswalk])):

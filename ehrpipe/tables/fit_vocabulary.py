@@ -35,7 +35,6 @@ from ehrpipe.tensors.vocabulary import (
     scale_name,
     unit_key,
 )
-from ehrpipe.threads import one_ahead
 
 # Past this, the column of kinds holds something else, such as free text. The commonest are kept.
 MAX_VISIT_KINDS = 250
@@ -329,7 +328,7 @@ def vocabulary_of_subjects(
 
     with_units = [rows for rows in kept if _has_any(rows, "unit")]
     with_results = [rows for rows in kept if _has_any(rows, "value", "value_text")]
-    units, values, codes = (one_ahead(train_rows(p)) for p in (with_units, with_results, kept))
+    units, values, codes = map(train_rows, (with_units, with_results, kept))
     return fit_vocabulary(units, values, codes, attainable(settings, map(splits.subjects, kept)))
 
 

@@ -52,7 +52,7 @@ def test_faulty_yaml_is_refused_by_place(text, expected):
     [
         ("training.epoch=3", '--set, training.epoch: unknown key. Did you mean "epochs"'),
         ("training.epochs=many", 'training.epochs: expected a whole number, not "many"'),
-        ("training.epochs=0", "--set, training.epochs: is 0"),
+        ("training.epochs=0", "--set, training.epochs: must be at least 1"),
         ("training.epochs", "write key=value"),
         ("model.pooling=sum", "is not one of: mean"),
         ("model=3", "model: expected `key: value` pairs"),

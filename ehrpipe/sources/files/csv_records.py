@@ -18,13 +18,13 @@ _FUTILE_FLOOR_CHARACTERS = 2**22
 _UNQUOTED_DELIMITERS = "\t|"  # many programs write these files with no quoting at all
 
 
-def _loose_cells(line: str, delimiter: str) -> list[str]:
+def loose_cells(line: str, delimiter: str) -> list[str]:
     text = line.replace("\r", "")
     return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def ends_inside_quotes(line: str, delimiter: str) -> bool:
-    return '"' in line and _loose_cells(line, delimiter)[-1].endswith("\n")
+    return '"' in line and loose_cells(line, delimiter)[-1].endswith("\n")
 
 
 @dataclass
@@ -50,7 +50,7 @@ class _Lines:
         if '"' not in line:
             cells = self.plain(index)
             return cells, 1, len(cells) == self.width
-        cells = _loose_cells(line, self.delimiter)
+        cells = loose_cells(line, self.delimiter)
         is_open = cells[-1].endswith("\n")
         if not is_open and len(cells) == self.width:
             return cells, 1, True
@@ -109,7 +109,7 @@ class _Lines:
     def split_at_returns(self, index: int) -> bool:
         """A file whose lines end in a return alone may have been appended to another."""
         pieces = self.lines[index][:-1].split("\r")
-        if sum(len(_loose_cells(piece, self.delimiter)) == self.width for piece in pieces) < 2:
+        if sum(len(loose_cells(piece, self.delimiter)) == self.width for piece in pieces) < 2:
             return False
         self.lines[index : index + 1] = [f"{piece}\n" for piece in pieces]
         return True

@@ -17,7 +17,7 @@ import pyarrow.csv as arrow_csv
 from ehrpipe.errors import DataError
 from ehrpipe.indices import spans
 from ehrpipe.sources.files.compression import PackedFile
-from ehrpipe.sources.files.csv_records import ends_inside_quotes, parse_records
+from ehrpipe.sources.files.csv_records import ends_inside_quotes, loose_cells, parse_records
 from ehrpipe.sources.files.decoding import FIRST_BLOCK_BYTES, MAX_LINE_BYTES, line_blocks
 from ehrpipe.sources.parts import (
     LINE,
@@ -32,6 +32,11 @@ from ehrpipe.threads import one_ahead
 
 _MOST_BYTES_TOGETHER = 2**25
 _LONE_RETURN = re.compile(rb"\r[^\r\n]")
+MAX_TITLE_LINES = 50
+_LINES_BELOW = 20  # of data, with which the lines above the header are compared
+_DELIMITERS = ",;\t|"
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
 
 def read_cells(
@@ -125,16 +130,8 @@ def _has_empty_row(rows: pl.DataFrame) -> bool:
     return bool(rows.select(pl.all_horizontal(pl.all().is_null()).any()).item())
 
 
-MAX_TITLE_LINES = 50
-_LINES_BELOW = 20  # of data, with which the lines above the header are compared
-_DELIMITERS = ",;\t|"
-
-csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-
-
 def _cells(line: str, delimiter: str) -> tuple[str, ...]:
-    cells = csv.reader([line.replace("\r", "")], delimiter=delimiter, skipinitialspace=True)
-    return tuple(cell.strip() for cell in next(cells, []))
+    return tuple(cell.strip() for cell in loose_cells(line, delimiter))
 
 
 def read_header(file: PackedFile, columns: Collection[str], encoding: str | None) -> Header:
