@@ -103,9 +103,11 @@ def _silent_days(day: np.ndarray, rows: np.ndarray, visits: np.ndarray, last: np
     rows_after, visits_after, subjects_after = (_from_each_day(n) - n for n in (rows, visits, last))
     end = day[np.count_nonzero(subjects_after >= 3)]  # which no mistyped date can move
     possible = (rows > 0) & (end - day > _LAG_DAYS) & (subjects_after >= _ENOUGH_SUBJECTS)
-    for stop in np.flatnonzero(possible & (rows_after <= _TRICKLE * rows.sum())):
-        year = slice(np.searchsorted(day, day[stop] - _YEAR), stop + 1)
-        had, seen, after = rows[year].sum(), rows_after[stop], visits_after[stop]
+    year_start = np.searchsorted(day, day - _YEAR)
+    rows_in_year = _from_each_day(rows)[year_start] - rows_after
+    for stop in np.flatnonzero(possible & (rows_after <= _TRICKLE * rows_in_year)):
+        year = slice(year_start[stop], stop + 1)
+        had, seen, after = rows_in_year[stop], rows_after[stop], visits_after[stop]
         before = np.cumsum(visits[year])
         # A feed that comes in batches is often silent for a while.
         longest_pause = np.diff(before[rows[year] > 0], prepend=0).max()
