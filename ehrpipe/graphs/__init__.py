@@ -21,6 +21,8 @@ Landmarks that are no visits' ends put `labels` before the vocabulary, and so gi
 of its own. So does a split by date, which also puts `earlier` between the shards and all that
 learns from them.
 
+measuring.py has the order of the checks, which memory.py also runs with no store.
+
 A job depends on the entries that it is given. That is all that its key, and Prefect's graph, are
 made from. A GPU image has no Polars, so training imports neither dataset.py nor study.py.
 """

@@ -119,6 +119,7 @@ def test_a_planted_fault_is_caught_with_its_count(tmp_path, check, count, table,
     assert bool(refusal) == bool(failing)
 
 
+@pytest.mark.slow
 def test_partitions_add_up_to_the_checks_and_the_refusal_in_memory(tmp_path):
     tables = clean_tables()
     together = (
@@ -171,12 +172,14 @@ def test_a_steward_can_move_thresholds_and_state_ranges(tmp_path):
     assert "implausible_values: 24 of 480 values (K)" in str(refusal)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_tensor_suites")
 def test_a_users_expectations_run_on_all_rows(tmp_path):
     data = written(tmp_path / "data", clean_tables())
     with (data / "ehrpipe.yaml").open("a") as config:
         config.write(
             """
-execution: {partitions: 3}
+execution: {partitions: 2}
 validation:
   expectations:
     - {name: known codes, table: events, type: expect_column_values_to_not_be_in_set,
