@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from ehrpipe.cohort.labelling import per_outcome
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.errors import UsageError
 from ehrpipe.model.scoring import Scorer
@@ -134,7 +135,7 @@ def trace(root: Path, subject_id: str, task: str | None = None) -> Iterator[Sect
 
     outcomes = history.config_of(record).task.outcome_names
     labels = tables.partition_frame(out, record, "labels", "labels", index).filter(subject)
-    labels = tables.per_outcome(labels, outcomes)
+    labels = per_outcome(labels.lazy(), outcomes).collect()
     for number, name in enumerate(outcomes):
         at_risk = labels.filter(outcome=name)
         shown = at_risk.select(

@@ -35,15 +35,16 @@ def test_a_users_folder_with_one_of_our_names_is_refused(tmp_path, name):
 def test_a_file_that_a_user_puts_where_a_later_run_would_write_is_kept(tmp_path):
     validate(CASES / "clinic", tmp_path)
     mine = put(tmp_path / "predictions.parquet")
-    assert "did not write" in refused(CASES / "clinic", tmp_path, error=UsageError, command="run")
+    message = refused(CASES / "clinic", tmp_path, error=UsageError, command="run")
+    assert "predictions.parquet: is not as ehrpipe wrote it" in message
     assert mine.read_text() == "mine"
 
 
 def test_runs_and_clean_leave_a_users_files_among_ours(simulated, trained):
     names = "work/notes.txt work/tmp_results/a checkpoints/best.pt checkpoints/mine/a runs/a.json"
     mine = [put(trained / name) for name in (*names.split(), "store/train/a/b", ".notes.partial")]
-    run("prepare", simulated, trained, task="readmission")
-    run("prepare", simulated, trained, "task.horizons_days=[10]")
+    for days in (10, 20):
+        run("prepare", simulated, trained, f"task.horizons_days=[{days}]")
     assert upkeep.clean(Folder.open(trained)).runs == 1
     assert [path.read_text() for path in mine] == ["mine"] * len(mine)
 
