@@ -70,9 +70,10 @@ class ClusterRunner(TaskRunner):
         futures: list[Future[Any]] = []
         for job in away:
             if self.limit and len(futures) >= self.limit:
-                futures[-self.limit].exception()  # waits for it, however it ends
+                # This waits for the job, however it ends.
+                futures[-self.limit].exception()  # type: ignore[no-untyped-call]
             futures.append(
-                self.client.submit(
+                self.client.submit(  # type: ignore[no-untyped-call]
                     task_for(job),
                     parameters=arguments_for(out, job),
                     wait_for=self.upstream(job),
@@ -135,7 +136,7 @@ def connected(plan: Plan) -> Iterator[ClusterRunner]:
     """Not by DaskTaskRunner, which prefers the process's default client to a stated address."""
     address = plan.config.execution.dask_address
     try:
-        client = PrefectDaskClient(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = PrefectDaskClient(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError):
         raise UsageError(
             f"{_SETTING}: no Dask scheduler answers at {address}. "
