@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import shutil
 import signal
 import socket
 import sqlite3
@@ -171,6 +172,8 @@ def test_a_server_named_in_the_profile_is_used_and_its_absence_explained(tmp_pat
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
 def test_an_interrupted_run_ends_with_130_and_leaves_no_process(pair, good_delivery, sent):
     out = pair.machine.folder / sent.name
+    if sent == signal.SIGINT:  # which comes in training, so the data may be prepared already
+        shutil.copytree(pair.good, out)
     with pair.machine.ehrpipe("run", good_delivery, "--out", out, *as_options(ENDLESS)) as run:
         run.wait_for("Epoch 1 " if sent == signal.SIGINT else "read: running")
         assert run.listening_on() == {"127.0.0.1"}
