@@ -15,7 +15,7 @@ from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.files import csv_rows, delta, parquet
 from ehrpipe.sources.files.compression import LocalBlob, PackedFile
 from ehrpipe.sources.parts import MAX_COLUMNS, Header, Part, column_key, tidied
-from ehrpipe.store.folder import MARKER, OWN_NAMES
+from ehrpipe.store.folder import MARKER, OWN_NAMES, Folder
 
 ENDINGS = re.compile(
     r"(\s*\.(csv|tsv|tab|txt|psv|dat|parquet|pq|ndjson|xlsx|sas7bdat|xpt"
@@ -133,7 +133,8 @@ def _walk(data: Path) -> Iterator[SourceFile]:
 
     seen: set[str] = set()
     for folder, subfolders, names in os.walk(data, onerror=refuse, followlinks=True):
-        if MARKER in names:  # an output folder, in which tables may lie too
+        # An output folder, or a task's folder in it. Tables may lie there too.
+        if MARKER in names or Folder.around_task(Path(folder)):
             for found in (subfolders, names):
                 found[:] = [name for name in found if name not in OWN_NAMES and name[0] != "."]
         if os.path.realpath(folder) in seen:
