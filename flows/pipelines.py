@@ -23,7 +23,6 @@ from ehrpipe.commands import recalibrate as recalibrate_command
 from ehrpipe.commands import train as train_command
 from ehrpipe.commands.monitor import Limits, MonitorRequest
 from ehrpipe.engine.plan import (
-    DEFAULT_TASK,
     Plan,
     Planned,
     configured_task,
@@ -191,13 +190,13 @@ def _runner(plan: Plan) -> Iterator[TaskRunner]:
 
 
 def _with_task(request: Asked) -> Asked:
-    """Nobody is there to choose among a folder's tasks, so the config does."""
+    """Nobody is there to choose among a folder's tasks, so the config does, if it has one."""
     out, named_run = find_model(request.model), early_settings(request)[1]
     if request.task or named_run or not isinstance(out, Folder):
         return request
     stated = configured_task(request)
     if stated in history.tasks(out) or len(history.tasks_in_use(out)) > 1:
-        return replace(request, task=stated or DEFAULT_TASK)
+        return replace(request, task=stated)
     return request
 
 

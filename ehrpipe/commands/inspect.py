@@ -16,7 +16,6 @@ from ehrpipe.results import tables
 from ehrpipe.results.tables import Subject
 from ehrpipe.sources.buckets import partition_of, stored_part
 from ehrpipe.sources.reading import load_part
-from ehrpipe.store import records
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -97,8 +96,7 @@ def _risks(
 def trace(root: Path, subject_id: str, task: str | None = None) -> Iterator[Section]:
     """From the latest run that got as far as tokens, also if it failed validation."""
     out = Folder.open(root)
-    task = history.named_task(out, task)
-    record = records.latest(out, lambda run: task in (None, run.task) and run.has("profile"))
+    record = history.run_to_read(out, task, lambda run: run.has("profile"))
     if record is None:
         raise UsageError(f"{root} has no tokens yet. Run `ehrpipe validate` first.")
     index = partition_of(subject_id, len(record.of("tokens")))

@@ -97,7 +97,9 @@ def planned(
     def record(runner: Runner) -> Record:
         out = Folder.create(request.out, shared=plan.config.output.shared_with_group)
         with out.locked(command, plan.config.output.wait_seconds):
-            with recording(out, command, plan.config, runner, request.out) as run:
+            with recording(
+                out, command, plan.config, runner, request.out, task_is_named=plan.task_is_named
+            ) as run:
                 _process(run, plan, command)
             on_passed(run.record())
         return run.record()

@@ -164,12 +164,18 @@ class RunRecording(Recording):
 
 @contextmanager
 def recording(
-    out: Folder, command: str, config: Config, runner: Runner, shown_as: Path
+    out: Folder,
+    command: str,
+    config: Config,
+    runner: Runner,
+    shown_as: Path,
+    *,
+    task_is_named: bool = True,
 ) -> Iterator[RunRecording]:
     """Inside the folder's lock. `shown_as` is the folder as the user wrote it."""
     records.repair_index(out)
     task, known, listed = config.task.name, history.tasks(out), published(out) or {}
-    history.refuse_taken_name(out, config, known)
+    history.refuse_taken_name(out, config, known, is_named=task_is_named)
     others = [t for t in known if t != task and f"{task_folder(t)}/{SUMMARY}" not in listed]
     _refuse_files_of_others(out, [task, *others])
     earlier = list(islice(records.newest_first(out, skip_damaged=True), _RUNS_CONSULTED))

@@ -29,7 +29,7 @@ from ehrpipe.config.layers import (
 from ehrpipe.config.mapping import FollowUp, Source
 from ehrpipe.config.settings import Config, OutputSettings, ScoringSettings, SplitSettings
 from ehrpipe.config.task import BUILT_IN, CodeSet, Task
-from ehrpipe.config.yamltext import MAX_BYTES, parse_config
+from ehrpipe.config.yamltext import MAX_BYTES, parse_config, read_yaml
 from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.request import LabelledRequest, ModelRequest, Request, Worklist
 from ehrpipe.errors import UsageError
@@ -66,6 +66,7 @@ class Plan:
     binding: Binding
     model: Scorer | None = None  # that scores this delivery
     worklist: Worklist | None = None
+    task_is_named: bool = False  # by the user, in so many words
 
     @property
     def from_date(self) -> datetime | None:
@@ -153,12 +154,21 @@ def _with_task(own: list[Layer], overrides: Layer, flag: str | None) -> list[Lay
             layers = [replace(below, tree=_without_task(below)) for below in layers]
         if isinstance(task, str):
             named = task_layer(task, layer.folder or Path())
-            layers += [named, replace(layer, tree=_without_task(layer))]
-        elif _has_outcome(layer):
+            layers.append(named)
+            if named.folder and "name" not in read_yaml(named.folder / named.origin):
+                layers.append(Layer(named.origin, {"task": {"name": Path(task).stem}}))
+            layers.append(replace(layer, tree=_without_task(layer)))
+        elif _has_outcome(layer) and not _names_task(layers):
             layers += [Layer(layer.origin, {"task": {"name": "custom"}}), layer]
         else:
             layers.append(layer)
     return layers
+
+
+def _names_task(layers: Sequence[Layer]) -> bool:
+    """Whether the user wrote the name. One that is implied comes in a layer with no folder."""
+    layer = deciding_layer(layers, ("task", "name"))
+    return layer.gives(("task", "name")) and layer.folder is not None
 
 
 def configured_task(request: Request) -> str | None:
@@ -229,7 +239,7 @@ def _plan_from(
     refuse_unknown_thresholds(config.validation, list(config.source.tables))
     dialects = model.dialects if model else {}
     binding = bind(config.source, files, partial(deciding_layer, layers), dialects)
-    return Plan(request, config, binding, model)
+    return Plan(request, config, binding, model, task_is_named=_names_task(layers))
 
 
 def make_plan(request: Request) -> Plan:

@@ -5,6 +5,7 @@ A run belongs to the task that its settings name. Where `task` is None, runs of 
 
 import unicodedata
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from ehrpipe.config.layers import task_layer
 from ehrpipe.config.settings import Config
 from ehrpipe.config.task import Task
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.registry.promotions import Standings
+from ehrpipe.registry.promotions import Standings, read_log
 from ehrpipe.results.summary import Summary
 from ehrpipe.store import records
 from ehrpipe.store.entries import Entry
@@ -58,6 +59,28 @@ def _name_meant(task: str, known: Collection[str]) -> str:
     return task
 
 
+def _predicted(task: Task) -> set[str]:
+    """Each event and code of the outcomes."""
+    parts = [part for name in task.outcome_names for part in task.parts(name)]
+    return {one for part in parts for one in (*part.codes, *part.prefixes) or [part.event]}
+
+
+def _refuse_namesake(file: str, found: dict[str, Any], holder: str) -> None:
+    """Task files in two folders can have one name."""
+    try:
+        asked = from_tree(Task, task_layer(file).tree["task"], lambda _: file)
+    except UsageError:
+        return  # it was whole only with further settings
+    # A code list is read only where tables are, so its codes are not known here.
+    if any(part.code_list for name in asked.outcome_names for part in asked.parts(name)):
+        return
+    if _predicted(asked).isdisjoint(_predicted(from_tree(Task, found, lambda _: holder))):
+        raise UsageError(
+            f'--task: {file} has no outcome in common with the task "{asked.name}" of {holder}. '
+            "Give the file that it was run with, or the task's name."
+        )
+
+
 def named_task(out: Folder, task: str | None) -> str | None:
     """The name of the folder's task that the user means."""
     if task is None:
@@ -67,16 +90,21 @@ def named_task(out: Folder, task: str | None) -> str | None:
         remedy = suggestion(Path(name).stem, known) or "`ehrpipe run --task` adds one."
         has = ", ".join(known) or "none"
         raise UsageError(f'{out.root} has no task "{name}". Its tasks: {has}. {remedy}')
+    if name != task and (run := latest_trained(out, name) or latest_run(out, name)):
+        _refuse_namesake(task, run.config["task"], str(out.root))
     return name
 
 
-def refuse_other_task(task: str | None, found: str, holder: str) -> None:
-    """For a run or a zip, which is of one task."""
-    if task is not None and (name := _name_meant(task, [found])) != found:
+def refuse_other_task(task: str | None, found: dict[str, Any], holder: str) -> None:
+    """For a run or a zip, which is of one task. `found` is that section of its settings."""
+    if task is None or task == found["name"]:
+        return
+    if (name := _name_meant(task, ())) != found["name"]:
         raise UsageError(
-            f'--task: {holder} is for the task "{found}", and not for "{name}". '
+            f'--task: {holder} is for the task "{found["name"]}", and not for "{name}". '
             "Leave out --task, or choose another."
         )
+    _refuse_namesake(task, found, holder)
 
 
 def task_to_serve(standings: Standings, task: str | None) -> str | None:
@@ -90,14 +118,9 @@ def task_to_serve(standings: Standings, task: str | None) -> str | None:
     return named_task(standings.out, task) or next(iter(in_use), None)
 
 
-def _predicted(task: Task) -> set[tuple[str, str]]:
-    """Each event and code of the outcomes, with the kind of landmark that it is predicted at."""
-    parts = [part for name in task.outcome_names for part in task.parts(name)]
-    things = (one for part in parts for one in (*part.codes, *part.prefixes) or [part.event])
-    return {(task.landmarks.kind, thing) for thing in things}
-
-
-def refuse_taken_name(out: Folder, config: Config, known: Collection[str]) -> None:
+def refuse_taken_name(
+    out: Folder, config: Config, known: Collection[str], *, is_named: bool
+) -> None:
     """A run under a task's name replaces that task's report, and may replace its model."""
 
     def folded(name: str) -> str:
@@ -109,15 +132,31 @@ def refuse_taken_name(out: Folder, config: Config, known: Collection[str]) -> No
             f'task.name: {out.root} has the task "{twins[0]}", and some disks cannot tell the '
             f'folder of "{name}" from its. Use that spelling, or choose another name.'
         )
-    # Nobody chose this name. A task that is being edited keeps some of what it predicts.
-    if name == _UNNAMED and name in known and config.scoring.promotion != "always":
-        trained = latest_trained(out, name)
-        if trained and _predicted(config_of(trained).task).isdisjoint(_predicted(config.task)):
-            raise UsageError(
-                f"task.name: this task has none, and run {trained.id} in {out.root} trained a "
-                f'model for another unnamed task. Both would be "{name}". Name this one, as with '
-                "--set task.name=NAME. To replace the other, give --set scoring.promotion=always."
-            )
+    is_chosen = is_named and name != _UNNAMED
+    if is_chosen or config.scoring.promotion == "always" or not (run := latest_trained(out, name)):
+        return
+    # A task that is being edited keeps its kind of landmark, and some of what it predicts.
+    old, new = config_of(run).task, config.task
+    if old.landmarks.kind != new.landmarks.kind or _predicted(old).isdisjoint(_predicted(new)):
+        raise UsageError(
+            f"task.name: this task has none of its own, and run {run.id} in {out.root} trained a "
+            f'model for other outcomes or landmarks. Both would be "{name}". Name this one, as '
+            "with --set task.name=NAME. To replace the other, give --set scoring.promotion=always."
+        )
+
+
+def run_to_read(
+    out: Folder, task: str | None, wanted: Callable[[Record], bool] = lambda _: True
+) -> Record | None:
+    """The newest of the task, as the user wrote it. No damaged record is passed over in silence,
+    unless the log says that it is another task's.
+    """
+    name, of_others = named_task(out, task), set()
+    with suppress(DamagedOutputError):  # whoever needs the log reports it
+        of_others = {e["run"] for e in read_log(out) if name and e.get("task", name) != name}
+    ids = (run_id for run_id in reversed(records.run_ids(out)) if run_id not in of_others)
+    runs = (records.read_record(out, run_id) for run_id in ids)
+    return next((run for run in runs if name in (None, run.task) and wanted(run)), None)
 
 
 def latest_run(
@@ -172,7 +211,7 @@ def latest_passed(
     record: Record | None
     if run_id:
         record = records.named_record(out, run_id)
-        refuse_other_task(task, record.task, f"run {record.id}")
+        refuse_other_task(task, record.config["task"], f"run {record.id}")
     elif stage == "train":
         standings = Standings.read(out)
         task = task_to_serve(standings, task)

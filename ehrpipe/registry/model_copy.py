@@ -85,7 +85,7 @@ def take_model(
     if isinstance(source, Folder):
         return _from_run(source, run_id, folder, task)
     model = _from_zip(source, run_id, folder)
-    history.refuse_other_task(task, model.settings["task"]["name"], str(source))
+    history.refuse_other_task(task, model.settings["task"], str(source))
     return model
 
 

@@ -39,10 +39,9 @@ class Run:
         record: Record | None
         if run_id:
             record = records.named_record(self._out, run_id)
-            history.refuse_other_task(task, record.task, f"run {record.id}")
+            history.refuse_other_task(task, record.config["task"], f"run {record.id}")
         else:
-            name = history.named_task(self._out, task)
-            record = records.latest(self._out, lambda run: name in (None, run.task))
+            record = history.run_to_read(self._out, task)
         if record is None:
             raise UsageError(f"{out}: no run has finished here yet. Run the command again.")
         self._latest = record

@@ -7,12 +7,14 @@ import pytest
 
 import ehrpipe
 from ehrpipe.commands import upkeep
+from ehrpipe.commands.inspect import trace
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.registry import history
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder, task_folder
 from tests import deliveries
 from tests.deliveries import LINEAR, deliver, hospital, refused, run
+from tests.engine import planned
 
 EARLY = ("task.name=early", "task.horizons_days=[120]")
 
@@ -138,8 +140,36 @@ def test_a_drift_that_one_task_accepts_does_not_move_the_baseline_of_another(out
 def test_a_damaged_record_of_one_task_does_not_stop_another(out):
     (out / "runs/000002.json").write_text("")
     assert current(out, "mortality") == 1
+    assert ehrpipe.open_run(out, task="mortality").summary["run"] == "000001"
+    assert next(trace(out, "s1", "mortality"))[1]["run"].item() == "000001"
     with pytest.raises(DamagedOutputError, match='current model of "early"'):
         current(out, "early")
+    with pytest.raises(DamagedOutputError, match="000002"):
+        ehrpipe.open_run(out, task="early")
+
+
+def test_a_name_that_nobody_chose_does_not_take_the_place_of_another_task(both, out, tmp_path):
+    in_stay, file = "task.landmarks={after_visit_start: [24h]}", tmp_path / "early.yaml"
+    assert 'Both would be "mortality"' in refused(both / "data", out, in_stay, error=UsageError)
+    file.write_text("outcome: next_visit")
+    assert 'Both would be "early"' in refused(both / "data", out, error=UsageError, task=file)
+    assert records.run_ids(Folder.open(out)) == ["000001", "000002"]
+    named = run("validate", both / "data", out, in_stay, "task.name=mortality", accept_drift=True)
+    assert named.summary["status"] == "passed"
+
+
+def test_a_task_file_with_other_outcomes_does_not_choose_its_namesake(out, tmp_path):
+    (file := tmp_path / "early.yaml").write_text("outcome: next_visit")
+    for run_id in (None, 2):
+        with pytest.raises(UsageError, match='no outcome in common with the task "early"'):
+            ehrpipe.load_model(out, run_id, task=file)
+
+
+def test_a_name_that_the_user_wrote_outlasts_a_change_of_the_outcome(both, tmp_path):
+    (file := tmp_path / "re.yaml").write_text("{name: readm, outcome: death}")
+    for task, name in ((file, "readm"), ("mortality", "custom")):
+        plan = planned(both / "data", "task.outcome={event: next_visit}", task=str(task))
+        assert plan.config.task.name == name
 
 
 @pytest.mark.slow

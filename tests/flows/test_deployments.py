@@ -282,9 +282,10 @@ def test_a_deployment_scores_for_its_configs_task(call, trained, good_delivery, 
     ehrpipe.run(good_delivery, trained, settings=LINEAR, task="readmission")
     to, config = tmp_path / "s.csv", tmp_path / "config.yaml"
     config.write_text("task: readmission")
-    for given, task in (({}, "mortality"), ({"config": config}, "readmission")):
-        assert call("score/nightly", model=trained, to=to, **given)["state_name"] == "Completed"
-        assert json.loads(to.with_suffix(".summary.json").read_text())["task"]["name"] == task
+    unchosen = call("score/nightly", model=trained, to=to)
+    assert "these tasks: mortality, readmission" in unchosen["state"]["message"]
+    assert call("score/nightly", model=trained, to=to, config=config)["state_name"] == "Completed"
+    assert json.loads(to.with_suffix(".summary.json").read_text())["task"]["name"] == "readmission"
 
 
 def test_a_program_gives_a_flow_its_parameters_by_position(
