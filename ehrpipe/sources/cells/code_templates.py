@@ -37,8 +37,14 @@ def code_from(schema: pl.Schema, templates: Sequence[str], block: Events) -> pl.
             parts[-2] = code
         return pl.concat_str(part for part, piece in zip(parts, pieces, strict=True) if piece)
 
-    # An accent may be part of its letter or follow it, and the two look the same.
-    return pl.coalesce(filled(template) for template in templates).str.normalize("NFC")
+    code = pl.coalesce(filled(template) for template in templates)
+    return code.map_batches(_composed, pl.String, is_elementwise=True)
+
+
+def _composed(codes: pl.Series) -> pl.Series:
+    """An accent may be part of its letter or follow it, and the two look the same."""
+    is_ascii = codes.str.len_bytes().equals(codes.str.len_chars())
+    return codes if is_ascii else codes.str.normalize("NFC")  # slow even where it changes nothing
 
 
 def is_unmapped(schema: pl.Schema, block: Events) -> pl.Expr:

@@ -12,6 +12,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from ehrpipe.errors import DataError
@@ -119,9 +120,10 @@ def _parse_sound(
     if table.num_rows != np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")):
         return None
     rows = pl.DataFrame(table)
-    if b'"' in block and any(column.str.starts_with(' "').any() for column in rows):
-        return None  # quoted after a space, which Arrow takes for text
-    rows = tidied(rows, absent)
+    if not all(pc.utf8_trim_whitespace(column).equals(column) for column in table.columns):
+        if any(column.str.starts_with(' "').any() for column in rows):
+            return None  # quoted after a space, which Arrow takes for text
+        rows = tidied(rows, absent)
     return None if _has_empty_row(rows) else rows
 
 
