@@ -30,7 +30,8 @@ def observed(machine, tmp_path):
         proxies = dict.fromkeys(["http_proxy", "https_proxy"], f"http://127.0.0.1:{PROXY_PORT}")
         # With CI set, libraries keep their telemetry off of their own accord.
         unset = dict.fromkeys(["no_proxy", "NO_PROXY", "CI", "DO_NOT_TRACK"], "")
-        observer = {"PYTHONPATH": str(HERE / "observer"), "OBSERVER_LOG": str(log)}
+        paths = os.pathsep.join(filter(None, [str(HERE / "observer"), os.getenv("PYTHONPATH")]))
+        observer = {"PYTHONPATH": paths, "OBSERVER_LOG": str(log)}
         isolated = [*UNSHARE, sys.executable, "-P", HERE / "isolated.py", counts]
         with machine.start(*isolated, *command, **proxies, **unset, **observer) as started:
             assert started.wait() == 0, started.output
