@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any, Literal, get_args, get_origin
 
@@ -53,6 +54,15 @@ def _parser() -> ArgumentParser:
     return top
 
 
+def _repeat_lost_signal(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops what a signal's handler raises while a destructor runs, so it is sent again."""
+    # In a flow, Prefect's handler raises an exception of its own, which names the signal.
+    if isinstance(lost.exc_value, KeyboardInterrupt) or hasattr(lost.exc_value, "signal"):
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    else:
+        sys.__unraisablehook__(lost)
+
+
 def main() -> None:
     options = vars(_parser().parse_args())
     from ehrpipe.model.behrt.distributed import under_torchrun
@@ -61,6 +71,7 @@ def main() -> None:
     # A rank that waits for its peers runs no Python, so torchrun could not stop it with a handler.
     if not under_torchrun():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.unraisablehook = _repeat_lost_signal
     # OpenMP's threads spin while they wait. Where another process shares the cores, the default
     # spin makes training tens of times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
