@@ -58,7 +58,7 @@ class TaskInWords(TypedDict):
     outcomes: list[str]
     landmarks: str
     at_visit_ends: bool
-    horizons_days: list[int]
+    horizons_days: list[float]
 
 
 class Size(TypedDict):
@@ -191,7 +191,7 @@ class ExtraFigures(TypedDict, total=False):
 
 
 class Horizon(Scored, ExtraFigures):
-    days: int
+    days: float
     calibration: list[CalibrationPoint]
     groups: list[Group]
     members: list[ComparedModel]
@@ -206,7 +206,7 @@ class RiskGroup(Size):
 
 
 class RiskGroups(TypedDict):
-    horizon_days: int
+    horizon_days: float
     days: list[float]
     groups: list[RiskGroup]
 
@@ -231,7 +231,7 @@ ImportantTerm = TypedDict(
 
 
 class Importance(TypedDict):
-    horizon_days: int
+    horizon_days: float
     landmarks: Count
     explained: float | None  # the share of the variance of the log odds
     terms: list[ImportantTerm]
@@ -288,9 +288,9 @@ class Promotion(TypedDict):
 
 
 class SiteRate(TypedDict):
-    days: int
+    days: float
     factor: float
-    fitted_at_days: int
+    fitted_at_days: float
     observed_expected_before: Estimate | None
     observed_expected_after: Estimate | None
     brier_before: Estimate | None

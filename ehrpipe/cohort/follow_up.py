@@ -45,7 +45,7 @@ class FollowUpRule:
     rule: str  # as in `FollowUp.rule`, or "unknown" where outcomes are not needed
     last_day: date | None  # for `date` and `end_of_data`, and the end of open periods
     later_deaths: str | None  # the user's choice, if there is one
-    horizon_days: int  # the task's longest
+    horizon_days: float  # the task's longest
     days: int | None = None  # for `days_after_landmark`
     data_end: datetime | None = None  # up to which open stays count
     is_inferred: bool = False  # `last_day` comes from the data

@@ -103,7 +103,7 @@ def end_of_delivery(partitions: Iterable[PartitionTables]) -> DataEnd:
 class Shortlist:
     as_of: datetime  # nothing later is read
     outcome: int  # a position among the task's outcomes
-    horizon_days: int
+    horizon_days: float
     is_now: bool  # no time was asked for, so `as_of` is where the data ends
     data_end: DataEnd
     day: date  # that the list is said to be of
@@ -137,7 +137,7 @@ def still_at_risk(tables: PartitionTables, task: Task, shortlist: Shortlist) -> 
     )
 
 
-def ranked_by(asked: Worklist, task: Task) -> tuple[int, int]:
+def ranked_by(asked: Worklist, task: Task) -> tuple[int, float]:
     """The outcome's position and the horizon."""
     names, horizons = task.outcome_names, task.horizons_days
     if asked.outcome not in (None, *names):

@@ -115,7 +115,7 @@ def _events(out: Folder, record: Record, index: int, subjects: pl.DataFrame) -> 
     return pl.concat(rows, how="diagonal")
 
 
-def _last_day(landmarks: pl.DataFrame, days: int) -> date | None:
+def _last_day(landmarks: pl.DataFrame, days: float) -> date | None:
     """The day on which nobody is followed any further, if that cuts some landmark short."""
     end = (_TIME + pl.duration(days=_DAYS)).dt.date()
     cut_short = (_EVENT == CENSORED) & (days > _DAYS) & (end == end.max())
@@ -123,7 +123,7 @@ def _last_day(landmarks: pl.DataFrame, days: int) -> date | None:
     return found
 
 
-def _thinned(landmarks: pl.DataFrame, days: int) -> pl.DataFrame:
+def _thinned(landmarks: pl.DataFrame, days: float) -> pl.DataFrame:
     """Where subjects are lost one by one, nobody knows when the dead would have been.
 
     So the landmarks with an event are left out at even steps, as often as the others were lost.
@@ -137,7 +137,7 @@ def _thinned(landmarks: pl.DataFrame, days: int) -> pl.DataFrame:
 
 
 def uncensored(
-    landmarks: pl.DataFrame, days: int, stated_end: date, *, until_discharge: bool
+    landmarks: pl.DataFrame, days: float, stated_end: date, *, until_discharge: bool
 ) -> pl.DataFrame:
     """The landmarks of one outcome that make labels at this horizon, with `boolean_value`.
 

@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
+from ehrpipe.durations import parse_days
 from ehrpipe.errors import UsageError
 
 T = TypeVar("T")
@@ -124,6 +125,11 @@ class _Converter:
             return choices[text]
         if kind is str:
             return text
+        if kind is float and keys[-1].endswith("_days"):
+            try:
+                return parse_days(text)
+            except ValueError as error:
+                raise self.refuse(keys, str(error)) from None
         try:
             converted = _TRUTH[text.lower()] if kind is bool else kind(text)
         except (KeyError, ValueError):

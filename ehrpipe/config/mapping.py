@@ -11,6 +11,7 @@ from typing import ClassVar, Literal
 from zoneinfo import ZoneInfo
 
 from ehrpipe.config.convert import require_at_least
+from ehrpipe.durations import MINUTES
 
 Columns = tuple[str, ...]
 
@@ -21,8 +22,8 @@ _FORMAT_WORDS = ("day_first", "month_first", "spreadsheet")
 RESERVED_TABLES = ("subjects", "visits", "deaths", "follow_up", "splits", "tokens", "labels")
 # An attribute becomes a column beside these, in labels and scores.
 _OUTPUT_COLUMNS = re.compile(
-    r"subject_id|(source_)?visit_id|prediction_time|duration_days|event|split|outcome|model|risk_\d+d"
-    r"|rank|as_of|landmark_age_days|reasons|embedding(_\d+)?"
+    r"subject_id|(source_)?visit_id|prediction_time|duration_days|event|split|outcome|model"
+    r"|risk_\d+(d|h|min)|rank|as_of|landmark_age_days|reasons|embedding(_\d+)?"
 )
 MISSING_VALUES = (
     *("NULL", "null", "NA", "N/A", "n/a", "#N/A", "\\N", "NaN", "nan", "NaT", "None", "<NA>"),
@@ -30,7 +31,6 @@ MISSING_VALUES = (
 )
 
 MAX_DAYS = 36_525  # a hundred years: the longest horizon, washout, delay or time into a stay
-_MINUTES = {"m": 1, "min": 1, "h": 60, "d": 24 * 60}
 
 
 def length_of_time(text: str, key: str) -> timedelta:
@@ -39,8 +39,8 @@ def length_of_time(text: str, key: str) -> timedelta:
         raise ValueError(
             f'{key}: "{text}" is no length of time. Write a number with m, h or d, as in 24h.'
         )
-    minutes = float(spelled[1]) * _MINUTES[spelled[2]]
-    if minutes > MAX_DAYS * _MINUTES["d"]:
+    minutes = float(spelled[1]) * MINUTES[spelled[2]]
+    if minutes > MAX_DAYS * MINUTES["d"]:
         raise ValueError(f"{key}: {text} is past the limit of {MAX_DAYS:,} days.")
     return timedelta(minutes=minutes)
 

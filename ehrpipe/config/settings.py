@@ -5,7 +5,7 @@ from datetime import date, datetime, time
 from typing import Any, Literal
 
 from ehrpipe.config.convert import require_at_least, suggestion
-from ehrpipe.config.mapping import Source
+from ehrpipe.config.mapping import MAX_DAYS, Source
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.config.task import Task
 from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
@@ -46,6 +46,19 @@ class SplitSettings:
     @property
     def is_random(self) -> bool:
         return not (self.held_out_from or self.held_out_where or self.by)
+
+
+@dataclass(frozen=True)
+class InputSettings:
+    step_days: float | None = None  # the grid on which a stay is cut; by default the task's `every`
+
+    def __post_init__(self) -> None:
+        _require_length("step_days", self.step_days)
+
+
+def _require_length(name: str, days: float | None) -> None:
+    if days is not None and not 0 < days <= MAX_DAYS:
+        raise ValueError(f"{name}: must be above 0 and at most {MAX_DAYS:,} days, as in 6h.")
 
 
 @dataclass(frozen=True)
@@ -106,8 +119,10 @@ class EvaluationSettings:
     thresholds: tuple[float, ...] = ()
     groups: tuple[str, ...] = ()
     compare: tuple[str, ...] = ()
+    silence_days: float | None = None  # after an alert; None allows one alert a stay
 
     def __post_init__(self) -> None:
+        _require_length("silence_days", self.silence_days)
         if not all(0 < threshold < 1 for threshold in self.thresholds):
             raise ValueError("thresholds: must be risks between 0 and 1. Write 20% as 0.2.")
         if len(self.thresholds) > 100:
@@ -163,6 +178,7 @@ class Config:
     task: Task
     preset: str | None = None
     splits: SplitSettings = field(default_factory=SplitSettings)
+    inputs: InputSettings = field(default_factory=InputSettings)
     vocabulary: VocabularySettings = field(default_factory=VocabularySettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
@@ -189,3 +205,8 @@ class Config:
                     "List that column in source.subjects.attributes or source.visits.attributes."
                 )
                 raise ValueError(f'{section}: "{name}" is no attribute. {remedy}')
+
+    @property
+    def step_days(self) -> float | None:
+        """The grid on which stays are cut into steps. With None, a stay is one step."""
+        return self.inputs.step_days or self.task.landmarks.every_days

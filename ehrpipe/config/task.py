@@ -17,6 +17,7 @@ from ehrpipe.config.mapping import (
     Time,
     length_of_time,
 )
+from ehrpipe.durations import parse_days
 from ehrpipe.errors import UsageError
 
 BUILT_IN = {
@@ -73,6 +74,7 @@ class Outcome(CodeSet):
     any: tuple[str, ...] = ()  # other outcomes of the task, of which the first to occur counts
     recurrent: bool = False
     until: Literal["discharge"] | None = None
+    horizons_days: tuple[float, ...] = ()  # in place of the task's
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,6 +102,7 @@ class Landmarks:
     after_visit_start: tuple[str, ...] = ()
     first: CodeSet | None = None
     washout_days: int = 0
+    every: str | None = None  # through each stay, from its start
     # The rest describe the user's own table, as the keys of any mapped table do.
     file: tuple[str, ...] = ()
     query: str | None = None
@@ -137,6 +140,10 @@ class Landmarks:
     @property
     def times_into_stay(self) -> list[timedelta]:
         return sorted(set(map(time_into_stay, self.after_visit_start)))
+
+    @property
+    def every_days(self) -> float | None:
+        return parse_days(self.every) if self.every else None
 
     def table(self, source_subject_id: Columns) -> CohortTable | None:
         if self.time is None:
@@ -177,7 +184,7 @@ class Eligibility:
 class Task:
     name: str
     outcome: Outcome | None = None
-    horizons_days: tuple[int, ...] = ()
+    horizons_days: tuple[float, ...] = ()
     gap_days: int = 0
     eligibility: Eligibility = Eligibility()
     outcomes: dict[str, Outcome] = field(default_factory=dict)
@@ -230,6 +237,17 @@ class Task:
     @property
     def outcome_names(self) -> tuple[str, ...]:
         return tuple(self.all_outcomes)
+
+    @property
+    def outcome_horizons(self) -> tuple[tuple[float, ...], ...]:
+        """By outcome, rising."""
+        own = (outcome.horizons_days for outcome in self.all_outcomes.values())
+        return tuple(tuple(sorted(set(days or self.horizons_days))) for days in own)
+
+    @property
+    def all_horizons(self) -> tuple[float, ...]:
+        """Those of any outcome, rising. Scores have a column for each."""
+        return tuple(sorted({days for own in self.outcome_horizons for days in own}))
 
     @property
     def code_sets(self) -> dict[str, CodeSet]:

@@ -65,7 +65,7 @@ def measure(
     landmarks: Landmarks,
     risks: Floats,
     outcomes: Sequence[str],
-    horizons_days: Sequence[int],
+    horizons_days: Sequence[float],
     rivals: Sequence[Rival] = (),
     seed: int = 0,
     extras: Extras | None = None,

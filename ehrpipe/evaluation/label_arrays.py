@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from ehrpipe.durations import risk_column
 from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
@@ -87,7 +88,7 @@ def read_landmarks(prepared: Prepared) -> Landmarks:
 
 def predicted_risks(predictions: Entry[Any], prepared: Prepared, landmarks: Landmarks) -> Floats:
     """(landmarks, outcomes, horizons), from the file's row for each outcome that is at risk."""
-    names = [f"risk_{days}d" for days in prepared.horizons_days]
+    names = [risk_column(days) for days in prepared.horizons_days]
     table = pq.ParquetFile(predictions.file(PREDICTIONS)).read(names)
     risks = np.zeros((*landmarks.event.shape, len(names)))
     risks[landmarks.event != NOT_AT_RISK] = np.column_stack([table[n].to_numpy() for n in names])

@@ -50,7 +50,7 @@ class Choice:
 
 
 def weigh_members(
-    risks: Mapping[str, Floats], tuning: Landmarks, horizons_days: Sequence[int]
+    risks: Mapping[str, Floats], tuning: Landmarks, horizons_days: Sequence[float]
 ) -> Choice:
     """Those that `tuning` cannot tell from the best get their families' shares.
 
@@ -70,7 +70,7 @@ def weigh_members(
     return Choice({name: share / sum(shares.values()) for name, share in shares.items()}, why)
 
 
-def _loss_by_subject(risk: Floats, tuning: Landmarks, horizons_days: Sequence[int]) -> Floats:
+def _loss_by_subject(risk: Floats, tuning: Landmarks, horizons_days: Sequence[float]) -> Floats:
     """The log loss of the risks that users get, weighted for censoring, over all horizons."""
     loss, risk = np.zeros(len(tuning)), risk.clip(1e-9, 1 - 1e-9)
     for outcome in range(risk.shape[1]):

@@ -39,7 +39,7 @@ LARGEST_OFFSET, LARGEST_LOG_FACTOR = 3.0, 20.0
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    horizons_days: tuple[int, ...]  # rising
+    horizons_days: tuple[float, ...]  # rising
     offsets: Floats  # (outcomes, causes)
     note: str = ""  # on the offsets
     factors: Floats | None = None  # (outcomes, horizons), once a site has added them
@@ -47,8 +47,8 @@ class Calibration:
     def risks(
         self,
         logits: Logits,
-        edges: Sequence[int],
-        days: Sequence[int],
+        edges: Sequence[float],
+        days: Sequence[float],
         contained: Mapping[int, Sequence[int]],
     ) -> Risks:
         risks = raised_to_parts(risks_of(logits + self.offsets[:, None], edges, days), contained)
@@ -70,7 +70,7 @@ class Calibration:
             (folder / SITE_RATES).write_text(to_json(site), encoding="utf-8")
 
     @classmethod
-    def from_files(cls, files: Mapping[str, bytes], horizons_days: tuple[int, ...]) -> Self:
+    def from_files(cls, files: Mapping[str, bytes], horizons_days: tuple[float, ...]) -> Self:
         document = json.loads(files[CALIBRATION])
         own = cls(horizons_days, np.array(document["offsets"], np.float64), document["note"])
         return own.at_site(json.loads(files[SITE_RATES])["factors"]) if SITE_RATES in files else own
@@ -82,7 +82,7 @@ def scaled(risks: Floats, factors: ArrayLike) -> Floats:
 
 
 def rescaled(
-    risks: Risks, days: Sequence[int], factors: Floats, horizons_days: Sequence[int]
+    risks: Risks, days: Sequence[float], factors: Floats, horizons_days: Sequence[float]
 ) -> Risks:
     """Between horizons the factor is interpolated."""
     risks = scaled(risks, [np.interp(days, horizons_days, own) for own in factors])
@@ -124,8 +124,8 @@ def calibrate(
     landmarks: Landmarks,
     scored: Landmarks,
     logits: Logits,
-    edges: Sequence[int],
-    horizons_days: tuple[int, ...],
+    edges: Sequence[float],
+    horizons_days: tuple[float, ...],
 ) -> Calibration:
     """`logits` are those of `scored`. An outcome goes by its longest horizon with enough events."""
     offsets, fitted = np.zeros((logits.shape[1], logits.shape[3])), []
@@ -147,7 +147,7 @@ def calibrate(
     return Calibration(horizons_days, offsets, note)
 
 
-def _offset(logits: Logits, edges: Sequence[int], days: int, known: Outcomes) -> float:
+def _offset(logits: Logits, edges: Sequence[float], days: float, known: Outcomes) -> float:
     own_cause = np.arange(logits.shape[3]) == 0
     offset = _matching(
         known, lambda shift: risks_of(logits + shift * own_cause, edges, [days]), LARGEST_OFFSET
@@ -176,7 +176,7 @@ def _factor(risk: Floats, known: Outcomes) -> float:
 
 
 def fit_outcome(
-    landmarks: Landmarks, risks: Floats, outcome: int, horizons_days: tuple[int, ...], seed: int
+    landmarks: Landmarks, risks: Floats, outcome: int, horizons_days: tuple[float, ...], seed: int
 ) -> OutcomeRates:
     """`risks` is (landmarks, horizons). All of these landmarks are at risk of the outcome."""
     known = [landmarks.outcomes(outcome, days) for days in horizons_days]

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.durations import risk_column
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.progress import progress
@@ -45,7 +46,7 @@ def risk_table(scorer: Scorer, shard: Shard, labels: pa.Table, wanted: Wanted) -
 
     columns = {name: labels[name] for name in wanted.columns}
     for days, risk in zip(scorer.horizons_days, risks.T, strict=True):
-        columns[f"risk_{days}d"] = pa.array(risk, pa.float64())
+        columns[risk_column(days)] = pa.array(risk, pa.float64())
     columns["outcome"] = pa.array(scorer.outcomes, pa.string()).take(outcome)
     for name in labels.column_names:
         if name == "source_visit_id" or name.startswith(ATTRIBUTE):

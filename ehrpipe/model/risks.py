@@ -19,10 +19,10 @@ Risks = NDArray[np.float64]  # (landmarks, outcomes, days)
 FIRST_YEAR_EDGES_DAYS = (3, 7, 14, 30, 60, 90, 180, 270)
 
 
-def time_bins(horizons_days: Sequence[int]) -> tuple[int, ...]:
+def time_bins(horizons_days: Sequence[float]) -> tuple[float, ...]:
     """The bins' edges. Every horizon is one, and displaces a usual edge close beside it."""
     longest = max(horizons_days)
-    usual = (*FIRST_YEAR_EDGES_DAYS, *range(365, longest, 365))
+    usual = (*FIRST_YEAR_EDGES_DAYS, *range(365, int(longest), 365))
     kept = (
         edge
         for edge in usual
@@ -40,7 +40,7 @@ def incidence_by_cause(logits: Logits) -> NDArray[np.float64]:
     return np.asarray((event_free * -np.expm1(-total) * share).cumsum(axis=-2).clip(max=1))
 
 
-def risks_of(logits: Logits, edges: Sequence[int], days: Sequence[int]) -> Risks:
+def risks_of(logits: Logits, edges: Sequence[float], days: Sequence[float]) -> Risks:
     """Each outcome's cumulative incidence by each of these days, all of which are edges."""
     return incidence_by_cause(logits)[..., 0][..., [edges.index(day) - 1 for day in days]]
 

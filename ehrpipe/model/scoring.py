@@ -75,8 +75,8 @@ class Scorer:
             self._files = files = read_model_files(self.folder)
             blend = json.loads(files[BLEND])
             self.outcomes: tuple[str, ...] = tuple(blend["outcomes"])
-            self.horizons_days: tuple[int, ...] = tuple(blend["horizons_days"])
-            self.bin_edges_days: tuple[int, ...] = tuple(blend["bin_edges_days"])
+            self.horizons_days: tuple[float, ...] = tuple(blend["horizons_days"])
+            self.bin_edges_days: tuple[float, ...] = tuple(blend["bin_edges_days"])
             self.weights: dict[str, float] = dict(blend["weights"])  # 0 for a member not in use
             self.calibration = Calibration.from_files(files, self.horizons_days)
             self.vocabulary = Vocabulary.load(self.folder)
@@ -93,7 +93,7 @@ class Scorer:
         cls,
         folder: Path,
         outcomes: Sequence[str],
-        horizons_days: Sequence[int],
+        horizons_days: Sequence[float],
         weights: Mapping[str, float],
         device: str = "auto",
     ) -> Self:
@@ -147,7 +147,7 @@ class Scorer:
         """As `all_risks`, at the end of every time bin."""
         return self._risks_at(shard, visit_index, self.bin_edges_days[1:])
 
-    def _risks_at(self, shard: Shard, visit_index: ArrayLike, days: Sequence[int]) -> Risks:
+    def _risks_at(self, shard: Shard, visit_index: ArrayLike, days: Sequence[float]) -> Risks:
         logits = self.logits(shard, visit_index)
         return self.calibration.risks(logits, self.bin_edges_days, days, self._contained)
 

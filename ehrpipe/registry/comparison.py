@@ -43,7 +43,7 @@ class Gain:
 
 
 def _gains(
-    landmarks: Landmarks, new: Floats, current: Floats, outcome: int, days: int, name: str
+    landmarks: Landmarks, new: Floats, current: Floats, outcome: int, days: float, name: str
 ) -> Iterator[Gain]:
     rows = landmarks.at_risk(outcome)
     known, subjects = landmarks[rows].outcomes(outcome, days), landmarks.person[rows]
@@ -68,7 +68,7 @@ def compare_models(
     new: Floats,
     current: Floats,
     outcomes: Sequence[str],
-    horizons_days: Sequence[int],
+    horizons_days: Sequence[float],
     margin: float,
 ) -> tuple[Result, list[Gain]]:
     """Risks are (landmarks, outcomes, horizons). With the result come the gains that decided it.

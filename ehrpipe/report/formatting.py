@@ -81,5 +81,5 @@ def listed(items: Sequence[object], joint: str = "and") -> str:
     return f"{', '.join(first)} {joint} {last}" if first else last
 
 
-def days(horizons: Sequence[int]) -> str:
+def days(horizons: Sequence[float]) -> str:
     return f"{listed(horizons)} day{'s' * (list(horizons) != [1])}"

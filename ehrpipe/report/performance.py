@@ -50,7 +50,7 @@ _VERDICTS: dict[Standing | None, str] = {
 class Comparison:
     title: str
     sentence: str
-    by_days: dict[int, ComparedModel]
+    by_days: dict[float, ComparedModel]
 
 
 class TitledHorizon(Horizon):
@@ -98,9 +98,9 @@ def with_thresholds(result: OutcomeMetrics) -> list[Horizon]:
     return [each for each in _in_order(result) if not each["note"] and each.get("thresholds")]
 
 
-def group_tables(scored: Sequence[Horizon]) -> dict[str, dict[int, Sequence[Group]]]:
+def group_tables(scored: Sequence[Horizon]) -> dict[str, dict[float, Sequence[Group]]]:
     """By title, the groups of each horizon."""
-    tables: dict[str, dict[int, Sequence[Group]]] = {}
+    tables: dict[str, dict[float, Sequence[Group]]] = {}
     for horizon in scored:
         parts: dict[str, Sequence[Group] | None] = {
             "By first landmark, sex and age": horizon["groups"],

@@ -25,10 +25,11 @@ class TrainingData:
             labels=tuple(entry.file("labels.parquet") for entry in self.labels),
             vocabulary=self.vocabulary.folder,
             task=self.task.name,
-            horizons_days=self.task.horizons_days,
+            horizons_days=self.task.all_horizons,
             outcomes=self.task.outcome_names,
             outcome_causes=self.task.outcome_causes,
             cause_names=self.task.cause_names,
+            outcome_horizons=self.task.outcome_horizons,
         )
 
 

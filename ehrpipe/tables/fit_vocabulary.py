@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -316,13 +317,14 @@ def attainable(settings: VocabularySettings, splits: Iterable[pl.DataFrame]) -> 
 def vocabulary_of_subjects(
     kept: Sequence[Frames[Any]], settings: VocabularySettings, splits: SplitRule
 ) -> Vocabulary:
-    """From all the visits of the subjects in `train`."""
+    """From the visits of the subjects in `train` that ended before any `held_out_from`."""
 
     def train_rows(partitions: Sequence[Frames[Any]]) -> Iterator[TrainRows]:
         for rows in partitions:
             train = splits.subjects(rows).filter(pl.col("split") == "train")["subject_id"]
             visits, traits = read_frame(rows, "visits"), read_frame(rows, "traits")
             in_train = visits["subject_id"].is_in(train.implode())
+            in_train &= visits["end"] < (splits.settings.cut or datetime.max)
             events = read_frame(rows, "events", without=["occurred_at"])
             yield TrainRows.of(visits, events, traits, in_train)
 

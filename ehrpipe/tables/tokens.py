@@ -15,6 +15,7 @@ from ehrpipe.engine.stage import stage
 from ehrpipe.indices import Indices, is_sorted, run_offsets, spans, stable_order
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import Frames, InMemory, read_frame, visits_of_tokens
+from ehrpipe.tables.ancestors import code_ids, ids_in
 from ehrpipe.tables.code_enums import code_names, sequence_keys, with_more_names
 from ehrpipe.tables.moments import END, START, Moment
 from ehrpipe.tables.splits import SplitRule
@@ -99,7 +100,7 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
     units = vocabulary.ranked_units
     binned = token_codes(chosen, vocabulary.bins, units)
     codes = with_more_names(binned, pl.Series([SPECIAL_CODES[EMPTY]]))
-    ids = _ids(code_names(codes), vocabulary.codes, len(SPECIAL_CODES), default=UNK)
+    ids = code_ids(code_names(codes), vocabulary)
     ends = visits.select(END.time, END.is_date)[chosen["visit_index"]]
     elapsed = latest.hstack(ends).select(_KNOWN_AT.days_until(END).clip(0, _LONGEST_DAYS))
     tokens = chosen.select(
@@ -234,7 +235,7 @@ def _token_details(tokens: pl.DataFrame) -> dict[str, NDArray[Any]]:
 
 def _visit_details(visits: pl.DataFrame, vocabulary: Vocabulary) -> dict[str, NDArray[Any]]:
     is_open = pl.col("is_open") if "is_open" in visits.columns else pl.lit(False)
-    named = _ids(visits["kind"], vocabulary.visit_kinds, len(SPECIAL_KINDS), default=UNKNOWN_KIND)
+    named = ids_in(visits["kind"], vocabulary.visit_kinds, len(SPECIAL_KINDS), default=UNKNOWN_KIND)
     # A stay's kind can be settled at discharge, as when an emergency visit becomes an admission.
     kind = pl.when(is_open).then(IN_PROGRESS).when("is_day_visit").then(DAY_VISIT).otherwise(named)
     details = visits.with_columns(start_is_date=False).select(
@@ -254,7 +255,7 @@ def _trait_arrays(
     known = (
         traits.select(
             "subject_id",
-            code_id=_ids(traits["code"], vocabulary.traits, 0, default=-1),
+            code_id=ids_in(traits["code"], vocabulary.traits, 0, default=-1),
             score=pl.Series(scores, nan_to_null=True).cast(pl.Float64),
         )
         .filter(pl.col("code_id") >= 0)
@@ -267,16 +268,6 @@ def _trait_arrays(
         "trait_codes": rows["code_id"].to_numpy(),
         "trait_values": rows["score"].cast(pl.Float32).to_numpy(),
     }
-
-
-def _ids(names: pl.Series, listed: tuple[str, ...], first: int, *, default: int) -> pl.Series:
-    """Each name's index in `listed`, from `first` on: no code may pass for a special token."""
-    return names.cast(pl.String).replace_strict(
-        pl.Series(listed[first:], dtype=pl.String),
-        pl.int_range(first, len(listed), dtype=pl.Int32, eager=True),
-        default=default,
-        return_dtype=pl.Int32,
-    )
 
 
 @dataclass(frozen=True)

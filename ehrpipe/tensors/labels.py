@@ -103,10 +103,14 @@ class Prepared:
     labels: tuple[Path, ...]  # a file for each shard
     vocabulary: Path  # folder
     task: str
-    horizons_days: tuple[int, ...]
+    horizons_days: tuple[float, ...]  # of any outcome
     outcomes: tuple[str, ...]  # in the order of the label columns
     outcome_causes: tuple[int, ...]  # by outcome: 2 where anything competes with it, else 1
     cause_names: tuple[tuple[str, ...], ...] = ()  # as the task's; by default, no two are alike
+    outcome_horizons: tuple[tuple[float, ...], ...] = ()  # by default, every outcome has them all
+
+    def horizons_of(self, outcome: int) -> tuple[float, ...]:
+        return self.outcome_horizons[outcome] if self.outcome_horizons else self.horizons_days
 
     def cause_name(self, outcome: int, cause: int) -> str:
         return self.cause_names[outcome][cause] if self.cause_names else f"{outcome}/{cause}"

@@ -91,6 +91,9 @@ class Shard:
 
     # The rank of the token's event block. A capped visit loses the last first.
     blocks: NDArray[np.uint8] = _declared("token", "u1", is_input=False)
+    # A partial step is what one landmark knows beyond the finished visits before it. It follows the
+    # last of those, its gap counts from there, and no other visit may read it.
+    is_partial: NDArray[np.bool_] = _declared("visit", "?", default=0, is_input=False)
     split: NDArray[np.uint8] = _declared("subject", "u1", is_input=False)  # into SPLITS
     visit_offsets: NDArray[np.int64] = _offsets("visit", into="token")
     subject_offsets: NDArray[np.int64] = _offsets("subject", into="visit")

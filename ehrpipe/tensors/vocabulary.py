@@ -89,6 +89,11 @@ class Vocabulary:
         return np.array([index[self._base_code(code)] for code in self.codes], np.int64)
 
     @cached_property
+    def lineage(self) -> Indices:
+        """(base codes, depth), into `base_codes`: each code, then its ancestors, then PAD."""
+        return np.arange(len(self.base_codes))[:, None]
+
+    @cached_property
     def ranked_units(self) -> dict[str, tuple[str, ...]]:
         """By code, the keys of the units within which its values are ranked, commonest first."""
         if self.other_units is None:

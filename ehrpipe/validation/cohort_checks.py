@@ -66,7 +66,7 @@ def cohort_table(
     return {name: column(wanted) for name, wanted in (splits | {"all": pl.lit(True)}).items()}
 
 
-def incidence_curves(landmarks: pl.DataFrame, horizon_days: int, causes: int) -> dict[str, Any]:
+def incidence_curves(landmarks: pl.DataFrame, horizon_days: float, causes: int) -> dict[str, Any]:
     days = np.linspace(0, horizon_days, _CURVE_POINTS + 1)
     durations, events = landmarks["duration_days"].to_numpy(), landmarks["event"].to_numpy()
     curves = {

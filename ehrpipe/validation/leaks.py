@@ -41,7 +41,7 @@ _HISTORY = {
 }
 
 
-def is_case(horizon_days: int) -> pl.Expr:
+def is_case(horizon_days: float) -> pl.Expr:
     """Null where follow-up is too short to tell."""
     known = (pl.col("event") > 0) | (pl.col("duration_days") >= horizon_days)
     return pl.when(known).then(pl.col("event") == 1).alias("is_case")
@@ -102,7 +102,7 @@ def audit_splits(
 
 
 def code_usage(
-    visits: pl.DataFrame, tokens: pl.DataFrame, labels: pl.DataFrame, horizon_days: int
+    visits: pl.DataFrame, tokens: pl.DataFrame, labels: pl.DataFrame, horizon_days: float
 ) -> pl.DataFrame:
     """Per outcome and code: the cases and controls that have it in the landmark's visit, or in any
     visit so far."""
@@ -241,7 +241,7 @@ def trait_levels(shard: Shard) -> pl.DataFrame:
     ).cast(pl.Int32, strict=False)
 
 
-def trait_usage(traits: pl.DataFrame, labels: pl.DataFrame, horizon_days: int) -> pl.DataFrame:
+def trait_usage(traits: pl.DataFrame, labels: pl.DataFrame, horizon_days: float) -> pl.DataFrame:
     """Per outcome, trait and level of its value: the cases and controls that have it."""
     case = pl.col("is_case")
 

@@ -379,7 +379,7 @@ class Behrt(nn.Module):
         self,
         settings: ModelSettings,
         vocabulary: Vocabulary,
-        edges_days: Sequence[int],
+        edges_days: Sequence[float],
         outcome_causes: Sequence[int],
     ) -> None:
         super().__init__()

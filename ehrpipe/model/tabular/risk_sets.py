@@ -26,7 +26,7 @@ class RiskSets:
 
     @classmethod
     def of(
-        cls, duration_days: Floats, is_event: Flags, weights: Floats, edges: tuple[int, ...]
+        cls, duration_days: Floats, is_event: Flags, weights: Floats, edges: tuple[float, ...]
     ) -> "RiskSets":
         exposure = np.clip((duration_days[:, None] - edges[:-1]) / np.diff(edges), 0, 1)
         last_bin = np.searchsorted(edges[1:-1], duration_days)  # a bin includes its right edge
@@ -82,7 +82,7 @@ class RiskSets:
             slopes += step.clip(-0.25, 0.25)
         return slopes
 
-    def log_baseline(self, scores: Floats, slopes: Floats, edges: tuple[int, ...]) -> Floats:
+    def log_baseline(self, scores: Floats, slopes: Floats, edges: tuple[float, ...]) -> Floats:
         """(bins,): the log of each bin's cumulative hazard at a score of 0.
 
         Each bin is given half an event at the overall rate, so that an empty one stays finite.
