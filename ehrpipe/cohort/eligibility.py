@@ -84,7 +84,7 @@ def apply_eligibility(
     cohort: Cohort, tables: PartitionTables, task: Task, rule: FollowUpRule
 ) -> None:
     kind, rules = task.landmarks.kind, task.eligibility
-    if kind == "after_visit_start":
+    if task.landmarks.count_from_visit_start:
         cohort.keep("the visit was closed, or is still recent", ~pl.col("is_stale"))
     if kind == "visit_end":
         # A death on the day of discharge is mostly one in hospital, whatever the clock says.

@@ -141,7 +141,7 @@ def follow_up_rule(
         rule,
         last_day,
         source.deaths_after_follow_up,
-        max(task.horizons_days),
+        task.all_horizons[-1],
         ends.days_after_landmark,
         _latest(times)[0] if has_instants else None,
         is_inferred,

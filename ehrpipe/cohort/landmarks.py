@@ -24,7 +24,8 @@ from ehrpipe.cohort.partition import (
     is_of_kind,
     refuse_too_many,
 )
-from ehrpipe.config.task import CodeSet, Task, time_into_stay
+from ehrpipe.config.task import CodeSet, Landmarks, Task, time_into_stay
+from ehrpipe.durations import as_timedelta
 from ehrpipe.engine.stage import stage
 from ehrpipe.indices import spans
 from ehrpipe.schemas.contracts import validated
@@ -52,9 +53,9 @@ def find_landmarks(
 ) -> tuple[pl.DataFrame, str]:
     """The landmarks, and the name of the rule that a subject must meet to have any."""
     landmarks, kinds = task.landmarks, task.eligibility.visit_kinds
-    if landmarks.after_visit_start:
-        shortest = min(landmarks.after_visit_start, key=time_into_stay)
-        rows = _into_stays(tables, landmarks.times_into_stay, kinds, rule)
+    if landmarks.count_from_visit_start:
+        shortest = landmarks.every or min(landmarks.after_visit_start, key=time_into_stay)
+        rows = _into_stays(tables, landmarks, kinds, rule)
         return rows, f"still in a visit {shortest} after its start"
     if landmarks.first:
         times = _first_known(tables, landmarks.first)
@@ -86,17 +87,22 @@ def _by_start(stays: pl.DataFrame) -> pl.DataFrame:
 
 
 def _into_stays(
-    tables: PartitionTables, offsets: list[timedelta], kinds: tuple[str, ...], rule: FollowUpRule
+    tables: PartitionTables, landmarks: Landmarks, kinds: tuple[str, ...], rule: FollowUpRule
 ) -> pl.DataFrame:
     stays = _by_start(tables.stays).with_columns(is_stale=is_stale(rule))
     data_end = pl.min_horizontal(pl.lit(rule.data_end, TIME), "stale_at")
     last = pl.when(END.time == NEVER).then(data_end).otherwise(END.time - _INSTANT)
-    lengths = stays.select(last - START.latest).to_series()
-    into = pl.Series(offsets, dtype=pl.Duration("us"))
-    counts = np.searchsorted(into.to_numpy(), lengths.to_numpy(), side="right")
+    lengths = stays.select(last - START.latest).to_series().to_numpy()
+    if landmarks.every_days:
+        step = np.timedelta64(as_timedelta(landmarks.every_days), "us")
+        counts = (lengths // step).clip(0)
+        offsets = step * np.arange(1, counts.max(initial=0) + 1)
+    else:
+        offsets = np.array(landmarks.times_into_stay, "timedelta64[us]")
+        counts = np.searchsorted(offsets, lengths, side="right")
     refuse_too_many(int(counts.sum()), "records")
     rows = stays[np.repeat(np.arange(len(stays)), counts)].with_columns(
-        into=into.gather(spans(np.zeros_like(counts), counts))
+        into=offsets[spans(np.zeros_like(counts), counts)]
     )
     time = START.latest + pl.col("into")
     return (

@@ -204,7 +204,7 @@ def follow_outcome(
         # Whoever is still there may leave on the day after the data ends.
         rows = rows.with_columns(ending_by(pl.when(is_open).then(pl.lit(rule.data_end, TIME))))
 
-    longest = max(task.horizons_days)
+    longest = task.outcome_horizons[task.outcome_names.index(name)][-1]
     to_outcome, to_rival = _days_until(OUTCOME), _days_until(RIVAL)
     first = OUTCOME.by(DEATH).fill_null(True)  # an outcome wins a tie
     occurred = OUTCOME.by(FOLLOW_UP) & first & (to_outcome <= longest)

@@ -20,10 +20,11 @@ _REPLACED = frozenset({"follow_up_ends", "birth", "death", "start", "end", "time
 COHORT_TABLE_KEYS = ("file", "query", "time", "subject_id", "where")
 # A later layer that gives one of these keys removes its alternatives from the layers below.
 _DISPLACES = {
-    "file": ("query", "after_visit_start", "first", "washout_days", "at"),
-    "query": ("file", "after_visit_start", "first", "washout_days", "at"),
-    "after_visit_start": (*COHORT_TABLE_KEYS, "first", "washout_days", "at"),
-    "first": (*COHORT_TABLE_KEYS, "after_visit_start", "at"),
+    "file": ("query", "every", "after_visit_start", "first", "washout_days", "at"),
+    "query": ("file", "every", "after_visit_start", "first", "washout_days", "at"),
+    "every": (*COHORT_TABLE_KEYS, "after_visit_start", "first", "washout_days", "at"),
+    "after_visit_start": (*COHORT_TABLE_KEYS, "every", "first", "washout_days", "at"),
+    "first": (*COHORT_TABLE_KEYS, "every", "after_visit_start", "at"),
     "outcome": ("outcomes",),
     "outcomes": ("outcome",),
     "held_out_from": ("held_out_where",),

@@ -112,8 +112,13 @@ class Landmarks:
 
     def __post_init__(self) -> None:
         has_table = bool(self.file or self.query)
-        if sum(map(bool, (self.at, self.after_visit_start, self.first, has_table))) > 1:
-            raise ValueError("give one of visit_end, `after_visit_start`, `first` and `file`.")
+        if sum(map(bool, (self.at, self.every, self.after_visit_start, self.first, has_table))) > 1:
+            raise ValueError(
+                "give one of visit_end, `every`, `after_visit_start`, `first` and `file`."
+            )
+        # A bare number is refused: it would be read as days where hours are mostly meant.
+        if self.every is not None and length_of_time(self.every, "every") < timedelta(minutes=1):
+            raise ValueError("every: must be at least a minute, as in 1h.")
         if self.first is not None and self.first.is_empty:
             raise ValueError("first: give `codes`, `prefixes` or a `code_list`.")
         if self.washout_days and self.first is None:
@@ -130,12 +135,18 @@ class Landmarks:
             time_into_stay(text)
 
     @property
-    def kind(self) -> Literal["visit_end", "after_visit_start", "first", "table"]:
+    def kind(self) -> Literal["visit_end", "every", "after_visit_start", "first", "table"]:
+        if self.every:
+            return "every"
         if self.after_visit_start:
             return "after_visit_start"
         if self.first:
             return "first"
         return "table" if self.time else "visit_end"
+
+    @property
+    def count_from_visit_start(self) -> bool:
+        return self.kind in ("every", "after_visit_start")
 
     @property
     def times_into_stay(self) -> list[timedelta]:
@@ -221,7 +232,7 @@ class Task:
             if outcome.until and self.landmarks.kind == "visit_end":
                 raise ValueError(
                     f'{key}: "{name}" lasts until discharge, but predictions are made at '
-                    "discharge. Set task.landmarks, as in {after_visit_start: [24h]}."
+                    "discharge. Set task.landmarks, as in {every: 6h}."
                 )
         try:
             TopologicalSorter({name: o.any for name, o in self.outcomes.items()}).prepare()

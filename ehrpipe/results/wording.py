@@ -56,6 +56,8 @@ def _codes(codes: CodeSet) -> str:
 
 
 def describe_landmarks(landmarks: Landmarks) -> str:
+    if landmarks.every:
+        return f"Every {landmarks.every} through each visit, for those alive and still there."
     if landmarks.after_visit_start:
         times = _some(landmarks.after_visit_start, "and")
         return f"{times} into each visit, for those alive and still there."

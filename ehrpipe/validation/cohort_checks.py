@@ -234,5 +234,5 @@ def timing_measures(task: Task, reads: Mapping[str, Frames[ReadFacts]]) -> Itera
     for table, read in reads.items():
         if (
             unknown := read.facts.counts.get("unknown_timing")
-        ) and task.landmarks.after_visit_start:
+        ) and task.landmarks.count_from_visit_start:
             yield Measure(f"timing_known:{table}", unknown, read.facts.rows)

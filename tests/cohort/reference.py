@@ -88,6 +88,16 @@ def as_moment(at):
     return at.date() if at.time() == time.max else at
 
 
+def offsets_into(stay, spec, data_end):
+    if not spec.every:
+        yield from spec.times_into_stay
+        return
+    offset = step = timedelta(hours=int(spec.every.removesuffix("h")))
+    while instant(stay.start) + offset <= data_end and not is_stale(stay, data_end):
+        yield offset
+        offset += step
+
+
 def landmarks_of(life, task, data_end):
     kinds, spec = task.eligibility.visit_kinds, task.landmarks
 
@@ -100,10 +110,10 @@ def landmarks_of(life, task, data_end):
             together = [s for s in life.stays if instant(s.end) == end]
             if any(map(fits, together)):
                 yield Landmark(as_moment(end), together[0], number)
-    elif spec.kind == "after_visit_start":
+    elif spec.kind in ("after_visit_start", "every"):
         found = {}
         for number, stay in enumerate(life.stays, 1):
-            for offset in spec.times_into_stay:
+            for offset in offsets_into(stay, spec, data_end):
                 at = instant(stay.start) + offset
                 there = at < instant(stay.end) if stay.end else at <= data_end
                 if there and fits(stay) and not is_stale(stay, data_end):

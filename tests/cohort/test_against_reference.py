@@ -45,6 +45,7 @@ PERIODS = {"file": "periods", "start": "start", "end": "end"}
 LANDMARKS = {
     "visit_end": ["visit_end"],
     "after_visit_start": [{"after_visit_start": t} for t in (["0h", "8h", "24h"], ["16h", "2d"])],
+    "every": [{"every": "8h"}, {"every": "24h"}],
     "first": [{"first": ["W", "N"]}, {"first": ["W", "N"], "washout_days": 2}],
     "file": [{"file": "cohort", "time": "time"}],
 }
