@@ -50,7 +50,7 @@ class Choice:
 
 
 def weigh_members(
-    risks: Mapping[str, Floats], tuning: Landmarks, horizons_days: Sequence[float]
+    risks: Mapping[str, Floats], tuning: Landmarks, outcome_horizons: Sequence[Sequence[float]]
 ) -> Choice:
     """Those that `tuning` cannot tell from the best get their families' shares.
 
@@ -62,7 +62,9 @@ def weigh_members(
         few = f"fewer than {FEWEST_TO_CHOOSE} subjects of tuning have an outcome"
         why = f"{few}, too few to choose by"
     else:
-        losses = {name: _loss_by_subject(own, tuning, horizons_days) for name, own in risks.items()}
+        losses = {
+            name: _loss_by_subject(own, tuning, outcome_horizons) for name, own in risks.items()
+        }
         best = min(losses.values(), key=np.sum)
         if worse := [name for name in risks if _clearly_above_zero(losses[name] - best)]:
             why = f"{_listed([FAMILIES[name].title for name in worse])} did clearly worse on tuning"
@@ -70,12 +72,16 @@ def weigh_members(
     return Choice({name: share / sum(shares.values()) for name, share in shares.items()}, why)
 
 
-def _loss_by_subject(risk: Floats, tuning: Landmarks, horizons_days: Sequence[float]) -> Floats:
+def _loss_by_subject(
+    risk: Floats, tuning: Landmarks, outcome_horizons: Sequence[Sequence[float]]
+) -> Floats:
     """The log loss of the risks that users get, weighted for censoring, over all horizons."""
     loss, risk = np.zeros(len(tuning)), risk.clip(1e-9, 1 - 1e-9)
+    horizons_days = sorted(set().union(*outcome_horizons))
     for outcome in range(risk.shape[1]):
         rows = tuning.at_risk(outcome)
-        for days, own in zip(horizons_days, risk[rows, outcome].T, strict=True):
+        for days in outcome_horizons[outcome]:
+            own = risk[rows, outcome, horizons_days.index(days)]
             known = tuning[rows].outcomes(outcome, days)
             weights = censoring_weights(known, known.once())[0]
             loss[rows] -= weights * np.log(np.where(known.is_case, own, 1 - own))
@@ -91,6 +97,10 @@ def _listed(words: Sequence[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def _horizons(prepared: Prepared) -> list[tuple[float, ...]]:
+    return [prepared.horizons_of(outcome) for outcome in range(len(prepared.outcomes))]
+
+
 def _chosen(
     members: Mapping[str, Entry[Any]], prepared: Prepared, tuning: Landmarks, device: str
 ) -> Choice:
@@ -99,13 +109,15 @@ def _chosen(
         name: member_risks(entry.folder, name, prepared, tuning, device, without_tuning=True)[order]
         for name, entry in members.items()
     }
-    return weigh_members(risks, tuning[order], prepared.horizons_days)
+    return weigh_members(risks, tuning[order], _horizons(prepared))
 
 
 def _calibration(model: Scorer, prepared: Prepared, known: Landmarks) -> Calibration:
     scored = known[worth_scoring(known)]
     logits, order = logits_at(model, prepared, scored), np.argsort(scored.subject, kind="stable")
-    return calibrate(known, scored[order], logits[order], model.bin_edges_days, model.horizons_days)
+    return calibrate(
+        known, scored[order], logits[order], model.bin_edges_days, model.outcome_horizons
+    )
 
 
 @dataclass(frozen=True)
@@ -113,7 +125,7 @@ class BlendFacts:
     model: ModelFacts  # what the summary says of it
 
 
-@stage(version=4, outlives_releases=True)
+@stage(version=5, outlives_releases=True)
 def blend(
     folder: Path,
     data: TrainingData,
@@ -126,14 +138,19 @@ def blend(
     if kind == "blend":
         choice = _chosen(members, prepared, landmarks[landmarks.in_split("tuning")], device)
     else:
-        choice = Choice({kind: 1.0}, f"model.kind is {kind}")
+        choice = Choice(dict.fromkeys(members, 1.0), f"model.kind is {kind}")
 
     for member, entry in members.items():
         for name in entry.files.keys() - {member_file(member, without_tuning=True)}:
             shutil.copyfile(entry.file(name), folder / name)
     Vocabulary.load(prepared.vocabulary).save(folder)
     model = Scorer.of_members(
-        folder, prepared.outcomes, prepared.horizons_days, choice.weights, device
+        folder,
+        prepared.outcomes,
+        prepared.horizons_days,
+        choice.weights,
+        device,
+        _horizons(prepared),
     )
     model.calibration = _calibration(model, prepared, landmarks[~landmarks.in_split("held_out")])
     model.calibration.save(folder)

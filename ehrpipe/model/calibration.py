@@ -125,13 +125,13 @@ def calibrate(
     scored: Landmarks,
     logits: Logits,
     edges: Sequence[float],
-    horizons_days: tuple[float, ...],
+    outcome_horizons: Sequence[Sequence[float]],
 ) -> Calibration:
     """`logits` are those of `scored`. An outcome goes by its longest horizon with enough events."""
     offsets, fitted = np.zeros((logits.shape[1], logits.shape[3])), []
     for outcome in range(len(offsets)):
         at_risk, own = landmarks[landmarks.at_risk(outcome)], scored.at_risk(outcome)
-        for days in sorted(horizons_days, reverse=True) if own.any() else ():
+        for days in sorted(outcome_horizons[outcome], reverse=True) if own.any() else ():
             known = at_risk.outcomes(outcome, days)
             if _has_enough(known, at_risk, FEWEST_TO_SHIFT):
                 offsets[outcome, 0] = _offset(logits[own, outcome, None], edges, days, known)
@@ -144,7 +144,7 @@ def calibrate(
         note = f"Fitted on train and tuning, except for an outcome that {too_few}."
     else:
         note = "Fitted on train and tuning."
-    return Calibration(horizons_days, offsets, note)
+    return Calibration(tuple(sorted(set().union(*outcome_horizons))), offsets, note)
 
 
 def _offset(logits: Logits, edges: Sequence[float], days: float, known: Outcomes) -> float:
@@ -228,12 +228,12 @@ def recalibrate(
 ) -> RecalibrateFacts:
     prepared = data.prepared
     landmarks = read_landmarks(prepared)
-    risks, fits = predicted_risks(predictions, prepared, landmarks), {}
+    risks, factors, gain = predicted_risks(predictions, prepared, landmarks), [], {}
     for outcome, name in enumerate(prepared.outcomes):
         rows = landmarks.at_risk(outcome) & landmarks.in_split("held_out")
-        fits[name] = fit_outcome(
-            landmarks[rows], risks[rows, outcome], outcome, prepared.horizons_days, seed
-        )
-    return RecalibrateFacts(
-        [fit.factors for fit in fits.values()], {name: fit.gain for name, fit in fits.items()}
-    )
+        horizons = prepared.horizons_of(outcome)
+        own = risks[rows, outcome][:, np.isin(prepared.horizons_days, horizons)]
+        fitted = fit_outcome(landmarks[rows], own, outcome, horizons, seed)
+        factors.append(np.interp(prepared.horizons_days, horizons, fitted.factors).tolist())
+        gain[name] = fitted.gain
+    return RecalibrateFacts(factors, gain)

@@ -123,7 +123,7 @@ class FitFacts:
     parameters: int
 
 
-@stage(version=5, outlives_releases=True)
+@stage(version=6, outlives_releases=True)
 def fit(folder: Path, data: TrainingData, family: str, seed: int) -> FitFacts:
     fitted = fit_family(family, data.prepared, seed)
     (folder / member_file(family)).write_bytes(fitted.model.to_bytes())

@@ -46,7 +46,7 @@ def risk_table(scorer: Scorer, shard: Shard, labels: pa.Table, wanted: Wanted) -
 
     columns = {name: labels[name] for name in wanted.columns}
     for days, risk in zip(scorer.horizons_days, risks.T, strict=True):
-        columns[risk_column(days)] = pa.array(risk, pa.float64())
+        columns[risk_column(days)] = pa.array(risk, pa.float64(), mask=np.isnan(risk))
     columns["outcome"] = pa.array(scorer.outcomes, pa.string()).take(outcome)
     for name in labels.column_names:
         if name == "source_visit_id" or name.startswith(ATTRIBUTE):
@@ -57,7 +57,7 @@ def risk_table(scorer: Scorer, shard: Shard, labels: pa.Table, wanted: Wanted) -
     return pa.table(columns)
 
 
-@stage(version=5)
+@stage(version=6)
 def predict(
     folder: Path,
     model: Digested[Path],

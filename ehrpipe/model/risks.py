@@ -3,6 +3,7 @@
 softplus of a logit is one cause's cumulative hazard over one time bin. A bin's edges are in days.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,12 +18,19 @@ Risks = NDArray[np.float64]  # (landmarks, outcomes, days)
 
 # Hazards change fastest just after a visit.
 FIRST_YEAR_EDGES_DAYS = (3, 7, 14, 30, 60, 90, 180, 270)
+FIRST_EDGES_DAYS = (1 / 24, 3 / 24, 6 / 24, 12 / 24, 1, 2)  # where a horizon is in hours
+YEARS_WITH_EDGES = (*range(1, 11), 12, 15, 20, 25, 30, 40, 50, 75)
 
 
 def time_bins(horizons_days: Sequence[float]) -> tuple[float, ...]:
     """The bins' edges. Every horizon is one, and displaces a usual edge close beside it."""
     longest = max(horizons_days)
-    usual = (*FIRST_YEAR_EDGES_DAYS, *range(365, int(longest), 365))
+    in_hours = min((days for days in horizons_days if days % 1), default=math.inf)
+    usual = (
+        *(edge for edge in FIRST_EDGES_DAYS if edge >= in_hours / 2),
+        *FIRST_YEAR_EDGES_DAYS,
+        *(365 * years for years in YEARS_WITH_EDGES),
+    )
     kept = (
         edge
         for edge in usual

@@ -76,6 +76,8 @@ class Scorer:
             blend = json.loads(files[BLEND])
             self.outcomes: tuple[str, ...] = tuple(blend["outcomes"])
             self.horizons_days: tuple[float, ...] = tuple(blend["horizons_days"])
+            # By outcome. Its risk at any other of `horizons_days` is NaN.
+            self.outcome_horizons = tuple(map(tuple, blend["outcome_horizons"]))
             self.bin_edges_days: tuple[float, ...] = tuple(blend["bin_edges_days"])
             self.weights: dict[str, float] = dict(blend["weights"])  # 0 for a member not in use
             self.calibration = Calibration.from_files(files, self.horizons_days)
@@ -96,11 +98,13 @@ class Scorer:
         horizons_days: Sequence[float],
         weights: Mapping[str, float],
         device: str = "auto",
+        outcome_horizons: Sequence[Sequence[float]] = (),
     ) -> Self:
         """Makes an uncalibrated model of a folder that has the members' files and a vocabulary."""
         blend = {
             "outcomes": outcomes,
             "horizons_days": horizons_days,
+            "outcome_horizons": outcome_horizons or [horizons_days] * len(outcomes),
             "bin_edges_days": time_bins(horizons_days),
             "vocabulary_digest": Vocabulary.load(folder).digest,
             "weights": weights,
@@ -141,14 +145,22 @@ class Scorer:
 
     def all_risks(self, shard: Shard, visit_index: ArrayLike) -> Risks:
         """(visits, outcomes, horizons): each outcome's cumulative incidence, calibrated."""
-        return self._risks_at(shard, visit_index, self.horizons_days)
+        is_own = [np.isin(self.horizons_days, own) for own in self.outcome_horizons]
+        return np.where(is_own, self._risks_at(shard, visit_index, self.horizons_days), np.nan)
 
     def curves(self, shard: Shard, visit_index: ArrayLike) -> Risks:
-        """As `all_risks`, at the end of every time bin."""
-        return self._risks_at(shard, visit_index, self.bin_edges_days[1:])
+        """As `all_risks`, at the end of every time bin up to the outcome's longest horizon."""
+        risks = self._risks_at(shard, visit_index, self.bin_edges_days[1:])
+        return np.where(self._is_learnt, risks, np.nan)
+
+    @cached_property
+    def _is_learnt(self) -> NDArray[np.bool_]:
+        """(outcomes, bins). No label follows an outcome beyond its longest horizon."""
+        ends = np.array(self.bin_edges_days[1:])
+        return np.array([ends <= max(own) for own in self.outcome_horizons])
 
     def _risks_at(self, shard: Shard, visit_index: ArrayLike, days: Sequence[float]) -> Risks:
-        logits = self.logits(shard, visit_index)
+        logits = np.where(self._is_learnt[..., None], self.logits(shard, visit_index), -np.inf)
         return self.calibration.risks(logits, self.bin_edges_days, days, self._contained)
 
     def risks(self, shard: Shard, visit_index: ArrayLike, outcome: int = 0) -> NDArray[np.float64]:
@@ -205,7 +217,8 @@ class Scorer:
     def _changes(self, record: Shard, variants: Iterator[Shard], outcome: int) -> list[float]:
         def risks(records: Shard) -> NDArray[np.float64]:
             last_visits = records.subject_offsets[1:] - 1
-            return self.risks(records, last_visits, outcome)[:, np.argmax(self.horizons_days)]
+            longest = self.horizons_days.index(max(self.outcome_horizons[outcome]))
+            return self.risks(records, last_visits, outcome)[:, longest]
 
         [whole], changes = risks(record), []
         while some := list(islice(variants, EXPLAINED_TOKENS // len(record.codes) + 1)):

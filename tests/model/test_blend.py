@@ -16,7 +16,7 @@ FLAT = np.full_like(TRUTH, TRUTH.mean())
 def mean_risk(landmarks, days=365):
     """After calibrating logits that are alike for all, and the calibration."""
     logits = np.full((len(landmarks), 1, 2, 2), -2.0)
-    calibration = calibrate(landmarks, landmarks, logits, EDGES, (30, 365))
+    calibration = calibrate(landmarks, landmarks, logits, EDGES, [(30, 365)])
     return calibration.risks(logits, EDGES, [days], {}).mean(), calibration
 
 
@@ -49,7 +49,7 @@ def test_only_a_share_of_a_large_cohort_is_scored(monkeypatch):
 
 
 def choice(count=None, **risks):
-    return weigh_members({name: r[:count] for name, r in risks.items()}, TUNING[:count], [365])
+    return weigh_members({name: r[:count] for name, r in risks.items()}, TUNING[:count], [[365]])
 
 
 def test_members_that_tuning_cannot_tell_from_the_best_get_their_familys_share():

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ehrpipe.model.tabular.features import Features
-from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
+from ehrpipe.tensors.shards import TRAIT_ARRAYS, take_records
+from ehrpipe.tensors.vocabulary import IN_PROGRESS, SPECIAL_CODES, Vocabulary
 from tests.model.models import every_visit
 from tests.tensors.cohorts import (
     Subject,
@@ -92,3 +93,47 @@ def test_neither_later_visits_nor_other_subjects_change_a_bit_of_a_row(monkeypat
 def test_visits_may_be_asked_for_in_any_order_or_twice():
     subjects, asked = with_details(random_subjects(9)), [17, 2, 17, 0]
     np.testing.assert_array_equal(matrix(subjects, asked), matrix(subjects)[asked])
+
+
+TRENDING = Features(vocabulary_of(), trend_days=(1, 60))
+
+
+def rows_of(shard, visits, features=TRENDING):
+    rows = np.zeros((len(visits), features.width), np.float32)
+    for places, block in features.blocks(shard, np.array(visits)):
+        rows[places] = block.toarray()
+    return rows
+
+
+def in_steps(subjects, partial):
+    """`partial` has a flag for each visit. A third of the visits become steps of a stay."""
+    shard = shard_of(subjects)
+    in_progress = np.nan_to_num(shard.gap_days).astype(int) % 3 == 0
+    kinds = np.where(in_progress, IN_PROGRESS, shard.visit_kinds).astype(np.uint16)
+    gaps = np.array([visit.gap_days for subject in subjects for visit in subject.visits], "f4")
+    return replace(shard, is_partial=np.array(partial), visit_kinds=kinds, gap_days=gaps)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_step_gets_the_row_of_a_record_of_the_finished_steps_and_itself(monkeypatch, seed):
+    monkeypatch.setattr("ehrpipe.model.tabular.features.PAIRS_PER_BLOCK", 1_000)
+    subjects = with_details(random_subjects(6, seed=seed, most_codes=12))
+    count = sum(len(subject.visits) for subject in subjects)
+    shard = in_steps(subjects, np.random.default_rng(seed).random(count) < 0.4)
+    shard = replace(shard, codes=shard.codes % 9 + 14)  # so that a step may repeat a code
+    together = rows_of(shard, range(count))
+    for own in range(count):
+        first = shard.subject_offsets[shard.subject_offsets <= own][-1]
+        read = np.array([v for v in range(first, own + 1) if v == own or not shard.is_partial[v]])
+        steps = take_records(shard, read, read + 1)
+        traits = slice(steps.trait_offsets[1])
+        record = replace(
+            steps,
+            **{name: getattr(steps, name)[traits] for name in TRAIT_ARRAYS},
+            **{name: getattr(steps, name)[:1] for name in ("sex", "split")},
+            trait_offsets=steps.trait_offsets[:2],
+            subject_offsets=np.array([0, len(read)]),
+            is_partial=np.empty(0),
+        )
+        np.testing.assert_array_equal(together[own], rows_of(record, [len(read) - 1])[0])
+        np.testing.assert_array_equal(together[own], rows_of(shard, [own])[0])

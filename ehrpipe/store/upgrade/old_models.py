@@ -38,7 +38,8 @@ def upgraded_files(files: dict[str, bytes]) -> dict[str, bytes]:
     blend = documents["blend.json"]
     kept = ("outcomes", "horizons_days", "bin_edges_days", "vocabulary_digest")
     documents["blend.json"] = {key: blend[key] for key in kept} | {
-        "weights": member_weights(blend, paths)
+        "outcome_horizons": [blend["horizons_days"]] * len(blend["outcomes"]),
+        "weights": member_weights(blend, paths),
     }
     return files | {
         name: json.dumps(document | {"format_version": FORMAT_VERSION}, indent=1).encode()
