@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.indices import Indices
 from ehrpipe.store.documents import FORMAT_VERSION
 from ehrpipe.store.upgrade.old_shards import upgraded_vocabulary
+from ehrpipe.tensors.hierarchy import Hierarchy
 
 PAD, UNK, EMPTY, CLS, MASK = range(5)
 SPECIAL_CODES = ("[PAD]", "[UNK]", "[EMPTY]", "[CLS]", "[MASK]")
@@ -23,6 +24,7 @@ UNKNOWN_KIND, DAY_VISIT, IN_PROGRESS = range(3)
 SPECIAL_KINDS = ("[UNKNOWN]", "[DAY VISIT]", "[IN PROGRESS]")
 
 FILE_NAME = "vocabulary.json"
+DELIVERED_FILE = "delivered-codes.json"
 MIN_SUBJECTS = 11  # what fewer subjects have in common could single one of them out
 
 _BIN_SUFFIX = re.compile(r"//Q\d+$")
@@ -51,7 +53,8 @@ class SubjectCounts:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    # A code's ID is its index: the special codes, then the others from commonest to rarest.
+    # A code's ID is its index: the special codes, then the others from commonest to rarest,
+    # and then the ancestors.
     codes: tuple[str, ...]
     # These two go by `scale_name`: the source's code, and for a further unit that unit too.
     bins: dict[str, tuple[float, ...]] = field(default_factory=dict)
@@ -66,13 +69,22 @@ class Vocabulary:
     # By code, the units besides the commonest. With None, all of a code's units are ranked as one.
     other_units: dict[str, tuple[str, ...]] | None = None
     min_subjects: int | None = None  # that every entry rests on; None where there was no such rule
-    rare_share: float = 0  # of the tokens of `train`, those that were too rare to be kept
+    rare_share: float = 0  # of the tokens of `train`, those that became [UNK]
+    hierarchy: Hierarchy | None = None  # None where no block has ancestors
+    # The entries for codes of one delivery, by its own tables of ancestors. These are patients'
+    # rare codes, so `save` leaves them out and they reach no model.
+    delivered: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if tuple(self.codes[: len(SPECIAL_CODES)]) != SPECIAL_CODES:
             raise ValueError(f"a vocabulary starts with {', '.join(SPECIAL_CODES)}")
         if len(set(self.codes)) != len(self.codes):
             raise ValueError("a vocabulary holds each code once")
+        if known := self.hierarchy:
+            above = (entry for entries in known.ancestors.values() for entry in entries)
+            named = {*known.ancestors, *above, *known.equivalents.values(), *known.listed}
+            if not named <= set(self.base_codes):
+                raise ValueError("a vocabulary's ancestors are among its codes")
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -80,18 +92,39 @@ class Vocabulary:
     @cached_property
     def base_codes(self) -> tuple[str, ...]:
         """The codes without their bins, each once. The special codes keep their IDs."""
-        return tuple(dict.fromkeys(map(self._base_code, self.codes)))
+        return tuple(dict.fromkeys(map(self.base_code, self.codes)))
 
     @cached_property
     def base_ids(self) -> Indices:
         """By code ID, its index in `base_codes`, which `LAB//X//Q1` and `LAB//X//Q2` share."""
-        index = {code: number for number, code in enumerate(self.base_codes)}
-        return np.array([index[self._base_code(code)] for code in self.codes], np.int64)
+        return np.array([self._base_index[self.base_code(code)] for code in self.codes], np.int64)
+
+    @cached_property
+    def _base_index(self) -> dict[str, int]:
+        return {code: number for number, code in enumerate(self.base_codes)}
 
     @cached_property
     def lineage(self) -> Indices:
         """(base codes, depth), into `base_codes`: each code, then its ancestors, then PAD."""
-        return np.arange(len(self.base_codes))[:, None]
+        ancestors, index = self.hierarchy.ancestors if self.hierarchy else {}, self._base_index
+        depth = 1 + max(map(len, ancestors.values()), default=0)
+        lineage = np.full((len(index), depth), PAD, np.int64)
+        lineage[:, 0] = np.arange(len(index))
+        for code, above in ancestors.items():
+            lineage[index[code], 1 : 1 + len(above)] = [index[entry] for entry in above]
+        return lineage
+
+    def covering(
+        self, codes: Collection[str], prefixes: Collection[str] = ()
+    ) -> tuple[int, ...] | None:
+        """The fewest `base_codes` that, with their descendants, are the entries of a set of codes.
+
+        None if the set names no entry, or one that also stands for codes outside the set. A code
+        of the set that is no entry, and lies below none that the set names, is passed over.
+        """
+        entries = self.base_codes[len(SPECIAL_CODES) :]
+        found = (self.hierarchy or Hierarchy()).covering(entries, codes, prefixes)
+        return None if found is None else tuple(sorted(self._base_index[code] for code in found))
 
     @cached_property
     def ranked_units(self) -> dict[str, tuple[str, ...]]:
@@ -102,11 +135,18 @@ class Vocabulary:
 
     @cached_property
     def digest(self) -> str:
-        """Of what decides the shards, so that it outlives a change of file format."""
+        """Of what the IDs and values in shards mean, so it outlives a change of file format."""
         contents = self._contents()
         names = ("codes", "bins") if self.bins_only else contents
         deciding = {name: contents[name] for name in names if contents[name] is not None}
-        return hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
+        if self.hierarchy and self.hierarchy.ancestors:
+            deciding["ancestors"] = self.hierarchy.ancestors
+        return _digest(deciding)
+
+    @cached_property
+    def whole_digest(self) -> str:
+        """Also of how it places unknown codes, which may differ between deliveries of one model."""
+        return _digest([self.digest, self.hierarchy.document()]) if self.hierarchy else self.digest
 
     def count_rare(self, min_subjects: int) -> dict[str, int] | None:
         """Per kind of entry, how many rest on fewer subjects. None if that was not recorded."""
@@ -117,7 +157,7 @@ class Vocabulary:
         # A code's bins are one entry. A code with free text counts as rare unless it was counted.
         codes = {code: 0 for code, texts in self.free_text.items() if not texts}
         for code, count in self.subjects.codes.items():
-            base = self._base_code(code)
+            base = self.base_code(code)
             codes[base] = max(codes.get(base, 0), count, self.subjects.bins.get(base, 0))
         codes = {code: max(n, self.subjects.traits.get(code, 0)) for code, n in codes.items()}
         return {
@@ -133,6 +173,7 @@ class Vocabulary:
             "subjects": self.subjects and vars(self.subjects),
             "min_subjects": self.min_subjects,
             "rare_share": self.rare_share,
+            "hierarchy": self.hierarchy and self.hierarchy.document(),
         }
         (folder / FILE_NAME).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
@@ -146,7 +187,9 @@ class Vocabulary:
                     f"{path}: has format {document['format_version']}, and this ehrpipe reads "
                     f"up to {FORMAT_VERSION}. Upgrade ehrpipe."
                 )
-            return cls._from_document(upgraded_vocabulary(document))
+            beside = folder / DELIVERED_FILE
+            delivered = json.loads(beside.read_bytes()) if beside.exists() else {}
+            return cls._from_document(upgraded_vocabulary(document) | {"delivered": delivered})
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             raise DamagedOutputError(
                 f"{path}: is missing or is not a vocabulary. Rerun the command that made it."
@@ -157,7 +200,7 @@ class Vocabulary:
         def listed(name: str) -> dict[str, tuple[Any, ...]]:
             return {code: tuple(entries) for code, entries in document[name].items()}
 
-        subjects = document["subjects"]
+        subjects, hierarchy = document["subjects"], document.get("hierarchy")
         return cls(
             codes=tuple(document["codes"]),
             bins=listed("bins"),
@@ -171,9 +214,11 @@ class Vocabulary:
             other_units=None if document["other_units"] is None else listed("other_units"),
             min_subjects=document["min_subjects"],
             rare_share=document["rare_share"],
+            hierarchy=Hierarchy.from_document(hierarchy) if hierarchy else None,
+            delivered=document["delivered"],
         )
 
-    def _base_code(self, code: str) -> str:
+    def base_code(self, code: str) -> str:
         base = _BIN_SUFFIX.sub("", code)
         return base if base in self.bins and base not in SPECIAL_CODES else code
 
@@ -191,6 +236,10 @@ class Vocabulary:
             "traits": self.traits,
             "visit_kinds": self.visit_kinds,
         }
+
+
+def _digest(contents: object) -> str:
+    return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
 
 
 # Applied in order. No rule joins units whose numbers differ, so mEq/L is not mmol/L.

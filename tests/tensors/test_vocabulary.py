@@ -4,6 +4,7 @@ import json
 import pytest
 
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.tensors.hierarchy import Hierarchy, Rule
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Scale, SubjectCounts, Vocabulary
 
 CODES = (*SPECIAL_CODES, "dx/250.00", "lab/µmol")
@@ -74,3 +75,51 @@ def test_the_bins_of_a_code_share_a_base_and_a_code_that_only_looks_binned_does_
     vocabulary = Vocabulary((*SPECIAL_CODES, "a//Q2", "b//Q1", "a//Q1", "a"), {"a": (1.0,)})
     assert vocabulary.base_codes[5:] == ("a", "b//Q1")
     assert vocabulary.base_ids.tolist() == [0, 1, 2, 3, 4, 5, 6, 5, 5]
+
+
+def heart_failure(stand_ins=()):
+    """428 and the chapter are there only as ancestors."""
+    ancestors = {
+        "DX//4280": ("DX//428", "CHAPTER"),
+        "DX//4281": ("DX//428", "CHAPTER"),
+        "DX//401": ("CHAPTER",),
+        "DX//428": ("CHAPTER",),
+    }
+    hierarchy = Hierarchy(
+        (Rule("DX//", 1, "icd"),), ancestors, ("DX//428", "CHAPTER"), stand_ins=stand_ins
+    )
+    codes = (*SPECIAL_CODES, "LAB//x//Q1", "LAB//x//Q2", *ancestors, "CHAPTER")
+    return Vocabulary(codes, {"LAB//x": (1.0,)}, hierarchy=hierarchy)
+
+
+def test_a_lineage_is_the_code_then_its_ancestors_then_padding(tmp_path):
+    heart_failure().save(tmp_path)
+    loaded = Vocabulary.load(tmp_path)
+    assert loaded == heart_failure()
+    named = [[loaded.base_codes[index] for index in row] for row in loaded.lineage[5:7]]
+    assert named == [["LAB//x", "[PAD]", "[PAD]"], ["DX//4280", "DX//428", "CHAPTER"]]
+    assert loaded.digest != Vocabulary(loaded.codes, loaded.bins).digest
+
+
+@pytest.mark.parametrize(
+    ("codes", "prefixes", "stand_ins", "expected"),
+    [
+        ((), ["DX//428"], (), ["DX//428"]),
+        ((), ["DX//428"], ("DX//428",), ["DX//428"]),
+        (["DX//4280", "DX//4281"], (), (), ["DX//428"]),
+        (["DX//4280", "DX//4281"], (), ("DX//428",), ["DX//4280", "DX//4281"]),
+        (["DX//4280", "DX//I10"], ["DX//40"], (), ["DX//4280", "DX//401"]),
+        ((), ["DX//4"], (), ["CHAPTER"]),
+        ((), ["DX//4"], ("CHAPTER",), ["DX//401", "DX//428"]),
+        (["LAB//x"], (), (), ["LAB//x"]),
+        (["DX//401"], (), ("DX//401",), None),
+        (["DX//428"], (), (), None),
+        (["DX//4289"], ["["], (), None),
+    ],
+)
+def test_a_set_of_codes_is_covered_by_the_fewest_entries_that_hold_nothing_else(
+    codes, prefixes, stand_ins, expected
+):
+    vocabulary = heart_failure(stand_ins)
+    found = vocabulary.covering(codes, prefixes)
+    assert (found and [vocabulary.base_codes[index] for index in found]) == expected
