@@ -61,3 +61,22 @@ def stable_order(key: Indices) -> Indices:
     packed.sort()
     packed &= (1 << index_bits) - 1
     return packed
+
+
+def places_in_runs(values: NDArray[Any]) -> Indices:
+    """Each value's place in its run of equal values, from 0."""
+    sizes = np.diff(run_offsets(values))
+    return spans(np.zeros_like(sizes), sizes)
+
+
+def running(combine: np.ufunc, values: NDArray[Any], places: Indices) -> NDArray[Any]:
+    """Each value combined with those before it in its run, given their places in their runs.
+
+    The reach doubles in each pass. Unlike a cumulative sum over all runs, the result does not
+    depend on other runs, not even in its rounding.
+    """
+    values, reach = values.copy(), 1
+    while len(later := np.flatnonzero(places >= reach)):
+        values[later] = combine(values[later], values[later - reach])
+        reach *= 2
+    return values

@@ -131,10 +131,11 @@ class Visits(_Attributes):
         return _on_every_row(data, (pl.col("visit_id") == 0) | (end >= end.shift()))
 
 
-class RecordVisits(Visits):
-    """Where landmarks are instants, the visits of each one's own record."""
+class Steps(Visits):
+    """The visits, with the steps that end inside them."""
 
-    is_open: pl.Boolean  # it ends at the landmark, and holds what was known of unfinished visits
+    is_open: pl.Boolean  # it ends at a grid point or a landmark, and not with a visit
+    is_partial: pl.Boolean  # it ends at a landmark, and only that landmark reads it
 
 
 class _Results(pa.DataFrameModel):
@@ -422,7 +423,9 @@ class Predictions(pa.DataFrameModel):
     subject_id: pl.String
     prediction_time: pl.Datetime
     # A sum of probabilities in 32 bits can pass 1 by rounding.
-    risks: pl.Float64 = Field(alias=r"^risk_\d+d$", regex=True, ge=0, le=1 + 1e-5)
+    risks: pl.Float64 = Field(
+        alias=r"^risk_\d+(d|h|min)$", regex=True, nullable=True, ge=0, le=1 + 1e-5
+    )
 
 
 # By the name under which a frame is stored, which is also that of its check, `contract:NAME`.
@@ -440,7 +443,7 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "periods": Periods,
     "subject_states": SubjectStates,
     "cohort_table": CohortTable,
-    "record_visits": RecordVisits,
+    "record_visits": Steps,
     "units": Units,
     "set_aside": SetAside,
     "tokens": Tokens,

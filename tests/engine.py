@@ -101,8 +101,12 @@ class Study:
         codes = [
             sorted(re.sub(r"//Q\d+$", "", code) for code in visit) for visit in self.visit_codes
         ]
-        places = self.labels.select("visit_index", "visit_id").rows()
-        return [codes[last - number : last + 1] for last, number in places]
+        shard, records = self.chain.shard, []
+        for last, subject, number in self.labels["visit_index", "subject_index", "visit_id"].rows():
+            earlier = range(shard.subject_offsets[subject], last)
+            records.append([*(codes[v] for v in earlier if not shard.is_partial[v]), codes[last]])
+            assert len(records[-1]) == number + 1
+        return records
 
     @property
     def outcomes(self):

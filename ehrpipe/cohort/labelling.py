@@ -16,19 +16,21 @@ from ehrpipe.cohort.follow_up import (
     with_follow_up,
     with_later_deaths,
 )
-from ehrpipe.cohort.landmark_records import with_record_indices
 from ehrpipe.cohort.landmarks import find_landmarks
 from ehrpipe.cohort.outcomes import follow_outcome
 from ehrpipe.cohort.partition import LANDMARK, PartitionTables, partition_tables
+from ehrpipe.cohort.steps import Grid, History, tokens
 from ehrpipe.cohort.worklist import Shortlist, still_at_risk
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
-from ehrpipe.engine.stage import frames_stage
-from ehrpipe.store.stage_frames import Frames, InMemory, read_frame
+from ehrpipe.engine.stage import Job, frames_stage
+from ehrpipe.store.entries import Entry
+from ehrpipe.store.stage_frames import Frames, InMemory, only_frames, read_frame
 from ehrpipe.tables.moments import age_years
 from ehrpipe.tables.splits import SplitRule, is_at_held_out_site
 from ehrpipe.tables.subjects import ATTRIBUTES
+from ehrpipe.tables.tokens import TokenFacts
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 from ehrpipe.tensors.shards import TOP_AGE
 
@@ -109,8 +111,8 @@ def build_labels(
     splits: SplitSettings,
     shortlist: Shortlist | None = None,
     from_date: datetime | None = None,
-) -> tuple[pl.DataFrame, dict[str, Any]]:
-    """The label file's rows, and facts for the checks and the report."""
+    step_days: float | None = None,
+) -> InMemory["LabelFacts"]:
     if shortlist:
         known = tables.before(shortlist.cut)
         sides = [_label(known, task, rule.before(shortlist.cut), splits)]
@@ -132,8 +134,11 @@ def build_labels(
     else:
         sides = [_label(tables, task, rule, splits, from_date=from_date)]
         rows = sides[0].cohort.rows
-    if task.landmarks.kind != "visit_end":
-        rows = with_record_indices(rows, tables)
+    reached = rule.data_end, rows[LANDMARK.name].max()
+    grid = Grid.of(step_days, tables, *reached) if step_days else None
+    at_visit_ends = task.landmarks.kind == "visit_end"
+    if grid or not at_visit_ends:
+        rows = History(tables, grid).with_indices(rows, at_visit_ends=at_visit_ends)
 
     if (by := f"{ATTRIBUTE}{splits.by}") in rows.columns and splits.by:
         group = pl.coalesce(pl.first(by).over("subject_id"), "subject_id")
@@ -169,16 +174,27 @@ def build_labels(
         },
         "occurrences": dict(sides[-1].occurrences),
     }
-    return labels, facts
+    open_until = grid.open_until.isoformat() if grid and grid.open_until else None
+    steps = step_days, open_until, "is_partial" in rows.columns and rows["is_partial"].any()
+    return InMemory({"labels": labels}, LabelFacts(facts, list(task.outcome_names), *steps))
 
 
 @dataclass(frozen=True)
 class LabelFacts:
     counts: dict[str, Any]  # who was left out by each rule, and what the checks need
     outcomes: list[str]  # their names, in the order of the label file's columns
+    # The steps that the labels point into.
+    step_days: float | None = None
+    open_until: str | None = None
+    has_partial_steps: bool = False
+
+    @property
+    def grid(self) -> Grid | None:
+        until = datetime.fromisoformat(self.open_until) if self.open_until else None
+        return Grid(self.step_days, until) if self.step_days else None
 
 
-@frames_stage(version=7)
+@frames_stage(version=9)
 def labels(
     kept_rows: Frames[Any],
     task: Task,
@@ -187,15 +203,31 @@ def labels(
     has_visit_table: bool,
     shortlist: Shortlist | None,
     cohort_table: Frames[Any] | None,
+    step_days: float | None = None,
 ) -> InMemory[LabelFacts]:
     tables = partition_tables(kept_rows, has_visit_table=has_visit_table)
     tables = replace(tables, subjects=splits.subjects(kept_rows))
     if cohort_table:
         tables = replace(tables, cohort_table=read_frame(cohort_table, "cohort_table"))
-    rows, counts = build_labels(
-        tables, task, follow_up, splits.settings, shortlist, splits.from_date
+    rules = task, follow_up, splits.settings
+    return build_labels(tables, *rules, shortlist, splits.from_date, step_days)
+
+
+def tokens_job(
+    kept: Entry[None],
+    vocabulary: Entry[Any],
+    splits: SplitRule,
+    labelled: Entry[Any],
+    facts: LabelFacts,
+    *,
+    only_labelled: bool = False,
+) -> Job[TokenFacts]:
+    """The steps that some labels point into. Its key holds no label that it need not read."""
+    landmarks = only_frames(labelled, "labels")
+    partial = landmarks if facts.has_partial_steps else None
+    return tokens(
+        kept, vocabulary, splits, facts.grid, partial, landmarks if only_labelled else None
     )
-    return InMemory({"labels": rows}, LabelFacts(counts, list(task.outcome_names)))
 
 
 def per_outcome(label_file: pl.LazyFrame, outcomes: Sequence[str]) -> pl.LazyFrame:

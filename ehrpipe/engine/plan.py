@@ -5,6 +5,7 @@ a trained model, which decides most of the settings.
 """
 
 import copy
+import math
 import re
 import zipfile
 from collections.abc import Callable, Sequence
@@ -54,7 +55,7 @@ CONFIG_NAME = "ehrpipe.yaml"
 DEFAULT_TASK = "mortality"
 
 # Sections of the config that a trained model fixes, and those that a user may still set for it.
-_FROZEN = ("task", "vocabulary", "model", "splits")
+_FROZEN = ("task", "inputs", "vocabulary", "model", "splits")
 _ADJUSTABLE = ("validation", "execution", "scoring", "output", "report")
 _OF_FOLLOW_UP = ("follow_up_ends", "deaths_after_follow_up")
 
@@ -298,14 +299,14 @@ def early_settings(request: ModelRequest) -> tuple[OutputSettings, str | None]:
     return output, from_tree(ScoringSettings, section("scoring"), lambda _: "scoring").model
 
 
-def _without_outcomes(source: dict[str, Any], task: dict[str, Any]) -> dict[str, Any]:
+def _without_outcomes(source: dict[str, Any], task: Task) -> dict[str, Any]:
     """Deaths are read where they are given, so that the dead are not scored, but are not needed."""
     for table in filter(None, (source["subjects"], source["visits"])):
         if table["death"]:
             table["death"]["column"] = [f"{c.removesuffix('?')}?" for c in table["death"]["column"]]
-    if task.get("landmarks", {}).get("washout_days") and source["follow_up_ends"]["periods"]:
+    if task.landmarks.washout_days and source["follow_up_ends"]["periods"]:
         return source  # the periods also say who was observed for long enough
-    return source | {"follow_up_ends": {"days_after_landmark": max(task["horizons_days"])}}
+    return source | {"follow_up_ends": {"days_after_landmark": math.ceil(max(task.all_horizons))}}
 
 
 def _frozen_tree(model: Scorer, *, with_outcomes: bool) -> dict[str, Any]:
@@ -315,7 +316,8 @@ def _frozen_tree(model: Scorer, *, with_outcomes: bool) -> dict[str, Any]:
     ends["until"] = None
     if ends["at"] and FollowUp(ends["at"]).rule == "date":
         ends["at"] = "end_of_data"
-    source = tree["source"] if with_outcomes else _without_outcomes(tree["source"], tree["task"])
+    task = from_tree(Task, tree["task"], lambda _: "the model's task")
+    source = tree["source"] if with_outcomes else _without_outcomes(tree["source"], task)
     for table in filter(None, (source["subjects"], source["visits"])):
         table["attributes"] = [f"{c.removesuffix('?')}?" for c in table.get("attributes", ())]
     for name, block in source["events"].items():

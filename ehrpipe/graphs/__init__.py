@@ -17,9 +17,8 @@
 part of their key, so tasks share them as they share the tokens. A task's cohort table goes through
 `cohort_table` to its labels, and `rejects` lists what that stage and `ingest` set aside.
 
-Landmarks that are no visits' ends put `labels` before the vocabulary, and so give the task tokens
-of its own. So does a split by date, which also puts `earlier` between the shards and all that
-learns from them.
+Landmarks that need partial steps put `labels` before the tokens, and so give the task shards of its
+own. A split by date puts `earlier` between the shards and all that learns from them.
 
 measuring.py has the order of the checks, which memory.py also runs with no store.
 

@@ -38,7 +38,7 @@ class Training:
 
 def _to_learn_from(run: Executor, data: TrainingData, config: Config) -> TrainingData:
     task = config.task
-    refuse_unreached(read_landmarks(data.prepared), task.outcome_names, max(task.horizons_days))
+    refuse_unreached(read_landmarks(data.prepared), task.outcome_names, max(task.all_horizons))
     if not config.splits.cut:
         return data
     count = count_shards(data)
@@ -77,7 +77,7 @@ def scores(
     columns: Wanted,
     device: str,
 ) -> Job[ScoreFacts]:
-    # Of the way in which its tables were read, only the task can change a risk.
+    # Of the way in which its tables were read, only the task can change the risk of a step.
     deciding = [model.without(SETUP).digest(), Scorer(model.folder).settings.get("task")]
     predictor = Digested(digest_of(deciding), model.folder)
     return predict(predictor, shards, labels, columns, device).after(model)

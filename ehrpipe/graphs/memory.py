@@ -11,8 +11,8 @@ import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule
 from ehrpipe.cohort.labelling import LabelFacts, labels
-from ehrpipe.cohort.landmark_records import tokenise_landmarks, vocabulary_of_landmarks
 from ehrpipe.cohort.landmarks import CohortTableFacts, settle_cohort_table
+from ehrpipe.cohort.steps import tokenise
 from ehrpipe.engine.plan import Plan
 from ehrpipe.errors import DataError, EhrpipeError, UsageError, without_values
 from ehrpipe.facts import Check
@@ -28,7 +28,7 @@ from ehrpipe.store.stage_frames import InMemory
 from ehrpipe.tables.fit_vocabulary import vocabulary_of_subjects
 from ehrpipe.tables.ingest import IngestFacts, settle_partition
 from ehrpipe.tables.splits import SplitRule
-from ehrpipe.tables.tokens import TokenFacts, shard_of, tokenise
+from ehrpipe.tables.tokens import TokenFacts, shard_of
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation.drift import Baseline
@@ -97,29 +97,22 @@ class Chain:
 
     @cached_property
     def labels(self) -> InMemory[LabelFacts]:
-        rules = self.plan.config.task, self.follow_up, self.splits
-        return _HERE.one(
-            labels(self.ingested, *rules, "visits" in self.reads, None, self.cohort_table)
-        )
-
-    @property
-    def _at_visit_ends(self) -> bool:
-        return self.plan.config.task.landmarks.kind == "visit_end"
+        rules = self.plan.config.task, self.follow_up, self.splits, "visits" in self.reads
+        step_days = self.plan.config.step_days
+        return _HERE.one(labels(self.ingested, *rules, None, self.cohort_table, step_days))
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        settings, kept = self.plan.config.vocabulary, [self.ingested]
+        settings = self.plan.config.vocabulary
         if settings.from_:
             return history.stored_vocabulary(Path(settings.from_))
-        if self._at_visit_ends and not self.plan.config.splits.cut:
-            return vocabulary_of_subjects(kept, settings, self.splits)
-        return vocabulary_of_landmarks(kept, settings, [self.labels], self._at_visit_ends)
+        return vocabulary_of_subjects([self.ingested], settings, self.splits)
 
     @cached_property
     def tokens(self) -> InMemory[TokenFacts]:
-        if self._at_visit_ends:
-            return tokenise(self.ingested, self.vocabulary, self.splits, shortlisted=None)
-        return tokenise_landmarks(self.ingested, self.vocabulary, self.splits, self.labels)
+        facts = self.labels.facts
+        partial = self.labels if facts.has_partial_steps else None
+        return tokenise(self.ingested, self.vocabulary, self.splits, facts.grid, partial)
 
     @cached_property
     def shard(self) -> Shard:

@@ -52,17 +52,18 @@ def scoring(
 def comparison(run: Executor, new: Record, current: Record, margin: float) -> Entry[CompareFacts]:
     """The current model scores the new run's records, tokenised with its own vocabulary.
 
-    Where they were read by another mapping, or without Polars, its stored risks stand in.
+    Where they were read by another mapping or on another grid, or without Polars, its stored risks stand in.
     """
     out, config = run.out, history.config_of(new)
     data, new_risks = training_data(out, new), new.entry(out, "predict")
     trainer = history.trainer_of(out, current)
     learnt = Digested(trainer.id, Learnt.in_run(out, trainer))
-    if not (find_spec("polars") and reads_alike(out, new, current)):
+    has_same_steps = config.step_days == history.config_of(trainer).step_days
+    if not (find_spec("polars") and has_same_steps and reads_alike(out, new, current)):
         stored, its_data = current.entry(out, "predict"), training_data(out, current)
         stored.verified()
         return run.one(compare(data, new_risks, stored, learnt, margin, its_data))
-    from ehrpipe.cohort.landmark_records import landmark_tokens
+    from ehrpipe.cohort.labelling import LabelFacts, tokens_job
     from ehrpipe.tables import ingest, tokens
     from ehrpipe.tables.splits import SplitRule
 
@@ -72,12 +73,10 @@ def comparison(run: Executor, new: Record, current: Record, margin: float) -> En
     for entry in (*records, codes, model):
         entry.verified()
     splits, parts = SplitRule(config.splits, supplied=False), range(len(records))
-    own_records = config.task.landmarks.kind != "visit_end"
+    labelled = new.entries(out, "labels")
     tokenised = run.all(
-        landmark_tokens(records[p], codes, splits, data.labels[p]).of(p)
-        if own_records
-        else tokens.tokens(records[p], codes, splits).of(p)
-        for p in parts
+        tokens_job(records[p], codes, splits, own, LabelFacts(**own.facts)).of(p)
+        for p, own in enumerate(labelled)
     )
     sharded = run.all(tokens.shards(records[p], tokenised[p], codes).of(p) for p in parts)
     risks = run.one(scores(model, sharded, data.labels, Wanted(()), config.training.device))

@@ -1,7 +1,7 @@
 """A task and its splits on a data set: labels and tokens, their checks, and then the shards.
 
-At visits' ends and with whole subjects held out, the vocabulary and the tokens need no labels. All
-such tasks then share them, their checks and their shards.
+The vocabulary knows no task. Nor do the tokens, unless a landmark needs a partial step, so tasks
+with one grid share them, their checks and their shards.
 """
 
 from collections.abc import Callable
@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ehrpipe.cohort import landmark_records
 from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule
-from ehrpipe.cohort.labelling import LabelFacts, labels
+from ehrpipe.cohort.labelling import LabelFacts, labels, tokens_job
 from ehrpipe.cohort.landmarks import cohort_table
 from ehrpipe.cohort.worklist import Shortlist, settle_shortlist
 from ehrpipe.engine.executor import Executor
@@ -26,7 +25,7 @@ from ehrpipe.store.stage_frames import only_frames
 from ehrpipe.tables import fit_vocabulary
 from ehrpipe.tables.ledger import rejects
 from ehrpipe.tables.splits import SplitRule
-from ehrpipe.tables.tokens import TokenFacts, shards, tokens
+from ehrpipe.tables.tokens import TokenFacts, shards
 from ehrpipe.validation import verdict
 from ehrpipe.validation.checks import Measured
 from ehrpipe.validation.drift import COHORT_TABLE, Baseline
@@ -89,33 +88,19 @@ def labelled(run: Executor, plan: Plan, data: DataSet) -> Study:
     only_scores = plan.model is not None and plan.from_date is None
     follow_up = follow_up_rule(config, reads, kept, scoring=only_scores)
     shortlist = settle_shortlist(plan.worklist, task, kept) if plan.worklist else None
-    at_visit_ends = task.landmarks.kind == "visit_end"
 
-    needs_no_labels: list[Job[Any]] = []
+    fitting: Job[Any] = fit_vocabulary.fit(kept, config.vocabulary, splits)
     if config.vocabulary.from_:
         frozen = history.stored_vocabulary(Path(config.vocabulary.from_))
-        needs_no_labels = [fit_vocabulary.reuse(Digested(frozen.digest, frozen))]
-    elif at_visit_ends and not config.splits.cut:
-        needs_no_labels = [fit_vocabulary.fit(kept, config.vocabulary, splits)]
+        fitting = fit_vocabulary.reuse(Digested(frozen.digest, frozen))
     times = [only_frames(listed[p], "cohort_table") if listed else None for p in parts]
-    labelling = [
-        labels(kept[p], task, follow_up, splits, "visits" in reads, shortlist, times[p]).of(p)
-        for p in parts
-    ]
+    rules = task, follow_up, splits, "visits" in reads, shortlist
+    labelling = [labels(kept[p], *rules, times[p], config.step_days).of(p) for p in parts]
     rejecting = rejects([only_frames(entry, "set_aside") for entry in (*data.ingests, *listed)])
-    side_by_side = run.all([*needs_no_labels, rejecting, *labelling])
-    made = side_by_side[-len(parts) :]
-    landmarks = [only_frames(entry, "labels") for entry in made]
-    if needs_no_labels:
-        codes = side_by_side[0]
-    else:
-        job = landmark_records.fit_to_landmarks(kept, config.vocabulary, landmarks, at_visit_ends)
-        codes = run.one(job)
+    codes, _, *made = run.all([fitting, rejecting, *labelling])
     tokenised = run.all(
-        tokens(kept[p], codes, splits, landmarks[p] if shortlist else None).of(p)
-        if at_visit_ends
-        else landmark_records.landmark_tokens(kept[p], codes, splits, landmarks[p]).of(p)
-        for p in parts
+        tokens_job(kept[p], codes, splits, own, own.facts, only_labelled=bool(shortlist)).of(p)
+        for p, own in enumerate(made)
     )
     return Study(data, listed, follow_up, shortlist, made, codes, tokenised)
 

@@ -43,25 +43,27 @@ def _earlier_labels(path: Path) -> pa.Table:
 def count_shards(data: TrainingData) -> int:
     tokens = 0
     for folder, path in zip(data.prepared.shards, data.prepared.labels, strict=True):
-        _, first, end = record_ranges(_earlier_labels(path))
-        offsets = open_shard(folder).visit_offsets
-        tokens += int((offsets[end] - offsets[first]).sum())
+        shard = open_shard(folder)
+        _, first, end = record_ranges(_earlier_labels(path), shard)
+        tokens += int((shard.visit_offsets[end] - shard.visit_offsets[first]).sum())
     return tokens // SHARD_TOKENS + 1
 
 
-@stage(version=1)
+@stage(version=2)
 def earlier(folder: Path, data: TrainingData, shard: int, shards: int) -> EarlierFacts:
     parts: list[Shard] = []
-    tables, records = [], []
+    tables, records, places = [], [], []
     for source, path in zip(data.prepared.shards, data.prepared.labels, strict=True):
         labels = _earlier_labels(path)
         # The hash's low bits choose the folds, so the high ones choose the shard.
         is_own = (subject_hashes(labels["subject_id"]) >> 32) % shards == shard
         labels = labels.filter(pa.array(is_own, pa.bool_()))
-        record, first, end = record_ranges(labels)
+        whole = open_shard(source)
+        record, first, end = record_ranges(labels, whole)
+        places.append(integers(labels, "visit_index") - first[record])
         before = sum(len(part.split) for part in parts)
         records.append(before + record)
-        parts.append(take_records(open_shard(source), first, end))
+        parts.append(take_records(whole, first, end))
         tables.append(labels)
     joined, labels = join_shards(parts), pa.concat_tables(tables)
 
@@ -72,7 +74,7 @@ def earlier(folder: Path, data: TrainingData, shard: int, shards: int) -> Earlie
     offsets = joined.subject_offsets
     ordered = take_records(joined, offsets[record[opens]], offsets[record[opens] + 1])
     subject_index = np.cumsum(opens, dtype=np.int32) - 1
-    visit_index = ordered.subject_offsets[subject_index] + integers(labels, "visit_id")
+    visit_index = ordered.subject_offsets[subject_index] + np.concatenate(places)[order]
     for name, column in (("subject_index", subject_index), ("visit_index", visit_index)):
         labels = labels.set_column(labels.schema.get_field_index(name), name, pa.array(column))
     write_shard(ordered, folder)

@@ -29,7 +29,8 @@ from ehrpipe.store.records import Record
 from ehrpipe.store.upgrade.old_models import rates_from_ledger
 from ehrpipe.tensors.vocabulary import Vocabulary
 
-SECTIONS = ("preset", "task", "model", "validation", "source")  # of the config, that a model holds
+# Of the config, those that a model holds.
+SECTIONS = ("preset", "task", "inputs", "model", "validation", "source")
 
 
 def _named_if_known(shares: dict[str, float], known: Sequence[str]) -> dict[str, float]:

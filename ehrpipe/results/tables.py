@@ -11,6 +11,7 @@ from ehrpipe.cohort.labelling import per_outcome
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.engine.request import last_instant
 from ehrpipe.errors import UsageError
+from ehrpipe.indices import run_offsets, spans
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.sources.buckets import partition_of
@@ -20,7 +21,7 @@ from ehrpipe.store.records import Record
 from ehrpipe.store.stage_frames import CODE_AS_TEXT, verified_frame, visits_of_tokens
 from ehrpipe.store.upgrade.old_frames import with_outcome
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
-from ehrpipe.tensors.shards import Shard, open_shard
+from ehrpipe.tensors.shards import Shard, open_shard, visits_read
 
 _BIN = r"//Q\d+$"
 
@@ -62,15 +63,14 @@ def description_of_code(out: Folder, record: Record) -> pl.Expr:
 
 
 def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
+    """Steps on a grid are listed once. Other landmarks inside stays each get all that they read,
+    so that no row shows what came after its `prediction_time`."""
     rows = partition_frame(out, record, "tokens", "tokens", index)
-    visits = input_visits(out, record, index)
-    # Where each landmark has a record of its own, its time tells a subject's records apart.
-    landmark = pl.col("end").last().over("subject_index").alias("prediction_time")
-    records = [landmark] if "is_open" in visits.columns else []
-    owners = visits.select("subject_id", "is_day_visit", *records, visit_end="end")[
-        rows["visit_index"]
-    ]
-    return rows.hstack(owners).select(
+    visits, config = input_visits(out, record, index), history.config_of(record)
+    if config.task.landmarks.kind != "visit_end" and not config.step_days:
+        rows = _as_read(rows, visits, partition_frame(out, record, "labels", "labels", index))
+    owners = visits.select("subject_id", "is_day_visit", "^(is_partial)$", visit_end="end")
+    return rows.hstack(owners[rows["visit_index"]]).select(
         "subject_id",
         "visit_id",
         pl.col("age").cast(pl.Int32),
@@ -79,8 +79,21 @@ def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
         "known_at",
         "visit_end",
         "is_day_visit",
-        "^prediction_time$",
+        "is_partial" if config.step_days else "^prediction_time$",
         description=description_of_code(out, record),
+    )
+
+
+def _as_read(tokens: pl.DataFrame, visits: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
+    own = labels["visit_index"].to_numpy()
+    is_partial = visits.get_column("is_partial", default=pl.repeat(False, len(visits), eager=True))
+    first = own - visits["visit_id"].to_numpy()[own]
+    read, counts = visits_read(first, own, is_partial.to_numpy())
+    offsets = run_offsets(tokens["visit_index"].to_numpy())
+    sizes = np.diff(offsets)[read]
+    return tokens[spans(offsets[read], sizes)].with_columns(
+        labels["prediction_time"].gather(np.repeat(np.arange(len(own)), counts).repeat(sizes)),
+        visit_id=pl.Series(spans(np.zeros_like(counts), counts).repeat(sizes), dtype=pl.Int32),
     )
 
 

@@ -17,7 +17,7 @@ from ehrpipe.store.upgrade.old_frames import LATER_FRAMES, upgraded_frame
 
 CODE_AS_TEXT = pl.col("^code$").cast(pl.String)
 
-RECORD_VISITS = "record_visits"  # stored with the tokens, where each landmark has its own record
+STEPS = "record_visits"  # stored with the tokens, where their steps are not just the visits
 
 _PARQUET = ("labels", "predictions")  # these are also read by others' tools
 
@@ -127,7 +127,7 @@ def verified_frame(entry: Entry[Any], name: str) -> pl.DataFrame:
 
 def visits_of_tokens(kept: Either, tokens: Either) -> tuple[Either, str]:
     """The entry and the name of the frame that the tokens' `visit_index` points into."""
-    return (tokens, RECORD_VISITS) if RECORD_VISITS in _frame_names(tokens) else (kept, "visits")
+    return (tokens, STEPS) if STEPS in _frame_names(tokens) else (kept, "visits")
 
 
 def only_frames(entry: Entry[Any], *names: str) -> Entry[None]:

@@ -14,8 +14,9 @@ from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import Frames, read_frame
 from ehrpipe.tables.code_enums import concat_coded
+from ehrpipe.tables.code_runs import code_runs
 from ehrpipe.tables.splits import SplitRule
-from ehrpipe.tables.tokens import RUN_COLUMNS, code_runs
+from ehrpipe.tables.tokens import RUN_COLUMNS
 from ehrpipe.tables.value_ranks import (
     Units,
     count_levels,

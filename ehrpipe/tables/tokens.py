@@ -5,20 +5,20 @@ A token stands for all the rows of one code in one visit.
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from ehrpipe.engine.stage import stage
-from ehrpipe.indices import Indices, is_sorted, run_offsets, spans, stable_order
+from ehrpipe.indices import is_sorted, run_offsets, stable_order
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.stage_frames import Frames, InMemory, read_frame, visits_of_tokens
+from ehrpipe.store.stage_frames import Frames, read_frame, visits_of_tokens
 from ehrpipe.tables.ancestors import code_ids, ids_in
 from ehrpipe.tables.code_enums import code_names, sequence_keys, with_more_names
+from ehrpipe.tables.code_runs import code_runs, sum_up
 from ehrpipe.tables.moments import END, START, Moment
-from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.value_ranks import normal_scores, settle_results, token_codes
 from ehrpipe.tensors.shards import ARRAYS, DEFAULTS, SEXES, SPLITS, SUMMARIES, Shard, write_shard
 from ehrpipe.tensors.vocabulary import (
@@ -37,53 +37,8 @@ RUN_COLUMNS = ("visit_index", "block", "code", "value", "unit", "known_at", "kno
 NOT_IN_SHARDS = ("code", "value", "known_at", "last_known_at")
 
 _KNOWN_AT = Moment("known_at")
-# In `recent`, a code's first result in a visit weighs exp(-4) times as much as its last.
-_RECENT_DECAY = 4.0
 _MOST_ROWS = np.iinfo(np.uint16).max
 _LONGEST_DAYS = float(np.finfo(np.float16).max)
-
-
-class CodeRuns(NamedTuple):
-    """Events in an order in which each token's rows are one run, sorted by time."""
-
-    rows: pl.DataFrame
-    offsets: Indices  # (tokens + 1,)
-    chosen: Indices  # (tokens,) the row that gives the token its block, bin and time
-
-
-def _result_that_counts(results: pl.DataFrame) -> pl.Series:
-    """Which of a code's results in one visit names its token. `place` puts them in order of time.
-
-    It is the last one with a value, which is what a clinician would see at discharge. If none has
-    a value, it is the first. Where several blocks have the code, only the first block counts.
-    """
-    place, has_value = pl.col("place"), pl.col("value").is_not_null()
-    by_block = results.group_by("token", "block").agg(
-        last_with_value=pl.when(has_value).then(place).max(), first=place.min()
-    )
-    first_block = by_block.sort("token", "block").filter(pl.col("token").is_first_distinct())
-    return first_block.select(pl.coalesce("last_with_value", "first")).to_series()
-
-
-def code_runs(events: pl.DataFrame) -> CodeRuns:
-    """The result does not depend on the order of the rows."""
-    key = sequence_keys(events, one_block_a_code=True)
-    if not is_sorted(key):
-        order = stable_order(key)
-        events, key = events[order], key[order]
-    offsets = run_offsets(key)
-    chosen, sizes = offsets[:-1].copy(), np.diff(offsets)
-    # Most tokens have one row. Only the others need sorting, and a choice.
-    shared = np.flatnonzero(sizes > 1)
-    places = spans(offsets[shared], sizes[shared])
-    several = events[places].with_columns(place=places, token=key[places])
-    several = several.sort("token", "known_at", "value", "known_at_is_date", "block", "place")
-    if not is_sorted(moved := several["place"].to_numpy()):
-        order = np.arange(len(events))
-        order[places] = moved
-        events = events[order]
-    chosen[shared] = _result_that_counts(several.with_columns(place=places)).to_numpy()
-    return CodeRuns(events, offsets, chosen)
 
 
 def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
@@ -94,10 +49,13 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
         events = events.with_columns(value=pl.when(exact).then("value"))
     else:
         events = settle_results(events, vocabulary.free_text)
-    runs = code_runs(events.select(RUN_COLUMNS))
-    chosen = runs.rows.drop("known_at_is_date")[runs.chosen]
-    latest = runs.rows.select(_KNOWN_AT.time, _KNOWN_AT.is_date)[runs.offsets[1:] - 1]
+    runs = code_runs(events.select(*RUN_COLUMNS, "^(since|stop)$"))
     units = vocabulary.ranked_units
+    scores = normal_scores(runs.rows, vocabulary.scales, units) if vocabulary.scales else None
+    summed = sum_up(runs, scores)
+    chosen = runs.rows.select("block", "code", "value", "unit", "known_at")[summed.chosen]
+    chosen = chosen.with_columns(visit_index=pl.Series(summed.visit_index, dtype=pl.UInt32))
+    latest = runs.rows.select(_KNOWN_AT.time, _KNOWN_AT.is_date)[summed.latest]
     binned = token_codes(chosen, vocabulary.bins, units)
     codes = with_more_names(binned, pl.Series([SPECIAL_CODES[EMPTY]]))
     ids = code_ids(code_names(codes), vocabulary)
@@ -111,11 +69,10 @@ def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabular
         code=codes,
         code_id=ids.gather(codes.to_physical()),
         last_known_at=_where_other(latest["known_at"], chosen["known_at"]),
-        count=pl.Series(np.diff(runs.offsets).clip(max=_MOST_ROWS), dtype=pl.UInt16),
+        count=pl.Series(summed.rows.clip(max=_MOST_ROWS), dtype=pl.UInt16),
         elapsed_days=elapsed.to_series().cast(pl.Float32),
     )
-    if vocabulary.scales:
-        summaries = _summaries(runs, normal_scores(runs.rows, vocabulary.scales, units))
+    if (summaries := summed.summaries) is not None:
         # The model cannot tell what an unknown code's value is a value of.
         summaries[:, tokens["code_id"].to_numpy() == UNK] = np.nan
         tokens = tokens.hstack(list(map(pl.Series, SUMMARIES, summaries)))
@@ -146,37 +103,6 @@ def _where_other(times: pl.Series, others: pl.Series) -> pl.Series:
     return times.clear(len(times)).scatter(rows, times[rows])
 
 
-def _summaries(runs: CodeRuns, scores: NDArray[np.float32]) -> NDArray[np.float32]:
-    """(SUMMARIES, tokens), of the rows that have a score."""
-    summaries = np.full((len(SUMMARIES), len(runs.chosen)), np.nan, np.float32)
-    scored = ~np.isnan(scores)
-    token = np.repeat(np.arange(len(runs.chosen)), np.diff(runs.offsets))[scored]
-    score = scores[scored].astype(np.float64)
-    time = runs.rows["known_at"].to_physical().to_numpy()[scored]
-    offsets = run_offsets(token)
-    first, last, sizes = offsets[:-1], offsets[1:] - 1, np.diff(offsets)
-
-    def total(values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.add.reduceat(values, first)
-
-    span = np.repeat((time[last] - time[first]).clip(min=1), sizes)
-    weight = np.exp(-_RECENT_DECAY * (np.repeat(time[last], sizes) - time) / span)
-    mean = total(score) / sizes
-    columns = {
-        "last": score[last],
-        "first": score[first],
-        "mean": mean,
-        "lowest": np.minimum.reduceat(score, first),
-        "highest": np.maximum.reduceat(score, first),
-        "recent": total(score * weight) / total(weight),
-        "spread": np.sqrt(total((score - np.repeat(mean, sizes)) ** 2) / sizes),
-    }
-    places = token[first]
-    for summary, name in zip(summaries, SUMMARIES, strict=True):
-        summary[places] = columns[name]
-    return summaries
-
-
 def to_shard(
     tokens: pl.DataFrame,
     visits: pl.DataFrame,
@@ -184,16 +110,20 @@ def to_shard(
     traits: pl.DataFrame,
     vocabulary: Vocabulary,
 ) -> Shard:
-    """A record is a run of `subject_index` in `visits`. Several records may share a `subject_id`.
-
-    `visits` may have a column `is_open`, for a stay in progress. Its `end` is then the landmark.
-    """
+    """`visits` may be steps, which say whether each `is_open` and whether it `is_partial`."""
+    if "is_partial" not in visits.columns:
+        visits = visits.with_columns(is_open=False, is_partial=False)
     subject_offsets = run_offsets(visits["subject_index"].to_numpy())
     owners = visits.select("subject_id")[subject_offsets[:-1]]
     records = owners.join(subjects, "subject_id", "left", maintain_order="left")
     previous = Moment("previous")
-    gaps = visits.with_columns(column.shift() for column in END.renamed("previous")).select(
-        pl.when(pl.col("visit_id") > 0).then(previous.days_until(END)).cast(pl.Float32)
+    last_finished = (
+        pl.when(~pl.col("is_partial")).then(column).forward_fill().shift()
+        for column in (*END.renamed("previous"), pl.col("subject_index").alias("previous_subject"))
+    )
+    is_own = pl.col("previous_subject") == pl.col("subject_index")
+    gaps = visits.with_columns(last_finished).select(
+        pl.when(is_own).then(previous.days_until(END)).cast(pl.Float32)
     )
 
     def index_in(column: str, names: tuple[str, ...]) -> np.ndarray:
@@ -210,6 +140,8 @@ def to_shard(
         sex=index_in("sex", SEXES),
         split=index_in("split", SPLITS),
     )
+    if visits["is_partial"].any():
+        shard = replace(shard, is_partial=visits["is_partial"].to_numpy())
     if vocabulary.bins_only:
         return shard
     return replace(
@@ -234,10 +166,11 @@ def _token_details(tokens: pl.DataFrame) -> dict[str, NDArray[Any]]:
 
 
 def _visit_details(visits: pl.DataFrame, vocabulary: Vocabulary) -> dict[str, NDArray[Any]]:
-    is_open = pl.col("is_open") if "is_open" in visits.columns else pl.lit(False)
     named = ids_in(visits["kind"], vocabulary.visit_kinds, len(SPECIAL_KINDS), default=UNKNOWN_KIND)
     # A stay's kind can be settled at discharge, as when an emergency visit becomes an admission.
-    kind = pl.when(is_open).then(IN_PROGRESS).when("is_day_visit").then(DAY_VISIT).otherwise(named)
+    kind = (
+        pl.when("is_open").then(IN_PROGRESS).when("is_day_visit").then(DAY_VISIT).otherwise(named)
+    )
     details = visits.with_columns(start_is_date=False).select(
         stay_days=START.days_until(END).clip(0).cast(pl.Float32), visit_kinds=kind.cast(pl.UInt16)
     )
@@ -282,18 +215,6 @@ class ShardFacts:
     tokens: int
 
 
-def tokenise(
-    kept: Frames[Any], vocabulary: Vocabulary, splits: SplitRule, shortlisted: Frames[Any] | None
-) -> InMemory[TokenFacts]:
-    """With the labels of a worklist as `shortlisted`, other subjects' events are left out."""
-    visits, events = read_frame(kept, "visits"), read_frame(kept, "events", without=["occurred_at"])
-    if shortlisted:
-        listed = read_frame(shortlisted, "labels")["subject_id"].implode()
-        events = events.filter(visits["subject_id"].is_in(listed).gather(events["visit_index"]))
-    rows = token_rows(visits, events, vocabulary)
-    return InMemory({"tokens": rows, "subjects": splits.subjects(kept)}, TokenFacts(len(rows)))
-
-
 def shard_of(kept: Frames[Any], tokenised: Frames[Any], vocabulary: Vocabulary) -> Shard:
     rows = read_frame(tokenised, "tokens", without=NOT_IN_SHARDS)
     visits = read_frame(*visits_of_tokens(kept, tokenised))
@@ -301,19 +222,7 @@ def shard_of(kept: Frames[Any], tokenised: Frames[Any], vocabulary: Vocabulary) 
     return to_shard(rows, visits, read_frame(tokenised, "subjects"), traits, vocabulary)
 
 
-@stage(version=4)
-def tokens(
-    folder: Path,
-    kept_rows: Entry[None],
-    vocabulary: Entry[Any],
-    splits: SplitRule,
-    shortlisted: Entry[None] | None = None,
-) -> TokenFacts:
-    known = Vocabulary.load(vocabulary.folder)
-    return tokenise(kept_rows, known, splits, shortlisted).store(folder)
-
-
-@stage(version=2)
+@stage(version=3)
 def shards(
     folder: Path, kept_rows: Entry[None], tokens: Entry[Any], vocabulary: Entry[Any]
 ) -> ShardFacts:

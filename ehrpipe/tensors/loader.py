@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from ehrpipe.errors import UsageError
-from ehrpipe.indices import Indices, spans
+from ehrpipe.indices import Indices, offsets_of, spans, stable_order
 from ehrpipe.tensors.batch import Batch, Inputs
 from ehrpipe.tensors.labels import (
     Prepared,
@@ -49,13 +49,13 @@ class ShardGroup:
     rows: Indices  # the windows to serve
     label_offsets: Indices  # (windows + 1,) window w scores the labels from [w] to [w + 1]
     label_index: Indices  # each label's row in the label files, laid end to end
-    visit_index: Indices
+    visit_ids: Indices  # each label's, in its window
     duration_days: NDArray[np.float32]  # (labels, outcomes)
     event: Indices  # (labels, outcomes)
 
     @property
     def lengths(self) -> Indices:
-        return self.windows.lengths[self.rows]
+        return self.windows.costs[self.rows]
 
     def labels_of(self, rows: Indices) -> tuple[Indices, Indices]:
         """The labels that these windows score, and how many each scores."""
@@ -64,11 +64,10 @@ class ShardGroup:
 
     def batch(self, rows: Indices) -> Batch:
         labels, counts = self.labels_of(rows)
-        first_visit = np.repeat(self.windows.first_visit[rows], counts)
         return Batch(
             **vars(Inputs.of(pad_windows(self.shard, self.windows, rows))),
             landmark_rows=torch.from_numpy(np.repeat(np.arange(len(rows)), counts)),
-            landmark_visits=torch.from_numpy(self.visit_index[labels] - first_visit),
+            landmark_visits=torch.from_numpy(self.visit_ids[labels]),
             duration_days=torch.from_numpy(self.duration_days[labels, 0]),
             event=torch.from_numpy(self.event[labels, 0]),
             outcome_duration_days=torch.from_numpy(self.duration_days[labels]),
@@ -123,7 +122,9 @@ class ShardGroups:
 
         shard = join_shards(shards)
         windows = plan_windows(shard, self._rule)
-        label_offsets = np.searchsorted(visit_index, np.append(0, windows.end_visit))
+        scoring, visit_ids = windows.scoring(visit_index)
+        order = stable_order(scoring)
+        rows, label_offsets = rows[order], offsets_of(np.bincount(scoring, minlength=len(windows)))
         served = np.isin(shard.split[windows.subjects], self._splits)
         if self._landmarks_only:
             served &= np.diff(label_offsets) > 0
@@ -133,7 +134,7 @@ class ShardGroups:
             np.flatnonzero(served),
             label_offsets,
             rows + self._first_labels[members[0]],
-            visit_index,
+            visit_ids[order],
             durations[rows].astype(np.float32),
             events[rows].astype(np.int64),
         )
@@ -145,13 +146,14 @@ class ShardGroups:
             visits = integers(read_labels(path, ["visit_index"]), "visit_index")
             return shard, visits, np.ones(len(visits), dtype=bool)
         # Only these splits' landmarks are kept, and no visit after a record's last one.
-        labels = read_labels(path, ["split", "subject_index", "visit_index", "visit_id"])
+        labels = read_labels(path, ["split", "visit_index"])
         kept = in_splits(labels, [SPLITS[split] for split in self._splits])
         labels = labels.filter(kept)
-        record, first, end = record_ranges(labels)
+        record, first, end = record_ranges(labels, shard)
+        places = integers(labels, "visit_index") - first[record]
         shard = take_records(shard, first, end)
         shard = replace(shard, split=np.full(len(first), self._splits[0], np.uint8))
-        return shard, shard.subject_offsets[record] + integers(labels, "visit_id"), kept
+        return shard, shard.subject_offsets[record] + places, kept
 
 
 def _even_groups(token_counts: Sequence[int]) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""A shard: the tokens of some subjects as flat, unpadded arrays. It does not depend on the task.
+"""A shard: the tokens of some subjects as flat, unpadded arrays. Only its partial steps know a task.
 
 The fields of `Shard` are the one declaration of the model's inputs. The shard's files, the padded
 windows, the batches and the lists of tensors that the checks go through all follow from them.
@@ -8,7 +8,7 @@ windows, the batches and the lists of tensors that the checks go through all fol
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -185,8 +185,34 @@ def join_shards(shards: Sequence[Shard]) -> Shard:
 
 def take_records(shard: Shard, first_visit: Indices, end_visit: Indices) -> Shard:
     """A subject for each range of visits. A range lies within one subject, and is not empty."""
-    subjects = np.searchsorted(shard.subject_offsets, first_visit, side="right") - 1
-    visits = spans(first_visit, end_visit - first_visit)
+    counts = end_visit - first_visit
+    return take_visits(shard, spans(first_visit, counts), counts)
+
+
+def subjects_of(shard: Shard, visit_index: Indices) -> Indices:
+    return np.searchsorted(shard.subject_offsets, visit_index, side="right") - 1
+
+
+def visits_read(
+    first: Indices, own: Indices, is_partial: NDArray[np.bool_]
+) -> tuple[Indices, Indices]:
+    """For each of some visits, the finished ones from `first` on and then itself, and how many."""
+    finished = np.flatnonzero(~is_partial)
+    low, high = np.searchsorted(finished, first), np.searchsorted(finished, own)
+    before = finished[spans(low, high - low)]
+    return np.insert(before, np.cumsum(high - low), own), high - low + 1
+
+
+def record_at(shard: Shard, visit_index: Indices) -> Shard:
+    """A subject for each of these visits, with just what a landmark there reads."""
+    first = shard.subject_offsets[subjects_of(shard, visit_index)]
+    records = take_visits(shard, *visits_read(first, visit_index, shard.is_partial))
+    return replace(records, is_partial=np.empty(0, bool))
+
+
+def take_visits(shard: Shard, visits: Indices, counts: Indices) -> Shard:
+    """A subject for each count, which is above 0, with so many of these visits of one subject."""
+    subjects = subjects_of(shard, visits[offsets_of(counts)[:-1]])
     sizes = np.diff(shard.visit_offsets)[visits]
     trait_counts = np.diff(shard.trait_offsets)[subjects]
     rows: dict[Axis, NDArray[Any]] = {
@@ -200,15 +226,11 @@ def take_records(shard: Shard, first_visit: Indices, end_visit: Indices) -> Shar
         for axis, at in rows.items()
         for name in filter(shard.holds, arrays_along(axis))
     }
-    visit_ids = visits - np.repeat(first_visit, end_visit - first_visit)
+    visit_ids = spans(np.zeros_like(counts), counts)
     arrays["visit_ids"] = np.repeat(visit_ids.astype(np.int32), sizes)
     if shard.holds("trait_offsets"):
         arrays["trait_offsets"] = offsets_of(trait_counts)
-    return Shard(
-        visit_offsets=offsets_of(sizes),
-        subject_offsets=offsets_of(end_visit - first_visit),
-        **arrays,
-    )
+    return Shard(visit_offsets=offsets_of(sizes), subject_offsets=offsets_of(counts), **arrays)
 
 
 def _load_shard(folder: Path, *, mapped: bool) -> Shard:

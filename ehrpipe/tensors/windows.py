@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ehrpipe.indices import Indices, offsets_of, spans
-from ehrpipe.tensors.shards import INPUTS, Axis, Shard
+from ehrpipe.tensors.shards import INPUTS, Axis, Shard, subjects_of
 from ehrpipe.tensors.vocabulary import CLS, UNK
 
 MIN_LENGTH = 4  # half of it holds a CLS token and one code
@@ -73,6 +73,9 @@ class WindowRule:
     cls: bool = False  # each visit starts with a CLS token
     cut_at_landmark: bool = False  # one window per visit, ending with it: for full attention
     few_shapes: bool = False  # batches are padded to a few sizes: for a GPU
+    # The tokens that one of `max_length` places holds. A visit takes at least one place, so above 1
+    # that length is nearly one of visits, which suits an encoder that pools before it attends.
+    tokens_a_place: int = 1
 
     def __post_init__(self) -> None:
         if not MIN_LENGTH <= self.max_length <= MAX_STORED_LENGTH:
@@ -84,10 +87,10 @@ class WindowRule:
     @property
     def visit_cap(self) -> int:
         """The most tokens of one visit, its CLS token included."""
-        return self.max_length // 2
+        return self.max_length // 2 * self.tokens_a_place
 
     def padded(self, counts: Indices) -> Indices:
-        """The columns that a batch needs for so many tokens, or visits.
+        """The columns that a batch needs for so many places, or visits.
 
         With `few_shapes`, that is the next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... `max_length`.
         """
@@ -99,101 +102,138 @@ class WindowRule:
 
 @dataclass(frozen=True, eq=False)
 class Windows:
-    """Window w holds visits first_visit[w] to end_visit[w] - 1 of the shard.
+    """Window w holds `visits[first_visit[w] : end_visit[w]]`, and then perhaps one partial step.
 
-    Those before first_scored[w] are context. Each visit is scored in exactly one window, and
-    windows are in the order of the visits they score.
+    Those before first_scored[w] are context. Each visit is scored in exactly one window. A partial
+    step has the window that it would have if it were a finished one, so it changes no other.
     """
 
     rule: WindowRule
+    visits: Indices  # the shard's finished visits, and then its partial steps
     first_visit: Indices
     first_scored: Indices
     end_visit: Indices
+    partial: Indices  # into `visits`; -1 for none
     subjects: Indices
     lengths: Indices  # real tokens
+    costs: Indices  # places, of the rule's `max_length`
+    most_traits: int  # of any subject
     cut_tokens: int  # lost to the visit cap, each counted once
-    # Slots are the shard's tokens after the cap and with any CLS tokens, so a window is one slice.
+    # Slots are the tokens of `visits` after the cap and with any CLS tokens.
     slot_offsets: Indices  # (V + 1,) each visit's first slot
     slot_tokens: NDArray[np.int32]  # each slot's token in the shard; for CLS, the token after it
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def scoring(self, visit_index: NDArray[np.integer[Any]]) -> Indices:
-        """The window that scores each of these visits."""
-        return np.searchsorted(self.end_visit, visit_index, side="right")
+    def scoring(self, visit_index: NDArray[np.integer[Any]]) -> tuple[Indices, Indices]:
+        """The window that scores each of these visits of the shard, and its ID in that window."""
+        position = np.argsort(self.visits, kind="stable")[visit_index]
+        ends = np.where(self.partial < 0, self.end_visit, self.partial + 1)
+        window = np.searchsorted(ends, position, side="right")
+        return window, np.minimum(position, self.end_visit[window]) - self.first_visit[window]
 
 
 def plan_windows(shard: Shard, rule: WindowRule) -> Windows:
+    visits = np.argsort(shard.is_partial, kind="stable")
+    finished = len(visits) - int(shard.is_partial.sum())
     sizes = np.minimum(np.diff(shard.visit_offsets) + rule.cls, rule.visit_cap)
-    offsets = offsets_of(sizes)
-    subject = np.repeat(np.arange(len(shard.subject_offsets) - 1), np.diff(shard.subject_offsets))
-    record_start = shard.subject_offsets[:-1][subject]
-
-    if rule.cut_at_landmark:
-        first_scored = np.arange(len(sizes))
-        end = first_scored + 1
-        first = np.maximum(np.searchsorted(offsets, offsets[1:] - rule.max_length), record_start)
-    else:
-        # The window that each visit would open, were it the first not to fit in the one before.
-        record_end = shard.subject_offsets[1:][subject]
-        first = np.maximum(np.searchsorted(offsets, offsets[:-1] - rule.visit_cap), record_start)
-        end = np.searchsorted(offsets, offsets[first] + rule.max_length, side="right") - 1
+    places = -(-sizes[visits] // rule.tokens_a_place)
+    offsets, room = offsets_of(places[:finished]), rule.max_length
+    subject = subjects_of(shard, visits)
+    # From here on, visits are counted among the finished ones.
+    bounds = np.searchsorted(visits[:finished], shard.subject_offsets)
+    before = np.searchsorted(visits[:finished], visits)
+    context = room - places if rule.cut_at_landmark else room // 2
+    # The window that each visit would open, were it the first not to fit in the one before.
+    first = np.maximum(np.searchsorted(offsets, offsets[before] - context), bounds[subject])
+    end, partial = before + 1, np.arange(finished, len(visits))
+    opening = np.arange(finished)
+    if not rule.cut_at_landmark:
+        record_end = bounds[1:][subject[:finished]]
+        end = np.searchsorted(offsets, offsets[first[:finished]] + room, side="right") - 1
         end = np.minimum(end, record_end)
-        first_scored = _opening_visits(shard.subject_offsets[:-1], end, record_end)
-        first, end = first[first_scored], end[first_scored]
+        opening = _opening_visits(bounds[:-1][np.diff(bounds) > 0], end, record_end)
+        later = partial[before[partial] > bounds[subject[partial]]]
+        under_way = first[opening[np.searchsorted(opening, before[later]) - 1]]
+        fits = offsets[before[later]] - offsets[under_way] + places[later] <= room
+        first[later[fits]] = under_way[fits]
+    scored = np.concatenate([opening, partial])
+    first, end = first[scored], np.concatenate([end[opening], before[partial]])
+    is_partial = scored >= finished
 
     cut = _cut_tokens(shard, rule.visit_cap - rule.cls)
     tokens = np.delete(np.arange(len(shard.codes), dtype=np.int32), cut)
     if rule.cls:
         starts = offsets_of(sizes - 1)[:-1]
         tokens = np.insert(tokens, starts, tokens[starts])
+    if len(partial):
+        tokens = tokens[spans(offsets_of(sizes)[visits], sizes[visits])]
+    slots = offsets_of(sizes[visits])
     return Windows(
         rule=rule,
+        visits=visits,
         first_visit=first,
-        first_scored=first_scored,
+        first_scored=before[scored],
         end_visit=end,
-        subjects=subject[first_scored],
-        lengths=offsets[end] - offsets[first],
+        partial=np.where(is_partial, scored, -1),
+        subjects=subject[scored],
+        lengths=slots[end] - slots[first] + np.where(is_partial, sizes[visits[scored]], 0),
+        costs=offsets[end] - offsets[first] + np.where(is_partial, places[scored], 0),
+        most_traits=int(np.diff(shard.trait_offsets).max(initial=0)),
         cut_tokens=len(cut),
-        slot_offsets=offsets,
+        slot_offsets=slots,
         slot_tokens=tokens,
     )
 
 
 def pad_windows(shard: Shard, windows: Windows, rows: NDArray[np.integer[Any]]) -> PaddedWindows:
     """The tensors of one axis are gathered through one index, so they cannot be cut differently."""
-    rule, offsets = windows.rule, windows.slot_offsets
-    first, end, subjects = (
-        windows.first_visit[rows],
-        windows.end_visit[rows],
-        windows.subjects[rows],
-    )
-    slots, is_token = _padded_ranges(offsets[first], offsets[end], rule)
+    rule, offsets, subjects = windows.rule, windows.slot_offsets, windows.subjects[rows]
+    first, end, partial = windows.first_visit[rows], windows.end_visit[rows], windows.partial[rows]
+    counts, lengths = end - first + (partial >= 0), windows.lengths[rows]
+    trait_counts = shard.trait_offsets[subjects + 1] - shard.trait_offsets[subjects]
+    widths = [int(own.max(initial=0)) for own in (lengths, rule.padded(counts), trait_counts)]
+    if rule.few_shapes:
+        widths[0] = int(rule.padded(windows.costs[rows]).max(initial=0)) * rule.tokens_a_place
+        if rule.tokens_a_place > 1:
+            widths[1:] = widths[0] // rule.tokens_a_place, windows.most_traits
+    slots, is_token = _ranges(offsets[first], lengths, widths[0], offsets[end], offsets[partial])
+    visits, is_visit = _ranges(first, counts, widths[1], end, partial)
+    tokens = windows.slot_tokens.take(slots, mode="clip").astype(np.int64)
     places: dict[Axis, tuple[Indices, NDArray[np.bool_]]] = {
-        "token": (windows.slot_tokens.take(slots, mode="clip").astype(np.int64), is_token),
-        "visit": _padded_ranges(first, end, rule),
+        "token": (tokens, is_token),
+        "visit": (windows.visits.take(visits, mode="clip"), is_visit),
         "subject": (subjects, np.ones(len(subjects), dtype=bool)),
-        "trait": _padded_ranges(shard.trait_offsets[subjects], shard.trait_offsets[subjects + 1]),
+        "trait": _ranges(shard.trait_offsets[subjects], trait_counts, widths[2]),
     }
     padded: dict[str, NDArray[Any]] = {
         mask: places[axis][1].view(np.uint8) for axis, mask in MASKS.items()
     }
     for name, declared in INPUTS.items():
         padded |= _gathered(shard, name, *places[declared.axis])
-    padded["visit_ids"] = (padded["visit_ids"] - padded["visit_ids"][:, :1]) * is_token
+    ids = padded["visit_ids"] - padded["visit_ids"][:, :1]
+    if shard.holds("is_partial"):  # the IDs of other landmarks' steps leave no gap
+        ids = np.cumsum(np.diff(ids, prepend=0) != 0, axis=1, dtype=ids.dtype)
+    padded["visit_ids"] = ids * is_token
     if rule.cls:
         _put_cls(padded, is_token)
     return PaddedWindows(**padded)
 
 
-def _padded_ranges(
-    starts: Indices, ends: Indices, rule: WindowRule | None = None
+def _ranges(
+    starts: Indices,
+    counts: Indices,
+    width: int,
+    jump_at: Indices | None = None,
+    jump_to: Indices | None = None,
 ) -> tuple[Indices, NDArray[np.bool_]]:
-    """A row of positions from each start on, and which of them lie before its end."""
-    counts = ends - starts
-    steps = np.arange((rule.padded(counts) if rule else counts).max(initial=0))
-    return starts[:, None] + steps, steps < counts[:, None]
+    """A row of positions from each start on, which may jump once, and which of them are real."""
+    steps = np.arange(width)
+    positions = starts[:, None] + steps
+    if jump_at is not None and jump_to is not None:
+        positions += np.where(positions >= jump_at[:, None], (jump_to - jump_at)[:, None], 0)
+    return positions, steps < counts[:, None]
 
 
 def _gathered(

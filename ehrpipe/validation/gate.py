@@ -14,7 +14,7 @@ from ehrpipe.config.settings import Config, Range
 from ehrpipe.engine.stage import frames_stage
 from ehrpipe.facts import Histogram
 from ehrpipe.store.entries import Entry
-from ehrpipe.store.stage_frames import RECORD_VISITS, Frames, InMemory, read_all_frames, read_frame
+from ehrpipe.store.stage_frames import STEPS, Frames, InMemory, read_all_frames, read_frame
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS, Shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, UNK, Vocabulary
@@ -72,7 +72,7 @@ def _sum_histograms(partitions: Iterable[Histograms]) -> Histograms:
 
 
 def _window_rates(shard: Shard, windows: Windows) -> list[Measure]:
-    lengths = windows.lengths
+    lengths = windows.costs
     buckets = length_buckets(lengths, _TYPICAL_BATCH_TOKENS)
     slots = sum(len(rows) * int(lengths[rows[0]]) for rows in buckets)
     padding = (slots - int(lengths.sum()), slots) if len(buckets) > 1 else (0, 0)
@@ -157,7 +157,7 @@ def _vocabulary_from_train(usage: pl.DataFrame, codes: Sequence[str]) -> Measure
     return Measure("vocabulary_from_train", len(foreign), total, list_names(foreign))
 
 
-@frames_stage(version=11)
+@frames_stage(version=12)
 def gate(
     rows: Frames[Any],
     tokens: Frames[Any],
@@ -173,7 +173,7 @@ def gate(
 
     token_rows, known = frames["tokens"], loaded(vocabulary)
     timeline, traits = read_frame(rows, "visits"), read_frame(rows, "traits")
-    visits = frames.get(RECORD_VISITS, timeline)
+    visits = frames.get(STEPS, timeline)
     shard = to_shard(token_rows, visits, frames["subjects"], traits, known)
     planned = plan_windows(shard, window)
     stored = tensor_checks.check_tokens(token_rows, len(known))
@@ -187,14 +187,12 @@ def gate(
     in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
     # With a split by date, a training subject's later visits are held out like any others.
     is_learnt = in_train & (visits["end"] < (limits.cut or datetime.max))
-    owners = visits["subject_id"].rle_id().gather(token_rows["visit_index"])
-    owned = token_rows.with_columns(subject_index=owners)  # a subject may have several records
     values = read_frame(rows, "events", "code", "value")
     counts = {
         "code_splits": _code_splits(token_rows, is_learnt),
         "values": _count_values(values, known, limits.value_ranges),
-        "block_counts": like_training.count_tables(owned, traits, in_train, known),
-        "tails": like_training.count_tails(owned, traits, known),
+        "block_counts": like_training.count_tables(token_rows, traits, in_train, known),
+        "tails": like_training.count_tails(token_rows, traits, known),
         "trait_levels": leaks.trait_levels(shard),
     }
     measured = Measured.of(

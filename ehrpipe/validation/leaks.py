@@ -48,7 +48,12 @@ def is_case(horizon_days: float) -> pl.Expr:
 
 
 def audit_times(
-    subjects: pl.DataFrame, visits: pl.DataFrame, tokens: pl.DataFrame, labels: pl.DataFrame
+    subjects: pl.DataFrame,
+    visits: pl.DataFrame,
+    tokens: pl.DataFrame,
+    labels: pl.DataFrame,
+    *,
+    at_instants: bool = False,
 ) -> list[Measure]:
     landmarks = visits.with_row_index("visit_index").join(
         labels.select(pl.col("visit_index").cast(pl.UInt32), "prediction_time"),
@@ -69,7 +74,7 @@ def audit_times(
 
     fates = labels.join(subjects.select("subject_id", "death", "death_is_date"), "subject_id")
     dead = pl.col("death").dt.date() <= pl.col("prediction_time").dt.date()
-    if "is_open" in visits.columns:  # the landmarks are instants, and the clock may tell
+    if at_instants:  # the clock may tell
         dead &= pl.col("death_is_date") | (pl.col("death") <= pl.col("prediction_time"))
     already = ((pl.col(event) > 0) & (pl.col(days) <= 0) for days, event in outcomes_of(labels))
     not_at_risk = fates.filter(pl.any_horizontal(dead, *already))
@@ -109,10 +114,9 @@ def code_usage(
     # Sorted by code and then visit, a record's first visit with a code opens a run.
     code, visit = sorted_pairs(tokens["code_id"].to_numpy(), tokens["visit_index"].to_numpy())
     is_new_code, visit = opens_run(code), visit.astype(np.intp)
-    is_first = is_new_code | opens_run(visits["subject_index"].to_numpy().take(visit))
+    subject_of = visits["subject_index"].to_numpy()
+    is_first = is_new_code | opens_run(subject_of.take(visit))
     starts = np.flatnonzero(is_new_code)
-    # A subject has several records where its landmarks are instants.
-    subject_of = visits["subject_id"].rle_id().to_numpy()
 
     def total(of_tokens: NDArray[Any]) -> Indices:
         return np.add.reduceat(of_tokens, starts, dtype=np.int64)
@@ -208,8 +212,10 @@ def audit_outcomes(
 
 def history_measures(visits: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
     start = pl.col("end").first().over("subject_index")
+    # Steps inside a stay count as one visit. The time in the stay is a baseline of its own.
+    has_ended = ~pl.col("is_open") if "is_open" in visits.columns else pl.repeat(True, pl.len())
     history = visits.select(
-        visits_so_far=pl.col("visit_id") + 1,
+        visits_so_far=(has_ended.cum_sum().over("subject_index") + ~has_ended).cast(pl.Int32),
         history_days=(pl.col("end") - start).dt.total_days().cast(pl.Int32),
         history_start=start.dt.date().cast(pl.Int32),
     )
@@ -298,7 +304,7 @@ def leaking_traits(
     return Measure("telling_trait", len(names), len(traits) if found else 0, ", ".join(names))
 
 
-@frames_stage(version=1)
+@frames_stage(version=2)
 def audit(
     kept_rows: Frames[Any],
     tokenised: Frames[Any],
@@ -316,7 +322,9 @@ def audit(
     visits = read_frame(*visits_of_tokens(kept_rows, tokenised))
     tokens = read_frame(tokenised, "tokens", "visit_index", "code_id", "known_at", "last_known_at")
     measures += [
-        *audit_times(subjects, visits, tokens, labels),
+        *audit_times(
+            subjects, visits, tokens, labels, at_instants=task.landmarks.kind != "visit_end"
+        ),
         *audit_splits(subjects, labels, cut),
     ]
     if task.landmarks.kind != "table":  # a listed subject is scored from age, sex and traits alone
@@ -333,7 +341,7 @@ def audit(
         subject=pl.col("subject_id").rle_id(),
         is_female=pl.col("sex") == "female",
     )
-    horizon = max(task.horizons_days)
+    horizon = max(task.all_horizons)
     return with_counts(
         Measured.of(measures),
         usage=code_usage(visits, tokens, labels, horizon),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
@@ -98,7 +99,10 @@ def test_the_gate_and_the_loader_share_one_window_builder():
     ],
 )
 def test_the_audit_refuses_corrupt_labels(monkeypatch, check, change):
-    corrupt(monkeypatch, labelling, "build_labels", lambda made: (change(made[0]), made[1]))
+    def relabelled(made):
+        return replace(made, frames={"labels": change(made.frames["labels"])})
+
+    corrupt(monkeypatch, labelling, "build_labels", relabelled)
     found = refusal()
     assert found[check][:2] == ("fail", 1)
     assert found.keys().isdisjoint(AFTER_CONTRACTS) == (check == "contract:labels")

@@ -113,18 +113,16 @@ class BehrtPredictor:
         self, shard: Shard, visit_index: Indices
     ) -> Iterator[tuple[Indices, Inputs, Tensor, Tensor]]:
         """Some places in `visit_index`, their windows, and the row and visit ID of each."""
-        order = np.argsort(visit_index, kind="stable")
         windows = plan_windows(shard, window_rule(self.settings, self.device))
-        needed, starts, counts = np.unique(
-            windows.scoring(visit_index[order]), return_index=True, return_counts=True
-        )
+        scoring, visit_ids = windows.scoring(visit_index)
+        order = np.argsort(scoring, kind="stable")
+        needed, starts, counts = np.unique(scoring[order], return_index=True, return_counts=True)
         batch_tokens = full_batch_tokens(self.settings, self.device)
-        for bucket in length_buckets(windows.rule.padded(windows.lengths[needed]), batch_tokens):
+        for bucket in length_buckets(windows.rule.padded(windows.costs[needed]), batch_tokens):
             inputs = Inputs.of(pad_windows(shard, windows, needed[bucket])).to(self.device)
             places = order[spans(starts[bucket], counts[bucket])]
             rows = np.repeat(np.arange(len(bucket)), counts[bucket])
-            visit_ids = visit_index[places] - windows.first_visit[needed[bucket]][rows]
-            yield places, inputs, self._send(rows), self._send(visit_ids)
+            yield places, inputs, self._send(rows), self._send(visit_ids[places])
 
     def _send(self, index: Indices) -> Tensor:
         return send(torch.from_numpy(index), self.device)

@@ -1,4 +1,4 @@
-"""The frames of format 1 with today's columns, for those who read a finished run.
+"""The frames of formats 1 and 2 with today's columns, for those who read a finished run.
 
 No stage is given such a frame, since every release runs the data stages again.
 """
@@ -23,6 +23,9 @@ LATER_FRAMES = {
 
 
 def upgraded_frame(name: str, rows: pl.DataFrame) -> pl.DataFrame:
+    if name == "record_visits" and "is_partial" not in rows:
+        # In format 2 each landmark had a record of its own, which no other landmark read.
+        return rows.with_columns(is_partial="is_open")
     later = _LATER_COLUMNS.get(name, pl.Schema()).items()
     return rows.with_columns(pl.lit(None, kind).alias(c) for c, kind in later if c not in rows)
 
