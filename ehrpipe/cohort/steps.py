@@ -51,7 +51,7 @@ class Grid:
     def of(cls, step_days: float, tables: PartitionTables, *reached: Any) -> "Grid":
         """Open stays are cut up to the last visit's end, or the latest time that is `reached`."""
         has_open_stays = tables.stays.select((END.time == NEVER).any()).item()
-        times = filter(None, (tables.visits["end"].max(), *reached))
+        times: list[Any] = list(filter(None, (tables.visits["end"].max(), *reached)))
         return cls(step_days, max(times, default=None) if has_open_stays else None)
 
 

@@ -52,7 +52,7 @@ def scoring(
 def comparison(run: Executor, new: Record, current: Record, margin: float) -> Entry[CompareFacts]:
     """The current model scores the new run's records, tokenised with its own vocabulary.
 
-    Where they were read by another mapping or on another grid, or without Polars, its stored risks stand in.
+    Its stored risks stand in where the mapping or the grid differs, and without Polars.
     """
     out, config = run.out, history.config_of(new)
     data, new_risks = training_data(out, new), new.entry(out, "predict")

@@ -109,7 +109,7 @@ class Summed(NamedTuple):
 
 
 def sum_up(runs: CodeRuns, scores: NDArray[np.float32] | None) -> Summed:
-    """A row is in the step `visit_index`, or else in each of the steps from `since` up to `stop`."""
+    """A row is in the step `visit_index`, or else in each step from `since` up to `stop`."""
     rows, sizes = runs.rows, np.diff(runs.offsets)
     grows = "since" in rows.columns
     since = rows["since" if grows else "visit_index"].to_numpy().astype(np.int64)

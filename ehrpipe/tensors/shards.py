@@ -1,4 +1,4 @@
-"""A shard: the tokens of some subjects as flat, unpadded arrays. Only its partial steps know a task.
+"""A shard: the tokens of some subjects as flat, unpadded arrays. A step is a visit here.
 
 The fields of `Shard` are the one declaration of the model's inputs. The shard's files, the padded
 windows, the batches and the lists of tensors that the checks go through all follow from them.

@@ -164,7 +164,9 @@ def test_an_unknown_code_carries_no_value_and_an_unknown_trait_is_left_out(tmp_p
 def test_the_kind_of_a_stay_in_progress_is_not_known(tmp_path):
     frames = frames_of(tmp_path, [("b", 1, "K", 1)], subjects="bc")
     vocabulary = fitted(frames)
-    frames["visits"] = frames["visits"].with_columns(is_open=pl.col("subject_id") == "b")
+    frames["visits"] = frames["visits"].with_columns(
+        is_open=pl.col("subject_id") == "b", is_partial=False
+    )
     kinds = shard_from(frames, vocabulary).visit_kinds.tolist()
     assert kinds == [IN_PROGRESS, vocabulary.visit_kinds.index("usual")]
 

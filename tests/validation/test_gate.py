@@ -10,9 +10,9 @@ import polars as pl
 import pytest
 
 from ehrpipe import open_run
-from ehrpipe.cohort import labelling
+from ehrpipe.cohort import labelling, steps
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.tables import fit_vocabulary, ingest, tokens
+from ehrpipe.tables import fit_vocabulary, ingest
 from ehrpipe.tensors import loader
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import tensor_checks
@@ -49,7 +49,7 @@ def refusal():
     ],
 )
 def test_the_gate_refuses_corrupt_token_rows(monkeypatch, check, count, change):
-    corrupt(monkeypatch, tokens, "token_rows", change)
+    corrupt(monkeypatch, steps, "token_rows", change)
     assert refusal()[check][:2] == ("fail", count)
 
 
@@ -62,7 +62,7 @@ def test_the_leak_audit_counts_the_tokens_that_a_landmark_sees():
 
 
 def test_tokens_that_break_their_contract_have_no_passing_result(monkeypatch, tmp_path):
-    corrupt(monkeypatch, tokens, "token_rows", cell("code_id", 0, None))
+    corrupt(monkeypatch, steps, "token_rows", cell("code_id", 0, None))
     assert "contract:tokens" in refused(CLINIC, tmp_path)
     assert not (tmp_path / "store" / "shards").exists()
     assert [path.name for path in (tmp_path / "gx").iterdir()] == ["delivery.json"]
