@@ -53,3 +53,26 @@ def test_eicu_predicts_death_in_hospital_and_splits_by_patient(public_data, tmp_
         ).rows()
     }
     assert dict(labels["subject_id", "event"].rows()) == expected
+
+
+def test_eicus_hourly_values_are_known_when_their_hour_is_over(public_data, tmp_path):
+    people = pl.read_csv(public_data / "eicu-demo" / "patient.csv.gz", infer_schema=False)[:150]
+    hourly = pl.read_parquet(public_data / "eicu-demo-hourly" / "dyn.parquet")
+    hourly = hourly.filter(pl.col("stay_id").cast(str).is_in(people["patientunitstayid"].implode()))
+    data = tmp_path / "data"
+    data.mkdir()
+    people.write_csv(data / "patient.csv")
+    for path in (public_data / "eicu-demo").glob("*.csv.gz"):
+        if path.name != "patient.csv.gz":
+            rows = pl.read_csv(path, infer_schema=False)
+            if "patientunitstayid" in rows.columns:
+                rows = rows.join(people, "patientunitstayid", "semi")
+            rows.write_csv(data / path.stem)
+    # The heart rate becomes two codes, which tell the last hour of the first day from the next.
+    hour = pl.col("time").dt.total_hours()
+    marks = {"last": pl.when(hour == 23).then("hr"), "next": pl.when(hour == 24).then("hr")}
+    hourly.select("stay_id", "time", **marks).write_parquet(data / "dyn.parquet")
+
+    result = validate(data, tmp_path / "out", "splits.by=uniquepid", config=example("eicu"))
+    codes = result.tokens()["code"].cast(str).str.extract(r"^MEASURE//(\w+)").drop_nulls()
+    assert set(codes) == {"last"}

@@ -166,6 +166,8 @@ def _plain(name: str, column: pl.Series, missing_values: Sequence[str]) -> pl.Se
         return _without_placeholders(column, missing_values)
     if column.dtype == pl.Boolean:
         return column
+    if column.dtype == pl.Duration:
+        return column.dt.total_microseconds() / 1e6  # seconds
     return tidied(_as_text(name, column).to_frame(), missing_values).to_series()
 
 
