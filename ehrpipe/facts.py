@@ -58,12 +58,20 @@ class TaskInWords(TypedDict):
     outcomes: list[str]
     landmarks: str
     at_visit_ends: bool
-    horizons_days: list[float]
+    horizons_days: list[float]  # of any outcome
+    outcome_horizons: NotRequired[dict[str, list[float]]]  # by outcome, where they differ
 
 
 class Size(TypedDict):
     landmarks: Count
     subjects: Count
+
+
+class InStays(TypedDict, total=False):
+    """Where landmarks lie inside stays. An episode is an occurrence that some of them precede."""
+
+    stays: Count
+    episodes: Count
 
 
 class AttritionStep(Size):
@@ -72,7 +80,7 @@ class AttritionStep(Size):
     landmarks_removed: Count
 
 
-class Split(Size):
+class Split(Size, InStays):
     female: Count
     median_age: float | None
     median_visits_so_far: float | None
@@ -113,7 +121,7 @@ MetricKey = Literal[
 ]
 
 
-class Scored(TypedDict):
+class Scored(InStays):
     """A metric that the data cannot support is None, and `note` says why."""
 
     events: Count
@@ -159,7 +167,7 @@ class ComparedModel(Compared):
     observed_expected: Estimate | None
 
 
-class ComparedScore(Compared):
+class ComparedScore(Compared, InStays):
     landmarks: Count
     events: Count
     missing: Count
@@ -182,7 +190,34 @@ class Threshold(TypedDict):
     net_benefit_of_all: Estimate | None
 
 
+class AlarmFigures(TypedDict):
+    threshold: float
+    alerts: Count
+    right_alerts: Count
+    stays_alerted: Count
+    episodes_caught: Count
+    note: NotRequired[str]  # where a report hides the rest
+    alerts_per_100_days: Estimate | None
+    caught: Estimate | None  # a share of the episodes
+    right: Estimate | None  # a share of the alerts
+    lead_days: Estimate | None  # the median
+
+
+class Alarm(AlarmFigures):
+    clock: AlarmFigures | None  # time in the stay alone, set to ring about as often
+    caught_difference: Estimate | None
+
+
+class Alarms(TypedDict):
+    silence_days: float | None  # None for one alert a stay
+    stays: Count
+    episodes: Count
+    patient_days: Count
+    thresholds: list[Alarm]
+
+
 class ExtraFigures(TypedDict, total=False):
+    alarms: Alarms
     periods: list[Group]
     thresholds: list[Threshold]
     decision_curve: list[Threshold]
@@ -198,7 +233,7 @@ class Horizon(Scored, ExtraFigures):
     baselines: list[ComparedModel]
 
 
-class RiskGroup(Size):
+class RiskGroup(Size, InStays):
     events: Count
     predicted: float
     at_risk: list[Count]
@@ -211,7 +246,7 @@ class RiskGroups(TypedDict):
     groups: list[RiskGroup]
 
 
-class Side(Size):
+class Side(Size, InStays):
     events: Count
     observed: Estimate | None
 
@@ -237,8 +272,8 @@ class Importance(TypedDict):
     terms: list[ImportantTerm]
 
 
-class OutcomeMetrics(Size):
-    horizons: dict[str, Horizon]  # by days
+class OutcomeMetrics(Size, InStays):
+    horizons: dict[str, Horizon]  # by `horizon_key`
     risk_groups: NotRequired[RiskGroups]
     importance: NotRequired[Importance]
 
@@ -249,6 +284,7 @@ class Metrics(TypedDict, total=False):
     split: str
     landmarks: Count
     subjects: Count
+    stays: Count
     horizons: dict[str, Horizon]  # those of the first outcome
     outcomes: dict[str, OutcomeMetrics]
     new_subjects: "Metrics"

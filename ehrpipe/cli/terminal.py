@@ -59,7 +59,6 @@ def show_summary(summary: "Summary", places: dict[str, Path]) -> None:
     from ehrpipe.report.performance import contamination
     from ehrpipe.results.wording import describe_checks
 
-    counts = ("subjects", "deaths", "visits", "tokens", "landmarks", "outcomes")
     statuses = [check["status"] for check in summary.checks]
     warnings = [check for check in summary.checks if check["status"] == "warn"]
     warnings.sort(key=lambda check: check["category"] not in MISLEADING)
@@ -67,7 +66,7 @@ def show_summary(summary: "Summary", places: dict[str, Path]) -> None:
     read, kept = (sum(rows[key] for rows in totals) for key in ("read", "kept"))
     lines = [
         "",
-        ", ".join(counted(n, name) for name in counts if (n := getattr(summary, name)) is not None),
+        ", ".join(counted(n, name) for name, n in summary.totals.items()),
         f"Rows: {read:,} read = {kept:,} kept + {read - kept:,} set aside",
         f"Checks: {statuses.count('pass')} pass, {len(warnings)} warn, "
         f"{statuses.count('not_applicable')} not applicable",

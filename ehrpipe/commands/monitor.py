@@ -12,6 +12,7 @@ import polars as pl
 
 from ehrpipe.cohort.worklist import find_end
 from ehrpipe.commands import evaluate
+from ehrpipe.durations import as_timedelta, in_words, risk_column
 from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.plan import Planned, early_settings
 from ehrpipe.engine.request import EvaluateRequest, Option, first_instant
@@ -67,15 +68,19 @@ def watched(root: Path, run_id: str | None, task: str | None = None) -> Watched:
     return Watched(from_date, history.summary_of(record).metrics)
 
 
-def _fewest_expected(evaluation: Run, outcome: str, days: int) -> float:
+def _fewest_expected(evaluation: Run, outcome: str, days: float, *, in_episodes: bool) -> float:
     """The sum of the risks of those who reached the horizon with no event.
 
     It needs no censoring weights, and so is known even where outcomes are too few for any metric.
+    `in_episodes` counts a risk only up to the next landmark, so that no time counts twice.
     """
     judged = {"outcome": outcome, "split": "held_out"}
     labels = evaluation.labels().filter(**judged)
-    risks = evaluation.predictions().filter(**judged)[f"risk_{days}d"].to_numpy()
+    risks = evaluation.predictions().filter(**judged)[risk_column(days)].to_numpy()
     known = Outcomes(labels["duration_days"].to_numpy(), labels["event"].to_numpy(), days)
+    if in_episodes:
+        gap = pl.col("prediction_time").diff(-1).over("subject_id").abs() / as_timedelta(days)
+        risks = risks * labels.select(gap.clip(0, 1).fill_null(1)).to_series().to_numpy()
     return float(risks[known.is_event_free].sum())
 
 
@@ -86,21 +91,24 @@ def find_breaches(evaluation: Run, held_out: Metrics, limits: Limits) -> tuple[i
     now = evaluation.summary["metrics"]
     pairs = zip(now["outcomes"].items(), held_out["outcomes"].values(), strict=True)
     for (name, found), before in pairs:
-        for days, figures in found["horizons"].items():
+        for key, figures in found["horizons"].items():
+            days = figures["days"]
             auc, ratio = figures["auc"], figures["observed_expected"]
-            place, events = f"{name} at {days} days", figures["events"]
+            place, in_episodes = f"{name} at {in_words(days)}", "episodes" in figures
+            events = figures.get("episodes", figures["events"])
             if events < limits.min_events or not (auc and ratio):
                 # Where the feed of outcomes has stopped, there will never be enough of them.
-                expected = _fewest_expected(evaluation, name, int(days))
+                expected = _fewest_expected(evaluation, name, days, in_episodes=in_episodes)
                 if expected >= limits.min_events and events < low * expected:
                     judged += 1
+                    seen = "episodes occurred" if in_episodes else "landmarks have the outcome"
                     breaches.append(
-                        f"{place}: {events:,} landmarks have the outcome, and at least "
+                        f"{place}: {events:,} {seen}, and at least "
                         f"{expected:,.0f} were expected. Check that outcomes are still delivered."
                     )
                 continue
             judged += 1
-            earlier = before["horizons"][days]["auc"]
+            earlier = before["horizons"][key]["auc"]
             least = max(limits.min_auc, earlier["value"] - limits.max_auc_drop if earlier else 0)
             if auc["value"] < least:
                 breaches.append(f"{place}: the AUC is {auc['value']:.3f}, below {least:.3f}.")

@@ -129,6 +129,7 @@ def against_score(
         "name": attribute.name,
         "landmarks": len(score),
         "events": int(known.is_case.sum()),
+        **known.in_stays(),
         "missing": int(is_missing.sum()),
         "placeholders": [f"{value:.15g}" for value in placeholders],
         "unreadable": int((~rows & ~is_missing).sum()),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ehrpipe.evaluation.censoring import Flags, Floats, Integers
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers, count_subjects
 from ehrpipe.facts import Estimate
 
 RESAMPLES = 200
@@ -12,6 +12,8 @@ RESAMPLES = 200
 ENOUGH_LANDMARKS = 15_000
 ENOUGH_SUBJECTS = 1_000
 ENOUGH_CASES = 500
+ENOUGH_SUBJECTS_WITH_CASES = 200
+ENOUGH_OF_A_SUBJECT = 4  # landmarks that are no cases, on average, where they are thinned
 CELLS_PER_BLOCK = 1_000_000
 
 # From some rows and their `counts` (resamples, rows) to one value per resample, by name.
@@ -19,12 +21,18 @@ Statistic = Callable[[Integers, Floats], dict[str, Floats]]
 
 
 def bootstrap(
-    statistic: Statistic, subject: Integers, is_case: Flags, rng: np.random.Generator
+    statistic: Statistic,
+    subject: Integers,
+    is_case: Flags,
+    rng: np.random.Generator,
+    *,
+    thin: bool = False,
 ) -> dict[str, Estimate | None]:
     """Percentile intervals; None if unbounded, or undefined here or in most resamples.
 
     Values always come from all of the rows. All names share the same resamples, so that an
-    interval of a difference is paired.
+    interval of a difference is paired. `thin` is for a statistic whose error comes mostly from the
+    cases: where subjects have many other landmarks, every few of those then stand for the rest.
     """
     rows = np.arange(len(subject))
     values = centres = statistic(rows, np.ones((1, len(rows))))
@@ -35,16 +43,26 @@ def bootstrap(
         ENOUGH_LANDMARKS / len(rows),
         ENOUGH_SUBJECTS / everyone,
         ENOUGH_CASES / max(int(is_case.sum()), 1),
+        ENOUGH_SUBJECTS_WITH_CASES / max(count_subjects(subject, is_case), 1),
     )
     if share < 1:
         subjects = int(np.ceil(share * everyone))
         subject = rng.permutation(everyone)[subject]
         rows = np.flatnonzero(subject < subjects)
-        subject, centres = subject[rows], statistic(rows, np.ones((1, len(rows))))
+    stands_for = np.ones(len(subject))
+    others = rows[~is_case[rows]]
+    stride = len(others) // max(ENOUGH_LANDMARKS, ENOUGH_OF_A_SUBJECT * subjects)
+    if thin and stride > 1:
+        stands_for[others] = 0
+        stands_for[others[::stride]] = stride
+        rows = rows[stands_for[rows] > 0]
+    if len(rows) < len(subject):
+        subject, stands_for = subject[rows], stands_for[rows]
+        centres = statistic(rows, stands_for[None])
 
     size = max(1, CELLS_PER_BLOCK // len(rows))
     draws = (_draw_counts(subjects, min(size, left), rng) for left in range(RESAMPLES, 0, -size))
-    blocks = [statistic(rows, counts.take(subject, axis=1)) for counts in draws]
+    blocks = [statistic(rows, counts.take(subject, axis=1) * stands_for) for counts in draws]
     # Sampling error shrinks with the square root of the number of subjects.
     shrink = np.sqrt(subjects / everyone)
     with np.errstate(invalid="ignore"):  # a calibration slope can be infinite

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ehrpipe.facts import InStays
 from ehrpipe.tensors.labels import CENSORED, OCCURRED
 
 Floats = NDArray[np.float64]
@@ -22,12 +23,16 @@ class Outcomes:
     duration_days: Floats
     event: Integers
     horizon_days: float
+    # Where landmarks lie inside stays: the number of each one's stay and of its episode, or -1.
+    stay: Integers | None = None
+    episode: Integers | None = None
 
     def __len__(self) -> int:
         return len(self.event)
 
     def __getitem__(self, rows: Flags | Integers) -> "Outcomes":
-        return Outcomes(self.duration_days[rows], self.event[rows], self.horizon_days)
+        numbers = (None if each is None else each[rows] for each in (self.stay, self.episode))
+        return Outcomes(self.duration_days[rows], self.event[rows], self.horizon_days, *numbers)
 
     @cached_property
     def is_case(self) -> Flags:
@@ -42,6 +47,12 @@ class Outcomes:
 
     def once(self) -> Floats:
         return np.ones((1, len(self)))
+
+    def in_stays(self) -> InStays:
+        if self.stay is None or self.episode is None:
+            return {}
+        episodes = count_distinct(self.episode[self.is_case])
+        return {"stays": count_distinct(self.stay), "episodes": episodes}
 
 
 def censoring_weights(outcomes: Outcomes, counts: Floats) -> Floats:
@@ -66,8 +77,13 @@ def censoring_weights(outcomes: Outcomes, counts: Floats) -> Floats:
     return weights
 
 
-def count_subjects(subject: Integers, rows: Flags) -> int:
+def count_subjects(subject: Integers, rows: Flags | Integers) -> int:
     return len(np.unique(subject[rows]))
+
+
+def count_distinct(numbers: Integers) -> int:
+    """-1 stands for none."""
+    return len(np.unique(numbers[numbers >= 0]))
 
 
 def columns(matrix: Floats, which: Flags | Integers) -> Floats:

@@ -137,9 +137,10 @@ def risk_groups(risk: Floats, known: Outcomes, subject: Integers, seed: int) -> 
                 "landmarks": len(durations),
                 "subjects": count_subjects(subject, rows),
                 "events": int(known.is_case[rows].sum()),
+                **known[rows].in_stays(),
                 "predicted": float(risk[rows].mean()),
                 "at_risk": (len(durations) - np.searchsorted(durations, days)).tolist(),
                 "observed": observed_curve(known[rows], subject[rows], days, seed),
             }
         )
-    return {"horizon_days": int(known.horizon_days), "days": days.tolist(), "groups": found}
+    return {"horizon_days": known.horizon_days, "days": days.tolist(), "groups": found}

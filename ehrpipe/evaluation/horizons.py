@@ -3,15 +3,17 @@
 It sees no model: all risks come as arrays of (landmarks, outcomes, horizons).
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ehrpipe.durations import horizon_key
+from ehrpipe.evaluation.alarms import as_alarm
 from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute
-from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes, count_distinct
 from ehrpipe.evaluation.decisions import (
     at_thresholds,
     curve_thresholds,
@@ -20,8 +22,23 @@ from ehrpipe.evaluation.decisions import (
 )
 from ehrpipe.evaluation.importance import Inputs, importance
 from ehrpipe.evaluation.label_arrays import Landmarks
-from ehrpipe.evaluation.metrics import calibration_groups, score_group, score_risks, verdict_of
-from ehrpipe.facts import ComparedModel, ExtraFigures, Group, Horizon, Metrics, OutcomeMetrics
+from ehrpipe.evaluation.metrics import (
+    calibration_groups,
+    score_group,
+    score_risks,
+    shortfall,
+    verdict_of,
+)
+from ehrpipe.evaluation.stays import Stays, find_episodes
+from ehrpipe.facts import (
+    Alarms,
+    ComparedModel,
+    ExtraFigures,
+    Group,
+    Horizon,
+    Metrics,
+    OutcomeMetrics,
+)
 from ehrpipe.indices import opens_run
 from ehrpipe.tensors.shards import SEXES
 
@@ -30,6 +47,7 @@ AGE_BANDS_YEARS = {0: "age 0-17", 18: "age 18-44", 45: "age 45-64", 65: "age 65-
 MOST_PERIODS = 12
 _LENGTHS_MONTHS = (3, 12, 24, 60, 120, 300, 1200, 12_000)
 SAMPLED_LANDMARKS = 5_000  # bounds the search for what matters most
+CLOCK = "time in the stay"  # the baseline that is also judged as an alarm
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +61,18 @@ class Rival:
 
     def __getitem__(self, index: Any) -> "Rival":
         return self if self.risks is None else replace(self, risks=self.risks[index])
+
+
+@dataclass(frozen=True, eq=False)
+class Watch:
+    """How the risks of landmarks inside stays are judged as an alarm."""
+
+    stays: Stays
+    thresholds: Mapping[tuple[int, float], Sequence[float]]  # by outcome and horizon
+    silence_days: float | None = None
+
+    def __getitem__(self, rows: Flags) -> "Watch":
+        return replace(self, stays=self.stays[rows])
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +99,11 @@ def measure(
     rivals: Sequence[Rival] = (),
     seed: int = 0,
     extras: Extras | None = None,
+    *,
+    outcome_horizons: Sequence[Sequence[float]] = (),
+    watch: Watch | None = None,
 ) -> Metrics:
-    """Each outcome is scored on the landmarks that are at risk of it."""
+    """Each outcome is scored on the landmarks that are at risk of it, at its own horizons."""
     if risks.shape != (shape := (len(landmarks), len(outcomes), len(horizons_days))):
         raise ValueError(f"risks has shape {risks.shape}, and the labels need {shape}")
     by_outcome: dict[str, OutcomeMetrics] = {}
@@ -78,14 +111,25 @@ def measure(
         rows = landmarks.at_risk(outcome)
         at_risk, own = landmarks[rows], extras and extras[rows]
         found = OutcomeMetrics(landmarks=len(at_risk), subjects=_subjects(at_risk), horizons={})
+        own_days = outcome_horizons[outcome] if outcome_horizons else horizons_days
+        followed, watched = at_risk.outcomes(outcome, max(own_days)), watch and watch[rows]
+        if watched:
+            labels = at_risk.subject, watched.stays.time, followed.duration_days, followed.event
+            followed = replace(followed, stay=watched.stays.stay, episode=find_episodes(*labels))
+            found = {**found, **followed.in_stays()}
         scored = {}
-        for column, days in enumerate(horizons_days):
-            cell, known = (rows, outcome, column), at_risk.outcomes(outcome, days)
+        for days in own_days:
+            cell = rows, outcome, horizons_days.index(days)
+            known = replace(followed, horizon_days=days)
             others = [rival[cell] for rival in rivals]
             horizon = _horizon(at_risk, known, risks[cell], others, own, seed)
-            found["horizons"][str(days)] = horizon
+            found["horizons"][horizon_key(days)] = horizon
             if not horizon["note"]:
                 scored[days] = known, risks[cell]
+                if watched and (
+                    alarms := _alarms(at_risk, known, risks[cell], others, watched, outcome, seed)
+                ):
+                    horizon["alarms"] = alarms
         if own and scored:  # the longest horizon that has metrics stands for its outcome
             (known, risk), subject, some = scored[max(scored)], at_risk.person, _sample(at_risk)
             inputs = own.inputs_of(at_risk[some])
@@ -93,9 +137,12 @@ def measure(
             found["importance"] = importance(inputs, risk[some], known[some], subject[some], seed)
         by_outcome[name] = found
     first = by_outcome[outcomes[0]]["horizons"]
-    return Metrics(
+    metrics = Metrics(
         landmarks=len(landmarks), subjects=_subjects(landmarks), horizons=first, outcomes=by_outcome
     )
+    if watch:
+        metrics["stays"] = count_distinct(watch.stays.stay)
+    return metrics
 
 
 def _subjects(landmarks: Landmarks) -> int:
@@ -143,7 +190,7 @@ def _horizon(
     if extras and extras.times is not None:
         more["periods"] = by(calendar_periods(extras.times))
     return {
-        "days": int(known.horizon_days),
+        "days": known.horizon_days,
         **overall,
         "calibration": [] if overall["note"] else calibration_groups(risk, known),
         "groups": by(_groups(landmarks)),
@@ -166,6 +213,25 @@ def _decisions(
         },
         "scores": [against_score(score, known, subject, risk, seed) for score in extras.scores],
     }
+
+
+def _alarms(
+    landmarks: Landmarks,
+    known: Outcomes,
+    risk: Floats,
+    rivals: Sequence[Rival],
+    watch: Watch,
+    outcome: int,
+    seed: int,
+) -> Alarms | None:
+    """None where the landmarks inside stays are too few of them to support a metric."""
+    rows = watch.stays.stay >= 0
+    known, person = known[rows], landmarks.person[rows]
+    if shortfall(known, person):
+        return None
+    clock = next((rival[rows].risks for rival in rivals if rival.name == CLOCK), None)
+    thresholds, stays = watch.thresholds[outcome, known.horizon_days], watch.stays[rows]
+    return as_alarm(risk[rows], clock, known, stays, person, thresholds, watch.silence_days, seed)
 
 
 def _groups(landmarks: Landmarks) -> Iterator[tuple[str, Flags]]:

@@ -80,6 +80,7 @@ def _observed(rows: Flags, known: Outcomes, subject: Integers, seed: int) -> Sid
         "landmarks": int(rows.sum()),
         "subjects": count_subjects(subject, rows),
         "events": int(known.is_case[rows].sum()),
+        **known[rows].in_stays(),
         "observed": risk,
     }
 
@@ -121,7 +122,7 @@ def importance(
             }
         )
     return {
-        "horizon_days": int(known.horizon_days),
+        "horizon_days": known.horizon_days,
         "landmarks": len(risk),
         "explained": 1 - float(residuals @ residuals) / variation if variation > 1e-9 else None,
         "terms": terms,

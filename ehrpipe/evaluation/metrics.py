@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from ehrpipe.durations import in_words
 from ehrpipe.evaluation.bootstrap import bootstrap
 from ehrpipe.evaluation.censoring import (
     Flags,
@@ -31,7 +32,7 @@ CASES_PER_GROUP = 10
 
 def shortfall(outcomes: Outcomes, subject: Integers) -> str | None:
     """Why these landmarks support no metric, if so."""
-    days, few = f"{outcomes.horizon_days:g} days", f"fewer than {FEWEST_SUBJECTS} subjects"
+    days, few = in_words(outcomes.horizon_days), f"fewer than {FEWEST_SUBJECTS} subjects"
     if count_subjects(subject, outcomes.is_case) < FEWEST_SUBJECTS:
         return f"Too few events: the outcome occurs within {days} in {few}."
     # Until discharge, nearly every control has left alive, and nobody need be followed to the
@@ -64,7 +65,7 @@ def score_risks(
         observed_expected=found.get("observed_expected"),
         calibration_slope=found.get("calibration_slope"),
     )
-    return scored, found
+    return {**scored, **known.in_stays()}, found
 
 
 def score_group(
@@ -96,7 +97,7 @@ def estimate_metrics(
         others = {name: other[rows] for name, other in (rivals or {}).items()}
         return resampled_metrics(risk[rows], outcomes[rows], others, counts)
 
-    return bootstrap(statistic, subject, outcomes.is_case, rng)
+    return bootstrap(statistic, subject, outcomes.is_case, rng, thin=True)
 
 
 def resampled_metrics(

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import CROSSWALK
+from ehrpipe.durations import in_words, parse_days
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.evaluation.censoring import Floats
 from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
@@ -54,13 +55,13 @@ def _gains(
     auc, loss = found["current/auc_difference"], found["current/brier_difference"]
     brier = found["current/brier"]
     if auc and loss and brier:
-        yield Gain(f"AUC for {name} at {days} days", auc)
+        yield Gain(f"AUC for {name} at {in_words(days)}", auc)
         # As a share of the current score, since a Brier score is as small as its outcome is rare.
         scale = -1 / max(brier["value"], 1e-12)
         share = Estimate(
             value=loss["value"] * scale, low=loss["high"] * scale, high=loss["low"] * scale
         )
-        yield Gain(f"relative Brier score for {name} at {days} days", share)
+        yield Gain(f"relative Brier score for {name} at {in_words(days)}", share)
 
 
 def compare_models(
@@ -70,16 +71,18 @@ def compare_models(
     outcomes: Sequence[str],
     horizons_days: Sequence[float],
     margin: float,
+    outcome_horizons: Sequence[Sequence[float]] = (),
 ) -> tuple[Result, list[Gain]]:
     """Risks are (landmarks, outcomes, horizons). With the result come the gains that decided it.
 
-    Each outcome is judged at the longest horizon that has enough events and controls.
+    Each outcome is judged at its longest horizon that has enough events and controls.
     """
     by_outcome = []
     for n, name in enumerate(outcomes):
         at_each = (
             list(_gains(landmarks, new[:, n, h], current[:, n, h], n, days, name))
             for h, days in reversed(list(enumerate(horizons_days)))
+            if not outcome_horizons or days in outcome_horizons[n]
         )
         by_outcome.append(next((found for found in at_each if found), []))
     gains = [gain for found in by_outcome for gain in found]
@@ -98,7 +101,7 @@ def separate_losses(new: Mapping[str, Any], current: Mapping[str, Any], margin: 
             auc, before = figures["auc"], theirs.get("horizons", {}).get(days, {}).get("auc")
             if auc and before and auc["high"] < before["low"] - margin:
                 values = f"{auc['value']:.3f} against {before['value']:.3f}"
-                losses.append(f"AUC for {name} at {days} days {values}")
+                losses.append(f"AUC for {name} at {in_words(parse_days(days))} {values}")
     return losses
 
 
@@ -159,7 +162,7 @@ def _keys(landmarks: pa.Table) -> pa.ChunkedArray:
     return pc.binary_join_element_wise(*(c.cast(pa.string()) for c in landmarks.columns), " ")
 
 
-@stage(version=2)
+@stage(version=3)
 def compare(
     folder: Path,
     data: TrainingData,
@@ -184,7 +187,8 @@ def compare(
     rows = rows[at_risk_alike.all(axis=1)]
     new = predicted_risks(new_risks, prepared, ours)[rows]
     current = predicted_risks(current_risks, scored.prepared, theirs)[twin[rows]]
+    task = prepared.outcomes, prepared.horizons_days
     result, gains = compare_models(
-        ours[rows], new, current, prepared.outcomes, prepared.horizons_days, margin
+        ours[rows], new, current, *task, margin, prepared.outcome_horizons
     )
     return CompareFacts(result, len(rows), list(map(str, gains)), current_data is not None)

@@ -7,7 +7,7 @@ from typing import Any
 from ehrpipe.facts import Fit, ModelFacts, Privacy, Recalibration
 from ehrpipe.model.families import FAMILIES
 from ehrpipe.report import findings, performance
-from ehrpipe.report.formatting import count, counted, days, decimal, estimate, listed
+from ehrpipe.report.formatting import count, counted, days, decimal, estimate, listed, task_horizons
 from ehrpipe.report.markdown import markdown_text, metrics_table
 from ehrpipe.report.small_counts import without_small_counts
 from ehrpipe.results.summary import Summary
@@ -44,9 +44,15 @@ def _data(summary: Summary, model: ModelFacts) -> str:
     if not cohort or summary.evaluated:
         return f"See the report of run {model['run']}, which trained the model."
     train, tuning, held_out = (cohort[split] for split in ("train", "tuning", "held_out"))
+    learnt, outcomes = (
+        counted(train["landmarks"], "landmarks"),
+        counted(train["outcomes"], "outcomes"),
+    )
+    if "stays" in train:
+        learnt += f" in {counted(train['stays'], 'stays')}"
+        outcomes = counted(train["episodes"], "episodes")
     return (
-        f"Trained on {counted(train['landmarks'], 'landmarks')} of "
-        f"{counted(train['subjects'], 'subjects')}, with {counted(train['outcomes'], 'outcomes')}. "
+        f"Trained on {learnt} of {counted(train['subjects'], 'subjects')}, with {outcomes}. "
         f"Tuned on {counted(tuning['subjects'], 'other subjects')}, and evaluated on the "
         f"held-out landmarks of {counted(held_out['subjects'], 'subjects')}. The vocabulary has "
         f"{count(summary.vocabulary)} entries. Tables read: {listed(list(summary.ledger))}."
@@ -132,8 +138,7 @@ def entries(summary: Summary) -> dict[str, str]:
     weights = [f"{FAMILIES[name].title} {weight:.0%}" for name, weight in model["weights"].items()]
     return {
         "Data": _data(summary, model),
-        "Task": f"{task['outcome']} The risk is given within {days(task['horizons_days'])} of a "
-        "landmark.",
+        "Task": f"{task['outcome']} The risk is given within {task_horizons(task)} of a landmark.",
         "Landmarks": task["landmarks"],
         "Censoring rule": summary.follow_up or f"See the report of run {model['run']}.",
         "In use": model["reason"],
@@ -219,7 +224,7 @@ def _performance(summary: Summary) -> list[str]:
     scored = [
         horizon
         for horizon in performance.horizons(summary)
-        if not horizon["note"] and horizon["events"] >= MIN_SUBJECTS
+        if not horizon["note"] and horizon.get("episodes", horizon["events"]) >= MIN_SUBJECTS
     ]
     if not scored:
         return ["The held-out subjects had too few outcomes to measure it."]

@@ -24,7 +24,7 @@ from ehrpipe.report.svg import Figure, Plot, Point, Tick, element, picture, roun
 from ehrpipe.results.summary import Summary
 
 _MOST_TICKS = 10
-_INCIDENCE_AXES = ("Days since the landmark", "Cumulative incidence")
+_LONGEST_AXIS_IN_HOURS_DAYS = 2
 _MOST_SINGLE_VALUES = 80
 _MOST_PERIODS = 64
 _FEWEST_BARS = 7  # padded with empty ones, so that a lone bar does not fill the plot
@@ -104,7 +104,7 @@ def _short(number: float) -> str:
     return count(number)
 
 
-def _percent_ticks(most: float) -> list[Tick]:
+def percent_ticks(most: float) -> list[Tick]:
     return [(level, f"{100 * level:g}%") for level in round_levels(0, min(most, 1) or 0.01)]
 
 
@@ -203,6 +203,17 @@ def _observed_steps(at_risk: Sequence[int]) -> int:
     return min(sum(bool(n) and not isinstance(n, Few) for n in at_risk) + 1, len(at_risk))
 
 
+def _clock(grid: Sequence[float]) -> tuple[str, list[float]]:
+    """The unit of a curve's axis, and its grid of days in that unit."""
+    if grid[-1] > _LONGEST_AXIS_IN_HOURS_DAYS:
+        return "day", list(grid)
+    return "hour", [round(24 * day, 3) for day in grid]
+
+
+def _incidence_axes(unit: str) -> tuple[str, str]:
+    return f"{unit.capitalize()}s since the landmark", "Cumulative incidence"
+
+
 def _day_ticks(grid: Sequence[float], numbers: Sequence[float]) -> list[Tick]:
     """Numbers at risk are known on the grid alone, so ticks are grid points: whole days if any."""
     parts = next((parts for parts in (6, 5, 4, 7) if grid[-1] % parts == 0), 4)
@@ -226,23 +237,23 @@ def incidences(summary: Summary) -> list[Figure]:
 def incidence(curves: Incidence, competing: str | None, name: str | None) -> Figure | None:
     if "outcome" not in curves:
         return None
-    grid, at_risk = curves["days"], curves["at_risk"]
+    (unit, grid), at_risk = _clock(curves["days"]), curves["at_risk"]
     known = _observed_steps(at_risk)
     causes = [(curves["outcome"], "first", "Outcome")]
     if competing and "competing" in curves:
         causes.append((curves["competing"], "second", f"{competing.capitalize()} first"))
     most = max(risks[-1] for risks, _, _ in causes)
-    plot = Plot((0, grid[-1]), _percent_ticks(most))
+    plot = Plot((0, grid[-1]), percent_ticks(most))
     for risks, style, _ in causes:
         plot.line([(0, 0), *_stairs(grid, risks[:known])[1:]], style)
     title = f"Cumulative incidence: {name}" if name else "Cumulative incidence"
     caption = (
-        f"The outcome follows {share(curves['outcome'][known - 1], 1)} of landmarks by day"
+        f"The outcome follows {share(curves['outcome'][known - 1], 1)} of landmarks by {unit}"
         f" {count(grid[known - 1])} (Aalen-Johansen, all splits)."
     )
     legend = [(style, name) for _, style, name in causes] if len(causes) > 1 else []
     ticks, beneath = _day_ticks(grid, grid), _day_ticks(grid, at_risk)
-    return plot.figure(title, caption, ticks, _INCIDENCE_AXES, legend, beneath)
+    return plot.figure(title, caption, ticks, _incidence_axes(unit), legend, beneath)
 
 
 # The figures of a model: its decision curve, risk groups, calibration and learning curves.
@@ -255,6 +266,7 @@ class DrawnGroup(RiskGroup):
     style: str
     name: str
     curve: list[Estimate]  # as far as it is drawn
+    reaches: str  # where that is, as in `day 30`
 
 
 def _down_to(floor: float, points: Sequence[Point]) -> list[Point]:
@@ -296,7 +308,7 @@ def decision_curve(horizon: Horizon) -> Figure | None:
     everyone = [(threshold, 100 * benefit["value"]) for threshold, _, benefit in curve]
     top = max(y for _, y in (*everyone, *points("high"), (0, 0.01)))
     levels = round_levels(min(-top / 10, *(y for _, y in model)), top)
-    ticks = _percent_ticks(curve[-1][0])
+    ticks = percent_ticks(curve[-1][0])
     plot = Plot((0, ticks[-1][0]), [(y, f"{y:g}") for y in levels], width=310, height=270)
     low = [(x, max(y, levels[0])) for x, y in points("low")]
     plot.band(low, points("high"), "first")
@@ -310,17 +322,20 @@ def decision_curve(horizon: Horizon) -> Figure | None:
 
 def risk_groups(curves: RiskGroups) -> list[DrawnGroup]:
     found: list[DrawnGroup] = []
+    unit, grid = _clock(curves["days"])
     for (style, name), group in zip(_GROUPS[len(curves["groups"])], curves["groups"], strict=True):
         curve = [point for point in group["observed"][: _observed_steps(group["at_risk"])] if point]
-        found.append({**group, "style": style, "name": name, "curve": curve})
+        reaches = f"{unit} {count(round(grid[len(curve) - 1]))}" if curve else ""
+        found.append({**group, "style": style, "name": name, "curve": curve, "reaches": reaches})
     return found
 
 
 def incidence_by_risk(curves: RiskGroups) -> Figure | None:
-    groups, grid = [group for group in risk_groups(curves) if group["curve"]], curves["days"]
+    groups = [group for group in risk_groups(curves) if group["curve"]]
+    unit, grid = _clock(curves["days"])
     if not groups:
         return None
-    plot = Plot((0, grid[-1]), _percent_ticks(max(group["curve"][-1]["high"] for group in groups)))
+    plot = Plot((0, grid[-1]), percent_ticks(max(group["curve"][-1]["high"] for group in groups)))
 
     def line(group: DrawnGroup, end: End) -> list[Point]:
         return _stairs(grid, [point[end] for point in group["curve"]])
@@ -330,19 +345,19 @@ def incidence_by_risk(curves: RiskGroups) -> Figure | None:
     for group in groups:
         plot.line(line(group, "value"), group["style"])
     title, highest = "Observed incidence by risk group", groups[-1]
-    risk, day = highest["curve"][-1]["value"], grid[len(highest["curve"]) - 1]
+    risk = highest["curve"][-1]["value"]
     caption = (
         f"Aalen-Johansen, with 95% bands. The group “{highest['name']}” reaches "
-        f"{percent(risk)}% by day {count(round(day))}."
+        f"{percent(risk)}% by {highest['reaches']}."
     )
     legend = [(group["style"], group["name"]) for group in groups]
-    return plot.figure(title, caption, _day_ticks(grid, grid), _INCIDENCE_AXES, legend)
+    return plot.figure(title, caption, _day_ticks(grid, grid), _incidence_axes(unit), legend)
 
 
 def calibration(horizon: Horizon) -> Figure:
     groups, title = horizon["calibration"], f"Calibration at {days([horizon['days']])}"
     points: list[Point] = [(group["predicted"], group["observed"]) for group in groups]
-    ticks = _percent_ticks(max(map(max, points)))
+    ticks = percent_ticks(max(map(max, points)))
     top = ticks[-1][0]
     plot = Plot((0, top), ticks, width=310, height=292)
     plot.line([(0, 0), (top, top)], "guide")

@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
-from ehrpipe.facts import Estimate
+from ehrpipe.durations import in_words
+from ehrpipe.facts import Estimate, TaskInWords
 
 ABSENT = "\N{EN DASH}"
 _UNSEEN = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -82,4 +83,14 @@ def listed(items: Sequence[object], joint: str = "and") -> str:
 
 
 def days(horizons: Sequence[float]) -> str:
-    return f"{listed(horizons)} day{'s' * (list(horizons) != [1])}"
+    """`30 and 90 days`, or `6 hours, 12 hours and 1 day`."""
+    if any(horizon % 1 for horizon in horizons):
+        return listed([in_words(horizon) for horizon in horizons])
+    whole = [int(horizon) for horizon in horizons]
+    return f"{listed(whole)} day{'' if whole == [1] else 's'}"
+
+
+def task_horizons(task: TaskInWords) -> str:
+    if own := task.get("outcome_horizons"):
+        return listed([f"{days(horizons)} ({name})" for name, horizons in own.items()])
+    return days(task["horizons_days"])

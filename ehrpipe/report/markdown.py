@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ehrpipe.facts import Estimate
-from ehrpipe.report import findings, performance
+from ehrpipe.report import alarms, findings, performance
 from ehrpipe.report.formatting import ABSENT, count, estimate, percent, rate, visible
 from ehrpipe.report.performance import TitledHorizon
 from ehrpipe.report.small_counts import notice, without_small_counts
@@ -28,7 +28,8 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def metrics_table(scored: Sequence[TitledHorizon], *, with_counts: bool) -> str:
     """A column for each horizon. `with_counts` adds a row for the number of outcomes."""
-    rows = [["Outcomes", *(count(h["events"]) for h in scored)]] if with_counts else []
+    counts = (count(h.get("episodes", h["events"])) for h in scored)
+    rows = [["Episodes" if "episodes" in scored[0] else "Outcomes", *counts]] if with_counts else []
     for metric in performance.METRICS:
         rows.append([metric.name, *(estimate(h[metric.key], metric.places) for h in scored)])
     return markdown_table(["With 95% intervals", *(h["title"] for h in scored)], rows)
@@ -99,6 +100,27 @@ def _decision_tables(scored: Sequence[TitledHorizon]) -> list[str]:
     return [markdown_table(["Horizon", *header], rows) for header, rows in tables if rows]
 
 
+def _alarm_table(scored: Sequence[TitledHorizon]) -> list[str]:
+    rows = [
+        [
+            horizon["title"],
+            rate(row["threshold"]),
+            estimate(row["alerts_per_100_days"], 1),
+            *map(_per_100, (row["caught"], row["right"])),
+            estimate(alarms.lead_time(row["lead_days"], horizon["days"]), 1),
+            alarms.lead_unit(horizon["days"])[0],
+        ]
+        for horizon in scored
+        if "alarms" in horizon
+        for row in horizon["alarms"]["thresholds"]
+    ]
+    if not rows:
+        return []
+    header = ["Horizon", "Alarm from", "Alerts per 100 patient-days", "Episodes caught, %"]
+    table = markdown_table([*header, "Alerts right, %", "Median lead time", "In"], rows)
+    return [alarms.rule(performance.with_alarms(scored)[0]["alarms"]), table]
+
+
 def metrics_markdown(summary: Summary) -> str:
     """Empty for a run with no metrics."""
     summary = without_small_counts(summary)
@@ -128,7 +150,7 @@ def metrics_markdown(summary: Summary) -> str:
     ]
     if rows:
         parts.append(markdown_table(["Horizon", "Against", "Its AUC", "The gain", "Verdict"], rows))
-    parts += _decision_tables(scored)
+    parts += [*_alarm_table(scored), *_decision_tables(scored)]
     return (
         "\n\n".join([*parts, *_rounding(summary), "For research. Not validated for care."]) + "\n"
     )

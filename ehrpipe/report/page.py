@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from ehrpipe.report import card, figures, findings, formatting, performance
+from ehrpipe.report import alarms, card, figures, findings, formatting, performance
 from ehrpipe.report.small_counts import notice, without_small_counts
 from ehrpipe.results.summary import Summary
 
@@ -45,6 +45,7 @@ def _page() -> jinja2.Template:
     environment.globals |= {
         "style": Markup(style),
         "style_digest": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        "alarms": alarms,
         "card": card,
         "figures": figures,
         "findings": findings,
@@ -60,6 +61,7 @@ def _page() -> jinja2.Template:
         "n": formatting.count,
         "counted": formatting.counted,
         "days": formatting.days,
+        "task_horizons": formatting.task_horizons,
         "with_code": _with_code,
         "moment": _moment,
         "with_thresholds": performance.with_thresholds,

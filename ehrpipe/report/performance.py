@@ -98,6 +98,10 @@ def with_thresholds(result: OutcomeMetrics) -> list[Horizon]:
     return [each for each in _in_order(result) if not each["note"] and each.get("thresholds")]
 
 
+def with_alarms(own: Sequence[Horizon]) -> list[Horizon]:
+    return [each for each in own if not each["note"] and "alarms" in each]
+
+
 def group_tables(scored: Sequence[Horizon]) -> dict[str, dict[float, Sequence[Group]]]:
     """By title, the groups of each horizon."""
     tables: dict[str, dict[float, Sequence[Group]]] = {}

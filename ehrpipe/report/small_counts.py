@@ -38,7 +38,10 @@ _STRUCTURE = ("tables", "columns", "files", "splits", "tasks", "partitions")
 _OTHER_UNITS = (*_STRUCTURE, "codes", "traits", "measures", "deliveries")
 
 Part = TypeVar("Part")
-Results = TypeVar("Results", bound=facts.Scored | facts.Compared | facts.Threshold)
+Results = TypeVar(
+    "Results", bound=facts.Scored | facts.Compared | facts.Threshold | facts.AlarmFigures
+)
+Rung = TypeVar("Rung", facts.Alarm, facts.AlarmFigures)
 Counted = TypeVar("Counted", facts.Group, facts.Subgroup, facts.ComparedScore)
 
 _fields_of: Callable[[Any], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
@@ -99,7 +102,8 @@ def _has_small_side(
 ) -> bool:
     """Its results would tell how many had the outcome, or how many had not."""
     events, subjects = group["events"], cast(int, group.get("subjects", 0))
-    return _is_small(limit, events, group["landmarks"] - events, subjects)
+    sides = events, group["landmarks"] - events
+    return _is_small(limit, *sides, subjects, group.get("stays", 0), group.get("episodes", 0))
 
 
 def _step(share: float, whole: float, limit: int, to: Callable[[float], int] = round) -> float:
@@ -206,12 +210,45 @@ def _threshold(row: facts.Threshold, events: int, landmarks: int, limit: int) ->
     }
 
 
+def _alarm(row: Rung, size: facts.Alarms, limit: int) -> Rung:
+    alerts, right = row["alerts"], row["right_alerts"]
+    alerted, caught = row["stays_alerted"], row["episodes_caught"]
+    sides = (right, alerts - right, alerted, size["stays"] - alerted)
+    if _is_small(limit, *sides, caught, size["episodes"] - caught):
+        return _without_results(row)
+    shown = row.copy()
+    shown["caught"] = _share(row["caught"], size["episodes"], limit)
+    shown["right"] = _share(row["right"], alerts, limit)
+    if (rate := row["alerts_per_100_days"]) and rate["value"]:
+        step = rate["value"] * limit / alerts  # of so many alerts
+        shown["alerts_per_100_days"] = Estimate(
+            value=step * round(rate["value"] / step),
+            low=step * math.floor(rate["low"] / step),
+            high=step * math.ceil(rate["high"] / step),
+        )
+    return shown
+
+
+def _alarms(alarms: facts.Alarms, limit: int) -> facts.Alarms:
+    rows = []
+    for row in alarms["thresholds"]:
+        shown = _alarm(row, alarms, limit).copy()
+        clock = shown["clock"] = row["clock"] and _alarm(row["clock"], alarms, limit)
+        gain = shown["caught_difference"] if clock and clock["caught"] else None
+        shown["caught_difference"] = _share(gain, alarms["episodes"], limit)
+        rows.append(shown)
+    return {**alarms, "thresholds": rows}
+
+
 def _horizon(horizon: facts.Horizon, landmarks: int, limit: int) -> facts.Horizon:
     events, shown = horizon["events"], horizon.copy()
-    if horizon["note"] or _is_small(limit, events, landmarks - events):
+    if horizon["note"] or _is_small(limit, events, landmarks - events, horizon.get("episodes", 0)):
+        shown.pop("alarms", None)
         for role in ("members", "baselines"):
             shown[role] = list(map(_without_results, horizon[role]))
         return _without_results(shown)
+    if "alarms" in horizon:
+        shown["alarms"] = _alarms(horizon["alarms"], limit)
     shown["calibration"] = _calibration(horizon["calibration"], limit)
     shown["scores"] = _groups(horizon.get("scores", ()), limit)
     for groups in ("groups", "periods"):

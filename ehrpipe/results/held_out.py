@@ -18,6 +18,7 @@ from ehrpipe.evaluation.censoring import Floats, cumulative_incidence
 from ehrpipe.evaluation.horizons import Extras, Rival, measure
 from ehrpipe.evaluation.importance import Inputs, Term
 from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
+from ehrpipe.evaluation.watching import clock_rival, read_stays, watch_over
 from ehrpipe.facts import Metrics, TermKind
 from ehrpipe.model.families import PRIOR_USE_FIT, member_risks
 from ehrpipe.model.tabular.features import PERSON, Features
@@ -105,7 +106,7 @@ class EvaluateFacts:
     metrics: Metrics
 
 
-@stage(version=5)
+@stage(version=6)
 def evaluate(
     folder: Path,
     data: TrainingData,
@@ -118,11 +119,15 @@ def evaluate(
     device: str,
     by_period: bool = False,
 ) -> EvaluateFacts:
-    """`models` are the rivals that were fitted, and `left_out` says why any other was not."""
+    """`models` are the rivals that were fitted, and `left_out` says why any other was not.
+
+    `by_period` is for a frozen model on a delivery that it was not trained on.
+    """
     prepared, settings = data.prepared, evaluation_settings
     landmarks = read_landmarks(prepared)
     rows = landmarks.in_split("held_out")
-    held_out, risks = landmarks[rows], predicted_risks(predictions, prepared, landmarks)[rows]
+    all_risks = predicted_risks(predictions, prepared, landmarks)
+    held_out, risks = landmarks[rows], all_risks[rows]
 
     fitted = {name: _rival(name, e, prepared, held_out, device) for name, e in models.items()}
     prior_use = fitted.pop(PRIOR_USE_FIT, None)
@@ -134,6 +139,11 @@ def evaluate(
             Rival(NO_COVARIATES, "baselines", np.broadcast_to(crude, risks.shape)),
             replace(prior_use, name=PRIOR_USE, role="baselines"),
         ]
+    watch = None
+    if stays := read_stays(prepared, data.task, landmarks):
+        watch = watch_over(stays, prepared, landmarks, all_risks, settings)[rows]
+        if settings.baselines and (clock := clock_rival(stays, prepared, landmarks, by_period)):
+            rivals.append(clock)
     extras = Extras(
         partial(_inputs, prepared, descriptions),
         settings.thresholds,
@@ -145,11 +155,12 @@ def evaluate(
     )
 
     task = prepared.outcomes, prepared.horizons_days
+    measured = partial(measure, outcome_horizons=prepared.outcome_horizons)
     metrics: Metrics = {
         "split": "held_out",
-        **measure(held_out, risks, *task, rivals, seed, extras[rows]),
+        **measured(held_out, risks, *task, rivals, seed, extras[rows], watch=watch),
     }
     if not (new := held_out.is_new_subject).all():
         others = [rival[new] for rival in rivals]
-        metrics["new_subjects"] = measure(held_out[new], risks[new], *task, others, seed)
+        metrics["new_subjects"] = measured(held_out[new], risks[new], *task, others, seed)
     return EvaluateFacts(metrics)

@@ -90,19 +90,23 @@ class Summary:
     @classmethod
     def begin(cls, run_id: str, command: str, config: Config) -> "Summary":
         task = config.task
+        words: TaskInWords = {
+            "name": task.name,
+            "outcome": describe_task(task),
+            "outcomes": list(task.outcome_names),
+            "landmarks": describe_landmarks(task.landmarks),
+            "at_visit_ends": task.landmarks.kind == "visit_end",
+            "horizons_days": list(task.all_horizons),
+        }
+        if len(set(task.outcome_horizons)) > 1:
+            own = map(list, task.outcome_horizons)
+            words["outcome_horizons"] = dict(zip(task.outcome_names, own, strict=True))
         return cls(
             run=run_id,
             command=command,
             ehrpipe=ehrpipe.__version__,
             preset=config.preset,
-            task={
-                "name": task.name,
-                "outcome": describe_task(task),
-                "outcomes": list(task.outcome_names),
-                "landmarks": describe_landmarks(task.landmarks),
-                "at_visit_ends": task.landmarks.kind == "visit_end",
-                "horizons_days": list(task.horizons_days),
-            },
+            task=words,
             max_length=config.model.max_length,
             min_count=config.report.min_count,
         )
@@ -120,6 +124,16 @@ class Summary:
     @property
     def as_of_in_words(self) -> str | None:
         return self.as_of and f"The worklist is as of {self.as_of[:16].replace('T', ' ')}."
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """For a reader. Inside stays, one episode is the outcome of many landmarks."""
+        names = ("subjects", "deaths", "visits", "tokens", "landmarks", "outcomes")
+        found = {name: n for name in names if (n := getattr(self, name)) is not None}
+        if self.cohort and "episodes" in (everyone := self.cohort["all"]):
+            found.pop("outcomes", None)
+            found |= {"stays": everyone["stays"], "episodes": everyone["episodes"]}
+        return found
 
     def to_dict(self) -> Json:
         return dict(vars(self))

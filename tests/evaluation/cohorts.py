@@ -1,8 +1,15 @@
 """Landmarks with a known risk."""
 
-import numpy as np
+from functools import cache
 
+import numpy as np
+from scipy.special import expit
+
+from ehrpipe.evaluation.horizons import CLOCK, Extras, Rival, Watch, measure
+from ehrpipe.evaluation.importance import Inputs
 from ehrpipe.evaluation.label_arrays import Landmarks
+from ehrpipe.evaluation.stays import DAY, find_stays
+from ehrpipe.indices import spans
 
 METRICS = ("concordance", "auc", "brier", "brier_skill", "observed_expected", "calibration_slope")
 COMPARISONS = ("auc", "brier", "observed_expected", "auc_difference", "brier_difference")
@@ -35,3 +42,21 @@ def draw_landmarks(count, seed=0):
         365 * years.min(0), years.argmin(0), np.arange(count) // 2, age_years=age, sex=sex
     )
     return landmarks, (rate / (rate + 0.5) * -np.expm1(-(rate + 0.5)))[:, None, None]
+
+
+@cache
+def on_a_ward():
+    """The metrics of 400 stays with hourly risks, which mostly rise before a quarter's sepsis."""
+    rng = np.random.default_rng(0)
+    lengths, is_septic = rng.integers(2, 30, 400), np.arange(400) % 4 == 0
+    subject, hour = np.repeat(np.arange(400), lengths), spans(np.ones(400, int), lengths)
+    left = (lengths[subject] + 1 - hour) / 24
+    event = np.where(left > 1, 0, np.where(is_septic[subject], 1, 2))
+    landmarks = landmarks_of(left.clip(max=1), event, subject)
+    signal = rng.normal(size=len(hour)) + 2 * ((event == 1) & (left <= 0.25))
+    risks = expit(signal[:, None, None] + [-3, -2])
+    stays = find_stays(subject, hour * (DAY // 24), hour / 24, 1 / 24)
+    clock = Rival(CLOCK, "baselines", np.broadcast_to(hour[:, None, None] / 100, risks.shape))
+    watch = Watch(stays, {(0, 0.25): [0.3, 0.4, 0.8], (0, 1): [0.5, 0.7, 0.999]})
+    extras = Extras(lambda some: Inputs([], np.zeros((len(some), 0)), some.age_years[:, None]))
+    return measure(landmarks, risks, ["sepsis"], [0.25, 1], [clock], extras=extras, watch=watch)

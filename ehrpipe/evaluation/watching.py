@@ -1,0 +1,78 @@
+"""What judging an alarm needs of a prepared task: its stays, thresholds and the clock's risks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ehrpipe.config.settings import EvaluationSettings
+from ehrpipe.config.task import Task
+from ehrpipe.evaluation.alarms import alarm_thresholds
+from ehrpipe.evaluation.censoring import Floats
+from ehrpipe.evaluation.clock import clock_risks
+from ehrpipe.evaluation.horizons import CLOCK, Rival, Watch
+from ehrpipe.evaluation.label_arrays import Landmarks
+from ehrpipe.evaluation.stays import Stays, find_stays
+from ehrpipe.tensors.labels import Prepared, read_labels
+from ehrpipe.tensors.shards import open_shard
+from ehrpipe.tensors.vocabulary import IN_PROGRESS
+
+_FITTED_HERE = "It was fitted to these same landmarks, which flatters it a little."
+
+
+def read_stays(prepared: Prepared, task: Task, landmarks: Landmarks) -> Stays | None:
+    """For all landmarks of the label files. None if none of them lies inside a stay."""
+    if task.landmarks.kind == "visit_end":
+        return None
+    stay_days = np.empty(len(landmarks))
+    for number, folder in enumerate(prepared.shards):
+        shard, rows = open_shard(folder), landmarks.shard == number
+        visits = landmarks.visit_index[rows]
+        days = shard.stay_days[visits]
+        is_inside = (shard.visit_kinds[visits] == IN_PROGRESS) & (days > 0)
+        stay_days[rows] = np.where(is_inside | task.landmarks.count_from_visit_start, days, np.nan)
+    if np.isnan(stay_days).all():
+        return None
+    times = read_labels(prepared.labels, ["prediction_time"])[0].to_numpy()
+    time = times.astype("datetime64[us]").astype(np.int64)
+    return find_stays(landmarks.subject, time, stay_days, task.landmarks.every_days)
+
+
+def watch_over(
+    stays: Stays,
+    prepared: Prepared,
+    landmarks: Landmarks,
+    risks: Floats,
+    settings: EvaluationSettings,
+) -> Watch:
+    """Default thresholds come from `tuning`, or else `train`. A frozen model may have neither."""
+    thresholds: dict[tuple[int, float], Sequence[float]] = {}
+    for outcome in range(len(prepared.outcomes)):
+        watched = landmarks.at_risk(outcome) & (stays.stay >= 0)
+        choices = (watched & landmarks.in_split(name) for name in ("tuning", "train", "held_out"))
+        rows = next((rows for rows in choices if rows.any()), None)
+        for days in prepared.horizons_of(outcome) if rows is not None else ():
+            risk = risks[rows, outcome, prepared.horizons_days.index(days)]
+            chosen = sorted(set(settings.thresholds))
+            thresholds[outcome, days] = chosen or alarm_thresholds(risk, stays.stay[rows])
+    return Watch(stays, thresholds, settings.silence_days)
+
+
+def clock_rival(
+    stays: Stays, prepared: Prepared, landmarks: Landmarks, is_frozen: bool
+) -> Rival | None:
+    """Its risks are for `held_out`. None if every landmark is equally far into its stay.
+
+    It learns from `train` and `tuning`. A frozen model's delivery has no such splits of its own.
+    """
+    held_out = landmarks.in_split("held_out")
+    at_days = stays.stay_days[held_out]
+    if not len(at_days) or at_days.min() == at_days.max():
+        return None
+    risks = np.full((len(at_days), len(prepared.outcomes), len(prepared.horizons_days)), np.nan)
+    for outcome in range(len(prepared.outcomes)):
+        rows = landmarks.at_risk(outcome) & (held_out if is_frozen else ~held_out)
+        learnt, stay_days = landmarks[rows], stays.stay_days[rows]
+        for days in prepared.horizons_of(outcome):
+            fitted = clock_risks(stay_days, learnt.outcomes(outcome, days), learnt.person, at_days)
+            risks[:, outcome, prepared.horizons_days.index(days)] = fitted
+    return Rival(CLOCK, "baselines", risks, _FITTED_HERE if is_frozen else None)
