@@ -276,8 +276,8 @@ def simulate(
     subjects: Annotated[int, Option("Default: 2000.", "N", least=1)] = 2000,
     seed: Annotated[int, Option("The same seed gives the same bytes.", least=0)] = 0,
     scenario: Annotated[
-        Literal["signal", "noise", "benchmark"],
-        Option("A hazard to learn (the default), none at all, or a hospital's volume of codes."),
+        Literal["signal", "noise", "benchmark", "ward"],
+        Option("A hazard to learn (the default), none, a hospital's volume, or hourly noise."),
     ] = "signal",
 ) -> None:
     """Write a cohort with a known hazard, in MIMIC-IV's layout."""

@@ -8,13 +8,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 from isal import igzip
 
+from ehrpipe.durations import risk_column
 from ehrpipe.errors import UsageError
+from ehrpipe.simulation import ward
 from ehrpipe.simulation.patients import (
     RISK_CODES,
     DrawnEvents,
@@ -41,14 +44,18 @@ def simulate(
         raise UsageError(f"Cannot simulate {subjects} subjects. Ask for at least 1.")
     if seed < 0:
         raise UsageError(f"The seed is {seed}. Give a whole number of 0 or more.")
-    if scenario not in SCENARIOS:
-        raise UsageError(f'There is no scenario "{scenario}". Use one of: {", ".join(SCENARIOS)}.')
+    if scenario not in (names := get_args(ScenarioName)):
+        raise UsageError(f'There is no scenario "{scenario}". Use one of: {", ".join(names)}.')
+    if scenario == "ward":
+        tables, chunks = WARD_TABLES, _ward_chunks(subjects, seed)
+    else:
+        tables, chunks = TABLES, draw_chunks(SCENARIOS[scenario], subjects, seed)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _refuse_foreign_files(folder)
         with tempfile.TemporaryDirectory(prefix=".simulating-", dir=folder) as scratch:
-            rows = _write(Path(scratch), draw_chunks(SCENARIOS[scenario], subjects, seed))
-            _publish(Path(scratch), folder)
+            rows = _write(Path(scratch), tables, chunks)
+            _publish(Path(scratch), tables, folder)
     except OSError as error:
         raise UsageError(
             f"{folder}: cannot write the cohort ({error.strerror}). Choose another folder."
@@ -56,11 +63,13 @@ def simulate(
     return rows
 
 
-def _write(scratch: Path, chunks: Iterable[dict[str, pl.DataFrame]]) -> dict[str, int]:
+def _write(
+    scratch: Path, tables: Sequence[str], chunks: Iterable[dict[str, pl.DataFrame]]
+) -> dict[str, int]:
     """Files bear no table's name yet, so that what a killed run leaves is never read as data."""
-    rows = dict.fromkeys(TABLES, 0)
+    rows = dict.fromkeys(tables, 0)
     with ExitStack() as stack:
-        files = {table: stack.enter_context(_gzip(_partial(scratch, table))) for table in TABLES}
+        files = {table: stack.enter_context(_gzip(_partial(scratch, table))) for table in tables}
         truth_file = None
         for index, chunk in enumerate(chunks):
             for table, file in files.items():
@@ -79,12 +88,12 @@ def _write(scratch: Path, chunks: Iterable[dict[str, pl.DataFrame]]) -> dict[str
     return rows
 
 
-def _publish(scratch: Path, folder: Path) -> None:
+def _publish(scratch: Path, names: Sequence[str], folder: Path) -> None:
     """The tables arrive in one rename, and a truth file never lies beside other tables."""
     tables = scratch / "tables"
     tables.mkdir()
     receipt = {TRUTH: file_digest(_partial(scratch, TRUTH))}
-    for table in TABLES:
+    for table in names:
         name = f"{table}.csv.gz"
         receipt[name] = file_digest(_partial(scratch, table))
         _partial(scratch, table).rename(tables / name)
@@ -129,7 +138,14 @@ def _partial(scratch: Path, name: str) -> Path:
     return scratch / f"partial-{name}.tmp"
 
 
-TABLES = ("patients", "admissions", "diagnoses_icd", "procedures_icd", "prescriptions")
+TABLES: Sequence[str] = (
+    "patients",
+    "admissions",
+    "diagnoses_icd",
+    "procedures_icd",
+    "prescriptions",
+)
+WARD_TABLES: Sequence[str] = ("patients", "admissions", "labevents")
 HORIZONS_DAYS = (30, 90, 365)
 SUBJECTS_PER_CHUNK = 5_000
 
@@ -202,6 +218,37 @@ def draw_chunks(scenario: Scenario, subjects: int, seed: int) -> Iterator[dict[s
                 **{name: risk[state] for name, risk in risks.items()},
             )
             .filter(~visits.fatal),
+        }
+
+
+def _ward_chunks(subjects: int, seed: int) -> Iterator[dict[str, pl.DataFrame]]:
+    """The rows of `WARD_TABLES`, and of `truth` at every whole hour of a stay."""
+    risks = {risk_column(days): ward.ward_risk(days) for days in ward.HORIZONS_DAYS}
+    for first in range(0, subjects, SUBJECTS_PER_CHUNK):
+        rng = np.random.default_rng([seed, first])
+        people, visits, hours = ward.draw_ward(min(SUBJECTS_PER_CHUNK, subjects - first), rng)
+        subject_id = 10_000_000 + first + visits.subject
+        keys = pl.DataFrame({"subject_id": subject_id, "hadm_id": subject_id + 10_000_000})
+        rows, time = keys[hours.visit], _timestamps(hours.minute)
+        yield {
+            "patients": _patients(subject_id, people, rng),
+            "admissions": _admissions(keys, visits, rng),
+            "labevents": pl.concat(
+                rows.with_columns(
+                    itemid=item,
+                    charttime=time,
+                    storetime=time,
+                    value=values,
+                    valuenum=values,
+                    valueuom=pl.lit(unit),
+                )
+                for (item, (_, unit)), values in zip(
+                    ward.ITEMS.items(), hours.values.T, strict=True
+                )
+            ),
+            "truth": rows.select(pl.col("subject_id").cast(pl.String)).with_columns(
+                prediction_time=time, **risks
+            ),
         }
 
 

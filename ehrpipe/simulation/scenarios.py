@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-ScenarioName = Literal["signal", "noise", "benchmark"]
+ScenarioName = Literal["signal", "noise", "benchmark", "ward"]
 
 AGES_YEARS = range(18, 89)
 CHRONIC_CONDITIONS = 6
@@ -54,6 +54,7 @@ class Scenario:
     marker_chance: float = 0.8
 
 
+# Those of death after a discharge. `ward` has a law of its own.
 SCENARIOS: dict[ScenarioName, Scenario] = {
     "signal": Scenario(
         hazard=Hazard(
