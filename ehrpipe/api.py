@@ -168,7 +168,7 @@ def predict(
     top: int | None = None,
     reasons: int | None = None,
     outcome: str | None = None,
-    horizon: int | None = None,
+    horizon: float | str | None = None,
     prefect: bool = False,
     **options: Unpack[DeliveryOptions],
 ) -> "pl.DataFrame":

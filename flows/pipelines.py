@@ -40,6 +40,7 @@ from ehrpipe.engine.request import (
     TrainRequest,
     ValidateRequest,
     Worklist,
+    length_in_days,
     options_of,
     with_options,
 )
@@ -74,6 +75,7 @@ _WAIT = Declared(
 )
 # The types in which options travel through Prefect, where those are not their fields'.
 _SENT_AS: dict[Any, Any] = {
+    float | None: float | str | None,
     Data: Annotated[
         str, BeforeValidator(lambda d: os.fspath(d) if isinstance(d, os.PathLike) else d)
     ],
@@ -292,7 +294,11 @@ def worklist(
     folder: Annotated[Path, Option("Where each day's list is kept, as DATE.csv.")],
     asked: Worklist,
     max_age_days: Annotated[
-        int, Option("Fail if the data ends longer before the list's day.", least=0)
+        float | None,
+        Option(
+            "Fail if the data ends longer before the list's day, as 7 or 6h.",
+            read=partial(length_in_days, flag="max_age_days"),
+        ),
     ] = Worklist.max_age_days,
 ) -> dict[str, Any]:
     """Rank the living who are still at risk, with the current model."""

@@ -89,6 +89,8 @@ plausibility:
 cohort:
   outcome_found: {title: Some landmark has the outcome, unit: outcomes, fail: 0,
     remedy: "Check the task against the data, or choose another with --task."}
+  outcome_has_hour: {title: An outcome with a horizon under a day has a time of day, unit: outcomes, fail: 0,
+    remedy: "Most records of this outcome give only a date, so its risk within hours would be wrong. Map a column with the time, or give it `horizons_days` of whole days."}
   cohort_not_empty: {title: Some landmarks are eligible, unit: tasks, fail: 0,
     remedy: "The cohort is empty. Loosen the rule that removed the last landmarks, or check its spelling."}
   splits_not_empty: {title: A stated split leaves landmarks on both sides, unit: splits, fail: 0,

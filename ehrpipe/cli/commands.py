@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from ehrpipe import api
 from ehrpipe.cli.terminal import show, show_run, show_summary, show_table, show_zip
+from ehrpipe.durations import in_words, parse_days
 from ehrpipe.engine.request import (
     DATA_HELP,
     POSITIONAL,
@@ -303,7 +304,8 @@ def export_meds(
     for name, count in facts["censored_left_out"].items():
         outcome, _, days = name.rpartition("/")
         labels = f"labels of {outcome}" if outcome else "labels"
-        show(f"  {labels} at {days} days leave out {count:,} landmarks, for lack of follow-up")
+        horizon = in_words(parse_days(days))
+        show(f"  {labels} at {horizon} leave out {count:,} landmarks, for lack of follow-up")
     if later := facts["later_left_out"]:
         show(f"  {later:,} held-out labels are left out, since their subjects were learnt from")
 

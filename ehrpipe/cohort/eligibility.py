@@ -8,7 +8,8 @@ import polars as pl
 from ehrpipe.cohort.follow_up import FollowUpRule, holding_period
 from ehrpipe.cohort.partition import LANDMARK, VISIBLE_AT, PartitionTables, is_of_kind
 from ehrpipe.config.task import CodeSet, Task
-from ehrpipe.tables.moments import BIRTH, DEATH, EVENT
+from ehrpipe.durations import in_words
+from ehrpipe.tables.moments import BIRTH, DEATH, EVENT, in_days
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,10 @@ def _has_had(
     return (LANDMARK.time >= first).fill_null(False)
 
 
-def _observed_days(landmarks: pl.DataFrame, tables: PartitionTables, rule: FollowUpRule) -> pl.Expr:
-    """Since the start of the landmark's period or, with no periods, since the first record."""
+def _observed_since(
+    landmarks: pl.DataFrame, tables: PartitionTables, rule: FollowUpRule
+) -> pl.Expr:
+    """The start of the landmark's period or, with no periods, the first record."""
     # Traits that are no input are dated at birth, and show no observation.
     timed = tables.withheld.join(tables.subjects.select("subject_id", "birth"), "subject_id")
     timed = timed.filter(EVENT.day > BIRTH.day)
@@ -63,7 +66,7 @@ def _observed_days(landmarks: pl.DataFrame, tables: PartitionTables, rule: Follo
     if rule.has_periods:
         stated = pl.lit(holding_period(landmarks, tables, rule)["observed_since"])
         since = pl.when(stated.dt.date() == date.min).then(since).otherwise(stated)
-    return (LANDMARK.day - since.dt.date()).dt.total_days()
+    return since
 
 
 def _ends_one_of(landmarks: pl.DataFrame, stays: pl.DataFrame) -> pl.Expr:
@@ -94,8 +97,10 @@ def apply_eligibility(
     else:
         cohort.keep("alive at the landmark", ~DEATH.by(LANDMARK).fill_null(False))
     if days := task.landmarks.washout_days:
-        observed = _observed_days(cohort.rows, tables, rule)
-        cohort.keep(f"observed for {days} days before", observed >= days)
+        since = _observed_since(cohort.rows, tables, rule)
+        # Whole days are days of the calendar, and hours are hours of the clock.
+        observed = LANDMARK.time - since if days % 1 else LANDMARK.day - since.dt.date()
+        cohort.keep(f"observed for {in_words(days)} before", in_days(observed) >= days)
 
     if rules.min_age is not None:
         cohort.keep(f"aged {rules.min_age} or more", pl.col("age_years") >= rules.min_age)

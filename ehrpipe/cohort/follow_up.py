@@ -15,6 +15,7 @@ from ehrpipe.cohort.partition import (
     at_landmarks,
     partition_tables,
 )
+from ehrpipe.cohort.stay_times import count_landmarks, is_stale, refuse_too_many_landmarks
 from ehrpipe.config.settings import Config
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.stage_frames import Frames
@@ -52,6 +53,7 @@ class FollowUpRule:
     has_periods: bool = False
     strays: int = 0  # rows that lie too far past the rest to be the data's end
     stray_year: int | None = None  # of the last of them
+    last_of_each_stay: bool = False  # a worklist needs no earlier landmark of `every`
 
     @property
     def count_later_deaths(self) -> bool:
@@ -117,7 +119,10 @@ def recorded_times(tables: PartitionTables) -> list[pl.LazyFrame]:
 def follow_up_rule(
     config: Config, reads: Mapping[str, Frames[Any]], kept: Iterable[Frames[Any]], *, scoring: bool
 ) -> FollowUpRule:
-    """The partitions' kept rows are read only where an end has to be inferred."""
+    """The partitions' kept rows are read only where an end has to be inferred.
+
+    This is the first look at all stays together, so a task with too many landmarks stops here.
+    """
     source, task = config.source, config.task
     has_periods = "follow_up" in reads and reads["follow_up"].facts.rows > 0
     ends, has_instants = source.follow_up_ends, task.landmarks.kind != "visit_end"
@@ -128,12 +133,17 @@ def follow_up_rule(
     last_day, strays, stray_year = date.fromisoformat(stated) if stated else None, 0, None
     is_inferred = rule == "end_of_data" or (rule == "periods" and not stated)
 
-    anchors, times, has_open_periods = [], [], False
+    anchors, times, stays, has_open_periods = [], [], [], False
     for partition in kept if is_inferred or has_instants else ():
         tables = partition_tables(partition, has_visit_table="visits" in reads)
         anchors += [frame.collect().lazy() for frame in _starts_and_deaths(tables)]
         times += [_per_day(frame) for frame in recorded_times(tables)] if has_instants else []
+        stays.append(tables.stays.select(START.time, START.is_date, END.time, "stale_at"))
         has_open_periods |= tables.periods["end"].has_nulls()
+    data_end = _latest(times)[0] if has_instants else None
+    if task.landmarks.count_from_visit_start and not scoring:
+        counts = count_landmarks(pl.concat(stays), task.landmarks, data_end)
+        refuse_too_many_landmarks(int(counts.sum()), task.landmarks)
     if is_inferred:
         last, strays, stray_year = _latest(anchors)
         last_day = last and last.date()
@@ -143,7 +153,7 @@ def follow_up_rule(
         source.deaths_after_follow_up,
         task.all_horizons[-1],
         ends.days_after_landmark,
-        _latest(times)[0] if has_instants else None,
+        data_end,
         is_inferred,
         has_periods,
         strays if rule == "end_of_data" or has_open_periods else 0,
@@ -154,13 +164,6 @@ def follow_up_rule(
 def _per_day(times: pl.LazyFrame) -> pl.LazyFrame:
     """Each day's last time, so that a partition's millions of events are not kept."""
     return times.group_by(day=EVENT.day).agg(EVENT.time.max()).select("time").collect().lazy()
-
-
-def is_stale(rule: FollowUpRule) -> pl.Expr:
-    """A stay that has been open for too long was never closed, and tells nobody's whereabouts."""
-    return ((END.time == NEVER) & (pl.col("stale_at") < pl.lit(rule.data_end, TIME))).fill_null(
-        False
-    )
 
 
 def holding_period(
@@ -196,7 +199,7 @@ def _after_discharge(
 ) -> pl.DataFrame:
     """So many days count from the end of the current or latest earlier stay, never a later one."""
     stays = (
-        tables.stays.filter(~is_stale(rule))
+        tables.stays.filter(~is_stale(rule.data_end))
         .sort("subject_id", "start")
         .select("subject_id", "start", end=END.time.cum_max().over("subject_id"))
     )

@@ -1,19 +1,18 @@
 """When predictions are made: a function for each kind of landmark.
 
 Each gives one row per subject and instant, in that order, with the visit that the landmark
-belongs to: `source_visit_id`, `kind`, `discharge`, the visit's attributes and its `number`.
+belongs to: `source_visit_id`, `kind`, `admission`, `discharge`, its attributes and its `number`.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ehrpipe.cohort.follow_up import FollowUpRule, is_stale
+from ehrpipe.cohort.follow_up import FollowUpRule
 from ehrpipe.cohort.partition import (
     LANDMARK,
     NO_COHORT_TABLE,
@@ -22,27 +21,31 @@ from ehrpipe.cohort.partition import (
     at_landmarks,
     holding,
     is_of_kind,
-    refuse_too_many,
+)
+from ehrpipe.cohort.stay_times import (
+    INSTANT,
+    count_landmarks,
+    is_stale,
+    refuse_too_many_landmarks,
+    times_into_stay,
 )
 from ehrpipe.config.task import CodeSet, Landmarks, Task, time_into_stay
-from ehrpipe.durations import as_timedelta
 from ehrpipe.engine.stage import stage
 from ehrpipe.indices import spans
 from ehrpipe.schemas.contracts import validated
 from ehrpipe.schemas.reasons import IS_KEPT, Reason, first_reason
-from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import Frames, InMemory, read_frame
 from ehrpipe.tables.ingest import checked_rows
 from ehrpipe.tables.ledger import LINE, Lines
-from ehrpipe.tables.moments import END, EVENT, NEVER, START, close_of_day, position_in
+from ehrpipe.tables.moments import END, EVENT, START, close_of_day, position_in
 from ehrpipe.tables.subjects import ATTRIBUTES, mark_repeats, outside_life, with_subject
 
 _KEY = ("subject_id", LANDMARK.name)
-_INSTANT = timedelta(microseconds=1)
 _NUMBER = (position_in("subject_id") + 1).alias("number")
 _STAY = (
     pl.col("source_visit_id", "kind", "ends_in_death"),
+    *START.renamed("admission"),
     *END.renamed("discharge"),
     ATTRIBUTES,
 )
@@ -89,20 +92,15 @@ def _by_start(stays: pl.DataFrame) -> pl.DataFrame:
 def _into_stays(
     tables: PartitionTables, landmarks: Landmarks, kinds: tuple[str, ...], rule: FollowUpRule
 ) -> pl.DataFrame:
-    stays = _by_start(tables.stays).with_columns(is_stale=is_stale(rule))
-    data_end = pl.min_horizontal(pl.lit(rule.data_end, TIME), "stale_at")
-    last = pl.when(END.time == NEVER).then(data_end).otherwise(END.time - _INSTANT)
-    lengths = stays.select(last - START.latest).to_series().to_numpy()
-    if landmarks.every_days:
-        step = np.timedelta64(as_timedelta(landmarks.every_days), "us")
-        counts = (lengths // step).clip(0)
-        offsets = step * np.arange(1, counts.max(initial=0) + 1)
-    else:
-        offsets = np.array(landmarks.times_into_stay, "timedelta64[us]")
-        counts = np.searchsorted(offsets, lengths, side="right")
-    refuse_too_many(int(counts.sum()), "records")
+    stays = _by_start(tables.stays).with_columns(is_stale=is_stale(rule.data_end))
+    counts = count_landmarks(stays, landmarks, rule.data_end)
+    skipped = np.zeros_like(counts)
+    if landmarks.every and rule.last_of_each_stay:
+        skipped = (counts - 1).clip(0)
+    counts = counts - skipped
+    refuse_too_many_landmarks(int(counts.sum()), landmarks)
     rows = stays[np.repeat(np.arange(len(stays)), counts)].with_columns(
-        into=offsets[spans(np.zeros_like(counts), counts)]
+        into=times_into_stay(landmarks, spans(skipped, counts))
     )
     time = START.latest + pl.col("into")
     return (
@@ -132,8 +130,8 @@ def _with_stay(
     """Adds the stay that holds each instant, its last one included. Of several, the outermost."""
     times = times.sort(_KEY)
     stays = _by_start(tables.stays)
-    candidates = stays.filter(is_of_kind(kinds), ~is_stale(rule)).select(
-        "subject_id", *_STAY, since="start", until=END.time + _INSTANT
+    candidates = stays.filter(is_of_kind(kinds), ~is_stale(rule.data_end)).select(
+        "subject_id", *_STAY, since="start", until=END.time + INSTANT
     )
     if not tables.has_visit_table:
         stays = tables.ended_visits.select("subject_id", _NUMBER, start="end")

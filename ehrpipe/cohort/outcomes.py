@@ -10,12 +10,15 @@ from ehrpipe.cohort.follow_up import FollowUpRule, ending_by
 from ehrpipe.cohort.partition import (
     LANDMARK,
     OCCURRED_AT,
+    VISIBLE_AT,
     PartitionTables,
     after_landmarks,
+    at_landmarks,
     holding,
     is_of_kind,
 )
 from ehrpipe.config.task import Outcome, Task
+from ehrpipe.durations import in_words
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.tables.moments import (
     DEATH,
@@ -26,11 +29,13 @@ from ehrpipe.tables.moments import (
     START,
     Moment,
     close_of_day,
+    in_days,
     start_of_day,
 )
 from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
 
 OUTCOME, DISCHARGE, RIVAL = Moment("outcome"), Moment("discharge"), Moment("rival")
+ADMISSION = Moment("admission")
 
 # A stay that starts on the day another ends, or this soon after it, is a transfer.
 TRANSFER = timedelta(hours=1)
@@ -74,6 +79,18 @@ def _with_next(landmarks: pl.DataFrame, found: pl.DataFrame) -> pl.DataFrame:
     return after_landmarks(landmarks, soonest_first.filter(can_be_next), "at")
 
 
+def _not_yet_in_stay(landmarks: pl.DataFrame, found: pl.DataFrame) -> dict[str, pl.Expr]:
+    """The rule of `once_per: stay`. Each row `found` has its time `at`, and its `visit_start`.
+
+    A row is of the landmark's stay if it came after the admission, or its visit began no sooner.
+    """
+    begun = pl.coalesce("visit_start", "at").cum_max().over("subject_id")
+    so_far = found.sort("subject_id", "at").select("subject_id", "at", begun=begun)
+    last = at_landmarks(landmarks.select("subject_id", LANDMARK.name), so_far, "at")
+    occurred = (ADMISSION.latest < last["at"]) | (ADMISSION.earliest <= last["begun"])
+    return {"outcome has not yet occurred in this stay": ~occurred.fill_null(False)}
+
+
 def _follows_on(end: Moment, start: Moment) -> pl.Expr:
     soon = ~end.is_date & ~start.is_date & (start.time - end.time <= TRANSFER)
     return (start.day <= end.day) | soon
@@ -111,9 +128,9 @@ def _next_visit(
     starts = (pl.col("subject_id"), START.time.alias("at"), *START.renamed(OUTCOME.name))
     if task.landmarks.kind != "visit_end":
         # The landmark may lie in a stay. What continues that stay is no new visit.
-        return _Next(
-            _with_next(landmarks, _without_continuations(stays).select(starts)), len(stays)
-        )
+        rows = _with_next(landmarks, _without_continuations(stays).select(starts))
+        begun = stays.select("subject_id", at="start", visit_start="start")
+        return _Next(rows, len(stays), _not_yet_in_stay(landmarks, begun) if part.once_per else {})
     under_way = holding(landmarks, stays.select("subject_id", since="start", until="end"))
     rules = {"no other visit under way": pl.lit(under_way["since"].is_null())}
     if not scoring:  # a transfer lies after the landmark, so it must not change who is scored
@@ -127,16 +144,19 @@ def _next_code(
     # At a visit's end, a code with that day's date has already occurred.
     at = EVENT.earliest if task.landmarks.kind == "visit_end" else OCCURRED_AT
     own = Moment("occurred_at")  # a row that became known only later counts from its own time
-    found = (
+    occurrences = (
         tables.occurrences(part)
         .with_columns(occurred_at_is_date=close_of_day(own.time) == own.time)
         .with_columns(EVENT.moved_to(own, where=own.time.is_not_null()))
-        .select("subject_id", *EVENT.at_latest(OUTCOME.name), at=at)
     )
+    found = occurrences.select("subject_id", *EVENT.at_latest(OUTCOME.name), at=at)
     first = found.group_by("subject_id").agg(first_at=pl.min("at"))
     rows = _with_next(landmarks, found).join(first, "subject_id", "left", maintain_order="left")
     # A fatal stay may be closed, and so coded, after the death. What it records came before.
     rows = rows.with_columns(OUTCOME.moved_to(DEATH, where=~OUTCOME.by(DEATH)))
+    if part.once_per:
+        placed = occurrences.select("subject_id", "visit_start", at=VISIBLE_AT)
+        return _Next(rows, len(found), _not_yet_in_stay(landmarks, placed))
     not_yet = (pl.col("first_at") > LANDMARK.time).fill_null(True)
     return _Next(
         rows, len(found), {} if part.recurrent else {"outcome has not yet occurred": not_yet}
@@ -180,8 +200,16 @@ def _with_soonest(landmarks: pl.DataFrame, parts: Sequence[_Next]) -> pl.DataFra
 def _days_until(moment: Moment) -> pl.Expr:
     """Whole days where either is a date, but a date later on the landmark's day is not day 0."""
     days = LANDMARK.days_until(moment)
-    rest_of_day = (moment.latest - LANDMARK.time).dt.total_microseconds() / 86_400e6
-    return pl.when(days > 0).then(days).otherwise(rest_of_day)
+    return pl.when(days > 0).then(days).otherwise(in_days(moment.latest - LANDMARK.time))
+
+
+def _followed_days(horizons: Sequence[float]) -> pl.Expr:
+    """Events count up to the close of follow-up's last day, and so must the hours without any."""
+    days = LANDMARK.days_until(FOLLOW_UP)
+    if any(horizon % 1 for horizon in horizons):
+        to_close = in_days(FOLLOW_UP.latest - LANDMARK.time)
+        days = pl.when(FOLLOW_UP.is_date).then(to_close).otherwise(days)
+    return days.fill_null(0)
 
 
 def follow_outcome(
@@ -204,12 +232,14 @@ def follow_outcome(
         # Whoever is still there may leave on the day after the data ends.
         rows = rows.with_columns(ending_by(pl.when(is_open).then(pl.lit(rule.data_end, TIME))))
 
-    longest = task.outcome_horizons[task.outcome_names.index(name)][-1]
+    horizons = task.horizons_of(name)
+    # A worklist must know of any event since a stay's latest landmark.
+    longest = max(horizons[-1], task.landmarks.every_days or 0) if scoring else horizons[-1]
     to_outcome, to_rival = _days_until(OUTCOME), _days_until(RIVAL)
     first = OUTCOME.by(DEATH).fill_null(True)  # an outcome wins a tie
     occurred = OUTCOME.by(FOLLOW_UP) & first & (to_outcome <= longest)
     competing = RIVAL.by(FOLLOW_UP) & (to_rival <= longest)
-    censored_after = LANDMARK.days_until(FOLLOW_UP).fill_null(0).clip(0, longest)
+    censored_after = _followed_days(horizons).clip(0, longest)
     duration_days, event = rows.select(
         duration_days=pl.when(occurred)
         .then(to_outcome)
@@ -220,5 +250,5 @@ def follow_outcome(
     )
     if task.gap_days and not scoring:
         in_gap = (event != CENSORED) & (duration_days <= task.gap_days)
-        at_risk[f"no event in the gap of {task.gap_days} days"] = ~in_gap
+        at_risk[f"no event in the gap of {in_words(task.gap_days)}"] = ~in_gap
     return Followed(duration_days, event, at_risk, sum(one.occurrences for one in found))

@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 import polars as pl
 
+from ehrpipe.cohort.values import changed_results, is_beyond_limits, is_in_unit
 from ehrpipe.config.task import CodeSet
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.stage_frames import Frames, read_frame, scan_frame
 from ehrpipe.tables.moments import BIRTH, DEATH, END, EVENT, NEVER, START, Moment
-from ehrpipe.tensors.vocabulary import unit_key
 
 LANDMARK = Moment("prediction_time")  # a date is stored as the close of its day
 KNOWN = Moment("known_at")
@@ -27,6 +26,7 @@ _OCCURRENCE = (
     *("subject_id", "time", "time_is_date", "occurred_at"),
     *("visit_start", "visit_end", "is_input"),
 )
+_RESULT = (pl.col("code", "unit").cast(pl.String), pl.col("value", "value_bound"))
 
 NO_COHORT_TABLE = pl.DataFrame(
     schema={"subject_id": pl.String, "time": TIME, "time_is_date": pl.Boolean}
@@ -71,19 +71,23 @@ class PartitionTables:
         return self.visits.with_row_index("visit_index").filter(END.time < self.cut)
 
     def occurrences(self, codes: CodeSet) -> pl.DataFrame:
-        """Every event with one of these codes, before or after any roll-up, input or not.
+        """Every event that these codes match, before or after any roll-up, input or not.
 
         A trait is known from birth, and waits for no visit's end as other inputs do.
         """
-        wanted = is_among(codes) & _has_value(codes)
-        columns = [pl.col("visit_index", "occurred_at"), *KNOWN.renamed("time")]
+        # A change may start from a result that is within the limits.
+        passes = is_in_unit(codes) & (
+            pl.lit(True) if codes.tests_change else is_beyond_limits(codes)
+        )
+        wanted, result = is_among(codes) & passes, _RESULT if codes.tests_change else ()
+        columns = [pl.col("visit_index", "occurred_at"), *KNOWN.renamed("time"), *result]
         sources = (self.events, self.unrolled)
         rows = pl.concat(source.filter(wanted).select(columns) for source in sources).collect()
         owners = self.visits.select("subject_id", visit_start="start", visit_end="end")
         placed = rows.hstack(owners[rows["visit_index"]]).with_columns(is_input=True)
-        withheld = self.withheld.filter(
-            is_among(codes) | is_among(codes, "source_code"), _has_value(codes)
-        ).with_columns(visit_end=_NO_TIME)
+        unrolled = self.withheld.drop_nulls("source_code").with_columns(code="source_code")
+        withheld = pl.concat(part.filter(wanted) for part in (self.withheld, unrolled))
+        withheld = withheld.with_columns(visit_end=_NO_TIME)
         births = self.subjects.select("subject_id", time=BIRTH.time.dt.truncate("1d"))
         traits = self.traits.filter(wanted).join(births, "subject_id")
         traits = traits.with_columns(
@@ -91,8 +95,11 @@ class PartitionTables:
             time_is_date=True,
             is_input=False,
         )
-        every = pl.concat(part.select(_OCCURRENCE) for part in (placed, withheld, traits))
-        return every.filter(VISIBLE_AT.lt(self.cut))
+        every = pl.concat(part.select(*_OCCURRENCE, *result) for part in (placed, withheld, traits))
+        known = every.filter(VISIBLE_AT.lt(self.cut))
+        if codes.tests_change:
+            known = changed_results(known.with_columns(visible_at=VISIBLE_AT), codes)
+        return known.select(_OCCURRENCE)
 
 
 def partition_tables(kept: Frames[Any], *, has_visit_table: bool = True) -> PartitionTables:
@@ -103,7 +110,7 @@ def partition_tables(kept: Frames[Any], *, has_visit_table: bool = True) -> Part
 
 
 def refuse_too_many(rows: int, what: str) -> None:
-    """Each landmark repeats its history, so a small delivery can ask for more than memory holds."""
+    """Steps and partial steps grow with the task, so a small delivery can outgrow memory."""
     if rows > MAX_RECORD_ROWS:
         raise UsageError(
             f"task.landmarks: these landmarks need {rows:,} {what} in one partition, and the limit "
@@ -111,32 +118,10 @@ def refuse_too_many(rows: int, what: str) -> None:
         )
 
 
-def is_among(codes: CodeSet, column: str = "code") -> pl.Expr:
-    code = pl.col(column).cast(pl.String)
+def is_among(codes: CodeSet) -> pl.Expr:
+    code = pl.col("code").cast(pl.String)
     prefixes = (code.str.starts_with(prefix) for prefix in codes.prefixes)
     return pl.any_horizontal(code.is_in(codes.codes), *prefixes)
-
-
-def _has_value(codes: CodeSet) -> pl.Expr:
-    """A bound counts where it settles the matter: `>15` is above 4, and `<15` may be anything."""
-    value, bound = pl.col("value"), pl.col("value_bound").fill_null(0)
-    tests = [pl.lit(True)]
-    if codes.above is not None:
-        limit = pl.lit(codes.above, pl.Float32)  # rounded as the values are
-        tests.append(((bound == 0) & (value > limit)) | ((bound > 0) & (value >= limit)))
-    if codes.below is not None:
-        limit = pl.lit(codes.below, pl.Float32)
-        tests.append(((bound == 0) & (value < limit)) | ((bound < 0) & (value <= limit)))
-    if codes.unit:
-        tests.append(pl.col("unit").map_batches(partial(_is_in_unit, codes.unit), pl.Boolean))
-    return pl.all_horizontal(tests)
-
-
-def _is_in_unit(wanted: str, units: pl.Series) -> pl.Series:
-    """A result that names no unit is taken to be in this one."""
-    texts = units.cast(pl.String)
-    same = [unit for unit in texts.drop_nulls().unique() if unit_key(unit) == unit_key(wanted)]
-    return texts.is_in(same).fill_null(True)
 
 
 def is_of_kind(kinds: tuple[str, ...]) -> pl.Expr:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from ehrpipe.cohort.follow_up import FollowUpRule
 from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables, partition_tables
 from ehrpipe.config.convert import suggestion
 from ehrpipe.config.task import Task
+from ehrpipe.durations import horizon_key, risk_column
 from ehrpipe.engine.request import Worklist
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.errors import UsageError
@@ -22,7 +24,7 @@ from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
 from ehrpipe.store.stage_frames import Frames, read_frame, write_frame
-from ehrpipe.tables.moments import DEATH, EVENT, NEVER, START
+from ehrpipe.tables.moments import DEATH, EVENT, NEVER, START, in_days
 from ehrpipe.tensors.labels import CENSORED, OCCURRED, outcome_columns
 from ehrpipe.tensors.shards import open_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, UNK
@@ -33,6 +35,7 @@ _STRAY_SUBJECTS, _STRAY_SHARE = 10, 0.001
 _RECENT_DAYS, _DAYS_TO_KNOW_PAUSES = 100, 20  # counting only the days that have a row
 _SHIFTED_DAYS = 5 * 365  # dates shifted by subject thin out, so a shorter silence is usual
 _LATEST_ZONE = timedelta(hours=14)
+_MAX_AGE_DAYS = 7  # of the data
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Shortlist:
     is_now: bool  # no time was asked for, so `as_of` is where the data ends
     data_end: DataEnd
     day: date  # that the list is said to be of
-    max_age_days: int
+    max_age_days: float
 
     @property
     def cut(self) -> datetime:
@@ -116,7 +119,17 @@ class Shortlist:
     @property
     def age_days(self) -> pl.Expr:
         """Of a landmark."""
-        return (pl.lit(self.as_of, TIME) - LANDMARK.time).dt.total_microseconds() / 86_400e6
+        return in_days(pl.lit(self.as_of, TIME) - LANDMARK.time)
+
+    def follow_up(self, rule: FollowUpRule) -> FollowUpRule:
+        return replace(rule.before(self.cut), last_of_each_stay=True)
+
+    def days_after(self, time: datetime) -> float:
+        """How much later the list is. Days of the calendar, unless its limit is in hours."""
+        if not self.max_age_days % 1:
+            return (max(self.day, self.as_of.date()) - time.date()).days
+        opening = datetime.combine(self.day, datetime.min.time())
+        return (max(opening, self.as_of) - time) / timedelta(days=1)
 
 
 def still_at_risk(tables: PartitionTables, task: Task, shortlist: Shortlist) -> pl.Expr:
@@ -128,9 +141,14 @@ def still_at_risk(tables: PartitionTables, task: Task, shortlist: Shortlist) -> 
     if codes := task.eligibility.without_codes:  # also where the code came after the landmark
         coded = tables.before(shortlist.cut).occurrences(codes)
         excluded = pl.concat([excluded, coded["subject_id"]])
+    is_latest = pl.col("subject_id").is_last_distinct()
+    is_recent = shortlist.age_days <= shortlist.horizon_days
+    if step := task.landmarks.every_days:  # the stay goes on, and has had no later landmark
+        is_recent = (pl.col("discharge") == NEVER) & (shortlist.age_days < step)
+        is_latest = pl.struct("subject_id", is_recent).is_last_distinct()
     return pl.all_horizontal(
-        pl.col("subject_id").is_last_distinct(),
-        shortlist.age_days <= shortlist.horizon_days,
+        is_latest,
+        is_recent,
         (shortlist.as_of < DEATH.latest).fill_null(True),
         event.is_in([CENSORED, OCCURRED] if recurs else [CENSORED]),
         ~pl.col("subject_id").is_in(excluded.implode()),
@@ -139,20 +157,28 @@ def still_at_risk(tables: PartitionTables, task: Task, shortlist: Shortlist) -> 
 
 def ranked_by(asked: Worklist, task: Task) -> tuple[int, float]:
     """The outcome's position and the horizon."""
-    names, horizons = task.outcome_names, task.horizons_days
+    names = task.outcome_names
     if asked.outcome not in (None, *names):
         remedy = suggestion(str(asked.outcome), names) or f"It has: {', '.join(names)}."
         raise UsageError(f'--outcome: the model has no outcome "{asked.outcome}". {remedy}')
+    name = asked.outcome or names[0]
+    horizons = task.horizons_of(name)
     if asked.horizon_days not in (None, *horizons):
-        raise UsageError(f"--horizon: choose one of the model's: {', '.join(map(str, horizons))}.")
-    return names.index(asked.outcome or names[0]), asked.horizon_days or max(horizons)
+        whose = "the model's" if horizons == task.all_horizons else f'those of "{name}"'
+        choices = ", ".join(map(horizon_key, horizons))
+        raise UsageError(f"--horizon: choose one of {whose}: {choices}.")
+    return names.index(name), asked.horizon_days or horizons[-1]
 
 
 def settle_shortlist(asked: Worklist, task: Task, kept: Iterable[Frames[Any]]) -> Shortlist:
     end = end_of_delivery(map(partition_tables, kept))
     as_of, is_now = asked.as_of or end.time, asked.as_of is None
     day = asked.named_day or as_of.date()
-    return Shortlist(as_of, *ranked_by(asked, task), is_now, end, day, asked.max_age_days)
+    outcome, horizon = ranked_by(asked, task)
+    # An open stay gets landmarks up to `as_of`, even if no row has arrived for them.
+    usual = min(horizon, _MAX_AGE_DAYS) if task.landmarks.every else _MAX_AGE_DAYS
+    max_age = usual if asked.max_age_days is None else asked.max_age_days
+    return Shortlist(as_of, outcome, horizon, is_now, end, day, max_age)
 
 
 def _in_words(reasons: Iterable[Reason], most: int) -> str:
@@ -169,7 +195,7 @@ class WorklistFacts:
     rows: int
 
 
-@stage(version=2)
+@stage(version=3)
 def worklist(
     folder: Path,
     model: Digested[Path],
@@ -185,7 +211,7 @@ def worklist(
     rows = (
         read_frame(risks, PREDICTIONS.removesuffix(".parquet"))
         .filter(outcome=scorer.outcomes[shortlist.outcome])
-        .sort(f"risk_{shortlist.horizon_days}d", "subject_id", descending=[True, False])
+        .sort(risk_column(shortlist.horizon_days), "subject_id", descending=[True, False])
         .slice(0, asked.top)
     )
     places = pl.concat(
@@ -205,7 +231,7 @@ def worklist(
         pl.int_range(1, pl.len() + 1).alias("rank"),
         pl.all(),
         as_of=pl.lit(shortlist.as_of, TIME),
-        landmark_age_days=shortlist.age_days.round(2),
+        landmark_age_days=shortlist.age_days.round(3 if shortlist.horizon_days % 1 else 2),
         reasons=pl.Series(
             [reasons.get(subject) for subject in rows["subject_id"]], dtype=pl.String
         ),

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from datetime import date, timedelta
-from itertools import product
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import pyarrow.parquet as pq
 from ehrpipe import __version__
 from ehrpipe.cohort.partition import KNOWN, VISIBLE_AT
 from ehrpipe.config.settings import Config
+from ehrpipe.durations import horizon_key, short_name
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.censoring import Outcomes, censoring_weights
 from ehrpipe.registry import history
@@ -27,13 +27,14 @@ from ehrpipe.store.publish import Written, publish, refuse_files_of_others
 from ehrpipe.store.records import Record
 from ehrpipe.store.stage_frames import verified_frame
 from ehrpipe.store.upgrade.old_records import exported_files
-from ehrpipe.tables.moments import DEATH
+from ehrpipe.tables.moments import DEATH, in_days
 from ehrpipe.tensors.labels import CENSORED, OCCURRED
 
 DATASET, TASK = "metadata/dataset.json", "metadata/task.json"
 _WRITTEN = "metadata/ehrpipe_files.json"  # each file that an export wrote, with its digests
 
 _TIME, _DAYS, _EVENT = pl.col("prediction_time"), pl.col("duration_days"), pl.col("event")
+_MICROSECONDS_A_DAY = timedelta(days=1) / timedelta(microseconds=1)
 _SUBJECT = pl.col("meds_id").alias("subject_id")
 _DATA = {
     "subject_id": pl.String(),
@@ -115,11 +116,11 @@ def _events(out: Folder, record: Record, index: int, subjects: pl.DataFrame) -> 
     return pl.concat(rows, how="diagonal")
 
 
-def _last_day(landmarks: pl.DataFrame, days: float) -> date | None:
-    """The day on which nobody is followed any further, if that cuts some landmark short."""
-    end = (_TIME + pl.duration(days=_DAYS)).dt.date()
-    cut_short = (_EVENT == CENSORED) & (days > _DAYS) & (end == end.max())
-    found: date | None = landmarks.filter(_DAYS > 0).select(end.filter(cut_short).max()).item()
+def _last_instant(landmarks: pl.DataFrame, days: float) -> datetime | None:
+    """When nobody is followed any further, if that cuts some landmark short."""
+    end = _TIME + pl.duration(microseconds=(_DAYS * _MICROSECONDS_A_DAY).round().cast(pl.Int64))
+    cut_short = (_EVENT == CENSORED) & (days > _DAYS) & (end.dt.date() == end.dt.date().max())
+    found: datetime | None = landmarks.filter(_DAYS > 0).select(end.filter(cut_short).max()).item()
     return found
 
 
@@ -145,9 +146,14 @@ def uncensored(
     landmark whose fate is known would overstate the rate. Which are kept must not depend on what
     follows them.
     """
-    last_day = min(_last_day(landmarks, days) or date.max, stated_end)
+    last = min(
+        _last_instant(landmarks, days) or datetime.max,
+        datetime.combine(stated_end, datetime.max.time()),
+    )
     needed_days = pl.min_horizontal(days, _DAYS.max()) if until_discharge else days
-    reached = landmarks.filter((last_day - _TIME.dt.date()).dt.total_days() >= needed_days)
+    # Whole days are days of the calendar, and hours are hours of the clock.
+    days_left = in_days(last - _TIME if days % 1 else last.date() - _TIME.dt.date())
+    reached = landmarks.filter(days_left >= needed_days)
     happened = (_EVENT == OCCURRED) & (days >= _DAYS)
     return _thinned(reached, days).with_columns(boolean_value=happened)
 
@@ -163,7 +169,8 @@ def _labels(labels: pl.DataFrame, config: Config, folder: Path) -> dict[str, int
             (labels.filter(~is_later), min(last_day, eve)),
             (labels.filter(is_later), last_day),
         ]
-    for name, days in product(task.outcome_names, task.horizons_days):
+    folders = [(name, days) for name in task.outcome_names for days in task.horizons_of(name)]
+    for name, days in folders:
         in_stay = all(part.until for part in task.parts(name))
         known = pl.concat(
             uncensored(side.filter(outcome=name), days, end, until_discharge=in_stay)
@@ -172,8 +179,8 @@ def _labels(labels: pl.DataFrame, config: Config, folder: Path) -> dict[str, int
         rows = known.select(_SUBJECT, "prediction_time", "boolean_value")
         rows = rows.sort("subject_id", "prediction_time")
         prefix = f"{name}/" if len(task.outcome_names) > 1 else ""
-        _write(rows, folder / "labels" / f"{prefix}{days}d" / "0.parquet")
-        left_out[f"{prefix}{days}"] = len(labels.filter(outcome=name)) - len(known)
+        _write(rows, folder / "labels" / f"{prefix}{short_name(days)}" / "0.parquet")
+        left_out[f"{prefix}{horizon_key(days)}"] = len(labels.filter(outcome=name)) - len(known)
     return left_out
 
 

@@ -17,7 +17,7 @@ from ehrpipe.config.mapping import (
     Time,
     length_of_time,
 )
-from ehrpipe.durations import parse_days
+from ehrpipe.durations import in_words, parse_days
 from ehrpipe.errors import UsageError
 
 BUILT_IN = {
@@ -30,6 +30,15 @@ MAX_OUTCOMES = 100
 MAX_TIMES_PER_STAY = 10_000
 
 
+def _check_horizons(horizons: tuple[float, ...]) -> None:
+    if min(horizons, default=1) <= 0:
+        raise ValueError("horizons_days: each must be above 0, as in [6h, 30].")
+    if max(horizons, default=0) > MAX_DAYS:
+        raise ValueError(f"horizons_days: the limit is {MAX_DAYS:,} days. Shorten the horizon.")
+    if len(horizons) > MAX_HORIZONS:
+        raise ValueError(f"horizons_days: the limit is {MAX_HORIZONS} horizons. List fewer.")
+
+
 @dataclass(frozen=True)
 class CodeSet:
     SHORTHAND: ClassVar[str] = "codes"
@@ -40,7 +49,12 @@ class CodeSet:
     # With these, a row counts only if its value is known to lie beyond them.
     above: float | None = None
     below: float | None = None
-    unit: str | None = None  # of those limits; results in another unit do not count
+    # With one of these, only if it has changed by at least so much from an earlier result.
+    rises_by: float | None = None
+    rises_times: float | None = None
+    falls_by: float | None = None
+    within_days: float | None = None  # how much earlier that result may be
+    unit: str | None = None  # of those tests; results in another unit do not count
 
     def __post_init__(self) -> None:
         for name in ("codes", "prefixes"):  # as the tables' codes are composed
@@ -49,20 +63,45 @@ class CodeSet:
         if self.tests_values and self.is_empty:
             raise ValueError("codes: name the codes whose values are tested.")
         if self.unit and not self.tests_values:
-            raise ValueError("unit: applies only with `above` or `below`.")
+            raise ValueError("unit: applies only with `above`, `below`, or a rise or fall.")
         if self.above is not None and self.below is not None and self.above >= self.below:
             raise ValueError(
                 "above: no value is both above this and below `below`. For either of the two, "
                 "define two outcomes and join them with `any`."
             )
+        self._check_change()
+
+    def _check_change(self) -> None:
+        floors = {"rises_by": 0, "rises_times": 1, "falls_by": 0}
+        given = [name for name in floors if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(
+                f"{given[1]}: cannot stand beside `{given[0]}`. For either of the two, define two "
+                "outcomes and join them with `any`."
+            )
+        for name in given:
+            if getattr(self, name) <= floors[name]:
+                raise ValueError(f"{name}: must be above {floors[name]}.")
+            if self.within_days is None:
+                raise ValueError(f"within_days: `{name}` needs it. Give a time, as in 48h.")
+        if self.within_days is not None and not given:
+            raise ValueError(
+                "within_days: applies only with `rises_by`, `rises_times` or `falls_by`."
+            )
+        if self.within_days is not None and not 0 < self.within_days <= MAX_DAYS:
+            raise ValueError(f"within_days: must be above 0 and at most {MAX_DAYS:,} days.")
 
     @property
     def is_empty(self) -> bool:
         return not (self.codes or self.prefixes or self.code_list)
 
     @property
+    def tests_change(self) -> bool:
+        return (self.rises_by, self.rises_times, self.falls_by) != (None, None, None)
+
+    @property
     def tests_values(self) -> bool:
-        return self.above is not None or self.below is not None
+        return self.above is not None or self.below is not None or self.tests_change
 
 
 @dataclass(frozen=True)
@@ -73,6 +112,7 @@ class Outcome(CodeSet):
     visit_kinds: tuple[str, ...] = ()
     any: tuple[str, ...] = ()  # other outcomes of the task, of which the first to occur counts
     recurrent: bool = False
+    once_per: Literal["stay"] | None = None  # the risk ends with the stay's first, not the life's
     until: Literal["discharge"] | None = None
     horizons_days: tuple[float, ...] = ()  # in place of the task's
 
@@ -86,6 +126,24 @@ class Outcome(CodeSet):
             raise ValueError("visit_kinds: applies only with `event: next_visit`.")
         if self.recurrent and self.event == "death":
             raise ValueError("recurrent: death does not recur. Remove this key.")
+        if self.once_per and self.recurrent:
+            raise ValueError("once_per: contradicts `recurrent: true`. Remove one of the two.")
+        if self.once_per and not self._can_recur_in_stay:
+            raise ValueError("once_per: applies only to codes, `visit_kinds` and `any`.")
+        _check_horizons(self.horizons_days)
+
+    @property
+    def _can_recur_in_stay(self) -> bool:
+        return self.event == "code" or bool(self.visit_kinds)
+
+    def as_part_of(self, whole: "Outcome") -> "Outcome":
+        """What an `any` says of recurring and of discharge goes for its parts."""
+        part = replace(self, until=self.until or whole.until, horizons_days=())
+        if whole.once_per and self._can_recur_in_stay:
+            return replace(part, once_per=whole.once_per, recurrent=False)
+        if whole.recurrent and self.event != "death":
+            return replace(part, once_per=None, recurrent=True)
+        return part
 
 
 def time_into_stay(text: str) -> timedelta:
@@ -101,7 +159,7 @@ class Landmarks:
     at: Literal["visit_end"] | None = None
     after_visit_start: tuple[str, ...] = ()
     first: CodeSet | None = None
-    washout_days: int = 0
+    washout_days: float = 0
     every: str | None = None  # through each stay, from its start
     # The rest describe the user's own table, as the keys of any mapped table do.
     file: tuple[str, ...] = ()
@@ -196,7 +254,7 @@ class Task:
     name: str
     outcome: Outcome | None = None
     horizons_days: tuple[float, ...] = ()
-    gap_days: int = 0
+    gap_days: float = 0
     eligibility: Eligibility = Eligibility()
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     landmarks: Landmarks = field(default_factory=Landmarks)
@@ -206,12 +264,10 @@ class Task:
             raise ValueError("outcome: give either one `outcome`, or several under `outcomes`.")
         if self.gap_days < 0:
             raise ValueError("gap_days: cannot be negative.")
-        if self.gap_days >= min(self.horizons_days or DEFAULT_HORIZONS_DAYS):
+        _check_horizons(self.horizons_days)
+        _check_horizons(self.all_horizons)
+        if self.gap_days >= self.all_horizons[0]:
             raise ValueError("horizons_days: each must be above 0 and longer than `gap_days`.")
-        if max(self.horizons_days, default=0) > MAX_DAYS:
-            raise ValueError(f"horizons_days: the limit is {MAX_DAYS:,} days. Shorten the horizon.")
-        if len(self.horizons_days) > MAX_HORIZONS:
-            raise ValueError(f"horizons_days: the limit is {MAX_HORIZONS} horizons. List fewer.")
         if len(self.outcomes) > MAX_OUTCOMES:
             raise ValueError(f"outcomes: the limit is {MAX_OUTCOMES} outcomes. List fewer.")
         self._check_outcomes()
@@ -229,9 +285,10 @@ class Task:
                         f'{key}: `any` of "{name}" names "{member}", which is no outcome of this '
                         f"task. {remedy}"
                     )
-            if outcome.until and self.landmarks.kind == "visit_end":
+            if (outcome.until or outcome.once_per) and self.landmarks.kind == "visit_end":
+                rule = "lasts until discharge" if outcome.until else "counts once per stay"
                 raise ValueError(
-                    f'{key}: "{name}" lasts until discharge, but predictions are made at '
+                    f'{key}: "{name}" {rule}, but predictions are made at '
                     "discharge. Set task.landmarks, as in {every: 6h}."
                 )
         try:
@@ -253,7 +310,11 @@ class Task:
     def outcome_horizons(self) -> tuple[tuple[float, ...], ...]:
         """By outcome, rising."""
         own = (outcome.horizons_days for outcome in self.all_outcomes.values())
-        return tuple(tuple(sorted(set(days or self.horizons_days))) for days in own)
+        shared = self.horizons_days or DEFAULT_HORIZONS_DAYS
+        return tuple(tuple(sorted(set(days or shared))) for days in own)
+
+    def horizons_of(self, name: str) -> tuple[float, ...]:
+        return self.outcome_horizons[self.outcome_names.index(name)]
 
     @property
     def all_horizons(self) -> tuple[float, ...]:
@@ -275,7 +336,7 @@ class Task:
     def parts(self, name: str) -> list[Outcome]:
         """The plain outcomes behind a name. Those of an `any` inherit what it says."""
         found: dict[Outcome, None] = {}
-        waiting, seen = [self.all_outcomes[name]], set[Outcome]()
+        waiting, seen = [replace(self.all_outcomes[name], horizons_days=())], set[Outcome]()
         while waiting:
             outcome = waiting.pop(0)
             if outcome in seen:
@@ -283,11 +344,7 @@ class Task:
             seen.add(outcome)
             if not outcome.any:
                 found[outcome] = None
-            for member in (self.outcomes[other] for other in outcome.any):
-                recurrent = member.recurrent or (outcome.recurrent and member.event != "death")
-                waiting.append(
-                    replace(member, recurrent=recurrent, until=member.until or outcome.until)
-                )
+            waiting += [self.outcomes[other].as_part_of(outcome) for other in outcome.any]
         return list(found)
 
     def _cause_names(self, name: str) -> tuple[str, ...]:
@@ -310,15 +367,27 @@ class Task:
         return tuple(map(len, self.cause_names))
 
     def within(self, follow_up: FollowUp) -> "Task":
-        """Default horizons are cut to what the source supports; stated ones are refused."""
-        limit = follow_up.days_after_landmark
-        horizons = tuple(sorted(set(self.horizons_days or DEFAULT_HORIZONS_DAYS)))
-        if limit is not None and horizons[-1] > limit:
-            if self.horizons_days:
+        """Default horizons are cut to what the source supports; stated ones are refused.
+
+        The task's `horizons_days` become those of all outcomes, each of which keeps its own.
+        """
+        limit = follow_up.days_after_landmark or MAX_DAYS
+        defaults = tuple(days for days in DEFAULT_HORIZONS_DAYS if days <= limit) or (limit,)
+        shared, outcomes = self.horizons_days or defaults, {}
+        for name, outcome in self.all_outcomes.items():
+            horizons = tuple(sorted(set(outcome.horizons_days or shared)))
+            if horizons[-1] > limit:
+                own = f"outcomes.{name}." if self.outcomes else "outcome."
                 raise UsageError(
-                    f"task.horizons_days: {horizons[-1]} days is more than the {limit} days of "
-                    "follow-up that the source assures. Shorten the horizon, or correct "
-                    "source.follow_up_ends."
+                    f"task.{own if outcome.horizons_days else ''}horizons_days: "
+                    f"{in_words(horizons[-1])} is more than the {limit} days of follow-up that the "
+                    "source assures. Shorten the horizon, or correct source.follow_up_ends."
                 )
-            horizons = tuple(days for days in horizons if days <= limit) or (limit,)
-        return replace(self, horizons_days=horizons)
+            outcomes[name] = replace(outcome, horizons_days=horizons)
+        union = tuple(sorted({days for one in outcomes.values() for days in one.horizons_days}))
+        for name, outcome in outcomes.items():
+            if outcome.horizons_days == union:
+                outcomes[name] = replace(outcome, horizons_days=())
+        if self.outcome:
+            return replace(self, horizons_days=union, outcome=outcomes[self.name])
+        return replace(self, horizons_days=union, outcomes=outcomes)

@@ -12,6 +12,7 @@ from datetime import date, datetime, time
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
+from ehrpipe.durations import parse_days
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import Data, as_data
 
@@ -110,6 +111,16 @@ def last_instant(given: str | date, flag: str = "--as-of") -> datetime:
     return datetime.combine(moment, time.max) if is_date else moment
 
 
+def length_in_days(given: str | float, flag: str = "--horizon") -> float:
+    try:
+        days = parse_days(str(given))
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+    if days < 0:
+        raise UsageError(f"{flag}: a length of time cannot be negative.")
+    return days
+
+
 DATA_HELP = "A folder, zip, workbook or database file, or the URL of a database or bucket."
 _PRESETS = "mimic-iv, mimic-iii, omop, synthea, meds, eicu or fhir. Detected if not given."
 _RARE = "Write the zip although parts of the model rest on fewer than 11 subjects."
@@ -193,9 +204,12 @@ class Worklist:
     reasons: Annotated[int, Option("For each subject. Default: 3.", "N", least=0)] = 3
     outcome: Annotated[str | None, Option("To rank by. Default: the first.", "NAME")] = None
     horizon_days: Annotated[
-        int | None, Option("Days to rank by. Default: the longest.", "DAYS", name="horizon")
+        float | None,
+        Option(
+            "To rank by, as 30 or 6h. Default: the longest.", "DAYS", length_in_days, name="horizon"
+        ),
     ] = None
-    max_age_days: int = 7  # of the data, counted from `as_of` or from the day in the file's name
+    max_age_days: float | None = None  # of the data, at `as_of` or on the day in the file's name
     named_day: date | None = None
 
     def if_wanted(self, is_wanted: bool) -> "Worklist | None":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import CodeSet, Landmarks, Task
+from ehrpipe.durations import in_words
 from ehrpipe.facts import Check
 
 if TYPE_CHECKING:
@@ -51,19 +52,29 @@ def _codes(codes: CodeSet) -> str:
     if not codes.tests_values:
         return names
     limits = {"above": codes.above, "below": codes.below}
-    beyond = " or ".join(f"{side} {at:g}" for side, at in limits.items() if at is not None)
-    return f"a result of {names} {beyond} {codes.unit or ''}".rstrip()
+    unit = f" {codes.unit}" if codes.unit else ""
+    beyond = " and ".join(f"{side} {at:g}" for side, at in limits.items() if at is not None)
+    if not (codes.tests_change and codes.within_days):
+        return f"a result of {names} {beyond}{unit}"
+    if codes.rises_times:
+        change = f"a rise of {names} to at least {codes.rises_times:g} times its lowest"
+    else:
+        way, amount = ("rise", codes.rises_by) if codes.rises_by else ("fall", codes.falls_by)
+        change = f"a {way} of {names} by at least {amount:g}{unit}"
+    change += f" within {in_words(codes.within_days)}"
+    return f"{change}, ending {beyond}{unit}" if beyond else change
 
 
 def describe_landmarks(landmarks: Landmarks) -> str:
-    if landmarks.every:
-        return f"Every {landmarks.every} through each visit, for those alive and still there."
+    if landmarks.every_days:
+        step = in_words(landmarks.every_days).removeprefix("1 ")
+        return f"Every {step} through each visit, for those alive and still there."
     if landmarks.after_visit_start:
         times = _some(landmarks.after_visit_start, "and")
         return f"{times} into each visit, for those alive and still there."
     if landmarks.first:
         days = landmarks.washout_days
-        washout = f", after at least {days:,} days of observation" if days else ""
+        washout = f", after at least {in_words(days)} of observation" if days else ""
         return f"When {_codes(landmarks.first)} first becomes known{washout}."
     return "At the times of the cohort table." if landmarks.time else "At the end of each visit."
 
@@ -89,7 +100,10 @@ def describe_outcome(task: Task, name: str) -> str:
         what = f"The {'next' if outcome.recurrent else 'first'} occurrence of {_codes(outcome)}"
     competing = describe_competing(task, name)
     until = " before discharge" if outcome.until else ""
-    return f"{what}{until}, with {competing} competing." if competing else f"{what}{until}."
+    what += f"{' in each stay' if outcome.once_per else ''}{until}"
+    if outcome.horizons_days:
+        what += f", within {' or '.join(map(in_words, outcome.horizons_days))}"
+    return f"{what}, with {competing} competing." if competing else f"{what}."
 
 
 def describe_task(task: Task) -> str:

@@ -22,6 +22,13 @@ def close_of_day(time: pl.Expr) -> pl.Expr:
     return start_of_day(time) + timedelta(days=1, microseconds=-1)
 
 
+def in_days(duration: pl.Expr) -> pl.Expr:
+    """Rounded as a horizon is, so that an event exactly five hours on is at a horizon of 5h."""
+    microseconds = duration.dt.total_microseconds()
+    # Polars multiplies by the reciprocal of a constant, but truly divides by a column.
+    return microseconds / (microseconds * 0 + _MICROSECONDS_A_DAY)
+
+
 @dataclass(frozen=True)
 class Moment:
     """The columns `name` and `name_is_date`."""
@@ -53,11 +60,10 @@ class Moment:
         return self.earliest <= other.latest
 
     def days_until(self, other: "Moment") -> pl.Expr:
-        microseconds = (other.time - self.time).dt.total_microseconds()
         return (
             pl.when(self.is_date | other.is_date)
             .then((other.day - self.day).dt.total_days())
-            .otherwise(microseconds / _MICROSECONDS_A_DAY)
+            .otherwise(in_days(other.time - self.time))
         )
 
     def renamed(self, name: str) -> list[pl.Expr]:

@@ -1,18 +1,23 @@
 """The cohort: its attrition, its table by split, its curves, and whether it can be modelled."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule
+from ehrpipe.cohort.partition import (
+    LANDMARK,
+)
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
+from ehrpipe.durations import in_words
 from ehrpipe.evaluation.censoring import cumulative_incidence
-from ehrpipe.sources.reading import ReadFacts
-from ehrpipe.store.stage_frames import Frames
+from ehrpipe.store.stage_frames import Frames, read_frame
+from ehrpipe.tables.moments import in_days
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK, OCCURRED, outcome_columns
 from ehrpipe.tensors.shards import SPLITS
 from ehrpipe.validation.checks import Counts, Measure, list_names, summed
@@ -37,7 +42,7 @@ def at_risk_of(landmarks: pl.DataFrame, task: Task, outcome: int) -> pl.DataFram
     duration, event = outcome_columns(outcome)
     rows = landmarks.with_columns(duration_days=duration, event=event)
     rows = rows.filter(pl.col("event") != NOT_AT_RISK)
-    return rows.with_columns(is_case(max(task.horizons_days)))
+    return rows.with_columns(is_case(task.outcome_horizons[outcome][-1]))
 
 
 def cohort_table(
@@ -75,7 +80,7 @@ def incidence_curves(landmarks: pl.DataFrame, horizon_days: float, causes: int) 
         if len(landmarks)
     }
     at_risk = len(durations) - np.searchsorted(np.sort(durations), days)
-    return {"days": days.round(2).tolist(), "at_risk": at_risk.tolist(), **curves}
+    return {"days": days.round(6).tolist(), "at_risk": at_risk.tolist(), **curves}
 
 
 def empty_cohort(attrition: Sequence[Counts]) -> Measure:
@@ -86,6 +91,8 @@ def empty_cohort(attrition: Sequence[Counts]) -> Measure:
 
 def _never_recorded(task: Task, name: str, example_code: str, deaths_recorded: int) -> str:
     events = {part.event for part in task.parts(name)}
+    if any(part.tests_change for part in task.parts(name)):
+        return "No result of these codes changes by so much within that time."
     if any(part.tests_values for part in task.parts(name)):
         return "No result of these codes lies beyond the limit."
     if "code" in events:
@@ -123,7 +130,7 @@ def outcomes_found(
         else:
             cause = (
                 "It occurs in the data, but never after a landmark, within follow-up and within "
-                f"{max(task.horizons_days):,} days."
+                f"{in_words(task.horizons_of(name)[-1])}."
             )
         causes.append(f"{name}: {cause}" if task.outcomes else cause)
     return Measure("outcome_found", len(causes), len(by_outcome), " ".join(causes))
@@ -229,10 +236,14 @@ def follow_up_measures(
     yield Measure("deaths_after_follow_up", late, counts["dead"], detail, advisory=not undecided)
 
 
-def timing_measures(task: Task, reads: Mapping[str, Frames[ReadFacts]]) -> Iterator[Measure]:
-    """Rows that may have been coded at discharge matter only to a prediction during their stay."""
-    for table, read in reads.items():
-        if (
-            unknown := read.facts.counts.get("unknown_timing")
-        ) and task.landmarks.count_from_visit_start:
-            yield Measure(f"timing_known:{table}", unknown, read.facts.rows)
+def count_episodes(labels: Sequence[Frames[Any]], outcomes: int) -> int:
+    """Many landmarks lead up to one occurrence. It is counted at the last of them."""
+    count = 0
+    for part, (duration, event) in product(labels, map(outcome_columns, range(outcomes))):
+        rows = read_frame(part, "labels", "subject_id", LANDMARK.name, duration, event)
+        until_next = in_days(LANDMARK.time.shift(-1) - LANDMARK.time)
+        goes_on = (pl.col("subject_id").shift(-1) == pl.col("subject_id")) & (
+            until_next < pl.col(duration)
+        )
+        count += len(rows.filter(pl.col(event) == OCCURRED).remove(goes_on))
+    return count

@@ -4,6 +4,7 @@ A feed that has stopped leaves old rows in place, so a table's volume does not s
 feed is held against its own past, and a model of any age is therefore protected.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -16,6 +17,7 @@ from ehrpipe.cohort.partition import PartitionTables, partition_tables
 from ehrpipe.cohort.worklist import Shortlist
 from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.task import Task
+from ehrpipe.durations import in_words
 from ehrpipe.engine.stage import frames_stage
 from ehrpipe.model.training_profile import FeedProfile
 from ehrpipe.store.stage_frames import Frames, InMemory
@@ -170,11 +172,11 @@ def _deaths(feeds: Feeds, usual: FeedProfile) -> Measure:
 
 def _worklist_measures(shortlist: Shortlist) -> Iterator[Measure]:
     end = shortlist.data_end
-    days = (max(shortlist.day, shortlist.as_of.date()) - min(end.time, shortlist.as_of).date()).days
+    days = shortlist.days_after(min(end.time, shortlist.as_of))
     # Sparse data may well pause before a time that was asked for. A list's name is a promise.
-    is_misnamed = (shortlist.day - shortlist.as_of.date()).days > shortlist.max_age_days
+    is_misnamed = shortlist.days_after(shortlist.as_of) > shortlist.max_age_days
     is_old = days > shortlist.max_age_days
-    detail = f"The list would be {days:,} days old." if is_old else ""
+    detail = f"The list would be {in_words(math.ceil(days * 24) / 24)} old." if is_old else ""
     is_clear = is_misnamed or days > end.longest_pause_days
     yield Measure("worklist_current", int(is_old), 1, detail, advisory=not is_clear)
     yield Measure("worklist_strays", end.strays if shortlist.is_now else 0, end.subjects)

@@ -25,7 +25,7 @@ from ehrpipe.store.stage_frames import Frames, InMemory, read_frame, scan_frame
 from ehrpipe.tables.ingest import IngestFacts
 from ehrpipe.tables.ledger import with_cohort_table
 from ehrpipe.tensors.vocabulary import Vocabulary
-from ehrpipe.validation import cohort_checks, gate, leaks, like_training, row_checks
+from ehrpipe.validation import cohort_checks, gate, leaks, like_training, row_checks, timing_checks
 from ehrpipe.validation.checks import Counts, Measure, Measured
 from ehrpipe.validation.drift import COHORT_TABLE, SNAPSHOT, Snapshot
 from ehrpipe.validation.feeds import Feeds, feed_measures
@@ -122,6 +122,7 @@ def _outcome_measures(
     commonest = codes.sort("rows", descending=True, maintain_order=True)["code"].first()
     deaths = sum(part.facts.counts["deaths_recorded"] for part in built.ingests)
     yield cohort_checks.outcomes_found(task, labelled, by_outcome, str(commonest or ""), deaths)
+    yield from timing_checks.hour_measures(task, built.ingests)
     yield from cohort_checks.exclusion_measures(task, labelled)
     yield from cohort_checks.follow_up_measures(task, built.follow_up, labelled)
     usage = totals(counted.audits, "usage", "outcome", "code_id")
@@ -141,7 +142,7 @@ def _each_outcome(
                 part.facts.counts["outcome_attrition"].get(name, ()) for part in built.labels
             ),
             "cohort": cohort_checks.cohort_table(rows, [rows]),
-            "incidence": cohort_checks.incidence_curves(rows, max(task.horizons_days), causes),
+            "incidence": cohort_checks.incidence_curves(rows, task.horizons_of(name)[-1], causes),
         }
         for name, causes, rows in zip(
             task.outcome_names, task.outcome_causes, by_outcome, strict=True
@@ -185,7 +186,7 @@ def _snapshot(ledger: Frames[Measured], found: Counts, design: Design) -> Snapsh
     }
 
 
-@frames_stage(version=9)
+@frames_stage(version=10)
 def profile(
     results: Built, counts: Counted, settings: Design, model_profile: TrainingProfile | None
 ) -> InMemory[Measured]:
@@ -207,13 +208,15 @@ def profile(
         "landmarks": table["all"]["landmarks"],
         "outcomes": table["all"]["outcomes"],
     }
+    if task.landmarks.every:
+        summary["outcomes"] = cohort_checks.count_episodes(results.labels, len(by_outcome))
     measures = [
         *listed.found,
         cohort_checks.empty_cohort(attrition),
         *task_code_measures(
             task, _all_results(ingested), scoring=scoring, trained=bool(model_profile)
         ),
-        *cohort_checks.timing_measures(task, results.reads),
+        *timing_checks.timing_measures(task, results.reads, results.labels, ingested),
     ]
     if not scoring:
         measures += _outcome_measures(results, counts, task, by_outcome, known)

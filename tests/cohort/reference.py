@@ -5,6 +5,7 @@ It follows docs/tasks.md, and shares no rule with the engine. A time is a `date`
 
 from collections import namedtuple
 from datetime import datetime, time, timedelta
+from fractions import Fraction
 
 import polars as pl
 
@@ -26,9 +27,10 @@ Subject = namedtuple("Subject", "id birth death seen family")
 Stay = namedtuple("Stay", "id visit start end kind site")
 Period = namedtuple("Period", "id start end")
 Listed = namedtuple("Listed", "id time")
+Result = namedtuple("Result", "id visit time code value", defaults=[None])  # as "1.3" or ">2"
 Export = namedtuple("Export", "subjects visits events notes periods cohort")
 
-Fact = namedtuple("Fact", "code time occurred visible visit is_input")
+Fact = namedtuple("Fact", "code time occurred visible visit is_input value began")
 Life = namedtuple("Life", "subject stays facts periods listed")
 Landmark = namedtuple("Landmark", "time stay number")
 Row = namedtuple("Row", "subject time split visit outcomes record")
@@ -54,7 +56,10 @@ def life_of(subject, export):
                 holds = linked and (not linked.end or by(when, linked.end))
                 start = opening(linked.start) if holds else datetime.min
                 occurred, where = instant(when), None
-            facts.append(Fact(event.code, when, occurred, max(occurred, start), where, is_input))
+            visible, began = max(occurred, start), start if start > datetime.min else occurred
+            facts.append(
+                Fact(event.code, when, occurred, visible, where, is_input, event.value, began)
+            )
     periods = [
         p for p in export.periods if p.id == subject.id and (not p.end or by(p.start, p.end))
     ]
@@ -78,6 +83,50 @@ def before(life, cut):
         [p._replace(end=past(p.end)) for p in life.periods if past(p.start)],
         life.listed,
     )
+
+
+def span(days):
+    return timedelta(minutes=round(days * 24 * 60))
+
+
+def number(value):
+    return Fraction(str(value).lstrip("<>"))
+
+
+def within_limits(value, codes):
+    if codes.above is None:
+        return True
+    if not value or value[0] == "<":
+        return False
+    return (
+        number(value) >= number(codes.above)
+        if value[0] == ">"
+        else number(value) > number(codes.above)
+    )
+
+
+def has_changed(earlier, later, codes):
+    if earlier.code != later.code or not (earlier.value and later.value):
+        return False
+    if not timedelta(0) < instant(later.time) - instant(earlier.time) <= span(codes.within_days):
+        return False
+    low, high = (later.value, earlier.value) if codes.falls_by else (earlier.value, later.value)
+    if low[0] == ">" or high[0] == "<":
+        return False
+    if codes.rises_times:
+        return number(low) > 0 and number(high) / number(low) >= number(codes.rises_times)
+    return number(high) - number(low) >= number(codes.rises_by or codes.falls_by)
+
+
+def matching(life, codes):
+    """The facts that a set of codes matches. A change is visible once both of its ends are."""
+    for fact in life.facts:
+        if fact.code not in codes.codes or not within_limits(fact.value, codes):
+            continue
+        if not codes.within_days:
+            yield fact
+        elif known := [f.visible for f in life.facts if has_changed(f, fact, codes)]:
+            yield fact._replace(visible=max(fact.visible, min(known)))
 
 
 def is_stale(stay, data_end):
@@ -122,7 +171,7 @@ def landmarks_of(life, task, data_end):
     else:
         times = {instant(moment) for moment in life.listed}
         if spec.first:
-            times = sorted(f.visible for f in life.facts if f.code in spec.first.codes)[:1]
+            times = sorted(f.visible for f in matching(life, spec.first))[:1]
         for at in sorted(times):
             begun = [s for s in life.stays if opening(s.start) <= at]
             live = [s for s in begun if at <= instant(s.end) and not is_stale(s, data_end)]
@@ -160,10 +209,10 @@ def is_eligible(life, landmark, config, last_day):
     def has_had(codes):
         def seen(fact):
             if at_end and fact.is_input:
-                return fact.visit[0] if fact.visit else datetime.max
+                return max(fact.visit[0], fact.visible) if fact.visit else datetime.max
             return fact.visible
 
-        return any(f.code in codes.codes and seen(f) <= instant(at) for f in life.facts)
+        return any(seen(f) <= instant(at) for f in matching(life, codes))
 
     return (
         age(life.subject.birth, at) >= (rules.min_age or 0)
@@ -233,22 +282,39 @@ def death_in(stay, death):
     return stay.end if stay.end and day(death) > day(stay.end) else death
 
 
-def occurrences(life, landmark, task, outcome, recurrent=False, until=None):
+def has_had_in_stay(landmark, times):
+    """Each of `times` is when something occurred, and when its visit began."""
+    if not (stay := landmark.stay):
+        return False
+    return any(
+        at <= instant(landmark.time) and (at > instant(stay.start) or began >= opening(stay.start))
+        for at, began in times
+    )
+
+
+def occurrences(life, landmark, task, outcome, counted=None, until=None):
     """For each plain outcome behind this one: its next time, whether at risk, and its `until`."""
-    recurrent, until = recurrent or outcome.recurrent, until or outcome.until
+    counted = counted or outcome.once_per or (outcome.recurrent and "always")
+    until = until or outcome.until
     at, at_end = landmark.time, task.landmarks.kind == "visit_end"
     death = life.subject.death
     if outcome.any:
         members = (task.outcomes[name] for name in outcome.any)
-        return [o for m in members for o in occurrences(life, landmark, task, m, recurrent, until)]
+        return [o for m in members for o in occurrences(life, landmark, task, m, counted, until)]
     if outcome.event == "death":
         when, at_risk = death, True
     elif outcome.event == "next_visit":
         when, at_risk = next_visit(life, at, outcome, at_end)
+        if counted == "stay":
+            starts = [opening(s.start) for s in life.stays if s.kind in outcome.visit_kinds]
+            at_risk = not has_had_in_stay(landmark, zip(starts, starts, strict=True))
     else:
-        facts = [f for f in life.facts if f.code in outcome.codes]
+        facts = list(matching(life, outcome))
         later = [f.time for f in facts if (opening(f.time) if at_end else f.occurred) > instant(at)]
-        when, at_risk = min(later, key=instant, default=None), recurrent or len(later) == len(facts)
+        when, at_risk = min(later, key=instant, default=None), counted or len(later) == len(facts)
+        if counted == "stay":
+            times = [(max(f.occurred, f.began), f.began) for f in facts]
+            at_risk = not has_had_in_stay(landmark, times)
         if when and death and not by(when, death):
             when = death
     if until:
@@ -265,7 +331,8 @@ def label_of(life, landmark, task, outcome, follow_up, data_end):
     found = occurrences(life, landmark, task, outcome)
     if not all(at_risk for _, at_risk, _ in found):
         return None
-    at, death, horizon = landmark.time, life.subject.death, max(task.horizons_days)
+    horizons = outcome.horizons_days or task.horizons_days
+    at, death, horizon = landmark.time, life.subject.death, max(horizons)
     when, rival = min((w for w, _, _ in found if w), key=instant, default=None), death
     if all(until for _, _, until in found):
         leaves = landmark.stay.end
@@ -279,7 +346,11 @@ def label_of(life, landmark, task, outcome, follow_up, data_end):
             days = days_between(at, moment) or days_between(at, instant(moment))
             if days <= horizon:
                 return None if days <= task.gap_days else (days, event)
-    return max(0, min(days_between(at, follow_up), horizon)) if follow_up else 0, 0
+    if not follow_up:
+        return 0, 0
+    if any(days % 1 for days in horizons) and not isinstance(follow_up, datetime):
+        at, follow_up = instant(at), instant(follow_up)  # the hours of its last day count
+    return max(0, min(days_between(at, follow_up), horizon)), 0
 
 
 def record_of(life, at, at_end):

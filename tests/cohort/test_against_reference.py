@@ -6,10 +6,10 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
-from tests.cohort.reference import Export, Listed, Period, Stay, Subject, study
+from tests.cohort.reference import Export, Listed, Period, Result, Stay, Subject, study
 from tests.deliveries import deliver
 from tests.engine import Study
-from tests.reference import Event, day
+from tests.reference import day
 
 # Few days and hours, so that ties, overlaps, transfers and birthdays are the rule.
 FIRST_DAY = date(2020, 2, 24)
@@ -23,7 +23,7 @@ visit_id: visit
 subjects: {file: subjects, birth: birth, death: death, attributes: [family]}
 visits: {file: visits, start: start, end: end, kind: kind, attributes: [site]}
 events:
-  events: {file: events, code: code, time: time}
+  events: {file: events, code: code, time: time, value: value}
   notes: {file: notes, code: code, time: time, input: false}
 """)
 OUTCOMES = yaml.safe_load("""
@@ -34,19 +34,29 @@ first_x: {codes: X}
 next_y: {codes: [Y, N], recurrent: true}
 x_or_death: {any: [first_x, death]}
 x_again_or_y: {any: [first_x, next_y], recurrent: true}
+soon_y: {codes: Y, recurrent: true, horizons_days: [8h, 40h]}
+k_rises: {codes: K, rises_by: 0.3, within_days: 48h}
+k_rises_high: {codes: K, rises_times: 1.5, within_days: 7, above: 1.3, recurrent: true}
+k_falls: {codes: K, falls_by: 0.3, within_days: 16h, recurrent: true, horizons_days: 2}
 """)
 IN_HOSPITAL = yaml.safe_load("""
 dies_there: {event: death, until: discharge}
 y_there: {codes: Y, recurrent: true, until: discharge}
 either_there: {any: [x_or_death, next_y], until: discharge}
 dies_there_or_y: {any: [dies_there, next_y]}
+x_of_stay: {codes: [X, N], once_per: stay}
+clinic_in_stay: {event: next_visit, visit_kinds: clinic, once_per: stay}
+either_of_stay: {any: [k_rises, next_y, death], once_per: stay, until: discharge}
+x_of_stay_again: {any: [x_of_stay], recurrent: true}
 """)
+VALUES = ["0", "0.8", "1.0", "1.1", "1.2", "1.3", "1.5", "1.65", "<1.0", ">1.3", None]
+RISE = {"codes": "K", "rises_by": 0.3, "within_days": 3}
 PERIODS = {"file": "periods", "start": "start", "end": "end"}
 LANDMARKS = {
     "visit_end": ["visit_end"],
     "after_visit_start": [{"after_visit_start": t} for t in (["0h", "8h", "24h"], ["16h", "2d"])],
     "every": [{"every": "8h"}, {"every": "24h"}],
-    "first": [{"first": ["W", "N"]}, {"first": ["W", "N"], "washout_days": 2}],
+    "first": [{"first": ["W", "N"]}, {"first": ["W", "N"], "washout_days": 2}, {"first": RISE}],
     "file": [{"file": "cohort", "time": "time"}],
 }
 FOLLOW_UPS = [
@@ -57,7 +67,7 @@ FOLLOW_UPS = [
 ]
 ELIGIBILITY = [
     *({}, {}, {"min_age": 40}, {"visit_kinds": "ward"}, {"from_visit": 2}),
-    *({"with_codes": ["Z", "N"]}, {"without_codes": ["Z", "N"]}),
+    *({"with_codes": ["Z", "N"]}, {"without_codes": ["Z", "N"]}, {"without_codes": RISE}),
 ]
 SPLITS = [
     *({}, {"by": "family"}, {"by": "site"}, {"held_out_from": "2020-03-01"}),
@@ -91,10 +101,12 @@ def messy_export(random):
             kind, site = random.choice(["ward", "clinic"]), random.choice(["A", "A", "B", None])
             own.append(f"v{len(export.visits):02d}")
             export.visits.append(Stay(name, own[-1], start, end, kind, site))
-        for rows, most, codes in ((export.events, 12, "WXYZ"), (export.notes, 2, "N")):
+        for rows, most, codes in ((export.events, 20, "WXYZKKK"), (export.notes, 2, "N")):
             for _ in range(random.randint(0, most)):
                 visit, when = random.choice([*own, None, None]), maybe(0.75, moment(random))
-                rows.append(Event(name, visit, when, random.choice(codes)))
+                code = random.choice(codes)
+                value = random.choice(VALUES) if code == "K" else None
+                rows.append(Result(name, visit, when, code, value))
         for first in random.sample(range(-3, 9), random.randint(0, 3)):
             start, end = moment(random, first, first), moment(random, first, first + 5)
             export.periods.append(Period(name, start, maybe(0.8, end)))
@@ -122,7 +134,7 @@ def random_study(random, kind):
             "outcomes": outcomes,
             "eligibility": random.choice(ELIGIBILITY),
             "horizons_days": 5,
-            "gap_days": random.choice([0, 0, 0, 1]),
+            "gap_days": random.choice([0, 0, 0, "7h"]),
         },
         "splits": random.choice(SPLITS),
     }
@@ -131,7 +143,7 @@ def random_study(random, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", LANDMARKS)
 @settings(
-    max_examples=15,
+    max_examples=12,
     deadline=None,
     derandomize=True,
     database=None,
