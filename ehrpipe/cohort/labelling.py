@@ -115,7 +115,7 @@ def build_labels(
 ) -> InMemory["LabelFacts"]:
     if shortlist:
         known = tables.before(shortlist.cut)
-        sides = [_label(known, task, rule.before(shortlist.cut), splits)]
+        sides = [_label(known, task, shortlist.follow_up(rule), splits)]
         rows = sides[0].cohort.rows.filter(still_at_risk(tables, task, shortlist))
     elif cut := splits.cut:
         # The earlier landmarks are worked out from an export that ends at the cut.

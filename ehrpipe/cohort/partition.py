@@ -113,8 +113,9 @@ def refuse_too_many(rows: int, what: str) -> None:
     """Steps and partial steps grow with the task, so a small delivery can outgrow memory."""
     if rows > MAX_RECORD_ROWS:
         raise UsageError(
-            f"task.landmarks: these landmarks need {rows:,} {what} in one partition, and the limit "
-            f"is {MAX_RECORD_ROWS:,}. Raise execution.partitions, or use fewer landmarks."
+            f"task.landmarks: this task needs {rows:,} {what} in one partition, and the limit is "
+            f"{MAX_RECORD_ROWS:,}. Raise execution.partitions, or use fewer landmarks or a longer "
+            "inputs.step_days."
         )
 
 

@@ -9,6 +9,7 @@ import polars as pl
 
 from ehrpipe.cohort.labelling import per_outcome
 from ehrpipe.config.model import ModelSettings
+from ehrpipe.durations import in_words, risk_column
 from ehrpipe.errors import UsageError
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
@@ -78,17 +79,19 @@ def _risks(
     model: Entry[Any], subject: Subject, shard: Shard, labels: pl.DataFrame, outcome: int
 ) -> Iterator[Section]:
     scorer = Scorer(model.verified())
+    horizons = scorer.outcome_horizons[outcome]
     risks = pl.DataFrame(
         scorer.risks(shard, labels["visit_index"].to_numpy(), outcome),
-        [f"risk_{d}d" for d in scorer.horizons_days],
+        list(map(risk_column, scorer.horizons_days)),
         orient="row",
-    )
+    ).select(map(risk_column, horizons))
     yield (
         "Risk by landmark",
         labels.select("visit_id", "prediction_time").hstack(risks.select(pl.all().round(4))),
     )
     moves = subject.explain(outcome=scorer.outcomes[outcome])
-    title = f"Codes and traits that move the last {max(scorer.horizons_days)}-day risk most"
+    longest = in_words(max(horizons)).removesuffix("s").replace(" ", "-")
+    title = f"Codes and traits that move the last {longest} risk most"
     if len(moves):
         yield title, _readable(moves.with_columns(pl.col("risk_added").round(4)))
 
@@ -121,9 +124,14 @@ def trace(root: Path, subject_id: str, task: str | None = None) -> Iterator[Sect
     inputs = tables.input_visits(out, record, index).filter(subject)
     if inputs.is_empty():
         return
+    config = history.config_of(record)
+    if config.step_days:  # from here on, a `visit_id` is one of these
+        yield "Steps", _readable(inputs.select("visit_id", "end", "end_is_date", "is_partial"))
     tokens, title = tables.partition_tokens(out, record, index).filter(subject), "Tokens"
-    if "prediction_time" in tokens.columns:  # each landmark has a record of its own
-        last = inputs["end"][-1]
+    if "prediction_time" in tokens.columns and len(
+        tokens
+    ):  # each landmark is listed with all that it reads
+        last = tokens["prediction_time"].max()
         tokens = tokens.filter(prediction_time=last).drop("prediction_time")
         title = f"Tokens known at the last landmark, {last:%F %T}"
     yield title, _readable(tokens.drop("visit_end", "is_day_visit"))
@@ -131,7 +139,7 @@ def trace(root: Path, subject_id: str, task: str | None = None) -> Iterator[Sect
     shard = shard_of(ingested, tokenised, Vocabulary.load(record.entry(out, "vocabulary").folder))
     yield "Tensors", _tensors(shard, inputs["subject_index"][-1], record)
 
-    outcomes = history.config_of(record).task.outcome_names
+    outcomes = config.task.outcome_names
     labels = tables.partition_frame(out, record, "labels", "labels", index).filter(subject)
     labels = per_outcome(labels.lazy(), outcomes).collect()
     for number, name in enumerate(outcomes):
@@ -139,7 +147,7 @@ def trace(root: Path, subject_id: str, task: str | None = None) -> Iterator[Sect
         shown = at_risk.select(
             "visit_id",
             "prediction_time",
-            pl.col("duration_days").round(2),
+            pl.col("duration_days").round(3 if config.task.horizons_of(name)[0] % 1 else 2),
             pl.col("event").replace_strict(_EVENTS, return_dtype=pl.String),
             "split",
         )

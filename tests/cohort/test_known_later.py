@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.deliveries import deliver
-from tests.engine import Study, chain, ingested, refusal, small_study
+from tests.engine import Study, chain, ingested, small_study
 
 BLOCK = "source.events.events"
 AT_24H = "landmarks: {after_visit_start: [24h]}"
@@ -84,9 +84,24 @@ def test_an_omop_condition_is_known_at_discharge_unless_its_status_says_sooner(
 
 
 @pytest.mark.slow
-def test_omop_conditions_with_no_status_are_refused_for_a_prediction_during_the_stay(tmp_path):
-    data = omop(tmp_path, f"{{{AT_24H}, outcome: death}}", f"{CONDITION}\n1,11,7,2020-03-01")
-    assert "timing_known:conditions" in refusal(data)
+@pytest.mark.parametrize(
+    ("landmarks", "day", "is_refused"),
+    [
+        ("{after_visit_start: [24h]}", "", True),
+        ("{every: 12h}", "", True),
+        ("{file: listed, time: at}", "2020-03-02", True),
+        ("{first: DX//8}", "2020-03-02", True),
+        ("{file: listed, time: at}", "2020-03-01", False),  # the day of admission
+        ("{first: DX//8}", "2020-04-01", False),
+    ],
+)
+def test_omop_conditions_with_no_status_are_refused_for_a_prediction_during_the_stay(
+    tmp_path, landmarks, day, is_refused
+):
+    conditions = f"{CONDITION}\n1,11,7,2020-03-01\n1,,8,{day or '2020-04-01'}"
+    data = omop(tmp_path, f"{{landmarks: {landmarks}, outcome: death}}", conditions)
+    (data / "listed.csv").write_text(f"subject_id,at\n1,{day}\n")
+    assert ("timing_known:conditions" in str(chain(data).refusal)) == is_refused
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import polars as pl
 import pytest
 
@@ -175,7 +177,9 @@ def test_a_task_with_nothing_to_learn_is_refused(tmp_path, overrides, expected):
 def test_tokens_are_built_with_no_sight_of_the_label(simulated):
     steps, other = (chain(simulated, task=task) for task in ("mortality", "readmission"))
     assert other.tokens.frames["tokens"].equals(steps.tokens.frames["tokens"])
-    assert "labels" not in vars(steps)  # they were never asked for
+    blind = chain(simulated)
+    blind.labels = replace(steps.labels, frames={})  # so that reading any label would fail
+    assert blind.tokens.frames["tokens"].equals(steps.tokens.frames["tokens"])
 
 
 def test_splits_follow_from_the_id_and_the_seed_alone():

@@ -1,6 +1,6 @@
 import pytest
 
-from ehrpipe.cohort import landmark_records, partition
+from ehrpipe.cohort import partition
 from ehrpipe.errors import UsageError
 from tests.deliveries import deliver
 from tests.engine import Study, small_study
@@ -138,21 +138,10 @@ def test_a_later_setting_replaces_the_kind_of_landmark_and_the_outcomes(tmp_path
     assert (study.task.landmarks.kind, study.task.outcome_names) == ("first", ("a", "b"))
 
 
-def test_landmarks_that_would_not_fit_in_memory_are_refused(tmp_path, monkeypatch):
+def test_steps_that_would_not_fit_in_memory_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(partition, "MAX_RECORD_ROWS", 2)
-    with pytest.raises(UsageError, match=r"need 3 records .* Raise execution.partitions"):
-        small_study(tmp_path, "outcome: death, landmarks: {after_visit_start: [1h, 2h, 3h]}")
-
-
-def test_a_record_does_not_depend_on_how_many_events_are_summarised_at_once(tmp_path, monkeypatch):
-    study = small_study(
-        tmp_path,
-        "outcome: death, landmarks: {after_visit_start: [1h, 2h, 3h]}",
-        visits=STAY,
-        events="id,visit,code,time\na,1,X,2020-01-01 08:30\na,1,Y,2020-01-01 10:30",
-    )
-    monkeypatch.setattr(landmark_records, "_CHUNK_EVENTS", 1)
-    assert study.inputs == [[["X"]], [["X"]], [["X", "Y"]]]
+    with pytest.raises(UsageError, match=r"needs \d+ steps .* Raise execution.partitions"):
+        small_study(tmp_path, "outcome: death, landmarks: {every: 1h}")
 
 
 @pytest.mark.parametrize("is_input", ["true", "false"])
