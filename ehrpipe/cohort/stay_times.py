@@ -31,7 +31,8 @@ def count_landmarks(
     if not landmarks.every_days:
         offsets = np.array(landmarks.times_into_stay, "timedelta64[us]")
         return np.asarray(np.searchsorted(offsets, lengths.to_numpy(), side="right"))
-    counts = lengths.to_numpy() // np.timedelta64(as_timedelta(landmarks.every_days), "us")
+    step = np.timedelta64(as_timedelta(landmarks.every_days), "us")
+    counts: Indices = lengths.to_numpy() // step
     # A stale stay's landmarks are all left out later. One is enough for the cohort flow to tell.
     return np.where(stale.to_numpy(), counts.clip(0, 1), counts.clip(0))
 

@@ -128,10 +128,9 @@ def trace(root: Path, subject_id: str, task: str | None = None) -> Iterator[Sect
     if config.step_days:  # from here on, a `visit_id` is one of these
         yield "Steps", _readable(inputs.select("visit_id", "end", "end_is_date", "is_partial"))
     tokens, title = tables.partition_tokens(out, record, index).filter(subject), "Tokens"
-    if "prediction_time" in tokens.columns and len(
-        tokens
-    ):  # each landmark is listed with all that it reads
-        last = tokens["prediction_time"].max()
+    # Inside stays, each landmark is listed with all that it reads.
+    if "prediction_time" in tokens.columns and len(tokens):
+        last = tokens.select(pl.max("prediction_time")).item()
         tokens = tokens.filter(prediction_time=last).drop("prediction_time")
         title = f"Tokens known at the last landmark, {last:%F %T}"
     yield title, _readable(tokens.drop("visit_end", "is_day_visit"))

@@ -178,7 +178,7 @@ def test_tokens_are_built_with_no_sight_of_the_label(simulated):
     steps, other = (chain(simulated, task=task) for task in ("mortality", "readmission"))
     assert other.tokens.frames["tokens"].equals(steps.tokens.frames["tokens"])
     blind = chain(simulated)
-    blind.labels = replace(steps.labels, frames={})  # so that reading any label would fail
+    vars(blind)["labels"] = replace(steps.labels, frames={})  # reading any label would now fail
     assert blind.tokens.frames["tokens"].equals(steps.tokens.frames["tokens"])
 
 

@@ -153,7 +153,7 @@ def test_a_limit_serves_in_eligibility_and_landmarks_too(tmp_path):
     [
         ("{event: death, above: 4}", "name the codes whose values are tested"),
         ("{codes: K, above: 6, below: 3}", "join them with `any`"),
-        ("{codes: K, unit: g}", "applies only with `above` or `below`"),
+        ("{codes: K, unit: g}", "applies only with `above`, `below`"),
     ],
 )
 def test_a_limit_that_can_mean_nothing_is_refused(tmp_path, outcome, message):
