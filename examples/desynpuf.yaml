@@ -25,9 +25,11 @@ source:
       where: *first_segment
       each: ICD9_DGNS_CD_*
       code: "DX//{each}"
+      ancestors: icd
     procedures:
       file: *claims
       where: *first_segment
       each: ICD9_PRCDR_CD_*
       code: "PR//{each}"
+      ancestors: icd_procedures
   follow_up_ends: 2010-12-31

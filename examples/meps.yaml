@@ -32,6 +32,7 @@ source:
     diagnoses:
       file: diagnoses
       code: ["ICD9CM//{icd9}", "ICD10CM//{icd10}", CONDITION//uncoded]
+      ancestors: icd
     # A step has one kind, so each visit's own kind and specialty are also kept as codes.
     kinds:
       file: visits

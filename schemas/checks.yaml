@@ -137,6 +137,8 @@ tensors:
     remedy: "`ehrpipe prepare` rebuilds damaged shards. Check the disk."}
   unknown_codes: {title: Codes are in the vocabulary, unit: tokens, warn: 0.05,
     remedy: "Many tokens are [UNK]. Check the coding system, or roll codes up with prefix_length."}
+  codes_by_ancestor: {title: Codes are known as themselves, unit: tokens, warn: 0.1,
+    remedy: "More codes than in training are known only by their ancestors. If the coding has changed, evaluate the model on the new records."}
   truncation: {title: Visits fit in half a window, unit: tokens, warn: 0.05,
     remedy: "Raise model.max_length, or map fewer tables."}
   padding: {title: Batches are mostly real tokens, unit: slots, warn: 0.5,

@@ -201,6 +201,38 @@ class Descriptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Ancestors:
+    """By a rule, from a table, or both."""
+
+    SHORTHAND: ClassVar[str] = "system"
+
+    system: Literal["icd", "icd_procedures", "atc"] | None = None
+    prefix_lengths: tuple[int, ...] = ()
+    file: tuple[str, ...] = ()
+    query: str | None = None
+    code: tuple[str, ...] = ("code",)
+    ancestor: tuple[str, ...] = ("ancestor",)
+    private: bool = False  # the table lists the codes that patients have, so no model carries it
+    only: str = ""  # of the block's templates, those that start so
+
+    def __post_init__(self) -> None:
+        if self.has_table:
+            _require_one_origin(self.file, self.query)
+        elif not (self.system or self.prefix_lengths):
+            raise ValueError("give icd, atc, `prefix_lengths`, or a `file` of ancestors.")
+        if self.system and self.prefix_lengths:
+            raise ValueError(f"prefix_lengths: {self.system} has its own. Set `system: null`.")
+        if min(self.prefix_lengths, default=1) < 1:
+            raise ValueError("prefix_lengths: each must be at least 1.")
+        if not (self.code and self.ancestor):
+            raise ValueError("name the table's columns in `code` and `ancestor`.")
+
+    @property
+    def has_table(self) -> bool:
+        return bool(self.file or self.query)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Events(Table):
     code: tuple[str, ...]  # first-of templates
     visit_id: Columns = ()
@@ -223,6 +255,7 @@ class Events(Table):
     prefix_length: int | None = None
     crosswalk: str | None = None
     descriptions: Descriptions | None = None
+    ancestors: Ancestors | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -235,6 +268,8 @@ class Events(Table):
             raise ValueError("each: list the columns in `each` and write {each} in `code`.")
         if self.static and self.time:
             raise ValueError("static: traits have no time. Remove `time` or `static`.")
+        if self.static and self.ancestors:
+            raise ValueError("ancestors: traits have none. Remove `ancestors` or `static`.")
         require_at_least(1, self, "prefix_length")
 
 

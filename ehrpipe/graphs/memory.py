@@ -22,10 +22,11 @@ from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.sources.binding import Binding, Problem
 from ehrpipe.sources.databases.extraction import with_extracts
+from ehrpipe.sources.hierarchies import hierarchies
 from ehrpipe.sources.reading import ReadFacts, can_be_built, read_in_memory
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.store.stage_frames import InMemory
-from ehrpipe.tables.fit_vocabulary import vocabulary_of_subjects
+from ehrpipe.tables.fit_vocabulary import reused_vocabulary, vocabulary_of_subjects
 from ehrpipe.tables.ingest import IngestFacts, settle_partition
 from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import TokenFacts, shard_of
@@ -103,10 +104,12 @@ class Chain:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        settings = self.plan.config.vocabulary
+        settings, kept = self.plan.config.vocabulary, [self.ingested]
+        ancestors = hierarchies(self.plan.config.source, self.binding, None)
         if settings.from_:
-            return history.stored_vocabulary(Path(settings.from_))
-        return vocabulary_of_subjects([self.ingested], settings, self.splits)
+            frozen = history.stored_vocabulary(Path(settings.from_))
+            return reused_vocabulary(frozen, kept, ancestors)
+        return vocabulary_of_subjects(kept, settings, self.splits, ancestors)
 
     @cached_property
     def tokens(self) -> InMemory[TokenFacts]:

@@ -20,6 +20,7 @@ from ehrpipe.errors import EhrpipeError
 from ehrpipe.graphs import measuring
 from ehrpipe.graphs.dataset import DataSet, dataset
 from ehrpipe.registry import history
+from ehrpipe.sources.hierarchies import hierarchies
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import only_frames
 from ehrpipe.tables import fit_vocabulary
@@ -89,10 +90,12 @@ def labelled(run: Executor, plan: Plan, data: DataSet) -> Study:
     follow_up = follow_up_rule(config, reads, kept, scoring=only_scores)
     shortlist = settle_shortlist(plan.worklist, task, kept) if plan.worklist else None
 
-    fitting: Job[Any] = fit_vocabulary.fit(kept, config.vocabulary, splits)
+    ancestors = hierarchies(config.source, plan.binding, run)
+    fitting: Job[Any] = fit_vocabulary.fit(kept, config.vocabulary, splits, ancestors)
     if config.vocabulary.from_:
         frozen = history.stored_vocabulary(Path(config.vocabulary.from_))
-        fitting = fit_vocabulary.reuse(Digested(frozen.digest, frozen))
+        rows = kept if ancestors.tables else []
+        fitting = fit_vocabulary.reuse(Digested(frozen.whole_digest, frozen), rows, ancestors)
     times = [only_frames(listed[p], "cohort_table") if listed else None for p in parts]
     rules = task, follow_up, splits, "visits" in reads, shortlist
     labelling = [labels(kept[p], *rules, times[p], config.step_days).of(p) for p in parts]

@@ -145,6 +145,8 @@ def reads_alike(out: Folder, new: Record, current: Record) -> bool:
 
     def reading(record: Record) -> tuple[dict[str, Any], dict[str, str | None]]:
         mapping = to_tree(history.config_of(record).source)
+        for block in mapping["events"].values():
+            del block["ancestors"]  # they change no record, and each vocabulary has its own
         walks = {entry.label: entry.files.get(CROSSWALK) for entry in record.entries(out, "read")}
         walks = {label: digest for label, digest in walks.items() if digest}
         return mapping | {"follow_up_ends": None, "splits": None}, walks

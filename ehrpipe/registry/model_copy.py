@@ -64,7 +64,8 @@ def _from_zip(path: Path, run_id: str | None, folder: Path) -> Scorer:
     try:
         model = Scorer(folder)
         # A stranger's zip must name no file on this machine, and no cluster to send data to.
-        model.settings = without_paths({name: model.settings[name] for name in SECTIONS})
+        sections = {name: part for name, part in model.settings.items() if name in SECTIONS}
+        model.settings = without_paths(sections)
         model.settings["validation"]["expectations"] = []  # no export writes any
         model.address, model.origin = str(facts["address"]), None
         model.about = cast(ModelFacts, upgraded_about(facts["model"]) | {"folder": path.name})

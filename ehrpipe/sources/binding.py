@@ -9,7 +9,7 @@ import polars as pl
 
 from ehrpipe.config.convert import Keys, suggestion
 from ehrpipe.config.layers import Layer
-from ehrpipe.config.mapping import Columns, Descriptions, Events, Source, Splits, Table
+from ehrpipe.config.mapping import Ancestors, Columns, Descriptions, Events, Source, Splits, Table
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.sources.cells.dialect import Dialect
 from ehrpipe.sources.databases.fhir import is_ndjson
@@ -73,10 +73,12 @@ class BoundTable:
     dictionary: tuple[BoundFile, ...] = ()
     # By column, what a model's training data settled. It decides where these files do not.
     dialects: dict[str, Dialect] = field(default_factory=dict)
+    hierarchy: tuple[BoundFile, ...] = ()  # the table of its codes' ancestors
+    needs_hierarchy: bool = False  # the user named that table, and no preset or model
 
     @property
     def all_files(self) -> list[BoundFile]:
-        return [*self.files, *self.dictionary, *filter(None, [self.crosswalk])]
+        return [*self.files, *self.dictionary, *self.hierarchy, *filter(None, [self.crosswalk])]
 
     def column_place(self, key: str) -> str:
         bound = next(bound for bound in self.files if key in bound.keys)
@@ -221,8 +223,10 @@ class _TableBinder:
                     source.missing_values, source.decimal, source.time_zone, source.century_from
                 ),
                 bind_whole(crosswalk, ("from", "to"), self.encoding) if crosswalk else None,
-                tuple(file for file in self.dictionary(table, source) if file.header.names),
+                self.aid(table, source, "descriptions"),
                 dialects,
+                self.aid(table, source, "ancestors"),
+                self.is_own("ancestors"),
             )
         except DataError as error:
             self.note("file_readable", error)
@@ -232,7 +236,7 @@ class _TableBinder:
 
     def parts(
         self,
-        spec: Table | Descriptions,
+        spec: Table | Descriptions | Ancestors,
         source: Source,
         wanted: Iterable[tuple[str, Columns]],
         key: str,
@@ -256,9 +260,9 @@ class _TableBinder:
 
     def find(self, pattern: str, key: str) -> list[Part]:
         found = match_files(self.files, pattern, self.place(key))
-        folder = self.layer((*self.keys, key)).folder
-        # Splits, cohorts and crosswalks often lie with the config. Records must be in the data.
-        is_aid = key == "crosswalk" or self.name in ("splits", "landmarks")
+        folder = self.layer((*self.keys, key, "file")).folder
+        # Splits, cohorts and tables of codes may lie with the config. Records must be in the data.
+        is_aid = key in ("crosswalk", "ancestors") or self.name in ("splits", "landmarks")
         path = (folder or Path()) / pattern
         if ((folder and is_aid) or Path(pattern).is_absolute()) and path.is_file():
             return [loose_file(path)]
@@ -311,23 +315,30 @@ class _TableBinder:
         bound = BoundFile(file.name, fingerprints[before], header, keys, file, before)
         return replace(bound, lists_landmarks=self.name == "landmarks")
 
-    def dictionary(self, table: Table, source: Source) -> tuple[BoundFile, ...]:
-        """Descriptions are a convenience, so a preset's dictionary that does not fit is skipped."""
-        if not isinstance(table, Events) or table.descriptions is None:
+    def is_own(self, key: str) -> bool:
+        """Whether the user named the table under this key."""
+        origins = ((*self.keys, key, origin) for origin in ("file", "query"))
+        return any(self.layer(keys).gives(keys) and self.layer(keys).folder for keys in origins)
+
+    def aid(self, table: Table, source: Source, key: str) -> tuple[BoundFile, ...]:
+        """The table of `descriptions` or `ancestors`. A preset's that does not fit is skipped."""
+        spec: Descriptions | Ancestors | None = getattr(table, key, None)
+        if spec is None or not (spec.file or spec.query):
             return ()
-        spec = table.descriptions
-        wanted = [("descriptions", columns) for columns in (*code_needs(spec.code), spec.text)]
-        if self.layer((*self.keys, "descriptions")).folder is not None:
+        other = [spec.text] if isinstance(spec, Descriptions) else code_needs(spec.ancestor)
+        wanted = [(key, columns) for columns in (*code_needs(spec.code), *other)]
+        if self.is_own(key):
             try:
-                found = self.parts(spec, source, wanted, "descriptions")
+                found = self.parts(spec, source, wanted, key)
             except UsageError as error:
                 self.note("table_present", error)
                 return ()
-            return tuple(self.columns(file, wanted, self.note) for file in found)
+            bound = [self.columns(file, wanted, self.note) for file in found]
+            return tuple(file for file in bound if file.header.names)
         misfits: list[EhrpipeError] = []
         try:
-            found = self.parts(spec, source, wanted, "descriptions", optional=True)
+            found = self.parts(spec, source, wanted, key, optional=True)
             bound = [self.columns(file, wanted, lambda _, e: misfits.append(e)) for file in found]
         except EhrpipeError:
             return ()
-        return () if misfits else tuple(bound)
+        return () if misfits else tuple(file for file in bound if file.header.names)

@@ -39,6 +39,7 @@ class Header:
     delimiter: str = ""
     encoding: str | None = None
     from_folders: tuple[str | None, ...] = ()  # the cells of the last columns, as in `year=2024/`
+    spreads_lists: bool = False  # then a list in a Parquet cell gives a row for each of its items
 
     def positions(self, keys: Iterable[str]) -> dict[str, int]:
         own = [column_key(name) for name in self.names]

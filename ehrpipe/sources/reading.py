@@ -237,7 +237,7 @@ class Reading:
     @property
     def dictionaries(self) -> list[BoundTable]:
         tables = (self.binding.tables[name] for name in self.entries)
-        return [replace(table, files=()) for table in tables if table.dictionary]
+        return [replace(table, files=(), hierarchy=()) for table in tables if table.dictionary]
 
     def partition(self, index: int) -> dict[str, Entry[None]]:
         return {name: entry.only(part_name(index)) for name, entry in self.entries.items()}
@@ -247,8 +247,8 @@ def _mapping_of(bound: BoundTable) -> BoundTable:
     """Without what `read` does not use: a new dictionary must not read the table again."""
     table = bound.table
     if isinstance(table, Events):
-        table = replace(table, descriptions=None)
-    return replace(bound, table=table, files=(), dictionary=())
+        table = replace(table, descriptions=None, ancestors=None)
+    return replace(bound, table=table, files=(), dictionary=(), hierarchy=(), needs_hierarchy=False)
 
 
 def _job(table: BoundTable, partitions: int, visits: Entry[Any] | None) -> Job[ReadFacts]:

@@ -1,8 +1,16 @@
-"""Which entry of the vocabulary stands for a code."""
+"""Which entry of the vocabulary stands for a code: its own, or its nearest known ancestor's."""
+
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import polars as pl
 
+from ehrpipe.tables.icd import icd_ancestors
+from ehrpipe.tensors.hierarchy import Rule
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, UNK, Vocabulary
+
+_ATC = re.compile(r"[A-Z](\d\d([A-Z]([A-Z](\d\d)?)?)?)?", re.IGNORECASE)
+_ATC_LEVELS = (5, 4, 3, 1)
 
 
 def ids_in(names: pl.Series, listed: tuple[str, ...], first: int, *, default: int) -> pl.Series:
@@ -15,6 +23,55 @@ def ids_in(names: pl.Series, listed: tuple[str, ...], first: int, *, default: in
     )
 
 
+def rule_for(name: str, rules: Sequence[Rule]) -> Rule | None:
+    """That of the template which says most of the name. Of equals, the first."""
+    fitting = (rule for rule in rules if name.startswith(rule.start))
+    return max(fitting, key=lambda rule: len(rule.start), default=None)
+
+
+def ancestors_by_rule(name: str, rule: Rule) -> list[str]:
+    """Nearest first."""
+    if 0 < rule.separators < name.count("//"):  # it ends in a result in words
+        return []
+    separator = "/" if rule.system else "//"  # MEDS writes its parents as ICD9CM/428.0
+    between, found, code = name.removeprefix(rule.start).rpartition(separator)
+    family, lengths = rule.start + between + found, rule.prefix_lengths
+    if rule.system:
+        # Where a column names each row's system, a code's shape alone must not decide.
+        if between and rule.system[:3] not in family.lower():
+            return []
+        if rule.system != "atc":
+            return icd_ancestors(family, code, is_procedure=rule.system == "icd_procedures")
+        lengths = _ATC_LEVELS if _ATC.fullmatch(code) else ()
+    return [family + code[:n] for n in sorted(set(lengths), reverse=True) if n < len(code)]
+
+
+def known_ones(
+    ancestors: Iterable[str], entries: Container[str], equivalents: Mapping[str, str]
+) -> list[str]:
+    named = (equivalents.get(ancestor, ancestor) for ancestor in ancestors)
+    return list(dict.fromkeys(name for name in named if name in entries))
+
+
+def stand_in(code: str, vocabulary: Vocabulary, entries: Container[str]) -> str | None:
+    """The entry for a base code that has none of its own."""
+    hierarchy = vocabulary.hierarchy
+    assert hierarchy
+    if listed := hierarchy.entry_of_listed.get(code) or vocabulary.delivered.get(code):
+        return listed
+    rule = rule_for(code, hierarchy.rules)
+    above = hierarchy.ancestors.get(code) or (ancestors_by_rule(code, rule) if rule else ())
+    return next(iter(known_ones(above, entries, hierarchy.equivalents)), None)
+
+
 def code_ids(names: pl.Series, vocabulary: Vocabulary) -> pl.Series:
     """`names` are distinct, and a result's name ends in its bin."""
-    return ids_in(names, vocabulary.codes, len(SPECIAL_CODES), default=UNK)
+    first = len(SPECIAL_CODES)
+    ids = ids_in(names, vocabulary.codes, first, default=UNK)
+    unknown = (ids == UNK).arg_true()
+    if vocabulary.hierarchy is None or unknown.is_empty():
+        return ids
+    entries = set(vocabulary.codes[first:])
+    found = [stand_in(vocabulary.base_code(name), vocabulary, entries) for name in names[unknown]]
+    placed = ids_in(pl.Series(found, dtype=pl.String), vocabulary.codes, first, default=UNK)
+    return ids.scatter(unknown, placed.fill_null(UNK))

@@ -1,5 +1,6 @@
 """Fits the vocabulary, with its bins and scales. It sees `train` alone, and never row order."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,10 +12,12 @@ import polars as pl
 
 from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.engine.stage import Digested, stage
+from ehrpipe.sources.hierarchies import Hierarchies
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import Frames, read_frame
 from ehrpipe.tables.code_enums import concat_coded
 from ehrpipe.tables.code_runs import code_runs
+from ehrpipe.tables.fit_hierarchy import Ancestry, with_ancestors
 from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import RUN_COLUMNS
 from ehrpipe.tables.value_ranks import (
@@ -29,6 +32,7 @@ from ehrpipe.tables.value_ranks import (
     token_codes,
 )
 from ehrpipe.tensors.vocabulary import (
+    DELIVERED_FILE,
     MIN_SUBJECTS,
     SPECIAL_CODES,
     SPECIAL_KINDS,
@@ -109,12 +113,13 @@ def fit_vocabulary(
     for_values: Iterable[TrainRows],
     for_codes: Iterable[TrainRows],
     settings: VocabularySettings,
+    ancestry: Ancestry,
 ) -> Vocabulary:
     """In three passes over the partitions. The first two may skip those with no unit or result."""
     values = _fit_values(for_values, _fit_units(for_units, settings.min_subjects), settings)
     assert values.subjects
     settled = (rows.settled(values.free_text) for rows in for_codes)
-    counts = tally((_count_entries(rows, values) for rows in settled), "part", "code")
+    counts = tally((_count_entries(rows, values, ancestry) for rows in settled), "part", "code")
     # A bin says nothing that its code and edges do not, so it counts as many subjects as they do.
     binned = pl.col("code").str.replace(r"//Q\d+$", "")
     of_bins = binned.replace_strict(values.subjects.bins, default=0, return_dtype=pl.Int64)
@@ -135,7 +140,7 @@ def fit_vocabulary(
     # A kind that only one subject has may be a stray cell, which must not be stored in a model.
     shared = [kind for kind in subjects_of("visit_kinds", SPECIAL_KINDS).items() if kind[1] > 1]
     kinds = dict(shared[:MAX_VISIT_KINDS])
-    return replace(
+    fitted = replace(
         values,
         codes=(*SPECIAL_CODES, *codes),
         traits=tuple(traits),
@@ -144,9 +149,13 @@ def fit_vocabulary(
         min_subjects=settings.min_subjects,
         rare_share=round((tokens - kept) / max(tokens, 1), 2),
     )
+    if not ancestry:
+        return fitted
+    rows = dict(counts.filter(is_token).select("code", "rows").rows())
+    return with_ancestors(fitted, ancestry, rows, subjects_of("ancestors", SPECIAL_CODES))
 
 
-def _count_entries(rows: TrainRows, values: Vocabulary) -> pl.DataFrame:
+def _count_entries(rows: TrainRows, values: Vocabulary, ancestry: Ancestry) -> pl.DataFrame:
     """Per `part` of the vocabulary and `code`: its `rows` and `subjects`."""
     chosen = rows.chosen_events()
     tokens = chosen.select(
@@ -157,12 +166,15 @@ def _count_entries(rows: TrainRows, values: Vocabulary) -> pl.DataFrame:
         "traits": rows.traits,
         "visit_kinds": rows.visits.drop_nulls("kind").with_columns(code="kind"),
     }
-    return pl.concat(
+    counts = [
         frame.group_by("code")
         .agg(rows=pl.len(), subjects=pl.col("subject_index").n_unique())
         .with_columns(_CODE, part=pl.lit(part))
         for part, frame in entries.items()
-    )
+    ]
+    if ancestry:
+        counts.append(ancestry.holders(chosen).with_columns(part=pl.lit("ancestors")))
+    return pl.concat(counts)
 
 
 def _subjects(results: pl.DataFrame, *besides_code: str) -> pl.DataFrame:
@@ -316,7 +328,10 @@ def attainable(settings: VocabularySettings, splits: Iterable[pl.DataFrame]) -> 
 
 
 def vocabulary_of_subjects(
-    kept: Sequence[Frames[Any]], settings: VocabularySettings, splits: SplitRule
+    kept: Sequence[Frames[Any]],
+    settings: VocabularySettings,
+    splits: SplitRule,
+    hierarchies: Hierarchies,
 ) -> Vocabulary:
     """From the visits of the subjects in `train` that ended before any `held_out_from`."""
 
@@ -332,7 +347,17 @@ def vocabulary_of_subjects(
     with_units = [rows for rows in kept if _has_any(rows, "unit")]
     with_results = [rows for rows in kept if _has_any(rows, "value", "value_text")]
     units, values, codes = map(train_rows, (with_units, with_results, kept))
-    return fit_vocabulary(units, values, codes, attainable(settings, map(splits.subjects, kept)))
+    ancestry = Ancestry(hierarchies, kept)
+    ancestry.refuse_unfit_tables()
+    settings = attainable(settings, map(splits.subjects, kept))
+    return fit_vocabulary(units, values, codes, settings, ancestry)
+
+
+def reused_vocabulary(
+    frozen: Vocabulary, kept: Sequence[Frames[Any]], hierarchies: Hierarchies
+) -> Vocabulary:
+    """One that was fitted without ancestors stays without them, so its models keep their risks."""
+    return Ancestry(hierarchies, kept).for_delivery(frozen) if frozen.hierarchy else frozen
 
 
 @dataclass(frozen=True)
@@ -343,16 +368,29 @@ class VocabularyFacts:
 
 def store_vocabulary(vocabulary: Vocabulary, folder: Path) -> VocabularyFacts:
     vocabulary.save(folder)
+    if vocabulary.delivered:
+        (folder / DELIVERED_FILE).write_text(json.dumps(vocabulary.delivered), encoding="utf-8")
     return VocabularyFacts(len(vocabulary), vocabulary.digest)
 
 
-@stage(version=4, name="vocabulary")
+@stage(version=5, name="vocabulary")
 def fit(
-    folder: Path, kept_rows: Sequence[Entry[None]], settings: VocabularySettings, splits: SplitRule
+    folder: Path,
+    kept_rows: Sequence[Entry[None]],
+    settings: VocabularySettings,
+    splits: SplitRule,
+    ancestors: Hierarchies,
 ) -> VocabularyFacts:
-    return store_vocabulary(vocabulary_of_subjects(kept_rows, settings, splits), folder)
+    return store_vocabulary(vocabulary_of_subjects(kept_rows, settings, splits, ancestors), folder)
 
 
-@stage(version=2, name="vocabulary")
-def reuse(folder: Path, frozen_vocabulary: Digested[Vocabulary]) -> VocabularyFacts:
-    return store_vocabulary(frozen_vocabulary.value, folder)
+@stage(version=3, name="vocabulary")
+def reuse(
+    folder: Path,
+    frozen_vocabulary: Digested[Vocabulary],
+    kept_rows: Sequence[Entry[None]],
+    ancestors: Hierarchies,
+) -> VocabularyFacts:
+    """It needs the rows only where there are tables of ancestors."""
+    reused = reused_vocabulary(frozen_vocabulary.value, kept_rows, ancestors)
+    return store_vocabulary(reused, folder)

@@ -25,6 +25,7 @@ class Hierarchy:
     ancestors: dict[str, tuple[str, ...]] = field(default_factory=dict)
     groups: tuple[str, ...] = ()  # the entries that are there only as ancestors
     stand_ins: tuple[str, ...] = ()  # the entries that stood for rare codes in `train`
+    stand_in_share: float = 0  # of the tokens of `train`, those that had an ancestor's ID
     # A group that joins the revisions of ICD is no entry if it would merely repeat this one.
     equivalents: dict[str, str] = field(default_factory=dict)
     # By entry, the codes that it stands for according to a table. No patient's rows chose them.
@@ -40,6 +41,7 @@ class Hierarchy:
             "ancestors": self.ancestors,
             "groups": self.groups,
             "stand_ins": self.stand_ins,
+            "stand_in_share": self.stand_in_share,
             "equivalents": self.equivalents,
             "listed": self.listed,
         }
@@ -57,6 +59,7 @@ class Hierarchy:
             ancestors=lists("ancestors"),
             groups=tuple(document["groups"]),
             stand_ins=tuple(document["stand_ins"]),
+            stand_in_share=float(document["stand_in_share"]),
             equivalents=dict(document["equivalents"]),
             listed=lists("listed"),
         )

@@ -150,14 +150,27 @@ def _unknown_codes(usage: pl.DataFrame, rare_share: float, *, frozen: bool) -> M
     )
 
 
-def _vocabulary_from_train(usage: pl.DataFrame, codes: Sequence[str]) -> Measure:
-    seen = set(usage.filter(pl.col("in_train") > 0)["code_id"])
+def _codes_by_ancestor(tokens: pl.DataFrame, known: Vocabulary) -> Iterator[Measure]:
+    """Such tokens are not [UNK], so no other check tells that the coding has changed."""
+    if known.hierarchy:
+        counts = tokens.group_by("code", "code_id").len().filter(pl.col("code_id") != UNK)
+        placed = int(counts.filter(~pl.col("code").cast(pl.String).is_in(known.codes))["len"].sum())
+        usual = round(known.hierarchy.stand_in_share * len(tokens))
+        yield Measure("codes_by_ancestor", max(placed - usual, 0), len(tokens))
+
+
+def _vocabulary_from_train(usage: pl.DataFrame, known: Vocabulary, *, frozen: bool) -> Measure:
+    """An ancestor is seen wherever one of its descendants is."""
+    codes = () if frozen else known.codes
+    ids = usage.filter(pl.col("in_train") > 0, pl.col("code_id").is_between(0, len(known) - 1))
+    ancestors = known.lineage[known.base_ids[ids["code_id"].to_numpy()], 1:]
+    seen = {*ids["code_id"], *np.flatnonzero(np.isin(known.base_ids, ancestors)).tolist()}
     foreign = [codes[i] for i in range(len(SPECIAL_CODES), len(codes)) if i not in seen]
     total = len(codes[len(SPECIAL_CODES) :])
     return Measure("vocabulary_from_train", len(foreign), total, list_names(foreign))
 
 
-@frames_stage(version=12)
+@frames_stage(version=13)
 def gate(
     rows: Frames[Any],
     tokens: Frames[Any],
@@ -182,6 +195,7 @@ def gate(
     measures += [
         *contract_measures(shard_frames(shard, known)),
         *_window_rates(shard, planned),
+        *_codes_by_ancestor(token_rows, known),
         Measure("implausible_age", too_old, len(visits)),
     ]
     in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
@@ -206,7 +220,7 @@ def gate(
     return with_counts(measured, **counts)
 
 
-@frames_stage(version=2)
+@frames_stage(version=3)
 def windows(
     gates: Sequence[Frames[Measured]],
     vocabulary: Entry[Any] | Vocabulary,
@@ -231,7 +245,7 @@ def windows(
         *padding.measures,
         _implausible_values(totals(gates, "values", "code")),
         _unknown_codes(usage, known.rare_share, frozen=frozen_vocabulary),
-        _vocabulary_from_train(usage, () if frozen_vocabulary else known.codes),
+        _vocabulary_from_train(usage, known, frozen=frozen_vocabulary),
     ]
     measured = Measured.of(
         measures,

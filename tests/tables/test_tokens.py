@@ -8,6 +8,8 @@ import polars as pl
 import pytest
 
 from ehrpipe.config.settings import VocabularySettings
+from ehrpipe.sources.hierarchies import Hierarchies
+from ehrpipe.tables.fit_hierarchy import Ancestry
 from ehrpipe.tables.fit_vocabulary import TrainRows, fit_vocabulary
 from ehrpipe.tables.tokens import to_shard, token_rows
 from ehrpipe.tables.value_ranks import fit_scale
@@ -55,7 +57,9 @@ def fitted(frames, held_out=(), parts=1, **settings):
             )
 
     chosen = VocabularySettings(**{"min_subjects": 1} | settings)
-    return fit_vocabulary(train_rows(), train_rows(), train_rows(), chosen)
+    return fit_vocabulary(
+        train_rows(), train_rows(), train_rows(), chosen, Ancestry(Hierarchies(), ())
+    )
 
 
 def shard_from(frames, vocabulary):

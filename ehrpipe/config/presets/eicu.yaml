@@ -71,6 +71,7 @@ source:
         FROM diagnosis
       where: {icd_code: {not: ""}}
       code: "DX//ICD//{icd_code}"
+      ancestors: icd
       time: entered
     treatments:
       query: |

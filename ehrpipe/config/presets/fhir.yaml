@@ -87,6 +87,7 @@ source:
           unnest(struct_update(coding, code := if(suspected IS NULL, coding.code, 'uncoded'))), file
         FROM (SELECT *, unnest(fhir_codings(concept)) AS coding FROM mentions)
       code: &condition ["SUSPECTED//{system}//{suspected?}", "DX//{system}//{code}"]
+      ancestors: {system: icd, only: DX//}  # a suspicion joins no group of diagnoses
       unmapped: uncoded
       not_input: {"is_further?": "true"}
       time: time
@@ -108,6 +109,7 @@ source:
               WHERE id = (own.resource->>'id')) AS named
           FROM Procedure own)
       code: "PR//{system}//{code}"
+      ancestors: icd_procedures
       unmapped: uncoded
       not_input: {"is_further?": "true"}
       time: time
@@ -151,6 +153,7 @@ source:
             drugs.concept, link)), recursive := true), file
         FROM requests LEFT JOIN drugs ON drugs.id = requests.drug
       code: "RX//{system}//{code}"
+      ancestors: atc
       unmapped: uncoded
       not_input: {"is_further?": "true"}
       time: time

@@ -22,5 +22,7 @@ source:
       # MIMIC's discharge code for a death gives the outcome away.
       where: {code: {not_prefix: [MEDS_BIRTH, MEDS_DEATH, HOSPITAL_DISCHARGE//DIED]}}
       descriptions: {file: metadata/codes.parquet, code: "{code}", text: description}
+      # That file lists the codes of this data set, the rarest included, so it stays out of models.
+      ancestors: {system: icd, file: metadata/codes.parquet, code: "{code}", ancestor: parent_codes, private: true}
   # MEDS records no end of follow-up. With this one, survivors are followed as long as the dead.
   follow_up_ends: end_of_data

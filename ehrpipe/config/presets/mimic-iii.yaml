@@ -18,10 +18,12 @@ source:
     diagnoses:
       file: diagnoses_icd
       code: "DX//ICD9//{icd9_code}"
+      ancestors: icd
       descriptions: {file: d_icd_diagnoses, code: "DX//ICD9//{icd9_code}", text: long_title}
     procedures:
       file: procedures_icd
       code: "PR//ICD9//{icd9_code}"
+      ancestors: icd_procedures
       descriptions: {file: d_icd_procedures, code: "PR//ICD9//{icd9_code}", text: long_title}
     prescriptions:
       file: prescriptions

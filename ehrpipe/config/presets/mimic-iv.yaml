@@ -21,10 +21,12 @@ source:
     diagnoses:
       file: diagnoses_icd
       code: "DX//ICD{icd_version}//{icd_code}"
+      ancestors: icd
       descriptions: {file: d_icd_diagnoses, code: "DX//ICD{icd_version}//{icd_code}", text: long_title}
     procedures:
       file: procedures_icd
       code: "PR//ICD{icd_version}//{icd_code}"
+      ancestors: icd_procedures
       descriptions: {file: d_icd_procedures, code: "PR//ICD{icd_version}//{icd_code}", text: long_title}
     prescriptions:
       file: prescriptions

@@ -37,24 +37,28 @@ source:
       known_at_discharge:
         "condition_status_concept_id?": {not: [32890, 32901, 32907, 4203942, 32899, 4033240, 32904, 32905, 32910, 32900]}
       descriptions: {file: &concepts [concept, 2b_concept], code: "DX//{concept_id}", text: concept_name}
+      ancestors: &ancestors {file: concept_ancestor, code: descendant_concept_id, ancestor: ancestor_concept_id}
     procedures:
       file: procedure_occurrence
       code: ["PR//{procedure_concept_id}", "PR//{procedure_source_concept_id}"]
       unmapped: *none
       time: {column: [procedure_datetime, procedure_date], midnight_is_date: true}
       descriptions: {file: *concepts, code: "PR//{concept_id}", text: concept_name}
+      ancestors: *ancestors
     drugs:
       file: drug_exposure
       code: ["RX//{drug_concept_id}", "RX//{drug_source_concept_id}"]
       unmapped: *none
       time: {column: [drug_exposure_start_datetime, drug_exposure_start_date], midnight_is_date: true}
       descriptions: {file: *concepts, code: "RX//{concept_id}", text: concept_name}
+      ancestors: *ancestors
     devices:
       file: device_exposure
       code: ["DEVICE//{device_concept_id}", "DEVICE//{device_source_concept_id}"]
       unmapped: *none
       time: {column: [device_exposure_start_datetime, device_exposure_start_date], midnight_is_date: true}
       descriptions: {file: *concepts, code: "DEVICE//{concept_id}", text: concept_name}
+      ancestors: *ancestors
     measurements:
       file: measurement
       code: ["LAB//{measurement_concept_id}", "LAB//{measurement_source_concept_id}"]
@@ -65,6 +69,7 @@ source:
       category: value_as_concept_id?
       unit: unit_concept_id?
       descriptions: {file: *concepts, code: "LAB//{concept_id}", text: concept_name}
+      ancestors: *ancestors
     observations:
       file: observation
       code: ["OBS//{observation_concept_id}", "OBS//{observation_source_concept_id}"]
@@ -74,6 +79,7 @@ source:
       category: value_as_concept_id?
       unit: unit_concept_id?
       descriptions: {file: *concepts, code: "OBS//{concept_id}", text: concept_name}
+      ancestors: *ancestors
   follow_up_ends:
     periods:
       file: observation_period

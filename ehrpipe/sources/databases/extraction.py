@@ -63,6 +63,7 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
                 files=tuple(map(on_disk, table.files)),
                 crosswalk=table.crosswalk and on_disk(table.crosswalk),
                 dictionary=tuple(map(on_disk, table.dictionary)),
+                hierarchy=tuple(map(on_disk, table.hierarchy)),
             )
             for name, table in binding.tables.items()
         }

@@ -61,17 +61,35 @@ def read_cells(
 ) -> Iterator[pl.DataFrame]:
     names = header.names_of(keys)
     with _stream(file) as stream:
-        yield from typed_cells(file.name, _batches(file, stream, names), missing_values)
+        batches = _batches(file, stream, names, with_lists=header.spreads_lists)
+        yield from typed_cells(file.name, map(_spread, batches), missing_values)
 
 
-def _batches(file: PackedFile, stream: IO[bytes], names: list[str]) -> Iterator[pa.RecordBatch]:
+def _is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
+
+
+def _spread(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """A row for each item of the first column of lists. A second one is refused later."""
+    for place, column in enumerate(batch.columns):
+        if _is_list(column.type):
+            rows = batch.remove_column(place).take(pc.list_parent_indices(column))
+            return rows.add_column(place, batch.schema.names[place], pc.list_flatten(column))
+    return batch
+
+
+def _batches(
+    file: PackedFile, stream: IO[bytes], names: list[str], *, with_lists: bool
+) -> Iterator[pa.RecordBatch]:
     plain = pq.ParquetFile(stream)
     metadata = plain.metadata
     for field in map(plain.schema_arrow.field, names):
-        if pa.types.is_nested(field.type):
+        if pa.types.is_nested(field.type) and not (with_lists and _is_list(field.type)):
             raise nested_column(file.name, field.name)
     columns = {n: plain.schema.column(n) for n in range(metadata.num_columns)}
-    columns = {n: column for n, column in columns.items() if column.path in names}
+    # The items of a list `x` are stored as `x.list.element`, or with other words.
+    lists = tuple(f"{name}." for name in names if _is_list(plain.schema_arrow.field(name).type))
+    columns = {n: c for n, c in columns.items() if c.path in names or c.path.startswith(lists)}
     chunks = [metadata.row_group(g).column(n) for g in range(plain.num_row_groups) for n in columns]
     if any(chunk.total_uncompressed_size > _allowance(file) for chunk in chunks):
         raise _expands(file, f"{MAX_EXPANSION:,} times its size")
@@ -87,7 +105,7 @@ def _batches(file: PackedFile, stream: IO[bytes], names: list[str]) -> Iterator[
         stream,
         metadata=metadata,
         pre_buffer=False,  # or all that was read stays in memory until the file ends
-        read_dictionary=sorted((texts & repeating & set(names)) - set(shared)),
+        read_dictionary=sorted((texts & repeating) - set(shared)),
         coerce_int96_timestamp_unit="us",  # Spark's INT96 times would overflow as nanoseconds
     )
     total = count = 0
@@ -109,6 +127,8 @@ def _allowance(file: PackedFile) -> int:
 
 
 def _expanded_bytes(column: pa.Array) -> int:
+    if _is_list(column.type):
+        return _expanded_bytes(column.flatten())
     if not pa.types.is_dictionary(column.type):
         return int(column.nbytes)
     if column.type.value_type not in (
