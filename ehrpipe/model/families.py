@@ -15,7 +15,14 @@ from ehrpipe.indices import Indices
 from ehrpipe.model.risks import Logits, Risks, risks_of, time_bins
 from ehrpipe.model.tabular.features import Features
 from ehrpipe.model.tabular.linear import Coefficients, fit_linear
-from ehrpipe.model.tabular.proportional import Fit, FittedFamily, ProportionalHazards, Scores, learn
+from ehrpipe.model.tabular.proportional import (
+    Fit,
+    FittedFamily,
+    ProportionalHazards,
+    Scores,
+    learn,
+    logits_of_each,
+)
 from ehrpipe.model.tabular.trees import NO_LIGHTGBM, Trees, can_boost, fit_boosted
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
@@ -76,6 +83,18 @@ def open_member(
     kinds = (family.scores for family in FAMILIES.values() if family.scores)
     stored = files[member_file(name, without_tuning=without_tuning)]
     return ProportionalHazards.from_bytes(stored, Features(vocabulary), kinds)
+
+
+def logits_by_member(
+    members: Mapping[str, Member], shard: Shard, visit_index: Indices
+) -> dict[str, Logits]:
+    tabular = {name: m for name, m in members.items() if isinstance(m, ProportionalHazards)}
+    shared = dict(
+        zip(tabular, logits_of_each([*tabular.values()], shard, visit_index), strict=True)
+    )
+    return {
+        n: shared[n] if n in shared else m.logits(shard, visit_index) for n, m in members.items()
+    }
 
 
 def member_file(name: str, *, without_tuning: bool = False) -> str:

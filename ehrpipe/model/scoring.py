@@ -22,7 +22,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.facts import ModelFacts
 from ehrpipe.indices import Indices, offsets_of
 from ehrpipe.model.calibration import Calibration
-from ehrpipe.model.families import Member, open_member
+from ehrpipe.model.families import Member, logits_by_member, open_member
 from ehrpipe.model.risks import Logits, Risks, contained_outcomes, time_bins
 from ehrpipe.model.stored_files import BLEND, SETUP, crosswalk_file, damage_in, read_model_files
 from ehrpipe.model.training_profile import TrainingProfile
@@ -139,9 +139,9 @@ class Scorer:
 
     def logits(self, shard: Shard, visit_index: ArrayLike) -> Logits:
         """The members' weighted mean, before calibration."""
-        visits = _visits(shard, visit_index)
-        in_use = ((self.members[name], weight) for name, weight in self.weights.items() if weight)
-        return np.asarray(sum(weight * member.logits(shard, visits) for member, weight in in_use))
+        in_use = {name: self.members[name] for name, weight in self.weights.items() if weight}
+        logits = logits_by_member(in_use, shard, _visits(shard, visit_index))
+        return np.asarray(sum(self.weights[name] * own for name, own in logits.items()))
 
     def all_risks(self, shard: Shard, visit_index: ArrayLike) -> Risks:
         """(visits, outcomes, horizons): each outcome's cumulative incidence, calibrated."""

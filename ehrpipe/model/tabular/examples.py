@@ -3,7 +3,7 @@
 Nothing here depends on `held_out`, nor on how subjects fell into shards.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +12,15 @@ from ehrpipe.errors import DataError
 from ehrpipe.evaluation.censoring import Flags, Floats, Integers
 from ehrpipe.evaluation.label_arrays import Landmarks, read_landmarks
 from ehrpipe.indices import opens_run
-from ehrpipe.model.tabular.features import Features, Matrix
+from ehrpipe.model.tabular.chains import Steps
+from ehrpipe.model.tabular.features import TREND_DAYS, Features, Matrix
 from ehrpipe.tensors.folds import assign_folds
 from ehrpipe.tensors.labels import OCCURRED, Prepared
 from ehrpipe.tensors.shards import open_shard
 
 MOST_ENTRIES = 30_000_000  # of the feature matrix, at 8 bytes each
 CASE_PRIORITY = 5  # how much likelier a sample is to hold a landmark that has an outcome
+TRENDS_IN_USE = 2
 FEWEST_LANDMARKS = 5  # that a column must occur in
 
 
@@ -50,6 +52,8 @@ def gather_examples(prepared: Prepared, features: Features) -> Examples:
     if not everyone.in_split("train").any():
         raise nothing_to_learn(prepared)
     available = everyone[~everyone.in_split("held_out")]
+    if not features.person_only:
+        features = replace(features, trend_days=_trend_days(prepared, available))
     rows, matrix, chance = _sample(prepared, features, available)
     order = np.argsort(available.subject[rows], kind="stable")
     landmarks, matrix, weights = available[rows[order]], matrix[order], 1 / chance[order]
@@ -67,6 +71,20 @@ def gather_examples(prepared: Prepared, features: Features) -> Examples:
         validation_folds=validated,
         available=len(available),
     )
+
+
+def _trend_days(prepared: Prepared, landmarks: Landmarks) -> tuple[float, ...]:
+    """The shortest times that span two usual gaps between steps. With no gap there is no trend."""
+    gaps = []
+    for number, folder in enumerate(prepared.shards):
+        shard = open_shard(folder)
+        steps = Steps(shard, np.sort(landmarks.visit_index[landmarks.shard == number]))
+        gaps.append(shard.gap_days[steps.index[~steps.is_partial]])
+    gap_days = np.concatenate(gaps)
+    if not (gap_days > 0).any():
+        return ()
+    shortest = min(2 * np.median(gap_days[gap_days > 0]), TREND_DAYS[-1])
+    return tuple(days for days in TREND_DAYS if days >= shortest)[:TRENDS_IN_USE]
 
 
 def _sample(

@@ -7,11 +7,13 @@ folds that they did not see set the baseline hazard.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import Field, dataclass, fields, replace
+from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
+from scipy import sparse
 
 from ehrpipe.evaluation.censoring import Floats
 from ehrpipe.indices import Indices
@@ -57,19 +59,26 @@ class ProportionalHazards:
 
     def logits(self, shard: Shard, visit_index: Indices) -> NDArray[np.float32]:
         """(landmarks, outcomes, bins, causes)."""
-        logits = np.empty((len(visit_index), *self.log_baseline.shape), np.float32)
-        for places, rows in self.features.blocks(shard, visit_index):
-            effects = np.einsum("ls,sobc->lobc", self.terms.scores(rows), self.slopes)
-            hazards = np.exp(np.clip(self.log_baseline + effects, *LOG_HAZARD_RANGE))
-            logits[places] = hazards + np.log(-np.expm1(-hazards))  # the inverse of softplus
-        return logits
+        return logits_of_each([self], shard, visit_index)[0]
+
+    def logits_of_rows(self, rows: Matrix) -> Floats:
+        effects = self.terms.scores(rows) @ self._sparse_slopes
+        log_hazards = self.log_baseline + effects.reshape(-1, *self.log_baseline.shape)
+        hazards = np.exp(np.clip(log_hazards, *LOG_HAZARD_RANGE))
+        return np.asarray(hazards + np.log(-np.expm1(-hazards)))  # the inverse of softplus
+
+    @cached_property
+    def _sparse_slopes(self) -> sparse.csr_array:
+        """Each cause takes one score, however many there are."""
+        return sparse.csr_array(self.slopes.reshape(len(self.slopes), self.log_baseline.size))
 
     @property
     def parameters(self) -> int:
         return self.terms.parameters + self.log_baseline.size
 
     def to_bytes(self) -> bytes:
-        arrays = vars(self.terms) | {"log_baseline": self.log_baseline, "slopes": self.slopes}
+        arrays = {field.name: getattr(self.terms, field.name) for field in fields(self.terms)}
+        arrays |= {"log_baseline": self.log_baseline, "slopes": self.slopes}
         return safetensors.numpy.save({k: np.ascontiguousarray(a) for k, a in arrays.items()})
 
     @classmethod
@@ -79,6 +88,19 @@ class ProportionalHazards:
         log_baseline, slopes = arrays.pop("log_baseline"), arrays.pop("slopes")
         [kind] = (kind for kind in kinds if {f.name for f in fields(kind)} == arrays.keys())
         return cls(features, kind(**arrays), log_baseline, slopes)
+
+
+def logits_of_each(
+    models: Sequence[ProportionalHazards], shard: Shard, visit_index: Indices
+) -> list[NDArray[np.float32]]:
+    """Models with one vocabulary share their rows, which are most of the work."""
+    logits = [np.empty((len(visit_index), *m.log_baseline.shape), np.float32) for m in models]
+    if models:
+        features = models[0].features.filling(np.concatenate([m.terms.columns for m in models]))
+        for places, rows in features.blocks(shard, visit_index):
+            for own, model in zip(logits, models, strict=True):
+                own[places] = model.logits_of_rows(rows)
+    return logits
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ Every tree is complete and of one depth. Node 0 is its root, and the children of
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     import lightgbm
 
 NO_LIGHTGBM = "LightGBM cannot be imported here. Install it with `pip install lightgbm`."
-CELLS_PER_BLOCK = 500_000  # landmarks times trees or columns: small enough to stay in the cache
+ROWS_PER_BLOCK = 2_048
+CELLS_PER_BLOCK = 200_000  # landmarks times trees or splits: small enough to stay in the cache
 DEPTH = 4
 MOST_TREES = 1500
 PATIENCE = 40
@@ -70,14 +71,19 @@ class Trees:
     def scores(self, features: Matrix) -> NDArray[np.float64]:
         """(landmarks, scores)."""
         used = features[:, self.columns]
-        scores = np.tile(self.intercepts, (used.shape[0], 1))
-        step = max(CELLS_PER_BLOCK // max(len(self.leaves), len(self.columns)), 1)
-        for start in range(0, len(scores), step):
-            rows = slice(start, start + step)
-            by_tree = self._leaves_reached(used[rows].toarray())
-            for score in range(len(self.intercepts)):
-                scores[rows, score] += by_tree.compress(self.targets == score, axis=1).sum(axis=1)
-        return scores
+        scores = np.tile(self.intercepts[:, None], used.shape[0])
+        for start in range(0, used.shape[0], ROWS_PER_BLOCK):
+            rows = slice(start, start + ROWS_PER_BLOCK)
+            answers = self._answers(used[rows])
+            step = max(CELLS_PER_BLOCK // (8 * answers.shape[1]), 1)
+            for score, own in enumerate(scores[:, rows]):
+                trees, total = np.flatnonzero(self.targets == score), np.zeros(8 * answers.shape[1])
+                for first in range(0, len(trees), step):
+                    reached = self._leaves_reached(answers, trees[first : first + step])
+                    reached[0] += total  # tree by tree, so that no sum depends on the step
+                    total = reached.sum(axis=0)
+                own += total[: len(own)]
+        return scores.T
 
     @classmethod
     def mean(cls, models: Sequence["Trees"]) -> "Trees":
@@ -92,16 +98,38 @@ class Trees:
             intercepts=np.mean([model.intercepts for model in models], axis=0),
         )
 
-    def _leaves_reached(self, matrix: NDArray[np.float32]) -> NDArray[np.float64]:
-        """(landmarks, trees)."""
-        trees, nodes = self.splits.shape
-        tree, row_start = np.arange(trees), np.arange(len(matrix))[:, None] * matrix.shape[1]
-        node = np.zeros(trees, np.int64)
-        for _ in range(nodes.bit_length()):
-            place = tree * nodes + node
-            values = matrix.take(row_start + self.splits.take(place))
-            node = 2 * node + 1 + (values > self.thresholds.take(place))
-        return np.asarray(self.leaves.take(tree * (nodes + 1) + node - nodes))
+    @cached_property
+    def _questions(self) -> tuple[Indices, NDArray[np.float32], Indices]:
+        """The columns and thresholds of the distinct splits, and which of them each node asks."""
+        limits = self.thresholds.astype(np.float32)  # rounded down, which parts float32 alike
+        limits = np.where(limits > self.thresholds, np.nextafter(limits, -np.inf), limits)
+        packed = self.splits.astype(np.int64) << 32 | limits.view(np.uint32)
+        distinct, asked = np.unique(packed, return_inverse=True)
+        thresholds = distinct.astype(np.uint32).view(np.float32)
+        return distinct >> 32, thresholds, asked.reshape(packed.shape)
+
+    def _answers(self, used: Matrix) -> NDArray[np.uint8]:
+        """(distinct splits, bytes): a bit for each landmark, which is 1 for the second child."""
+        (columns, thresholds, _), by_column = self._questions, used.toarray("F").T
+        step = max(CELLS_PER_BLOCK // used.shape[0], 1)
+        parts = (slice(start, start + step) for start in range(0, len(columns), step))
+        return np.concatenate(
+            [np.packbits(by_column[columns[p]] > thresholds[p, None], axis=1) for p in parts]
+        )
+
+    def _leaves_reached(self, answers: NDArray[np.uint8], trees: Indices) -> NDArray[np.float64]:
+        """(trees, landmarks padded to whole bytes). Each operation on a byte serves eight."""
+        asked, turns = self._questions[2][trees], list[NDArray[np.uint8]]()
+        leaf = np.zeros((len(trees), 8 * answers.shape[1]), np.uint8)
+        for level in range(asked.shape[1].bit_length()):
+            options = answers[asked[:, 2**level - 1 : 2 ** (level + 1) - 1].T]
+            for turn in turns:  # each leaves the half of this level's nodes that lies below it
+                first, second = options[: len(options) // 2], options[len(options) // 2 :]
+                options = first ^ ((first ^ second) & turn)
+            turns.append(options[0])
+            leaf += leaf
+            leaf += np.unpackbits(options[0], axis=1)
+        return np.asarray(self.leaves.take(leaf + trees[:, None] * self.leaves.shape[1]))
 
 
 def can_boost() -> bool:
