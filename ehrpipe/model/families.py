@@ -36,7 +36,7 @@ from ehrpipe.tensors.vocabulary import Vocabulary
 class Family:
     title: str
     method: str
-    share: int  # of a blend, against the others that are in use
+    share: int  # of a blend, before any evidence. Beside a pretrained network all are equal
     # A tabular family has these two. BEHRT has a stage of its own.
     fit: Fit | None = None
     scores: type[Scores] | None = None
@@ -142,7 +142,7 @@ class FitFacts:
     parameters: int
 
 
-@stage(version=6, outlives_releases=True)
+@stage(version=7, outlives_releases=True)
 def fit(folder: Path, data: TrainingData, family: str, seed: int) -> FitFacts:
     fitted = fit_family(family, data.prepared, seed)
     (folder / member_file(family)).write_bytes(fitted.model.to_bytes())

@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ from scipy import sparse
 
 from ehrpipe.evaluation.censoring import Floats
 from ehrpipe.indices import Indices
+from ehrpipe.model.tabular.chains import Numbers
+from ehrpipe.model.tabular.descent import minimise
 from ehrpipe.model.tabular.examples import Examples
 from ehrpipe.model.tabular.features import Matrix
 from ehrpipe.model.tabular.risk_sets import RiskSets
@@ -30,8 +33,6 @@ GENERAL_SCALE = 2.0
 ORDER_SCALE = 0.5
 MOST_ORDERED_CODES = 16  # the strongest, by a rough fit. Their order counts if validation gains
 SCREENING_PENALTIES = (100,)
-MOST_STEPS = 40
-TOLERANCE = 0.01  # of the log-likelihood
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +80,7 @@ class _Path:
 
     weights: Floats  # (scores, folds, columns)
     losses: Floats  # (scores,) on validation
+    steps: Indices  # (scores,) into the penalties
 
 
 def fit_linear(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) -> list[Coefficients]:
@@ -103,7 +105,7 @@ def fit_linear(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) -> 
             ordered = ordered[:0]
 
     even = problem.follow_path(scales)
-    adapted = problem.follow_path(scales * _relevance(even.weights / scales, group))
+    adapted = problem.follow_path(scales * _relevance(even.weights / scales, group), after=even)
     weights = np.where((adapted.losses < even.losses)[:, None, None], adapted.weights, even.weights)
     columns = np.arange(len(names), dtype=np.int32)
     return [Coefficients(columns, w, np.zeros(len(w)), ordered) for w in weights.swapaxes(0, 1)]
@@ -141,12 +143,20 @@ class _Problem:
         centring = self._sums(expected) ** 2 / expected.sum(axis=1, keepdims=True)
         self._curvature = np.maximum(squares - centring, 0)[:, None]
 
-    def follow_path(self, scales: Floats, penalties: Sequence[float] = PENALTIES) -> _Path:
-        """Each score goes on to weaker penalties for as long as it gains on validation."""
-        best = _Path(np.zeros(self.shape), np.full(self.shape[0], np.inf))
-        active, scales = np.arange(self.shape[0]), np.broadcast_to(scales, self.shape)
-        for penalty in penalties:
-            weights = self._fit(active, best.weights[active], scales[active] / np.sqrt(penalty))
+    def follow_path(
+        self, scales: Floats, penalties: Sequence[float] = PENALTIES, after: _Path | None = None
+    ) -> _Path:
+        """Each score goes on to weaker penalties for as long as it gains on validation.
+
+        It starts from where the path that it comes `after` ended, at a stronger penalty than that.
+        """
+        scores, scales = self.shape[0], np.broadcast_to(scales, self.shape)
+        start = after.weights.copy() if after else np.zeros(self.shape)
+        best = _Path(start, np.full(scores, np.inf), np.zeros(scores, np.int64))
+        active, step = np.arange(scores), (after.steps - 1).clip(0) if after else best.steps.copy()
+        while len(active):
+            spread = scales[active] / np.sqrt(np.take(penalties, step))[:, None, None]
+            weights = self._fit(active, best.weights[active], spread)
             losses = np.array(
                 [
                     sum(
@@ -157,42 +167,45 @@ class _Problem:
                 ]
             )
             gains = losses < best.losses[active]
-            active = active[gains]
+            active, step = active[gains], step[gains]
             best.weights[active], best.losses[active] = weights[gains], losses[gains]
-            if not len(active):
-                break
+            best.steps[active] = step
+            goes_on = step + 1 < len(penalties)
+            active, step = active[goes_on], step[goes_on] + 1
         return best
 
     def _fit(self, active: Indices, start: Floats, spread: Floats) -> Floats:
         """The weights at the optimum, under a normal prior with these standard deviations."""
-        import torch  # for its optimiser. Scoring does without
-
-        unit = 1 / np.sqrt(self._curvature[active] * spread**2 + 1)
         fitted = [sets for score in active for sets in self._fitted[score]]
-        point = torch.from_numpy(start / (spread * unit + 1e-30))
+        unit = (1 / np.sqrt(self._curvature[active] * spread**2 + 1)).reshape(len(fitted), -1)
+        weight_unit = spread.reshape(unit.shape) * unit
 
-        def objective() -> float:
-            standard = point.numpy() * unit
-            scores = self._scores(standard * spread).reshape(len(fitted), -1)
-            loss, residuals = float((standard**2).sum() / 2), np.empty_like(scores)
-            for index, sets in enumerate(fitted):
-                own_loss, expected = sets.loss(scores[index])
-                loss, residuals[index] = loss + own_loss, expected - sets.events
-            gradient = self._sums(residuals).reshape(start.shape) * spread + standard
-            point.grad = torch.from_numpy(gradient * unit)
-            return loss
+        def objective(problems: Indices, points: Floats) -> tuple[Floats, Floats]:
+            standard = points * unit[problems]
+            losses, rows = (
+                (standard**2).sum(axis=1) / 2,
+                self._scores(points * weight_unit[problems]),
+            )
+            for index, problem in enumerate(problems):
+                loss, expected = fitted[problem].loss(rows[index])
+                losses[index] += loss
+                np.subtract(expected, fitted[problem].events, out=rows[index], casting="same_kind")
+            return losses, self._sums(rows) * weight_unit[problems] + standard * unit[problems]
 
-        torch.optim.LBFGS(  # type: ignore[no-untyped-call]
-            [point],
-            max_iter=MOST_STEPS,
-            tolerance_change=TOLERANCE,
-            history_size=10,
-            line_search_fn="strong_wolfe",
-        ).step(objective)
-        return np.asarray(point.numpy() * unit * spread)
+        points = minimise(objective, start.reshape(unit.shape) / (weight_unit + 1e-30))
+        return np.asarray((points * weight_unit).reshape(start.shape))
 
 
 def _product(matrix: Matrix, vectors: Floats) -> Floats:
     """With each vector along the last axis. In float32, or SciPy would copy the matrix."""
-    sums = matrix @ vectors.reshape(-1, vectors.shape[-1]).T.astype(np.float32)
-    return np.ascontiguousarray(sums.T, np.float64).reshape(*vectors.shape[:-1], -1)
+    sums = matrix @ _transposed(vectors.reshape(-1, vectors.shape[-1]))
+    return _transposed(sums).reshape(*vectors.shape[:-1], -1)
+
+
+def _transposed(array: Floats, tile: int = 512) -> Floats:
+    """Tile by tile, which stays in the cache."""
+    flipped: Numbers = np.empty(array.shape[::-1], np.float32)
+    for row, column in product(*(range(0, size, tile) for size in array.shape)):
+        rows, columns = slice(row, row + tile), slice(column, column + tile)
+        flipped[columns, rows] = array[rows, columns].T
+    return flipped

@@ -167,7 +167,7 @@ def learn(fit: Fit, prepared: Prepared, features: Features, seed: int = 0) -> Fi
             score = unseen[:, index]
             per_case = np.count_nonzero(sets.events) / cases[outcome, cause]
             slopes[index, outcome, :, cause] = slope = sets.among(validated).slopes(score, per_case)
-        log_baseline[outcome, :, cause] = sets.log_baseline(score, slope, edges)
+        log_baseline[outcome, :, cause] = sets.log_baseline(score, slope)
 
     def model(terms: Scores) -> ProportionalHazards:
         return ProportionalHazards(features, terms, log_baseline, slopes)

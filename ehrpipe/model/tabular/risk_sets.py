@@ -18,24 +18,34 @@ SLOPE_SPREAD, BIN_SLOPE_SPREAD = 0.2, 0.15
 
 @dataclass(frozen=True, eq=False)
 class RiskSets:
-    """Of one cause of one outcome. A landmark that is not at risk has no exposure and no event."""
+    """Of one cause of one outcome. A landmark that is not at risk has no exposure and no event.
 
-    exposure: Floats  # (landmarks, bins) the share of each bin spent at risk, stored bin by bin
-    happened: Flags  # (landmarks, bins)
+    Where events are rare most landmarks are followed to the end, and those need no row of bins.
+    """
+
+    duration_days: Floats
+    is_event: Flags
     weights: Floats
+    edges: tuple[float, ...]
+    outlasts: Flags  # followed for as long as any landmark is
+    longest: Floats  # (bins,) the share of each bin that those spend at risk
+    leaving: Integers  # the others that are at risk
+    exposure: Floats  # (bins, leaving) the same for each of them
 
     @classmethod
     def of(
         cls, duration_days: Floats, is_event: Flags, weights: Floats, edges: tuple[float, ...]
     ) -> "RiskSets":
-        exposure = np.clip((duration_days[:, None] - edges[:-1]) / np.diff(edges), 0, 1)
-        last_bin = np.searchsorted(edges[1:-1], duration_days)  # a bin includes its right edge
-        happened = is_event[:, None] & (last_bin[:, None] == np.arange(len(edges) - 1))
-        return cls(np.asfortranarray(exposure), happened, weights)
+        end = min(duration_days.max(initial=0), edges[-1])
+        outlasts = duration_days >= end
+        leaving = np.flatnonzero(~outlasts & (duration_days > 0))
+        [longest] = _exposure(np.array([end]), edges)
+        exposure = np.ascontiguousarray(_exposure(duration_days[leaving], edges).T)
+        return cls(duration_days, is_event, weights, edges, outlasts, longest, leaving, exposure)
 
     def __getitem__(self, rows: Flags | Integers) -> "RiskSets":
-        return RiskSets(
-            np.asfortranarray(self.exposure[rows]), self.happened[rows], self.weights[rows]
+        return self.of(
+            self.duration_days[rows], self.is_event[rows], self.weights[rows], self.edges
         )
 
     def among(self, rows: Flags) -> "RiskSets":
@@ -44,34 +54,40 @@ class RiskSets:
 
     @cached_property
     def events(self) -> Floats:
-        return np.asarray(self.weights * self.happened.any(axis=1))
+        return np.asarray(self.weights * self.is_event)
 
     @cached_property
     def events_by_bin(self) -> Floats:
-        return np.asarray(self.weights @ self.happened)
+        return self._by_bin(self.events)
 
     def loss(self, scores: Floats) -> tuple[float, Floats]:
         """The negative log-likelihood, and each landmark's expected events.
 
         The loss's gradient is expected less observed events, and its curvature about the expected.
         """
-        scores = scores - scores.max(initial=0)
-        relative = self.weights * np.exp(scores)
+        relative = np.subtract(scores, scores.max(initial=0), dtype=np.float64)
         # Without BLAS, whose threads would spin beside those of torch and LightGBM.
-        at_risk = np.einsum("bl,l->b", self.exposure.T, relative) + 1e-100
-        loss = self.events_by_bin @ np.log(at_risk) - np.einsum("l,l->", self.events, scores)
-        hazards = np.einsum("bl,b->l", self.exposure.T, self.events_by_bin / at_risk)
-        return float(loss), relative * hazards
+        observed = np.einsum("l,l->", self.events, relative)
+        np.exp(relative, out=relative)
+        relative *= self.weights
+        leaving = relative[self.leaving]
+        relative *= self.outlasts
+        at_risk = self.longest * relative.sum() + np.einsum("bl,l->b", self.exposure, leaving)
+        at_risk += 1e-100
+        hazards = self.events_by_bin / at_risk
+        relative *= hazards @ self.longest
+        relative[self.leaving] = leaving * np.einsum("bl,b->l", self.exposure, hazards)
+        return float(self.events_by_bin @ np.log(at_risk) - observed), relative
 
     def slopes(self, scores: Floats, landmarks_per_case: float) -> Floats:
         """(bins,): the factor that suits these scores, which no model may have been fitted to.
 
         It undoes too much or too little shrinkage, and lets an effect fade with time.
         """
-        bins = self.exposure.shape[1]
+        bins = len(self.longest)
         covariance = SLOPE_SPREAD**2 + BIN_SLOPE_SPREAD**2 * np.eye(bins)
         precision = np.linalg.inv(covariance) * landmarks_per_case
-        slopes, observed = np.ones(bins), (self.weights * scores) @ self.happened
+        slopes, observed = np.ones(bins), self._by_bin(self.weights * scores)
         for _ in range(10):
             relative = self._relative(scores, slopes)
             relative /= relative.sum(axis=0) + 1e-100
@@ -80,16 +96,28 @@ class RiskSets:
             gradient = observed - self.events_by_bin * mean - precision @ (slopes - 1)
             step = np.linalg.solve(np.diag(self.events_by_bin * variance) + precision, gradient)
             slopes += step.clip(-0.25, 0.25)
+            if np.abs(step).max() < 1e-4:
+                break
         return slopes
 
-    def log_baseline(self, scores: Floats, slopes: Floats, edges: tuple[float, ...]) -> Floats:
+    def log_baseline(self, scores: Floats, slopes: Floats) -> Floats:
         """(bins,): the log of each bin's cumulative hazard at a score of 0.
 
         Each bin is given half an event at the overall rate, so that an empty one stays finite.
         """
-        at_risk, widths = self._relative(scores, slopes).sum(axis=0), np.diff(edges)
-        daily = (self.events.sum() + 0.5) / (at_risk @ widths + edges[-1])
+        at_risk, widths = self._relative(scores, slopes).sum(axis=0), np.diff(self.edges)
+        daily = (self.events.sum() + 0.5) / (at_risk @ widths + self.edges[-1])
         return np.asarray(np.log((self.events_by_bin + 0.5) / (at_risk + 0.5 / (daily * widths))))
 
     def _relative(self, scores: Floats, slopes: Floats) -> Floats:
-        return np.asarray(self.weights[:, None] * self.exposure * np.exp(scores[:, None] * slopes))
+        exposure = _exposure(self.duration_days, self.edges)
+        return np.asarray(self.weights[:, None] * exposure * np.exp(scores[:, None] * slopes))
+
+    def _by_bin(self, amounts: Floats) -> Floats:
+        """Their sums over the events of each bin, which includes its right edge."""
+        last_bin = np.searchsorted(self.edges[1:-1], self.duration_days[self.is_event])
+        return np.bincount(last_bin, amounts[self.is_event], len(self.longest)).astype(np.float64)
+
+
+def _exposure(duration_days: Floats, edges: tuple[float, ...]) -> Floats:
+    return np.asarray(np.clip((duration_days[:, None] - edges[:-1]) / np.diff(edges), 0, 1))

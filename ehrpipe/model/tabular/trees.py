@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from ehrpipe.errors import UsageError
-from ehrpipe.evaluation.censoring import Floats
+from ehrpipe.evaluation.censoring import Flags, Floats
 from ehrpipe.indices import Indices, opens_run
 from ehrpipe.model.tabular.examples import Examples
 from ehrpipe.model.tabular.features import Matrix
@@ -31,7 +31,17 @@ ROWS_PER_BLOCK = 2_048
 CELLS_PER_BLOCK = 200_000  # landmarks times trees or splits: small enough to stay in the cache
 DEPTH = 4
 MOST_TREES = 1500
-PATIENCE = 40
+PATIENCE = 2  # trees without a gain, times the learning rate
+# Each fold draws so many landmarks without the event for each that has it, within these limits.
+DRAWN_PER_CASE, FEWEST_DRAWN, MOST_DRAWN = 8, 12_000, 60_000
+QUICK_RATE = 0.1
+DENSE_SHARE = 0.2
+DENSE_PARAMETERS = {
+    "force_row_wise": False,
+    "force_col_wise": True,
+    "feature_fraction": 0.15,
+    "feature_fraction_bynode": 1,
+}
 MOST_AT_ONCE = 4  # scores, each in a thread with its own copy of the features
 FEWEST_EVENTS = 5  # observed or expected, among the landmarks that hold a column
 PARAMETERS = {
@@ -149,10 +159,13 @@ def fit_boosted(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) ->
 
     columns = _splittable(examples, risk_sets)
     matrix, count = sparse.csr_matrix(examples.matrix[:, columns]), len(examples.landmarks)
-    parameters = PARAMETERS | {"seed": seed % 2**31}
-    folds = [(np.flatnonzero(~fold), np.flatnonzero(fold)) for fold in examples.held_back()]
+    folds = examples.held_back()
 
     def boost(sets: RiskSets) -> list[list[Node]]:
+        rate = QUICK_RATE if count > FEWEST_DRAWN else PARAMETERS["learning_rate"]
+        parameters = PARAMETERS | {"seed": seed % 2**31, "learning_rate": rate}
+        if matrix.nnz > DENSE_SHARE * count * len(columns) and count > FEWEST_DRAWN:
+            parameters |= DENSE_PARAMETERS
         # A row's label is its number, by which the objective finds its follow-up.
         dataset = lightgbm.Dataset(matrix, np.arange(count), params=parameters).construct()
         if not any(dataset.feature_num_bin(column) > 1 for column in range(len(columns))):
@@ -198,33 +211,49 @@ def _splittable(examples: Examples, risk_sets: Sequence[RiskSets]) -> NDArray[np
     return np.flatnonzero(events >= min(FEWEST_EVENTS, events.max())).astype(np.int32)
 
 
+def _chance_of_draw(sets: RiskSets) -> Floats:
+    """By landmark. Where events are rare, most of the others add time and little else."""
+    cases = int(sets.is_event.sum())
+    others = min(max(DRAWN_PER_CASE * cases, FEWEST_DRAWN), MOST_DRAWN)
+    return np.where(sets.is_event, 1, min(others / max(len(sets.is_event) - cases, 1), 1))
+
+
 def _boost(
-    dataset: "lightgbm.Dataset", risk_sets: RiskSets, folds: list[Any], parameters: dict[str, Any]
+    dataset: "lightgbm.Dataset", risk_sets: RiskSets, folds: list[Flags], parameters: dict[str, Any]
 ) -> list[list[Node]]:
     """Each fold's trees. The folds stop together, when their summed loss no longer falls."""
     import lightgbm
 
+    chance, rng = _chance_of_draw(risk_sets), np.random.default_rng(parameters["seed"])
+    drawn = replace(risk_sets, weights=risk_sets.weights / chance)
+    parts = [
+        (np.flatnonzero(~fold & (rng.random(len(fold)) < chance)), np.flatnonzero(fold))
+        for fold in folds
+    ]
     known: dict[int, RiskSets] = {}
 
-    def sets_of(part: lightgbm.Dataset) -> RiskSets:
+    def sets_of(part: lightgbm.Dataset, whole: RiskSets) -> RiskSets:
         if id(part) not in known:
-            known[id(part)] = risk_sets[np.asarray(part.get_label(), np.int64)]
+            known[id(part)] = whole[np.asarray(part.get_label(), np.int64)]
         return known[id(part)]
 
     def objective(scores: Floats, part: lightgbm.Dataset) -> tuple[Floats, Floats]:
-        expected = sets_of(part).loss(scores)[1]
-        return expected - sets_of(part).events, expected
+        sets = sets_of(part, drawn)
+        expected = sets.loss(scores)[1]
+        return expected - sets.events, expected
 
     def loss(scores: Floats, part: lightgbm.Dataset) -> tuple[str, float, bool]:
-        return "loss", sets_of(part).loss(scores)[0], False
+        return "loss", sets_of(part, risk_sets).loss(scores)[0], False
 
     result: Any = lightgbm.cv(
         parameters | {"objective": objective},
         dataset,
         MOST_TREES,
-        folds,
+        parts,
         feval=loss,
-        callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False)],
+        callbacks=[
+            lightgbm.early_stopping(round(PATIENCE / parameters["learning_rate"]), verbose=False)
+        ],
         return_cvbooster=True,
     )
     trees = int(np.argmin(result["valid loss-mean"])) + 1
