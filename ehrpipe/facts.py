@@ -346,6 +346,7 @@ class ModelFacts(TypedDict, total=False):
     members: list[str]
     in_use: list[str]
     weights: dict[str, float]  # by member
+    outcome_weights: dict[str, dict[str, float]]  # of the outcomes that have their own
     reason: str
     fitted: dict[str, Fit]  # the members other than BEHRT
     recalibration: Recalibration

@@ -4,7 +4,7 @@ It scores no landmark of `held_out`, which chooses nothing.
 """
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -14,91 +14,26 @@ import numpy as np
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.engine.stage import stage
-from ehrpipe.evaluation.censoring import Floats, censoring_weights
 from ehrpipe.evaluation.label_arrays import Landmarks, read_landmarks
 from ehrpipe.facts import ModelFacts
 from ehrpipe.model.calibration import Calibration, calibrate, worth_scoring
 from ehrpipe.model.families import FAMILIES, logits_at, member_file, member_risks
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.stored_files import HISTORY
+from ehrpipe.model.weighing import Choice, weigh_members
 from ehrpipe.store.documents import to_json
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.training_data import TrainingData
-from ehrpipe.tensors.labels import OCCURRED, Prepared
+from ehrpipe.tensors.labels import Prepared
 from ehrpipe.tensors.vocabulary import Vocabulary
-
-FEWEST_TO_CHOOSE = 50  # subjects of `tuning` with an outcome; fewer tell no member from another
-CLEAR_ERRORS = 2  # standard errors of the paired difference in loss
-
-
-@dataclass(frozen=True)
-class Choice:
-    weights: dict[str, float]  # of every member, adding up to 1
-    why: str
-
-    @property
-    def in_use(self) -> list[str]:
-        return [name for name, weight in self.weights.items() if weight]
-
-    @property
-    def reason(self) -> str:
-        """One sentence: which model is in use, and why."""
-        parts = [f"{FAMILIES[name].title} ({self.weights[name]:.0%})" for name in self.in_use]
-        alone = f"{FAMILIES[self.in_use[0]].title} alone"
-        model = f"a blend of {_listed(parts)}" if len(parts) > 1 else alone
-        return f"The model in use is {model}, because {self.why}."
-
-
-def weigh_members(
-    risks: Mapping[str, Floats], tuning: Landmarks, outcome_horizons: Sequence[Sequence[float]]
-) -> Choice:
-    """Those that `tuning` cannot tell from the best get their families' shares.
-
-    On real cohorts, weights fitted to `tuning` did no better than fixed ones. `risks` are
-    (landmarks, outcomes, horizons), from models that did not learn from `tuning`.
-    """
-    worse, why = [], "tuning cannot tell them apart"
-    if len(np.unique(tuning.person[(tuning.event == OCCURRED).any(axis=1)])) < FEWEST_TO_CHOOSE:
-        few = f"fewer than {FEWEST_TO_CHOOSE} subjects of tuning have an outcome"
-        why = f"{few}, too few to choose by"
-    else:
-        losses = {
-            name: _loss_by_subject(own, tuning, outcome_horizons) for name, own in risks.items()
-        }
-        best = min(losses.values(), key=np.sum)
-        if worse := [name for name in risks if _clearly_above_zero(losses[name] - best)]:
-            why = f"{_listed([FAMILIES[name].title for name in worse])} did clearly worse on tuning"
-    shares = {name: 0 if name in worse else FAMILIES[name].share for name in risks}
-    return Choice({name: share / sum(shares.values()) for name, share in shares.items()}, why)
-
-
-def _loss_by_subject(
-    risk: Floats, tuning: Landmarks, outcome_horizons: Sequence[Sequence[float]]
-) -> Floats:
-    """The log loss of the risks that users get, weighted for censoring, over all horizons."""
-    loss, risk = np.zeros(len(tuning)), risk.clip(1e-9, 1 - 1e-9)
-    horizons_days = sorted(set().union(*outcome_horizons))
-    for outcome in range(risk.shape[1]):
-        rows = tuning.at_risk(outcome)
-        for days in outcome_horizons[outcome]:
-            own = risk[rows, outcome, horizons_days.index(days)]
-            known = tuning[rows].outcomes(outcome, days)
-            weights = censoring_weights(known, known.once())[0]
-            loss[rows] -= weights * np.log(np.where(known.is_case, own, 1 - own))
-    return np.bincount(np.unique(tuning.person, return_inverse=True)[1], loss).astype(np.float64)
-
-
-def _clearly_above_zero(differences: Floats) -> bool:
-    return bool(differences.mean() > CLEAR_ERRORS * differences.std() / np.sqrt(len(differences)))
-
-
-def _listed(words: Sequence[str]) -> str:
-    *others, last = words
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _horizons(prepared: Prepared) -> list[tuple[float, ...]]:
     return [prepared.horizons_of(outcome) for outcome in range(len(prepared.outcomes))]
+
+
+def _is_pretrained(members: Mapping[str, Entry[Any]]) -> bool:
+    return "behrt" in members and bool(members["behrt"].facts.model.get("pretrained"))
 
 
 def _chosen(
@@ -109,15 +44,19 @@ def _chosen(
         name: member_risks(entry.folder, name, prepared, tuning, device, without_tuning=True)[order]
         for name, entry in members.items()
     }
-    return weigh_members(risks, tuning[order], _horizons(prepared))
+    shares = {name: 1 if _is_pretrained(members) else FAMILIES[name].share for name in members}
+    horizons = dict(zip(prepared.outcomes, _horizons(prepared), strict=True))
+    return weigh_members(risks, shares, tuning[order], horizons)
 
 
-def _calibration(model: Scorer, prepared: Prepared, known: Landmarks) -> Calibration:
+def _calibration(
+    model: Scorer, prepared: Prepared, landmarks: Landmarks, splits: tuple[str, ...]
+) -> Calibration:
+    known = landmarks[np.any([landmarks.in_split(name) for name in splits], axis=0)]
     scored = known[worth_scoring(known)]
     logits, order = logits_at(model, prepared, scored), np.argsort(scored.subject, kind="stable")
-    return calibrate(
-        known, scored[order], logits[order], model.bin_edges_days, model.outcome_horizons
-    )
+    edges, horizons = model.bin_edges_days, model.outcome_horizons
+    return calibrate(known, scored[order], logits[order], edges, horizons, " and ".join(splits))
 
 
 @dataclass(frozen=True)
@@ -125,7 +64,7 @@ class BlendFacts:
     model: ModelFacts  # what the summary says of it
 
 
-@stage(version=5, outlives_releases=True)
+@stage(version=6, outlives_releases=True)
 def blend(
     folder: Path,
     data: TrainingData,
@@ -151,8 +90,11 @@ def blend(
         choice.weights,
         device,
         _horizons(prepared),
+        choice.by_outcome,
     )
-    model.calibration = _calibration(model, prepared, landmarks[~landmarks.in_split("held_out")])
+    # Pretraining has seen the futures of `train`.
+    splits = ("tuning",) if _is_pretrained(members) else ("train", "tuning")
+    model.calibration = _calibration(model, prepared, landmarks, splits)
     model.calibration.save(folder)
 
     fitted = {name: vars(entry.facts) for name, entry in members.items() if name != "behrt"}
@@ -169,6 +111,7 @@ def blend(
         "members": list(members),
         "in_use": choice.in_use,
         "weights": choice.weights,
+        "outcome_weights": choice.by_outcome,
         "reason": choice.reason,
         "fitted": fitted,
         "recalibration": {

@@ -3,6 +3,7 @@
 Training adds an offset to the logits. It matches events to time at risk, which need not make the
 risk at a horizon right, and a mean of logits runs low. Both faults lie in the model's form, so the
 landmarks that it learnt from show them, and those hold several times the events of `tuning` alone.
+A pretrained network has seen the futures of `train`, so with one only `tuning` serves.
 
 `recalibrate` adds a site's factor k, which turns a risk r into 1 - (1 - r)^k, as if the hazard were
 k times as high. That keeps the order of the risks exactly, which an offset on the logits of several
@@ -26,6 +27,7 @@ from ehrpipe.evaluation.metrics import estimate_metrics, shortfall
 from ehrpipe.facts import SiteRate
 from ehrpipe.model.risks import Logits, Risks, raised_to_parts, risks_of
 from ehrpipe.model.stored_files import CALIBRATION, SITE_RATES
+from ehrpipe.model.tabular.examples import landmark_lots
 from ehrpipe.store.documents import to_json
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.training_data import TrainingData
@@ -116,8 +118,8 @@ def _matching(known: Outcomes, risks_at: Callable[[float], Floats], most: float)
 
 
 def worth_scoring(landmarks: Landmarks) -> Flags:
-    """All of them, or those of a share of the subjects, by their hashes."""
-    return np.less(landmarks.subject / 2.0**63 * len(landmarks), SCORED_LANDMARKS)
+    """All of them, or a sample that is spread over as many subjects as it can be."""
+    return np.less(landmark_lots(landmarks.subject) * len(landmarks), SCORED_LANDMARKS)
 
 
 def calibrate(
@@ -126,6 +128,7 @@ def calibrate(
     logits: Logits,
     edges: Sequence[float],
     outcome_horizons: Sequence[Sequence[float]],
+    splits: str,
 ) -> Calibration:
     """`logits` are those of `scored`. An outcome goes by its longest horizon with enough events."""
     offsets, fitted = np.zeros((logits.shape[1], logits.shape[3])), []
@@ -137,13 +140,13 @@ def calibrate(
                 offsets[outcome, 0] = _offset(logits[own, outcome, None], edges, days, known)
                 fitted.append(outcome)
                 break
-    too_few = f"fewer than {FEWEST_TO_SHIFT} subjects of train and tuning have, or too few outlast"
+    too_few = f"fewer than {FEWEST_TO_SHIFT} subjects of {splits} have, or too few outlast"
     if not fitted:
         note = f"Skipped for an outcome that {too_few}."
     elif len(fitted) < len(offsets):
-        note = f"Fitted on train and tuning, except for an outcome that {too_few}."
+        note = f"Fitted on {splits}, except for an outcome that {too_few}."
     else:
-        note = "Fitted on train and tuning."
+        note = f"Fitted on {splits}."
     return Calibration(tuple(sorted(set().union(*outcome_horizons))), offsets, note)
 
 

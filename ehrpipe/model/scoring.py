@@ -35,7 +35,7 @@ from ehrpipe.tensors.shards import (
     TRAIT_ARRAYS,
     Shard,
     join_shards,
-    take_records,
+    record_at,
 )
 from ehrpipe.tensors.vocabulary import EMPTY, Vocabulary
 
@@ -80,6 +80,8 @@ class Scorer:
             self.outcome_horizons = tuple(map(tuple, blend["outcome_horizons"]))
             self.bin_edges_days: tuple[float, ...] = tuple(blend["bin_edges_days"])
             self.weights: dict[str, float] = dict(blend["weights"])  # 0 for a member not in use
+            # For the outcomes that have weights of their own.
+            self.outcome_weights: dict[str, dict[str, float]] = blend.get("outcome_weights", {})
             self.calibration = Calibration.from_files(files, self.horizons_days)
             self.vocabulary = Vocabulary.load(self.folder)
             if self.vocabulary.digest != blend["vocabulary_digest"]:
@@ -99,6 +101,7 @@ class Scorer:
         weights: Mapping[str, float],
         device: str = "auto",
         outcome_horizons: Sequence[Sequence[float]] = (),
+        outcome_weights: Mapping[str, Mapping[str, float]] | None = None,
     ) -> Self:
         """Makes an uncalibrated model of a folder that has the members' files and a vocabulary."""
         blend = {
@@ -108,6 +111,7 @@ class Scorer:
             "bin_edges_days": time_bins(horizons_days),
             "vocabulary_digest": Vocabulary.load(folder).digest,
             "weights": weights,
+            "outcome_weights": outcome_weights or {},
         }
         (folder / BLEND).write_text(versioned(blend), encoding="utf-8")
         Calibration(tuple(horizons_days), np.zeros((len(outcomes), 1))).save(folder)
@@ -141,7 +145,11 @@ class Scorer:
         """The members' weighted mean, before calibration."""
         in_use = {name: self.members[name] for name, weight in self.weights.items() if weight}
         logits = logits_by_member(in_use, shard, _visits(shard, visit_index))
-        return np.asarray(sum(self.weights[name] * own for name, own in logits.items()))
+        by_outcome = [self.outcome_weights.get(outcome, self.weights) for outcome in self.outcomes]
+        for name, own in logits.items():
+            weights = np.array([weights[name] for weights in by_outcome], own.dtype)[:, None, None]
+            logits[name] = weights * np.where(weights, own, 0)  # an absent cause may have -inf
+        return np.asarray(sum(logits.values()))
 
     def all_risks(self, shard: Shard, visit_index: ArrayLike) -> Risks:
         """(visits, outcomes, horizons): each outcome's cumulative incidence, calibrated."""
@@ -184,7 +192,7 @@ class Scorer:
 
         It describes the model, and says nothing of cause and effect.
         """
-        record, vocabulary = _history_at(shard, visit_index), self.vocabulary
+        record, vocabulary = record_at(shard, _visits(shard, [visit_index])), self.vocabulary
         codes = np.unique(record.codes[record.codes != EMPTY]).tolist()
         traits = np.unique(record.trait_codes).tolist()
         variants = chain(
@@ -250,13 +258,6 @@ def _visits(shard: Shard, visit_index: ArrayLike) -> Indices:
     if ((visits < 0) | (visits >= len(shard.gap_days))).any():
         raise IndexError(f"visit_index must lie among the shard's {len(shard.gap_days)} visits")
     return visits
-
-
-def _history_at(shard: Shard, visit_index: int) -> Shard:
-    """One subject, with the visits up to that one."""
-    visit = _visits(shard, [visit_index])
-    subject = np.searchsorted(shard.subject_offsets, visit, side="right") - 1
-    return take_records(shard, shard.subject_offsets[subject], visit + 1)
 
 
 def _without_tokens(record: Shard, removed: NDArray[np.bool_]) -> Shard:

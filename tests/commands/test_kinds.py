@@ -49,8 +49,8 @@ def test_a_blend_is_the_weighted_mean_of_its_members_and_the_report_shows_them_a
 
     scorer, shard, visits = Scorer(out / model["folder"]), first_shard(out), np.arange(20)
     logits = [member.logits(shard, visits) for member in scorer.members.values()]
-    assert scorer.weights == model["weights"] == {"behrt": 0.2, "linear": 0.4, "boosted": 0.4}
-    mean = np.average(logits, axis=0, weights=[1, 2, 2])
+    assert scorer.weights == model["weights"]
+    mean = np.average(logits, axis=0, weights=[*scorer.weights.values()])
     np.testing.assert_allclose(scorer.logits(shard, visits), mean, atol=1e-5)
     assert scorer.embeddings(shard, visits).shape == (20, 32)
 

@@ -1,10 +1,14 @@
 """How members are weighed, and how their mean is calibrated."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from scipy.special import expit, logit
 
-from ehrpipe.model.blend import weigh_members
 from ehrpipe.model.calibration import calibrate, worth_scoring
+from ehrpipe.model.weighing import weigh_members
+from ehrpipe.tensors.labels import NOT_AT_RISK
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of
 
 EDGES = (0, 30, 365)
@@ -16,7 +20,7 @@ FLAT = np.full_like(TRUTH, TRUTH.mean())
 def mean_risk(landmarks, days=365):
     """After calibrating logits that are alike for all, and the calibration."""
     logits = np.full((len(landmarks), 1, 2, 2), -2.0)
-    calibration = calibrate(landmarks, landmarks, logits, EDGES, [(30, 365)])
+    calibration = calibrate(landmarks, landmarks, logits, EDGES, [(30, 365)], "tuning")
     return calibration.risks(logits, EDGES, [days], {}).mean(), calibration
 
 
@@ -48,26 +52,69 @@ def test_only_a_share_of_a_large_cohort_is_scored(monkeypatch):
     assert worth_scoring(landmarks_of([1] * 200, [0] * 200, hashes[-200:])).all()
 
 
-def choice(count=None, **risks):
-    return weigh_members({name: r[:count] for name, r in risks.items()}, TUNING[:count], [[365]])
+def test_the_scored_landmarks_of_long_records_come_from_every_subject(monkeypatch):
+    monkeypatch.setattr("ehrpipe.model.calibration.SCORED_LANDMARKS", 250)
+    subject = np.random.default_rng(0).integers(2**62, size=50).repeat(40)
+    scored = worth_scoring(landmarks_of([1] * 2_000, [0] * 2_000, subject))
+    assert set(scored.reshape(50, 40).sum(axis=1)) <= {4, 5, 6}
 
 
-def test_members_that_tuning_cannot_tell_from_the_best_get_their_familys_share():
-    chosen = choice(behrt=TRUTH, linear=NEAR)
-    assert chosen.weights == {"behrt": 1 / 3, "linear": 2 / 3}
+def choice(rows=slice(None), tuning=TUNING, **risks):
+    horizons = {f"outcome {number}": [365] for number in range(tuning.event.shape[1])}
+    risks = {name: risk[rows] for name, risk in risks.items()}
+    return weigh_members(risks, dict.fromkeys(risks, 1), tuning[rows], horizons)
+
+
+def blurred(spread, seed):
+    noise = np.random.default_rng(seed).normal(0, spread, TRUTH.shape)
+    return expit(logit(TRUTH) + noise)
+
+
+def test_members_that_tuning_cannot_tell_apart_keep_their_shares():
+    risks, shares = {"behrt": TRUTH, "linear": NEAR}, {"behrt": 1, "linear": 3}
+    chosen = weigh_members(risks, shares, TUNING, {"death": [365]})
+    assert chosen.weights == pytest.approx({"behrt": 0.25, "linear": 0.75}, abs=0.03)
+    assert not chosen.by_outcome
+
+
+def test_members_with_errors_of_their_own_are_weighed_by_their_precision():
+    weights = choice(behrt=blurred(0.7, 1), linear=blurred(1.4, 2)).weights
+    assert weights == pytest.approx({"behrt": 0.8, "linear": 0.2}, abs=0.06)
+
+
+def test_a_member_that_adds_nothing_is_left_out_and_named():
+    chosen = choice(behrt=1 - TRUTH, linear=TRUTH, boosted=TRUTH)
+    assert chosen.weights == {"behrt": 0, "linear": 0.5, "boosted": 0.5}
     assert chosen.reason == (
-        "The model in use is a blend of BEHRT (33%) and the linear model (67%), "
-        "because tuning cannot tell them apart."
+        "The model in use is a blend of the linear model (50%) and the boosted trees (50%), "
+        "because the evidence of tuning favours that. It gives no weight to BEHRT."
     )
 
 
-def test_a_member_that_is_clearly_worse_is_left_out_and_named():
-    chosen = choice(behrt=FLAT, linear=NEAR, boosted=TRUTH)
-    assert chosen.weights == {"behrt": 0, "linear": 0.5, "boosted": 0.5}
-    assert chosen.reason.endswith("because BEHRT did clearly worse on tuning.")
+def test_the_fewer_the_events_the_nearer_to_equal_are_the_weights():
+    none, few, many = (
+        choice(slice(count), behrt=FLAT, linear=TRUTH).weights["linear"] for count in (0, 60, 2_000)
+    )
+    assert none == 0.5 < few < 0.7 < 0.9 < many
 
 
-def test_a_few_dozen_events_choose_nothing():
-    chosen = choice(150, behrt=1 - TRUTH, linear=TRUTH)
-    assert chosen.weights == {"behrt": 1 / 3, "linear": 2 / 3}
-    assert "too few" in chosen.reason
+def test_more_landmarks_of_the_same_subjects_are_no_more_evidence():
+    once, often = (
+        choice(np.arange(200).repeat(n), behrt=FLAT, linear=TRUTH).weights for n in (1, 30)
+    )
+    assert often == pytest.approx(once, abs=0.011)
+
+
+def test_a_level_that_calibration_mends_costs_a_member_no_weight():
+    assert choice(behrt=expit(logit(TRUTH) - 2), linear=TRUTH).weights["behrt"] == 0.5
+
+
+def test_only_an_outcome_with_enough_events_gets_weights_of_its_own():
+    event = np.tile(TUNING.event, 3)
+    event[100:, 2] = NOT_AT_RISK
+    tuning = replace(TUNING, event=event, duration_days=np.tile(TUNING.duration_days, 3))
+    behrt, linear = np.hstack([TRUTH, FLAT, FLAT]), np.hstack([FLAT, TRUTH, FLAT])
+    chosen = choice(tuning=tuning, behrt=behrt, linear=linear)
+    first, second = chosen.by_outcome.values()
+    assert first["behrt"] > 0.7 > chosen.weights["behrt"] > 0.3 > second["behrt"]
+    assert f"outcome 1 ({second['behrt']:.0%}, {second['linear']:.0%})" in chosen.reason

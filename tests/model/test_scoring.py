@@ -188,3 +188,18 @@ def test_a_damaged_model_is_refused(tmp_path, damage):
     damage(save_random_model(tmp_path, TINY))
     with pytest.raises(DamagedOutputError):
         last_risk(Scorer(tmp_path), [Visit([5])])
+
+
+def test_an_outcome_with_weights_of_its_own_is_scored_with_them(tmp_path):
+    members = {"linear": random_linear(1), "boosted": random_linear(2)}
+    for name, one in members.items():
+        baseline, slopes = one.log_baseline.repeat(2, 0), one.slopes.repeat(2, 1)
+        two = replace(one, log_baseline=baseline, slopes=slopes)
+        (tmp_path / f"{name}.safetensors").write_bytes(two.to_bytes())
+    vocabulary_of().save(tmp_path)
+    weights, own = {"linear": 0.5, "boosted": 0.5}, {"b": {"linear": 0, "boosted": 1}}
+    Scorer.of_members(tmp_path, ["a", "b"], (30, 365), weights, outcome_weights=own)
+    shard = shard_of(random_subjects(5))
+    linear, boosted = (member.logits(shard, every_visit(shard)) for member in members.values())
+    found = Scorer(tmp_path).logits(shard, every_visit(shard))
+    np.testing.assert_allclose(found, np.hstack([(linear + boosted) / 2, boosted]), atol=1e-6)

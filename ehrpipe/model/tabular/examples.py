@@ -83,7 +83,7 @@ def _trend_days(prepared: Prepared, landmarks: Landmarks) -> tuple[float, ...]:
     gap_days = np.concatenate(gaps)
     if not (gap_days > 0).any():
         return ()
-    shortest = min(2 * np.median(gap_days[gap_days > 0]), TREND_DAYS[-1])
+    shortest = min(2 * float(np.median(gap_days[gap_days > 0])), TREND_DAYS[-1])
     return tuple(days for days in TREND_DAYS if days >= shortest)[:TRENDS_IN_USE]
 
 
@@ -96,7 +96,7 @@ def _sample(
     ends does not depend on the order in which the shards were read.
     """
     priority = np.where((landmarks.event == OCCURRED).any(axis=1), CASE_PRIORITY, 1)
-    lots, cut = _lots(landmarks.subject) / priority, 1.0
+    lots, cut = landmark_lots(landmarks.subject) / priority, 1.0
     parts: list[tuple[Integers, Matrix]] = []
     for number, folder in enumerate(prepared.shards):
         wanted = np.flatnonzero((landmarks.shard == number) & (lots < cut))
@@ -116,7 +116,7 @@ def _below(cut: float, lots: Floats, rows: Integers, matrix: Matrix) -> tuple[In
     return (rows, matrix) if len(kept) == len(rows) else (rows[kept], matrix[kept])
 
 
-def _lots(subject: Integers) -> Floats:
+def landmark_lots(subject: Integers) -> Floats:
     """Uniform between 0 and 1. Steps of the golden ratio spread a subject's landmarks evenly."""
     starts = np.flatnonzero(opens_run(subject))
     number = np.arange(len(subject)) - np.repeat(starts, np.diff(starts, append=len(subject)))
