@@ -58,6 +58,7 @@ class TaskInWords(TypedDict):
     outcomes: list[str]
     landmarks: str
     at_visit_ends: bool
+    step_days: NotRequired[float]  # the grid on which stays are cut, if there is one
     horizons_days: list[float]  # of any outcome
     outcome_horizons: NotRequired[dict[str, list[float]]]  # by outcome, where they differ
 

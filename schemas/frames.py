@@ -403,7 +403,9 @@ class Landmarks(_Outcomes):
 
     split: pl.Enum
     age: pl.UInt8
+    prediction_time: pl.Datetime
     subject: pl.UInt32  # counted from 0 in each partition
+    stay: pl.UInt32  # likewise
     is_female: pl.Boolean
     visits_so_far: pl.Int32
     history_days: pl.Int32
@@ -418,7 +420,7 @@ class Descriptions(pa.DataFrameModel):
 
 
 class Predictions(pa.DataFrameModel):
-    """A risk at each horizon."""
+    """A risk at each horizon. It is null for an outcome that lacks that horizon."""
 
     subject_id: pl.String
     prediction_time: pl.Datetime
@@ -426,6 +428,14 @@ class Predictions(pa.DataFrameModel):
     risks: pl.Float64 = Field(
         alias=r"^risk_\d+(d|h|min)$", regex=True, nullable=True, ge=0, le=1 + 1e-5
     )
+
+    @pa.dataframe_check
+    @classmethod
+    def no_risk_is_missing(cls, data: pa.PolarsData) -> pl.LazyFrame:
+        given = pl.col("^risk_.*$").is_not_null()
+        outcome = pl.coalesce("^outcome$", pl.lit(""))
+        as_its_outcome = pl.all_horizontal(given == given.any().over(outcome))
+        return _on_every_row(data, as_its_outcome & pl.any_horizontal(given))
 
 
 # By the name under which a frame is stored, which is also that of its check, `contract:NAME`.

@@ -178,17 +178,18 @@ def _volume(visits_per_month: Histogram) -> Figure:
 
 def shapes(summary: Summary) -> list[Figure]:
     histograms, window, figures = summary.histograms or {}, summary.max_length, []
-    # A landmark that is no visit's end has a record of its own, and those are what was counted.
-    each = "subject" if summary.task["at_visit_ends"] else "landmark"
+    in_steps = "step_days" in summary.task or not summary.task["at_visit_ends"]
+    one = "step" if in_steps else "visit"
     if found := histograms.get("visits_per_subject"):
-        figures.append(_sizes(f"Visits per {each}", found, ("visits", f"{each}s"), None, ""))
+        title = f"{one.capitalize()}s per subject"
+        figures.append(_sizes(title, found, (f"{one}s", "subjects"), None, ""))
     if found := histograms.get("tokens_per_visit"):
         cap = window // 2 if found[-1][0] > window // 2 else None
-        units = ("tokens", "visits")
-        figures.append(_sizes("Tokens per visit", found, units, cap, "half the window"))
+        units = ("tokens", f"{one}s")
+        figures.append(_sizes(f"Tokens per {one}", found, units, cap, "half the window"))
     if found := histograms.get("tokens_per_subject"):
         title = "Sequence length against the window"
-        figures.append(_sizes(title, found, ("tokens", f"{each}s"), window, "the window"))
+        figures.append(_sizes(title, found, ("tokens", "subjects"), window, "the window"))
     if found := histograms.get("visits_per_month"):
         figures.append(_volume(found))
     return figures

@@ -98,6 +98,8 @@ class Summary:
             "at_visit_ends": task.landmarks.kind == "visit_end",
             "horizons_days": list(task.all_horizons),
         }
+        if config.step_days:
+            words["step_days"] = config.step_days
         if len(set(task.outcome_horizons)) > 1:
             own = map(list, task.outcome_horizons)
             words["outcome_horizons"] = dict(zip(task.outcome_names, own, strict=True))

@@ -2,22 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule
-from ehrpipe.cohort.partition import (
-    LANDMARK,
-)
+from ehrpipe.cohort.partition import LANDMARK
 from ehrpipe.config.settings import SplitSettings
 from ehrpipe.config.task import Task
 from ehrpipe.durations import in_words
 from ehrpipe.evaluation.censoring import cumulative_incidence
-from ehrpipe.store.stage_frames import Frames, read_frame
-from ehrpipe.tables.moments import in_days
+from ehrpipe.evaluation.stays import find_episodes
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK, OCCURRED, outcome_columns
 from ehrpipe.tensors.shards import SPLITS
 from ehrpipe.validation.checks import Counts, Measure, list_names, summed
@@ -42,6 +38,10 @@ def at_risk_of(landmarks: pl.DataFrame, task: Task, outcome: int) -> pl.DataFram
     duration, event = outcome_columns(outcome)
     rows = landmarks.with_columns(duration_days=duration, event=event)
     rows = rows.filter(pl.col("event") != NOT_AT_RISK)
+    if task.landmarks.every:  # many landmarks then lead up to one occurrence
+        labels = rows.select("subject", LANDMARK.time.to_physical(), "duration_days", "event")
+        episode = pl.Series(find_episodes(*(column.to_numpy() for column in labels)))
+        rows = rows.with_columns(opens_episode=(episode >= 0) & episode.is_first_distinct())
     return rows.with_columns(is_case(task.outcome_horizons[outcome][-1]))
 
 
@@ -65,6 +65,11 @@ def cohort_table(
             competing=(pl.col("event") == COMPETING).sum(),
             censored_early=pl.col("is_case").null_count(),
         )
+        if "opens_episode" in followed.columns:
+            stays = landmarks.filter(wanted).select(stays=pl.struct("subject", "stay").n_unique())
+            fates = fates.hstack(stays).with_columns(
+                episodes=followed.filter(wanted)["opens_episode"].sum()
+            )
         return who.hstack(fates).row(0, named=True)
 
     splits = {split: pl.col("split") == split for split in SPLITS}
@@ -234,16 +239,3 @@ def follow_up_measures(
     undecided = rule.is_per_subject and not rule.later_deaths and counts["missed_deaths"] > 0
     detail = handling if late else ""
     yield Measure("deaths_after_follow_up", late, counts["dead"], detail, advisory=not undecided)
-
-
-def count_episodes(labels: Sequence[Frames[Any]], outcomes: int) -> int:
-    """Many landmarks lead up to one occurrence. It is counted at the last of them."""
-    count = 0
-    for part, (duration, event) in product(labels, map(outcome_columns, range(outcomes))):
-        rows = read_frame(part, "labels", "subject_id", LANDMARK.name, duration, event)
-        until_next = in_days(LANDMARK.time.shift(-1) - LANDMARK.time)
-        goes_on = (pl.col("subject_id").shift(-1) == pl.col("subject_id")) & (
-            until_next < pl.col(duration)
-        )
-        count += len(rows.filter(pl.col(event) == OCCURRED).remove(goes_on))
-    return count

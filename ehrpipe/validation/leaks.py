@@ -107,10 +107,10 @@ def audit_splits(
 
 
 def code_usage(
-    visits: pl.DataFrame, tokens: pl.DataFrame, labels: pl.DataFrame, horizon_days: float
+    visits: pl.DataFrame, tokens: pl.DataFrame, labels: pl.DataFrame, horizons_days: Sequence[float]
 ) -> pl.DataFrame:
     """Per outcome and code: the cases and controls that have it in the landmark's visit, or in any
-    visit so far."""
+    visit so far. `horizons_days` has each outcome's longest."""
     # Sorted by code and then visit, a record's first visit with a code opens a run.
     code, visit = sorted_pairs(tokens["code_id"].to_numpy(), tokens["visit_index"].to_numpy())
     is_new_code, visit = opens_run(code), visit.astype(np.intp)
@@ -131,7 +131,7 @@ def code_usage(
         days, event = outcome_columns(outcome)
         marks = labels.select(
             pl.col("visit_index").cast(pl.UInt32), duration_days=days, event=event
-        ).select("visit_index", is_case(horizon_days))
+        ).select("visit_index", is_case(horizons_days[outcome]))
         counts = pl.col("cases", "controls")
         per_visit = (
             visits.select("subject_index")
@@ -247,7 +247,9 @@ def trait_levels(shard: Shard) -> pl.DataFrame:
     ).cast(pl.Int32, strict=False)
 
 
-def trait_usage(traits: pl.DataFrame, labels: pl.DataFrame, horizon_days: float) -> pl.DataFrame:
+def trait_usage(
+    traits: pl.DataFrame, labels: pl.DataFrame, horizons_days: Sequence[float]
+) -> pl.DataFrame:
     """Per outcome, trait and level of its value: the cases and controls that have it."""
     case = pl.col("is_case")
 
@@ -255,7 +257,7 @@ def trait_usage(traits: pl.DataFrame, labels: pl.DataFrame, horizon_days: float)
         marks = labels.select("subject_id", "subject_index", duration_days=days, event=event)
         return (
             traits.lazy()
-            .join(marks.lazy().with_columns(is_case(horizon_days)), "subject_index")
+            .join(marks.lazy().with_columns(is_case(horizons_days[outcome])), "subject_index")
             .with_columns(outcome=outcome)
             .group_by(TRAIT_KEY)
             .agg(
@@ -304,7 +306,7 @@ def leaking_traits(
     return Measure("telling_trait", len(names), len(traits) if found else 0, ", ".join(names))
 
 
-@frames_stage(version=2)
+@frames_stage(version=3)
 def audit(
     kept_rows: Frames[Any],
     tokenised: Frames[Any],
@@ -338,13 +340,15 @@ def audit(
         pl.col("split").cast(pl.Enum(SPLITS)),
         r"^(duration_days|event)(_\d+)?$",
         "age",
+        "prediction_time",
         subject=pl.col("subject_id").rle_id(),
+        stay=pl.struct("subject_id", visits["start"].gather(labels["visit_index"])).rle_id(),
         is_female=pl.col("sex") == "female",
     )
-    horizon = max(task.all_horizons)
+    horizons = [own[-1] for own in task.outcome_horizons]
     return with_counts(
         Measured.of(measures),
-        usage=code_usage(visits, tokens, labels, horizon),
-        trait_usage=trait_usage(read_frame(traits, "trait_levels"), labels, horizon),
+        usage=code_usage(visits, tokens, labels, horizons),
+        trait_usage=trait_usage(read_frame(traits, "trait_levels"), labels, horizons),
         landmarks=landmarks.hstack(history_measures(visits, labels)),
     )

@@ -186,7 +186,7 @@ def _snapshot(ledger: Frames[Measured], found: Counts, design: Design) -> Snapsh
     }
 
 
-@frames_stage(version=10)
+@frames_stage(version=11)
 def profile(
     results: Built, counts: Counted, settings: Design, model_profile: TrainingProfile | None
 ) -> InMemory[Measured]:
@@ -206,10 +206,8 @@ def profile(
     summary = listed.summary | {
         "attrition": attrition,
         "landmarks": table["all"]["landmarks"],
-        "outcomes": table["all"]["outcomes"],
+        "outcomes": table["all"].get("episodes", table["all"]["outcomes"]),
     }
-    if task.landmarks.every:
-        summary["outcomes"] = cohort_checks.count_episodes(results.labels, len(by_outcome))
     measures = [
         *listed.found,
         cohort_checks.empty_cohort(attrition),

@@ -10,8 +10,7 @@ from ehrpipe.commands.export_meds import uncensored
 from ehrpipe.errors import UsageError
 from ehrpipe.results.wording import describe_landmarks, describe_task
 from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
-from ehrpipe.validation.cohort_checks import count_episodes
-from tests.deliveries import deliver
+from tests.deliveries import deliver, run
 from tests.engine import planned, refusal, small_study
 
 DAILY = "landmarks: {every: 1d}"
@@ -89,8 +88,17 @@ def test_the_first_transfer_of_a_stay_ends_its_risk_and_the_next_stay_starts_ane
     study = small_study(tmp_path, task, visits=TWO_STAYS, events=TRANSFERS)
     assert study.times == ["a 01-02 08:00", "a 01-11 08:00", "a 01-12 08:00"]
     assert study.fates() == [(0.5, OCCURRED), (1.5, OCCURRED), (0.5, OCCURRED)]
-    assert count_episodes([study.chain.labels], 1) == 2
     assert "The first occurrence of ICU in each stay before discharge" in describe_task(study.task)
+
+
+def test_the_cohort_is_counted_in_stays_and_episodes(tmp_path):
+    task = f"task={{{DAILY}, outcome: {{codes: ICU, once_per: stay, until: discharge}}}}"
+    data = deliver(tmp_path / "data", visits=TWO_STAYS, events=TRANSFERS)
+    summary = run("validate", data, tmp_path / "out", task).summary
+    cohort = summary["cohort"]["all"]
+    assert (cohort["stays"], cohort["episodes"], cohort["outcomes"]) == (2, 2, 3)
+    assert summary["outcomes"] == 2
+    assert "Steps per subject" in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_without_until_a_stay_with_no_transfer_is_followed_past_its_discharge(tmp_path):
@@ -149,3 +157,23 @@ def test_too_many_landmarks_are_refused_before_they_are_made(tmp_path):
 def test_a_setting_that_means_nothing_is_refused(tmp_path, setting, message):
     with pytest.raises(UsageError, match=message):
         planned(deliver(tmp_path), f"task.{setting}")
+
+
+def test_the_leak_audit_judges_each_outcome_at_its_own_horizon(tmp_path):
+    subjects, visits, events = ["id,birth,death"], ["id,visit,start,end"], ["id,visit,code,time"]
+    for n in range(80):
+        subjects.append(f"s{n},1950-01-01,{'2020-01-20' if n % 8 < 2 else ''}")
+        visits.append(f"s{n},{n},2020-01-01 08:30,2020-01-02 08:30")
+        events.append(f"s{n},{n},PULSE,2020-01-01 09:00")
+        if n % 2:  # the treatment is recorded two hours before what it treats
+            events += [f"s{n},{n},DRUG,2020-01-01 20:00", f"s{n},{n},SHOCK,2020-01-01 22:00"]
+    tables = {"subjects": subjects, "visits": visits, "events": events}
+    outcomes = "outcomes: {shock: {codes: SHOCK, horizons_days: [3h]}, death: death}"
+    study = small_study(
+        tmp_path,
+        f"landmarks: {{every: 1h}}, {outcomes}",
+        "splits={tuning: 0, held_out: 0}",
+        **{name: "\n".join(lines) for name, lines in tables.items()},
+    )
+    details = {check["name"]: check["detail"] for check in study.chain.checks}
+    assert details["telling_code"] == "for shock: DRUG"

@@ -69,6 +69,7 @@ OF_THE_DATA = {
         "splits.held_out_from=2020-06-01",
         "splits.held_out_where={site: [h1]}",
         "splits.by=site",
+        "inputs.step_days=1",
     ],
     "vocabulary": [
         "vocabulary.from={base}",
@@ -119,6 +120,7 @@ OF_THE_MODEL = {
         "evaluation.thresholds=[0.3]",
         "evaluation.groups=[site]",
         "evaluation.compare=[site]",
+        "evaluation.silence_days=6h",
     ],
     None: [
         "report.min_count=11",
@@ -134,6 +136,7 @@ SAME_RESULTS = (
     "vocabulary.from={base}",
     "training.patience=1",
     "training.device=cpu",
+    "evaluation.silence_days=6h",
 )
 # The first two need other processes, and tests/flows has them. The task sets the last.
 NOT_CHANGED = ["execution.dask_address", "execution.gpus", "source.landmarks"]

@@ -60,8 +60,16 @@ def test_a_risk_that_is_no_probability_is_refused(risk):
         {"subject_id": "a", "prediction_time": datetime(2020, 1, 1), "risk_7d": [0.5, risk]}
     )
     contracts.validated("predictions", rows.head(1))
-    with pytest.raises(EhrpipeError, match="risk_7d"):
+    with pytest.raises(EhrpipeError, match="risk_7d" if risk else "no_risk_is_missing"):
         contracts.validated("predictions", rows)
+
+
+def test_a_risk_is_null_only_at_a_horizon_that_its_outcome_lacks():
+    keys = {"subject_id": "a", "prediction_time": datetime(2020, 1, 1), "outcome": [*"xxy"]}
+    rows = pl.DataFrame(keys | {"risk_6h": [0.1, 0.2, None], "risk_1d": [0.3, 0.4, 0.5]})
+    contracts.validated("predictions", rows)
+    with pytest.raises(EhrpipeError, match="no_risk_is_missing"):
+        contracts.validated("predictions", rows.with_columns(outcome=pl.Series([*"xyy"])))
 
 
 def cell(column, row, value):

@@ -4,8 +4,8 @@ import polars as pl
 import pytest
 
 from ehrpipe.cli.terminal import show
+from ehrpipe.cohort import steps
 from ehrpipe.errors import EhrpipeError
-from ehrpipe.tables import tokens
 from tests.deliveries import MAPPING, deliver, ehrpipe, validate
 
 MARKER = "ZQ7MARK"
@@ -42,9 +42,9 @@ def test_no_cell_reaches_the_terminal_a_report_or_a_result(marked, tmp_path):
 
 def test_a_librarys_error_loses_its_message_at_the_stage_boundary(marked, tmp_path, monkeypatch):
     monkeypatch.delenv("EHRPIPE_DEBUG", raising=False)
-    monkeypatch.setattr(tokens, "token_rows", lambda visits, *_: visits["subject_id"].cast(pl.Int8))
+    monkeypatch.setattr(steps, "token_rows", lambda visits, *_: visits["subject_id"].cast(pl.Int8))
     with pytest.raises(
-        EhrpipeError, match=r"tokens/000: InvalidOperationError at .*tokens\.py"
+        EhrpipeError, match=r"tokens/000: InvalidOperationError at .*steps\.py"
     ) as caught:
         validate(marked, tmp_path / "out")
     assert caught.value.__context__ is None

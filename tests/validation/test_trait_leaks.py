@@ -26,7 +26,7 @@ def test_a_trait_leaks_by_its_presence_or_by_its_value():
     )
     labels = pl.DataFrame({"subject_index": np.arange(200, dtype=np.int32), "event": died * 1})
     labels = labels.with_columns(subject_id="subject_index", duration_days=30.0, is_case=died)
-    halves = [trait_usage(trait_levels(shard), half, 30) for half in (labels[:100], labels[100:])]
+    halves = [trait_usage(trait_levels(shard), half, [30]) for half in (labels[:100], labels[100:])]
     usage = tally(halves, *TRAIT_KEY)
     found = leaking_traits(usage, [labels], list(traits))
     assert found == Measure("telling_trait", 2, 4, "AUTOPSY, DAYS_FOLLOWED")
