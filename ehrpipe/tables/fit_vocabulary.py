@@ -74,12 +74,17 @@ class TrainRows:
     def of(
         cls, visits: pl.DataFrame, events: pl.DataFrame, traits: pl.DataFrame, in_train: pl.Series
     ) -> "TrainRows":
-        """`in_train` says of each visit whether a model may learn from it."""
+        """`in_train` says of each visit whether a model may learn from it, as it may from all of
+        `traits`. A subject who has traits and no such visit gets an index below 0.
+        """
         events = events.filter(in_train.gather(events["visit_index"]))
         events = events.with_columns(visits["subject_index"].gather(events["visit_index"]))
         visits = visits.filter(in_train)
         owners = visits.select("subject_id", "subject_index").unique()
-        return cls(visits, events, traits.join(owners, "subject_id"))
+        index = pl.col("subject_index").fill_null(
+            -pl.col("subject_id").rank("dense").cast(pl.Int32)
+        )
+        return cls(visits, events, traits.join(owners, "subject_id", "left").with_columns(index))
 
     def settled(self, free_text: dict[str, tuple[str, ...]]) -> "TrainRows":
         events, traits = (settle_results(rows, free_text) for rows in (self.events, self.traits))
@@ -333,14 +338,21 @@ def vocabulary_of_subjects(
     splits: SplitRule,
     hierarchies: Hierarchies,
 ) -> Vocabulary:
-    """From the visits of the subjects in `train` that ended before any `held_out_from`."""
+    """From the subjects in `train`: their traits, and their visits before any `held_out_from`.
+
+    Whoever has no visit before that date is not known yet, unless nobody ever has a visit.
+    """
+    cut = splits.settings.cut
+    needs_a_visit = cut and any(len(read_frame(rows, "visits", "end")) for rows in kept)
 
     def train_rows(partitions: Sequence[Frames[Any]]) -> Iterator[TrainRows]:
         for rows in partitions:
             train = splits.subjects(rows).filter(pl.col("split") == "train")["subject_id"]
             visits, traits = read_frame(rows, "visits"), read_frame(rows, "traits")
             in_train = visits["subject_id"].is_in(train.implode())
-            in_train &= visits["end"] < (splits.settings.cut or datetime.max)
+            in_train &= visits["end"] < (cut or datetime.max)
+            known = visits["subject_id"].filter(in_train) if needs_a_visit else train
+            traits = traits.filter(pl.col("subject_id").is_in(known.implode()))
             events = read_frame(rows, "events", without=["occurred_at"])
             yield TrainRows.of(visits, events, traits, in_train)
 
@@ -373,7 +385,7 @@ def store_vocabulary(vocabulary: Vocabulary, folder: Path) -> VocabularyFacts:
     return VocabularyFacts(len(vocabulary), vocabulary.digest)
 
 
-@stage(version=5, name="vocabulary")
+@stage(version=6, name="vocabulary")
 def fit(
     folder: Path,
     kept_rows: Sequence[Entry[None]],

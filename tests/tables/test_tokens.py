@@ -52,9 +52,9 @@ def fitted(frames, held_out=(), parts=1, **settings):
 
     def train_rows():
         for part in range(parts):
-            yield TrainRows.of(
-                visits, events, traits, in_train & (visits["subject_index"] % parts == part)
-            )
+            chosen = in_train & (visits["subject_index"] % parts == part)
+            own = traits.join(visits.filter(chosen), "subject_id", "semi")
+            yield TrainRows.of(visits, events, own, chosen)
 
     chosen = VocabularySettings(**{"min_subjects": 1} | settings)
     return fit_vocabulary(
