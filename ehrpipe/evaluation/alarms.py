@@ -27,6 +27,8 @@ from ehrpipe.evaluation.stays import Stays, microseconds
 from ehrpipe.facts import Alarm, AlarmFigures, Alarms, Estimate
 from ehrpipe.indices import opens_run
 
+_TIE_BREAK = 1e-10
+
 
 def alarm_thresholds(risk: Floats, stay: Integers) -> list[float]:
     """Round risks that some stays reach and others do not. No outcome is looked at."""
@@ -151,6 +153,10 @@ def as_alarm(
     person = np.unique(person, return_inverse=True)[1]
     ward = _Ward(known, stays, known.episode, person, weights, silence_days)
     days = ward.by_person(slice(None), stays.watched_days)
+    if clock is not None:
+        # All stays share the clock's risks, so a threshold would ring in all of them or in none.
+        # Breaking those ties by person lets it ring as often as the model does.
+        clock = clock + _TIE_BREAK * person / len(days)
     episodes = ward.by_person(ward.first_of_episodes(np.arange(len(risk))))
 
     def at(threshold: float) -> Alarm:

@@ -106,7 +106,7 @@ class EvaluateFacts:
     metrics: Metrics
 
 
-@stage(version=6)
+@stage(version=7)
 def evaluate(
     folder: Path,
     data: TrainingData,

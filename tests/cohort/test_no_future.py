@@ -70,6 +70,71 @@ def test_no_encoder_sees_what_follows_the_landmark(tmp_path):
         assert area == pytest.approx(0.5, abs=0.08)
 
 
+def census_at_hour_24(data, folder):
+    """The export that the hospital would have made then, if all stays began on its first day."""
+    census, now = shutil.copytree(data, folder), str(FIRST_DAY + 24 * HOUR)
+    tables = {p.stem: pl.read_csv(p, infer_schema=False) for p in census.glob("*.csv")}
+    is_billed = pl.col("time").is_null() & pl.col("visit").str.ends_with("-0")
+    is_timed = pl.col("time").str.contains(":") & (pl.col("time") <= now)
+    tables["events"].filter(is_billed | is_timed).write_csv(census / "events.csv")
+    ended = pl.when(pl.col("end") <= now).then("end")
+    tables["visits"].with_columns(ended).write_csv(census / "visits.csv")
+    tables["subjects"].drop("death").write_csv(census / "subjects.csv")
+    return census
+
+
+def risks_by_hour(scorer, data, *settings):
+    """Of each landmark, with its subject and its hour of the stay."""
+    fixed = ("inputs.step_days=6h", "source.subjects.death=null", *IN_HOSPITAL)
+    steps = chain(data, *fixed, *settings, scoring=True)
+    rows = steps.labels.frames["labels"].with_columns(
+        hour=(pl.col("prediction_time") - FIRST_DAY).dt.total_hours()
+    )
+    risks = scorer.risks(steps.shard, rows["visit_index"].to_numpy())
+    return rows.select("subject_id", "hour", risk=risks[:, 0])
+
+
+@pytest.fixture(scope="module")
+def on_a_grid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grid")
+    data, redrawn = (wards(folder / str(seed), 200, seed, days=1) for seed in (0, 1))
+    run("prepare", data, folder / "out", "task.landmarks={every: 6h}", *IN_HOSPITAL)
+    return folder / "out", data, redrawn, census_at_hour_24(data, folder / "census")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [
+        "kind: linear",
+        "kind: boosted",
+        *(f"kind: behrt, attention: {a}" for a in get_args(Attention)),
+    ],
+)
+def test_on_a_grid_no_risk_depends_on_later_rows_or_on_other_landmarks(on_a_grid, model):
+    out, data, redrawn, census = on_a_grid
+    trained = api.train(out, settings=(*QUICK, f"model={{{model}}}"))
+    scorer = Scorer(out / trained.summary["model"]["folder"], "cpu")
+
+    def risks(tables, landmarks, hours):
+        rows = risks_by_hour(
+            scorer, tables, f"vocabulary.from={out}", f"task.landmarks={landmarks}"
+        )
+        return rows.filter(pl.col("hour").is_in(hours))
+
+    on_grid = risks(data, "{every: 6h}", [12, 24])
+    assert len(on_grid) == 400 and on_grid["risk"].n_unique() > 2
+    for tables, landmarks in [
+        (redrawn, "{every: 6h}"),
+        (census, "{every: 6h}"),
+        (data, "{after_visit_start: [12h, 24h]}"),
+        (data, "{every: 4h}"),
+    ]:
+        assert_frame_equal(risks(tables, landmarks, [12, 24]), on_grid, abs_tol=1e-6)
+    off_grid = risks(data, "{after_visit_start: 22h}", [22])
+    assert_frame_equal(risks(census, "{every: 2h}", [22]), off_grid, abs_tol=1e-6)
+
+
 def changed_from(cut, source, target):
     """Other results, ends and deaths from the cut on, and many new subjects and codes."""
     target.mkdir()
@@ -142,15 +207,7 @@ def test_a_census_of_patients_still_in_hospital_gets_the_risks_that_they_have_la
     data, out = wards(tmp_path / "data", 300, days=1), tmp_path / "out"
     trained = run("run", data, out, *INTO_STAY, *LINEAR)
 
-    census, now = shutil.copytree(data, tmp_path / "census"), str(FIRST_DAY + 24 * HOUR)
-    tables = {p.stem: pl.read_csv(p, infer_schema=False) for p in census.glob("*.csv")}
-    is_billed = pl.col("time").is_null() & pl.col("visit").str.ends_with("-0")
-    is_timed = pl.col("time").str.contains(":") & (pl.col("time") <= now)
-    tables["events"].filter(is_billed | is_timed).write_csv(census / "events.csv")
-    ended = pl.when(pl.col("end") <= now).then("end")
-    tables["visits"].with_columns(ended).write_csv(census / "visits.csv")
-    tables["subjects"].drop("death").write_csv(census / "subjects.csv")
-    scores = api.predict(census, out)
+    scores = api.predict(census_at_hour_24(data, tmp_path / "census"), out)
     assert_frame_equal(scores.select(RISKS), trained.predictions().select(RISKS), abs_tol=1e-6)
 
 

@@ -157,7 +157,7 @@ def test_an_alarm_that_sees_the_outcome_coming_beats_the_clock_at_the_same_workl
     assert found["stays"] == found["outcomes"]["sepsis"]["stays"] == 400
     assert [each["verdict"] for each in horizon["baselines"]] == ["better"]
     row = horizon["alarms"]["thresholds"][0]
-    assert row["clock"]["alerts"] == pytest.approx(row["alerts"], rel=0.15)
+    assert row["clock"]["alerts"] == row["alerts"]
     assert row["caught_difference"]["low"] > 0
 
 
