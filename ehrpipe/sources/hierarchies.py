@@ -111,7 +111,7 @@ def hierarchies(source: Source, binding: Binding, run: "Executor | None") -> Hie
             continue
         own, bound, spec = list(_rules(name, block)), binding.tables[name], block.ancestors
         rules += own
-        if not (spec and bound.hierarchy):
+        if not (spec and (bound.hierarchy or bound.needs_hierarchy)):
             continue
         table = LinkTable(
             bound.hierarchy, spec.code, spec.ancestor, block.strip_dots, source.missing_values

@@ -164,6 +164,7 @@ def test_a_long_or_circular_table_gives_a_short_lineage(tmp_path):
         ({}, TABLE, 'ancestors: the data holds no table "tree"'),
         ({"tree": "child,above\na1,a"}, TABLE, 'has no column "parent"'),
         ({"tree": "parent,child\na1,a"}, TABLE, "ancestor for none of this block's codes"),
+        ({"tree": b""}, TABLE, "ancestor for none of this block's codes"),
         ({"tree": "child,parent\na1,a\nb,c,d"}, TABLE, "tree.csv, line 3: a cell is missing"),
         ({}, "source.events.events.ancestors=snomed", "is not one of: icd"),
         ({}, "source.events.events.ancestors={}", "give icd, atc"),
@@ -172,6 +173,24 @@ def test_a_long_or_circular_table_gives_a_short_lineage(tmp_path):
 def test_ancestors_that_cannot_be_used_are_refused(tmp_path, tables, setting, message):
     with pytest.raises(UsageError, match=message):
         assert study(tmp_path, {"a1": 11}, setting, **tables).chain.vocabulary
+
+
+def test_omops_concept_ancestor_gives_the_nearest_ancestor_first(tmp_path):
+    tables = {
+        "person": "person_id,year_of_birth,gender_concept_id\n1,1950,8507",
+        "visit_occurrence": "person_id,visit_occurrence_id,visit_concept_id,visit_start_date,"
+        "visit_end_date\n1,11,9201,2021-01-10,2021-01-15",
+        "condition_occurrence": "person_id,condition_concept_id,condition_start_date\n"
+        "1,3,2021-01-12",
+        "CONCEPT_ANCESTOR": "ancestor_concept_id\tdescendant_concept_id\n1\t3\n2\t3\n3\t3\n1\t2"
+        "\n1\t4\n2\t4",
+    }
+    for name, text in tables.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    settings = "preset=omop", "task=readmission", "splits={held_out: 0, tuning: 0}"
+    vocabulary = Study(tmp_path, *settings).chain.vocabulary
+    assert lineage(vocabulary, "DX//3") == ["DX//2", "DX//1"]
+    assert entries(vocabulary, "DX//4", "RX//4") == ["DX//2", "[UNK]"]
 
 
 def test_meds_parents_place_rare_codes_but_no_saved_vocabulary_names_those(tmp_path):
