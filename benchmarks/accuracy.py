@@ -25,6 +25,7 @@ from ehrpipe.model.scoring import Scorer
 from ehrpipe.simulation.mimic import simulate
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
+from ehrpipe.tables import icd
 from ehrpipe.tensors.shards import open_shard
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -48,13 +49,20 @@ def held_out_risks(run, out, days):
     return run.labels().join(default, KEY).join(pl.concat(parts), KEY).sort(KEY)
 
 
-def references(cohort, data, labels, work):
-    """Of the held-out landmarks. They are kept under a digest of the labels and of the code."""
-    labels = labels.select(*KEY, "duration_days", "event", "split").sort(KEY)
-    sources = (Path(module.__file__).read_text() for module in (cohorts, reference_models))
+def kept(work, modules, fit, labels):
+    """What `fit` gives for the labels, stored under a digest of them and of the modules' code."""
+    sources = (Path(module.__file__).read_text() for module in modules)
     digest = hashlib.sha256("".join([labels.write_csv(), *sources]).encode()).hexdigest()
     path = work / f"references-{digest[:16]}.parquet"
     if not path.exists():
+        fit(labels).write_parquet(path)
+    return pl.read_parquet(path)
+
+
+def references(cohort, data, labels, work):
+    """The reference models' risks for the held-out landmarks."""
+
+    def fit(labels):
         people, events = cohort.read(data)
         # A date's landmark is at its last instant, and this rounds it down to that date.
         day = (pl.col("prediction_time") - cohort.day_zero).dt.total_days()
@@ -62,8 +70,10 @@ def references(cohort, data, labels, work):
             day=day * 1.0, age=pl.col("age") + day / 365.25
         )
         risks = reference_models.reference_risks(events, landmarks, cohort.horizon_days)
-        labels.filter(split="held_out").select(KEY).with_columns(**risks).write_parquet(path)
-    return pl.read_parquet(path)
+        return labels.filter(split="held_out").select(KEY).with_columns(**risks)
+
+    labels = labels.select(*KEY, "duration_days", "event", "split").sort(KEY)
+    return kept(work, [cohorts, reference_models, icd], fit, labels)
 
 
 def print_table(title, by_seed, days, models, rivals):
@@ -100,24 +110,25 @@ def print_table(title, by_seed, days, models, rivals):
         print(line, flush=True)
 
 
-def public(options):
-    for name in options.only:
-        cohort, by_seed = cohorts.COHORTS[name], [[] for _ in range(options.seeds)]
-        data, days = options.data / cohort.folder, cohort.horizon_days
+def public(root, work, names, seeds, of_model):
+    work.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        cohort, by_seed = cohorts.COHORTS[name], [[] for _ in range(seeds)]
+        data, days = cohort.tables(root, work), cohort.horizon_days
         for number, settings in enumerate(cohort.runs):
-            out, config = options.work / f"{name}-{number}", EXAMPLES / f"{cohort.example}.yaml"
+            out, config = work / f"{name}-{number}", EXAMPLES / f"{cohort.example}.yaml"
             prepared = ehrpipe.prepare(
                 data, out, config=config, task=cohort.task, settings=settings
             )
             for seed, parts in enumerate(by_seed):
-                run = ehrpipe.train(out, settings=[f"training.seed={seed}", *options.set])
+                run = ehrpipe.train(out, settings=[f"training.seed={seed}", *of_model])
                 print(f"{out.name}, seed {seed}: {run.summary['model']['reason']}", flush=True)
                 rows = held_out_risks(run, out, days)
                 if cohort.score:
                     rows = rows.with_columns(pl.col(cohort.score).cast(pl.Float64))
                     parts.append(rows.drop_nulls(cohort.score))
                 else:
-                    theirs = references(cohort, data, prepared.labels(), options.work)
+                    theirs = references(cohort, data, prepared.labels(), work)
                     parts.append(rows.join(theirs, KEY))
         models = ["default", *run.summary["model"]["members"]]
         rivals = [cohort.score] if cohort.score else ["logistic", "Cox", "boosting"]
@@ -151,6 +162,9 @@ if __name__ == "__main__":
     parser.add_argument("--subjects", type=int, default=20_000)
     parser.add_argument("--set", action="append", default=[], help="a setting of the model")
     options = parser.parse_args()
-    if options.benchmark == "public" and options.data is None:
+    if options.benchmark == "simulated":
+        simulated(options)
+    elif options.data is None:
         parser.error("public needs the folder of the data")
-    {"public": public, "simulated": simulated}[options.benchmark](options)
+    else:
+        public(options.data, options.work, options.only, options.seeds, options.set)

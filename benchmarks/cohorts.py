@@ -2,8 +2,10 @@
 
 Each reader gives people (subject_id, age, male) and events (subject_id, day, code, value). Days and
 ages count from the cohort's `day_zero`, which is the date that its file in examples/ invents.
+Where ehrpipe's models get the ancestors of ICD codes, these events have them too.
 """
 
+import shutil
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ from datetime import datetime
 from pathlib import Path
 
 import polars as pl
+
+from ehrpipe.tables.icd import GROUP, icd_ancestors
 
 FOLDS = 5
 
@@ -26,6 +30,15 @@ class Cohort:
     # The settings of each run. With several runs, every subject is held out in exactly one.
     runs: tuple[dict, ...] = ({},)
     score: str | None = None  # an attribute that holds an existing risk score
+    gather: Callable[[Path, Path], None] | None = None  # fills a folder from several published ones
+
+    def tables(self, root, work):
+        if self.gather is None:
+            return root / self.folder
+        made = work / f"{self.folder}-tables"
+        made.mkdir(exist_ok=True)
+        self.gather(root, made)
+        return made
 
 
 def table(path):
@@ -48,8 +61,34 @@ def measured(rows, subject_id, day, names):
     return pl.concat(parts).drop_nulls("value")
 
 
+def with_ancestors(rows, family, *, is_procedure=False):
+    """The events again under each ancestor of their ICD-9 code, but for one that repeats it."""
+    lines = [
+        (code, name)
+        for code in rows["code"].unique()
+        for name in (family + code, *icd_ancestors(family, code, is_procedure=is_procedure))
+        if name != GROUP + code.replace(".", "")
+    ]
+    names = pl.DataFrame(lines, ["code", "name"], orient="row")
+    return rows.join(names, "code").with_columns(code="name").drop("name")
+
+
+def set_c_as_b(root, made):
+    """The example fits on set A and tests on set B. Here its A is both of those, and its B is C."""
+    for kind in ("set", "Outcomes"):
+        paths = sorted(root.glob(f"physionet2012*/{kind}-?.csv.gz"), key=lambda path: path.name)
+        a, b, c = (pl.read_csv(path, infer_schema=False) for path in paths)
+        pl.concat([a, b]).write_csv(made / f"{kind}-a.csv")
+        c.write_csv(made / f"{kind}-b.csv")
+
+
+def with_hourly_values(root, made):
+    for path in (*(root / "eicu-demo").glob("*.csv.gz"), root / "eicu-demo-hourly" / "dyn.parquet"):
+        shutil.copyfile(path, made / path.name)
+
+
 def physionet(folder):
-    rows = pl.concat(table(folder / f"set-{name}.csv.gz") for name in "ab")
+    rows = pl.concat(map(table, sorted(folder.glob("set-?.csv*"))))
     rows = rows.filter(pl.col("Parameter") != "", pl.col("Value") != -1)
     stay, name, value = pl.col("RecordID"), pl.col("Parameter"), pl.col("Value")
     first = rows.group_by(stay).agg(
@@ -112,15 +151,52 @@ def desynpuf(folder):
     subjects = pl.concat(unzipped("*Beneficiary*"), how="diagonal").unique("DESYNPUF_ID")
     claims = next(unzipped("*Inpatient*")).filter(SEGMENT="1").sort(who, left)
     claims = claims.with_columns(stay=left - day("CLM_ADMSN_DT"), gap=left.diff().over(who))
-    parts = [
-        events(claims, who, left, name.rpartition("_")[0] + pl.col(name)).drop_nulls("code")
-        for name in claims.columns
-        if name.startswith("ICD9_")
-    ]
+    parts = []
+    for kind in ("ICD9_DGNS", "ICD9_PRCDR"):
+        columns = (pl.col(name) for name in claims.columns if name.startswith(kind))
+        coded = pl.concat(events(claims, who, left, column) for column in columns).drop_nulls(
+            "code"
+        )
+        parts.append(with_ancestors(coded, kind, is_procedure=kind == "ICD9_PRCDR"))
     return (
         people(subjects, who, -day("BENE_BIRTH_DT") / 365.25, pl.col("BENE_SEX_IDENT_CD") == "1"),
         pl.concat([*parts, measured(claims, who, left, ("stay", "gap"))]),
     )
+
+
+def flchain(folder):
+    rows, who = table(folder / "flchain.csv.gz").with_row_index("id", 1), pl.col("id")
+    names = ("kappa", "lambda", "flc.grp", "creatinine", "mgus")
+    subjects = people(rows, who, pl.col("age"), pl.col("sex") == "M")
+    return subjects, measured(rows, who, pl.lit(0), names)
+
+
+def mgus2(folder):
+    rows, who = table(folder / "mgus2.csv.gz"), pl.col("id")
+    subjects = people(rows, who, pl.col("age"), pl.col("sex") == "M")
+    return subjects, measured(rows, who, pl.lit(0), ("hgb", "creat", "mspike"))
+
+
+def diabetes130(folder):
+    rows = pl.read_csv(folder / "diabetic_data.csv.gz", infer_schema=False, null_values="?")
+    rows = rows.filter(
+        ~pl.col("discharge_disposition_id").cast(int).is_in([11, 13, 14, 19, 20, 21])
+    )
+    who = pl.col("patient_nbr")
+    rows = rows.sort(pl.col("encounter_id").cast(int))
+    rows, day = rows.with_columns(day=pl.int_range(pl.len()).over(who) * 45), pl.col("day")
+    counts = [name for name in rows.columns if name.startswith(("num", "time_in"))]
+    drugs = rows.columns[rows.columns.index("max_glu_serum") : rows.columns.index("readmitted")]
+    facts = ["admission_type_id", "discharge_disposition_id", "admission_source_id", "payer_code"]
+    parts = [
+        events(rows.filter(~pl.col(name).is_in(["No", "None"])), who, day, name + pl.col(name))
+        for name in (*facts, "medical_specialty", *drugs)
+    ]
+    coded = pl.concat(events(rows, who, day, pl.col(f"diag_{n}").str.zfill(3)) for n in (1, 2, 3))
+    parts += [with_ancestors(coded.drop_nulls("code"), "ICD9//"), measured(rows, who, day, counts)]
+    age = pl.col("age").str.extract(r"(\d+)").cast(int) + 5
+    first = rows.unique("patient_nbr", keep="first")
+    return people(first, who, age, pl.col("gender") == "Male"), pl.concat(parts)
 
 
 def in_folds(subject_id, group, source):
@@ -140,6 +216,14 @@ def in_folds(subject_id, group, source):
 
 COHORTS = {
     "physionet": Cohort("physionet2012", "physionet2012", 180, physionet, datetime(2000, 1, 1, 12)),
+    "physionet-c": Cohort(
+        "physionet2012-c",
+        "physionet2012",
+        180,
+        physionet,
+        datetime(2000, 1, 1, 12),
+        gather=set_c_as_b,
+    ),
     "nafld": Cohort(
         "nafld", "nafld", 1826, nafld, datetime(2000, 7, 1), runs=({"splits.held_out": 0.35},)
     ),
@@ -147,6 +231,13 @@ COHORTS = {
     "pbc": Cohort(
         "pbc", "pbc", 1826, pbc, datetime(1980, 1, 1), runs=in_folds("id", "id", "pbcseq")
     ),
+    "flchain": Cohort(
+        "flchain", "flchain", 3652, flchain, datetime(2000, 7, 1), runs=({"splits.held_out": 0.35},)
+    ),
+    "mgus2": Cohort(
+        "mgus2", "mgus2", 3652, mgus2, datetime(1980, 7, 1), runs=in_folds("id", "id", "mgus2")
+    ),
+    "diabetes130": Cohort("diabetes130", "diabetes130", 30, diabetes130, datetime(2000, 7, 1)),
     "desynpuf": Cohort("desynpuf", "desynpuf", 30, desynpuf, datetime(2008, 1, 1), "readmission"),
     "eicu": Cohort(
         "eicu-demo",
@@ -154,5 +245,6 @@ COHORTS = {
         365,
         runs=in_folds("patientunitstayid", "hospitalid", "patient"),
         score="apache",
+        gather=with_hourly_values,
     ),
 }

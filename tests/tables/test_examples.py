@@ -19,6 +19,8 @@ def example(name):
         ("pbc", 312, 140, 1945),
         ("rotterdam-gbsg", 2982 + 686, 0, 2982 + 686),
         ("physionet2012", 8000, 1122, 8000),
+        ("flchain", 7874, 2169, 7871),  # three die on the day of their sample
+        ("mgus2", 1384, 963, 1384),
     ],
 )
 def test_an_example_maps_its_cohort_whole(public_data, tmp_path, name, subjects, deaths, landmarks):
