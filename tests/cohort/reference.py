@@ -36,6 +36,7 @@ Landmark = namedtuple("Landmark", "time stay number")
 Row = namedtuple("Row", "subject time split visit outcomes record")
 
 TICK, YEAR = timedelta(microseconds=1), timedelta(days=365)
+STAY, DAY_VISIT, GRID = range(3)  # the order of steps that end at one instant
 
 
 def life_of(subject, export):
@@ -353,21 +354,36 @@ def label_of(life, landmark, task, outcome, follow_up, data_end):
     return max(0, min(days_between(at, follow_up), horizon)), 0
 
 
-def record_of(life, at, at_end):
-    """The codes of each visit that the model is given."""
+def grid_points(life, step_days, at):
+    for stay in life.stays if step_days else ():
+        point, until = instant(stay.start), min(instant(stay.end), opening(stay.start) + YEAR)
+        while (point := point + span(step_days)) < until and point <= at:
+            yield point
+
+
+def record_of(life, at, at_end, step_days):
+    """The codes of each step that the model is given. A step is its end and its kind."""
     inputs = [fact for fact in life.facts if fact.is_input]
-    ends = {(instant(s.end), False) for s in life.stays if s.end}
-    ends = sorted(end for end in ends | {f.visit for f in inputs if f.visit} if end[0] <= at)
-    if at_end:  # a day visit comes after a stay that ends with the same day
-        ends = [end for end in ends if end != (at, True)]
-    visits = [{f.code for f in inputs if f.visit == end} for end in ends]
-    pending = {f.code for f in inputs if f.visible <= at and f.visit not in ends}
+    points = set(grid_points(life, step_days, at))
+    ends = {(instant(s.end), STAY) for s in life.stays if s.end}
+    ends |= {f.visit for f in inputs if f.visit} | {(point, GRID) for point in points}
+    ends = sorted(end for end in ends if end[0] <= at)
+    if at_end:
+        ends = [end for end in ends if end <= (at, STAY)]
+
+    def step_of(fact):
+        later = [(point, GRID) for point in points if fact.visible <= point]
+        return min([*later, fact.visit or (datetime.max, STAY)])
+
+    steps = [{f.code for f in inputs if step_of(f) == end} for end in ends]
+    pending = {f.code for f in inputs if f.visible <= at and step_of(f) not in ends}
     in_stay = any(
         instant(s.start) <= at < min(instant(s.end), opening(s.start) + YEAR) for s in life.stays
     )
-    if not at_end and (pending or in_stay or not ends or ends[-1][0] < at):
-        visits.append(pending)
-    return [sorted(codes) or ["[EMPTY]"] for codes in visits]
+    knows_more = pending or in_stay or not ends or ends[-1][0] < at
+    if not at_end and at not in points and knows_more:
+        steps.append(pending)
+    return [sorted(codes) or ["[EMPTY]"] for codes in steps]
 
 
 def is_at_site(splits, subject, stay):
@@ -417,6 +433,6 @@ def study(export, config):
                     for outcome in task.all_outcomes.values()
                 ]
                 if any(labels):
-                    record = record_of(full, instant(at), at_end)
+                    record = record_of(full, instant(at), at_end, config.step_days)
                     visit = stay and stay.visit
                     yield Row(life.subject.id, instant(at), split, visit, labels, record)

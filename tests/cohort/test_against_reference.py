@@ -137,6 +137,7 @@ def random_study(random, kind):
             "gap_days": random.choice([0, 0, 0, "7h"]),
         },
         "splits": random.choice(SPLITS),
+        "inputs": {"step_days": random.choice([None, None, "16h"])},
     }
 
 
