@@ -1,4 +1,4 @@
-"""Tries a GPU: the CUDA tests, a training and the training benchmark.
+"""Tries a GPU: the CUDA tests, a pretraining, a training and the training benchmark.
 
     python benchmarks/gpu.py [OUT]
 
@@ -24,6 +24,7 @@ from training import benchmark
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
+from ehrpipe.config.task import Outcome, Task
 from ehrpipe.errors import EhrpipeError
 from ehrpipe.model.behrt.devices import choose_device
 from ehrpipe.model.behrt.distributed import TrainingSpec
@@ -48,7 +49,7 @@ def stored_cohort(root: Path) -> Cohort:
     config = history.config_of(record)
     # The model that it would start from may be on another machine.
     training = replace(config.training, pretrained_from=None, freeze_encoder=False)
-    return training_data(out, record).prepared, config.model, training
+    return training_data(out, record).prepared, config.network, training
 
 
 def train_and_score(folder: Path, device: str, cohort: Cohort | None, subjects: int) -> None:
@@ -61,6 +62,11 @@ def train_and_score(folder: Path, device: str, cohort: Cohort | None, subjects: 
     saved.mkdir()
     logging.getLogger("ehrpipe.model").setLevel(logging.INFO)
     spec = TrainingSpec(prepared, model, replace(training, device=device), folder / "checkpoints")
+    if cohort is None:  # each of its visits is followed until death, as pretraining needs
+        start = folder / "pretrained"
+        start.mkdir()
+        train_networks(replace(spec, checkpoints=folder / "first", pretrains=True), start)
+        spec = replace(spec, start=start, task=Task("mortality", Outcome(event="death")))
     train_networks(spec, saved)
     Scorer.of_members(saved, prepared.outcomes, prepared.horizons_days, {"behrt": 1})
 

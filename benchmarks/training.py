@@ -25,7 +25,7 @@ from torch.nn import functional
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from ehrpipe.config.model import ModelSettings
+from ehrpipe.config.model import SIZES, Dimensions, ModelSettings, Size
 from ehrpipe.model.behrt.devices import (
     choose_device,
     full_batch_tokens,
@@ -36,7 +36,7 @@ from ehrpipe.model.behrt.devices import (
 )
 from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.network import Behrt
-from ehrpipe.model.behrt.survival import SurvivalBatch, SurvivalLoss, plan_folds
+from ehrpipe.model.behrt.survival import SurvivalLoss
 from ehrpipe.model.risks import time_bins
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.labels import Prepared
@@ -44,10 +44,8 @@ from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from ehrpipe.tensors.shards import Shard, write_shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, Vocabulary
 
-# The four-embedding model, which is what the padded one computes.
-SETTINGS = ModelSettings(
-    "medium", 512, sex_embedding=False, gap_embedding=False, whole_record=False
-)
+MAX_LENGTH = 512
+WARM_UP_STEPS = 60  # on a GPU, enough to meet and compile every shape
 VOCABULARY_SIZE = 37_000
 CODES_PER_VISIT = 20
 HORIZONS_DAYS = (30, 90, 365)
@@ -89,13 +87,14 @@ def write_workload(folder: Path, shards: int, subjects_per_shard: int) -> Prepar
     return Prepared(folders, label_files, folder, "mortality", HORIZONS_DAYS, ("mortality",), (1,))
 
 
-def useful_flops(batch: Batch) -> float:
-    """The transformer's matmuls, forward and backward, for real tokens alone.
+def useful_flops(batch: Batch, settings: ModelSettings) -> float:
+    """The transformer's matmuls, forward and backward, for real tokens or steps alone.
 
-    Attention is counted over all pairs of a window's real tokens, as is usual for causal models.
+    Attention is counted over all pairs of a window's real ones, as is usual for causal models.
     """
-    size = SETTINGS.dimensions
-    lengths = batch.attention_mask.sum(1)
+    size, is_real = settings.dimensions, torch.arange(len(batch.codes)) <= batch.landmark_rows.max()
+    by_steps = settings.encoder == "steps"
+    lengths = (batch.visit_ids.amax(1) + 1 if by_steps else batch.attention_mask.sum(1))[is_real]
     tokens, pairs = int(lengths.sum()), int(lengths.square().sum())
     weights = 4 * size.width**2 + 2 * size.width * size.mlp_width
     return 6.0 * size.layers * (weights * tokens + 2 * size.width * pairs)
@@ -105,24 +104,31 @@ def endless(loader: Loader[Item]) -> Iterator[Item]:
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
-def ehrpipe_steps(loader: Loader[SurvivalBatch], device: torch.device) -> Work:
+def real_tokens(batch: Batch) -> int:
+    """Not those of the windows that only fill a batch of fixed shape."""
+    return int(batch.attention_mask[: batch.landmark_rows.max() + 1].sum())
+
+
+def ehrpipe_steps(prepared: Prepared, settings: ModelSettings, device: torch.device) -> Work:
+    groups = ShardGroups(prepared, "train", window_rule(settings, device), landmarks_only=True)
+    tokens = full_batch_tokens(settings, device)
+    loader = Loader(groups, ShardGroup.batch, batch_tokens=tokens, seed=0)
     codes = (*SPECIAL_CODES, *map(str, range(len(SPECIAL_CODES), VOCABULARY_SIZE)))
-    model = Behrt(SETTINGS, Vocabulary(codes), time_bins(HORIZONS_DAYS), [1]).to(device)
-    optimiser = Optimiser(
-        SurvivalLoss([model]), learning_rate=1e-3, steps_per_epoch=len(loader), epochs=10
-    )
-    for number, item in enumerate(prefetched(endless(loader), device)):
+    model = Behrt(settings, Vocabulary(codes), time_bins(HORIZONS_DAYS), [1]).to(device)
+    schedule = {"learning_rate": 1e-3, "steps_per_epoch": len(loader), "epochs": 10}
+    optimiser = Optimiser(SurvivalLoss([model]), **schedule, weight_decay=1)
+    for number, batch in enumerate(prefetched(endless(loader), device)):
         seed_generators(device, number)
-        optimiser.step(item, number, 0.005)
-        yield int(item.batch.attention_mask.sum()), useful_flops(item.batch)
+        optimiser.step((batch,), number, 0.005)
+        yield real_tokens(batch), useful_flops(batch, settings)
 
 
 class PaddedBehrt(nn.Module):
     """The usual way to write the model, at the same size."""
 
-    def __init__(self, attention_dropout: float) -> None:
+    def __init__(self, size: Dimensions, attention_dropout: float) -> None:
         super().__init__()
-        size, rows = SETTINGS.dimensions, (VOCABULARY_SIZE, 91, 512, 512)
+        rows = (VOCABULARY_SIZE, 91, 512, 512)
         self.tables = nn.ModuleList(nn.Embedding(count, size.width) for count in rows)
         self.norm = nn.Sequential(nn.LayerNorm(size.width), nn.Dropout(0.1))
         layer = nn.TransformerEncoderLayer(size.width, size.heads, size.mlp_width, batch_first=True)
@@ -134,7 +140,7 @@ class PaddedBehrt(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         codes, ages, visit_ids, mask = (
-            functional.pad(tensor, (0, SETTINGS.max_length - tensor.shape[1]))
+            functional.pad(tensor, (0, MAX_LENGTH - tensor.shape[1]))
             for tensor in (batch.codes, batch.ages, batch.visit_ids, batch.attention_mask)
         )
         indices = (codes, ages, visit_ids, torch.arange(codes.shape[1], device=codes.device))
@@ -148,10 +154,12 @@ class PaddedBehrt(nn.Module):
         return functional.binary_cross_entropy_with_logits(logits, batch.event.float())
 
 
-def padded_steps(loader: Loader[Batch], device: torch.device, attention_dropout: float) -> Work:
+def padded_steps(
+    loader: Loader[Batch], size: Dimensions, device: torch.device, attention_dropout: float
+) -> Work:
     """Every step costs the same, so each is credited with a batch's mean number of real tokens."""
     tokens = sum(int(batch.attention_mask.sum()) for batch in loader) // len(loader)
-    model = PaddedBehrt(attention_dropout).to(device)
+    model = PaddedBehrt(size, attention_dropout).to(device)
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-4)
     for batch in endless(loader):
         with mixed_precision(device):
@@ -184,36 +192,44 @@ def rates(work: Work, device: torch.device, seconds: float) -> tuple[float, floa
     return tokens, flops
 
 
-def compare(prepared: Prepared, device: torch.device, seconds: float, rounds: int) -> None:
-    groups = ShardGroups(prepared, "train", window_rule(SETTINGS, device), landmarks_only=True)
-    build = plan_folds(prepared, SETTINGS.window, False).to_learn
-    bucketed = Loader(groups, build, batch_tokens=full_batch_tokens(SETTINGS, device), seed=0)
+def compare(
+    prepared: Prepared, size: Size, device: torch.device, seconds: float, rounds: int
+) -> None:
+    # The four-embedding model is what the padded one computes.
+    four = ModelSettings(
+        size, MAX_LENGTH, sex_embedding=False, gap_embedding=False, whole_record=False
+    )
+    groups = ShardGroups(prepared, "train", four.window, landmarks_only=True)
     lengths = np.concatenate([group.lengths for group in groups])
-    padding = 1 - lengths.sum() / sum(item.batch.codes.numel() for item in bucketed)
-    print(f"Windows of median {np.median(lengths):.0f} and mean {lengths.mean():.0f} tokens")
+    print(f"{size}: median {np.median(lengths):.0f} and mean {lengths.mean():.0f} tokens")
     unsorted = Loader(groups, ShardGroup.batch, batch_size=32, seed=0)
     contenders = {
-        "ehrpipe": ehrpipe_steps(bucketed, device),
-        "padded": padded_steps(unsorted, device, 0.1),
-        "padded, dropout alike": padded_steps(unsorted, device, 0.0),
+        "ehrpipe": ehrpipe_steps(prepared, ModelSettings(size), device),
+        "ehrpipe over tokens": ehrpipe_steps(prepared, four, device),
+        "padded": padded_steps(unsorted, SIZES[size], device, 0.1),
+        "padded, dropout alike": padded_steps(unsorted, SIZES[size], device, 0.0),
         "matmul": matmul_steps(device),
     }
     for work in contenders.values():
-        rates(work, device, seconds / 5)  # warm up
+        for _ in range(WARM_UP_STEPS if device.type == "cuda" else 1):
+            next(work)
     results = [
         {name: rates(work, device, seconds) for name, work in contenders.items()}
         for _ in range(rounds)
     ]
 
-    for name in list(contenders)[:3]:
+    for name in list(contenders)[:-1]:
         rate = statistics.median(result[name][0] for result in results)
         ratio = statistics.median(result["ehrpipe"][0] / result[name][0] for result in results)
         beside = "" if name == "ehrpipe" else f"   ehrpipe is {ratio:.1f}x as fast"
         print(f"{name:<22}{rate:>12,.0f} real tokens/s{beside}")
     ceiling = statistics.median(result["matmul"][1] for result in results)
-    share = statistics.median(result["ehrpipe"][1] / result["matmul"][1] for result in results)
-    print(f"{'matmul':<22}{ceiling / 1e9:>12,.0f} GFLOP/s         ehrpipe reaches {share:.0%}")
-    print(f"{'padding':<22}{padding:>12.1%} of slots")
+    shares = [
+        statistics.median(result[name][1] / result["matmul"][1] for result in results)
+        for name in list(contenders)[:2]
+    ]
+    reached = f"ehrpipe reaches {shares[0]:.0%}, and over tokens {shares[1]:.0%}"
+    print(f"{'matmul':<22}{ceiling / 1e9:>12,.0f} GFLOP/s         {reached}")
 
 
 def benchmark(device: torch.device, seconds: float, rounds: int) -> None:
@@ -221,7 +237,8 @@ def benchmark(device: torch.device, seconds: float, rounds: int) -> None:
     print(f"torch {torch.__version__} on {gpu or f'the CPU, {torch.get_num_threads()} threads'}")
     with tempfile.TemporaryDirectory() as folder:
         prepared = write_workload(Path(folder), shards=8, subjects_per_shard=5000)
-        compare(prepared, device, seconds, rounds)
+        for size in ("medium", "huge") if gpu else ("medium",):
+            compare(prepared, size, device, seconds, rounds)
 
 
 def main() -> None:

@@ -340,6 +340,29 @@ class Privacy(TypedDict):
     withheld: list[str]  # the settings that listed patients
 
 
+class GroupSkill(TypedDict):
+    """Mean AUCs on `tuning`, over those of a group's targets that occur often enough there."""
+
+    group: str
+    targets: int
+    auc: float
+    prior_use_auc: float
+
+
+class Pretraining(TypedDict, total=False):
+    objective: str
+    device: str
+    size: str
+    parameters: int
+    epochs: list[Epoch]
+    best_epoch: int
+    from_another_model: bool
+    # Only for the time to events.
+    targets: int
+    horizon_days: float  # of the AUCs
+    groups: list[GroupSkill]
+
+
 class ModelFacts(TypedDict, total=False):
     """Training gives the first keys. The others come with its place in a folder or in a zip."""
 
@@ -358,7 +381,10 @@ class ModelFacts(TypedDict, total=False):
     best_epoch: int | None
     from_another_model: bool
     frozen_encoder: bool
+    pretrained: bool  # BEHRT started from heads for the time to each code
 
+    pretraining: Pretraining | None  # this folder's, if it was done
+    pretraining_note: str  # whether BEHRT started from it, and why
     run: str
     folder: str
     held_out_seen: Count | None  # subjects, by the model that it started from

@@ -105,6 +105,10 @@ def _starts_and_deaths(tables: PartitionTables) -> list[pl.LazyFrame]:
     return [visits.lazy().select(time="start"), tables.subjects.lazy().select(time="death")]
 
 
+def last_start_or_death(partitions: Iterable[PartitionTables]) -> datetime | None:
+    return _latest([times for tables in partitions for times in _starts_and_deaths(tables)])[0]
+
+
 def recorded_times(tables: PartitionTables) -> list[pl.LazyFrame]:
     """Every time that shows the data still going on."""
     return [

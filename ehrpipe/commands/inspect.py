@@ -65,7 +65,7 @@ def _source_rows(out: Folder, record: Record, subject: pl.Expr, index: int) -> I
 
 def _tensors(shard: Shard, subject_index: int, record: Record) -> pl.DataFrame:
     trained = history.summary_of(record).model  # `train --set` may have changed the window since
-    model = ModelSettings(**trained["settings"]) if trained else history.config_of(record).model
+    model = ModelSettings(**trained["settings"]) if trained else history.config_of(record).network
     windows = plan_windows(shard, model.window)
     lines = []
     for number, row in enumerate(np.flatnonzero(windows.subjects == subject_index)):

@@ -80,6 +80,8 @@ def _process(run: RunRecording, plan: Plan, command: str) -> None:
         if command != "validate":
             checked.shards(run.executor)
         _inherit(run, with_metrics=command != "run")
+        if run.record().has("shards"):
+            checked.futures(run.executor)
     _check_shards(run)
     if refusal:
         raise refusal

@@ -16,7 +16,7 @@ from ehrpipe.errors import EhrpipeError, UsageError
 from ehrpipe.graphs import learning
 from ehrpipe.registry import history
 from ehrpipe.registry.promotions import Standings
-from ehrpipe.registry.transfer import find_start
+from ehrpipe.registry.transfer import found_start
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 
@@ -30,9 +30,9 @@ def train_model(run: RunRecording) -> None:
     out = run.executor.out
     run.commit(run.ended_as("unfinished"))  # if it is killed, the shards are still on record
     prepared, before = run.record(), dict(run.executor.outputs)
-    start = find_start(run.config.training.pretrained_from, out, prepared)
     try:
-        trained = learning.training(run.executor, prepared, start)
+        with found_start(run.config.training.pretrained_from, out, prepared) as start:
+            trained = learning.training(run.executor, prepared, start)
         checker = Executor(out, run.executor.runner, workers=run.executor.workers)
         action, reason = decide(checker, run.record())
     except BaseException:
@@ -48,6 +48,8 @@ def train_model(run: RunRecording) -> None:
         "left_out": trained.left_out,
         "promotion": {"action": action, "reason": reason},
     }
+    if begun := trained.beginning:
+        model |= {"pretraining": begun.pretraining, "pretraining_note": begun.note}
     # It counts once the run has passed.
     Standings.read(out).add(prepared.task, {prepared.id: run.record()}, action, reason)
     if action == "refused":

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ehrpipe.config.convert import require_at_least, suggestion
 from ehrpipe.config.mapping import MAX_DAYS, Source
-from ehrpipe.config.model import ModelSettings, TrainingSettings
+from ehrpipe.config.model import ModelSettings, TrainingSettings, network_settings
 from ehrpipe.config.task import Task
 from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
@@ -190,6 +190,7 @@ class Config:
     output: OutputSettings = field(default_factory=OutputSettings)
 
     def __post_init__(self) -> None:
+        network_settings(self.model, self.training)  # refuses settings that exclude each other
         table = self.task.landmarks.table(self.source.subject_id)
         if table and "landmarks" in self.source.events:
             raise ValueError('source: the cohort table is called "landmarks". Rename that block.')
@@ -205,6 +206,11 @@ class Config:
                     "List that column in source.subjects.attributes or source.visits.attributes."
                 )
                 raise ValueError(f'{section}: "{name}" is no attribute. {remedy}')
+
+    @property
+    def network(self) -> ModelSettings:
+        """`model`, with the attention that any pretraining objective calls for."""
+        return network_settings(self.model, self.training)
 
     @property
     def step_days(self) -> float | None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from ehrpipe.config.model import ModelSettings
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job
 from ehrpipe.evaluation.label_arrays import read_landmarks
+from ehrpipe.graphs.pretraining import Beginning, beginning
 from ehrpipe.model.behrt.training import Machine, checkpoints, train
 from ehrpipe.model.blend import BlendFacts, blend
 from ehrpipe.model.families import FAMILIES, fit_jobs
@@ -23,8 +25,19 @@ from ehrpipe.results.held_out import EvaluateFacts, evaluate
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.records import Record
 from ehrpipe.store.training_data import TrainingData, training_data
+from ehrpipe.tensors.vocabulary import Vocabulary
 
-MODEL_STAGES = ("earlier", "train", "fit", "blend", "freeze", "predict", "evaluate")
+MODEL_STAGES = (
+    "corpus",
+    "pretrain",
+    "earlier",
+    "train",
+    "fit",
+    "blend",
+    "freeze",
+    "predict",
+    "evaluate",
+)
 WITH_SPLITS = Wanted(("subject_id", "prediction_time", "split"))
 
 
@@ -34,11 +47,12 @@ class Training:
     frozen: Entry[None]
     evaluation: Entry[EvaluateFacts]
     left_out: dict[str, str]  # why a family could not be fitted here
+    beginning: Beginning | None  # of BEHRT, if the model has one
 
 
 def _to_learn_from(run: Executor, data: TrainingData, config: Config) -> TrainingData:
     task = config.task
-    refuse_unreached(read_landmarks(data.prepared), task.outcome_names, max(task.all_horizons))
+    refuse_unreached(read_landmarks(data.prepared), task.outcome_names, task.outcome_horizons)
     if not config.splits.cut:
         return data
     count = count_shards(data)
@@ -62,11 +76,15 @@ def fitting(
         return {name: run.one(job) for name, job in jobs.items()}, left_out
 
 
-def _behrt(run: Executor, data: TrainingData, config: Config, start: Start) -> Entry[Any]:
-    settings = replace(config.training, pretrained_from=start.digest or None)  # and not its path
-    weights = Digested(start.digest, start.folder) if start.folder else None
-    job = partial(train, data, replace(config.model, kind="behrt"), settings, weights)
-    with checkpoints(run.out, job(Machine()).key, data) as folder:
+def _behrt(run: Executor, data: TrainingData, config: Config, begun: Beginning) -> Entry[Any]:
+    kind = config.model.kind
+    model = replace(config.network, kind=kind if kind == "pretrained" else "behrt")
+    if model.attention is None and Vocabulary.load(data.vocabulary.folder).bins_only:
+        model = replace(model, attention="visit_causal")  # steps would read no value from a bin
+    # What it starts from counts by its contents.
+    settings = replace(config.training, pretrained_from=None, pretraining_epochs=None)
+    job = partial(train, data, model, settings, begun.weights)
+    with checkpoints(run.out, job(Machine()).key, [*data.shards, *data.labels]) as folder:
         return run.one(job(Machine(folder, config.execution.gpus)))
 
 
@@ -87,17 +105,21 @@ def training(run: Executor, prepared: Record, start: Start) -> Training:
     config, data = history.config_of(prepared), training_data(run.out, prepared)
     kind, device = config.model.kind, config.training.device
     learnt = _to_learn_from(run, data, config)
-    models = {"behrt": _behrt(run, learnt, config, start)} if kind in ("behrt", "blend") else {}
+    family = "behrt" if kind == "pretrained" else kind
+    begun = beginning(run, prepared, start.weights) if family in ("behrt", "blend") else None
+    models = {"behrt": _behrt(run, learnt, config, begun)} if begun else {}
     fitted, left_out = fitting(run, prepared, learnt)
     models |= fitted
     members = {
-        name: models[name] for name in FAMILIES if name in models and kind in (name, "blend")
+        name: models[name] for name in FAMILIES if name in models and family in (name, "blend")
     }
-    model = run.one(blend(learnt, config.model, members, device))
+    # With the size and attention that the network was given, where those were left open.
+    built = ModelSettings(**models["behrt"].facts.model["settings"]) if begun else config.network
+    model = run.one(blend(learnt, replace(built, kind=kind), members, device))
     frozen = run.one(freezing(run.out, prepared, model))
 
     predictions = run.one(scores(frozen, data.shards, data.labels, WITH_SPLITS, device))
     texts, seed = Scorer(frozen.folder).descriptions, config.training.seed
     compared = models if config.evaluation.baselines else members
     job = evaluate(data, predictions, compared, left_out, texts, config.evaluation, seed, device)
-    return Training(model, frozen, run.one(job), left_out)
+    return Training(model, frozen, run.one(job), left_out, begun)

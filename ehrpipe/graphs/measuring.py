@@ -87,7 +87,7 @@ def of_study(run: Executor | WithoutStore, plan: Plan, found: Found, built: Buil
     """Adds to what was `found` in the rows: first the tokens, with no task in any key, and then the
     labels against them."""
     config, kept, tokens, codes = plan.config, _kept(built.ingests), built.tokens, built.vocabulary
-    parts, window, limits = range(len(kept)), config.model.window, gate.Limits.of(config)
+    parts, window, limits = range(len(kept)), config.network.window, gate.Limits.of(config)
     gates = run.all(gate.gate(kept[p], tokens[p], codes, window, limits).of(p) for p in parts)
     found = replace(found, partitions=[*found.partitions, *gates])
     if not found.keeps_contracts:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule
+from ehrpipe.cohort.futures import futures
 from ehrpipe.cohort.labelling import LabelFacts, labels, tokens_job
 from ehrpipe.cohort.landmarks import cohort_table
 from ehrpipe.cohort.worklist import Shortlist, settle_shortlist
@@ -40,6 +41,7 @@ class Study:
     data: DataSet
     cohort_tables: list[Entry[Any]]  # none, unless the task has such a table
     follow_up: FollowUpRule
+    splits: SplitRule
     shortlist: Shortlist | None  # for a worklist
     labels: list[Entry[LabelFacts]]
     vocabulary: Entry[fit_vocabulary.VocabularyFacts]
@@ -69,6 +71,17 @@ class Checked:
         parts = enumerate(zip(self.study.data.kept, self.study.tokens, strict=True))
         codes = self.study.vocabulary
         return run.all(shards(*part, codes).of(p).after(self.verdict) for p, part in parts)
+
+    def futures(self, run: Executor) -> None:
+        """What pretraining needs besides the shards, so that it can run where Polars is not."""
+        made = self.study
+        assert made
+        rule = replace(made.follow_up, horizon_days=0, data_end=None)  # these are the task's
+        grids, has_visits = (
+            [own.facts.grid for own in made.labels],
+            "visits" in made.data.reading.entries,
+        )
+        run.one(futures(made.data.kept, rule, made.splits, has_visits, grids).after(self.verdict))
 
 
 def _cohort_tables(run: Executor, data: DataSet) -> list[Entry[Any]]:
@@ -105,7 +118,7 @@ def labelled(run: Executor, plan: Plan, data: DataSet) -> Study:
         tokens_job(kept[p], codes, splits, own, own.facts, only_labelled=bool(shortlist)).of(p)
         for p, own in enumerate(made)
     )
-    return Study(data, listed, follow_up, shortlist, made, codes, tokenised)
+    return Study(data, listed, follow_up, splits, shortlist, made, codes, tokenised)
 
 
 def checked(

@@ -15,11 +15,13 @@ BLEND, CALIBRATION = "blend.json", "calibration.json"
 SITE_RATES = "site-rates.json"  # only in a model that was recalibrated
 SETUP = "frozen.json"  # how the training tables were read
 WEIGHTS, CONFIG, HISTORY = "model.safetensors", "config.json", "history.json"  # BEHRT's
+PRETRAINED_WEIGHTS, PRETRAINED = "pretrained.safetensors", "pretrained.json"  # what it started from
 
 
 def read_model_files(folder: Path) -> dict[str, bytes]:
     """By name, as today's format has them."""
-    index = next((folder / name for name in (BLEND, CONFIG) if (folder / name).is_file()), None)
+    indexes = (folder / name for name in (BLEND, CONFIG, PRETRAINED))
+    index = next(filter(Path.is_file, indexes), None)
     if index is None:
         raise UsageError(f"{folder}: holds no model. Train one with `ehrpipe train`.")
     read_document(index)  # refuses a newer format

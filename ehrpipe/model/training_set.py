@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ehrpipe.durations import in_words
 from ehrpipe.engine.stage import stage
 from ehrpipe.errors import DataError
 from ehrpipe.evaluation.censoring import cumulative_incidence
@@ -102,14 +103,18 @@ def reach_days(landmarks: Landmarks, outcome: int) -> float:
     return reach if 1 - cumulative_incidence(days, ended, reach) > NEARLY_NONE else math.inf
 
 
-def refuse_unreached(landmarks: Landmarks, outcomes: Sequence[str], horizon_days: float) -> None:
+def refuse_unreached(
+    landmarks: Landmarks, outcomes: Sequence[str], horizons_days: Sequence[Sequence[float]]
+) -> None:
+    """`horizons_days` are each outcome's own."""
     learnt = landmarks[~landmarks.in_split("held_out")]
-    days, name = min((reach_days(learnt, number), name) for number, name in enumerate(outcomes))
-    if days < horizon_days:
-        raise DataError(
-            f"task.horizons_days: too few subjects of train and tuning are followed for "
-            f'{horizon_days:,} days, so that risk of "{name}" would be a guess. The longest '
-            f"horizon that this data allows is {math.floor(days):,} days. Set task.horizons_days "
-            "to no more than that, or use data with longer follow-up. Follow-up ends at "
-            "source.follow_up_ends, and for training at any splits.held_out_from."
-        )
+    for number, (name, own) in enumerate(zip(outcomes, horizons_days, strict=True)):
+        if (days := reach_days(learnt, number)) < max(own):
+            allowed = math.floor(days) or math.floor(24 * days) / 24
+            raise DataError(
+                "task.horizons_days: too few subjects of train and tuning are followed for "
+                f'{in_words(max(own))}, so that risk of "{name}" would be a guess. The longest '
+                f"horizon that this data allows is {in_words(allowed)}. Set task.horizons_days "
+                "to no more than that, or use data with longer follow-up. Follow-up ends at "
+                "source.follow_up_ends, and for training at any splits.held_out_from."
+            )

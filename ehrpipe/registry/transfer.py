@@ -1,24 +1,29 @@
 """Another model as the starting point of a training, and what it may give away."""
 
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from ehrpipe.engine.stage import Digested
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.model.stored_files import WEIGHTS
+from ehrpipe.model.stored_files import PRETRAINED_WEIGHTS, WEIGHTS
 from ehrpipe.registry import history
+from ehrpipe.registry.model_copy import take_model
+from ehrpipe.store import records
 from ehrpipe.store.arrow import read_table
-from ehrpipe.store.entries import file_digest
-from ehrpipe.store.folder import Folder
+from ehrpipe.store.entries import digest_of, file_digest
+from ehrpipe.store.folder import MARKER, Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.labels import read_labels
+from ehrpipe.tensors.vocabulary import FILE_NAME
 
 
 @dataclass(frozen=True)
 class Start:
-    folder: str | None = None  # the other model's own
-    digest: str = ""  # of its weights
+    weights: Digested[Path] | None = None  # the other model's folder
     held_out_seen: int | None = 0  # None where it may have learnt from our held-out subjects
 
 
@@ -44,26 +49,53 @@ def _has_seen_held_out(other: Folder, run: Record, out: Folder, record: Record) 
     return bool(_people(out, record, held_out=True) & _people(other, run, held_out=False))
 
 
-def find_start(pretrained_from: str | None, out: Folder, record: Record) -> Start:
-    """A bundle lists no subjects, so only an output folder can say whom its model has seen."""
+def _held_out_seen(other: Folder, run: Record, out: Folder, record: Record) -> int | None:
+    with suppress(DamagedOutputError):  # a copy for a GPU may lack the token rows
+        if _has_seen_held_out(other, run, out, record):
+            raise UsageError(
+                f"training.pretrained_from: the model in {other.root} learnt from subjects who "
+                "are held out here, so the metrics would be too good. Give both runs the same "
+                "`splits`."
+            )
+        # Whom a still earlier model learnt from is not known.
+        return None if history.config_of(run).training.pretrained_from else 0
+    return None
+
+
+def _network_of(path: Path) -> tuple[Folder, Record]:
+    """The current model of an output folder or, if it has none, its pretraining."""
+    if (path / MARKER).is_file() and not history.tasks_in_use(other := Folder.open(path)):
+        run = records.latest(other, lambda run: run.passed and run.has("pretrain"))
+        if run and not run.has("train"):
+            return other, run
+    return history.model_at(path)
+
+
+@contextmanager
+def found_start(pretrained_from: str | None, out: Folder, record: Record) -> Iterator[Start]:
+    """A zip lists no subjects, so only the folder that made a model can say whom it has seen."""
     if pretrained_from is None:
-        return Start()
-    path, seen = Path(pretrained_from), None
-    if not (path / WEIGHTS).is_file():
-        other, run = history.model_at(path)
-        if not run.has("train"):
+        yield Start()
+        return
+    path, scratch = Path(pretrained_from), out.workspace()
+    try:
+        folder, seen = path, None
+        if path.is_file():
+            folder, address = scratch, take_model(path, None, scratch).address
+            if run := records.latest(out, lambda r: r.has_model and r.model_address == address):
+                seen = _held_out_seen(out, run, out, record)
+        elif not (path / WEIGHTS).is_file():
+            other, run = _network_of(path)
+            stage = next(filter(run.has, ("train", "pretrain")), None)
+            folder = run.entry(other, stage).verified() if stage else scratch
+            seen = _held_out_seen(other, run, out, record)
+        found = [name for name in (PRETRAINED_WEIGHTS, WEIGHTS) if (folder / name).is_file()]
+        if not found:
             raise UsageError(
                 f"training.pretrained_from: the model in {path} has no BEHRT to start from. "
                 "Name one that was trained with model.kind=blend or model.kind=behrt."
             )
-        path = run.entry(other, "train").verified()
-        with suppress(DamagedOutputError):  # a copy for a GPU may lack the token rows
-            if _has_seen_held_out(other, run, out, record):
-                raise UsageError(
-                    f"training.pretrained_from: the model in {other.root} learnt from subjects who "
-                    "are held out here, so the metrics would be too good. Give both runs the same "
-                    "`splits`."
-                )
-            # Whom a still earlier model learnt from is not known.
-            seen = None if (history.summary_of(run).model or {})["from_another_model"] else 0
-    return Start(str(path), file_digest(path / WEIGHTS), seen)
+        digest = digest_of([file_digest(folder / name) for name in (found[0], FILE_NAME)])
+        yield Start(Digested(digest, folder), seen)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

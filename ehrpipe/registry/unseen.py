@@ -29,6 +29,10 @@ def learnt_subjects(out: Folder, record: Record) -> Digested[pl.DataFrame]:
     """
     trainer = history.trainer_of(out, record)
     labels = pl.concat(verified_frame(e, "labels") for e in trainer.entries(out, "labels"))
+    if trainer.has("pretrain"):  # which read every step, whether or not the task has it
+        futures = trainer.entry(out, "futures")
+        steps = pl.read_parquet([futures.path(name) for name in futures.files], glob=False)
+        labels = pl.concat([labels, steps], how="diagonal_relaxed")
     people = pl.concat(verified_frame(e, "subjects") for e in trainer.entries(out, "ingest"))
     followed = pl.duration(days=pl.max_horizontal(r"^duration_days(_\d+)?$"))
     learnt = (
@@ -38,7 +42,7 @@ def learnt_subjects(out: Folder, record: Record) -> Digested[pl.DataFrame]:
         .agg(pl.max("until"), learnt_in=pl.first("split"))
         .join(people.select(_IDENTITY), "subject_id")
     )
-    return Digested(digest_of(trainer.of("ingest", "labels")), learnt)
+    return Digested(digest_of(trainer.of("ingest", "labels", "pretrain")), learnt)
 
 
 def mark_learnt(labels: pl.DataFrame, subjects: pl.DataFrame, learnt: pl.DataFrame) -> pl.DataFrame:

@@ -14,6 +14,7 @@ from ehrpipe.results.summary import Summary
 from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
 _ENCODERS = {
+    "steps": "Tokens are summed into steps, and a step sees the earlier ones in real time.",
     "visit_causal": "A token sees its own visit and earlier ones.",
     "full": "Tokens see each other freely, in samples cut at the landmark.",
     "hierarchical": "Codes are encoded within their visit, and a visit sees only earlier ones.",
@@ -66,10 +67,11 @@ def _architecture(model: ModelFacts) -> str:
         "the time between visits": settings["gap_embedding"],
         **dict.fromkeys(("exact values", "stays", "traits"), settings["whole_record"]),
     }
+    pooling = "" if settings["attention"] == "steps" else f", {settings['pooling']} pooling"
     inputs = ["codes", "age", "the order of visits", *filter(optional.get, optional)]
     return (
-        f"Size {settings['size']}, with {count(model['parameters'])} parameters, "
-        f"{settings['pooling']} pooling and a hazard for each time bin. "
+        f"Size {settings['size']}, with {count(model['parameters'])} parameters{pooling} "
+        "and a hazard for each time bin. "
         f"{_ENCODERS[settings['attention']]} The network reads {listed(inputs)}."
     )
 
@@ -82,6 +84,10 @@ def _training(model: ModelFacts) -> str:
         f"{counted(survival, 'epochs')} in run {model['run']} (device: {model['device']})"
         f"{pretraining}. The weights are those of epoch {model['best_epoch']}."
     )
+    if model.get("pretrained") and not model["best_epoch"]:
+        why = ", since training did no better on tuning" if survival else ""
+        text = f"Its risks are read from the pretrained heads and scaled on tuning{why}."
+    text = f"{model.get('pretraining_note', '')} {text}".lstrip()
     if model["from_another_model"]:
         text += " The encoder started from that of another model."
     if model["frozen_encoder"]:
@@ -145,7 +151,7 @@ def entries(summary: Summary) -> dict[str, str]:
         "Weights of the members": f"{listed(weights)}.",
         **(
             {"BEHRT": _architecture(model), "BEHRT's training": _training(model)}
-            if model["epochs"]
+            if "behrt" in model["members"]
             else {}
         ),
         **{

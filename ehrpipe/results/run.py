@@ -101,5 +101,5 @@ class Run:
 
         record = self._with("shards")
         prepared = training_data(self._out, record).prepared
-        rule = history.config_of(record).model.window
+        rule = history.config_of(record).network.token_window
         return batches(prepared, split, rule, batch_size=batch_size, shuffle=shuffle, seed=seed)

@@ -82,6 +82,15 @@ class Batch(Inputs):
     def inputs(self) -> Inputs:
         return Inputs(**{name: self[name] for names in TENSORS.values() for name in names})
 
+    def at_landmarks(self, kept: Tensor) -> Self:
+        """With just those, and their windows. One window stays, so a network has one to read."""
+        windows, rows = torch.unique(self.landmark_rows[kept], return_inverse=True)
+        windows = windows if len(windows) else windows.new_zeros(1)
+        part = copy.copy(self)
+        vars(part).update({k: t[kept if k in LABELS else windows] for k, t in vars(self).items()})
+        vars(part)["landmark_rows"] = rows
+        return part
+
     def _misaligned(self) -> str | None:
         for axis, names in TENSORS.items():
             rows = (len(self.codes), *self[names[0]].shape[1:2])

@@ -6,7 +6,7 @@ A few shards are held in memory at a time, as a group, with their labels and win
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.indices import Indices, offsets_of, spans, stable_order
 from ehrpipe.tensors.batch import Batch, Inputs
 from ehrpipe.tensors.labels import (
+    NOT_AT_RISK,
     Prepared,
     count_labels,
     in_splits,
@@ -49,6 +50,7 @@ class ShardGroup:
     rows: Indices  # the windows to serve
     label_offsets: Indices  # (windows + 1,) window w scores the labels from [w] to [w + 1]
     label_index: Indices  # each label's row in the label files, laid end to end
+    visit_index: Indices
     visit_ids: Indices  # each label's, in its window
     duration_days: NDArray[np.float32]  # (labels, outcomes)
     event: Indices  # (labels, outcomes)
@@ -63,16 +65,28 @@ class ShardGroup:
         return spans(self.label_offsets[rows], counts), counts
 
     def batch(self, rows: Indices) -> Batch:
-        labels, counts = self.labels_of(rows)
+        """A row of -1 only fills a batch of fixed shape. So do labels that are at no risk."""
+        labels, counts = self.labels_of(rows[rows >= 0])
+        inputs = Inputs.of(pad_windows(self.shard, self.windows, np.where(rows < 0, rows[0], rows)))
+        spare = inputs.gap_days.numel() - len(labels) if self.windows.rule.is_fixed else 0
+
+        def filled(array: NDArray[Any], value: int = 0) -> torch.Tensor:
+            more = np.full((spare, *array.shape[1:]), value, array.dtype)
+            return torch.from_numpy(np.concatenate([array, more]))
+
+        duration_days, event = (
+            filled(self.duration_days[labels]),
+            filled(self.event[labels], NOT_AT_RISK),
+        )
         return Batch(
-            **vars(Inputs.of(pad_windows(self.shard, self.windows, rows))),
-            landmark_rows=torch.from_numpy(np.repeat(np.arange(len(rows)), counts)),
-            landmark_visits=torch.from_numpy(self.visit_ids[labels]),
-            duration_days=torch.from_numpy(self.duration_days[labels, 0]),
-            event=torch.from_numpy(self.event[labels, 0]),
-            outcome_duration_days=torch.from_numpy(self.duration_days[labels]),
-            outcome_event=torch.from_numpy(self.event[labels]),
-            label_index=torch.from_numpy(self.label_index[labels]),
+            **vars(inputs),
+            landmark_rows=filled(np.repeat(np.arange(len(counts)), counts)),
+            landmark_visits=filled(self.visit_ids[labels]),
+            duration_days=duration_days[:, 0].clone(),
+            event=event[:, 0].clone(),
+            outcome_duration_days=duration_days,
+            outcome_event=event,
+            label_index=filled(self.label_index[labels], -1),
         )
 
 
@@ -134,6 +148,7 @@ class ShardGroups:
             np.flatnonzero(served),
             label_offsets,
             rows + self._first_labels[members[0]],
+            visit_index[order],
             visit_ids[order],
             durations[rows].astype(np.float32),
             events[rows].astype(np.int64),
@@ -182,7 +197,7 @@ class Loader(Generic[Item]):
         self._groups = groups
         self._build = build
         self._batch_size = batch_size
-        self._batch_tokens = batch_tokens
+        self.batch_tokens = batch_tokens
         self._seed = seed
         self._passes = 0
 
@@ -215,10 +230,16 @@ class Loader(Generic[Item]):
             rows = group.rows if random is None else random.permutation(group.rows)
             return [rows[i : i + self._batch_size] for i in range(0, len(rows), self._batch_size)]
         lengths = group.windows.rule.padded(group.lengths)
-        buckets = length_buckets(lengths, self._batch_tokens, random)
+        buckets = length_buckets(lengths, self.batch_tokens, random)
         if random is not None:
             buckets = [buckets[i] for i in random.permutation(len(buckets))]
-        return [group.rows[bucket] for bucket in buckets]
+        if not group.windows.rule.is_fixed:
+            return [group.rows[bucket] for bucket in buckets]
+        spare = (max(self.batch_tokens // lengths[some[0]] - len(some), 0) for some in buckets)
+        return [
+            np.append(group.rows[some], np.full(count, -1))
+            for some, count in zip(buckets, spare, strict=True)
+        ]
 
 
 def batches(

@@ -19,6 +19,7 @@ MIN_LENGTH = 4  # half of it holds a CLS token and one code
 # The most that a user may set. Attention over one full window of this length takes gigabytes.
 MAX_LENGTH = 16_384
 MAX_STORED_LENGTH = 1_000_000  # the most that a stored model or run may state
+_FEWEST_STEPS = 8
 
 # Each is 1 for a real row, and 0 for padding. A window's visits are those that its tokens name.
 MASKS: dict[Axis, str] = {"token": "attention_mask", "trait": "trait_mask"}
@@ -85,9 +86,18 @@ class WindowRule:
             )
 
     @property
+    def most_tokens(self) -> int:
+        return self.max_length * self.tokens_a_place
+
+    @property
     def visit_cap(self) -> int:
         """The most tokens of one visit, its CLS token included."""
         return self.max_length // 2 * self.tokens_a_place
+
+    @property
+    def is_fixed(self) -> bool:
+        """Then a batch's length alone decides the shape of every tensor, as compiling wants."""
+        return self.few_shapes and self.tokens_a_place > 1
 
     def padded(self, counts: Indices) -> Indices:
         """The columns that a batch needs for so many places, or visits.
@@ -96,6 +106,7 @@ class WindowRule:
         """
         if not self.few_shapes:
             return counts
+        counts = np.maximum(counts, _FEWEST_STEPS) if self.is_fixed else counts
         step = 2 ** np.maximum(np.frexp(counts)[1] - 2, 0)
         return np.asarray(np.minimum(-(-counts // step) * step, self.max_length))
 
@@ -196,7 +207,7 @@ def pad_windows(shard: Shard, windows: Windows, rows: NDArray[np.integer[Any]]) 
     widths = [int(own.max(initial=0)) for own in (lengths, rule.padded(counts), trait_counts)]
     if rule.few_shapes:
         widths[0] = int(rule.padded(windows.costs[rows]).max(initial=0)) * rule.tokens_a_place
-        if rule.tokens_a_place > 1:
+        if rule.is_fixed:
             widths[1:] = widths[0] // rule.tokens_a_place, windows.most_traits
     slots, is_token = _ranges(offsets[first], lengths, widths[0], offsets[end], offsets[partial])
     visits, is_visit = _ranges(first, counts, widths[1], end, partial)

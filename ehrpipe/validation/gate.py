@@ -220,7 +220,7 @@ def gate(
     return with_counts(measured, **counts)
 
 
-@frames_stage(version=3)
+@frames_stage(version=4)
 def windows(
     gates: Sequence[Frames[Measured]],
     vocabulary: Entry[Any] | Vocabulary,
@@ -237,7 +237,7 @@ def windows(
         for part in (part for part in gates if part.facts.summary["windows"]):
             yield {column.name: column.to_numpy() for column in read_frame(part, name)}
 
-    whole = tensor_checks.check_windows(tables("windows"), window.max_length)
+    whole = tensor_checks.check_windows(tables("windows"), window.most_tokens)
     padding = tensor_checks.check_padding(tables("padding"))
     usage, known = totals(gates, "code_splits", "code_id"), loaded(vocabulary)
     measures = [

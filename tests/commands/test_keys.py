@@ -108,12 +108,15 @@ OF_THE_MODEL = {
         "training.patience=1",
         "training.learning_rate=0.1",
         "training.batch_tokens=64",
-        "training.pretraining_epochs=1",
         "training.pretrained_from={base}",
-        "training={freeze_encoder: true, pretraining_epochs: 1}",
         "training.seed=1",
         "training.device=cpu",
         "training.cross_validate=true",
+    ],
+    "corpus": [
+        "training.pretraining_epochs=1",
+        "training.pretraining_objective=masked_codes",
+        "training={freeze_encoder: true, pretraining_epochs: 1}",
     ],
     "fit": ["model.kind=linear", "evaluation.baselines=true"],
     "evaluate": [

@@ -117,9 +117,9 @@ def test_training_reaches_as_far_as_enough_subjects_were_followed(fates, reach):
 def test_a_horizon_that_only_held_out_reaches_is_refused_with_the_longest_allowed():
     landmarks = followed((30, 57.5, 0), (30, 365, 0))
     landmarks.split[30:] = 2
-    refuse_unreached(landmarks, ["death"], 57)
+    refuse_unreached(landmarks, ["death"], [[57]])
     with pytest.raises(DataError, match="allows is 57 days"):
-        refuse_unreached(landmarks, ["death"], 365)
+        refuse_unreached(landmarks, ["death"], [[365]])
 
 
 @pytest.mark.parametrize(("groups", "people"), [(30, 30), (3, 60)])

@@ -5,7 +5,7 @@ from ehrpipe.config.model import ModelSettings
 
 
 def pytest_make_parametrize_id(val):
-    return f"{val.attention}-{val.pooling}" if isinstance(val, ModelSettings) else None
+    return f"{val.encoder}-{val.pooling}" if isinstance(val, ModelSettings) else None
 
 
 @pytest.fixture(autouse=True)

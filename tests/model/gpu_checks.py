@@ -10,20 +10,32 @@ import torch
 
 from ehrpipe.model.behrt.devices import mixed_precision, prefetched
 from ehrpipe.model.behrt.epochs import Optimiser
-from ehrpipe.model.behrt.pretraining import MaskedCodeLoss
+from ehrpipe.model.behrt.masked_codes import MaskedCodeLoss
 from ehrpipe.model.behrt.survival import SurvivalLoss
+from ehrpipe.model.pretrained.trainer import TimeToEventLoss
 from ehrpipe.model.scoring import Scorer
 from tests.model.models import (
+    EACH_CHOICE,
     EVERY_MODEL,
     TINY,
     every_visit,
     history_of,
+    pretrained,
     random_model,
+    random_pretrained,
     save_random_model,
     survival_batch,
     trained,
 )
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
+
+
+def pretraining(corpus, settings):
+    """The objective that goes with these settings, and a batch for it."""
+    if settings.encoder == "steps":
+        network, future = random_pretrained(settings, corpus)
+        return TimeToEventLoss(network), future
+    return MaskedCodeLoss(random_model(settings).encoder), survival_batch(corpus, settings)[0]
 
 
 def every_model_gives_the_risks_of_the_cpu(folder, device):
@@ -37,7 +49,7 @@ def every_model_gives_the_risks_of_the_cpu(folder, device):
 def a_visit_of_512_tokens_under_bf16_gives_nearly_the_float32_loss(folder, device):
     visit = Visit([5 + i % 35 for i in range(512)], label=(9.0, 1))
     prepared = prepare(folder, with_details([Subject([visit])]))
-    for settings in (replace(short, max_length=1024) for short in EVERY_MODEL):
+    for settings in (replace(short, max_length=1024) for short in EACH_CHOICE):
         batch = survival_batch(prepared, settings)
         objective = SurvivalLoss([random_model(settings)]).to(device)
         with torch.autocast(device, dtype=torch.bfloat16):
@@ -50,23 +62,25 @@ def a_visit_of_512_tokens_under_bf16_gives_nearly_the_float32_loss(folder, devic
 
 def training_reaches_the_loss_of_the_cpu(folder, device):
     prepared = prepare(folder, random_subjects(400, hazard_ratio=5))
-    on_cpu, on_device = (
-        history_of(trained(folder / f"on-{name}", prepared, device=name, pretraining_epochs=1))
-        for name in ("cpu", device)
-    )
-    assert on_device["device"] == device
-    losses = (history["epochs"][-1]["tuning_loss"] for history in (on_device, on_cpu))
-    np.testing.assert_allclose(*losses, rtol=0.03)
+    for fit in (pretrained, trained):
+        on_cpu, on_device = (
+            history_of(fit(folder / f"{fit.__name__}-{name}", prepared, device=name))
+            for name in ("cpu", device)
+        )
+        assert on_device["device"] == device
+        losses = (history["epochs"][-1]["tuning_loss"] for history in (on_device, on_cpu))
+        np.testing.assert_allclose(*losses, rtol=0.03)
 
 
 def no_step_of_any_model_waits_for_the_gpu(folder, device):
     prepared = prepare(folder, with_details(random_subjects(20)))
-    for settings in EVERY_MODEL:
+    for settings in EACH_CHOICE:
         item, network = survival_batch(prepared, settings), random_model(settings)
-        phases = ((SurvivalLoss([network]), item), (MaskedCodeLoss(network.encoder), item.batch))
-        for objective, batch in phases:
+        for objective, batch in ((SurvivalLoss([network]), item), pretraining(prepared, settings)):
             objective.to(device).train()
-            optimiser = Optimiser(objective, learning_rate=1e-3, steps_per_epoch=2, epochs=1)
+            optimiser = Optimiser(
+                objective, learning_rate=1e-3, steps_per_epoch=2, epochs=1, weight_decay=1
+            )
             optimiser.step(batch, 0, 1.0)
             torch.cuda.set_sync_debug_mode("error")
             try:
@@ -84,6 +98,7 @@ def attention_runs_in_a_fused_kernel_that_is_not_cudnn(folder, device):
         with (
             torch.profiler.profile(activities=[host]) as run,
             mixed_precision(torch.device(device)),
+            torch.compiler.set_stance("force_eager"),
         ):
             objective(survival_batch(prepared, settings))
         kernels = {event.name for event in run.events() if "::_scaled_dot_product" in event.name}
@@ -93,7 +108,7 @@ def attention_runs_in_a_fused_kernel_that_is_not_cudnn(folder, device):
 def a_batch_arrives_pinned(folder, device):
     batch = survival_batch(prepare(folder, with_details(random_subjects(20))), TINY)
     [item] = prefetched([batch], torch.device(device, torch.cuda.current_device()))
-    assert all(tensor.is_pinned() for tensor in (*dict(item.batch).values(), *item.shares[0]))
+    assert all(tensor.is_pinned() for tensor in dict(item[0]).values())
 
 
 ON_ANY_DEVICE = (

@@ -17,8 +17,8 @@ real_step = Optimiser.step
 def recorded_step(self, batch, number, scale):
     result = real_step(self, batch, number, scale)
     weights = b"".join(p.detach().numpy().tobytes() for p in self.objective.parameters())
-    windows = getattr(batch, "batch", batch)  # survival training wraps them
-    labels = ",".join(map(str, windows.label_index.tolist())) if scale else ""
+    has_labels = scale and type(batch) is tuple  # survival training has a batch for each network
+    labels = ",".join(map(str, batch[0].label_index.tolist())) if has_labels else ""
     steps.append(f"{hashlib.sha256(weights).hexdigest()} {labels}\n")
     return result
 
@@ -31,5 +31,6 @@ if __name__ == "__main__":
     else:
         with leading():
             for spec in map(TrainingSpec.from_json, sys.argv[2:]):
+                spec.checkpoints.parent.mkdir(exist_ok=True)
                 train_networks(spec, spec.checkpoints.parent)
     Path(sys.argv[1], f"steps-{os.environ['RANK']}").write_text("".join(steps))

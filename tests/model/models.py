@@ -4,34 +4,39 @@ benchmarks/gpu.py uses them where there is no pytest and no Polars.
 """
 
 import json
+from dataclasses import replace
 from itertools import cycle
 from typing import get_args
 
 import numpy as np
 import torch
 
-from ehrpipe.config.model import Attention, ModelSettings, Pooling, TrainingSettings
+from ehrpipe.config.model import ModelSettings, Pooling, TrainingSettings
 from ehrpipe.model.behrt.distributed import TrainingSpec
 from ehrpipe.model.behrt.network import Behrt
 from ehrpipe.model.behrt.predictor import save_networks
 from ehrpipe.model.behrt.survival import plan_folds
 from ehrpipe.model.behrt.training import train_networks
 from ehrpipe.model.families import fit_family
+from ehrpipe.model.pretrained.heads import Pretrained
+from ehrpipe.model.pretrained.targets import Futures, Targets
 from ehrpipe.model.risks import time_bins
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.tensors.loader import Loader, ShardGroups
 from tests.tensors.cohorts import vocabulary_of
 
-TINY = ModelSettings(size="tiny", max_length=24)
+TINY = ModelSettings(size="tiny", max_length=24)  # over steps, as by default
+TOKENS = replace(TINY, attention="visit_causal")
+STEPS = ModelSettings("tiny", 6, "steps")
+_TOKEN_ATTENTION = ("visit_causal", "hierarchical", "full")
 EVERY_MODEL = [
-    ModelSettings("tiny", 16, attention, pooling)
-    for attention in get_args(Attention)
-    for pooling in get_args(Pooling)
+    STEPS,
+    *(ModelSettings("tiny", 16, a, p) for a in _TOKEN_ATTENTION for p in get_args(Pooling)),
 ]
-# For tests that take long: each attention and each pooling, in five models and not fifteen.
+# For tests that take long: each attention and each pooling, in six models and not sixteen.
 EACH_CHOICE = [
-    ModelSettings("tiny", 16, attention, pooling)
-    for attention, pooling in zip(cycle(sorted(get_args(Attention))[::-1]), get_args(Pooling))
+    STEPS,
+    *(ModelSettings("tiny", 16, *pair) for pair in zip(cycle(_TOKEN_ATTENTION), get_args(Pooling))),
 ]
 
 
@@ -45,20 +50,43 @@ def random_model(settings, causes=2):
     return model.eval()
 
 
+def random_pretrained(settings, corpus, rule=None):
+    """With all of `train` as one batch."""
+    torch.manual_seed(0)
+    codes, kinds = vocabulary_of().base_codes[5:35], vocabulary_of().visit_kinds[3:]
+    network = Pretrained(settings, vocabulary_of(), Targets(codes, kinds, True, (0, 30, 200, 700)))
+    for weight in network.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    network.baseline.data -= 6
+    [group] = ShardGroups(corpus, "train", rule or settings.window)
+    return network.eval(), Futures(network.targets, vocabulary_of())(group, group.rows)
+
+
 def save_random_model(folder, settings):
     networks = [random_model(settings)]
     save_networks(networks, settings, vocabulary_of(), TrainingSettings(), {}, folder)
     return Scorer.of_members(folder, ["task"], (30, 365), {"behrt": 1}).folder
 
 
-def trained(folder, prepared, model=TINY, **training):
-    """The model's folder. Calling it again with the same folder resumes."""
+def _fitted(folder, prepared, model, training, **spec):
     saved = folder / "saved"
     saved.mkdir(parents=True, exist_ok=True)
     settings = TrainingSettings(
         **{"epochs": 2, "device": "cpu", "cross_validate": False, **training}
     )
-    train_networks(TrainingSpec(prepared, model, settings, folder / "checkpoints"), saved)
+    train_networks(TrainingSpec(prepared, model, settings, folder / "checkpoints", **spec), saved)
+    return saved
+
+
+def pretrained(folder, corpus, model=TINY, start=None, **training):
+    """Its folder. Every visit of `corpus` must have a label, for the time to death."""
+    training = {"pretraining_epochs": 2} | training
+    return _fitted(folder, corpus, model, training, start=start, pretrains=True)
+
+
+def trained(folder, prepared, model=TINY, start=None, task=None, **training):
+    """The model's folder. Calling it again with the same folder resumes."""
+    saved = _fitted(folder, prepared, model, training, start=start, task=task)
     return Scorer.of_members(saved, prepared.outcomes, prepared.horizons_days, {"behrt": 1}).folder
 
 

@@ -2,18 +2,24 @@ import os
 import socket
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from ehrpipe.config.model import TrainingSettings
-from ehrpipe.model.behrt import survival
-from ehrpipe.model.behrt.distributed import TrainingSpec, World, is_follower, leading, start_workers
-from ehrpipe.model.behrt.survival import Trainer
+from ehrpipe.config.task import Outcome, Task
+from ehrpipe.model.behrt.distributed import (
+    TrainingSpec,
+    World,
+    is_follower,
+    leading,
+    with_followers,
+)
 from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
-from tests.model.models import TINY, history_of, trained
+from tests.model.models import TINY, history_of
 from tests.tensors.cohorts import prepare, random_subjects
+
+MORTALITY = Task("mortality", Outcome(event="death"), (30, 365))
 
 
 def torchrun(folder, *jobs):
@@ -39,10 +45,10 @@ def torchrun(folder, *jobs):
 def test_two_processes_share_each_epoch_in_equal_steps_and_keep_equal_weights(tmp_path):
     subjects = random_subjects(60)
     prepared = prepare(tmp_path, subjects)
-    model = replace(TINY, attention="hierarchical", pooling="attention")
+    model, first = TINY, tmp_path / "pretrained"
     groups = ShardGroups(prepared, "train", model.window)
     # An odd number of batches leaves one process without a batch for the last step.
-    loaders = {n: Loader(groups, ShardGroup.batch, batch_tokens=n) for n in range(100, 999)}
+    loaders = {n: Loader(groups, ShardGroup.batch, batch_tokens=n) for n in range(30, 999)}
     budget = next(n for n, loader in loaders.items() if len(loader) % 2)
     steps = len(loaders[budget]) // 2 + 1
     training = TrainingSettings(
@@ -50,17 +56,19 @@ def test_two_processes_share_each_epoch_in_equal_steps_and_keep_equal_weights(tm
     )
 
     output, leader, follower = torchrun(
-        tmp_path, TrainingSpec(prepared, model, training, tmp_path / "c")
+        tmp_path,
+        TrainingSpec(prepared, model, training, first / "c", pretrains=True),
+        TrainingSpec(prepared, model, training, tmp_path / "c", MORTALITY, first),
     )
 
-    assert output.count("in 2 processes") == output.count("Epoch 2 of") == 1
+    assert (output.count("in 2 processes"), output.count("Epoch 2 of")) == (2, 1)
     assert len(leader) == len(follower) == 3 * steps
     assert [weights for weights, _ in leader] == [weights for weights, _ in follower]
     last_epoch = ",".join(labels for _, labels in leader[-steps:] + follower[-steps:] if labels)
     splits = [subject.split for subject in subjects for _ in subject.visits]
     expected = [index for index, split in enumerate(splits) if split == "train"]
     assert sorted(map(int, last_epoch.split(","))) == expected
-    assert len(history_of(tmp_path)["epochs"]) == 3
+    assert len(history_of(tmp_path)["epochs"]) == 2
 
 
 @pytest.mark.slow
@@ -72,21 +80,12 @@ def test_without_a_launcher_a_process_trains_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "3")
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     spec = TrainingSpec(prepare(tmp_path, []), TINY, TrainingSettings(), tmp_path)
-    with leading():
-        assert (is_follower(), start_workers(spec)) == (False, World(0, 1))
-
-
-def test_a_follower_cuts_both_splits_into_the_batches_of_the_leader(tmp_path, monkeypatch):
-    prepared, sent = prepare(tmp_path, random_subjects(300)), []
-    monkeypatch.setattr(survival, "start_workers", lambda spec: sent.append(spec) or World())
-    trained(tmp_path, prepared, replace(TINY, whole_record=False), epochs=1)
-    asked = replace(sent[0], training=TrainingSettings(device="cpu", cross_validate=False))
-    leader, follower = (Trainer(spec)._survival() for spec in (asked, sent[0]))
-    assert (len(follower.train), len(follower.tuning)) == (len(leader.train), len(leader.tuning))
+    with leading(), with_followers(spec) as world:
+        assert (is_follower(), world) == (False, World(0, 1))
 
 
 def test_a_job_survives_the_trip_to_a_follower(tmp_path):
     spec = TrainingSpec(
-        prepare(tmp_path, []), TINY, TrainingSettings(pretrained_from="model"), tmp_path
+        prepare(tmp_path, []), TINY, TrainingSettings(seed=3), tmp_path, MORTALITY, tmp_path, True
     )
     assert TrainingSpec.from_json(spec.to_json()) == spec

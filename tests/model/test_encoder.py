@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from ehrpipe.config.model import ModelSettings, TrainingSettings
-from ehrpipe.model.behrt.network import MAX_VISITS
-from ehrpipe.model.behrt.pretraining import hide_codes
+from ehrpipe.config.model import SIZES, ModelSettings, TrainingSettings, network_settings
+from ehrpipe.model.behrt.layers import Transformer
+from ehrpipe.model.behrt.masked_codes import hide_codes
+from ehrpipe.model.behrt.token_encoder import MAX_VISITS
 from ehrpipe.tensors.batch import Inputs
 from ehrpipe.tensors.shards import DEFAULTS, INPUTS
-from ehrpipe.tensors.vocabulary import MASK
+from ehrpipe.tensors.vocabulary import EMPTY, IN_PROGRESS, MASK
 from ehrpipe.tensors.windows import pad_windows, plan_windows
-from tests.model.models import EVERY_MODEL, TINY, random_model
+from tests.model.models import EVERY_MODEL, TINY, TOKENS, random_model
 from tests.tensors.cohorts import Subject, Visit, random_subjects, shard_of, with_details
 
 OPTIONAL = [name for name in INPUTS if name in DEFAULTS]
@@ -61,7 +62,7 @@ def test_a_row_that_is_all_padding_has_no_visit_and_no_nan(settings):
     inputs = inputs_of(random_subjects(2), settings)
     inputs.attention_mask[0] = 0
     encoded = random_model(settings).encoder(inputs)
-    assert encoded.tokens.isfinite().all() and encoded.visits.isfinite().all()
+    assert all(part is None or part.isfinite().all() for part in encoded)
     assert not encoded.visit_mask[0].any()
 
 
@@ -71,7 +72,7 @@ def test_a_row_that_is_all_padding_has_no_visit_and_no_nan(settings):
 )
 def test_a_code_reaches_only_the_tokens_its_attention_allows(attention, reached):
     model = random_model(replace(TINY, attention=attention))
-    inputs = inputs_of([Subject([Visit([5, 6]), Visit([7, 8]), Visit([9])])], TINY)
+    inputs = inputs_of([Subject([Visit([5, 6]), Visit([7, 8]), Visit([9])])], TOKENS)
     changed = inputs.replace(codes=torch.tensor([[5, 6, 7, 20, 9]]))
     moved = model.encoder(inputs).tokens != model.encoder(changed).tokens
     assert moved[0].any(1).int().tolist() == reached
@@ -79,7 +80,7 @@ def test_a_code_reaches_only_the_tokens_its_attention_allows(attention, reached)
 
 def test_visits_past_the_embedding_table_stay_apart():
     count = MAX_VISITS + 5
-    settings = replace(TINY, max_length=count)
+    settings = replace(TOKENS, max_length=count)
     inputs = inputs_of([Subject([Visit([5 + i % 30]) for i in range(count)])], settings)
     encoded = random_model(settings).encoder(inputs)
     torch.testing.assert_close(encoded.visits, encoded.tokens)
@@ -131,9 +132,49 @@ def test_pretraining_hides_some_ordinary_codes_and_no_special_one():
         (TrainingSettings, "learning_rate", float("nan")),
         (TrainingSettings, "batch_tokens", 0),
         (TrainingSettings, "seed", -1),
-        (TrainingSettings, "freeze_encoder", True),
     ],
 )
 def test_a_bad_setting_is_refused_by_name(section, name, value):
     with pytest.raises(ValueError, match=f"^{name}: "):
         section(**{name: value})
+
+
+def test_random_weights_cannot_be_frozen():
+    with pytest.raises(ValueError, match=r"^freeze_encoder: "):
+        TrainingSettings(freeze_encoder=True, pretraining_epochs=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "objective", "encoder"),
+    [
+        ({}, None, "steps"),
+        ({}, "masked_codes", "visit_causal"),
+        ({"pooling": "cls"}, None, "visit_causal"),
+        ({"whole_record": False}, None, "visit_causal"),
+        ({"attention": "full"}, "masked_codes", "full"),
+    ],
+)
+def test_tokens_attend_where_a_setting_needs_them_to(model, objective, encoder):
+    training = TrainingSettings(pretraining_objective=objective)
+    assert network_settings(ModelSettings(**model), training).encoder == encoder
+
+
+def test_the_size_follows_the_data_and_the_device_up_to_100_million_weights():
+    def size(steps, on_gpu):
+        return ModelSettings().settled(steps, on_gpu=on_gpu).size
+
+    assert [size(10**n, False) for n in (4, 6, 9)] == ["small", "base", "base"]
+    assert [size(10**n, True) for n in (4, 7, 9)] == ["small", "medium", "huge"]
+    with torch.device("meta"):
+        weights = sum(w.numel() for w in Transformer(SIZES["huge"], 13, 0).parameters())
+    assert weights == pytest.approx(92e6, rel=0.01)
+
+
+def test_a_step_is_scored_alike_whatever_idle_steps_come_before_it():
+    encoder, idle = random_model(TINY).encoder, Visit([EMPTY], gap_days=10, kind=IN_PROGRESS)
+    first, last = Visit([5, 20], values={20: 1}), Visit([6, 20], gap_days=30, values={20: -1})
+    plain = encoder(inputs_of([Subject([first, last])], TINY)).visits
+    asked = [first, idle, idle, replace(last, gap_days=10)]
+    with_idle = encoder(inputs_of([Subject(asked)], TINY)).visits
+    torch.testing.assert_close(with_idle[:, [0, 3]], plain)
+    assert not torch.allclose(with_idle[:, 1], with_idle[:, 2], atol=1e-3)

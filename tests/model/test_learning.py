@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ehrpipe.model.behrt import network
-from ehrpipe.model.behrt.network import token_bias
+from ehrpipe.model.behrt import token_encoder
+from ehrpipe.model.behrt.token_encoder import token_bias
 from ehrpipe.model.scoring import Scorer
-from tests.model.models import EACH_CHOICE, TINY, every_visit, trained
+from tests.model.models import EACH_CHOICE, TINY, TOKENS, every_visit, trained
 from tests.tensors.cohorts import RISKY_CODE, Subject, Visit, prepare, random_subjects, shard_of
 
 
@@ -46,12 +46,12 @@ def test_noise_gives_an_auc_of_one_half_also_beyond_the_window(tmp_path, setting
 
 
 def test_the_same_noise_exposes_a_model_that_sees_later_visits(tmp_path, monkeypatch):
-    monkeypatch.setattr(network, "token_bias", lambda _, *rest: token_bias("full", *rest))
-    assert auc_on_noise(tmp_path, replace(TINY, max_length=16)) > 0.65
+    monkeypatch.setattr(token_encoder, "token_bias", lambda _, *rest: token_bias("full", *rest))
+    assert auc_on_noise(tmp_path, replace(TOKENS, max_length=16)) > 0.65
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("attention", ["visit_causal", "full", "hierarchical"])
+@pytest.mark.parametrize("attention", ["steps", "visit_causal", "full", "hierarchical"])
 def test_a_risky_code_is_learnt_calibrated_and_named(tmp_path, attention):
     prepared = prepare(tmp_path, random_subjects(1200, seed=1, hazard_ratio=5))
     saved = trained(tmp_path, prepared, replace(TINY, attention=attention), epochs=6)

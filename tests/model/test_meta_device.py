@@ -11,11 +11,11 @@ from ehrpipe.model.behrt.devices import window_rule
 from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.network import Behrt
 from ehrpipe.model.behrt.predictor import BehrtPredictor
-from ehrpipe.model.behrt.pretraining import MaskedCodeLoss
 from ehrpipe.model.behrt.survival import SurvivalLoss, plan_folds
 from ehrpipe.model.risks import time_bins
 from ehrpipe.tensors.labels import outcome_columns
 from ehrpipe.tensors.loader import ShardGroups
+from tests.model.gpu_checks import pretraining
 from tests.model.meta_device import META, stand_in_gpu
 from tests.model.models import EACH_CHOICE, TINY, every_visit, save_random_model, trained
 from tests.tensors.cohorts import prepare, random_subjects, shard_of, vocabulary_of, with_details
@@ -45,7 +45,9 @@ def network_and_batch(prepared, settings):
 
 def step(objective, batch):
     with stand_in_gpu() as gpu:
-        optimiser = Optimiser(objective, learning_rate=1e-3, steps_per_epoch=2, epochs=1)
+        optimiser = Optimiser(
+            objective, learning_rate=1e-3, steps_per_epoch=2, epochs=1, weight_decay=1
+        )
         loss, terms = optimiser.step(batch, 0, 1.0)
     assert not gpu.read_backs, "the step read a value back"
     assert loss.is_meta and terms > 0
@@ -55,7 +57,8 @@ def step(objective, batch):
 def test_a_step_leaves_no_tensor_on_the_host_and_reads_none_back(prepared, settings):
     network, item = network_and_batch(prepared, settings)
     step(SurvivalLoss([network]), item)
-    step(MaskedCodeLoss(network.encoder).to(META), item.batch)
+    objective, batch = pretraining(prepared, settings)
+    step(objective.to(META), batch)
 
 
 @pytest.mark.parametrize(
@@ -91,19 +94,11 @@ def test_networks_that_cross_validate_take_such_a_step_too(prepared):
 @pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
 def test_a_whole_training_reads_back_no_more_often_for_taking_more_steps(prepared, tmp_path):
     def read_backs(batch_tokens):
-        folder, settings = tmp_path / str(batch_tokens), replace(TINY, whole_record=False)
         with stand_in_gpu() as gpu:
-            trained(
-                folder,
-                prepared,
-                settings,
-                epochs=1,
-                pretraining_epochs=1,
-                batch_tokens=batch_tokens,
-            )
+            trained(tmp_path / str(batch_tokens), prepared, epochs=1, batch_tokens=batch_tokens)
         return gpu.read_backs
 
-    assert read_backs(128) == read_backs(4096) > 0
+    assert read_backs(32) == read_backs(4096) > 0
 
 
 @pytest.mark.parametrize("settings", EACH_CHOICE)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ehrpipe.config.model import Pooling
-from ehrpipe.model.behrt.network import VisitPooling
+from ehrpipe.model.behrt.token_encoder import VisitPooling
 
 VISIT_IDS = torch.tensor([[0, 0, 0, 1, 1, 2, 0], [0, 1, 1, 1, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0]])
 MASK = torch.tensor([[1, 1, 1, 1, 1, 1, 0], [1, 1, 1, 1, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0]])

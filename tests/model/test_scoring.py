@@ -74,7 +74,7 @@ def test_a_risk_depends_on_earlier_visits(tmp_path, settings):
     assert abs(risks[0] - risks[1]) > 1e-4
 
 
-@pytest.mark.parametrize("attention", ["visit_causal", "full"])
+@pytest.mark.parametrize("attention", ["steps", "visit_causal", "full"])
 def test_scoring_weighs_what_training_batches_give_and_adds_the_offsets(tmp_path, attention):
     settings, subjects = replace(TINY, attention=attention), with_details(random_subjects(20))
     shard, model = shard_of(subjects), random_model(settings)
@@ -83,7 +83,7 @@ def test_scoring_weighs_what_training_batches_give_and_adds_the_offsets(tmp_path
     (tmp_path / "copy").mkdir()
     scorer.save(tmp_path / "copy")
     risks = Scorer(tmp_path / "copy", "cpu").risks(shard, every_visit(shard))
-    batch, _ = survival_batch(prepare(tmp_path, subjects), settings)
+    [batch] = survival_batch(prepare(tmp_path, subjects), settings)
     logits = model(batch.inputs, batch.landmark_rows, batch.landmark_visits).detach().numpy()
     linear = random_linear().logits(shard, batch.label_index.numpy())
     expected = incidence_by_cause(0.75 * logits + 0.25 * linear + [0.5, -1.0])[:, 0, [3, 8], 0]

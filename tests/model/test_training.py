@@ -13,7 +13,16 @@ from ehrpipe.model.behrt.predictor import BehrtPredictor
 from ehrpipe.model.behrt.survival import SurvivalLoss
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.tensors.vocabulary import EMPTY
-from tests.model.models import TINY, bytes_of, every_visit, history_of, survival_batch, trained
+from tests.model.models import (
+    TINY,
+    TOKENS,
+    bytes_of,
+    every_visit,
+    history_of,
+    pretrained,
+    survival_batch,
+    trained,
+)
 from tests.tensors.cohorts import Subject, Visit, prepare, random_subjects, shard_of, with_details
 
 SUBJECTS = with_details(random_subjects(60))
@@ -52,7 +61,7 @@ def test_the_same_job_gives_the_same_bytes_and_another_seed_does_not(tmp_path, p
 def test_held_out_subjects_have_no_part_in_the_model(tmp_path, prepared):
     others = prepare(tmp_path / "others", [s for s in SUBJECTS if s.split != "held_out"])
     folders = [
-        trained(tmp_path / name, data, epochs=1, pretraining_epochs=1, cross_validate=True)
+        trained(tmp_path / name, data, epochs=1, cross_validate=True)
         for name, data in (("a", prepared), ("b", others))
     ]
     assert bytes_of(folders[0]) == bytes_of(folders[1])
@@ -60,34 +69,36 @@ def test_held_out_subjects_have_no_part_in_the_model(tmp_path, prepared):
 
 def test_training_leaves_the_callers_random_state_alone(tmp_path, prepared):
     before = torch.get_rng_state()
-    Scorer(trained(tmp_path, prepared, pretraining_epochs=1))
+    Scorer(trained(tmp_path / "b", prepared, start=pretrained(tmp_path / "a", prepared)))
     assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("seconds_between_checkpoints", "freeze_encoder"), [(0, True), (300, False)]
+    ("fit", "model", "seconds_between_checkpoints", "settings"),
+    [
+        (trained, TINY, 0, {"cross_validate": True}),
+        (trained, TINY, 300, {}),
+        (pretrained, TINY, 0, {}),
+        (pretrained, TOKENS, 0, {"batch_tokens": 160}),
+    ],
 )
-def test_training_resumed_in_either_phase_ends_with_the_same_bytes(
-    tmp_path, prepared, monkeypatch, caplog, seconds_between_checkpoints, freeze_encoder
+def test_a_resumed_training_ends_with_the_same_bytes(
+    tmp_path, prepared, monkeypatch, caplog, fit, model, seconds_between_checkpoints, settings
 ):
-    spec = {"pretraining_epochs": 2, "batch_tokens": 256, "freeze_encoder": freeze_encoder}
-    spec |= {"cross_validate": True, "batch_tokens": 400} if freeze_encoder else {}
-    undisturbed = bytes_of(trained(tmp_path / "a", prepared, **spec))
+    settings = {"batch_tokens": 48, "epochs": 3} | settings
+    undisturbed = bytes_of(fit(tmp_path / "a", prepared, model, **settings))
     monkeypatch.setattr(epochs, "CHECKPOINT_SECONDS", seconds_between_checkpoints)
     caplog.set_level("INFO")
     for _ in range(12):
         with monkeypatch.context() as patch:
-            fail_at_step(patch, 6, KeyboardInterrupt)
+            fail_at_step(patch, 8, KeyboardInterrupt)
             try:
-                resumed = trained(tmp_path / "b", prepared, **spec)
+                resumed = fit(tmp_path / "b", prepared, model, **settings)
                 break
             except KeyboardInterrupt:
                 continue
-    assert {line.split()[1] for line in caplog.messages if "Resuming" in line} == {
-        "pretraining",
-        "survival",
-    }
+    assert any("Resuming" in line for line in caplog.messages)
     assert bytes_of(resumed) == undisturbed
 
 
@@ -103,7 +114,7 @@ def test_a_damaged_checkpoint_is_not_used(tmp_path, prepared, caplog):
 
 
 def test_a_checkpoint_with_other_steps_is_not_used(tmp_path, prepared):
-    trained(tmp_path / "a", prepared, batch_tokens=128)
+    trained(tmp_path / "a", prepared, batch_tokens=32)
     assert bytes_of(trained(tmp_path / "a", prepared)) == bytes_of(
         trained(tmp_path / "b", prepared)
     )
@@ -135,9 +146,15 @@ def tuning_loss_of(saved, prepared):
 def test_one_landmark_and_no_tuning_still_give_a_model(tmp_path, label, codes):
     subjects = [Subject([Visit(codes, label=label)])]
     prepared = prepare(tmp_path, subjects, shards=3, horizons_days=(30,), causes=2)
-    saved = trained(tmp_path, prepared, epochs=3, pretraining_epochs=1, cross_validate=None)
+    saved = trained(
+        tmp_path,
+        prepared,
+        epochs=3,
+        cross_validate=None,
+        start=pretrained(tmp_path / "a", prepared),
+    )
     history = history_of(saved)
-    assert [epoch["tuning_loss"] for epoch in history["epochs"]] == [None] * 4
+    assert [epoch["tuning_loss"] for epoch in history["epochs"]] == [None] * 3
     assert history["best_epoch"] == 3
     assert 0 < Scorer(saved).risks(shard_of(subjects), np.array([0]))[0, 0] <= 1
 
@@ -163,20 +180,22 @@ def test_running_out_of_memory_names_the_setting_to_lower(tmp_path, prepared, mo
         trained(tmp_path, prepared, batch_tokens=600)
 
 
-def test_pretraining_learns_the_codes(tmp_path):
+def test_masked_code_pretraining_learns_the_codes(tmp_path):
     pairs = [Subject([Visit([5 + i, 20 + i], label=(9.0, 0))]) for i in range(8)] * 20
     prepared = prepare(tmp_path, pairs + [replace(s, split="tuning") for s in pairs])
-    saved = trained(tmp_path, prepared, pretraining_epochs=20, patience=20, batch_tokens=80)
-    losses = [e["tuning_loss"] for e in history_of(saved)["epochs"] if e["phase"] == "pretraining"]
+    saved = pretrained(
+        tmp_path, prepared, TOKENS, pretraining_epochs=20, patience=20, batch_tokens=80
+    )
+    losses = [e["tuning_loss"] for e in history_of(saved)["epochs"]]
     # Knowing the position alone leaves eight candidates; the other code of the pair leaves one.
     assert min(losses) < 0.75 * np.log(8)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_an_encoder_carries_over_to_another_task_frozen_or_tuned(tmp_path, prepared, frozen):
-    source = trained(tmp_path / "a", prepared, pretraining_epochs=1, seed=5)
+    source = trained(tmp_path / "a", prepared, seed=5)
     other_task = replace(prepared, task="readmission", horizons_days=(400,), outcome_causes=(2,))
-    saved = trained(tmp_path / "b", other_task, pretrained_from=str(source), freeze_encoder=frozen)
+    saved = trained(tmp_path / "b", other_task, start=source, freeze_encoder=frozen)
     change = (encoder_of(saved) - encoder_of(source)).abs().max()
     assert change < 0.5  # a fresh encoder's code vectors would differ by several units
     before, after = (load_file(folder / "model.safetensors") for folder in (source, saved))
@@ -186,10 +205,10 @@ def test_an_encoder_carries_over_to_another_task_frozen_or_tuned(tmp_path, prepa
     assert str(tmp_path).encode() not in b"".join(bytes_of(saved).values())
 
 
-def test_an_encoder_of_another_vocabulary_or_shape_is_refused(tmp_path, prepared):
-    source = str(trained(tmp_path / "a", prepared))
+def test_an_encoder_over_tokens_of_another_vocabulary_or_shape_is_refused(tmp_path, prepared):
+    source = trained(tmp_path / "a", prepared, TOKENS)
     other = prepare(tmp_path / "other", SUBJECTS, vocabulary_size=41)
     with pytest.raises(UsageError, match="another vocabulary"):
-        trained(tmp_path / "b", other, pretrained_from=source)
+        trained(tmp_path / "b", other, start=source)
     with pytest.raises(UsageError, match=r"model\.max_length=24"):
-        trained(tmp_path / "b", prepared, replace(TINY, max_length=32), pretrained_from=source)
+        trained(tmp_path / "b", prepared, replace(TINY, max_length=32), start=source)

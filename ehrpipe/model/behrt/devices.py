@@ -1,18 +1,24 @@
 """Chooses the device, and holds what differs between the CPU and a GPU."""
 
+import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.errors import UsageError
+from ehrpipe.tensors.batch import Inputs, send
 from ehrpipe.tensors.windows import WindowRule
 from ehrpipe.threads import one_ahead
+
+logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
@@ -49,19 +55,21 @@ def full_batch_tokens(settings: ModelSettings, device: torch.device) -> int:
     """
     if device.type == "cpu":
         return 4096
-    return 65_536 if settings.dimensions.width <= 128 and settings.max_length <= 512 else 32_768
+    width = settings.dimensions.width
+    slots = 65_536 if width <= 128 and settings.max_length <= 512 else 32_768
+    return slots // 2 if settings.encoder == "steps" else slots  # a step is several tokens
+
+
+def without_cudnn_attention(device: torch.device) -> AbstractContextManager[None]:
+    """cuDNN builds a plan for each new shape, and torch's other attention kernels need none."""
+    is_needless = device.type == "cpu" or torch.compiler.is_compiling()  # `_compiled` has done it
+    return nullcontext() if is_needless else _cudnn_attention_off()
 
 
 @contextmanager
-def without_cudnn_attention(device: torch.device) -> Iterator[None]:
-    """cuDNN builds a plan for each new shape, and torch's other attention kernels need none.
-
-    The backward pass follows the forward one's choice. The switch is the whole process's, so it is
-    put back, under a lock: two threads that overlapped would leave it off.
-    """
-    if device.type == "cpu":
-        yield
-        return
+def _cudnn_attention_off() -> Iterator[None]:
+    """The backward pass follows the forward one's choice. The switch is the whole process's, so it
+    is put back, under a lock: two threads that overlapped would leave it off."""
     with _attention_backends:
         was_enabled = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -75,6 +83,34 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     """bf16 on a GPU that has it in hardware, else float32."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.autocast(device.type, dtype=torch.bfloat16 if native else None, enabled=native)
+
+
+def compiled(loss: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
+    """On a GPU a small network's time goes in launching kernels, which compiling fuses.
+
+    Judging takes few batches, so it is not worth compiling again.
+    """
+    return _compiled(loss) if device.type == "cuda" and torch.is_grad_enabled() else loss
+
+
+@cache
+def _compiled(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An image may lack Triton, or the C compiler that it needs."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    in_use = torch.compile(loss)
+
+    def call(*arguments: Any) -> Tensor:
+        nonlocal in_use
+        try:
+            with _cudnn_attention_off():
+                return in_use(*arguments)
+        except TorchDynamoException:
+            logger.info("torch.compile does not work here, so training goes on without it")
+            in_use = loss
+            return loss(*arguments)
+
+    return call
 
 
 def seed_generators(device: torch.device, seed: int) -> None:
@@ -99,10 +135,20 @@ def _pinned_for(device: torch.device, items: Iterable[Item]) -> Iterator[Item]:
 
 
 def _pinned(item: Any) -> Any:
-    """Tensors and batches are pinned, also inside tuples. Anything else stays as it is."""
+    return _each_tensor(item, lambda tensor: tensor.pin_memory())
+
+
+def moved(item: Item, device: torch.device) -> Item:
+    return cast(Item, _each_tensor(item, lambda tensor: send(tensor, device)))
+
+
+def _each_tensor(item: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Also those in batches and tuples. Anything else stays as it is."""
     if isinstance(item, tuple):
-        return getattr(item, "_make", tuple)(map(_pinned, item))
-    return item.pin_memory() if hasattr(item, "pin_memory") else item
+        return getattr(item, "_make", tuple)(_each_tensor(part, change) for part in item)
+    if isinstance(item, Inputs):
+        return item.map(change)
+    return change(item) if isinstance(item, Tensor) else item
 
 
 @contextmanager

@@ -19,7 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from ehrpipe import errors
+from ehrpipe.config.convert import from_tree, to_tree
 from ehrpipe.config.model import ModelSettings, TrainingSettings
+from ehrpipe.config.task import Task
 from ehrpipe.errors import EhrpipeError, without_values
 from ehrpipe.processes import LOOPBACK, tethered
 from ehrpipe.progress import Meter
@@ -48,9 +50,13 @@ class TrainingSpec:
     model: ModelSettings
     training: TrainingSettings
     checkpoints: Path
+    task: Task | None = None  # whose outcomes may be read from pretrained heads
+    start: Path | None = None  # the folder of the model whose weights it starts from
+    pretrains: bool = False  # then `prepared` is the corpus
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), default=lambda path: str(path.absolute()))
+        record = asdict(self) | {"task": self.task and to_tree(self.task)}
+        return json.dumps(record, default=lambda path: str(path.absolute()))
 
     @classmethod
     def from_json(cls, text: str) -> "TrainingSpec":
@@ -63,6 +69,9 @@ class TrainingSpec:
             ModelSettings(**record["model"]),
             TrainingSettings(**record["training"]),
             Path(record["checkpoints"]),
+            record["task"] and from_tree(Task, record["task"], lambda _: "task"),
+            record["start"] and Path(record["start"]),
+            record["pretrains"],
         )
 
 
@@ -82,17 +91,16 @@ def is_follower() -> bool:
     return _world().rank > 0
 
 
-@contextmanager
-def following() -> Iterator[tuple[TrainingSpec | None, World]]:
-    """Waits for rank 0's spec, which is None if it has nothing to train."""
+def assignments() -> Iterator[tuple[TrainingSpec, World]]:
+    """Each training that rank 0 hands out, until it dismisses its followers."""
     with _process_group():
-        message = _broadcast("")
-        yield TrainingSpec.from_json(message) if message else None, _world()
+        while message := _broadcast(""):
+            yield TrainingSpec.from_json(message), _world()
 
 
 @contextmanager
 def leading() -> Iterator[None]:
-    """Wraps rank 0's whole command. Followers that were given no spec are dismissed at its end."""
+    """Wraps rank 0's whole command. The followers are dismissed at its end."""
     if _world().size == 1:
         yield
         return
@@ -106,13 +114,16 @@ def leading() -> Iterator[None]:
                 _broadcast("")
 
 
-def start_workers(spec: TrainingSpec) -> World:
-    """Hand the spec to the followers, if any are waiting for one."""
+@contextmanager
+def with_followers(spec: TrainingSpec) -> Iterator[World]:
+    """Hands the spec to any that wait for one. If the block fails, they are past dismissing."""
     if not _followers_waiting.get():
-        return World()
+        yield World()
+        return
     _followers_waiting.set(False)
     _broadcast(spec.to_json())
-    return _world()
+    yield _world()
+    _followers_waiting.set(True)
 
 
 def _world() -> World:

@@ -12,7 +12,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -23,8 +23,15 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.errors import UsageError
-from ehrpipe.model.behrt.devices import mixed_precision, prefetched, seed_generators
+from ehrpipe.facts import Epoch
+from ehrpipe.model.behrt.devices import (
+    advice_when_out_of_memory,
+    mixed_precision,
+    prefetched,
+    seed_generators,
+)
 from ehrpipe.model.behrt.distributed import TrainingSpec, World
 from ehrpipe.progress import progress
 from ehrpipe.tensors.loader import Loader
@@ -37,8 +44,10 @@ NEWTON_SCHULZ, ROUNDS = (3.4445, -4.775, 2.0315), 5
 MUON_STEP = 0.8  # a weight's root mean square step at a rate of 1; AdamW's is about 0.2
 
 WARM_UP_SHARE = 0.05
-# Strong, since most codes say nothing about the outcome and a model soon memorises them.
-WEIGHT_DECAY = 1.0
+# A small cohort needs small batches to get enough steps; a large one fills the device.
+STEPS_PER_EPOCH = 300
+MIN_BATCH_TOKENS = 512
+LEARNING_RATE_TIMES_WIDTH = 0.128
 # Only against blow-ups. Routine clipping would shrink the batches with most events.
 MAX_GRADIENT_NORM = 5.0
 
@@ -105,11 +114,12 @@ class Optimiser:
         learning_rate: float,
         steps_per_epoch: int,
         epochs: int,
+        weight_decay: float,
         distributed: bool = False,
     ) -> None:
         self.objective = objective
         self.averaged = copy.deepcopy(objective).requires_grad_(False).eval()
-        self._peak_rate = learning_rate
+        self._peak_rate, self._weight_decay = learning_rate, weight_decay
         self._steps_per_epoch = steps_per_epoch
         self._steps = steps_per_epoch * epochs
 
@@ -122,7 +132,7 @@ class Optimiser:
         groups: dict[float, list[Tensor]] = {}
         for name, weight in trained.items():
             decays = weight.ndim > 1 and not name.endswith("baseline")
-            groups.setdefault(WEIGHT_DECAY * decays, []).append(weight)
+            groups.setdefault(weight_decay * decays, []).append(weight)
         self._adamw = torch.optim.AdamW(
             [{"params": weights, "weight_decay": decay} for decay, weights in groups.items()],
             fused=True,
@@ -139,7 +149,7 @@ class Optimiser:
         for group in self._adamw.param_groups:
             group["lr"] = rate
         self._adamw.step()
-        self._muon.step(rate, WEIGHT_DECAY)
+        self._muon.step(rate, self._weight_decay)
         self.objective.zero_grad()
         memory = max(min(number / 4, self._steps_per_epoch / 2), 1)
         with torch.no_grad():
@@ -182,15 +192,14 @@ PhaseName = Literal["pretraining", "survival"]
 
 @dataclass
 class PhaseState:
-    phase: PhaseName
     steps_per_epoch: int
-    epoch: int = 0  # finished in this phase
+    epoch: int = 0  # finished
     step: int = 0  # finished in the epoch under way
     loss_sum: float = 0.0  # over those steps
     loss_terms: int = 0
-    best_epoch: int = 0  # from 1
+    best_epoch: int = 0  # from 1; 0 for the weights that it started with
     best_loss: float | None = None
-    history: list[dict[str, Any]] = field(default_factory=list)  # an entry per epoch, of all phases
+    history: list[Epoch] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -245,9 +254,45 @@ class Phase:
     terms: float  # in the loss of a whole epoch
     epochs: int
     learning_rate: float
+    weight_decay: float
+    is_fitted: bool = False  # then its first weights are kept, unless an epoch does better
 
     def steps_per_epoch(self, world: World) -> int:
         return -(-len(self.train) // world.size)
+
+
+def batch_size(training: TrainingSettings, places: int, full: int) -> int:
+    """In places of windows, for a pass over so many."""
+    return training.batch_tokens or min(max(places // STEPS_PER_EPOCH, MIN_BATCH_TOKENS), full)
+
+
+def learning_rate(training: TrainingSettings, model: ModelSettings) -> float:
+    return training.learning_rate or LEARNING_RATE_TIMES_WIDTH / model.dimensions.width
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """The caller's own random numbers go on afterwards as if nothing had been drawn."""
+    with torch.random.fork_rng([device] if device and device.type == "cuda" else []):
+        seed_generators(device or torch.device("cpu"), seed)
+        yield
+
+
+def fit_phase(phase: Phase, spec: TrainingSpec, world: World, device: torch.device) -> PhaseState:
+    """It resumes from the spec's checkpoint if it can."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with seeded(spec.training.seed, device), advice_when_out_of_memory(phase.train.batch_tokens):
+        phase.objective.to(device)
+        loop, checkpoint = EpochLoop(phase, spec, world), load_checkpoint(spec.checkpoints)
+        # Another number of processes or kind of device changes the steps, and so the schedule.
+        if checkpoint and checkpoint.state.steps_per_epoch == loop.state.steps_per_epoch:
+            loop.resume(checkpoint)
+        elif checkpoint and world.rank == 0:
+            logger.info("The checkpoint was made on other hardware, so training starts again")
+        loop.run()
+    phase.objective.eval()
+    return loop.state
 
 
 class EpochLoop:
@@ -255,12 +300,13 @@ class EpochLoop:
         self._phase, self._spec, self._world = phase, spec, world
         self._device = next(phase.objective.parameters()).device
         self._best: dict[str, Tensor] = {}
-        self.state = PhaseState(phase.name, phase.steps_per_epoch(world))
+        self.state = PhaseState(phase.steps_per_epoch(world))
         self._optimiser = Optimiser(
             phase.objective,
             learning_rate=phase.learning_rate,
             steps_per_epoch=self.state.steps_per_epoch,
             epochs=phase.epochs,
+            weight_decay=phase.weight_decay,
             distributed=world.size > 1,
         )
 
@@ -275,6 +321,8 @@ class EpochLoop:
         state, patience = self.state, self._spec.training.patience
         title = "Pretraining BEHRT" if self._phase.name == "pretraining" else "Training BEHRT"
         meter = progress(title, "steps", state.steps_per_epoch * self._phase.epochs)
+        if self._phase.is_fitted and not self._best:
+            self._keep_if_best(self._tuning_loss())
         with meter if self._world.rank == 0 else nullcontext(lambda _: None) as advance:
             advance(state.epoch * state.steps_per_epoch + state.step)
             while state.epoch < min(self._phase.epochs, state.best_epoch + patience):
@@ -336,13 +384,10 @@ class EpochLoop:
             )
         state.epoch += 1
         state.step, state.loss_sum, state.loss_terms = 0, 0.0, 0
-        if tuning_loss is None or state.best_loss is None or tuning_loss < state.best_loss:
-            state.best_epoch, state.best_loss = state.epoch, tuning_loss
-            weights = self._optimiser.averaged.state_dict()
-            self._best = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+        self._keep_if_best(tuning_loss)
         state.history.append(
             {
-                "phase": state.phase,
+                "phase": self._phase.name,
                 "epoch": state.epoch,
                 "train_loss": train_loss,
                 "tuning_loss": tuning_loss,
@@ -351,6 +396,13 @@ class EpochLoop:
         self._save()
         tuning = "" if tuning_loss is None else f", {tuning_loss:.4f} on tuning"
         self._log(f"{self._title(state.epoch)}: loss {train_loss:.4f} on train{tuning}")
+
+    def _keep_if_best(self, tuning_loss: float | None) -> None:
+        state = self.state
+        if tuning_loss is None or state.best_loss is None or tuning_loss < state.best_loss:
+            state.best_epoch, state.best_loss = state.epoch, tuning_loss
+            weights = self._optimiser.averaged.state_dict()
+            self._best = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
 
     def _log(self, message: str) -> None:
         if self._world.rank == 0:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.indices import Indices, spans
 from ehrpipe.model.behrt.devices import choose_device, full_batch_tokens, window_rule
-from ehrpipe.model.behrt.network import Behrt
+from ehrpipe.model.behrt.network import Behrt, ReadTarget
 from ehrpipe.model.stored_files import CONFIG, HISTORY, WEIGHTS, damage_in, read_model_files
 from ehrpipe.store.documents import versioned
 from ehrpipe.tensors.batch import Inputs, send
@@ -40,14 +40,15 @@ def save_networks(
     weights = {name: tensor.cpu() for name, tensor in _by_fold(networks).state_dict().items()}
     (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
     vocabulary.save(folder)
+    reading = networks[0].reading
     config = {
-        "bin_edges_days": networks[0].edges.int().tolist(),
+        "bin_edges_days": networks[0].edges_days,
+        "read": [asdict(target) for target in reading.targets] if reading else [],
         "outcome_causes": networks[0].has_cause.sum(1).tolist(),
         "networks": len(networks),
         "vocabulary_digest": vocabulary.digest,
         "model": asdict(settings),
         "training": {k: v for k, v in asdict(training).items() if k != "pretrained_from"},
-        "from_another_model": training.pretrained_from is not None,
     }
     (folder / CONFIG).write_text(versioned(config), encoding="utf-8")
     (folder / HISTORY).write_text(json.dumps(history, indent=2) + "\n", encoding="utf-8")
@@ -73,11 +74,12 @@ class BehrtPredictor:
         if vocabulary.digest != config["vocabulary_digest"] or not config["networks"]:
             raise ValueError("no network was trained with this vocabulary")
         settings, chosen = ModelSettings(**config["model"]), choose_device(device)
+        read = [ReadTarget(**target) for target in config.get("read", ())]
+        shape = config["bin_edges_days"], config["outcome_causes"]
         try:
             with torch.random.fork_rng(devices=[]):
                 networks = [
-                    Behrt(settings, vocabulary, config["bin_edges_days"], config["outcome_causes"])
-                    for _ in range(config["networks"])
+                    Behrt(settings, vocabulary, *shape, read) for _ in range(config["networks"])
                 ]
             _by_fold(networks).load_state_dict(safetensors.torch.load(files[WEIGHTS]))
         except RuntimeError:

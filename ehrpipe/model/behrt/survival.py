@@ -1,90 +1,94 @@
-"""Fits BEHRT's networks to a task's landmarks: their folds, their loss, and the phases in order.
+"""Fits BEHRT's networks to a task's landmarks: their folds, their loss and how they start.
 
 A large cohort has one network, which learns from `train` and is judged on `tuning`. A small one has
 a network for each fold of the two, and stops early by their losses together.
 """
 
-import logging
+import copy
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.label_arrays import read_landmarks
 from ehrpipe.indices import Indices
-from ehrpipe.model.behrt.devices import (
-    advice_when_out_of_memory,
-    choose_device,
-    full_batch_tokens,
-    window_rule,
+from ehrpipe.model.behrt.borrowing import Source
+from ehrpipe.model.behrt.devices import choose_device, compiled, full_batch_tokens, window_rule
+from ehrpipe.model.behrt.distributed import TrainingSpec, World
+from ehrpipe.model.behrt.epochs import (
+    Phase,
+    PhaseState,
+    batch_size,
+    fit_phase,
+    learning_rate,
+    seeded,
 )
-from ehrpipe.model.behrt.distributed import TrainingSpec, World, start_workers
-from ehrpipe.model.behrt.epochs import Checkpoint, EpochLoop, Phase, PhaseState, load_checkpoint
-from ehrpipe.model.behrt.network import Behrt
-from ehrpipe.model.behrt.predictor import BehrtPredictor, save_networks
-from ehrpipe.model.behrt.pretraining import MaskedCodeLoss, pretraining
+from ehrpipe.model.behrt.network import Behrt, at_landmarks
+from ehrpipe.model.behrt.predictor import save_networks
+from ehrpipe.model.behrt.step_encoder import StepEncoder
 from ehrpipe.model.hazards import crude_logits, event_cells, exposure, hazard_loss
+from ehrpipe.model.pretrained.heads import ValueHead, value_loss
+from ehrpipe.model.pretrained.reading import (
+    copy_heads,
+    read_targets,
+    refuse_uncovered,
+    scale_scores,
+)
 from ehrpipe.model.risks import time_bins
 from ehrpipe.model.tabular.examples import nothing_to_learn
-from ehrpipe.tensors.batch import Batch, send
+from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.folds import ENOUGH_TUNING_CASES, assign_folds
 from ehrpipe.tensors.labels import OCCURRED, Prepared
 from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.tensors.windows import WindowRule
 
-logger = logging.getLogger(__name__)
-
 # Five networks take four times as long as one. Past this many tokens, that is worth it only where
 # `tuning` has very few subjects with an outcome.
 SMALL_COHORT_TOKENS = 150_000
 VERY_FEW_TUNING_CASES = 50
-# A small cohort needs small batches to get enough steps; a large one fills the device.
-STEPS_PER_EPOCH = 300
-MIN_BATCH_TOKENS = 512
-LEARNING_RATE_TIMES_WIDTH = 0.128
+
+# Strong, since most codes say nothing about the outcome and a model soon memorises them.
+WEIGHT_DECAY = 1.0
+# A pretrained network is to keep most of what it knows.
+TUNED_WEIGHT_DECAY, TUNED_RATE_SHARE = 0.1, 0.25
+VALUE_LOSS_SHARE = 0.02
 
 
-class Share(NamedTuple):
-    """The part of a batch that one network reads."""
-
-    windows: Tensor  # into B
-    landmarks: Tensor  # into N
-    rows: Tensor  # of those landmarks, into `windows`
-
-
-class SurvivalBatch(NamedTuple):
-    batch: Batch
-    shares: tuple[Share, ...]  # by network
+def landmark_loss(network: Behrt, values: ValueHead | None, batch: Batch) -> Tensor:
+    """With `values`, a pretrained encoder goes on predicting them, which keeps it general."""
+    at, by_step = (batch.landmark_rows, batch.landmark_visits), network.encoder(batch).visits
+    logits = network.logits(at_landmarks(by_step, *at), batch, *at).flatten(0, 1)
+    duration_days, event = batch.outcome_duration_days.flatten(), batch.outcome_event.flatten()
+    loss = hazard_loss(logits, duration_days, event, network.edges).sum()
+    if values is None:
+        return loss
+    assert isinstance(network.encoder, StepEncoder)
+    with torch.autocast(by_step.device.type, enabled=False):
+        losses = at_landmarks(value_loss(values, network.encoder, by_step, batch), *at)
+    return loss + VALUE_LOSS_SHARE * (losses * (batch.label_index >= 0)).sum()
 
 
 class SurvivalLoss(nn.Module):
     """Gives the loss summed over networks, landmarks and outcomes, and the landmarks counted."""
 
-    def __init__(self, networks: Sequence[Behrt]) -> None:
+    def __init__(self, networks: Sequence[Behrt], values: ValueHead | None = None) -> None:
         super().__init__()
-        self.networks = nn.ModuleList(networks)
+        self.networks, self.values = nn.ModuleList(networks), values
 
-    def forward(self, item: SurvivalBatch) -> tuple[Tensor, int]:
+    def forward(self, shares: tuple[Batch, ...]) -> tuple[Tensor, int]:
+        """Each network reads its own share of a batch."""
         device = next(self.parameters()).device
-        batch = item.batch.to(device)
-        losses = []
-        for network, share in zip(self.networks, item.shares, strict=True):
-            assert isinstance(network, Behrt)
-            windows, landmarks, rows = (send(index, device) for index in share)
-            inputs = batch.inputs.map(itemgetter(windows))
-            logits = network(inputs, rows, batch.landmark_visits[landmarks]).flatten(0, 1)
-            duration_days = batch.outcome_duration_days[landmarks].flatten()
-            event = batch.outcome_event[landmarks].flatten()
-            losses.append(hazard_loss(logits, duration_days, event, network.edges).sum())
-        return torch.stack(losses).sum(), sum(len(share.landmarks) for share in item.shares)
+        loss_of, values = compiled(landmark_loss, device), self.values if self.training else None
+        losses = [
+            loss_of(network, values, share.to(device))
+            for network, share in zip(self.networks, shares, strict=True)
+        ]
+        return torch.stack(losses).sum(), sum(int((s.label_index >= 0).sum()) for s in shares)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,26 +110,17 @@ class Folds:
             return np.ones((1, len(label_index)), dtype=bool)
         return np.not_equal(self.by_label[label_index], np.arange(self.count)[:, None])
 
-    def to_learn(self, group: ShardGroup, rows: Indices) -> SurvivalBatch:
-        batch = group.batch(rows)
-        return _shared(batch, self.learnt(batch.label_index.numpy()))
+    def to_learn(self, group: ShardGroup, rows: Indices) -> tuple[Batch, ...]:
+        return self._shares(group.batch(rows), learnt=True)
 
-    def to_judge(self, group: ShardGroup, rows: Indices) -> SurvivalBatch:
-        batch = group.batch(rows)
-        learnt = self.learnt(batch.label_index.numpy())
-        return _shared(batch, learnt if self.count == 1 else ~learnt)
+    def to_judge(self, group: ShardGroup, rows: Indices) -> tuple[Batch, ...]:
+        return self._shares(group.batch(rows), learnt=False)
 
-
-def _shared(batch: Batch, counted: NDArray[np.bool_]) -> SurvivalBatch:
-    """`counted`, (networks, landmarks), says which landmarks each network reads."""
-    shares = []
-    for landmarks in map(np.flatnonzero, counted):
-        windows, rows = np.unique(batch.landmark_rows.numpy()[landmarks], return_inverse=True)
-        if not len(windows):
-            # The network still reads a window, so that each of its weights gets a gradient, of 0.
-            windows = np.zeros(1, np.int64)
-        shares.append(Share(*map(torch.from_numpy, (windows, landmarks, rows))))
-    return SurvivalBatch(batch, tuple(shares))
+    def _shares(self, batch: Batch, *, learnt: bool) -> tuple[Batch, ...]:
+        if self.count == 1:
+            return (batch,)
+        counted = self.learnt(batch.label_index.numpy()) == learnt
+        return tuple(batch.at_landmarks(torch.from_numpy(own)) for own in counted)
 
 
 def plan_folds(prepared: Prepared, rule: WindowRule, wanted: bool | None) -> Folds:
@@ -136,7 +131,8 @@ def plan_folds(prepared: Prepared, rule: WindowRule, wanted: bool | None) -> Fol
     used, is_tuning = ~landmarks.in_split("held_out"), landmarks.in_split("tuning")
     if wanted is None:
         groups = ShardGroups(prepared, ("train", "tuning"), rule, landmarks_only=True)
-        is_small = sum(int(group.lengths.sum()) for group in groups) <= SMALL_COHORT_TOKENS
+        tokens = sum(int(group.windows.lengths[group.rows].sum()) for group in groups)
+        is_small = tokens <= SMALL_COHORT_TOKENS
         # Any outcome counts, as the loss is that of all together.
         is_case = (landmarks.event == OCCURRED).any(axis=1)
         cases = len(np.unique(landmarks.person[is_tuning & is_case]))
@@ -158,130 +154,101 @@ class Trainer:
         self._spec = spec
         prepared, training = spec.prepared, spec.training
         self.device = choose_device(training.device)
-        rule = window_rule(spec.model, self.device)
-        self._full_batch = full_batch_tokens(spec.model, self.device)
-        self.vocabulary = Vocabulary.load(prepared.vocabulary)
-        if not any(len(g.rows) for g in ShardGroups(prepared, "train", rule, landmarks_only=True)):
+        self.vocabulary = vocabulary = Vocabulary.load(prepared.vocabulary)
+        source = Source.load(spec.start) if spec.start else None
+        settings = source.adopted(spec.model) if source else spec.model
+        rule = window_rule(settings, self.device)
+        groups = ShardGroups(prepared, "train", rule, landmarks_only=True)
+        if not (places := sum(int(group.lengths.sum()) for group in groups)):
             raise nothing_to_learn(prepared)
-        self._folds = folds = plan_folds(prepared, rule, training.cross_validate)
+        self.settings = settings = settings.settled(places, on_gpu=self.device.type == "cuda")
+
+        with seeded(training.seed):
+            self._pretrained = pretrained = source.on(vocabulary, settings) if source else None
+            # Pretraining has seen the futures of `train`, so no fold of it can judge a network.
+            wanted = training.cross_validate
+            self._folds = folds = plan_folds(prepared, rule, bool(wanted) if pretrained else wanted)
+            self.networks = self._networks(source)
         self._learning = ShardGroups(prepared, folds.learning_splits, rule, landmarks_only=True)
-        self._judging = ShardGroups(prepared, folds.judging_splits, rule, landmarks_only=True)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(training.seed)
-            edges = time_bins(prepared.horizons_days)
-            self.networks = [
-                Behrt(spec.model, self.vocabulary, edges, prepared.outcome_causes)
-                for _ in range(folds.count)
-            ]
-            self._masked_code_loss = MaskedCodeLoss(self.networks[0].encoder)
-        borrowed = training.pretrained_from
-        self._gained = set() if borrowed is None else self._take_encoder(Path(borrowed))
-        self._landmarks, tokens = self._start_at_crude_rates()
-        self.batch_tokens = training.batch_tokens or min(
-            max(tokens // STEPS_PER_EPOCH, MIN_BATCH_TOKENS), self._full_batch
-        )
-        self.learning_rate = (
-            training.learning_rate or LEARNING_RATE_TIMES_WIDTH / spec.model.dimensions.width
+        judging = ShardGroups(prepared, folds.judging_splits, rule, landmarks_only=True)
+        landmarks, places = self._start_at_crude_rates()
+        full = full_batch_tokens(settings, self.device)
+        # Small batches serve only to get more steps, and judging takes none.
+        tokens, judged = batch_size(training, places, full), training.batch_tokens or full
+        if self.networks[0].reading is not None:
+            tuning = ShardGroups(prepared, "tuning", rule, landmarks_only=True)
+            batches = Loader(
+                tuning if any(len(g.rows) for g in tuning) else groups,
+                ShardGroup.batch,
+                batch_tokens=judged,
+            )
+            for network in self.networks:
+                scale_scores(network.to(self.device), batches.epoch(0))
+        is_frozen, rate = training.freeze_encoder, learning_rate(training, settings)
+        is_tuned = pretrained is not None and not is_frozen
+        self.phase = Phase(
+            name="survival",
+            objective=SurvivalLoss(
+                self.networks, copy.deepcopy(pretrained.values) if pretrained and is_tuned else None
+            ),
+            train=Loader(self._learning, folds.to_learn, batch_tokens=tokens, seed=training.seed),
+            tuning=Loader(judging, folds.to_judge, batch_tokens=judged),
+            terms=landmarks,
+            epochs=0 if spec.model.kind == "pretrained" else training.epochs,
+            learning_rate=rate * TUNED_RATE_SHARE
+            if is_tuned and not training.learning_rate
+            else rate,
+            weight_decay=TUNED_WEIGHT_DECAY if pretrained else WEIGHT_DECAY,
+            is_fitted=self.networks[0].reading is not None,
         )
 
     def fit(self, world: World) -> PhaseState:
-        gpus = [self.device] if self.device.type == "cuda" else []
-        if gpus:
-            torch.cuda.set_device(self.device)
-        with torch.random.fork_rng(gpus), advice_when_out_of_memory(self.batch_tokens):
-            for network in self.networks:
-                network.to(self.device)
-            phases = [self._survival()]
-            if self._spec.training.pretraining_epochs:
-                loss, rate = self._masked_code_loss.to(self.device), self.learning_rate
-                phases.insert(0, pretraining(loss, self._spec, self.batch_tokens, rate))
-            checkpoint = self._usable_checkpoint(phases, world)
-            if checkpoint is not None and checkpoint.state.phase == "survival":
-                del phases[:-1]
-            history: list[dict[str, Any]] = []
-            for phase in phases:
-                if phase.name == "survival":
-                    self._ready_encoders()
-                loop = EpochLoop(phase, self._spec, world)
-                loop.state.history = history
-                if checkpoint is not None and checkpoint.state.phase == phase.name:
-                    loop.resume(checkpoint)
-                loop.run()
-                history = loop.state.history
+        if not self.phase.epochs:
+            return PhaseState(steps_per_epoch=0)
         for network in self.networks:
-            network.eval()
-        return loop.state
+            network.train().encoder.train(not self._spec.training.freeze_encoder)
+        return fit_phase(self.phase, self._spec, world, self.device)
 
-    def lead(self, folder: Path) -> None:
-        """Rank 0's part: it hands the training to any followers, and writes the networks."""
-        spec, device, count = self._spec, self.device, len(self.networks)
-        # With these settled, no follower can decide otherwise.
-        settled = replace(
-            spec.training,
-            device="cuda" if device.type == "cuda" else "cpu",
-            learning_rate=self.learning_rate,
-            cross_validate=count > 1,
-        )
-        # The batch size follows from them. A follower that was given it would judge in batches of
-        # that size, and the processes would then not share out the same batches of `tuning`.
-        world = start_workers(replace(spec, training=settled))
-
-        parameters = sum(weight.numel() for weight in self.networks[0].parameters())
-        on_gpu = device.type == "cuda"
-        where = f"cuda ({torch.cuda.get_device_name(device)})" if on_gpu else "the CPU"
-        why = " (no GPU found)" if spec.training.device == "auto" and not on_gpu else ""
-        processes = f" in {world.size} processes" if world.size > 1 else ""
-        logger.info("Training %s parameters on %s%s%s", f"{parameters:,}", where, why, processes)
-        if count > 1:
-            logger.info("Cross-validating: a network for each of %s folds", count)
-        state = self.fit(world)
-
+    def save(self, state: PhaseState, folder: Path) -> None:
         history = {
-            "device": device.type,
-            "parameters": parameters,
+            "device": self.device.type,
+            "parameters": sum(weight.numel() for weight in self.networks[0].parameters()),
             "best_epoch": state.best_epoch,
-            "networks": count,
+            "networks": len(self.networks),
             "epochs": state.history,
+            "settings": asdict(self.settings),
+            "pretrained": self._pretrained is not None,
         }
-        settled = replace(settled, batch_tokens=self.batch_tokens)
-        save_networks(self.networks, spec.model, self.vocabulary, settled, history, folder)
-
-    def _ready_encoders(self) -> None:
-        """Every network starts from the encoder that was pretrained or borrowed, if one was."""
-        training, first = self._spec.training, self.networks[0].encoder
-        for network in self.networks:
-            if training.pretraining_epochs or training.pretrained_from:
-                network.encoder.load_state_dict(first.state_dict())
-            if training.freeze_encoder:
-                # Frozen at 0, an embedding that it gained would hide its input for good.
-                for name, weight in network.encoder.eval().named_parameters():
-                    weight.requires_grad_(name in self._gained)
-
-    def _survival(self) -> Phase:
-        folds, seed = self._folds, self._spec.training.seed
-        # Small batches serve only to get more steps, and judging takes none.
-        judged_tokens = self._spec.training.batch_tokens or self._full_batch
-        return Phase(
-            name="survival",
-            objective=SurvivalLoss(self.networks),
-            train=Loader(self._learning, folds.to_learn, batch_tokens=self.batch_tokens, seed=seed),
-            tuning=Loader(self._judging, folds.to_judge, batch_tokens=judged_tokens),
-            terms=self._landmarks,
-            epochs=self._spec.training.epochs,
-            learning_rate=self.learning_rate,
+        settled = replace(
+            self._spec.training,
+            learning_rate=self.phase.learning_rate,
+            batch_tokens=self.phase.train.batch_tokens,
+            cross_validate=len(self.networks) > 1,
+            device="cuda" if self.device.type == "cuda" else "cpu",
         )
+        save_networks(self.networks, self.settings, self.vocabulary, settled, history, folder)
+        if self._pretrained is not None:
+            self._pretrained.save(folder)
 
-    def _usable_checkpoint(self, phases: list[Phase], world: World) -> Checkpoint | None:
-        """Another number of processes or kind of device changes the steps, and so the schedule."""
-        checkpoint = load_checkpoint(self._spec.checkpoints)
-        if checkpoint is None:
-            return None
-        steps = {phase.name: phase.steps_per_epoch(world) for phase in phases}
-        if steps.get(checkpoint.state.phase) == checkpoint.state.steps_per_epoch:
-            return checkpoint
-        if world.rank == 0:
-            logger.info("The checkpoint was made on other hardware, so training starts again")
-        return None
+    def _networks(self, source: Source | None) -> list[Behrt]:
+        spec, pretrained, read = self._spec, self._pretrained, []
+        if pretrained and spec.task:
+            read = read_targets(spec.task, pretrained)
+        if spec.model.kind == "pretrained" and spec.task:
+            refuse_uncovered(spec.task, read)
+        shape = time_bins(spec.prepared.horizons_days), spec.prepared.outcome_causes
+        networks = [
+            Behrt(self.settings, self.vocabulary, *shape, read) for _ in range(self._folds.count)
+        ]
+        for network in networks:
+            gained = source.lend_encoder(network.encoder, self.vocabulary) if source else set()
+            if pretrained and read:
+                copy_heads(network, pretrained)
+            if spec.training.freeze_encoder:
+                # Frozen at 0, an embedding that it gained would hide its input for good.
+                for name, weight in network.encoder.named_parameters():
+                    weight.requires_grad_(name in gained)
+        return [network.eval() for network in networks]
 
     def _start_at_crude_rates(self) -> tuple[int, int]:
         """Sets each head's baseline. Returns the landmarks that all networks learn from together,
@@ -306,27 +273,3 @@ class Trainer:
             logits = [crude_logits(*own, edges) for own in zip(counts, times, strict=True)]
             network.head.baseline.data.copy_(torch.cat(logits, dim=1))
         return landmarks, tokens
-
-    def _take_encoder(self, folder: Path) -> set[str]:
-        """Returns the names of the weights that the other model lacked."""
-        source = BehrtPredictor.load(folder, "cpu")
-        if source.vocabulary.digest != self.vocabulary.digest:
-            raise UsageError(
-                f"training.pretrained_from: the model in {folder} has another vocabulary. "
-                "Point vocabulary.from at that model too."
-            )
-        ours = asdict(self._spec.model)
-        for name, theirs in asdict(source.settings).items():
-            # An encoder may gain embeddings that the other lacked.
-            gains = theirs is False and ours[name] is True
-            if name not in ("dropout", "kind") and theirs != ours[name] and not gains:
-                raise UsageError(
-                    f"training.pretrained_from: the model in {folder} was built with another "
-                    f"model.{name}. Set model.{name}={str(theirs).lower()}."
-                )
-        encoder = self.networks[0].encoder
-        # What it gains starts at 0, so that it starts out as the other model's encoder.
-        nothing = {name: torch.zeros_like(w) for name, w in encoder.state_dict().items()}
-        borrowed = source.networks[0].encoder.state_dict()
-        encoder.load_state_dict(nothing | borrowed)
-        return nothing.keys() - borrowed.keys()

@@ -1,17 +1,11 @@
 """Masked-code pretraining, under the same attention mask as survival training."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ehrpipe.model.behrt.devices import window_rule
-from ehrpipe.model.behrt.distributed import TrainingSpec
-from ehrpipe.model.behrt.epochs import Phase
-from ehrpipe.model.behrt.network import CODE_SCALE, Encoder
+from ehrpipe.model.behrt.token_encoder import CODE_SCALE, TokenEncoder
 from ehrpipe.tensors.batch import Batch, send
-from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from ehrpipe.tensors.shards import DEFAULTS, TOKEN_ARRAYS
 from ehrpipe.tensors.vocabulary import MASK, SPECIAL_CODES
 
@@ -39,7 +33,7 @@ def hide_codes(codes: Tensor, vocabulary_size: int) -> tuple[Tensor, Tensor]:
 class MaskedCodeLoss(nn.Module):
     """Gives the loss summed over the codes it hides in a batch, and their number."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: TokenEncoder) -> None:
         super().__init__()
         vocabulary_size, width = encoder.embeddings.code.weight.shape
         self.encoder = encoder
@@ -66,20 +60,3 @@ class MaskedCodeLoss(nn.Module):
         logits = functional.linear(hidden, self.encoder.embeddings.code.weight, self.bias)
         loss = functional.cross_entropy(logits.float(), send(targets, device), reduction="sum")
         return loss, len(positions)
-
-
-def pretraining(
-    loss: MaskedCodeLoss, spec: TrainingSpec, batch_tokens: int, learning_rate: float
-) -> Phase:
-    # It needs no labels, so it reads every training subject, and not once per landmark.
-    rule = replace(window_rule(spec.model, loss.bias.device), cut_at_landmark=False)
-    train, tuning = (ShardGroups(spec.prepared, split, rule) for split in ("train", "tuning"))
-    return Phase(
-        name="pretraining",
-        objective=loss,
-        train=Loader(train, ShardGroup.batch, batch_tokens=batch_tokens, seed=spec.training.seed),
-        tuning=Loader(tuning, ShardGroup.batch, batch_tokens=batch_tokens),
-        terms=HIDDEN_SHARE * sum(int(group.lengths.sum()) for group in train),
-        epochs=spec.training.pretraining_epochs,
-        learning_rate=learning_rate,
-    )
