@@ -48,6 +48,20 @@ def incidence_by_cause(logits: Logits) -> NDArray[np.float64]:
     return np.asarray((event_free * -np.expm1(-total) * share).cumsum(axis=-2).clip(max=1))
 
 
+def logits_of_hazards(hazards: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The inverse of softplus."""
+    return np.asarray(hazards + np.log(-np.expm1(-hazards)))
+
+
+def as_one_cause(logits: Logits) -> Logits:
+    """Logits that give each outcome the same incidence with nothing competing."""
+    if logits.shape[-1] == 1:
+        return logits
+    so_far = -np.log1p(-incidence_by_cause(logits)[..., :1].clip(max=1 - 1e-12))
+    hazards = np.diff(so_far, axis=-2, prepend=0)
+    return logits_of_hazards(hazards.clip(1e-13)).astype(logits.dtype)
+
+
 def risks_of(logits: Logits, edges: Sequence[float], days: Sequence[float]) -> Risks:
     """Each outcome's cumulative incidence by each of these days, all of which are edges."""
     return incidence_by_cause(logits)[..., 0][..., [edges.index(day) - 1 for day in days]]

@@ -23,7 +23,7 @@ from ehrpipe.facts import ModelFacts
 from ehrpipe.indices import Indices, offsets_of
 from ehrpipe.model.calibration import Calibration
 from ehrpipe.model.families import Member, logits_by_member, open_member
-from ehrpipe.model.risks import Logits, Risks, contained_outcomes, time_bins
+from ehrpipe.model.risks import Logits, Risks, as_one_cause, contained_outcomes, time_bins
 from ehrpipe.model.stored_files import BLEND, SETUP, crosswalk_file, damage_in, read_model_files
 from ehrpipe.model.training_profile import TrainingProfile
 from ehrpipe.store.documents import read_document, versioned
@@ -142,13 +142,15 @@ class Scorer:
         return contained_outcomes(from_tree(Task, task, lambda _: SETUP)) if task else {}
 
     def logits(self, shard: Shard, visit_index: ArrayLike) -> Logits:
-        """The members' weighted mean, before calibration."""
+        """The members' weighted mean, before calibration. If one has a single cause, so has it."""
         in_use = {name: self.members[name] for name, weight in self.weights.items() if weight}
         logits = logits_by_member(in_use, shard, _visits(shard, visit_index))
+        if any(own.shape[-1] == 1 for own in logits.values()):
+            logits = {name: as_one_cause(own) for name, own in logits.items()}
         by_outcome = [self.outcome_weights.get(outcome, self.weights) for outcome in self.outcomes]
         for name, own in logits.items():
             weights = np.array([weights[name] for weights in by_outcome], own.dtype)[:, None, None]
-            logits[name] = weights * np.where(weights, own, 0)  # an absent cause may have -inf
+            logits[name] = weights * own
         return np.asarray(sum(logits.values()))
 
     def all_risks(self, shard: Shard, visit_index: ArrayLike) -> Risks:

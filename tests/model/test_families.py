@@ -10,23 +10,29 @@ import pytest
 
 from ehrpipe.config.task import Landmarks, Outcome, Task
 from ehrpipe.errors import DataError
+from ehrpipe.evaluation.censoring import Outcomes, cumulative_incidence
 from ehrpipe.evaluation.ranking import auc
 from ehrpipe.model.families import fit_family, open_member
 from ehrpipe.model.risks import risks_of, time_bins
 from ehrpipe.model.tabular.features import Matrix
+from ehrpipe.model.tabular.risk_sets import time_at_risk
 from ehrpipe.model.tabular.trees import PARAMETERS, Trees, as_arrays, inner_range, thresholds_within
+from ehrpipe.tensors.hierarchy import Hierarchy
 from ehrpipe.tensors.labels import NOT_AT_RISK
+from ehrpipe.tensors.shards import record_at, write_shard
+from ehrpipe.tensors.vocabulary import IN_PROGRESS
 from tests.model.models import every_visit
-from tests.tensors.cohorts import Subject, Visit, prepare, shard_of
+from tests.tensors.cohorts import Subject, Visit, prepare, shard_of, vocabulary_of
 
 FAMILIES = pytest.mark.parametrize("family", ["linear", "boosted"])
 STROKE_CODE, DEATH_CODE, LAB = 5, 6, 20
+DEATHS_A_YEAR = (0.2, 1.5)  # without and with its code
 
 
 def rates(visit):
     """Per year, of the outcome and of the competing event."""
     outcome = 0.3 * (4 if STROKE_CODE in visit.codes else 1) * np.exp(0.5 * visit.values[LAB])
-    return outcome, 1.5 if DEATH_CODE in visit.codes else 0.2
+    return outcome, DEATHS_A_YEAR[DEATH_CODE in visit.codes]
 
 
 def cohort(count, seed=0):
@@ -71,6 +77,86 @@ def test_the_incidence_is_learnt_under_censoring_and_a_competing_event(tmp_path,
     files = {f"{family}.safetensors": model.to_bytes()}
     stored = open_member(family, files, model.features.vocabulary, "cpu")
     np.testing.assert_array_equal(risks(stored, unseen)[:, 0], found)
+
+
+@FAMILIES
+def test_with_many_events_the_incidence_is_fitted_directly(tmp_path, family, monkeypatch):
+    monkeypatch.setattr("ehrpipe.model.tabular.proportional.FEWEST_FOR_DIRECT", 300)
+    monkeypatch.setitem(globals(), "DEATHS_A_YEAR", (0.6, 2))
+    model, unseen = fit_family(family, prepared_of(tmp_path, cohort(3_000))).model, cohort(500, 1)
+    found, truth = risks(model, unseen)[:, 0], true_risks(unseen)
+    assert model.log_baseline.shape[-1] == len(model.slopes) == 1
+    assert found.mean() == pytest.approx(truth.mean(), rel=0.06)
+    assert np.abs(found - truth).mean() < truth.std() / 4
+
+
+def test_keeping_the_dead_at_risk_until_they_would_be_censored_gives_the_incidence():
+    rng = np.random.default_rng(0)
+    times = np.minimum(rng.exponential([200, 500, 100], (40_000, 3)), [365, np.inf, np.inf])
+    known = Outcomes(np.ceil(times.min(axis=1)), times.argmin(axis=1), 365)
+    days = time_at_risk(known, np.ones(len(known)), rng.random(len(known)))
+    assert (days >= known.duration_days).all()
+    expected = cumulative_incidence(known.duration_days, known.event, [30, 365])
+    assert cumulative_incidence(days, known.event == 1, [30, 365]) == pytest.approx(expected, 0.01)
+
+
+def ward(count):
+    """Stays in hourly steps, and which are partial. Half the hours have a landmark off the grid."""
+    rng, subjects, partial = np.random.default_rng(0), [], []
+    for split in rng.choice(["train", "tuning"], count, p=[0.8, 0.2]):
+        level, steps = 0.0, []
+        for hour in range(1, 9):
+            for share in [0.5, 1][int(hour == 1 or rng.random() < 0.5) :]:
+                earlier, level = level, level + rng.normal()
+                codes, label = (
+                    [rng.integers(5, 9), LAB],
+                    (9, 1) if level > earlier + 1 else (365, 0),
+                )
+                step = Visit(codes, gap_days=share / 24, label=label, values={LAB: level})
+                steps.append(replace(step, stay_days=(hour - 1 + share) / 24, kind=IN_PROGRESS))
+                partial.append(share < 1)
+        subjects.append(Subject(steps, str(split)))
+    return subjects, np.array(partial)
+
+
+@FAMILIES
+def test_a_risk_on_or_off_the_grid_depends_on_no_later_step_and_no_other_landmark(tmp_path, family):
+    subjects, is_partial = ward(100)
+    prepared = prepared_of(tmp_path, subjects, shards=1)
+    shard = replace(shard_of(subjects), is_partial=is_partial)
+    write_shard(shard, prepared.shards[0])
+    model = fit_family(family, prepared).model
+    assert model.terms.columns.max() >= model.features.first_trend
+    together = model.logits(shard, every_visit(shard))
+    assert len(np.unique(together[:40, 0, 0, 0])) > 20
+
+    for own in np.arange(40)[:, None]:
+        step = np.repeat(every_visit(shard), np.diff(shard.visit_offsets))
+        is_unread = (step > own) | (is_partial[step] & (step != own))
+        changed = replace(
+            shard,
+            codes=np.where(is_unread, LAB, shard.codes),
+            values=np.where(is_unread[:, None], 3, shard.values),
+        )
+        np.testing.assert_array_equal(model.logits(changed, own), together[own])
+        cut = record_at(shard, own)
+        np.testing.assert_array_equal(model.logits(cut, every_visit(cut)[-1:]), together[own])
+
+
+@FAMILIES
+def test_a_code_that_training_never_saw_counts_as_its_ancestor(tmp_path, family):
+    """The codes from 20 to 38 lie below 39. Each is too rare to learn from, and 38 never occurs."""
+    rng = np.random.default_rng(0)
+    subjects = [
+        Subject([Visit([code], label=(100, 1) if code >= 20 and n % 5 else (365, 0))])
+        for n, code in enumerate([*rng.integers(5, 9, 200), *np.arange(20, 38).repeat(4)])
+    ]
+    prepared = prepared_of(tmp_path, subjects)
+    ancestors = {f"code {number}": ("code 39",) for number in range(20, 39)}
+    replace(vocabulary_of(), hierarchy=Hierarchy(ancestors=ancestors)).save(tmp_path)
+    model = fit_family(family, prepared).model
+    [sibling], [stranger] = risks(model, [Subject([Visit([code])]) for code in (38, 19)])
+    assert sibling > 0.6 > 0.4 > stranger
 
 
 @FAMILIES

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ehrpipe.model.tabular.features import Features
-from ehrpipe.tensors.shards import TRAIT_ARRAYS, take_records
+from ehrpipe.tensors.hierarchy import Hierarchy
+from ehrpipe.tensors.shards import record_at
 from ehrpipe.tensors.vocabulary import IN_PROGRESS, SPECIAL_CODES, Vocabulary
 from tests.model.models import every_visit
 from tests.tensors.cohorts import (
@@ -105,6 +106,31 @@ def rows_of(shard, visits, features=TRENDING):
     return rows
 
 
+def test_a_trend_weighs_each_result_by_its_age():
+    visits = [Visit([20], values={20: 2}), Visit([20], gap_days=1, values={20: -1})]
+    rows = rows_of(shard_of([Subject([*visits, Visit([8], gap_days=2)])]), [2])
+    # The results are 3.25 and 2.25 days old.
+    mean = np.average([2, -1], weights=np.exp([-3.25, -2.25]))
+    expected = {
+        "freshness": (1 + 24 * 2.25) ** -0.25,
+        "mean over 1 day": mean,
+        "change over 1 day": -1 - mean,
+        "results over 60 days": np.log1p(np.exp(-3.25 / 60) + np.exp(-2.25 / 60)),
+    }
+    found = {name: column(rows, "code 20", name, features=TRENDING)[0] for name in expected}
+    assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_an_ancestor_is_seen_whenever_a_code_below_it_is():
+    hierarchy = Hierarchy(ancestors={"code 8": ("code 30",), "code 9": ("code 30",)})
+    features = Features(replace(vocabulary_of(), hierarchy=hierarchy))
+    visits = [Visit([7]), Visit([8, 9]), Visit([7], gap_days=80), Visit([9])]
+    rows = matrix([Subject(visits)], features=features)
+    assert column(rows, "code 30", "seen") == [0, 1, 1, 1]
+    assert column(rows, "code 30", "count") == pytest.approx(np.log([1, 2, 2, 3]))
+    assert column(rows, "code 30", "recency") == pytest.approx([0, 1, 1 / 3, 1])
+
+
 def in_steps(subjects, partial):
     """`partial` has a flag for each visit. A third of the visits become steps of a stay."""
     shard = shard_of(subjects)
@@ -123,17 +149,6 @@ def test_a_step_gets_the_row_of_a_record_of_the_finished_steps_and_itself(monkey
     shard = replace(shard, codes=shard.codes % 9 + 14)  # so that a step may repeat a code
     together = rows_of(shard, range(count))
     for own in range(count):
-        first = shard.subject_offsets[shard.subject_offsets <= own][-1]
-        read = np.array([v for v in range(first, own + 1) if v == own or not shard.is_partial[v]])
-        steps = take_records(shard, read, read + 1)
-        traits = slice(steps.trait_offsets[1])
-        record = replace(
-            steps,
-            **{name: getattr(steps, name)[traits] for name in TRAIT_ARRAYS},
-            **{name: getattr(steps, name)[:1] for name in ("sex", "split")},
-            trait_offsets=steps.trait_offsets[:2],
-            subject_offsets=np.array([0, len(read)]),
-            is_partial=np.empty(0),
-        )
-        np.testing.assert_array_equal(together[own], rows_of(record, [len(read) - 1])[0])
+        record = record_at(shard, np.array([own]))
+        np.testing.assert_array_equal(together[own], rows_of(record, every_visit(record)[-1:])[0])
         np.testing.assert_array_equal(together[own], rows_of(shard, [own])[0])

@@ -203,3 +203,20 @@ def test_an_outcome_with_weights_of_its_own_is_scored_with_them(tmp_path):
     linear, boosted = (member.logits(shard, every_visit(shard)) for member in members.values())
     found = Scorer(tmp_path).logits(shard, every_visit(shard))
     np.testing.assert_allclose(found, np.hstack([(linear + boosted) / 2, boosted]), atol=1e-6)
+
+
+def test_a_member_with_one_cause_is_blended_with_the_incidence_of_one_with_two(tmp_path):
+    two = random_linear()
+    one = replace(two, log_baseline=two.log_baseline[..., :1], slopes=two.slopes[..., :1])
+    for name, member in {"linear": two, "boosted": one}.items():
+        (tmp_path / f"{name}.safetensors").write_bytes(member.to_bytes())
+    vocabulary_of().save(tmp_path)
+    shard = shard_of(random_subjects(5))
+
+    def risks(weight):
+        weights = {"linear": 1 - weight, "boosted": weight}
+        scorer = Scorer.of_members(tmp_path, ["task"], (30, 365), weights)
+        return scorer.risks(shard, every_visit(shard))
+
+    np.testing.assert_allclose(risks(1e-9), risks(0), atol=1e-6)
+    assert ((risks(0) < risks(0.5)) & (risks(0.5) < risks(1))).all()

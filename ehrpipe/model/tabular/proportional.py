@@ -17,17 +17,20 @@ from scipy import sparse
 
 from ehrpipe.evaluation.censoring import Floats
 from ehrpipe.indices import Indices
-from ehrpipe.model.risks import time_bins
+from ehrpipe.model.risks import logits_of_hazards, time_bins
 from ehrpipe.model.tabular.examples import Examples, gather_examples
 from ehrpipe.model.tabular.features import Features, Matrix
 from ehrpipe.model.tabular.linear import Coefficients
-from ehrpipe.model.tabular.risk_sets import RiskSets
-from ehrpipe.tensors.labels import Prepared
+from ehrpipe.model.tabular.risk_sets import RiskSets, time_at_risk
+from ehrpipe.tensors.labels import COMPETING, OCCURRED, Prepared
 from ehrpipe.tensors.shards import Shard
 
 # A bin's cumulative hazard stays between these, which are as good as never and as certain.
 LOG_HAZARD_RANGE = (-30.0, 5.0)
 FEWEST_TO_FIT = 5  # subjects with a cause; with fewer, everyone gets its crude rate
+# With so many landmarks that have an outcome, and more that have its competing event, incidence is
+# fitted directly. Two proportional hazards get more out of few events, but their errors add up.
+FEWEST_FOR_DIRECT = 2_000
 
 Cause = tuple[int, int]  # an outcome, and 0 for itself or 1 for what competes with it
 
@@ -64,8 +67,7 @@ class ProportionalHazards:
     def logits_of_rows(self, rows: Matrix) -> Floats:
         effects = self.terms.scores(rows) @ self._sparse_slopes
         log_hazards = self.log_baseline + effects.reshape(-1, *self.log_baseline.shape)
-        hazards = np.exp(np.clip(log_hazards, *LOG_HAZARD_RANGE))
-        return np.asarray(hazards + np.log(-np.expm1(-hazards)))  # the inverse of softplus
+        return logits_of_hazards(np.exp(np.clip(log_hazards, *LOG_HAZARD_RANGE)))
 
     @cached_property
     def _sparse_slopes(self) -> sparse.csr_array:
@@ -125,19 +127,28 @@ def _scores_taken(prepared: Prepared, cases: Mapping[Cause, int]) -> dict[Cause,
     return {cause: fitted[prepared.cause_name(*cause)] for cause in enough}
 
 
+def _risk_sets(prepared: Prepared, examples: Examples) -> dict[Cause, RiskSets]:
+    """Where incidence is fitted directly, every outcome has a single cause."""
+    edges, landmarks, weights = (
+        time_bins(prepared.horizons_days),
+        examples.landmarks,
+        examples.weights,
+    )
+    occurred, competing = (landmarks.event == event for event in (OCCURRED, COMPETING))
+    is_outweighed = weights @ competing > weights @ occurred
+    is_direct = (is_outweighed & (occurred.sum(axis=0) >= FEWEST_FOR_DIRECT)).any()
+    lots, risk_sets = np.random.default_rng(0).random(len(weights)), {}
+    for outcome, causes in enumerate(prepared.outcome_causes):
+        known = landmarks.outcomes(outcome, max(prepared.horizons_of(outcome)))
+        days = time_at_risk(known, weights, lots) if is_direct else known.duration_days
+        for cause in range(1 if is_direct else causes):
+            risk_sets[outcome, cause] = RiskSets.of(days, known.event == cause + 1, weights, edges)
+    return risk_sets
+
+
 def learn(fit: Fit, prepared: Prepared, features: Features, seed: int = 0) -> FittedFamily:
     examples = gather_examples(prepared, features)
-    edges, landmarks = time_bins(prepared.horizons_days), examples.landmarks
-    risk_sets = {
-        (outcome, cause): RiskSets.of(
-            landmarks.duration_days[:, outcome],
-            landmarks.event[:, outcome] == cause + 1,
-            examples.weights,
-            edges,
-        )
-        for outcome, causes in enumerate(prepared.outcome_causes)
-        for cause in range(causes)
-    }
+    landmarks, risk_sets = examples.landmarks, _risk_sets(prepared, examples)
     cases = {key: len(np.unique(landmarks.subject[s.events > 0])) for key, s in risk_sets.items()}
     taken = _scores_taken(prepared, cases)
     fitted = sorted(set(taken.values()))
@@ -157,7 +168,8 @@ def learn(fit: Fit, prepared: Prepared, features: Features, seed: int = 0) -> Fi
     validated = examples.fold < examples.validation_folds
     unseen = scores[np.where(validated, examples.fold, 0), np.arange(len(landmarks))]
 
-    shape = (len(prepared.outcomes), len(edges) - 1, max(prepared.outcome_causes))
+    causes = 1 + max(cause for _, cause in risk_sets)
+    shape = (len(prepared.outcomes), len(risk_sets[0, 0].edges) - 1, causes)
     log_baseline = np.full(shape, LOG_HAZARD_RANGE[0])
     slopes = np.zeros((len(fitted), *shape))
     for (outcome, cause), sets in risk_sets.items():

@@ -10,10 +10,26 @@ from functools import cached_property
 
 import numpy as np
 
-from ehrpipe.evaluation.censoring import Flags, Floats, Integers
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes
+from ehrpipe.tensors.labels import CENSORED, COMPETING
 
 # Prior standard deviations: of the scores' effect around 1, and of its change from bin to bin.
 SLOPE_SPREAD, BIN_SLOPE_SPREAD = 0.2, 0.15
+
+
+def time_at_risk(known: Outcomes, weights: Floats, lots: Floats) -> Floats:
+    """In the sense of Fine and Gray: after a competing event, until it would have been censored.
+
+    A landmark's lot, between 0 and 1, draws that time from the Kaplan-Meier curve of censoring.
+    """
+    is_censored = known.event == CENSORED
+    order = np.lexsort((is_censored, known.duration_days))  # at a tie, events come first
+    remaining = weights[order][::-1].cumsum()[::-1]
+    uncensored = np.cumprod(1 - (weights * is_censored)[order] / remaining)
+    drawn = np.searchsorted(-uncensored, -uncensored * lots[order])
+    followed = np.empty(len(order))
+    followed[order] = np.append(known.duration_days[order], known.horizon_days)[drawn]
+    return np.where(known.event == COMPETING, followed, known.duration_days)
 
 
 @dataclass(frozen=True, eq=False)
