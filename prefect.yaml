@@ -48,6 +48,14 @@ deployments:
   parameters:
     out: '{{ $EHRPIPE_OUT }}'
     wait_seconds: 21600
+- name: gpu
+  entrypoint: ehrpipe.flows.pipelines.pretrain
+  work_pool:
+    name: gpu
+  schedules: []
+  parameters:
+    out: '{{ $EHRPIPE_OUT }}'
+    wait_seconds: 21600
 - name: nightly
   entrypoint: ehrpipe.flows.pipelines.score
   work_pool:

@@ -20,6 +20,7 @@ from ehrpipe.engine.request import (
     EvaluateRequest,
     PredictRequest,
     PrepareRequest,
+    PretrainRequest,
     RecalibrateRequest,
     Request,
     RunRequest,
@@ -105,7 +106,7 @@ def open_run(out: Location, run: str | int | None = None, *, task: Location | No
 
 
 def process(request: ValidateRequest, *, prefect: bool) -> "Run":
-    """`validate`, `prepare` or `run`."""
+    """`validate`, `prepare`, `pretrain` or `run`."""
     from ehrpipe.commands.prepare import planned
 
     return open_run(request.out, carry_out(planned(request), prefect=prefect).id)
@@ -145,6 +146,33 @@ def train(
 
     request = TrainRequest(Path(out), _text(run), _overrides(settings), _text(task))
     return open_run(out, train_folder(request, Runner()).id)
+
+
+def pretrain(
+    data: DataSource,
+    out: Location | None = None,
+    *,
+    prefect: bool = False,
+    **options: Unpack[DeliveryOptions],
+) -> "Run":
+    """Prepare and pretrain, with no task. Without `out`, `data` is a prepared output folder."""
+    return pretrain_on(_request(Request, options, data=data), out, prefect=prefect)
+
+
+def pretrain_on(request: Request, out: Location | None, *, prefect: bool) -> "Run":
+    from ehrpipe.commands.pretrain import pretrain as pretrain_folder
+    from ehrpipe.engine.executor import Runner
+    from ehrpipe.store.folder import MARKER
+
+    if out is not None:
+        return process(PretrainRequest(**vars(request), out=Path(out)), prefect=prefect)
+    folder = request.data
+    if not (isinstance(folder, Path) and (folder / MARKER).exists()):
+        raise UsageError("Give the tables with --out OUT, or else a prepared output folder.")
+    if request.preset or request.config or request.accept_drift or request.data_docs:
+        raise UsageError("A prepared folder takes only --task and --set. Leave out the rest.")
+    asked = TrainRequest(folder, None, request.overrides, request.task)
+    return open_run(folder, pretrain_folder(asked, Runner()).id)
 
 
 def _log_warnings(summary: "Summary") -> None:

@@ -19,6 +19,7 @@ from ehrpipe.commands import evaluate as evaluate_command
 from ehrpipe.commands import monitor as monitor_command
 from ehrpipe.commands import predict as predict_command
 from ehrpipe.commands import prepare as prepare_command
+from ehrpipe.commands import pretrain as pretrain_command
 from ehrpipe.commands import recalibrate as recalibrate_command
 from ehrpipe.commands import train as train_command
 from ehrpipe.commands.monitor import Limits, MonitorRequest
@@ -277,6 +278,12 @@ def train(request: TrainRequest) -> Record:
     name_run(f"{_first_name()} run {prepared.id}, {prepared.task}")
     with beating(out, flow_run.id):
         return train_command.train(request, TaskRunner())
+
+
+@_deployable("out run overrides wait_seconds")
+def pretrain(request: TrainRequest) -> Record:
+    """Pretrain on a prepared folder. Later trainings on that data find the network stored."""
+    return pretrain_command.pretrain(request, TaskRunner())
 
 
 @_deployable(f"data model to latest_only embeddings {_READING}")

@@ -46,6 +46,7 @@ def project_text() -> str:
             _deployment("prepare", "nightly", "cpu", "0 1 * * *", tables | {"out": out}),
             _deployment("pipeline", "weekly", "cpu", "0 2 * * 0", tables | {"out": out}),
             _deployment("train", "gpu", "gpu", None, {"out": out}),
+            _deployment("pretrain", "gpu", "gpu", None, {"out": out}),
             _deployment("score", "nightly", "cpu", "0 5 * * *", tables | scores),
             _deployment("worklist", "nightly", "cpu", "30 5 * * *", tables | lists),
             _deployment("monitor", "weekly", "cpu", "0 6 * * 6", tables | watch),

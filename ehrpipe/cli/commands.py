@@ -4,7 +4,9 @@ Libraries are imported inside, so that --help answers at once.
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -126,10 +128,8 @@ def init(
     show(f"Check it, then run: ehrpipe validate {shown(data)}{flag} --out OUT")
 
 
-def train(
-    request: TrainRequest, no_prefect: Annotated[bool, Option("It never uses Prefect.")] = False
-) -> None:
-    """Train and evaluate on a prepared folder. Needs no Prefect."""
+def _on_every_rank(lead: Callable[[], "Run"], out: Path) -> None:
+    """Under torchrun, rank 0 keeps the record, and the others only take part in its trainings."""
     from ehrpipe.model.behrt.distributed import is_follower, leading
     from ehrpipe.model.behrt.training import follow
 
@@ -137,10 +137,30 @@ def train(
         follow()
         return
     with leading():
-        trained = api.train(
-            request.out, run=request.run, settings=request.overrides, task=request.task
-        )
-    _show(trained, request.out)
+        trained = lead()
+    _show(trained, out)
+
+
+def pretrain(
+    request: Request,
+    out: Annotated[
+        Path | None, Option("The output folder. Without it, DATA is a prepared one.", "OUT", Path)
+    ] = None,
+    no_prefect: NoPrefect = False,
+) -> None:
+    """Pretrain the network that a folder's tasks start from. It needs no task."""
+    lead = partial(api.pretrain_on, request, out, prefect=not no_prefect)
+    _on_every_rank(lead, out or Path(shown(request.data)))
+
+
+def train(
+    request: TrainRequest, no_prefect: Annotated[bool, Option("It never uses Prefect.")] = False
+) -> None:
+    """Train and evaluate on a prepared folder. Needs no Prefect."""
+    given = {"run": request.run, "task": request.task}
+    _on_every_rank(
+        partial(api.train, request.out, settings=request.overrides, **given), request.out
+    )
 
 
 def predict(
@@ -316,6 +336,7 @@ COMMANDS = (
     init,
     validate,
     prepare,
+    pretrain,
     run,
     train,
     predict,

@@ -55,6 +55,7 @@ def _metrics(summary: "Summary") -> list[str]:
 
 
 def show_summary(summary: "Summary", places: dict[str, Path]) -> None:
+    from ehrpipe.report import pretraining
     from ehrpipe.report.findings import MISLEADING
     from ehrpipe.report.performance import contamination
     from ehrpipe.results.wording import describe_checks
@@ -72,6 +73,10 @@ def show_summary(summary: "Summary", places: dict[str, Path]) -> None:
         f"{statuses.count('not_applicable')} not applicable",
         *(f"  warning: {line}" for line in describe_checks(warnings)),
     ]
+    if pretrained := pretraining.facts_of(summary):
+        lines += [pretraining.described(pretrained), pretraining.skill(pretrained)]
+    if summary.command in ("run", "train") and "pretraining_note" in (summary.model or {}):
+        lines.append((summary.model or {})["pretraining_note"])
     lines += _metrics(summary)
     if summary.as_of_in_words:
         lines.append(summary.as_of_in_words)

@@ -1,10 +1,11 @@
-"""`validate`, `prepare` and `run`. Each goes one step further along the graph than the last."""
+"""`validate` and `prepare`, and `pretrain` and `run`, which go on from a prepared delivery."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from ehrpipe.commands.checking import check_delivery
+from ehrpipe.commands.pretrain import pretrain_network
 from ehrpipe.commands.recording import RunRecording, recording
 from ehrpipe.commands.train import train_model
 from ehrpipe.engine.executor import Runner
@@ -87,6 +88,8 @@ def _process(run: RunRecording, plan: Plan, command: str) -> None:
         raise refusal
     if command == "run":
         train_model(run)
+    elif command == "pretrain":
+        pretrain_network(run)
 
 
 @contextmanager

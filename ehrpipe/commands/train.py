@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -78,22 +79,32 @@ def _with_overrides(record: Record, overrides: Sequence[str]) -> Config:
     return config
 
 
-def train(request: TrainRequest, runner: Runner) -> Record:
-    """Trains on the named run, or on the latest prepared (for the task), and records a new run."""
+@contextmanager
+def on_prepared(
+    request: TrainRequest, command: str, stage: str
+) -> Iterator[tuple[Folder, Record, Config]]:
+    """The locked folder, the run that is named or else the latest with that stage, and settings."""
     out, overrides = Folder.open(request.out), request.overrides
-    find_source = partial(history.latest_passed, out, "shards", request.run, request.task)
+    find_source = partial(history.latest_passed, out, stage, request.run, request.task)
     output = _with_overrides(find_source(), overrides).output
     if override_layer(overrides).gives(("output", "shared_with_group")):
         out = Folder.create(request.out, shared=output.shared_with_group)
-    with out.locked("train", output.wait_seconds):
+    with out.locked(command, output.wait_seconds):
         source = find_source()  # a newer one may have come
         using = f"Using the shards of run {source.id}, for the task {source.task}"
         logger.info("%s", history.staleness(out, source) or using)
-        config = _with_overrides(source, overrides)
-        with recording(out, "train", config, runner, request.out) as run:
-            model = source.of(*learning.MODEL_STAGES)
-            run.inherited = {k: v for k, v in source.outputs.items() if k not in model}
-            run.baseline = source.baseline
-            run.summary = run.summary.on_data_of(history.summary_of(source))
-            train_model(run)
+        yield out, source, _with_overrides(source, overrides)
+
+
+def train(request: TrainRequest, runner: Runner) -> Record:
+    """Trains on the named run, or on the latest prepared (for the task), and records a new run."""
+    with (
+        on_prepared(request, "train", "shards") as (out, source, config),
+        recording(out, "train", config, runner, request.out) as run,
+    ):
+        model = source.of(*learning.MODEL_STAGES)
+        run.inherited = {k: v for k, v in source.outputs.items() if k not in model}
+        run.baseline = source.baseline
+        run.summary = run.summary.on_data_of(history.summary_of(source))
+        train_model(run)
     return run.record()

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from ehrpipe.config.convert import require_at_least, suggestion
 from ehrpipe.config.mapping import MAX_DAYS, Source
 from ehrpipe.config.model import ModelSettings, TrainingSettings, network_settings
-from ehrpipe.config.task import Task
+from ehrpipe.config.task import PRETRAINING, Outcome, Task
+from ehrpipe.errors import UsageError
 from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
 
@@ -216,3 +217,12 @@ class Config:
     def step_days(self) -> float | None:
         """The grid on which stays are cut into steps. With None, a stay is one step."""
         return self.inputs.step_days or self.task.landmarks.every_days
+
+    def for_pretraining(self) -> "Config":
+        """Of the task it keeps only the grid. A run is filed by its task, so one stands in."""
+        if self.training.pretraining_epochs == 0:
+            raise UsageError(
+                "training.pretraining_epochs: 0 turns pretraining off. Leave it out, or give more."
+            )
+        task = Task(PRETRAINING, Outcome(event="death"), horizons_days=(1,))
+        return replace(self, task=task, inputs=InputSettings(self.step_days))

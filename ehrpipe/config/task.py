@@ -27,6 +27,7 @@ BUILT_IN = {
 DEFAULT_HORIZONS_DAYS = (30, 90, 365)
 MAX_HORIZONS = 100
 MAX_OUTCOMES = 100
+PRETRAINING = "pretraining"  # the runs of `pretrain` are filed under this name, as if of a task
 MAX_TIMES_PER_STAY = 10_000
 
 

@@ -29,10 +29,10 @@ from ehrpipe.config.layers import (
 )
 from ehrpipe.config.mapping import FollowUp, Source
 from ehrpipe.config.settings import Config, OutputSettings, ScoringSettings, SplitSettings
-from ehrpipe.config.task import BUILT_IN, CodeSet, Task
+from ehrpipe.config.task import BUILT_IN, PRETRAINING, CodeSet, Task
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config, read_yaml
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.request import LabelledRequest, ModelRequest, Request, Worklist
+from ehrpipe.engine.request import LabelledRequest, ModelRequest, PretrainRequest, Request, Worklist
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import shown
 from ehrpipe.model.scoring import Scorer
@@ -78,6 +78,10 @@ class Plan:
         if isinstance(self.request, LabelledRequest):
             return self.request.from_date or datetime.min
         return None
+
+    @property
+    def has_task(self) -> bool:
+        return not isinstance(self.request, PretrainRequest)
 
     @property
     def scorer(self) -> Scorer:
@@ -238,6 +242,10 @@ def _plan_from(
     task = _with_code_lists(config.task, ("task",), layers).within(config.source.follow_up_ends)
     config = replace(config, task=_between_inpatient_stays(task, config.source, layers))
     refuse_unknown_thresholds(config.validation, list(config.source.tables))
+    if isinstance(request, PretrainRequest):
+        config = config.for_pretraining()
+    elif config.task.name.casefold() == PRETRAINING and not model:
+        raise UsageError(f'task.name: "{PRETRAINING}" is for `ehrpipe pretrain`. Choose another.')
     dialects = model.dialects if model else {}
     binding = bind(config.source, files, partial(deciding_layer, layers), dialects)
     return Plan(request, config, binding, model, task_is_named=_names_task(layers))

@@ -173,6 +173,10 @@ class RunRequest(ValidateRequest):
     command = "run"
 
 
+class PretrainRequest(ValidateRequest):
+    command = "pretrain"
+
+
 @dataclass(frozen=True)
 class TrainRequest:
     out: ExistingOut

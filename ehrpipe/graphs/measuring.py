@@ -93,10 +93,14 @@ def of_study(run: Executor | WithoutStore, plan: Plan, found: Found, built: Buil
     if not found.keeps_contracts:
         return found
 
+    windowing = gate.windows(gates, codes, window, config.vocabulary.from_ is not None)
+    if not plan.has_task:
+        return replace(found, windows=run.one(windowing))
+
     traits, task, cut = _only(gates, "trait_levels"), config.task, config.splits.cut
     until = built.shortlist.cut if built.shortlist else None
     jobs: list[Job[Any]] = [
-        gate.windows(gates, codes, window, config.vocabulary.from_ is not None),
+        windowing,
         feeds.feeds(kept, built.ingests[0].facts.counts["blocks"], until),
         *(
             leaks.audit(kept[p], tokens[p], traits[p], built.labels[p], task, cut).of(p)
@@ -121,7 +125,8 @@ def _expectations(plan: Plan, built: Built) -> Iterable[Job[custom.Expected]]:
     for number, spec in enumerate(plan.config.validation.expectations, start=1):
         rows = _only(holders.get(spec.table, built.ingests), spec.table)
         outcomes = plan.config.task.outcome_names if spec.table == "labels" else ()
-        yield custom.expect(spec, number, rows, outcomes).of(number)
+        if rows:  # pretraining has no labels
+            yield custom.expect(spec, number, rows, outcomes).of(number)
 
 
 def judging(

@@ -6,13 +6,16 @@ with one grid share them, their checks and their shards.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule
+from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule, last_start_or_death
 from ehrpipe.cohort.futures import futures
 from ehrpipe.cohort.labelling import LabelFacts, labels, tokens_job
 from ehrpipe.cohort.landmarks import cohort_table
+from ehrpipe.cohort.partition import partition_tables
+from ehrpipe.cohort.steps import Grid, tokens
 from ehrpipe.cohort.worklist import Shortlist, settle_shortlist
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.plan import Plan
@@ -43,7 +46,8 @@ class Study:
     follow_up: FollowUpRule
     splits: SplitRule
     shortlist: Shortlist | None  # for a worklist
-    labels: list[Entry[LabelFacts]]
+    labels: list[Entry[LabelFacts]]  # none for pretraining, which has no task
+    grids: list[Grid | None]
     vocabulary: Entry[fit_vocabulary.VocabularyFacts]
     tokens: list[Entry[TokenFacts]]
 
@@ -77,11 +81,9 @@ class Checked:
         made = self.study
         assert made
         rule = replace(made.follow_up, horizon_days=0, data_end=None)  # these are the task's
-        grids, has_visits = (
-            [own.facts.grid for own in made.labels],
-            "visits" in made.data.reading.entries,
-        )
-        run.one(futures(made.data.kept, rule, made.splits, has_visits, grids).after(self.verdict))
+        has_visits = "visits" in made.data.reading.entries
+        job = futures(made.data.kept, rule, made.splits, has_visits, made.grids)
+        run.one(job.after(self.verdict))
 
 
 def _cohort_tables(run: Executor, data: DataSet) -> list[Entry[Any]]:
@@ -92,6 +94,16 @@ def _cohort_tables(run: Executor, data: DataSet) -> list[Entry[Any]]:
         cohort_table(ingested, reading.partition(p)[COHORT_TABLE], reading.file_names, p).of(p)
         for p, ingested in enumerate(data.ingests)
     )
+
+
+def _grids(data: DataSet, step_days: float | None) -> list[Grid | None]:
+    """With no labels to reach, open stays are cut as far as pretraining can follow anyone."""
+    if step_days is None:
+        return [None for _ in data.kept]
+    has_visits = "visits" in data.reading.entries
+    tables = partial(partition_tables, has_visit_table=has_visits)
+    end = last_start_or_death(map(tables, data.kept))
+    return [Grid.of(step_days, tables(kept), end) for kept in data.kept]
 
 
 def labelled(run: Executor, plan: Plan, data: DataSet) -> Study:
@@ -113,12 +125,18 @@ def labelled(run: Executor, plan: Plan, data: DataSet) -> Study:
     rules = task, follow_up, splits, "visits" in reads, shortlist
     labelling = [labels(kept[p], *rules, times[p], config.step_days).of(p) for p in parts]
     rejecting = rejects([only_frames(entry, "set_aside") for entry in (*data.ingests, *listed)])
-    codes, _, *made = run.all([fitting, rejecting, *labelling])
-    tokenised = run.all(
-        tokens_job(kept[p], codes, splits, own, own.facts, only_labelled=bool(shortlist)).of(p)
-        for p, own in enumerate(made)
-    )
-    return Study(data, listed, follow_up, splits, shortlist, made, codes, tokenised)
+    codes, _, *made = run.all([fitting, rejecting, *(labelling if plan.has_task else ())])
+    if plan.has_task:
+        grids, only = [own.facts.grid for own in made], bool(shortlist)
+        jobs = [
+            tokens_job(kept[p], codes, splits, own, own.facts, only_labelled=only)
+            for p, own in enumerate(made)
+        ]
+    else:
+        grids = _grids(data, config.step_days)
+        jobs = [tokens(kept[p], codes, splits, grids[p], None, None) for p in parts]
+    tokenised = run.all(job.of(p) for p, job in enumerate(jobs))
+    return Study(data, listed, follow_up, splits, shortlist, made, grids, codes, tokenised)
 
 
 def checked(

@@ -27,7 +27,8 @@ _UNNAMED = "custom"  # what a task is called that a config writes out without a 
 
 _MADE_BY = {
     "vocabulary": ("validated data", "validate"),
-    "shards": ("shards", "prepare"),
+    "shards": ("shards for a task", "prepare"),
+    "futures": ("data that is prepared for pretraining", "prepare"),
     "train": ("model", "train"),
 }
 
@@ -169,7 +170,7 @@ def latest_run(
 
 def has_sound_data(record: Record) -> bool:
     """A `run` whose training died has still validated its delivery and written the shards."""
-    validated = record.command == "run" and record.summary["verdict"] == "passed"
+    validated = record.command in ("run", "pretrain") and record.summary["verdict"] == "passed"
     return record.passed or (validated and record.has("shards"))
 
 
@@ -177,14 +178,20 @@ def latest_sound(out: Folder, task: str | None = None) -> Record | None:
     return latest_run(out, task, has_sound_data)
 
 
+def _offers(run: Record, stage: str) -> bool:
+    """A pretraining has no labels, so its data serves only another pretraining."""
+    is_whole = run.command != "pretrain" or stage == "futures"
+    return is_whole and has_sound_data(run) and run.has(stage)
+
+
+def _read_a_delivery(run: Record) -> bool:
+    return "read" in run.summary["stages"] if run.command == "pretrain" else run.command != "train"
+
+
 def last_delivery(out: Folder, stage: str, task: str | None = None) -> Record | None:
     """The newest sound data that has this stage. A later `train` may be of older data."""
-
-    def usable(run: Record) -> bool:
-        return has_sound_data(run) and run.has(stage)
-
-    delivered = latest_run(out, task, lambda run: usable(run) and run.command != "train")
-    return delivered or latest_run(out, task, usable)
+    delivered = latest_run(out, task, lambda run: _offers(run, stage) and _read_a_delivery(run))
+    return delivered or latest_run(out, task, lambda run: _offers(run, stage))
 
 
 def latest_trained(out: Folder, task: str | None = None) -> Record | None:
@@ -206,7 +213,7 @@ def latest_passed(
     """
 
     def usable(run: Record) -> bool:
-        return run.has_model if stage == "train" else has_sound_data(run) and run.has(stage)
+        return run.has_model if stage == "train" else _offers(run, stage)
 
     record: Record | None
     if run_id:
@@ -268,7 +275,7 @@ def stored_vocabulary(path: Path) -> Vocabulary:
 
 def staleness(out: Folder, record: Record) -> str | None:
     """A warning, if a later delivery for this run's task has failed."""
-    last = latest_run(out, record.task, lambda run: run.command != "train")
+    last = latest_run(out, record.task, _read_a_delivery)
     if last is None or has_sound_data(last):
         return None
     return f"warning: run {last.id} failed. This is the data of run {record.id}, which passed."
@@ -286,6 +293,10 @@ def kept_runs(out: Folder, keep: int, only_of: str | None = None) -> list[Record
         needed += [run for run in runs if task in (None, run.task)][:keep]
         needed += [latest_sound(out, task), latest_trained(out, task)]
         needed += [last_delivery(out, stage, task) for stage in ("profile", "shards")]
+    # A pretraining is of use for as long as its data is some task's latest.
+    pretrained = {r.outputs.get("futures"): r for r in runs[::-1] if r.passed and r.has("pretrain")}
+    latest = filter(None, (last_delivery(out, "futures", task) for task in standings.tasks))
+    needed += [pretrained.get(run.outputs["futures"]) for run in latest]
     for task in standings.tasks_in_use:
         needed += [standings.current(task), standings.previous(task)]
     ids = records.pinned_runs(out) | {run.id for run in needed if run}

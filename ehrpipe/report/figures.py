@@ -16,6 +16,7 @@ from ehrpipe.facts import (
     Horizon,
     Incidence,
     ModelFacts,
+    Pretraining,
     RiskGroup,
     RiskGroups,
 )
@@ -40,7 +41,7 @@ _GROUPS = {
 }
 _PHASES = {
     "survival": "Learning curves: survival",
-    "pretraining": "Learning curves: masked-code pretraining",
+    "pretraining": "Learning curves: pretraining",
 }
 
 
@@ -391,12 +392,13 @@ def _learning_curve(phase: str, epochs: Sequence[Epoch], kept: int | None) -> Fi
     return plot.figure(title, caption, ticks, ("Epoch", "Loss"), list(series))
 
 
-def learning_curves(model: ModelFacts) -> list[Figure]:
+def learning_curves(model: ModelFacts | Pretraining) -> list[Figure]:
     phases: dict[str, list[Epoch]] = {}
     for epoch in model["epochs"]:
         phases.setdefault(epoch["phase"], []).append(epoch)
+    last = next(reversed(phases), None)  # the one to which `best_epoch` belongs
     return [
-        _learning_curve(phase, epochs, model["best_epoch"] if phase == "survival" else None)
+        _learning_curve(phase, epochs, model["best_epoch"] if phase == last else None)
         for phase, epochs in phases.items()
     ]
 

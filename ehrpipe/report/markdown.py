@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ehrpipe.facts import Estimate
-from ehrpipe.report import alarms, findings, performance
+from ehrpipe.report import alarms, findings, performance, pretraining
 from ehrpipe.report.formatting import ABSENT, count, estimate, percent, rate, visible
 from ehrpipe.report.performance import TitledHorizon
 from ehrpipe.report.small_counts import notice, without_small_counts
@@ -45,6 +45,8 @@ def verdict_markdown(summary: Summary) -> str:
     parts = [f"## {verdict.headline}", f"Run {markdown_text(summary.run)}. {verdict.explanation}"]
     if message := findings.unexplained_failure(summary):
         parts.append(f"The reason: {markdown_text(message)}")
+    if pretrained := pretraining.facts_of(summary):
+        parts.append(f"{pretraining.described(pretrained)} {pretraining.skill(pretrained)}")
     rows = [
         [findings.STATUSES[c["status"]], c["name"], findings.extent(c), c["detail"], c["remedy"]]
         for finding in (*actions.failures, *actions.misleading, *actions.warnings)

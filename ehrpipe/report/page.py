@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from ehrpipe.report import alarms, card, figures, findings, formatting, performance
+from ehrpipe.report import alarms, card, figures, findings, formatting, performance, pretraining
 from ehrpipe.report.small_counts import notice, without_small_counts
 from ehrpipe.results.summary import Summary
 
@@ -50,6 +50,7 @@ def _page() -> jinja2.Template:
         "figures": figures,
         "findings": findings,
         "performance": performance,
+        "pretraining": pretraining,
         "in_brackets": formatting.in_brackets,
         "percent": formatting.percent,
         "rate": formatting.rate,
@@ -82,5 +83,6 @@ def render_report(summary: Summary) -> str:
         scoring=summary.command == "predict",
         rounding=notice(summary.min_count),
         verdict=findings.verdict(shown),
+        pretrained=pretraining.facts_of(shown),
         horizons=performance.horizons(shown),
     )

@@ -30,6 +30,8 @@ from ehrpipe.report.formatting import Few
 from ehrpipe.results.summary import Summary
 from ehrpipe.results.wording import describe_overlap
 
+SUBJECTS_OF_A_TARGET = 25  # the fewest with which pretraining takes a code
+
 WITHHELD = "The reason may hold small counts, so it is given in the summary file alone."
 TOO_FEW = "Too few subjects to show."
 
@@ -314,6 +316,10 @@ def without_small_counts(summary: Summary) -> Summary:
         metrics=_metrics(summary.metrics, limit),
     )
     shown = rounded(in_steps, Summary, limit)
+    if limit > SUBJECTS_OF_A_TARGET:  # a group of targets can be a single code
+        for pretraining in (shown.pretraining, (shown.model or {}).get("pretraining")):
+            if pretraining:
+                pretraining["groups"] = []
     if shown.evaluated and shown.model:  # its warnings are worded again, with the rounded counts
         seen, borrowed = shown.evaluated["learnt_from"], shown.model["from_another_model"]
         shown.evaluated["warnings"] = describe_overlap(

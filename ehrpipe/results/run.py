@@ -52,6 +52,11 @@ class Run:
         return f"<Run {self._latest.id} in {self._out.root}: {self.summary['status']}>"
 
     def _with(self, stage: str) -> Record:
+        if self._data.command == "pretrain" and stage != "tokens":
+            raise UsageError(
+                f"Run {self._data.id} in {self._out.root} is a pretraining, which has no labels. "
+                "Open a task's run, with `open_run(out, task=NAME)`."
+            )
         if not self._data.has(stage):
             raise UsageError(f"Run {self._data.id} in {self._out.root} has {_LACKS[stage]}.")
         if self._data.id != self._latest.id:

@@ -14,6 +14,7 @@ from ehrpipe.facts import (
     Metrics,
     ModelFacts,
     OutcomeCohort,
+    Pretraining,
     Private,
     Rerun,
     Rows,
@@ -79,6 +80,7 @@ class Summary:
     # The model
     metrics: Metrics = field(default_factory=Metrics)
     model: ModelFacts | None = None
+    pretraining: Pretraining | None = None  # of `pretrain`; a model has its own
     evaluated: Evaluated | None = None  # by `evaluate` and `recalibrate`
 
     # `predict` alone
@@ -122,6 +124,20 @@ class Summary:
         own: tuple[str, ...] = ("format_version", "run", "command", "ehrpipe", "metrics", "model")
         own += ("max_length", "min_count")
         return replace(prepared, **{name: getattr(self, name) for name in own})
+
+    def on_rows_of(self, prepared: "Summary") -> "Summary":
+        """As `on_data_of`, but with nothing of that run's task."""
+        own: tuple[str, ...] = (
+            "task",
+            "landmarks",
+            "outcomes",
+            "follow_up",
+            "attrition",
+            "cohort",
+            "by_outcome",
+        )
+        own += ("validation", "drift_accepted", "pretraining")
+        return replace(self.on_data_of(prepared), **{name: getattr(self, name) for name in own})
 
     @property
     def as_of_in_words(self) -> str | None:

@@ -2,6 +2,7 @@
 
 from datetime import date, datetime
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ import polars as pl
 
 from ehrpipe.cohort.labelling import per_outcome
 from ehrpipe.config.mapping import ATTRIBUTE
-from ehrpipe.engine.request import last_instant
+from ehrpipe.engine.request import last_instant, length_in_days
 from ehrpipe.errors import UsageError
 from ehrpipe.indices import run_offsets, spans
 from ehrpipe.model.scoring import Scorer
+from ehrpipe.model.stored_files import PRETRAINED
 from ehrpipe.registry import history
 from ehrpipe.sources.buckets import partition_of
 from ehrpipe.store.entries import Entry
@@ -22,8 +24,10 @@ from ehrpipe.store.stage_frames import CODE_AS_TEXT, verified_frame, visits_of_t
 from ehrpipe.store.upgrade.old_frames import with_outcome
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 from ehrpipe.tensors.shards import Shard, open_shard, visits_read
+from ehrpipe.tensors.vocabulary import Vocabulary
 
 _BIN = r"//Q\d+$"
+_DIAGNOSIS = "DX//"  # as the presets spell them
 
 
 def partition_entry(out: Folder, record: Record, stage: str, index: int) -> Entry[Any]:
@@ -79,7 +83,7 @@ def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
         "known_at",
         "visit_end",
         "is_day_visit",
-        "is_partial" if config.step_days else "^prediction_time$",
+        "prediction_time" if "prediction_time" in rows.columns else "^is_partial$",
         description=description_of_code(out, record),
     )
 
@@ -195,6 +199,46 @@ class Subject:
         moves = [(reason.code, reason.risk_added) for reason in reasons]
         rows = pl.DataFrame(moves, {"code": pl.String, "risk_added": pl.Float64}, orient="row")
         return rows.select("code", self._description(), "risk_added")
+
+    def outlook(
+        self, days: float | str = 365, at: Instant = None, prefix: str | None = None, top: int = 10
+    ) -> pl.DataFrame:
+        """The likeliest codes that the subject has not had, from the last step that ends by `at`.
+
+        They start with `prefix`: by default `DX//`, or anything where no code starts so.
+        """
+        from ehrpipe.model.pretrained.outlook import first_code_risks
+
+        folder = self._pretrained()
+        steps = input_visits(self._out, self._record, self._partition).with_row_index()
+        steps = steps.filter(
+            self._is_subject,
+            ~pl.coalesce("^is_partial$", False),
+            pl.col("end") <= last_instant(at, "at") if at else True,
+        )
+        if steps.is_empty():
+            raise UsageError(f"No visit of this subject has ended{' by that time' if at else ''}.")
+        index, end = steps.select("index", "end").row(-1)
+        risks = first_code_risks(folder, self._shard, index, length_in_days(days, "days"))
+        if prefix is None:
+            has_diagnoses = any(c.startswith(_DIAGNOSIS) for c in Vocabulary.load(folder).codes)
+            prefix = _DIAGNOSIS if has_diagnoses else ""
+        rows = pl.DataFrame([*risks.items()], {"code": pl.String, "risk": pl.Float64}, orient="row")
+        rows = rows.filter(pl.col("code").str.starts_with(prefix)).sort("risk", descending=True)
+        return rows.head(top).select("code", self._description(), "risk", prediction_time=end)
+
+    def _pretrained(self) -> Path:
+        """The folder of the network that the run's model started from, or of the run's own."""
+        entries = [history.scoring_model(self._out, self._record)]
+        if self._record.has("pretrain"):
+            entries.append(self._record.entry(self._out, "pretrain"))
+        for entry in entries:
+            if entry and PRETRAINED in entry.files:
+                return entry.verified()
+        raise UsageError(
+            f"Run {self._record.id} has no pretrained network. Run `ehrpipe pretrain`, and open "
+            "that run."
+        )
 
     def _entry(self, stage: str) -> Entry[Any]:
         return partition_entry(self._out, self._record, stage, self._partition)

@@ -5,9 +5,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from ehrpipe import load_model
+from ehrpipe.cohort import steps
 from ehrpipe.commands import predict
 from ehrpipe.errors import DataError, EhrpipeError
-from ehrpipe.tables import tokens
 from tests.cohort.wards import LANDMARKS, wards
 from tests.deliveries import LINEAR, run
 
@@ -64,7 +64,7 @@ def test_a_bad_delivery_is_refused_in_the_same_words(at_visit_ends, tmp_path, ta
 def test_a_librarys_error_quotes_no_cell(at_visit_ends, monkeypatch):
     model, frames = at_visit_ends
     monkeypatch.delenv("EHRPIPE_DEBUG", raising=False)
-    monkeypatch.setattr(tokens, "token_rows", lambda visits, *_: visits["subject_id"].cast(pl.Int8))
+    monkeypatch.setattr(steps, "token_rows", lambda visits, *_: visits["subject_id"].cast(pl.Int8))
     with pytest.raises(EhrpipeError) as caught:
         model.predict(frames)
     assert '"s0"' not in str(caught.getrepr(style="native"))

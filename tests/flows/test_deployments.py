@@ -313,6 +313,9 @@ def test_the_loop_trains_a_model_lists_with_it_and_sees_it_decay(call, tmp_path)
     listed = pl.read_csv(out / "worklists" / "2020-02-01.csv")
     assert len(listed) == 5 and listed["model"].str.starts_with("000002").all()
 
+    assert call("pretrain/gpu", out=out, overrides=["model.size=tiny"])["state_name"] == "Completed"
+    assert (out / "tasks" / "pretraining" / "report.html").is_file()
+
     watch = {"model": out, "out": out / "monitor"}
     assert ended("monitor/weekly", **watch)[0] == "Completed"  # nothing has happened since
     data = hospital(tmp_path / "later", year=2021, death_rates=(0.1, 0.1))

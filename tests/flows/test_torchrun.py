@@ -34,14 +34,15 @@ def test_execution_gpus_trains_in_that_many_processes(machine, out):
     assert (out / "predictions.parquet").is_file()
 
 
-def test_under_the_users_own_torchrun_no_second_one_is_started(machine, out):
+@pytest.mark.parametrize("command", ["train", "pretrain"])
+def test_under_the_users_own_torchrun_no_second_one_is_started(machine, out, command):
     # This is torchrun itself, but kept from listening on every interface.
     launcher = (
         "from ehrpipe.model.behrt.distributed import torchrun; import sys; "
         "torchrun(2, *sys.argv[1:])"
     )
     interface = socket.if_nameindex()[0][1]
-    arguments = ["-c", launcher, "ehrpipe", "train", out, "--set=execution.gpus=3"]
+    arguments = ["-c", launcher, "ehrpipe", command, out, "--set=execution.gpus=3"]
     with machine.python(*arguments, GLOO_SOCKET_IFNAME=interface) as train:
         assert train.wait() == 0, train.output
     assert train.output.count("in 2 processes") == train.output.count("Report: ") == 1

@@ -170,7 +170,7 @@ def trained(*horizons: dict[str, Any], **changes: Any) -> Summary:
                     losses | {"phase": "pretraining", "tuning_loss": None},
                     losses | {"phase": "survival", "tuning_loss": 0.7},
                 ],
-                "settings": to_tree(ModelSettings()),
+                "settings": to_tree(ModelSettings().settled(0, on_gpu=False)),
                 "folder": "store/train/abc",
                 "run": "000007",
             },

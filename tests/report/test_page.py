@@ -207,7 +207,7 @@ def test_the_model_card_says_what_the_model_is_and_is_not_for() -> None:
     assert "Trained on 20 landmarks of 10 subjects" in card
     assert "Follow-up ends on 2029-12-31." in card
     assert "Logit offset: \N{MINUS SIGN}0.250 for the outcome." in card
-    assert in_order(card, "Learning curves: masked-code pretraining", "Learning curves: survival")
+    assert in_order(card, "Learning curves: pretraining", "Learning curves: survival")
 
 
 @pytest.mark.parametrize(("ratio", "said"), [(1.3, ["too low"]), (0.7, ["too high"]), (1.01, [])])
