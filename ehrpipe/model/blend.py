@@ -64,7 +64,7 @@ class BlendFacts:
     model: ModelFacts  # what the summary says of it
 
 
-@stage(version=7, outlives_releases=True)
+@stage(version=8, outlives_releases=True)
 def blend(
     folder: Path,
     data: TrainingData,

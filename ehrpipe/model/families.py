@@ -142,7 +142,7 @@ class FitFacts:
     parameters: int
 
 
-@stage(version=8, outlives_releases=True)
+@stage(version=9, outlives_releases=True)
 def fit(folder: Path, data: TrainingData, family: str, seed: int) -> FitFacts:
     fitted = fit_family(family, data.prepared, seed)
     (folder / member_file(family)).write_bytes(fitted.model.to_bytes())

@@ -18,6 +18,7 @@ from ehrpipe.model.families import FAMILIES
 # Prior standard deviations: of a weight around its share, and of an outcome's around that weight.
 SPREAD, OUTCOME_SPREAD = 0.25, 0.1
 FEWEST_FOR_OWN = 50  # subjects of `tuning` with an outcome, for it to get weights of its own
+LEAST_CHANGE = 0.05  # from the common weights, for those to be worth stating
 LEAST_WEIGHT = 0.03  # a smaller one is not worth the time that its member takes to score
 
 
@@ -110,11 +111,12 @@ def weigh_members(
     if not evidence:
         return Choice(by_name(usual), "no subject of tuning has an outcome to weigh the members by")
     common = _likeliest([*evidence.values()], usual, SPREAD)
-    by_outcome = {
-        outcome: by_name(_likeliest([own], common, OUTCOME_SPREAD))
-        for outcome, own in evidence.items()
-        if own.cases >= FEWEST_FOR_OWN and len(evidence) > 1 and np.count_nonzero(common) > 1
-    }
+    by_outcome = {}
+    for outcome, found in evidence.items():
+        if len(evidence) > 1 and found.cases >= FEWEST_FOR_OWN:
+            weights = _likeliest([found], common, OUTCOME_SPREAD)
+            if np.abs(weights - common).max() > LEAST_CHANGE:
+                by_outcome[outcome] = by_name(weights)
     return Choice(by_name(common), "the evidence of tuning favours that", by_outcome)
 
 

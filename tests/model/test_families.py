@@ -15,7 +15,7 @@ from ehrpipe.evaluation.ranking import auc
 from ehrpipe.model.families import fit_family, open_member
 from ehrpipe.model.risks import risks_of, time_bins
 from ehrpipe.model.tabular.features import Matrix
-from ehrpipe.model.tabular.risk_sets import time_at_risk
+from ehrpipe.model.tabular.risk_sets import RiskSets, time_at_risk
 from ehrpipe.model.tabular.trees import PARAMETERS, Trees, as_arrays, inner_range, thresholds_within
 from ehrpipe.tensors.hierarchy import Hierarchy
 from ehrpipe.tensors.labels import NOT_AT_RISK
@@ -81,7 +81,7 @@ def test_the_incidence_is_learnt_under_censoring_and_a_competing_event(tmp_path,
 
 @FAMILIES
 def test_with_many_events_the_incidence_is_fitted_directly(tmp_path, family, monkeypatch):
-    monkeypatch.setattr("ehrpipe.model.tabular.proportional.FEWEST_FOR_DIRECT", 300)
+    monkeypatch.setattr("ehrpipe.model.tabular.proportional.MANY_EVENTS", 300)
     monkeypatch.setitem(globals(), "DEATHS_A_YEAR", (0.6, 2))
     model, unseen = fit_family(family, prepared_of(tmp_path, cohort(3_000))).model, cohort(500, 1)
     found, truth = risks(model, unseen)[:, 0], true_risks(unseen)
@@ -98,6 +98,16 @@ def test_keeping_the_dead_at_risk_until_they_would_be_censored_gives_the_inciden
     assert (days >= known.duration_days).all()
     expected = cumulative_incidence(known.duration_days, known.event, [30, 365])
     assert cumulative_incidence(days, known.event == 1, [30, 365]) == pytest.approx(expected, 0.01)
+
+
+def test_a_loss_that_is_aimed_at_horizons_is_the_mean_of_those_cut_at_each():
+    rng, horizons = np.random.default_rng(0), (30, 365)
+    days, scores, edges = rng.exponential(200, 500), rng.normal(size=500), time_bins(horizons)
+    cut = [RiskSets.of(days.clip(max=end), days <= end, np.ones(500), edges) for end in horizons]
+    losses, expected = zip(*(sets.loss(scores) for sets in cut), strict=True)
+    aimed = replace(cut[-1], horizons_days=horizons)[np.arange(500)].loss(scores)
+    assert aimed[0] == pytest.approx(np.mean(losses))
+    assert aimed[1] == pytest.approx(np.mean(expected, axis=0))
 
 
 def ward(count):
@@ -272,13 +282,14 @@ def test_a_tiny_cohort_gives_risks_that_are_neither_impossible_nor_certain(tmp_p
     assert ((found > 0.01) & (found < 0.99)).all()
 
 
-def test_the_stored_trees_give_what_lightgbm_predicts():
+@pytest.mark.parametrize("depth", [4, 6])
+def test_the_stored_trees_give_what_lightgbm_predicts(depth):
     rng = np.random.default_rng(0)
     dense = (rng.normal(size=(300, 6)) * (rng.random((300, 6)) < 0.6)).astype(np.float32)
     dataset = lightgbm.Dataset(dense, dense[:, 1] * dense[:, 4] + dense[:, 2], params=PARAMETERS)
-    booster = lightgbm.train(PARAMETERS, dataset, 30)
+    booster = lightgbm.train(PARAMETERS | {"max_depth": depth, "num_leaves": 24}, dataset, 30)
     roots = [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]
-    scores = as_arrays([roots], np.arange(6, dtype=np.int32)).scores(Matrix(dense))
+    scores = as_arrays([roots], np.arange(6, dtype=np.int32), depth).scores(Matrix(dense))
     np.testing.assert_allclose(scores[:, 0], booster.predict(dense), atol=1e-12)
 
 

@@ -18,7 +18,7 @@ from ehrpipe.tensors.folds import assign_folds
 from ehrpipe.tensors.labels import OCCURRED, Prepared
 from ehrpipe.tensors.shards import open_shard
 
-MOST_ENTRIES = 30_000_000  # of the feature matrix, at 8 bytes each
+MOST_ENTRIES = 60_000_000  # of the feature matrix, at 8 bytes each
 CASE_PRIORITY = 5  # how much likelier a sample is to hold a landmark that has an outcome
 TRENDS_IN_USE = 2
 FEWEST_LANDMARKS = 5  # that a column must occur in

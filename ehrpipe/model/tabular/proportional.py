@@ -28,9 +28,9 @@ from ehrpipe.tensors.shards import Shard
 # A bin's cumulative hazard stays between these, which are as good as never and as certain.
 LOG_HAZARD_RANGE = (-30.0, 5.0)
 FEWEST_TO_FIT = 5  # subjects with a cause; with fewer, everyone gets its crude rate
-# With so many landmarks that have an outcome, and more that have its competing event, incidence is
-# fitted directly. Two proportional hazards get more out of few events, but their errors add up.
-FEWEST_FOR_DIRECT = 2_000
+# Landmarks with an outcome. Proportional hazards get the most out of fewer. With more, it matters
+# that they are not quite true, so the fit aims at the risks themselves.
+MANY_EVENTS = 2_000
 
 Cause = tuple[int, int]  # an outcome, and 0 for itself or 1 for what competes with it
 
@@ -128,7 +128,10 @@ def _scores_taken(prepared: Prepared, cases: Mapping[Cause, int]) -> dict[Cause,
 
 
 def _risk_sets(prepared: Prepared, examples: Examples) -> dict[Cause, RiskSets]:
-    """Where incidence is fitted directly, every outcome has a single cause."""
+    """If an outcome has many events and more that compete, incidence is fitted directly.
+
+    The errors of two hazards would add up. Every outcome then has a single cause.
+    """
     edges, landmarks, weights = (
         time_bins(prepared.horizons_days),
         examples.landmarks,
@@ -136,7 +139,7 @@ def _risk_sets(prepared: Prepared, examples: Examples) -> dict[Cause, RiskSets]:
     )
     occurred, competing = (landmarks.event == event for event in (OCCURRED, COMPETING))
     is_outweighed = weights @ competing > weights @ occurred
-    is_direct = (is_outweighed & (occurred.sum(axis=0) >= FEWEST_FOR_DIRECT)).any()
+    is_direct = (is_outweighed & (occurred.sum(axis=0) >= MANY_EVENTS)).any()
     lots, risk_sets = np.random.default_rng(0).random(len(weights)), {}
     for outcome, causes in enumerate(prepared.outcome_causes):
         known = landmarks.outcomes(outcome, max(prepared.horizons_of(outcome)))
@@ -146,6 +149,13 @@ def _risk_sets(prepared: Prepared, examples: Examples) -> dict[Cause, RiskSets]:
     return risk_sets
 
 
+def _aimed(sets: RiskSets, horizons_days: tuple[float, ...]) -> RiskSets:
+    """An early event bears on the risk at every horizon, and a late one only on the last."""
+    return (
+        replace(sets, horizons_days=horizons_days) if sets.is_event.sum() >= MANY_EVENTS else sets
+    )
+
+
 def learn(fit: Fit, prepared: Prepared, features: Features, seed: int = 0) -> FittedFamily:
     examples = gather_examples(prepared, features)
     landmarks, risk_sets = examples.landmarks, _risk_sets(prepared, examples)
@@ -153,7 +163,8 @@ def learn(fit: Fit, prepared: Prepared, features: Features, seed: int = 0) -> Fi
     taken = _scores_taken(prepared, cases)
     fitted = sorted(set(taken.values()))
     if fitted and len(examples.columns):
-        by_fold = fit(examples, [risk_sets[key] for key in fitted], seed)
+        aimed = [_aimed(risk_sets[key], prepared.horizons_of(key[0])) for key in fitted]
+        by_fold = fit(examples, aimed, seed)
     else:
         nothing = np.empty(0, np.int32), np.zeros((len(fitted), 0)), np.zeros(len(fitted))
         by_fold = [Coefficients(*nothing)] * examples.validation_folds

@@ -47,6 +47,8 @@ class RiskSets:
     longest: Floats  # (bins,) the share of each bin that those spend at risk
     leaving: Integers  # the others that are at risk
     exposure: Floats  # (bins, leaving) the same for each of them
+    # With these, an event counts by the share of them that it falls within. For `loss` alone.
+    horizons_days: tuple[float, ...] = ()
 
     @classmethod
     def of(
@@ -60,9 +62,10 @@ class RiskSets:
         return cls(duration_days, is_event, weights, edges, outlasts, longest, leaving, exposure)
 
     def __getitem__(self, rows: Flags | Integers) -> "RiskSets":
-        return self.of(
+        part = self.of(
             self.duration_days[rows], self.is_event[rows], self.weights[rows], self.edges
         )
+        return replace(part, horizons_days=self.horizons_days)
 
     def among(self, rows: Flags) -> "RiskSets":
         """The other rows stay in place, with no weight."""
@@ -70,7 +73,10 @@ class RiskSets:
 
     @cached_property
     def events(self) -> Floats:
-        return np.asarray(self.weights * self.is_event)
+        events = np.asarray(self.weights * self.is_event)
+        if self.horizons_days:
+            events *= (self.duration_days[:, None] <= self.horizons_days).mean(axis=1)
+        return events
 
     @cached_property
     def events_by_bin(self) -> Floats:

@@ -29,14 +29,18 @@ if TYPE_CHECKING:
 NO_LIGHTGBM = "LightGBM cannot be imported here. Install it with `pip install lightgbm`."
 ROWS_PER_BLOCK = 2_048
 CELLS_PER_BLOCK = 200_000  # landmarks times trees or splits: small enough to stay in the cache
-DEPTH = 4
 MOST_TREES = 1500
 PATIENCE = 2  # trees without a gain, times the learning rate
 # Each fold draws so many landmarks without the event for each that has it, within these limits.
-DRAWN_PER_CASE, FEWEST_DRAWN, MOST_DRAWN = 8, 12_000, 60_000
-QUICK_RATE = 0.1
+DRAWN_PER_CASE, FEWEST_DRAWN, MOST_DRAWN = 8, 12_000, 150_000
+QUICK_RATE = 0.1  # of learning, with more landmarks than `FEWEST_DRAWN`
+# For many landmarks that hold over this share of the columns, as hourly measurements do.
 DENSE_SHARE = 0.2
 DENSE_PARAMETERS = {
+    "learning_rate": 0.05,
+    "max_depth": 6,
+    "num_leaves": 24,
+    "lambda_l2": 20,
     "force_row_wise": False,
     "force_col_wise": True,
     "feature_fraction": 0.15,
@@ -45,7 +49,7 @@ DENSE_PARAMETERS = {
 MOST_AT_ONCE = 4  # scores, each in a thread with its own copy of the features
 FEWEST_EVENTS = 5  # observed or expected, among the landmarks that hold a column
 PARAMETERS = {
-    "max_depth": DEPTH,
+    "max_depth": 4,
     "num_leaves": 8,
     "learning_rate": 0.05,
     "extra_trees": True,  # thresholds at random make smoother curves from few events
@@ -161,11 +165,12 @@ def fit_boosted(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) ->
     matrix, count = sparse.csr_matrix(examples.matrix[:, columns]), len(examples.landmarks)
     folds = examples.held_back()
 
+    parameters: dict[str, Any] = PARAMETERS | {"seed": seed % 2**31}
+    if count > FEWEST_DRAWN:
+        is_dense = matrix.nnz > DENSE_SHARE * count * len(columns)
+        parameters |= DENSE_PARAMETERS if is_dense else {"learning_rate": QUICK_RATE}
+
     def boost(sets: RiskSets) -> list[list[Node]]:
-        rate = QUICK_RATE if count > FEWEST_DRAWN else PARAMETERS["learning_rate"]
-        parameters = PARAMETERS | {"seed": seed % 2**31, "learning_rate": rate}
-        if matrix.nnz > DENSE_SHARE * count * len(columns) and count > FEWEST_DRAWN:
-            parameters |= DENSE_PARAMETERS
         # A row's label is its number, by which the objective finds its follow-up.
         dataset = lightgbm.Dataset(matrix, np.arange(count), params=parameters).construct()
         if not any(dataset.feature_num_bin(column) > 1 for column in range(len(columns))):
@@ -175,7 +180,8 @@ def fit_boosted(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) ->
 
     at_once = min(os.cpu_count() or 1, MOST_AT_ONCE)
     by_score = in_threads([partial(boost, sets) for sets in risk_sets], at_once)
-    models = [as_arrays(by_fold, columns) for by_fold in zip(*by_score, strict=True)]
+    depth = parameters["max_depth"]
+    models = [as_arrays(by_fold, columns, depth) for by_fold in zip(*by_score, strict=True)]
     used = np.unique(np.concatenate([model.columns for model in models]))
     by_column = matrix[:, np.searchsorted(columns, used)].tocsc()
     ends = np.zeros((len(examples.columns), 2))
@@ -263,8 +269,8 @@ def _boost(
     ]
 
 
-def as_arrays(by_score: Sequence[Sequence[Node]], given: NDArray[np.int32]) -> Trees:
-    roots, nodes = [root for trees in by_score for root in trees], 2**DEPTH - 1
+def as_arrays(by_score: Sequence[Sequence[Node]], given: NDArray[np.int32], depth: int) -> Trees:
+    roots, nodes = [root for trees in by_score for root in trees], 2**depth - 1
     splits = np.zeros((len(roots), nodes), np.int32)
     thresholds, leaves = np.zeros(splits.shape), np.zeros((len(roots), nodes + 1))
 
