@@ -1,15 +1,20 @@
 """How members are weighed, and how their mean is calibrated."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.special import expit, logit
 
+from ehrpipe.model.blend import blend
 from ehrpipe.model.calibration import calibrate, worth_scoring
+from ehrpipe.model.families import fit
 from ehrpipe.model.weighing import weigh_members
 from ehrpipe.tensors.labels import NOT_AT_RISK
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of
+from tests.model.models import TINY, save_random_model
+from tests.tensors.cohorts import Subject, Visit, prepare
 
 EDGES = (0, 30, 365)
 TUNING, TRUTH = draw_landmarks(2_000)
@@ -118,3 +123,36 @@ def test_only_an_outcome_with_enough_events_gets_weights_of_its_own():
     first, second = chosen.by_outcome.values()
     assert first["behrt"] > 0.7 > chosen.weights["behrt"] > 0.3 > second["behrt"]
     assert f"outcome 1 ({second['behrt']:.0%}, {second['linear']:.0%})" in chosen.reason
+
+
+@pytest.mark.parametrize(
+    ("pretrained", "splits", "share"), [(True, "tuning", 1 / 2), (False, "train and tuning", 1 / 3)]
+)
+def test_a_pretrained_network_has_an_equal_share_and_is_calibrated_on_tuning_alone(
+    tmp_path, pretrained, splits, share
+):
+    """Nobody of `tuning` has the outcome, so it neither moves a share nor gives an offset."""
+    subjects = [Subject([Visit([5], label=(9, 1) if n % 2 else (365, 0))]) for n in range(200)]
+    subjects += [Subject([Visit([5], label=(365, 0))], "tuning")] * 20
+    folders = {name: tmp_path / name for name in ("behrt", "linear", "blend")}
+    for folder in folders.values():
+        folder.mkdir()
+    data = SimpleNamespace(prepared=prepare(tmp_path, subjects, causes=2))
+    save_random_model(folders["behrt"], TINY)
+    facts = {
+        "behrt": SimpleNamespace(model={"pretrained": pretrained}),
+        "linear": fit.function(folders["linear"], data, "linear", 0),
+    }
+    members = {
+        name: SimpleNamespace(
+            facts=facts[name],
+            folder=folders[name],
+            files={path.name: None for path in folders[name].iterdir()},
+            file=folders[name].joinpath,
+        )
+        for name in facts
+    }
+    model = blend.function(folders["blend"], data, TINY, members, "cpu").model
+    assert model["weights"]["behrt"] == pytest.approx(share)
+    assert f" {splits}" in model["recalibration"]["note"]
+    assert any(model["recalibration"]["by_outcome"]["mortality"]) != pretrained
