@@ -294,6 +294,17 @@ class Labels(_Outcomes, _Attributes):
         return _on_every_row(data, pl.col("visit_index").diff().fill_null(1) > 0)
 
 
+class Futures(pa.DataFrameModel):
+    """A row for each step that pretraining learns from: its follow-up, and 1 if death ends that."""
+
+    subject_id: pl.String
+    prediction_time: pl.Datetime
+    split: pl.String = Field(isin=("train", "tuning"))
+    visit_index: pl.Int64 = Field(ge=0)  # among the finished steps
+    duration_days: pl.Float32 = Field(ge=0, lt=math.inf)
+    event: pl.Int8 = Field(isin=(0, 1))
+
+
 class ShardVisits(pa.DataFrameModel):
     """A shard's arrays by visit."""
 
@@ -458,6 +469,7 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "set_aside": SetAside,
     "tokens": Tokens,
     "labels": Labels,
+    "futures": Futures,
     "shard_visits": ShardVisits,
     "shard_traits": ShardTraits,
     "windows": WindowRows,

@@ -25,6 +25,7 @@ from ehrpipe.config.mapping import MAX_DAYS
 from ehrpipe.config.task import Outcome, Task
 from ehrpipe.engine.stage import stage
 from ehrpipe.model.pretrained.corpus import futures_file
+from ehrpipe.schemas.contracts import validated
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.entries import Entry
 from ehrpipe.tables.moments import END, NEVER, START
@@ -101,6 +102,6 @@ def futures(
     for number, (kept, grid) in enumerate(zip(kept_rows, grids, strict=True)):
         whole, own = partition(kept)
         rows = follow_steps(History(whole, grid).finished, own, rule)
-        rows.write_parquet(folder / futures_file(number))
+        validated("futures", rows).write_parquet(folder / futures_file(number))
         steps, subjects = steps + len(rows), subjects + rows["subject_id"].n_unique()
     return FutureFacts(steps, steps - subjects)

@@ -31,7 +31,7 @@ BASE = (
     "source.subjects.attributes=[site]",
     "source.events.events.descriptions={file: names, code: code, text: name}",
     "splits.held_out=0.4",
-    "model={kind: behrt, size: tiny}",
+    "model={kind: behrt, size: tiny, attention: visit_causal}",
     "training={epochs: 1, cross_validate: false}",
     "evaluation.baselines=false",
 )
@@ -99,6 +99,7 @@ OF_THE_MODEL = {
         "model.size=small",
         "model.max_length=4",
         "model.attention=full",
+        "model.attention=steps",
         "model.pooling=max",
         "model.dropout=0.5",
         "model.sex_embedding=false",

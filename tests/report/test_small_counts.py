@@ -154,7 +154,7 @@ def plain_numbers(kind, key, seen):
 def test_each_whole_number_in_a_summary_is_a_count_or_known_to_count_no_patient():
     assert set(plain_numbers(Summary, "", set())) == {
         *("format_version", "max_length", "min_count", "partitions", "vocabulary", "ran", "cached"),
-        *("parameters", "networks", "folds", "epoch", "best_epoch", "rare"),
+        *("parameters", "networks", "folds", "epoch", "best_epoch", "rare", "targets"),
     }
 
 

@@ -44,7 +44,9 @@ def test_every_stored_frame_is_validated_and_every_model_is_used(exchanged):
     tables = (".arrow", ".arrows", ".parquet")
     stored = {path.stem for path in out.glob("store/*/*/*") if path.suffix in tables}
     # A part holds row_keys and row_cells, rejects is set_aside, and -codes files hold an Enum.
-    stored = {name for name in stored if not name.endswith("-codes")} - {"part-000", "rejects"}
+    # The files of futures are named for their partitions.
+    stored = {name for name in stored if not name.endswith("-codes")}
+    stored -= {"part-000", "rejects", "000"}
     assert stored <= set(frames) == set(MODELS) - {"predictions"}
 
 

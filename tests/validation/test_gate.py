@@ -16,7 +16,7 @@ from ehrpipe.tables import fit_vocabulary, ingest
 from ehrpipe.tensors import loader
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.validation import tensor_checks
-from tests.deliveries import CASES, checks, raised, refused, run, validate
+from tests.deliveries import CASES, checks, deliver, raised, refused, run, validate
 from tests.engine import Study
 from tests.validation.tables import in_memory
 
@@ -158,7 +158,13 @@ def test_great_expectations_results_cover_every_row(simulated, tmp_path):
 
 
 def test_a_short_window_is_reported_as_truncation():
-    assert checks(in_memory(CLINIC, "model.max_length=4")[0])["truncation"] == ("warn", 1, 11)
+    summary, _ = in_memory(CLINIC, "model={max_length: 4, attention: visit_causal}")
+    assert checks(summary)["truncation"] == ("warn", 1, 11)
+
+
+def test_a_step_holds_16_tokens_for_each_place_in_half_a_window(tmp_path):
+    data = deliver(tmp_path, events="id,visit,code\n" + "".join(f"a,v1,C{n}\n" for n in range(40)))
+    assert checks(in_memory(data, "model.max_length=4")[0])["truncation"] == ("warn", 8, 40)
 
 
 @pytest.mark.slow
