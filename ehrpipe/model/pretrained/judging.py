@@ -1,7 +1,7 @@
 """How well the pretrained network foretells each group of targets on `tuning`.
 
-The measure is the AUC for a first occurrence within one horizon, among the steps whose outcome is
-known by then. Beside it stands that of age, sex and prior use, fitted to those very steps.
+The measure is the AUC for a first occurrence within one horizon, among the steps that are followed
+for that long or until death. Beside it stands that of age, sex and prior use, fitted to those very steps.
 """
 
 from collections.abc import Iterable
@@ -32,20 +32,18 @@ def horizon_days(network: Pretrained) -> float:
 
 
 def _of_batch(network: Pretrained, future: Future, share: float) -> list[Tensor]:
-    """For some steps: their vectors, their prior use, and by target 1, 0, or -1 for unknown."""
+    """For some steps: their vectors, their prior use, and by target 1, 0, or -1 if not at risk."""
     inputs, days, count = future.inputs, horizon_days(network), len(network.baseline)
     steps = Steps.of(inputs, network.encoder.base_ids)
     own = follow_targets(future, steps.clock_days, len(network.targets.codes))
-    rows, visits = (
-        ((future.followed_days > 0) & (torch.rand_like(steps.clock_days) < share)).nonzero().T
-    )
-    followed, dies = future.followed_days[rows, visits], future.dies[rows, visits]
-    is_known = (followed >= days) | dies
-    outcomes = (is_known.to(torch.int8) - 1)[:, None].repeat(1, count + 1)
-    outcomes[:, count - 1] += dies & (followed <= days)
+    # A step that is followed for less could only be a case, so it would reward knowing the date.
+    is_known = (future.followed_days >= days) | future.dies
+    rows, visits = (is_known & (torch.rand_like(steps.clock_days) < share)).nonzero().T
+    outcomes = torch.zeros(len(rows), count + 1, dtype=torch.int8, device=rows.device)
+    outcomes[:, count - 1] = (future.dies & (future.followed_days <= days))[rows, visits]
     at_risk = ((own.so_far == 0) & (own.days > 0))[rows, visits]
     is_case = (own.occurs & (own.days <= days))[rows, visits]
-    known = torch.where(at_risk, torch.where(is_case, 1, outcomes[:, -1:]), -1).to(torch.int8)
+    known = torch.where(at_risk, is_case, -1).to(torch.int8)
     outcomes = outcomes.scatter(1, future.targets[rows] % (count + 1), known)[:, :count]
 
     ages, tokens = steps.sum(torch.stack([inputs.ages, torch.ones_like(inputs.ages)], 2)).unbind(2)
