@@ -116,7 +116,7 @@ def ehrpipe_steps(prepared: Prepared, settings: ModelSettings, device: torch.dev
     codes = (*SPECIAL_CODES, *map(str, range(len(SPECIAL_CODES), VOCABULARY_SIZE)))
     model = Behrt(settings, Vocabulary(codes), time_bins(HORIZONS_DAYS), [1]).to(device)
     schedule = {"learning_rate": 1e-3, "steps_per_epoch": len(loader), "epochs": 10}
-    optimiser = Optimiser(SurvivalLoss([model]), **schedule, weight_decay=1)
+    optimiser = Optimiser(SurvivalLoss([model]), **schedule)
     for number, batch in enumerate(prefetched(endless(loader), device)):
         seed_generators(device, number)
         optimiser.step((batch,), number, 0.005)

@@ -52,7 +52,7 @@ class ModelSettings:
     )
     attention: Attention | None = None  # see `encoder`
     pooling: Pooling = "mean"
-    dropout: float = 0.1
+    dropout: float = 0.2
     sex_embedding: bool = True
     gap_embedding: bool = True  # of the time since the previous visit
     whole_record: bool = True  # exact values and their times, stays and traits
@@ -65,7 +65,7 @@ class ModelSettings:
         _require_choice("pooling", self.pooling, Pooling)
         WindowRule(self.max_length)  # refuses a length out of bounds
         if not 0 <= self.dropout < 1:
-            raise ValueError("dropout: must be at least 0 and below 1. Try 0.1.")
+            raise ValueError("dropout: must be at least 0 and below 1. Try 0.2.")
         if self.encoder == "steps" and self._asks_for_tokens:
             raise ValueError(
                 "attention: `steps` sums each step's whole record. For another `pooling`, or "
@@ -109,7 +109,7 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    epochs: int = 6  # at most
+    epochs: int | None = None  # at most; by default fewer for a pretrained network
     patience: int = 2  # epochs without a better loss on `tuning` before training stops
     learning_rate: float | None = None  # the peak; by default it follows the model's width
     batch_tokens: int | None = None  # per step and process; by default it follows the cohort's size

@@ -78,9 +78,7 @@ def no_step_of_any_model_waits_for_the_gpu(folder, device):
         item, network = survival_batch(prepared, settings), random_model(settings)
         for objective, batch in ((SurvivalLoss([network]), item), pretraining(prepared, settings)):
             objective.to(device).train()
-            optimiser = Optimiser(
-                objective, learning_rate=1e-3, steps_per_epoch=2, epochs=1, weight_decay=1
-            )
+            optimiser = Optimiser(objective, learning_rate=1e-3, steps_per_epoch=2, epochs=1)
             optimiser.step(batch, 0, 1.0)
             torch.cuda.set_sync_debug_mode("error")
             try:

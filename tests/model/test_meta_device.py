@@ -45,9 +45,7 @@ def network_and_batch(prepared, settings):
 
 def step(objective, batch):
     with stand_in_gpu() as gpu:
-        optimiser = Optimiser(
-            objective, learning_rate=1e-3, steps_per_epoch=2, epochs=1, weight_decay=1
-        )
+        optimiser = Optimiser(objective, learning_rate=1e-3, steps_per_epoch=2, epochs=1)
         loss, terms = optimiser.step(batch, 0, 1.0)
     assert not gpu.read_backs, "the step read a value back"
     assert loss.is_meta and terms > 0

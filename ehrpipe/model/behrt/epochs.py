@@ -44,6 +44,8 @@ NEWTON_SCHULZ, ROUNDS = (3.4445, -4.775, 2.0315), 5
 MUON_STEP = 0.8  # a weight's root mean square step at a rate of 1; AdamW's is about 0.2
 
 WARM_UP_SHARE = 0.05
+# Strong, since most codes say nothing about the future and a model soon memorises them.
+WEIGHT_DECAY = 1.0
 # A small cohort needs small batches to get enough steps; a large one fills the device.
 STEPS_PER_EPOCH = 300
 MIN_BATCH_TOKENS = 512
@@ -114,12 +116,11 @@ class Optimiser:
         learning_rate: float,
         steps_per_epoch: int,
         epochs: int,
-        weight_decay: float,
         distributed: bool = False,
     ) -> None:
         self.objective = objective
         self.averaged = copy.deepcopy(objective).requires_grad_(False).eval()
-        self._peak_rate, self._weight_decay = learning_rate, weight_decay
+        self._peak_rate = learning_rate
         self._steps_per_epoch = steps_per_epoch
         self._steps = steps_per_epoch * epochs
 
@@ -132,7 +133,7 @@ class Optimiser:
         groups: dict[float, list[Tensor]] = {}
         for name, weight in trained.items():
             decays = weight.ndim > 1 and not name.endswith("baseline")
-            groups.setdefault(weight_decay * decays, []).append(weight)
+            groups.setdefault(WEIGHT_DECAY * decays, []).append(weight)
         self._adamw = torch.optim.AdamW(
             [{"params": weights, "weight_decay": decay} for decay, weights in groups.items()],
             fused=True,
@@ -149,7 +150,7 @@ class Optimiser:
         for group in self._adamw.param_groups:
             group["lr"] = rate
         self._adamw.step()
-        self._muon.step(rate, self._weight_decay)
+        self._muon.step(rate, WEIGHT_DECAY)
         self.objective.zero_grad()
         memory = max(min(number / 4, self._steps_per_epoch / 2), 1)
         with torch.no_grad():
@@ -254,7 +255,6 @@ class Phase:
     terms: float  # in the loss of a whole epoch
     epochs: int
     learning_rate: float
-    weight_decay: float
     is_fitted: bool = False  # then its first weights are kept, unless an epoch does better
 
     def steps_per_epoch(self, world: World) -> int:
@@ -306,7 +306,6 @@ class EpochLoop:
             learning_rate=phase.learning_rate,
             steps_per_epoch=self.state.steps_per_epoch,
             epochs=phase.epochs,
-            weight_decay=phase.weight_decay,
             distributed=world.size > 1,
         )
 

@@ -52,10 +52,9 @@ from ehrpipe.tensors.windows import WindowRule
 SMALL_COHORT_TOKENS = 150_000
 VERY_FEW_TUNING_CASES = 50
 
-# Strong, since most codes say nothing about the outcome and a model soon memorises them.
-WEIGHT_DECAY = 1.0
+EPOCHS = 6
 # A pretrained network is to keep most of what it knows.
-TUNED_WEIGHT_DECAY, TUNED_RATE_SHARE = 0.1, 0.25
+TUNED_EPOCHS, TUNED_RATE_SHARE = 3, 0.35
 VALUE_LOSS_SHARE = 0.02
 
 
@@ -186,6 +185,7 @@ class Trainer:
                 scale_scores(network.to(self.device), batches.epoch(0))
         is_frozen, rate = training.freeze_encoder, learning_rate(training, settings)
         is_tuned = pretrained is not None and not is_frozen
+        epochs = training.epochs or (TUNED_EPOCHS if is_tuned else EPOCHS)
         self.phase = Phase(
             name="survival",
             objective=SurvivalLoss(
@@ -194,11 +194,10 @@ class Trainer:
             train=Loader(self._learning, folds.to_learn, batch_tokens=tokens, seed=training.seed),
             tuning=Loader(judging, folds.to_judge, batch_tokens=judged),
             terms=landmarks,
-            epochs=0 if spec.model.kind == "pretrained" else training.epochs,
+            epochs=0 if spec.model.kind == "pretrained" else epochs,
             learning_rate=rate * TUNED_RATE_SHARE
             if is_tuned and not training.learning_rate
             else rate,
-            weight_decay=TUNED_WEIGHT_DECAY if pretrained else WEIGHT_DECAY,
             is_fitted=self.networks[0].reading is not None,
         )
 
@@ -221,6 +220,7 @@ class Trainer:
         }
         settled = replace(
             self._spec.training,
+            epochs=self.phase.epochs or None,
             learning_rate=self.phase.learning_rate,
             batch_tokens=self.phase.train.batch_tokens,
             cross_validate=len(self.networks) > 1,

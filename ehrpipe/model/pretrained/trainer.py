@@ -41,7 +41,6 @@ from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from ehrpipe.tensors.vocabulary import Vocabulary
 
 EPOCHS = 5
-WEIGHT_DECAY = 0.2
 BATCHES_FOR_RATES = 100
 
 
@@ -123,7 +122,6 @@ class Pretrainer:
             terms=terms,
             epochs=training.pretraining_epochs or EPOCHS,
             learning_rate=learning_rate(training, settings),
-            weight_decay=WEIGHT_DECAY,
         )
 
     def fit(self, world: World) -> PhaseState:
