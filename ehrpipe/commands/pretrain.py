@@ -12,7 +12,7 @@ from ehrpipe.registry import history
 from ehrpipe.registry.transfer import found_start
 from ehrpipe.store.records import Record
 
-_OF_THE_TASK = ("cohort-table", "labels", "audit", "profile", *learning.MODEL_STAGES)
+_OF_THE_TASK = ("cohort_table", "labels", "audit", "profile", *learning.MODEL_STAGES)
 
 
 def pretrain_network(run: RunRecording) -> None:

@@ -41,7 +41,7 @@ def stages(trained_once):
 def test_a_run_killed_at_every_stage_in_turn_ends_with_the_same_bytes(
     simulated, trained_once, stages, tmp_path
 ):
-    stages.insert(stages.index("shards") + 1, "publish")
+    stages.insert(stages.index("futures") + 1, "publish")
     arguments = ["run", simulated, "--out", tmp_path, "--no-prefect", *SETTINGS]
     command = [sys.executable, "-m", "tests.commands.crashing", ",".join(stages), *arguments]
     done = subprocess.run(

@@ -6,17 +6,17 @@ import polars as pl
 import pytest
 
 from ehrpipe import open_run
+from ehrpipe.cohort import steps
 from ehrpipe.errors import UsageError
 from ehrpipe.sources import reading
 from ehrpipe.sources.buckets import partition_of
-from ehrpipe.tables import tokens
 from tests.deliveries import QUICK_MODEL, checks, copy_tables, edit_table, refused, run, validate
 
 pytestmark = pytest.mark.slow
 
 MODEL = {"train", "blend", "freeze", "predict", "evaluate"}
 OF_A_TASK = {"labels", "audit", "profile", "validate"}
-OF_TOKENS = {"vocabulary", "tokens", "gate", "windows", "shards"}
+OF_TOKENS = {"tokens", "gate", "windows", "shards"}
 
 
 def ran(result):
@@ -42,7 +42,7 @@ def test_an_unchanged_run_reruns_nothing_even_from_a_copy(simulated, trained, tm
         (
             "prepare",
             "model.max_length=32",
-            {"gate", "windows", "profile", "validate"},
+            {"gate", "windows", "validate"},
             ("gate", "window changed"),
         ),
     ],
@@ -84,7 +84,7 @@ def test_a_second_task_reads_cleans_and_checks_no_row_again(clinic, tmp_path):
 
 
 def test_a_new_stage_version_reruns_that_stage(simulated, trained, monkeypatch):
-    monkeypatch.setattr(tokens.tokens, "version", 0)
+    monkeypatch.setattr(steps.tokens, "version", 0)
     result = run("run", simulated, trained, *QUICK_MODEL)
     assert ran(result) == {"tokens"}
     assert result.summary["reruns"]["tokens"]["why"] == ["stage version changed"]
