@@ -130,6 +130,7 @@ def test_the_deployments_have_their_pools_schedules_and_typed_parameters(site):
         ("prepare", "cpu", 1),
         ("pipeline", "cpu", 1),
         ("train", "gpu", 0),
+        ("pretrain", "gpu", 0),
         ("score", "cpu", 1),
         ("worklist", "cpu", 1),
         ("monitor", "cpu", 1),
