@@ -124,7 +124,7 @@ def test_padding_for_a_gpu_changes_no_risk(tmp_path, monkeypatch, settings):
 @pytest.mark.parametrize(
     ("tokens", "size", "on_cpu", "on_gpu"),
     [
-        (50_000, "small", 512, 512),
+        (5_000, "small", 64, 64),
         (900_000, "small", 3000, 3000),
         (10**8, "small", 4096, 32_768),
         (10**8, "large", 4096, 16_384),

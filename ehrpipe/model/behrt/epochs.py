@@ -48,7 +48,7 @@ WARM_UP_SHARE = 0.05
 WEIGHT_DECAY = 1.0
 # A small cohort needs small batches to get enough steps; a large one fills the device.
 STEPS_PER_EPOCH = 300
-MIN_BATCH_TOKENS = 512
+MIN_BATCH_TOKENS, MIN_BATCH_STEPS = 512, 64
 LEARNING_RATE_TIMES_WIDTH = 0.128
 # Only against blow-ups. Routine clipping would shrink the batches with most events.
 MAX_GRADIENT_NORM = 5.0
@@ -252,7 +252,7 @@ class Phase:
     objective: nn.Module  # maps a batch to (summed loss, number of terms)
     train: Loader[Any]
     tuning: Loader[Any]  # in cross-validation, each network's own fold
-    terms: float  # in the loss of a whole epoch
+    terms: int  # in the loss of a whole epoch
     epochs: int
     learning_rate: float
     is_fitted: bool = False  # then its first weights are kept, unless an epoch does better
@@ -261,9 +261,10 @@ class Phase:
         return -(-len(self.train) // world.size)
 
 
-def batch_size(training: TrainingSettings, places: int, full: int) -> int:
+def batch_size(training: TrainingSettings, model: ModelSettings, places: int, full: int) -> int:
     """In places of windows, for a pass over so many."""
-    return training.batch_tokens or min(max(places // STEPS_PER_EPOCH, MIN_BATCH_TOKENS), full)
+    least = MIN_BATCH_STEPS if model.encoder == "steps" else MIN_BATCH_TOKENS
+    return training.batch_tokens or min(max(places // STEPS_PER_EPOCH, least), full)
 
 
 def learning_rate(training: TrainingSettings, model: ModelSettings) -> float:

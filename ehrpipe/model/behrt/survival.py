@@ -173,7 +173,7 @@ class Trainer:
         landmarks, places = self._start_at_crude_rates()
         full = full_batch_tokens(settings, self.device)
         # Small batches serve only to get more steps, and judging takes none.
-        tokens, judged = batch_size(training, places, full), training.batch_tokens or full
+        tokens, judged = batch_size(training, settings, places, full), training.batch_tokens or full
         if self.networks[0].reading is not None:
             tuning = ShardGroups(prepared, "tuning", rule, landmarks_only=True)
             batches = Loader(

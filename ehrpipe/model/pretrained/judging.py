@@ -1,26 +1,28 @@
 """How well the pretrained network foretells each group of targets on `tuning`.
 
 The measure is the AUC for a first occurrence within one horizon, among the steps that are followed
-for that long or until death. Beside it stands that of age, sex and prior use, fitted to those very steps.
+for that long or until death. Beside it stands that of age, sex and prior use, fitted to `train`.
 """
 
-from collections.abc import Iterable
-from typing import Any
+import math
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 from torch import Tensor
-from torch.nn import functional
 
+from ehrpipe.evaluation.ranking import auc
 from ehrpipe.facts import GroupSkill
 from ehrpipe.model.behrt.devices import moved
 from ehrpipe.model.behrt.step_encoder import Steps
 from ehrpipe.model.pretrained.heads import FIRST, Pretrained, follow_targets
 from ehrpipe.model.pretrained.targets import Future
+from ehrpipe.tensors.loader import Loader
 
-MOST_STEPS = 20_000  # more are sampled
+MOST_STEPS = 40_000  # of each split
 FEWEST_EACH_WAY = 20  # steps with the target and without it
 LONGEST_DAYS = 365
 
@@ -31,14 +33,21 @@ def horizon_days(network: Pretrained) -> float:
     return min(edges[max(len(edges) - 2, 1)], LONGEST_DAYS)
 
 
-def _of_batch(network: Pretrained, future: Future, share: float) -> list[Tensor]:
-    """For some steps: their vectors, their prior use, and by target 1, 0, or -1 if not at risk."""
+class Sample(NamedTuple):
+    """Some steps."""
+
+    vectors: NDArray[np.float32]
+    prior_use: NDArray[np.float32]
+    outcomes: NDArray[np.int8]  # by target 1, 0, or -1 where it has occurred already
+
+
+def _of_batch(network: Pretrained, future: Future) -> list[Tensor]:
     inputs, days, count = future.inputs, horizon_days(network), len(network.baseline)
     steps = Steps.of(inputs, network.encoder.base_ids)
     own = follow_targets(future, steps.clock_days, len(network.targets.codes))
     # A step that is followed for less could only be a case, so it would reward knowing the date.
     is_known = (future.followed_days >= days) | future.dies
-    rows, visits = (is_known & (torch.rand_like(steps.clock_days) < share)).nonzero().T
+    rows, visits = is_known.nonzero().T
     outcomes = torch.zeros(len(rows), count + 1, dtype=torch.int8, device=rows.device)
     outcomes[:, count - 1] = (future.dies & (future.followed_days <= days))[rows, visits]
     at_risk = ((own.so_far == 0) & (own.days > 0))[rows, visits]
@@ -55,31 +64,34 @@ def _of_batch(network: Pretrained, future: Future, share: float) -> list[Tensor]
     return [t.cpu() for t in (vectors[rows, visits], features[rows, visits], outcomes)]
 
 
-def _auc(scores: NDArray[Any], is_case: NDArray[np.bool_]) -> float:
-    cases = int(is_case.sum())
-    above = rankdata(scores)[is_case].sum() - cases * (cases + 1) / 2
-    return float(above / cases / (len(is_case) - cases))
-
-
 @torch.no_grad()
-def judge(network: Pretrained, batches: Iterable[Future], steps: int) -> list[GroupSkill]:
-    """`batches` have so many steps. A group is the text before a code's first `//`."""
-    device, share = network.baseline.device, MOST_STEPS / max(steps, 1)
-    parts = [_of_batch(network.eval(), moved(future, device), share) for future in batches]
-    if not parts:
+def _sample(network: Pretrained, batches: Loader[Future], steps: int) -> Sample:
+    """Whole batches, which come in a random order, until there are enough."""
+    wanted = math.ceil(len(batches) * MOST_STEPS / max(steps, 1))
+    some = (moved(one, network.baseline.device) for one in islice(batches.epoch(0), wanted))
+    parts = [_of_batch(network, future) for future in some]
+    return Sample(*(torch.cat(own).numpy() for own in zip(*parts, strict=True)))
+
+
+def judge(network: Pretrained, splits: Sequence[tuple[Loader[Future], int]]) -> list[GroupSkill]:
+    """`splits` are the shuffled batches of `train` and `tuning`, each with its number of steps.
+
+    A group is the text before a code's first `//`.
+    """
+    if not all(steps for _, steps in splits):
         return []
-    vectors, features, outcomes = (torch.cat(own) for own in zip(*parts, strict=True))
+    train, tuning = (_sample(network.eval(), *split) for split in splits)
+    weights = network.weights()[:, FIRST].detach().cpu().numpy()
     by_group: dict[str, list[tuple[float, float]]] = {}
-    weights = network.weights()[:, FIRST].cpu()
-    for name, weight, outcome in zip(
-        network.targets.names, weights, outcomes.T.numpy(), strict=True
-    ):
-        if min((outcome == 0).sum(), (outcome == 1).sum()) >= FEWEST_EACH_WAY:
-            known, is_case = features.numpy()[outcome >= 0], outcome[outcome >= 0] == 1
-            prior_use = known @ np.linalg.lstsq(known, is_case, rcond=None)[0]
-            scores = functional.linear(vectors, weight).numpy()[outcome >= 0]
-            pair = _auc(scores, is_case), _auc(prior_use, is_case)
-            by_group.setdefault(name.partition("//")[0], []).append(pair)
+    for target, name in enumerate(network.targets.names):
+        learnt, judged = train.outcomes[:, target], tuning.outcomes[:, target]
+        if min((judged == 0).sum(), (judged == 1).sum()) >= FEWEST_EACH_WAY:
+            fitted = np.linalg.lstsq(train.prior_use[learnt >= 0], learnt[learnt >= 0], None)[0]
+            both = tuning.vectors @ weights[target], tuning.prior_use @ fitted
+            network_auc, prior_auc = (
+                auc(own[judged >= 0], judged[judged >= 0] == 1) for own in both
+            )
+            by_group.setdefault(name.partition("//")[0], []).append((network_auc, prior_auc))
     return [
         GroupSkill(
             group=group,

@@ -69,6 +69,10 @@ def start_at_crude_rates(network: Pretrained, batches: Loader[Future]) -> None:
     network.baseline.data.copy_(((events + 1) / (days + 1 / overall)).log())
 
 
+def _count_steps(groups: ShardGroups) -> int:
+    return sum(len(group.labels_of(group.rows)[0]) for group in groups)
+
+
 class Pretrainer:
     """Every rank makes one alike."""
 
@@ -90,7 +94,7 @@ class Pretrainer:
                 "Check `splits`, or set training.pretraining_epochs=0."
             )
         full = full_batch_tokens(settings, self.device)
-        self.batch_tokens = batch_size(training, places, full)
+        self.batch_tokens = batch_size(training, settings, places, full)
 
         objective: TimeToEventLoss | MaskedCodeLoss
         build: Callable[[ShardGroup, Any], Any]
@@ -98,7 +102,7 @@ class Pretrainer:
             if settings.encoder == "steps":
                 network = Pretrained(settings, vocabulary, choose_targets(train, vocabulary))
                 objective, build = TimeToEventLoss(network), Futures(network.targets, vocabulary)
-                terms = sum(len(group.labels_of(group.rows)[0]) for group in train)
+                terms = _count_steps(train)
             else:
                 objective, build = (
                     MaskedCodeLoss(TokenEncoder(settings, vocabulary)),
@@ -118,7 +122,7 @@ class Pretrainer:
             name="pretraining",
             objective=objective,
             train=batches,
-            tuning=Loader(self._tuning, build, batch_tokens=training.batch_tokens or full),
+            tuning=Loader(self._tuning, build, batch_tokens=training.batch_tokens or full, seed=0),
             terms=terms,
             epochs=training.pretraining_epochs or EPOCHS,
             learning_rate=learning_rate(training, settings),
@@ -140,9 +144,9 @@ class Pretrainer:
         )
         if isinstance(objective, TimeToEventLoss):
             network = objective.network
-            steps = sum(len(group.labels_of(group.rows)[0]) for group in self._tuning)
-            with seeded(0, self.device):
-                facts["groups"] = judge(network, self.phase.tuning.epoch(0), steps)
+            steps = self.phase.terms, _count_steps(self._tuning)
+            splits = zip((self.phase.train, self.phase.tuning), steps, strict=True)
+            facts["groups"] = judge(network, list(splits))
             facts["horizon_days"] = horizon_days(network)
             facts["targets"] = len(network.targets.names) - (not network.targets.has_deaths)
             network.save(folder)
