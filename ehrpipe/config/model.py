@@ -52,7 +52,7 @@ class ModelSettings:
     )
     attention: Attention | None = None  # see `encoder`
     pooling: Pooling = "mean"
-    dropout: float = 0.2
+    dropout: float = 0.25
     sex_embedding: bool = True
     gap_embedding: bool = True  # of the time since the previous visit
     whole_record: bool = True  # exact values and their times, stays and traits

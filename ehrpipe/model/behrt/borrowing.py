@@ -16,9 +16,14 @@ from torch import Tensor
 
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.errors import UsageError
-from ehrpipe.model.behrt.layers import with_ancestors
 from ehrpipe.model.behrt.network import Encoder
-from ehrpipe.model.behrt.step_encoder import StepEncoder, row_names, tracked_codes
+from ehrpipe.model.behrt.step_encoder import (
+    FIRST_GAIN,
+    StepEncoder,
+    code_vectors,
+    row_names,
+    tracked_codes,
+)
 from ehrpipe.model.pretrained.heads import Pretrained
 from ehrpipe.model.stored_files import (
     CONFIG,
@@ -108,7 +113,8 @@ class Source:
                 names = theirs[name], ours[name]
                 if name == "codes.vectors":
                     lineages = [torch.from_numpy(v.lineage) for v in (self.vocabulary, vocabulary)]
-                    sums = with_ancestors(weights[name], lineages[0])
+                    sums = code_vectors(weights[name], weights["codes.gains"], lineages[0])
+                    weights["codes.gains"] = nothing["codes.gains"] + FIRST_GAIN
                     weights[name] = _with_ancestors_by_name(sums, *names, lineages[1], PAD)
                 else:
                     weights[name] = by_name(weights[name], *names, nothing[name])

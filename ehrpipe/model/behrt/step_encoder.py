@@ -31,6 +31,9 @@ from ehrpipe.tensors.vocabulary import EMPTY, IN_PROGRESS, SPECIAL_CODES, Vocabu
 
 MOST_TRACKED = 256  # the commonest codes with values. The others have their last value in a step
 CODE_SCALE, STATE_SCALE = 0.3, 2.0
+# A code's vector has a gain, which starts this small and so changes faster than the vector.
+# The many codes that say nothing are then silenced before they can be memorised.
+FIRST_GAIN = 0.25
 FADES = (0.7, 0.95)  # of the recent means, from one step to the next
 STATE = (
     *("last", "extremity", "seen", "freshness", "count", "first", "mean", "lowest", "highest"),
@@ -96,6 +99,12 @@ def earlier_tokens(codes: Tensor) -> Tensor:
     return torch.empty_like(ranks).scatter(1, places, ranks)
 
 
+def code_vectors(vectors: Tensor, gains: Tensor, lineage: Tensor) -> Tensor:
+    """(codes, 2 * width): for a code in its step and in the history, each with its ancestors'."""
+    own = torch.unflatten(vectors, 1, (2, -1)) * (gains / FIRST_GAIN)[..., None]
+    return with_ancestors(own.flatten(1), lineage)
+
+
 class CodeSums(nn.Module):
     """The sum of a step's codes, and that of all codes so far. Both grow as the log of a count."""
 
@@ -105,6 +114,7 @@ class CodeSums(nn.Module):
         super().__init__()
         self.register_buffer("lineage", torch.from_numpy(vocabulary.lineage), persistent=False)
         self.vectors = nn.Parameter(torch.randn(len(self.lineage), 2 * width) * CODE_SCALE)
+        self.gains = nn.Parameter(torch.full((len(self.lineage), 2), FIRST_GAIN))
         self.values = table(len(self.lineage), width) if with_values else None
 
     def forward(self, inputs: Inputs, steps: Steps) -> tuple[Tensor, Tensor]:
@@ -113,7 +123,9 @@ class CodeSums(nn.Module):
         rows, earlier = torch.where(has_code, inputs.counts, 0), earlier_tokens(steps.codes)
         # Summed over a code's tokens, the second weight is the log of 1 and their number.
         weights = torch.stack([rows.log1p(), has_code * (1 / (earlier + 1)).log1p()], dim=2)
-        vectors = functional.embedding(steps.codes, with_ancestors(self.vectors, self.lineage))
+        vectors = functional.embedding(
+            steps.codes, code_vectors(self.vectors, self.gains, self.lineage)
+        )
         vectors = torch.unflatten(vectors, 2, (2, -1)) * weights[..., None]
         now, added = steps.sum(vectors.flatten(2)).chunk(2, dim=2)
         if self.values is not None:

@@ -52,9 +52,8 @@ from ehrpipe.tensors.windows import WindowRule
 SMALL_COHORT_TOKENS = 150_000
 VERY_FEW_TUNING_CASES = 50
 
-EPOCHS = 6
-# A pretrained network is to keep most of what it knows.
-TUNED_EPOCHS, TUNED_RATE_SHARE = 3, 0.35
+EPOCHS, TUNED_EPOCHS = 6, 3
+STEP_RATE_SHARE = 0.4  # one task's labels say far less of a step than pretraining's targets do
 VALUE_LOSS_SHARE = 0.02
 
 
@@ -185,6 +184,8 @@ class Trainer:
                 scale_scores(network.to(self.device), batches.epoch(0))
         is_frozen, rate = training.freeze_encoder, learning_rate(training, settings)
         is_tuned = pretrained is not None and not is_frozen
+        if settings.encoder == "steps" and not (is_frozen or training.learning_rate):
+            rate *= STEP_RATE_SHARE
         epochs = training.epochs or (TUNED_EPOCHS if is_tuned else EPOCHS)
         self.phase = Phase(
             name="survival",
@@ -195,9 +196,7 @@ class Trainer:
             tuning=Loader(judging, folds.to_judge, batch_tokens=judged),
             terms=landmarks,
             epochs=0 if spec.model.kind == "pretrained" else epochs,
-            learning_rate=rate * TUNED_RATE_SHARE
-            if is_tuned and not training.learning_rate
-            else rate,
+            learning_rate=rate,
             is_fitted=self.networks[0].reading is not None,
         )
 
