@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from ehrpipe.model.behrt.survival import Trainer
     from ehrpipe.model.pretrained.trainer import Pretrainer
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("ehrpipe.model.behrt.training")  # a rank runs this file as __main__
 
 
 def _trainer(spec: TrainingSpec) -> "Trainer | Pretrainer":
