@@ -52,6 +52,7 @@ class SplitSettings:
 @dataclass(frozen=True)
 class InputSettings:
     step_days: float | None = None  # the grid on which a stay is cut; by default the task's `every`
+    exclude: tuple[str, ...] = ()  # `age`, `sex` and codes that no member may read
 
     def __post_init__(self) -> None:
         _require_length("step_days", self.step_days)
@@ -225,4 +226,4 @@ class Config:
                 "training.pretraining_epochs: 0 turns pretraining off. Leave it out, or give more."
             )
         task = Task(PRETRAINING, Outcome(event="death"), horizons_days=(1,))
-        return replace(self, task=task, inputs=InputSettings(self.step_days))
+        return replace(self, task=task, inputs=replace(self.inputs, step_days=self.step_days))

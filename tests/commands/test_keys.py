@@ -143,7 +143,7 @@ SAME_RESULTS = (
     "evaluation.silence_days=6h",
 )
 # The first two need other processes, and tests/flows has them. The task sets the last.
-NOT_CHANGED = ["execution.dask_address", "execution.gpus", "source.landmarks"]
+NOT_CHANGED = ["execution.dask_address", "execution.gpus", "source.landmarks", "inputs.exclude"]
 
 
 def cases(by_stage):
