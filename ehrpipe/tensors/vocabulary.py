@@ -74,6 +74,7 @@ class Vocabulary:
     # The entries for codes of one delivery, by its own tables of ancestors. These are patients'
     # rare codes, so `save` leaves them out and they reach no model.
     delivered: dict[str, str] = field(default_factory=dict)
+    excluded: tuple[str, ...] = ()  # `inputs.exclude`, which tokens and shards then lack
 
     def __post_init__(self) -> None:
         if tuple(self.codes[: len(SPECIAL_CODES)]) != SPECIAL_CODES:
@@ -173,6 +174,7 @@ class Vocabulary:
             "subjects": self.subjects and vars(self.subjects),
             "min_subjects": self.min_subjects,
             "rare_share": self.rare_share,
+            "excluded": self.excluded,
             "hierarchy": self.hierarchy and self.hierarchy.document(),
         }
         (folder / FILE_NAME).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
@@ -216,6 +218,7 @@ class Vocabulary:
             rare_share=document["rare_share"],
             hierarchy=Hierarchy.from_document(hierarchy) if hierarchy else None,
             delivered=document["delivered"],
+            excluded=tuple(document.get("excluded", ())),
         )
 
     def base_code(self, code: str) -> str:
