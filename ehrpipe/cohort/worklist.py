@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule
+from ehrpipe.cohort.latest_results import Records, explanation
 from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables, partition_tables
 from ehrpipe.config.convert import suggestion
 from ehrpipe.config.task import Task
@@ -18,7 +19,7 @@ from ehrpipe.durations import horizon_key, risk_column
 from ehrpipe.engine.request import Worklist
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.errors import UsageError
-from ehrpipe.model.scoring import Reason, Scorer
+from ehrpipe.model.scoring import Scorer
 from ehrpipe.progress import progress
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.entries import Entry
@@ -181,12 +182,20 @@ def settle_shortlist(asked: Worklist, task: Task, kept: Iterable[Frames[Any]]) -
     return Shortlist(as_of, outcome, horizon, is_now, end, day, max_age)
 
 
-def _in_words(reasons: Iterable[Reason], most: int) -> str:
-    raising = [one for one in reasons if one.risk_added > 0 and one.code != SPECIAL_CODES[UNK]]
-    raising.sort(key=lambda one: (one.risk_added, one.code), reverse=True)
+def _in_words(reasons: pl.DataFrame, most: int) -> str:
+    """As in `Creatinine (LAB//50912) +0.123: 2.1 mg/dL on 2021-06-20`."""
+    raising = reasons.filter(pl.col("risk_added") > 0, pl.col("code") != SPECIAL_CODES[UNK])
+    number = pl.col("value").cast(pl.String).str.strip_suffix(".0")
+    result = pl.coalesce("value_text", number) + (" " + pl.col("unit")).fill_null("")
+    day = pl.col("time").dt.strftime("on %F")
+    lines = raising.head(most).select(
+        pl.coalesce(pl.format("{} ({})", "description", "code"), "code"),
+        "risk_added",
+        latest=pl.concat_str(result, day, separator=" ", ignore_nulls=True),
+    )
     return "; ".join(
-        f"{one.code}{f' ({one.description})' if one.description else ''} {one.risk_added:+.3f}"
-        for one in raising[:most]
+        f"{name} {added:+.3f}{f': {latest}' if latest else ''}"
+        for name, added, latest in lines.rows()
     )
 
 
@@ -195,13 +204,15 @@ class WorklistFacts:
     rows: int
 
 
-@stage(version=3)
+@stage(version=4)
 def worklist(
     folder: Path,
     model: Digested[Path],
     risks: Entry[Any],
     shards: Sequence[Entry[Any]],
     labels: Sequence[Entry[Any]],
+    kept_rows: Sequence[Entry[Any]],
+    tokens: Sequence[Entry[Any]],
     shortlist: Shortlist,
     asked: Worklist,
     device: str,
@@ -221,12 +232,15 @@ def worklist(
     explained = rows.select("subject_id").head(asked.top or EXPLAINED_ROWS)
     if not asked.reasons:
         explained = explained.clear()
-    opened, reasons = [open_shard(entry.folder) for entry in shards], {}
+    reasons = {}
     with progress("worklist", "subjects explained", len(explained)) as advance:
-        for subject, visit, shard in explained.join(places, "subject_id").rows():
-            found = scorer.reasons(opened[shard], visit, shortlist.outcome)
-            reasons[subject] = _in_words(found, asked.reasons)
-            advance(1)
+        for (number,), own in explained.join(places, "subject_id").group_by("shard"):
+            shard = open_shard(shards[number].folder)
+            records = Records.read(kept_rows[number], tokens[number], own["subject_id"])
+            for subject, visit, _ in own.rows():
+                found = explanation(scorer, shard, records, visit, shortlist.outcome)
+                reasons[subject] = _in_words(found, asked.reasons)
+                advance(1)
     listed = rows.select(
         pl.int_range(1, pl.len() + 1).alias("rank"),
         pl.all(),

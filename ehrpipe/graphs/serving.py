@@ -46,7 +46,9 @@ def scoring(
         return risks
     from ehrpipe.cohort.worklist import worklist
 
-    return run.one(worklist(model, risks, shards, labels, shortlist, plan.worklist, device))
+    records = checked.study.data.kept, checked.study.tokens
+    job = worklist(model, risks, shards, labels, *records, shortlist, plan.worklist, device)
+    return run.one(job)
 
 
 def comparison(run: Executor, new: Record, current: Record, margin: float) -> Entry[CompareFacts]:

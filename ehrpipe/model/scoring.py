@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,11 +44,11 @@ EXPLAINED_TOKENS = 2_000_000  # of the copies of a record that are scored at onc
 
 @dataclass(frozen=True)
 class Reason:
-    code: str
+    code: str  # never with a bin
     description: str | None
     risk_added: float  # at the longest horizon: the risk less the risk without this code
     is_trait: bool
-    index: int  # into the vocabulary's traits, or else its codes
+    index: int  # of its last token, into the vocabulary's traits or else its codes
 
 
 class Scorer:
@@ -189,26 +189,38 @@ class Scorer:
             )
         return behrt.embeddings(shard, _visits(shard, visit_index))
 
-    def reasons(self, shard: Shard, visit_index: int, outcome: int = 0) -> list[Reason]:
+    def reasons(
+        self,
+        shard: Shard,
+        visit_index: int,
+        outcome: int = 0,
+        tests: Mapping[str, str] | None = None,
+    ) -> list[Reason]:
         """Every code and trait of the record so far, with those that move the risk most first.
 
-        It describes the model, and says nothing of cause and effect.
+        A code's bins are one reason. So are its results in words, if `tests` gives the code of
+        each. It describes the model, and says nothing of cause and effect.
         """
         record, vocabulary = record_at(shard, _visits(shard, [visit_index])), self.vocabulary
-        codes = np.unique(record.codes[record.codes != EMPTY]).tolist()
-        traits = np.unique(record.trait_codes).tolist()
-        variants = chain(
-            (_without_tokens(record, record.codes == code) for code in codes),
-            (_without_traits(record, record.trait_codes == trait) for trait in traits),
+        members: dict[tuple[str, bool], list[int]] = {}
+        for is_trait, held in enumerate((record.codes[record.codes != EMPTY], record.trait_codes)):
+            names = vocabulary.traits if is_trait else vocabulary.codes
+            for index in dict.fromkeys(held[::-1].tolist()):
+                entry = vocabulary.base_code(names[index])
+                code = (tests or {}).get(entry, entry)
+                members.setdefault((code, bool(is_trait)), []).append(index)
+        variants = (
+            _without_traits(record, np.isin(record.trait_codes, own))
+            if is_trait
+            else _without_tokens(record, np.isin(record.codes, own))
+            for (_, is_trait), own in members.items()
         )
-        changes, found = self._changes(record, variants, outcome), []
-        for code, change in zip(codes, changes[: len(codes)], strict=True):
-            text = self.descriptions.get(vocabulary.base_codes[vocabulary.base_ids[code]])
-            found.append(Reason(vocabulary.codes[code], text, change, False, code))
-        for trait, change in zip(traits, changes[len(codes) :], strict=True):
-            name = vocabulary.traits[trait]
-            found.append(Reason(name, self.descriptions.get(name), change, True, trait))
-        return sorted(found, key=lambda reason: -abs(reason.risk_added))
+        changes = self._changes(record, variants, outcome)
+        found = (
+            Reason(code, self.descriptions.get(code), change, is_trait, own[0])
+            for ((code, is_trait), own), change in zip(members.items(), changes, strict=True)
+        )
+        return sorted(found, key=lambda reason: (-abs(reason.risk_added), reason.code))
 
     def explain(
         self, shard: Shard, visit_index: int, top: int = 5, outcome: int = 0

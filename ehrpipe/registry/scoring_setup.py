@@ -71,6 +71,7 @@ def _descriptions(out: Folder, record: Record, vocabulary: Vocabulary) -> dict[s
     if not record.has("describe"):
         return {}
     known = {*vocabulary.base_codes, *vocabulary.traits}
+    known |= {entry.rpartition("//")[0] for entry in known}  # the test behind a result in words
     rows = read_table(record.entry(out, "describe").path("descriptions.arrow")).to_pylist()
     return {row["code"]: row["description"] for row in rows if row["code"] in known}
 

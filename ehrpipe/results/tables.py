@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.cohort.labelling import per_outcome
+from ehrpipe.cohort.latest_results import BIN, Records, explanation
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.engine.request import last_instant, length_in_days
 from ehrpipe.errors import UsageError
@@ -26,7 +27,6 @@ from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 from ehrpipe.tensors.shards import Shard, open_shard, visits_read
 from ehrpipe.tensors.vocabulary import Vocabulary
 
-_BIN = r"//Q\d+$"
 _DIAGNOSIS = "DX//"  # as the presets spell them
 
 
@@ -61,7 +61,7 @@ def description_of_code(out: Folder, record: Record) -> pl.Expr:
     described, code = descriptions(out, record), pl.col("code")
     found = (
         spelled.replace_strict(described["code"], described["description"], default=None)
-        for spelled in (code, code.str.replace(_BIN, ""))
+        for spelled in (code, code.str.replace(BIN, ""))
     )
     return pl.coalesce(*found).cast(pl.String).alias("description")
 
@@ -144,7 +144,7 @@ class Subject:
     """`at` picks the latest landmark up to that time, and `outcome` defaults to the first."""
 
     def __init__(self, out: Folder, record: Record, subject_id: str) -> None:
-        self._out, self._record = out, record
+        self._out, self._record, self._subject_id = out, record, subject_id
         self._partition = partition_of(subject_id, len(record.of("tokens")))
         self._is_subject = pl.col("subject_id") == subject_id
         if self._frame("tokens", "subjects").filter(self._is_subject).is_empty():
@@ -189,16 +189,17 @@ class Subject:
     def explain(
         self, at: Instant = None, outcome: str | None = None, top: int = 10
     ) -> pl.DataFrame:
-        """The codes and traits that move the risk at the longest horizon most.
+        """The tests, diagnoses and traits that move the risk at the longest horizon most.
 
-        `risk_added` is the risk less that without the code. It says nothing of cause and effect.
+        `risk_added` is the risk less that without any row of the code. It says nothing of cause
+        and effect. The other columns give the code's latest result that was known by then.
         """
         number = self._outcome(outcome)
         visit_index = self._landmark(at, number)["visit_index"].item()
-        reasons = self._scorer.reasons(self._shard, visit_index, number)[:top]
-        moves = [(reason.code, reason.risk_added) for reason in reasons]
-        rows = pl.DataFrame(moves, {"code": pl.String, "risk_added": pl.Float64}, orient="row")
-        return rows.select("code", self._description(), "risk_added")
+        entries = self._entry("ingest"), self._entry("tokens")
+        records = Records.read(*entries, pl.Series([self._subject_id]))
+        rows = explanation(self._scorer, self._shard, records, visit_index, number)
+        return rows.head(top).with_columns(self._description())
 
     def outlook(
         self, days: float | str = 365, at: Instant = None, prefix: str | None = None, top: int = 10

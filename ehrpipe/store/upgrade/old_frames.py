@@ -12,6 +12,7 @@ _RESULT = pl.Schema(
 # By frame, the columns that came with format 2.
 _LATER_COLUMNS = {
     "events": _RESULT,
+    "tokens": pl.Schema({"value": pl.Float32}),
     "withheld": pl.Schema([*_RESULT.items(), ("visit_start", _TIME), ("is_input", pl.Boolean)]),
     "labels": pl.Schema({"source_visit_id": pl.String}),
     "predictions": pl.Schema({"outcome": pl.String, "source_visit_id": pl.String}),
