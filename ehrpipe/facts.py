@@ -58,9 +58,22 @@ class TaskInWords(TypedDict):
     outcomes: list[str]
     landmarks: str
     at_visit_ends: bool
+    who: NotRequired[list[str]]  # the rules of eligibility, each of which can follow "patients"
+    excluded: NotRequired[list[str]]  # `inputs.exclude`
     step_days: NotRequired[float]  # the grid on which stays are cut, if there is one
     horizons_days: list[float]  # of any outcome
     outcome_horizons: NotRequired[dict[str, list[float]]]  # by outcome, where they differ
+
+
+class EntryMatches(TypedDict):
+    entry: str
+    subjects: Count  # of the delivery
+
+
+class CodeSetMatches(TypedDict):
+    place: str  # in the config
+    name: str | None
+    entries: list[EntryMatches]
 
 
 class Size(TypedDict):
@@ -372,6 +385,7 @@ class ModelFacts(TypedDict, total=False):
     weights: dict[str, float]  # by member
     outcome_weights: dict[str, dict[str, float]]  # of the outcomes that have their own
     reason: str
+    no_model: list[str]  # the outcomes that too few subjects had to learn from
     fitted: dict[str, Fit]  # the members other than BEHRT
     recalibration: Recalibration
     device: str

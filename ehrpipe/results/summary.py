@@ -8,6 +8,7 @@ from ehrpipe.config.settings import Config
 from ehrpipe.facts import (
     AttritionStep,
     Check,
+    CodeSetMatches,
     Count,
     Evaluated,
     Histogram,
@@ -73,6 +74,7 @@ class Summary:
     outcomes: Count | None = None
     follow_up: str | None = None
     attrition: list[AttritionStep] | None = None
+    code_sets: list[CodeSetMatches] | None = None
     cohort: dict[str, Split] | None = None
     by_outcome: list[OutcomeCohort] | None = None  # each one's own exclusions, counts and incidence
     validation: str | None = None  # what the figures on `held_out` are a test of
@@ -133,6 +135,7 @@ class Summary:
             "outcomes",
             "follow_up",
             "attrition",
+            "code_sets",
             "cohort",
             "by_outcome",
         )
