@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ehrpipe.facts import Fit, ModelFacts, Privacy, Recalibration
+from ehrpipe.facts import Fit, ModelFacts, Privacy, Recalibration, TaskInWords
 from ehrpipe.model.families import FAMILIES
 from ehrpipe.report import findings, performance
 from ehrpipe.report.formatting import count, counted, days, decimal, estimate, listed, task_horizons
@@ -20,8 +20,8 @@ _ENCODERS = {
     "hierarchical": "Codes are encoded within their visit, and a visit sees only earlier ones.",
 }
 _FEATURES = (
-    "age, sex, the times, kinds and lengths of visits, traits, and the history and values of "
-    "every code"
+    *("age", "sex", "the times, kinds and lengths of visits", "traits"),
+    "the history and values of codes",
 )
 _STANDING_LIMITS = (
     "Performance is unknown for any hospital, coding practice or time but those held out.",
@@ -60,7 +60,11 @@ def _data(summary: Summary, model: ModelFacts) -> str:
     )
 
 
-def _architecture(model: ModelFacts) -> str:
+def _read(inputs: Iterable[str], task: TaskInWords) -> str:
+    return listed([name for name in inputs if name not in task.get("excluded", ())])
+
+
+def _architecture(model: ModelFacts, task: TaskInWords) -> str:
     settings = model["settings"]
     optional = {
         "sex": settings["sex_embedding"],
@@ -72,7 +76,7 @@ def _architecture(model: ModelFacts) -> str:
     return (
         f"Size {settings['size']}, with {count(model['parameters'])} parameters{pooling} "
         "and a hazard for each time bin. "
-        f"{_ENCODERS[settings['attention']]} The network reads {listed(inputs)}."
+        f"{_ENCODERS[settings['attention']]} The network reads {_read(inputs, task)}."
     )
 
 
@@ -95,8 +99,8 @@ def _training(model: ModelFacts) -> str:
     return text
 
 
-def _family(name: str, fit: Fit) -> str:
-    text = f"{FAMILIES[name].method}, on {_FEATURES}."
+def _family(name: str, fit: Fit, task: TaskInWords) -> str:
+    text = f"{FAMILIES[name].method}, on {_read(_FEATURES, task)}."
     if fit["folds"] > 1:
         text += f" It is the mean of {fit['folds']} fits, cross-validated over train and tuning."
     if fit["landmarks"] < fit["available"]:
@@ -150,14 +154,15 @@ def entries(summary: Summary) -> dict[str, str]:
         "In use": model["reason"],
         "Weights of the members": f"{listed(weights)}.",
         **(
-            {"BEHRT": _architecture(model), "BEHRT's training": _training(model)}
+            {"BEHRT": _architecture(model, task), "BEHRT's training": _training(model)}
             if "behrt" in model["members"]
             else {}
         ),
         **{
-            FAMILIES[name].title.capitalize(): _family(name, fit)
+            FAMILIES[name].title.capitalize(): _family(name, fit, task)
             for name, fit in model["fitted"].items()
         },
+        **({"Hidden from the model": f"{listed(task['excluded'])}."} if "excluded" in task else {}),
         "Recalibration": _recalibration(model["recalibration"]),
         **({"Another site's rates": " ".join(site_rates(model))} if "site_rates" in model else {}),
     }

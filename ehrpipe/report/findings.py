@@ -147,13 +147,13 @@ def verdict(summary: Summary) -> Verdict:
         explanation = f"{listed(causes) or 'The run stopped early'}. {result}."
         if summary.subjects is None:
             explanation += " Only the files were checked so far, and not their rows."
-        return Verdict("fail", "Failed validation", explanation)
+        return Verdict("fail", "The data failed validation", explanation)
     sentences = [f"None of the {count(found['pass'] + found['warn'])} checks that apply failed."]
     serious = sum(c["status"] == "warn" and c["category"] in MISLEADING for c in summary.checks)
     if serious:
         sentences.append(f"{counted(serious, 'warnings')} could make the risks misleading.")
     if scoring:
-        sentences.append(f"Scored: {counted(summary.scored or 0, 'landmarks')}.")
+        sentences.append(f"Scored: {counted(summary.scored or 0, 'predictions')}.")
     if summary.as_of_in_words:
         sentences.append(summary.as_of_in_words)
     if summary.drift_accepted:
@@ -161,8 +161,8 @@ def verdict(summary: Summary) -> Verdict:
         sentences.append(f"Drift was accepted, so {result}.")
     if not found["warn"]:
         tone = "warn" if summary.evaluated and summary.evaluated["warnings"] else "pass"
-        return Verdict(tone, "Passed validation", " ".join(sentences))
-    headline = f"Passed validation with {counted(found['warn'], 'warnings')}"
+        return Verdict(tone, "The data passed validation", " ".join(sentences))
+    headline = f"The data passed validation with {counted(found['warn'], 'warnings')}"
     return Verdict("warn", headline, " ".join(sentences))
 
 

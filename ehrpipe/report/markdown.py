@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from ehrpipe.facts import Estimate
 from ehrpipe.report import alarms, findings, performance, pretraining
+from ehrpipe.report.first_page import first_page
 from ehrpipe.report.formatting import ABSENT, count, estimate, percent, rate, visible
 from ehrpipe.report.performance import TitledHorizon
 from ehrpipe.report.small_counts import notice, without_small_counts
@@ -40,11 +41,13 @@ def _rounding(summary: Summary) -> list[str]:
 
 
 def verdict_markdown(summary: Summary) -> str:
-    summary = without_small_counts(summary)
-    verdict, actions = findings.verdict(summary), findings.actions(summary)
+    first, summary = first_page(summary), without_small_counts(summary)
+    verdict, actions = first.data, findings.actions(summary)
     parts = [f"## {verdict.headline}", f"Run {markdown_text(summary.run)}. {verdict.explanation}"]
     if message := findings.unexplained_failure(summary):
         parts.append(f"The reason: {markdown_text(message)}")
+    if first.model:
+        parts += [f"## {markdown_text(first.model.headline)}", *map(markdown_text, first.results)]
     if pretrained := pretraining.facts_of(summary):
         parts.append(f"{pretraining.described(pretrained)} {pretraining.skill(pretrained)}")
     rows = [

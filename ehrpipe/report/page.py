@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from ehrpipe.report import alarms, card, figures, findings, formatting, performance, pretraining
+from ehrpipe.report.first_page import first_page
 from ehrpipe.report.small_counts import notice, without_small_counts
 from ehrpipe.results.summary import Summary
 
@@ -31,8 +32,12 @@ def _moment(timestamp: str) -> str:
     return f"{datetime.fromisoformat(timestamp).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
+def template(name: str) -> jinja2.Template:
+    return _environment().get_template(name)
+
+
 @cache
-def _page() -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -70,19 +75,19 @@ def _page() -> jinja2.Template:
         "calibration": figures.calibration,
     }
     environment.globals["show"] = environment.get_template("macros.html").module
-    return environment.get_template("page.html")
+    return environment
 
 
 def render_report(summary: Summary) -> str:
     """A run that stopped early has fewer parts in its summary, and so fewer sections."""
     shown = without_small_counts(summary)
-    return _page().render(
+    return template("page.html").render(
         summary=shown,
         accounts=findings.accounts(summary),
         total=findings.total_account(summary),
         scoring=summary.command == "predict",
         rounding=notice(summary.min_count),
-        verdict=findings.verdict(shown),
+        first=first_page(summary),
         pretrained=pretraining.facts_of(shown),
         horizons=performance.horizons(shown),
     )

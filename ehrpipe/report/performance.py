@@ -13,7 +13,7 @@ from ehrpipe.facts import (
     Standing,
 )
 from ehrpipe.model.families import FAMILIES
-from ehrpipe.report.formatting import counted, days, estimate, listed
+from ehrpipe.report.formatting import counted, days, listed
 from ehrpipe.results.summary import Summary
 
 
@@ -136,7 +136,7 @@ def comparisons(summary: Summary, scored: Sequence[Horizon]) -> list[Comparison]
     """Over the horizons of one outcome."""
     found, model = [], summary.model or {}
     for name, rival in rivals(scored[0]).items() if scored else ():
-        if list(model["in_use"]) == [rival["name"]]:
+        if list(model.get("in_use", ())) == [rival["name"]]:
             continue  # it is the model in use
         by_days = {horizon["days"]: rivals(horizon)[name] for horizon in scored}
         clauses = [
@@ -160,25 +160,6 @@ def calibration_error(horizon: Horizon) -> str | None:
     return "too low" if ratio["low"] > 1 else "too high"
 
 
-def key_results(summary: Summary) -> list[str]:
-    """A line for each outcome, at its longest horizon that has metrics."""
-    lines = []
-    for name, own in outcomes(summary.metrics).items():
-        for horizon in [each for each in own if not each["note"]][-1:]:
-            error, at = calibration_error(horizon), f"For {name} at" if name else "At"
-            line = (
-                f"{at} {days([horizon['days']])}, the AUC is {estimate(horizon['auc'], 2)} and "
-                f"observed / expected is {estimate(horizon['observed_expected'], 2)}"
-            )
-            line += f", so the risks are {error}." if error else "."
-            if error and summary.evaluated:
-                line += " `ehrpipe recalibrate` can correct that."
-            for score in horizon.get("scores", ()):
-                line += f" Against “{score['name']}”, the model {_VERDICTS[score['verdict']]}."
-            lines.append(line)
-    return lines
-
-
 def headline(summary: Summary) -> str:
     """Which model is in use and why, and how it stands against the others."""
     model = summary.model or {}
@@ -186,7 +167,7 @@ def headline(summary: Summary) -> str:
         frozen = f"This is the model of run {model['run']}, as it was frozen."
         return " ".join([frozen, *_unmeasured(summary)])
     standings = _unmeasured(summary) or _standings(summary)
-    return " ".join([model["reason"], *standings, *left_out(summary)])
+    return " ".join([model.get("reason", ""), *standings, *left_out(summary)]).strip()
 
 
 def not_in_use(summary: Summary) -> str | None:

@@ -102,6 +102,8 @@ class Summary:
             "at_visit_ends": task.landmarks.kind == "visit_end",
             "horizons_days": list(task.all_horizons),
         }
+        if config.inputs.exclude:
+            words["excluded"] = list(config.inputs.exclude)
         if config.step_days:
             words["step_days"] = config.step_days
         if len(set(task.outcome_horizons)) > 1:

@@ -53,7 +53,7 @@ def test_a_training_that_dies_claims_no_model_and_leaves_the_last_one_in_use(
     with pytest.warns(UserWarning, match="Run 000002 (failed|was interrupted)"):
         open_run(trained).predictions()
     report = (trained / "report.html").read_text()
-    assert "The data passed validation" in report and "Failed validation" not in report
+    assert "The data passed validation" in report and "failed validation" not in report
 
 
 def test_a_command_that_stops_before_the_checks_gives_no_verdict(simulated, trained, monkeypatch):
@@ -71,7 +71,7 @@ def test_data_that_fails_is_the_only_ending_that_blames_the_data(simulated, trai
     with pytest.raises(DataError, match=r"report\.html$"):
         run("run", data, trained, *QUICK_MODEL)
     assert ending(trained) == ("run", "failed", "failed", None)
-    assert "Failed validation" in (trained / "report.html").read_text()
+    assert "The data failed validation" in (trained / "report.html").read_text()
 
 
 def test_the_shards_of_a_run_whose_training_died_can_be_trained_on(

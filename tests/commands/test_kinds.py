@@ -45,7 +45,7 @@ def test_a_blend_is_the_weighted_mean_of_its_members_and_the_report_shows_them_a
     assert model["members"] == model["in_use"] == ["behrt", "linear", "boosted"]
     assert [member["name"] for member in horizon["members"]] == model["members"]
     assert len(horizon["baselines"]) == 2
-    assert model["reason"] in Page((out / "report.html").read_text()).sections["verdict"]
+    assert model["reason"] in Page((out / "report.html").read_text()).sections["performance"]
 
     scorer, shard, visits = Scorer(out / model["folder"]), first_shard(out), np.arange(20)
     logits = [member.logits(shard, visits) for member in scorer.members.values()]

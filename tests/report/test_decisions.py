@@ -29,8 +29,8 @@ def test_a_threshold_is_shown_with_what_follows_from_it_and_their_intervals():
 
 def test_the_verdict_gives_the_main_result_and_the_standing_against_an_existing_score():
     verdict = page(decided()).sections["verdict"]
-    assert re.search(r"At 365 days, the AUC is 0\.\d\d \(", verdict)
-    assert "Against “age score”, the model is better." in verdict
+    assert re.search(r"At 365 days, .* This is the AUC, 0\.\d\d \(", verdict)
+    assert "It is better than “age score”." in verdict
 
 
 @pytest.mark.parametrize("min_count", [1, 11])
@@ -62,7 +62,7 @@ def test_every_outcome_has_its_own_thresholds_and_its_line_in_the_verdict():
         sections = page(trained(metrics=metrics | {"outcomes": both}, min_count=min_count)).sections
         assert "Outcome: stroke At each threshold" in sections["decisions"]
         assert sections["decisions"].count("Decision curve at 365 days") == 2
-        assert "For stroke at 365 days" in sections["verdict"]
+        assert "For stroke: At 365 days" in sections["verdict"]
 
 
 def test_descriptions_and_the_names_of_groups_stay_text():
@@ -111,4 +111,4 @@ def test_a_run_and_an_evaluation_report_on_their_own_landmarks(tmp_path, simulat
             "performance"
         ]
         assert "existing score “anchor_age”" in shown.text and "ever recorded" in shown.text
-        assert f"Subjects {round(300 / 11) * 11} " in shown.sections["verdict"]
+        assert f"Subjects {round(300 / 11) * 11} " in shown.sections["cohort"]

@@ -74,8 +74,11 @@ def picture_address(tmp_path: Path) -> Iterator[str]:
 @pytest.mark.parametrize(
     ("name", "phrases"),
     [
-        ("passing", ["Passed validation", "Calibration at 365 days", "not validated for care"]),
-        ("failing", ["Failed validation", "rows_lost:diagnoses", HOSTILE_CODE]),
+        (
+            "passing",
+            ["data passed validation", "Calibration at 365 days", "not validated for care"],
+        ),
+        ("failing", ["data failed validation", "rows_lost:diagnoses", HOSTILE_CODE]),
     ],
 )
 def test_a_report_opens_with_no_console_error_and_no_request(
@@ -111,7 +114,7 @@ def test_the_verdict_fills_no_more_than_the_first_screen_and_only_tables_scroll_
     browser.call("Emulation.setDeviceMetricsOverride", width=width, **screen)
     for report in (*reports.values(), shared):
         browser.open(report)
-        bottom = "document.querySelector('.tiles').getBoundingClientRect().bottom"
+        bottom = "document.querySelector('.verdicts').getBoundingClientRect().bottom"
         assert browser.evaluate(bottom) < 800
         assert browser.evaluate("document.documentElement.scrollWidth") <= width
         rows = "[...document.querySelectorAll('tr')].map(row => row.offsetHeight)"

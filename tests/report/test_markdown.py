@@ -9,7 +9,7 @@ def test_the_verdict_lists_failures_before_warnings_and_no_check_that_passed() -
         check("rows_lost:labs", "fail", 8, 16),
     ]
     written = verdict_markdown(validated(status="failed", checks=checks))
-    assert written.startswith("## Failed validation")
+    assert written.startswith("## The data failed validation")
     assert written.index("| Fail | rows_lost:labs | 8 of 16 rows (50.0%) |") < written.index(
         "| Warning | after_death:labs | 1 of 8 rows (12.5%) |"
     )

@@ -39,7 +39,7 @@ def test_every_link_leads_to_a_section_of_the_page(summary) -> None:
 
 def test_a_clean_delivery_needs_no_action() -> None:
     sections = page(validated()).sections
-    assert sections["verdict"].startswith("Passed validation ")
+    assert "The data passed validation None of" in sections["verdict"]
     assert "Nothing. No check failed or warned." in sections["actions"]
     assert "performance" not in sections
 
@@ -55,7 +55,7 @@ def test_failures_come_before_warnings_that_mislead_and_those_before_the_rest() 
         check("before_birth:labs", "pass", 0, 10),
     ]
     sections = page(validated(status="failed", checks=checks)).sections
-    assert "Failed validation 1 check failed." in sections["verdict"]
+    assert "The data failed validation 1 check failed." in sections["verdict"]
     names = ("rows_lost", "telling_code", "new_codes", "after_death", "missing_code", "padding")
     assert in_order(sections["actions"], *names)
     assert "before_birth" not in sections["actions"]
@@ -71,7 +71,7 @@ def test_a_finding_gives_both_counts_the_share_and_the_detail_of_each_table_and_
     assert "labs not so for 1 of 2,000,000 rows (0.000050%) Most are in labs-2.csv." in actions
     assert "drugs not so for 3 of 12 rows (25.0%)" in actions
     assert actions.count("Fill in the code, or filter such rows out with where") == 1
-    assert "Passed validation with 2 warnings" in shown.sections["verdict"]
+    assert "The data passed validation with 2 warnings" in shown.sections["verdict"]
 
 
 def test_a_check_that_could_not_be_made_is_a_failure_with_no_counts() -> None:
@@ -103,7 +103,7 @@ def test_a_run_that_stopped_early_says_why_and_claims_no_counts() -> None:
     assert "Nothing." not in sections["actions"]
     assert "stopped before rows were counted" in sections["ledger"]
     assert "stopped before a cohort was built" in sections["cohort"]
-    assert "Subjects" not in sections["verdict"]
+    assert "Patients" not in sections["verdict"]
 
 
 def test_the_report_and_the_reader_agree_on_what_a_fault_is() -> None:
@@ -155,11 +155,11 @@ def test_the_report_records_its_inputs_and_says_what_it_discloses() -> None:
         (None, None, "The model was compared with no baseline."),
     ],
 )
-def test_the_verdict_says_plainly_whether_the_model_beats_a_baseline(
+def test_the_report_says_plainly_whether_the_model_beats_a_baseline(
     at_30: str | None, at_365: str | None, statement: str
 ) -> None:
     summary = trained(horizon(30, boosting=at_30), horizon(365, boosting=at_365))
-    assert statement in page(summary).sections["verdict"]
+    assert statement in page(summary).sections["performance"]
 
 
 def test_a_comparison_has_its_paired_interval_or_the_reason_for_none() -> None:
@@ -181,7 +181,7 @@ def test_a_horizon_or_group_with_too_few_events_has_a_note_in_place_of_numbers()
 
 def test_a_model_with_no_metric_at_all_is_said_to_be_of_unknown_worth() -> None:
     shown = page(trained(horizon(30, "Too few events: 2.", boosting=None)))
-    assert "how well it predicts is unknown" in shown.sections["verdict"]
+    assert "How well the model predicts the outcome is unknown" in shown.sections["verdict"]
     assert "AUC" not in shown.text
 
 
@@ -226,7 +226,7 @@ def test_a_suspected_leak_is_a_limit_of_the_model() -> None:
 def test_a_scoring_report_counts_the_scores_and_points_to_its_own_faulty_rows() -> None:
     summary = trained(command="predict", metrics={}, scored=17, outcomes=None, follow_up=None)
     sections = page(replace(summary, cohort=None, by_outcome=None)).sections
-    assert "Scored: 17 landmarks." in sections["verdict"]
+    assert "Scored: 17 predictions." in sections["verdict"]
     assert ".faulty_rows.csv" in sections["ledger"] and "rejects.parquet" not in sections["ledger"]
     assert "not validated for care" in sections["model-card"]
 
@@ -237,3 +237,19 @@ def test_the_verdict_says_so_where_scoring_does_not_use_the_new_model(action: st
     summary.model["promotion"] = {"action": action, "reason": "It is worse."}
     said = "Scoring does not use this model. It is worse." in page(summary).sections["verdict"]
     assert said == (action == "refused")
+
+
+def test_each_entry_of_a_code_set_is_shown_with_its_matches() -> None:
+    entries = [{"entry": "428", "subjects": 3}, {"entry": "I50", "subjects": 0}]
+    sets = [{"place": "task.outcome", "name": "heart failure", "entries": entries}]
+    for min_count, few in ((1, "3"), (11, "<11")):
+        text = page(validated(code_sets=sets, min_count=min_count)).sections["cohort"]
+        assert f"task.outcome : 1 of 2 matched Entry Subjects 428 {few} I50 0" in text
+
+
+def test_the_model_card_lists_only_what_the_model_reads() -> None:
+    summary = trained(horizon(30), task=stopped().task | {"excluded": ["age", "DX//I50*"]})
+    summary.model["fitted"] = {"linear": {"folds": 1, "landmarks": 5, "available": 5}}
+    card = page(summary).sections["model-card"]
+    assert "reads codes, the order of visits" in card and ", on sex, the times" in card
+    assert "Hidden from the model age and DX//I50*." in card

@@ -114,7 +114,7 @@ def test_counts_in_sentences_are_hidden_too():
     warning = "The model learnt from 3 of these 1,203 landmarks."
     evaluated = {"from": None, "learnt_from": 3, "warnings": [warning]}
     summary = decided(min_count=11, landmarks=1203, evaluated=evaluated)
-    assert "learnt from <11 of these 1,199 landmarks" in page(summary).sections["verdict"]
+    assert "learnt from <11 of these 1,199 predictions" in page(summary).sections["verdict"]
     assert "Only 3" not in page(stopped(min_count=11, message="Only 3 died.")).text
     refused = decided(min_count=11)
     refused.model["promotion"] = {"action": "refused", "reason": "It is worse on 7 stays."}
