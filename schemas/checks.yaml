@@ -98,11 +98,13 @@ cohort:
   dates_not_shifted: {title: A split by date is made on real dates, unit: splits,
     remedy: "These dates were shifted for each subject, so the split is no test of a later period, and is reported as internal validation. Split by subject or by site."}
   excluded_codes_found: {title: The codes that exclude a subject occur in the data, unit: rules,
-    remedy: "eligibility.without_codes matches no code, so it leaves nobody out. Write codes as they are in the tokens."}
+    remedy: "A set of eligibility.without_codes matches no code, so it leaves nobody out. Write codes as they are in the tokens."}
+  excluded_inputs_found: {title: Each code that is hidden from the model occurs, unit: codes, fail: 0,
+    remedy: "Write the entries of inputs.exclude as the tokens have them, after any roll-up, and end a prefix with *."}
   listed_codes_found: {title: Each code that the task lists occurs, unit: codes,
     remedy: "These match no row. That is harmless if the source never uses them."}
   code_near_misses: {title: No code in the data is just missed by one that the task lists, unit: codes, fail: 0,
-    remedy: "Write each code as the data does, and list a category under `prefixes`. If they really are different codes, set validation.thresholds.code_near_misses.fail to 1."}
+    remedy: "Write each code as the data does, and list a category under `prefixes` or give its block `ancestors`. If they really are different codes, set validation.thresholds.code_near_misses.fail to 1."}
   limit_has_one_unit: {title: Results that are held against a limit have one unit, unit: limits, fail: 0,
     remedy: "State the limit's `unit`. To count another unit too, define an outcome for each and join them with `any`."}
   events_in_splits: {title: Each split holds an outcome, unit: splits, fail: 0,

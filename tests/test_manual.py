@@ -60,7 +60,7 @@ def test_links_lead_somewhere(path):
 
 
 def keys(section):
-    return [field.name.rstrip("_") for field in dataclasses.fields(section)]
+    return [f.name.rstrip("_") for f in dataclasses.fields(section) if "derived" not in f.metadata]
 
 
 def test_every_setting_check_and_reason_is_documented():

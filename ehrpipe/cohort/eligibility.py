@@ -1,14 +1,17 @@
 """Who is left in, rule by rule. Every rule here looks at the past alone."""
 
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, datetime, time
 
 import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule, holding_period
-from ehrpipe.cohort.partition import LANDMARK, VISIBLE_AT, PartitionTables, is_of_kind
-from ehrpipe.config.task import CodeSet, Task
+from ehrpipe.cohort.partition import LANDMARK, VISIBLE_AT, PartitionTables, at_landmarks, is_of_kind
+from ehrpipe.cohort.repeats import SINCE, is_in_window
+from ehrpipe.config.code_sets import CodeSet
+from ehrpipe.config.task import Task
 from ehrpipe.durations import in_words
+from ehrpipe.results.wording import describe_condition
 from ehrpipe.tables.moments import BIRTH, DEATH, EVENT, in_days
 
 
@@ -46,14 +49,16 @@ def _has_had(
     if task.landmarks.kind == "visit_end":
         # At a visit's end the inputs are the visits that have ended.
         seen = pl.when("is_input").then("visit_end").otherwise(VISIBLE_AT)
-    first = _earliest(landmarks, tables.occurrences(codes).select("subject_id", time=seen))
-    return (LANDMARK.time >= first).fill_null(False)
+    found = tables.occurrences(codes).select("subject_id", SINCE, seen=seen).drop_nulls()
+    so_far = found.sort("seen").with_columns(SINCE.cum_max().over("subject_id"))
+    last = at_landmarks(landmarks.select("subject_id", LANDMARK.name), so_far, "seen")
+    return pl.lit(last.select(SINCE.is_not_null() & is_in_window(codes, LANDMARK.time)).to_series())
 
 
 def _observed_since(
     landmarks: pl.DataFrame, tables: PartitionTables, rule: FollowUpRule
 ) -> pl.Expr:
-    """The start of the landmark's period or, with no periods, the first record."""
+    """The start of the landmark's period or, with no periods, the stated day or first record."""
     # Traits that are no input are dated at birth, and show no observation.
     timed = tables.withheld.join(tables.subjects.select("subject_id", "birth"), "subject_id")
     timed = timed.filter(EVENT.day > BIRTH.day)
@@ -63,9 +68,13 @@ def _observed_since(
         timed.select("subject_id", time=pl.max_horizontal("time", "visit_start")),
     ]
     since = pl.lit(_earliest(landmarks, pl.concat(records)))
+    if rule.observed_from:
+        since = pl.max_horizontal(BIRTH.time, datetime.combine(rule.observed_from, time.min))
     if rule.has_periods:
         stated = pl.lit(holding_period(landmarks, tables, rule)["observed_since"])
         since = pl.when(stated.dt.date() == date.min).then(since).otherwise(stated)
+        if rule.observed_from:
+            since = since.clip(datetime.combine(rule.observed_from, time.min))
     return since
 
 
@@ -113,10 +122,9 @@ def apply_eligibility(
     if rules.from_visit is not None:
         later = pl.col("number") >= rules.from_visit
         cohort.keep(f"visit number {rules.from_visit} or later", later)
-    if rules.with_codes:
-        cohort.keep(
-            "has had a required code", _has_had(cohort.rows, tables, task, rules.with_codes)
-        )
-    if rules.without_codes:
-        excluded = _has_had(cohort.rows, tables, task, rules.without_codes)
-        cohort.keep("has had no excluded code", ~excluded)
+    for codes in rules.with_codes:
+        has_had = _has_had(cohort.rows, tables, task, codes)
+        cohort.keep(describe_condition(codes, is_required=True), has_had)
+    for codes in rules.without_codes:
+        has_had = _has_had(cohort.rows, tables, task, codes)
+        cohort.keep(describe_condition(codes, is_required=False), ~has_had)

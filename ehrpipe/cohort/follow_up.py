@@ -54,6 +54,7 @@ class FollowUpRule:
     strays: int = 0  # rows that lie too far past the rest to be the data's end
     stray_year: int | None = None  # of the last of them
     last_of_each_stay: bool = False  # a worklist needs no earlier landmark of `every`
+    observed_from: date | None = None
 
     @property
     def count_later_deaths(self) -> bool:
@@ -162,6 +163,7 @@ def follow_up_rule(
         has_periods,
         strays if rule == "end_of_data" or has_open_periods else 0,
         stray_year,
+        observed_from=date.fromisoformat(source.observed_from) if source.observed_from else None,
     )
 
 

@@ -166,7 +166,7 @@ def build_labels(
     followed = with_follow_up(fates, tables, rule)
     excluded = task.eligibility.without_codes
     facts = follow_up_counts(followed, rule) | {
-        "excluded_codes": len(tables.occurrences(excluded)) if excluded else 0,
+        "excluded_codes": [len(tables.occurrences(codes)) for codes in excluded],
         "attrition": _attrition([side.cohort.steps for side in sides]),
         "outcome_attrition": {
             name: _attrition([side.by_outcome[name] for side in sides])
@@ -194,7 +194,7 @@ class LabelFacts:
         return Grid(self.step_days, until) if self.step_days else None
 
 
-@frames_stage(version=9)
+@frames_stage(version=10)
 def labels(
     kept_rows: Frames[Any],
     task: Task,

@@ -29,7 +29,8 @@ from ehrpipe.cohort.stay_times import (
     refuse_too_many_landmarks,
     times_into_stay,
 )
-from ehrpipe.config.task import CodeSet, Landmarks, Task, time_into_stay
+from ehrpipe.config.code_sets import CodeSet
+from ehrpipe.config.task import Landmarks, Task, time_into_stay
 from ehrpipe.engine.stage import stage
 from ehrpipe.indices import spans
 from ehrpipe.schemas.contracts import validated
@@ -62,7 +63,8 @@ def find_landmarks(
         return rows, f"still in a visit {shortest} after its start"
     if landmarks.first:
         times = _first_known(tables, landmarks.first)
-        return _with_stay(times, tables, kinds, rule), "has a code that starts the study"
+        what = landmarks.first.name or "a code that starts the study"
+        return _with_stay(times, tables, kinds, rule), f"has {what}"
     if landmarks.kind == "table":
         times = tables.cohort_table.select(
             "subject_id", prediction_time=EVENT.latest, prediction_time_is_date=EVENT.is_date

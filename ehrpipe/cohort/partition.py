@@ -6,8 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from ehrpipe.cohort.repeats import completing
 from ehrpipe.cohort.values import changed_results, is_beyond_limits, is_in_unit
-from ehrpipe.config.task import CodeSet
+from ehrpipe.config.code_sets import CodeSet
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.stage_frames import Frames, read_frame, scan_frame
@@ -73,7 +74,8 @@ class PartitionTables:
     def occurrences(self, codes: CodeSet) -> pl.DataFrame:
         """Every event that these codes match, before or after any roll-up, input or not.
 
-        A trait is known from birth, and waits for no visit's end as other inputs do.
+        A trait is known from birth, and waits for no visit's end as other inputs do. With
+        `at_least`, only the last of so many counts, and `since` is when the first became known.
         """
         # A change may start from a result that is within the limits.
         passes = is_in_unit(codes) & (
@@ -99,7 +101,16 @@ class PartitionTables:
         known = every.filter(VISIBLE_AT.lt(self.cut))
         if codes.tests_change:
             known = changed_results(known.with_columns(visible_at=VISIBLE_AT), codes)
-        return known.select(_OCCURRENCE)
+        known = known.select(*_OCCURRENCE, since=VISIBLE_AT)
+        if codes.at_least == 1:
+            return known
+        # A row that was backdated must not meet the rule before the others were known.
+        is_backdated = VISIBLE_AT > OCCURRED_AT
+        return completing(known, codes).with_columns(
+            time=pl.when(is_backdated).then(VISIBLE_AT).otherwise(EVENT.time),
+            time_is_date=EVENT.is_date & ~is_backdated,
+            occurred_at=_NO_TIME,
+        )
 
 
 def partition_tables(kept: Frames[Any], *, has_visit_table: bool = True) -> PartitionTables:
@@ -121,6 +132,10 @@ def refuse_too_many(rows: int, what: str) -> None:
 
 def is_among(codes: CodeSet) -> pl.Expr:
     code = pl.col("code").cast(pl.String)
+    if codes.block:
+        assert codes.matches, "`with_matches` comes first"
+        found = pl.Series([whole for _, whole in codes.matches.pairs], dtype=pl.String)
+        return pl.col("block").is_in(codes.matches.blocks) & code.is_in(found.implode())
     prefixes = (code.str.starts_with(prefix) for prefix in codes.prefixes)
     return pl.any_horizontal(code.is_in(codes.codes), *prefixes)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from ehrpipe.config.task import CodeSet
+from ehrpipe.config.code_sets import CodeSet
 from ehrpipe.durations import as_timedelta
 from ehrpipe.tables.moments import EVENT, close_of_day
 from ehrpipe.tensors.vocabulary import unit_key

@@ -13,6 +13,7 @@ import polars as pl
 from ehrpipe.cohort.follow_up import FollowUpRule
 from ehrpipe.cohort.latest_results import Records, explanation
 from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables, partition_tables
+from ehrpipe.cohort.repeats import is_in_window
 from ehrpipe.config.convert import suggestion
 from ehrpipe.config.task import Task
 from ehrpipe.durations import horizon_key, risk_column
@@ -139,8 +140,9 @@ def still_at_risk(tables: PartitionTables, task: Task, shortlist: Shortlist) -> 
     recurs = all(part.recurrent for part in task.parts(task.outcome_names[shortlist.outcome]))
     # The data's end passes over a death that lies long after all else. That subject is dead too.
     excluded = tables.subjects.filter(DEATH.time.is_not_null() & shortlist.is_now)["subject_id"]
-    if codes := task.eligibility.without_codes:  # also where the code came after the landmark
+    for codes in task.eligibility.without_codes:  # also where the code came after the landmark
         coded = tables.before(shortlist.cut).occurrences(codes)
+        coded = coded.filter(is_in_window(codes, pl.lit(shortlist.as_of, TIME)))
         excluded = pl.concat([excluded, coded["subject_id"]])
     is_latest = pl.col("subject_id").is_last_distinct()
     is_recent = shortlist.age_days <= shortlist.horizon_days

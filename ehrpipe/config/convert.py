@@ -72,6 +72,8 @@ class _Converter:
             return None if value is None else self.convert(inner[0], value, keys)
         if outer is tuple:
             items = [] if value is None else value if isinstance(value, list) else [value]
+            if hasattr(inner[0], "SHORTHAND") and not all(isinstance(i, dict) for i in items):
+                items = [value]  # a list of plain values is the shorthand of one section
             return tuple(self.convert(inner[0], item, keys) for item in items)
         if outer is dict:
             return {

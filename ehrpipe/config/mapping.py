@@ -60,6 +60,13 @@ def _require_century(year: int | None) -> None:
         raise ValueError("century_from: give a year of four digits, such as 1925.")
 
 
+def _require_date(text: str, key: str = "") -> None:
+    try:
+        date.fromisoformat(text)
+    except ValueError:
+        raise ValueError(f'{key}"{text}" is no date. Write it as YYYY-MM-DD.') from None
+
+
 def _require_one_origin(file: tuple[str, ...], query: str | None) -> None:
     if bool(file) == bool(query):
         raise ValueError("file: name the table's file or give a `query`, but not both.")
@@ -305,10 +312,7 @@ class FollowUp:
         if self.until and not self.periods:
             raise ValueError("until: applies only with `periods`.")
         if stated := self.at if self.rule == "date" else self.until:
-            try:
-                date.fromisoformat(stated)
-            except ValueError:
-                raise ValueError(f'"{stated}" is no date. Write it as YYYY-MM-DD.') from None
+            _require_date(stated)
 
     @property
     def rule(self) -> str:
@@ -332,6 +336,7 @@ class Source:
     # The table of `task.landmarks`, which `Config` puts here to be read like any other.
     landmarks: CohortTable | None = field(default=None, metadata={"derived": True})
     deaths_after_follow_up: Literal["censor", "count"] | None = None  # None censors, if few
+    observed_from: str | None = None  # the date from which the source holds everyone's records
     encoding: str | None = None
     time_format: tuple[str, ...] = ()
     century_from: int | None = None
@@ -342,6 +347,8 @@ class Source:
     def __post_init__(self) -> None:
         _require_formats(self.time_format)
         _require_century(self.century_from)
+        if self.observed_from is not None:
+            _require_date(self.observed_from, "observed_from: ")
         try:
             "a".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):

@@ -1,12 +1,13 @@
 """What is predicted, for whom, when, and how far ahead."""
 
 import re
-import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from graphlib import CycleError, TopologicalSorter
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
+from ehrpipe.config.code_sets import CodeSet
 from ehrpipe.config.convert import suggestion
 from ehrpipe.config.mapping import (
     MAX_DAYS,
@@ -30,6 +31,8 @@ MAX_OUTCOMES = 100
 PRETRAINING = "pretraining"  # the runs of `pretrain` are filed under this name, as if of a task
 MAX_TIMES_PER_STAY = 10_000
 
+SomeSet = TypeVar("SomeSet", bound=CodeSet)
+
 
 def _check_horizons(horizons: tuple[float, ...]) -> None:
     if min(horizons, default=1) <= 0:
@@ -38,71 +41,6 @@ def _check_horizons(horizons: tuple[float, ...]) -> None:
         raise ValueError(f"horizons_days: the limit is {MAX_DAYS:,} days. Shorten the horizon.")
     if len(horizons) > MAX_HORIZONS:
         raise ValueError(f"horizons_days: the limit is {MAX_HORIZONS} horizons. List fewer.")
-
-
-@dataclass(frozen=True)
-class CodeSet:
-    SHORTHAND: ClassVar[str] = "codes"
-
-    codes: tuple[str, ...] = ()
-    prefixes: tuple[str, ...] = ()
-    code_list: str | None = None  # read into `codes` when the task is loaded
-    # With these, a row counts only if its value is known to lie beyond them.
-    above: float | None = None
-    below: float | None = None
-    # With one of these, only if it has changed by at least so much from an earlier result.
-    rises_by: float | None = None
-    rises_times: float | None = None
-    falls_by: float | None = None
-    within_days: float | None = None  # how much earlier that result may be
-    unit: str | None = None  # of those tests; results in another unit do not count
-
-    def __post_init__(self) -> None:
-        for name in ("codes", "prefixes"):  # as the tables' codes are composed
-            texts = tuple(unicodedata.normalize("NFC", text) for text in getattr(self, name))
-            object.__setattr__(self, name, texts)
-        if self.tests_values and self.is_empty:
-            raise ValueError("codes: name the codes whose values are tested.")
-        if self.unit and not self.tests_values:
-            raise ValueError("unit: applies only with `above`, `below`, or a rise or fall.")
-        if self.above is not None and self.below is not None and self.above >= self.below:
-            raise ValueError(
-                "above: no value is both above this and below `below`. For either of the two, "
-                "define two outcomes and join them with `any`."
-            )
-        self._check_change()
-
-    def _check_change(self) -> None:
-        floors = {"rises_by": 0, "rises_times": 1, "falls_by": 0}
-        given = [name for name in floors if getattr(self, name) is not None]
-        if len(given) > 1:
-            raise ValueError(
-                f"{given[1]}: cannot stand beside `{given[0]}`. For either of the two, define two "
-                "outcomes and join them with `any`."
-            )
-        for name in given:
-            if getattr(self, name) <= floors[name]:
-                raise ValueError(f"{name}: must be above {floors[name]}.")
-            if self.within_days is None:
-                raise ValueError(f"within_days: `{name}` needs it. Give a time, as in 48h.")
-        if self.within_days is not None and not given:
-            raise ValueError(
-                "within_days: applies only with `rises_by`, `rises_times` or `falls_by`."
-            )
-        if self.within_days is not None and not 0 < self.within_days <= MAX_DAYS:
-            raise ValueError(f"within_days: must be above 0 and at most {MAX_DAYS:,} days.")
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.codes or self.prefixes or self.code_list)
-
-    @property
-    def tests_change(self) -> bool:
-        return (self.rises_by, self.rises_times, self.falls_by) != (None, None, None)
-
-    @property
-    def tests_values(self) -> bool:
-        return self.above is not None or self.below is not None or self.tests_change
 
 
 @dataclass(frozen=True)
@@ -119,6 +57,7 @@ class Outcome(CodeSet):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.refuse_look_back()
         if (self.event != "code") + (not self.is_empty) + bool(self.any) != 1:
             raise ValueError(
                 "give either `death`, `next_visit`, `any`, or `codes`, `prefixes` or a `code_list`."
@@ -180,8 +119,8 @@ class Landmarks:
             raise ValueError("every: must be at least a minute, as in 1h.")
         if self.first is not None and self.first.is_empty:
             raise ValueError("first: give `codes`, `prefixes` or a `code_list`.")
-        if self.washout_days and self.first is None:
-            raise ValueError("washout_days: applies only with `first`.")
+        if self.first:
+            self.first.refuse_look_back()
         if not 0 <= self.washout_days <= MAX_DAYS:
             raise ValueError(f"washout_days: must be between 0 and {MAX_DAYS:,}.")
         if has_table and self.time is None:
@@ -238,15 +177,15 @@ class Eligibility:
     visit_kinds: tuple[str, ...] = ()
     nth_visit: int | None = None
     from_visit: int | None = None
-    with_codes: CodeSet | None = None
-    without_codes: CodeSet | None = None
+    with_codes: tuple[CodeSet, ...] = ()  # each of them
+    without_codes: tuple[CodeSet, ...] = ()  # none of them
 
     def __post_init__(self) -> None:
         for name in ("nth_visit", "from_visit"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise ValueError(f"{name}: the first visit is 1.")
         for name in ("with_codes", "without_codes"):
-            if getattr(self, name) is not None and getattr(self, name).is_empty:
+            if any(codes.is_empty for codes in getattr(self, name)):
                 raise ValueError(f"{name}: give `codes`, `prefixes` or a `code_list`.")
 
 
@@ -322,17 +261,41 @@ class Task:
         """Those of any outcome, rising. Scores have a column for each."""
         return tuple(sorted({days for own in self.outcome_horizons for days in own}))
 
+    def with_changed_sets(self, changes: Callable[[str, CodeSet], dict[str, Any]]) -> "Task":
+        """`changes` gives new fields for a set of codes, from its key in the config and itself."""
+
+        def changed(key: str, codes: SomeSet) -> SomeSet:
+            new = {} if codes.is_empty else changes(f"task.{key}", codes)
+            return replace(codes, **new) if new else codes
+
+        def each(key: str, sets: tuple[CodeSet, ...]) -> tuple[CodeSet, ...]:
+            keys = [f"{key}.{n + 1}" for n in range(len(sets))] if len(sets) > 1 else [key]
+            return tuple(map(changed, keys, sets))
+
+        first, rules = self.landmarks.first, self.eligibility
+        return replace(
+            self,
+            landmarks=replace(self.landmarks, first=first and changed("landmarks.first", first)),
+            eligibility=replace(
+                rules,
+                with_codes=each("eligibility.with_codes", rules.with_codes),
+                without_codes=each("eligibility.without_codes", rules.without_codes),
+            ),
+            outcome=self.outcome and changed("outcome", self.outcome),
+            outcomes={name: changed(f"outcomes.{name}", o) for name, o in self.outcomes.items()},
+        )
+
     @property
     def code_sets(self) -> dict[str, CodeSet]:
         """Every set of codes, under its key in the config."""
-        sets: dict[str, CodeSet | None] = {
-            "task.landmarks.first": self.landmarks.first,
-            "task.eligibility.with_codes": self.eligibility.with_codes,
-            "task.eligibility.without_codes": self.eligibility.without_codes,
-            "task.outcome": self.outcome,
-            **{f"task.outcomes.{name}": outcome for name, outcome in self.outcomes.items()},
-        }
-        return {key: codes for key, codes in sets.items() if codes and not codes.is_empty}
+        found: dict[str, CodeSet] = {}
+
+        def note(key: str, codes: CodeSet) -> dict[str, Any]:
+            found[key] = codes
+            return {}
+
+        self.with_changed_sets(note)
+        return found
 
     def parts(self, name: str) -> list[Outcome]:
         """The plain outcomes behind a name. Those of an `any` inherit what it says."""

@@ -6,16 +6,15 @@ a trained model, which decides most of the settings.
 
 import copy
 import math
-import re
 import zipfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from ehrpipe.config.convert import Keys, from_tree
+from ehrpipe.config.convert import from_tree
 from ehrpipe.config.layers import (
     COHORT_TABLE_KEYS,
     PRESETS,
@@ -29,7 +28,7 @@ from ehrpipe.config.layers import (
 )
 from ehrpipe.config.mapping import FollowUp, Source
 from ehrpipe.config.settings import Config, OutputSettings, ScoringSettings, SplitSettings
-from ehrpipe.config.task import BUILT_IN, PRETRAINING, CodeSet, Task
+from ehrpipe.config.task import BUILT_IN, PRETRAINING, Task
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config, read_yaml
 from ehrpipe.engine.executor import Runner
 from ehrpipe.engine.request import LabelledRequest, ModelRequest, PretrainRequest, Request, Worklist
@@ -37,13 +36,11 @@ from ehrpipe.errors import UsageError
 from ehrpipe.locations import shown
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry.withheld_ids import restore
-from ehrpipe.sources.binding import Binding, bind, bind_whole
+from ehrpipe.sources.binding import Binding, bind
 from ehrpipe.sources.buckets import enough_partitions
-from ehrpipe.sources.cells.code_templates import read_list
+from ehrpipe.sources.code_lists import with_code_lists
 from ehrpipe.sources.detect import detect_preset
 from ehrpipe.sources.files.compression import LocalBlob, PackedFile
-from ehrpipe.sources.files.decoding import line_blocks
-from ehrpipe.sources.files.folders import is_parquet, loose_file
 from ehrpipe.sources.files.object_stores import read_from_store
 from ehrpipe.sources.listing import list_parts
 from ehrpipe.sources.parts import Part
@@ -191,35 +188,6 @@ def _without_task(layer: Layer) -> dict[str, Any]:
     return {key: value for key, value in layer.tree.items() if key != "task"}
 
 
-def _listed_codes(path: Path, place: str) -> list[str]:
-    """A table with a `code` column, or one code a line."""
-    if not path.is_file():
-        raise UsageError(f"{place}: there is no file {path}. Correct the path.")
-    bound = bind_whole(loose_file(path), ["code"])
-    if "code" not in bound.keys and not is_parquet(bound.name):
-        lines = b"".join(line_blocks(loose_file(path))).decode().splitlines()
-        if not any(re.search("[,;\t]", line) for line in lines):
-            return [line.strip() for line in lines if line.strip()]
-    return read_list(bound, ["code"], "a code list")["code"].to_list()
-
-
-def _with_code_lists(section: Any, keys: Keys, layers: Sequence[Layer]) -> Any:
-    if isinstance(section, CodeSet) and section.code_list:
-        keys = (*keys, "code_list")
-        layer = deciding_layer(layers, keys)
-        path = (layer.folder or Path()) / section.code_list
-        listed = _listed_codes(path, f"{layer.origin}, {'.'.join(keys)}")
-        return replace(section, codes=(*section.codes, *listed), code_list=None)
-    if isinstance(section, dict):
-        return {key: _with_code_lists(item, (*keys, key), layers) for key, item in section.items()}
-    if not is_dataclass(section) or isinstance(section, type):
-        return section
-    names = [field.name for field in fields(section)]
-    return replace(
-        section, **{n: _with_code_lists(getattr(section, n), (*keys, n), layers) for n in names}
-    )
-
-
 def _between_inpatient_stays(task: Task, source: Source, layers: Sequence[Layer]) -> Task:
     """Where a source lists every kind of visit, the built-in readmission counts inpatient ones."""
     kinds = source.visits.inpatient_kinds if source.visits else ()
@@ -239,7 +207,7 @@ def _plan_from(
     model: Scorer | None = None,
 ) -> Plan:
     config = combine(layers)
-    task = _with_code_lists(config.task, ("task",), layers).within(config.source.follow_up_ends)
+    task = with_code_lists(config.task, config.source, layers).within(config.source.follow_up_ends)
     config = replace(config, task=_between_inpatient_stays(task, config.source, layers))
     refuse_unknown_thresholds(config.validation, list(config.source.tables))
     if isinstance(request, PretrainRequest):

@@ -4,7 +4,7 @@ Each step calls the function that its stage calls, so both ways give the same ro
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import polars as pl
@@ -12,7 +12,9 @@ import polars as pl
 from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule
 from ehrpipe.cohort.labelling import LabelFacts, labels
 from ehrpipe.cohort.landmarks import CohortTableFacts, settle_cohort_table
+from ehrpipe.cohort.spelling import with_matches
 from ehrpipe.cohort.steps import tokenise
+from ehrpipe.config.task import Task
 from ehrpipe.engine.plan import Plan
 from ehrpipe.errors import DataError, EhrpipeError, UsageError, without_values
 from ehrpipe.facts import Check
@@ -22,7 +24,7 @@ from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.sources.binding import Binding, Problem
 from ehrpipe.sources.databases.extraction import with_extracts
-from ehrpipe.sources.hierarchies import hierarchies
+from ehrpipe.sources.hierarchies import hierarchies, links_of
 from ehrpipe.sources.reading import ReadFacts, can_be_built, read_in_memory
 from ehrpipe.sources.row_groups import RowGroups
 from ehrpipe.store.stage_frames import InMemory
@@ -97,8 +99,14 @@ class Chain:
         return follow_up_rule(self.plan.config, self.reads, [self.ingested], scoring=self.scoring)
 
     @cached_property
+    def task(self) -> Task:
+        config = self.plan.config
+        links = partial(links_of, config.source, self.binding, None)
+        return with_matches(config.task, config.source, [self.ingested], links)
+
+    @cached_property
     def labels(self) -> InMemory[LabelFacts]:
-        rules = self.plan.config.task, self.follow_up, self.splits, "visits" in self.reads
+        rules = self.task, self.follow_up, self.splits, "visits" in self.reads
         step_days = self.plan.config.step_days
         return _HERE.one(labels(self.ingested, *rules, None, self.cohort_table, step_days))
 
@@ -106,16 +114,17 @@ class Chain:
     def vocabulary(self) -> Vocabulary:
         settings, kept = self.plan.config.vocabulary, [self.ingested]
         ancestors = hierarchies(self.plan.config.source, self.binding, None)
+        hidden = self.plan.config.inputs.exclude
         if settings.from_:
             frozen = history.stored_vocabulary(Path(settings.from_))
-            return reused_vocabulary(frozen, kept, ancestors)
-        return vocabulary_of_subjects(kept, settings, self.splits, ancestors)
+            return reused_vocabulary(frozen, kept, ancestors, hidden)
+        return vocabulary_of_subjects(kept, settings, self.splits, ancestors, hidden)
 
     @cached_property
     def tokens(self) -> InMemory[TokenFacts]:
         facts = self.labels.facts
-        partial = self.labels if facts.has_partial_steps else None
-        return tokenise(self.ingested, self.vocabulary, self.splits, facts.grid, partial)
+        pending = self.labels if facts.has_partial_steps else None
+        return tokenise(self.ingested, self.vocabulary, self.splits, facts.grid, pending)
 
     @cached_property
     def shard(self) -> Shard:
@@ -134,7 +143,13 @@ class Chain:
         if found.ledger:
             rows = self.reads, [self.ingested], [self.cohort_table] if self.cohort_table else []
             built = Built(
-                *rows, self.vocabulary, [self.tokens], [self.labels], self.follow_up, None
+                *rows,
+                self.vocabulary,
+                [self.tokens],
+                [self.labels],
+                self.follow_up,
+                None,
+                self.task,
             )
             found = measuring.of_study(_HERE, plan, found, built)
         baseline = Baseline(accepted=plan.request.accept_drift)

@@ -15,8 +15,10 @@ from ehrpipe.cohort.futures import futures
 from ehrpipe.cohort.labelling import LabelFacts, labels, tokens_job
 from ehrpipe.cohort.landmarks import cohort_table
 from ehrpipe.cohort.partition import partition_tables
+from ehrpipe.cohort.spelling import with_matches
 from ehrpipe.cohort.steps import Grid, tokens
 from ehrpipe.cohort.worklist import Shortlist, settle_shortlist
+from ehrpipe.config.task import Task
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.stage import Digested, Job
@@ -24,7 +26,7 @@ from ehrpipe.errors import EhrpipeError
 from ehrpipe.graphs import measuring
 from ehrpipe.graphs.dataset import DataSet, dataset
 from ehrpipe.registry import history
-from ehrpipe.sources.hierarchies import hierarchies
+from ehrpipe.sources.hierarchies import hierarchies, links_of
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import only_frames
 from ehrpipe.tables import fit_vocabulary
@@ -42,6 +44,7 @@ class Study:
     """A list goes by partition."""
 
     data: DataSet
+    task: Task  # with its sets of codes matched to the data
     cohort_tables: list[Entry[Any]]  # none, unless the task has such a table
     follow_up: FollowUpRule
     splits: SplitRule
@@ -55,7 +58,13 @@ class Study:
     def built(self) -> Built:
         rows = self.data.reading.entries, self.data.ingests, self.cohort_tables
         return Built(
-            *rows, self.vocabulary, self.tokens, self.labels, self.follow_up, self.shortlist
+            *rows,
+            self.vocabulary,
+            self.tokens,
+            self.labels,
+            self.follow_up,
+            self.shortlist,
+            self.task,
         )
 
 
@@ -108,7 +117,9 @@ def _grids(data: DataSet, step_days: float | None) -> list[Grid | None]:
 
 def labelled(run: Executor, plan: Plan, data: DataSet) -> Study:
     config, reads, kept = plan.config, data.reading.entries, data.kept
-    task, parts, listed = config.task, range(len(kept)), _cohort_tables(run, data)
+    parts, listed = range(len(kept)), _cohort_tables(run, data)
+    links = partial(links_of, config.source, plan.binding, run)
+    task = with_matches(config.task, config.source, data.ingests, links)
     supplied = any(entry.facts.may_train for entry in data.ingests)
     splits = SplitRule(config.splits, supplied, plan.from_date)
     only_scores = plan.model is not None and plan.from_date is None
@@ -116,11 +127,14 @@ def labelled(run: Executor, plan: Plan, data: DataSet) -> Study:
     shortlist = settle_shortlist(plan.worklist, task, kept) if plan.worklist else None
 
     ancestors = hierarchies(config.source, plan.binding, run)
-    fitting: Job[Any] = fit_vocabulary.fit(kept, config.vocabulary, splits, ancestors)
+    hidden = config.inputs.exclude
+    fitting: Job[Any] = fit_vocabulary.fit(kept, config.vocabulary, splits, ancestors, hidden)
     if config.vocabulary.from_:
         frozen = history.stored_vocabulary(Path(config.vocabulary.from_))
         rows = kept if ancestors.tables else []
-        fitting = fit_vocabulary.reuse(Digested(frozen.whole_digest, frozen), rows, ancestors)
+        fitting = fit_vocabulary.reuse(
+            Digested(frozen.whole_digest, frozen), rows, ancestors, hidden
+        )
     times = [only_frames(listed[p], "cohort_table") if listed else None for p in parts]
     rules = task, follow_up, splits, "visits" in reads, shortlist
     labelling = [labels(kept[p], *rules, times[p], config.step_days).of(p) for p in parts]
@@ -136,7 +150,7 @@ def labelled(run: Executor, plan: Plan, data: DataSet) -> Study:
         grids = _grids(data, config.step_days)
         jobs = [tokens(kept[p], codes, splits, grids[p], None, None) for p in parts]
     tokenised = run.all(job.of(p) for p, job in enumerate(jobs))
-    return Study(data, listed, follow_up, splits, shortlist, made, grids, codes, tokenised)
+    return Study(data, task, listed, follow_up, splits, shortlist, made, grids, codes, tokenised)
 
 
 def checked(

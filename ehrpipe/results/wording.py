@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from ehrpipe.config.code_sets import CodeSet
 from ehrpipe.config.mapping import Source
 from ehrpipe.config.settings import SplitSettings
-from ehrpipe.config.task import CodeSet, Landmarks, Task
+from ehrpipe.config.task import Landmarks, Task
 from ehrpipe.durations import in_words
 from ehrpipe.facts import Check
 
@@ -47,9 +48,39 @@ def _some(names: Sequence[str], joint: str) -> str:
     return ", ".join(names[:5]) + more
 
 
+def _how_often(codes: CodeSet) -> str:
+    often = f" at least {codes.at_least} times" if codes.at_least > 1 else ""
+    return f"{often} ({in_words(codes.apart_days)} or more apart)" if codes.apart_days else often
+
+
 def _codes(codes: CodeSet) -> str:
-    names = _some([*codes.codes, *(f"{prefix}*" for prefix in codes.prefixes)], "or")
-    if not codes.tests_values:
+    window = f" within {in_words(codes.window_days)}" if codes.window_days else ""
+    return _rows(codes) + _how_often(codes) + window
+
+
+def describe_condition(codes: CodeSet, *, is_required: bool) -> str:
+    """A step of the cohort flow."""
+    window = f" in the last {in_words(codes.window_days)}" if codes.window_days else ""
+    if is_required:
+        return f"has had {_rows(codes)}{_how_often(codes)}{window}"
+    none = "not had" if codes.at_least > 1 or (codes.tests_values and not codes.name) else "had no"
+    return f"has {none} {_rows(codes)}{_how_often(codes)}{window}"
+
+
+def describe_eligibility(task: Task) -> list[str]:
+    """The rules on age and on codes."""
+    rules = task.eligibility
+    ages = {"more": rules.min_age, "less": rules.max_age}
+    return [
+        *(f"aged {age} or {side}" for side, age in ages.items() if age is not None),
+        *(describe_condition(codes, is_required=True) for codes in rules.with_codes),
+        *(describe_condition(codes, is_required=False) for codes in rules.without_codes),
+    ]
+
+
+def _rows(codes: CodeSet) -> str:
+    names = codes.in_words
+    if codes.name or not codes.tests_values:
         return names
     limits = {"above": codes.above, "below": codes.below}
     unit = f" {codes.unit}" if codes.unit else ""

@@ -112,6 +112,11 @@ def as_template(code: str) -> str:
     return code if "{" in code or "//" in code else f"{{{code}}}"
 
 
+def code_starts(block: Events) -> list[str]:
+    """Of each template, the text before its first column."""
+    return [as_template(template).partition("{")[0] for template in block.code]
+
+
 def code_needs(templates: tuple[str, ...]) -> Iterator[Columns]:
     """The first template must be usable. Those it falls back on may name absent columns."""
     for rank, template in enumerate(templates):

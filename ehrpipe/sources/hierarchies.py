@@ -103,6 +103,12 @@ def _needed(rules: Sequence[Rule]) -> tuple[Rule, ...]:
     return tuple(dict.fromkeys([*giving, *(r for r in rules if r.start.startswith(starts))]))
 
 
+def links_of(source: Source, binding: Binding, run: "Executor | None", name: str) -> list[Links]:
+    """One block's table, if it has one, whether or not the block is an input."""
+    block = replace(source.events[name], input=True)
+    return list(hierarchies(replace(source, events={name: block}), binding, run).tables)
+
+
 def hierarchies(source: Source, binding: Binding, run: "Executor | None") -> Hierarchies:
     """With no executor the tables are held in memory. One that several blocks name is read once."""
     rules, tables, read = list[Rule](), list[Links](), dict[LinkTable, Entry[None] | pl.DataFrame]()

@@ -18,6 +18,7 @@ from ehrpipe.store.stage_frames import Frames, read_frame
 from ehrpipe.tables.code_enums import concat_coded
 from ehrpipe.tables.code_runs import code_runs
 from ehrpipe.tables.fit_hierarchy import Ancestry, with_ancestors
+from ehrpipe.tables.hiding import without_excluded
 from ehrpipe.tables.splits import SplitRule
 from ehrpipe.tables.tokens import RUN_COLUMNS
 from ehrpipe.tables.value_ranks import (
@@ -337,6 +338,7 @@ def vocabulary_of_subjects(
     settings: VocabularySettings,
     splits: SplitRule,
     hierarchies: Hierarchies,
+    excluded: tuple[str, ...],
 ) -> Vocabulary:
     """From the subjects in `train`: their traits, and their visits before any `held_out_from`.
 
@@ -354,6 +356,7 @@ def vocabulary_of_subjects(
             known = visits["subject_id"].filter(in_train) if needs_a_visit else train
             traits = traits.filter(pl.col("subject_id").is_in(known.implode()))
             events = read_frame(rows, "events", without=["occurred_at"])
+            events, traits = (without_excluded(some, excluded) for some in (events, traits))
             yield TrainRows.of(visits, events, traits, in_train)
 
     with_units = [rows for rows in kept if _has_any(rows, "unit")]
@@ -362,13 +365,17 @@ def vocabulary_of_subjects(
     ancestry = Ancestry(hierarchies, kept)
     ancestry.refuse_unfit_tables()
     settings = attainable(settings, map(splits.subjects, kept))
-    return fit_vocabulary(units, values, codes, settings, ancestry)
+    return replace(fit_vocabulary(units, values, codes, settings, ancestry), excluded=excluded)
 
 
 def reused_vocabulary(
-    frozen: Vocabulary, kept: Sequence[Frames[Any]], hierarchies: Hierarchies
+    frozen: Vocabulary,
+    kept: Sequence[Frames[Any]],
+    hierarchies: Hierarchies,
+    excluded: tuple[str, ...],
 ) -> Vocabulary:
     """One that was fitted without ancestors stays without them, so its models keep their risks."""
+    frozen = replace(frozen, excluded=excluded)
     return Ancestry(hierarchies, kept).for_delivery(frozen) if frozen.hierarchy else frozen
 
 
@@ -385,24 +392,27 @@ def store_vocabulary(vocabulary: Vocabulary, folder: Path) -> VocabularyFacts:
     return VocabularyFacts(len(vocabulary), vocabulary.digest)
 
 
-@stage(version=6, name="vocabulary")
+@stage(version=7, name="vocabulary")
 def fit(
     folder: Path,
     kept_rows: Sequence[Entry[None]],
     settings: VocabularySettings,
     splits: SplitRule,
     ancestors: Hierarchies,
+    excluded_inputs: tuple[str, ...],
 ) -> VocabularyFacts:
-    return store_vocabulary(vocabulary_of_subjects(kept_rows, settings, splits, ancestors), folder)
+    fitted = vocabulary_of_subjects(kept_rows, settings, splits, ancestors, excluded_inputs)
+    return store_vocabulary(fitted, folder)
 
 
-@stage(version=3, name="vocabulary")
+@stage(version=4, name="vocabulary")
 def reuse(
     folder: Path,
     frozen_vocabulary: Digested[Vocabulary],
     kept_rows: Sequence[Entry[None]],
     ancestors: Hierarchies,
+    excluded_inputs: tuple[str, ...],
 ) -> VocabularyFacts:
     """It needs the rows only where there are tables of ancestors."""
-    reused = reused_vocabulary(frozen_vocabulary.value, kept_rows, ancestors)
+    reused = reused_vocabulary(frozen_vocabulary.value, kept_rows, ancestors, excluded_inputs)
     return store_vocabulary(reused, folder)

@@ -15,6 +15,7 @@ from ehrpipe.sources.cells.times import TIME
 from ehrpipe.tables.moments import BIRTH, DEATH, END, FOLLOW_UP, LONGEST_STAY, START, Moment
 from ehrpipe.tensors.shards import TOP_AGE
 
+SEX_CODE = r"^(?:gender|sex)[/:_]+(f|m|female|male)$"
 _SEXES = {"f": "female", "m": "male"}
 ATTRIBUTES = pl.col(f"^{ATTRIBUTE}.*$")
 _ID = pl.col("subject_id")
@@ -147,7 +148,7 @@ def settle_subjects(
 
 def with_sex_from_traits(subjects: pl.DataFrame, traits: pl.DataFrame) -> pl.DataFrame:
     """For sources such as MEDS, where sex is a static code like `GENDER//F` and no column."""
-    word = pl.col("code").str.to_lowercase().str.extract(r"^(?:gender|sex)[/:_]+(f|m|female|male)$")
+    word = pl.col("code").str.to_lowercase().str.extract(SEX_CODE)
     stated = (
         traits.select(
             _ID,

@@ -18,6 +18,7 @@ from ehrpipe.store.stage_frames import Frames, read_frame, visits_of_tokens
 from ehrpipe.tables.ancestors import code_ids, ids_in
 from ehrpipe.tables.code_enums import code_names, sequence_keys, with_more_names
 from ehrpipe.tables.code_runs import code_runs, sum_up
+from ehrpipe.tables.hiding import AGE, SEX, without_excluded
 from ehrpipe.tables.moments import END, START, Moment
 from ehrpipe.tables.value_ranks import normal_scores, settle_results, token_codes
 from ehrpipe.tensors.shards import ARRAYS, DEFAULTS, SEXES, SPLITS, SUMMARIES, Shard, write_shard
@@ -43,6 +44,7 @@ _LONGEST_DAYS = float(np.finfo(np.float16).max)
 
 def token_rows(visits: pl.DataFrame, events: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
     """In sequence order: by visit, block and code. A visit with no event gets an [EMPTY] token."""
+    events = without_excluded(events, vocabulary.excluded)
     if vocabulary.bins_only:
         # Such a vocabulary knows neither bounded numbers nor words.
         exact = pl.col("value_bound").fill_null(0) == 0
@@ -140,6 +142,10 @@ def to_shard(
         sex=index_in("sex", SEXES),
         split=index_in("split", SPLITS),
     )
+    if AGE in vocabulary.excluded:
+        shard = replace(shard, ages=np.zeros_like(shard.ages))
+    if SEX in vocabulary.excluded:
+        shard = replace(shard, sex=np.full_like(shard.sex, SEXES.index("unknown")))
     if visits["is_partial"].any():
         shard = replace(shard, is_partial=visits["is_partial"].to_numpy())
     if vocabulary.bins_only:
@@ -183,7 +189,7 @@ def _trait_arrays(
     """A trait outside the vocabulary is left out. Several values of one trait give their mean."""
     if not vocabulary.traits or traits.is_empty():
         return {}
-    traits = settle_results(traits, vocabulary.free_text)
+    traits = settle_results(without_excluded(traits, vocabulary.excluded), vocabulary.free_text)
     scores = normal_scores(traits, vocabulary.scales, vocabulary.ranked_units)
     known = (
         traits.select(

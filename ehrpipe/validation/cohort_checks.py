@@ -100,6 +100,10 @@ def _never_recorded(task: Task, name: str, example_code: str, deaths_recorded: i
         return "No result of these codes changes by so much within that time."
     if any(part.tests_values for part in task.parts(name)):
         return "No result of these codes lies beyond the limit."
+    if any(part.at_least > 1 for part in task.parts(name)):
+        return "No subject has these codes so often."
+    if any(part.block for part in task.parts(name)):
+        return "The outcome matches no code of its block. Write codes as the source does."
     if "code" in events:
         example = f', such as "{example_code}"' if example_code else ""
         return (
@@ -144,8 +148,8 @@ def outcomes_found(
 def exclusion_measures(task: Task, partitions: Sequence[Counts]) -> Iterator[Measure]:
     """A misspelt required code empties the cohort, but a misspelt excluded one shows nowhere."""
     if task.eligibility.without_codes:
-        found = any(facts["excluded_codes"] for facts in partitions)
-        yield Measure("excluded_codes_found", int(not found), 1)
+        found = list(map(any, zip(*(facts["excluded_codes"] for facts in partitions), strict=True)))
+        yield Measure("excluded_codes_found", found.count(False), len(found))
 
 
 def split_measures(

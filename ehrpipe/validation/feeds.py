@@ -152,9 +152,12 @@ def count_feeds(
     return Feeds(blocks, subjects, holders, stopped, silence(_STAYS, daily(_OPEN_STAYS)))
 
 
-def _chooses_landmarks(block: Events, task: Task) -> bool:
-    sets = (task.eligibility.with_codes, task.eligibility.without_codes, task.landmarks.first)
-    wanted = [text for codes in sets if codes for text in (*codes.codes, *codes.prefixes)]
+def _chooses_landmarks(name: str, block: Events, task: Task) -> bool:
+    rules = task.eligibility
+    sets = [*rules.with_codes, *rules.without_codes, *filter(None, [task.landmarks.first])]
+    if any(name in codes.block for codes in sets):
+        return True
+    wanted = [text for one in sets if not one.block for text in (*one.codes, *one.prefixes)]
     heads = [template.partition("{")[0] if "{" in template else "" for template in block.code]
     return any(text.startswith(head) or head.startswith(text) for text in wanted for head in heads)
 
@@ -193,7 +196,7 @@ def feed_measures(
 ) -> Iterator[Measure]:
     usual = usual or FeedProfile(**assumed_feeds(mapping, feeds.silent_days))
     for name, block in mapping.events.items():
-        needed = shortlist or needs_outcomes or _chooses_landmarks(block, task)
+        needed = shortlist or needs_outcomes or _chooses_landmarks(name, block, task)
         if needed and not block.input and name in usual.shares:
             is_clear = usual.shares[name] * feeds.subjects >= _EXPECTED_ELSEWHERE
             lacks = name not in feeds.blocks or (is_clear and name not in feeds.holders)

@@ -15,6 +15,7 @@ from ehrpipe.engine.stage import frames_stage
 from ehrpipe.facts import Histogram
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import STEPS, Frames, InMemory, read_all_frames, read_frame
+from ehrpipe.tables.hiding import without_excluded
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS, Shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, UNK, Vocabulary
@@ -185,7 +186,10 @@ def gate(
         return with_counts(Measured.of(measures))
 
     token_rows, known = frames["tokens"], loaded(vocabulary)
-    timeline, traits = read_frame(rows, "visits"), read_frame(rows, "traits")
+    timeline, traits = (
+        read_frame(rows, "visits"),
+        without_excluded(read_frame(rows, "traits"), known.excluded),
+    )
     visits = frames.get(STEPS, timeline)
     shard = to_shard(token_rows, visits, frames["subjects"], traits, known)
     planned = plan_windows(shard, window)

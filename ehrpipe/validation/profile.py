@@ -12,6 +12,7 @@ import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule
 from ehrpipe.cohort.labelling import LabelFacts
+from ehrpipe.cohort.spelling import coded_rows
 from ehrpipe.cohort.worklist import Shortlist
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.mapping import Source
@@ -30,7 +31,12 @@ from ehrpipe.validation.checks import Counts, Measure, Measured
 from ehrpipe.validation.drift import COHORT_TABLE, SNAPSHOT, Snapshot
 from ehrpipe.validation.feeds import Feeds, feed_measures
 from ehrpipe.validation.row_checks import totals
-from ehrpipe.validation.task_codes import task_code_measures, unmatched_values
+from ehrpipe.validation.task_codes import (
+    count_matches,
+    hidden_input_measures,
+    task_code_measures,
+    unmatched_values,
+)
 
 _SHIFTED_FROM_YEAR = 2090
 
@@ -47,6 +53,7 @@ class Built:
     labels: Sequence[Frames[LabelFacts]]
     follow_up: FollowUpRule
     shortlist: Shortlist | None  # for a worklist
+    task: Task  # with its sets of codes matched to the delivery
 
 
 @dataclass(frozen=True)
@@ -64,20 +71,12 @@ class Design:
     """The settings that the profile reads."""
 
     source: Source
-    task: Task
     splits: SplitSettings
     preset: str | None
 
     @classmethod
     def of(cls, config: Config) -> "Design":
-        return cls(config.source, config.task, config.splits, config.preset)
-
-
-def _all_results(ingested: Sequence[Frames[Any]]) -> list[pl.LazyFrame]:
-    """Every row that a task's codes can match."""
-    names = ("events", "unrolled", "traits", "withheld")
-    rows = [scan_frame(entry, name) for entry in ingested for name in names]
-    return rows + [scan_frame(e, "withheld").with_columns(code="source_code") for e in ingested]
+        return cls(config.source, config.splits, config.preset)
 
 
 def _landmarks(audits: Sequence[Frames[Measured]]) -> pl.DataFrame:
@@ -155,7 +154,7 @@ def _delivery_counts(
 ) -> like_training.DeliveryCounts:
     tables, summary = totals(counted.gates, "block_counts", "block"), counted.ledger.facts.summary
     blocks, events = counted.feeds.facts.blocks, design.source.events
-    at_visit_ends, shortlist = design.task.landmarks.kind == "visit_end", built.shortlist
+    at_visit_ends, shortlist = built.task.landmarks.kind == "visit_end", built.shortlist
     is_backdated = shortlist and not shortlist.is_now
     scored = landmarks["subject"].n_unique()
     counts = like_training.DeliveryCounts(
@@ -172,26 +171,24 @@ def _delivery_counts(
     return counts if at_visit_ends else counts.per(len(landmarks))
 
 
-def _snapshot(ledger: Frames[Measured], found: Counts, design: Design) -> Snapshot:
+def _snapshot(ledger: Frames[Measured], found: Counts, source: Source, task: Task) -> Snapshot:
     """The delivery, as drift compares it with the next."""
     summary = {**ledger.facts.summary, **found}
     return {
         "landmarks": summary["landmarks"],
         "outcomes": summary["outcomes"],
-        "rows": {
-            name: summary["ledger"].get(name, {}).get("read", 0) for name in design.source.tables
-        },
+        "rows": {name: summary["ledger"].get(name, {}).get("read", 0) for name in source.tables},
         "codes": dict(read_frame(ledger, "codes").rows()),
-        "task": digest_of(to_tree(design.task)),
+        "task": digest_of(to_tree(task)),
     }
 
 
-@frames_stage(version=11)
+@frames_stage(version=12)
 def profile(
     results: Built, counts: Counted, settings: Design, model_profile: TrainingProfile | None
 ) -> InMemory[Measured]:
     """The delivery is held against a model's profile, or else gives one of its own."""
-    source, task, splits, preset = settings.source, settings.task, settings.splits, settings.preset
+    source, task, splits, preset = settings.source, results.task, settings.splits, settings.preset
     scoring, ingested = results.follow_up.rule == "unknown", results.ingests
     known = gate.loaded(results.vocabulary)
     attrition = cohort_checks.total_attrition(
@@ -208,12 +205,12 @@ def profile(
         "landmarks": table["all"]["landmarks"],
         "outcomes": table["all"].get("episodes", table["all"]["outcomes"]),
     }
+    coded = [rows for partition in ingested for rows in coded_rows(partition)]
+    summary["code_sets"] = count_matches(task, ingested)
     measures = [
         *listed.found,
         cohort_checks.empty_cohort(attrition),
-        *task_code_measures(
-            task, _all_results(ingested), scoring=scoring, trained=bool(model_profile)
-        ),
+        *task_code_measures(task, coded, scoring=scoring, trained=bool(model_profile)),
         *timing_checks.timing_measures(task, results.reads, results.labels, ingested),
     ]
     if not scoring:
@@ -222,7 +219,7 @@ def profile(
 
     rates = _delivery_counts(results, counts, settings, landmarks)
     feeds = counts.feeds.facts.seen_by(task)
-    texts = {SNAPSHOT: json.dumps(_snapshot(counts.ledger, summary, settings))}
+    texts = {SNAPSHOT: json.dumps(_snapshot(counts.ledger, summary, source, task))}
     if model_profile:
         measures += feed_measures(
             feeds, model_profile.feeds, source, task, results.shortlist, needs_outcomes=not scoring
@@ -234,6 +231,7 @@ def profile(
         measures += cohort_checks.split_measures(
             task, splits, table, by_outcome, shifted_dates=shifted
         )
+        measures += hidden_input_measures(known.excluded, ingested)
         measures += unmatched_values(source, task, splits, preset, named)
         own = replace(like_training.training_profile(rates, known), feeds=feeds.profile(source))
         texts[TRAINING_PROFILE] = json.dumps(asdict(own))

@@ -1,15 +1,22 @@
 """Whether the codes and values that a task lists find their rows. A miss would be a wrong label."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 import polars as pl
 
 from ehrpipe.cohort.partition import is_among
+from ehrpipe.cohort.spelling import coded_rows
+from ehrpipe.config.code_sets import CodeSet
 from ehrpipe.config.layers import preset_layer
 from ehrpipe.config.mapping import ATTRIBUTE, Source
 from ehrpipe.config.settings import SplitSettings
-from ehrpipe.config.task import CodeSet, Task
+from ehrpipe.config.task import Task
+from ehrpipe.facts import CodeSetMatches, EntryMatches
+from ehrpipe.store.stage_frames import Frames, read_frame, scan_frame
+from ehrpipe.tables.hiding import AGE, SEX
 from ehrpipe.tensors.vocabulary import unit_key
 from ehrpipe.validation.checks import Measure, list_names
 
@@ -73,15 +80,26 @@ def task_code_measures(
     if not task.code_sets:
         return
     unit = pl.when(pl.col("value").is_not_null()).then("unit")
-    distinct = (table.select("code", unit).unique().cast(pl.String) for table in tables)
+    distinct = (
+        table.select("^block$", "code", unit).unique().cast({"code": pl.String, "unit": pl.String})
+        for table in tables
+    )
     results = pl.concat(distinct).drop_nulls("code").unique().collect()
     codes = results.select(_CODE.unique())
     listed, absent, near, mixed = 0, [], [], []
     for place, wanted in task.code_sets.items():
-        entries = _entries(wanted, codes["code"])
+        if wanted.matches:
+            found = {entry for entry, _ in wanted.matches.pairs}
+            entries = pl.DataFrame({"entry": wanted.entries, "is_prefix": False})
+            entries = entries.with_columns(found=_ENTRY.is_in(found))
+            own = results.filter(pl.col("block").is_in(wanted.matches.blocks))
+            others = own.filter(~is_among(wanted)).select(_CODE.unique())
+            misses = _near_misses(entries.filter(found=False), others, longer=not trained)
+        else:
+            entries = _entries(wanted, codes["code"])
+            misses = _near_misses(entries, codes.filter(~is_among(wanted)), longer=not trained)
         listed += len(entries)
         absent += [f"{entry} in {place}" for entry in entries.filter(found=False)["entry"]]
-        misses = _near_misses(entries, codes.filter(~is_among(wanted)), longer=not trained)
         near += [f'{place} has "{entry}" and the data "{code}"' for entry, code in misses.rows()]
         units = results.filter(is_among(wanted))["unit"].drop_nulls().unique().sort()
         if wanted.tests_values and not wanted.unit and len(set(map(unit_key, units))) > 1:
@@ -90,6 +108,71 @@ def task_code_measures(
     yield Measure("code_near_misses", len(near), listed, list_names(near, 10), advisory=scoring)
     if limits := sum(wanted.tests_values for wanted in task.code_sets.values()):
         yield Measure("limit_has_one_unit", len(mixed), limits, list_names(mixed))
+
+
+def _distinct_codes(partitions: Sequence[Frames[Any]], *names: str) -> pl.DataFrame:
+    frames = (scan_frame(partition, name) for partition in partitions for name in names)
+    return (
+        pl.concat(rows.select(_CODE.unique().cast(pl.String)) for rows in frames).unique().collect()
+    )
+
+
+def hidden_input_measures(
+    excluded: Sequence[str], partitions: Sequence[Frames[Any]]
+) -> Iterator[Measure]:
+    """A misspelt entry of `inputs.exclude` leaves in the model what its author thinks is out."""
+    if not (listed := [entry for entry in excluded if entry not in (AGE, SEX)]):
+        return
+    wanted = CodeSet(
+        tuple(entry for entry in listed if not entry.endswith("*")),
+        tuple(entry[:-1] for entry in listed if entry.endswith("*")),
+    )
+    codes = _distinct_codes(partitions, "events", "traits")
+    entries = _entries(wanted, codes["code"])
+    others = pl.concat([codes.filter(~is_among(wanted)), pl.DataFrame({"code": [AGE, SEX]})])
+    misses = _near_misses(entries, others, longer=True)
+    near = [f'"{entry}" does not hide "{code}"' for entry, code in misses.rows()]
+    unrolled = _entries(wanted, _distinct_codes(partitions, "unrolled")["code"])["found"]
+    rolled_up = entries.filter(~pl.col("found"), unrolled)["entry"]
+    near += [f'"{entry}" reaches the model under another code' for entry in rolled_up]
+    absent = entries.filter(found=False)["entry"].to_list()
+    failed = min(max(len(absent), len(near)), len(entries))
+    yield Measure(
+        "excluded_inputs_found", failed, len(entries), list_names(near or absent), not near
+    )
+
+
+def _holders(wanted: CodeSet, partition: Frames[Any]) -> pl.DataFrame:
+    """Each `code` of the set with each `subject_id` that has it, whatever its time or value."""
+    owners, found = read_frame(partition, "visits", "subject_id")["subject_id"], []
+    for rows in coded_rows(partition):
+        who = "subject_id" if "subject_id" in rows.collect_schema() else "visit_index"
+        own = rows.filter(is_among(wanted)).select(_CODE.cast(pl.String), who).unique().collect()
+        subjects = own[who] if who == "subject_id" else owners.gather(own[who])
+        found.append(own.select("code", subjects))
+    return pl.concat(found).unique()
+
+
+def _entries_of(wanted: CodeSet, codes: Iterable[str]) -> pl.DataFrame:
+    """Each of these codes of the set, with each entry that covers it."""
+    listed = set(wanted.codes)
+    pairs = [(code, code) for code in codes if code in listed]
+    pairs += [(f"{p}*", code) for p in set(wanted.prefixes) for code in codes if code.startswith(p)]
+    rows = wanted.matches.pairs if wanted.matches else pairs
+    return pl.DataFrame(rows, {"entry": pl.String, "code": pl.String}, orient="row")
+
+
+def count_matches(task: Task, partitions: Sequence[Frames[Any]]) -> list[CodeSetMatches]:
+    """For each entry of each set, the subjects of the delivery who have a code that it covers."""
+    counted: list[CodeSetMatches] = []
+    for place, wanted in task.code_sets.items():
+        subjects = Counter[str]()
+        for holders in (_holders(wanted, partition) for partition in partitions):
+            rows = holders.join(_entries_of(wanted, holders["code"].unique()), "code")
+            subjects.update(dict(rows.group_by("entry").agg(pl.n_unique("subject_id")).rows()))
+        entries = [EntryMatches(entry=entry, subjects=subjects[entry]) for entry in wanted.entries]
+        counted.append({"place": place, "name": wanted.name, "entries": entries})
+    return counted
 
 
 def _standard_kinds(preset: str | None) -> Sequence[str]:

@@ -5,7 +5,9 @@ It follows docs/tasks.md, and shares no rule with the engine. A time is a `date`
 
 from collections import namedtuple
 from datetime import datetime, time, timedelta
+from fnmatch import fnmatch
 from fractions import Fraction
+from itertools import combinations, pairwise
 
 import polars as pl
 
@@ -49,6 +51,10 @@ def life_of(subject, export):
             when = event.time or (linked and linked.end)
             if not when or (isinstance(where, str) and where != "open_visit"):
                 continue
+            if not is_input and any(
+                (f.code, f.time, f.is_input) == (event.code, when, False) for f in facts
+            ):
+                continue  # a repeat, since such rows join no visit
             if is_input and where != "open_visit":
                 together = [opening(s.start) for s in stays if instant(s.end) == where[0]]
                 start = opening(day(when)) if where[1] else min(together)
@@ -119,12 +125,43 @@ def has_changed(earlier, later, codes):
     return number(high) - number(low) >= number(codes.rises_by or codes.falls_by)
 
 
+def is_listed(fact, codes):
+    """The generated codes go by prefix, and the ends of a range have three characters."""
+    if not codes.block:
+        return fact.code in codes.codes
+    code = fact.code.replace(".", "")
+    below = any(code.startswith(entry.replace(".", "")) for entry in codes.codes)
+    between = any(text[:3] <= code[:3] <= text[4:] for text in codes.ranges)
+    return ("events" if fact.is_input else "notes") in codes.block and (below or between)
+
+
+def time_between(earlier, later, days):
+    """On the calendar if `days` are whole, and else on the clock."""
+    return later - earlier if days % 1 else later.date() - earlier.date()
+
+
+def meeting(life, codes, at=None):
+    """The facts that are the last of `at_least`, in the window before `at` or before themselves."""
+    facts, apart = list(matching(life, codes)), codes.apart_days or 1
+    window = None if codes.tests_change else codes.within_days
+    for fact in facts:
+        for earlier in combinations(sorted(f.visible for f in facts), codes.at_least - 1):
+            times = [*earlier, fact.visible]
+            if any(time_between(a, b, apart) < span(apart) for a, b in pairwise(times)):
+                continue
+            if window and time_between(times[0], at or times[-1], window) > span(window):
+                continue
+            is_late = earlier and fact.visible > fact.occurred
+            yield fact._replace(time=fact.visible, occurred=fact.visible) if is_late else fact
+            break
+
+
 def matching(life, codes):
     """The facts that a set of codes matches. A change is visible once both of its ends are."""
     for fact in life.facts:
-        if fact.code not in codes.codes or not within_limits(fact.value, codes):
+        if not is_listed(fact, codes) or not within_limits(fact.value, codes):
             continue
-        if not codes.within_days:
+        if not codes.tests_change:
             yield fact
         elif known := [f.visible for f in life.facts if has_changed(f, fact, codes)]:
             yield fact._replace(visible=max(fact.visible, min(known)))
@@ -172,7 +209,7 @@ def landmarks_of(life, task, data_end):
     else:
         times = {instant(moment) for moment in life.listed}
         if spec.first:
-            times = sorted(f.visible for f in matching(life, spec.first))[:1]
+            times = sorted(f.visible for f in meeting(life, spec.first))[:1]
         for at in sorted(times):
             begun = [s for s in life.stays if opening(s.start) <= at]
             live = [s for s in begun if at <= instant(s.end) and not is_stale(s, data_end)]
@@ -200,10 +237,14 @@ def is_eligible(life, landmark, config, last_day):
         return False
     if task.landmarks.washout_days:
         records = [s.start for s in life.stays] + [f.visible for f in life.facts]
-        since = min(map(day, records))
+        stated = config.source.observed_from and day(
+            datetime.fromisoformat(config.source.observed_from)
+        )
+        since = stated or min(map(day, records))
         if config.source.follow_up_ends.periods:
             period = holding_period(life, at, last_day)
             since = day(period[0]) if period else day(at)
+            since = max(since, stated or since)
         if (day(at) - since).days < task.landmarks.washout_days:
             return False
 
@@ -213,13 +254,13 @@ def is_eligible(life, landmark, config, last_day):
                 return max(fact.visit[0], fact.visible) if fact.visit else datetime.max
             return fact.visible
 
-        return any(seen(f) <= instant(at) for f in matching(life, codes))
+        return any(seen(f) <= instant(at) for f in meeting(life, codes, instant(at)))
 
     return (
         age(life.subject.birth, at) >= (rules.min_age or 0)
         and landmark.number >= (rules.from_visit or 0)
-        and (not rules.with_codes or has_had(rules.with_codes))
-        and not (rules.without_codes and has_had(rules.without_codes))
+        and all(map(has_had, rules.with_codes))
+        and not any(map(has_had, rules.without_codes))
     )
 
 
@@ -310,7 +351,7 @@ def occurrences(life, landmark, task, outcome, counted=None, until=None):
             starts = [opening(s.start) for s in life.stays if s.kind in outcome.visit_kinds]
             at_risk = not has_had_in_stay(landmark, zip(starts, starts, strict=True))
     else:
-        facts = list(matching(life, outcome))
+        facts = list(meeting(life, outcome))
         later = [f.time for f in facts if (opening(f.time) if at_end else f.occurred) > instant(at)]
         when, at_risk = min(later, key=instant, default=None), counted or len(later) == len(facts)
         if counted == "stay":
@@ -361,7 +402,7 @@ def grid_points(life, step_days, at):
             yield point
 
 
-def record_of(life, at, at_end, step_days):
+def record_of(life, at, at_end, step_days, hidden):
     """The codes of each step that the model is given. A step is its end and its kind."""
     inputs = [fact for fact in life.facts if fact.is_input]
     points = set(grid_points(life, step_days, at))
@@ -383,7 +424,10 @@ def record_of(life, at, at_end, step_days):
     knows_more = pending or in_stay or not ends or ends[-1][0] < at
     if not at_end and at not in points and knows_more:
         steps.append(pending)
-    return [sorted(codes) or ["[EMPTY]"] for codes in steps]
+    shown = (
+        {code for code in codes if not any(fnmatch(code, h) for h in hidden)} for codes in steps
+    )
+    return [sorted(codes) or ["[EMPTY]"] for codes in shown]
 
 
 def is_at_site(splits, subject, stay):
@@ -433,6 +477,8 @@ def study(export, config):
                     for outcome in task.all_outcomes.values()
                 ]
                 if any(labels):
-                    record = record_of(full, instant(at), at_end, config.step_days)
+                    record = record_of(
+                        full, instant(at), at_end, config.step_days, config.inputs.exclude
+                    )
                     visit = stay and stay.visit
                     yield Row(life.subject.id, instant(at), split, visit, labels, record)

@@ -16,6 +16,7 @@ FIRST_DAY = date(2020, 2, 24)
 BIRTHS = [date(1960, 2, 29), date(1980, 2, 27), date(1980, 3, 1)]
 CLOCKS = [None, None, time(0, 10), time(8), time(16), time(23, 30)]
 NAMES = "abcdefghijkl"
+ICD = ["I50", "I50.9", "I5091", "I51.0", "I52"]
 
 SOURCE = yaml.safe_load("""
 subject_id: id
@@ -38,6 +39,9 @@ soon_y: {codes: Y, recurrent: true, horizons_days: [8h, 40h]}
 k_rises: {codes: K, rises_by: 0.3, within_days: 48h}
 k_rises_high: {codes: K, rises_times: 1.5, within_days: 7, above: 1.3, recurrent: true}
 k_falls: {codes: K, falls_by: 0.3, within_days: 16h, recurrent: true, horizons_days: 2}
+second_y: {codes: [Y, N], at_least: 2}
+third_soon: {block: events, ranges: I49-I51, at_least: 3, apart_days: 8h, within_days: 6}
+failure_again: {block: [events, notes], codes: I50, at_least: 2, apart_days: 2, recurrent: true}
 """)
 IN_HOSPITAL = yaml.safe_load("""
 dies_there: {event: death, until: discharge}
@@ -51,12 +55,20 @@ x_of_stay_again: {any: [x_of_stay], recurrent: true}
 """)
 VALUES = ["0", "0.8", "1.0", "1.1", "1.2", "1.3", "1.5", "1.65", "<1.0", ">1.3", None]
 RISE = {"codes": "K", "rises_by": 0.3, "within_days": 3}
+FAILURE = {"block": "events", "codes": "I50"}
+TWICE = FAILURE | {"at_least": 2}
 PERIODS = {"file": "periods", "start": "start", "end": "end"}
 LANDMARKS = {
-    "visit_end": ["visit_end"],
+    "visit_end": ["visit_end", "visit_end", {"washout_days": 3}],
     "after_visit_start": [{"after_visit_start": t} for t in (["0h", "8h", "24h"], ["16h", "2d"])],
     "every": [{"every": "8h"}, {"every": "24h"}],
-    "first": [{"first": ["W", "N"]}, {"first": ["W", "N"], "washout_days": 2}, {"first": RISE}],
+    "first": [
+        {"first": ["W", "N"]},
+        {"first": ["W", "N"], "washout_days": 2},
+        {"first": RISE},
+        {"first": TWICE, "washout_days": 3},
+        {"first": TWICE | {"apart_days": "8h", "within_days": 2}},
+    ],
     "file": [{"file": "cohort", "time": "time"}],
 }
 FOLLOW_UPS = [
@@ -68,6 +80,10 @@ FOLLOW_UPS = [
 ELIGIBILITY = [
     *({}, {}, {"min_age": 40}, {"visit_kinds": "ward"}, {"from_visit": 2}),
     *({"with_codes": ["Z", "N"]}, {"without_codes": ["Z", "N"]}, {"without_codes": RISE}),
+    {"with_codes": FAILURE | {"within_days": 2}},
+    {"with_codes": [TWICE | {"within_days": 5}, {"codes": ["Z", "Y", "K"]}]},
+    {"without_codes": [TWICE | {"apart_days": 2}, {"codes": "Z", "within_days": "30h"}]},
+    {"without_codes": {"block": "notes", "ranges": "I50-I52"}},
 ]
 SPLITS = [
     *({}, {"by": "family"}, {"by": "site"}, {"held_out_from": "2020-03-01"}),
@@ -101,7 +117,10 @@ def messy_export(random):
             kind, site = random.choice(["ward", "clinic"]), random.choice(["A", "A", "B", None])
             own.append(f"v{len(export.visits):02d}")
             export.visits.append(Stay(name, own[-1], start, end, kind, site))
-        for rows, most, codes in ((export.events, 20, "WXYZKKK"), (export.notes, 2, "N")):
+        for rows, most, codes in (
+            (export.events, 30, [*"WXYZKKK", *ICD]),
+            (export.notes, 3, ["N", "N", "I50.1"]),
+        ):
             for _ in range(random.randint(0, most)):
                 visit, when = random.choice([*own, None, None]), maybe(0.75, moment(random))
                 code = random.choice(codes)
@@ -128,6 +147,7 @@ def random_study(random, kind):
         | {
             "follow_up_ends": random.choice(FOLLOW_UPS),
             "deaths_after_follow_up": random.choice(["censor", "censor", "count"]),
+            "observed_from": random.choice([None, "2020-02-25"]),
         },
         "task": {
             "landmarks": random.choice(LANDMARKS[kind]),
@@ -137,7 +157,10 @@ def random_study(random, kind):
             "gap_days": random.choice([0, 0, 0, "7h"]),
         },
         "splits": random.choice(SPLITS),
-        "inputs": {"step_days": random.choice([None, None, "16h"])},
+        "inputs": {
+            "step_days": random.choice([None, None, "16h"]),
+            "exclude": random.choice([[], ["age", "K", "I50*"]]),
+        },
     }
 
 
@@ -170,3 +193,32 @@ def test_the_engine_agrees_with_the_plain_reference(tmp_path, kind, random):
     assert engine.inputs == [row.record for row in expected]
     left = engine.facts["attrition"][-1]
     assert (left["subjects"], left["landmarks"]) == (labels["subject_id"].n_unique(), len(labels))
+
+
+@pytest.mark.slow
+@settings(
+    max_examples=12,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(random=st.randoms(use_true_random=True))
+def test_no_later_code_changes_who_gets_a_landmark(tmp_path, random):
+    export = messy_export(random)
+    mapping = random_study(random, random.choice(["first", "first", *LANDMARKS]))
+    mapping["task"] |= {"outcomes": {"death": "death"}, "gap_days": 0}
+    mapping["task"]["eligibility"] = random.choice([e for e in ELIGIBILITY if "codes" in str(e)])
+    cut = FIRST_DAY + timedelta(random.randint(4, 8))
+
+    def landmarks(export):
+        texts = {name: as_text(rows) for name, rows in export._asdict().items()}
+        labels = Study(deliver(tmp_path, yaml.safe_dump(mapping), **texts)).labels
+        return [row for row in labels["subject_id", "prediction_time"].rows() if day(row[1]) < cut]
+
+    def past(rows):
+        return [row for row in rows if not row.time or day(row.time) < cut]
+
+    earlier = export._replace(events=past(export.events), notes=past(export.notes))
+    assert landmarks(earlier) == landmarks(export)

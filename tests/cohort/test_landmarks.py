@@ -114,7 +114,6 @@ def test_a_cohort_table_has_a_ledger_and_earlier_rows_are_only_history(tmp_path)
         ("outcome: death, landmarks: {after_visit_start: 99999d}", "limit of 36,525 days"),
         ("outcome: death, landmarks: {first: X, after_visit_start: 1h}", "give one of"),
         ("outcome: death, landmarks: {file: cohort}", "time: name the column"),
-        ("outcome: death, landmarks: {washout_days: 1}", "applies only with `first`"),
         ("outcome: {event: death, until: discharge}", "predictions are made at discharge"),
         ("outcomes: {death: death, b: {any: [deth]}}", 'names "deth".*Did you mean "death"'),
         ("outcomes: {a: {any: b}, b: {any: a}}", "leads back to itself"),

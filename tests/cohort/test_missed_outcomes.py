@@ -3,7 +3,8 @@
 import polars as pl
 import pytest
 
-from ehrpipe.config.task import CodeSet, Outcome, Task
+from ehrpipe.config.code_sets import CodeSet
+from ehrpipe.config.task import Outcome, Task
 from ehrpipe.errors import UsageError
 from ehrpipe.validation.task_codes import task_code_measures
 from tests.engine import small_study

@@ -54,7 +54,11 @@ OF_THE_DATA = {
         "source.missing_values=[C11]",
         "execution.partitions=2",
     ],
-    "ingest": ["source.follow_up_ends=2020-09-01", "source.deaths_after_follow_up=count"],
+    "ingest": [
+        "source.follow_up_ends=2020-09-01",
+        "source.deaths_after_follow_up=count",
+        "source.observed_from=2019-01-01",
+    ],
     "labels": [
         "task.name=other",
         "task.outcome=next_visit",
@@ -73,6 +77,7 @@ OF_THE_DATA = {
     ],
     "vocabulary": [
         "vocabulary.from={base}",
+        "inputs.exclude=[age, C1]",
         "vocabulary.min_count=15",
         "vocabulary.value_bins=2",
         "vocabulary.min_subjects=45",
@@ -136,6 +141,7 @@ OF_THE_MODEL = {
 # These change a key, and on this data no row, check, risk or metric.
 SAME_RESULTS = (
     "task.name=other",
+    "source.observed_from=2019-01-01",  # the task has no washout
     "execution.partitions=2",
     "vocabulary.from={base}",
     "training.patience=1",
@@ -143,7 +149,7 @@ SAME_RESULTS = (
     "evaluation.silence_days=6h",
 )
 # The first two need other processes, and tests/flows has them. The task sets the last.
-NOT_CHANGED = ["execution.dask_address", "execution.gpus", "source.landmarks", "inputs.exclude"]
+NOT_CHANGED = ["execution.dask_address", "execution.gpus", "source.landmarks"]
 
 
 def cases(by_stage):

@@ -1,5 +1,11 @@
 """The examples and the eICU preset give the figures published with their data."""
 
+import csv
+import io
+import zipfile
+from collections import defaultdict
+from datetime import date
+
 import polars as pl
 import pytest
 
@@ -78,3 +84,48 @@ def test_eicus_hourly_values_are_known_when_their_hour_is_over(public_data, tmp_
     result = validate(data, tmp_path / "out", "splits.by=uniquepid", config=example("eicu"))
     codes = result.tokens()["code"].cast(str).str.extract(r"^MEASURE//(\w+)").drop_nulls()
     assert set(codes) == {"last"}
+
+
+def heart_failure_cohort(folder):
+    """By subject, the day of discharge and whether death follows in a year. In plain Python."""
+
+    def rows(pattern):
+        for path in sorted(folder.glob(pattern)):
+            with zipfile.ZipFile(path) as archive, archive.open(archive.namelist()[0]) as stream:
+                yield from csv.DictReader(io.TextIOWrapper(stream))
+
+    births, deaths, claims = {}, {}, defaultdict(list)
+    for row in rows("*Beneficiary*"):
+        births[row["DESYNPUF_ID"]] = row["BENE_BIRTH_DT"]
+        if row["BENE_DEATH_DT"]:
+            deaths[row["DESYNPUF_ID"]] = date.fromisoformat(row["BENE_DEATH_DT"])
+    for row in rows("*Inpatient*"):
+        if row["SEGMENT"] == "1":
+            end = date.fromisoformat(row["NCH_BENE_DSCHRG_DT"])
+            claims[row["DESYNPUF_ID"]].append(
+                (end, [row[f"ICD9_DGNS_CD_{n + 1}"] for n in range(10)])
+            )
+    for subject, own in claims.items():
+        if not (ends := [end for end, codes in own if codes[0].startswith("428")]):
+            continue
+        index, death = min(ends), deaths.get(subject, date.max)
+        age = (int(f"{index:%Y%m%d}") - int(births[subject])) // 10_000
+        recent = (code for end, codes in own if 0 <= (index - end).days <= 365 for code in codes)
+        has_cancer = any("140" <= code[:3] <= "208" for code in recent)
+        if (
+            (index - date(2008, 1, 1)).days >= 365
+            and age >= 65
+            and death > index
+            and not has_cancer
+        ):
+            yield subject, index, (death - index).days <= 365
+
+
+def test_the_heart_failure_cohort_equals_an_independent_count(public_data, tmp_path):
+    data = public_data / "desynpuf"
+    labels = validate(data, tmp_path, config=example("heart-failure")).labels()
+    found = labels.filter(outcome="death").select(
+        "subject_id", pl.col("prediction_time").dt.date(), pl.col("event") == 1
+    )
+    expected = sorted(heart_failure_cohort(data))
+    assert sorted(found.rows()) == expected and len(expected) > 1000

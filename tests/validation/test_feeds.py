@@ -8,8 +8,8 @@ import pytest
 
 from ehrpipe.cohort.partition import partition_tables
 from ehrpipe.cohort.worklist import Shortlist, end_of_delivery, find_end
+from ehrpipe.config.code_sets import CodeSet
 from ehrpipe.config.settings import ValidationSettings
-from ehrpipe.config.task import CodeSet
 from ehrpipe.validation.checks import limits
 from ehrpipe.validation.feeds import count_feeds, feed_measures
 from tests.deliveries import MAPPING, deliver
@@ -170,7 +170,7 @@ def test_a_table_that_is_no_input_is_needed_where_it_decides_who_is_scored(
     hospital, without, worklist, fails
 ):
     config, sound = hospital
-    rules = replace(config.task.eligibility, without_codes=CodeSet((without,)))
+    rules = replace(config.task.eligibility, without_codes=(CodeSet((without,)),))
     config = replace(config, task=replace(config.task, eligibility=rules))
     lacking = replace(sound, withheld=sound.withheld.clear())
     for trained_on in (sound, None):

@@ -60,8 +60,13 @@ def is_damaged(schema: pl.Schema, block: Events) -> pl.Expr:
     return whole.str.contains(rf"(^|[^\w.,]){EXPONENT_FORM}").fill_null(False)
 
 
-def read_list(bound: BoundFile, columns: Sequence[str], purpose: str) -> pl.DataFrame:
-    """These columns of a crosswalk or a code list, of which no row may be lost."""
+def read_list(
+    bound: BoundFile, columns: Sequence[str], purpose: str, *, has_gaps: bool = False
+) -> pl.DataFrame:
+    """These columns of a crosswalk or a code list, of which no row may be lost.
+
+    A list `has_gaps` if its empty cells belong to rows that are about another of its columns.
+    """
     name = bound.file.name
     if not set(columns) <= set(bound.keys):
         wanted = " and ".join(f'"{column}"' for column in columns)
@@ -75,12 +80,13 @@ def read_list(bound: BoundFile, columns: Sequence[str], purpose: str) -> pl.Data
     rows = rows.with_columns(
         text(rows.schema, column).str.normalize("NFC").alias(column) for column in columns
     )
-    broken = rows.filter(pl.col(MALFORMED) | pl.any_horizontal(pl.col(columns).is_null()))
+    is_empty = pl.any_horizontal(pl.col(columns).is_null())
+    broken = rows.filter(pl.col(MALFORMED) | (is_empty & (not has_gaps)))
     if len(broken):
         raise UsageError(
             f"{name}, line {broken[LINE][0]}: a cell is missing or one too many. Correct the row."
         )
-    return rows.select(columns).unique().sort(columns)
+    return rows.select(columns).drop_nulls().unique().sort(columns)
 
 
 def cross(rows: pl.DataFrame, crosswalk: pl.DataFrame) -> pl.DataFrame:
