@@ -6,6 +6,7 @@ from pathlib import Path
 from ehrpipe.api import (
     evaluate,
     export_model,
+    export_study,
     load_model,
     models,
     open_run,
@@ -25,6 +26,7 @@ __all__ = [
     "__version__",
     "evaluate",
     "export_model",
+    "export_study",
     "load_model",
     "models",
     "open_run",

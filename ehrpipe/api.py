@@ -313,6 +313,20 @@ def export_model(
     return load_model(to)
 
 
+def export_study(
+    out: Location,
+    to: Location,
+    *,
+    run: str | int | None = None,
+    min_count: int | None = None,
+    task: Location | None = None,
+) -> list[Path]:
+    """Write the tables, figures and checklist of a manuscript into a folder. Gives the files."""
+    from ehrpipe.commands.export_study import export_study as export
+
+    return export(Path(out), Path(to), _text(run), _text(task), min_count)
+
+
 class Model:
     """The model as it was when it was loaded, whatever then happens to its zip or folder.
 

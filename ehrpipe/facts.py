@@ -58,7 +58,7 @@ class TaskInWords(TypedDict):
     outcomes: list[str]
     landmarks: str
     at_visit_ends: bool
-    who: NotRequired[list[str]]  # the rules of eligibility, each of which can follow "patients"
+    who: NotRequired[list[str]]  # the rules of eligibility on age and on codes
     excluded: NotRequired[list[str]]  # `inputs.exclude`
     step_days: NotRequired[float]  # the grid on which stays are cut, if there is one
     horizons_days: list[float]  # of any outcome

@@ -308,6 +308,18 @@ def simulate(
     show(f"Simulated {folder}: " + ", ".join(f"{n:,} {table}" for table, n in rows.items()))
 
 
+def export_study(
+    out: ExistingOut,
+    to: Annotated[Path, Option("The folder to write.", "DIR", Path)],
+    run: Annotated[str | None, Option("Default: the latest that has metrics.", "ID")] = None,
+    min_count: Annotated[int | None, Option("Raises report.min_count.", "N", int)] = None,
+    task: TaskName = None,
+) -> None:
+    """Write Table 1, the figures, the coefficients and a TRIPOD+AI list, for a manuscript."""
+    files = api.export_study(out, to, run=run, min_count=min_count, task=task)
+    show(f"Wrote {len(files)} files. Start with {files[-1]}")
+
+
 def export_meds(
     out: ExistingOut,
     to: Annotated[Path, Option("The folder to write.", "DIR", Path)],
@@ -350,6 +362,7 @@ COMMANDS = (
     verify,
     clean,
     simulate,
+    export_study,
     export_meds,
     serve,
 )

@@ -356,19 +356,30 @@ def incidence_by_risk(curves: RiskGroups) -> Figure | None:
     return plot.figure(title, caption, _day_ticks(grid, grid), _incidence_axes(unit), legend)
 
 
-def calibration(horizon: Horizon) -> Figure:
+def calibration(horizon: Horizon, curve: Sequence[tuple[float, Estimate]] = ()) -> Figure:
+    """`curve` is a smooth one: predicted risks, each with the observed risk."""
     groups, title = horizon["calibration"], f"Calibration at {days([horizon['days']])}"
     points: list[Point] = [(group["predicted"], group["observed"]) for group in groups]
-    ticks = percent_ticks(max(map(max, points)))
+
+    def smooth(end: End) -> list[Point]:
+        return [(predicted, observed[end]) for predicted, observed in curve]
+
+    ticks = percent_ticks(max(map(max, (*points, *smooth("high")))))
     top = ticks[-1][0]
     plot = Plot((0, top), ticks, width=310, height=292)
     plot.line([(0, 0), (top, top)], "guide")
-    plot.line(points, "first thin")
+    style, legend = "first", []
+    if curve:
+        plot.band(smooth("low"), smooth("high"), "first")
+        plot.line(smooth("value"), "first")
+        style, legend = "second", [("first", "Smooth, with 95% band"), ("second dots", "Groups")]
+    else:
+        plot.line(points, "first thin")
     tips = [f"predicted {x:.1%}, observed {y:.1%}" for x, y in points]
     for point, tip, group in zip(points, tips, groups, strict=True):
-        plot.dot(point, f"{counted(group['landmarks'], 'landmarks')}: {tip}", "first")
+        plot.dot(point, f"{counted(group['landmarks'], 'landmarks')}: {tip}", style)
     caption = f"{counted(len(groups), 'groups')} by risk. In the highest: {tips[-1]}."
-    return plot.figure(title, caption, ticks, ("Predicted risk", "Observed risk"))
+    return plot.figure(title, caption, ticks, ("Predicted risk", "Observed risk"), legend)
 
 
 def _learning_curve(phase: str, epochs: Sequence[Epoch], kept: int | None) -> Figure:

@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ehrpipe.facts import Horizon
+from ehrpipe.facts import Horizon, Standing
 from ehrpipe.model.tabular.proportional import FEWEST_TO_FIT
 from ehrpipe.report import findings, performance
 from ehrpipe.report.findings import Verdict
 from ehrpipe.report.formatting import counted, days, estimate, listed
 from ehrpipe.report.small_counts import without_small_counts
+from ehrpipe.results.held_out import NO_COVARIATES
 from ehrpipe.results.summary import Summary
 
 _PLAIN = {"landmark": "prediction", "subject": "patient"}
@@ -64,9 +65,9 @@ def question(summary: Summary) -> str:
         what = listed([f"{name} within {days(own[name])}" for name in names])
     else:
         what = f"{listed(names)}, each within {days(task['horizons_days'])}"
-    who = f" {listed(task['who'])}" if "who" in task else ""
-    when = _as_clause(task["landmarks"])
-    return f"For patients{who}, the study predicts the risk of {what}, {when}."
+    rules = [rule if rule.startswith("has ") else f"is {rule}" for rule in task.get("who", ())]
+    who, when = f" who {listed(rules)}" if rules else "", _as_clause(task["landmarks"])
+    return f"For each patient{who}, the study predicts the risk of {what}, as estimated {when}."
 
 
 def _counts(summary: Summary) -> dict[str, int]:
@@ -81,7 +82,7 @@ def _counts(summary: Summary) -> dict[str, int]:
         if "episodes" in split:
             counts[f"Episodes of {name}"] = split["episodes"]
         else:
-            counts[f"Followed by {name}"] = split["outcomes"]
+            counts[f"Predictions followed by {name}"] = split["outcomes"]
     if summary.metrics:
         counts["Patients in the test"] = summary.metrics["subjects"]
     return counts
@@ -101,6 +102,13 @@ def _beats_chance(horizon: Horizon) -> bool:
     return bool(horizon["auc"] and horizon["auc"]["low"] > 0.5)
 
 
+def _rivals(horizon: Horizon, verdict: Standing) -> str:
+    """One risk for all is chance by another name."""
+    rivals = (*horizon["baselines"], *horizon.get("scores", ()))
+    names = [rival["name"] for rival in rivals if rival["verdict"] == verdict]
+    return listed([f"“{name}”" for name in names if name != NO_COVARIATES])
+
+
 def _doubts(scored: Sequence[Horizon], *, is_frozen: bool) -> Iterator[str]:
     horizon = scored[-1]
     if error := performance.calibration_error(horizon):
@@ -114,11 +122,10 @@ def _doubts(scored: Sequence[Horizon], *, is_frozen: bool) -> Iterator[str]:
         yield f"Its highest and lowest risks are too {way}."
     if weak := [each["days"] for each in scored if not _beats_chance(each)]:
         yield f"At {days(weak)} it is not shown to be better than chance."
-    for rival in (*horizon["baselines"], *horizon.get("scores", ())):
-        if rival["verdict"] == "worse":
-            yield f"It is worse than “{rival['name']}”."
-        elif rival["verdict"] == "no clear difference":
-            yield f"It is not clearly better than “{rival['name']}”."
+    if ahead := _rivals(horizon, "worse"):
+        yield f"It is worse than {ahead}."
+    if level := _rivals(horizon, "no clear difference"):
+        yield f"It is not clearly better than {level}."
 
 
 def _judged(own: Sequence[Horizon], *, is_frozen: bool) -> tuple[str, str]:
@@ -135,9 +142,8 @@ def _judged(own: Sequence[Horizon], *, is_frozen: bool) -> tuple[str, str]:
     if not _beats_chance(horizon):
         return "chance", f"{grounds} Do not use these risks."
     doubts = list(_doubts(scored, is_frozen=is_frozen))
-    rivals = (*horizon["baselines"], *horizon.get("scores", ()))
-    if beaten := [f"“{rival['name']}”" for rival in rivals if rival["verdict"] == "better"]:
-        grounds += f" It is better than {listed(beaten)}."
+    if beaten := _rivals(horizon, "better"):
+        grounds += f" It is better than {beaten}."
     return "doubts" if doubts else "sound", " ".join([grounds, *doubts])
 
 

@@ -9,7 +9,7 @@ from markupsafe import Markup, escape
 Point = tuple[float, float]
 Tick = tuple[float, str]
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 26, 26, 40
+_RIGHT, _TOP, _BOTTOM = 26, 26, 40
 _ROW_HEIGHT = 22
 
 
@@ -43,6 +43,7 @@ class Figure:
     caption: str
     svg: Markup
     legend: Sequence[tuple[str, str]]  # style and name
+    rows: Sequence[dict[str, str | float]]  # what is drawn, as a table
 
 
 @dataclass
@@ -51,11 +52,14 @@ class Plot:
     y_ticks: Sequence[Tick]  # the first and the last bound the axis
     width: int = 460
     height: int = 230
+    left: int = 58  # the room for the labels of y
     parts: list[Markup] = field(default_factory=list)
+    # Of each point that is drawn: its style, its kind, x and y.
+    drawn: list[tuple[str, str, float | str, float]] = field(default_factory=list)
 
     def _x(self, value: float) -> float:
         low, high = self.x_range
-        return _LEFT + (value - low) / (high - low) * (self.width - _LEFT - _RIGHT)
+        return self.left + (value - low) / (high - low) * (self.width - self.left - _RIGHT)
 
     def _y(self, value: float) -> float:
         low, high = self.y_ticks[0][0], self.y_ticks[-1][0]
@@ -70,11 +74,15 @@ class Plot:
         height = max(self._floor - self._y(value), 1.5)  # one in a million must still be seen
         box = {"x": x + 0.5, "y": self._floor - height, "width": width - 1, "height": height}
         self.parts.append(element("rect", element("title", tip), style=style, **box))
+        self.drawn.append((style, "bar", tip.partition(":")[0], value))
 
-    def line(self, points: Iterable[Point], style: str) -> None:
+    def line(self, points: Sequence[Point], style: str) -> None:
+        self.drawn += [(style, "line", *point) for point in points]
         self.parts.append(element("polyline", points=self._path(points), style=f"line {style}"))
 
     def band(self, low: Sequence[Point], high: Sequence[Point], style: str) -> None:
+        for kind, points in (("band, low", low), ("band, high", high)):
+            self.drawn += [(style, kind, *point) for point in points]
         path = self._path([*low, *reversed(high)])
         self.parts.append(element("polygon", points=path, style=style))
 
@@ -82,6 +90,7 @@ class Plot:
         return " ".join(f"{self._x(x):.1f},{self._y(y):.1f}" for x, y in points)
 
     def dot(self, point: Point, tip: str, style: str) -> None:
+        self.drawn.append((style, "point", *point))
         x, y = self._x(point[0]), self._y(point[1])
         self.parts.append(element("circle", element("title", tip), cx=x, cy=y, r=3.5, style=style))
 
@@ -106,16 +115,16 @@ class Plot:
         right, floor, frame = self.width - _RIGHT, self._floor, []
         for value, text in self.y_ticks:
             y = self._y(value)
-            frame.append(element("line", x1=_LEFT, x2=right, y1=y, y2=y, style="grid"))
-            frame.append(element("text", text, x=_LEFT - 6, y=y + 4, style="end"))
+            frame.append(element("line", x1=self.left, x2=right, y1=y, y2=y, style="grid"))
+            frame.append(element("text", text, x=self.left - 6, y=y + 4, style="end"))
         for value, text in x_ticks:
             x = self._x(value)
             frame.append(element("line", x1=x, x2=x, y1=floor, y2=floor + 4, style="axis"))
             frame.append(element("text", text, x=x, y=floor + 17))
         middle = (_TOP + floor) / 2
         frame += [
-            element("line", x1=_LEFT, x2=right, y1=floor, y2=floor, style="axis"),
-            element("text", axes[0], x=(_LEFT + right) / 2, y=floor + 35),
+            element("line", x1=self.left, x2=right, y1=floor, y2=floor, style="axis"),
+            element("text", axes[0], x=(self.left + right) / 2, y=floor + 35),
             element("text", axes[1], transform=f"translate(11 {middle}) rotate(-90)"),
         ]
         if at_risk:
@@ -124,4 +133,11 @@ class Plot:
             frame += [element("text", n, x=self._x(day), y=y, style="strong") for day, n in at_risk]
         height = self.height + _ROW_HEIGHT * bool(at_risk)
         svg = picture([*frame, *self.parts], self.width, height, f"{title}. {caption}", "plot")
-        return Figure(title, caption, svg, legend)
+        names = {style.split()[0]: name for style, name in legend}
+        rows = [
+            {"series": names.get(style.split()[0], ""), "drawn_as": kind, axes[0]: x, axes[1]: y}
+            for style, kind, x, y in dict.fromkeys(self.drawn)
+            if style != "guide"
+        ]
+        rows += [{"drawn_as": "at risk", axes[0]: x, "Landmarks at risk": n} for x, n in at_risk]
+        return Figure(title, caption, svg, legend, rows)

@@ -51,6 +51,11 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self._latest.id} in {self._out.root}: {self.summary['status']}>"
 
+    def _repr_html_(self) -> str:
+        from ehrpipe.report.notebook import run_html
+
+        return run_html(history.summary_of(self._latest))
+
     def _with(self, stage: str) -> Record:
         if self._data.command == "pretrain" and stage != "tokens":
             raise UsageError(

@@ -23,7 +23,7 @@ from ehrpipe.facts import (
     TableRows,
     TaskInWords,
 )
-from ehrpipe.results.wording import describe_landmarks, describe_task
+from ehrpipe.results.wording import describe_eligibility, describe_landmarks, describe_task
 from ehrpipe.store.documents import FORMAT_VERSION
 from ehrpipe.store.upgrade.old_summaries import upgraded_summary
 
@@ -102,6 +102,8 @@ class Summary:
             "at_visit_ends": task.landmarks.kind == "visit_end",
             "horizons_days": list(task.all_horizons),
         }
+        if who := describe_eligibility(task):
+            words["who"] = who
         if config.inputs.exclude:
             words["excluded"] = list(config.inputs.exclude)
         if config.step_days:

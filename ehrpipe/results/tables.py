@@ -1,5 +1,6 @@
 """A run's stored tables as users see them: whole, or for one subject. They hold patient data."""
 
+from collections.abc import Sequence
 from datetime import date, datetime
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ import polars as pl
 from ehrpipe.cohort.labelling import per_outcome
 from ehrpipe.cohort.latest_results import BIN, Records, explanation
 from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.durations import in_words
 from ehrpipe.engine.request import last_instant, length_in_days
 from ehrpipe.errors import UsageError
 from ehrpipe.indices import run_offsets, spans
@@ -110,9 +112,12 @@ def tokens(out: Folder, record: Record) -> pl.DataFrame:
     return _by_subject([partition_tokens(out, record, p) for p in range(len(record.of("tokens")))])
 
 
+def label_entries(out: Folder, record: Record) -> Sequence[Entry[Any]]:
+    return record.entries(out, "unseen" if record.has("unseen") else "labels")
+
+
 def labels(out: Folder, record: Record) -> pl.DataFrame:
-    entries = record.entries(out, "unseen" if record.has("unseen") else "labels")
-    rows = _by_subject([verified_frame(entry, "labels") for entry in entries])
+    rows = _by_subject([verified_frame(entry, "labels") for entry in label_entries(out, record)])
     rows = per_outcome(rows.lazy(), history.config_of(record).task.outcome_names).collect()
     return rows.select(
         *("subject_id", "prediction_time", "duration_days", "event", "split", "visit_id"),
@@ -155,6 +160,26 @@ class Subject:
 
     def __repr__(self) -> str:
         return f"<Subject of run {self._record.id}>"
+
+    def _repr_html_(self) -> str:
+        from ehrpipe.report.notebook import subject_html
+
+        return subject_html(self.timeline(), self._risks_over_time())
+
+    def _risks_over_time(self) -> dict[str, pl.DataFrame]:
+        """By title: each outcome's risk at its longest horizon, at every landmark."""
+        if not (self._record.has("shards") and history.scoring_model(self._out, self._record)):
+            return {}
+        scorer, found = self._scorer, {}
+        rows = self._frame("labels", "labels").filter(self._is_subject)
+        risks = scorer.all_risks(self._shard, rows["visit_index"].to_numpy())
+        for number, name in enumerate(scorer.outcomes):
+            days = max(scorer.outcome_horizons[number])
+            risk = pl.Series(risks[:, number, scorer.horizons_days.index(days)])
+            at_risk = rows[outcome_columns(number)[1]] != NOT_AT_RISK
+            own = rows.select("prediction_time", risk=risk).filter(at_risk)
+            found[f"Risk of {name} within {in_words(days)}"] = own
+        return found
 
     def timeline(self) -> pl.DataFrame:
         """Every event that was kept, by the time it became known. Traits have none, and lead."""

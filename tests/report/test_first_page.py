@@ -67,11 +67,11 @@ def test_an_outcome_that_got_no_model_says_so(min_count):
 
 
 def test_one_sentence_says_who_what_and_when_and_the_counts_are_the_studys_own():
-    task = stopped().task | {"who": ["aged 65 or more", "without cancer"]}
+    task = stopped().task | {"who": ["aged 65 or more", "has had no cancer"]}
     first = first_page(validated(task=task))
     assert first.question == (
-        "For patients aged 65 or more and without cancer, the study predicts the risk of death "
-        "within 30 and 365 days, at the end of each visit."
+        "For each patient who is aged 65 or more and has had no cancer, the study predicts the "
+        "risk of death within 30 and 365 days, as estimated at the end of each visit."
     )
     assert list(first.counts.values()) == [10, 20, 5]  # the delivery has 32 subjects
 

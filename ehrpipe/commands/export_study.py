@@ -1,0 +1,103 @@
+"""`export-study`: a run's tables, figures and checklist, as the files that a manuscript needs."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+
+from ehrpipe.durations import risk_column
+from ehrpipe.errors import UsageError
+from ehrpipe.evaluation.censoring import Outcomes
+from ehrpipe.evaluation.smooth_calibration import smooth_calibration
+from ehrpipe.facts import Estimate
+from ehrpipe.registry import history
+from ehrpipe.report.manuscript import Study, manuscript
+from ehrpipe.results import tables
+from ehrpipe.results.characteristics import characteristics
+from ehrpipe.results.summary import Summary
+from ehrpipe.store import records
+from ehrpipe.store.documents import write_text
+from ehrpipe.store.folder import Folder, hidden_folder
+from ehrpipe.store.publish import Written, publish
+from ehrpipe.store.records import Record
+
+logger = logging.getLogger(__name__)
+
+_WRITTEN = ".ehrpipe-study.json"  # each file that an export wrote, with its digests
+
+
+def _has_metrics(record: Record) -> bool:
+    return record.passed and record.has("predict") and bool(record.summary.get("metrics"))
+
+
+def _run_to_export(out: Folder, run_id: str | None, task: str | None) -> Record:
+    record: Record | None
+    if run_id:
+        record = records.named_record(out, run_id)
+        history.refuse_other_task(task, record.config["task"], f"run {record.id}")
+    else:
+        record = history.run_to_read(out, task, _has_metrics)
+    if not (record and _has_metrics(record)):
+        where = f"Run {run_id} in {out.root}" if run_id else out.root
+        raise UsageError(f"{where} has no measured model. Run `ehrpipe train` first.")
+    return record
+
+
+def _curves(
+    out: Folder, record: Record, summary: Summary, subjects: pl.DataFrame
+) -> Iterator[tuple[tuple[str, float], list[tuple[float, Estimate]]]]:
+    """On the landmarks of the run's metrics, with the clusters of its intervals."""
+    labels = tables.labels(out, record).select("duration_days", "event")
+    people = subjects.select("subject_id", person=pl.coalesce("^split_group$", "subject_id"))
+    rows = tables.predictions(out, record).select("subject_id", "split", "outcome", "^risk_.*$")
+    rows = rows.hstack(labels).filter(split="held_out")
+    rows = rows.join(people.unique("subject_id"), "subject_id", maintain_order="left")
+    seed = history.config_of(record).training.seed
+    for outcome, result in summary.metrics["outcomes"].items():
+        own = rows.filter(outcome=outcome)
+        person = own["person"].rank("dense").cast(pl.Int64).to_numpy()
+        for days in (each["days"] for each in result["horizons"].values() if not each["note"]):
+            known = Outcomes(own["duration_days"].to_numpy(), own["event"].to_numpy(), days)
+            risk = own[risk_column(days)].to_numpy()
+            yield (outcome, days), smooth_calibration(risk, known, person, seed, summary.min_count)
+
+
+def _earlier_export(to: Path) -> Written:
+    if not (to / _WRITTEN).exists():
+        return {}
+    with suppress(OSError, ValueError, AttributeError):
+        listed = json.loads((to / _WRITTEN).read_bytes())
+        present = (path.relative_to(to).as_posix() for path in (*to.glob("*"), *to.glob("*/*")))
+        return {name: list(listed[name]) for name in sorted(listed.keys() & present)}
+    raise UsageError(f"{to / _WRITTEN}: is not as ehrpipe wrote it. Give a new folder with --to.")
+
+
+def export_study(
+    root: Path, to: Path, run_id: str | None, task: str | None, min_count: int | None
+) -> list[Path]:
+    out, to = Folder.open(root), to.resolve()
+    if min_count is not None and min_count < 1:
+        raise UsageError("--min-count: must be at least 1.")
+    if to.exists() and not to.is_dir():
+        raise UsageError(f"--to {to}: is a file. Give a folder.")
+    record = _run_to_export(out, run_id, task)
+    if not run_id and (warning := history.staleness(out, record)):
+        logger.warning("%s", warning)
+    summary = history.summary_of(record)
+    summary = replace(summary, min_count=max(summary.min_count, min_count or 1))
+    subjects = characteristics(out, record)
+    curves = dict(_curves(out, record, summary, subjects.landmarks))
+    files = manuscript(Study(summary, subjects, curves, {}))
+    target = Folder(to, out.shared)
+
+    def note(written: Written) -> None:
+        write_text(to / _WRITTEN, json.dumps(written, indent=1), target.file_mode)
+
+    with hidden_folder(to, "export-study", shared=out.shared):  # two exports take turns
+        Folder(to.parent, out.shared).subfolder(to.name)
+        publish(target, files, _earlier_export(to), note, as_a_set=True)
+    return [to / name for name in files]

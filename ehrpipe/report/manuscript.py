@@ -1,0 +1,218 @@
+"""The files of `export-study`, by name. Every count in them has passed `report.min_count`."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from ehrpipe.durations import short_name
+from ehrpipe.evaluation import sample_size
+from ehrpipe.facts import AttritionStep, Estimate, Size, Split
+from ehrpipe.report import alarms, figures, performance, pretraining, table_one, tripod
+from ehrpipe.report.first_page import FirstPage, first_page
+from ehrpipe.report.formatting import Few, count, days
+from ehrpipe.report.markdown import markdown_table, markdown_text
+from ehrpipe.report.small_counts import notice, without_small_counts
+from ehrpipe.report.standalone import flow_diagram, standalone
+from ehrpipe.report.svg import Figure
+from ehrpipe.results.characteristics import Characteristics
+from ehrpipe.results.summary import Summary
+from ehrpipe.store.stage_frames import for_spreadsheets
+
+OVERVIEW = "study.md"
+_NOTHING = dict.fromkeys(("value", "low", "high"))
+
+
+@dataclass(frozen=True)
+class Study:
+    summary: Summary  # with the true counts
+    subjects: Characteristics
+    curves: Mapping[tuple[str, float], Sequence[tuple[float, Estimate]]]  # by outcome and horizon
+    model: Mapping[str, pl.DataFrame]  # the linear model's tables, by the stems of their files
+
+
+def _csv(rows: pl.DataFrame) -> str:
+    texts = [name for name, kind in rows.schema.items() if kind == pl.String]
+    # An empty text would be written in quotes.
+    return rows.with_columns(for_spreadsheets(n).replace("", None) for n in texts).write_csv()
+
+
+def _frame(rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
+    return pl.DataFrame(rows, infer_schema_length=None)
+
+
+def _count(number: int) -> str:
+    """Without the commas that would keep a program from reading it."""
+    return count(number).replace(",", "")
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[\W_]+", "_", text.lower()).strip("_")[:60]
+
+
+def _suffixes(summary: Summary) -> dict[str, str]:
+    """By outcome, for the names of files. The number tells apart names that are spelled alike."""
+    names = summary.task["outcomes"]
+    return {name: f"_{n}_{_slug(name)}" if names[1:] else "" for n, name in enumerate(names, 1)}
+
+
+def _longest_days(summary: Summary, outcome: str) -> float:
+    own = summary.task.get("outcome_horizons", {})
+    return max(own.get(outcome, summary.task["horizons_days"]))
+
+
+def _figures(study: Study, shown: Summary) -> Iterator[tuple[str, Figure | None]]:
+    suffixes = _suffixes(shown)
+    for figure in figures.shapes(shown):
+        yield _slug(figure.title), figure
+    for each in shown.by_outcome or ():
+        name = each["name"] if suffixes[each["name"]] else None
+        curves = figures.incidence(each["incidence"], each["competing"], name)
+        yield f"incidence{suffixes[each['name']]}", curves
+    for outcome, result in shown.metrics["outcomes"].items():
+        for horizon in (each for each in result["horizons"].values() if not each["note"]):
+            at = f"{suffixes[outcome]}_{short_name(horizon['days'])}"
+            curve = study.curves[outcome, horizon["days"]]
+            yield f"calibration{at}", figures.calibration(horizon, curve)
+            if "decision_curve" in horizon:
+                yield f"decision_curve{at}", figures.decision_curve(horizon)
+            if "alarms" in horizon:
+                yield f"alarms{at}", alarms.workload_curve(horizon)
+        if any(not each["note"] for each in result["horizons"].values()):
+            groups = result.get("risk_groups")
+            yield f"risk_groups{suffixes[outcome]}", groups and figures.incidence_by_risk(groups)
+    learnt = {"learning": None if shown.evaluated else shown.model}
+    for name, facts in (learnt | {"pretraining": pretraining.facts_of(shown)}).items():
+        for number, figure in enumerate(figures.learning_curves(facts) if facts else (), 1):
+            yield f"{name}_curves_{number}", figure
+
+
+def _flow(steps: Sequence[AttritionStep], cohort: Mapping[str, Split]) -> tuple[str, pl.DataFrame]:
+    splits: dict[str, Size] = {n: s for n, s in cohort.items() if n != "all" and s["landmarks"]}
+    counts = ("subjects", "landmarks", "subjects_removed", "landmarks_removed")
+    boxes: list[tuple[str, Any]] = [*((step["rule"], step) for step in steps), *splits.items()]
+    rows = [{"step": name} | {k: _count(own[k]) for k in counts if k in own} for name, own in boxes]
+    return flow_diagram(steps, splits), _frame(rows)
+
+
+def _metrics(shown: Summary) -> Iterator[dict[str, Any]]:
+    """Of the model overall and in each group, and then of its rivals."""
+    keys = [metric.key for metric in performance.METRICS] + ["auc_difference", "brier_difference"]
+    for outcome, result in shown.metrics["outcomes"].items():
+        for horizon in result["horizons"].values():
+            groups: list[tuple[str, Any]] = [("all", horizon)]
+            groups += [(g["name"], g) for g in (*horizon["groups"], *horizon.get("periods", ()))]
+            for attribute, own in horizon.get("subgroups", {}).items():
+                groups += [(f"{attribute}: {group['name']}", group) for group in own]
+            rivals = (*horizon["members"], *horizon["baselines"])
+            parts = [("model", *group) for group in groups]
+            parts += [(rival["name"], "all", rival) for rival in rivals]
+            parts += [(s["name"], "with the score", s) for s in horizon.get("scores", ())]
+            for whose, group, found in parts:
+                where = {"outcome": outcome, "days": horizon["days"], "of": whose, "group": group}
+                size: Any = found if "landmarks" in found else {**result, **horizon}
+                where |= {key: _count(size[key]) for key in ("landmarks", "events")}
+                measured = [{"metric": key, **found[key]} for key in keys if found.get(key)]
+                for row in measured or [{"metric": None, **_NOTHING}]:
+                    yield where | row | {"note": found["note"]}
+
+
+def _thresholds(shown: Summary) -> Iterator[dict[str, Any]]:
+    for outcome, result in shown.metrics["outcomes"].items():
+        for horizon in performance.with_thresholds(result):
+            for row in horizon["thresholds"]:
+                where = {"outcome": outcome, "days": horizon["days"], "threshold": row["threshold"]}
+                for key in ("alerted", "sensitivity", "specificity", "ppv", "net_benefit"):
+                    yield where | {"metric": key, **(row[key] or _NOTHING)}
+
+
+def _sample_sizes(shown: Summary, predictors: int) -> Iterator[dict[str, Any]]:
+    """One parameter for each predictor is the least that any of the families has."""
+    parameters = predictors + len({"age", "sex"} - set(shown.task.get("excluded", ())))
+    for outcome in shown.by_outcome or ():
+        name, risk = outcome["name"], outcome["incidence"].get("outcome", [0])[-1]
+        sizes = [outcome["cohort"][split]["subjects"] for split in ("train", "tuning")]
+        available = sum(size for size in sizes if not isinstance(size, Few))
+        if not 0 < risk < 1:
+            continue
+        usual = sample_size.USUAL_SHARE * sample_size.highest_r_squared(risk)
+        assumed = {f"{sample_size.USUAL_SHARE:.0%} of the highest": usual}
+        for horizon in shown.metrics["outcomes"][name]["horizons"].values():
+            auc = horizon["auc"] and horizon["auc"]["value"]
+            if auc and 0.5 < auc < 1 and horizon["days"] == _longest_days(shown, name):
+                assumed[f"the AUC of {auc:.2f}"] = sample_size.r_squared_of(auc, risk)
+        for source, r_squared in assumed.items():
+            needed = sample_size.subjects_needed(parameters, risk, r_squared)
+            yield {
+                "outcome": name,
+                "days": _longest_days(shown, name),
+                "risk": round(risk, 4),
+                "parameters": parameters,
+                "r_squared": round(r_squared, 4),
+                "r_squared_from": source,
+                **{f"needed_for_{criterion}": size for criterion, size in needed.items()},
+                "available": available,
+                "enough": available >= max(needed.values()),
+            }
+
+
+def _tables(study: Study, shown: Summary) -> Iterator[tuple[str, str, pl.DataFrame]]:
+    """Those of the overview, each with the stem of its file and its title."""
+    limit, suffixes = shown.min_count, _suffixes(shown)
+    yield "table1_by_split", "Table 1, by split", table_one.by_split(study.subjects, limit)
+    for number, (name, suffix) in enumerate(suffixes.items()):
+        within = _longest_days(shown, name)
+        table = table_one.by_outcome(study.subjects, number, within, limit)
+        yield f"table1_by_outcome{suffix}", f"Table 1, by {name} at {days([within])}", table
+    if not shown.evaluated and (sizes := list(_sample_sizes(shown, study.subjects.predictors))):
+        yield "sample_size", "Riley's criteria for the sample's size", _frame(sizes)
+
+
+def _overview(shown: Summary, first: FirstPage, parts: Sequence[str]) -> str:
+    verdicts = (
+        f"{each.headline}. {each.explanation}" for each in (first.data, first.model) if each
+    )
+    lines = [first.question, *verdicts, *first.cautions, *first.results, notice(shown.min_count)]
+    title = f"# Study: {markdown_text(shown.task['name'])} (run {shown.run})"
+    return "\n\n".join([title, *(markdown_text(line) for line in lines if line), *parts]) + "\n"
+
+
+def _section(title: str, rows: pl.DataFrame) -> str:
+    body = markdown_table(rows.columns, rows.cast(pl.String).fill_null("").rows())
+    return f"## {markdown_text(title)}\n\n{body}"
+
+
+def manuscript(study: Study) -> dict[str, str]:
+    """The overview comes last."""
+    first, shown = first_page(study.summary), without_small_counts(study.summary)
+    files, parts, pictures = {}, [], ["## Figures"]
+    for stem, title, rows in _tables(study, shown):
+        files[f"{stem}.csv"] = _csv(rows)
+        parts.append(_section(title, rows))
+    results = {"metrics": _metrics(shown), "thresholds": _thresholds(shown)}
+    for stem, rows in {**{s: _frame([*own]) for s, own in results.items()}, **study.model}.items():
+        if len(rows):
+            files[f"{stem}.csv"] = _csv(rows)
+
+    def add_figure(stem: str, svg: str, rows: pl.DataFrame, caption: str) -> None:
+        files[f"figures/{stem}.svg"], files[f"figures/{stem}.csv"] = svg, _csv(rows)
+        pictures.append(f"![{stem}](figures/{stem}.svg)\n\n{markdown_text(caption)}")
+
+    cohort = {} if shown.evaluated else shown.cohort or {}
+    add_figure("flow", *_flow(shown.attrition or (), cohort), "Cohort flow.")
+    for each in (each for each in shown.by_outcome or () if each["attrition"]):
+        flow = _flow(each["attrition"], each["cohort"] if cohort else {})
+        add_figure(f"flow{_suffixes(shown)[each['name']]}", *flow, f"At risk of {each['name']}.")
+    for stem, figure in _figures(study, shown):
+        if figure:
+            caption = f"{figure.title}. {figure.caption}"
+            add_figure(stem, standalone(figure), _frame(figure.rows), caption)
+
+    known = tripod.answers(shown, first, files)
+    items = [(item, asked, known.get(item, "").strip()) for item, asked in tripod.ITEMS.items()]
+    checklist = pl.DataFrame(items, ["item", "question", "answer"], orient="row")
+    files["tripod_ai.csv"] = _csv(checklist)
+    parts += [*pictures, _section("TRIPOD+AI", checklist)]
+    return files | {OVERVIEW: _overview(shown, first, parts)}

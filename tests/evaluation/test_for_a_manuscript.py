@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+from scipy import special
+
+from ehrpipe.evaluation.censoring import Outcomes
+from ehrpipe.evaluation.sample_size import r_squared_of, subjects_needed
+from ehrpipe.evaluation.smooth_calibration import smooth_calibration
+
+
+def test_rileys_criteria_give_the_worked_example_of_pmsampsize():
+    assert list(subjects_needed(24, 0.174, 0.288).values()) == [623, 662, 221]
+    assert r_squared_of(0.89, 0.174) == pytest.approx(0.2902, abs=0.003)  # which simulates it
+
+
+def censored_cohort(truth, size=4000):
+    """Half are censored at a time that has nothing to do with their risk."""
+    rng = np.random.default_rng(0)
+    risk = special.expit(rng.normal(-1, 1, size))
+    occurs = np.where(rng.random(size) < truth(risk), rng.uniform(0, 30, size), np.inf)
+    leaves = np.minimum(rng.uniform(0, 60, size), 30)
+    return risk, Outcomes(np.minimum(occurs, leaves), 1 * (occurs <= leaves), 30), np.arange(size)
+
+
+@pytest.mark.parametrize("truth", [lambda risk: risk, lambda risk: risk / 2])
+def test_the_smooth_curve_finds_the_true_risk_through_censoring(truth):
+    curve = smooth_calibration(*censored_cohort(truth), seed=0)
+    inside = [found["low"] <= truth(risk) <= found["high"] for risk, found in curve]
+    assert np.mean(inside) > 0.9 and curve[15][1]["high"] - curve[15][1]["low"] < 0.07
+
+
+def test_the_curve_leaves_out_the_extremes_and_equal_risks_have_none():
+    risk, known, subject = censored_cohort(lambda risk: risk, 200)
+    curve = smooth_calibration(risk, known, subject, seed=0, fewest=11)
+    assert min((risk < curve[0][0]).sum(), (risk > curve[-1][0]).sum()) >= 11
+    assert smooth_calibration(np.full(200, 0.3), known, subject, seed=0) == []
