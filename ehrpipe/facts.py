@@ -181,16 +181,6 @@ class ComparedModel(Compared):
     observed_expected: Estimate | None
 
 
-class ComparedScore(Compared, InStays):
-    landmarks: Count
-    events: Count
-    missing: Count
-    unreadable: Count
-    placeholders: list[str]
-    model_auc: Estimate | None
-    model_brier: Estimate | None
-
-
 class Threshold(TypedDict):
     threshold: float
     alerts: Count
@@ -202,6 +192,26 @@ class Threshold(TypedDict):
     ppv: Estimate | None
     net_benefit: Estimate | None
     net_benefit_of_all: Estimate | None
+
+
+class AsRisk(TypedDict, total=False):
+    """Of an existing score that lies between 0 and 1, on the landmarks that have it."""
+
+    observed_expected: Estimate | None
+    calibration_slope: Estimate | None
+    calibration: list[CalibrationPoint]
+    decision_curve: list[Threshold]
+    model_decision_curve: list[Threshold]
+
+
+class ComparedScore(Compared, InStays, AsRisk):
+    landmarks: Count
+    events: Count
+    missing: Count
+    unreadable: Count
+    placeholders: list[str]
+    model_auc: Estimate | None
+    model_brier: Estimate | None
 
 
 class AlarmFigures(TypedDict):

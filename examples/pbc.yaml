@@ -1,7 +1,7 @@
 # The Mayo Clinic's PBC trial (pbcseq.csv of R's survival package): death within five years of
 # each visit.
 #
-#   ehrpipe run FOLDER --config examples/pbc.yaml --out OUT
+#   ehrpipe run FOLDER --config examples/pbc.yaml --out OUT --set splits.folds=5
 #
 # The file has one row per visit and counts days from enrolment, so everyone enrols on one invented
 # day. A liver transplant ends a patient's follow-up, so it censors.

@@ -3,6 +3,7 @@
 Libraries are imported inside, so that --help answers at once.
 """
 
+import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -190,6 +191,12 @@ def models(out: ExistingOut, task: TaskName = None) -> None:
         auc = "" if line.auc is None else f", held-out AUC {line.auc:.3f}"
         about = f"{line.task}, trained {line.trained[:10]}{auc}" if line.trained else "not stored"
         show(f"{line.run}  {line.state:<11}  {about}\n        {line.reason}")
+        if line.differs:
+            settings = (f"{key}={json.dumps(value)}" for key, value in line.differs.items())
+            show(f"        Unlike the current model: {', '.join(settings)}")
+        if gain := line.tuning_gain:
+            difference = "{value:+.3f} ({low:+.3f} to {high:+.3f})".format(**gain)
+            show(f"        AUC on tuning, less that of the current model: {difference}")
     if not lines:
         show(f"{out} has no model yet. Run `ehrpipe train`.")
 

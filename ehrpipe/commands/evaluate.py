@@ -99,6 +99,7 @@ def scored_with_outcomes(run: Recording, plan: Plan) -> serving.Labelled:
 
 def _evaluate(request: EvaluateRequest, plan: Plan, out: Folder, runner: Runner) -> Summary:
     with recording(out, "evaluate", plan.config, runner, request.out) as run:
-        metrics = serving.evaluating(run.executor, plan, scored_with_outcomes(run, plan))
+        labelled = scored_with_outcomes(run, plan)
+        metrics = serving.evaluating(run.executor, plan, labelled, run.record())
         run.summary = replace(run.summary, metrics=metrics)
     return run.summary

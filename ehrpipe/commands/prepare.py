@@ -13,6 +13,7 @@ from ehrpipe.engine.plan import Plan, Planned, make_plan
 from ehrpipe.engine.request import ValidateRequest
 from ehrpipe.errors import DamagedOutputError
 from ehrpipe.graphs import learning
+from ehrpipe.graphs.folds import prepare_folds
 from ehrpipe.registry import history
 from ehrpipe.store import records
 from ehrpipe.store.entries import Entry, intact_entry
@@ -52,6 +53,9 @@ def _inherit(run: RunRecording, *, with_metrics: bool) -> None:
     trained = history.latest_trained(out, run.config.task.name)
     if trained is None or history.config_of(trained).task != run.config.task:
         return  # the labels alone do not tell, since they are the same for all horizons
+    splits = history.config_of(trained).splits
+    if (splits.folds or run.config.splits.folds) and splits != run.config.splits:
+        return  # the run's own labels are the same for any number of folds
     if not _same(out, run.record(), trained, "vocabulary", "labels", "shards"):
         return
     model = trained.of(*learning.MODEL_STAGES)
@@ -83,6 +87,9 @@ def _process(run: RunRecording, plan: Plan, command: str) -> None:
         _inherit(run, with_metrics=command != "run")
         if run.record().has("shards"):
             checked.futures(run.executor)
+            prepare_folds(run.executor, plan, checked)
+        if plan.has_task:
+            learning.indices(run.executor, run.record())  # here, where Polars is
     _check_shards(run)
     if refusal:
         raise refusal

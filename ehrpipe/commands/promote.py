@@ -1,19 +1,23 @@
 """`models`, `promote` and `rollback`, and the decision whether a new model is put to use."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ehrpipe.config.convert import to_tree
+from ehrpipe.config.settings import Config
 from ehrpipe.config.task import Landmarks, Task
 from ehrpipe.engine.executor import Executor
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.facts import Estimate
 from ehrpipe.graphs import serving
 from ehrpipe.registry import history
 from ehrpipe.registry.comparison import CompareFacts, separate_losses
 from ehrpipe.registry.promotions import Action, Standings
+from ehrpipe.registry.tuning import auc_gain
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -21,6 +25,7 @@ from ehrpipe.store.records import Record
 logger = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 3600  # for a run that holds the folder, which the log line names
+_OF_THE_MODEL = ("splits", "inputs", "vocabulary", "model", "training")
 
 
 def _unordered(tree: Any) -> Any:
@@ -56,6 +61,8 @@ def _by_comparison(run: Executor, new: Record, rival: Record) -> tuple[Action, s
     if found is None:
         return in_doubt, f"The files to compare it with {name} are missing or damaged."
     basis = "on the landmarks that both have and neither learnt from"
+    if any(history.config_of(run).splits.folds for run in (new, rival)):
+        return in_doubt, f"It cannot be paired with {name}, since splits.folds fits a model to all."
     return in_doubt, f"There are too few events to compare it with {name} {basis}."
 
 
@@ -111,22 +118,58 @@ class ModelLine:
     task: str
     auc: float | None  # on `held_out`, for the first outcome at the longest horizon
     reason: str
+    # Against the task's current model
+    differs: dict[str, Any] = field(default_factory=dict)  # this one's settings, by dotted key
+    tuning_gain: Estimate | None = None  # in AUC, for the same outcome and horizon as `auc`
+
+
+def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _differences(config: Config, other: Config) -> dict[str, Any]:
+    """Of what can change a model. A mapping or a task may list patients, and is only named."""
+    ours, theirs = to_tree(config), to_tree(other)
+    found = {name: "another" for name in ("source", "task") if ours[name] != theirs[name]}
+    ours, theirs = (dict(_flat({n: tree[n] for n in _OF_THE_MODEL})) for tree in (ours, theirs))
+    return found | {k: ours.get(k) for k in ours | theirs if ours.get(k) != theirs.get(k)}
+
+
+def _against(out: Folder, line: ModelLine, record: Record, current: Record) -> ModelLine:
+    config, other = (history.config_of(history.trainer_of(out, run)) for run in (record, current))
+    gain = None
+    is_alike = _question(config.task) == _question(other.task) and (
+        config.task.outcome_names[0] == other.task.outcome_names[0]
+    )
+    if is_alike and record.has("tuning") and current.has("tuning"):
+        with suppress(DamagedOutputError):  # `verify` reports it
+            entries = record.entry(out, "tuning"), current.entry(out, "tuning")
+            gain = auc_gain(*entries, max(config.task.outcome_horizons[0]))
+    return replace(line, differs=_differences(config, other), tuning_gain=gain)
 
 
 def models(root: Path, task: str | None = None) -> list[ModelLine]:
     out = Folder.open(root)
     standings, task, lines = Standings.read(out), history.named_task(out, task), {}
-    current = {list(standings.in_use(name))[-1] for name in standings.tasks_in_use}
+    current = {name: list(standings.in_use(name))[-1] for name in standings.tasks_in_use}
     for event in (event for event in standings.events if task in (None, event.task)):
         record, trained, auc = standings.models.get(event.run), None, None
         state: str = "replaced" if event.action == "promoted" else event.action
-        if event.run in current:
+        if event.run in current.values():
             state = "current" if record else "damaged"
         if record:
             trained = record.summary["finished"]
             horizons = list(record.summary["metrics"].get("horizons", {}).values())
             auc = horizons[-1]["auc"]["value"] if horizons and horizons[-1]["auc"] else None
         lines[event.run] = ModelLine(event.run, state, trained, event.task, auc, event.reason)
+    for run, line in lines.items():
+        record, rival = (standings.models.get(one) for one in (run, current.get(line.task, "")))
+        if record and rival and line.state != "current":
+            lines[run] = _against(out, line, record, rival)
     return [lines[run] for run in sorted(lines)]
 
 

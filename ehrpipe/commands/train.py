@@ -15,6 +15,7 @@ from ehrpipe.engine.executor import Executor, Runner
 from ehrpipe.engine.request import TrainRequest
 from ehrpipe.errors import EhrpipeError, UsageError
 from ehrpipe.graphs import learning
+from ehrpipe.model.tabular.proportional import too_rare_to_fit
 from ehrpipe.registry import history
 from ehrpipe.registry.promotions import Standings
 from ehrpipe.registry.transfer import found_start
@@ -33,7 +34,7 @@ def train_model(run: RunRecording) -> None:
     prepared, before = run.record(), dict(run.executor.outputs)
     try:
         with found_start(run.config.training.pretrained_from, out, prepared) as start:
-            trained = learning.training(run.executor, prepared, start)
+            trained, metrics = learning.training(run.executor, prepared, start)
         checker = Executor(out, run.executor.runner, workers=run.executor.workers)
         action, reason = decide(checker, run.record())
     except BaseException:
@@ -47,6 +48,7 @@ def train_model(run: RunRecording) -> None:
         "run": prepared.id,
         "held_out_seen": start.held_out_seen,
         "left_out": trained.left_out,
+        "no_model": too_rare_to_fit(trained.trial.data.prepared),
         "promotion": {"action": action, "reason": reason},
     }
     if begun := trained.beginning:
@@ -55,7 +57,7 @@ def train_model(run: RunRecording) -> None:
     Standings.read(out).add(prepared.task, {prepared.id: run.record()}, action, reason)
     if action == "refused":
         logger.warning("warning: the model of run %s is not put in use. %s", prepared.id, reason)
-    run.summary = replace(run.summary, metrics=trained.evaluation.facts.metrics, model=model)
+    run.summary = replace(run.summary, metrics=metrics, model=model)
 
 
 def fit_ahead(out: Folder, prepared: Record, runner: Runner) -> None:

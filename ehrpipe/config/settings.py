@@ -11,6 +11,9 @@ from ehrpipe.config.task import PRETRAINING, Outcome, Task
 from ehrpipe.errors import UsageError
 from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
+MOST_FOLDS = 50
+INDICES = ("charlson", "charlson_age", "elixhauser")  # scores that are worked out from the codes
+
 
 @dataclass(frozen=True)
 class SplitSettings:
@@ -20,12 +23,20 @@ class SplitSettings:
     held_out_from: str | None = None
     held_out_where: dict[str, tuple[str, ...]] = field(default_factory=dict)
     by: str | None = None
+    folds: int | None = None
 
     def __post_init__(self) -> None:
         if min(self.tuning, self.held_out) < 0 or self.tuning + self.held_out >= 1:
             raise ValueError("`tuning` and `held_out` are shares, and must leave some for train.")
         if self.held_out_from and self.held_out_where:
             raise ValueError("give `held_out_from` or `held_out_where`, not both.")
+        if self.folds is not None and not 2 <= self.folds <= MOST_FOLDS:
+            raise ValueError(f"folds: must be between 2 and {MOST_FOLDS}. 5 is usual.")
+        if self.folds and (self.held_out_from or self.held_out_where):
+            raise ValueError(
+                "folds: holds every subject out once, so leave out `held_out_from` and "
+                "`held_out_where`. For folds of whole sites, give `by`."
+            )
         if not all(self.held_out_where.values()):
             raise ValueError("held_out_where: list the values to hold out, as in {site: [B]}.")
         try:
@@ -46,7 +57,7 @@ class SplitSettings:
 
     @property
     def is_random(self) -> bool:
-        return not (self.held_out_from or self.held_out_where or self.by)
+        return not (self.held_out_from or self.held_out_where or self.by or self.folds)
 
 
 @dataclass(frozen=True)
@@ -200,14 +211,21 @@ class Config:
         known = self.source.attributes
         named = {
             "splits": (*self.splits.held_out_where, *filter(None, [self.splits.by])),
-            "evaluation": (*self.evaluation.groups, *self.evaluation.compare),
+            "evaluation": self.evaluation.groups,
+            "evaluation.compare": self.evaluation.compare,
         }
         for section, name in ((key, name) for key, names in named.items() for name in names):
-            if name not in known:
-                remedy = suggestion(name, known) or (
+            choices = (*known, *INDICES) if section == "evaluation.compare" else known
+            if name not in choices:
+                remedy = suggestion(name, choices) or (
                     "List that column in source.subjects.attributes or source.visits.attributes."
                 )
                 raise ValueError(f'{section}: "{name}" is no attribute. {remedy}')
+
+    @property
+    def compares_indices(self) -> bool:
+        """An attribute of the same name takes an index's place."""
+        return not set(self.evaluation.compare) <= set(self.source.attributes)
 
     @property
     def network(self) -> ModelSettings:

@@ -2,9 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -78,6 +78,14 @@ class Executor:
     outputs: dict[str, str] = field(default_factory=dict)  # label -> address in the store
     tallies: dict[str, Tally] = field(default_factory=dict)  # by stage
     repaired: dict[str, int] = field(default_factory=dict)  # damaged files, by stage
+
+    @contextmanager
+    def in_fold(self, prefix: str, number: int) -> Iterator["Executor"]:
+        """For a graph that runs again. Its outputs are kept under labels of their own."""
+        logger.info("fold %d", number + 1)
+        within = replace(self, earlier=[run.fold(number) for run in self.earlier], outputs={})
+        yield within
+        self.outputs |= {f"{prefix}/{number}/{label}": at for label, at in within.outputs.items()}
 
     def one(self, job: Job[Facts]) -> Entry[Facts]:
         return self.all([job])[0]

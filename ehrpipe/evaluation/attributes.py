@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,9 +16,17 @@ from ehrpipe.evaluation.censoring import (
     censoring_weights,
     count_subjects,
 )
-from ehrpipe.evaluation.metrics import score_group, shortfall, squared_error, verdict_of
+from ehrpipe.evaluation.decisions import at_thresholds, curve_thresholds
+from ehrpipe.evaluation.metrics import (
+    calibration_groups,
+    score_group,
+    score_risks,
+    shortfall,
+    squared_error,
+    verdict_of,
+)
 from ehrpipe.evaluation.ranking import weighted_auc
-from ehrpipe.facts import ComparedScore, Subgroup
+from ehrpipe.facts import AsRisk, ComparedScore, Subgroup
 
 MOST_VALUES = 30
 OTHER_VALUES, NOT_RECORDED = "(other values)", "(not recorded)"
@@ -32,9 +40,10 @@ class Attribute:
     name: str
     values: Sequence[str]  # each once
     index: Integers  # by landmark, into `values`; -1 where it has none
+    is_computed: bool = False  # by ehrpipe, so that -1 is a score and no placeholder
 
     def __getitem__(self, rows: Flags) -> "Attribute":
-        return Attribute(self.name, self.values, self.index[rows])
+        return replace(self, index=self.index[rows])
 
 
 def _subgroups(attribute: Attribute, subject: Integers) -> Iterator[tuple[str, Flags]]:
@@ -94,12 +103,23 @@ def find_placeholders(score: Floats) -> list[float]:
     return found.tolist() if len(found) < len(scale) else []
 
 
+def _as_risk(score: Floats, risk: Floats, known: Outcomes, subject: Integers, seed: int) -> AsRisk:
+    scored, cuts = score_risks(score, known, subject, {}, seed)[0], curve_thresholds(risk)
+    return {
+        "observed_expected": scored["observed_expected"],
+        "calibration_slope": scored["calibration_slope"],
+        "calibration": calibration_groups(score, known),
+        "decision_curve": at_thresholds(score, known, subject, cuts, seed),
+        "model_decision_curve": at_thresholds(risk, known, subject, cuts, seed),
+    }
+
+
 def against_score(
     attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats, seed: int
 ) -> ComparedScore:
     """The model and the score, both on the landmarks that have the score."""
     score = read_score(attribute)
-    placeholders = find_placeholders(score)
+    placeholders = [] if attribute.is_computed else find_placeholders(score)
     is_missing = (attribute.index < 0) | np.isin(score, placeholders)
     rows = ~np.isnan(score) & ~is_missing
     score, known, subject, risk = score[rows], known[rows], subject[rows], risk[rows]
@@ -125,7 +145,9 @@ def against_score(
             "Its higher values go with fewer outcomes. If low values are meant to be the bad "
             "ones, negate it in a `query`."
         )
+    as_risk = _as_risk(score, risk, known, subject, seed) if is_probability and found else AsRisk()
     return {
+        **as_risk,
         "name": attribute.name,
         "landmarks": len(score),
         "events": int(known.is_case.sum()),

@@ -93,3 +93,9 @@ def predicted_risks(predictions: Entry[Any], prepared: Prepared, landmarks: Land
     risks = np.zeros((*landmarks.event.shape, len(names)))
     risks[landmarks.event != NOT_AT_RISK] = np.column_stack([table[n].to_numpy() for n in names])
     return risks
+
+
+def landmark_keys(prepared: Prepared) -> pa.ChunkedArray:
+    """A text for each landmark, by which it is found in another run. It holds the subject's ID."""
+    columns = read_labels(prepared.labels, ["subject_id", "prediction_time"]).columns
+    return pc.binary_join_element_wise(*(c.cast(pa.string()) for c in columns), " ")

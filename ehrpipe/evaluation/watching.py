@@ -47,11 +47,13 @@ def watch_over(
     """Default thresholds come from `tuning`, or else `train`. A frozen model may have neither."""
     thresholds: dict[tuple[int, float], Sequence[float]] = {}
     for outcome in range(len(prepared.outcomes)):
+        # Risks from outside may be for `held_out` alone.
         watched = landmarks.at_risk(outcome) & (stays.stay >= 0)
+        watched &= ~np.isnan(risks[:, outcome]).all(axis=1)
         choices = (watched & landmarks.in_split(name) for name in ("tuning", "train", "held_out"))
         rows = next((rows for rows in choices if rows.any()), None)
         for days in prepared.horizons_of(outcome) if rows is not None else ():
-            risk = risks[rows, outcome, prepared.horizons_days.index(days)]
+            risk = np.nan_to_num(risks[rows, outcome, prepared.horizons_days.index(days)])
             chosen = sorted(set(settings.thresholds))
             thresholds[outcome, days] = chosen or alarm_thresholds(risk, stays.stay[rows])
     return Watch(stays, thresholds, settings.silence_days)

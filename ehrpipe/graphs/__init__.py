@@ -20,6 +20,9 @@ part of their key, so tasks share them as they share the tokens. A task's cohort
 Landmarks that need partial steps put `labels` before the tokens, and so give the task shards of its
 own. A split by date puts `earlier` between the shards and all that learns from them.
 
+With `splits.folds`, the stages from the labels to `predict` run again for each fold, and `evaluate`
+judges their pooled risks. `tuning` and `comorbidity` give what models are compared by.
+
 measuring.py has the order of the checks, which memory.py also runs with no store.
 
 A job depends on the entries that it is given. That is all that its key, and Prefect's graph, are

@@ -3,27 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested, Job
+from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.label_arrays import read_landmarks
+from ehrpipe.facts import Metrics
 from ehrpipe.graphs.pretraining import Beginning, beginning
 from ehrpipe.model.behrt.training import Machine, checkpoints, train
 from ehrpipe.model.blend import BlendFacts, blend
 from ehrpipe.model.families import FAMILIES, fit_jobs
-from ehrpipe.model.predictions import ScoreFacts, Wanted, predict
+from ehrpipe.model.predictions import ScoreFacts, Wanted, out_of_fold, predict
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.stored_files import SETUP
 from ehrpipe.model.training_set import count_shards, earlier, refuse_unreached
 from ehrpipe.registry import history
 from ehrpipe.registry.scoring_setup import freezing
 from ehrpipe.registry.transfer import Start
-from ehrpipe.results.held_out import EvaluateFacts, evaluate
+from ehrpipe.registry.tuning import tuning
+from ehrpipe.results.held_out import Trial, evaluate
 from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.store.records import Record
+from ehrpipe.store.records import FOLD_MODELS, Record
 from ehrpipe.store.training_data import TrainingData, training_data
 from ehrpipe.tensors.vocabulary import Vocabulary
 
@@ -36,16 +40,19 @@ MODEL_STAGES = (
     "blend",
     "freeze",
     "predict",
+    "tuning",
     "evaluate",
+    FOLD_MODELS,
 )
 WITH_SPLITS = Wanted(("subject_id", "prediction_time", "split"))
 
 
 @dataclass(frozen=True)
-class Training:
+class Learnt:
     model: Entry[BlendFacts]
     frozen: Entry[None]
-    evaluation: Entry[EvaluateFacts]
+    members: dict[str, Entry[Any]]
+    trial: Trial
     left_out: dict[str, str]  # why a family could not be fitted here
     beginning: Beginning | None  # of BEHRT, if the model has one
 
@@ -101,7 +108,7 @@ def scores(
     return predict(predictor, shards, labels, columns, device).after(model)
 
 
-def training(run: Executor, prepared: Record, start: Start) -> Training:
+def _learning(run: Executor, prepared: Record, start: Start) -> Learnt:
     config, data = history.config_of(prepared), training_data(run.out, prepared)
     kind, device = config.model.kind, config.training.device
     learnt = _to_learn_from(run, data, config)
@@ -117,9 +124,54 @@ def training(run: Executor, prepared: Record, start: Start) -> Training:
     built = ModelSettings(**models["behrt"].facts.model["settings"]) if begun else config.network
     model = run.one(blend(learnt, replace(built, kind=kind), members, device))
     frozen = run.one(freezing(run.out, prepared, model))
-
-    predictions = run.one(scores(frozen, data.shards, data.labels, WITH_SPLITS, device))
-    texts, seed = Scorer(frozen.folder).descriptions, config.training.seed
     compared = models if config.evaluation.baselines else members
-    job = evaluate(data, predictions, compared, left_out, texts, config.evaluation, seed, device)
-    return Training(model, frozen, run.one(job), left_out, begun)
+    return Learnt(model, frozen, members, Trial(data, compared), left_out, begun)
+
+
+def _predicting(run: Executor, learnt: Learnt, device: str) -> Entry[ScoreFacts]:
+    data = learnt.trial.data
+    return run.one(scores(learnt.frozen, data.shards, data.labels, WITH_SPLITS, device))
+
+
+def indices(run: Executor, prepared: Record) -> Entry[Any] | None:
+    """The comorbidity indices, if the model is to be compared with any."""
+    if not history.config_of(prepared).compares_indices:
+        return None
+    if not find_spec("polars"):
+        if not prepared.has("comorbidity"):
+            raise UsageError(
+                "evaluation.compare: a comorbidity index is worked out with Polars, which is not "
+                "installed here. Give this setting to `ehrpipe prepare`."
+            )
+        entry = prepared.entry(run.out, "comorbidity")
+        entry.verified()
+        return entry
+    from ehrpipe.cohort.comorbidity import comorbidity
+    from ehrpipe.tables.ingest import kept_rows
+
+    kept = [kept_rows(entry) for entry in prepared.entries(run.out, "ingest")]
+    labels = [entry.only("labels.parquet") for entry in prepared.entries(run.out, "labels")]
+    for rows in (*kept, *labels):
+        rows.verified()
+    return run.one(comorbidity(kept, labels))
+
+
+def training(run: Executor, prepared: Record, start: Start) -> tuple[Learnt, Metrics]:
+    """With `splits.folds`, the risks and metrics are those of the folds' own models."""
+    config = history.config_of(prepared)
+    device, scored = config.training.device, indices(run, prepared)
+    trials, by_fold = [], []
+    for number in range(config.splits.folds or 0):
+        with run.in_fold(FOLD_MODELS, number) as within:
+            fold = _learning(within, prepared.fold(number), start)
+            by_fold.append(_predicting(within, fold, device))
+        trials.append(fold.trial)
+    learnt = _learning(run, prepared, start)
+    data = learnt.trial.data
+    predictions = run.one(out_of_fold(by_fold)) if by_fold else _predicting(run, learnt, device)
+    run.one(tuning(data, learnt.model, learnt.members, device))
+
+    texts, trials = Scorer(learnt.frozen.folder).descriptions, trials or [learnt.trial]
+    settings = config.evaluation, config.training.seed, device
+    job = evaluate(data, predictions, trials, learnt.left_out, texts, *settings, scored)
+    return learnt, run.one(job).facts.metrics

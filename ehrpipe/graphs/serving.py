@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from ehrpipe.engine.executor import Executor
 from ehrpipe.engine.stage import Digested
 from ehrpipe.facts import Metrics
-from ehrpipe.graphs.learning import WITH_SPLITS, scores
+from ehrpipe.graphs.learning import WITH_SPLITS, indices, scores
 from ehrpipe.model.archive import list_files
 from ehrpipe.model.calibration import RecalibrateFacts, recalibrate
 from ehrpipe.model.predictions import ScoreFacts, Wanted, predict
 from ehrpipe.registry import history
 from ehrpipe.registry.comparison import CompareFacts, Learnt, compare, reads_alike
 from ehrpipe.registry.model_copy import keep
-from ehrpipe.results.held_out import evaluate
+from ehrpipe.results.held_out import Trial, evaluate
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.records import Record
 from ehrpipe.store.training_data import TrainingData, training_data
@@ -105,14 +105,13 @@ def scoring_with_outcomes(
     return Labelled(model, data, risks, seen)
 
 
-def evaluating(run: Executor, plan: "Plan", labelled: Labelled) -> Metrics:
+def evaluating(run: Executor, plan: "Plan", labelled: Labelled, record: Record) -> Metrics:
     """What is new to the model is `held_out` here, so training's own evaluation serves."""
     data, risks, training = labelled.data, labelled.predictions, plan.config.training
     assert plan.model
     texts, settings = plan.model.descriptions, plan.config.evaluation
-    job = evaluate(
-        data, risks, {}, {}, texts, settings, training.seed, training.device, by_period=True
-    )
+    rest = settings, training.seed, training.device, indices(run, record)
+    job = evaluate(data, risks, [Trial(data, {})], {}, texts, *rest, by_period=True)
     return run.one(job).facts.metrics
 
 

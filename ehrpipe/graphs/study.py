@@ -31,7 +31,7 @@ from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import only_frames
 from ehrpipe.tables import fit_vocabulary
 from ehrpipe.tables.ledger import rejects
-from ehrpipe.tables.splits import SplitRule
+from ehrpipe.tables.splits import Fold, SplitRule
 from ehrpipe.tables.tokens import TokenFacts, shards
 from ehrpipe.validation import verdict
 from ehrpipe.validation.checks import Measured
@@ -115,13 +115,13 @@ def _grids(data: DataSet, step_days: float | None) -> list[Grid | None]:
     return [Grid.of(step_days, tables(kept), end) for kept in data.kept]
 
 
-def labelled(run: Executor, plan: Plan, data: DataSet) -> Study:
+def labelled(run: Executor, plan: Plan, data: DataSet, fold: Fold | None = None) -> Study:
     config, reads, kept = plan.config, data.reading.entries, data.kept
     parts, listed = range(len(kept)), _cohort_tables(run, data)
     links = partial(links_of, config.source, plan.binding, run)
     task = with_matches(config.task, config.source, data.ingests, links)
     supplied = any(entry.facts.may_train for entry in data.ingests)
-    splits = SplitRule(config.splits, supplied, plan.from_date)
+    splits = SplitRule(config.splits, supplied, plan.from_date, fold)
     only_scores = plan.model is not None and plan.from_date is None
     follow_up = follow_up_rule(config, reads, kept, scoring=only_scores)
     shortlist = settle_shortlist(plan.worklist, task, kept) if plan.worklist else None

@@ -111,6 +111,15 @@ def logits_at(member: Member, prepared: Prepared, landmarks: Landmarks) -> Logit
     )
 
 
+def stored_member(
+    folder: Path, name: str, prepared: Prepared, device: str, *, without_tuning: bool = False
+) -> Member:
+    """From the folder of its own stage."""
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    vocabulary = Vocabulary.load(prepared.vocabulary)
+    return open_member(name, files, vocabulary, device, without_tuning=without_tuning)
+
+
 def member_risks(
     folder: Path,
     name: str,
@@ -121,9 +130,8 @@ def member_risks(
     without_tuning: bool = False,
 ) -> Risks:
     """Of one member alone, as its own stage stored it, and so without calibration."""
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    vocabulary, horizons = Vocabulary.load(prepared.vocabulary), prepared.horizons_days
-    member = open_member(name, files, vocabulary, device, without_tuning=without_tuning)
+    member = stored_member(folder, name, prepared, device, without_tuning=without_tuning)
+    horizons = prepared.horizons_days
     return risks_of(logits_at(member, prepared, landmarks), time_bins(horizons), horizons)
 
 

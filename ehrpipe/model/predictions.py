@@ -18,7 +18,7 @@ from ehrpipe.progress import progress
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import PREDICTIONS
 from ehrpipe.tensors.folds import subject_hashes
-from ehrpipe.tensors.labels import NOT_AT_RISK, integers, outcome_columns
+from ehrpipe.tensors.labels import NOT_AT_RISK, in_splits, integers, outcome_columns
 from ehrpipe.tensors.shards import Shard, open_shard
 
 
@@ -82,3 +82,19 @@ def predict(
             rows += len(table)
             advance(len(table))
     return ScoreFacts(rows)
+
+
+@stage(version=1, name="predict")
+def out_of_fold(folder: Path, by_fold: Sequence[Entry[Any]]) -> ScoreFacts:
+    """The tables have the same rows. Each is taken from the fold that held it out."""
+    parts, places = [], []
+    for number, entry in enumerate(by_fold, 1):
+        table = pq.ParquetFile(entry.file(PREDICTIONS)).read()
+        places.append(np.flatnonzero(in_splits(table, ["held_out"])))
+        table = table.take(places[-1])
+        if "fold" not in table.column_names:  # as an attribute of the user's may be
+            table = table.append_column("fold", pa.repeat(number, len(table)))
+        parts.append(table)
+    pooled = pa.concat_tables(parts).take(np.argsort(np.concatenate(places)))
+    pq.write_table(pooled, folder / PREDICTIONS)
+    return ScoreFacts(len(pooled))

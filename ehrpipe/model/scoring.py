@@ -129,12 +129,13 @@ class Scorer:
     def crosswalk(self, table: str) -> Path:
         return self.folder / crosswalk_file(table)
 
+    def member(self, name: str) -> Member:
+        with damage_in(self.folder):
+            return open_member(name, self._files, self.vocabulary, self.device)
+
     @cached_property
     def members(self) -> dict[str, Member]:
-        with damage_in(self.folder):
-            return {
-                n: open_member(n, self._files, self.vocabulary, self.device) for n in self.weights
-            }
+        return {name: self.member(name) for name in self.weights}
 
     @cached_property
     def _contained(self) -> dict[int, list[int]]:

@@ -16,7 +16,12 @@ from ehrpipe.config.mapping import CROSSWALK
 from ehrpipe.durations import in_words, parse_days
 from ehrpipe.engine.stage import Digested, stage
 from ehrpipe.evaluation.censoring import Floats
-from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
+from ehrpipe.evaluation.label_arrays import (
+    Landmarks,
+    landmark_keys,
+    predicted_risks,
+    read_landmarks,
+)
 from ehrpipe.evaluation.metrics import estimate_metrics, shortfall
 from ehrpipe.facts import Estimate
 from ehrpipe.registry import history
@@ -156,14 +161,6 @@ def reads_alike(out: Folder, new: Record, current: Record) -> bool:
     return is_recent and reading(new) == reading(history.trainer_of(out, current))
 
 
-def _who_and_when(data: TrainingData) -> pa.Table:
-    return read_labels(data.prepared.labels, ["subject_id", "prediction_time"])
-
-
-def _keys(landmarks: pa.Table) -> pa.ChunkedArray:
-    return pc.binary_join_element_wise(*(c.cast(pa.string()) for c in landmarks.columns), " ")
-
-
 @stage(version=3)
 def compare(
     folder: Path,
@@ -180,8 +177,8 @@ def compare(
     """
     prepared, scored = data.prepared, current_data or data
     ours, theirs = read_landmarks(prepared), read_landmarks(scored.prepared)
-    named = _who_and_when(data)
-    places = pc.index_in(_keys(named), value_set=_keys(_who_and_when(scored)))
+    named = read_labels(prepared.labels, ["subject_id", "prediction_time"])
+    places = pc.index_in(landmark_keys(prepared), value_set=landmark_keys(scored.prepared))
     twin = places.fill_null(-1).to_numpy()
     unseen = ~learnt.value.includes(*named.columns)
     rows = np.flatnonzero(ours.in_split("held_out") & unseen & (twin >= 0))

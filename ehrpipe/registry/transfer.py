@@ -29,8 +29,8 @@ class Start:
 
 def _people(out: Folder, record: Record, *, held_out: bool) -> set[tuple[str, datetime]]:
     """By ID and birth, since two sites may use the same IDs."""
-    later: set[str] = set()
-    if held_out and history.config_of(record).splits.cut:  # a date holds out landmarks
+    splits, later = history.config_of(record).splits, set[str]()
+    if held_out and splits.cut:  # a date holds out landmarks
         for entry in record.entries(out, "labels"):
             rows = read_labels(entry.path("labels.parquet"), ["subject_id", "split"]).to_pylist()
             later.update(row["subject_id"] for row in rows if row["split"] == "held_out")
@@ -38,7 +38,7 @@ def _people(out: Folder, record: Record, *, held_out: bool) -> set[tuple[str, da
         (row["subject_id"], row["birth"])
         for entry in record.entries(out, "tokens")
         for row in read_table(entry.path("subjects.arrow")).to_pylist()
-        if (row["split"] == "held_out") == held_out or row["subject_id"] in later
+        if (row["split"] == "held_out") == held_out or row["subject_id"] in later or splits.folds
     }
 
 

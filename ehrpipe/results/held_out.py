@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ehrpipe.config.mapping import ATTRIBUTE
-from ehrpipe.config.settings import EvaluationSettings
+from ehrpipe.config.settings import INDICES, EvaluationSettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.attributes import Attribute
-from ehrpipe.evaluation.censoring import Floats, cumulative_incidence
-from ehrpipe.evaluation.horizons import Extras, Rival, measure
+from ehrpipe.evaluation.censoring import Flags, Floats, cumulative_incidence
+from ehrpipe.evaluation.horizons import CLOCK, Extras, Rival, measure
 from ehrpipe.evaluation.importance import Inputs, Term
 from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
+from ehrpipe.evaluation.stays import Stays
 from ehrpipe.evaluation.watching import clock_rival, read_stays, watch_over
 from ehrpipe.facts import Metrics, TermKind
 from ehrpipe.model.families import PRIOR_USE_FIT, member_risks
@@ -56,6 +57,14 @@ def _read_attribute(labels: Sequence[Path], name: str) -> Attribute:
     return Attribute(name, coded.dictionary.to_pylist(), index)
 
 
+def _read_score(labels: Sequence[Path], indices: Entry[Any] | None, name: str) -> Attribute:
+    if indices is None or name not in INDICES or ATTRIBUTE + name in label_columns(labels[0]):
+        return _read_attribute(labels, name)
+    scores = read_labels(indices.file("indices.parquet"), [name])[0].to_numpy()
+    values, index = np.unique(scores, return_inverse=True)
+    return Attribute(name, list(map(str, values)), index, is_computed=True)
+
+
 def _inputs(prepared: Prepared, descriptions: Mapping[str, str], landmarks: Landmarks) -> Inputs:
     """The landmarks are in the order of the label files, and so are the blocks of their rows."""
     features, blocks = Features(Vocabulary.load(prepared.vocabulary)), []
@@ -83,7 +92,8 @@ def _rival(
     name: str, entry: Entry[Any], prepared: Prepared, landmarks: Landmarks, device: str
 ) -> Rival:
     note = None
-    if name != "behrt" and entry.facts.landmarks < entry.facts.available:
+    facts = entry.facts if isinstance(entry.facts, dict) else vars(entry.facts)
+    if name != "behrt" and facts["landmarks"] < facts["available"]:
         note = "Fitted on a sample of the landmarks, to bound its memory."
     return Rival(
         name, "members", member_risks(entry.folder, name, prepared, landmarks, device), note
@@ -102,53 +112,73 @@ def _crude_risks(train: Landmarks, prepared: Prepared) -> Floats:
 
 
 @dataclass(frozen=True)
-class EvaluateFacts:
-    metrics: Metrics
+class Trial:
+    """A run's splits, or those of one of its folds, with the rivals that were fitted to them."""
+
+    data: TrainingData
+    models: Mapping[str, Entry[Any]]
 
 
-@stage(version=7)
-def evaluate(
-    folder: Path,
+def _rivals(
+    trials: Sequence[Trial], stays: Stays | None, device: str, by_period: bool
+) -> tuple[Flags, dict[str, Rival]]:
+    """The landmarks that some trial holds out, and each rival's risks for those.
+
+    The trials have the same landmarks, and no two hold out the same one.
+    """
+    places, by_trial = [], []
+    for trial in trials:
+        prepared = trial.data.prepared
+        landmarks = read_landmarks(prepared)
+        rows = landmarks.in_split("held_out")
+        own = {n: _rival(n, e, prepared, landmarks[rows], device) for n, e in trial.models.items()}
+        if stays and (clock := clock_rival(stays, prepared, landmarks, by_period)):
+            own[CLOCK] = clock
+        places.append(np.flatnonzero(rows))
+        by_trial.append(own)
+    held_out, pooled = np.concatenate(places), {}
+    for name, rival in by_trial[0].items():
+        risks = [own[name].risks for own in by_trial if name in own]
+        if len(risks) == len(trials):
+            pooled[name] = replace(rival, risks=np.concatenate(risks)[np.argsort(held_out)])  # type: ignore[arg-type]
+    return np.isin(np.arange(len(rows)), held_out), pooled
+
+
+def judge(
     data: TrainingData,
-    predictions: Entry[Any],
-    models: Mapping[str, Entry[Any]],
-    left_out: Mapping[str, str],
+    all_risks: Floats,
+    trials: Sequence[Trial],
+    more_rivals: Sequence[Rival],
     descriptions: Mapping[str, str],
-    evaluation_settings: EvaluationSettings,
+    settings: EvaluationSettings,
     seed: int,
     device: str,
-    by_period: bool = False,
-) -> EvaluateFacts:
-    """`models` are the rivals that were fitted, and `left_out` says why any other was not.
-
-    `by_period` is for a frozen model on a delivery that it was not trained on.
-    """
-    prepared, settings = data.prepared, evaluation_settings
+    indices: Entry[Any] | None,
+    by_period: bool,
+) -> Metrics:
+    """`all_risks` are for every landmark, and `more_rivals` for those that are held out."""
+    prepared = data.prepared
     landmarks = read_landmarks(prepared)
-    rows = landmarks.in_split("held_out")
-    all_risks = predicted_risks(predictions, prepared, landmarks)
+    stays = read_stays(prepared, data.task, landmarks)
+    rows, fitted = _rivals(trials, stays if settings.baselines else None, device, by_period)
     held_out, risks = landmarks[rows], all_risks[rows]
 
-    fitted = {name: _rival(name, e, prepared, held_out, device) for name, e in models.items()}
-    prior_use = fitted.pop(PRIOR_USE_FIT, None)
-    absent = (Rival(name, "members", None, f"Left out: {why}") for name, why in left_out.items())
-    rivals = [*fitted.values(), *absent]
+    prior_use, clock = fitted.pop(PRIOR_USE_FIT, None), fitted.pop(CLOCK, None)
+    rivals = [*fitted.values(), *more_rivals]
     if prior_use:
+        # One risk for all folds. Each fold's own would be lowest where most outcomes are held out.
         crude = _crude_risks(landmarks[landmarks.in_split("train")], prepared)
         rivals += [
             Rival(NO_COVARIATES, "baselines", np.broadcast_to(crude, risks.shape)),
             replace(prior_use, name=PRIOR_USE, role="baselines"),
         ]
-    watch = None
-    if stays := read_stays(prepared, data.task, landmarks):
-        watch = watch_over(stays, prepared, landmarks, all_risks, settings)[rows]
-        if settings.baselines and (clock := clock_rival(stays, prepared, landmarks, by_period)):
-            rivals.append(clock)
+    rivals += [clock] if clock else []
+    watch = watch_over(stays, prepared, landmarks, all_risks, settings)[rows] if stays else None
     extras = Extras(
         partial(_inputs, prepared, descriptions),
         settings.thresholds,
         groups=[_read_attribute(prepared.labels, name) for name in settings.groups],
-        scores=[_read_attribute(prepared.labels, name) for name in settings.compare],
+        scores=[_read_score(prepared.labels, indices, name) for name in settings.compare],
         times=read_labels(prepared.labels, ["prediction_time"])[0].to_numpy()
         if by_period
         else None,
@@ -163,4 +193,33 @@ def evaluate(
     if not (new := held_out.is_new_subject).all():
         others = [rival[new] for rival in rivals]
         metrics["new_subjects"] = measured(held_out[new], risks[new], *task, others, seed)
-    return EvaluateFacts(metrics)
+    return metrics
+
+
+@dataclass(frozen=True)
+class EvaluateFacts:
+    metrics: Metrics
+
+
+@stage(version=8)
+def evaluate(
+    folder: Path,
+    data: TrainingData,
+    predictions: Entry[Any],
+    trials: Sequence[Trial],
+    left_out: Mapping[str, str],
+    descriptions: Mapping[str, str],
+    evaluation_settings: EvaluationSettings,
+    seed: int,
+    device: str,
+    indices: Entry[Any] | None,
+    by_period: bool = False,
+) -> EvaluateFacts:
+    """`left_out` says why any rival was not fitted.
+
+    `by_period` is for a frozen model on a delivery that it was not trained on.
+    """
+    risks = predicted_risks(predictions, data.prepared, read_landmarks(data.prepared))
+    absent = [Rival(name, "members", None, f"Left out: {why}") for name, why in left_out.items()]
+    rest = descriptions, evaluation_settings, seed, device, indices, by_period
+    return EvaluateFacts(judge(data, risks, trials, absent, *rest))

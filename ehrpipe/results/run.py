@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ehrpipe.errors import UsageError
+from ehrpipe.facts import Metrics
 from ehrpipe.registry import history
 from ehrpipe.results.wording import ENDINGS
 from ehrpipe.store import records
@@ -16,8 +18,9 @@ from ehrpipe.store.training_data import training_data
 if TYPE_CHECKING:
     import polars as pl
 
+    from ehrpipe.results.linear_model import FeatureMatrix, LinearModel
     from ehrpipe.results.tables import Subject
-    from ehrpipe.tensors.batch import Batch
+    from ehrpipe.tensors.batch import KeyedBatch
 
 _LACKS = {
     "tokens": "no tokens: its tables could not be read",
@@ -25,6 +28,12 @@ _LACKS = {
     "shards": "no shards. They are written by `ehrpipe prepare`, if validation passes",
     "predict": "no predictions. Run `ehrpipe train`",
 }
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Metrics = field(repr=False)  # as a summary's
+    report: str = field(repr=False)  # a whole HTML page
 
 
 class Run:
@@ -97,6 +106,26 @@ class Run:
 
         return tables.predictions(self._out, self._with("predict"))
 
+    def coefficients(self) -> "LinearModel":
+        """The linear model whole: its `terms`, and its `baseline` hazard."""
+        from ehrpipe.results.linear_model import coefficients
+
+        return coefficients(self._out, self._with("predict"))
+
+    def features(self) -> "FeatureMatrix":
+        """What the linear and boosted families read: a sparse row for each landmark."""
+        from ehrpipe.results.linear_model import features
+
+        return features(self._out, self._with("shards"))
+
+    def evaluate(self, frame: Any, *, name: str = "outside risks") -> "Evaluation":
+        """Judges risks that are laid out like `predictions`, beside the run's own model."""
+        from ehrpipe.report.page import render_report
+        from ehrpipe.results.outside import evaluate_outside
+
+        summary = evaluate_outside(self._out, self._with("shards"), frame, name)
+        return Evaluation(summary.metrics, render_report(summary))
+
     def subject(self, subject_id: str | int) -> "Subject":
         """One subject's record and risks. The ID is spelled as in the source."""
         from ehrpipe.results.tables import Subject
@@ -105,7 +134,7 @@ class Run:
 
     def batches(
         self, split: str, *, batch_size: int | None = None, shuffle: bool = False, seed: int = 0
-    ) -> Iterable["Batch"]:
+    ) -> Iterable["KeyedBatch"]:
         """Right-padded windows. Without `batch_size`, a batch holds windows of like length."""
         from ehrpipe.tensors.loader import batches
 

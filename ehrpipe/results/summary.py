@@ -78,6 +78,7 @@ class Summary:
     cohort: dict[str, Split] | None = None
     by_outcome: list[OutcomeCohort] | None = None  # each one's own exclusions, counts and incidence
     validation: str | None = None  # what the figures on `held_out` are a test of
+    folds: int | None = None  # with these, every subject is held out once, and the figures pooled
 
     # The model
     metrics: Metrics = field(default_factory=Metrics)
@@ -119,6 +120,7 @@ class Summary:
             task=words,
             max_length=config.model.max_length,
             min_count=config.report.min_count,
+            folds=config.splits.folds,
         )
 
     @classmethod

@@ -171,6 +171,13 @@ def describe_follow_up(source: Source, task: Task, follow_up: "FollowUpRule") ->
 
 def describe_split(splits: SplitSettings, *, shifted_dates: bool = False) -> str:
     """What the figures on `held_out` are a test of."""
+    if splits.folds:
+        whole = f", which keep each {splits.by} whole" if splits.by else ""
+        return (
+            f"Cross-validation in {splits.folds} folds{whole}: each subject was held out once, and "
+            "scored by a model that was fitted anew without its fold. The figures are pooled over "
+            "the folds, and the model that is stored was fitted to all subjects."
+        )
     if splits.held_out_from and shifted_dates:
         return (
             f"Internal validation: the landmarks from {splits.held_out_from} on are held out, but "

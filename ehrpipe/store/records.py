@@ -11,6 +11,10 @@ from ehrpipe.store.entries import Entry, digest_of, read_sealed, sealed
 from ehrpipe.store.folder import MARKER, Folder
 from ehrpipe.store.upgrade import old_records
 
+# A fold's entries have labels such as `fold-data/2/labels/000`. So `clean` and `verify` know them,
+# and nothing that looks for the run's own stages finds them.
+FOLD_DATA, FOLD_MODELS = "fold-data", "fold-models"
+
 
 @dataclass
 class Record:
@@ -64,6 +68,16 @@ class Record:
 
     def of(self, *stages: str) -> dict[str, str]:
         return {label: at for label, at in self.outputs.items() if label.split("/")[0] in stages}
+
+    def fold(self, number: int) -> "Record":
+        """With that fold's entries in the place of the run's own."""
+        own = {
+            label.removeprefix(prefix): at
+            for prefix in (f"{FOLD_DATA}/{number}/", f"{FOLD_MODELS}/{number}/")
+            for label, at in self.outputs.items()
+            if label.startswith(prefix)
+        }
+        return replace(self, outputs=self.outputs | own)
 
     def entry(self, out: Folder, label: str) -> Entry[dict[str, Any]]:
         return replace(Entry.open(out.root / "store" / self.outputs[label]), label=label)

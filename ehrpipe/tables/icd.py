@@ -19,6 +19,7 @@ GROUP, _CLASS, _CHAPTER = SHARED = "ICD-GROUP//", "ICD-CCS//", "ICD-CHAPTER//"
 
 _REVISION = re.compile(r"icd[\W_]*(9|10)", re.IGNORECASE)
 _PROCEDURES = re.compile(r"proc|pcs|(^|/)pr/", re.IGNORECASE)
+_DIAGNOSES = re.compile(r"^(?!suspected).*(icd|dx|diag|cond)|^$", re.IGNORECASE)
 _SHAPES = {
     "9": re.compile(r"(\d{3}|V\d\d)(\.?\d{1,2})?|E\d{3}(\.?\d)?"),
     "10": re.compile(r"[A-Z]\d[\dA-Z](\.?[\dA-Z]{1,4})?"),
@@ -178,3 +179,26 @@ def icd_ancestors(family: str, code: str, *, is_procedure: bool = False) -> list
     starts = (_as_icd9(plain[:length]) for length in range(len(plain), 2, -1))
     nine = next(filter(None, starts), None)
     return found + _groups(nine) if nine else found
+
+
+def diagnosis_revisions(codes: Iterable[str]) -> dict[str, str]:
+    """Of the codes that are ICD diagnoses, "9" or "10".
+
+    A family that names no revision must be spelt like ICD in most of its codes, or else a concept's
+    number could pass for one. A code that fits both revisions goes with most of its family.
+    """
+    families, found = defaultdict[str, dict[str, str]](dict), dict[str, str]()
+    for code in codes:
+        family, _, proper = code.rpartition("//")
+        if _DIAGNOSES.search(family) and not _PROCEDURES.search(family + "//"):
+            families[family][code] = proper.upper()
+    for family, own in families.items():
+        if named := _REVISION.search(family):
+            found |= dict.fromkeys(own, named[1])
+            continue
+        shaped = [code for code in own if any(s.fullmatch(own[code]) for s in _SHAPES.values())]
+        told = {code: _revision_of(own[code]) for code in shaped}
+        if len(shaped) > len(own) / 2 and any(told.values()):
+            usual = _commonest(filter(None, told.values()))
+            found |= {code: revision or usual for code, revision in told.items()}
+    return found

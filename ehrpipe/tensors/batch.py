@@ -6,9 +6,11 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ehrpipe.errors import DataError
+from ehrpipe.tensors.labels import LabelKeys
 from ehrpipe.tensors.shards import INPUTS
 from ehrpipe.tensors.vocabulary import PAD
 from ehrpipe.tensors.windows import MASKS, TENSORS, Named, PaddedWindows
@@ -135,6 +137,27 @@ class Batch(Inputs):
             if self[name].is_floating_point() and not np.isfinite(self[name].numpy()).all():
                 return "values and times must be finite"
         return None
+
+
+class KeyedBatch(Batch):
+    """With the keys by which its N landmarks are found in `run.labels()`. They are no tensors."""
+
+    __slots__ = ("_label_keys",)  # which keeps it out of `vars`
+
+    def __init__(self, label_keys: LabelKeys, /, **tensors: Tensor) -> None:
+        super().__init__(**tensors)
+        self._label_keys = label_keys
+
+    def replace(self, **values: Tensor) -> Self:
+        return type(self)(self._label_keys, **vars(self) | values)
+
+    @property
+    def subject_id(self) -> list[str]:
+        return list(self._label_keys.at(self.label_index.cpu().numpy())[0].to_pylist())
+
+    @property
+    def prediction_time(self) -> NDArray[np.datetime64]:
+        return np.asarray(self._label_keys.at(self.label_index.cpu().numpy())[1].to_numpy())
 
 
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:

@@ -7,6 +7,7 @@ outcome has a column of durations and one of events. The first outcome's have no
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,21 @@ def read_labels(files: Files, columns: Sequence[str]) -> pa.Table:
         with _opened(path) as file:
             tables.append(file.read(columns, use_threads=False).select(columns))
     return pa.concat_tables(tables)
+
+
+@dataclass(frozen=True)
+class LabelKeys:
+    """Each label's subject and time. They are read when first asked for, since few loops do."""
+
+    files: Sequence[Path]
+
+    @cached_property
+    def _table(self) -> pa.Table:
+        return read_labels(self.files, ["subject_id", "prediction_time"]).combine_chunks()
+
+    def at(self, label_index: Indices) -> pa.Table:
+        """Null for -1, which only fills a batch."""
+        return self._table.take(pa.array(label_index, mask=label_index < 0))
 
 
 @contextmanager

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from ehrpipe.errors import UsageError
 from ehrpipe.indices import Indices, offsets_of, spans, stable_order
-from ehrpipe.tensors.batch import Batch, Inputs
+from ehrpipe.tensors.batch import Batch, Inputs, KeyedBatch
 from ehrpipe.tensors.labels import (
     NOT_AT_RISK,
+    LabelKeys,
     Prepared,
     count_labels,
     in_splits,
@@ -65,6 +66,9 @@ class ShardGroup:
         return spans(self.label_offsets[rows], counts), counts
 
     def batch(self, rows: Indices) -> Batch:
+        return Batch(**self.tensors(rows))
+
+    def tensors(self, rows: Indices) -> dict[str, torch.Tensor]:
         """A row of -1 only fills a batch of fixed shape. So do labels that are at no risk."""
         labels, counts = self.labels_of(rows[rows >= 0])
         inputs = Inputs.of(pad_windows(self.shard, self.windows, np.where(rows < 0, rows[0], rows)))
@@ -78,7 +82,7 @@ class ShardGroup:
             filled(self.duration_days[labels]),
             filled(self.event[labels], NOT_AT_RISK),
         )
-        return Batch(
+        return dict(
             **vars(inputs),
             landmark_rows=filled(np.repeat(np.arange(len(counts)), counts)),
             landmark_visits=filled(self.visit_ids[labels]),
@@ -250,7 +254,7 @@ def batches(
     batch_size: int | None = None,
     shuffle: bool = False,
     seed: int = 0,
-) -> Loader[Batch]:
+) -> Loader[KeyedBatch]:
     """Every window of the split, also those that score no landmark.
 
     A batch holds up to `batch_size` windows of any length or, by default, windows of like length
@@ -259,4 +263,9 @@ def batches(
     if batch_size is not None and batch_size < 1:
         raise UsageError(f"batch_size: is {batch_size}. Set it to 1 or more.")
     groups = ShardGroups(prepared, split, rule)
-    return Loader(groups, ShardGroup.batch, batch_size=batch_size, seed=seed if shuffle else None)
+    keys = LabelKeys(prepared.labels)
+
+    def build(group: ShardGroup, rows: Indices) -> KeyedBatch:
+        return KeyedBatch(keys, **group.tensors(rows))
+
+    return Loader(groups, build, batch_size=batch_size, seed=seed if shuffle else None)

@@ -160,17 +160,18 @@ def split_measures(
     *,
     shifted_dates: bool,
 ) -> Iterator[Measure]:
+    used = [split for split in SPLITS if not (splits.folds and split == "held_out")]
     without = [
         f"{split} ({name})" if task.outcomes else split
         for name, rows in zip(task.outcome_names, by_outcome, strict=True)
-        for split in SPLITS
+        for split in used
         if rows.filter(split=split, event=OCCURRED).is_empty()
     ]
     cases = (rows.filter(event=OCCURRED).unique(["subject", "split"]) for rows in by_outcome)
     unlearnt = any(len(own) == len(own.filter(split="held_out")) >= _FEWEST_ALIKE for own in cases)
-    total = len(SPLITS) * len(by_outcome)
+    total = len(used) * len(by_outcome)
     yield Measure("events_in_splits", len(without), total, ", ".join(without), not unlearnt)
-    if splits.is_random or not table["all"]["landmarks"]:
+    if splits.is_random or (splits.folds and not splits.by) or not table["all"]["landmarks"]:
         return
     if splits.cut:
         rule = f"splits.held_out_from is {splits.held_out_from}"
@@ -180,7 +181,10 @@ def split_measures(
     else:
         rule = f"splits.by keeps each {splits.by} together, and there may be too few of them"
     is_hashed = not (splits.cut or splits.held_out_where)
-    needed = ["train", *["held_out"] * (splits.held_out > 0 or not is_hashed)]
+    needed = [
+        "train",
+        *["held_out"] * (not splits.folds and (splits.held_out > 0 or not is_hashed)),
+    ]
     empty = [split for split in needed if not table[split]["landmarks"]]
     detail = f"The {' and '.join(empty)} split is empty: {rule}." if empty else ""
     yield Measure("splits_not_empty", len(empty), len(needed), detail)

@@ -73,6 +73,7 @@ OF_THE_DATA = {
         "splits.held_out_from=2020-06-01",
         "splits.held_out_where={site: [h1]}",
         "splits.by=site",
+        "splits.folds=3",
         "inputs.step_days=1",
     ],
     "vocabulary": [

@@ -14,7 +14,7 @@ from tests.deliveries import QUICK_MODEL, checks, copy_tables, edit_table, refus
 
 pytestmark = pytest.mark.slow
 
-MODEL = {"train", "blend", "freeze", "predict", "evaluate"}
+MODEL = {"train", "blend", "freeze", "predict", "tuning", "evaluate"}
 OF_A_TASK = {"labels", "audit", "profile", "validate"}
 OF_TOKENS = {"tokens", "gate", "windows", "shards"}
 

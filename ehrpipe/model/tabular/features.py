@@ -40,6 +40,47 @@ TRENDS = (
     *(f"{name} over {in_words(days)}" for days in TREND_DAYS for name in PER_TREND),
 )
 
+# How each measure is worked out, for `run.coefficients()`. A score is a value's normal score.
+MEANINGS = {
+    "age": "(age in whole years - 60) / 10",
+    **{f"age past {k}": f"max(age in whole years - {k}, 0) / 10" for k in AGE_KNOTS_YEARS},
+    **{sex: f"1 if {sex}" for sex in ("female", "male")},
+    "first visit": "1 in the first visit",
+    "earlier visits": "ln(1 + earlier visits)",
+    "visits in the past year": "ln(1 + earlier visits that ended in the past 365 days)",
+    "days since the last visit": "ln(1 + days since the last visit ended) / 2",
+    "days of record": "ln(1 + days since the first step ended / 365)",
+    "length of stay": "ln(1 + days of this stay so far)",
+    "codes so far": "ln(tokens so far)",
+    "codes in this visit": "ln(tokens in this visit)",
+    "this visit": "1 if this visit is of that kind",
+    "visits so far": "ln(1 + visits of that kind so far)",
+    "present": "1 if the subject has the trait",
+    "value": "the trait's normal score",
+    "seen": "1 if it was ever recorded",
+    "count": "ln(its rows so far), or 0 with none",
+    "in this visit": "1 if it was recorded in this visit",
+    "in the first visit": "1 if it was recorded in the first visit",
+    "early onset": "0.5 ^ (visits before its first record), or 0 if there were none",
+    "recency": "(1 + days since it was last recorded) ^ -0.25",
+    **{name: f"its {name} normal score" for name in ("last", "first", "lowest", "highest")},
+    "mean": "the mean over steps of each step's mean normal score",
+    "recent": "the mean of the steps' recent normal scores, each weighing half the next",
+    "spread": "the spread of its normal scores in its latest step",
+    "change": "its last normal score - its first",
+    "extremity": "the absolute value of the recent normal score in its latest step",
+    "freshness": "(1 + hours since its last result) ^ -0.25",
+    **{
+        f"{name} over {in_words(days)}": f"{how}, where a step weighs exp(-days ago / {days})"
+        for days in TREND_DAYS
+        for name, how in (
+            ("mean", "the mean of the steps' recent normal scores"),
+            ("change", "its last normal score - the mean of the steps' recent ones"),
+            ("results", "ln(1 + the steps with a result), to 3 decimals"),
+        )
+    },
+}
+
 PAIRS_PER_BLOCK = 100_000  # of a landmark and a code, which bounds the memory in use
 
 Matrix: TypeAlias = sparse.csr_array  # of float32, with a row for each landmark

@@ -49,7 +49,7 @@ class Coefficients:
 
     def scores(self, features: Matrix) -> NDArray[np.float64]:
         """(landmarks, scores)."""
-        used = _with_orders(features[:, self.columns], self.ordered)
+        used = with_orders(features[:, self.columns], self.ordered)
         return np.asarray(used @ self.weights.T + self.intercepts)
 
     @classmethod
@@ -63,7 +63,7 @@ class Coefficients:
         )
 
 
-def _with_orders(matrix: Matrix, ordered: NDArray[np.int32]) -> Matrix:
+def with_orders(matrix: Matrix, ordered: NDArray[np.int32]) -> Matrix:
     """The matrix, and then a column for each pair of the `ordered` codes."""
     if len(ordered) < 2:
         return matrix
@@ -96,7 +96,7 @@ def fit_linear(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) -> 
         strength = np.bincount(group, (rough.weights**2).sum(axis=(0, 1)))[group[ordered[:, 0]]]
         ordered = ordered[np.argsort(-strength, kind="stable")[:MOST_ORDERED_CODES]]
         pairs = math.comb(len(ordered), 2)
-        wider = _Problem(examples, _with_orders(examples.matrix, ordered), risk_sets)
+        wider = _Problem(examples, with_orders(examples.matrix, ordered), risk_sets)
         wider_scales = np.append(scales, np.full(pairs, ORDER_SCALE))
         if wider.follow_path(wider_scales, SCREENING_PENALTIES).losses.sum() < rough.losses.sum():
             problem, scales = wider, wider_scales

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from ehrpipe.evaluation.censoring import Floats
+from ehrpipe.evaluation.label_arrays import read_landmarks
 from ehrpipe.indices import Indices
 from ehrpipe.model.risks import logits_of_hazards, time_bins
 from ehrpipe.model.tabular.examples import Examples, gather_examples
@@ -125,6 +126,14 @@ def _scores_taken(prepared: Prepared, cases: Mapping[Cause, int]) -> dict[Cause,
     for cause in sorted(enough, key=lambda cause: (cause[1], -cases[cause])):
         fitted.setdefault(prepared.cause_name(*cause), cause)
     return {cause: fitted[prepared.cause_name(*cause)] for cause in enough}
+
+
+def too_rare_to_fit(prepared: Prepared) -> list[str]:
+    """The outcomes for which these families give everyone the crude rate."""
+    landmarks = read_landmarks(prepared)
+    known = landmarks[~landmarks.in_split("held_out")]
+    cases = (len(np.unique(known.subject[is_case])) for is_case in known.event.T == OCCURRED)
+    return [name for name, n in zip(prepared.outcomes, cases, strict=True) if n < FEWEST_TO_FIT]
 
 
 def _risk_sets(prepared: Prepared, examples: Examples) -> dict[Cause, RiskSets]:
