@@ -27,7 +27,7 @@ from ehrpipe.registry.transfer import Start
 from ehrpipe.registry.tuning import tuning
 from ehrpipe.results.held_out import Trial, evaluate
 from ehrpipe.store.entries import Entry, digest_of
-from ehrpipe.store.records import FOLD_MODELS, Record
+from ehrpipe.store.records import FOLD_DATA, FOLD_MODELS, Record
 from ehrpipe.store.training_data import TrainingData, training_data
 from ehrpipe.tensors.vocabulary import Vocabulary
 
@@ -161,6 +161,14 @@ def training(run: Executor, prepared: Record, start: Start) -> tuple[Learnt, Met
     config = history.config_of(prepared)
     device, scored = config.training.device, indices(run, prepared)
     trials, by_fold = [], []
+    if (
+        config.splits.folds
+        and f"{FOLD_DATA}/{config.splits.folds - 1}/futures" not in prepared.outputs
+    ):
+        raise UsageError(
+            f"splits.folds: the folds in {run.out.root} were not all prepared. "
+            "Run `ehrpipe prepare` again."
+        )
     for number in range(config.splits.folds or 0):
         with run.in_fold(FOLD_MODELS, number) as within:
             fold = _learning(within, prepared.fold(number), start)

@@ -11,7 +11,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.tabular.features import MEANINGS, TREND_DAYS, Features
 from ehrpipe.model.tabular.linear import Coefficients, with_orders
-from ehrpipe.model.tabular.proportional import ProportionalHazards
+from ehrpipe.model.tabular.proportional import LOG_HAZARD_RANGE, ProportionalHazards
 from ehrpipe.registry import history
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
@@ -88,7 +88,8 @@ def coefficients(out: Folder, record: Record) -> LinearModel:
     offsets = np.broadcast_to(offsets, member.log_baseline[:, 0].shape)
     edges, rows = scorer.bin_edges_days, []
     for (outcome, step, cause), log_hazard in np.ndenumerate(member.log_baseline):
-        if edges[step + 1] <= max(scorer.outcome_horizons[outcome]):
+        can_occur = not cause or member.log_baseline[outcome, :, cause].max() > LOG_HAZARD_RANGE[0]
+        if can_occur and edges[step + 1] <= max(scorer.outcome_horizons[outcome]):
             slopes = member.slopes[:, outcome, :, cause]
             score = next(iter(np.flatnonzero(slopes.any(axis=1)).tolist()), None)
             rows.append(

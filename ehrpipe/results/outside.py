@@ -131,4 +131,4 @@ def evaluate_outside(out: Folder, record: Record, frame: Any, name: str) -> Summ
         f'These are the risks of "{name}", which were made outside ehrpipe. Nothing here can tell '
         "whether it learnt from the held-out landmarks or from their future."
     )
-    return replace(summary, metrics=metrics, model=None, validation=told)
+    return replace(summary, metrics=metrics, model=None, evaluated=None, validation=told)

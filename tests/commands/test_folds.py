@@ -1,6 +1,8 @@
 """`splits.folds`: each subject is held out once, and scored by a model that never saw it."""
 
 import shutil
+import subprocess
+import sys
 
 import polars as pl
 import pytest
@@ -11,7 +13,15 @@ from ehrpipe.errors import UsageError
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
 from ehrpipe.tensors.vocabulary import Vocabulary
-from tests.deliveries import LINEAR, QUICK_MODEL, hospital, raised, refused, run
+from tests.deliveries import (
+    LINEAR,
+    QUICK_MODEL,
+    WITH_ONLY_TRAINING_LIBRARIES,
+    hospital,
+    raised,
+    refused,
+    run,
+)
 
 BY_SITE = (*LINEAR, "source.subjects.attributes=[site]", "splits={by: site, folds: 3, tuning: 0}")
 
@@ -86,6 +96,21 @@ def test_the_folds_outlast_clean_and_serve_train_and_export(sites, by_site, tmp_
     shipped = export_model(out, tmp_path / "model.zip", allow_rare=True).predict(sites)
     assert shipped["risk_365d"].sum() != again.predictions()["risk_365d"].sum()
     assert not run("prepare", sites, out, *BY_SITE, "splits.folds=2").summary["metrics"]
+
+
+def test_a_run_that_failed_before_its_folds_were_made_is_not_trained_on(sites, tmp_path):
+    refused(sites, tmp_path, *BY_SITE, "splits.folds=4", error=UsageError, command="run")
+    with pytest.raises(UsageError, match="were not all prepared"):
+        train(tmp_path)
+
+
+@pytest.mark.slow
+def test_folds_are_trained_and_compared_with_an_index_on_a_bare_image(simulated, tmp_path):
+    run("prepare", simulated, tmp_path, *LINEAR, "splits.folds=2", "evaluation.compare=[charlson]")
+    script = f"{WITH_ONLY_TRAINING_LIBRARIES}\nimport ehrpipe\nehrpipe.train({str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    [score] = open_run(tmp_path).summary["metrics"]["horizons"]["365"]["scores"]
+    assert score["landmarks"] == len(open_run(tmp_path).labels()) and score["auc"]
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from ehrpipe import models, train
+from ehrpipe import evaluate, models, train
 from ehrpipe.errors import UsageError
 from tests.deliveries import LINEAR, MAPPING, deliver, hospital, run
 
@@ -87,6 +87,15 @@ def test_the_runs_own_risks_get_the_runs_metrics(linear):
         assert found | {"baselines": baselines} == expected | {"members": []}
         assert ours["auc"] == expected["auc"] and ours["auc_difference"]["high"] == 0
     assert "a copy" in judged.report and "the model of run 000001" in judged.report
+
+
+def test_outside_risks_are_judged_in_the_folder_of_an_evaluation_too(tmp_path):
+    run("run", hospital(tmp_path / "data", 600), tmp_path / "out", *LINEAR)
+    result = evaluate(hospital(tmp_path / "more"), tmp_path / "out", tmp_path / "evaluated")
+    judged = result.evaluate(result.predictions()).metrics
+    expected = result.summary["metrics"]
+    assert judged["landmarks"] == expected["landmarks"] < len(result.labels())
+    assert judged["horizons"]["365"]["brier"] == expected["horizons"]["365"]["brier"]
 
 
 @pytest.mark.parametrize(
