@@ -59,7 +59,8 @@ class Records:
     def latest(self, visit_index: pl.Series, vocabulary: Vocabulary) -> pl.DataFrame:
         """A row for each of these landmarks and each `entry` of the vocabulary that it reads.
 
-        `code` is the entry without any result in words. Traits have no `time`.
+        `code` is the entry without any result in words. Traits have no `time`. An entry
+        `stands_in` for a code that the vocabulary lacks, as its ancestor or equivalent.
         """
         landmarks = self.steps.filter(pl.col("visit_index").is_in(visit_index.implode()))
         landmarks = landmarks.select("subject_id", "subject_index", landmark="visit_index")
@@ -107,6 +108,7 @@ class Records:
             pl.when(is_own).then("code").otherwise("entry").alias("code"),
             pl.when(is_own).then(pl.col("value", "value_bound", "value_text", "unit")),
             "time",
+            stands_in=pl.col("spelled") != pl.col("entry"),
         )
 
 

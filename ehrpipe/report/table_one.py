@@ -1,7 +1,7 @@
 """Table 1: the subjects at their first landmark, by split and by outcome.
 
-With `report.min_count`, shares and their differences are made of the rounded counts, so they
-give no true count away.
+With `report.min_count`, shares are made of the rounded counts. A standardised difference would be
+noise if it were, so it keeps its digits, as metrics do, and is left out where a count is small.
 """
 
 import math
@@ -13,7 +13,7 @@ import polars as pl
 
 from ehrpipe.evaluation.attributes import MOST_VALUES
 from ehrpipe.evaluation.censoring import Flags, Floats, Outcomes
-from ehrpipe.report.formatting import Few, count, decimal, in_brackets
+from ehrpipe.report.formatting import count, decimal, in_brackets
 from ehrpipe.report.small_counts import coarse
 from ehrpipe.results.characteristics import Characteristics
 from ehrpipe.tensors.labels import CENSORED, NOT_AT_RISK, outcome_columns
@@ -43,10 +43,10 @@ def _cell(line: Line, rows: Flags, limit: int) -> tuple[str, tuple[float, float]
     own = line.values[rows]
     if own.dtype == bool:
         some, whole = coarse(int(own.sum()), limit), coarse(len(own), limit)
-        if isinstance(some, Few) or isinstance(whole, Few) or not whole:
-            return count(some), None
-        share = some / whole
-        return count(some) + in_brackets(some, whole), (share, share * (1 - share))
+        text = count(some) + in_brackets(some, whole)
+        if not len(own) or any(0 < side < limit for side in (own.sum(), (~own).sum())):
+            return text, None
+        return text, (float(own.mean()), float(own.var()))
     own = own[~np.isnan(own)]
     if len(own) < max(limit, 2):
         return "", None

@@ -61,14 +61,15 @@ def characteristics(out: Folder, record: Record) -> Characteristics:
         records = Records.read(kept, tokens, labels["subject_id"])
         latest = records.latest(places["landmark"], vocabulary)
         latest = latest.filter(pl.col("entry").is_in(candidates)).join(places, "landmark")
-        words = pl.col("value_text")
-        found.append(latest.select("row", "value", "unit", words, code="entry", test="code"))
+        found.append(latest.drop("landmark", "time").rename({"code": "test", "entry": "code"}))
         firsts.append(labels)
     results = _commonest(_in_usual_unit(pl.concat(found), vocabulary))
     described = results.select(code="test").select(tables.description_of_code(out, record))
     name = pl.concat_str(
         pl.coalesce(described.to_series(), "test"), "value_text", separator=": ", ignore_nulls=True
     )
+    stands_in = pl.col("stands_in").any().over("code")
+    name += pl.when(stands_in).then(pl.lit(", with rarer codes read as it")).otherwise(pl.lit(""))
     landmarks, groups = pl.concat(firsts), history.config_of(record).evaluation.groups
     return Characteristics(
         landmarks,
