@@ -18,12 +18,14 @@ from ehrpipe.registry import history
 from ehrpipe.report.manuscript import Study, manuscript
 from ehrpipe.results import tables
 from ehrpipe.results.characteristics import characteristics
+from ehrpipe.results.linear_model import coefficients
 from ehrpipe.results.summary import Summary
 from ehrpipe.store import records
 from ehrpipe.store.documents import write_text
 from ehrpipe.store.folder import Folder, hidden_folder
 from ehrpipe.store.publish import Written, publish
 from ehrpipe.store.records import Record
+from ehrpipe.tensors.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +68,23 @@ def _curves(
             yield (outcome, days), smooth_calibration(risk, known, person, seed, summary.min_count)
 
 
+def _linear_model(out: Folder, record: Record, limit: int) -> dict[str, pl.DataFrame]:
+    """Whole or not at all, since a formula with terms left out would give wrong risks."""
+    try:
+        model = coefficients(out, record)
+    except UsageError:  # it has no linear member
+        return {}
+    rare = Vocabulary.load(record.entry(out, "vocabulary").folder).count_rare(limit)
+    if limit > 1 and (rare is None or rare["codes"] or rare["traits"]):
+        logger.warning(
+            "warning: the coefficients are left out, since they may name codes of fewer than %d "
+            "subjects. To get them, run again with vocabulary.min_subjects=%d.",
+            *(limit, limit),
+        )
+        return {}
+    return {"coefficients": model.terms, "baseline_hazard": model.baseline}
+
+
 def _earlier_export(to: Path) -> Written:
     if not (to / _WRITTEN).exists():
         return {}
@@ -91,7 +110,8 @@ def export_study(
     summary = replace(summary, min_count=max(summary.min_count, min_count or 1))
     subjects = characteristics(out, record)
     curves = dict(_curves(out, record, summary, subjects.landmarks))
-    files = manuscript(Study(summary, subjects, curves, {}))
+    model = _linear_model(out, record, summary.min_count)
+    files = manuscript(Study(summary, subjects, curves, model))
     target = Folder(to, out.shared)
 
     def note(written: Written) -> None:

@@ -52,11 +52,14 @@ def _data(summary: Summary, model: ModelFacts) -> str:
     if "stays" in train:
         learnt += f" in {counted(train['stays'], 'stays')}"
         outcomes = counted(train["episodes"], "episodes")
+    judged = f"on the held-out landmarks of {counted(held_out['subjects'], 'subjects')}"
+    if summary.folds:
+        judged = f"by the models of {summary.folds} folds"
     return (
         f"Trained on {learnt} of {counted(train['subjects'], 'subjects')}, with {outcomes}. "
-        f"Tuned on {counted(tuning['subjects'], 'other subjects')}, and evaluated on the "
-        f"held-out landmarks of {counted(held_out['subjects'], 'subjects')}. The vocabulary has "
-        f"{count(summary.vocabulary)} entries. Tables read: {listed(list(summary.ledger))}."
+        f"Tuned on {counted(tuning['subjects'], 'other subjects')}, and evaluated {judged}. "
+        f"The vocabulary has {count(summary.vocabulary)} entries. "
+        f"Tables read: {listed(list(summary.ledger))}."
     )
 
 
@@ -146,6 +149,7 @@ def site_rates(model: ModelFacts) -> Iterator[str]:
 def entries(summary: Summary) -> dict[str, str]:
     model, task = summary.model or {}, summary.task
     weights = [f"{FAMILIES[name].title} {weight:.0%}" for name, weight in model["weights"].items()]
+    hidden = listed(task.get("excluded", ()))
     return {
         "Data": _data(summary, model),
         "Task": f"{task['outcome']} The risk is given within {task_horizons(task)} of a landmark.",
@@ -162,7 +166,7 @@ def entries(summary: Summary) -> dict[str, str]:
             FAMILIES[name].title.capitalize(): _family(name, fit, task)
             for name, fit in model["fitted"].items()
         },
-        **({"Hidden from the model": f"{listed(task['excluded'])}."} if "excluded" in task else {}),
+        **({"Hidden from the model": f"{hidden}, also from the baselines."} if hidden else {}),
         "Recalibration": _recalibration(model["recalibration"]),
         **({"Another site's rates": " ".join(site_rates(model))} if "site_rates" in model else {}),
     }
@@ -223,6 +227,8 @@ def _data_in_zip(summary: Summary) -> str:
         _hidden_if_small((summary.cohort or {})[split]["subjects"])
         for split in ("train", "tuning", "held_out")
     )
+    if summary.folds:
+        return f"Subjects: {train} to train and {tuning} to tune."
     return f"Subjects: {train} to train, {tuning} to tune and {held_out} held out."
 
 

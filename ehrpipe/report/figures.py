@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from markupsafe import Markup
 
 from ehrpipe.facts import (
+    ComparedScore,
     End,
     Epoch,
     Estimate,
@@ -19,6 +20,7 @@ from ehrpipe.facts import (
     Pretraining,
     RiskGroup,
     RiskGroups,
+    Threshold,
 )
 from ehrpipe.report.formatting import Few, count, counted, days, percent, rate, share
 from ehrpipe.report.svg import Figure, Plot, Point, Tick, element, picture, round_levels
@@ -294,12 +296,17 @@ def _useful_thresholds(curve: Sequence[Benefit]) -> str:
     return f"The model clearly beats alerting on all and on none at {span}."
 
 
-def decision_curve(horizon: Horizon) -> Figure | None:
-    curve = [
+def _benefits(rows: Sequence[Threshold]) -> list[Benefit]:
+    return [
         (row["threshold"], row["net_benefit"], row["net_benefit_of_all"])
-        for row in horizon["decision_curve"]
+        for row in rows
         if row["net_benefit"] and row["net_benefit_of_all"]
     ]
+
+
+def decision_curve(horizon: Horizon, score: ComparedScore | None = None) -> Figure | None:
+    """Beside an existing risk, it is of the landmarks that have one."""
+    curve = _benefits(score["model_decision_curve"] if score else horizon["decision_curve"])
     if len(curve) < 2:
         return None
 
@@ -308,7 +315,9 @@ def decision_curve(horizon: Horizon) -> Figure | None:
 
     model = points("value")
     everyone = [(threshold, 100 * benefit["value"]) for threshold, _, benefit in curve]
-    top = max(y for _, y in (*everyone, *points("high"), (0, 0.01)))
+    own = _benefits(score["decision_curve"]) if score else []
+    existing = [(x, 100 * benefit["value"]) for x, benefit, _ in own if x <= curve[-1][0]]
+    top = max(y for _, y in (*everyone, *existing, *points("high"), (0, 0.01)))
     levels = round_levels(min(-top / 10, *(y for _, y in model)), top)
     ticks = percent_ticks(curve[-1][0])
     plot = Plot((0, ticks[-1][0]), [(y, f"{y:g}") for y in levels], width=310, height=270)
@@ -319,6 +328,9 @@ def decision_curve(horizon: Horizon) -> Figure | None:
     plot.line(model, "first")
     title, caption = f"Decision curve at {days([horizon['days']])}", _useful_thresholds(curve)
     legend = [("first", "Model"), ("second", "All"), ("guide", "None")]
+    if score:
+        plot.line([(x, max(y, levels[0])) for x, y in existing], "third")
+        title, legend = f"{title}, beside “{score['name']}”", [*legend, ("third", score["name"])]
     return plot.figure(title, caption, ticks, ("Threshold", "Net benefit per 100"), legend)
 
 
@@ -356,15 +368,20 @@ def incidence_by_risk(curves: RiskGroups) -> Figure | None:
     return plot.figure(title, caption, _day_ticks(grid, grid), _incidence_axes(unit), legend)
 
 
-def calibration(horizon: Horizon, curve: Sequence[tuple[float, Estimate]] = ()) -> Figure:
+def calibration(
+    horizon: Horizon, curve: Sequence[tuple[float, Estimate]] = (), of: str = ""
+) -> Figure:
     """`curve` is a smooth one: predicted risks, each with the observed risk."""
-    groups, title = horizon["calibration"], f"Calibration at {days([horizon['days']])}"
+    groups, whose = horizon["calibration"], f" of “{of}”" if of else ""
+    title = f"Calibration{whose} at {days([horizon['days']])}"
     points: list[Point] = [(group["predicted"], group["observed"]) for group in groups]
 
     def smooth(end: End) -> list[Point]:
         return [(predicted, observed[end]) for predicted, observed in curve]
 
-    ticks = percent_ticks(max(map(max, (*points, *smooth("high")))))
+    most = max(map(max, (*points, *smooth("value"))))
+    reach = max((high for _, high in smooth("high")), default=0)
+    ticks = percent_ticks(max(most, min(reach, 1.5 * most)))  # a wider band is cut off
     top = ticks[-1][0]
     plot = Plot((0, top), ticks, width=310, height=292)
     plot.line([(0, 0), (top, top)], "guide")
@@ -380,6 +397,14 @@ def calibration(horizon: Horizon, curve: Sequence[tuple[float, Estimate]] = ()) 
         plot.dot(point, f"{counted(group['landmarks'], 'landmarks')}: {tip}", style)
     caption = f"{counted(len(groups), 'groups')} by risk. In the highest: {tips[-1]}."
     return plot.figure(title, caption, ticks, ("Predicted risk", "Observed risk"), legend)
+
+
+def against_risk(horizon: Horizon, score: ComparedScore) -> list[Figure | None]:
+    """The calibration and the decision curve of an existing score that is a risk."""
+    if not score.get("calibration"):
+        return []
+    own = calibration({**horizon, "calibration": score["calibration"]}, of=score["name"])
+    return [own, decision_curve(horizon, score)]
 
 
 def _learning_curve(phase: str, epochs: Sequence[Epoch], kept: int | None) -> Figure:

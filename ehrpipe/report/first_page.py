@@ -154,7 +154,10 @@ def _model_verdict(summary: Summary, kinds: dict[str, str], *, is_in_doubt: bool
     gravest = min(kinds.values(), key=list(_FINDINGS).index)
     names = [name or "the outcome" for name, kind in kinds.items() if kind == gravest]
     tone, headline = _FINDINGS[gravest]
-    headline = headline.format(counted(len(names), "outcomes") if names[3:] else listed(names))
+    joint = "or" if tone == "fail" else "and"
+    headline = headline.format(
+        counted(len(names), "outcomes") if names[3:] else listed(names, joint)
+    )
     tested = f"It was tested on {counted(summary.metrics['subjects'], 'patients')}."
     return Verdict(tone, headline, f"{tested} {plain(summary.validation or '')}".strip())
 

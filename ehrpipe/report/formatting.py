@@ -8,7 +8,9 @@ from ehrpipe.durations import in_words
 from ehrpipe.facts import Estimate, TaskInWords
 
 ABSENT = "\N{EN DASH}"
-_UNSEEN = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSEEN = re.compile(
+    r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 
 
 class Few(int):

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import polars as pl
 
 from ehrpipe.durations import short_name
 from ehrpipe.evaluation import sample_size
-from ehrpipe.facts import AttritionStep, Estimate, Size, Split
+from ehrpipe.facts import AttritionStep, Estimate, OutcomeMetrics, Size, Split
 from ehrpipe.report import alarms, figures, performance, pretraining, table_one, tripod
 from ehrpipe.report.first_page import FirstPage, first_page
 from ehrpipe.report.formatting import Few, count, days
@@ -63,6 +63,25 @@ def _longest_days(summary: Summary, outcome: str) -> float:
     return max(own.get(outcome, summary.task["horizons_days"]))
 
 
+def _model_figures(
+    study: Study, result: OutcomeMetrics, outcome: str, suffix: str
+) -> Iterator[tuple[str, Figure | None]]:
+    scored = [horizon for horizon in result["horizons"].values() if not horizon["note"]]
+    for horizon in scored:
+        at = f"{suffix}_{short_name(horizon['days'])}"
+        curve = study.curves[outcome, horizon["days"]]
+        yield f"calibration{at}", figures.calibration(horizon, curve)
+        if "decision_curve" in horizon:
+            yield f"decision_curve{at}", figures.decision_curve(horizon)
+        for number, score in enumerate(horizon.get("scores", ()), 1):
+            stems = (f"{kind}{at}_score_{number}" for kind in ("calibration", "decision_curve"))
+            yield from zip(stems, figures.against_risk(horizon, score), strict=False)
+        if "alarms" in horizon:
+            yield f"alarms{at}", alarms.workload_curve(horizon)
+    if scored and "risk_groups" in result:
+        yield f"risk_groups{suffix}", figures.incidence_by_risk(result["risk_groups"])
+
+
 def _figures(study: Study, shown: Summary) -> Iterator[tuple[str, Figure | None]]:
     suffixes = _suffixes(shown)
     for figure in figures.shapes(shown):
@@ -71,18 +90,9 @@ def _figures(study: Study, shown: Summary) -> Iterator[tuple[str, Figure | None]
         name = each["name"] if suffixes[each["name"]] else None
         curves = figures.incidence(each["incidence"], each["competing"], name)
         yield f"incidence{suffixes[each['name']]}", curves
-    for outcome, result in shown.metrics["outcomes"].items():
-        for horizon in (each for each in result["horizons"].values() if not each["note"]):
-            at = f"{suffixes[outcome]}_{short_name(horizon['days'])}"
-            curve = study.curves[outcome, horizon["days"]]
-            yield f"calibration{at}", figures.calibration(horizon, curve)
-            if "decision_curve" in horizon:
-                yield f"decision_curve{at}", figures.decision_curve(horizon)
-            if "alarms" in horizon:
-                yield f"alarms{at}", alarms.workload_curve(horizon)
-        if any(not each["note"] for each in result["horizons"].values()):
-            groups = result.get("risk_groups")
-            yield f"risk_groups{suffixes[outcome]}", groups and figures.incidence_by_risk(groups)
+    for outcome, suffix in suffixes.items():
+        for stem, own in _model_figures(study, shown.metrics["outcomes"][outcome], outcome, suffix):
+            yield stem, replace(own, title=f"{own.title}: {outcome}") if own and suffix else own
     learnt = {"learning": None if shown.evaluated else shown.model}
     for name, facts in (learnt | {"pretraining": pretraining.facts_of(shown)}).items():
         for number, figure in enumerate(figures.learning_curves(facts) if facts else (), 1):
@@ -202,8 +212,10 @@ def manuscript(study: Study) -> dict[str, str]:
 
     cohort = {} if shown.evaluated else shown.cohort or {}
     add_figure("flow", *_flow(shown.attrition or (), cohort), "Cohort flow.")
-    for each in (each for each in shown.by_outcome or () if each["attrition"]):
-        flow = _flow(each["attrition"], each["cohort"] if cohort else {})
+    for each in (each for each in shown.by_outcome or () if each["attrition"][1:]):
+        steps = each["attrition"].copy()
+        steps[0] = {**steps[0], "rule": f"eligible for {each['name']}"}
+        flow = _flow(steps, each["cohort"] if cohort else {})
         add_figure(f"flow{_suffixes(shown)[each['name']]}", *flow, f"At risk of {each['name']}.")
     for stem, figure in _figures(study, shown):
         if figure:

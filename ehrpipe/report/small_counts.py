@@ -242,6 +242,17 @@ def _alarms(alarms: facts.Alarms, limit: int) -> facts.Alarms:
     return {**alarms, "thresholds": rows}
 
 
+def _score(score: facts.ComparedScore, limit: int) -> facts.ComparedScore:
+    if "calibration" not in score:
+        return score
+    shown, size = score.copy(), (score["events"], score["landmarks"])
+    is_hidden = _has_small_side(score, limit)
+    shown["calibration"] = [] if is_hidden else _calibration(score["calibration"], limit)
+    for curve in ("decision_curve", "model_decision_curve"):
+        shown[curve] = [] if is_hidden else [_threshold(row, *size, limit) for row in score[curve]]
+    return shown
+
+
 def _horizon(horizon: facts.Horizon, landmarks: int, limit: int) -> facts.Horizon:
     events, shown = horizon["events"], horizon.copy()
     if horizon["note"] or _is_small(limit, events, landmarks - events, horizon.get("episodes", 0)):
@@ -252,7 +263,7 @@ def _horizon(horizon: facts.Horizon, landmarks: int, limit: int) -> facts.Horizo
     if "alarms" in horizon:
         shown["alarms"] = _alarms(horizon["alarms"], limit)
     shown["calibration"] = _calibration(horizon["calibration"], limit)
-    shown["scores"] = _groups(horizon.get("scores", ()), limit)
+    shown["scores"] = [_score(score, limit) for score in _groups(horizon.get("scores", ()), limit)]
     for groups in ("groups", "periods"):
         if groups in horizon:
             shown[groups] = _groups(horizon[groups], limit)

@@ -83,7 +83,8 @@ class Plot:
     def band(self, low: Sequence[Point], high: Sequence[Point], style: str) -> None:
         for kind, points in (("band, low", low), ("band, high", high)):
             self.drawn += [(style, kind, *point) for point in points]
-        path = self._path([*low, *reversed(high)])
+        top = self.y_ticks[-1][0]
+        path = self._path((x, min(y, top)) for x, y in (*low, *reversed(high)))
         self.parts.append(element("polygon", points=path, style=style))
 
     def _path(self, points: Iterable[Point]) -> str:

@@ -44,7 +44,7 @@ def _cell(line: Line, rows: Flags, limit: int) -> tuple[str, tuple[float, float]
     if own.dtype == bool:
         some, whole = coarse(int(own.sum()), limit), coarse(len(own), limit)
         text = count(some) + in_brackets(some, whole)
-        if not len(own) or any(0 < side < limit for side in (own.sum(), (~own).sum())):
+        if not len(own) or any(0 < side < limit for side in (own.sum(), len(own) - own.sum())):
             return text, None
         return text, (float(own.mean()), float(own.var()))
     own = own[~np.isnan(own)]
@@ -72,6 +72,8 @@ def _lines(found: Characteristics) -> Iterator[Line]:
     yield from _spread("Age, years", "", landmarks["age"].cast(pl.Float64).to_numpy())
     for sex in (*SEXES[1:], SEXES[0]):
         yield Line(f"Sex: {sex}", "", "n (%)", (landmarks["sex"] == sex).to_numpy())
+    for name in found.indices:
+        yield from _spread(f"Index: {name}", "", landmarks[name].cast(pl.Float64).to_numpy())
     for name, column in found.attributes.items():
         texts = landmarks[column].cast(pl.String).alias("text")
         levels = texts.drop_nulls().value_counts().sort("count", "text", descending=[True, False])

@@ -1,11 +1,13 @@
 """What was known of each subject at their first landmark, for Table 1. It holds patient data."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import polars as pl
 
 from ehrpipe.cohort.latest_results import Records
 from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.model.tabular.examples import FEWEST_LANDMARKS
 from ehrpipe.registry import history
 from ehrpipe.results import tables
 from ehrpipe.store.folder import Folder
@@ -14,15 +16,15 @@ from ehrpipe.store.stage_frames import verified_frame
 from ehrpipe.tensors.vocabulary import Vocabulary, scale_name
 
 MOST_CODES = 20  # with values, and as many without
-_CANDIDATES = 500  # the vocabulary's commonest codes, which bounds the memory
 
 
 @dataclass(frozen=True)
 class Characteristics:
-    landmarks: pl.DataFrame  # a label row for each subject of each split, numbered by `row`
-    results: pl.DataFrame  # `row`, `code`, `name`, `value` and `unit`; the commonest codes first
+    landmarks: pl.DataFrame  # a label row for each subject of each split
+    results: pl.DataFrame  # `row` of those, `code`, `name`, `value` and `unit`; commonest first
     attributes: dict[str, str]  # by name, the columns of `landmarks` that a report may show
-    predictors: int  # the vocabulary's codes and traits
+    indices: list[str]  # its columns that hold a comorbidity index
+    predictors: int  # the codes and traits that enough of them have to be fitted
 
 
 def _in_usual_unit(results: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
@@ -37,43 +39,57 @@ def _in_usual_unit(results: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFram
     return results.filter(pl.col("is_usual") | pl.col("value").is_null()).drop("is_usual")
 
 
-def _commonest(results: pl.DataFrame) -> pl.DataFrame:
-    codes = results.group_by("code").agg(
-        pl.len(), has_values=pl.col("value").is_not_null().mean() >= 0.5
-    )
-    codes = codes.sort("has_values", "len", "code", descending=[True, True, False])
-    chosen = codes.filter(pl.int_range(pl.len()).over("has_values") < MOST_CODES)
-    rows = chosen.drop("len").join(results, "code", maintain_order="left")
-    return rows.with_columns(pl.when("has_values").then("value")).drop("has_values")
-
-
-def characteristics(out: Folder, record: Record) -> Characteristics:
-    vocabulary = Vocabulary.load(record.entry(out, "vocabulary").verified())
-    candidates = pl.Series([*vocabulary.base_codes[:_CANDIDATES], *vocabulary.traits]).implode()
-    firsts: list[pl.DataFrame] = []
-    found: list[pl.DataFrame] = []
+def _first_landmarks(out: Folder, record: Record) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
+    """For each partition, those labels and their latest results. `row` counts all label rows."""
+    vocabulary, start = Vocabulary.load(record.entry(out, "vocabulary").verified()), 0
     for index, entry in enumerate(tables.label_entries(out, record)):
-        labels = verified_frame(entry, "labels")
+        labels = verified_frame(entry, "labels").with_row_index("row", start)
+        start += len(labels)
         labels = labels.filter(pl.struct("subject_id", "split").is_first_distinct())
-        labels = labels.with_row_index("row", sum(map(len, firsts)))
         kept, tokens = (tables.partition_entry(out, record, s, index) for s in ("ingest", "tokens"))
         places = labels.select("row", landmark=pl.col("visit_index").cast(pl.UInt32))
         records = Records.read(kept, tokens, labels["subject_id"])
-        latest = records.latest(places["landmark"], vocabulary)
-        latest = latest.filter(pl.col("entry").is_in(candidates)).join(places, "landmark")
-        found.append(latest.drop("landmark", "time").rename({"code": "test", "entry": "code"}))
-        firsts.append(labels)
-    results = _commonest(_in_usual_unit(pl.concat(found), vocabulary))
-    described = results.select(code="test").select(tables.description_of_code(out, record))
-    name = pl.concat_str(
-        pl.coalesce(described.to_series(), "test"), "value_text", separator=": ", ignore_nulls=True
+        latest = records.latest(places["landmark"], vocabulary).join(places, "landmark")
+        yield labels, _in_usual_unit(latest, vocabulary)
+
+
+def _count_entries(out: Folder, record: Record) -> pl.DataFrame:
+    """Commonest first. It is a pass of its own, so that only the chosen entries need memory."""
+    counts = pl.concat(
+        latest.group_by("entry").agg(subjects=pl.len(), values=pl.col("value").count())
+        for _, latest in _first_landmarks(out, record)
     )
-    stands_in = pl.col("stands_in").any().over("code")
-    name += pl.when(stands_in).then(pl.lit(", with rarer codes read as it")).otherwise(pl.lit(""))
-    landmarks, groups = pl.concat(firsts), history.config_of(record).evaluation.groups
+    counts = counts.group_by("entry").sum()
+    counts = counts.with_columns(has_values=2 * pl.col("values") >= pl.col("subjects"))
+    return counts.sort("has_values", "subjects", "entry", descending=[True, True, False])
+
+
+def characteristics(out: Folder, record: Record) -> Characteristics:
+    counts, settings = _count_entries(out, record), history.config_of(record).evaluation
+    chosen = counts.filter(pl.int_range(pl.len()).over("has_values") < MOST_CODES)
+    parts = [
+        (labels, latest.join(chosen, "entry", "semi"))
+        for labels, latest in _first_landmarks(out, record)
+    ]
+    landmarks, results = (pl.concat(frames) for frames in zip(*parts, strict=True))
+    indices = pl.DataFrame()
+    if record.has("comorbidity"):
+        stored = pl.read_parquet(record.entry(out, "comorbidity").verified() / "indices.parquet")
+        indices = stored[landmarks["row"]].select(n for n in settings.compare if n in stored)
+    stands_in = pl.col("stands_in").any().over("entry")
+    test = pl.coalesce(tables.description_of_code(out, record), "code")
+    results = chosen.join(results, "entry", maintain_order="left").select(
+        "unit",
+        row=pl.lit(landmarks["row"]).search_sorted(pl.col("row")),
+        code="entry",
+        value=pl.when("has_values").then("value"),
+        name=pl.concat_str(test, "value_text", separator=": ", ignore_nulls=True)
+        + pl.when(stands_in).then(pl.lit(", with rarer codes read as it")).otherwise(pl.lit("")),
+    )
     return Characteristics(
-        landmarks,
-        results.select("row", "code", "value", "unit", name=name),
-        {name: ATTRIBUTE + name for name in groups if ATTRIBUTE + name in landmarks},
-        sum(not code.startswith("[") for code in vocabulary.base_codes) + len(vocabulary.traits),
+        landmarks.with_columns(indices),
+        results,
+        {name: ATTRIBUTE + name for name in settings.groups if ATTRIBUTE + name in landmarks},
+        indices.columns,
+        len(counts.filter(pl.col("subjects") >= FEWEST_LANDMARKS)),
     )

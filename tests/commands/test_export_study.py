@@ -47,7 +47,7 @@ def out(tmp_path_factory):
     names = ["code,text", f"SICK,{HOSTILE}"]
     tables = {"subjects": subjects, "visits": visits, "events": events, "names": names}
     data = deliver(root / "data", **{name: "\n".join(lines) for name, lines in tables.items()})
-    run("run", data, root / "out", *LINEAR, TASK, NAMES, FEW_OUTCOMES)
+    run("run", data, root / "out", *LINEAR, TASK, NAMES, FEW_OUTCOMES, "execution.partitions=2")
     return root / "out"
 
 
@@ -81,6 +81,8 @@ def test_the_counts_and_metrics_are_those_of_the_run(out, study):
     assert all(int(sizes[name]) == split["subjects"] for name, split in summary["cohort"].items())
     auc = pl.read_csv(study / "metrics.csv").filter(of="model", group="all", metric="auc")
     assert auc["value"].item() == summary["metrics"]["horizons"]["365"]["auc"]["value"]
+    terms = ehrpipe.open_run(out).coefficients().terms
+    assert pl.read_csv(study / "coefficients.csv")["coefficient"].equals(terms["coefficient"])
     assert "it got no model" in (study / "study.md").read_text()
 
 
@@ -113,6 +115,7 @@ def test_with_a_least_count_no_small_count_or_rare_code_is_given(out, study, tmp
     files = ehrpipe.export_study(out, tmp_path / "shared", min_count=11)
     assert "SELDOM" in (study / "table1_by_split.csv").read_text()
     assert [path.name for path in files if "SELDOM" in path.read_text()] == []
+    assert (study / "coefficients.csv").exists()  # where SELDOM is a term
     counts = []
     for path in (path for path in files if path.suffix == ".csv"):
         rows = table(path)

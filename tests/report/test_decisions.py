@@ -3,13 +3,19 @@ import re
 import shutil
 from xml.etree import ElementTree
 
+import numpy as np
 import polars as pl
 import pytest
 
 import ehrpipe
 from ehrpipe.errors import UsageError
+from ehrpipe.evaluation.attributes import Attribute
+from ehrpipe.evaluation.horizons import Extras, measure
+from ehrpipe.evaluation.importance import Inputs
 from ehrpipe.report import figures
+from ehrpipe.report.small_counts import without_small_counts
 from tests.deliveries import deliver, edit_table, run
+from tests.evaluation.cohorts import draw_landmarks
 from tests.report.summaries import Page, decided, markdown, page, trained
 
 
@@ -112,3 +118,20 @@ def test_a_run_and_an_evaluation_report_on_their_own_landmarks(tmp_path, simulat
         ]
         assert "existing score “anchor_age”" in shown.text and "ever recorded" in shown.text
         assert f"Subjects {round(300 / 11) * 11} " in shown.sections["cohort"]
+
+
+@pytest.mark.parametrize("min_count", [1, 11])
+def test_an_existing_risk_gets_its_calibration_and_a_decision_curve(min_count):
+    landmarks, risks = draw_landmarks(600)
+    texts = [f"{risk / 2:.4f}" for risk in risks[:, 0, 0]]
+    extras = Extras(
+        lambda _: Inputs([], np.empty((600, 0)), landmarks.age_years[:, None]),
+        scores=[Attribute("old risk", texts, np.arange(600))],
+    )
+    metrics = measure(landmarks, risks, ["death"], [365], extras=extras)
+    summary = trained(metrics=metrics, min_count=min_count)
+    text = page(summary).sections["performance"]
+    assert "Calibration of “old risk” at 365 days" in text and "beside “old risk”" in text
+    [score] = without_small_counts(summary).metrics["horizons"]["365"]["scores"]
+    implied = [point["observed"] * point["landmarks"] / 11 for point in score["calibration"]]
+    assert (implied == pytest.approx(np.round(implied))) == (min_count == 11)

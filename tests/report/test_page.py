@@ -252,4 +252,4 @@ def test_the_model_card_lists_only_what_the_model_reads() -> None:
     summary.model["fitted"] = {"linear": {"folds": 1, "landmarks": 5, "available": 5}}
     card = page(summary).sections["model-card"]
     assert "reads codes, the order of visits" in card and ", on sex, the times" in card
-    assert "Hidden from the model age and DX//I50*." in card
+    assert "Hidden from the model age and DX//I50*, also from" in card
