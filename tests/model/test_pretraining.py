@@ -238,7 +238,13 @@ def test_a_task_reads_its_outcome_from_the_heads(tmp_path, learnt, kind):
 
 @pytest.mark.parametrize(
     "outcome",
-    [Outcome(event="death"), Outcome(codes=("code 30",)), Outcome(codes=("code 7",), above=1)],
+    [
+        Outcome(event="death"),
+        Outcome(codes=("code 30",)),
+        Outcome(codes=("code 7",), above=1),
+        Outcome(codes=("code 7",), at_least=2),
+        Outcome(codes=("code 7",), block=("events",)),
+    ],
 )
 def test_an_outcome_that_no_head_covers_is_refused_by_name(tmp_path, learnt, outcome):
     task, prepared = Task("rare", outcome, (90,)), prepare(tmp_path, first_visits(learnt[1][:9]))

@@ -26,7 +26,7 @@ def _targets_of(part: Outcome, targets: Targets, vocabulary: Vocabulary) -> list
     if part.event == "next_visit":
         named = {kind.lower() for kind in part.visit_kinds}
         return [VISIT + kind for kind in targets.kinds if not named or kind.lower() in named]
-    covering = None if part.tests_values else vocabulary.covering(part.codes, part.prefixes)
+    covering = vocabulary.covering(part.codes, part.prefixes) if part.is_plain else None
     # A code that is too rare to be a target adds little to its set's hazard.
     return [
         name for code in covering or () if (name := vocabulary.base_codes[code]) in targets.codes
@@ -58,7 +58,7 @@ def refuse_uncovered(task: Task, read: list[ReadTarget]) -> None:
             f"model.kind: is pretrained, but no pretrained head covers {', '.join(names)}. There "
             f"are heads for death, the kinds of visit and the {MOST_CODES:,} commonest input "
             f"codes, each if {FEWEST_SUBJECTS} subjects of train have it, and none for a test of "
-            "values. Leave out model.kind, so that a model is trained."
+            "values, `at_least` or `block`. Leave out model.kind, so that a model is trained."
         )
 
 
