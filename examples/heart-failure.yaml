@@ -52,3 +52,6 @@ task:
   outcomes:
     readmission: {event: next_visit, horizons_days: 30}
     death: {event: death, horizons_days: 365}
+
+splits: {folds: 5}  # one split would hold out too few deaths to judge
+evaluation: {compare: [charlson]}

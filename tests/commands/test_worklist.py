@@ -13,7 +13,7 @@ from tests.deliveries import LINEAR, QUICK_MODEL, deliver, run
 pytestmark = pytest.mark.slow
 
 TASK = """task={outcomes: {death: death, stroke: {codes: [STROKE]}}, horizons_days: [30, 365],
-               eligibility: {without_codes: [HOSPICE]}}"""
+               eligibility: {without_codes: [{codes: HOSPICE}, {codes: FLU, within_days: 30}]}}"""
 
 # Each visit is (day, code), and the list is made on 2021-06-30.
 WARD = {
@@ -66,6 +66,13 @@ def test_it_ranks_the_living_and_eligible_from_their_latest_landmark(model, tmp_
     assert (top["subject_id"], top["source_visit_id"]) == ("sick", "sick2021-06-20")
     assert (top["landmark_age_days"], top["outcome"]) == (10, "death")
     assert top["reasons"].startswith("SICK +0.")
+
+
+def test_a_code_with_a_look_back_keeps_a_subject_off_it_only_for_that_long(model, tmp_path):
+    days = {"recovered": "2021-05-30", "ill": "2021-05-31"}
+    people = {name: (None, [("2021-01-01", "WELL"), (day, "FLU")]) for name, day in days.items()}
+    names = set(listed(model, export(tmp_path, WARD | people), as_of=AS_OF)["subject_id"])
+    assert names & days.keys() == {"recovered"}
 
 
 def test_its_risks_are_those_of_predict_and_nothing_later_changes_it(model, tmp_path):
