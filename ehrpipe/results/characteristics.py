@@ -45,6 +45,8 @@ def _first_landmarks(out: Folder, record: Record) -> Iterator[tuple[pl.DataFrame
     for index, entry in enumerate(tables.label_entries(out, record)):
         labels = verified_frame(entry, "labels").with_row_index("row", start)
         start += len(labels)
+        if record.has("unseen"):  # an evaluation leaves out what its model learnt from
+            labels = labels.filter(split="held_out")
         labels = labels.filter(pl.struct("subject_id", "split").is_first_distinct())
         kept, tokens = (tables.partition_entry(out, record, s, index) for s in ("ingest", "tokens"))
         places = labels.select("row", landmark=pl.col("visit_index").cast(pl.UInt32))

@@ -69,3 +69,23 @@ def test_a_worklist_gives_each_reason_in_words_with_its_result_and_date(folder):
             "Nitrite (NIT): positive on 2020-01-01",
         ]
     ]
+
+
+@pytest.mark.parametrize("landmarks", ["{every: 6h}", "{after_visit_start: [6h, 12h]}"])
+def test_inside_a_stay_the_result_is_the_latest_that_the_landmark_knew(tmp_path, landmarks):
+    subjects, visits = ["id,birth,death"], ["id,visit,start,end"]
+    events = ["id,visit,code,time,value,unit"]
+    for n in range(60):
+        subjects.append(f"s{n},1950-01-01,{'2020-01-20' if n % 2 else ''}")
+        visits.append(f"s{n},{n},2020-01-01 00:30,{'2020-01-01 20:00' if n else ''}")
+        events += [f"s{n},{n},CREA,2020-01-01 {h:02}:00,{h + n % 2},mg/dL" for h in (2, 5, 7, 13)]
+    tables = {"subjects": subjects, "visits": visits, "events": events}
+    data = deliver(tmp_path / "data", **{name: "\n".join(rows) for name, rows in tables.items()})
+    task = f"task={{outcome: death, horizons_days: [30], landmarks: {landmarks}}}"
+    result = run("run", data, tmp_path / "out", *LINEAR, task)
+    for subject in ("s0", "s2"):  # the first has not left yet
+        for at, hour in (("06:30", 5), ("12:30", 7)):
+            rows = result.subject(subject).explain(at=f"2020-01-01 {at}")
+            assert rows["value", "unit", "time"].rows() == [
+                (hour, "mg/dL", datetime(2020, 1, 1, hour))
+            ]

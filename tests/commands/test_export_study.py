@@ -148,6 +148,13 @@ def test_it_changes_only_files_that_it_wrote(out, tmp_path):
     assert (to / "tripod_ai.csv").read_text() == "my answers"
 
 
+def test_an_evaluation_describes_only_the_subjects_that_it_judged(out, tmp_path):
+    judged = ehrpipe.evaluate(out.with_name("data"), out, tmp_path / "evaluated")
+    ehrpipe.export_study(tmp_path / "evaluated", tmp_path / "study")
+    sizes = table(tmp_path / "study" / "table1_by_split.csv").row(0)[3:]
+    assert sizes == (str(judged.summary["metrics"]["subjects"]),) and int(sizes[0]) < SUBJECTS
+
+
 def test_a_folder_with_no_model_is_refused(tmp_path):
     run("prepare", deliver(tmp_path / "data"), tmp_path / "out")
     with pytest.raises(UsageError, match="has no measured model"):
