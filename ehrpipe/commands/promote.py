@@ -30,12 +30,13 @@ _OF_THE_MODEL = ("splits", "inputs", "vocabulary", "model", "training")
 
 def _unordered(tree: Any) -> Any:
     if isinstance(tree, dict):
-        return {key: _unordered(value) for key, value in tree.items()}
-    return frozenset(tree) if isinstance(tree, list) else tree
+        return frozenset((key, _unordered(value)) for key, value in tree.items())
+    return frozenset(map(_unordered, tree)) if isinstance(tree, list) else tree
 
 
 def _question(task: Task) -> Any:
-    """Less the order of its lists, and the place of its cohort table."""
+    """Less the order of its lists, the names of its sets and the place of its cohort table."""
+    task = task.with_changed_sets(lambda _, __: {"name": None})
     landmarks = task.landmarks
     if landmarks.kind == "table":
         landmarks = Landmarks(file=("cohort",), time=landmarks.time)
