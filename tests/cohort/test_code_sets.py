@@ -177,6 +177,9 @@ def test_a_model_scores_by_its_list_and_the_new_deliverys_descendants(tmp_path):
     sick = (data / "events.csv").read_text().count("SICK")
     assert trained.summary["code_sets"][0]["entries"] == [{"entry": "UNWELL", "subjects": sick}]
 
+    again = (TREE, f"task.eligibility.with_codes={codes}", *LINEAR, "splits.tuning=0.2")
+    assert run("run", data, tmp_path / "out", *again).summary["status"] == "passed"
+
     listing.unlink()
     assert len(api.predict(data, tmp_path / "out")) == sick
     (data / "tree.csv").unlink()
