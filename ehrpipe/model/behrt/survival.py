@@ -5,7 +5,7 @@ a network for each fold of the two, and stops early by their losses together.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -43,7 +43,7 @@ from ehrpipe.model.tabular.examples import nothing_to_learn
 from ehrpipe.tensors.batch import Batch
 from ehrpipe.tensors.folds import ENOUGH_TUNING_CASES, assign_folds
 from ehrpipe.tensors.labels import OCCURRED, Prepared
-from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
+from ehrpipe.tensors.loader import Item, Loader, ShardGroup, ShardGroups
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.tensors.windows import WindowRule
 
@@ -155,9 +155,8 @@ class Trainer:
         self.vocabulary = vocabulary = Vocabulary.load(prepared.vocabulary)
         source = Source.load(spec.start) if spec.start else None
         settings = source.adopted(spec.model) if source else spec.model
-        rule = window_rule(settings, self.device)
-        groups = ShardGroups(prepared, "train", rule, landmarks_only=True)
-        if not (places := sum(int(group.lengths.sum()) for group in groups)):
+        self._rule = rule = window_rule(settings, self.device)
+        if not (places := sum(int(group.lengths.sum()) for group in self._groups(("train",)))):
             raise nothing_to_learn(prepared)
         self.settings = settings = settings.settled(places, on_gpu=self.device.type == "cuda")
 
@@ -167,35 +166,39 @@ class Trainer:
             wanted = training.cross_validate
             self._folds = folds = plan_folds(prepared, rule, bool(wanted) if pretrained else wanted)
             self.networks = self._networks(source)
-        self._learning = ShardGroups(prepared, folds.learning_splits, rule, landmarks_only=True)
-        judging = ShardGroups(prepared, folds.judging_splits, rule, landmarks_only=True)
+        self._learning = self._groups(folds.learning_splits)
         landmarks, places = self._start_at_crude_rates()
-        full = full_batch_tokens(settings, self.device)
-        # Small batches serve only to get more steps, and judging takes none.
-        tokens, judged = batch_size(training, settings, places, full), training.batch_tokens or full
         if self.networks[0].reading is not None:
-            tuning = ShardGroups(prepared, "tuning", rule, landmarks_only=True)
-            batches = Loader(
-                tuning if any(len(g.rows) for g in tuning) else groups,
-                ShardGroup.batch,
-                batch_tokens=judged,
-            )
+            tuning = self._to_judge(("tuning",), ShardGroup.batch)
+            batches = tuning if len(tuning) else self._to_judge(("train",), ShardGroup.batch)
             for network in self.networks:
                 scale_scores(network.to(self.device), batches.epoch(0))
-        is_frozen, rate = training.freeze_encoder, learning_rate(training, settings)
-        is_tuned = pretrained is not None and not is_frozen
-        if settings.encoder == "steps" and not (is_frozen or training.learning_rate):
+        self.phase = self._phase(landmarks, places)
+
+    def _groups(self, splits: tuple[str, ...]) -> ShardGroups:
+        return ShardGroups(self._spec.prepared, splits, self._rule, landmarks_only=True)
+
+    def _to_judge(
+        self, splits: tuple[str, ...], build: Callable[[ShardGroup, Indices], Item]
+    ) -> Loader[Item]:
+        """Small batches serve only to get more steps, and judging takes none."""
+        tokens = self._spec.training.batch_tokens or full_batch_tokens(self.settings, self.device)
+        return Loader(self._groups(splits), build, batch_tokens=tokens)
+
+    def _phase(self, landmarks: int, places: int) -> Phase:
+        training, settings, folds = self._spec.training, self.settings, self._folds
+        tuned = None if training.freeze_encoder else self._pretrained
+        rate, epochs = learning_rate(training, settings), TUNED_EPOCHS if tuned else EPOCHS
+        if settings.encoder == "steps" and not (training.freeze_encoder or training.learning_rate):
             rate *= STEP_RATE_SHARE
-        epochs = training.epochs or (TUNED_EPOCHS if is_tuned else EPOCHS)
-        self.phase = Phase(
+        tokens = batch_size(training, settings, places, full_batch_tokens(settings, self.device))
+        return Phase(
             name="survival",
-            objective=SurvivalLoss(
-                self.networks, copy.deepcopy(pretrained.values) if pretrained and is_tuned else None
-            ),
+            objective=SurvivalLoss(self.networks, copy.deepcopy(tuned.values) if tuned else None),
             train=Loader(self._learning, folds.to_learn, batch_tokens=tokens, seed=training.seed),
-            tuning=Loader(judging, folds.to_judge, batch_tokens=judged),
+            tuning=self._to_judge(folds.judging_splits, folds.to_judge),
             terms=landmarks,
-            epochs=0 if spec.model.kind == "pretrained" else epochs,
+            epochs=0 if settings.kind == "pretrained" else training.epochs or epochs,
             learning_rate=rate,
             is_fitted=self.networks[0].reading is not None,
         )
@@ -251,12 +254,12 @@ class Trainer:
 
     def _start_at_crude_rates(self) -> tuple[int, int]:
         """Sets each head's baseline. Returns the landmarks that all networks learn from together,
-        and the tokens of one pass."""
+        and the places of one pass."""
         edges, causes = self.networks[0].edges.double(), max(self._spec.prepared.outcome_causes)
         shape = (len(self.networks), len(self._spec.prepared.outcomes), len(edges) - 1)
         events = torch.zeros(*shape, causes, dtype=torch.float64)
         at_risk = torch.zeros(shape, dtype=torch.float64)
-        landmarks = tokens = 0
+        landmarks = places = 0
         for group in self._learning:
             labels, _ = group.labels_of(group.rows)
             learnt = self._folds.learnt(group.label_index[labels])
@@ -267,8 +270,8 @@ class Trainer:
                 events[place] += event_cells(duration_days, event, edges, causes).sum(0)
                 at_risk[place] += exposure(duration_days, edges).sum(0)
             landmarks += int(learnt.sum())
-            tokens += int(group.lengths.sum())
+            places += int(group.lengths.sum())
         for network, counts, times in zip(self.networks, events, at_risk, strict=True):
             logits = [crude_logits(*own, edges) for own in zip(counts, times, strict=True)]
             network.head.baseline.data.copy_(torch.cat(logits, dim=1))
-        return landmarks, tokens
+        return landmarks, places
