@@ -27,6 +27,7 @@ from ehrpipe.store.publish import Written, publish, refuse_files_of_others
 from ehrpipe.store.records import Record
 from ehrpipe.store.stage_frames import verified_frame
 from ehrpipe.store.upgrade.old_records import exported_files
+from ehrpipe.tables.hiding import without_excluded
 from ehrpipe.tables.moments import DEATH, in_days
 from ehrpipe.tensors.labels import CENSORED, OCCURRED
 
@@ -205,6 +206,7 @@ def _export(out: Folder, record: Record, folder: Path) -> dict[str, Any]:
         events = _events(out, record, index, subjects).join(
             ids, "subject_id", maintain_order="left"
         )
+        events = without_excluded(events, config.inputs.exclude)
         events = events.sort("meds_id", "time", maintain_order=True)
         codes, count = pl.concat([codes, events["code"]]).unique(), count + len(events)
         for (split,), rows in events.partition_by("split", as_dict=True).items():

@@ -12,8 +12,10 @@ MAX_REPEATS = 100
 
 
 def plain_code(text: str) -> str:
-    """Without its dots, and without the `.x` by which papers mean the codes below it."""
-    return re.sub(r"\.[xX]+$", "", text.strip()).replace(".", "")
+    """Without its dots, and without an ending by which papers and queries mean the codes below."""
+    return re.sub(r"(\.[xX]+|\.-|(?<=\w)[%*]|(?<=^[A-Z]\d\d)[xX]+)$", "", text.strip()).replace(
+        ".", ""
+    )
 
 
 def range_ends(text: str) -> tuple[str, str]:

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ehrpipe.config.code_sets import CodeList, CodeSet
+from ehrpipe.config.code_sets import CodeList, CodeSet, range_ends
 from ehrpipe.config.convert import suggestion
 from ehrpipe.config.layers import Layer, deciding_layer
-from ehrpipe.config.mapping import Source
+from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.task import Task
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import bind_whole
@@ -18,6 +18,10 @@ from ehrpipe.sources.fields import code_starts
 from ehrpipe.sources.files.decoding import line_blocks
 from ehrpipe.sources.files.folders import is_parquet, loose_file
 from ehrpipe.sources.parts import column_key
+
+# A list may hold ranges among its codes. Outside ICD, 2160-0 is one code.
+_RANGE_WITH_LETTERS = r"[A-Za-z]\d\d[\w.]*\s*[-\u2013]\s*[A-Za-z]\d\d[\w.]*"
+_ICD_RANGE = r"[A-Za-z]?\d[\w.]*\s*[-\u2013]\s*[A-Za-z]?\d[\w.]*"
 
 
 def _listed_codes(listing: CodeList, folder: Path, place: str) -> list[str]:
@@ -41,6 +45,10 @@ def _listed_codes(listing: CodeList, folder: Path, place: str) -> list[str]:
     return codes.to_list()
 
 
+def _is_icd(block: Events | None) -> bool:
+    return bool(block and block.ancestors and block.ancestors.system == "icd")
+
+
 def _check_block(name: str, codes: Sequence[str], source: Source, place: str) -> None:
     if not (block := source.events.get(name)):
         remedy = suggestion(name, source.events) or f"It has: {', '.join(source.events)}."
@@ -54,7 +62,7 @@ def _check_block(name: str, codes: Sequence[str], source: Source, place: str) ->
                 f'{place}.block: a code of "{name}" that "{other}" has too is a repeat, and would '
                 f"be missed. Set source.events.{name}.input to false, or start its codes otherwise."
             )
-    if block.ancestors and block.ancestors.system == "icd" and "proc" not in name.lower():
+    if _is_icd(block) and "proc" not in name.lower():
         # 42 would cover the diseases of the heart, where 042 is HIV.
         for code in (code for code in codes if re.fullmatch(r"\d\d?(\.\d+)?", code)):
             raise UsageError(
@@ -68,9 +76,17 @@ def _loaded(source: Source, layers: Sequence[Layer], key: str, wanted: CodeSet) 
     place, codes = f"{layer.origin}, {key}", wanted.codes
     if wanted.code_list:
         codes += (*_listed_codes(wanted.code_list, layer.folder or Path(), f"{place}.code_list"),)
+    is_icd = any(_is_icd(source.events.get(name)) for name in wanted.block)
+    shape = _ICD_RANGE if is_icd else _RANGE_WITH_LETTERS
+    listed = dict.fromkeys(code for code in codes if wanted.block and re.fullmatch(shape, code))
+    codes, ranges = tuple(code for code in codes if code not in listed), (*wanted.ranges, *listed)
+    try:
+        ends = [end for text in ranges for end in range_ends(text)]
+    except ValueError as error:
+        raise UsageError(f"{place}.{error}") from None
     for name in wanted.block:
-        _check_block(name, codes, source, place)
-    return {"codes": codes, "code_list": None}
+        _check_block(name, (*codes, *ends), source, place)
+    return {"codes": codes, "ranges": ranges, "code_list": None}
 
 
 def with_code_lists(task: Task, source: Source, layers: Sequence[Layer]) -> Task:

@@ -183,7 +183,7 @@ def _snapshot(ledger: Frames[Measured], found: Counts, source: Source, task: Tas
     }
 
 
-@frames_stage(version=12)
+@frames_stage(version=13)
 def profile(
     results: Built, counts: Counted, settings: Design, model_profile: TrainingProfile | None
 ) -> InMemory[Measured]:
@@ -231,7 +231,8 @@ def profile(
         measures += cohort_checks.split_measures(
             task, splits, table, by_outcome, shifted_dates=shifted
         )
-        measures += hidden_input_measures(known.excluded, ingested)
+        groups = known.hierarchy.groups if known.hierarchy else ()
+        measures += hidden_input_measures(known.excluded, groups, ingested)
         measures += unmatched_values(source, task, splits, preset, named)
         own = replace(like_training.training_profile(rates, known), feeds=feeds.profile(source))
         texts[TRAINING_PROFILE] = json.dumps(asdict(own))

@@ -118,7 +118,7 @@ def _distinct_codes(partitions: Sequence[Frames[Any]], *names: str) -> pl.DataFr
 
 
 def hidden_input_measures(
-    excluded: Sequence[str], partitions: Sequence[Frames[Any]]
+    excluded: Sequence[str], groups: Sequence[str], partitions: Sequence[Frames[Any]]
 ) -> Iterator[Measure]:
     """A misspelt entry of `inputs.exclude` leaves in the model what its author thinks is out."""
     if not (listed := [entry for entry in excluded if entry not in (AGE, SEX)]):
@@ -135,6 +135,11 @@ def hidden_input_measures(
     unrolled = _entries(wanted, _distinct_codes(partitions, "unrolled")["code"])["found"]
     rolled_up = entries.filter(~pl.col("found"), unrolled)["entry"]
     near += [f'"{entry}" reaches the model under another code' for entry in rolled_up]
+    as_groups = _entries(wanted, pl.Series("code", groups, pl.String))["found"]
+    only_groups = entries.filter(~pl.col("found"), as_groups)["entry"]
+    near += [
+        f'"{entry}" is an ancestor, and hides none of the codes below it' for entry in only_groups
+    ]
     absent = entries.filter(found=False)["entry"].to_list()
     failed = min(max(len(absent), len(near)), len(entries))
     yield Measure(

@@ -38,6 +38,13 @@ def files(folder):
     return {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*.*")}
 
 
+def test_excluded_inputs_are_not_exported(tmp_path):
+    validate(deliver(tmp_path / "data", **TABLES), tmp_path / "out", "inputs.exclude=OLD")
+    export_meds(tmp_path / "out", tmp_path / "meds")
+    codes = set(pl.read_parquet(tmp_path / "meds" / "data")["code"])
+    assert "BILL" in codes and "OLD" not in codes
+
+
 def test_each_horizon_has_a_folder_of_labels(outs, tmp_path):
     export_meds(outs / "one", tmp_path)
     assert set(files(tmp_path / "labels")) == {f"{n}d/0.parquet" for n in (30, 90, 365)}

@@ -9,12 +9,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ehrpipe.config.task import Outcome, Task
+from ehrpipe.config.task import Landmarks, Outcome, Task
 from ehrpipe.errors import UsageError
 from ehrpipe.model.behrt.borrowing import Source
 from ehrpipe.model.behrt.devices import window_rule
 from ehrpipe.model.pretrained.corpus import Followed, with_idle_steps
 from ehrpipe.model.pretrained.heads import FIRST, REPEAT, STEPS_AHEAD, Pretrained, ValueHead
+from ehrpipe.model.pretrained.reading import read_targets
 from ehrpipe.model.pretrained.targets import MOST_CODES, Futures, Targets, choose_targets
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.tensors.batch import Inputs
@@ -276,3 +277,10 @@ def test_another_site_gets_each_code_by_name_and_a_new_one_as_its_ancestors(tmp_
     assert risks(moved, "I50.1") == pytest.approx(risks(network, "I50.1"), rel=1e-4)
     assert risks(moved, "428") == pytest.approx(risks(network, "heart"), rel=1e-4)
     assert risks(moved, "428") != pytest.approx(risks(moved, "I50.1"), rel=1e-2)
+
+
+@pytest.mark.parametrize(("landmarks", "heads"), [({}, 1), ({"every": "6h"}, 0)])
+def test_inside_a_stay_the_next_visit_is_not_read_from_the_time_to_its_own_end(landmarks, heads):
+    network = Pretrained(TINY, vocabulary_of(), Targets((), ("urgent",), False, (0, 30)))
+    task = Task("again", Outcome(event="next_visit"), landmarks=Landmarks(**landmarks))
+    assert len(read_targets(task, network)) == heads

@@ -47,6 +47,12 @@ def test_an_entry_that_just_misses_fails_the_run(tmp_path, entry, settings, mess
     assert message in refusal(data, TRAITS, f"inputs.exclude={entry}", *settings)
 
 
+def test_an_ancestor_cannot_be_excluded_in_place_of_its_codes(tmp_path):
+    data = deliver(tmp_path, events="id,visit,code\na,v1,I509\na,v1,I10")
+    settings = "source.events.events.ancestors=icd", "splits={tuning: 0, held_out: 0}"
+    assert "is an ancestor" in refusal(data, *settings, "inputs.exclude=ICD-CHAPTER//*")
+
+
 def test_an_entry_that_the_data_never_has_only_warns(tmp_path):
     study = Study(deliver(tmp_path), "inputs.exclude=[X, UNUSED]")
     assert study.checks["excluded_inputs_found"] == ("warn", 1, 2)

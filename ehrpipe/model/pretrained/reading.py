@@ -36,10 +36,13 @@ def _targets_of(part: Outcome, targets: Targets, vocabulary: Vocabulary) -> list
 def read_targets(task: Task, pretrained: Pretrained) -> list[ReadTarget]:
     """Those that recur come first. An outcome that no head covers has none."""
     targets, causes, found = pretrained.targets, max(task.outcome_causes), list[ReadTarget]()
+    may_be_in_stay = task.landmarks.kind != "visit_end"
     for number, name in enumerate(task.outcome_names):
         parts = task.parts(name)
         each = [_targets_of(part, targets, pretrained.vocabulary) for part in parts]
-        for part, names in zip(parts, each, strict=True) if all(each) else ():
+        # A head gives the time to the next visit's end, which inside a stay is that stay's own.
+        is_misread = may_be_in_stay and any(part.event == "next_visit" for part in parts)
+        for part, names in zip(parts, each, strict=True) if all(each) and not is_misread else ():
             recurs = part.event == "code" and (part.recurrent or part.once_per is not None)
             found += [ReadTarget(target, number * causes, recurs) for target in names]
         if task.outcome_causes[number] > 1:
@@ -56,9 +59,10 @@ def refuse_uncovered(task: Task, read: list[ReadTarget]) -> None:
     if names:
         raise UsageError(
             f"model.kind: is pretrained, but no pretrained head covers {', '.join(names)}. There "
-            f"are heads for death, the kinds of visit and the {MOST_CODES:,} commonest input "
-            f"codes, each if {FEWEST_SUBJECTS} subjects of train have it, and none for a test of "
-            "values, `at_least` or `block`. Leave out model.kind, so that a model is trained."
+            f"are heads for death, the next visit after a discharge and the {MOST_CODES:,} "
+            f"commonest input codes, each if {FEWEST_SUBJECTS} subjects of train have it. There is "
+            "none for a test of values, or a set with `block` or `at_least`. Leave out model.kind, "
+            "so that a model is trained."
         )
 
 
