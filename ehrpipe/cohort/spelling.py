@@ -58,8 +58,9 @@ class _Entries:
         self._ranges = {text: range_ends(text) for text in codes.ranges}
         self._by_capitals = defaultdict[str, list[tuple[str, str]]](list)
         for entry in codes.entries:
-            if entry not in self._ranges:
-                key = plain_code(entry.removesuffix("*"))
+            key = plain_code(entry.removesuffix("*"))
+            # SAS writes "." for no value, which without its dot would start every code.
+            if entry not in self._ranges and (key or entry == "*"):
                 self._by_capitals[key.upper()].append((key, entry))
 
     def covering(self, whole: str, own: str, *, by_prefix: bool) -> Iterator[str]:

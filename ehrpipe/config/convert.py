@@ -7,6 +7,7 @@ a value with `ValueError("field: problem and remedy")`.
 import dataclasses
 import difflib
 import math
+import re
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
@@ -128,6 +129,10 @@ class _Converter:
         if kind is str:
             return text
         if kind is float and keys[-1].endswith("_days"):
+            if re.fullmatch(r"[\d. ]+m", text.lower()):
+                raise self.refuse(
+                    keys, f'"{text}" could be months or minutes. Write days, or `min`.'
+                )
             try:
                 return parse_days(text)
             except ValueError as error:
