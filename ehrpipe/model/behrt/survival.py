@@ -53,7 +53,9 @@ SMALL_COHORT_TOKENS = 150_000
 VERY_FEW_TUNING_CASES = 50
 
 EPOCHS, TUNED_EPOCHS = 6, 3
-STEP_RATE_SHARE = 0.4  # one task's labels say far less of a step than pretraining's targets do
+# Over steps, one task's labels want a lower rate than pretraining's many targets do. A cohort that
+# gives few batches an epoch keeps the full rate, or training would end before it had learnt.
+STEP_RATE_SHARE, FEW_BATCHES = 0.4, 100
 VALUE_LOSS_SHARE = 0.02
 
 
@@ -189,9 +191,12 @@ class Trainer:
         training, settings, folds = self._spec.training, self.settings, self._folds
         tuned = None if training.freeze_encoder else self._pretrained
         rate, epochs = learning_rate(training, settings), TUNED_EPOCHS if tuned else EPOCHS
-        if settings.encoder == "steps" and not (training.freeze_encoder or training.learning_rate):
-            rate *= STEP_RATE_SHARE
         tokens = batch_size(training, settings, places, full_batch_tokens(settings, self.device))
+        keeps_rate = (
+            training.learning_rate or training.freeze_encoder or places < FEW_BATCHES * tokens
+        )
+        if settings.encoder == "steps" and not keeps_rate:
+            rate *= STEP_RATE_SHARE
         return Phase(
             name="survival",
             objective=SurvivalLoss(self.networks, copy.deepcopy(tuned.values) if tuned else None),
