@@ -4,6 +4,7 @@ Either the user starts `ehrpipe train` under torchrun, or the stage starts torch
 torch is imported late, since every command asks whether it is under torchrun.
 """
 
+import gc
 import json
 import logging
 import os
@@ -142,6 +143,7 @@ def _process_group() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.collect()  # a finished training can still hold the group, and so keep its threads alive
         distributed.destroy_process_group()
 
 
