@@ -17,7 +17,10 @@ from ehrpipe.validation.checks import catalogue
 from tests.deliveries import CASES, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_PREFECT = ("validate", "prepare", "run", "predict", "evaluate", "recalibrate", "demo")
+WITH_PREFECT = (
+    *("validate", "prepare", "pretrain", "run"),
+    *("predict", "evaluate", "recalibrate", "demo"),
+)
 
 
 def page(name):
@@ -80,6 +83,6 @@ def test_every_setting_check_and_reason_is_documented():
         task.Eligibility,
         task.Outcome,
     )
-    text = page("data") + page("files") + page("rows") + page("tasks")
+    text = "".join(map(page, ("data", "sources", "files", "rows", "tasks")))
     names = [*NAMES, *(key for kind in grammar for key in keys(kind))]
     assert [name for name in names if not re.search(rf"[`{{ .]{name}[`:]", text)] == []
