@@ -83,6 +83,6 @@ def test_every_setting_check_and_reason_is_documented():
         task.Eligibility,
         task.Outcome,
     )
-    text = "".join(map(page, ("data", "sources", "files", "rows", "tasks")))
+    text = "".join(map(page, ("config", "data", "sources", "files", "rows", "tasks")))
     names = [*NAMES, *(key for kind in grammar for key in keys(kind))]
     assert [name for name in names if not re.search(rf"[`{{ .]{name}[`:]", text)] == []
