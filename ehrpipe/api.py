@@ -34,6 +34,7 @@ from ehrpipe.errors import UsageError
 if TYPE_CHECKING:
     import polars as pl
 
+    from ehrpipe.commands.predict import Scores
     from ehrpipe.commands.promote import ModelLine
     from ehrpipe.engine.plan import Planned
     from ehrpipe.results.run import Run
@@ -184,11 +185,21 @@ def _log_warnings(summary: "Summary") -> None:
         logger.warning("%s", line)
 
 
+def score(request: PredictRequest, *, prefect: bool) -> "Scores":
+    from ehrpipe.commands.predict import planned
+    from ehrpipe.store.folder import temporary_name
+
+    if request.to is None:
+        request = replace(request, to=temporary_name().with_suffix(".parquet"), keeps_files=False)
+    return carry_out(planned(request), prefect=prefect)
+
+
 def predict(
     data: DataSource,
     model: Location,
     to: Location | None = None,
     *,
+    subject: str | int | None = None,
     latest: bool = False,
     embeddings: bool = False,
     worklist: bool = False,
@@ -201,16 +212,12 @@ def predict(
     **options: Unpack[DeliveryOptions],
 ) -> "pl.DataFrame":
     """Score new tables. With `to`, the scores are also written there, with their report."""
-    from ehrpipe.commands.predict import planned
-    from ehrpipe.store.folder import temporary_name
-
-    target = to or temporary_name().with_suffix(".parquet")
     request = _request(
         PredictRequest,
         options,
         data=data,
         model=model,
-        to=target,
+        to=to,
         latest_only=latest,
         embeddings=embeddings,
     )
@@ -222,8 +229,7 @@ def predict(
         "horizon": horizon,
     }
     asked = with_options(Worklist, listed).if_wanted(worklist)
-    request = replace(request, worklist=asked, keeps_files=to is not None)
-    scores = carry_out(planned(request), prefect=prefect)
+    scores = score(replace(request, worklist=asked, subject=_text(subject)), prefect=prefect)
     _log_warnings(scores.summary)
     return scores.rows
 

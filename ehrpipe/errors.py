@@ -23,6 +23,10 @@ class UsageError(EhrpipeError):
     exit_code = 2
 
 
+class ConnectionLostError(EhrpipeError):
+    """A database or a bucket did not answer, or hung up. Trying again may help."""
+
+
 class DataError(EhrpipeError):
     """The data failed validation. Trying again will not help."""
 

@@ -137,6 +137,7 @@ def test_each_command_on_a_folder_takes_the_task_that_is_named(call, clinic, tmp
         ("predict d --model m --to s.csv --horizon 30", "need --worklist"),
         ("evaluate d --model m --out o --from 01/02/2024", '--from "01/02/2024"'),
         ("predict d --model m --to s.csv --data-docs", "unrecognized arguments"),
+        ("predict d --model m", "with --to, or name one --subject"),
         ("prepare d", "required: --out"),
     ],
 )

@@ -4,10 +4,13 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import ehrpipe
+from ehrpipe.engine.request import PredictRequest, with_options
+from ehrpipe.errors import UsageError
 from tests.deliveries import CASES, QUICK_MODEL, command_line
 
 HOST = """
@@ -63,6 +66,15 @@ def test_settings_may_be_dotted_nested_or_as_on_the_command_line(tmp_path, caplo
 def test_a_misspelt_keyword_is_refused(tmp_path):
     with pytest.raises(TypeError, match='no argument "setings"'):
         ehrpipe.validate(CASES / "clinic", tmp_path, setings={})
+
+
+def test_a_destination_stays_a_url_and_its_password_is_never_shown():
+    url = "postgresql://me:secret@127.0.0.1/db?table=risks"
+    request = with_options(PredictRequest, {"data": "tables", "model": "out", "to": url})
+    assert request.to == url and "secret" not in repr(request)
+    with pytest.raises(UsageError, match="give it as a str") as refused:
+        ehrpipe.predict("tables", "out", Path(url))
+    assert "secret" not in str(refused.value)
 
 
 @pytest.mark.slow

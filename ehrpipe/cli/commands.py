@@ -12,42 +12,36 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from ehrpipe import api
+from ehrpipe.cli.demo import demo
 from ehrpipe.cli.terminal import show, show_run, show_summary, show_table, show_zip
 from ehrpipe.durations import in_words, parse_days
 from ehrpipe.engine.request import (
-    DATA_HELP,
     POSITIONAL,
     AllowRare,
-    ConfigFile,
     Delivery,
     EvaluateRequest,
     ExistingOut,
+    NoPrefect,
     Option,
-    Out,
-    Overrides,
     PredictRequest,
     PrepareRequest,
     Preset,
     RecalibrateRequest,
     Request,
     RunRequest,
+    ServeRequest,
     TaskName,
     TrainRequest,
     ValidateRequest,
     Worklist,
 )
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.locations import Data, as_data, shown
+from ehrpipe.locations import shown
 from ehrpipe.report.formatting import counted
 from ehrpipe.validation import gx_host
 
 if TYPE_CHECKING:
     from ehrpipe.results.run import Run
-
-NoPrefect = Annotated[bool, Option("Run the same stages without Prefect.")]
-
-# Enough for the model to come near the true risk, and for `tuning` alone to judge BEHRT.
-DEMO_SUBJECTS = 6000
 
 
 def _show(run: "Run", out: Path) -> None:
@@ -75,24 +69,6 @@ def prepare(request: PrepareRequest, no_prefect: NoPrefect = False) -> None:
 
 def run(request: RunRequest, no_prefect: NoPrefect = False) -> None:
     """Validate, prepare, train and evaluate."""
-    _process(request, no_prefect)
-
-
-def demo(
-    out: Annotated[Path, Option("Default: ehrpipe-demo.", read=Path)] = Path("ehrpipe-demo"),
-    overrides: Overrides = (),
-    no_prefect: NoPrefect = False,
-) -> None:
-    """Simulate a small cohort and run everything on it."""
-    from importlib.resources import files
-
-    from ehrpipe.store.folder import Folder
-
-    Folder.create(out)
-    simulate(out / "tables", DEMO_SUBJECTS)
-    in_checkout = Path(__file__).parents[2] / "data" / "demo.yaml"
-    config = in_checkout if in_checkout.is_file() else files("ehrpipe.example") / "demo.yaml"
-    request = RunRequest(out / "tables", out, config=Path(str(config)), overrides=overrides)
     _process(request, no_prefect)
 
 
@@ -170,18 +146,24 @@ def predict(
     worklist: Annotated[
         bool, Option("Rank the living who are still at risk, with reasons.")
     ] = False,
+    subject: Annotated[
+        str | None, Option("Score only this subject. Without --to, the risks are printed.", "ID")
+    ] = None,
     no_prefect: NoPrefect = False,
 ) -> None:
     """Score new tables with a trained model."""
-    from ehrpipe.commands.predict import planned
-
-    request, to = replace(request, worklist=asked.if_wanted(worklist)), request.to
-    scores = api.carry_out(planned(request), prefect=not no_prefect)
-    places = {
-        counted(len(scores.rows), "subjects" if worklist else "predictions"): to,
-        "Report": to.with_suffix(".report.html"),
-    }
+    if request.to is None and subject is None:
+        raise UsageError("Say where the scores go with --to, or name one --subject.")
+    request = replace(request, worklist=asked.if_wanted(worklist), subject=subject)
+    scores, to = api.score(request, prefect=not no_prefect), request.to
+    places = {}
+    if to:
+        places[counted(len(scores.rows), "subjects" if worklist else "predictions")] = shown(to)
+    if isinstance(to, Path):
+        places["Report"] = str(to.with_suffix(".report.html"))
     show_summary(scores.summary, places)
+    if to is None:
+        show_table("Risks", scores.rows, None)
 
 
 def models(out: ExistingOut, task: TaskName = None) -> None:
@@ -245,19 +227,12 @@ def export_model(
     show_zip(export(out, to, run, allow_rare=allow_rare, task=task), to)
 
 
-def serve(
-    data: Annotated[Data, Option(f"Where deliveries arrive. {DATA_HELP}", read=as_data)],
-    out: Out,
-    config: ConfigFile = None,
-    port: Annotated[int, Option("On 127.0.0.1. 0 is any free one.", least=0, most=65535)] = 4200,
-    deployments: Annotated[
-        Path | None, Option("Your own copy of prefect.yaml.", "FILE", Path)
-    ] = None,
-) -> None:
+def serve(request: ServeRequest) -> None:
     """Run a Prefect server, workers and the scheduled deployments."""
     from ehrpipe.flows.serve import serve as run_until_stopped
 
-    run_until_stopped(Request(data, config=config), out, port, deployments)
+    delivery = Request(request.data, config=request.config)
+    run_until_stopped(delivery, request.out, request.port, request.deployments)
 
 
 def inspect(

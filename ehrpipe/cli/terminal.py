@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -54,7 +54,7 @@ def _metrics(summary: "Summary") -> list[str]:
     return lines + [f"  warning: {line}" for line in left_out(summary)]
 
 
-def show_summary(summary: "Summary", places: dict[str, Path]) -> None:
+def show_summary(summary: "Summary", places: Mapping[str, Path | str]) -> None:
     from ehrpipe.report import pretraining
     from ehrpipe.report.findings import MISLEADING
     from ehrpipe.report.performance import contamination

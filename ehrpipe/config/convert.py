@@ -42,9 +42,13 @@ def _keys(section: Any) -> dict[str, "dataclasses.Field[Any]"]:
 
 
 def to_tree(value: Any) -> Any:
-    """The JSON form of a settings object, which `from_tree` reads back."""
+    """The JSON form of a settings object, which `from_tree` reads back.
+
+    It is stored and compared, so it leaves out the fields that a stage's key leaves out.
+    """
     if dataclasses.is_dataclass(value):
-        return {key: to_tree(getattr(value, field.name)) for key, field in _keys(value).items()}
+        fields = _keys(value).items()
+        return {key: to_tree(getattr(value, field.name)) for key, field in fields if field.compare}
     if isinstance(value, dict):
         return {key: to_tree(item) for key, item in value.items()}
     if isinstance(value, tuple | list):

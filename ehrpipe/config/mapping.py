@@ -19,6 +19,7 @@ PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 ATTRIBUTE = "attribute:"  # before an attribute's name, it gives the column in every frame
 CROSSWALK = "crosswalk.parquet"  # a block's, as `read` stores it for a model to take
 _FORMAT_WORDS = ("day_first", "month_first", "spreadsheet")
+LIMITS = ("timeout_minutes", "max_extract_gb")  # the keys of `source` that are no mapping
 RESERVED_TABLES = ("subjects", "visits", "deaths", "follow_up", "splits", "tokens", "labels")
 # An attribute becomes a column beside these, in labels and scores.
 _OUTPUT_COLUMNS = re.compile(
@@ -343,8 +344,14 @@ class Source:
     time_zone: str | None = None
     decimal: Literal["auto", "point", "comma"] = "auto"
     missing_values: tuple[str, ...] = MISSING_VALUES
+    # These change no row, so no stage's key and no model holds them.
+    timeout_minutes: float = field(default=120, compare=False)
+    max_extract_gb: float = field(default=100, compare=False)
 
     def __post_init__(self) -> None:
+        for name in LIMITS:
+            if getattr(self, name) <= 0:
+                raise ValueError(f"{name}: must be above 0.")
         _require_formats(self.time_format)
         _require_century(self.century_from)
         if self.observed_from is not None:

@@ -180,9 +180,11 @@ class OutputSettings:
     shared_with_group: bool | None = None  # None leaves an existing folder as it is
     wait_seconds: float = 0
     keep_runs: int | None = None  # None keeps all
+    keep_issued_days: float | None = None  # of issued scores and lists; None keeps all
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "keep_runs")
+        _require_length("keep_issued_days", self.keep_issued_days)
 
 
 @dataclass(frozen=True)

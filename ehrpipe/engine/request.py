@@ -14,7 +14,7 @@ from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
 from ehrpipe.durations import parse_days
 from ehrpipe.errors import UsageError
-from ehrpipe.locations import Data, as_data
+from ehrpipe.locations import Data, as_data, is_broken_url, is_url
 
 Result = TypeVar("Result")
 
@@ -121,8 +121,24 @@ def length_in_days(given: str | float, flag: str = "--horizon") -> float:
     return days
 
 
+def as_destination(given: str | os.PathLike[str]) -> Path | str:
+    """From here on, only a URL is a `str`. It may hold a password, so show it by `shown`."""
+    if is_url(given):
+        return str(given)
+    if is_broken_url(Path(given)):
+        raise UsageError(
+            "--to is neither a path nor a URL. Write a URL as scheme://user@host/name, and in "
+            "Python give it as a str."
+        )
+    return Path(given)
+
+
 DATA_HELP = "A folder, zip, workbook or database file, or the URL of a database or bucket."
 _PRESETS = "mimic-iv, mimic-iii, omop, synthea, meds, eicu or fhir. Detected if not given."
+_TO = (
+    "A .parquet or .csv file, or the URL of a table (postgresql://host/db?table=risks) or of an "
+    "object (s3://bucket/risks.csv)."
+)
 _RARE = "Write the zip although parts of the model rest on fewer than 11 subjects."
 
 Delivery = Annotated[Data, Option(DATA_HELP, "DATA", as_data, flag=POSITIONAL)]
@@ -138,6 +154,7 @@ Overrides = Annotated[
     Option("Settings to change, each as key=value.", "KEY=VALUE", tuple, flag="--set"),
 ]
 AllowRare = Annotated[bool, Option(_RARE)]
+NoPrefect = Annotated[bool, Option("Run the same stages without Prefect.")]
 
 
 @dataclass(frozen=True)
@@ -226,12 +243,16 @@ class Worklist:
 class PredictRequest(ModelRequest):
     command = "score"
 
-    to: Annotated[Path, Option("The .parquet or .csv file to write.", "FILE", Path)]
+    to: Annotated[Path | str | None, Option(_TO, "PLACE", as_destination)] = field(
+        default=None, repr=False
+    )
     latest_only: Annotated[
         bool, Option("Score only each subject's latest landmark.", flag="--latest")
     ] = False
     embeddings: Annotated[bool, Option("Add the visit embeddings.")] = False
     worklist: Worklist | None = None
+    # No option, since Prefect would store the ID among a flow's parameters.
+    subject: str | None = field(default=None, repr=False)
     keeps_files: bool = True  # False where `to` is a scratch file, and the caller wants the rows
 
 
@@ -258,3 +279,26 @@ class RecalibrateRequest(LabelledRequest):
 
     to: Annotated[Path, Option("The new model to write.", "ZIP", Path)]
     allow_rare: AllowRare = False
+
+
+@dataclass(frozen=True)
+class ServeRequest:
+    """Any of its URLs may hold a password."""
+
+    data: Annotated[Data, Option(f"Where deliveries arrive. {DATA_HELP}", read=as_data)] = field(
+        repr=False
+    )
+    out: Out
+    config: ConfigFile = None
+    to: Annotated[
+        str | None,
+        Option("A file, table or object for the scores. Default: OUT/scores.parquet.", "PLACE"),
+    ] = field(default=None, repr=False)
+    notify: Annotated[
+        tuple[str, ...],
+        Option("Is told of failed, late and missing runs. It may be repeated.", "URL", tuple),
+    ] = field(default=(), repr=False)
+    port: Annotated[int, Option("On 127.0.0.1. 0 is any free one.", least=0, most=65535)] = 4200
+    deployments: Annotated[Path | None, Option("Your own copy of prefect.yaml.", "FILE", Path)] = (
+        None
+    )
