@@ -23,8 +23,8 @@ def _add_flag(parser: ArgumentParser, declared: Declared) -> None:
         how["action"] = "store_true"
     else:
         how["metavar"] = declared.option.shown
-    if kind in (int, int | None):
-        how["type"] = int
+    if kind in (int, int | None, float):
+        how["type"] = float if kind is float else int
     elif get_origin(kind) is tuple:
         how["action"] = "append"
     elif get_origin(kind) is Literal:

@@ -180,6 +180,7 @@ class OutputSettings:
     shared_with_group: bool | None = None  # None leaves an existing folder as it is
     wait_seconds: float = 0
     keep_runs: int | None = None  # None keeps all
+    keep_issued: bool = True  # false for experiments, whose scores the monitor must not judge
     keep_issued_days: float | None = None  # of issued scores and lists; None keeps all
 
     def __post_init__(self) -> None:

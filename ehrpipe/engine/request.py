@@ -273,6 +273,30 @@ class EvaluateRequest(LabelledRequest):
     out: Annotated[Path, Option("A folder for the evaluation.", "DIR", Path)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class MonitorRequest(EvaluateRequest):
+    command = "monitor"
+
+    from_date: Annotated[
+        datetime | None,
+        Option("Default: the first that can be judged.", "DATE", first_instant, flag="--from"),
+    ] = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the monitor accepts."""
+
+    min_auc: Annotated[float, Option("The lowest AUC that is accepted.")] = 0.5
+    max_auc_drop: Annotated[float, Option("From its AUC on held_out.")] = 0.05
+    min_observed_expected: Annotated[float, Option("Lower limit of the ratio.")] = 0.75
+    max_observed_expected: Annotated[float, Option("Upper limit of the ratio.")] = 1.33
+    # Fewer would raise alarms by chance.
+    min_events: Annotated[int, Option("Observed or expected, to judge by.", least=1)] = 50
+    max_unjudged_days: Annotated[int, Option("Beyond the shortest horizon.")] = 90
+    outcome_delay_days: Annotated[int, Option("How late outcomes reach the data.", least=0)] = 0
+
+
 @dataclass(frozen=True)
 class RecalibrateRequest(LabelledRequest):
     command = "recalibrate"

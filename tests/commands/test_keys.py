@@ -98,6 +98,7 @@ OF_THE_DATA = {
         "output.shared_with_group=true",
         "output.wait_seconds=1",
         "output.keep_runs=100",
+        "output.keep_issued=false",
         "output.keep_issued_days=30",
         "source.timeout_minutes=5",
         "source.max_extract_gb=1",
