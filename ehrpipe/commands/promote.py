@@ -9,14 +9,13 @@ from typing import Any
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.settings import Config
-from ehrpipe.config.task import Landmarks, Task
 from ehrpipe.engine.executor import Executor
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.facts import Estimate
 from ehrpipe.graphs import serving
 from ehrpipe.registry import history
 from ehrpipe.registry.comparison import CompareFacts, separate_losses
-from ehrpipe.registry.promotions import Action, Standings
+from ehrpipe.registry.promotions import Action, Event, Standings
 from ehrpipe.registry.tuning import auc_gain
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import Folder
@@ -26,21 +25,6 @@ logger = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 3600  # for a run that holds the folder, which the log line names
 _OF_THE_MODEL = ("splits", "inputs", "vocabulary", "model", "training")
-
-
-def _unordered(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return frozenset((key, _unordered(value)) for key, value in tree.items())
-    return frozenset(map(_unordered, tree)) if isinstance(tree, list) else tree
-
-
-def _question(task: Task) -> Any:
-    """Less the order of its lists, the names of its sets and the place of its cohort table."""
-    task = task.with_changed_sets(lambda _, __: {"name": None})
-    landmarks = task.landmarks
-    if landmarks.kind == "table":
-        landmarks = Landmarks(file=("cohort",), time=landmarks.time)
-    return _unordered(to_tree(replace(task, landmarks=landmarks)))
 
 
 def _by_comparison(run: Executor, new: Record, rival: Record) -> tuple[Action, str]:
@@ -96,8 +80,8 @@ def decide(run: Executor, new: Record) -> tuple[Action, str]:
     alike = [
         rival
         for rival in in_use
-        if _question(history.config_of(history.trainer_of(out, rival)).task)
-        == _question(config.task)
+        if history.question(history.config_of(history.trainer_of(out, rival)).task)
+        == history.question(config.task)
     ]
     if in_use and in_use[0] not in alike:
         changed = f'The task "{new.task}" was defined otherwise in run {in_use[0].trained_in}.'
@@ -119,6 +103,7 @@ class ModelLine:
     task: str
     auc: float | None  # on `held_out`, for the first outcome at the longest horizon
     reason: str
+    by: str | None = None  # who made that decision
     # Against the task's current model
     differs: dict[str, Any] = field(default_factory=dict)  # this one's settings, by dotted key
     tuning_gain: Estimate | None = None  # in AUC, for the same outcome and horizon as `auc`
@@ -143,7 +128,7 @@ def _differences(config: Config, other: Config) -> dict[str, Any]:
 def _against(out: Folder, line: ModelLine, record: Record, current: Record) -> ModelLine:
     config, other = (history.config_of(history.trainer_of(out, run)) for run in (record, current))
     gain = None
-    is_alike = _question(config.task) == _question(other.task) and (
+    is_alike = history.question(config.task) == history.question(other.task) and (
         config.task.outcome_names[0] == other.task.outcome_names[0]
     )
     if is_alike and record.has("tuning") and current.has("tuning"):
@@ -166,12 +151,20 @@ def models(root: Path, task: str | None = None) -> list[ModelLine]:
             trained = record.summary["finished"]
             horizons = list(record.summary["metrics"].get("horizons", {}).values())
             auc = horizons[-1]["auc"]["value"] if horizons and horizons[-1]["auc"] else None
-        lines[event.run] = ModelLine(event.run, state, trained, event.task, auc, event.reason)
+        told = event.reason, event.by
+        lines[event.run] = ModelLine(event.run, state, trained, event.task, auc, *told)
     for run, line in lines.items():
         record, rival = (standings.models.get(one) for one in (run, current.get(line.task, "")))
         if record and rival and line.state != "current":
             lines[run] = _against(out, line, record, rival)
     return [lines[run] for run in sorted(lines)]
+
+
+def promotions(root: Path, task: str | None = None) -> list[Event]:
+    """Every decision about a model, oldest first."""
+    out = Folder.open(root)
+    name = history.named_task(out, task)
+    return [event for event in Standings.read(out).events if name in (None, event.task)]
 
 
 def _require_intact(out: Folder, record: Record) -> None:

@@ -6,13 +6,14 @@ A run belongs to the task that its settings name. Where `task` is None, runs of 
 import unicodedata
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ehrpipe.config.convert import from_tree, suggestion
+from ehrpipe.config.convert import from_tree, suggestion, to_tree
 from ehrpipe.config.layers import task_layer
 from ehrpipe.config.settings import Config
-from ehrpipe.config.task import Task
+from ehrpipe.config.task import Landmarks, Task
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.registry.promotions import Standings, read_log
 from ehrpipe.results.summary import Summary
@@ -64,6 +65,22 @@ def _predicted(task: Task) -> set[str]:
     """Each event and code of the outcomes."""
     parts = [part for name in task.outcome_names for part in task.parts(name)]
     return {one for part in parts for one in (*part.codes, *part.prefixes) or [part.event]}
+
+
+def _unordered(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _unordered(tree[key]) for key in sorted(tree)}
+    if isinstance(tree, list):
+        return list({repr(one): one for one in sorted(map(_unordered, tree), key=repr)}.values())
+    return tree
+
+
+def question(task: Task) -> dict[str, Any]:
+    """Less the order of its lists, the names of its sets and the place of its cohort table."""
+    task = task.with_changed_sets(lambda _, __: {"name": None})
+    if task.landmarks.kind == "table":
+        task = replace(task, landmarks=Landmarks(file=("cohort",), time=task.landmarks.time))
+    return dict(_unordered(to_tree(task)))
 
 
 def _refuse_namesake(file: str, found: dict[str, Any], holder: str) -> None:

@@ -1,5 +1,8 @@
 """Which of each task's models is in use, by a log of decisions that is only ever added to."""
 
+import getpass
+import os
+import socket
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -23,6 +26,16 @@ class Event:
     reason: str
     at: str
     weights: str | None = None  # their digest, by which the model is known if it is trained again
+    by: str | None = None  # None where an earlier release made the decision
+
+
+def who() -> str:
+    """The account that runs this process, and its machine."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's account may have no name
+        user = f"uid {os.getuid()}"
+    return f"{user}@{socket.gethostname()}"
 
 
 def read_log(out: Folder) -> list[dict[str, Any]]:
@@ -133,11 +146,7 @@ class Standings:
         self, task: str, runs: Mapping[str, Record | None], action: Action, reason: str
     ) -> None:
         """An event for each run, under the folder's lock. A kill leaves the old log or the new."""
-        added = (
-            Event(
-                run_id, task, action, reason, now(), run.weights_digest(self.out) if run else None
-            )
-            for run_id, run in runs.items()
-        )
+        weights = {name: run.weights_digest(self.out) for name, run in runs.items() if run}
+        added = (Event(run, task, action, reason, now(), weights.get(run), who()) for run in runs)
         log = {"events": [asdict(event) for event in (*self.events, *added)]}
         write_document(self.out.root / PROMOTIONS, sealed(log), self.out.file_mode)

@@ -54,9 +54,16 @@ def write_document(path: Path, document: dict[str, Any], mode: int = 0o600) -> N
 
 def read_document(path: Path) -> dict[str, Any]:
     try:
-        document: dict[str, Any] = json.loads(path.read_bytes())
+        return parse_document(path.read_bytes(), path)
+    except FileNotFoundError:
+        return parse_document(b"", path)
+
+
+def parse_document(text: bytes, path: Path) -> dict[str, Any]:
+    try:
+        document: dict[str, Any] = json.loads(text)
         version = int(document.pop("format_version"))
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise DamagedOutputError(
             f"{path}: is missing or damaged. Run the command that made it again."
         ) from None

@@ -26,8 +26,11 @@ def sealed(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_sealed(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    return unsealed(read_document(path), path, optional=optional)
+
+
+def unsealed(document: dict[str, Any], path: Path, *, optional: bool = False) -> dict[str, Any]:
     """With `optional`, a document that has no digest is taken as it is."""
-    document = read_document(path)
     digest = document.pop("digest", None)
     if digest != digest_of(document) and not (optional and digest is None):
         raise DamagedOutputError(f"{path}: is damaged. Run the command that made it again.")

@@ -23,7 +23,8 @@ from ehrpipe.store.documents import PARTIAL, read_document, write_document
 logger = logging.getLogger(__name__)
 
 MARKER, MANIFEST = "ehrpipe-runs.json", "manifest.json"
-_OWN_FOLDERS = ("store", "runs", "pins", "checkpoints", "work", "gx", "data-docs")
+ISSUED = "ehrpipe-issued"
+_OWN_FOLDERS = ("store", "runs", "pins", "checkpoints", "work", "gx", "data-docs", ISSUED)
 REPORT, SUMMARY, PREDICTIONS = "report.html", "summary.json", "predictions.parquet"
 REJECTS, FAULTY_ROWS = "rejects.parquet", "faulty_rows.csv"
 PROMOTIONS = "ehrpipe-models.json"
