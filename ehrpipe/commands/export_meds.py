@@ -16,7 +16,7 @@ from ehrpipe.cohort.partition import KNOWN, VISIBLE_AT
 from ehrpipe.config.settings import Config
 from ehrpipe.durations import horizon_key, short_name
 from ehrpipe.errors import UsageError
-from ehrpipe.evaluation.censoring import Outcomes, censoring_weights
+from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.registry import history
 from ehrpipe.results import tables
 from ehrpipe.sources.cells.times import TIME
@@ -132,7 +132,7 @@ def _thinned(landmarks: pl.DataFrame, days: float) -> pl.DataFrame:
     """
     rows = landmarks.sort(_EVENT, _DAYS, "subject_id", _TIME)
     known = Outcomes(rows["duration_days"].to_numpy(), rows["event"].to_numpy(), days)
-    weights = censoring_weights(known, known.once())[0]
+    weights = known.weights
     chance = weights / weights.max(initial=1)
     is_drawn = np.diff(np.floor(np.cumsum(chance) + 0.5), prepend=0) > 0
     return rows.filter(pl.Series(is_drawn | (chance == 1)))

@@ -58,14 +58,13 @@ def _curves(
     rows = tables.predictions(out, record).select("subject_id", "split", "outcome", "^risk_.*$")
     rows = rows.hstack(labels).filter(split="held_out")
     rows = rows.join(people.unique("subject_id"), "subject_id", maintain_order="left")
-    seed = history.config_of(record).training.seed
     for outcome, result in summary.metrics["outcomes"].items():
         own = rows.filter(outcome=outcome)
         person = own["person"].rank("dense").cast(pl.Int64).to_numpy()
         for days in (each["days"] for each in result["horizons"].values() if not each["note"]):
             known = Outcomes(own["duration_days"].to_numpy(), own["event"].to_numpy(), days)
             risk = own[risk_column(days)].to_numpy()
-            yield (outcome, days), smooth_calibration(risk, known, person, seed, summary.min_count)
+            yield (outcome, days), smooth_calibration(risk, known, person, summary.min_count)
 
 
 def _linear_model(out: Folder, record: Record, limit: int) -> dict[str, pl.DataFrame]:

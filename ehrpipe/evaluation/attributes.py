@@ -7,26 +7,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ehrpipe.evaluation.bootstrap import bootstrap
-from ehrpipe.evaluation.censoring import (
-    Flags,
-    Floats,
-    Integers,
-    Outcomes,
-    censoring_weights,
-    count_subjects,
-)
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes, count_subjects
 from ehrpipe.evaluation.decisions import at_thresholds, curve_thresholds
+from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.metrics import (
+    brier_score,
     calibration_groups,
     score_group,
     score_risks,
     shortfall,
-    squared_error,
     verdict_of,
 )
 from ehrpipe.evaluation.ranking import weighted_auc
-from ehrpipe.facts import AsRisk, ComparedScore, Subgroup
+from ehrpipe.facts import AsRisk, ComparedScore, Estimate, Subgroup
 
 MOST_VALUES = 30
 OTHER_VALUES, NOT_RECORDED = "(other values)", "(not recorded)"
@@ -49,8 +42,9 @@ class Attribute:
 def _subgroups(attribute: Attribute, subject: Integers) -> Iterator[tuple[str, Flags]]:
     """The commonest values, by name. One that a single subject has could be an identifier."""
     index = attribute.index
-    pairs = np.unique(np.stack([index, subject])[:, index >= 0], axis=1)
-    subjects = np.bincount(pairs[0], minlength=len(attribute.values))
+    place = np.unique(subject, return_inverse=True)[1]
+    pairs = np.unique((index * len(place) + place)[index >= 0])
+    subjects = np.bincount(pairs // max(len(place), 1), minlength=len(attribute.values))
     shared: list[int] = np.flatnonzero(subjects > 1).tolist()
     common = sorted(shared, key=lambda n: (-subjects[n], attribute.values[n]))
     named = sorted(common[:MOST_VALUES], key=lambda number: attribute.values[number])
@@ -61,11 +55,11 @@ def _subgroups(attribute: Attribute, subject: Integers) -> Iterator[tuple[str, F
 
 
 def by_attribute(
-    attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats, seed: int
+    attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats
 ) -> list[Subgroup]:
     return [
         {
-            **score_group(name, rows, risk, known, subject, seed),
+            **score_group(name, rows, risk, known, subject),
             "subjects": count_subjects(subject, rows),
         }
         for name, rows in _subgroups(attribute, subject)
@@ -103,19 +97,19 @@ def find_placeholders(score: Floats) -> list[float]:
     return found.tolist() if len(found) < len(scale) else []
 
 
-def _as_risk(score: Floats, risk: Floats, known: Outcomes, subject: Integers, seed: int) -> AsRisk:
-    scored, cuts = score_risks(score, known, subject, {}, seed)[0], curve_thresholds(risk)
+def _as_risk(score: Floats, risk: Floats, known: Outcomes, subject: Integers) -> AsRisk:
+    scored, cuts = score_risks(score, known, subject, {})[0], curve_thresholds(risk)
     return {
         "observed_expected": scored["observed_expected"],
         "calibration_slope": scored["calibration_slope"],
         "calibration": calibration_groups(score, known),
-        "decision_curve": at_thresholds(score, known, subject, cuts, seed),
-        "model_decision_curve": at_thresholds(risk, known, subject, cuts, seed),
+        "decision_curve": at_thresholds(score, known, subject, cuts),
+        "model_decision_curve": at_thresholds(risk, known, subject, cuts),
     }
 
 
 def against_score(
-    attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats, seed: int
+    attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats
 ) -> ComparedScore:
     """The model and the score, both on the landmarks that have the score."""
     score = read_score(attribute)
@@ -125,27 +119,20 @@ def against_score(
     score, known, subject, risk = score[rows], known[rows], subject[rows], risk[rows]
     is_probability = len(np.unique(score)) > 2 and bool(((score >= 0) & (score <= 1)).all())
 
-    def statistic(some: Integers, counts: Floats) -> dict[str, Floats]:
-        both, is_case = (risk[some], score[some]), known.is_case[some]
-        weights = counts * censoring_weights(known[some], counts)
-        ours, theirs = (weighted_auc(each, is_case, weights) for each in both)
-        values = {"model_auc": ours, "auc": theirs, "auc_difference": ours - theirs}
-        if is_probability:
-            landmarks = counts.sum(axis=1)
-            ours, theirs = (squared_error(each, is_case, weights) / landmarks for each in both)
-            values |= {"model_brier": ours, "brier": theirs, "brier_difference": ours - theirs}
-        return values
-
     note = shortfall(known, subject) if rows.any() else "No landmark has a number for it."
-    rng = np.random.default_rng(seed)
-    found = {} if note else bootstrap(statistic, subject, known.is_case, rng)
+    sample, found = Sample(known, subject), dict[str, Estimate | None]()
+    measures = {"auc": weighted_auc} | ({"brier": brier_score} if is_probability else {})
+    for name, measure in () if note else measures.items():
+        ours, theirs = measure(risk, sample), measure(score, sample)
+        found[f"model_{name}"], found[name] = ours.as_chance(), theirs.as_chance()
+        found[f"{name}_difference"] = (ours - theirs).as_number()
     # Beating a score that was read upside down would mean nothing.
     if (auc := found.get("auc")) and auc["high"] < 0.5:
         note = (
             "Its higher values go with fewer outcomes. If low values are meant to be the bad "
             "ones, negate it in a `query`."
         )
-    as_risk = _as_risk(score, risk, known, subject, seed) if is_probability and found else AsRisk()
+    as_risk = _as_risk(score, risk, known, subject) if is_probability and found else AsRisk()
     return {
         **as_risk,
         "name": attribute.name,

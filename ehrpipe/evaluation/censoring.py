@@ -1,8 +1,4 @@
-"""What is known of each landmark at a horizon, and the weights that stand in for the rest.
-
-Throughout this package, `counts` has shape (resamples, landmarks) and says how many times each
-landmark is in each resample. The data as they are is one row of ones.
-"""
+"""What is known of each landmark at a horizon, and the weights that stand in for the rest."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ehrpipe.facts import InStays
+from ehrpipe.indices import opens_run
 from ehrpipe.tensors.labels import CENSORED, OCCURRED
 
 Floats = NDArray[np.float64]
@@ -45,6 +42,46 @@ class Outcomes:
         reached = np.equal(self.event, CENSORED) & (self.duration_days == self.horizon_days)
         return np.asarray(reached | (self.duration_days > self.horizon_days))
 
+    @cached_property
+    def _censoring(self) -> tuple[Integers, Floats, Integers]:
+        """The rows censored early, in order; how many remain after each; how many precede a row.
+
+        Events precede censoring at a tie.
+        """
+        early = np.flatnonzero(~self.is_event_free)
+        is_lost = self.event[early] == CENSORED
+        lost = early[is_lost][np.argsort(self.duration_days[early[is_lost]])]
+        before = np.full(len(self), len(lost))
+        before[early] = np.searchsorted(self.duration_days[lost], self.duration_days[early])
+        before[lost] = np.arange(len(lost))
+        return lost, sums_after(before, None, len(lost)), before
+
+    @cached_property
+    def weights(self) -> Floats:
+        """One over the chance of staying uncensored until a landmark's status was settled.
+
+        It is 0 where censoring came before the horizon. The chance is the Kaplan-Meier estimate,
+        so the weighted share of cases is exactly the Aalen-Johansen estimate.
+        """
+        lost, remaining, before = self._censoring
+        # Each censored landmark hands its weight to those that remain, if any do.
+        weights = np.append(1, np.cumprod(1 + 1 / np.maximum(remaining, 1)))[before]
+        weights[lost] = 0
+        return np.asarray(weights)
+
+    def influence_through_weights(self, terms: Floats) -> Floats:
+        """How each landmark moves the sum of `terms`, which are in proportion to their weights.
+
+        A censored one raises the weights of all that remain, and each of those dilutes that.
+        """
+        lost, remaining, before = self._censoring
+        if not len(lost):
+            return np.zeros(len(self))
+        handed_on = sums_after(before, terms, len(lost)) / (remaining + 1)
+        influence = -np.append(0, np.cumsum(handed_on / np.maximum(remaining, 1)))[before]
+        influence[lost] += handed_on
+        return np.asarray(influence)
+
     def once(self) -> Floats:
         return np.ones((1, len(self)))
 
@@ -55,59 +92,22 @@ class Outcomes:
         return {"stays": count_distinct(self.stay), "episodes": episodes}
 
 
-def censoring_weights(outcomes: Outcomes, counts: Floats) -> Floats:
-    """One over the chance of staying uncensored until a landmark's status was settled.
-
-    It is 0 where censoring came before the horizon. The chance is the Kaplan-Meier estimate, in
-    which events precede censoring at a tie; the weighted share of cases is then exactly the
-    Aalen-Johansen estimate.
-    """
-    early = np.flatnonzero(~outcomes.is_event_free)
-    early = early[np.lexsort((outcomes.event[early] == CENSORED, outcomes.duration_days[early]))]
-    censored = outcomes.event[early] == CENSORED
-    leaving = columns(counts, early)
-    remaining = counts.sum(axis=1, keepdims=True) - np.cumsum(leaving, axis=1)
-    # Each censored landmark hands its weight to those that remain. Counts are whole numbers, so
-    # the floor of 1 only acts where nobody remains to receive it.
-    inflation = np.cumprod(1 + leaving * censored / np.maximum(remaining, 1), axis=1)
-
-    weights = np.empty_like(counts)
-    weights[:] = inflation[:, -1:] if len(early) else 1
-    weights[:, early] = inflation * ~censored
-    return weights
+def censoring_weights(outcomes: Outcomes, _: Floats) -> Floats:
+    return outcomes.weights[None]
 
 
-def count_subjects(subject: Integers, rows: Flags | Integers) -> int:
-    return len(np.unique(subject[rows]))
+def sums_after(place: Integers, values: Floats | None, places: int) -> Floats:
+    """For each of the first so many places, the sum of the values at all later ones."""
+    return np.cumsum(np.bincount(place, values, places + 1)[:0:-1], dtype=np.float64)[::-1]
+
+
+def count_subjects(subject: Integers, rows: Flags | Integers | slice = slice(None)) -> int:
+    return int(np.count_nonzero(opens_run(np.sort(subject[rows]))))
 
 
 def count_distinct(numbers: Integers) -> int:
     """-1 stands for none."""
-    return len(np.unique(numbers[numbers >= 0]))
-
-
-def columns(matrix: Floats, which: Flags | Integers) -> Floats:
-    """`matrix[:, which]`, but row-major, which makes every later pass several times quicker."""
-    return matrix.take(np.flatnonzero(which) if which.dtype == bool else which, axis=1)
-
-
-def running_sum(weights: Floats, order: Integers) -> Floats:
-    """Column n holds the weight of the first n landmarks of `order`."""
-    running = np.zeros((len(weights), len(order) + 1))
-    np.cumsum(columns(weights, order), axis=1, out=running[:, 1:])
-    return running
-
-
-def weighted_sums(weights: Floats, values: Floats) -> Floats:
-    """`weights @ values` without BLAS, whose threads cost 100 times the work on a busy machine."""
-    return np.asarray(np.einsum("rl,l->r", weights, values))
-
-
-def ratio(numerator: Floats, denominator: Floats) -> Floats:
-    """NaN where there is nothing to divide by, as in a resample with no case."""
-    return np.divide(
-        numerator, denominator, out=np.full_like(numerator, np.nan), where=denominator > 0
-    )
+    return count_subjects(numbers, numbers >= 0)
 
 
 def cumulative_incidence(

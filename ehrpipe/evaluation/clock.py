@@ -6,7 +6,7 @@ finest where most landmarks are. Its width is chosen by cross-validation over su
 
 import numpy as np
 
-from ehrpipe.evaluation.censoring import Floats, Integers, Outcomes, censoring_weights
+from ehrpipe.evaluation.censoring import Floats, Integers, Outcomes
 
 MOST_CELLS = 512
 FOLDS = 5
@@ -15,7 +15,7 @@ WIDTHS = (0.003, 0.01, 0.03, 0.1, 0.3)  # as shares of the landmarks
 
 def clock_risks(stay_days: Floats, known: Outcomes, person: Integers, at_days: Floats) -> Floats:
     """Fitted to the landmarks that the first three describe, and read at `at_days` into a stay."""
-    weights = censoring_weights(known, known.once())[0]
+    weights = known.weights
     if not weights.any():
         return np.zeros(len(at_days))
     edges = np.quantile(stay_days, np.arange(MOST_CELLS) / MOST_CELLS, method="lower")

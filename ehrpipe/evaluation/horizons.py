@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 from ehrpipe.durations import horizon_key
 from ehrpipe.evaluation.alarms import as_alarm
 from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute
-from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes, count_distinct
+from ehrpipe.evaluation.censoring import (
+    Flags,
+    Floats,
+    Integers,
+    Outcomes,
+    count_distinct,
+    count_subjects,
+)
 from ehrpipe.evaluation.decisions import (
     at_thresholds,
     curve_thresholds,
@@ -40,6 +47,7 @@ from ehrpipe.facts import (
     OutcomeMetrics,
 )
 from ehrpipe.indices import opens_run
+from ehrpipe.progress import progress
 from ehrpipe.tensors.shards import SEXES
 
 SEX_GROUPS = {"female": "female", "male": "male", "unknown": "unknown sex"}
@@ -52,7 +60,7 @@ CLOCK = "time in the stay"  # the baseline that is also judged as an alarm
 
 @dataclass(frozen=True, eq=False)
 class Rival:
-    """A model whose risks are compared with those under evaluation, on the same resamples."""
+    """A model whose risks are compared with those under evaluation, landmark by landmark."""
 
     name: str
     role: Literal["members", "baselines"]  # the list of the result that it goes in
@@ -97,7 +105,6 @@ def measure(
     outcomes: Sequence[str],
     horizons_days: Sequence[float],
     rivals: Sequence[Rival] = (),
-    seed: int = 0,
     extras: Extras | None = None,
     *,
     outcome_horizons: Sequence[Sequence[float]] = (),
@@ -106,11 +113,12 @@ def measure(
     """Each outcome is scored on the landmarks that are at risk of it, at its own horizons."""
     if risks.shape != (shape := (len(landmarks), len(outcomes), len(horizons_days))):
         raise ValueError(f"risks has shape {risks.shape}, and the labels need {shape}")
-    by_outcome: dict[str, OutcomeMetrics] = {}
-    for outcome, name in enumerate(outcomes):
+
+    def of_outcome(outcome: int) -> OutcomeMetrics:
         rows = landmarks.at_risk(outcome)
         at_risk, own = landmarks[rows], extras and extras[rows]
-        found = OutcomeMetrics(landmarks=len(at_risk), subjects=_subjects(at_risk), horizons={})
+        subjects = count_subjects(at_risk.subject)
+        found = OutcomeMetrics(landmarks=len(at_risk), subjects=subjects, horizons={})
         own_days = outcome_horizons[outcome] if outcome_horizons else horizons_days
         followed, watched = at_risk.outcomes(outcome, max(own_days)), watch and watch[rows]
         if watched:
@@ -120,33 +128,36 @@ def measure(
         scored = {}
         for days in own_days:
             cell = rows, outcome, horizons_days.index(days)
-            known = replace(followed, horizon_days=days)
+            known, risk = replace(followed, horizon_days=days), risks[cell]
             others = [rival[cell] for rival in rivals]
-            horizon = _horizon(at_risk, known, risks[cell], others, own, seed)
+            horizon = _horizon(at_risk, known, risk, others, own)
             found["horizons"][horizon_key(days)] = horizon
             if not horizon["note"]:
-                scored[days] = known, risks[cell]
-                if watched and (
-                    alarms := _alarms(at_risk, known, risks[cell], others, watched, outcome, seed)
-                ):
+                scored[days] = known, risk
+                if watched and (alarms := _alarms(at_risk, known, risk, others, watched, outcome)):
                     horizon["alarms"] = alarms
         if own and scored:  # the longest horizon that has metrics stands for its outcome
             (known, risk), subject, some = scored[max(scored)], at_risk.person, _sample(at_risk)
             inputs = own.inputs_of(at_risk[some])
-            found["risk_groups"] = risk_groups(risk, known, subject, seed)
-            found["importance"] = importance(inputs, risk[some], known[some], subject[some], seed)
-        by_outcome[name] = found
+            found["risk_groups"] = risk_groups(risk, known, subject)
+            found["importance"] = importance(inputs, risk[some], known[some], subject[some])
+        return found
+
+    by_outcome = {}
+    with progress("Evaluating", "outcomes", len(outcomes)) as advance:
+        for outcome, name in enumerate(outcomes):
+            by_outcome[name] = of_outcome(outcome)
+            advance(1)
     first = by_outcome[outcomes[0]]["horizons"]
     metrics = Metrics(
-        landmarks=len(landmarks), subjects=_subjects(landmarks), horizons=first, outcomes=by_outcome
+        landmarks=len(landmarks),
+        subjects=count_subjects(landmarks.subject),
+        horizons=first,
+        outcomes=by_outcome,
     )
     if watch:
         metrics["stays"] = count_distinct(watch.stays.stay)
     return metrics
-
-
-def _subjects(landmarks: Landmarks) -> int:
-    return len(np.unique(landmarks.subject))
 
 
 def _sample(landmarks: Landmarks) -> Integers:
@@ -161,11 +172,10 @@ def _horizon(
     risk: Floats,
     rivals: Sequence[Rival],
     extras: Extras | None,
-    seed: int,
 ) -> Horizon:
     subject = landmarks.person
     others = {rival.name: rival.risks for rival in rivals if rival.risks is not None}
-    overall, found = score_risks(risk, known, subject, others, seed)
+    overall, found = score_risks(risk, known, subject, others)
 
     def compared(rival: Rival) -> ComparedModel:
         gain = found.get(f"{rival.name}/auc_difference")
@@ -182,11 +192,11 @@ def _horizon(
 
     def by(groups: Iterable[tuple[str, Flags]]) -> list[Group]:
         filled = ((name, rows) for name, rows in groups if rows.any())
-        return [score_group(name, rows, risk, known, subject, seed) for name, rows in filled]
+        return [score_group(name, rows, risk, known, subject) for name, rows in filled]
 
     more = ExtraFigures()
     if extras and not overall["note"]:
-        more = _decisions(known, subject, risk, extras, seed)
+        more = _decisions(known, subject, risk, extras)
     if extras and extras.times is not None:
         more["periods"] = by(calendar_periods(extras.times))
     return {
@@ -200,18 +210,14 @@ def _horizon(
     }
 
 
-def _decisions(
-    known: Outcomes, subject: Integers, risk: Floats, extras: Extras, seed: int
-) -> ExtraFigures:
+def _decisions(known: Outcomes, subject: Integers, risk: Floats, extras: Extras) -> ExtraFigures:
     chosen = sorted(set(extras.thresholds)) or default_thresholds(risk)
-    results = at_thresholds(risk, known, subject, [*chosen, *curve_thresholds(risk)], seed)
+    results = at_thresholds(risk, known, subject, [*chosen, *curve_thresholds(risk)])
     return {
         "thresholds": results[: len(chosen)],
         "decision_curve": results[len(chosen) :],
-        "subgroups": {
-            by.name: by_attribute(by, known, subject, risk, seed) for by in extras.groups
-        },
-        "scores": [against_score(score, known, subject, risk, seed) for score in extras.scores],
+        "subgroups": {by.name: by_attribute(by, known, subject, risk) for by in extras.groups},
+        "scores": [against_score(score, known, subject, risk) for score in extras.scores],
     }
 
 
@@ -222,7 +228,6 @@ def _alarms(
     rivals: Sequence[Rival],
     watch: Watch,
     outcome: int,
-    seed: int,
 ) -> Alarms | None:
     """None where the landmarks inside stays are too few of them to support a metric."""
     rows = watch.stays.stay >= 0
@@ -231,7 +236,7 @@ def _alarms(
         return None
     clock = next((rival[rows].risks for rival in rivals if rival.name == CLOCK), None)
     thresholds, stays = watch.thresholds[outcome, known.horizon_days], watch.stays[rows]
-    return as_alarm(risk[rows], clock, known, stays, person, thresholds, watch.silence_days, seed)
+    return as_alarm(risk[rows], clock, known, stays, person, thresholds, watch.silence_days)
 
 
 def _groups(landmarks: Landmarks) -> Iterator[tuple[str, Flags]]:

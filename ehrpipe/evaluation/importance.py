@@ -4,7 +4,7 @@ A short linear formula is fitted to the model's own log odds, one term at a time
 same for every kind of model, where scoring each record again without each code would take minutes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,20 +46,36 @@ def _sides(values: Floats) -> tuple[Flags, Flags]:
     return values >= median, values < median
 
 
-def _forward_selection(columns: Floats, target: Floats, least_gain: float) -> list[int]:
-    """Each step takes the column that explains most of what is left. It overwrites `columns`."""
+def _forward_selection(
+    columns: Floats, basis: Floats, target: Floats, is_usable: Callable[[int], bool]
+) -> list[int]:
+    """Each step takes the column that explains most of what is left of `target`.
+
+    `basis` is orthonormal, and spans what is allowed for from the start.
+    """
+    least_gain = max(LEAST_GAIN * target.var() * len(target), 1e-9)
+    # Both are of the part of each column that the basis does not explain.
+    sizes = np.einsum("lc,lc->c", columns, columns) - ((basis.T @ columns) ** 2).sum(axis=0)
+    overlaps = _beyond(basis, target) @ columns
     chosen: list[int] = []
-    while len(chosen) < min(MOST_TERMS, columns.shape[1]):
-        sizes = np.einsum("lc,lc->c", columns, columns)
+    while len(chosen) < min(MOST_TERMS, len(sizes)):
         # A column that the others have explained away holds only rounding errors.
-        gains = np.where(sizes > 1e-6, (target @ columns) ** 2 / sizes.clip(1e-6), 0)
+        gains = np.where(sizes > 1e-6, overlaps**2 / sizes.clip(1e-6), 0)
         best = int(gains.argmax())
         if gains[best] <= least_gain:
             break
-        chosen.append(best)
-        direction = columns[:, best] / np.sqrt(sizes[best])
-        columns -= np.outer(direction, direction @ columns)
+        if is_usable(best):
+            chosen.append(best)
+            direction = _beyond(basis, columns[:, best]) / np.sqrt(sizes[best])
+            basis, along = np.column_stack([basis, direction]), direction @ columns
+            sizes -= along**2
+            overlaps -= along * (direction @ target)
+        sizes[best] = 0
     return chosen
+
+
+def _beyond(basis: Floats, values: Floats) -> Floats:
+    return np.asarray(values - basis @ (basis.T @ values))
 
 
 def _odds_ratios(
@@ -74,8 +90,8 @@ def _odds_ratios(
     return [Estimate(value=value, low=low, high=high) for value, low, high in ends], residuals
 
 
-def _observed(rows: Flags, known: Outcomes, subject: Integers, seed: int) -> Side:
-    (risk,) = observed_curve(known[rows], subject[rows], np.array([known.horizon_days]), seed)
+def _observed(rows: Flags, known: Outcomes, subject: Integers) -> Side:
+    (risk,) = observed_curve(known[rows], subject[rows], np.array([known.horizon_days]))
     return {
         "landmarks": int(rows.sum()),
         "subjects": count_subjects(subject, rows),
@@ -85,30 +101,25 @@ def _observed(rows: Flags, known: Outcomes, subject: Integers, seed: int) -> Sid
     }
 
 
-def importance(
-    inputs: Inputs, risk: Floats, known: Outcomes, subject: Integers, seed: int
-) -> Importance:
-    usable = [
-        number
-        for number, values in enumerate(inputs.values.T)
-        if min(count_subjects(subject, side) for side in _sides(values)) >= FEWEST_SUBJECTS
-    ]
-    log_odds = logit(risk)
+def importance(inputs: Inputs, risk: Floats, known: Outcomes, subject: Integers) -> Importance:
+    def is_usable(number: int) -> bool:
+        sides = _sides(inputs.values[:, number])
+        return min(count_subjects(subject, side) for side in sides) >= FEWEST_SUBJECTS
+
+    log_odds, columns = logit(risk), np.where(np.isnan(inputs.values), 0, inputs.values)
     variation = float(log_odds.var() * len(risk))
-    background = np.column_stack([np.ones(len(risk)), inputs.background])
-    solver = np.linalg.pinv(background)
-
-    def beyond_background(values: Floats) -> Floats:
-        return np.asarray(values - background @ (solver @ values))
-
-    columns = beyond_background(np.nan_to_num(inputs.values[:, usable]))
-    target = beyond_background(log_odds)
-    chosen = _forward_selection(columns.copy(), target, max(LEAST_GAIN * variation, 1e-9))
-    ratios, residuals = _odds_ratios(columns[:, chosen], target, subject)
+    axes, lengths, _ = np.linalg.svd(
+        np.column_stack([np.ones(len(risk)), inputs.background]), full_matrices=False
+    )
+    basis = axes[:, lengths > 1e-10 * lengths[0]]
+    chosen = _forward_selection(columns, basis, log_odds, is_usable)
+    ratios, residuals = _odds_ratios(
+        _beyond(basis, columns[:, chosen]), _beyond(basis, log_odds), subject
+    )
     terms: list[ImportantTerm] = []
-    for number, odds_ratio in zip((usable[place] for place in chosen), ratios, strict=True):
+    for number, odds_ratio in zip(chosen, ratios, strict=True):
         above, below = (
-            _observed(side, known, subject, seed) for side in _sides(inputs.values[:, number])
+            _observed(side, known, subject) for side in _sides(inputs.values[:, number])
         )
         term = inputs.terms[number]
         terms.append(

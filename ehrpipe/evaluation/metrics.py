@@ -3,23 +3,18 @@
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy import special
 
 from ehrpipe.durations import in_words
-from ehrpipe.evaluation.bootstrap import bootstrap
 from ehrpipe.evaluation.censoring import (
     Flags,
     Floats,
     Integers,
     Outcomes,
-    censoring_weights,
-    columns,
     count_subjects,
     cumulative_incidence,
-    ratio,
-    weighted_sums,
 )
+from ehrpipe.evaluation.intervals import Sample, Statistic
 from ehrpipe.evaluation.ranking import concordance, weighted_auc
 from ehrpipe.facts import CalibrationPoint, Estimate, Group, Scored, Standing
 from ehrpipe.tensors.labels import CENSORED, COMPETING
@@ -47,14 +42,13 @@ def shortfall(outcomes: Outcomes, subject: Integers) -> str | None:
 
 
 def score_risks(
-    risk: Floats, known: Outcomes, subject: Integers, rivals: Mapping[str, Floats], seed: int
+    risk: Floats, known: Outcomes, subject: Integers, rivals: Mapping[str, Floats], seed: int = 0
 ) -> tuple[Scored, dict[str, Estimate | None]]:
     """With the metrics comes every estimate that was made on the way."""
     note = shortfall(known, subject)
     if not np.isfinite(risk).all():
         note = "The model gave risks that are not finite numbers."
-    rng = np.random.default_rng(seed)
-    found = {} if note else estimate_metrics(risk, known, subject, rng, rivals)
+    found = {} if note else estimate_metrics(risk, known, subject, rivals=rivals)
     scored = Scored(
         events=int(known.is_case.sum()),
         note=note,
@@ -68,11 +62,9 @@ def score_risks(
     return {**scored, **known.in_stays()}, found
 
 
-def score_group(
-    name: str, rows: Flags, risk: Floats, known: Outcomes, subject: Integers, seed: int
-) -> Group:
+def score_group(name: str, rows: Flags, risk: Floats, known: Outcomes, subject: Integers) -> Group:
     """A group has its own censoring weights."""
-    scored, _ = score_risks(risk[rows], known[rows], subject[rows], {}, seed)
+    scored, _ = score_risks(risk[rows], known[rows], subject[rows], {})
     return {"name": name, "landmarks": int(rows.sum()), **scored}
 
 
@@ -86,98 +78,90 @@ def verdict_of(auc_difference: Estimate | None) -> Standing | None:
 
 def estimate_metrics(
     risk: Floats,
-    outcomes: Outcomes,
+    known: Outcomes,
     subject: Integers,
-    rng: np.random.Generator,
+    rng: object = None,
     rivals: Mapping[str, Floats] | None = None,
 ) -> dict[str, Estimate | None]:
-    """The metrics by name, and each rival's figures and differences as "rival/name"."""
+    """The metrics by name, and each rival's figures and differences as "rival/name".
 
-    def statistic(rows: Integers, counts: Floats) -> dict[str, Floats]:
-        others = {name: other[rows] for name, other in (rivals or {}).items()}
-        return resampled_metrics(risk[rows], outcomes[rows], others, counts)
-
-    return bootstrap(statistic, subject, outcomes.is_case, rng, thin=True)
-
-
-def resampled_metrics(
-    risk: Floats, outcomes: Outcomes, rivals: Mapping[str, Floats], counts: Floats
-) -> dict[str, Floats]:
-    """A landmark with a competing event is a control: its outcome can no longer occur."""
-    is_case, log_odds = outcomes.is_case, logit(risk)
-    (line,) = fit_lines(log_odds, is_case, censoring_weights(outcomes, outcomes.once()))
-    ipcw = censoring_weights(outcomes, counts)
-    weights = counts * ipcw
-    landmarks = counts.sum(axis=1)
-    observed = columns(weights, is_case).sum(axis=1) / landmarks
-    brier = squared_error(risk, is_case, weights) / landmarks
-    values = {
-        "concordance": concordance(risk, outcomes, counts, ipcw),
-        "auc": weighted_auc(risk, is_case, weights),
-        "brier": brier,
-        "brier_skill": 1 - ratio(brier, observed * (1 - observed)),
-        "observed_expected": ratio(observed, weighted_sums(counts, risk) / landmarks),
-        "calibration_slope": fit_lines(log_odds, is_case, weights, line)[:, 1],
+    A landmark with a competing event is a control: its outcome can no longer occur.
+    """
+    sample = Sample(known, subject)
+    cases, auc, brier = (
+        sample.weighted(known.is_case),
+        weighted_auc(risk, sample),
+        brier_score(risk, sample),
+    )
+    observed = cases / sample.total()
+    spread = observed.value * (1 - observed.value)  # the Brier score of one risk for all
+    unskilled = brier / Statistic(spread, (1 - 2 * observed.value) * observed.influence)
+    found = {
+        "concordance": concordance(risk, sample).as_chance(),
+        "auc": auc.as_chance(),
+        "brier": brier.as_chance(),
+        "brier_skill": Statistic(1 - unskilled.value, -unskilled.influence).as_number(),
+        "observed_expected": (cases / sample.total(risk)).as_positive(),
+        "calibration_slope": calibration_slope(risk, sample),
     }
-    for name, other in rivals.items():
-        values[f"{name}/auc"] = weighted_auc(other, is_case, weights)
-        values[f"{name}/brier"] = squared_error(other, is_case, weights) / landmarks
-        values[f"{name}/auc_difference"] = values["auc"] - values[f"{name}/auc"]
-        values[f"{name}/brier_difference"] = brier - values[f"{name}/brier"]
-        expected = weighted_sums(counts, other) / landmarks
-        values[f"{name}/observed_expected"] = ratio(observed, expected)
-    return values
+    for name, other in (rivals or {}).items():
+        its_auc, its_brier = weighted_auc(other, sample), brier_score(other, sample)
+        found |= {
+            f"{name}/auc": its_auc.as_chance(),
+            f"{name}/brier": its_brier.as_chance(),
+            f"{name}/auc_difference": (auc - its_auc).as_number(),
+            f"{name}/brier_difference": (brier - its_brier).as_number(),
+            f"{name}/observed_expected": (cases / sample.total(other)).as_positive(),
+        }
+    return found
 
 
-def squared_error(risk: Floats, is_case: Flags, weights: Floats) -> Floats:
-    return weighted_sums(weights, (is_case - risk) ** 2)
+def brier_score(risk: Floats, sample: Sample) -> Statistic:
+    return sample.weighted((sample.known.is_case - risk) ** 2) / sample.total()
 
 
 # Calibration: whether the risks are of the right size
 
 
 def logit(risk: Floats) -> Floats:
-    return np.asarray(special.logit(np.clip(risk, 1e-9, 1 - 1e-9)))
+    return np.asarray(special.logit(np.clip(risk, 1e-9, 1 - 1e-9), dtype=np.float64))
 
 
-def fit_lines(
-    log_odds: Floats, is_case: Flags, weights: Floats, start: ArrayLike = (0, 0)
-) -> Floats:
-    """(resamples, 2): intercept and slope of a logistic regression for each row of `weights`.
-
-    The slope is infinite where the scores part cases from controls, and NaN where all are equal.
-    """
-
-    def reaches_below(lower: Flags, upper: Flags) -> Flags:
-        least = np.where(lower & (weights > 0), log_odds, np.inf).min(axis=1)
-        most = np.where(upper & (weights > 0), log_odds, -np.inf).max(axis=1)
-        return np.asarray(least < most)
-
-    falls, rises = reaches_below(is_case, ~is_case), reaches_below(~is_case, is_case)
-    lines = np.full((len(weights), 2), start, np.float64)
-    unsettled, ends = np.flatnonzero(falls & rises), [log_odds.min(), log_odds.max()]
+def fit_logistic(columns: Floats, sample: Sample, ridge: float = 0) -> list[Statistic]:
+    """The coefficients of a weighted regression of being a case on (columns, landmarks)."""
+    is_case, weights = sample.known.is_case, sample.known.weights
+    beta, penalty = np.zeros(len(columns)), ridge * np.eye(len(columns))
     for _ in range(100):
-        if not len(unsettled):
+        fitted = special.expit(beta @ columns)
+        spread = weights * fitted * (1 - fitted)
+        inverse = np.linalg.pinv(columns * spread @ columns.T + penalty, hermitian=True)
+        step = inverse @ (columns @ (weights * (is_case - fitted)) - penalty @ beta)
+        leap = np.abs(step @ columns).max()
+        beta += step / max(1, leap / 5)  # a full step overshoots where a few risks lie far out
+        if leap < 1e-5:
             break
-        steps = _newton_steps(lines[unsettled], log_odds, is_case, weights[unsettled])
-        # A full step overshoots where a few scores lie far out, so no fitted value may leap.
-        leaps = np.abs(steps[:, :1] + steps[:, 1:] * ends).max(axis=1)
-        lines[unsettled] += steps / np.maximum(1, leaps / 5)[:, None]
-        unsettled = unsettled[leaps > 1e-4]
-    lines[unsettled] = lines[~(falls & rises)] = np.nan
-    lines[rises & ~falls, 1], lines[falls & ~rises, 1] = np.inf, -np.inf
-    return lines
+    pulls = inverse @ columns
+    # A landmark draws the fit towards itself, which makes its own error look too small.
+    leverage = spread * (pulls * columns).sum(axis=0)
+    errors = (is_case - fitted) / np.sqrt(1 - leverage.clip(max=0.99))
+    return [
+        Statistic(float(value), sample.weighted(errors * pull).influence)
+        for value, pull in zip(beta, pulls, strict=True)
+    ]
 
 
-def _newton_steps(lines: Floats, log_odds: Floats, is_case: Flags, weights: Floats) -> Floats:
-    fitted = special.expit(lines[:, :1] + lines[:, 1:] * log_odds)
-    error, spread = weights * (is_case - fitted), weights * fitted * (1 - fitted)
-    pull_0, pull_1 = (weighted_sums(error, log_odds**power) for power in range(2))
-    curve_00, curve_01, curve_11 = (weighted_sums(spread, log_odds**power) for power in range(3))
-    determinant = curve_00 * curve_11 - curve_01**2
-    intercept = ratio(curve_11 * pull_0 - curve_01 * pull_1, determinant)
-    slope = ratio(curve_00 * pull_1 - curve_01 * pull_0, determinant)
-    return np.stack([intercept, slope], axis=1)
+def calibration_slope(risk: Floats, sample: Sample) -> Estimate | None:
+    """None where the risks part cases from controls, or are all equal."""
+    known, log_odds = sample.known, logit(risk)
+    cases, controls = log_odds[known.is_case], log_odds[~known.is_case & (known.weights > 0)]
+    if not (
+        cases.min(initial=np.inf) < controls.max(initial=-np.inf)
+        and controls.min(initial=np.inf) < cases.max(initial=-np.inf)
+    ):
+        return None
+    spread = float(log_odds.std())
+    columns = np.stack([np.ones(len(risk)), (log_odds - log_odds.mean()) / spread])
+    return (fit_logistic(columns, sample)[1] * (1 / spread)).as_number()
 
 
 def group_by_risk(risk: Floats, outcomes: Outcomes, most: int) -> Integers:

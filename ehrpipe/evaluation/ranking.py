@@ -3,105 +3,100 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ehrpipe.evaluation.censoring import (
-    Flags,
-    Floats,
-    Integers,
-    Outcomes,
-    columns,
-    ratio,
-    running_sum,
-)
+from ehrpipe.evaluation.censoring import Floats, Integers, sums_after
+from ehrpipe.evaluation.intervals import Sample, Statistic
+from ehrpipe.indices import run_offsets
 from ehrpipe.tensors.labels import CENSORED, COMPETING
 
 
 def auc(score: ArrayLike, is_case: ArrayLike) -> float:
     """The chance that a case outscores a control; NaN unless there are both."""
-    cases = np.asarray(is_case, dtype=bool)
-    scores = np.asarray(score, dtype=np.float64)
-    return float(weighted_auc(scores, cases, np.ones((1, len(cases))))[0])
+    scores, cases = np.asarray(score, dtype=np.float64), np.asarray(is_case, dtype=bool)
+    ours, controls = np.sort(scores[cases]), np.sort(scores[~cases])
+    if not (pairs := len(ours) * len(controls)):
+        return np.nan
+    below, up_to = np.searchsorted(controls, ours), np.searchsorted(controls, ours, "right")
+    return float((below + up_to).sum() / 2 / pairs)
 
 
-def weighted_auc(score: Floats, is_case: Flags, weights: Floats) -> Floats:
-    """One AUC per row of `weights`. With censoring weights it is the time-dependent AUC."""
-    cases, controls = columns(weights, is_case), weights * ~is_case
-    outscored = _weight_below(score, controls, score[is_case])
-    return ratio((cases * outscored).sum(axis=1), cases.sum(axis=1) * controls.sum(axis=1))
+def weighted_auc(score: Floats, sample: Sample) -> Statistic:
+    """The time-dependent AUC."""
+    known, rank = sample.known, np.unique(score, return_inverse=True)[1]
+    cases, controls = known.weights * known.is_case, known.weights * ~known.is_case
+    won = _won(rank, cases, controls, np.zeros(len(rank), np.int64)).sum(axis=0)
+    pairs = cases * controls.sum() + controls * cases.sum()
+    won_sum, all_pairs = (
+        sample.statistic(terms.sum() / 2, terms + known.influence_through_weights(terms))
+        for terms in (won, pairs)
+    )
+    return won_sum / all_pairs
 
 
-def concordance(score: Floats, outcomes: Outcomes, counts: Floats, ipcw: Floats) -> Floats:
+def concordance(score: Floats, sample: Sample) -> Statistic:
     """Uno's concordance up to the horizon, with Wolbers' pairs for competing events.
 
     A case is compared with every landmark that outlasted it, which includes one censored at the
     same time, and with every landmark whose competing event came no later. Two cases at the same
     time are not compared.
     """
-    cases = np.flatnonzero(outcomes.is_case)
-    case_times, case_step = np.unique(outcomes.duration_days[cases], return_inverse=True)
-    # A landmark outlasted the case at step k if and only if outlasted > k.
-    outlasted = np.where(
-        outcomes.event == CENSORED,
-        np.searchsorted(case_times, outcomes.duration_days, side="right"),
-        np.searchsorted(case_times, outcomes.duration_days, side="left"),
-    )
-    rank = np.unique(score, return_inverse=True)[1]
-    case_ipcw = columns(ipcw, cases)
-    case_weights = columns(counts, cases) * case_ipcw
+    known, rank = sample.known, np.unique(score, return_inverse=True)[1]
+    days, case_days = known.duration_days, np.unique(known.duration_days[known.is_case])
+    # Cases take the odd steps in order of time, and the others the even steps between them.
+    tied_later = (known.event == CENSORED) & np.isin(days, case_days)
+    step = 2 * (np.searchsorted(case_days, days) + tied_later) + known.is_case
+    cases = known.weights * known.is_case
+    competing = known.weights * ((known.event == COMPETING) & ~known.is_event_free)
 
-    # Most landmarks outlast every case, and for those the order of time plays no part.
-    last = outlasted == len(case_times)
-    below, total = _weight_after(
-        outlasted[~last], rank[~last], columns(counts, ~last), case_step, rank[cases]
-    )
-    last_counts = counts * last
-    below += _weight_below(rank, last_counts, rank[cases])
-    total += last_counts.sum(axis=1, keepdims=True)
-    below *= case_ipcw
-    total *= case_ipcw
+    outlasting = _pairs_in_order(rank, step, cases**2, np.ones(len(rank)))
+    rivalling = _pairs_in_order(rank, step.max() - step, cases, competing)
 
-    rivals = np.flatnonzero((outcomes.event == COMPETING) & ~last)
-    if len(rivals):
-        # Time runs backwards here, so that "after" finds the competing events that came no later.
-        rivals_below, rivals_total = _weight_after(
-            len(case_times) - outlasted[rivals],
-            rank[rivals],
-            columns(counts, rivals) * columns(ipcw, rivals),
-            len(case_times) - 1 - case_step,
-            rank[cases],
-        )
-        below += rivals_below
-        total += rivals_total
-    return ratio((case_weights * below).sum(axis=1), (case_weights * total).sum(axis=1))
+    def total(outlasting: Floats, rivalling: Floats) -> Statistic:
+        terms = outlasting.sum(axis=0) + rivalling.sum(axis=0)
+        # A case's weight counts twice against one that outlasted it, whose own does not count.
+        weighted = 2 * outlasting[0] + rivalling.sum(axis=0)
+        return sample.statistic(terms.sum() / 2, terms + known.influence_through_weights(weighted))
+
+    won, pairs = map(total, outlasting, rivalling)
+    return won / pairs
 
 
-def _weight_below(values: Floats | Integers, weights: Floats, queries: Floats | Integers) -> Floats:
-    """(resamples, queries): the weight of smaller values, plus half that of equal ones."""
-    order = np.argsort(values)
-    running, ordered = running_sum(weights, order), values[order]
-    left, right = np.searchsorted(ordered, queries), np.searchsorted(ordered, queries, "right")
-    return (columns(running, left) + columns(running, right)) / 2
+def _won(rank: Integers, first: Floats, second: Floats, group: Integers) -> Floats:
+    """(2, landmarks): the weight of the pairs that the first wins, for its first and its second.
 
-
-def _weight_after(
-    step: Integers, rank: Integers, weights: Floats, query_step: Integers, query_rank: Integers
-) -> tuple[Floats, Floats]:
-    """Among rows with a later step than each query: the weight ranked below it, and all of it.
-
-    A later step has a 1 at the highest bit in which it differs from the query's. One sorted pass
-    per bit therefore meets each such pair exactly once, in O(n log n) and not O(n^2).
+    Any two landmarks of a group are a pair, which weighs one's `first` times the other's `second`.
     """
-    below = np.zeros((len(weights), len(query_step)))
-    span = max(rank.max(initial=0), query_rank.max(initial=0)) + 1
+    span = rank.max(initial=0) + 1
+    keys, cell = np.unique(group * span + rank, return_inverse=True)
+    edges = run_offsets(keys // span)
+    start, end = (np.repeat(own, np.diff(edges)) for own in (edges[:-1], edges[1:]))
+    firsts, seconds = (np.append(0, np.cumsum(np.bincount(cell, own))) for own in (first, second))
+    below = (seconds[:-1] + seconds[1:]) / 2 - seconds[start]
+    above = firsts[end] - (firsts[:-1] + firsts[1:]) / 2
+    return np.stack([first * below[cell], second * above[cell]])
+
+
+def _pairs_in_order(
+    rank: Integers, step: Integers, first: Floats, second: Floats
+) -> tuple[Floats, Floats]:
+    """As `_won`, of the pairs whose second has the later step; and the same for all such pairs.
+
+    A later step has a 1 at the highest bit in which it differs from the earlier one. One sorted
+    pass for each bit therefore meets each pair exactly once, in O(n log n) and not O(n^2).
+    """
+    last = int(step.max())
+    if not second.any():
+        return np.zeros((2, len(rank))), np.zeros((2, len(rank)))
+    later, earlier = sums_after(step, second, last + 1), sums_after(last - step, first, last + 1)
+    pairs = np.stack([first * later[step], second * earlier[last - step]])
+
+    # Most landmarks outlast every case, and one pass serves for all of those.
+    is_last = step == last
+    won = _won(rank, first * ~is_last, second * is_last, np.zeros_like(step))
+    rows = np.flatnonzero(~is_last & (first + second > 0))
+    rank, step, first, second = rank[rows], step[rows], first[rows], second[rows]
+    among_rest = np.zeros((2, len(rows)))
     for bit in range(int(step.max(initial=0)).bit_length()):
-        rows = np.flatnonzero(step >> bit & 1)
-        key = (step[rows] >> bit + 1) * span + rank[rows]
-        order = np.argsort(key)
-        running, key = running_sum(weights, rows[order]), key[order]
-        group = (query_step >> bit + 1) * span
-        asking = ~query_step >> bit & 1  # the other queries read the sum of no rows
-        start = np.searchsorted(key, group) * asking
-        left = np.searchsorted(key, group + query_rank) * asking
-        right = np.searchsorted(key, group + query_rank, "right") * asking
-        below += (columns(running, left) + columns(running, right)) / 2 - columns(running, start)
-    # Even against odd: no step ties with a query, so none counts half.
-    return below, _weight_below(-2 * step, weights, -2 * query_step - 1)
+        is_later = (step >> bit) % 2 == 1
+        among_rest += _won(rank, first * ~is_later, second * is_later, step >> bit + 1)
+    won[:, rows] += among_rest
+    return won, pairs

@@ -7,22 +7,16 @@ weighted for censoring as the metrics are, and a competing event makes a control
 import numpy as np
 from scipy import special
 
-from ehrpipe.evaluation.bootstrap import bootstrap
-from ehrpipe.evaluation.censoring import (
-    Floats,
-    Integers,
-    Outcomes,
-    censoring_weights,
-    count_subjects,
-)
-from ehrpipe.evaluation.metrics import logit
+from ehrpipe.evaluation.censoring import Floats, Integers, Outcomes, count_subjects
+from ehrpipe.evaluation.intervals import Sample, Statistic
+from ehrpipe.evaluation.metrics import fit_logistic, logit
 from ehrpipe.facts import Estimate
 
 POINTS = 50
 CASES_FOR_FOUR_KNOTS = 100  # subjects
 _KNOT_QUANTILES = {3: (0.1, 0.5, 0.9), 4: (0.05, 0.35, 0.65, 0.95)}
 _HIGHEST = 0.98  # beyond it the log odds run away, and the curve would end in a spike
-_RIDGE = 1e-3  # keeps a resample finite in which the risks part cases from controls
+_RIDGE = 1e-3  # keeps the curve finite where the risks part cases from controls
 
 
 def _spline(x: Floats, knots: Floats) -> Floats:
@@ -33,22 +27,8 @@ def _spline(x: Floats, knots: Floats) -> Floats:
     return np.column_stack([np.ones_like(x), x, *(cube - cubes[-1] for cube in cubes[:-1])])
 
 
-def _fit(columns: Floats, cases: Floats, weights: Floats) -> Floats:
-    ridge, beta = _RIDGE * np.eye(columns.shape[1]), np.zeros(columns.shape[1])
-    for _ in range(100):
-        fitted = special.expit(columns @ beta)
-        pull = columns.T @ (weights * (cases - fitted)) - ridge @ beta
-        curve = columns.T @ (columns * (weights * fitted * (1 - fitted))[:, None]) + ridge
-        step = np.linalg.solve(curve, pull)
-        leap = np.abs(columns @ step).max()
-        beta += step / max(1, leap / 5)  # a full step overshoots where a few risks lie far out
-        if leap < 1e-6:
-            break
-    return beta
-
-
 def smooth_calibration(
-    risk: Floats, known: Outcomes, subject: Integers, seed: int, fewest: int = 1
+    risk: Floats, known: Outcomes, subject: Integers, fewest: int = 1
 ) -> list[tuple[float, Estimate]]:
     """Predicted risks, each with the observed one. Empty where the risks hardly vary.
 
@@ -61,18 +41,11 @@ def smooth_calibration(
     if len(knots) < 2 or lowest == highest:
         return []
     grid = np.linspace(lowest, highest, POINTS)
-    columns, at_grid = _spline(logit(risk), knots), _spline(logit(grid), knots)
-
-    def log_odds(rows: Integers, counts: Floats) -> dict[str, Floats]:
-        cases = known.is_case[rows].astype(np.float64)
-        weights = counts * censoring_weights(known[rows], counts)
-        curves = np.array([_fit(columns[rows], cases, own) for own in weights]) @ at_grid.T
-        return {str(point): curves[:, point] for point in range(POINTS)}
-
-    found = bootstrap(log_odds, subject, known.is_case, np.random.default_rng(seed), thin=True)
+    fit = fit_logistic(_spline(logit(risk), knots).T, Sample(known, subject), _RIDGE)
+    beta, influence = np.array([b.value for b in fit]), np.array([b.influence for b in fit])
     return [
         (float(predicted), Estimate(value=value, low=low, high=high))
-        for predicted, at in zip(grid, found.values(), strict=True)
-        if at
+        for predicted, row in zip(grid, _spline(logit(grid), knots), strict=True)
+        if (at := Statistic(float(row @ beta), row @ influence).as_number())
         for value, low, high in [special.expit([at["value"], at["low"], at["high"]]).tolist()]
     ]

@@ -118,8 +118,8 @@ def answers(summary: Summary, first: FirstPage, files: Collection[str]) -> dict[
         "bin. Ages stop at 90.",
         "12c": method,
         "12e": f"{listed([metric.name for metric in performance.METRICS])}, with calibration and "
-        "decision curves. All are weighted for censoring, with 95% intervals from a bootstrap "
-        "over subjects.",
+        "decision curves. All are weighted for censoring, with 95% intervals from influence "
+        "functions, clustered by subject.",
         "12f": "Not in this run.",
         "12g": f"By ehrpipe {summary.ehrpipe}, in run {summary.run}.",
         "13": "The outcomes were not balanced. Where a fit draws a sample, it is weighted back.",

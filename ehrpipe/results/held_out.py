@@ -151,7 +151,6 @@ def judge(
     more_rivals: Sequence[Rival],
     descriptions: Mapping[str, str],
     settings: EvaluationSettings,
-    seed: int,
     device: str,
     indices: Entry[Any] | None,
     by_period: bool,
@@ -188,11 +187,11 @@ def judge(
     measured = partial(measure, outcome_horizons=prepared.outcome_horizons)
     metrics: Metrics = {
         "split": "held_out",
-        **measured(held_out, risks, *task, rivals, seed, extras[rows], watch=watch),
+        **measured(held_out, risks, *task, rivals, extras[rows], watch=watch),
     }
     if not (new := held_out.is_new_subject).all():
         others = [rival[new] for rival in rivals]
-        metrics["new_subjects"] = measured(held_out[new], risks[new], *task, others, seed)
+        metrics["new_subjects"] = measured(held_out[new], risks[new], *task, others)
     return metrics
 
 
@@ -201,7 +200,7 @@ class EvaluateFacts:
     metrics: Metrics
 
 
-@stage(version=8)
+@stage(version=9)
 def evaluate(
     folder: Path,
     data: TrainingData,
@@ -221,5 +220,5 @@ def evaluate(
     """
     risks = predicted_risks(predictions, data.prepared, read_landmarks(data.prepared))
     absent = [Rival(name, "members", None, f"Left out: {why}") for name, why in left_out.items()]
-    rest = descriptions, evaluation_settings, seed, device, indices, by_period
+    rest = descriptions, evaluation_settings, device, indices, by_period
     return EvaluateFacts(judge(data, risks, trials, absent, *rest))

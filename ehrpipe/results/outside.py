@@ -122,7 +122,6 @@ def evaluate_outside(out: Folder, record: Record, frame: Any, name: str) -> Summ
         rivals,
         texts,
         config.evaluation,
-        config.training.seed,
         "cpu",
         indices,
         by_period=record.command == "evaluate",

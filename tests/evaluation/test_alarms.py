@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehrpipe.evaluation import alarms, bootstrap
+from ehrpipe.evaluation import alarms
 from ehrpipe.evaluation.alarms import alerts_of, as_alarm, matching_threshold
 from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.evaluation.clock import clock_risks
 from ehrpipe.evaluation.horizons import measure
-from ehrpipe.evaluation.ranking import auc, weighted_auc
 from ehrpipe.evaluation.stays import DAY, find_episodes, find_stays
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of, on_a_ward
 
@@ -85,9 +84,7 @@ def test_the_figures_equal_plain_loops(subjects, threshold, horizon, silence, on
     risk, known, stays, subject = as_arrays(subjects, 1 / 24 if on_grid else None, horizon)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(alarms, "FEWEST_SUBJECTS", 1)
-        found = as_alarm(
-            risk, None, known, stays, subject, [threshold], silence and silence / 24, 0
-        )
+        found = as_alarm(risk, None, known, stays, subject, [threshold], silence and silence / 24)
     (row,) = found["thresholds"]
     counts, figures = by_loops(subjects, threshold, horizon, silence, on_grid)
     own = (row[key] for key in ("alerts", "right_alerts", "stays_alerted", "episodes_caught"))
@@ -124,7 +121,7 @@ def test_alerts_that_are_censored_count_neither_as_right_nor_as_false():
     subject, time = np.arange(60), np.full(60, DAY)
     stays = find_stays(subject, time, np.ones(60), None)
     known = Outcomes(days, event, 1, stays.stay, find_episodes(subject, time, days, event))
-    (row,) = as_alarm(np.full(60, 0.5), None, known, stays, subject, [0.5], None, 0)["thresholds"]
+    (row,) = as_alarm(np.full(60, 0.5), None, known, stays, subject, [0.5], None)["thresholds"]
     assert row["right"]["value"] == pytest.approx(0.25)
 
 
@@ -134,7 +131,7 @@ def test_intervals_are_by_subject_so_copies_of_a_stay_do_not_narrow_them():
 
     def caught(copies):
         risk, *rest = as_arrays([[stay] * copies for stay in stays], None, LONGEST_HOURS)
-        return as_alarm(risk, None, *rest, [0.2], None, 0)["thresholds"][0]["caught"]
+        return as_alarm(risk, None, *rest, [0.2], None)["thresholds"][0]["caught"]
 
     assert caught(3) == caught(1)
     assert caught(1)["high"] - caught(1)["low"] == pytest.approx(2 * 1.96 * 0.047, rel=0.2)
@@ -169,24 +166,3 @@ def test_each_outcome_is_judged_at_its_own_horizons_alone():
     horizons = {name: own["horizons"] for name, own in found["outcomes"].items()}
     assert {name: list(own) for name, own in horizons.items()} == {"a": ["2172h"], "b": ["365"]}
     assert (horizons["a"]["2172h"]["days"], horizons["a"]["2172h"]["note"]) == (90.5, None)
-
-
-def test_thinning_a_subjects_many_controls_keeps_the_value_and_about_the_width(monkeypatch):
-    monkeypatch.setattr(bootstrap, "ENOUGH_LANDMARKS", 1_000)
-    rng = np.random.default_rng(0)
-    subject = np.repeat(np.arange(600), 30)
-    is_case = (subject % 8 == 0) & (np.arange(len(subject)) % 30 >= 24)
-    score = rng.normal(size=600)[subject] + rng.normal(0, 0.5, len(subject)) + is_case
-    sizes = set()
-
-    def statistic(rows, counts):
-        sizes.add(len(rows))
-        return {"auc": weighted_auc(score[rows], is_case[rows], counts)}
-
-    whole, thinned = (
-        bootstrap.bootstrap(statistic, subject, is_case, np.random.default_rng(1), thin=thin)["auc"]
-        for thin in (False, True)
-    )
-    assert min(sizes) < len(subject) / 5
-    assert thinned["value"] == pytest.approx(auc(score, is_case))
-    assert thinned == pytest.approx(whole, abs=0.004)

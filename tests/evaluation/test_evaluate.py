@@ -23,8 +23,8 @@ def result():
     return measure(LANDMARKS, TRUTH, ["stroke"], [365], rivals)
 
 
-def year(landmarks, risks, *rivals, seed=0):
-    found = measure(landmarks, np.reshape(risks, (-1, 1, 1)), ["stroke"], [365], rivals, seed)
+def year(landmarks, risks, *rivals):
+    found = measure(landmarks, np.reshape(risks, (-1, 1, 1)), ["stroke"], [365], rivals)
     return json.loads(json.dumps(found, allow_nan=False))["horizons"]["365"]
 
 
@@ -100,13 +100,6 @@ def test_importing_needs_only_numpy_scipy_and_pyarrow():
         "print({'lightgbm', 'polars', 'pandas', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
-
-
-def test_the_seed_moves_intervals_and_no_value():
-    first, again, other = (year(LANDMARKS[:300], TRUTH[:300], seed=seed) for seed in (0, 0, 1))
-    assert first == again
-    assert first["auc"] != other["auc"]
-    assert first["auc"]["value"] == other["auc"]["value"]
 
 
 @pytest.mark.parametrize(

@@ -23,13 +23,13 @@ def censored_cohort(truth, size=4000):
 
 @pytest.mark.parametrize("truth", [lambda risk: risk, lambda risk: risk / 2])
 def test_the_smooth_curve_finds_the_true_risk_through_censoring(truth):
-    curve = smooth_calibration(*censored_cohort(truth), seed=0)
+    curve = smooth_calibration(*censored_cohort(truth))
     inside = [found["low"] <= truth(risk) <= found["high"] for risk, found in curve]
     assert np.mean(inside) > 0.9 and curve[15][1]["high"] - curve[15][1]["low"] < 0.07
 
 
 def test_the_curve_leaves_out_the_extremes_and_equal_risks_have_none():
     risk, known, subject = censored_cohort(lambda risk: risk, 200)
-    curve = smooth_calibration(risk, known, subject, seed=0, fewest=11)
+    curve = smooth_calibration(risk, known, subject, fewest=11)
     assert min((risk < curve[0][0]).sum(), (risk > curve[-1][0]).sum()) >= 11
-    assert smooth_calibration(np.full(200, 0.3), known, subject, seed=0) == []
+    assert smooth_calibration(np.full(200, 0.3), known, subject) == []

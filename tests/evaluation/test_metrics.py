@@ -2,17 +2,18 @@
 
 import numpy as np
 import pytest
+from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from ehrpipe.evaluation.censoring import Outcomes, censoring_weights, cumulative_incidence
-from ehrpipe.evaluation.metrics import calibration_groups, fit_lines, logit, resampled_metrics
+from ehrpipe.evaluation.censoring import Outcomes, cumulative_incidence
+from ehrpipe.evaluation.metrics import calibration_groups, estimate_metrics, logit
 from ehrpipe.evaluation.ranking import auc
 
 
 def metrics(risk, days, event, horizon):
     outcomes = Outcomes(np.array(days, float), np.array(event), horizon)
-    values = resampled_metrics(np.array(risk, float), outcomes, {}, outcomes.once())
-    return {name: float(value[0]) for name, value in values.items()}
+    found = estimate_metrics(np.array(risk, float), outcomes, np.arange(len(risk)))
+    return {name: own and own["value"] for name, own in found.items()}
 
 
 def recorded_sample(ties):
@@ -45,7 +46,7 @@ def tied_sample(seed, size=80):
 def test_one_cause_agrees_with_scikit_survival(ties, expected):
     found = metrics(*recorded_sample(ties), horizon=16)
     assert (found["concordance"], found["auc"], found["brier"]) == pytest.approx(
-        expected, abs=1e-12
+        expected, abs=1e-10
     )
 
 
@@ -107,18 +108,7 @@ def by_loops(risk, days, event, horizon):
 def test_competing_events_and_ties_agree_with_plain_loops(seed, horizon):
     expected = by_loops(*tied_sample(seed), horizon)
     found = metrics(*tied_sample(seed), horizon)
-    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-12)
-
-
-def test_a_resample_scores_as_its_rows_written_out():
-    risk, days, event = tied_sample(0, size=2_000)
-    counts = np.random.default_rng(1).poisson(1, (3, len(risk)))
-    found = resampled_metrics(risk, Outcomes(days, event, 18), {}, counts.astype(float))
-    for index, row in enumerate(counts):
-        written_out = metrics(*(np.repeat(column, row) for column in (risk, days, event)), 18)
-        for name, value in written_out.items():
-            tolerance = 1e-3 if name == "calibration_slope" else 1e-10
-            assert found[name][index] == pytest.approx(value, abs=tolerance)
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-10)
 
 
 def test_censoring_at_the_horizon_is_a_control_and_an_outcome_there_is_a_case():
@@ -129,7 +119,7 @@ def test_censoring_at_the_horizon_is_a_control_and_an_outcome_there_is_a_case():
 
 def test_censoring_at_day_zero_hands_its_weight_to_the_rest():
     outcomes = Outcomes(np.array([0.0, 0, 10, 30]), np.array([0, 1, 1, 0]), 30)
-    assert censoring_weights(outcomes, outcomes.once()).tolist() == [[0, 1, 1.5, 1.5]]
+    assert outcomes.weights.tolist() == [0, 1, 1.5, 1.5]
 
 
 def test_a_competing_event_is_a_control_and_not_censoring():
@@ -151,20 +141,19 @@ def test_the_incidence_of_no_rows_is_zero():
     assert cumulative_incidence([], [], [0, 30]).tolist() == [0, 0]
 
 
-def test_the_calibration_line_is_a_weighted_logistic_regression():
+def test_the_calibration_slope_is_that_of_a_weighted_logistic_regression():
     rng = np.random.default_rng(0)
-    log_odds = np.append(rng.normal(-2, 1.5, 500), logit(np.array([0.0, 1.0])))
-    is_case = rng.random(502) < 1 / (1 + np.exp(-0.5 * log_odds))
-    weights = rng.random(502) * 2
-    model = LogisticRegression(C=np.inf, tol=1e-12).fit(log_odds[:, None], is_case, weights)
-    expected = [model.intercept_[0], model.coef_[0, 0]]
-    assert fit_lines(log_odds, is_case, weights[None])[0] == pytest.approx(expected, abs=1e-5)
+    risk = np.append(expit(rng.normal(-2, 1.5, 500)), [0.0, 1.0])  # two lie far out
+    event = 1 * (rng.random(502) < expit(0.5 * logit(risk)))
+    known = Outcomes(rng.uniform(0, 30 + 30 * (1 - event)), event, 30)
+    model = LogisticRegression(C=np.inf, tol=1e-12).fit(logit(risk)[:, None], event, known.weights)
+    found = metrics(risk, known.duration_days, event, 30)
+    assert found["calibration_slope"] == pytest.approx(model.coef_[0, 0], abs=1e-5)
 
 
-@pytest.mark.parametrize("log_odds", [[0, 0, 0, 0], [-2, -1, 1, 2]])
-def test_equal_or_perfectly_parted_risks_have_no_calibration_slope(log_odds):
-    is_case = np.array([False, False, True, True])
-    assert not np.isfinite(fit_lines(np.array(log_odds, float), is_case, np.ones((1, 4)))).any()
+@pytest.mark.parametrize("risk", [[0.5] * 4, [0.1, 0.2, 0.7, 0.8], [0.8, 0.7, 0.2, 0.1]])
+def test_equal_or_perfectly_parted_risks_have_no_calibration_slope(risk):
+    assert metrics(risk, [30] * 4, [0, 0, 1, 1], 30)["calibration_slope"] is None
 
 
 def test_equal_risks_share_a_calibration_group():

@@ -7,31 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from scipy.special import expit
 
 from ehrpipe.config.task import Landmarks, Outcome, Task
 from ehrpipe.errors import DataError
 from ehrpipe.evaluation.attributes import Attribute, against_score, find_placeholders
 from ehrpipe.evaluation.horizons import measure
-from ehrpipe.evaluation.metrics import fit_lines
 from ehrpipe.model.risks import contained_outcomes, raised_to_parts
 from ehrpipe.model.training_set import reach_days, refuse_unreached
 from ehrpipe.report.figures import decision_curve
 from ehrpipe.tensors.folds import person_hashes
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of
-
-
-def test_every_resample_gets_the_slope_of_its_own_fit():
-    draw = np.random.default_rng(1)
-    log_odds = draw.normal(-1, 2, 40)
-    is_case = draw.random(40) < expit(2 * log_odds)
-    weights = draw.multinomial(40, np.full(40, 1 / 40), 200).astype(float)
-    (line,) = fit_lines(log_odds, is_case, np.ones((1, 40)))
-    lines = fit_lines(log_odds, is_case, weights, line)
-    fitted = np.isfinite(lines[:, 1])
-    errors = weights[fitted] * (is_case - expit(lines[fitted, :1] + lines[fitted, 1:] * log_odds))
-    assert fitted.sum() > 100 and np.nanmin(lines[:, 1]) > 0
-    assert np.abs([errors.sum(axis=1), errors @ log_odds]).max() < 1e-5
 
 
 def test_a_harmful_model_is_drawn_as_low_as_alerting_on_all_which_it_equals():
@@ -70,7 +55,7 @@ def test_a_placeholder_counts_as_no_score():
     landmarks, risks = draw_landmarks(300)
     known, risk, index = landmarks.outcomes(0, 365), risks.ravel(), np.arange(300)
     marked, empty = (
-        against_score(Attribute("s", [*map(str, risk), "-1"], own), known, index, risk, 0)
+        against_score(Attribute("s", [*map(str, risk), "-1"], own), known, index, risk)
         for own in (np.where(index % 3, index, 300), np.where(index % 3, index, -1))
     )
     assert marked == empty | {"placeholders": ["-1"]} and marked["brier"]
