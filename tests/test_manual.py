@@ -16,7 +16,7 @@ from ehrpipe.config.settings import Config
 from ehrpipe.validation.checks import catalogue
 from tests.deliveries import CASES, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
 WITH_PREFECT = (
     *("validate", "prepare", "pretrain", "run"),
     *("predict", "evaluate", "recalibrate", "demo"),
