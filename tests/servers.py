@@ -52,16 +52,44 @@ def failing_link(port, after_bytes):
     """Yields a port that leads to a server's, until so many bytes have come back through it."""
     left = after_bytes
 
+    def passes(size, is_answer):
+        nonlocal left
+        was_open, left = left > 0, left - size * is_answer
+        return was_open
+
+    with _link(port, passes) as link:
+        yield link
+
+
+@contextmanager
+def stalling_link(port, after_bytes):
+    """The same, but it hangs once so many bytes were sent. Also yields an event for that."""
+    left, stalled, ended = after_bytes, threading.Event(), threading.Event()
+
+    def passes(size, is_answer):
+        nonlocal left
+        if (left := left - size * (not is_answer)) < 0:
+            stalled.set()
+            ended.wait()
+        return left >= 0
+
+    with _link(port, passes) as link:
+        try:
+            yield link, stalled
+        finally:
+            ended.set()
+
+
+@contextmanager
+def _link(port, passes):
     class Relay(socketserver.BaseRequestHandler):
         def handle(self):
-            nonlocal left
             with socket.create_connection(("127.0.0.1", port)) as server, suppress(OSError):
-                while left > 0:
+                while True:
                     for end in select.select([self.request, server], [], [])[0]:
-                        if not (chunk := end.recv(2**16)):
+                        if not ((chunk := end.recv(2**16)) and passes(len(chunk), end is server)):
                             return
                         (self.request if end is server else server).sendall(chunk)
-                        left -= len(chunk) * (end is server)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as link:
         link.daemon_threads = True
@@ -75,6 +103,13 @@ def failing_link(port, after_bytes):
 @contextmanager
 def postgres_server():
     """Yields the URL of its superuser, without a database's name."""
+    with restartable_postgres() as (url, _):
+        yield url
+
+
+@contextmanager
+def restartable_postgres():
+    """Also yields a function that stops the server, and starts it again so many seconds later."""
     import psycopg
 
     (port,) = free_ports(1)
@@ -99,8 +134,17 @@ def postgres_server():
         )
         settings = f"-D data -h 127.0.0.1 -p {port} -c unix_socket_directories= -c fsync=off"
         command = [program("postgres"), *settings.split()]
-        with _running(command, folder / "log", is_ready, signal.SIGQUIT, **options):
-            yield url
+        running = ExitStack()
+
+        def restart(seconds=0):
+            running.close()
+            time.sleep(seconds)
+            server = _running(command, folder / "log", is_ready, signal.SIGINT, **options)
+            running.enter_context(server)
+
+        with running:
+            restart()
+            yield url, restart
 
 
 @contextmanager

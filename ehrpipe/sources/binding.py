@@ -14,6 +14,7 @@ from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.sources.cells.dialect import Dialect
 from ehrpipe.sources.databases.fhir import is_ndjson
 from ehrpipe.sources.databases.query import TableMissingError, query_part
+from ehrpipe.sources.databases.snapshot import Limits
 from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
 from ehrpipe.sources.files.folders import loose_file
 from ehrpipe.sources.files.workbooks import without_notes
@@ -95,6 +96,7 @@ class Problem:
 
 @dataclass
 class Binding:
+    limits: Limits = field(default_factory=Limits)
     tables: dict[str, BoundTable] = field(default_factory=dict)
     absent: list[str] = field(default_factory=list)  # optional tables with no file
     problems: list[Problem] = field(default_factory=list)
@@ -119,7 +121,7 @@ def bind(
     dialects: Mapping[str, dict[str, Dialect]] | None = None,
 ) -> Binding:
     """`dialects` are those that a model stores, by table."""
-    binding = Binding()
+    binding = Binding(Limits(source.timeout_minutes, source.max_extract_gb))
     for name, table in source.tables.items():
         binder = _TableBinder(
             binding, files, layer, name, config_keys(name, table), source.encoding
@@ -339,6 +341,6 @@ class _TableBinder:
         try:
             found = self.parts(spec, source, wanted, key, optional=True)
             bound = [self.columns(file, wanted, lambda _, e: misfits.append(e)) for file in found]
-        except EhrpipeError:
+        except (UsageError, DataError):
             return ()
         return () if misfits else tuple(file for file in bound if file.header.names)

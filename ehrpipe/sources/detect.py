@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
-from ehrpipe.errors import EhrpipeError, UsageError
+from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.databases.fhir import may_be_fhir
 from ehrpipe.sources.databases.query import query_part
 from ehrpipe.sources.fields import needs, with_defaults
@@ -39,7 +39,7 @@ def _fit(preset: str, files: Sequence[Part]) -> tuple[int, int]:
             else:
                 found = match_files(files, table.file[0], preset, strict=False)
             names = found[0].header(set().union(*wanted)).names if found else ()
-        except EhrpipeError:
+        except (UsageError, DataError):
             continue  # binding reports an unreadable file in its place
         present = [bool(keys & set(map(column_key, names))) for keys in wanted]
         whole += all(present)
@@ -66,7 +66,7 @@ def _refuse_tables_without_headers(files: Sequence[Part]) -> None:
             continue
         try:
             headers = [file.header() for (file,) in found]
-        except EhrpipeError:
+        except (UsageError, DataError):
             continue
         if all(header.delimiter and is_row_of_data(header.names) for header in headers):
             raise UsageError(

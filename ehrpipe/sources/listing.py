@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from urllib.parse import unquote
 
+from ehrpipe.config.mapping import Source
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import Data, is_broken_url, is_url, shown, split_url
 from ehrpipe.sources.databases import alchemy, duck, postgres, sqlite
@@ -14,12 +14,14 @@ from ehrpipe.sources.files.folders import SourceFile, list_files, loose_file
 from ehrpipe.sources.parts import Part
 
 
-def list_parts(data: Data) -> Sequence[Part]:
+def list_parts(data: Data, timeout_minutes: float = Source.timeout_minutes) -> Sequence[Part]:
     """Everything that `DATA` holds, by the connector for its kind."""
     if isinstance(data, dict):
         return list_frames(data)
     if is_url(data):
-        return _at_url(str(data))
+        if object_stores.is_store(url := str(data)):
+            return list(_by_format(object_stores.list_objects(object_stores.open_store(url))))
+        return _tables(_database_at(url), timeout_minutes)
     path = Path(data)
     if is_broken_url(path):
         raise UsageError(
@@ -27,24 +29,18 @@ def list_parts(data: Data) -> Sequence[Part]:
             "Python give it as a str."
         )
     if database := _database_file(path):
-        return _tables(database)
+        return _tables(database, timeout_minutes)
     is_workbook = path.is_file() and path.suffix.lower() == ".xlsx"
     return list(_by_format([loose_file(path)] if is_workbook else list_files(path)))
 
 
-def _at_url(url: str) -> Sequence[Part]:
+def _database_at(url: str) -> Database:
     scheme = split_url(url)[0]
-    if scheme.partition("+")[0] in ("sqlite", "duckdb"):
-        # As in SQLAlchemy, three slashes start a relative path and four an absolute one.
-        path = Path(unquote(url.partition(":///")[2].partition("?")[0]))
-        if database := _database_file(path):
-            return _tables(database)
-        raise UsageError(f"{shown(url)}: there is no such database file. Check the path.")
-    if scheme in ("postgresql", "postgres"):
-        return _tables(Database(postgres.connect, url))
-    if object_stores.is_store(url):
-        return list(_by_format(object_stores.list_objects(object_stores.open_store(url))))
-    return _tables(Database(alchemy.connect, url))
+    if scheme.partition("+")[0] not in ("sqlite", "duckdb"):
+        return Database(postgres.connect if scheme in postgres.SCHEMES else alchemy.connect, url)
+    if database := _database_file(sqlite.path_in(url)):
+        return database
+    raise UsageError(f"{shown(url)}: there is no such database file. Check the path.")
 
 
 def _database_file(path: Path) -> Database | None:
@@ -58,8 +54,8 @@ def _database_file(path: Path) -> Database | None:
     return Database(duck.connect, str(path)) if start[8:12] == b"DUCK" else None
 
 
-def _tables(database: Database) -> Sequence[Part]:
-    if tables := database.tables():
+def _tables(database: Database, timeout_minutes: float) -> Sequence[Part]:
+    if tables := database.tables(timeout_minutes):
         return tables
     raise UsageError(
         f"{shown(database.address)}: holds no table that this user may read. "

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import duckdb
 import polars as pl
+import psycopg
 
 from ehrpipe.config.layers import combine, preset_layer, task_layer
 from ehrpipe.sources.databases.query import query_part
@@ -36,6 +37,13 @@ def fingerprint(part, folder):
     with Snapshot(folder) as snapshot:
         batches = part.batches(part.columns, snapshot)
         return extract(part, part.columns, batches, snapshot.new_path()).digest
+
+
+def sql(url, script):
+    """In PostgreSQL."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        result = connection.execute(script)
+        return result.fetchall() if result.description else None
 
 
 def execute(path, script):

@@ -157,7 +157,6 @@ def test_all_tables_of_sqlite_come_from_one_snapshot(tmp_path):
     [
         ("adbc_driver_postgresql", "postgresql://127.0.0.1/omop", "postgres"),
         ("s3fs", "s3://hospital/omop?endpoint_url=http://127.0.0.1", "s3"),
-        ("sqlalchemy", "mysql://127.0.0.1/omop", "sql"),
         ("openpyxl", "a.xlsx", "xlsx"),
         ("pyreadstat", "a.xpt", "sas"),
     ],

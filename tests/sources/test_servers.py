@@ -5,7 +5,6 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime
-from itertools import count
 from urllib.parse import quote
 
 import polars as pl
@@ -16,7 +15,7 @@ from sqlalchemy.dialects.postgresql.base import PGDialect
 from ehrpipe import open_run
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
-from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.errors import ConnectionLostError, DataError, EhrpipeError, UsageError
 from ehrpipe.sources.databases import extraction
 from ehrpipe.sources.databases import query as queries
 from ehrpipe.sources.databases.snapshot import Snapshot
@@ -26,7 +25,7 @@ from tests import servers
 from tests.deliveries import DEFAULT_TABLES, MAPPING, refused, run
 from tests.flows.api import Api
 from tests.flows.processes import Machine
-from tests.sources.connected import cells_of, execute, query, table
+from tests.sources.connected import cells_of, execute, query, sql, table
 from tests.sources.test_interruptions import interrupted
 
 pytestmark = pytest.mark.slow
@@ -39,44 +38,6 @@ INSERT INTO subjects VALUES ('a', '1950-06-15', NULL);
 INSERT INTO visits VALUES ('a', 'v1', '2020-01-01', '2020-01-05');
 INSERT INTO events VALUES ('a', 'v1', 'X'), ('a', 'v1', 'Y');
 """
-_numbers = count()
-
-
-def _require(name):
-    if not servers.program(name):
-        assert not os.environ.get("CI"), f".ci/run did not install {name}"
-        pytest.skip(f"{name} is not installed: see Tests in docs/sources.md")
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    _require("initdb")
-    with servers.postgres_server() as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
-def s3():
-    _require("weed")
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            patch.delenv(name)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("NO_PROXY", "127.0.0.1")
-        patch.setenv("no_proxy", "127.0.0.1")
-        patch.setenv("AWS_ACCESS_KEY_ID", servers.S3_KEY)
-        patch.setenv("AWS_SECRET_ACCESS_KEY", servers.S3_SECRET)
-        with servers.s3_server() as (endpoint, store):
-            patch.setenv("AWS_ENDPOINT_URL", endpoint)
-            yield store
-
-
-@pytest.fixture
-def url(postgres):
-    """Of a new, empty database."""
-    name = f"hospital{next(_numbers)}"
-    sql(f"{postgres}/postgres", f"CREATE DATABASE {name}")
-    return f"{postgres}/{name}"
 
 
 @pytest.fixture(params=["postgresql", "postgresql+psycopg"])
@@ -89,12 +50,6 @@ def through(request, url):
 def config(tmp_path):
     (tmp_path / "clinic.yaml").write_text(MAPPING)
     return tmp_path / "clinic.yaml"
-
-
-def sql(url, script):
-    with psycopg.connect(url, autocommit=True) as connection:
-        result = connection.execute(script)
-        return result.fetchall() if result.description else None
 
 
 def assert_nowhere(secret, out, *texts):
@@ -328,7 +283,7 @@ def test_an_interruption_ends_a_query_or_a_wait_on_the_server_too(url, through, 
     with psycopg.connect(url) as loader:
         loader.execute("LOCK events")
         with interrupted(once=lambda: sql(url, waiting)):
-            cells_of(tables[0].database.query("slow", select))
+            cells_of(tables[0].database.query("slow", select, 10))
         assert not sql(url, waiting)
 
 
@@ -360,7 +315,7 @@ def test_failures_of_a_database_leave_the_last_output_whole(url, through, config
         "THEN md5(n::text) ELSE pg_terminate_backend(pg_backend_pid())::text END code "
         "FROM generate_series(1, 500000) n"
     )
-    lost = refused(through, out, halfway, config=config, error=EhrpipeError)
+    lost = refused(through, out, halfway, config=config, error=ConnectionLostError)
     assert "the connection was lost while reading the query for events" in lost
     assert_whole(out, tokens)
 
@@ -406,7 +361,9 @@ def test_failures_of_a_store_leave_the_last_output_whole(s3, tmp_path, monkeypat
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     port = int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2])
     with servers.failing_link(port, after_bytes=2_500_000) as link:
-        lost = refused(f"{keyed}?endpoint_url=http://127.0.0.1:{link}", out, error=EhrpipeError)
+        lost = refused(
+            f"{keyed}?endpoint_url=http://127.0.0.1:{link}", out, error=ConnectionLostError
+        )
     assert "events.csv: the connection to the store failed" in lost
     assert_whole(out, tokens)
 

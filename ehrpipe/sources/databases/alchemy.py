@@ -4,17 +4,19 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
 
-from ehrpipe.errors import DataError, UsageError, needs_extra
+from ehrpipe.errors import DataError, UsageError
 from ehrpipe.locations import shown, split_url, without_secrets
 from ehrpipe.sources.databases import sql
 from ehrpipe.sources.databases.postgres import Transaction, not_allowed, row_security
-from ehrpipe.sources.databases.snapshot import sum_of_row_hashes
+from ehrpipe.sources.databases.snapshot import Snapshot, sum_of_row_hashes
+
+if TYPE_CHECKING:
+    from sqlalchemy import Engine
 
 _SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 # SQL has no common way to ask for this.
@@ -33,7 +35,7 @@ class AlchemySession(sql.Session):
     reads_twice: bool = False  # where there is no snapshot
     hashes: dict[sql.Read, int] = field(default_factory=dict)
 
-    def begin(self, options: dict[str, Any]) -> None:
+    def isolate(self, options: dict[str, Any]) -> None:
         dialect, level = self.connection.dialect.name, options.get("isolation_level")
         if dialect == "postgresql":
             self.postgres = Transaction(self._run, [row_security(options.get("row_security"))])
@@ -67,8 +69,7 @@ class AlchemySession(sql.Session):
                 )
 
     def cancel(self) -> None:
-        """Not every driver can."""
-        self.connection.connection.driver_connection.cancel()
+        cancel(self.connection)
 
     def _run(self, name: str, statement: str) -> list[Any]:
         with self._translated(name, reads_rows=False):
@@ -121,15 +122,27 @@ class AlchemySession(sql.Session):
             if reads_rows or isinstance(error, exc.DataError):
                 raise sql.failed_on_rows(name, type(error.orig).__name__) from None
             words = without_secrets(str(error.orig).split("\nLINE ")[0], self.url)
-            state = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
-            refusal = not_allowed if self.postgres and state == "42501" else sql.invalid_query
+            is_denied = self.postgres and error_code(error.orig) == "42501"
+            refusal = not_allowed if is_denied else sql.invalid_query
             raise refusal(name, words) from None
 
 
-def _engine(url: str) -> tuple[Any, dict[str, Any]]:
+def cancel(connection: Any) -> None:
+    """Not every driver can."""
+    driver = connection.connection.driver_connection
+    (getattr(driver, "cancel", None) or driver.interrupt)()
+
+
+def error_code(error: BaseException | None) -> str:
+    """What kind of error a driver raised. Unlike its message, this quotes no cell."""
+    codes = (getattr(error, name, None) for name in ("sqlstate", "pgcode", "sqlite_errorname"))
+    return next(filter(None, codes), type(error).__name__)
+
+
+def engine_for(url: str) -> tuple["Engine", dict[str, Any]]:
     """Also gives the parameters of the URL."""
-    with needs_extra("sql", "Reading from this database"):
-        import sqlalchemy
+    import sqlalchemy
+
     scheme, user, password, rest = split_url(url)
     login = f"{user}:{quote(unquote(password), safe='')}@" if password else user and f"{user}@"
     try:
@@ -155,8 +168,8 @@ def _engine(url: str) -> tuple[Any, dict[str, Any]]:
 
 
 @contextmanager
-def connect(url: str, scratch: Path | None) -> Iterator[AlchemySession]:
-    engine, options = _engine(url)
+def connect(url: str, snapshot: Snapshot | None) -> Iterator[AlchemySession]:
+    engine, options = engine_for(url)
     from sqlalchemy.exc import ArgumentError, DBAPIError
 
     with ExitStack() as stack:
@@ -165,7 +178,7 @@ def connect(url: str, scratch: Path | None) -> Iterator[AlchemySession]:
             # With no parameters, a percent sign in a query is not a placeholder.
             connection = engine.connect().execution_options(no_parameters=True)
             session = AlchemySession(connection, url, options.get("schema"))
-            session.begin(options)
+            session.isolate(options)
         except (ArgumentError, NotImplementedError):
             raise UsageError(
                 f"{shown(url)}: this database has no such isolation_level. Name another, or "

@@ -11,6 +11,8 @@ import pyarrow as pa
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.cells.text import nested_column
 from ehrpipe.sources.databases import sql
+from ehrpipe.sources.databases.snapshot import Limits, Snapshot
+from ehrpipe.sources.databases.waiting import Link, linked
 from ehrpipe.sources.parts import ROWS_PER_BLOCK
 
 MEMORY_LIMIT = "2GB"  # beyond it, joins and sorts spill to the scratch folder
@@ -23,6 +25,7 @@ _NESTED_TYPES = {"list", "array", "struct", "map", "union"}
 @dataclass(frozen=True)
 class DuckSession(sql.Session):
     connection: duckdb.DuckDBPyConnection
+    limits: Limits
 
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
         listed = self.connection.execute(
@@ -64,6 +67,8 @@ class DuckSession(sql.Session):
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if "No space left on device" in str(error):
                 raise
+            if "max_temp_directory_size" in str(error):
+                raise self.limits.exceeded_by(name) from None
             kind, found, _ = str(error).partition(" Error:")
             raise sql.failed_on_rows(name, f"{kind} Error" if found else "error") from None
 
@@ -83,23 +88,29 @@ def _selected(name: str, column: str, kind: str) -> str:
 
 
 def sandbox(
-    setup: Iterable[str], files: Iterable[Path], scratch: Path | None
-) -> AbstractContextManager[sql.Interruptible]:
+    name: str,
+    setup: Iterable[str] = (),
+    files: Iterable[Path] = (),
+    snapshot: Snapshot | None = None,
+) -> AbstractContextManager[Link[sql.Session]]:
     """After the statements of `setup`, nothing but these files can be opened."""
-    return sql.interruptible(_shut_off(setup, files, scratch))
+    limits = snapshot.limits if snapshot else Limits()
+    return linked(name, _shut_off(setup, files, snapshot), limits.timeout_minutes)
 
 
 @contextmanager
 def _shut_off(
-    setup: Iterable[str], files: Iterable[Path], scratch: Path | None
-) -> Iterator[DuckSession]:
+    setup: Iterable[str], files: Iterable[Path], snapshot: Snapshot | None
+) -> Iterator[sql.Session]:
+    limits = snapshot.limits if snapshot else Limits()
     config: dict[str, str | bool | int | float | list[str]] = {
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         "allow_persistent_secrets": False,
         "python_enable_replacements": False,  # else a table's name could find a Python variable
         "memory_limit": MEMORY_LIMIT,
-        "temp_directory": str(scratch / "spill") if scratch else "",
+        "temp_directory": str(snapshot.new_path()) if snapshot else "",
+        "max_temp_directory_size": f"{limits.max_extract_gb:f}GB",
     }
     with duckdb.connect(config=config) as connection:
         for statement in (
@@ -112,14 +123,14 @@ def _shut_off(
             "BEGIN TRANSACTION READ ONLY",
         ):
             connection.execute(statement)
-        yield DuckSession(connection)
+        yield DuckSession(connection, limits)
 
 
 @contextmanager
-def connect(path: str, scratch: Path | None) -> Iterator[DuckSession]:
+def connect(path: str, snapshot: Snapshot | None) -> Iterator[sql.Session]:
     attach = f"ATTACH {sql.literal(path)} AS ehrpipe_data (TYPE duckdb, READ_ONLY)"
     try:
-        with _shut_off([attach, "USE ehrpipe_data"], [], scratch) as session:
+        with _shut_off([attach, "USE ehrpipe_data"], [], snapshot) as session:
             yield session
     except duckdb.Error as error:
         raise UsageError(

@@ -28,7 +28,7 @@ def with_extracts(binding: Binding, folder: Path) -> Binding:
     queries = [part for part in columns if isinstance(part, Query)]
     inputs = [one for query in queries for _, view in query.views for one in view]
     wanted = [*columns.items(), *((one.part, one.header.names_of(one.keys)) for one in inputs)]
-    with Snapshot(folder) as snapshot:
+    with Snapshot(folder, binding.limits) as snapshot:
         hold([(part, names) for part, names in wanted if isinstance(part, Relation)], snapshot)
         extracts: dict[object, Extract] = {}
         for part, names in columns.items():

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from ehrpipe.errors import DataError
 from ehrpipe.sources.databases import duck, sql
+from ehrpipe.sources.databases.snapshot import Snapshot
 from ehrpipe.sources.files.compression import PackedFile
 from ehrpipe.sources.parts import Part
 
@@ -78,9 +79,9 @@ def unread_resources(resources: Path, wanted: Collection[str]) -> Iterator[str]:
             yield file if len(others) == len(types) else f"{file} ({', '.join(others)})"
 
 
-def write_resources(files: Sequence[PackedFile], path: Path) -> Path:
+def write_resources(files: Sequence[PackedFile], snapshot: Snapshot) -> Path:
     """Every resource as it now stands, by its own `resourceType`, whatever its file is called."""
-    delivered = path.with_suffix(".delivered")
+    delivered, path = snapshot.new_path(), snapshot.new_path()
     with _writer(delivered, _LINES) as writer:
         for file in files:
             for block in _blocks(file):
@@ -92,8 +93,9 @@ def write_resources(files: Sequence[PackedFile], path: Path) -> Path:
     setup = [export, f"CREATE VIEW Encounter AS {EMPTY_VIEW}", FUNCTIONS]
     changed = pl.Series(dtype=pl.Int64)
     with _writer(path, _RESOURCES) as writer:
-        with duck.sandbox(setup, [delivered], path.parent) as session:
-            for batch in session.batches("the export", f"({_HISTORY})", ["number", *_RESOURCES]):
+        read = sql.Read("the export", f"({_HISTORY})", ("number", *_RESOURCES))
+        with duck.sandbox(read.name, setup, [delivered], snapshot) as link:
+            for batch in sql.batches_of(link, read, snapshot.limits):
                 rows = pl.DataFrame(batch)
                 changed.append(rows.drop_in_place("number"))
                 writer.write_table(rows.drop_nulls().to_arrow())

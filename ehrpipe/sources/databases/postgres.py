@@ -11,7 +11,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
@@ -21,10 +20,12 @@ from ehrpipe.errors import DataError, EhrpipeError, UsageError, needs_extra
 from ehrpipe.locations import split_url
 from ehrpipe.sources.cells.text import nested_column
 from ehrpipe.sources.databases import sql
+from ehrpipe.sources.databases.snapshot import Snapshot
 from ehrpipe.sources.databases.sql import Read, quoted
 
 logger = logging.getLogger(__name__)
 
+SCHEMES = ("postgresql", "postgres")
 _ATTEMPTS = 50
 _TRANSACTION = "the transaction"
 # Less than the second after which a loader that waits for us would be aborted as deadlocked.
@@ -214,7 +215,7 @@ def _selected(name: str, column: pa.Field) -> str:
     return f"{cell} AS {alias}"
 
 
-def _for_libpq(url: str) -> tuple[str, list[str], list[str]]:
+def for_libpq(url: str) -> tuple[str, list[str], list[str]]:
     """The URL without our own parameters, the schemas that it named, and the session's settings."""
     _, user, password, rest = split_url(url)
     place, _, query = rest.partition("?")
@@ -230,10 +231,10 @@ def _for_libpq(url: str) -> tuple[str, list[str], list[str]]:
 
 
 @contextmanager
-def connect(url: str, scratch: Path | None) -> Iterator[PostgresSession]:
+def connect(url: str, snapshot: Snapshot | None) -> Iterator[PostgresSession]:
     with needs_extra("postgres", "Reading from PostgreSQL"):
         from adbc_driver_postgresql import dbapi
-    address, schemas, settings = _for_libpq(url)
+    address, schemas, settings = for_libpq(url)
     try:
         connection = dbapi.connect(address, autocommit=True)
     except dbapi.Error as error:

@@ -110,8 +110,8 @@ class Query(LivePart):
     def planned_columns(self) -> tuple[str, ...]:
         views = {name: [one.empty_view() for one in inputs] for name, inputs in self.views}
         views |= {("", kind): [fhir.EMPTY_VIEW] for kind in self.resource_types}
-        with duck.sandbox(self._setup(views), [], None) as link:
-            return link.call(lambda session: session.columns(self.name, self.relation))
+        with duck.sandbox(self.name, self._setup(views)) as link:
+            return link.call(self.name, lambda session: session.columns(self.name, self.relation))
 
     def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
         views: dict[TableName, list[str]] = {}
@@ -129,8 +129,9 @@ class Query(LivePart):
             paths.append(resources)
         with ExitStack() as stack:
             snapshot.push(stack)  # an interruption between two batches does not pass through here
-            link = stack.enter_context(duck.sandbox(self._setup(views), paths, snapshot.folder))
-            yield from link.batches(self.name, self.relation, columns)
+            link = stack.enter_context(duck.sandbox(self.name, self._setup(views), paths, snapshot))
+            read = sql.Read(self.name, self.relation, tuple(columns))
+            yield from sql.batches_of(link, read, snapshot.limits)
 
     def assumed_encoding(self, snapshot: Snapshot) -> frozenset[str]:
         copies = [one.copy(snapshot) for _, inputs in self.views for one in inputs]
@@ -142,7 +143,7 @@ class Query(LivePart):
     def _resources(self, snapshot: Snapshot) -> Path:
         stamps = {file: file.blob.stamp() for file in self.export}
         files = [local(file, snapshot) for file in self.export]
-        path = fhir.write_resources(files, snapshot.new_path())
+        path = fhir.write_resources(files, snapshot)
         for file, stamp in stamps.items():
             if file.blob.stamp() != stamp:
                 raise changed_during_read(file.name)
@@ -178,8 +179,8 @@ def visible_keys(header: Header) -> tuple[str, ...]:
 def named_tables(name: str, relation: str) -> tuple[list[TableName], set[str]]:
     """The tables that a query names, and the names that it defines with WITH, in lower case."""
     parse = f"(SELECT json_serialize_sql({sql.literal(f'SELECT * FROM {relation}')}) AS tree)"
-    with duck.sandbox([], [], None) as link:
-        (batch,) = link.batches(name, parse, ["tree"])
+    with duck.sandbox(name) as link:
+        (batch,) = link.stream(name, lambda session: session.batches(name, parse, ["tree"]))
     tables: dict[TableName, None] = {}
     defined: set[str] = set()
 
@@ -208,7 +209,7 @@ def query_part(
     """`name` is what the ledger and errors call it. `mapped` are the columns asked of it."""
     # A preset is written for DuckDB, and must work unchanged on tables in any database.
     if parts and isinstance(parts[0], Relation) and select not in _queries_of_presets():
-        return parts[0].database.query(name, select)
+        return parts[0].database.query(name, select, source.timeout_minutes)
     relation = sql.subquery(name, select)
     tables, defined = named_tables(name, relation)
     # The columns that it may mean. They find a header below a title, so no string is among them.

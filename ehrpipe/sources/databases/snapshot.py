@@ -17,6 +17,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ehrpipe.config.mapping import Source
+from ehrpipe.errors import UsageError
 from ehrpipe.sources.cells.text import typed_cells
 from ehrpipe.sources.parts import ROWS_PER_BLOCK, Header
 from ehrpipe.store.entries import digest_of
@@ -25,12 +27,27 @@ from ehrpipe.store.folder import hidden_folder, temporary_name
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Limits:
+    """Of each query."""
+
+    timeout_minutes: float = Source.timeout_minutes
+    max_extract_gb: float = Source.max_extract_gb
+
+    def exceeded_by(self, name: str) -> UsageError:
+        return UsageError(
+            f"{name}: stopped at source.max_extract_gb, which is {self.max_extract_gb:g}. If this "
+            "is a query, look for a join that multiplies its rows. Otherwise raise the setting."
+        )
+
+
 class Snapshot(ExitStack):
     """One reading of the data. Its parts share a transaction and the files made on the way."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, limits: Limits | None = None) -> None:
         super().__init__()
         self.folder = folder
+        self.limits = limits or Limits()
         self._made: dict[Hashable, Any] = {}
         self._numbers = count()
 

@@ -3,26 +3,20 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
-from pathlib import Path
-from threading import Thread
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ehrpipe.errors import DataError, EhrpipeError, UsageError
+from ehrpipe.errors import ConnectionLostError, DataError, EhrpipeError, UsageError
 from ehrpipe.locations import shown, without_secrets
-from ehrpipe.sources.databases.snapshot import LivePart, Snapshot
-from ehrpipe.threads import made_in, result_of
-
-T = TypeVar("T")
+from ehrpipe.sources.databases.snapshot import Limits, LivePart, Snapshot
+from ehrpipe.sources.databases.waiting import Link, linked
 
 ROWS_PER_FETCH = 50_000  # of drivers that give Python objects
-_CANCEL_SECONDS = 3  # after which a query that cannot be cancelled is left behind
 
 _COMMENT = r"--[^\n\r]*|/\*.*?\*/"
 _QUOTED = r"""\b[eE]'(?:[^'\\]|\\.)*'|'[^']*'|"[^"]*"|`[^`]*`|\$(\w*)\$.*?\$\1\$"""
@@ -54,6 +48,10 @@ class Session(ABC):
     def cancel(self) -> None:
         """Called from another thread, to end the statement that is running."""
 
+    def begin(self) -> None:
+        """Starts the snapshot, where that may have to wait for a lock."""
+        return
+
     def hold(self, reads: Sequence[Read]) -> None:
         """Before any is read: locks them, where the transaction alone does not keep them whole."""
         return
@@ -64,64 +62,42 @@ class Session(ABC):
 
 
 @dataclass(frozen=True)
-class Interruptible:
-    """A session in a thread of its own, since Python handles no signal while a driver waits."""
-
-    session: Session
-    thread: ThreadPoolExecutor
-
-    def call(self, work: Callable[[Session], T]) -> T:
-        return result_of(self.thread.submit(work, self.session))
-
-    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        return made_in(self.thread, self.session.batches(name, relation, columns))
-
-    def cancel_until(self, idle: Future[None]) -> None:
-        """Again and again, as one that comes between two statements is lost."""
-        while wait([idle], timeout=0.1).not_done:
-            with suppress(Exception):
-                self.session.cancel()
-
-
-@contextmanager
-def interruptible(connecting: AbstractContextManager[Session]) -> Iterator[Interruptible]:
-    """However the block ends, its query is cancelled. A server would else run it to its end."""
-    thread = ThreadPoolExecutor(1)
-    with ExitStack() as stack:
-        stack.callback(thread.shutdown, wait=False)
-        link = Interruptible(result_of(thread.submit(stack.enter_context, connecting)), thread)
-        try:
-            yield link
-            link.call(lambda session: session.confirm())
-        finally:
-            idle = thread.submit(lambda: None)
-            canceller = Thread(target=link.cancel_until, args=[idle], daemon=True)
-            canceller.start()  # in a thread, as cancelling can itself hang on a lost server
-            canceller.join(_CANCEL_SECONDS)
-            if not idle.done():
-                thread.submit(stack.pop_all().close)
-
-
-@dataclass(frozen=True)
 class Database:
-    # Takes the address, and a folder for temporary files if rows are to be read.
-    connect: Callable[[str, Path | None], AbstractContextManager[Session]]
+    # Takes the address, and a snapshot if rows are to be read.
+    connect: Callable[[str, Snapshot | None], AbstractContextManager[Session]]
     address: str = field(repr=False)  # may hold a password
 
-    def tables(self) -> list["Relation"]:
-        with interruptible(self.connect(self.address, None)) as link:
-            listed = link.call(lambda session: list(session.tables()))
+    @contextmanager
+    def _linked(self, snapshot: Snapshot | None, minutes: float) -> Iterator[Link[Session]]:
+        place = shown(self.address)
+        with linked(place, self.connect(self.address, snapshot), minutes) as link:
+            link.call(place, lambda session: session.begin())
+            yield link
+            link.call(place, lambda session: session.confirm())
+
+    def tables(self, timeout_minutes: float) -> list["Relation"]:
+        with self._linked(None, timeout_minutes) as link:
+            listed = link.call(shown(self.address), lambda session: list(session.tables()))
         return [Relation(name, columns, self, sql) for name, sql, columns in listed]
 
-    def query(self, name: str, select: str) -> "Relation":
+    def query(self, name: str, select: str, timeout_minutes: float) -> "Relation":
         relation = subquery(name, select)
-        with interruptible(self.connect(self.address, None)) as link:
-            columns = link.call(lambda session: session.columns(name, relation))
+        with self._linked(None, timeout_minutes) as link:
+            columns = link.call(name, lambda session: session.columns(name, relation))
         return Relation(name, columns, self, relation)
 
-    def link(self, snapshot: Snapshot) -> Interruptible:
-        connecting = interruptible(self.connect(self.address, snapshot.folder))
+    def link(self, snapshot: Snapshot) -> Link[Session]:
+        connecting = self._linked(snapshot, snapshot.limits.timeout_minutes)
         return snapshot.once(self, lambda: snapshot.enter_context(connecting))
+
+
+def batches_of(link: Link[Session], read: Read, limits: Limits) -> Iterator[pa.RecordBatch]:
+    size = 0
+    for batch in link.stream(read.name, lambda session: session.batches(*read)):
+        size += batch.nbytes
+        if size > limits.max_extract_gb * 1e9:
+            raise limits.exceeded_by(read.name)
+        yield batch
 
 
 @dataclass(frozen=True)
@@ -134,13 +110,15 @@ class Relation(LivePart):
     sql: str
 
     def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
-        return self.database.link(snapshot).batches(self.name, self.sql, columns)
+        read = Read(self.name, self.sql, tuple(columns))
+        return batches_of(self.database.link(snapshot), read, snapshot.limits)
 
 
 def hold(wanted: Sequence[tuple[Relation, Iterable[str]]], snapshot: Snapshot) -> None:
     """Tells a database of all that will be read from it, with the columns, before any is."""
     if reads := [Read(part.name, part.sql, tuple(columns)) for part, columns in wanted]:
-        wanted[0][0].database.link(snapshot).call(lambda session: session.hold(reads))
+        database = wanted[0][0].database
+        database.link(snapshot).call(shown(database.address), lambda session: session.hold(reads))
 
 
 def quoted(name: str) -> str:
@@ -181,16 +159,18 @@ def finite_time(cell: str) -> str:
 
 def cannot_connect(url: str, message: str) -> EhrpipeError:
     words = without_secrets(message, url).rstrip(".?")
-    if re.search("password|authenticat|login|access denied|does not exist", words, re.I):
+    if re.search("password|authenticat|login failed|denied|does not exist|pg_hba", words, re.I):
         return UsageError(
             f"{shown(url)}: the server refused the connection ({words}). "
             "Check the database's name, the user and the password."
         )
-    return EhrpipeError(f"{shown(url)}: no connection ({words}). Check the URL and the server.")
+    return ConnectionLostError(
+        f"{shown(url)}: no connection ({words}). Check the URL and the server."
+    )
 
 
 def connection_lost(name: str, url: str) -> EhrpipeError:
-    return EhrpipeError(
+    return ConnectionLostError(
         f"{shown(url)}: the connection was lost while reading {name}. Run the command again."
     )
 

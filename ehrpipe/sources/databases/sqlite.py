@@ -1,15 +1,21 @@
 """SQLite files, through Python's own driver."""
 
+import logging
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Event
+from urllib.parse import unquote
 
 import pyarrow as pa
 
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.databases import sql
+from ehrpipe.sources.databases.snapshot import Snapshot
+
+logger = logging.getLogger(__name__)
 
 _READING = {
     sqlite3.SQLITE_SELECT,
@@ -22,6 +28,26 @@ _READING = {
 @dataclass(frozen=True)
 class SqliteSession(sql.Session):
     connection: sqlite3.Connection
+    path: str
+    cancelled: Event = field(default_factory=Event)
+
+    def begin(self) -> None:
+        """In brief attempts, since nothing interrupts SQLite's own wait for a lock."""
+        self.connection.execute("BEGIN")
+        if not self._starts_snapshot():
+            logger.info("Waiting for the program that is writing to %s", self.path)
+            while not (self.cancelled.is_set() or self._starts_snapshot()):
+                continue
+        self.connection.set_authorizer(_authorise)
+
+    def _starts_snapshot(self) -> bool:
+        try:
+            self.connection.execute("SELECT count(*) FROM sqlite_master")
+        except sqlite3.Error as error:
+            if error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                return False
+            raise _unreadable(self.path, error) from None
+        return True
 
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
         listed = self.connection.execute(
@@ -52,6 +78,7 @@ class SqliteSession(sql.Session):
                 yield sql.text_batch(rows, columns)
 
     def cancel(self) -> None:
+        self.cancelled.set()
         self.connection.interrupt()
 
 
@@ -70,17 +97,24 @@ def _authorise(action: int, table: str | None, *_: str | None) -> int:
     return sqlite3.SQLITE_OK if action in _READING or declares else sqlite3.SQLITE_DENY
 
 
+def _unreadable(path: str, error: sqlite3.Error) -> UsageError:
+    return UsageError(
+        f"{path}: SQLite cannot read it ({error}). Close any program that is writing to it, "
+        "or copy it again."
+    )
+
+
+def path_in(url: str) -> Path:
+    """As in SQLAlchemy, three slashes start a relative path and four an absolute one."""
+    return Path(unquote(url.partition(":///")[2].partition("?")[0]))
+
+
 @contextmanager
-def connect(path: str, scratch: Path | None) -> Iterator[SqliteSession]:
+def connect(path: str, snapshot: Snapshot | None) -> Iterator[SqliteSession]:
     address = f"{Path(path).resolve().as_uri()}?mode=ro"
     try:
-        with closing(sqlite3.connect(address, uri=True, check_same_thread=False)) as connection:
-            connection.execute("BEGIN")
-            connection.execute("SELECT count(*) FROM sqlite_master")  # the snapshot starts here
-            connection.set_authorizer(_authorise)
-            yield SqliteSession(connection)
+        connection = sqlite3.connect(address, timeout=0.5, uri=True, check_same_thread=False)
     except sqlite3.Error as error:
-        raise UsageError(
-            f"{path}: SQLite cannot read it ({error}). Close any program that is writing to it, "
-            "or copy it again."
-        ) from None
+        raise _unreadable(path, error) from None
+    with closing(connection):
+        yield SqliteSession(connection, path)

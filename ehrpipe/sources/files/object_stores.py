@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, unquote
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-from ehrpipe.errors import DataError, EhrpipeError, UsageError, needs_extra
+from ehrpipe.errors import ConnectionLostError, DataError, EhrpipeError, UsageError, needs_extra
 from ehrpipe.locations import Data, is_url, shown, split_url, without_secrets
 from ehrpipe.sources.databases.snapshot import Snapshot
 from ehrpipe.sources.files.compression import LocalBlob, PackedFile
@@ -65,7 +65,7 @@ class Store:
                     f"{place}: the store refused access ({words}). Check the keys, which for S3 "
                     "come from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
                 ) from None
-            raise EhrpipeError(
+            raise ConnectionLostError(
                 f"{place}: the connection to the store failed ({words}). Run the command again."
             ) from None
 
@@ -173,7 +173,7 @@ def open_store(url: str) -> Store:
     scheme, user, password, rest = split_url(url)
     address, options = url, {}
     if scheme in ("s3", "s3a"):
-        with needs_extra("s3", "Reading from S3"):
+        with needs_extra("s3", "S3"):
             import s3fs  # noqa: F401
         path, _, query = rest.partition("?")
         address, options = f"{scheme}://{path}", dict(parse_qsl(query))

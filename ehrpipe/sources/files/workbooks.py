@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import polars as pl
 
-from ehrpipe.errors import DataError, EhrpipeError, needs_extra
+from ehrpipe.errors import DataError, UsageError, needs_extra
 from ehrpipe.sources.databases.sql import as_text
 from ehrpipe.sources.files.compression import PackedFile, refuse_expansion
 from ehrpipe.sources.files.folders import SourceFile
@@ -80,7 +80,7 @@ def sheets(file: SourceFile) -> list[Sheet]:
     try:
         with _opened(file) as book:
             titles = [s.title for s in book.worksheets if next(_filled(_parser(s)), None)]
-    except EhrpipeError:
+    except (UsageError, DataError):
         return [Sheet(file.name, file.blob, file.members, file.size)]
     return [
         Sheet(f"{file.name}/{title}", file.blob, file.members, file.size, title) for title in titles
