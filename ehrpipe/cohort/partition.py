@@ -6,8 +6,8 @@ from typing import Any
 
 import polars as pl
 
+from ehrpipe.cohort.lab_values import changed_results, is_beyond_limits, is_in_unit
 from ehrpipe.cohort.repeats import completing
-from ehrpipe.cohort.values import changed_results, is_beyond_limits, is_in_unit
 from ehrpipe.config.code_sets import CodeSet
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.cells.times import TIME

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ehrpipe.config.convert import require_at_least
-from ehrpipe.config.mapping import MAX_DAYS
+from ehrpipe.config.mapping import require_lengths
 
 MAX_REPEATS = 100
+# As in I50.x, I50.-, I50% and I50x.
+_AND_BELOW = re.compile(r"(\.[xX]+|\.-|(?<=\w)[%*]|(?<=^[A-Z]\d\d)[xX]+)$")
 
 
 def plain_code(text: str) -> str:
     """Without its dots, and without an ending by which papers and queries mean the codes below."""
-    return re.sub(r"(\.[xX]+|\.-|(?<=\w)[%*]|(?<=^[A-Z]\d\d)[xX]+)$", "", text.strip()).replace(
-        ".", ""
-    )
+    return _AND_BELOW.sub("", text.strip()).replace(".", "")
 
 
 def range_ends(text: str) -> tuple[str, str]:
@@ -93,9 +93,7 @@ class CodeSet:
             raise ValueError(f"at_least: the limit is {MAX_REPEATS}.")
         if self.apart_days is not None and self.at_least == 1:
             raise ValueError("apart_days: applies only with `at_least` of 2 or more.")
-        for name in ("within_days", "apart_days"):
-            if (days := getattr(self, name)) is not None and not 0 < days <= MAX_DAYS:
-                raise ValueError(f"{name}: must be above 0 and at most {MAX_DAYS:,} days.")
+        require_lengths(self, "within_days", "apart_days")
         if self.window_days and self.window_days < (self.at_least - 1) * (self.apart_days or 1):
             raise ValueError(
                 f"within_days: is too short for {self.at_least} codes that lie `apart_days` "

@@ -10,6 +10,7 @@ import math
 import re
 import types
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from ehrpipe.durations import parse_days
@@ -19,6 +20,7 @@ T = TypeVar("T")
 Keys = tuple[str, ...]
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_type_hints = cache(get_type_hints)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -104,7 +106,7 @@ class _Converter:
             if key not in fields:
                 remedy = suggestion(key, fields) or f"The keys here are: {', '.join(fields)}."
                 raise self.refuse((*keys, key), f"unknown key. {remedy}")
-        hints = get_type_hints(kind)
+        hints = _type_hints(kind)
         arguments = {}
         for key, field in fields.items():
             if key in given:

@@ -8,7 +8,7 @@ from typing import Any
 from ehrpipe.config.convert import Keys, from_tree, suggestion
 from ehrpipe.config.settings import Config
 from ehrpipe.config.task import BUILT_IN
-from ehrpipe.config.yamltext import parse_yaml, read_yaml
+from ehrpipe.config.yamltext import parse_preset, parse_yaml, read_yaml
 from ehrpipe.errors import UsageError
 from ehrpipe.tensors.windows import MAX_LENGTH
 
@@ -62,7 +62,7 @@ def preset_text(name: str) -> str:
 
 
 def preset_layer(name: str) -> Layer:
-    return Layer(f"preset {name}", parse_yaml(preset_text(name), name) | {"preset": name})
+    return Layer(f"preset {name}", parse_preset(preset_text(name)) | {"preset": name})
 
 
 def file_layer(path: Path) -> Layer:

@@ -46,6 +46,13 @@ def length_of_time(text: str, key: str) -> timedelta:
     return timedelta(minutes=minutes)
 
 
+def require_lengths(section: object, *names: str) -> None:
+    """For a `__post_init__`. A field that is None passes."""
+    for name in names:
+        if (days := getattr(section, name)) is not None and not 0 < days <= MAX_DAYS:
+            raise ValueError(f"{name}: must be above 0 and at most {MAX_DAYS:,} days, as in 6h.")
+
+
 def _require_formats(formats: tuple[str, ...]) -> None:
     for text in formats:
         known = re.fullmatch(r"([^%]|%[-_0.:#369]*[YymbBhdeaAjDFHkIlPpMSfRTrZzs+%])*", text)
@@ -61,16 +68,11 @@ def _require_century(year: int | None) -> None:
         raise ValueError("century_from: give a year of four digits, such as 1925.")
 
 
-def _require_date(text: str, key: str = "") -> None:
+def require_date(text: str, key: str = "") -> None:
     try:
         date.fromisoformat(text)
     except ValueError:
         raise ValueError(f'{key}"{text}" is no date. Write it as YYYY-MM-DD.') from None
-
-
-def _require_one_origin(file: tuple[str, ...], query: str | None) -> None:
-    if bool(file) == bool(query):
-        raise ValueError("file: name the table's file or give a `query`, but not both.")
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,8 @@ class Time:
             raise ValueError("delay: say how long after sampling a result is known, as in 12h.")
         if not set(self.sampled) <= set(self.column):
             raise ValueError("sampled: name columns that are listed in `column`.")
-        length_of_time(self.delay or "0h", "delay")
+        if self.delay:
+            length_of_time(self.delay, "delay")
 
     @property
     def wait(self) -> timedelta:
@@ -145,16 +148,24 @@ class Operator:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table:
+class _Origin:
     file: tuple[str, ...] = ()
     query: str | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.file) == bool(self.query):
+            raise ValueError("file: name the table's file or give a `query`, but not both.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(_Origin):
     subject_id: Columns = ()
     where: dict[str, Condition] = field(default_factory=dict)
     time_format: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         _require_formats(self.time_format)
-        _require_one_origin(self.file, self.query)
+        super().__post_init__()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,26 +209,19 @@ class Splits(Table):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Descriptions:
-    file: tuple[str, ...] = ()
-    query: str | None = None
+class Descriptions(_Origin):
     code: tuple[str, ...]
     text: Columns
 
-    def __post_init__(self) -> None:
-        _require_one_origin(self.file, self.query)
-
 
 @dataclass(frozen=True, kw_only=True)
-class Ancestors:
+class Ancestors(_Origin):
     """By a rule, from a table, or both."""
 
     SHORTHAND: ClassVar[str] = "system"
 
     system: Literal["icd", "icd_procedures", "atc"] | None = None
     prefix_lengths: tuple[int, ...] = ()
-    file: tuple[str, ...] = ()
-    query: str | None = None
     code: tuple[str, ...] = ("code",)
     ancestor: tuple[str, ...] = ("ancestor",)
     private: bool = False  # the table lists the codes that patients have, so no model carries it
@@ -225,7 +229,7 @@ class Ancestors:
 
     def __post_init__(self) -> None:
         if self.has_table:
-            _require_one_origin(self.file, self.query)
+            super().__post_init__()
         elif not (self.system or self.prefix_lengths):
             raise ValueError("give icd, atc, `prefix_lengths`, or a `file` of ancestors.")
         if self.system and self.prefix_lengths:
@@ -313,7 +317,7 @@ class FollowUp:
         if self.until and not self.periods:
             raise ValueError("until: applies only with `periods`.")
         if stated := self.at if self.rule == "date" else self.until:
-            _require_date(stated)
+            require_date(stated)
 
     @property
     def rule(self) -> str:
@@ -349,13 +353,17 @@ class Source:
     max_extract_gb: float = field(default=100, compare=False)
 
     def __post_init__(self) -> None:
+        self._check_spellings()
+        self._check_tables()
+        if self.observed_from is not None:
+            require_date(self.observed_from, "observed_from: ")
         for name in LIMITS:
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name}: must be above 0.")
+
+    def _check_spellings(self) -> None:
         _require_formats(self.time_format)
         _require_century(self.century_from)
-        if self.observed_from is not None:
-            _require_date(self.observed_from, "observed_from: ")
         try:
             "a".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
@@ -368,6 +376,8 @@ class Source:
             raise ValueError(
                 f'time_zone: "{self.time_zone}" is unknown. Give one such as Europe/Berlin or UTC.'
             ) from None
+
+    def _check_tables(self) -> None:
         if len(self.events) > 250:
             raise ValueError("events: more than the limit of 250 blocks. Merge some.")
         for name, block in self.events.items():

@@ -47,9 +47,7 @@ TOKENS_A_STEP = 16  # a step with more takes several places of a window
 @dataclass(frozen=True)
 class ModelSettings:
     size: Size = "auto"
-    max_length: int = (
-        256  # steps in a window, or tokens if those attend; a visit takes at most half
-    )
+    max_length: int = 256  # steps, or tokens if those attend; a visit takes at most half
     attention: Attention | None = None  # see `encoder`
     pooling: Pooling = "mean"
     dropout: float = 0.25

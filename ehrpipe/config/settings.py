@@ -5,7 +5,7 @@ from datetime import date, datetime, time
 from typing import Any, Literal
 
 from ehrpipe.config.convert import require_at_least, suggestion
-from ehrpipe.config.mapping import MAX_DAYS, Source
+from ehrpipe.config.mapping import Source, require_date, require_lengths
 from ehrpipe.config.model import ModelSettings, TrainingSettings, network_settings
 from ehrpipe.config.task import PRETRAINING, Outcome, Task
 from ehrpipe.errors import UsageError
@@ -13,6 +13,12 @@ from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
 
 MOST_FOLDS = 50
 INDICES = ("charlson", "charlson_age", "elixhauser")  # scores that are worked out from the codes
+
+
+def _require_shares(section: object, *names: str) -> None:
+    for name in names:
+        if not 0 <= (getattr(section, name) or 0) <= 1:
+            raise ValueError(f"{name}: must be a share between 0 and 1.")
 
 
 @dataclass(frozen=True)
@@ -39,14 +45,10 @@ class SplitSettings:
             )
         if not all(self.held_out_where.values()):
             raise ValueError("held_out_where: list the values to hold out, as in {site: [B]}.")
-        try:
-            is_date = self.cut is None or self.cut > datetime.min
-        except ValueError:
-            is_date = False
-        if not is_date:
-            raise ValueError(
-                f'held_out_from: "{self.held_out_from}" is no date. Write it as YYYY-MM-DD.'
-            )
+        if self.held_out_from is not None:
+            require_date(self.held_out_from, "held_out_from: ")
+        if self.cut == datetime.min:
+            raise ValueError("held_out_from: leaves nothing before it. Give a later date.")
 
     @property
     def cut(self) -> datetime | None:
@@ -66,12 +68,7 @@ class InputSettings:
     exclude: tuple[str, ...] = ()  # `age`, `sex` and codes that no member may read
 
     def __post_init__(self) -> None:
-        _require_length("step_days", self.step_days)
-
-
-def _require_length(name: str, days: float | None) -> None:
-    if days is not None and not 0 < days <= MAX_DAYS:
-        raise ValueError(f"{name}: must be above 0 and at most {MAX_DAYS:,} days, as in 6h.")
+        require_lengths(self, "step_days")
 
 
 @dataclass(frozen=True)
@@ -93,9 +90,7 @@ class Threshold:
     fail: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("warn", "fail"):
-            if not 0 <= (getattr(self, name) or 0) <= 1:
-                raise ValueError(f"{name}: must be a share between 0 and 1.")
+        _require_shares(self, "warn", "fail")
 
 
 @dataclass(frozen=True)
@@ -122,8 +117,7 @@ class ValidationSettings:
     expectations: tuple[Expectation, ...] = ()
 
     def __post_init__(self) -> None:
-        if not 0 <= self.max_faulty_share <= 1:
-            raise ValueError("max_faulty_share: must be a share between 0 and 1.")
+        _require_shares(self, "max_faulty_share")
 
 
 @dataclass(frozen=True)
@@ -135,7 +129,7 @@ class EvaluationSettings:
     silence_days: float | None = None  # after an alert; None allows one alert a stay
 
     def __post_init__(self) -> None:
-        _require_length("silence_days", self.silence_days)
+        require_lengths(self, "silence_days")
         if not all(0 < threshold < 1 for threshold in self.thresholds):
             raise ValueError("thresholds: must be risks between 0 and 1. Write 20% as 0.2.")
         if len(self.thresholds) > 100:
@@ -185,7 +179,7 @@ class OutputSettings:
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "keep_runs")
-        _require_length("keep_issued_days", self.keep_issued_days)
+        require_lengths(self, "keep_issued_days")
 
 
 @dataclass(frozen=True)

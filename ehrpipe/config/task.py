@@ -337,21 +337,26 @@ class Task:
         """
         limit = follow_up.days_after_landmark or MAX_DAYS
         defaults = tuple(days for days in DEFAULT_HORIZONS_DAYS if days <= limit) or (limit,)
-        shared, outcomes = self.horizons_days or defaults, {}
+        shared = self.horizons_days or defaults
         for name, outcome in self.all_outcomes.items():
-            horizons = tuple(sorted(set(outcome.horizons_days or shared)))
-            if horizons[-1] > limit:
+            if (longest := max(outcome.horizons_days or shared)) > limit:
                 own = f"outcomes.{name}." if self.outcomes else "outcome."
                 raise UsageError(
                     f"task.{own if outcome.horizons_days else ''}horizons_days: "
-                    f"{in_words(horizons[-1])} is more than the {limit} days of follow-up that the "
+                    f"{in_words(longest)} is more than the {limit} days of follow-up that the "
                     "source assures. Shorten the horizon, or correct source.follow_up_ends."
                 )
-            outcomes[name] = replace(outcome, horizons_days=horizons)
-        union = tuple(sorted({days for one in outcomes.values() for days in one.horizons_days}))
-        for name, outcome in outcomes.items():
-            if outcome.horizons_days == union:
-                outcomes[name] = replace(outcome, horizons_days=())
+        if self.gap_days >= limit:
+            raise UsageError(
+                f"task.gap_days: covers all the {limit} days of follow-up that the source assures. "
+                "Shorten the gap, or correct source.follow_up_ends."
+            )
+        task = replace(self, horizons_days=shared)
+        union = task.all_horizons
+        outcomes = {
+            name: replace(self.all_outcomes[name], horizons_days=() if days == union else days)
+            for name, days in zip(self.outcome_names, task.outcome_horizons, strict=True)
+        }
         if self.outcome:
             return replace(self, horizons_days=union, outcome=outcomes[self.name])
         return replace(self, horizons_days=union, outcomes=outcomes)

@@ -50,6 +50,12 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     return None if node is None else _Builder(origin).build(node, 0)
 
 
+def parse_preset(text: str) -> Any:
+    """Every preset is read to detect one. They need no guards, so libyaml may read them."""
+    node = yaml.compose(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    return _Builder("a preset").build(node, 0)
+
+
 def _too_deep(origin: str) -> UsageError:
     return UsageError(f"{origin}: nested more than the limit of {MAX_DEPTH} levels. Flatten it.")
 

@@ -62,6 +62,8 @@ def test_faulty_yaml_is_refused_by_place(text, expected):
         ("source.follow_up_ends=31.12.2020", "Write it as YYYY-MM-DD"),
         ("source.events.visits={file: x, code: y}", "cannot name a block"),
         ("source.time_format=DD/MM/YYYY", "is no format"),
+        ("source.timeout_minutes=0", "source.timeout_minutes: must be above 0"),
+        ("output.keep_issued_days=0", "output.keep_issued_days: must be above 0"),
         ("preset=mimic4", 'Did you mean "mimic-iv"'),
         ("task=readmision", 'Did you mean "readmission"'),
     ],
@@ -69,6 +71,18 @@ def test_faulty_yaml_is_refused_by_place(text, expected):
 def test_a_faulty_setting_is_refused_with_its_place_and_remedy(tmp_path, override, expected):
     with pytest.raises(UsageError, match=expected):
         planned(deliver(tmp_path), override)
+
+
+def test_a_gap_that_outlasts_follow_up_is_refused(tmp_path):
+    short = "source.follow_up_ends={days_after_landmark: 10}"
+    with pytest.raises(UsageError, match="gap_days: covers all the 10 days"):
+        planned(deliver(tmp_path), short, "task.gap_days=20")
+
+
+def test_the_limits_of_a_read_are_not_stored(tmp_path):
+    source = planned(deliver(tmp_path), "source.timeout_minutes=5").config.source
+    assert source.timeout_minutes == 5
+    assert to_tree(source) == to_tree(planned(tmp_path).config.source)
 
 
 def test_an_error_names_the_file_that_gave_the_key(tmp_path):
