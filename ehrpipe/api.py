@@ -37,12 +37,13 @@ if TYPE_CHECKING:
     from ehrpipe.commands.predict import Scores
     from ehrpipe.commands.promote import ModelLine
     from ehrpipe.engine.plan import Planned
+    from ehrpipe.registry.promotions import Event
     from ehrpipe.results.run import Run
     from ehrpipe.results.summary import Summary
 
 logger = logging.getLogger(__name__)
 
-Asked = TypeVar("Asked", bound=Request)
+Asked = TypeVar("Asked")
 Result = TypeVar("Result")
 
 Location = str | os.PathLike[str]
@@ -68,15 +69,18 @@ def _overrides(settings: Settings | None) -> tuple[str, ...]:
     return (settings,) if isinstance(settings, str) else tuple(settings or ())
 
 
-def _text(run_or_task: Location | int | None) -> str | None:
-    return None if run_or_task is None else str(run_or_task)
+def _text(given: Location | int | None) -> str | None:
+    return None if given is None else str(given)
 
 
-def _request(kind: type[Asked], options: DeliveryOptions, **own: Any) -> Asked:
+def _request(kind: type[Asked], arguments: Mapping[str, Any]) -> Asked:
+    """`arguments` are a function's `locals()`, so each is spelled only in its signature."""
+    options = arguments.get("options", {})
     for name in options.keys() - DeliveryOptions.__optional_keys__:
         known = ", ".join(DeliveryOptions.__annotations__)
         raise TypeError(f'There is no argument "{name}". The options are: {known}.')
-    return with_options(kind, {**options, **own, "overrides": _overrides(options.get("settings"))})
+    given = {**arguments, **options}
+    return with_options(kind, given | {"overrides": _overrides(given.get("settings"))})
 
 
 def carry_out(planning: AbstractContextManager["Planned[Result]"], *, prefect: bool) -> Result:
@@ -117,21 +121,21 @@ def validate(
     data: DataSource, out: Location, *, prefect: bool = False, **options: Unpack[DeliveryOptions]
 ) -> "Run":
     """Check a delivery and write the report. Raises `DataError` if the data fails."""
-    return process(_request(ValidateRequest, options, data=data, out=out), prefect=prefect)
+    return process(_request(ValidateRequest, locals()), prefect=prefect)
 
 
 def prepare(
     data: DataSource, out: Location, *, prefect: bool = False, **options: Unpack[DeliveryOptions]
 ) -> "Run":
     """Validate, then write shards and labels."""
-    return process(_request(PrepareRequest, options, data=data, out=out), prefect=prefect)
+    return process(_request(PrepareRequest, locals()), prefect=prefect)
 
 
 def run(
     data: DataSource, out: Location, *, prefect: bool = False, **options: Unpack[DeliveryOptions]
 ) -> "Run":
     """Validate, prepare, train and evaluate."""
-    return process(_request(RunRequest, options, data=data, out=out), prefect=prefect)
+    return process(_request(RunRequest, locals()), prefect=prefect)
 
 
 def train(
@@ -142,11 +146,14 @@ def train(
     task: Location | None = None,
 ) -> "Run":
     """Train and evaluate on the latest prepared run of a folder, or on the one that is named."""
+    return train_on(_request(TrainRequest, locals()))
+
+
+def train_on(request: TrainRequest) -> "Run":
     from ehrpipe.commands.train import train as train_folder
     from ehrpipe.engine.executor import Runner
 
-    request = TrainRequest(Path(out), _text(run), _overrides(settings), _text(task))
-    return open_run(out, train_folder(request, Runner()).id)
+    return open_run(request.out, train_folder(request, Runner()).id)
 
 
 def pretrain(
@@ -157,7 +164,7 @@ def pretrain(
     **options: Unpack[DeliveryOptions],
 ) -> "Run":
     """Prepare and pretrain, with no task. Without `out`, `data` is a prepared output folder."""
-    return pretrain_on(_request(Request, options, data=data), out, prefect=prefect)
+    return pretrain_on(_request(Request, locals()), out, prefect=prefect)
 
 
 def pretrain_on(request: Request, out: Location | None, *, prefect: bool) -> "Run":
@@ -212,23 +219,8 @@ def predict(
     **options: Unpack[DeliveryOptions],
 ) -> "pl.DataFrame":
     """Score new tables. With `to`, the scores are also written there, with their report."""
-    request = _request(
-        PredictRequest,
-        options,
-        data=data,
-        model=model,
-        to=to,
-        latest_only=latest,
-        embeddings=embeddings,
-    )
-    listed = {
-        "as_of": as_of,
-        "top": top,
-        "reasons": reasons,
-        "outcome": outcome,
-        "horizon": horizon,
-    }
-    asked = with_options(Worklist, listed).if_wanted(worklist)
+    asked = _request(Worklist, locals()).if_wanted(worklist)
+    request = _request(PredictRequest, locals() | {"latest_only": latest})
     scores = score(replace(request, worklist=asked, subject=_text(subject)), prefect=prefect)
     _log_warnings(scores.summary)
     return scores.rows
@@ -255,6 +247,33 @@ def rollback(out: Location, *, task: Location | None = None) -> str:
     return command.rollback(Path(out), _text(task))
 
 
+def promotions(out: Location, *, task: Location | None = None) -> list["Event"]:
+    """Every promotion, refusal and rollback, oldest first, with who made it."""
+    from ehrpipe.commands import promote as command
+
+    return command.promotions(Path(out), _text(task))
+
+
+def issued(out: Location, *, task: Location | None = None) -> "pl.DataFrame":
+    """A row for each time that scores or a worklist were issued."""
+    from ehrpipe.registry.issued import list_issued
+
+    return list_issued(Path(out), _text(task))
+
+
+def issued_scores(
+    out: Location,
+    issue: str | None = None,
+    *,
+    subject: str | int | None = None,
+    task: Location | None = None,
+) -> "pl.DataFrame":
+    """The rows of one issue, by default the newest, or else a subject's rows in every issue."""
+    from ehrpipe.registry.issued import read_issued
+
+    return read_issued(Path(out), issue, _text(subject), _text(task))
+
+
 def evaluate(
     data: DataSource,
     model: Location,
@@ -267,10 +286,7 @@ def evaluate(
     """Hold a trained model's risks against the outcomes of labelled tables."""
     from ehrpipe.commands.evaluate import planned
 
-    request = _request(
-        EvaluateRequest, options, data=data, model=model, out=out, from_date=from_date
-    )
-    summary = carry_out(planned(request), prefect=prefect)
+    summary = carry_out(planned(_request(EvaluateRequest, locals())), prefect=prefect)
     _log_warnings(summary)
     return open_run(out, summary.run)
 
@@ -288,16 +304,7 @@ def recalibrate(
     """Write a zip whose model ranks as before, and has the rates of these tables."""
     from ehrpipe.commands.recalibrate import planned
 
-    request = _request(
-        RecalibrateRequest,
-        options,
-        data=data,
-        model=model,
-        to=to,
-        from_date=from_date,
-        allow_rare=allow_rare,
-    )
-    _log_warnings(carry_out(planned(request), prefect=prefect))
+    _log_warnings(carry_out(planned(_request(RecalibrateRequest, locals())), prefect=prefect))
     return load_model(to)
 
 

@@ -163,9 +163,21 @@ def test_a_command_whose_reader_has_left_still_finishes(tmp_path):
     assert (done.returncode, open_run(tmp_path).summary["status"]) == (0, "passed")
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "ehrpipe", "--help"]
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "ehrpipe", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_help_imports_nothing_heavy():
+    imported = imported_by("--help")
     assert "argparse" in imported
     assert not imported & {"numpy", "polars", "torch", "prefect", "great_expectations", "pyarrow"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["models", "verify"])
+def test_a_command_on_a_folder_imports_only_what_it_uses(good, command):
+    imported = imported_by(command, good)
+    assert "ehrpipe.store.folder" in imported
+    assert not imported & {"polars", "torch", "prefect", "great_expectations", "pandas"}

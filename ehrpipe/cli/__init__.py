@@ -65,12 +65,9 @@ def _repeat_lost_signal(lost: "sys.UnraisableHookArgs") -> None:
 
 def main() -> None:
     options = vars(_parser().parse_args())
-    from ehrpipe.model.behrt.distributed import under_torchrun
     from ehrpipe.validation import gx_host
 
-    # A rank that waits for its peers runs no Python, so torchrun could not stop it with a handler.
-    if not under_torchrun():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.unraisablehook = _repeat_lost_signal
     # OpenMP's threads spin while they wait. Where another process shares the cores, the default
     # spin makes training tens of times slower.

@@ -5,6 +5,7 @@ Libraries are imported inside, so that --help answers at once.
 
 import json
 import os
+import signal
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -38,7 +39,6 @@ from ehrpipe.engine.request import (
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.locations import shown
 from ehrpipe.report.formatting import counted
-from ehrpipe.validation import gx_host
 
 if TYPE_CHECKING:
     from ehrpipe.results.run import Run
@@ -51,6 +51,8 @@ def _show(run: "Run", out: Path) -> None:
 
 
 def _process(request: ValidateRequest, no_prefect: bool) -> None:
+    from ehrpipe.validation import gx_host
+
     # In a new folder nothing is cached. The second core is free unless a Prefect server must start.
     if not request.out.exists() and (no_prefect or os.environ.get("PREFECT_API_URL")):
         gx_host.start_second_process()
@@ -107,9 +109,12 @@ def init(
 
 def _on_every_rank(lead: Callable[[], "Run"], out: Path) -> None:
     """Under torchrun, rank 0 keeps the record, and the others only take part in its trainings."""
-    from ehrpipe.model.behrt.distributed import is_follower, leading
+    from ehrpipe.model.behrt.distributed import is_follower, leading, under_torchrun
     from ehrpipe.model.behrt.training import follow
 
+    if under_torchrun():
+        # A rank that waits for its peers runs no Python, so no handler could let torchrun stop it.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if is_follower():
         follow()
         return
@@ -134,10 +139,7 @@ def train(
     request: TrainRequest, no_prefect: Annotated[bool, Option("It never uses Prefect.")] = False
 ) -> None:
     """Train and evaluate on a prepared folder. Needs no Prefect."""
-    given = {"run": request.run, "task": request.task}
-    _on_every_rank(
-        partial(api.train, request.out, settings=request.overrides, **given), request.out
-    )
+    _on_every_rank(partial(api.train_on, request), request.out)
 
 
 def predict(
@@ -172,7 +174,8 @@ def models(out: ExistingOut, task: TaskName = None) -> None:
     for line in lines:
         auc = "" if line.auc is None else f", held-out AUC {line.auc:.3f}"
         about = f"{line.task}, trained {line.trained[:10]}{auc}" if line.trained else "not stored"
-        show(f"{line.run}  {line.state:<11}  {about}\n        {line.reason}")
+        by = f" (by {line.by})" if line.by else ""
+        show(f"{line.run}  {line.state:<11}  {about}\n        {line.reason}{by}")
         if line.differs:
             settings = (f"{key}={json.dumps(value)}" for key, value in line.differs.items())
             show(f"        Unlike the current model: {', '.join(settings)}")
