@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from ehrpipe.commands.predict import Scores
     from ehrpipe.commands.promote import ModelLine
     from ehrpipe.engine.plan import Planned
+    from ehrpipe.model.scoring import Scorer
     from ehrpipe.registry.promotions import Event
     from ehrpipe.results.run import Run
     from ehrpipe.results.summary import Summary
@@ -203,7 +205,7 @@ def score(request: PredictRequest, *, prefect: bool) -> "Scores":
 
 def predict(
     data: DataSource,
-    model: Location,
+    model: "Location | Model",
     to: Location | None = None,
     *,
     subject: str | int | None = None,
@@ -220,7 +222,10 @@ def predict(
 ) -> "pl.DataFrame":
     """Score new tables. With `to`, the scores are also written there, with their report."""
     asked = _request(Worklist, locals()).if_wanted(worklist)
-    request = _request(PredictRequest, locals() | {"latest_only": latest})
+    path = model._path if isinstance(model, Model) else model
+    request = _request(PredictRequest, locals() | {"model": path, "latest_only": latest})
+    if isinstance(model, Model):
+        request = model._as_loaded(request, prefect=prefect)
     scores = score(replace(request, worklist=asked, subject=_text(subject)), prefect=prefect)
     _log_warnings(scores.summary)
     return scores.rows
@@ -352,9 +357,7 @@ class Model:
         self.summary, self.card, self._run = describe_model(path, run_id, task)
         self._path = path.absolute()
         if self._run is None:
-            folder = tempfile.mkdtemp()
-            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-            self._path = Path(shutil.copy(path, folder))
+            self._path = Path(shutil.copy(path, self._new_folder()))
 
     def __repr__(self) -> str:
         return f"<Model of run {self.summary['run']} in {self._path.name}>"
@@ -366,9 +369,26 @@ class Model:
         self, data: DataSource, to: Location | None = None, **options: Any
     ) -> "pl.DataFrame":
         """As `ehrpipe.predict`, with the same keywords."""
-        named = [f"scoring.model={self._run}"] if self._run else []
-        settings = (*_overrides(options.pop("settings", ())), *named)
-        return predict(data, self._path, to, settings=settings, **options)
+        return predict(data, self, to, **options)
+
+    def _new_folder(self) -> Path:
+        folder = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
+
+    @cached_property
+    def _scorer(self) -> "Scorer":
+        from ehrpipe.registry.model_copy import find_model, keep_from_clean, take_model
+
+        scorer = take_model(find_model(self._path), self._run, self._new_folder())
+        keep_from_clean(scorer)
+        return scorer
+
+    def _as_loaded(self, request: PredictRequest, *, prefect: bool) -> PredictRequest:
+        if self._run:
+            request = replace(request, overrides=(*request.overrides, f"scoring.model={self._run}"))
+        # A cluster's workers need a copy of their own, and a task that is named must be checked.
+        return request if prefect or request.task else replace(request, opened=self._scorer)
 
 
 def load_model(

@@ -53,7 +53,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 def parse_preset(text: str) -> Any:
     """Every preset is read to detect one. They need no guards, so libyaml may read them."""
     node = yaml.compose(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-    return _Builder("a preset").build(node, 0)
+    return None if node is None else _Builder("a preset").build(node, 0)
 
 
 def _too_deep(origin: str) -> UsageError:

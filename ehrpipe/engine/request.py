@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, is_dataclass
 from datetime import date, datetime, time
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
 from ehrpipe.durations import parse_days
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import Data, as_data, is_broken_url, is_url
+
+if TYPE_CHECKING:
+    from ehrpipe.model.scoring import Scorer
 
 Result = TypeVar("Result")
 
@@ -212,6 +215,7 @@ class ModelRequest(Request):
     task: TaskName = None
     accept_drift: Annotated[bool, Option("Score data that is unlike the model's.")] = False
     data_docs: bool = False  # no option here
+    opened: "Scorer | None" = field(default=None, repr=False)  # `model`, if the caller has it open
 
 
 @dataclass(frozen=True)
