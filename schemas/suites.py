@@ -1,59 +1,147 @@
-"""Great Expectations: the named suites, and the Checkpoint that runs one and keeps no cell value.
+"""Great Expectations: the named suites, and how one is run so that it keeps no cell value.
 
 validation/tensor_checks.py lays the tensors out as rows. Each expectation on them names, in its
 `meta`, the check of checks.yaml that it decides.
+
+Import Great Expectations through this file, and late. Its modules import each other in circles, so
+two threads that import it by themselves can both fail.
 """
 
 import json
 import logging
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import great_expectations as gx
-import great_expectations.expectations as gxe
 import pandas as pd
-from great_expectations.core import RunIdentifier
-from great_expectations.core.expectation_validation_result import (
-    ExpectationSuiteValidationResultSchema,
-)
-from great_expectations.data_context import AbstractDataContext
-from great_expectations.data_context.data_context.context_factory import project_manager
-from great_expectations.data_context.types.resource_identifiers import (
-    ExpectationSuiteIdentifier,
-    ValidationResultIdentifier,
-)
-from great_expectations.datasource.fluent import PandasDatasource
-from great_expectations.exceptions import DataContextRequiredError
-from great_expectations.execution_engine import pandas_execution_engine
+from ehrpipe.schemas.lean_import import lean_import
 
 from ehrpipe.tensors.shards import TOP_AGE
 from ehrpipe.tensors.vocabulary import PAD
 from ehrpipe.tensors.windows import TENSORS
 
+with lean_import():
+    import great_expectations as gx
+    import great_expectations.expectations as gxe
+    from great_expectations.core import RunIdentifier
+    from great_expectations.core.expectation_validation_result import (
+        ExpectationSuiteValidationResultSchema,
+    )
+    from great_expectations.data_context.data_context.context_factory import project_manager
+    from great_expectations.data_context.types.resource_identifiers import (
+        ExpectationSuiteIdentifier,
+        ValidationResultIdentifier,
+    )
+    from great_expectations.exceptions import (
+        DataContextRequiredError,
+        InvalidExpectationConfigurationError,
+    )
+    from great_expectations.execution_engine import PandasExecutionEngine
+    from great_expectations.validator.validation_graph import ValidationGraph
+
 # A suite's validation result as JSON, in Great Expectations' own form.
 Result = dict[str, Any]
 
-_ALL_ROWS = "all rows"
+BAD_ARGUMENTS = (ValueError, TypeError, InvalidExpectationConfigurationError)
+
 _COUNTS = ("element_count", "unexpected_count", "unexpected_percent", "missing_count")
-_WITHOUT_CELLS = {"result_format": "BASIC", "partial_unexpected_count": 0}
-_ONE_AT_A_TIME = threading.Lock()  # the active context is global to the process
+_ONE_AT_A_TIME = threading.Lock()  # the engine has one active batch, and the logger is global
+_ENGINE: Any = PandasExecutionEngine(caching=False)  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
 class Suite:
-    """A `gx.ExpectationSuite` can only be made inside a context, so the checkpoint makes it."""
+    """Of patient data only counts are kept. Of other rows, so are the index of those that fail and
+    the message of an expectation that could not run."""
 
     name: str
     expectations: list[gxe.Expectation]
+    on_patient_data: bool = True
 
     @property
     def checks(self) -> list[str]:
         return [one.meta["check"] for one in self.expectations if one.meta]
+
+    def run(self, rows: pd.DataFrame) -> Result:
+        """As a Checkpoint would, less its context and stores, which cost more than the tests."""
+        with _ONE_AT_A_TIME, _unlogged():
+            _ENGINE.load_batch_data("rows", rows)
+            try:
+                metrics, aborted = self._metrics.resolve(self._settings, show_progress_bars=False)
+                causes = [one["exception_info"].exception_message for one in aborted.values()]
+                results = [self._judged(one, metrics, causes) for one in self.expectations]
+            finally:
+                _ENGINE.batch_manager.batch_data_cache.clear()
+        return suite_result(self.name, results)
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        without_cells = {"result_format": "BASIC", "partial_unexpected_count": 0}
+        return {"result_format": without_cells if self.on_patient_data else "COMPLETE"}
+
+    @cached_property
+    def _metrics(self) -> ValidationGraph:
+        """What must be counted. Working that out takes longer than counting a patient's rows."""
+        graph = ValidationGraph(_ENGINE)
+        for one in self.expectations:
+            needs = one.get_validation_dependencies(_ENGINE, self._settings)
+            for metric in needs.get_metric_configurations():
+                graph.build_metric_dependency_graph(metric, self._settings)
+        return graph
+
+    def _judged(self, one: gxe.Expectation, metrics: dict[Any, Any], causes: list[str]) -> Result:
+        success, found, error = False, {}, None
+        try:
+            judged = one.metrics_validate(metrics, self._settings, _ENGINE).to_json_dict()
+            success, found = bool(judged["success"]), judged["result"]
+        except Exception as raised:
+            error = causes[0] if causes else str(raised)
+        keep = _COUNTS if self.on_patient_data else (*_COUNTS, "unexpected_index_list")
+        return {
+            "success": success,
+            "expectation_config": one.configuration.to_json_dict(),
+            "result": {key: found[key] for key in keep if key in found},
+            "meta": {},
+            "exception_info": {
+                "raised_exception": error is not None,
+                "exception_traceback": None,
+                "exception_message": None if self.on_patient_data else error,
+            },
+        }
+
+
+def suite_result(name: str, results: list[Result]) -> Result:
+    passed = sum(one["success"] for one in results)
+    return {
+        "success": passed == len(results),
+        "results": results,
+        "suite_name": name,
+        "suite_parameters": {},
+        "statistics": {
+            "evaluated_expectations": len(results),
+            "successful_expectations": passed,
+            "unsuccessful_expectations": len(results) - passed,
+            "success_percent": 100 * passed / len(results),
+        },
+        "meta": {"great_expectations_version": gx.__version__},
+    }
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """Its tracebacks quote cells."""
+    logger, silence = logging.getLogger("great_expectations"), logging.NullHandler()
+    before, logger.propagate = logger.propagate, False
+    logger.addHandler(silence)
+    try:
+        yield
+    finally:
+        logger.removeHandler(silence)
+        logger.propagate = before
 
 
 def _between(check: str, column: str, low: int | None, high: int | None) -> gxe.Expectation:
@@ -68,6 +156,7 @@ def _equal(check: str, *columns: str) -> gxe.Expectation:
     )
 
 
+@cache
 def tokens(vocabulary_size: int) -> Suite:
     """A row per stored token."""
     return Suite(
@@ -83,6 +172,7 @@ def tokens(vocabulary_size: int) -> Suite:
     )
 
 
+@cache
 def windows(max_length: int) -> Suite:
     """A row per window that the model is given."""
     aligned = [
@@ -102,12 +192,14 @@ def windows(max_length: int) -> Suite:
     )
 
 
+@cache
 def real_slots(vocabulary_size: int) -> Suite:
     """A row per slot whose mask is 1: it is a token, and no padding comes before it."""
     unbroken = _between("mask_ones_then_zeros", "previous_mask", 1, 1)
     return Suite("real_slots", [*tokens(vocabulary_size).expectations, unbroken])
 
 
+@cache
 def padding() -> Suite:
     """A row per slot whose mask is not 1."""
     mask, *tensors = TENSORS["token"]
@@ -120,6 +212,7 @@ def padding() -> Suite:
     )
 
 
+@cache
 def delivery() -> Suite:
     """A row per check, with its `share` of failures and its two thresholds."""
     return Suite(
@@ -130,96 +223,26 @@ def delivery() -> Suite:
             )
             for limit in ("warn_above", "fail_above")
         ],
+        on_patient_data=False,
     )
 
 
 @contextmanager
-def _private_context() -> Iterator[AbstractDataContext]:
+def _private_context() -> Iterator[Any]:
     """A context in memory. A program that uses Great Expectations itself gets its own back."""
-    logger, silence = logging.getLogger("great_expectations"), logging.NullHandler()
-    with _ONE_AT_A_TIME:
-        try:
-            theirs = project_manager.get_current_project()
-        except DataContextRequiredError:
-            theirs = None
-        before = logger.propagate, pandas_execution_engine.HASH_THRESHOLD
-        # Its tracebacks quote cells. And it would hash each frame twice, at more cost than the
-        # checks, for a fingerprint that we drop.
-        logger.propagate, pandas_execution_engine.HASH_THRESHOLD = False, 0
-        logger.addHandler(silence)
-        try:
-            context = gx.get_context(mode="ephemeral")
-            context.variables.progress_bars = {"globally": False}  # type: ignore[assignment]
-            yield context
-        finally:
-            project_manager.set_project(theirs)
-            logger.removeHandler(silence)
-            logger.propagate, pandas_execution_engine.HASH_THRESHOLD = before
-
-
-def run_checkpoint(suite: Suite, rows: pd.DataFrame, *, patient_data: bool = True) -> Result:
-    """The results come in the suite's order, and are the same whenever the rows are.
-
-    Of patient data only counts are kept. Of other rows, so are the index of those that fail and
-    the message of an expectation that could not run.
-    """
-    # Great Expectations leaves circles of references, which hold its batch and, through a caught
-    # exception, the variables of every caller. Those of a dozen partitions pile up to gigabytes.
-    # So it runs in a thread with no callers of ours, on a view of the rows that is then emptied.
-    lent = rows.copy(deep=False)
-    with ThreadPoolExecutor(1) as thread:
-        result = thread.submit(_run, suite, lent, patient_data).result()
-    for name in rows.columns:
-        del lent[name]
-    result["results"].sort(key=lambda one: one["expectation_config"]["meta"]["position"])
-    for one in result["results"]:
-        _strip(one, patient_data=patient_data)
-    result["meta"] = {"great_expectations_version": gx.__version__}
-    return result
-
-
-def _run(suite: Suite, rows: pd.DataFrame, patient_data: bool) -> Result:
-    numbered = [
-        one.copy(update={"meta": (one.meta or {}) | {"position": position}})
-        for position, one in enumerate(suite.expectations)
-    ]
-    with _private_context() as context:
-        # It joins the context last, since each change inside one writes all of it as YAML.
-        source = PandasDatasource(name="ehrpipe")
-        source.add_dataframe_asset(suite.name).add_batch_definition_whole_dataframe(_ALL_ROWS)
-        asset = context.data_sources.add_pandas(source).get_asset(suite.name)
-        definition = gx.ValidationDefinition(
-            name=suite.name,
-            data=asset.get_batch_definition(_ALL_ROWS),
-            suite=context.suites.add(gx.ExpectationSuite(suite.name, expectations=numbered)),
-        )
-        checkpoint = gx.Checkpoint(
-            name=suite.name,
-            validation_definitions=[context.validation_definitions.add(definition)],
-            result_format=_WITHOUT_CELLS if patient_data else "COMPLETE",
-        )
-        (found,) = checkpoint.run(batch_parameters={"dataframe": rows}).run_results.values()
-        result: Result = found.to_json_dict()  # type: ignore[no-untyped-call]
-    return result
-
-
-def _strip(one: Result, *, patient_data: bool) -> None:
-    # An error while computing a metric is filed under that metric's name.
-    info = one["exception_info"] or {"raised_exception": False}
-    error = info if "raised_exception" in info else next(iter(info.values()))
-    one["exception_info"] = {
-        "raised_exception": error["raised_exception"],
-        "exception_traceback": None,
-        "exception_message": None if patient_data else error.get("exception_message"),
-    }
-    keep = _COUNTS if patient_data else (*_COUNTS, "unexpected_index_list")
-    one["result"] = {key: one["result"][key] for key in keep if key in one["result"]}
-    one["expectation_config"].pop("id", None)
+    try:
+        theirs = project_manager.get_current_project()
+    except DataContextRequiredError:
+        theirs = None
+    try:
+        yield gx.get_context(mode="ephemeral")
+    finally:
+        project_manager.set_project(theirs)
 
 
 def build_data_docs(results: Iterable[Path], folder: Path) -> None:
     """From stored results, which hold no cell value."""
-    with _private_context() as context:
+    with _ONE_AT_A_TIME, _unlogged(), _private_context() as context:
         run = RunIdentifier(run_name="ehrpipe")
         for path in results:
             document = json.loads(path.read_bytes())
@@ -235,5 +258,5 @@ def build_data_docs(results: Iterable[Path], folder: Path) -> None:
             "store_backend": backend,
             "site_index_builder": {"class_name": "DefaultSiteIndexBuilder"},
         }
-        context.add_data_docs_site("ehrpipe", site)  # type: ignore[arg-type]
+        context.add_data_docs_site("ehrpipe", site)
         context.build_data_docs(["ehrpipe"])

@@ -27,7 +27,6 @@ from ehrpipe.sources.databases.extraction import with_extracts
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record, damaged_ids
-from ehrpipe.validation import gx_host
 from ehrpipe.validation.checks import Measured
 from ehrpipe.validation.drift import SNAPSHOT, Baseline
 
@@ -113,7 +112,6 @@ def check_delivery(
         checked = study.checked(executor, plan, choose_baseline)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-        gx_host.stop_second_process()  # training and scoring can use its memory
     made, checks, refusal = checked.study, checked.verdict.facts.checks, checked.refusal
     found = dict(checked.summary)
     found |= _in_words(plan, made, found, checks) if made else {}

@@ -10,7 +10,6 @@ from ehrpipe.sources.reading import Reading, read_tables
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import only_frames
 from ehrpipe.tables.ingest import IngestFacts, ingest, kept_rows
-from ehrpipe.validation import gx_host
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,6 @@ def dataset(run: Executor, plan: Plan) -> DataSet:
     reading, parts = read_tables(run, plan), range(plan.partitions)
     if not reading.can_be_built:
         return DataSet(reading, [], measuring.Found())
-    if run.tallies["read"].ran:
-        gx_host.start_second_process()  # new rows will have to be checked
     source = replace(plan.config.source, landmarks=None)
     reads = {name: entry for name, entry in reading.entries.items() if name in source.tables}
     shared = replace(reading, entries=reads)

@@ -1,13 +1,10 @@
-"""The user's own expectations, each on all rows of the columns that it names.
-
-Great Expectations is imported only in the functions that run in `gx_host`.
-"""
+"""The user's own expectations, each on all rows of the columns that it names."""
 
 import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -21,7 +18,6 @@ from ehrpipe.engine.stage import frames_stage
 from ehrpipe.errors import UsageError
 from ehrpipe.facts import Check
 from ehrpipe.store.stage_frames import Frames, InMemory, scan_frame
-from ehrpipe.validation import gx_host
 from ehrpipe.validation.checks import Measure, SuiteResult, as_check
 
 if TYPE_CHECKING:
@@ -174,7 +170,7 @@ def _seconds(value: Any) -> int:
 @cache
 def _kinds() -> dict[str, Any]:
     """The classes of the expectations on one table, by their names in snake case."""
-    import great_expectations.expectations as gxe
+    from ehrpipe.schemas.suites import gxe
 
     return {
         re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower(): getattr(
@@ -209,7 +205,7 @@ def _columns(spec: Expectation, schema: pl.Schema) -> list[str]:
 
 
 def _build(kind: str, kwargs: dict[str, Any]) -> Any:
-    from great_expectations.exceptions import InvalidExpectationConfigurationError
+    from ehrpipe.schemas.suites import BAD_ARGUMENTS
 
     if "row_condition" in kwargs:
         raise ValueError("row_condition would be run as code, and is refused. Remove it.")
@@ -218,17 +214,15 @@ def _build(kind: str, kwargs: dict[str, Any]) -> Any:
     kind, kwargs = _like_as_regex(kind, kwargs)
     try:
         return _kinds()[kind](**kwargs)
-    except (ValueError, TypeError, InvalidExpectationConfigurationError) as error:
+    except BAD_ARGUMENTS as error:
         raise ValueError(f"{' '.join(str(error).split())}. Correct its kwargs.") from None
 
 
 def _why_it_cannot_run(suite: "Suite", schema: pl.Schema) -> str:
     """Great Expectations' message can quote a cell, so we take the one for made-up rows."""
-    from ehrpipe.schemas.suites import run_checkpoint
-
     made_up = pl.DataFrame([pl.Series(name, [0, 1]).cast(kind) for name, kind in schema.items()])
     try:
-        (one,) = run_checkpoint(suite, made_up.to_pandas(), patient_data=False)["results"]
+        (one,) = replace(suite, on_patient_data=False).run(made_up.to_pandas())["results"]
         message = one["exception_info"]["exception_message"]
     except Exception as error:
         message = str(error)
@@ -245,7 +239,7 @@ def _counts(kind: str, one: SuiteResult, rows: int) -> tuple[int, int, str]:
 
 
 def run_expectation(spec: Expectation, number: int, table: pl.LazyFrame) -> Expected:
-    from ehrpipe.schemas.suites import Suite, run_checkpoint
+    from ehrpipe.schemas.suites import Suite
 
     place = f"validation.expectations, entry {number}"
     try:
@@ -262,7 +256,7 @@ def run_expectation(spec: Expectation, number: int, table: pl.LazyFrame) -> Expe
         raise UsageError(f"{place}: {error}") from None
     rows = table.collect()
     try:
-        result = run_checkpoint(suite, rows.to_pandas())
+        result = suite.run(rows.to_pandas())
     except Exception:  # some kwargs are looked at only now, with errors of any type
         why = _why_it_cannot_run(suite, rows.schema).removesuffix(".")
         raise UsageError(f"{place}: it cannot be run{why}. Correct its kwargs.") from None
@@ -280,19 +274,13 @@ def run_expectation(spec: Expectation, number: int, table: pl.LazyFrame) -> Expe
     return Expected(check | {"table": spec.table}, result)
 
 
-def _check_expectation(
-    spec: Expectation, number: int, partitions: Sequence[Frames[Any]], outcomes: Sequence[str]
-) -> Expected:
-    """`outcomes` are the task's names, where the table is that of labels."""
-    parts = [scan_frame(partition, spec.table) for partition in partitions]
-    parts = [per_outcome(rows, outcomes) for rows in parts] if outcomes else parts
-    as_text = pl.selectors.enum().cast(pl.String)  # each partition has its own categories
-    table = pl.concat(rows.select(_VISIBLE[spec.table]).with_columns(as_text) for rows in parts)
-    return run_expectation(spec, number, table)
-
-
-@frames_stage(version=1)
+@frames_stage(version=2)
 def expect(
     expectation: Expectation, number: int, rows: Sequence[Frames[Any]], outcomes: Sequence[str]
 ) -> InMemory[Expected]:
-    return InMemory({}, gx_host.call(_check_expectation, expectation, number, rows, outcomes))
+    """`outcomes` are the task's names, where the table is that of labels."""
+    parts = [scan_frame(partition, expectation.table) for partition in rows]
+    parts = [per_outcome(part, outcomes) for part in parts] if outcomes else parts
+    as_text = pl.selectors.enum().cast(pl.String)  # each partition has its own categories
+    visible = (part.select(_VISIBLE[expectation.table]).with_columns(as_text) for part in parts)
+    return InMemory({}, run_expectation(expectation, number, pl.concat(visible)))

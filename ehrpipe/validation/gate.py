@@ -20,7 +20,7 @@ from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS, Shard
 from ehrpipe.tensors.vocabulary import SPECIAL_CODES, UNK, Vocabulary
 from ehrpipe.tensors.windows import WindowRule, Windows, length_buckets, plan_windows
-from ehrpipe.validation import leaks, like_training, tensor_checks
+from ehrpipe.validation import leaks, like_training
 from ehrpipe.validation.checks import Measure, Measured, list_names
 from ehrpipe.validation.row_checks import contract_measures, totals, with_counts
 
@@ -171,7 +171,7 @@ def _vocabulary_from_train(usage: pl.DataFrame, known: Vocabulary, *, frozen: bo
     return Measure("vocabulary_from_train", len(foreign), total, list_names(foreign))
 
 
-@frames_stage(version=13)
+@frames_stage(version=14)
 def gate(
     rows: Frames[Any],
     tokens: Frames[Any],
@@ -180,6 +180,8 @@ def gate(
     limits: Limits,
 ) -> InMemory[Measured]:
     """Of one partition."""
+    from ehrpipe.validation import tensor_checks
+
     frames = read_all_frames(tokens)
     measures = contract_measures(frames)
     if any(measure.failed for measure in measures):
@@ -224,7 +226,7 @@ def gate(
     return with_counts(measured, **counts)
 
 
-@frames_stage(version=4)
+@frames_stage(version=5)
 def windows(
     gates: Sequence[Frames[Measured]],
     vocabulary: Entry[Any] | Vocabulary,
@@ -233,9 +235,10 @@ def windows(
 ) -> InMemory[Measured]:
     """Of all partitions: the suites on windows and padding, and the totals of the gates' counts.
 
-    A partition has few such rows, and a checkpoint takes as long to start as to test millions.
+    A partition has few such rows, and a suite takes as long to start as to test very many.
     A frozen vocabulary was not fitted to this delivery.
     """
+    from ehrpipe.validation import tensor_checks
 
     def tables(name: str) -> Iterator[tensor_checks.Columns]:
         for part in (part for part in gates if part.facts.summary["windows"]):

@@ -3,45 +3,40 @@
 Great Expectations cannot group by subject or look at the row before, so a row also carries its step
 from that row. A slot is one position of one padded window.
 
-Only the functions that go to `gx_host` import Great Expectations. Nothing here imports Polars,
-for which the second process has no use.
+This file imports Great Expectations, so import it late.
 """
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import polars as pl
 from numpy.typing import NDArray
 
+from ehrpipe.schemas import suites
 from ehrpipe.tensors.shards import Shard
 from ehrpipe.tensors.vocabulary import PAD
 from ehrpipe.tensors.windows import TENSORS, PaddedWindows, Windows, length_buckets, pad_windows
-from ehrpipe.validation import gx_host
 from ehrpipe.validation.checks import Measure, SuiteResult
-
-if TYPE_CHECKING:
-    import polars as pl
-
-    from ehrpipe.schemas.suites import Suite
 
 Columns = dict[str, NDArray[Any]]
 
 _SLOTS_PER_BATCH = 2**17
-# A checkpoint costs 0.1 s however few its rows, and about 12 bytes of memory for each cell.
-_CELLS_PER_CHECKPOINT = 2**23
+# A run of a suite costs 10 ms however few its rows, and about 12 bytes of memory for each cell.
+_CELLS_PER_RUN = 2**23
 
 
 class Tested(NamedTuple):
     """What a suite came to."""
 
     measures: list[Measure]
-    results: list[SuiteResult]  # one for each checkpoint that its rows took
+    results: list[SuiteResult]  # one for each run that its rows took
 
 
-def token_rows(tokens: "pl.DataFrame") -> Columns:
+def token_rows(tokens: pl.DataFrame) -> Columns:
     subject_step = np.diff(tokens["subject_index"].to_numpy(), prepend=np.int32(-1))
     visit = tokens["visit_id"].to_numpy()
     step = np.diff(visit, prepend=np.int32(0))
@@ -95,8 +90,8 @@ def slot_rows(padded: PaddedWindows) -> tuple[Columns, Columns]:
     return {name: tensor[is_real] for name, tensor in real.items()}, padding
 
 
-def check_tokens(tokens: "pl.DataFrame", vocabulary_size: int) -> Tested:
-    return _check("tokens", [vocabulary_size], [token_rows(tokens)])
+def check_tokens(tokens: pl.DataFrame, vocabulary_size: int) -> Tested:
+    return _check(suites.tokens(vocabulary_size), [token_rows(tokens)])
 
 
 def check_slots(
@@ -116,79 +111,55 @@ def check_slots(
             other_rows["padding"].append(padding)
             yield real
 
-    tested = _check("real_slots", [vocabulary_size], real_slots())
+    tested = _check(suites.real_slots(vocabulary_size), real_slots())
     return tested, {name: _joined(tables) for name, tables in other_rows.items()}
 
 
 def check_windows(tables: Iterable[Columns], max_length: int) -> Tested:
-    return _check("windows", [max_length], tables)
+    return _check(suites.windows(max_length), tables)
 
 
 def check_padding(tables: Iterable[Columns]) -> Tested:
-    return _check("padding", [], tables)
+    return _check(suites.padding(), tables)
 
 
-def _check(suite: str, arguments: list[int], tables: Iterable[Columns]) -> Tested:
-    """`suite` names a function of schemas/suites.py, which takes the `arguments`.
-
-    It goes by name, since importing that file here would import Great Expectations.
-    """
+def _check(suite: suites.Suite, tables: Iterable[Columns]) -> Tested:
     results, total = [], 0
-    for some, rows in _per_checkpoint(tables):
-        results.append(gx_host.call(_validate, suite, arguments, some))
-        total += rows
-    table = "tokens" if suite == "tokens" else "windows"
+    for some in _per_run(tables):
+        # Great Expectations compares 64-bit numbers in bulk, and all others one by one in Python.
+        rows = pd.DataFrame(_joined(some, widened=True), copy=False)
+        if len(rows):
+            results.append(suite.run(rows))
+            total += len(rows)
+    table = "tokens" if suite.name == "tokens" else "windows"
     if not results:
-        checks = gx_host.call(_checks, suite, arguments)
-        return Tested([Measure(f"{check}:{table}", 0, 0) for check in checks], [])
-    unit = suite if suite in ("tokens", "windows") else "slots"
+        return Tested([Measure(f"{check}:{table}", 0, 0) for check in sorted({*suite.checks})], [])
+    unit = suite.name if suite.name in ("tokens", "windows") else "slots"
     return Tested(list(_measures(merged(results), table, total, unit)), results)
 
 
-def _per_checkpoint(tables: Iterable[Columns]) -> Iterator[tuple[list[Columns], int]]:
-    """The tables of each checkpoint, and their number of rows."""
-    some: list[Columns] = []
-    rows = 0
+def _per_run(tables: Iterable[Columns]) -> Iterator[list[Columns]]:
+    some, cells = list[Columns](), 0
     for table in tables:
         some.append(table)
-        rows += max(map(len, table.values()))
-        if rows * len(table) >= _CELLS_PER_CHECKPOINT:
-            yield some, rows
-            some, rows = [], 0
+        cells += sum(map(len, table.values()))
+        if cells >= _CELLS_PER_RUN:
+            yield some
+            some, cells = [], 0
     if some:
-        yield some, rows
+        yield some
 
 
-def _joined(tables: Sequence[Columns]) -> Columns:
-    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+def _joined(tables: Sequence[Columns], *, widened: bool = False) -> Columns:
+    def column(name: str) -> NDArray[Any]:
+        wide = np.float64 if tables[0][name].dtype.kind == "f" else np.int64
+        return np.concatenate([table[name] for table in tables], dtype=wide if widened else None)
 
-
-def _suite(name: str, arguments: list[int]) -> "Suite":
-    from ehrpipe.schemas import suites
-
-    suite: Suite = getattr(suites, name)(*arguments)
-    return suite
-
-
-def _checks(suite: str, arguments: list[int]) -> list[str]:
-    return sorted(set(_suite(suite, arguments).checks))
-
-
-def _validate(suite: str, arguments: list[int], tables: Sequence[Columns]) -> SuiteResult:
-    import pandas as pd
-
-    from ehrpipe.schemas.suites import run_checkpoint
-
-    # Great Expectations compares 64-bit numbers in bulk, and all others one by one in Python.
-    columns = {}
-    for name, first in tables[0].items():
-        wide = np.float64 if first.dtype.kind == "f" else np.int64
-        columns[name] = np.concatenate([table[name] for table in tables], dtype=wide)
-    return run_checkpoint(_suite(suite, arguments), pd.DataFrame(columns, copy=False))
+    return {name: column(name) for name in tables[0]}
 
 
 def _measures(result: SuiteResult, table: str, total: int, unit: str) -> Iterator[Measure]:
-    """A check holds only if the checkpoint says that each of its expectations succeeded."""
+    """A check holds only if Great Expectations says that each of its expectations succeeded."""
     failed, errors, details = Counter[str](), set(), defaultdict[str, list[str]](list)
     for one in result["results"]:
         config = one["expectation_config"]
@@ -206,22 +177,13 @@ def _measures(result: SuiteResult, table: str, total: int, unit: str) -> Iterato
 
 def merged(results: Sequence[SuiteResult]) -> SuiteResult:
     """One suite's results on parts of the rows, as its result on all their rows."""
-    whole: SuiteResult = copy.deepcopy(results[0])
-    for position, one in enumerate(whole["results"]):
-        parts = [result["results"][position] for result in results]
-        one["success"] = all(part["success"] for part in parts)
+    whole = []
+    for parts in zip(*(result["results"] for result in results), strict=True):
         counts = {
             key: sum(part["result"].get(key) or 0 for part in parts)
             for key in ("element_count", "unexpected_count", "missing_count")
         }
         percent = 100 * counts["unexpected_count"] / max(counts["element_count"], 1)
-        one["result"] = counts | {"unexpected_percent": percent}
-    passed, total = sum(one["success"] for one in whole["results"]), len(whole["results"])
-    whole["success"] = passed == total
-    whole["statistics"] = {
-        "evaluated_expectations": total,
-        "successful_expectations": passed,
-        "unsuccessful_expectations": total - passed,
-        "success_percent": 100 * passed / total,
-    }
-    return whole
+        success, found = all(p["success"] for p in parts), counts | {"unexpected_percent": percent}
+        whole.append(parts[0] | {"success": success, "result": found})
+    return suites.suite_result(results[0]["suite_name"], whole)

@@ -11,7 +11,7 @@ from ehrpipe.engine.stage import frames_stage, stage
 from ehrpipe.facts import Check
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import Frames, InMemory
-from ehrpipe.validation import custom, drift, gx_host
+from ehrpipe.validation import custom, drift
 from ehrpipe.validation.checks import (
     Measure,
     Measured,
@@ -21,7 +21,6 @@ from ehrpipe.validation.checks import (
     limits,
     sum_measures,
 )
-from ehrpipe.validation.tensor_checks import merged
 
 
 @dataclass(frozen=True)
@@ -29,23 +28,19 @@ class Verdict:
     checks: list[Check]
 
 
-def _run_on_shares(shares: Sequence[tuple[float, ...]], names: Sequence[str]) -> SuiteResult:
-    import pandas as pd
-
-    from ehrpipe.schemas import suites
-
-    rows = pd.DataFrame(shares, columns=["share", "warn_above", "fail_above"], index=names)
-    return suites.run_checkpoint(suites.delivery(), rows, patient_data=False)
-
-
 def apply_thresholds(
     found: Sequence[Measure], settings: ValidationSettings
 ) -> tuple[list[Check], SuiteResult]:
     """One check a name, in the order of checks.yaml."""
+    import pandas as pd
+
+    from ehrpipe.schemas import suites
+
     order = list(catalogue())
     measures = sorted(sum_measures(found), key=lambda measure: order.index(measure.kind))
     shares = [(m.failed / max(m.total, 1), *limits(m, settings)) for m in measures]
-    result = gx_host.call(_run_on_shares, shares, [measure.name for measure in measures])
+    columns, names = ["share", "warn_above", "fail_above"], [measure.name for measure in measures]
+    result = suites.delivery().run(pd.DataFrame(shares, names, columns))
     warned, failed = (set(one["result"]["unexpected_index_list"]) for one in result["results"])
     checks = []
     for measure, (_, warn, fail) in zip(measures, shares, strict=True):
@@ -54,7 +49,7 @@ def apply_thresholds(
     return checks, result
 
 
-@frames_stage(version=6)
+@frames_stage(version=7)
 def validate(
     tables_found: Sequence[Measure],
     results: Sequence[Frames[Measured]],
@@ -63,6 +58,8 @@ def validate(
     expectations: Sequence[Frames[custom.Expected]],
     validation_settings: ValidationSettings,
 ) -> InMemory[Verdict]:
+    from ehrpipe.validation.tensor_checks import merged
+
     found = [measure for entry in results for measure in entry.facts.found]
     if now := drift.read_snapshot(profile):
         found += drift.drift_measures(now, drift.read_snapshot(baseline.profile))
@@ -77,12 +74,8 @@ def validate(
     return InMemory({}, Verdict([*checks, *(one.check for one in own)]), texts)
 
 
-def _build_data_docs(results: Sequence[Path], folder: Path) -> None:
-    from ehrpipe.schemas.suites import build_data_docs
-
-    build_data_docs(results, folder)
-
-
 @stage(version=1, name="data-docs")
 def data_docs(folder: Path, results: Entry[Verdict]) -> None:
-    gx_host.call(_build_data_docs, [results.file(name) for name in results.files], folder)
+    from ehrpipe.schemas.suites import build_data_docs
+
+    build_data_docs(map(results.file, results.files), folder)

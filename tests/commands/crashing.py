@@ -7,7 +7,6 @@ libraries are imported only once.
 import os
 import signal
 import sys
-from contextlib import nullcontext
 
 import great_expectations  # noqa: F401
 import pandera.polars  # noqa: F401
@@ -17,7 +16,6 @@ import ehrpipe.commands.prepare  # noqa: F401
 from ehrpipe.cli import main
 from ehrpipe.engine.stage import Job
 from ehrpipe.store import publish
-from ehrpipe.validation import gx_host
 
 fill = Job.fill
 
@@ -32,7 +30,6 @@ def fatal(job, folder):
 
 
 Job.fill = fatal
-gx_host.in_second_process = nullcontext  # or each would import Great Expectations anew
 for stage in sys.argv.pop(1).split(","):
     if child := os.fork():
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

@@ -74,10 +74,8 @@ def test_a_disk_that_fills_at_every_stage_in_turn_ends_with_the_same_bytes(
 
 
 FILLING = """
-import contextlib, subprocess, sys
+import subprocess, sys
 from ehrpipe.cli import main
-from ehrpipe.validation import gx_host
-gx_host.in_second_process = contextlib.nullcontext  # so that it is imported only once
 disk = sys.argv.pop(1)
 subprocess.run(["mount", "-t", "tmpfs", "none", disk], check=True)
 for size in ("96k", "640k", "1200k"):

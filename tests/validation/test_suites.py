@@ -136,7 +136,7 @@ def test_a_shards_visits_and_traits_are_held_against_their_models(arrays, why):
 
 def test_results_cover_every_slot_however_they_are_batched(monkeypatch):
     monkeypatch.setattr(tensor_checks, "_SLOTS_PER_BATCH", 6)
-    monkeypatch.setattr(tensor_checks, "_CELLS_PER_CHECKPOINT", 1)
+    monkeypatch.setattr(tensor_checks, "_CELLS_PER_RUN", 1)
     tested = check_windows()
     assert broken(*tested) == {}
     for suite, rows in zip(tested, (3, 10, 2), strict=True):
@@ -155,9 +155,10 @@ def test_every_failing_check_fails_however_many_there_are():
     assert {c["status"] for c in apply_thresholds(measures, ValidationSettings())[0]} == {"fail"}
 
 
-def test_a_program_keeps_its_own_great_expectations_context_and_logging():
+def test_a_program_keeps_its_own_great_expectations_context_and_logging(tmp_path):
     theirs = gx.get_context(mode="ephemeral")
     rows = pd.DataFrame({"share": [0.2], "warn_above": [0.1], "fail_above": [1.0]})
-    assert not suites.run_checkpoint(suites.delivery(), rows)["success"]
+    assert not suites.delivery().run(rows)["success"]
+    suites.build_data_docs([], tmp_path)
     assert project_manager.get_current_project() is theirs
     assert logging.getLogger("great_expectations").propagate
