@@ -1,6 +1,8 @@
 # Every check, by category. A check counts `failed` of `total`. It warns when that share is above
 # `warn` and fails when it is above `fail`; 1 means never, and `fail` defaults to it. A config
 # changes these under validation.thresholds, except for `fixed` checks, which are invariants.
+# Where one subject is scored, a check with `alone: skip` is not applicable, since it is about a
+# population, and one with `alone: warn` cannot fail.
 conformance:
   table_present: {title: The table is there, unit: tables, fail: 0,
     remedy: "The table is missing. Deliver it or, to do without a block of events, set source.events.NAME to null."}
@@ -28,7 +30,7 @@ conformance:
     remedy: "Decide at the source which row is right, and deliver only that one."}
   duplicate: {title: Keys are unique, unit: rows,
     remedy: "Repeats were merged. Check whether the export ran twice or joined too widely."}
-  shared_visit_ids: {title: A visit ID belongs to one subject, unit: visit IDs,
+  shared_visit_ids: {title: A visit ID belongs to one subject, unit: visit IDs, alone: skip,
     remedy: "Harmless if visits are numbered per subject. Otherwise correct the IDs."}
   unknown_subject: {title: Rows name a known subject, unit: rows,
     remedy: "Export all tables for the same subjects, with IDs spelled alike (007 is not 7)."}
@@ -36,10 +38,10 @@ conformance:
     remedy: "Export the missing visits, or map a time for these events."}
   dangling_links: {title: Rows with a time name a known visit, unit: rows,
     remedy: "These rows were placed by their own time. Export the missing visits if they exist."}
-  other_subjects_visit: {title: Rows name a visit of their own subject, unit: rows,
+  other_subjects_visit: {title: Rows name a visit of their own subject, unit: rows, alone: skip,
     remedy: "Correct the link at the source. Merged or reused IDs are the usual cause."}
 completeness:
-  table_has_rows: {title: The table has rows, unit: tables, fail: 0,
+  table_has_rows: {title: The table has rows, unit: tables, alone: skip, fail: 0,
     remedy: "The table is empty. Export it again."}
   unread_parts: {title: No file that is named like a part of the table was left unread, unit: files,
     remedy: "These files are empty, or `file` does not take them in. Add them to `file`, or move them out of the data."}
@@ -61,7 +63,7 @@ completeness:
     remedy: "Correct the subject's birth or death, and these rows come back."}
   visit_set_aside: {title: Rows belong to a visit that was kept, unit: rows,
     remedy: "Correct the visit, and these rows come back."}
-  open_visit: {title: Visits have ended, unit: rows, warn: 0.05,
+  open_visit: {title: Visits have ended, unit: rows, alone: skip, warn: 0.05,
     remedy: "An open visit's events reach only the landmarks inside it. Fill in the end of visits that are over."}
   unclosed_visits: {title: No open visit is followed by a finished one, unit: rows,
     remedy: "Fill in the end. Until then such a visit withholds its own events, and for a year those with no link (see open_visit)."}
@@ -91,7 +93,7 @@ cohort:
     remedy: "Check the task against the data, or choose another with --task."}
   outcome_has_hour: {title: An outcome with a horizon under a day has a time of day, unit: outcomes, fail: 0,
     remedy: "Most records of this outcome give only a date, so its risk within hours would be wrong. Map a column with the time, or give it `horizons_days` of whole days."}
-  cohort_not_empty: {title: Some landmarks are eligible, unit: tasks, fail: 0,
+  cohort_not_empty: {title: Some landmarks are eligible, unit: tasks, alone: warn, fail: 0,
     remedy: "The cohort is empty. Loosen the rule that removed the last landmarks, or check its spelling."}
   splits_not_empty: {title: A stated split leaves landmarks on both sides, unit: splits, fail: 0,
     remedy: "Check the spelling, or choose a date, site or attribute that leaves landmarks on both sides."}
@@ -101,7 +103,7 @@ cohort:
     remedy: "A set of eligibility.without_codes matches no code, so it leaves nobody out. Write codes as they are in the tokens."}
   excluded_inputs_found: {title: Each code that is hidden from the model occurs, unit: codes, fail: 0,
     remedy: "Write the entries of inputs.exclude as the tokens have them, after any roll-up, and end a prefix with *."}
-  listed_codes_found: {title: Each code that the task lists occurs, unit: codes,
+  listed_codes_found: {title: Each code that the task lists occurs, unit: codes, alone: skip,
     remedy: "These match no row. That is harmless if the source never uses them."}
   code_near_misses: {title: No code in the data is just missed by one that the task lists, unit: codes, fail: 0,
     remedy: "Write each code as the data does, and list a category under `prefixes` or give its block `ancestors`. If they really are different codes, set validation.thresholds.code_near_misses.fail to 1."}
@@ -143,7 +145,7 @@ tensors:
     remedy: "More codes than in training are known only by their ancestors. If the coding has changed, evaluate the model on the new records."}
   truncation: {title: Visits fit in half a window, unit: tokens, warn: 0.05,
     remedy: "Raise model.max_length, or map fewer tables."}
-  padding: {title: Batches are mostly real tokens, unit: slots, warn: 0.5,
+  padding: {title: Batches are mostly real tokens, unit: slots, alone: skip, warn: 0.5,
     remedy: "Only speed suffers. Few or very uneven records are the usual cause."}
 leaks:
   token_after_landmark: {title: No token is known after its landmark, unit: tokens, fixed: true, remedy: *bug}
@@ -162,30 +164,30 @@ leaks:
   telling_history: {title: The length and start of history do not give the outcome away, unit: measures,
     remedy: "Check that the export kept the same span of history for those with and without the outcome."}
 drift:
-  rows_lost: {title: The table kept its volume, unit: rows, warn: 0.1, fail: 0.33,
+  rows_lost: {title: The table kept its volume, unit: rows, alone: skip, warn: 0.1, fail: 0.33,
     remedy: &drift "Check the export. If the change is real, run again with --accept-drift."}
-  rows_gained: {title: The table did not leap in volume, unit: rows, warn: 0.33, remedy: *drift}
-  code_frequencies: {title: Code frequencies are steady, unit: tokens, warn: 0.2, remedy: *drift}
-  new_codes: {title: No common code is new, unit: codes, remedy: *drift}
-  vanished_codes: {title: No common code has vanished, unit: codes, remedy: *drift}
-  event_rate: {title: The outcome's rate is steady, unit: outcomes, warn: 0.25, fail: 0.5, remedy: *drift}
+  rows_gained: {title: The table did not leap in volume, unit: rows, alone: skip, warn: 0.33, remedy: *drift}
+  code_frequencies: {title: Code frequencies are steady, unit: tokens, alone: skip, warn: 0.2, remedy: *drift}
+  new_codes: {title: No common code is new, unit: codes, alone: skip, remedy: *drift}
+  vanished_codes: {title: No common code has vanished, unit: codes, alone: skip, remedy: *drift}
+  event_rate: {title: The outcome's rate is steady, unit: outcomes, alone: skip, warn: 0.25, fail: 0.5, remedy: *drift}
   training_table: {title: The model's table was delivered, unit: tables, fail: 0,
     remedy: &unlike "Check the export. To score it as it is, run again with --accept-drift."}
-  training_volume: {title: The table is as full as in training, unit: rows, warn: 0.5, fail: 0.8,
+  training_volume: {title: The table is as full as in training, unit: rows, alone: skip, warn: 0.5, fail: 0.8,
     remedy: *unlike}
   training_codes: {title: The model knows the table's codes, unit: tokens, warn: 0.25, fail: 0.6,
     remedy: *unlike}
   training_units: {title: Units are those of the training data, unit: codes, fail: 0,
     remedy: *unlike}
-  training_values: {title: Values lie where they did in training, unit: codes, fail: 0,
+  training_values: {title: Values lie where they did in training, unit: codes, alone: skip, fail: 0,
     remedy: *unlike}
-  feed_running: {title: The table goes on to the end of the delivery, unit: tables, fail: 0,
+  feed_running: {title: The table goes on to the end of the delivery, unit: tables, alone: skip, fail: 0,
     remedy: "Its feed has stopped, so recent visits lack its rows. Restore it, or run again with --accept-drift."}
-  deaths_delivered: {title: Deaths are still delivered, unit: deliveries, fail: 0,
+  deaths_delivered: {title: Deaths are still delivered, unit: deliveries, alone: skip, fail: 0,
     remedy: "The worklist may hold the dead. Export the column or table of deaths, or run again with --accept-drift."}
-  worklist_current: {title: The data reaches the worklist's day, unit: deliveries, fail: 0,
+  worklist_current: {title: The data reaches the worklist's day, unit: deliveries, alone: skip, fail: 0,
     remedy: "Refresh the delivery. To list an earlier day, give that day as --as-of and in the file's name."}
-  worklist_strays: {title: No stray date lies past the worklist's time, unit: subjects,
+  worklist_strays: {title: No stray date lies past the worklist's time, unit: subjects, alone: skip,
     remedy: "These subjects have rows long after all others, which were not used. Correct the dates, or give --as-of."}
 custom:
   expectation: {title: Your own expectation holds, unit: rows,

@@ -1,9 +1,10 @@
 """Holds a frame against its Pandera model in frames.py, and quotes no cell of it.
 
-Pandera is imported late, since that takes most of a second and a cached run needs none of it.
+Pandera is imported late, since that takes time and a cached run needs none of it.
 """
 
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -11,6 +12,10 @@ from ehrpipe.errors import EhrpipeError
 
 if TYPE_CHECKING:
     from pandera.errors import SchemaError
+    from pandera.polars import DataFrameSchema
+
+# The names, types and nulls with which a frame has passed. Pandera need not see them again.
+_sound_layouts: set[tuple[Any, ...]] = set()
 
 
 def validated(name: str, frame: pl.DataFrame) -> pl.DataFrame:
@@ -35,13 +40,34 @@ def violations(name: str, frame: pl.DataFrame) -> str:
         # Pandera would hash and print every category several times. No rule reads their names.
         nameless = pl.lit("", pl.Enum([""]))
         frame = frame.with_columns(code=pl.when(pl.col("code").is_not_null()).then(nameless))
+    columns = ((cells.name, cells.dtype.base_type(), cells.has_nulls()) for cells in frame)
+    layout = name, *columns
+    is_known = layout in _sound_layouts
+    if is_known and frame.is_empty():
+        return ""
     # The explicit context overrides environment variables that would switch Pandera off.
     with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
         try:
-            MODELS[name].validate(frame, lazy=True)
+            (_rules_on_values(name) if is_known else MODELS[name]).validate(frame, lazy=True)
         except SchemaErrors as errors:
             return ", ".join(sorted({_violation(error) for error in errors.schema_errors}))
+    _sound_layouts.add(layout)
     return ""
+
+
+@cache
+def _rules_on_values(name: str) -> "DataFrameSchema":
+    """The model without the columns that a layout says all of. A float may hold NaN for null."""
+    from ehrpipe.schemas.frames import MODELS
+
+    schema = MODELS[name].to_schema()
+    plain = [
+        key
+        for key, column in schema.columns.items()
+        if not (column.checks or column.unique)
+        and (column.nullable or not column.dtype.type.is_float())
+    ]
+    return schema.remove_columns(plain)
 
 
 def _violation(error: "SchemaError") -> str:

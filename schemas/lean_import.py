@@ -1,6 +1,6 @@
-"""Imports Great Expectations in a third of its usual time, which is most of a small command's.
+"""Imports Great Expectations and Pandera with less waste, which would be half of a small command.
 
-It loads libraries for charts and statistics that few expectations use, and pydantic deep-copies
+The first loads libraries for charts and statistics that few expectations use, and pydantic deep-copies
 every inherited field of its 370 models.
 """
 
@@ -14,13 +14,13 @@ from types import ModuleType
 from typing import Any
 
 _SELDOM_USED = ("altair", "jsonschema", "scipy.stats")
-_hidden: set[str] = set()
+_unused: set[str] = set()
 
 
-def without_connectors() -> None:
-    """Great Expectations is to do without databases and buckets. Only for a process that is ours:
-    in another program's, that program may want them."""
-    _hidden.update(("boto3", "botocore", "sqlalchemy"))
+def in_own_process() -> None:
+    """The two libraries then do without their optional parts. In another program's process, that
+    program may want them."""
+    _unused.update(("boto3", "botocore", "hypothesis", "sqlalchemy"))
 
 
 class _Late(ModuleType):
@@ -44,7 +44,7 @@ class _Hider:
         self._thread = threading.get_ident()
 
     def find_spec(self, name: str, *_: Any) -> None:
-        if name in _hidden and threading.get_ident() == self._thread:
+        if name in _unused and threading.get_ident() == self._thread:
             raise ModuleNotFoundError(name)
 
 
@@ -59,16 +59,27 @@ def _inherited(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def lean_import() -> Iterator[None]:
-    models: Any = import_module("pydantic.v1.main")
-    late, hider, deep_copy = list(map(_Late, _SELDOM_USED)), _Hider(), models.smart_deepcopy
-    for module in late:
-        sys.modules.setdefault(module.__name__, module)
-    sys.meta_path, models.smart_deepcopy = [hider, *sys.meta_path], _inherited
+def without_optional_parts() -> Iterator[None]:
+    hider = _Hider()
+    sys.meta_path = [hider, *sys.meta_path]  # a new list, since other threads may be walking it
     try:
         yield
     finally:
         sys.meta_path = [finder for finder in sys.meta_path if finder is not hider]
+
+
+@contextmanager
+def lean_import() -> Iterator[None]:
+    """For Great Expectations."""
+    models: Any = import_module("pydantic.v1.main")
+    late, deep_copy = list(map(_Late, _SELDOM_USED)), models.smart_deepcopy
+    for module in late:
+        sys.modules.setdefault(module.__name__, module)
+    models.smart_deepcopy = _inherited
+    try:
+        with without_optional_parts():
+            yield
+    finally:
         models.smart_deepcopy = deep_copy
         for module in late:
             module.withdraw()

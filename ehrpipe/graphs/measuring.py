@@ -97,15 +97,13 @@ def of_study(run: Executor | WithoutStore, plan: Plan, found: Found, built: Buil
     if not plan.has_task:
         return replace(found, windows=run.one(windowing))
 
-    traits, task, cut = _only(gates, "trait_levels"), config.task, config.splits.cut
+    traits = _only(gates, "trait_levels")
+    rules = config.task, config.splits.cut, built.follow_up.rule != "unknown"
     until = built.shortlist.cut if built.shortlist else None
     jobs: list[Job[Any]] = [
         windowing,
         feeds.feeds(kept, built.ingests[0].facts.counts["blocks"], until),
-        *(
-            leaks.audit(kept[p], tokens[p], traits[p], built.labels[p], task, cut).of(p)
-            for p in parts
-        ),
+        *(leaks.audit(kept[p], tokens[p], traits[p], built.labels[p], *rules).of(p) for p in parts),
     ]
     windows, fed, *audits = run.all(jobs)
     found = replace(found, partitions=[*found.partitions, *audits], windows=windows)
@@ -142,7 +140,7 @@ def judging(
     tables = list(row_checks.structure_measures(plan.binding, reads, config.source.tables))
     own = run.all(_expectations(plan, built)) if built else []
     results = [*found.partitions, *found.totals]
-    return validate(tables, results, found.profile, baseline, own, config.validation)
+    return validate(tables, results, found.profile, baseline, own, config.validation, plan.is_one_subject)
 
 
 def refusal(binding: Binding, checks: Sequence[Check], is_built: bool) -> EhrpipeError | None:

@@ -18,6 +18,7 @@ Counts = Mapping[str, Any]  # what a stage counted, as it is stored in JSON
 SuiteResult = dict[str, Any]  # what a suite of Great Expectations found, in its own JSON
 
 REFUSING = ("fail", "error")  # a check with such a status refuses the delivery
+NEEDS_MANY = "One subject cannot tell."
 _LIMITED_BY_FAULTY_SHARE = ("faulty_rows", "lost_deaths", "changing_traits")
 
 
@@ -65,7 +66,7 @@ def catalogue() -> dict[str, dict[str, Any]]:
     text = (files("ehrpipe.schemas") / "checks.yaml").read_text(encoding="utf-8")
     return {
         kind: entry | {"category": category}
-        for category, kinds in yaml.safe_load(text).items()
+        for category, kinds in yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)).items()
         for kind, entry in kinds.items()
     }
 
@@ -96,6 +97,13 @@ def limits(measure: Measure, settings: ValidationSettings) -> tuple[float, float
             warn = warn if threshold.warn is None else threshold.warn
             fail = fail if threshold.fail is None else threshold.fail
     return float(warn), float(fail)
+
+
+def of_one_subject(measure: Measure) -> Measure:
+    alone = catalogue()[measure.kind].get("alone")
+    if alone == "skip":
+        return Measure(measure.name, 0, 0, NEEDS_MANY)
+    return replace(measure, advisory=True) if alone == "warn" else measure
 
 
 def as_check(measure: Measure, status: str) -> Check:

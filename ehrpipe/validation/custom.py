@@ -18,7 +18,7 @@ from ehrpipe.engine.stage import frames_stage
 from ehrpipe.errors import UsageError
 from ehrpipe.facts import Check
 from ehrpipe.store.stage_frames import Frames, InMemory, scan_frame
-from ehrpipe.validation.checks import Measure, SuiteResult, as_check
+from ehrpipe.validation.checks import NEEDS_MANY, Measure, SuiteResult, as_check
 
 if TYPE_CHECKING:
     from ehrpipe.schemas.suites import Suite
@@ -50,6 +50,14 @@ _EPOCH = datetime(1970, 1, 1)
 class Expected:
     check: Check
     result: SuiteResult
+
+    @property
+    def of_one_subject(self) -> Check:
+        """One subject can break a rule on every row, but not one on a mean, a size or a share."""
+        (one,) = self.result["results"]
+        if self.check["unit"] == "rows" and "mostly" not in one["expectation_config"]["kwargs"]:
+            return self.check
+        return self.check | as_check(Measure(self.check["name"], 0, 0, NEEDS_MANY), "pass")
 
 
 def _comparable(kind: str, kwargs: Arguments, rows: pl.LazyFrame) -> tuple[Arguments, pl.LazyFrame]:

@@ -20,7 +20,7 @@ from ehrpipe.config.task import Task
 from ehrpipe.durations import in_words
 from ehrpipe.engine.stage import frames_stage
 from ehrpipe.model.training_profile import FeedProfile
-from ehrpipe.store.stage_frames import Frames, InMemory
+from ehrpipe.store.stage_frames import Frames, InMemory, read_frame
 from ehrpipe.store.upgrade.old_models import assumed_feeds
 from ehrpipe.tables.moments import DEATH, END, EVENT, NEVER
 from ehrpipe.validation.checks import Measure, list_names
@@ -216,8 +216,10 @@ def feed_measures(
         yield from _worklist_measures(shortlist)
 
 
-@frames_stage(version=1)
+@frames_stage(version=2)
 def feeds(
     rows: Sequence[Frames[Any]], blocks: Sequence[str], until: datetime | None
 ) -> InMemory[Feeds]:
+    if sum(len(read_frame(part, "subjects", "subject_id")) for part in rows) == 1:
+        return InMemory({}, Feeds(blocks, 1, {}, {}, 0))  # one subject's rows are no feed
     return InMemory({}, count_feeds(map(partition_tables, rows), blocks, until))

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ehrpipe.schemas.lean_import import without_connectors
+from ehrpipe.schemas.lean_import import in_own_process
 
 
 @contextmanager
 def in_second_process() -> Iterator[None]:
-    without_connectors()
+    in_own_process()
     yield
 
 

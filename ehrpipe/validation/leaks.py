@@ -314,8 +314,12 @@ def audit(
     labelled: Frames[Any],
     task: Task,
     cut: datetime | None,
+    has_outcomes: bool,
 ) -> InMemory[Measured]:
-    """Of one partition: its labels, held against tokens that have passed the gate."""
+    """Of one partition: its labels, held against tokens that have passed the gate.
+
+    A delivery that is only scored has no outcomes that anything could give away.
+    """
     labels = read_frame(labelled, "labels")
     measures = contract_measures({"labels": labels})
     if any(measure.failed for measure in measures):
@@ -345,10 +349,13 @@ def audit(
         stay=pl.struct("subject_id", visits["start"].gather(labels["visit_index"])).rle_id(),
         is_female=pl.col("sex") == "female",
     )
+    landmarks = landmarks.hstack(history_measures(visits, labels))
+    if not has_outcomes:
+        return with_counts(Measured.of(measures), landmarks=landmarks)
     horizons = [own[-1] for own in task.outcome_horizons]
     return with_counts(
         Measured.of(measures),
         usage=code_usage(visits, tokens, labels, horizons),
         trait_usage=trait_usage(read_frame(traits, "trait_levels"), labels, horizons),
-        landmarks=landmarks.hstack(history_measures(visits, labels)),
+        landmarks=landmarks,
     )

@@ -27,6 +27,7 @@ _ENOUGH_SUBJECTS = 10
 _TAIL_SCORE = 1.6  # a normal score beyond which lie about 5% of the training values
 _MOST_IN_TAIL, _SUBJECTS_IN_TAIL, _LOPSIDED = 0.8, 5, 0.3
 _ENOUGH_RESULTS = 20
+_CODES_OF_A_SUBJECT = 5
 
 
 def count_tables(
@@ -34,11 +35,12 @@ def count_tables(
 ) -> pl.DataFrame:
     """Per block of one partition. `in_train` says of each visit whether it is in train."""
     is_trait = pl.col("code").cast(pl.String).is_in(list(vocabulary.traits))
-    coded = tokens.select("block", "subject_index", "code_id", "visit_index")
+    coded = tokens.select("block", "subject_index", "code", "code_id", "visit_index")
     coded = coded.filter(pl.col("code_id") != EMPTY)
     rows = [
         coded.select(
             "block",
+            "code",
             subject="subject_index",
             is_unknown=pl.col("code_id") == UNK,
             is_new=~in_train.gather(coded["visit_index"]),
@@ -46,6 +48,7 @@ def count_tables(
         # A trait with a result in words is known by that result, so only numbers can be looked up.
         traits.select(
             "block",
+            "code",
             subject=pl.col("subject_id").rank("dense"),
             is_unknown=~is_trait & pl.col("value_text").is_null() & bool(vocabulary.traits),
             is_new=True,
@@ -54,6 +57,7 @@ def count_tables(
     unknown, new = pl.col("is_unknown"), pl.col("is_new")
     counts = {
         "subjects": pl.col("subject").n_unique(),
+        "codes": pl.col("code").n_unique(),
         "tokens": pl.len(),
         "unknown": unknown.sum(),
         "new_tokens": new.sum(),
@@ -182,8 +186,10 @@ def _codes(table: str, usual: TableProfile, counts: DeliveryCounts) -> Measure:
     tokens, known_share = counts.count(table, "tokens"), 1 - usual.unknown_share
     known, expected = tokens - counts.count(table, "unknown"), round(known_share * tokens)
     # A subject's codes repeat, so a few of them say as much as all.
-    trials = min(tokens, 5 * counts.count(table, "subjects"))
+    trials = min(tokens, _CODES_OF_A_SUBJECT * counts.count(table, "subjects"))
     clear = chance_of_at_most(known * trials // max(tokens, 1), trials, known_share) <= _CHANCE
+    if counts.subjects == 1:  # who may have one rare code again and again
+        clear &= counts.count(table, "codes") >= _CODES_OF_A_SUBJECT
     detail = f"The model knows {known:,} of {tokens:,} tokens, and usually {known_share:.0%}."
     missing = max(expected - known, 0)
     return Measure(f"training_codes:{table}", missing, expected, detail, advisory=not clear)

@@ -183,7 +183,7 @@ def _snapshot(ledger: Frames[Measured], found: Counts, source: Source, task: Tas
     }
 
 
-@frames_stage(version=13)
+@frames_stage(version=14)
 def profile(
     results: Built, counts: Counted, settings: Design, model_profile: TrainingProfile | None
 ) -> InMemory[Measured]:
@@ -195,16 +195,8 @@ def profile(
         part.facts.counts["attrition"] for part in results.labels
     )
     landmarks = _landmarks(counts.audits)
-    by_outcome = [
-        cohort_checks.at_risk_of(landmarks, task, n) for n in range(len(task.outcome_names))
-    ]
-    table = cohort_checks.cohort_table(landmarks, by_outcome)
     listed = _cohort_table_measures(results, source)
-    summary = listed.summary | {
-        "attrition": attrition,
-        "landmarks": table["all"]["landmarks"],
-        "outcomes": table["all"].get("episodes", table["all"]["outcomes"]),
-    }
+    summary = listed.summary | {"attrition": attrition, "landmarks": len(landmarks), "outcomes": 0}
     coded = [rows for partition in ingested for rows in coded_rows(partition)]
     summary["code_sets"] = count_matches(task, ingested)
     measures = [
@@ -214,8 +206,18 @@ def profile(
         *timing_checks.timing_measures(task, results.reads, results.labels, ingested),
     ]
     if not scoring:
+        by_outcome = [
+            cohort_checks.at_risk_of(landmarks, task, n) for n in range(len(task.outcome_names))
+        ]
+        table = cohort_checks.cohort_table(landmarks, by_outcome)
+        summary["outcomes"] = table["all"].get("episodes", table["all"]["outcomes"])
         measures += _outcome_measures(results, counts, task, by_outcome, known)
         summary |= {"cohort": table, "by_outcome": _each_outcome(results, task, by_outcome)}
+        if not model_profile:
+            shifted = splits.cut is not None and _has_shifted_dates(preset, ingested)
+            measures += cohort_checks.split_measures(
+                task, splits, table, by_outcome, shifted_dates=shifted
+            )
 
     rates = _delivery_counts(results, counts, settings, landmarks)
     feeds = counts.feeds.facts.seen_by(task)
@@ -226,11 +228,7 @@ def profile(
         )
         measures += like_training.familiarity_measures(model_profile, rates, list(source.events))
     else:
-        shifted = splits.cut is not None and _has_shifted_dates(preset, ingested)
         named = [scan_frame(part, name) for part in ingested for name in ("subjects", "stays")]
-        measures += cohort_checks.split_measures(
-            task, splits, table, by_outcome, shifted_dates=shifted
-        )
         groups = known.hierarchy.groups if known.hierarchy else ()
         measures += hidden_input_measures(known.excluded, groups, ingested)
         measures += unmatched_values(source, task, splits, preset, named)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -245,9 +246,16 @@ def contract_measures(frames: Mapping[str, pl.DataFrame]) -> list[Measure]:
     ]
 
 
+class _WithCounts(InMemory[Measured]):
+    def store(self, folder: Path) -> Measured:
+        for name, rows in self.frames.items():
+            validated(name, rows)
+        return super().store(folder)
+
+
 def with_counts(measured: Measured, **frames: pl.DataFrame) -> InMemory[Measured]:
     """With the frames of counts that a later stage adds up over the partitions."""
-    return InMemory({name: validated(name, rows) for name, rows in frames.items()}, measured)
+    return _WithCounts(frames, measured)
 
 
 def totals(partitions: Sequence[Frames[Any]], name: str, *key: str) -> pl.DataFrame:

@@ -19,6 +19,7 @@ from ehrpipe.validation.checks import (
     as_check,
     catalogue,
     limits,
+    of_one_subject,
     sum_measures,
 )
 
@@ -57,13 +58,15 @@ def validate(
     baseline: drift.Baseline,
     expectations: Sequence[Frames[custom.Expected]],
     validation_settings: ValidationSettings,
+    is_one_subject: bool,
 ) -> InMemory[Verdict]:
     from ehrpipe.validation.tensor_checks import merged
 
-    found = [measure for entry in results for measure in entry.facts.found]
+    found = [*tables_found, *(measure for entry in results for measure in entry.facts.found)]
     if now := drift.read_snapshot(profile):
         found += drift.drift_measures(now, drift.read_snapshot(baseline.profile))
-    checks, of_shares = apply_thresholds([*tables_found, *found], validation_settings)
+    found = list(map(of_one_subject, found)) if is_one_subject else found
+    checks, of_shares = apply_thresholds(found, validation_settings)
     checks = drift.accepting(checks) if baseline.accepted else checks
     by_suite = defaultdict(list)
     for result in (result for entry in results for result in entry.facts.suites):
@@ -71,7 +74,8 @@ def validate(
     own = [entry.facts for entry in expectations]
     suites = (of_shares, *map(merged, by_suite.values()), *(one.result for one in own))
     texts = {f"gx/{result['suite_name']}.json": json.dumps(result, indent=1) for result in suites}
-    return InMemory({}, Verdict([*checks, *(one.check for one in own)]), texts)
+    checks += [one.of_one_subject if is_one_subject else one.check for one in own]
+    return InMemory({}, Verdict(checks), texts)
 
 
 @stage(version=1, name="data-docs")

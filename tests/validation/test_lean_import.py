@@ -16,8 +16,8 @@ for name in dir(gxe):
 """
 LEAN = """
 import sys
-from ehrpipe.schemas.lean_import import without_connectors
-without_connectors()
+from ehrpipe.schemas.lean_import import in_own_process
+in_own_process()
 from ehrpipe.schemas import suites
 assert not {"altair", "scipy.stats", "sqlalchemy"} & sys.modules.keys()
 import sqlalchemy
