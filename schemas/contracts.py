@@ -31,8 +31,6 @@ def validated(name: str, frame: pl.DataFrame) -> pl.DataFrame:
 def violations(name: str, frame: pl.DataFrame) -> str:
     """The columns and rules that the frame breaks. Pandera's own messages can quote cells."""
     from ehrpipe.schemas.frames import MODELS
-    from pandera.config import ValidationDepth, config_context
-    from pandera.errors import SchemaErrors
 
     if name not in MODELS:
         return "schemas/frames.py has no model of it"
@@ -40,23 +38,30 @@ def violations(name: str, frame: pl.DataFrame) -> str:
         # Pandera would hash and print every category several times. No rule reads their names.
         nameless = pl.lit("", pl.Enum([""]))
         frame = frame.with_columns(code=pl.when(pl.col("code").is_not_null()).then(nameless))
-    columns = ((cells.name, cells.dtype.base_type(), cells.has_nulls()) for cells in frame)
-    layout = name, *columns
-    is_known = layout in _sound_layouts
-    if is_known and frame.is_empty():
+    types = (pl.Enum if isinstance(kind, pl.Enum) else kind for kind in frame.dtypes)
+    layout = name, *frame.columns, *types, *(cells.has_nulls() for cells in frame)
+    if layout in _sound_layouts and (frame.is_empty() or not _broken(_on_values(name), frame)):
         return ""
+    if not (why := _broken(MODELS[name].to_schema(), frame)):
+        _sound_layouts.add(layout)
+    return why
+
+
+def _broken(schema: "DataFrameSchema", frame: pl.DataFrame) -> str:
+    from pandera.config import ValidationDepth, config_context
+    from pandera.errors import SchemaErrors
+
     # The explicit context overrides environment variables that would switch Pandera off.
     with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
         try:
-            (_rules_on_values(name) if is_known else MODELS[name]).validate(frame, lazy=True)
+            schema.validate(frame, lazy=True)
         except SchemaErrors as errors:
             return ", ".join(sorted({_violation(error) for error in errors.schema_errors}))
-    _sound_layouts.add(layout)
     return ""
 
 
 @cache
-def _rules_on_values(name: str) -> "DataFrameSchema":
+def _on_values(name: str) -> "DataFrameSchema":
     """The model without the columns that a layout says all of. A float may hold NaN for null."""
     from ehrpipe.schemas.frames import MODELS
 

@@ -1,4 +1,4 @@
-"""Imports Great Expectations and Pandera with less waste, which would be half of a small command.
+"""Imports Great Expectations and Pandera with less waste, which is half of a small command.
 
 The first loads libraries for charts and statistics that few expectations use, and pydantic deep-copies
 every inherited field of its 370 models.

@@ -9,6 +9,7 @@ two threads that import it by themselves can both fail.
 
 import json
 import logging
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ with lean_import():
         InvalidExpectationConfigurationError,
     )
     from great_expectations.execution_engine import PandasExecutionEngine
+    from great_expectations.util import camel_to_snake
     from great_expectations.validator.validation_graph import ValidationGraph
 
 # A suite's validation result as JSON, in Great Expectations' own form.
@@ -50,7 +52,7 @@ BAD_ARGUMENTS = (ValueError, TypeError, InvalidExpectationConfigurationError)
 
 _COUNTS = ("element_count", "unexpected_count", "unexpected_percent", "missing_count")
 _ONE_AT_A_TIME = threading.Lock()  # the engine has one active batch, and the logger is global
-_ENGINE: Any = PandasExecutionEngine(caching=False)  # type: ignore[no-untyped-call]
+_ENGINE: Any = PandasExecutionEngine(caching=False)
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,9 @@ class Suite:
         return graph
 
     def _judged(self, one: gxe.Expectation, metrics: dict[Any, Any], causes: list[str]) -> Result:
-        success, found, error = False, {}, None
+        success, found, error = False, Result(), None
         try:
-            judged = one.metrics_validate(metrics, self._settings, _ENGINE).to_json_dict()
+            judged: Any = one.metrics_validate(metrics, self._settings, _ENGINE).to_json_dict()
             success, found = bool(judged["success"]), judged["result"]
         except Exception as raised:
             error = causes[0] if causes else str(raised)
@@ -154,6 +156,17 @@ def _equal(check: str, *columns: str) -> gxe.Expectation:
     return gxe.ExpectMulticolumnValuesToBeEqual(
         column_list=list(columns), ignore_row_if="never", meta={"check": check}
     )
+
+
+@cache
+def kinds() -> dict[str, Any]:
+    """The classes of the expectations on one table, by their names in snake case."""
+    return {
+        camel_to_snake(name): getattr(gxe, name)
+        for name in dir(gxe)
+        if re.match("Expect(Column|Table|Compound|Multicolumn|Select)", name)
+        and not name.endswith("OtherTable")
+    }
 
 
 @cache

@@ -26,7 +26,7 @@ from ehrpipe.config.layers import (
     preset_layer,
     task_layer,
 )
-from ehrpipe.config.mapping import FollowUp, Source
+from ehrpipe.config.mapping import LIMITS, FollowUp, Source
 from ehrpipe.config.settings import Config, OutputSettings, ScoringSettings, SplitSettings
 from ehrpipe.config.task import BUILT_IN, PRETRAINING, Task
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config, read_yaml
@@ -65,6 +65,7 @@ class Plan:
     model: Scorer | None = None  # that scores this delivery
     worklist: Worklist | None = None
     task_is_named: bool = False  # by the user, in so many words
+    is_one_subject: bool = False  # is scored, so nothing can be told of a population
 
     @property
     def from_date(self) -> datetime | None:
@@ -257,9 +258,10 @@ def _usable(layer: Layer, request: ModelRequest) -> dict[str, Any]:
     tree = {key: value for key, value in layer.tree.items() if key in sections}
     if is_named and layer.gives(("task", "landmarks", "time")):
         tree["task"] = {"landmarks": layer.tree["task"]["landmarks"]}
-    ends = [key for key in _OF_FOLLOW_UP if layer.gives(("source", key))]
-    if labelled and ends and not is_named:
-        tree["source"] = {key: layer.tree["source"][key] for key in ends}
+    keys = (*LIMITS, *_OF_FOLLOW_UP) if labelled else LIMITS
+    own = {key: layer.tree["source"][key] for key in keys if layer.gives(("source", key))}
+    if own and not is_named:
+        tree["source"] = own
     return tree
 
 

@@ -140,7 +140,9 @@ def judging(
     tables = list(row_checks.structure_measures(plan.binding, reads, config.source.tables))
     own = run.all(_expectations(plan, built)) if built else []
     results = [*found.partitions, *found.totals]
-    return validate(tables, results, found.profile, baseline, own, config.validation, plan.is_one_subject)
+    return validate(
+        tables, results, found.profile, baseline, own, config.validation, plan.is_one_subject
+    )
 
 
 def refusal(binding: Binding, checks: Sequence[Check], is_built: bool) -> EhrpipeError | None:

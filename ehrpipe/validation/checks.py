@@ -66,7 +66,9 @@ def catalogue() -> dict[str, dict[str, Any]]:
     text = (files("ehrpipe.schemas") / "checks.yaml").read_text(encoding="utf-8")
     return {
         kind: entry | {"category": category}
-        for category, kinds in yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)).items()
+        for category, kinds in yaml.load(
+            text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+        ).items()
         for kind, entry in kinds.items()
     }
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -175,31 +174,18 @@ def _seconds(value: Any) -> int:
     )
 
 
-@cache
-def _kinds() -> dict[str, Any]:
-    """The classes of the expectations on one table, by their names in snake case."""
-    from ehrpipe.schemas.suites import gxe
-
-    return {
-        re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower(): getattr(
-            gxe, name
-        )
-        for name in dir(gxe)
-        if re.match("Expect(Column|Table|Compound|Multicolumn|Select)", name)
-        and not name.endswith("OtherTable")
-    }
-
-
 def _folded(kind: str) -> str:
     return kind.replace("_", "").lower()
 
 
 def _kind(spec: Expectation) -> str:
     """Great Expectations' manual writes a kind both as a class and in snake case."""
-    for kind in _kinds():
+    from ehrpipe.schemas.suites import kinds
+
+    for kind in kinds():
         if _folded(kind) == _folded(spec.type):
             return kind
-    remedy = suggestion(spec.type, _kinds()) or "Name one as in expect_column_values_to_be_between."
+    remedy = suggestion(spec.type, kinds()) or "Name one as in expect_column_values_to_be_between."
     raise ValueError(f'Great Expectations has no "{spec.type}" for one table. {remedy}')
 
 
@@ -213,7 +199,7 @@ def _columns(spec: Expectation, schema: pl.Schema) -> list[str]:
 
 
 def _build(kind: str, kwargs: dict[str, Any]) -> Any:
-    from ehrpipe.schemas.suites import BAD_ARGUMENTS
+    from ehrpipe.schemas.suites import BAD_ARGUMENTS, kinds
 
     if "row_condition" in kwargs:
         raise ValueError("row_condition would be run as code, and is refused. Remove it.")
@@ -221,7 +207,7 @@ def _build(kind: str, kwargs: dict[str, Any]) -> Any:
     kwargs = {k: v for k, v in kwargs.items() if k not in ("result_format", "catch_exceptions")}
     kind, kwargs = _like_as_regex(kind, kwargs)
     try:
-        return _kinds()[kind](**kwargs)
+        return kinds()[kind](**kwargs)
     except BAD_ARGUMENTS as error:
         raise ValueError(f"{' '.join(str(error).split())}. Correct its kwargs.") from None
 

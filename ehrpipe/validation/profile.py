@@ -196,7 +196,8 @@ def profile(
     )
     landmarks = _landmarks(counts.audits)
     listed = _cohort_table_measures(results, source)
-    summary = listed.summary | {"attrition": attrition, "landmarks": len(landmarks), "outcomes": 0}
+    summary: dict[str, Any] = {"attrition": attrition, "landmarks": len(landmarks), "outcomes": 0}
+    summary |= listed.summary
     coded = [rows for partition in ingested for rows in coded_rows(partition)]
     summary["code_sets"] = count_matches(task, ingested)
     measures = [
