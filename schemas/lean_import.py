@@ -1,7 +1,7 @@
 """Imports Great Expectations and Pandera with less waste, which is half of a small command.
 
-The first loads libraries for charts and statistics that few expectations use, and pydantic deep-copies
-every inherited field of its 370 models.
+The first loads libraries for charts and statistics that few expectations use, and pydantic
+deep-copies every inherited field of its 370 models.
 """
 
 import copy
