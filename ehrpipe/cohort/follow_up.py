@@ -167,6 +167,15 @@ def follow_up_rule(
     )
 
 
+def for_one_subject(rule: FollowUpRule, kept: Frames[Any]) -> FollowUpRule:
+    """One subject's long silence is no sign of a stray date, so their last record ends the data."""
+    if rule.data_end is None:
+        return rule
+    times = pl.concat(recorded_times(partition_tables(kept)))
+    last = times.filter(EVENT.day <= date.today() + timedelta(days=1)).max().collect().item()
+    return replace(rule, data_end=max(rule.data_end, last or rule.data_end))
+
+
 def _per_day(times: pl.LazyFrame) -> pl.LazyFrame:
     """Each day's last time, so that a partition's millions of events are not kept."""
     return times.group_by(day=EVENT.day).agg(EVENT.time.max()).select("time").collect().lazy()
