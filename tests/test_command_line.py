@@ -2,7 +2,6 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import pytest
 
@@ -15,9 +14,6 @@ from tests.deliveries import CASES, LINEAR, QUICK_MODEL, ROOT, copy_tables, edit
 
 @pytest.fixture
 def call(monkeypatch, capsys):
-    # Each call would import Great Expectations anew. The tests that start a process cover that.
-    monkeypatch.setattr("ehrpipe.validation.gx_host.in_second_process", nullcontext)
-
     def with_arguments(*arguments):
         monkeypatch.setattr(sys, "argv", ["ehrpipe", *map(str, arguments)])
         with pytest.raises(SystemExit) as end:

@@ -13,6 +13,7 @@ from ehrpipe.cli.commands import COMMANDS
 from ehrpipe.cli.terminal import show, showing_progress
 from ehrpipe.engine.request import POSITIONAL, Declared, options_of, with_options
 from ehrpipe.errors import EhrpipeError, explain, without_values
+from ehrpipe.schemas.lean_import import in_own_process
 
 INTERRUPTED = 130
 
@@ -65,8 +66,6 @@ def _repeat_lost_signal(lost: "sys.UnraisableHookArgs") -> None:
 
 def main() -> None:
     options = vars(_parser().parse_args())
-    from ehrpipe.validation import gx_host
-
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.unraisablehook = _repeat_lost_signal
     # OpenMP's threads spin while they wait. Where another process shares the cores, the default
@@ -74,8 +73,9 @@ def main() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # This process is ours. Its libraries make a million objects on import, and none is garbage.
     gc.set_threshold(100_000)
+    in_own_process()
     try:
-        with showing_progress(), gx_host.in_second_process():
+        with showing_progress():
             with_options(options.pop("action"), options)
     except KeyboardInterrupt:
         show("Interrupted. The same command carries on from here.", error=True)

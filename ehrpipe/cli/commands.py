@@ -4,7 +4,6 @@ Libraries are imported inside, so that --help answers at once.
 """
 
 import json
-import os
 import signal
 from collections.abc import Callable
 from dataclasses import replace
@@ -51,11 +50,6 @@ def _show(run: "Run", out: Path) -> None:
 
 
 def _process(request: ValidateRequest, no_prefect: bool) -> None:
-    from ehrpipe.validation import gx_host
-
-    # In a new folder nothing is cached. The second core is free unless a Prefect server must start.
-    if not request.out.exists() and (no_prefect or os.environ.get("PREFECT_API_URL")):
-        gx_host.start_second_process()
     _show(api.process(request, prefect=not no_prefect), request.out)
 
 
