@@ -9,6 +9,7 @@ import tarfile
 import venv
 import zipfile
 
+import polars as pl
 import pytest
 
 from tests.deliveries import ROOT
@@ -44,12 +45,22 @@ def test_the_wheel_has_every_source_file_under_ehrpipe_and_no_data(project):
     shipped = set(zipfile.ZipFile(next(project.glob("dist/*.whl"))).namelist())
     tracked = call("git", "ls-files", "ehrpipe", "flows", "schemas", cwd=project).splitlines()
     assert {f"ehrpipe/{name.removeprefix('ehrpipe/')}" for name in tracked} <= shipped
+    assert "ehrpipe/example/demo.yaml" in shipped
     assert {name.split("/")[0].split("-")[0] for name in shipped} == {"ehrpipe"}
     with tarfile.open(next(project.glob("dist/*.tar.gz"))) as sdist:
         assert not [name for name in (*sdist.getnames(), *shipped) if name.endswith("patients.csv")]
 
 
-@pytest.mark.parametrize(("route", "flags"), [("wheel", []), ("git", ["--no-prefect"])])
+@pytest.mark.parametrize(
+    ("route", "flags"),
+    [
+        ("wheel", ["--set=training.epochs=1"]),
+        (
+            "git",
+            ["--no-prefect", "--set=model.kind=pretrained", "--set=evaluation.baselines=false"],
+        ),
+    ],
+)
 def test_the_demo_runs_when_installed_outside_the_checkout(project, tmp_path, route, flags):
     environment = tmp_path / "venv"
     venv.create(environment)
@@ -64,9 +75,12 @@ def test_the_demo_runs_when_installed_outside_the_checkout(project, tmp_path, ro
     assert where.startswith(str(site))
     printed = call(
         environment / "bin" / "ehrpipe",
-        *("demo", "--set", "training.epochs=1", *flags),
+        *("demo", "--set=training.pretraining_epochs=1", *flags),
         cwd=tmp_path,
         env=os.environ | {"PREFECT_HOME": str(tmp_path / "prefect")},
     )
-    assert "Held out, 365 days: concordance" in printed
+    assert "was pretrained" in printed
+    for outcome in ("death", "kidney_failure", "pneumonia"):
+        assert f"Held out, 365 days ({outcome}): concordance" in printed
+    assert len(pl.read_csv(tmp_path / "ehrpipe-demo" / "worklist.csv")) == 10
     assert (tmp_path / "ehrpipe-demo" / "report.html").is_file()

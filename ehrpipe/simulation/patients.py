@@ -1,15 +1,17 @@
 """Draws subjects, their stays and their deaths. Knows nothing of any file layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ehrpipe.indices import opens_run
 from ehrpipe.simulation.scenarios import (
+    ACUTE_CHANCE,
     ACUTE_CONDITIONS,
     AGES_YEARS,
     CHRONIC_CONDITIONS,
+    CHRONIC_PREVALENCE,
+    MARKER_CHANCE,
     NEXT_ORDER,
     Background,
     Order,
@@ -24,6 +26,7 @@ MINUTES_PER_DAY = 1440
 FOLLOW_UP_DAYS = 365
 MOST_VISITS_OF_AN_ATTENDER = 200
 IN_HOSPITAL_SHARE_OF_DEATHS = 0.3
+LAST_DAY, CLOSING_DAYS = np.datetime64("2189-12-31").astype(int), 4 * 365
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class DrawnSubjects:
     female: Flags
     chronic: Flags  # (subjects, conditions)
     died: Flags  # recorded deaths only: those within a year of the last discharge
-    death_day: Integers  # days since 1970; meaningless unless `died`
+    last_day: Integers  # of death or else of the last discharge, in days since 1970
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def draw_cohort(
     scenario: Scenario, size: int, rng: np.random.Generator
 ) -> tuple[DrawnSubjects, DrawnVisits]:
     age_index = (rng.beta(2.6, 1.9, size) * len(AGES_YEARS)).astype(np.int64)
-    chronic = rng.random((size, CHRONIC_CONDITIONS)) < scenario.chronic_prevalence
+    chronic = rng.random((size, CHRONIC_CONDITIONS)) < CHRONIC_PREVALENCE
     hazard = daily_hazard(scenario)[age_index, chronic.sum(axis=1)]  # (size, order, acute)
     first_year = rng.integers(2110, 2190, size)
     new_year = (first_year - 1970).astype("datetime64[Y]").astype("datetime64[D]").astype(np.int64)
@@ -70,24 +73,11 @@ def draw_cohort(
     while count := len(active):
         number = len(rounds)
         before = order[active]
-        marked = rng.random(count) < scenario.marker_chance
+        marked = rng.random(count) < MARKER_CHANCE
         after = np.where(marked, NEXT_ORDER[before, rng.integers(0, 2, count)], before)
-        acute = (rng.random(count) < scenario.acute_chance).astype(np.int64)
-        numbers = np.full(count, number)
-        rounds.append(
-            np.stack(
-                [
-                    active,
-                    numbers,
-                    day[active],
-                    gap_days[active],
-                    before,
-                    after,
-                    acute,
-                    dying[active],
-                ]
-            )
-        )
+        acute = (rng.random(count) < ACUTE_CHANCE).astype(np.int64)
+        when = (np.full(count, number), day[active], gap_days[active])
+        rounds.append(np.stack([active, *when, before, after, acute, dying[active]]))
         order[active] = after
 
         to_death = rng.geometric(-np.expm1(-hazard[active, after, acute]))
@@ -131,13 +121,51 @@ def _time_stays(rows: Integers, size: int, rng: np.random.Generator) -> DrawnVis
     )
 
 
-# The diagnoses that can carry risk come first in the list, as ICD-10-CM codes.
-CHRONIC_CODES = ("I509", "N189", "J449", "E119", "K7460", "C3490")
-ACUTE_CODES = ("A419", "J9600", "I214", "I639")
-MARKER_CODES = ("I4891", "K922")
-RISK_CODES = CHRONIC_CODES + ACUTE_CODES + MARKER_CODES
+def ending_together(
+    subjects: DrawnSubjects, visits: DrawnVisits, rng: np.random.Generator
+) -> tuple[DrawnSubjects, DrawnVisits]:
+    """Shifts each record as a whole, as MIMIC does, so that it ends in the closing years.
+
+    No label changes, and the many who were discharged in the last year can be on a worklist.
+    """
+    shift_days = LAST_DAY - rng.integers(0, CLOSING_DAYS, len(subjects.died)) - subjects.last_day
+    shift = shift_days[visits.subject] * MINUTES_PER_DAY
+    start, end = visits.start_minute + shift, visits.end_minute + shift
+    first_year = end[visits.number == 0].astype("datetime64[m]").astype("datetime64[Y]")
+    return (
+        replace(
+            subjects,
+            first_year=first_year.astype(np.int64) + 1970,
+            last_day=subjects.last_day + shift_days,
+        ),
+        replace(visits, start_minute=start, end_minute=end),
+    )
+
+
+# ICD-10-CM codes. The diagnoses that can carry risk come first in the list of all codes.
+CHRONIC_CODES = {
+    "I509": "Heart failure",
+    "N189": "Chronic kidney disease",
+    "J449": "Chronic obstructive pulmonary disease",
+    "E119": "Type 2 diabetes",
+    "K7460": "Cirrhosis of the liver",
+    "C3490": "Lung cancer",
+}
+ACUTE_CODES = {
+    "A419": "Sepsis",
+    "J9600": "Acute respiratory failure",
+    "I214": "Myocardial infarction",
+    "I639": "Cerebral infarction",
+}
+MARKER_CODES = {"I4891": "Atrial fibrillation", "K922": "Gastrointestinal haemorrhage"}
+RISK_CODES = CHRONIC_CODES | ACUTE_CODES | MARKER_CODES
+# These come last, and change no hazard of death. Each follows from two chronic conditions.
+COMPLICATION_CODES = {"N179": "Acute kidney failure", "J189": "Pneumonia"}
+COMPLICATION_CAUSES = (("N189", "E119"), ("J449", "C3490"))
+COMPLICATION_CHANCES = np.array([0.02, 0.25, 0.5])  # in a later visit, with 0, 1 or 2 causes
 
 CHRONIC_RECODING_CHANCE = 0.7
+TYPICAL_SHARE = 0.9  # of the background codes of someone with a chronic condition
 
 
 @dataclass(frozen=True)
@@ -150,6 +178,14 @@ class DrawnEvents:
     def position(self) -> Integers:
         """Counts from 1 within each visit."""
         return np.arange(1, len(self.visit) + 1) - np.searchsorted(self.visit, self.visit)
+
+    def joined(self, others: "DrawnEvents", first_code: int) -> "DrawnEvents":
+        """With others whose codes count from `first_code`. A code occurs once in a visit."""
+        visit = np.concatenate([self.visit, others.visit])
+        code = np.concatenate([self.code, others.code + first_code])
+        shape = (visit.max(initial=0) + 1, code.max(initial=0) + 1)
+        cells = np.unique(np.ravel_multi_index((visit, code), shape))
+        return DrawnEvents(*np.unravel_index(cells, shape))
 
 
 def draw_background(background: Background, visits: int, rng: np.random.Generator) -> DrawnEvents:
@@ -176,13 +212,27 @@ def draw_diagnoses(
 
     visit, code = np.nonzero(present)
     others = draw_background(background, count, rng)
-    return _once_per_visit(
-        np.concatenate([visit, others.visit]),
-        np.concatenate([code, others.code + len(RISK_CODES)]),
-    )
+    return DrawnEvents(visit, code).joined(others, len(RISK_CODES))
 
 
-def _once_per_visit(visit: Integers, code: Integers) -> DrawnEvents:
-    key = np.sort(visit << 32 | code)
-    key = key[opens_run(key)]
-    return DrawnEvents(key >> 32, key & 0xFFFFFFFF)
+def made_typical(
+    events: DrawnEvents, codes: range, chronic: Flags, rng: np.random.Generator
+) -> DrawnEvents:
+    """Every sixth of `codes` is typical of one condition, and those who have it get mostly these.
+
+    `chronic` has a row for each visit.
+    """
+    has = chronic[events.visit]
+    condition = (has * rng.random(has.shape)).argmax(axis=1)
+    typical = events.code - events.code % CHRONIC_CONDITIONS + condition
+    changes = has.any(axis=1) & (rng.random(len(has)) < TYPICAL_SHARE) & np.isin(typical, codes)
+    return DrawnEvents(events.visit, np.where(changes, typical, events.code))
+
+
+def draw_complications(
+    chronic: Flags, visits: DrawnVisits, rng: np.random.Generator
+) -> DrawnEvents:
+    is_cause = np.array([np.isin(list(CHRONIC_CODES), causes) for causes in COMPLICATION_CAUSES])
+    chances = COMPLICATION_CHANCES[chronic.astype(np.int64) @ is_cause.T]
+    occurs = (rng.random(chances.shape) < chances) & (visits.number > 0)[:, None]
+    return DrawnEvents(*np.nonzero(occurs))

@@ -5,18 +5,20 @@ latest discharge; a survivor with a visit due is discharged with a constant chan
 come change the state, so the risk at a landmark is that of a Markov chain, not `1 - exp(-h t)`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-ScenarioName = Literal["signal", "noise", "benchmark", "ward"]
+ScenarioName = Literal["hospital", "signal", "noise", "benchmark", "ward"]
 
 AGES_YEARS = range(18, 89)
 CHRONIC_CONDITIONS = 6
 ACUTE_CONDITIONS = 4
+CHRONIC_PREVALENCE = 0.18  # of each condition
+ACUTE_CHANCE, MARKER_CHANCE = 0.15, 0.8  # in each visit
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Hazard:
 
 @dataclass(frozen=True)
 class Background:
-    """Codes of one table that say nothing about the outcome, with Zipf frequencies."""
+    """Codes of one table that change no hazard, with Zipf frequencies."""
 
     codes: int
     per_visit: float
@@ -49,9 +51,8 @@ class Scenario:
     # Frequent attenders make the past foretell the timing of visits. The true risk ignores that,
     # so they only go with a hazard that no visit changes.
     frequent_attenders: float = 0.0
-    chronic_prevalence: float = 0.18
-    acute_chance: float = 0.15
-    marker_chance: float = 0.8
+    # Chronic conditions bring complications and typical codes, and records end in the same years.
+    is_one_hospital: bool = False
 
 
 # Those of death after a discharge. `ward` has a law of its own.
@@ -84,6 +85,7 @@ SCENARIOS: dict[ScenarioName, Scenario] = {
         frequent_attenders=0.015,
     ),
 }
+SCENARIOS["hospital"] = replace(SCENARIOS["signal"], is_one_hospital=True)
 
 
 DAYS_PER_YEAR = 365
@@ -140,7 +142,7 @@ def true_risk(scenario: Scenario, horizon_days: int) -> NDArray[np.float64]:
     discharge_chance = 1 / scenario.mean_gap_days
     day = np.eye(2 * states)
     day[:states] *= 1 - discharge_chance
-    day[:states] += discharge_chance * np.kron(due, _visit_transition(scenario))
+    day[:states] += discharge_chance * np.kron(due, _visit_transition())
 
     survive_day = np.tile(np.exp(-hazard).reshape(-1, states), 2)  # (age x chronic, 2 states)
     survive = np.linalg.matrix_power(survive_day[:, :, None] * day, horizon_days).sum(axis=2)
@@ -149,10 +151,10 @@ def true_risk(scenario: Scenario, horizon_days: int) -> NDArray[np.float64]:
     return np.asarray(risk.reshape(hazard.shape).round(10), dtype=np.float64)
 
 
-def _visit_transition(scenario: Scenario) -> NDArray[np.float64]:
+def _visit_transition() -> NDArray[np.float64]:
     """The chance of each (order, acute) state after a visit, by the state before it."""
     same = np.eye(len(Order))
     with_marker = same[NEXT_ORDER].mean(axis=1)
-    order = (1 - scenario.marker_chance) * same + scenario.marker_chance * with_marker
-    acute = np.tile([1 - scenario.acute_chance, scenario.acute_chance], (2, 1))
+    order = (1 - MARKER_CHANCE) * same + MARKER_CHANCE * with_marker
+    acute = np.tile([1 - ACUTE_CHANCE, ACUTE_CHANCE], (2, 1))
     return np.asarray(np.kron(order, acute), dtype=np.float64)

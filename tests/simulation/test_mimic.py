@@ -6,7 +6,7 @@ import pytest
 
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.ranking import auc
-from ehrpipe.simulation import mimic
+from ehrpipe.simulation import layout, mimic
 from ehrpipe.simulation.mimic import simulate
 from ehrpipe.simulation.scenarios import SCENARIOS
 
@@ -36,7 +36,7 @@ def contents(folder: Path) -> dict[Path, bytes]:
 def cohort(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mimic, "SUBJECTS_PER_CHUNK", 400)
+        patch.setattr(layout, "SUBJECTS_PER_CHUNK", 400)
         return folder, simulate(folder, 1_000, scenario=request.param)
 
 
@@ -49,10 +49,9 @@ def signal(tmp_path_factory):
 
 def test_the_counts_returned_are_the_rows_written_in_full_width(cohort):
     folder, rows = cohort
-    widths = dict(zip(mimic.TABLES, (6, 16, 5, 6, 21), strict=True))
-    assert {table: read(folder, table).shape for table in rows} == {
-        table: (rows[table], width) for table, width in widths.items()
-    }
+    shapes = [read(folder, table).shape for table in rows]
+    assert [height for height, _ in shapes] == list(rows.values())
+    assert [width for _, width in shapes[:5]] == [6, 16, 5, 6, 21]
     assert read(folder, "patients")["subject_id"].n_unique() == 1_000
     assert read(folder, "admissions")["hadm_id"].is_unique().all()
 
@@ -121,6 +120,30 @@ def test_noise_has_one_risk_for_all_and_long_records(tmp_path):
     assert auc(visit_number, died) == pytest.approx(0.5, abs=0.025)
     assert auc(found["anchor_age"].cast(int), died) == pytest.approx(0.5, abs=0.025)
     assert (read(tmp_path, "diagnoses_icd").group_by("subject_id").len()["len"] > 64).mean() > 0.2
+
+
+def test_the_hospital_has_the_deaths_of_signal_and_many_recent_discharges(tmp_path):
+    for scenario in ("signal", "hospital"):
+        simulate(tmp_path / scenario, 500, scenario=scenario)
+    signal, hospital = landmarks(tmp_path / "signal"), landmarks(tmp_path / "hospital")
+    same = ["subject_id", "anchor_age", "days_to_death", "risk_365d"]
+    assert hospital[same].equals(signal[same])
+    firsts = hospital.unique("subject_id", keep="first")
+    assert firsts["prediction_time"].dt.year().equals(firsts["anchor_year"].cast(pl.Int32))
+    end = max(hospital["dod"].max(), hospital["prediction_time"].max().date())
+    recent = hospital.filter(pl.col("prediction_time").dt.year() == end.year)
+    assert recent.filter(pl.col("dod").is_null())["subject_id"].n_unique() > 50
+
+
+def test_a_complication_follows_its_causes(tmp_path):
+    simulate(tmp_path, 1_000, scenario="hospital")
+    has = (
+        read(tmp_path, "diagnoses_icd")
+        .group_by("subject_id")
+        .agg(**{code: (pl.col("icd_code") == code).any() for code in ("N179", "N189", "J449")})
+    )
+    assert auc(has["N189"].cast(int), has["N179"]) > 0.6
+    assert auc(has["J449"].cast(int), has["N179"]) == pytest.approx(0.5, abs=0.05)
 
 
 def test_the_seed_alone_settles_the_bytes(tmp_path):
