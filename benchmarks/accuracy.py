@@ -88,8 +88,7 @@ def print_table(title, by_seed, days, models, rivals):
                 rows[name].to_numpy(),
                 outcomes,
                 subjects,
-                np.random.default_rng(0),
-                {other: rows[other].to_numpy() for other in others},
+                rivals={other: rows[other].to_numpy() for other in others},
             )
             for rows in (by_seed if name in models else [first])
         ]

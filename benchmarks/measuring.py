@@ -1,10 +1,11 @@
 """The time and peak memory of a command and its children."""
 
 import os
+import signal
 import subprocess
-import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,53 +14,60 @@ import psutil
 
 SAMPLE_SECONDS = 0.1
 
-Command = list[str | Path]
-
 
 @dataclass(frozen=True)
 class Measure:
     seconds: float
+    cpu_seconds: float
     peak_bytes: int
-    disk_bytes: int = 0
-    rows: int = 0  # as ehrpipe counts them
-    samples_per_second: float | None = None
+    auc: float | None = None
 
 
-def run(command: Command, work: Path, settings: dict[str, str] | None = None) -> Measure:
+class FailedError(Exception):
+    pass
+
+
+def measure(
+    command: Sequence[str], environment: dict[str, str], log: Path, limit: float, exit_code: int = 0
+) -> Measure:
     """Memory is the largest sampled sum of resident sizes, so shared pages count for each user."""
-    # The peers start their own tools by name. A home of its own keeps every cache in `work`, and
-    # leaving out PREFECT_* keeps a configured server out of the timing.
-    environment = {
-        **{key: value for key, value in os.environ.items() if not key.startswith("PREFECT_")},
-        "PATH": f"{Path(command[0]).parent}{os.pathsep}{os.environ['PATH']}",
-        "HOME": str(work),
-        **(settings or {}),
-    }
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    sizes, done = [0], threading.Event()
+    sizes, cpu_seconds, done = [0], {}, threading.Event()
 
     def sample() -> None:
         while not done.wait(SAMPLE_SECONDS):
-            sizes.append(resident_bytes(process.pid))
-
-    with (work / "log").open("w") as log:
-        started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=work)
-        threading.Thread(target=sample, daemon=True).start()
-        status = process.wait()
-        seconds = time.perf_counter() - started
-        done.set()
-    if status:
-        tail = (work / "log").read_text()[-3000:]
-        sys.exit(f"{tail}\n{' '.join(map(str, command))} ended with {status}")
-    return Measure(seconds, max(sizes))
-
-
-def resident_bytes(pid: int) -> int:
-    total = 0
-    with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
+            sizes.append(0)
             with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
-    return total
+                for each in [process, *process.children(recursive=True)]:
+                    sizes[-1] += each.memory_info().rss
+                    cpu_seconds[each.pid] = sum(each.cpu_times()[:2])
+            if time.perf_counter() - started > limit:
+                stop()
+
+    def stop() -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    with log.open("w") as output:
+        started = time.perf_counter()
+        process = psutil.Popen(
+            command,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            cwd=log.parent,
+            start_new_session=True,
+        )
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+    finally:
+        done.set()
+        stop()
+    if seconds > limit:
+        raise FailedError(f"over {limit:.0f} s")
+    if (code := os.waitstatus_to_exitcode(status)) != exit_code:
+        raise FailedError(f"exit code {code}: see {log.name}")
+    # The kernel counts only the children that were waited for, and the samples miss their ends.
+    cpu = max(usage.ru_utime + usage.ru_stime, sum(cpu_seconds.values()))
+    return Measure(seconds, cpu, max(sizes))
