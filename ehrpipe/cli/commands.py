@@ -276,9 +276,9 @@ def simulate(
     subjects: Annotated[int, Option("Default: 2000.", "N", least=1)] = 2000,
     seed: Annotated[int, Option("The same seed gives the same bytes.", least=0)] = 0,
     scenario: Annotated[
-        Literal["signal", "noise", "benchmark", "ward"],
-        Option("A hazard to learn (the default), none, a hospital's volume, or hourly noise."),
-    ] = "signal",
+        Literal["hospital", "signal", "noise", "benchmark", "ward"],
+        Option("A hospital (the default), its bare hazard, none, a large volume, or hourly noise."),
+    ] = "hospital",
 ) -> None:
     """Write a cohort with a known hazard, in MIMIC-IV's layout."""
     from ehrpipe.simulation.mimic import simulate as write
