@@ -12,10 +12,11 @@ from ehrpipe.config.layers import Layer
 from ehrpipe.config.mapping import Ancestors, Columns, Descriptions, Events, Source, Splits, Table
 from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.sources.cells.dialect import Dialect
+from ehrpipe.sources.cells.filters import spellings
 from ehrpipe.sources.databases.fhir import is_ndjson
 from ehrpipe.sources.databases.query import TableMissingError, query_part
 from ehrpipe.sources.databases.snapshot import Limits
-from ehrpipe.sources.fields import code_needs, matching, needs, with_defaults
+from ehrpipe.sources.fields import code_needs, empty_cells, matching, needs, with_defaults
 from ehrpipe.sources.files.folders import loose_file
 from ehrpipe.sources.files.workbooks import without_notes
 from ehrpipe.sources.names import left_out, look_alike, match_files, table_key
@@ -76,6 +77,20 @@ class BoundTable:
     dialects: dict[str, Dialect] = field(default_factory=dict)
     hierarchy: tuple[BoundFile, ...] = ()  # the table of its codes' ancestors
     needs_hierarchy: bool = False  # the user named that table, and no preset or model
+    is_one_subject: bool = False  # then its cells are too few to outvote the model's dialects
+
+    @property
+    def missing_values(self) -> list[str]:
+        return spellings(empty_cells(self.table, self.conventions.missing_values))
+
+    def with_files(self, change: Callable[[BoundFile], BoundFile]) -> "BoundTable":
+        return replace(
+            self,
+            files=tuple(map(change, self.files)),
+            crosswalk=self.crosswalk and change(self.crosswalk),
+            dictionary=tuple(map(change, self.dictionary)),
+            hierarchy=tuple(map(change, self.hierarchy)),
+        )
 
     @property
     def all_files(self) -> list[BoundFile]:

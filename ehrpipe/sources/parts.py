@@ -17,9 +17,10 @@ import polars as pl
 
 from ehrpipe.errors import DataError
 
-# Column keys are lower case, so these two cannot collide with a table's own.
+# Column keys are lower case, so these cannot collide with a table's own.
 LINE = "LINE"  # where the row starts in a text file, or else its number, from 1
 MALFORMED = "MALFORMED"
+OF_OTHERS = "OF_OTHERS"  # only in a block of visits that `one_subject.py` needs but did not choose
 
 MAX_COLUMNS = 10_000
 ROWS_PER_BLOCK = 250_000
@@ -40,6 +41,7 @@ class Header:
     encoding: str | None = None
     from_folders: tuple[str | None, ...] = ()  # the cells of the last columns, as in `year=2024/`
     spreads_lists: bool = False  # then a list in a Parquet cell gives a row for each of its items
+    only_lines: tuple[int, ...] | None = None  # then Parquet skips row groups with none of them
 
     def positions(self, keys: Iterable[str]) -> dict[str, int]:
         own = [column_key(name) for name in self.names]

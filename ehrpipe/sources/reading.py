@@ -19,10 +19,8 @@ from ehrpipe.sources.binding import Binding, BoundFile, BoundTable, Problem
 from ehrpipe.sources.buckets import part_name, read_bucket, read_ids, stored_part, write_buckets
 from ehrpipe.sources.cells.code_templates import read_list
 from ehrpipe.sources.cells.dialect import Dialect, Survey, Tally
-from ehrpipe.sources.cells.filters import spellings
 from ehrpipe.sources.cells.time_fields import refuse_short_years
 from ehrpipe.sources.cells.times import TIME
-from ehrpipe.sources.fields import empty_cells
 from ehrpipe.sources.files.csv_rows import read_together
 from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.folders import SourceFile
@@ -56,7 +54,7 @@ def _crosswalk(bound: BoundTable) -> pl.DataFrame | None:
 
 def read_rows(bound: BoundTable, write: Callable[[Iterator[pl.DataFrame]], object]) -> ReadFacts:
     """Hands the blocks to `write`. A second call must replace what the first wrote."""
-    survey, crosswalk = Survey(bound.dialects), _crosswalk(bound)
+    survey, crosswalk = Survey(bound.dialects, bound.is_one_subject), _crosswalk(bound)
 
     def one_pass() -> Tally:
         reader = RowReader(bound, Tally(survey), crosswalk)
@@ -77,12 +75,17 @@ def read_rows(bound: BoundTable, write: Callable[[Iterator[pl.DataFrame]], objec
     return ReadFacts(counts.pop("rows", 0), dict(sorted(counts.items())), names, dialects)
 
 
+def _is_small(bound: BoundTable) -> bool:
+    """Then a thread would cost more than it gains."""
+    return sum(file.header.rows for file in bound.files) < ROWS_PER_BLOCK // 2
+
+
 def _blocks(reader: RowReader) -> Iterator[pl.DataFrame]:
     """At least one, so that an empty table still has its columns."""
     is_empty = True
     # Typing a block costs much the same however few rows it has.
     blocks = gathered(_cells(reader.bound, reader.tally.survey), ROWS_PER_BLOCK // 2)
-    for cells in one_ahead(blocks):
+    for cells in blocks if _is_small(reader.bound) else one_ahead(blocks):
         is_empty = False
         reader.tally.counts["rows"] += len(cells)
         yield reader.rows(cells)
@@ -93,7 +96,7 @@ def _blocks(reader: RowReader) -> Iterator[pl.DataFrame]:
 
 
 def _cells(bound: BoundTable, survey: Survey) -> Iterator[pl.DataFrame]:
-    missing = spellings(empty_cells(bound.table, bound.conventions.missing_values))
+    missing = bound.missing_values
     for files in _runs_of_small_files(dict(enumerate(bound.files))):
         yield from _as_one(files, missing, survey) or _one_by_one(files, missing, survey)
 
@@ -187,7 +190,9 @@ def read_in_memory(bound: BoundTable, visits: InMemory[ReadFacts] | None) -> InM
 
 def can_be_built(source: Source, binding: Binding, reads: Mapping[str, Frames[ReadFacts]]) -> bool:
     """There are subjects and visits, and only event tables have problems."""
-    has_rows = all(reads[name].facts.rows for name in ("subjects", "visits") if name in reads)
+    is_one_subject = any(table.is_one_subject for table in binding.tables.values())
+    needed = ("subjects",) if is_one_subject else ("subjects", "visits")  # one may have no visit
+    has_rows = all(reads[name].facts.rows for name in needed if name in reads)
     return has_rows and all(problem.table in source.events for problem in binding.problems)
 
 

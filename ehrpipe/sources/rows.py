@@ -40,7 +40,7 @@ from ehrpipe.sources.fields import (
     text_fields,
     time_fields,
 )
-from ehrpipe.sources.parts import LINE, MALFORMED, column_key
+from ehrpipe.sources.parts import LINE, MALFORMED, OF_OTHERS, column_key
 
 FILE = "FILE"
 _USED = "USED"  # neither malformed nor filtered
@@ -136,6 +136,8 @@ class RowReader:
             rows = rows.with_columns(sexes, *cells.with_columns(**ages).select(*ages))
         if isinstance(table, Events):
             return self._events(rows, cells, table, marked=bool(set(marked) & set(codes)))
+        if OF_OTHERS in cells:
+            return rows.with_columns(reason=Reason.FILTERED.where(pl.lit(True)))
         return rows
 
     def _flag(self, cells: pl.DataFrame, name: str, tests: Mapping[str, Condition]) -> pl.Series:

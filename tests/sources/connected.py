@@ -35,8 +35,7 @@ def query(data, select):
 
 def fingerprint(part, folder):
     with Snapshot(folder) as snapshot:
-        batches = part.batches(part.columns, snapshot)
-        return extract(part, part.columns, batches, snapshot.new_path()).digest
+        return extract(part, part.columns, snapshot).digest
 
 
 def sql(url, script):

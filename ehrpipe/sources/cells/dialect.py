@@ -66,6 +66,7 @@ class Survey:
     """The votes of one table's columns."""
 
     stored: Mapping[str, Dialect]  # what a model's training data settled
+    is_one_subject: bool = False
     votes: dict[tuple[str, Question], Counter[str]] = field(
         default_factory=lambda: defaultdict(Counter)
     )
@@ -83,6 +84,9 @@ class Survey:
 
     def _answer(self, column: str, question: Question) -> str | None:
         votes, stored = self.votes[column, question], self.stored.get(column, {}).get(question)
+        # One subject may well have only midnights, or only codes such as 250.0.
+        if self.is_one_subject and stored and (question == "midnight" or stored == "as_written"):
+            return stored
         # Other rows of a delivery must not decide when one subject's rows were known.
         if question == "midnight" and (stored == "date" or votes["date"] < _TOO_MANY_MIDNIGHTS):
             return stored or _leader(question, votes)

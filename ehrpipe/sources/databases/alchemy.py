@@ -4,20 +4,24 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
+from uuid import UUID
 
 import pyarrow as pa
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.locations import shown, split_url, without_secrets
 from ehrpipe.sources.databases import sql
+from ehrpipe.sources.databases.conditions import EVERY_ROW, Condition
 from ehrpipe.sources.databases.postgres import Transaction, not_allowed, row_security
 from ehrpipe.sources.databases.snapshot import Snapshot, sum_of_row_hashes
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
+_AS_WRITTEN = {"no_parameters": True}  # so that a percent sign is not a placeholder
 _SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 # SQL has no common way to ask for this.
 _READ_ONLY = {"mysql": _SNAPSHOT, "mariadb": _SNAPSHOT, "oracle": "SET TRANSACTION READ ONLY"}
@@ -60,7 +64,7 @@ class AlchemySession(sql.Session):
             self.postgres.confirm()
         # If each table is still as it was, then all were so at the moment between the two rounds.
         for read, first in list(self.hashes.items()):
-            deque(self.batches(*read), maxlen=0)
+            deque(self.batches(read), maxlen=0)
             if self.hashes[read] != first:
                 raise DataError(
                     f"{read.name}: its rows changed while the database was being read, so the "
@@ -73,7 +77,7 @@ class AlchemySession(sql.Session):
 
     def _run(self, name: str, statement: str) -> list[Any]:
         with self._translated(name, reads_rows=False):
-            result = self.connection.exec_driver_sql(statement)
+            result = self.connection.exec_driver_sql(statement, execution_options=_AS_WRITTEN)
             return list(result) if result.returns_rows else []
 
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
@@ -95,20 +99,50 @@ class AlchemySession(sql.Session):
             )
         with self._translated(name, reads_rows=False):
             select = f"SELECT * FROM {relation} WHERE 1 = 0"
-            return tuple(self.connection.exec_driver_sql(select).keys())
-
-    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        selected = ", ".join(map(self.connection.dialect.identifier_preparer.quote, columns))
-        with self._translated(name, reads_rows=True):
-            result = self.connection.exec_driver_sql(
-                f"SELECT {selected} FROM {relation}", execution_options={"stream_results": True}
+            return tuple(
+                self.connection.exec_driver_sql(select, execution_options=_AS_WRITTEN).keys()
             )
+
+    def _quoted(self, column: str) -> str:
+        return str(self.connection.dialect.identifier_preparer.quote(column))
+
+    def _has_id(self, cell: str, relation: str, condition: Condition) -> str:
+        """By the type of one of its cells, since a query's columns cannot be looked up."""
+        from sqlalchemy import select, text
+
+        one = select(text(cell)).select_from(text(relation)).where(text(f"{cell} IS NOT NULL"))
+        match self.connection.scalar(one.limit(1)):
+            case str():
+                return condition.on_text(cell)
+            case UUID():
+                return condition.on_uuid(cell) or EVERY_ROW
+            case number if type(number) in (int, float, Decimal):
+                return condition.on_number(cell) or EVERY_ROW
+        return EVERY_ROW
+
+    def _result(self, read: sql.Read) -> Any:
+        from sqlalchemy import text
+
+        select = f"SELECT {', '.join(map(self._quoted, read.columns))} FROM {read.relation}"
+        options = {"stream_results": True}
+        if not read.wanted:
+            return self.connection.exec_driver_sql(select, execution_options=options | _AS_WRITTEN)
+        condition, relation = Condition(read.wanted, ":id{}"), _without_marks(read.relation)
+        where = condition.where(
+            lambda column: self._has_id(_without_marks(self._quoted(column)), relation, condition)
+        )
+        parameters = {f"id{n}": value for n, value in enumerate(condition.parameters, start=1)}
+        statement = text(_without_marks(select) + where)
+        return self.connection.execute(statement, parameters, execution_options=options)
+
+    def batches(self, read: sql.Read) -> Iterator[pa.RecordBatch]:
+        with self._translated(read.name, reads_rows=True):
             total = 0
-            for rows in result.partitions(sql.ROWS_PER_FETCH):
-                yield (batch := sql.text_batch(rows, columns))
+            for rows in self._result(read).partitions(sql.ROWS_PER_FETCH):
+                yield (batch := sql.text_batch(rows, read.columns))
                 total += sum_of_row_hashes(batch) if self.reads_twice else 0
         if self.reads_twice:
-            self.hashes[sql.Read(name, relation, tuple(columns))] = total % 2**64
+            self.hashes[read] = total % 2**64
 
     @contextmanager
     def _translated(self, name: str, *, reads_rows: bool) -> Iterator[None]:
@@ -125,6 +159,11 @@ class AlchemySession(sql.Session):
             is_denied = self.postgres and error_code(error.orig) == "42501"
             refusal = not_allowed if is_denied else sql.invalid_query
             raise refusal(name, words) from None
+
+
+def _without_marks(statement: str) -> str:
+    """SQLAlchemy would take a colon in a query for the start of a parameter."""
+    return statement.replace(":", r"\:")
 
 
 def cancel(connection: Any) -> None:
@@ -175,8 +214,7 @@ def connect(url: str, snapshot: Snapshot | None) -> Iterator[AlchemySession]:
     with ExitStack() as stack:
         stack.callback(engine.dispose)
         try:
-            # With no parameters, a percent sign in a query is not a placeholder.
-            connection = engine.connect().execution_options(no_parameters=True)
+            connection = engine.connect()
             session = AlchemySession(connection, url, options.get("schema"))
             session.isolate(options)
         except (ArgumentError, NotImplementedError):

@@ -1,7 +1,7 @@
 """Tables that a Python program holds: a dict of Polars or pandas frames."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import polars as pl
@@ -20,6 +20,18 @@ class Frame(LivePart):
     name: str
     columns: tuple[str, ...]
     frame: Any = field(repr=False)
+
+    @classmethod
+    def of_batches(
+        cls, name: str, columns: Sequence[str], batches: Iterable[pa.RecordBatch]
+    ) -> "Frame":
+        empty = pl.DataFrame(schema=dict.fromkeys(columns, pl.String))
+        return cls(name, tuple(columns), pl.concat([*map(pl.DataFrame, batches)] or [empty]).lazy())
+
+    def rows_at(self, positions: pl.Series) -> "Frame":
+        if isinstance(self.frame, pl.LazyFrame):
+            return replace(self, frame=self.frame.select(pl.all().gather(positions)))
+        return replace(self, frame=self.frame.iloc[positions.to_numpy()])
 
     def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
         if isinstance(self.frame, pl.LazyFrame):

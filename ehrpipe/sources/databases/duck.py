@@ -1,6 +1,6 @@
 """DuckDB, shut off from files and hosts. It reads its own database files, and runs queries."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +11,15 @@ import pyarrow as pa
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.cells.text import nested_column
 from ehrpipe.sources.databases import sql
+from ehrpipe.sources.databases.conditions import EVERY_ROW, Condition
 from ehrpipe.sources.databases.snapshot import Limits, Snapshot
 from ehrpipe.sources.databases.waiting import Link, linked
 from ehrpipe.sources.parts import ROWS_PER_BLOCK
 
 MEMORY_LIMIT = "2GB"  # beyond it, joins and sorts spill to the scratch folder
 
-_KEPT_TYPES = {"boolean", "varchar", "blob", "float", "double", "integer", "bigint", "decimal"}
+_NUMBER_TYPES = {"float", "double", "integer", "bigint", "decimal"}
+_KEPT_TYPES = {"boolean", "varchar", "blob", *_NUMBER_TYPES}
 _TIME_TYPES = {"date", "timestamp", "timestamp with time zone"}
 _NESTED_TYPES = {"list", "array", "struct", "map", "union"}
 
@@ -58,11 +60,17 @@ class DuckSession(sql.Session):
             column: kind.id for column, kind in zip(planned.columns, planned.types, strict=True)
         }
 
-    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def batches(self, read: sql.Read) -> Iterator[pa.RecordBatch]:
+        name, relation, columns, wanted = read
         types = self._types(name, relation)
         selected = ", ".join(_selected(name, column, types[column]) for column in columns)
+        select, parameters = f"SELECT {selected} FROM {relation}", None
+        if wanted:
+            condition = Condition(wanted, "${}")
+            select += condition.where(lambda column: _has_id(column, types[column], condition))
+            parameters = condition.parameters
         try:
-            result = self.connection.sql(f"SELECT {selected} FROM {relation}")
+            result = self.connection.sql(select, params=parameters)
             yield from result.to_arrow_reader(ROWS_PER_BLOCK)
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if "No space left on device" in str(error):
@@ -74,6 +82,16 @@ class DuckSession(sql.Session):
 
     def cancel(self) -> None:
         self.connection.interrupt()
+
+
+def _has_id(column: str, kind: str, condition: Condition) -> str:
+    cell = sql.quoted(column)
+    if kind in _NUMBER_TYPES:
+        return condition.on_number(cell) or EVERY_ROW
+    if kind == "blob" or kind in _TIME_TYPES:  # which the readers spell in their own way
+        return EVERY_ROW
+    text = f"CAST({cell} AS VARCHAR)"
+    return condition.on_text(text, f"regexp_matches({text}, '[^!-~]|[.]0')")
 
 
 def _selected(name: str, column: str, kind: str) -> str:

@@ -2,69 +2,79 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ehrpipe.sources.binding import Binding, BoundFile
+from ehrpipe.sources.databases.dataframes import Frame
 from ehrpipe.sources.databases.fhir import unread_resources
 from ehrpipe.sources.databases.query import Query
-from ehrpipe.sources.databases.snapshot import Extract, LivePart, Snapshot, extract
+from ehrpipe.sources.databases.snapshot import LivePart, Snapshot, extract
 from ehrpipe.sources.databases.sql import Relation, hold
 from ehrpipe.sources.files.object_stores import local
+from ehrpipe.sources.one_subject import of_one_subject
+from ehrpipe.sources.parts import Part
 
 logger = logging.getLogger(__name__)
 
 
-def with_extracts(binding: Binding, folder: Path) -> Binding:
+def with_extracts(binding: Binding, folder: Path | None, subject: str | None = None) -> Binding:
     """The same binding, with every part replaced by a file in `folder` unless it is one already.
 
+    With no folder, parts become frames. With a subject, tables of records keep only that one's.
     The connections are closed when this returns, so no stage and no worker needs a password.
     """
-    columns: dict[LivePart, dict[str, None]] = defaultdict(dict)
-    for table in binding.tables.values():
-        for bound in table.all_files:
-            if isinstance(bound.file, LivePart):
-                columns[bound.file] |= dict.fromkeys(bound.header.names_of(bound.keys))
+    columns = _live_columns(binding)
     queries = [part for part in columns if isinstance(part, Query)]
     inputs = [one for query in queries for _, view in query.views for one in view]
     wanted = [*columns.items(), *((one.part, one.header.names_of(one.keys)) for one in inputs)]
     with Snapshot(folder, binding.limits) as snapshot:
         hold([(part, names) for part, names in wanted if isinstance(part, Relation)], snapshot)
-        extracts: dict[object, Extract] = {}
-        for part, names in columns.items():
-            batches = part.batches(list(names), snapshot)
-            extracts[part] = extract(part, list(names), batches, snapshot.new_path())
-            logger.info("Rows extracted from %s: %s", part.name, f"{extracts[part].rows:,}")
-        assumed: dict[object, frozenset[str]] = {q: q.assumed_encoding(snapshot) for q in queries}
+        if subject is not None:
+            binding = of_one_subject(binding, subject, snapshot)
+        extracts: dict[object, Part] = {
+            part: _in_file(part, names, snapshot) if folder else _in_memory(part, names, snapshot)
+            for part, names in _live_columns(binding).items()
+        }
+
+        def at_hand(bound: BoundFile) -> BoundFile:
+            if isinstance(bound.file, Query):
+                bound = replace(bound, assumed_encoding=bound.file.assumed_encoding(snapshot))
+            if part := extracts.get(bound.file):
+                bound = replace(bound, header=part.header())
+                part = replace(part, name=bound.name)  # type: ignore[type-var]
+                fingerprint = part.fingerprint()
+            elif (part := local(bound.file, snapshot)) is not bound.file:
+                fingerprint = snapshot.once(part.stamp(), part.fingerprint)
+            else:
+                return bound
+            return replace(bound, file=part, fingerprint=fingerprint, stamp=part.stamp())
+
+        tables = {name: table.with_files(at_hand) for name, table in binding.tables.items()}
         types = {kind for query in queries for kind in query.resource_types}
         exports = {query.resources(snapshot) for query in queries if query.resource_types}
         unread = sorted(name for path in exports for name in unread_resources(path, types))
-
-        def on_disk(bound: BoundFile) -> BoundFile:
-            if bound.file in extracts:
-                file = replace(extracts[bound.file], name=bound.name)
-                return replace(
-                    bound,
-                    file=file,
-                    header=file.header(),
-                    fingerprint=file.digest,
-                    stamp=file.digest,
-                    assumed_encoding=assumed.get(bound.file, frozenset()),
-                )
-            copy = local(bound.file, snapshot)
-            if copy is bound.file:
-                return bound
-            fingerprint = snapshot.once(copy.stamp(), copy.fingerprint)
-            return replace(bound, file=copy, fingerprint=fingerprint, stamp=copy.stamp())
-
-        tables = {
-            name: replace(
-                table,
-                files=tuple(map(on_disk, table.files)),
-                crosswalk=table.crosswalk and on_disk(table.crosswalk),
-                dictionary=tuple(map(on_disk, table.dictionary)),
-                hierarchy=tuple(map(on_disk, table.hierarchy)),
-            )
-            for name, table in binding.tables.items()
-        }
     return replace(binding, tables=tables, unread=[*binding.unread, *unread])
+
+
+def _live_columns(binding: Binding) -> dict[LivePart, list[str]]:
+    """A part that several tables map is read once, with the columns of them all."""
+    columns: dict[LivePart, dict[str, None]] = defaultdict(dict)
+    for table in binding.tables.values():
+        for bound in table.all_files:
+            if isinstance(bound.file, LivePart):
+                columns[bound.file] |= dict.fromkeys(bound.header.names_of(bound.keys))
+    return {part: list(names) for part, names in columns.items()}
+
+
+def _in_file(part: LivePart, columns: Sequence[str], snapshot: Snapshot) -> Part:
+    stored = extract(part, columns, snapshot)
+    logger.info("Rows extracted from %s: %s", part.name, f"{stored.rows:,}")
+    return stored
+
+
+def _in_memory(part: LivePart, columns: Sequence[str], snapshot: Snapshot) -> Part:
+    if isinstance(part, Frame):
+        return part
+    return Frame.of_batches(part.name, columns, part.batches(columns, snapshot))

@@ -20,6 +20,7 @@ from ehrpipe.errors import DataError, EhrpipeError, UsageError, needs_extra
 from ehrpipe.locations import split_url
 from ehrpipe.sources.cells.text import nested_column
 from ehrpipe.sources.databases import sql
+from ehrpipe.sources.databases.conditions import EVERY_ROW, Condition
 from ehrpipe.sources.databases.snapshot import Snapshot
 from ehrpipe.sources.databases.sql import Read, quoted
 
@@ -173,11 +174,17 @@ class PostgresSession(sql.Session):
     def columns(self, name: str, relation: str) -> tuple[str, ...]:
         return tuple(self._schema(name, f"SELECT * FROM {relation}").names)
 
-    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        schema = self._schema(name, f"SELECT {', '.join(map(sql.quoted, columns))} FROM {relation}")
-        selected = ", ".join(_selected(name, column) for column in schema)
+    def batches(self, read: Read) -> Iterator[pa.RecordBatch]:
+        name, relation, columns, wanted = read
+        schema = self._schema(name, f"SELECT {', '.join(map(quoted, columns))} FROM {relation}")
+        cells = ", ".join(f"{_cell(name, column)} AS {quoted(column.name)}" for column in schema)
+        select, parameters = f"SELECT {cells} FROM {relation}", None
+        if wanted:
+            condition = Condition(wanted, "${}")
+            select += condition.where(lambda column: _has_id(name, schema.field(column), condition))
+            parameters = condition.parameters or None
         with self._translated(name, reads_rows=True), self.connection.cursor() as cursor:
-            cursor.execute(f"SELECT {selected} FROM {relation}")
+            cursor.execute(select, parameters)
             yield from cursor.fetch_record_batch()
 
     @contextmanager
@@ -199,20 +206,36 @@ class PostgresSession(sql.Session):
             raise sql.failed_on_rows(name, f"SQLSTATE {state}" if state else "error") from None
 
 
-def _selected(name: str, column: pa.Field) -> str:
-    cell = alias = sql.quoted(column.name)
-    kind = column.type
+def _type_name(column: pa.Field) -> bytes:
+    """Of a type that Arrow lacks."""
+    return bytes((column.metadata or {}).get(b"ADBC:postgresql:typname", b""))
+
+
+def _has_id(name: str, column: pa.Field, condition: Condition) -> str:
+    kind, cell = column.type, quoted(column.name)
+    if pa.types.is_timestamp(kind):
+        return EVERY_ROW
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or _type_name(column) == b"numeric":
+        indexed = condition.on_number(cell)
+    else:
+        indexed = condition.on_uuid(cell, "::uuid") if _type_name(column) == b"uuid" else None
+    text = f"{_cell(name, column)}::text"
+    return indexed or condition.on_text(text, f"{text} ~ '[^!-~]|[.]0'")
+
+
+def _cell(name: str, column: pa.Field) -> str:
+    kind, cell = column.type, quoted(column.name)
     if pa.types.is_nested(kind):
         raise nested_column(name, column.name)
     if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
         cell = sql.finite_time(cell)
         if getattr(kind, "tz", None):
             cell += "::text"  # keeps the session's clock, which decides the calendar day
-    elif (column.metadata or {}).get(b"ADBC:postgresql:typname") == b"numeric":
+    elif _type_name(column) == b"numeric":
         cell = f"trim_scale({cell})::text"
     elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         cell += "::text"
-    return f"{cell} AS {alias}"
+    return cell
 
 
 def for_libpq(url: str) -> tuple[str, list[str], list[str]]:

@@ -180,7 +180,9 @@ def named_tables(name: str, relation: str) -> tuple[list[TableName], set[str]]:
     """The tables that a query names, and the names that it defines with WITH, in lower case."""
     parse = f"(SELECT json_serialize_sql({sql.literal(f'SELECT * FROM {relation}')}) AS tree)"
     with duck.sandbox(name) as link:
-        (batch,) = link.stream(name, lambda session: session.batches(name, parse, ["tree"]))
+        (batch,) = link.stream(
+            name, lambda session: session.batches(sql.Read(name, parse, ("tree",)))
+        )
     tables: dict[TableName, None] = {}
     defined: set[str] = set()
 

@@ -44,9 +44,9 @@ class Limits:
 class Snapshot(ExitStack):
     """One reading of the data. Its parts share a transaction and the files made on the way."""
 
-    def __init__(self, folder: Path, limits: Limits | None = None) -> None:
+    def __init__(self, folder: Path | None = None, limits: Limits | None = None) -> None:
         super().__init__()
-        self.folder = folder
+        self._folder = folder
         self.limits = limits or Limits()
         self._made: dict[Hashable, Any] = {}
         self._numbers = count()
@@ -57,7 +57,9 @@ class Snapshot(ExitStack):
         return cast(T, self._made[key])
 
     def new_path(self) -> Path:
-        return self.folder / f"extract-{next(self._numbers)}"
+        if self._folder is None:  # then the files end with the snapshot
+            self._folder = self.enter_context(hidden_folder(temporary_name(), "read")).workspace()
+        return self._folder / f"extract-{next(self._numbers)}"
 
 
 class LivePart(ABC):
@@ -78,10 +80,7 @@ class LivePart(ABC):
     def cells(
         self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
     ) -> Iterator[pl.DataFrame]:
-        with (
-            hidden_folder(temporary_name(), "read") as work,
-            Snapshot(work.workspace()) as snapshot,
-        ):
+        with Snapshot() as snapshot:
             batches = self.batches(header.names_of(keys), snapshot)
             yield from typed_cells(self.name, batches, missing_values)
 
@@ -120,9 +119,8 @@ class Extract:
         return self.digest
 
 
-def extract(
-    part: LivePart, columns: Sequence[str], batches: Iterator[pa.RecordBatch], path: Path
-) -> Extract:
+def extract(part: LivePart, columns: Sequence[str], snapshot: Snapshot) -> Extract:
+    batches, path = part.batches(columns, snapshot), snapshot.new_path()
     rows = total = 0
     first = next(batches, None)
     if first is None:

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from ehrpipe.errors import ConnectionLostError, DataError, EhrpipeError, UsageError
 from ehrpipe.locations import shown, without_secrets
+from ehrpipe.sources.databases.conditions import Wanted
 from ehrpipe.sources.databases.snapshot import Limits, LivePart, Snapshot
 from ehrpipe.sources.databases.waiting import Link, linked
 
@@ -27,6 +28,7 @@ class Read(NamedTuple):
     name: str
     relation: str
     columns: tuple[str, ...]
+    wanted: Wanted | None = None  # every row
 
 
 class Session(ABC):
@@ -41,7 +43,7 @@ class Session(ABC):
         """Reads no row, so its errors may quote the database's own words."""
 
     @abstractmethod
-    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def batches(self, read: Read) -> Iterator[pa.RecordBatch]:
         """A generator, so that nothing runs before the first batch is asked for."""
 
     @abstractmethod
@@ -93,7 +95,7 @@ class Database:
 
 def batches_of(link: Link[Session], read: Read, limits: Limits) -> Iterator[pa.RecordBatch]:
     size = 0
-    for batch in link.stream(read.name, lambda session: session.batches(*read)):
+    for batch in link.stream(read.name, lambda session: session.batches(read)):
         size += batch.nbytes
         if size > limits.max_extract_gb * 1e9:
             raise limits.exceeded_by(read.name)
@@ -108,9 +110,10 @@ class Relation(LivePart):
     columns: tuple[str, ...]
     database: Database
     sql: str
+    wanted: Wanted | None = None
 
     def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
-        read = Read(self.name, self.sql, tuple(columns))
+        read = Read(self.name, self.sql, tuple(columns), self.wanted)
         return batches_of(self.database.link(snapshot), read, snapshot.limits)
 
 

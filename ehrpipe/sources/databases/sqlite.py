@@ -2,7 +2,7 @@
 
 import logging
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.databases import sql
+from ehrpipe.sources.databases.conditions import Condition
 from ehrpipe.sources.databases.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
@@ -69,17 +70,35 @@ class SqliteSession(sql.Session):
         with _reading(name):
             return tuple(column[0] for column in self.connection.execute(select).description)
 
-    def batches(self, name: str, relation: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        # In double quotes, the name of a column that is gone would be read as text.
-        selected = ", ".join("`" + column.replace("`", "``") + "`" for column in columns)
+    def batches(self, read: sql.Read) -> Iterator[pa.RecordBatch]:
+        name, relation, columns, wanted = read
+        select, parameters = f"SELECT {', '.join(map(_cell, columns))} FROM {relation}", []
+        if wanted:
+            condition = Condition(wanted, "?{}")
+            select += condition.where(lambda column: _has_id(_cell(column), condition))
+            parameters = condition.parameters
         with _reading(name):
-            cursor = self.connection.execute(f"SELECT {selected} FROM {relation}")
+            cursor = self.connection.execute(select, parameters)
             while rows := cursor.fetchmany(sql.ROWS_PER_FETCH):
                 yield sql.text_batch(rows, columns)
 
     def cancel(self) -> None:
         self.cancelled.set()
         self.connection.interrupt()
+
+
+def _cell(column: str) -> str:
+    """In double quotes, the name of a column that is gone would be read as text."""
+    return "`" + column.replace("`", "``") + "`"
+
+
+def _has_id(cell: str, condition: Condition) -> str:
+    """Each cell has its own type. Numbers sort before text, so an index can tell them apart."""
+    text = f"CAST({cell} AS TEXT)"
+    is_untidy = f"{text} GLOB '*[^!-~]*' OR {text} GLOB '*.0*'"
+    as_text = f"typeof({cell}) = 'blob' OR {condition.on_text(text, is_untidy)}"
+    as_number = condition.on_number(cell)
+    return f"{as_number} OR {cell} >= '' AND ({as_text})" if as_number else as_text
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """Parquet files. A few bytes of one can stand for any amount of data, so it is measured first."""
 
 import io
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import IO
 
 import polars as pl
@@ -61,8 +63,20 @@ def read_cells(
 ) -> Iterator[pl.DataFrame]:
     names = header.names_of(keys)
     with _stream(file) as stream:
-        batches = _batches(file, stream, names, with_lists=header.spreads_lists)
-        yield from typed_cells(file.name, map(_spread, batches), missing_values)
+        for groups, first_line in _row_groups(stream, header.only_lines):
+            batches = _batches(file, stream, names, groups, with_lists=header.spreads_lists)
+            yield from typed_cells(file.name, map(_spread, batches), missing_values, first_line)
+
+
+def _row_groups(stream: IO[bytes], lines: Sequence[int] | None) -> list[tuple[range, int]]:
+    """Runs of the groups that hold these lines, each with its own first line."""
+    metadata = pq.read_metadata(stream)
+    every = range(metadata.num_row_groups)
+    if lines is None:
+        return [(every, 1)]
+    firsts = list(accumulate((metadata.row_group(group).num_rows for group in every), initial=1))
+    wanted = sorted({bisect_right(firsts, line) - 1 for line in lines})
+    return [(range(group, group + 1), firsts[group]) for group in wanted]
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -79,7 +93,7 @@ def _spread(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _batches(
-    file: PackedFile, stream: IO[bytes], names: list[str], *, with_lists: bool
+    file: PackedFile, stream: IO[bytes], names: list[str], groups: range, *, with_lists: bool
 ) -> Iterator[pa.RecordBatch]:
     plain = pq.ParquetFile(stream)
     metadata = plain.metadata
@@ -90,7 +104,7 @@ def _batches(
     # The items of a list `x` are stored as `x.list.element`, or with other words.
     lists = tuple(f"{name}." for name in names if _is_list(plain.schema_arrow.field(name).type))
     columns = {n: c for n, c in columns.items() if c.path in names or c.path.startswith(lists)}
-    chunks = [metadata.row_group(g).column(n) for g in range(plain.num_row_groups) for n in columns]
+    chunks = [metadata.row_group(g).column(n) for g in groups for n in columns]
     if any(chunk.total_uncompressed_size > _allowance(file) for chunk in chunks):
         raise _expands(file, f"{MAX_EXPANSION:,} times its size")
     # Cells that repeat the start of the one before are as long as their chunk at most. Their size
@@ -109,7 +123,7 @@ def _batches(
         coerce_int96_timestamp_unit="us",  # Spark's INT96 times would overflow as nanoseconds
     )
     total = count = 0
-    for batch in parquet.iter_batches(max(1, min(rows, MAX_BLOCK_BYTES // widest)), columns=names):
+    for batch in parquet.iter_batches(max(1, min(rows, MAX_BLOCK_BYTES // widest)), groups, names):
         size = sum(map(_expanded_bytes, batch.columns))
         total, count = total + size, count + len(batch)
         if total > _allowance(file):
@@ -118,7 +132,7 @@ def _batches(
             raise _expands(file, f"{MAX_BLOCK_BYTES // 2**20} MiB for {ROWS_PER_BLOCK:,} rows")
         batch.validate(full=True)
         yield batch
-    if count != sum(metadata.row_group(g).num_rows for g in range(plain.num_row_groups)):
+    if count != sum(metadata.row_group(g).num_rows for g in groups):
         raise pa.ArrowInvalid
 
 
