@@ -1,6 +1,5 @@
 """The package as users get it: from a wheel, an sdist or a git URL, and outside the checkout."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -61,7 +60,11 @@ def test_the_wheel_has_every_source_file_under_ehrpipe_and_no_data(project):
         ),
     ],
 )
-def test_the_demo_runs_when_installed_outside_the_checkout(project, tmp_path, route, flags):
+def test_the_demo_runs_when_installed_outside_the_checkout(
+    project, tmp_path, monkeypatch, route, flags
+):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
     environment = tmp_path / "venv"
     venv.create(environment)
     # Borrows the libraries, which are large, but not this environment's link to the checkout.
@@ -77,7 +80,6 @@ def test_the_demo_runs_when_installed_outside_the_checkout(project, tmp_path, ro
         environment / "bin" / "ehrpipe",
         *("demo", "--set=training.pretraining_epochs=1", *flags),
         cwd=tmp_path,
-        env=os.environ | {"PREFECT_HOME": str(tmp_path / "prefect")},
     )
     assert "was pretrained" in printed
     for outcome in ("death", "kidney_failure", "pneumonia"):
