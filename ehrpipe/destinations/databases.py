@@ -43,7 +43,7 @@ _REMEDIES = {
     "53100": "The disk is full. Free some space.",
     "SQLITE_FULL": "The disk is full. Free some space.",
 }
-_LOCKED = ("55P03", "SQLITE_BUSY")
+_LOCKED = ("55P03", "40P01", "SQLITE_BUSY")
 
 
 @dataclass(frozen=True)
@@ -240,14 +240,14 @@ def _engine(target: _Target) -> sa.Engine:
     if target.file:
         options = {"timeout": 0.5, "check_same_thread": False}
         address = sa.URL.create("sqlite", database=str(target.file))
-        return sa.create_engine(address, poolclass=sa.NullPool, connect_args=options)
+        return sa.create_engine(address, connect_args=options, **alchemy.ENGINE_OPTIONS)
     if split_url(target.database)[0] not in postgres.SCHEMES:
         return alchemy.engine_for(target.database)[0]
     with needs_extra("postgres", "Writing to PostgreSQL"):
         import psycopg
     libpq = postgres.for_libpq(target.database)[0]
     return sa.create_engine(
-        "postgresql+psycopg://", poolclass=sa.NullPool, creator=lambda: psycopg.connect(libpq)
+        "postgresql+psycopg://", creator=lambda: psycopg.connect(libpq), **alchemy.ENGINE_OPTIONS
     )
 
 

@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 import polars as pl
 
-from ehrpipe.destinations import buckets, databases
+from ehrpipe.destinations import buckets
 from ehrpipe.sources.files.object_stores import is_store
 
 
@@ -13,6 +13,8 @@ def check_destination(url: str, timeout_minutes: float) -> None:
     if is_store(url):
         buckets.check_object(url)
     else:
+        from ehrpipe.destinations import databases  # SQLAlchemy is slow to import
+
         databases.check_table(url, timeout_minutes)
 
 
@@ -21,6 +23,8 @@ def write_to(url: str, rows: pl.DataFrame, model: str, timeout_minutes: float) -
     if is_store(url):
         buckets.write_object(url, rows, model)
     else:
+        from ehrpipe.destinations import databases
+
         databases.write_table(url, rows, timeout_minutes)
 
 

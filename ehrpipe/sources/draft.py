@@ -16,7 +16,6 @@ from ehrpipe.sources.names import match_files, may_hold_rows, table_key
 from ehrpipe.sources.parts import Part, column_key, is_row_of_data
 
 UNSETTLED = "# FILL IN:"
-_IF_NO_VISITS = ", or remove this block"
 
 # Patterns over a column's name in lower case without punctuation, the likeliest first.
 _WHEN = "(date|dt|time|datetime|ts|at|on|datum)"
@@ -191,7 +190,8 @@ def _line(key: str, value: str | None, lacking: str | None = None) -> list[str]:
 
 
 def _block(name: str, table: _Table | None, lines: list[str], depth: int = 1) -> Iterator[str]:
-    head = _line("file", None, f"the file with the {name}{_IF_NO_VISITS * (name == 'visits')}")
+    otherwise = ", or remove this block" if name == "visits" else ""
+    head = _line("file", None, f"the file with the {name}{otherwise}")
     if table:
         files = ", ".join(map(_scalar, table.files))
         columns = ", ".join(" ".join(column.split()) for column in table.columns[:30])

@@ -6,7 +6,7 @@ from pathlib import Path
 from ehrpipe.config.mapping import Source
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import Data, is_broken_url, is_url, shown, split_url
-from ehrpipe.sources.databases import alchemy, duck, postgres, sqlite
+from ehrpipe.sources.databases import duck, postgres, sqlite
 from ehrpipe.sources.databases.dataframes import list_frames
 from ehrpipe.sources.databases.sql import Database
 from ehrpipe.sources.files import object_stores, sas, workbooks
@@ -36,8 +36,12 @@ def list_parts(data: Data, timeout_minutes: float = Source.timeout_minutes) -> S
 
 def _database_at(url: str) -> Database:
     scheme = split_url(url)[0]
+    if scheme in postgres.SCHEMES:
+        return Database(postgres.connect, url)
     if scheme.partition("+")[0] not in ("sqlite", "duckdb"):
-        return Database(postgres.connect if scheme in postgres.SCHEMES else alchemy.connect, url)
+        from ehrpipe.sources.databases import alchemy  # SQLAlchemy is slow to import
+
+        return Database(alchemy.connect, url)
     if database := _database_file(sqlite.path_in(url)):
         return database
     raise UsageError(f"{shown(url)}: there is no such database file. Check the path.")

@@ -179,8 +179,5 @@ def _base(file: Part) -> str:
 
 
 def _digest(file: SourceFile) -> bytes:
-    digest = hashlib.sha256()
     with file.open() as stream:
-        while chunk := stream.read(2**22):
-            digest.update(chunk)
-    return digest.digest()
+        return hashlib.file_digest(stream, "sha256").digest()  # type: ignore[arg-type]

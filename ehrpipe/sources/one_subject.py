@@ -90,8 +90,12 @@ class _Search:
     def in_file(self, whole: BoundFile) -> BoundFile:
         bound = replace(whole, file=local(whole.file, self.snapshot))
         is_possible = self.ids and _keys_in(bound, self.columns)
-        blocks = list(filter(len, map(self._matching, self._candidates(bound) if is_possible else ())))
-        assumed = {key for cells in blocks for key in check_encoding(cells, bound.file, bound.header)}
+        blocks = list(
+            filter(len, map(self._matching, self._candidates(bound) if is_possible else ()))
+        )
+        assumed = {
+            key for cells in blocks for key in check_encoding(cells, bound.file, bound.header)
+        }
         whole.ensure_unchanged()
         return _holding(replace(whole, assumed_encoding=frozenset(assumed)), blocks)
 

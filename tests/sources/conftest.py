@@ -15,7 +15,7 @@ _numbers = itertools.count()
 def _require(name):
     if not servers.program(name):
         assert not os.environ.get("CI"), f".ci/run did not install {name}"
-        pytest.skip(f"{name} is not installed: see Tests in docs/sources.md")
+        pytest.skip(f"{name} is not installed. .ci/run installs it.")
 
 
 @pytest.fixture(scope="package")
@@ -31,7 +31,9 @@ def url(postgres):
     """Of a new, empty database."""
     name = f"hospital{next(_numbers)}"
     sql(f"{postgres[0]}/postgres", f"CREATE DATABASE {name}")
-    return f"{postgres[0]}/{name}"
+    yield f"{postgres[0]}/{name}"
+    # While its files are still in memory, where they are much quicker to delete.
+    sql(f"{postgres[0]}/postgres", f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.fixture(scope="package")

@@ -61,7 +61,9 @@ def plan_in(request, tmp_path):
             else:
                 rows.write_parquet(folder / f"{name}.parquet", row_group_size=2)
             if kind == "duckdb":
-                execute(tmp_path / "a.duckdb", f"CREATE TABLE {name} AS FROM '{folder}/{name}.parquet'")
+                execute(
+                    tmp_path / "a.duckdb", f"CREATE TABLE {name} AS FROM '{folder}/{name}.parquet'"
+                )
             elif kind == "sqlite":
                 rows.write_database(name, f"sqlite:///{tmp_path}/a.sqlite")
             elif kind.startswith("postgresql"):

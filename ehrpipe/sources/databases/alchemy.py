@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 from urllib.parse import quote, unquote
 from uuid import UUID
 
 import pyarrow as pa
+import sqlalchemy as sa
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.locations import shown, split_url, without_secrets
@@ -18,10 +20,7 @@ from ehrpipe.sources.databases.conditions import EVERY_ROW, Condition
 from ehrpipe.sources.databases.postgres import Transaction, not_allowed, row_security
 from ehrpipe.sources.databases.snapshot import Snapshot, sum_of_row_hashes
 
-if TYPE_CHECKING:
-    from sqlalchemy import Engine
-
-_AS_WRITTEN = {"no_parameters": True}  # so that a percent sign is not a placeholder
+ENGINE_OPTIONS: dict[str, Any] = {"poolclass": sa.NullPool, "hide_parameters": True}
 _SNAPSHOT = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 # SQL has no common way to ask for this.
 _READ_ONLY = {"mysql": _SNAPSHOT, "mariadb": _SNAPSHOT, "oracle": "SET TRANSACTION READ ONLY"}
@@ -77,18 +76,16 @@ class AlchemySession(sql.Session):
 
     def _run(self, name: str, statement: str) -> list[Any]:
         with self._translated(name, reads_rows=False):
-            result = self.connection.exec_driver_sql(statement, execution_options=_AS_WRITTEN)
+            result = self.connection.execute(sa.text(_without_marks(statement)))
             return list(result) if result.returns_rows else []
 
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
-        from sqlalchemy import inspect, table
-        from sqlalchemy.engine import ObjectKind
-
         with self._translated("the list of tables", reads_rows=False):
-            found = inspect(self.connection).get_multi_columns(self.schema, kind=ObjectKind.ANY)
+            inspector = sa.inspect(self.connection)
+            found = inspector.get_multi_columns(self.schema, kind=sa.engine.ObjectKind.ANY)
         spell = self.connection.dialect.identifier_preparer.format_table
         for (schema, name), columns in sorted(found.items()):
-            yield name, spell(table(name, schema=schema)), tuple(c["name"] for c in columns)
+            yield name, spell(sa.table(name, schema=schema)), tuple(c["name"] for c in columns)
 
     def columns(self, name: str, relation: str) -> tuple[str, ...]:
         # Some drivers run several statements at once, and dialects differ in what is a string.
@@ -100,18 +97,17 @@ class AlchemySession(sql.Session):
         with self._translated(name, reads_rows=False):
             select = f"SELECT * FROM {relation} WHERE 1 = 0"
             return tuple(
-                self.connection.exec_driver_sql(select, execution_options=_AS_WRITTEN).keys()
+                self.connection.execute(sa.text(_without_marks(select))).keys()
             )
 
-    def _quoted(self, column: str) -> str:
-        return str(self.connection.dialect.identifier_preparer.quote(column))
+    def _cell(self, column: str) -> str:
+        return _without_marks(self.connection.dialect.identifier_preparer.quote(column))
 
-    def _has_id(self, cell: str, relation: str, condition: Condition) -> str:
+    def _has_id(self, relation: str, column: str, condition: Condition) -> str:
         """By the type of one of its cells, since a query's columns cannot be looked up."""
-        from sqlalchemy import select, text
-
-        one = select(text(cell)).select_from(text(relation)).where(text(f"{cell} IS NOT NULL"))
-        match self.connection.scalar(one.limit(1)):
+        cell = self._cell(column)
+        filled = sa.select(sa.text(cell)).where(sa.text(f"{cell} IS NOT NULL"))
+        match self.connection.scalar(filled.select_from(sa.text(relation)).limit(1)):
             case str():
                 return condition.on_text(cell)
             case UUID():
@@ -121,19 +117,12 @@ class AlchemySession(sql.Session):
         return EVERY_ROW
 
     def _result(self, read: sql.Read) -> Any:
-        from sqlalchemy import text
-
-        select = f"SELECT {', '.join(map(self._quoted, read.columns))} FROM {read.relation}"
-        options = {"stream_results": True}
-        if not read.wanted:
-            return self.connection.exec_driver_sql(select, execution_options=options | _AS_WRITTEN)
-        condition, relation = Condition(read.wanted, ":id{}"), _without_marks(read.relation)
-        where = condition.where(
-            lambda column: self._has_id(_without_marks(self._quoted(column)), relation, condition)
-        )
-        parameters = {f"id{n}": value for n, value in enumerate(condition.parameters, start=1)}
-        statement = text(_without_marks(select) + where)
-        return self.connection.execute(statement, parameters, execution_options=options)
+        read = read._replace(relation=_without_marks(read.relation))
+        has_id = partial(self._has_id, read.relation)
+        select, values = read.select(map(self._cell, read.columns), ":id{}", has_id)
+        parameters = {f"id{number}": value for number, value in enumerate(values, start=1)}
+        statement = sa.text(select).execution_options(stream_results=True)
+        return self.connection.execute(statement, parameters)
 
     def batches(self, read: sql.Read) -> Iterator[pa.RecordBatch]:
         with self._translated(read.name, reads_rows=True):
@@ -146,14 +135,12 @@ class AlchemySession(sql.Session):
 
     @contextmanager
     def _translated(self, name: str, *, reads_rows: bool) -> Iterator[None]:
-        from sqlalchemy import exc
-
         try:
             yield
-        except exc.DBAPIError as error:
+        except sa.exc.DBAPIError as error:
             if error.connection_invalidated:
                 raise sql.connection_lost(name, self.url) from None
-            if reads_rows or isinstance(error, exc.DataError):
+            if reads_rows or isinstance(error, sa.exc.DataError):
                 raise sql.failed_on_rows(name, type(error.orig).__name__) from None
             words = without_secrets(str(error.orig).split("\nLINE ")[0], self.url)
             is_denied = self.postgres and error_code(error.orig) == "42501"
@@ -178,20 +165,18 @@ def error_code(error: BaseException | None) -> str:
     return next(filter(None, codes), type(error).__name__)
 
 
-def engine_for(url: str) -> tuple["Engine", dict[str, Any]]:
+def engine_for(url: str) -> tuple[sa.Engine, dict[str, Any]]:
     """Also gives the parameters of the URL."""
-    import sqlalchemy
-
     scheme, user, password, rest = split_url(url)
     login = f"{user}:{quote(unquote(password), safe='')}@" if password else user and f"{user}@"
     try:
-        address = sqlalchemy.make_url(f"{scheme}://{login}{rest}")
+        address = sa.make_url(f"{scheme}://{login}{rest}")
         options, ours = dict(address.query), ["isolation_level", "row_security"]
         if address.get_backend_name() in (*_READ_ONLY, "postgresql", "mssql"):
             ours.append("schema")  # others know it themselves
         address = address.difference_update_query(ours)
-        engine = sqlalchemy.create_engine(address, poolclass=sqlalchemy.NullPool)
-    except sqlalchemy.exc.NoSuchModuleError:
+        engine = sa.create_engine(address, **ENGINE_OPTIONS)
+    except sa.exc.NoSuchModuleError:
         raise UsageError(
             f'{shown(url)}: "{scheme}" is no store or database that is known here. Correct the '
             "URL, or install that database's SQLAlchemy dialect with pip."
@@ -201,7 +186,7 @@ def engine_for(url: str) -> tuple["Engine", dict[str, Any]]:
             f'{shown(url)}: the driver "{error.name}" is not installed. Install it, usually '
             f"with: pip install {error.name}"
         ) from None
-    except (sqlalchemy.exc.ArgumentError, ValueError):
+    except (sa.exc.ArgumentError, ValueError):
         raise UsageError(f"{shown(url)}: write it as dialect://user@host/database.") from None
     return engine, options
 
@@ -209,23 +194,21 @@ def engine_for(url: str) -> tuple["Engine", dict[str, Any]]:
 @contextmanager
 def connect(url: str, snapshot: Snapshot | None) -> Iterator[AlchemySession]:
     engine, options = engine_for(url)
-    from sqlalchemy.exc import ArgumentError, DBAPIError
-
     with ExitStack() as stack:
         stack.callback(engine.dispose)
         try:
             connection = engine.connect()
             session = AlchemySession(connection, url, options.get("schema"))
             session.isolate(options)
-        except (ArgumentError, NotImplementedError):
+        except (sa.exc.ArgumentError, NotImplementedError):
             raise UsageError(
                 f"{shown(url)}: this database has no such isolation_level. Name another, or "
                 "give isolation_level=default if the tables need not agree."
             ) from None
-        except DBAPIError as error:
+        except sa.exc.DBAPIError as error:
             raise sql.cannot_connect(url, str(error.orig)) from None
         try:
             yield session
         finally:
-            with suppress(DBAPIError):
+            with suppress(sa.exc.DBAPIError):
                 connection.close()  # which rolls back

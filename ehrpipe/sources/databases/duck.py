@@ -1,11 +1,12 @@
 """DuckDB, shut off from files and hosts. It reads its own database files, and runs queries."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import duckdb
 import pyarrow as pa
 
 from ehrpipe.errors import UsageError
@@ -26,7 +27,7 @@ _NESTED_TYPES = {"list", "array", "struct", "map", "union"}
 
 @dataclass(frozen=True)
 class DuckSession(sql.Session):
-    connection: duckdb.DuckDBPyConnection
+    connection: Any
     limits: Limits
 
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
@@ -43,6 +44,8 @@ class DuckSession(sql.Session):
         return tuple(self._types(name, relation))
 
     def _types(self, name: str, relation: str) -> dict[str, str]:
+        import duckdb
+
         select = f"SELECT * FROM {relation}"
         try:
             kinds = [statement.type for statement in self.connection.extract_statements(select)]
@@ -61,16 +64,13 @@ class DuckSession(sql.Session):
         }
 
     def batches(self, read: sql.Read) -> Iterator[pa.RecordBatch]:
-        name, relation, columns, wanted = read
-        types = self._types(name, relation)
-        selected = ", ".join(_selected(name, column, types[column]) for column in columns)
-        select, parameters = f"SELECT {selected} FROM {relation}", None
-        if wanted:
-            condition = Condition(wanted, "${}")
-            select += condition.where(lambda column: _has_id(column, types[column], condition))
-            parameters = condition.parameters
+        import duckdb
+
+        name, types = read.name, self._types(read.name, read.relation)
+        cells = (_selected(name, column, types[column]) for column in read.columns)
+        select, parameters = read.select(cells, "${}", partial(_has_id, types))
         try:
-            result = self.connection.sql(select, params=parameters)
+            result = self.connection.sql(select, params=parameters or None)
             yield from result.to_arrow_reader(ROWS_PER_BLOCK)
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             if "No space left on device" in str(error):
@@ -84,8 +84,8 @@ class DuckSession(sql.Session):
         self.connection.interrupt()
 
 
-def _has_id(column: str, kind: str, condition: Condition) -> str:
-    cell = sql.quoted(column)
+def _has_id(types: Mapping[str, str], column: str, condition: Condition) -> str:
+    cell, kind = sql.quoted(column), types[column]
     if kind in _NUMBER_TYPES:
         return condition.on_number(cell) or EVERY_ROW
     if kind == "blob" or kind in _TIME_TYPES:  # which the readers spell in their own way
@@ -120,6 +120,8 @@ def sandbox(
 def _shut_off(
     setup: Iterable[str], files: Iterable[Path], snapshot: Snapshot | None
 ) -> Iterator[sql.Session]:
+    import duckdb
+
     limits = snapshot.limits if snapshot else Limits()
     config: dict[str, str | bool | int | float | list[str]] = {
         "autoinstall_known_extensions": False,
@@ -146,6 +148,8 @@ def _shut_off(
 
 @contextmanager
 def connect(path: str, snapshot: Snapshot | None) -> Iterator[sql.Session]:
+    import duckdb
+
     attach = f"ATTACH {sql.literal(path)} AS ehrpipe_data (TYPE duckdb, READ_ONLY)"
     try:
         with _shut_off([attach, "USE ehrpipe_data"], [], snapshot) as session:

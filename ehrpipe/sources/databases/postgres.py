@@ -133,7 +133,11 @@ class PostgresSession(sql.Session):
     def transaction(self) -> Transaction:
         return Transaction(self._run, self.settings)
 
-    def hold(self, reads: Sequence[sql.Read]) -> None:
+    def begin(self) -> None:
+        self._run(_TRANSACTION, "BEGIN")
+        self.transaction.begin()
+
+    def hold(self, reads: Sequence[Read]) -> None:
         self.transaction.hold(reads)
 
     def confirm(self) -> None:
@@ -164,7 +168,7 @@ class PostgresSession(sql.Session):
         for schema, table, visible, columns in self._run("the list of tables", _TABLES):
             if schema in self.schemas or not self.schemas:
                 name = table if visible else f"{schema}/{table}"
-                yield name, f"{sql.quoted(schema)}.{sql.quoted(table)}", tuple(columns)
+                yield name, f"{quoted(schema)}.{quoted(table)}", tuple(columns)
 
     def _schema(self, name: str, select: str) -> pa.Schema:
         # The driver prepares each statement, and the server refuses to prepare two in one.
@@ -175,16 +179,15 @@ class PostgresSession(sql.Session):
         return tuple(self._schema(name, f"SELECT * FROM {relation}").names)
 
     def batches(self, read: Read) -> Iterator[pa.RecordBatch]:
-        name, relation, columns, wanted = read
+        def has_id(column: str, condition: Condition) -> str:
+            return _has_id(name, schema.field(column), condition)
+
+        name, relation, columns, _ = read
         schema = self._schema(name, f"SELECT {', '.join(map(quoted, columns))} FROM {relation}")
-        cells = ", ".join(f"{_cell(name, column)} AS {quoted(column.name)}" for column in schema)
-        select, parameters = f"SELECT {cells} FROM {relation}", None
-        if wanted:
-            condition = Condition(wanted, "${}")
-            select += condition.where(lambda column: _has_id(name, schema.field(column), condition))
-            parameters = condition.parameters or None
+        cells = (f"{_cell(name, column)} AS {quoted(column.name)}" for column in schema)
+        select, parameters = read.select(cells, "${}", has_id)
         with self._translated(name, reads_rows=True), self.connection.cursor() as cursor:
-            cursor.execute(select, parameters)
+            cursor.execute(select, parameters or None)
             yield from cursor.fetch_record_batch()
 
     @contextmanager
@@ -247,7 +250,7 @@ def for_libpq(url: str) -> tuple[str, list[str], list[str]]:
     schemas = [name for name in options.pop("schema", "").split(",") if name]
     settings = ["DateStyle = ISO", row_security(options.pop("row_security", None))]
     if schemas:
-        settings.append(f"search_path = {', '.join(map(sql.quoted, schemas))}")
+        settings.append(f"search_path = {', '.join(map(quoted, schemas))}")
     login = ":".join(quote(unquote(word), safe="") for word in (user, password)).rstrip(":")
     parameters = urlencode(options, quote_via=quote)
     return f"postgresql://{login}{'@' if login else ''}{place}?{parameters}", schemas, settings
@@ -262,11 +265,8 @@ def connect(url: str, snapshot: Snapshot | None) -> Iterator[PostgresSession]:
         connection = dbapi.connect(address, autocommit=True)
     except dbapi.Error as error:
         raise sql.cannot_connect(url, str(error).rpartition("Failed to connect: ")[2]) from None
-    session = PostgresSession(connection, url, schemas, settings)
     try:
-        session._run("the transaction", "BEGIN")
-        session.transaction.begin()
-        yield session
+        yield PostgresSession(connection, url, schemas, settings)
     finally:
         with suppress(dbapi.Error, RuntimeError):
             connection.close()  # which rolls back

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from ehrpipe.errors import ConnectionLostError, DataError, EhrpipeError, UsageError
 from ehrpipe.locations import shown, without_secrets
-from ehrpipe.sources.databases.conditions import Wanted
+from ehrpipe.sources.databases.conditions import Condition, Wanted
 from ehrpipe.sources.databases.snapshot import Limits, LivePart, Snapshot
 from ehrpipe.sources.databases.waiting import Link, linked
 
@@ -29,6 +29,17 @@ class Read(NamedTuple):
     relation: str
     columns: tuple[str, ...]
     wanted: Wanted | None = None  # every row
+
+    def select(
+        self, cells: Iterable[str], mark: str, has_id: Callable[[str, Condition], str]
+    ) -> tuple[str, list[object]]:
+        """The statement and its parameters. `mark` spells one, with {} for its number from 1."""
+        select = f"SELECT {', '.join(cells)} FROM {self.relation}"
+        if not self.wanted:
+            return select, []
+        condition = Condition(self.wanted.ids, mark)
+        tests = (f"({has_id(column, condition)})" for column in self.wanted.columns)
+        return f"{select} WHERE {' OR '.join(tests)}", condition.parameters
 
 
 class Session(ABC):

@@ -71,16 +71,10 @@ class SqliteSession(sql.Session):
             return tuple(column[0] for column in self.connection.execute(select).description)
 
     def batches(self, read: sql.Read) -> Iterator[pa.RecordBatch]:
-        name, relation, columns, wanted = read
-        select, parameters = f"SELECT {', '.join(map(_cell, columns))} FROM {relation}", []
-        if wanted:
-            condition = Condition(wanted, "?{}")
-            select += condition.where(lambda column: _has_id(_cell(column), condition))
-            parameters = condition.parameters
-        with _reading(name):
-            cursor = self.connection.execute(select, parameters)
+        with _reading(read.name):
+            cursor = self.connection.execute(*read.select(map(_cell, read.columns), "?{}", _has_id))
             while rows := cursor.fetchmany(sql.ROWS_PER_FETCH):
-                yield sql.text_batch(rows, columns)
+                yield sql.text_batch(rows, read.columns)
 
     def cancel(self) -> None:
         self.cancelled.set()
@@ -92,8 +86,9 @@ def _cell(column: str) -> str:
     return "`" + column.replace("`", "``") + "`"
 
 
-def _has_id(cell: str, condition: Condition) -> str:
+def _has_id(column: str, condition: Condition) -> str:
     """Each cell has its own type. Numbers sort before text, so an index can tell them apart."""
+    cell = _cell(column)
     text = f"CAST({cell} AS TEXT)"
     is_untidy = f"{text} GLOB '*[^!-~]*' OR {text} GLOB '*.0*'"
     as_text = f"typeof({cell}) = 'blob' OR {condition.on_text(text, is_untidy)}"

@@ -6,6 +6,7 @@ Every line that is not blank ends up in exactly one row, which may be marked as 
 import csv
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 
 import polars as pl
 
@@ -54,8 +55,8 @@ class _Lines:
         is_open = cells[-1].endswith("\n")
         if not is_open and len(cells) == self.width:
             return cells, 1, True
-        escapes = ["\\"] * ('\\"' in line) + [""] * is_open  # MySQL and Spark write \" for ""
-        for escape in escapes:
+        # MySQL and Spark write \" for "".
+        for escape in compress(("\\", ""), ('\\"' in line, is_open)):
             quoted, used = self._quoted(index, escape)
             if quoted is None and index + used == len(self.lines) and not self.is_last:
                 return None

@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-import charset_normalizer
 import polars as pl
 
 from ehrpipe.errors import DataError, UsageError
@@ -45,6 +44,8 @@ def _encoding(lines: bytes, stated: str | None) -> str:
         return "utf-8"
     if stated:
         return stated
+    import charset_normalizer
+
     found = charset_normalizer.from_bytes(
         b"\n".join(sample.values()), threshold=_MOST_CHAOS, cp_isolation=["cp1252"]
     ).best()

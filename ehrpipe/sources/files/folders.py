@@ -174,14 +174,14 @@ def zip_members(file: SourceFile) -> list[SourceFile]:
             raise zipfile.BadZipFile from None  # which `open` reports as damage
     entries = [entry for entry in entries if not entry.is_dir()]
     repeats = Counter(entry.filename for entry in entries)
+    twice = "the zip holds two files of this name. Pack it again."
     return [
         SourceFile(
             f"{file.name}/{entry.filename}".lstrip("/").replace("\\", "/").removeprefix("./"),
             file.blob,
             (*file.members, entry.filename),
             entry.file_size,
-            refusal="the zip holds two files of this name. Pack it again."
-            * (repeats[entry.filename] > 1),
+            refusal=twice if repeats[entry.filename] > 1 else "",
         )
         for entry in sorted(entries, key=lambda entry: entry.filename)
     ]

@@ -9,9 +9,6 @@ from functools import cached_property, lru_cache
 from typing import IO, Any, TypeVar, cast
 from urllib.parse import parse_qsl, unquote
 
-import fsspec
-from fsspec.spec import AbstractBufferedFile
-
 from ehrpipe.errors import ConnectionLostError, DataError, EhrpipeError, UsageError, needs_extra
 from ehrpipe.locations import Data, is_url, shown, split_url, without_secrets
 from ehrpipe.sources.databases.snapshot import Snapshot
@@ -80,7 +77,15 @@ class StoredObject:
     version: str
 
     def open(self) -> IO[bytes]:
-        return cast(IO[bytes], _Ranges(self))
+        """For its header. On the store's own files, a lost connection would pass for damage."""
+        from fsspec.spec import AbstractBufferedFile
+
+        options = {"block_size": _BLOCK_BYTES, "cache_type": "blockcache", "size": self.size}
+        return cast(IO[bytes], AbstractBufferedFile(self, self.path, **options))
+
+    def cat_file(self, path: str, start: int, end: int) -> bytes:
+        """All that fsspec's file asks of a file system."""
+        return self.store.cached_fetch(self, start, end - start)
 
     def fetch(self, start: int, length: int) -> bytes:
         end = min(start + length, self.size)
@@ -102,22 +107,6 @@ class StoredObject:
             for start in range(0, self.size, _DOWNLOAD_BYTES):
                 copy.write(self.fetch(start, _DOWNLOAD_BYTES))
         return LocalBlob(path)
-
-
-class _Ranges(AbstractBufferedFile):  # type: ignore[misc]
-    """An object as a file, for reading its header before it is downloaded.
-
-    With the store's own files, a parser that met a lost connection would call the file damaged.
-    """
-
-    def __init__(self, blob: StoredObject) -> None:
-        self.blob = blob
-        super().__init__(
-            None, blob.path, block_size=_BLOCK_BYTES, cache_type="blockcache", size=blob.size
-        )
-
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        return self.blob.store.cached_fetch(self.blob, start, end - start)
 
 
 def _version(info: dict[str, Any]) -> str:
@@ -166,10 +155,14 @@ def _checked_at_end(store: Store, snapshot: Snapshot) -> set[StoredObject]:
 
 
 def is_store(url: str) -> bool:
+    import fsspec
+
     return split_url(url)[0] in fsspec.available_protocols()
 
 
 def open_store(url: str) -> Store:
+    import fsspec
+
     scheme, user, password, rest = split_url(url)
     address, options = url, {}
     if scheme in ("s3", "s3a"):
