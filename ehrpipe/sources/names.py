@@ -179,5 +179,8 @@ def _base(file: Part) -> str:
 
 
 def _digest(file: SourceFile) -> bytes:
+    digest = hashlib.sha256()
     with file.open() as stream:
-        return hashlib.file_digest(stream, "sha256").digest()  # type: ignore[arg-type]
+        while chunk := stream.read(2**22):
+            digest.update(chunk)
+    return digest.digest()

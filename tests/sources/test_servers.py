@@ -93,6 +93,12 @@ def test_a_schema_is_chosen_in_the_url_or_the_mapping(url, through):
         table(url, "person")
 
 
+def test_colons_and_percent_signs_in_names_and_queries_are_text(url, through):
+    sql(url, """CREATE TABLE "a :b %" AS SELECT '97' AS "SpO2 :c %" """)
+    assert cells_of(table(through, "a :b %")).rows() == [("97",)]
+    assert query(through, r"SELECT '\:a :b 12:30 %s %%'::text AS c").item() == r"\:a :b 12:30 %s %%"
+
+
 def test_a_role_needs_only_the_mapped_columns(url, config, tmp_path):
     sql(
         url,

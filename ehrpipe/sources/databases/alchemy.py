@@ -85,7 +85,8 @@ class AlchemySession(sql.Session):
             found = inspector.get_multi_columns(self.schema, kind=sa.engine.ObjectKind.ANY)
         spell = self.connection.dialect.identifier_preparer.format_table
         for (schema, name), columns in sorted(found.items()):
-            yield name, spell(sa.table(name, schema=schema)), tuple(c["name"] for c in columns)
+            relation = self._undoubled(spell(sa.table(name, schema=schema)))
+            yield name, relation, tuple(c["name"] for c in columns)
 
     def columns(self, name: str, relation: str) -> tuple[str, ...]:
         # Some drivers run several statements at once, and dialects differ in what is a string.
@@ -96,12 +97,15 @@ class AlchemySession(sql.Session):
             )
         with self._translated(name, reads_rows=False):
             select = f"SELECT * FROM {relation} WHERE 1 = 0"
-            return tuple(
-                self.connection.execute(sa.text(_without_marks(select))).keys()
-            )
+            return tuple(self.connection.execute(sa.text(_without_marks(select))).keys())
 
     def _cell(self, column: str) -> str:
-        return _without_marks(self.connection.dialect.identifier_preparer.quote(column))
+        quoted = self.connection.dialect.identifier_preparer.quote(column)
+        return _without_marks(self._undoubled(quoted))
+
+    def _undoubled(self, name: str) -> str:
+        """For some drivers SQLAlchemy doubles a percent sign, and `text` would do so again."""
+        return name.replace("%%", "%") if "format" in self.connection.dialect.paramstyle else name
 
     def _has_id(self, relation: str, column: str, condition: Condition) -> str:
         """By the type of one of its cells, since a query's columns cannot be looked up."""
