@@ -11,16 +11,11 @@ Result = TypeVar("Result")
 def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
     """A thread makes the next item while the last is in use. No item may be None."""
     with ThreadPoolExecutor(1) as thread:
-        yield from made_in(thread, items)
-
-
-def made_in(thread: ThreadPoolExecutor, items: Iterable[Item]) -> Iterator[Item]:
-    """As `one_ahead`, in a thread that the caller ends."""
-    source = iter(items)
-    upcoming = thread.submit(next, source, None)
-    while (item := result_of(upcoming)) is not None:
+        source = iter(items)
         upcoming = thread.submit(next, source, None)
-        yield item
+        while (item := result_of(upcoming)) is not None:
+            upcoming = thread.submit(next, source, None)
+            yield item
 
 
 def result_of(future: Future[Result]) -> Result:

@@ -8,17 +8,14 @@ import math
 from functools import partial
 from typing import Any
 
+import pandera.polars as pa
 import polars as pl
-from ehrpipe.schemas.lean_import import without_optional_parts
 from ehrpipe.schemas.reasons import NAMES
 
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK
 from ehrpipe.tensors.shards import INPUTS, SEXES, SPLITS, SUMMARIES
 from ehrpipe.tensors.windows import TENSORS
-
-with without_optional_parts():
-    import pandera.polars as pa
 
 # Pandera would else gather every failing cell, which takes minutes for millions of them.
 Field = partial(pa.Field, n_failure_cases=1)

@@ -20,7 +20,8 @@ _unused: set[str] = set()
 def in_own_process() -> None:
     """The two libraries then do without their optional parts. In another program's process, that
     program may want them."""
-    _unused.update(("boto3", "botocore", "hypothesis", "sqlalchemy"))
+    _unused.update(("boto3", "botocore", "sqlalchemy"))
+    sys.modules.setdefault("hypothesis", None)  # type: ignore[arg-type]  # Pandera's, for tests
 
 
 class _Late(ModuleType):
@@ -59,27 +60,17 @@ def _inherited(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def without_optional_parts() -> Iterator[None]:
-    hider = _Hider()
-    sys.meta_path = [hider, *sys.meta_path]  # a new list, since other threads may be walking it
+def lean_import() -> Iterator[None]:
+    models: Any = import_module("pydantic.v1.main")
+    late, hider, deep_copy = list(map(_Late, _SELDOM_USED)), _Hider(), models.smart_deepcopy
+    for module in late:
+        sys.modules.setdefault(module.__name__, module)
+    # A new list, since other threads may be walking the old one.
+    sys.meta_path, models.smart_deepcopy = [hider, *sys.meta_path], _inherited
     try:
         yield
     finally:
         sys.meta_path = [finder for finder in sys.meta_path if finder is not hider]
-
-
-@contextmanager
-def lean_import() -> Iterator[None]:
-    """For Great Expectations."""
-    models: Any = import_module("pydantic.v1.main")
-    late, deep_copy = list(map(_Late, _SELDOM_USED)), models.smart_deepcopy
-    for module in late:
-        sys.modules.setdefault(module.__name__, module)
-    models.smart_deepcopy = _inherited
-    try:
-        with without_optional_parts():
-            yield
-    finally:
         models.smart_deepcopy = deep_copy
         for module in late:
             module.withdraw()

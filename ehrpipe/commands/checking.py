@@ -23,7 +23,6 @@ from ehrpipe.results.wording import (
     describe_split,
 )
 from ehrpipe.sources.binding import BoundTable
-from ehrpipe.sources.databases.extraction import with_extracts
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record, damaged_ids
@@ -107,7 +106,7 @@ def check_delivery(
     """The error, if there is one, says why the delivery is refused."""
     executor, scratch = run.executor, run.executor.out.workspace()
     try:
-        plan = replace(plan, binding=with_extracts(plan.binding, scratch))
+        plan = plan.extracted(scratch)
         choose_baseline = partial(_choose_baseline, executor.out, plan, last_good)
         checked = study.checked(executor, plan, choose_baseline)
     finally:

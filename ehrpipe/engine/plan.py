@@ -7,7 +7,7 @@ a trained model, which decides most of the settings.
 import copy
 import math
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -31,7 +31,16 @@ from ehrpipe.config.settings import Config, OutputSettings, ScoringSettings, Spl
 from ehrpipe.config.task import BUILT_IN, PRETRAINING, Task
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config, read_yaml
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.request import LabelledRequest, ModelRequest, PretrainRequest, Request, Worklist
+from ehrpipe.sources.databases.extraction import with_extracts
+from ehrpipe.sources.one_subject import names_one_subject
+from ehrpipe.engine.request import (
+    PredictRequest,
+    LabelledRequest,
+    ModelRequest,
+    PretrainRequest,
+    Request,
+    Worklist,
+)
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import shown
 from ehrpipe.model.scoring import Scorer
@@ -87,8 +96,19 @@ class Plan:
         assert self.model
         return self.model
 
+    @property
+    def subject(self) -> str | None:
+        """Whose rows alone are read."""
+        return self.request.subject if isinstance(self.request, PredictRequest) else None
+
+    def extracted(self, folder: Path | None) -> "Plan":
+        """With what is no local file copied into `folder`, or else into memory."""
+        return replace(self, binding=with_extracts(self.binding, folder, self.subject))
+
     @cached_property
     def partitions(self) -> int:
+        if self.is_one_subject:
+            return 1
         files = (bound for table in self.binding.tables.values() for bound in table.files)
         return self.config.execution.partitions or enough_partitions(files)
 
@@ -131,8 +151,19 @@ def _maps_subjects(layer: Layer) -> bool:
     return birth and (file or query)
 
 
-def _layers(request: Request, files: Sequence[Part]) -> list[Layer]:
-    own, overrides = _own_layers(request), override_layer(request.overrides)
+def _listed_parts(request: Request, layers: Sequence[Layer]) -> Sequence[Part]:
+    """A database is asked for its tables before the settings are combined, and may not answer."""
+    keys = ("source", "timeout_minutes")
+    stated = [layer for layer in layers if layer.gives(keys)]
+    if not stated:
+        return list_parts(request.data)
+    minutes = from_tree(float, stated[-1].tree["source"][keys[1]], lambda _: stated[-1].origin)
+    return list_parts(request.data, minutes if minutes > 0 else Source.timeout_minutes)
+
+
+def _layers(
+    request: Request, own: list[Layer], overrides: Layer, files: Sequence[Part]
+) -> list[Layer]:
     stated = {key: value for layer in (*own, overrides) for key, value in layer.tree.items()}
     preset = request.preset or stated.get("preset")
     if not preset and not any(map(_maps_subjects, own)):
@@ -221,8 +252,9 @@ def _plan_from(
 
 
 def make_plan(request: Request) -> Plan:
-    files = list_parts(request.data)
-    return _plan_from(request, _layers(request, files), files)
+    own, overrides = _own_layers(request), override_layer(request.overrides)
+    files = _listed_parts(request, [*own, overrides])
+    return _plan_from(request, _layers(request, own, overrides, files), files)
 
 
 def _names_cohort_table(overrides: Layer, section: str) -> bool:
@@ -376,5 +408,25 @@ def plan_scoring(request: ModelRequest, model: Scorer) -> Plan:
 
     restore(tree, [*_own_layers(request), overrides])
     layers = [*below, Layer("the model", tree), *files, overrides]
-    plan = _plan_from(request, layers, list_parts(request.data), model)
-    return replace(plan, config=_with_patients(plan.config)) if labelled else plan
+    plan = _plan_from(request, layers, _listed_parts(request, layers), model)
+    if labelled:
+        return replace(plan, config=_with_patients(plan.config))
+    return _for_one_subject(plan) if _is_for_one_subject(request, plan.binding) else plan
+
+
+def _is_for_one_subject(request: ModelRequest, binding: Binding) -> bool:
+    """By `--subject`, or by frames of one subject. Files of one are taken for a whole delivery."""
+    if not isinstance(request, PredictRequest):
+        return False
+    lacks_time = request.worklist is not None and request.worklist.as_of is None
+    if request.subject is not None and lacks_time:
+        raise UsageError("--subject: one subject does not show when the data ends. Give --as-of.")
+    if request.subject is not None:
+        return True
+    subjects = binding.tables.get("subjects") if isinstance(request.data, Mapping) else None
+    return not lacks_time and subjects is not None and names_one_subject(subjects)
+
+
+def _for_one_subject(plan: Plan) -> Plan:
+    tables = {name: replace(t, is_one_subject=True) for name, t in plan.binding.tables.items()}
+    return replace(plan, binding=replace(plan.binding, tables=tables), is_one_subject=True)

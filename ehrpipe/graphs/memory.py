@@ -3,13 +3,14 @@
 Each step calls the function that its stage calls, so both ways give the same rows.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import polars as pl
 
-from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule
+from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule, for_one_subject
 from ehrpipe.cohort.labelling import LabelFacts, labels
 from ehrpipe.cohort.landmarks import CohortTableFacts, settle_cohort_table
 from ehrpipe.cohort.spelling import with_matches
@@ -23,7 +24,6 @@ from ehrpipe.model.predictions import Wanted, risk_table
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.sources.binding import Binding, Problem
-from ehrpipe.sources.databases.extraction import with_extracts
 from ehrpipe.sources.hierarchies import hierarchies, links_of
 from ehrpipe.sources.reading import ReadFacts, can_be_built, read_in_memory
 from ehrpipe.sources.row_groups import RowGroups
@@ -96,7 +96,8 @@ class Chain:
 
     @cached_property
     def follow_up(self) -> FollowUpRule:
-        return follow_up_rule(self.plan.config, self.reads, [self.ingested], scoring=self.scoring)
+        rule = follow_up_rule(self.plan.config, self.reads, [self.ingested], scoring=self.scoring)
+        return for_one_subject(rule, self.ingested) if self.plan.is_one_subject else rule
 
     @cached_property
     def task(self) -> Task:
@@ -116,7 +117,8 @@ class Chain:
         ancestors = hierarchies(self.plan.config.source, self.binding, None)
         hidden = self.plan.config.inputs.exclude
         if settings.from_:
-            frozen = history.stored_vocabulary(Path(settings.from_))
+            model = self.plan.model
+            frozen = model.vocabulary if model else history.stored_vocabulary(Path(settings.from_))
             return reused_vocabulary(frozen, kept, ancestors, hidden)
         return vocabulary_of_subjects(kept, settings, self.splits, ancestors, hidden)
 
@@ -164,13 +166,15 @@ class Chain:
 def checked_risks(plan: Plan, wanted: Wanted, scratch: Path) -> tuple[pl.DataFrame, list[Check]]:
     """The rows of the stage `predict`, and the checks. A delivery that fails them is refused.
 
-    Frames, like database tables, are typed from a copy of their mapped columns in `scratch`.
+    Frames stay in memory. What must be fetched from elsewhere is copied into `scratch`.
     """
-    steps = Chain(replace(plan, binding=with_extracts(plan.binding, scratch)), scoring=True)
+    is_at_hand = isinstance(plan.request.data, Mapping)
+    steps = Chain(plan.extracted(None if is_at_hand else scratch), scoring=True)
     try:
         if refusal := steps.refusal:
             raise refusal
-        scorer = Scorer(plan.scorer.folder, plan.config.training.device)
+        scorer, device = plan.scorer, plan.config.training.device
+        scorer = scorer if scorer.device == device else Scorer(scorer.folder, device)
         rows = steps.labels.frames["labels"].rechunk().to_arrow()
         return pl.DataFrame(risk_table(scorer, steps.shard, rows, wanted)), steps.checks
     except Exception as error:

@@ -10,7 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ehrpipe.cohort.follow_up import FollowUpRule, follow_up_rule, last_start_or_death
+from ehrpipe.cohort.follow_up import (
+    FollowUpRule,
+    follow_up_rule,
+    for_one_subject,
+    last_start_or_death,
+)
 from ehrpipe.cohort.futures import futures
 from ehrpipe.cohort.labelling import LabelFacts, labels, tokens_job
 from ehrpipe.cohort.landmarks import cohort_table
@@ -124,6 +129,7 @@ def labelled(run: Executor, plan: Plan, data: DataSet, fold: Fold | None = None)
     splits = SplitRule(config.splits, supplied, plan.from_date, fold)
     only_scores = plan.model is not None and plan.from_date is None
     follow_up = follow_up_rule(config, reads, kept, scoring=only_scores)
+    follow_up = for_one_subject(follow_up, kept[0]) if plan.is_one_subject else follow_up
     shortlist = settle_shortlist(plan.worklist, task, kept) if plan.worklist else None
 
     ancestors = hierarchies(config.source, plan.binding, run)

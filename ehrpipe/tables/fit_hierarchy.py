@@ -106,6 +106,8 @@ class Ancestry:
                 for entry in known_ones(self.of(code), entries, known.equivalents)[:1]:
                     delivered[code] = entry
         rules = tuple(dict.fromkeys([*known.rules, *self.rules]))
+        if (rules, delivered) == (known.rules, vocabulary.delivered):
+            return vocabulary
         return replace(vocabulary, hierarchy=replace(known, rules=rules), delivered=delivered)
 
 

@@ -375,7 +375,8 @@ def reused_vocabulary(
     excluded: tuple[str, ...],
 ) -> Vocabulary:
     """One that was fitted without ancestors stays without them, so its models keep their risks."""
-    frozen = replace(frozen, excluded=excluded)
+    if frozen.excluded != excluded:  # a copy would have to index its codes anew
+        frozen = replace(frozen, excluded=excluded)
     return Ancestry(hierarchies, kept).for_delivery(frozen) if frozen.hierarchy else frozen
 
 
