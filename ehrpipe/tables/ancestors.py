@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import polars as pl
 
@@ -29,6 +30,7 @@ def rule_for(name: str, rules: Sequence[Rule]) -> Rule | None:
     return max(fitting, key=lambda rule: len(rule.start), default=None)
 
 
+@lru_cache(maxsize=2**17)  # each partition asks for most of the same codes
 def ancestors_by_rule(name: str, rule: Rule) -> list[str]:
     """Nearest first."""
     if 0 < rule.separators < name.count("//"):  # it ends in a result in words
@@ -49,8 +51,8 @@ def ancestors_by_rule(name: str, rule: Rule) -> list[str]:
 def known_ones(
     ancestors: Iterable[str], entries: Container[str], equivalents: Mapping[str, str]
 ) -> list[str]:
-    named = (equivalents.get(ancestor, ancestor) for ancestor in ancestors)
-    return list(dict.fromkeys(name for name in named if name in entries))
+    named = [equivalents.get(ancestor, ancestor) for ancestor in ancestors]
+    return [name for name in dict.fromkeys(named) if name in entries]
 
 
 def stand_in(code: str, vocabulary: Vocabulary, entries: Container[str]) -> str | None:

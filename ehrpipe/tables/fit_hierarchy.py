@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import polars as pl
@@ -59,25 +60,30 @@ class Ancestry:
 
     def of(self, code: str) -> list[str]:
         """Nearest first: those from a table, and then a rule's for the code or else for those."""
-        if code.startswith(SHARED):
-            return shared_ancestors(code)
         if code not in self._found:
-            listed, graph = [], self._linked.get(code)
-            if graph:
-                listed = graph.ancestors(code)
-                for ancestor in listed:
-                    self._linked.setdefault(ancestor, graph)
-            rules = ((name, rule_for(name, self.rules)) for name in (code, *listed))
-            ruled = (ancestors_by_rule(name, rule) for name, rule in rules if rule)
-            found = dict.fromkeys([*listed, *next(filter(None, ruled), [])])
-            self._found[code] = [name for name in found if name not in (code, *SPECIAL_CODES)]
+            shared = code.startswith(SHARED)
+            self._found[code] = shared_ancestors(code) if shared else self._looked_up(code)
         return self._found[code]
+
+    def _looked_up(self, code: str) -> list[str]:
+        listed, graph = [], self._linked.get(code)
+        if graph:
+            listed = graph.ancestors(code)
+            for ancestor in listed:
+                self._linked.setdefault(ancestor, graph)
+        ruled: list[str] = []
+        for name in (code, *listed):
+            if (rule := rule_for(name, self.rules)) and (ruled := ancestors_by_rule(name, rule)):
+                break
+        own = {code, *SPECIAL_CODES}
+        return [name for name in dict.fromkeys(listed + ruled) if name not in own]
 
     def holders(self, tokens: pl.DataFrame) -> pl.DataFrame:
         """The `rows` and `subjects` of each `code` and ancestor, counting its descendants too."""
         tokens = tokens.group_by("code", "subject_index").agg(rows=pl.len())
-        pairs = [(code, up) for code in tokens["code"].unique() for up in (code, *self.of(code))]
-        lines = pl.DataFrame(pairs, {"code": tokens["code"].dtype, "up": pl.String}, orient="row")
+        codes = tokens["code"].unique()
+        above = pl.Series("up", [[code, *self.of(code)] for code in codes], pl.List(pl.String))
+        lines = pl.DataFrame([codes, above]).explode("up")
         counts = tokens.join(lines.with_columns(as_enum(lines["up"])), "code").group_by(code="up")
         totals = counts.agg(pl.sum("rows"), subjects=pl.col("subject_index").n_unique())
         return totals.cast({"code": pl.String})
@@ -147,6 +153,7 @@ def with_ancestors(
     equivalents = _equivalents(ancestry, set(base_of.values()), common)
     allowed = {*own, *(name for name in common if name in ancestors)} - equivalents.keys()
 
+    @cache
     def line(code: str) -> list[str]:
         # A group's twin may be the code itself, or lie below it.
         found = known_ones(ancestry.of(code), allowed, equivalents)

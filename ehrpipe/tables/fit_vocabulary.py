@@ -12,6 +12,7 @@ import polars as pl
 
 from ehrpipe.config.settings import VocabularySettings
 from ehrpipe.engine.stage import Digested, stage
+from ehrpipe.progress import progress
 from ehrpipe.sources.hierarchies import Hierarchies
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import Frames, read_frame
@@ -327,12 +328,6 @@ def _has_any(kept: Frames[Any], *columns: str) -> bool:
     return any(column.count() for frame in frames for column in frame)
 
 
-def attainable(settings: VocabularySettings, splits: Iterable[pl.DataFrame]) -> VocabularySettings:
-    """A handful of subjects would keep no code, and their model is unfit to share anyway."""
-    subjects = sum(rows.filter(split="train")["subject_id"].n_unique() for rows in splits)
-    return settings if subjects >= MIN_SUBJECTS else replace(settings, min_subjects=1)
-
-
 def vocabulary_of_subjects(
     kept: Sequence[Frames[Any]],
     settings: VocabularySettings,
@@ -347,9 +342,14 @@ def vocabulary_of_subjects(
     cut = splits.settings.cut
     needs_a_visit = cut and any(len(read_frame(rows, "visits", "end")) for rows in kept)
 
-    def train_rows(partitions: Sequence[Frames[Any]]) -> Iterator[TrainRows]:
-        for rows in partitions:
-            train = splits.subjects(rows).filter(pl.col("split") == "train")["subject_id"]
+    trained = [splits.subjects(rows).filter(split="train")["subject_id"] for rows in kept]
+
+    def train_rows(*columns: str) -> Iterator[TrainRows]:
+        """Of the partitions that have anything in these columns, or else of all."""
+        for rows, train in zip(kept, trained, strict=True):
+            advance(1)
+            if columns and not _has_any(rows, *columns):
+                continue
             visits, traits = read_frame(rows, "visits"), read_frame(rows, "traits")
             in_train = visits["subject_id"].is_in(train.implode())
             in_train &= visits["end"] < (cut or datetime.max)
@@ -359,13 +359,14 @@ def vocabulary_of_subjects(
             events, traits = (without_excluded(some, excluded) for some in (events, traits))
             yield TrainRows.of(visits, events, traits, in_train)
 
-    with_units = [rows for rows in kept if _has_any(rows, "unit")]
-    with_results = [rows for rows in kept if _has_any(rows, "value", "value_text")]
-    units, values, codes = map(train_rows, (with_units, with_results, kept))
     ancestry = Ancestry(hierarchies, kept)
     ancestry.refuse_unfit_tables()
-    settings = attainable(settings, map(splits.subjects, kept))
-    return replace(fit_vocabulary(units, values, codes, settings, ancestry), excluded=excluded)
+    # A handful of subjects would keep no code, and their model is unfit to share anyway.
+    if sum(map(len, trained)) < MIN_SUBJECTS:
+        settings = replace(settings, min_subjects=1)
+    passes = train_rows("unit"), train_rows("value", "value_text"), train_rows()
+    with progress("vocabulary", "parts", len(passes) * len(kept)) as advance:
+        return replace(fit_vocabulary(*passes, settings, ancestry), excluded=excluded)
 
 
 def reused_vocabulary(

@@ -141,19 +141,24 @@ def _revision_of(code: str) -> str | None:
 
 def _shortened(family: str, code: str, lengths: Iterable[int]) -> list[str]:
     """Each is spelled like the code, with a dot or without."""
-    ends = [place + 1 for place, character in enumerate(code) if character != "."]
-    return [family + code[: ends[length - 1]] for length in lengths if length < len(ends)]
+    before_dot, size = len(code.partition(".")[0]), len(code.replace(".", ""))
+    return [family + code[: n + (n > before_dot)] for n in lengths if n < size]
+
+
+@cache
+def _class(nine: str) -> str | None:
+    """That of most codes below it or, if there are none, below its start."""
+    if below := _starting_with(nine, "9"):
+        return _commonest(map(_classes().__getitem__, below))
+    return _class(nine[:-1]) if len(nine) > _category_length(nine) else None
 
 
 def _wider_groups(nine: str) -> list[str]:
-    category = nine[: _category_length(nine)]
-    known = (_starting_with(nine[:n], "9") for n in range(len(nine), len(category) - 1, -1))
-    if not (below := next(filter(None, known), None)):
-        return []
-    title = _commonest(_classes()[code] for code in below)
-    return [_CLASS + title, _CHAPTER + _chapter(nine)]
+    title = _class(nine) if len(nine) >= _category_length(nine) else None
+    return [_CLASS + title, _CHAPTER + _chapter(nine)] if title else []
 
 
+@cache
 def _groups(nine: str) -> list[str]:
     lengths = range(len(nine), _category_length(nine) - 1, -1)
     return [*(GROUP + nine[:length] for length in lengths), *_wider_groups(nine)]
