@@ -31,12 +31,10 @@ from ehrpipe.config.settings import Config, OutputSettings, ScoringSettings, Spl
 from ehrpipe.config.task import BUILT_IN, PRETRAINING, Task
 from ehrpipe.config.yamltext import MAX_BYTES, parse_config, read_yaml
 from ehrpipe.engine.executor import Runner
-from ehrpipe.sources.databases.extraction import with_extracts
-from ehrpipe.sources.one_subject import names_one_subject
 from ehrpipe.engine.request import (
-    PredictRequest,
     LabelledRequest,
     ModelRequest,
+    PredictRequest,
     PretrainRequest,
     Request,
     Worklist,
@@ -48,10 +46,12 @@ from ehrpipe.registry.withheld_ids import restore
 from ehrpipe.sources.binding import Binding, bind
 from ehrpipe.sources.buckets import enough_partitions
 from ehrpipe.sources.code_lists import with_code_lists
+from ehrpipe.sources.databases.extraction import with_extracts
 from ehrpipe.sources.detect import detect_preset
 from ehrpipe.sources.files.compression import LocalBlob, PackedFile
 from ehrpipe.sources.files.object_stores import read_from_store
 from ehrpipe.sources.listing import list_parts
+from ehrpipe.sources.one_subject import names_one_subject
 from ehrpipe.sources.parts import Part
 from ehrpipe.validation.checks import refuse_unknown_thresholds
 
@@ -153,12 +153,14 @@ def _maps_subjects(layer: Layer) -> bool:
 
 def _listed_parts(request: Request, layers: Sequence[Layer]) -> Sequence[Part]:
     """A database is asked for its tables before the settings are combined, and may not answer."""
-    keys = ("source", "timeout_minutes")
-    stated = [layer for layer in layers if layer.gives(keys)]
-    if not stated:
-        return list_parts(request.data)
-    minutes = from_tree(float, stated[-1].tree["source"][keys[1]], lambda _: stated[-1].origin)
-    return list_parts(request.data, minutes if minutes > 0 else Source.timeout_minutes)
+    for layer in reversed(layers):
+        try:
+            minutes = float(layer.tree["source"]["timeout_minutes"])
+        except (KeyError, TypeError, ValueError):
+            continue  # if it is stated wrongly, `combine` says so
+        if 0 < minutes < math.inf:
+            return list_parts(request.data, minutes)
+    return list_parts(request.data)
 
 
 def _layers(

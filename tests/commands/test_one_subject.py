@@ -125,8 +125,9 @@ def test_the_command_says_which_checks_one_subject_does_not_allow(out, cohort, t
 )
 def test_faults_in_the_subjects_rows_refuse(out, cohort, table, change, check):
     frames = own(cohort[1], "s1")
+    frames[table] = frames[table].with_columns(**change)
     with pytest.raises(DataError, match=check):
-        load_model(out).predict(frames | {table: frames[table].with_columns(**change)})
+        load_model(out).predict(frames, settings={"validation.max_faulty_share": 0.01})
 
 
 def test_a_table_that_is_left_out_is_no_table_without_rows(out, cohort):
