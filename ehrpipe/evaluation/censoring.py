@@ -23,12 +23,14 @@ class Outcomes:
     # Where landmarks lie inside stays: the number of each one's stay and of its episode, or -1.
     stay: Integers | None = None
     episode: Integers | None = None
+    fold: Integers | None = None  # where the risks of several folds' models are pooled
 
     def __len__(self) -> int:
         return len(self.event)
 
     def __getitem__(self, rows: Flags | Integers) -> "Outcomes":
-        numbers = (None if each is None else each[rows] for each in (self.stay, self.episode))
+        optional = self.stay, self.episode, self.fold
+        numbers = (None if each is None else each[rows] for each in optional)
         return Outcomes(self.duration_days[rows], self.event[rows], self.horizon_days, *numbers)
 
     @cached_property

@@ -5,6 +5,7 @@ It sees no model: all risks come as arrays of (landmarks, outcomes, horizons).
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -109,10 +110,12 @@ def measure(
     *,
     outcome_horizons: Sequence[Sequence[float]] = (),
     watch: Watch | None = None,
+    fold: Integers | None = None,
 ) -> Metrics:
     """Each outcome is scored on the landmarks that are at risk of it, at its own horizons."""
     if risks.shape != (shape := (len(landmarks), len(outcomes), len(horizons_days))):
         raise ValueError(f"risks has shape {risks.shape}, and the labels need {shape}")
+    sampled = extras and _Sampled(landmarks, extras.inputs_of)
 
     def of_outcome(outcome: int) -> OutcomeMetrics:
         rows = landmarks.at_risk(outcome)
@@ -121,6 +124,8 @@ def measure(
         found = OutcomeMetrics(landmarks=len(at_risk), subjects=subjects, horizons={})
         own_days = outcome_horizons[outcome] if outcome_horizons else horizons_days
         followed, watched = at_risk.outcomes(outcome, max(own_days)), watch and watch[rows]
+        if fold is not None:
+            followed = replace(followed, fold=fold[rows])
         if watched:
             labels = at_risk.subject, watched.stays.time, followed.duration_days, followed.event
             followed = replace(followed, stay=watched.stays.stay, episode=find_episodes(*labels))
@@ -136,9 +141,9 @@ def measure(
                 scored[days] = known, risk
                 if watched and (alarms := _alarms(at_risk, known, risk, others, watched, outcome)):
                     horizon["alarms"] = alarms
-        if own and scored:  # the longest horizon that has metrics stands for its outcome
-            (known, risk), subject, some = scored[max(scored)], at_risk.person, _sample(at_risk)
-            inputs = own.inputs_of(at_risk[some])
+        if sampled and scored:  # the longest horizon that has metrics stands for its outcome
+            (known, risk), subject = scored[max(scored)], at_risk.person
+            some, inputs = sampled.among(rows)
             found["risk_groups"] = risk_groups(risk, known, subject)
             found["importance"] = importance(inputs, risk[some], known[some], subject[some])
         return found
@@ -160,10 +165,27 @@ def measure(
     return metrics
 
 
-def _sample(landmarks: Landmarks) -> Integers:
-    """Evenly spaced in the order of the subjects' hashes, so the partitions play no part."""
-    places = np.linspace(0, len(landmarks) - 1, min(SAMPLED_LANDMARKS, len(landmarks)))
-    return np.sort(np.argsort(landmarks.subject, kind="stable")[places.round().astype(np.int64)])
+class _Sampled:
+    """The landmarks in which to search for what matters most. Outcomes share one sample."""
+
+    def __init__(self, landmarks: Landmarks, inputs_of: Callable[[Landmarks], Inputs]) -> None:
+        self._landmarks, self._inputs_of = landmarks, inputs_of
+        # Evenly spaced in the order of the subjects' hashes, so the partitions play no part.
+        places = np.linspace(0, len(landmarks) - 1, min(SAMPLED_LANDMARKS, len(landmarks)))
+        order = np.argsort(landmarks.subject, kind="stable")
+        self._rows = np.sort(order[places.round().astype(np.int64)])
+
+    @cached_property
+    def _inputs(self) -> Inputs:
+        return self._inputs_of(self._landmarks[self._rows])
+
+    def among(self, rows: Flags) -> tuple[Integers, Inputs]:
+        """Their places among `rows`, and their inputs."""
+        kept = rows[self._rows]
+        if kept.mean() < 0.5:  # few are at risk of this outcome, so it gets a sample of its own
+            own = _Sampled(self._landmarks[rows], self._inputs_of)
+            return own._rows, own._inputs
+        return np.cumsum(rows)[self._rows[kept]] - 1, self._inputs[kept]
 
 
 def _horizon(

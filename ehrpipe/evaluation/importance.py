@@ -34,6 +34,9 @@ class Inputs:
     values: Floats  # by term: a normal score, or NaN, for a value; else 1 or 0
     background: Floats  # age, sex and the like, which are allowed for and not listed
 
+    def __getitem__(self, rows: Flags) -> "Inputs":
+        return Inputs(self.terms, self.values[rows], self.background[rows])
+
 
 def _sides(values: Floats) -> tuple[Flags, Flags]:
     """Those with the code and without it, or the higher and the lower half of its values.

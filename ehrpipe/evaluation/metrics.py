@@ -42,7 +42,7 @@ def shortfall(outcomes: Outcomes, subject: Integers) -> str | None:
 
 
 def score_risks(
-    risk: Floats, known: Outcomes, subject: Integers, rivals: Mapping[str, Floats], seed: int = 0
+    risk: Floats, known: Outcomes, subject: Integers, rivals: Mapping[str, Floats]
 ) -> tuple[Scored, dict[str, Estimate | None]]:
     """With the metrics comes every estimate that was made on the way."""
     note = shortfall(known, subject)

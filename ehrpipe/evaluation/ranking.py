@@ -1,4 +1,8 @@
-"""How well scores order landmarks. In every measure here, a tie in score counts half."""
+"""How well scores order landmarks. In every measure here, a tie in score counts half.
+
+Only landmarks of one fold are compared. A fold with many outcomes is scored by a model that saw
+few, so pairs across folds would put a model with no skill below chance.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,17 +23,21 @@ def auc(score: ArrayLike, is_case: ArrayLike) -> float:
     return float((below + up_to).sum() / 2 / pairs)
 
 
+def _rank(score: Floats) -> Integers:
+    return np.unique(score, return_inverse=True)[1]
+
+
 def weighted_auc(score: Floats, sample: Sample) -> Statistic:
     """The time-dependent AUC."""
-    known, rank = sample.known, np.unique(score, return_inverse=True)[1]
+    known, rank = sample.known, _rank(score)
     cases, controls = known.weights * known.is_case, known.weights * ~known.is_case
-    won = _won(rank, cases, controls, np.zeros(len(rank), np.int64)).sum(axis=0)
-    pairs = cases * controls.sum() + controls * cases.sum()
-    won_sum, all_pairs = (
+    fold = np.zeros(len(rank), np.int64) if known.fold is None else known.fold
+    pairs = cases * np.bincount(fold, controls)[fold] + controls * np.bincount(fold, cases)[fold]
+    won, everything = (
         sample.statistic(terms.sum() / 2, terms + known.influence_through_weights(terms))
-        for terms in (won, pairs)
+        for terms in (_won(rank, cases, controls, fold).sum(axis=0), pairs)
     )
-    return won_sum / all_pairs
+    return won / everything
 
 
 def concordance(score: Floats, sample: Sample) -> Statistic:
@@ -39,7 +47,7 @@ def concordance(score: Floats, sample: Sample) -> Statistic:
     same time, and with every landmark whose competing event came no later. Two cases at the same
     time are not compared.
     """
-    known, rank = sample.known, np.unique(score, return_inverse=True)[1]
+    known, rank = sample.known, _rank(score)
     days, case_days = known.duration_days, np.unique(known.duration_days[known.is_case])
     # Cases take the odd steps in order of time, and the others the even steps between them.
     tied_later = (known.event == CENSORED) & np.isin(days, case_days)
@@ -47,8 +55,13 @@ def concordance(score: Floats, sample: Sample) -> Statistic:
     cases = known.weights * known.is_case
     competing = known.weights * ((known.event == COMPETING) & ~known.is_event_free)
 
-    outlasting = _pairs_in_order(rank, step, cases**2, np.ones(len(rank)))
-    rivalling = _pairs_in_order(rank, step.max() - step, cases, competing)
+    # Each is (won or all, as the case or as the other, landmarks).
+    outlasting, rivalling = np.zeros((2, 2, 2, len(rank)))
+    folds = [slice(None)] if known.fold is None else np.unique(known.fold)[:, None] == known.fold
+    for rows in folds:
+        ranks, steps, own = rank[rows], step[rows], cases[rows]
+        outlasting[..., rows] = _pairs_in_order(ranks, steps, own**2, np.ones(len(own)))
+        rivalling[..., rows] = _pairs_in_order(ranks, steps.max() - steps, own, competing[rows])
 
     def total(outlasting: Floats, rivalling: Floats) -> Statistic:
         terms = outlasting.sum(axis=0) + rivalling.sum(axis=0)

@@ -180,6 +180,6 @@ def training(run: Executor, prepared: Record, start: Start) -> tuple[Learnt, Met
     run.one(tuning(data, learnt.model, learnt.members, device))
 
     texts, trials = Scorer(learnt.frozen.folder).descriptions, trials or [learnt.trial]
-    settings = config.evaluation, config.training.seed, device
+    settings = config.evaluation, device
     job = evaluate(data, predictions, trials, learnt.left_out, texts, *settings, scored)
     return learnt, run.one(job).facts.metrics

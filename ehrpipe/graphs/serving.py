@@ -110,7 +110,7 @@ def evaluating(run: Executor, plan: "Plan", labelled: Labelled, record: Record) 
     data, risks, training = labelled.data, labelled.predictions, plan.config.training
     assert plan.model
     texts, settings = plan.model.descriptions, plan.config.evaluation
-    rest = settings, training.seed, training.device, indices(run, record)
+    rest = settings, training.device, indices(run, record)
     job = evaluate(data, risks, [Trial(data, {})], {}, texts, *rest, by_period=True)
     return run.one(job).facts.metrics
 

@@ -55,8 +55,7 @@ def _gains(
     known, subjects = landmarks[rows].outcomes(outcome, days), landmarks.person[rows]
     if shortfall(known, subjects):
         return
-    rng = np.random.default_rng(0)
-    found = estimate_metrics(new[rows], known, subjects, rng, {"current": current[rows]})
+    found = estimate_metrics(new[rows], known, subjects, rivals={"current": current[rows]})
     auc, loss = found["current/auc_difference"], found["current/brier_difference"]
     brier = found["current/brier"]
     if auc and loss and brier:
@@ -161,7 +160,7 @@ def reads_alike(out: Folder, new: Record, current: Record) -> bool:
     return is_recent and reading(new) == reading(history.trainer_of(out, current))
 
 
-@stage(version=3)
+@stage(version=4)
 def compare(
     folder: Path,
     data: TrainingData,

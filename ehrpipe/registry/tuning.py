@@ -64,5 +64,5 @@ def auc_gain(entry: Entry[Any], other: Entry[Any], horizon_days: float) -> Estim
         ours[name].to_numpy() for name in ("duration_days", "event", "person", "risk")
     )
     rivals = {"other": theirs["risk"].to_numpy()}
-    _, found = score_risks(risk, Outcomes(days, event, horizon_days), person, rivals, seed=0)
+    _, found = score_risks(risk, Outcomes(days, event, horizon_days), person, rivals)
     return found.get("other/auc_difference")

@@ -14,7 +14,7 @@ from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import INDICES, EvaluationSettings
 from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.attributes import Attribute
-from ehrpipe.evaluation.censoring import Flags, Floats, cumulative_incidence
+from ehrpipe.evaluation.censoring import Floats, Integers, cumulative_incidence
 from ehrpipe.evaluation.horizons import CLOCK, Extras, Rival, measure
 from ehrpipe.evaluation.importance import Inputs, Term
 from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
@@ -120,32 +120,38 @@ class Trial:
 
 
 def _rivals(
-    trials: Sequence[Trial], stays: Stays | None, device: str, by_period: bool
-) -> tuple[Flags, dict[str, Rival]]:
-    """The landmarks that some trial holds out, and each rival's risks for those.
+    data: TrainingData,
+    landmarks: Landmarks,
+    trials: Sequence[Trial],
+    stays: Stays | None,
+    device: str,
+    by_period: bool,
+) -> tuple[Integers, dict[str, Rival]]:
+    """The trial that holds each landmark out, or -1, and each rival's risks for those held out.
 
-    The trials have the same landmarks, and no two hold out the same one.
+    The trials have the same landmarks as `data`, and no two hold out the same one.
     """
-    places, by_trial = [], []
-    for trial in trials:
+    fold, by_trial = np.full(len(landmarks), -1), []
+    for number, trial in enumerate(trials):
         prepared = trial.data.prepared
-        landmarks = read_landmarks(prepared)
-        rows = landmarks.in_split("held_out")
-        own = {n: _rival(n, e, prepared, landmarks[rows], device) for n, e in trial.models.items()}
-        if stays and (clock := clock_rival(stays, prepared, landmarks, by_period)):
+        split = landmarks if trial.data is data else read_landmarks(prepared)
+        rows = split.in_split("held_out")
+        own = {n: _rival(n, e, prepared, split[rows], device) for n, e in trial.models.items()}
+        if stays and (clock := clock_rival(stays, prepared, split, by_period)):
             own[CLOCK] = clock
-        places.append(np.flatnonzero(rows))
+        fold[rows] = number
         by_trial.append(own)
-    held_out, pooled = np.concatenate(places), {}
+    places, pooled = np.argsort(np.argsort(fold[fold >= 0], kind="stable")), {}
     for name, rival in by_trial[0].items():
         risks = [own[name].risks for own in by_trial if name in own]
         if len(risks) == len(trials):
-            pooled[name] = replace(rival, risks=np.concatenate(risks)[np.argsort(held_out)])  # type: ignore[arg-type]
-    return np.isin(np.arange(len(rows)), held_out), pooled
+            pooled[name] = replace(rival, risks=np.concatenate(risks)[places])  # type: ignore[arg-type]
+    return fold, pooled
 
 
 def judge(
     data: TrainingData,
+    landmarks: Landmarks,
     all_risks: Floats,
     trials: Sequence[Trial],
     more_rivals: Sequence[Rival],
@@ -157,9 +163,10 @@ def judge(
 ) -> Metrics:
     """`all_risks` are for every landmark, and `more_rivals` for those that are held out."""
     prepared = data.prepared
-    landmarks = read_landmarks(prepared)
     stays = read_stays(prepared, data.task, landmarks)
-    rows, fitted = _rivals(trials, stays if settings.baselines else None, device, by_period)
+    clocked = stays if settings.baselines else None
+    fold, fitted = _rivals(data, landmarks, trials, clocked, device, by_period)
+    rows = fold >= 0
     held_out, risks = landmarks[rows], all_risks[rows]
 
     prior_use, clock = fitted.pop(PRIOR_USE_FIT, None), fitted.pop(CLOCK, None)
@@ -185,9 +192,10 @@ def judge(
 
     task = prepared.outcomes, prepared.horizons_days
     measured = partial(measure, outcome_horizons=prepared.outcome_horizons)
+    pooled = fold[rows] if trials[1:] else None
     metrics: Metrics = {
         "split": "held_out",
-        **measured(held_out, risks, *task, rivals, extras[rows], watch=watch),
+        **measured(held_out, risks, *task, rivals, extras[rows], watch=watch, fold=pooled),
     }
     if not (new := held_out.is_new_subject).all():
         others = [rival[new] for rival in rivals]
@@ -200,7 +208,7 @@ class EvaluateFacts:
     metrics: Metrics
 
 
-@stage(version=9)
+@stage(version=10)
 def evaluate(
     folder: Path,
     data: TrainingData,
@@ -209,7 +217,6 @@ def evaluate(
     left_out: Mapping[str, str],
     descriptions: Mapping[str, str],
     evaluation_settings: EvaluationSettings,
-    seed: int,
     device: str,
     indices: Entry[Any] | None,
     by_period: bool = False,
@@ -218,7 +225,8 @@ def evaluate(
 
     `by_period` is for a frozen model on a delivery that it was not trained on.
     """
-    risks = predicted_risks(predictions, data.prepared, read_landmarks(data.prepared))
+    landmarks = read_landmarks(data.prepared)
+    risks = predicted_risks(predictions, data.prepared, landmarks)
     absent = [Rival(name, "members", None, f"Left out: {why}") for name, why in left_out.items()]
     rest = descriptions, evaluation_settings, device, indices, by_period
-    return EvaluateFacts(judge(data, risks, trials, absent, *rest))
+    return EvaluateFacts(judge(data, landmarks, risks, trials, absent, *rest))

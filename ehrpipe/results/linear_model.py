@@ -16,10 +16,12 @@ from ehrpipe.registry import history
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.store.training_data import training_data
+from ehrpipe.tables.hiding import AGE
 from ehrpipe.tensors.labels import read_labels
 from ehrpipe.tensors.shards import open_shard
 from ehrpipe.tensors.vocabulary import Vocabulary
 
+_HIDDEN_AGE = -6  # the feature of everyone, as if aged 0, and so a part of the intercept
 _ORDER = "1 if it was first seen in an earlier visit than the other, -1 if in a later one, else 0"
 
 
@@ -68,10 +70,16 @@ def coefficients(out: Folder, record: Record) -> LinearModel:
     scorer, member, fit = found
     features = Features(scorer.vocabulary, trend_days=TREND_DAYS)
     named = [("", "intercept"), *(features.names[c] for c in fit.columns), *_orders(features, fit)]
+    by_score = np.column_stack([fit.intercepts, fit.weights])
+    if AGE in scorer.vocabulary.excluded and ("", AGE) in named:
+        place = named.index(("", AGE))
+        by_score[:, 0] += _HIDDEN_AGE * by_score[:, place]
+        by_score = np.delete(by_score, place, axis=1)
+        del named[place]
     terms = pl.DataFrame(
         [
             (score, _name(code, measure), code or None, scorer.descriptions.get(code), how, weight)
-            for score, weights in enumerate(np.column_stack([fit.intercepts, fit.weights]))
+            for score, weights in enumerate(by_score)
             for (code, measure), weight in zip(named, weights.tolist(), strict=True)
             for how in ["1" if measure == "intercept" else MEANINGS.get(measure, _ORDER)]
         ],

@@ -117,6 +117,7 @@ def evaluate_outside(out: Folder, record: Record, frame: Any, name: str) -> Summ
         indices.verified()
     metrics = judge(
         own.data,
+        landmarks,
         risks,
         trials,
         rivals,

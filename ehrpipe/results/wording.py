@@ -176,7 +176,8 @@ def describe_split(splits: SplitSettings, *, shifted_dates: bool = False) -> str
         return (
             f"Cross-validation in {splits.folds} folds{whole}: each subject was held out once, and "
             "scored by a model that was fitted anew without its fold. The figures are pooled over "
-            "the folds, and the model that is stored was fitted to all subjects."
+            "the folds, but the AUC and concordance compare only landmarks of one fold. The model "
+            "that is stored was fitted to all subjects."
         )
     if splits.held_out_from and shifted_dates:
         return (

@@ -47,7 +47,7 @@ def test_risks_worked_out_from_the_coefficients_are_the_models(linear):
     np.testing.assert_allclose(both["by_hand"], both["risk_30d"], rtol=0, atol=1e-6)
 
 
-def test_the_order_of_two_codes_is_a_term_and_a_feature(tmp_path):
+def test_the_order_of_two_codes_is_a_term_and_a_hidden_age_is_none(tmp_path):
     subjects, visits, events = ["id,birth,death"], ["id,visit,start,end"], ["id,visit,code"]
     for n in range(600):
         subjects.append(f"s{n},1950-01-01,{'2020-06-01' * (n % 2 != (n % 7 == 0))}")
@@ -56,8 +56,10 @@ def test_the_order_of_two_codes_is_a_term_and_a_feature(tmp_path):
             events.append(f"s{n},{n}-{month},{code}")
     tables = {"subjects": subjects, "visits": visits, "events": events}
     data = deliver(tmp_path, **{name: "\n".join(rows) for name, rows in tables.items()})
-    result = run("run", data, tmp_path / "out", *LINEAR, "task.eligibility.nth_visit=3")
-    assert result.coefficients().terms["term"].str.contains("before").any()
+    settings = "task.eligibility.nth_visit=3", "inputs.exclude=[age]"
+    result = run("run", data, tmp_path / "out", *LINEAR, *settings)
+    terms = result.coefficients().terms["term"]
+    assert terms.str.contains("before").any() and "age" not in terms
     both = result.predictions().join(by_hand(result, "mortality", 365), KEYS)
     np.testing.assert_allclose(both["by_hand"], both["risk_365d"], rtol=0, atol=1e-6)
 

@@ -5,7 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from ehrpipe.evaluation.horizons import Rival, measure
+from ehrpipe.evaluation.horizons import Extras, Rival, measure
+from ehrpipe.evaluation.importance import Inputs, Term
+from ehrpipe.evaluation.metrics import logit
 from ehrpipe.tensors.labels import NOT_AT_RISK
 from tests.evaluation.cohorts import COMPARISONS, METRICS, draw_landmarks, landmarks_of
 
@@ -92,6 +94,36 @@ def test_each_outcome_is_scored_on_the_landmarks_that_are_at_risk_of_it():
     assert (found["a"]["landmarks"], found["b"]["landmarks"]) == (600, 400)
     assert found["a"]["horizons"]["365"]["auc"]["high"] < 0.5
     assert found["b"]["horizons"]["365"]["auc"] == year(some[at_risk], TRUTH[:600][at_risk])["auc"]
+
+
+def test_a_model_that_knows_only_the_other_folds_rate_is_no_worse_than_chance():
+    fold, is_case = LANDMARKS.subject % 5, LANDMARKS.event[:, 0] == 1
+    risks = np.array([is_case[fold != own].mean() for own in range(5)])[fold, None, None]
+    pooled, within = (
+        measure(LANDMARKS, risks, ["stroke"], [365], fold=own)["horizons"]["365"]
+        for own in (None, fold)
+    )
+    assert pooled["auc"]["value"] < 0.49
+    assert within["auc"]["value"] == within["concordance"]["value"] == 0.5
+
+
+def test_outcomes_share_the_search_for_what_matters_unless_few_are_at_risk():
+    at_risk = np.arange(3_000)[:, None] % 10 < [10, 8, 3]
+    event = np.where(at_risk, LANDMARKS.event, NOT_AT_RISK)
+    landmarks = landmarks_of(
+        np.tile(LANDMARKS.duration_days, 3), event, visit_index=np.arange(3_000)
+    )
+    asked = []
+
+    def inputs_of(some):
+        asked.append(len(some))
+        values = logit(TRUTH[some.visit_index, 0])
+        return Inputs([Term("truth", None, "value")], values, np.empty((len(some), 0)))
+
+    found = measure(landmarks, np.tile(TRUTH, (3, 1)), "abc", [365], extras=Extras(inputs_of))
+    searches = [own["importance"] for own in found["outcomes"].values()]
+    assert asked == [3_000, 900] and [own["landmarks"] for own in searches] == [3_000, 2_400, 900]
+    assert [own["explained"] for own in searches] == pytest.approx([1, 1, 1])
 
 
 def test_importing_needs_only_numpy_scipy_and_pyarrow():

@@ -44,7 +44,8 @@ def test_intervals_cover_the_truth_although_a_subjects_landmarks_go_together():
 )
 def test_a_subjects_influence_is_what_one_more_copy_of_it_changes(statistic):
     risk, known, subject = cohort(40, 0)
-    risk, known = risk.round(1), Outcomes(known.duration_days.round(1), known.event, 1)  # ties
+    risk, days = risk.round(1), known.duration_days.round(1)  # with ties
+    known = Outcomes(days, known.event, 1, fold=subject % 2)
     copies, numbers = 200, np.arange(len(risk))
 
     def on(rows):
