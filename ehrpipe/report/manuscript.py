@@ -10,7 +10,7 @@ import polars as pl
 from ehrpipe.durations import short_name
 from ehrpipe.evaluation import sample_size
 from ehrpipe.facts import AttritionStep, Estimate, OutcomeMetrics, Size, Split
-from ehrpipe.report import alarms, figures, performance, pretraining, table_one, tripod
+from ehrpipe.report import figures, histograms, performance, pretraining, table_one, tripod
 from ehrpipe.report.first_page import FirstPage, first_page
 from ehrpipe.report.formatting import Few, count, days
 from ehrpipe.report.markdown import markdown_table, markdown_text
@@ -77,14 +77,14 @@ def _model_figures(
             stems = (f"{kind}{at}_score_{number}" for kind in ("calibration", "decision_curve"))
             yield from zip(stems, figures.against_risk(horizon, score), strict=False)
         if "alarms" in horizon:
-            yield f"alarms{at}", alarms.workload_curve(horizon)
+            yield f"alarms{at}", figures.workload_curve(horizon)
     if scored and "risk_groups" in result:
         yield f"risk_groups{suffix}", figures.incidence_by_risk(result["risk_groups"])
 
 
 def _figures(study: Study, shown: Summary) -> Iterator[tuple[str, Figure | None]]:
     suffixes = _suffixes(shown)
-    for figure in figures.shapes(shown):
+    for figure in histograms.shapes(shown):
         yield _slug(figure.title), figure
     for each in shown.by_outcome or ():
         name = each["name"] if suffixes[each["name"]] else None

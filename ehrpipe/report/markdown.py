@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ehrpipe.facts import Estimate
-from ehrpipe.report import alarms, findings, performance, pretraining
+from ehrpipe.report import findings, performance, pretraining
 from ehrpipe.report.first_page import first_page
 from ehrpipe.report.formatting import ABSENT, count, estimate, percent, rate, visible
 from ehrpipe.report.performance import TitledHorizon
@@ -112,8 +112,8 @@ def _alarm_table(scored: Sequence[TitledHorizon]) -> list[str]:
             rate(row["threshold"]),
             estimate(row["alerts_per_100_days"], 1),
             *map(_per_100, (row["caught"], row["right"])),
-            estimate(alarms.lead_time(row["lead_days"], horizon["days"]), 1),
-            alarms.lead_unit(horizon["days"])[0],
+            estimate(performance.lead_time(row["lead_days"], horizon["days"]), 1),
+            performance.lead_unit(horizon["days"])[0],
         ]
         for horizon in scored
         if "alarms" in horizon
@@ -123,7 +123,7 @@ def _alarm_table(scored: Sequence[TitledHorizon]) -> list[str]:
         return []
     header = ["Horizon", "Alarm from", "Alerts per 100 patient-days", "Episodes caught, %"]
     table = markdown_table([*header, "Alerts right, %", "Median lead time", "In"], rows)
-    return [alarms.rule(performance.with_alarms(scored)[0]["alarms"]), table]
+    return [performance.alarm_rule(performance.with_alarms(scored)[0]["alarms"]), table]
 
 
 def metrics_markdown(summary: Summary) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from ehrpipe.report import alarms, card, figures, findings, formatting, performance, pretraining
+from ehrpipe.report import card, figures, findings, formatting, histograms, performance, pretraining
 from ehrpipe.report.first_page import first_page
 from ehrpipe.report.small_counts import notice, without_small_counts
 from ehrpipe.results.summary import Summary
@@ -50,10 +50,10 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "style": Markup(style),
         "style_digest": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
-        "alarms": alarms,
         "card": card,
         "figures": figures,
         "findings": findings,
+        "histograms": histograms,
         "performance": performance,
         "pretraining": pretraining,
         "in_brackets": formatting.in_brackets,

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ehrpipe.durations import in_words
 from ehrpipe.facts import (
+    Alarms,
     ComparedModel,
+    Estimate,
     Group,
     Horizon,
     MetricKey,
@@ -100,6 +103,24 @@ def with_thresholds(result: OutcomeMetrics) -> list[Horizon]:
 
 def with_alarms(own: Sequence[Horizon]) -> list[Horizon]:
     return [each for each in own if not each["note"] and "alarms" in each]
+
+
+def alarm_rule(alarms: Alarms) -> str:
+    if silence := alarms["silence_days"]:
+        return f"After an alert, the alarm is silent in that stay for {in_words(silence)}."
+    return "A stay gets at most one alert."
+
+
+def lead_unit(horizon_days: float) -> tuple[str, int]:
+    """Its name, and how many of it make a day."""
+    return ("hours", 24) if horizon_days <= 3 else ("days", 1)
+
+
+def lead_time(found: Estimate | None, horizon_days: float) -> Estimate | None:
+    scale = lead_unit(horizon_days)[1]
+    return found and Estimate(
+        value=scale * found["value"], low=scale * found["low"], high=scale * found["high"]
+    )
 
 
 def group_tables(scored: Sequence[Horizon]) -> dict[str, dict[float, Sequence[Group]]]:

@@ -81,7 +81,9 @@ def standalone(figure: Figure) -> str:
         if "dots" in style:
             key = element("circle", cx=x + 16, cy=y - 6, r=3.5, style=style)
         parts.append(key)
-        parts.append(element("text", name, x=x + 27, y=y - 2, style="start"))
+        for number, line in enumerate(_wrapped(name, width - 27)):
+            y += _LINE if number else 0
+            parts.append(element("text", line, x=x + 27, y=y - 2, style="start"))
         x += length
     plot = element("g", Markup(rest.removesuffix("</svg>")), transform=f"translate(0 {y})")
     return _document([*parts, plot], width, height + y, f"{figure.title}. {figure.caption}")

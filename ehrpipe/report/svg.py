@@ -9,6 +9,7 @@ from markupsafe import Markup, escape
 Point = tuple[float, float]
 Tick = tuple[float, str]
 
+MOST_TICKS = 10
 _RIGHT, _TOP, _BOTTOM = 26, 26, 40
 _ROW_HEIGHT = 22
 

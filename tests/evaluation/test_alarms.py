@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from ehrpipe.evaluation import alarms
 from ehrpipe.evaluation.alarms import alerts_of, as_alarm, matching_threshold
 from ehrpipe.evaluation.censoring import Outcomes
-from ehrpipe.evaluation.clock import clock_risks
 from ehrpipe.evaluation.horizons import measure
 from ehrpipe.evaluation.stays import DAY, find_episodes, find_stays
+from ehrpipe.evaluation.watching import clock_risks
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of, on_a_ward
 
 HOUR = DAY // 24

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ehrpipe.facts import Histogram
-from ehrpipe.report import figures
+from ehrpipe.report import figures, histograms
 from tests.report.summaries import horizon, page, trained, validated
 
 
-def histograms(largest: int) -> st.SearchStrategy[list[tuple[int, int]]]:
+def tallies(largest: int) -> st.SearchStrategy[list[tuple[int, int]]]:
     counts = st.dictionaries(st.integers(0, largest), st.integers(1, 10**7), min_size=1)
     return counts.map(lambda found: sorted(found.items()))
 
@@ -29,9 +29,9 @@ def marks_lie_inside(figure: figures.Figure) -> bool:
 
 
 @settings(deadline=None, max_examples=60)
-@given(histograms(80) | histograms(10**6), st.integers(4, 5000))
+@given(tallies(80) | tallies(10**6), st.integers(4, 5000))
 def test_bars_lose_nobody_and_none_straddles_the_window(sizes: Histogram, window: int) -> None:
-    bars = figures.size_bars(sizes, window)
+    bars = histograms.size_bars(sizes, window)
     assert sum(bar.count for bar in bars) == sum(count for _, count in sizes)
     assert all(one.last + 1 == other.first for one, other in pairwise(bars))
     assert window in [bar.last for bar in bars]
@@ -39,18 +39,18 @@ def test_bars_lose_nobody_and_none_straddles_the_window(sizes: Histogram, window
 
 
 @settings(deadline=None, max_examples=60)
-@given(histograms(30) | histograms(12 * 9999))
+@given(tallies(30) | tallies(12 * 9999))
 def test_periods_lose_no_visit_and_stay_few(months: Histogram) -> None:
-    bars = figures.period_bars(months)
+    bars = histograms.period_bars(months)
     assert sum(bar.count for bar in bars) == sum(count for _, count in months)
     assert len(bars) <= 64
 
 
 def test_a_lone_visit_is_dated_no_closer_than_its_year() -> None:
     busy = [(2020 * 12 + month, 500) for month in range(24)]
-    assert {bar.last - bar.first + 1 for bar in figures.period_bars(busy)} == {1}
+    assert {bar.last - bar.first + 1 for bar in histograms.period_bars(busy)} == {1}
     with_lone = [(2019 * 12 + 6, 1), *busy]
-    assert {bar.last - bar.first + 1 for bar in figures.period_bars(with_lone)} == {12}
+    assert {bar.last - bar.first + 1 for bar in histograms.period_bars(with_lone)} == {12}
     text = page(validated(histograms={"visits_per_month": with_lone})).text
     assert "2019: 1 visit" in text and "Jul" not in text
 
@@ -58,7 +58,7 @@ def test_a_lone_visit_is_dated_no_closer_than_its_year() -> None:
 @pytest.mark.parametrize("values", [[3], [1, 2], [1, 1, 9], [1, 1, 4, 4], [2, 2, 2, 50]])
 def test_the_median_of_a_histogram_is_that_of_its_values(values: list[int]) -> None:
     histogram = [(value, values.count(value)) for value in sorted(set(values))]
-    assert figures.median(histogram) == statistics.median(values)
+    assert histograms.median(histogram) == statistics.median(values)
 
 
 def test_a_sequence_as_long_as_the_window_fits_it() -> None:
@@ -66,9 +66,9 @@ def test_a_sequence_as_long_as_the_window_fits_it() -> None:
 
 
 @settings(deadline=None, max_examples=25)
-@given(histograms(3) | histograms(80) | histograms(10**5))
+@given(tallies(3) | tallies(80) | tallies(10**5))
 def test_any_histogram_is_drawn_inside_its_frame(sizes: Histogram) -> None:
-    drawn = figures.shapes(validated(histograms=dict.fromkeys(validated().histograms, sizes)))
+    drawn = histograms.shapes(validated(histograms=dict.fromkeys(validated().histograms, sizes)))
     assert len(drawn) == 4 and all(map(marks_lie_inside, drawn))
 
 
