@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
@@ -58,7 +59,8 @@ def integers(labels: pa.Table, column: str) -> Indices:
 
 
 def in_splits(labels: pa.Table, splits: Sequence[str]) -> NDArray[np.bool_]:
-    return np.array([split in splits for split in labels["split"].to_pylist()], dtype=bool)
+    names = labels["split"].cast(pa.string())
+    return np.array(pc.is_in(names, pa.array(splits, pa.string())).to_numpy(), dtype=bool)
 
 
 def is_split_by_date(path: Path) -> bool:

@@ -25,7 +25,6 @@ from ehrpipe.tensors.labels import (
     is_split_by_date,
     read_labels,
     read_outcomes,
-    record_ranges,
 )
 from ehrpipe.tensors.shards import (
     SPLITS,
@@ -33,7 +32,8 @@ from ehrpipe.tensors.shards import (
     count_tokens,
     join_shards,
     read_shard,
-    take_records,
+    records_until,
+    subjects_of,
 )
 from ehrpipe.tensors.windows import WindowRule, Windows, length_buckets, pad_windows, plan_windows
 
@@ -161,18 +161,19 @@ class ShardGroups:
     def _read(self, member: int) -> tuple[Shard, Indices, NDArray[np.bool_]]:
         """A shard, the visits of the labels that are kept, and which of its labels those are."""
         shard, path = read_shard(self._prepared.shards[member]), self._prepared.labels[member]
-        if not is_split_by_date(path):
-            visits = integers(read_labels(path, ["visit_index"]), "visit_index")
+        is_by_date = is_split_by_date(path)
+        labels = read_labels(path, ["split", "visit_index"] if is_by_date else ["visit_index"])
+        visits = integers(labels, "visit_index")
+        if is_by_date:
+            kept = in_splits(labels, [SPLITS[split] for split in self._splits])
+        elif self._landmarks_only:
+            kept = np.isin(shard.split[subjects_of(shard, visits)], self._splits)
+        else:
             return shard, visits, np.ones(len(visits), dtype=bool)
-        # Only these splits' landmarks are kept, and no visit after a record's last one.
-        labels = read_labels(path, ["split", "visit_index"])
-        kept = in_splits(labels, [SPLITS[split] for split in self._splits])
-        labels = labels.filter(kept)
-        record, first, end = record_ranges(labels, shard)
-        places = integers(labels, "visit_index") - first[record]
-        shard = take_records(shard, first, end)
-        shard = replace(shard, split=np.full(len(first), self._splits[0], np.uint8))
-        return shard, shard.subject_offsets[record] + places, kept
+        # No visit is kept after a record's last landmark in these splits.
+        shard, visits = records_until(shard, visits[kept])
+        shard = replace(shard, split=np.full_like(shard.split, self._splits[0]))
+        return shard, visits, kept
 
 
 def _even_groups(token_counts: Sequence[int]) -> list[list[int]]:

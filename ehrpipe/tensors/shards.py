@@ -210,6 +210,15 @@ def record_at(shard: Shard, visit_index: Indices) -> Shard:
     return replace(records, is_partial=np.empty(0, bool))
 
 
+def records_until(shard: Shard, visit_index: Indices) -> tuple[Shard, Indices]:
+    """The records of these visits, each up to the last of them, and where the visits then lie."""
+    subjects, record = np.unique(subjects_of(shard, visit_index), return_inverse=True)
+    first, end = shard.subject_offsets[subjects], np.zeros(len(subjects), np.int64)
+    np.maximum.at(end, record, visit_index + 1)
+    places = offsets_of(end - first)[record] + visit_index - first[record]
+    return take_records(shard, first, end), places
+
+
 def take_visits(shard: Shard, visits: Indices, counts: Indices) -> Shard:
     """A subject for each count, which is above 0, with so many of these visits of one subject."""
     subjects = subjects_of(shard, visits[offsets_of(counts)[:-1]])

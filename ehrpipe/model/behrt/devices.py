@@ -79,10 +79,23 @@ def _cudnn_attention_off() -> Iterator[None]:
             torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """bf16 on a GPU that has it in hardware, else float32."""
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    """On a GPU. On a CPU it would slow the many small operations down."""
+    native = device.type == "cuda" and has_bf16(device)
     return torch.autocast(device.type, dtype=torch.bfloat16 if native else None, enabled=native)
+
+
+def cpu_products_in_bf16(vectors: Tensor, *, wanted: bool) -> AbstractContextManager[Any]:
+    """For training, where it makes large products four times as fast. Scoring is in float32."""
+    is_faster = wanted and vectors.is_cpu and has_bf16(vectors.device)
+    return torch.autocast("cpu") if is_faster else nullcontext()
 
 
 def compiled(loss: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:

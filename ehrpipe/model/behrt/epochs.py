@@ -1,9 +1,8 @@
-"""How any objective is trained: the optimiser's step, checkpoints, and the loop over epochs.
+"""How any objective is trained: its checkpoints, and the loop over epochs.
 
 Pretraining and survival training each give it a `Phase`.
 """
 
-import copy
 import hashlib
 import itertools
 import json
@@ -11,17 +10,16 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, distributed, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.errors import UsageError
@@ -33,157 +31,20 @@ from ehrpipe.model.behrt.devices import (
     seed_generators,
 )
 from ehrpipe.model.behrt.distributed import TrainingSpec, World
+from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.progress import progress
 from ehrpipe.tensors.loader import Loader
 
 logger = logging.getLogger(__name__)
 
-MOMENTUM = 0.95
-# Five rounds of this odd polynomial take every singular value that is not tiny to about 1.
-NEWTON_SCHULZ, ROUNDS = (3.4445, -4.775, 2.0315), 5
-MUON_STEP = 0.8  # a weight's root mean square step at a rate of 1; AdamW's is about 0.2
-
-WARM_UP_SHARE = 0.05
-# Strong, since most codes say nothing about the future and a model soon memorises them.
-WEIGHT_DECAY = 1.0
 # A small cohort needs small batches to get enough steps; a large one fills the device.
 STEPS_PER_EPOCH = 300
 MIN_BATCH_TOKENS, MIN_BATCH_STEPS = 512, 64
 LEARNING_RATE_TIMES_WIDTH = 0.128
-# Only against blow-ups. Routine clipping would shrink the batches with most events.
-MAX_GRADIENT_NORM = 5.0
 
 CHECKPOINT_SECONDS = 300  # within an epoch; one is also saved after each
 CHECKPOINT_FILE = "checkpoint"
 DIGEST_BYTES = 32
-
-
-# The step: Muon and AdamW on one schedule, and a running average of the weights.
-
-
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """(count, rows, columns), each with its singular vectors kept."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
-    first, third, fifth = NEWTON_SCHULZ
-    x = matrices / matrices.square().sum((1, 2), keepdim=True).sqrt().clamp(min=1e-12)
-    for _ in range(ROUNDS):
-        gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=third, alpha=fifth), x, beta=first
-        )
-    return x
-
-
-class Muon:
-    """Momentum whose directions all get a step of about one size (Jordan et al., 2024).
-
-    AdamW is slow to find the few directions that carry the outcome, and memorises codes meanwhile.
-    torch's own Muon works in bf16. On a CPU that has to emulate that, a training step then takes
-    1.3 to 2.4 times as long. Matrices of one shape are stacked, which spares a GPU many kernels.
-    """
-
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._weights: dict[str, list[Tensor]] = {}
-        for weight in weights:
-            self._weights.setdefault("x".join(map(str, weight.shape)), []).append(weight)
-        self.momenta = {
-            shape: alike[0].new_zeros(len(alike), *alike[0].shape)
-            for shape, alike in self._weights.items()
-        }
-
-    @torch.no_grad()
-    def step(self, rate: float, weight_decay: float) -> None:
-        for shape, weights in self._weights.items():
-            gradients = torch.stack([cast(Tensor, weight.grad) for weight in weights])
-            ahead = gradients.lerp(self.momenta[shape].lerp_(gradients, 1 - MOMENTUM), MOMENTUM)
-            size = rate * MUON_STEP * max(weights[0].shape) ** 0.5
-            torch._foreach_mul_(weights, 1 - rate * weight_decay)
-            torch._foreach_add_(weights, orthogonalised(ahead).unbind(), alpha=-size)
-
-
-class Optimiser:
-    """Trains `objective`, a module that maps a batch to (summed loss, number of terms).
-
-    Batches of one length have unlike outcomes, so the mean risk swings from step to step.
-    `averaged` smooths that over about half an epoch; it is what is evaluated and kept.
-    """
-
-    def __init__(
-        self,
-        objective: nn.Module,
-        *,
-        learning_rate: float,
-        steps_per_epoch: int,
-        epochs: int,
-        distributed: bool = False,
-    ) -> None:
-        self.objective = objective
-        self.averaged = copy.deepcopy(objective).requires_grad_(False).eval()
-        self._peak_rate = learning_rate
-        self._steps_per_epoch = steps_per_epoch
-        self._steps = steps_per_epoch * epochs
-
-        trained = {name: p for name, p in objective.named_parameters() if p.requires_grad}
-        self._weights: list[Tensor] = list(trained.values())
-        self._averages: list[Tensor] = [self.averaged.get_parameter(name) for name in trained]
-        self._device = self._weights[0].device
-        in_blocks = [name for name in trained if ".blocks." in name and trained[name].ndim == 2]
-        self._muon = Muon([trained.pop(name) for name in in_blocks])
-        groups: dict[float, list[Tensor]] = {}
-        for name, weight in trained.items():
-            decays = weight.ndim > 1 and not name.endswith("baseline")
-            groups.setdefault(WEIGHT_DECAY * decays, []).append(weight)
-        self._adamw = torch.optim.AdamW(
-            [{"params": weights, "weight_decay": decay} for decay, weights in groups.items()],
-            fused=True,
-        )
-        self._forward = DistributedDataParallel(objective) if distributed else objective
-
-    def step(self, batch: object, number: int, scale: float) -> tuple[Tensor, int]:
-        """Step `number`, from 0, on the batch's loss times `scale`. It never waits for a GPU."""
-        with mixed_precision(self._device):
-            loss, count = self._forward(batch)
-        (loss * scale).backward()
-        nn.utils.clip_grad_norm_(self._weights, MAX_GRADIENT_NORM, foreach=True)
-        rate = self._peak_rate * self._rate_share(number)
-        for group in self._adamw.param_groups:
-            group["lr"] = rate
-        self._adamw.step()
-        self._muon.step(rate, WEIGHT_DECAY)
-        self.objective.zero_grad()
-        memory = max(min(number / 4, self._steps_per_epoch / 2), 1)
-        with torch.no_grad():
-            torch._foreach_lerp_(self._averages, self._weights, 1 / memory)
-        return loss.detach(), count
-
-    def state(self) -> dict[str, Tensor]:
-        moments = self._adamw.state_dict()["state"]
-        return {
-            **self.objective.state_dict(prefix="live."),
-            **self.averaged.state_dict(prefix="averaged."),
-            **{f"adamw.{i}.{key}": moments[i][key] for i in moments for key in moments[i]},
-            **{f"muon.{shape}": momenta for shape, momenta in self._muon.momenta.items()},
-        }
-
-    def restore(self, state: dict[str, Tensor]) -> None:
-        self.objective.load_state_dict(_under("live.", state))
-        self.averaged.load_state_dict(_under("averaged.", state))
-        for shape, momenta in self._muon.momenta.items():
-            momenta.copy_(state[f"muon.{shape}"])
-        moments: dict[int, dict[str, Tensor]] = {}
-        for name, tensor in _under("adamw.", state).items():
-            index, key = name.split(".")
-            moments.setdefault(int(index), {})[key] = tensor
-        self._adamw.load_state_dict({**self._adamw.state_dict(), "state": moments})
-
-    def _rate_share(self, number: int) -> float:
-        warm_up = min((number + 1) / (WARM_UP_SHARE * self._steps), 1)
-        return warm_up * (1 + math.cos(math.pi * number / self._steps)) / 2
-
-
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
 # Checkpoints: the state of an unfinished training, as one file that is whole or absent.
@@ -313,7 +174,11 @@ class EpochLoop:
     def resume(self, checkpoint: Checkpoint) -> None:
         self.state = checkpoint.state
         self._optimiser.restore(checkpoint.tensors)
-        self._best = _under("best.", checkpoint.tensors)
+        self._best = {
+            name.removeprefix("best."): tensor
+            for name, tensor in checkpoint.tensors.items()
+            if name.startswith("best.")
+        }
         self._log(f"Resuming {self._phase.name} after {self.state.epoch} whole epochs")
 
     def run(self) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ehrpipe.config.model import Dimensions
-from ehrpipe.model.behrt.devices import without_cudnn_attention
+from ehrpipe.model.behrt.devices import cpu_products_in_bf16, without_cudnn_attention
 from ehrpipe.tensors.batch import Inputs
 from ehrpipe.tensors.shards import TOP_AGE
 from ehrpipe.tensors.vocabulary import PAD
@@ -15,6 +15,7 @@ from ehrpipe.tensors.vocabulary import PAD
 GAP_EDGES_DAYS = (1, 3, 7, 14, 30, 60, 90, 180, 365, 730, 1825)
 CONTEXT_SCALE = 0.3
 TRAIT_SCALE = 1.0
+BF16_WIDTH = 96  # on a CPU, a narrower transformer loses more by converting than it gains
 
 
 class Encoded(NamedTuple):
@@ -79,6 +80,21 @@ class TraitEmbedding(nn.Module):
         return vectors.sum(1) / real.sum(1, keepdim=True).clamp(min=1).sqrt()
 
 
+class Dropout(nn.Dropout):
+    """On a CPU torch draws a number for each element, which takes a tenth of a training step.
+
+    Here one draw gives a byte to each of eight, so the rate is rounded down to 256ths.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and input.is_cpu):
+            return super().forward(input)
+        draws = torch.empty(-(-input.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+        dropped = int(256 * self.p)
+        kept = draws.view(torch.uint8)[: input.numel()].view(input.shape) >= dropped
+        return input * (kept.view(torch.uint8) * (256 / (256 - dropped)))
+
+
 class Block(nn.Module):
     def __init__(self, dimensions: Dimensions, dropout: float) -> None:
         super().__init__()
@@ -90,15 +106,17 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(width)
         self.mlp_in = nn.Linear(width, dimensions.mlp_width)
         self.mlp_out = nn.Linear(dimensions.mlp_width, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, bias: Tensor, turns: Tensor | None) -> Tensor:
-        parts = self.query_key_value(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = (part.transpose(1, 2) for part in parts.unbind(2))  # (B, heads, L, d)
+        parts = self.query_key_value(self.attention_norm(x)).to(bias.dtype).chunk(3, dim=2)
         if turns is not None:
-            query, key = _turned(query, turns), _turned(key, turns)
+            parts = _turned(parts[0], turns), _turned(parts[1], turns), parts[2]
+        # Each is (B, heads, L, d).
+        query, key, value = (p.view(*p.shape[:2], self.heads, -1).transpose(1, 2) for p in parts)
         # No dropout on the attention weights: it would cost the CPU its fused kernel.
-        attended = functional.scaled_dot_product_attention(query, key, value, bias)
+        with torch.autocast(x.device.type, enabled=False):
+            attended = functional.scaled_dot_product_attention(query, key, value, bias)
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
         hidden = functional.relu(self.mlp_in(self.mlp_norm(x)))
         updated: Tensor = x + self.dropout(self.mlp_out(hidden))
@@ -106,15 +124,16 @@ class Block(nn.Module):
 
 
 def _turned(x: Tensor, turns: Tensor) -> Tensor:
-    (first, second), (cos, sin) = x.chunk(2, dim=-1), turns[:, :, None].unbind()
-    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
+    """The two halves of each head make pairs. `turns` is (2, B, L, heads, 2, half a head)."""
+    halves, (cos, sin) = x.view(turns.shape[1:]), turns
+    return torch.addcmul(halves * cos, halves.flip(3), sin).view(x.shape)
 
 
 class Transformer(nn.Module):
     def __init__(self, dimensions: Dimensions, layers: int, dropout: float) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(Block(dimensions, dropout) for _ in range(layers))
-        self.norm = nn.LayerNorm(dimensions.width)
+        self.norm, self.heads = nn.LayerNorm(dimensions.width), dimensions.heads
 
     def forward(self, x: Tensor, bias: Tensor, angles: Tensor | None = None) -> Tensor:
         """`bias`, (B or 1, heads or 1, L, L), is added to the attention logits.
@@ -122,11 +141,17 @@ class Transformer(nn.Module):
         Queries and keys are turned by `angles`, (B, L, half a head's width), so that attention
         goes by their differences.
         """
-        device = x.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        # A CPU's attention is slower in bf16, even where its products are faster.
+        is_mixed = x.is_cuda and torch.is_autocast_enabled("cuda")
+        dtype = torch.get_autocast_dtype("cuda") if is_mixed else x.dtype
         bias = bias.to(dtype)  # once here, and not in every layer
-        turns = None if angles is None else torch.stack([angles.cos(), angles.sin()]).to(dtype)
-        with without_cudnn_attention(x.device):
+        turns = None
+        if angles is not None:
+            cos, sin = angles.cos(), angles.sin()
+            turns = torch.stack([torch.stack(pair, 2) for pair in ((cos, cos), (-sin, sin))])
+            turns = turns[:, :, :, None].repeat(1, 1, 1, self.heads, 1, 1).to(dtype)
+        in_bf16 = cpu_products_in_bf16(x, wanted=self.training and x.shape[2] >= BF16_WIDTH)
+        with without_cudnn_attention(x.device), in_bf16:
             for block in self.blocks:
                 x = block(x, bias, turns)
         normed: Tensor = self.norm(x)

@@ -19,7 +19,7 @@ from ehrpipe.model.behrt.network import Behrt, ReadTarget
 from ehrpipe.model.stored_files import CONFIG, HISTORY, WEIGHTS, damage_in, read_model_files
 from ehrpipe.store.documents import versioned
 from ehrpipe.tensors.batch import Inputs, send
-from ehrpipe.tensors.shards import Shard
+from ehrpipe.tensors.shards import Shard, records_until
 from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.tensors.windows import length_buckets, pad_windows, plan_windows
 
@@ -115,6 +115,7 @@ class BehrtPredictor:
         self, shard: Shard, visit_index: Indices
     ) -> Iterator[tuple[Indices, Inputs, Tensor, Tensor]]:
         """Some places in `visit_index`, their windows, and the row and visit ID of each."""
+        shard, visit_index = records_until(shard, visit_index)
         windows = plan_windows(shard, window_rule(self.settings, self.device))
         scoring, visit_ids = windows.scoring(visit_index)
         order = np.argsort(scoring, kind="stable")

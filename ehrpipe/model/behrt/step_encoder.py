@@ -18,6 +18,7 @@ from torch.nn import functional
 from ehrpipe.config.model import ModelSettings
 from ehrpipe.model.behrt.layers import (
     AgeEmbedding,
+    Dropout,
     Encoded,
     GapEmbedding,
     TraitEmbedding,
@@ -270,7 +271,7 @@ class StepEncoder(nn.Module):
         )
         self.state = ValueState(vocabulary, size.width) if tracked else None
         self.context = Context(settings, vocabulary)
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.over_steps = Transformer(size, size.layers, settings.dropout)
         periods = np.geomspace(*PERIODS_DAYS, size.width // size.heads // 2, dtype=np.float32)
         self.register_buffer("frequencies", 2 * torch.pi / torch.from_numpy(periods), False)

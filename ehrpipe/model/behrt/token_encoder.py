@@ -13,6 +13,7 @@ from torch.nn import functional
 from ehrpipe.config.model import Attention, ModelSettings, Pooling
 from ehrpipe.model.behrt.layers import (
     AgeEmbedding,
+    Dropout,
     Encoded,
     GapEmbedding,
     TraitEmbedding,
@@ -104,7 +105,7 @@ class TokenEmbeddings(nn.Module):
         lineage[:, 0] = rows
         self.register_buffer("lineage", torch.from_numpy(lineage), persistent=False)
         self.norm = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
 
     def forward(self, inputs: Inputs) -> Tensor:
         """(B, L, width). Padding must already hold valid indices."""

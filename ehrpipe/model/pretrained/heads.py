@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ehrpipe.config.model import ModelSettings
+from ehrpipe.model.behrt.devices import cpu_products_in_bf16
 from ehrpipe.model.behrt.step_encoder import StepEncoder, Steps, latest
 from ehrpipe.model.hazards import exposure
 from ehrpipe.model.pretrained.targets import Future, Targets
@@ -27,6 +28,7 @@ from ehrpipe.tensors.vocabulary import Vocabulary
 FIRST, REPEAT = range(2)
 STEPS_AHEAD = (6, 24)  # over which a code's mean is predicted, besides its next value
 LARGEST_SCORE = 15.0
+MANY_TARGETS = 100
 
 
 class Followed(NamedTuple):
@@ -127,7 +129,11 @@ class Pretrained(nn.Module):
         """
         clock = Steps.of(future.inputs, self.encoder.base_ids).clock_days
         own = follow_targets(future, clock, len(self.targets.codes))
-        first, repeat = (functional.linear(vectors, w) for w in self.weights().unbind(1))
+        weights = self.weights().unbind(1)
+        with cpu_products_in_bf16(
+            vectors, wanted=self.training and len(self.baseline) > MANY_TARGETS
+        ):
+            first, repeat = (functional.linear(vectors, own).to(own.dtype) for own in weights)
         rates, (count, _, bins) = self.baseline.exp(), self.baseline.shape
 
         is_own = torch.zeros_like(first[:, 0]).scatter_add(
