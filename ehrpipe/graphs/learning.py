@@ -177,7 +177,8 @@ def training(run: Executor, prepared: Record, start: Start) -> tuple[Learnt, Met
     learnt = _learning(run, prepared, start)
     data = learnt.trial.data
     predictions = run.one(out_of_fold(by_fold)) if by_fold else _predicting(run, learnt, device)
-    run.one(tuning(data, learnt.model, learnt.members, device))
+    in_use = {name: learnt.members[name] for name in learnt.model.facts.model["in_use"]}
+    run.one(tuning(data, learnt.model, in_use, device))
 
     texts, trials = Scorer(learnt.frozen.folder).descriptions, trials or [learnt.trial]
     settings = config.evaluation, device

@@ -179,7 +179,7 @@ def _factor(risk: Floats, known: Outcomes) -> float:
 
 
 def fit_outcome(
-    landmarks: Landmarks, risks: Floats, outcome: int, horizons_days: tuple[float, ...], seed: int
+    landmarks: Landmarks, risks: Floats, outcome: int, horizons_days: tuple[float, ...]
 ) -> OutcomeRates:
     """`risks` is (landmarks, horizons). All of these landmarks are at risk of the outcome."""
     known = [landmarks.outcomes(outcome, days) for days in horizons_days]
@@ -199,10 +199,10 @@ def fit_outcome(
 
     final, gain = factors(slice(None)), list[SiteRate]()
     for n, days in enumerate(horizons_days):
-        note, rng = shortfall(known[n], landmarks.person), np.random.default_rng(seed)
+        note = shortfall(known[n], landmarks.person)
         before = {"before": risks[:, n]}
         found = (
-            {} if note else estimate_metrics(after[:, n], known[n], landmarks.person, rng, before)
+            {} if note else estimate_metrics(after[:, n], known[n], landmarks.person, rivals=before)
         )
         gain.append(
             {
@@ -225,7 +225,7 @@ class RecalibrateFacts:
     gain: dict[str, list[SiteRate]]  # by outcome; empty for one with too few events
 
 
-@stage(version=3)
+@stage(version=4)
 def recalibrate(
     folder: Path, data: TrainingData, predictions: Entry[Any], seed: int
 ) -> RecalibrateFacts:
@@ -236,7 +236,7 @@ def recalibrate(
         rows = landmarks.at_risk(outcome) & landmarks.in_split("held_out")
         horizons = prepared.horizons_of(outcome)
         own = risks[rows, outcome][:, np.isin(prepared.horizons_days, horizons)]
-        fitted = fit_outcome(landmarks[rows], own, outcome, horizons, seed)
+        fitted = fit_outcome(landmarks[rows], own, outcome, horizons)
         factors.append(np.interp(prepared.horizons_days, horizons, fitted.factors).tolist())
         gain[name] = fitted.gain
     return RecalibrateFacts(factors, gain)

@@ -134,8 +134,13 @@ class Scorer:
             return open_member(name, self._files, self.vocabulary, self.device)
 
     @cached_property
+    def in_use(self) -> dict[str, Member]:
+        """Those with a weight. Without BEHRT among them, scoring does not import torch."""
+        return {name: self.member(name) for name, weight in self.weights.items() if weight}
+
+    @cached_property
     def members(self) -> dict[str, Member]:
-        return {name: self.member(name) for name in self.weights}
+        return {name: self.in_use.get(name) or self.member(name) for name in self.weights}
 
     @cached_property
     def _contained(self) -> dict[int, list[int]]:
@@ -144,8 +149,7 @@ class Scorer:
 
     def logits(self, shard: Shard, visit_index: ArrayLike) -> Logits:
         """The members' weighted mean, before calibration. If one has a single cause, so has it."""
-        in_use = {name: self.members[name] for name, weight in self.weights.items() if weight}
-        logits = logits_by_member(in_use, shard, _visits(shard, visit_index))
+        logits = logits_by_member(self.in_use, shard, _visits(shard, visit_index))
         if any(own.shape[-1] == 1 for own in logits.values()):
             logits = {name: as_one_cause(own) for name, own in logits.items()}
         by_outcome = [self.outcome_weights.get(outcome, self.weights) for outcome in self.outcomes]

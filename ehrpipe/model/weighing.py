@@ -11,7 +11,7 @@ import numpy as np
 import scipy  # which loads its slow optimisers only when they are used
 from scipy import special
 
-from ehrpipe.evaluation.censoring import Flags, Floats, censoring_weights, count_subjects
+from ehrpipe.evaluation.censoring import Flags, Floats, count_subjects
 from ehrpipe.evaluation.label_arrays import Landmarks
 from ehrpipe.model.families import FAMILIES
 
@@ -72,7 +72,7 @@ class _Evidence:
         known = [at_risk.outcomes(outcome, days) for days in horizons_days]
         is_case = np.array([own.is_case for own in known])
         cases = count_subjects(at_risk.person, np.flatnonzero(is_case.any(axis=0)))
-        counts = np.concatenate([censoring_weights(own, own.once())[0] for own in known])
+        counts = np.concatenate([own.weights for own in known])
         counts *= cases / max(counts[is_case.ravel()].sum(), 1)
         log_odds = special.logit(risks[..., rows].clip(1e-9, 1 - 1e-9)).reshape(len(risks), -1)
         return cls(log_odds, is_case.ravel(), counts, cases)

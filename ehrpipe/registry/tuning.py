@@ -35,7 +35,7 @@ def tuning(
     A small cohort's model has learnt from `tuning` too, so each member's fit without it stands in.
     """
     prepared, scorer = data.prepared, Scorer(model.folder, device)
-    scorer.members = {
+    scorer.in_use = {
         name: stored_member(entry.folder, name, prepared, device, without_tuning=True)
         for name, entry in members.items()
     }

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ehrpipe.model.behrt.devices import mixed_precision, prefetched
-from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.masked_codes import MaskedCodeLoss
+from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.model.behrt.survival import SurvivalLoss
 from ehrpipe.model.pretrained.trainer import TimeToEventLoss
 from ehrpipe.model.scoring import Scorer

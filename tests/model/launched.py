@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from ehrpipe.model.behrt.distributed import TrainingSpec, is_follower, leading
-from ehrpipe.model.behrt.epochs import Optimiser
+from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.model.behrt.training import follow, train_networks
 
 steps = []

@@ -8,8 +8,8 @@ import torch
 
 from ehrpipe.model.behrt import survival
 from ehrpipe.model.behrt.devices import window_rule
-from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.network import Behrt
+from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.model.behrt.predictor import BehrtPredictor
 from ehrpipe.model.behrt.survival import SurvivalLoss, plan_folds
 from ehrpipe.model.risks import time_bins

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ehrpipe.model.behrt.epochs import Muon, orthogonalised
+from ehrpipe.model.behrt.optimiser import Muon, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])

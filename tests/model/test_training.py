@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.behrt import epochs
-from ehrpipe.model.behrt.epochs import Optimiser
+from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.model.behrt.predictor import BehrtPredictor
 from ehrpipe.model.behrt.survival import SurvivalLoss
 from ehrpipe.model.scoring import Scorer

@@ -47,7 +47,7 @@ def site(subjects, factor, competing=0.0):
 
 @pytest.mark.parametrize("competing", [0, 0.001])
 def test_the_factor_is_the_sites_hazard_ratio_despite_censoring(competing):
-    fit = fit_outcome(*site(20_000, 0.5, competing), 0, HORIZONS, seed=0)
+    fit = fit_outcome(*site(20_000, 0.5, competing), 0, HORIZONS)
     assert fit.factors[1] == pytest.approx(0.5, rel=0.06)
     assert fit.gain[1]["observed_expected_before"]["high"] < 0.65
     assert fit.gain[1]["brier_difference"]["high"] < 0
@@ -58,14 +58,14 @@ def test_the_gain_is_measured_on_subjects_outside_the_fit():
     landmarks, risks = site(2000, 1)
     is_case = landmarks.event[:, 0] == 1
     landmarks = replace(landmarks, person=landmarks.person * 5 + ~is_case)
-    gain = fit_outcome(landmarks, risks, 0, HORIZONS, seed=0).gain[1]
+    gain = fit_outcome(landmarks, risks, 0, HORIZONS).gain[1]
     assert gain["factor"] == pytest.approx(1, rel=0.15) and gain["brier_difference"]["low"] > 0
 
 
 def test_a_horizon_with_few_events_takes_the_factor_of_another():
-    fit = fit_outcome(*site(500, 1), 0, HORIZONS, seed=0)
+    fit = fit_outcome(*site(500, 1), 0, HORIZONS)
     assert fit.factors[0] == fit.factors[1] != 1 and fit.gain[0]["fitted_at_days"] == 365
-    assert fit_outcome(*site(50, 1), 0, HORIZONS, seed=0).gain == []
+    assert fit_outcome(*site(50, 1), 0, HORIZONS).gain == []
 
 
 def test_a_risk_never_falls_with_time_and_a_curve_meets_the_horizons():

@@ -122,10 +122,16 @@ class Phase:
         return -(-len(self.train) // world.size)
 
 
-def batch_size(training: TrainingSettings, model: ModelSettings, places: int, full: int) -> int:
-    """In places of windows, for a pass over so many."""
+def batch_size(
+    training: TrainingSettings,
+    model: ModelSettings,
+    places: int,
+    full: int,
+    steps: int = STEPS_PER_EPOCH,
+) -> int:
+    """In places of windows, for a pass over so many in about so many steps."""
     least = MIN_BATCH_STEPS if model.encoder == "steps" else MIN_BATCH_TOKENS
-    return training.batch_tokens or min(max(places // STEPS_PER_EPOCH, least), full)
+    return training.batch_tokens or min(max(places // steps, least), full)
 
 
 def learning_rate(training: TrainingSettings, model: ModelSettings) -> float:

@@ -20,6 +20,7 @@ from ehrpipe.model.behrt.borrowing import Source
 from ehrpipe.model.behrt.devices import choose_device, compiled, full_batch_tokens, window_rule
 from ehrpipe.model.behrt.distributed import TrainingSpec, World
 from ehrpipe.model.behrt.epochs import (
+    STEPS_PER_EPOCH,
     Phase,
     PhaseState,
     batch_size,
@@ -52,7 +53,9 @@ from ehrpipe.tensors.windows import WindowRule
 SMALL_COHORT_TOKENS = 150_000
 VERY_FEW_TUNING_CASES = 50
 
-EPOCHS, TUNED_EPOCHS = 6, 3
+# The most epochs, and the steps that each aims at. On small batches a step's cost hardly follows
+# their size, and a pretrained network or the mean of several does as well with fewer steps.
+FROM_NOTHING, FINE_TUNING, IN_FOLDS = (6, STEPS_PER_EPOCH), (3, 120), (5, 60)
 # Over steps, one task's labels want a lower rate than pretraining's many targets do. A cohort that
 # gives few batches an epoch keeps the full rate, or training would end before it had learnt.
 STEP_RATE_SHARE, FEW_BATCHES = 0.4, 100
@@ -190,8 +193,11 @@ class Trainer:
     def _phase(self, landmarks: int, places: int) -> Phase:
         training, settings, folds = self._spec.training, self.settings, self._folds
         tuned = None if training.freeze_encoder else self._pretrained
-        rate, epochs = learning_rate(training, settings), TUNED_EPOCHS if tuned else EPOCHS
-        tokens = batch_size(training, settings, places, full_batch_tokens(settings, self.device))
+        epochs, steps = FINE_TUNING if tuned else IN_FOLDS if folds.count > 1 else FROM_NOTHING
+        if settings.encoder != "steps":
+            epochs, steps = FROM_NOTHING
+        rate, full = learning_rate(training, settings), full_batch_tokens(settings, self.device)
+        tokens = batch_size(training, settings, places, full, steps)
         keeps_rate = (
             training.learning_rate or training.freeze_encoder or places < FEW_BATCHES * tokens
         )

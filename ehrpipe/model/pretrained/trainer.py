@@ -41,6 +41,8 @@ from ehrpipe.tensors.loader import Loader, ShardGroup, ShardGroups
 from ehrpipe.tensors.vocabulary import Vocabulary
 
 EPOCHS = 5
+# With fewer targets, later epochs no longer help the network to tell who will have them.
+FEW_TARGETS, EPOCHS_FOR_FEW = 25, 3
 BATCHES_FOR_RATES = 100
 
 
@@ -98,11 +100,14 @@ class Pretrainer:
 
         objective: TimeToEventLoss | MaskedCodeLoss
         build: Callable[[ShardGroup, Any], Any]
+        epochs = EPOCHS
         with seeded(training.seed):
             if settings.encoder == "steps":
                 network = Pretrained(settings, vocabulary, choose_targets(train, vocabulary))
                 objective, build = TimeToEventLoss(network), Futures(network.targets, vocabulary)
                 terms = _count_steps(train)
+                if len(network.targets.names) < FEW_TARGETS:
+                    epochs = EPOCHS_FOR_FEW
             else:
                 objective, build = (
                     MaskedCodeLoss(TokenEncoder(settings, vocabulary)),
@@ -124,7 +129,7 @@ class Pretrainer:
             train=batches,
             tuning=Loader(self._tuning, build, batch_tokens=training.batch_tokens or full, seed=0),
             terms=terms,
-            epochs=training.pretraining_epochs or EPOCHS,
+            epochs=training.pretraining_epochs or epochs,
             learning_rate=learning_rate(training, settings),
         )
 
