@@ -25,8 +25,16 @@ from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
 from ehrpipe.indices import opens_run
 from ehrpipe.store.training_data import TrainingData
 from ehrpipe.tensors.folds import subject_hashes
-from ehrpipe.tensors.labels import CENSORED, in_splits, integers, record_ranges
-from ehrpipe.tensors.shards import Shard, join_shards, open_shard, take_records, write_shard
+from ehrpipe.tensors.labels import CENSORED, in_splits, integers
+from ehrpipe.tensors.shards import (
+    Shard,
+    join_shards,
+    open_shard,
+    records_until,
+    subjects_of,
+    take_records,
+    write_shard,
+)
 
 SHARD_TOKENS = 2_000_000
 
@@ -44,9 +52,8 @@ def _earlier_labels(path: Path) -> pa.Table:
 def count_shards(data: TrainingData) -> int:
     tokens = 0
     for folder, path in zip(data.prepared.shards, data.prepared.labels, strict=True):
-        shard = open_shard(folder)
-        _, first, end = record_ranges(_earlier_labels(path), shard)
-        tokens += int((shard.visit_offsets[end] - shard.visit_offsets[first]).sum())
+        visits = integers(_earlier_labels(path), "visit_index")
+        tokens += len(records_until(open_shard(folder), visits)[0].codes)
     return tokens // SHARD_TOKENS + 1
 
 
@@ -59,12 +66,11 @@ def earlier(folder: Path, data: TrainingData, shard: int, shards: int) -> Earlie
         # The hash's low bits choose the folds, so the high ones choose the shard.
         is_own = (subject_hashes(labels["subject_id"]) >> 32) % shards == shard
         labels = labels.filter(pa.array(is_own, pa.bool_()))
-        whole = open_shard(source)
-        record, first, end = record_ranges(labels, whole)
-        places.append(integers(labels, "visit_index") - first[record])
-        before = sum(len(part.split) for part in parts)
-        records.append(before + record)
-        parts.append(take_records(whole, first, end))
+        part, visits = records_until(open_shard(source), integers(labels, "visit_index"))
+        record = subjects_of(part, visits)
+        places.append(visits - part.subject_offsets[record])
+        records.append(sum(len(before.split) for before in parts) + record)
+        parts.append(part)
         tables.append(labels)
     joined, labels = join_shards(parts), pa.concat_tables(tables)
 
@@ -88,11 +94,11 @@ FEWEST_SHARE = 0.05  # of the subjects, where that is fewer than `FEWEST_SUBJECT
 NEARLY_NONE = 0.1
 
 
-# A model can tell no further ahead than the landmarks that it learns from were followed.
-
-
 def reach_days(landmarks: Landmarks, outcome: int) -> float:
-    """The time for which enough subjects were followed. It is infinite if no more is needed."""
+    """The time for which enough subjects were followed, beyond which a model can tell nothing.
+
+    It is infinite if no more is needed.
+    """
     at_risk = landmarks[landmarks.at_risk(outcome)]
     if not len(at_risk):
         return math.inf  # an empty split has an error of its own

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from ehrpipe.errors import DamagedOutputError
 from ehrpipe.indices import Indices
-from ehrpipe.tensors.shards import Shard, subjects_of
 
 CENSORED, OCCURRED, COMPETING = range(3)  # the values of `event`
 NOT_AT_RISK = -1  # of this outcome; the duration is 0, and the landmark counts for another outcome
@@ -40,18 +39,6 @@ def read_outcomes(files: Files, outcomes: int) -> tuple[NDArray[np.float64], NDA
         np.column_stack([table[n].to_numpy() for n in own]) for own in (durations, events)
     )
     return days.astype(np.float64), event.astype(np.int8)
-
-
-def record_ranges(labels: pa.Table, shard: Shard) -> tuple[Indices, Indices, Indices]:
-    """Each label's subject, counted from 0, and each such subject's visits up to its last label's.
-
-    The visits are given as the first, and the one after the last.
-    """
-    visit = integers(labels, "visit_index")
-    owner = subjects_of(shard, visit)
-    last = np.flatnonzero(np.diff(owner, append=-1))
-    record = np.searchsorted(last, np.arange(len(labels)))
-    return record, shard.subject_offsets[owner[last]], visit[last] + 1
 
 
 def integers(labels: pa.Table, column: str) -> Indices:

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -177,49 +177,20 @@ class Vocabulary:
             "excluded": self.excluded,
             "hierarchy": self.hierarchy and self.hierarchy.document(),
         }
-        (folder / FILE_NAME).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+        (folder / FILE_NAME).write_text(json.dumps(document) + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> "Vocabulary":
         path = folder / FILE_NAME
         try:
-            document = json.loads(path.read_bytes())
-            if document["format_version"] > FORMAT_VERSION:
-                raise UsageError(
-                    f"{path}: has format {document['format_version']}, and this ehrpipe reads "
-                    f"up to {FORMAT_VERSION}. Upgrade ehrpipe."
-                )
             beside = folder / DELIVERED_FILE
-            delivered = json.loads(beside.read_bytes()) if beside.exists() else {}
-            return cls._from_document(upgraded_vocabulary(document) | {"delivered": delivered})
+            return _parsed(path.read_bytes(), beside.read_bytes() if beside.exists() else b"{}")
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             raise DamagedOutputError(
                 f"{path}: is missing or is not a vocabulary. Rerun the command that made it."
             ) from None
-
-    @classmethod
-    def _from_document(cls, document: dict[str, Any]) -> "Vocabulary":
-        def listed(name: str) -> dict[str, tuple[Any, ...]]:
-            return {code: tuple(entries) for code, entries in document[name].items()}
-
-        subjects, hierarchy = document["subjects"], document.get("hierarchy")
-        return cls(
-            codes=tuple(document["codes"]),
-            bins=listed("bins"),
-            scales={code: Scale(*map(tuple, scale)) for code, scale in document["scales"].items()},
-            units=dict(document["units"]),
-            free_text=listed("free_text"),
-            traits=tuple(document["traits"]),
-            visit_kinds=tuple(document["visit_kinds"]),
-            subjects=None if subjects is None else SubjectCounts(**subjects),
-            bins_only=document["bins_only"],
-            other_units=None if document["other_units"] is None else listed("other_units"),
-            min_subjects=document["min_subjects"],
-            rare_share=document["rare_share"],
-            hierarchy=Hierarchy.from_document(hierarchy) if hierarchy else None,
-            delivered=document["delivered"],
-            excluded=tuple(document.get("excluded", ())),
-        )
 
     def base_code(self, code: str) -> str:
         base = _BIN_SUFFIX.sub("", code)
@@ -239,6 +210,40 @@ class Vocabulary:
             "traits": self.traits,
             "visit_kinds": self.visit_kinds,
         }
+
+
+@lru_cache(maxsize=2)
+def _parsed(stored: bytes, delivered: bytes) -> Vocabulary:
+    """Each partition's stages load the same one, which may hold 100,000 codes."""
+    document = json.loads(stored)
+    if document["format_version"] > FORMAT_VERSION:
+        raise UsageError(
+            f"has format {document['format_version']}, and this ehrpipe reads up to "
+            f"{FORMAT_VERSION}. Upgrade ehrpipe."
+        )
+    document = upgraded_vocabulary(document)
+
+    def listed(name: str) -> dict[str, tuple[Any, ...]]:
+        return {code: tuple(entries) for code, entries in document[name].items()}
+
+    subjects, hierarchy = document["subjects"], document.get("hierarchy")
+    return Vocabulary(
+        codes=tuple(document["codes"]),
+        bins=listed("bins"),
+        scales={code: Scale(*map(tuple, scale)) for code, scale in document["scales"].items()},
+        units=dict(document["units"]),
+        free_text=listed("free_text"),
+        traits=tuple(document["traits"]),
+        visit_kinds=tuple(document["visit_kinds"]),
+        subjects=None if subjects is None else SubjectCounts(**subjects),
+        bins_only=document["bins_only"],
+        other_units=None if document["other_units"] is None else listed("other_units"),
+        min_subjects=document["min_subjects"],
+        rare_share=document["rare_share"],
+        hierarchy=Hierarchy.from_document(hierarchy) if hierarchy else None,
+        delivered=json.loads(delivered),
+        excluded=tuple(document.get("excluded", ())),
+    )
 
 
 def _digest(contents: object) -> str:

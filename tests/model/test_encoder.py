@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ehrpipe.config.model import SIZES, ModelSettings, TrainingSettings, network_settings
-from ehrpipe.model.behrt.layers import Transformer
+from ehrpipe.model.behrt.layers import Dropout, Transformer
 from ehrpipe.model.behrt.masked_codes import hide_codes
 from ehrpipe.model.behrt.token_encoder import MAX_VISITS
 from ehrpipe.tensors.batch import Inputs
@@ -109,6 +109,14 @@ def test_dropout_acts_in_training_alone():
     encoder, inputs = random_model(TINY).encoder, inputs_of(random_subjects(2), TINY)
     assert encoder(inputs).visits.equal(encoder(inputs).visits)
     assert not encoder.train()(inputs).visits.equal(encoder(inputs).visits)
+
+
+def test_dropout_drops_its_share_at_every_place_and_keeps_the_mean():
+    torch.manual_seed(0)
+    dropped = Dropout(0.25)(torch.ones(20_001, 7))
+    assert dropped.unique().tolist() == pytest.approx([0, 4 / 3])
+    for byte in range(8):
+        assert (dropped.flatten()[byte::8] == 0).float().mean() == pytest.approx(0.25, abs=0.015)
 
 
 def test_pretraining_hides_some_ordinary_codes_and_no_special_one():

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 from ehrpipe.errors import DamagedOutputError
-from ehrpipe.tensors.shards import join_shards, open_shard, read_shard, take_records, write_shard
+from ehrpipe.tensors.shards import (
+    join_shards,
+    open_shard,
+    read_shard,
+    records_until,
+    take_records,
+    write_shard,
+)
 from tests.tensors.cohorts import Subject, Visit, random_subjects, shard_of, with_details
 
 
@@ -84,3 +91,12 @@ def test_preparing_data_does_not_import_torch():
     imports = "; ".join(f"import ehrpipe.{module}" for module in modules)
     code = f"{imports}; import sys; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_records_are_cut_after_the_last_visit_that_is_wanted():
+    visits = [Visit([5]), Visit([6, 7]), Visit([8])]
+    shard = shard_of([Subject(visits), Subject(visits), Subject(visits)])
+    cut, places = records_until(shard, np.array([6, 1, 0]))
+    assert cut.codes.tolist() == [5, 6, 7, 5]
+    assert cut.subject_offsets.tolist() == [0, 2, 3]
+    assert places.tolist() == [2, 1, 0]

@@ -150,7 +150,7 @@ class Transformer(nn.Module):
             cos, sin = angles.cos(), angles.sin()
             turns = torch.stack([torch.stack(pair, 2) for pair in ((cos, cos), (-sin, sin))])
             turns = turns[:, :, :, None].repeat(1, 1, 1, self.heads, 1, 1).to(dtype)
-        in_bf16 = cpu_products_in_bf16(x, wanted=self.training and x.shape[2] >= BF16_WIDTH)
+        in_bf16 = cpu_products_in_bf16(x, wanted=self.training and x.shape[-1] >= BF16_WIDTH)
         with without_cudnn_attention(x.device), in_bf16:
             for block in self.blocks:
                 x = block(x, bias, turns)
