@@ -18,12 +18,11 @@ from ehrpipe.registry.comparison import CompareFacts, separate_losses
 from ehrpipe.registry.promotions import Action, Event, Standings
 from ehrpipe.registry.tuning import auc_gain
 from ehrpipe.store.entries import intact_entry
-from ehrpipe.store.folder import Folder
+from ehrpipe.store.folder import WAIT_SECONDS, Folder
 from ehrpipe.store.records import Record
 
 logger = logging.getLogger(__name__)
 
-_WAIT_SECONDS = 3600  # for a run that holds the folder, which the log line names
 _OF_THE_MODEL = ("splits", "inputs", "vocabulary", "model", "training")
 
 
@@ -174,7 +173,7 @@ def _require_intact(out: Folder, record: Record) -> None:
 def promote(root: Path, run_id: str, task: str | None = None) -> str:
     """Gives the ID of the run that trained the model, which a later run may only have carried."""
     out = Folder.open(root)
-    with out.locked("promote", _WAIT_SECONDS):
+    with out.locked("promote", WAIT_SECONDS):
         record = history.latest_passed(out, "train", run_id, task)
         _require_intact(out, record)
         trained = {record.trained_in: record}
@@ -185,7 +184,7 @@ def promote(root: Path, run_id: str, task: str | None = None) -> str:
 def rollback(root: Path, task: str | None = None) -> str:
     """Gives the ID of the run whose model is current again."""
     out = Folder.open(root)
-    with out.locked("rollback", _WAIT_SECONDS):
+    with out.locked("rollback", WAIT_SECONDS):
         standings = Standings.read(out)
         task = history.task_to_serve(standings, task)
         if task is None or (earlier := standings.previous(task)) is None:

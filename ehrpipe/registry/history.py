@@ -18,7 +18,7 @@ from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.registry.promotions import Standings, read_log
 from ehrpipe.results.summary import Summary
 from ehrpipe.store import records
-from ehrpipe.store.entries import Entry
+from ehrpipe.store.entries import FORGOTTEN, Entry
 from ehrpipe.store.folder import Folder, task_folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.vocabulary import FILE_NAME, Vocabulary
@@ -250,6 +250,8 @@ def latest_passed(
             "`ehrpipe run`."
         )
     if record and usable(record):
+        if record.is_erased and stage != "train":
+            raise UsageError(f"Run {record.id} in {out.root}: {FORGOTTEN}")
         return record
     where = f'The task "{task}" in {out.root}' if task else str(out.root)
     if record is None and stage == "train" and latest_trained(out, task):

@@ -14,6 +14,11 @@ from ehrpipe.store.folder import MANIFEST, Folder
 
 Facts = TypeVar("Facts", covariant=True)
 
+FORGOTTEN = (
+    "`ehrpipe forget` has removed its rows. Run the command that made them again, "
+    "once the source has dropped that subject."
+)
+
 
 def digest_of(value: Any) -> str:
     """Of any JSON value. The order of keys counts: that of event blocks decides the tokens'."""
@@ -86,6 +91,8 @@ class Entry(Generic[Facts]):
 
     def verified(self, *names: str) -> Path:
         """The entry's folder, once the named files (or all) are seen to be whole."""
+        if not self.files.keys() >= set(names):
+            raise DamagedOutputError(f"{self.folder}: {FORGOTTEN}")
         if damaged := self.damaged_files(*names):
             raise DamagedOutputError(
                 f"{self.folder / damaged[0]}: does not match its digest. "

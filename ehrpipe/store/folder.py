@@ -32,9 +32,10 @@ PUBLISHED = ".published"  # lists the copies of results, with their digests
 TASKS = "tasks"  # users keep task files in a folder of this name, so it is not ours alone
 # All that ehrpipe writes at the top of an output folder, but for hidden files.
 OWN_NAMES = (*_OWN_FOLDERS, MARKER, PROMOTIONS, REPORT, SUMMARY, PREDICTIONS, REJECTS, FAULTY_ROWS)
+WAIT_SECONDS = 3600  # that a command with no settings waits for a run that holds the folder
 
 # Users keep files among ours, so only these names are ever cleared away.
-_UNFINISHED = re.compile(rf"\..+\.[a-z0-9_]{{8}}{re.escape(PARTIAL)}(\.old)?")
+UNFINISHED = re.compile(rf"\..+\.[a-z0-9_]{{8}}{re.escape(PARTIAL)}(\.old)?")
 _PLAIN_NAME = re.compile(r"\w([\w .-]{0,58}\w)?")
 _KEY = re.compile("[0-9a-f]{24}")
 
@@ -191,7 +192,7 @@ class Folder:
     def _clear_leftovers(self, *patterns: str) -> None:
         for pattern in patterns:
             for path in self.root.glob(pattern):
-                if not _UNFINISHED.fullmatch(path.name):
+                if not UNFINISHED.fullmatch(path.name):
                     continue
                 with suppress(OSError):
                     if path.is_file():

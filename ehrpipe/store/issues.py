@@ -127,6 +127,16 @@ class Issues:
     def rows(self, issue: Issue) -> pl.DataFrame:
         return merged([self.stored(issue_id) for issue_id in self.chain(issue)])
 
+    def verify(self) -> tuple[int, list[Path]]:
+        """How many issues there are, and which are damaged or rest on one that is."""
+        ids, whole = list(self.ids()), set[str | None]({None})
+        for issue_id in ids:
+            with suppress(DamagedOutputError):
+                self.stored(issue_id)
+                if self.describe(issue_id).base in whole:
+                    whole.add(issue_id)
+        return len(ids), [self.path(issue_id) for issue_id in ids if issue_id not in whole]
+
     def write(self, issue: Issue, stored: pl.DataFrame) -> None:
         """Under the lock."""
         self.out.subfolder(ISSUED, self.name, issue.id[:8])

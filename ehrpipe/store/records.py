@@ -7,13 +7,14 @@ from typing import Any
 
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.store.documents import read_document, write_document
-from ehrpipe.store.entries import Entry, digest_of, read_sealed, sealed
+from ehrpipe.store.entries import FORGOTTEN, Entry, digest_of, read_sealed, sealed
 from ehrpipe.store.folder import MARKER, Folder
 from ehrpipe.store.upgrade import old_records
 
 # A fold's entries have labels such as `fold-data/2/labels/000`. So `clean` and `verify` know them,
 # and nothing that looks for the run's own stages finds them.
 FOLD_DATA, FOLD_MODELS = "fold-data", "fold-models"
+ERASED = ""  # in place of the address of an entry that `forget` has removed
 
 
 @dataclass
@@ -36,6 +37,10 @@ class Record:
     def task(self) -> str:
         """Its name."""
         return str(self.summary["task"]["name"])
+
+    @property
+    def is_erased(self) -> bool:
+        return ERASED in self.outputs.values()
 
     @property
     def model_label(self) -> str | None:
@@ -80,6 +85,8 @@ class Record:
         return replace(self, outputs=self.outputs | own)
 
     def entry(self, out: Folder, label: str) -> Entry[dict[str, Any]]:
+        if self.outputs[label] == ERASED:
+            raise DamagedOutputError(f"Run {self.id} in {out.root}: {FORGOTTEN}")
         return replace(Entry.open(out.root / "store" / self.outputs[label]), label=label)
 
     def entries(self, out: Folder, stage: str) -> list[Entry[dict[str, Any]]]:

@@ -74,3 +74,4 @@ def test_a_changed_byte_is_noticed_and_stops_no_later_scoring(issues):
     with pytest.raises(DamagedOutputError, match="Restore it from a backup"):
         issues.stored(first)
     assert_holds(issues, add(issues, scores(0, 501), 1), scores(0, 501))
+    assert issues.verify() == (2, [issues.path(first)])
