@@ -1,169 +1,176 @@
-"""Watches the current model: an evaluation on later landmarks, held against limits."""
+"""`monitor`: the risks that were issued, held against the outcomes of a later delivery.
 
+An evaluation of the current model reads, checks and labels that delivery. Its own risks stand in
+for as long as too few were issued.
+"""
+
+import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime, time, timedelta
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
 import polars as pl
 
 from ehrpipe.cohort.worklist import find_end
 from ehrpipe.commands import evaluate
-from ehrpipe.durations import as_timedelta, in_words, risk_column
+from ehrpipe.config.mapping import FollowUp
+from ehrpipe.durations import as_timedelta
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.plan import Planned, early_settings
-from ehrpipe.engine.request import EvaluateRequest, Option, first_instant
-from ehrpipe.errors import DataError
-from ehrpipe.evaluation.censoring import Outcomes
-from ehrpipe.facts import Metrics
+from ehrpipe.engine.plan import Plan, Planned, early_settings
+from ehrpipe.engine.request import Limits, MonitorRequest
+from ehrpipe.errors import DamagedOutputError, DataError
+from ehrpipe.evaluation.monitoring import Monitored, Watched, watch
 from ehrpipe.registry import history
+from ehrpipe.registry.issued import ModelNote, by_horizon, first_risks, model_name
+from ehrpipe.registry.unseen import end_of_labels
+from ehrpipe.report.monitor import render_monitor
 from ehrpipe.results.run import Run
 from ehrpipe.results.summary import Summary
-from ehrpipe.store.documents import read_document, write_document
-from ehrpipe.store.folder import REPORT, Folder, now, task_folder
+from ehrpipe.store.documents import read_document, write_document, write_text
+from ehrpipe.store.folder import Folder, now, task_folder
+from ehrpipe.store.issues import KEY, Issues
+from ehrpipe.store.publish import refuse_files_of_others
 
 logger = logging.getLogger(__name__)
 
-_UNJUDGED = "ehrpipe-monitor.json"  # since when; it is there only while the model is not judged
+_REPORT, _FINDINGS = "monitor.html", "ehrpipe-monitor.json"
+_TIME = pl.col("prediction_time")
 # Soon after a training there may be no later landmark or outcome yet, and that is no fault.
 _TOO_EARLY = "validation.thresholds={cohort_not_empty: {fail: 1}, outcome_found: {fail: 1}}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class MonitorRequest(EvaluateRequest):
-    from_date: Annotated[
-        datetime | None, Option("Default: after its training data.", read=first_instant)
-    ] = None
-
-
 @dataclass(frozen=True)
-class Limits:
-    min_auc: Annotated[float, Option("The lowest AUC that is accepted.")] = 0.5
-    max_auc_drop: Annotated[float, Option("From its AUC on held_out.")] = 0.05
-    min_observed_expected: Annotated[float, Option("Lower limit of the ratio.")] = 0.75
-    max_observed_expected: Annotated[float, Option("Upper limit of the ratio.")] = 1.33
-    # Fewer would raise alarms by chance.
-    min_events: Annotated[int, Option("Observed or expected, to judge by.")] = 50
-    max_unjudged_days: Annotated[int, Option("Beyond the shortest horizon.")] = 90
+class Look:
+    evaluation: Summary
+    found: Monitored
+    report: Path
+
+    def to_dict(self) -> dict[str, Any]:
+        """The evaluation's summary, with the findings under `monitor`."""
+        return self.evaluation.to_dict() | {"monitor": _as_json(self.found)}
+
+    def lines(self) -> list[str]:
+        return [self.found.headline, f"Report: {self.report}"]
 
 
-@dataclass(frozen=True)
-class Watched:
-    from_date: datetime  # the day after its data's last landmark, but for stray dates
-    metrics: Metrics  # on `held_out`
+def _as_json(found: Monitored) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(asdict(found), default=str)), failure=found.failure)
 
 
-def _landmarks(run: Run) -> pl.DataFrame:
-    return run.labels().select("subject_id", time="prediction_time")
+def day_after_training(root: Path, trainer: str) -> datetime:
+    """After its data's last landmark, but for stray dates."""
+    last = find_end(Run(root, trainer).labels().select("subject_id", time=_TIME)).time
+    return datetime.combine(last + timedelta(days=1), time.min)
 
 
-def watched(root: Path, run_id: str | None, task: str | None = None) -> Watched:
-    out = Folder.open(root)
-    record = history.latest_passed(out, "train", run_id, task)
-    last = find_end(_landmarks(Run(root, history.trainer_of(out, record).id))).time
-    from_date = datetime.combine(last + timedelta(days=1), time.min)
-    return Watched(from_date, history.summary_of(record).metrics)
+def data_end(labels: pl.DataFrame, ends: FollowUp, delay_days: int) -> datetime | None:
+    """A rule such as `days_after_landmark` follows the newest landmarks into the future."""
+    if labels.is_empty():
+        return None
+    end = end_of_labels(labels)
+    stated = ends.at if ends.rule == "date" else ends.until
+    if stated and date.fromisoformat(stated) <= date.today():
+        end = datetime.combine(date.fromisoformat(stated), time.max)
+    followed = _TIME + pl.duration(seconds=(pl.col("duration_days") * 86_400).round())
+    if last := labels.filter(pl.col("duration_days") > 0).select(followed.max()).item():
+        end = min(end, last)
+    return end - timedelta(days=delay_days)
 
 
-def _fewest_expected(evaluation: Run, outcome: str, days: float, *, in_episodes: bool) -> float:
-    """The sum of the risks of those who reached the horizon with no event.
-
-    It needs no censoring weights, and so is known even where outcomes are too few for any metric.
-    `in_episodes` counts a risk only up to the next landmark, so that no time counts twice.
-    """
-    judged = {"outcome": outcome, "split": "held_out"}
-    labels = evaluation.labels().filter(**judged)
-    risks = evaluation.predictions().filter(**judged)[risk_column(days)].to_numpy()
-    known = Outcomes(labels["duration_days"].to_numpy(), labels["event"].to_numpy(), days)
-    if in_episodes:
-        gap = pl.col("prediction_time").diff(-1).over("subject_id").abs() / as_timedelta(days)
-        risks = risks * labels.select(gap.clip(0, 1).fill_null(1)).to_series().to_numpy()
-    return float(risks[known.is_event_free].sum())
+def _judged_until(watched: list[Watched]) -> datetime | None:
+    return max((one.judged_until for one in watched if one.judged_until), default=None)
 
 
-def find_breaches(evaluation: Run, held_out: Metrics, limits: Limits) -> tuple[int, list[str]]:
-    """How many horizons of the outcomes had enough events to judge, and what is out of limits."""
-    judged, breaches = 0, []
-    low, high = limits.min_observed_expected, limits.max_observed_expected
-    now = evaluation.summary["metrics"]
-    pairs = zip(now["outcomes"].items(), held_out["outcomes"].values(), strict=True)
-    for (name, found), before in pairs:
-        for key, figures in found["horizons"].items():
-            days = figures["days"]
-            auc, ratio = figures["auc"], figures["observed_expected"]
-            place, in_episodes = f"{name} at {in_words(days)}", "episodes" in figures
-            events = figures.get("episodes", figures["events"])
-            if events < limits.min_events or not (auc and ratio):
-                # Where the feed of outcomes has stopped, there will never be enough of them.
-                expected = _fewest_expected(evaluation, name, days, in_episodes=in_episodes)
-                if expected >= limits.min_events and events < low * expected:
-                    judged += 1
-                    seen = "episodes occurred" if in_episodes else "landmarks have the outcome"
-                    breaches.append(
-                        f"{place}: {events:,} {seen}, and at least "
-                        f"{expected:,.0f} were expected. Check that outcomes are still delivered."
-                    )
-                continue
-            judged += 1
-            earlier = before["horizons"][key]["auc"]
-            least = max(limits.min_auc, earlier["value"] - limits.max_auc_drop if earlier else 0)
-            if auc["value"] < least:
-                breaches.append(f"{place}: the AUC is {auc['value']:.3f}, below {least:.3f}.")
-            if not low <= ratio["value"] <= high:
-                breaches.append(
-                    f"{place}: observed over expected is {ratio['value']:.2f}, "
-                    f"outside {low:g} to {high:g}."
-                )
-    return judged, breaches
+def _since(folder: Path, judged_until: datetime | None) -> str:
+    """When the monitor last had something new to judge, or else first looked."""
+    with suppress(DamagedOutputError):
+        last = read_document(folder / _FINDINGS)
+        if judged_until is None or str(judged_until) == last.get("judged_until"):
+            return str(last["since"])
+    return now()
 
 
-def days_overdue(root: Path, evaluation: Run, *, is_judged: bool) -> int:
-    """For how long the model has gone unjudged, beyond the shortest horizon.
-
-    The clock tells of a delivery that stands still, and the landmarks of a first look that is late.
-    """
-    note = root / task_folder(evaluation.summary["task"]["name"]) / _UNJUDGED
-    if is_judged:
-        note.unlink(missing_ok=True)
-        return 0
-    if not note.exists():
-        write_document(note, {"since": now()}, Folder.open(root).file_mode)
-    waited = datetime.now(UTC) - datetime.fromisoformat(read_document(note)["since"])
-    if len(landmarks := _landmarks(evaluation)):
-        waited = max(waited, find_end(landmarks).time - landmarks["time"].sort()[0])
-    return waited.days - int(min(evaluation.summary["task"]["horizons_days"]))
+def _models(rows: pl.DataFrame) -> list[tuple[str, date, date, int]]:
+    day, landmarks = _TIME.dt.date(), rows.unique(["model", "subject_id", "prediction_time"])
+    counted = landmarks.group_by("model").agg(first=day.min(), last=day.max(), landmarks=pl.len())
+    return counted.sort("first", "model").rows()
 
 
-def _judge(out: Path, evaluation: Run, trained: Watched, limits: Limits) -> None:
-    judged, breaches = find_breaches(evaluation, trained.metrics, limits)
-    if (days := days_overdue(out, evaluation, is_judged=bool(judged))) > limits.max_unjudged_days:
-        raise DataError(
-            f"The model has not been judged for {days:,} days beyond its shortest horizon, as "
-            f"it has fewer than {limits.min_events} outcomes since its training. Check that the "
-            "delivery is refreshed and holds outcomes. Otherwise retrain less often, lower "
-            "min_events or raise max_unjudged_days."
-        )
-    if breaches:
-        remedy = f"Retrain or recalibrate it. Report: {out / REPORT}"
-        raise DataError("\n".join(["The model is outside its limits.", *breaches, remedy]))
-    if not judged:
-        logger.warning(
-            "Fewer than %d outcomes so far, so the model was not judged.", limits.min_events
-        )
+def _look(
+    out: Path, plan: Plan, summary: Summary, issued: pl.DataFrame, own: pl.DataFrame, limits: Limits
+) -> Look:
+    """`own` are the current model's risks."""
+    labels = Run(out, summary.run).labels().select(*KEY, "duration_days", "event")
+    end = data_end(labels, plan.config.source.follow_up_ends, limits.outcome_delay_days)
+    shortest = as_timedelta(min(plan.config.task.all_horizons))
+    first = pl.concat([issued, own]).join(labels, KEY).select(_TIME.min()).item()
+
+    def judged(risks: pl.DataFrame) -> tuple[pl.DataFrame, list[Watched], timedelta]:
+        """With how much of the data's time has gone unjudged."""
+        rows = risks.join(labels, KEY)
+        watched = watch(rows, end, limits) if end else []
+        unjudged = end - (_judged_until(watched) or first or end) if end else timedelta()
+        return rows, watched, unjudged
+
+    rows, watched, unjudged = judged(issued)
+    is_of_issued = True
+    if not _judged_until(watched) or (unjudged - shortest).days > limits.max_unjudged_days:
+        instead = judged(own)
+        if _judged_until(instead[1]) or rows.is_empty():
+            (rows, watched, unjudged), is_of_issued = instead, False
+
+    folder, until = out / task_folder(summary.task["name"]), _judged_until(watched)
+    since = _since(folder, until)
+    # The clock tells of a delivery that stands still, and the landmarks of a late first look.
+    waited = max(unjudged, datetime.now(UTC) - datetime.fromisoformat(since))
+    lacking = issued.join(labels, KEY, "anti").n_unique(["subject_id", "prediction_time"])
+    found = Monitored(
+        task=summary.task["name"],
+        run=summary.run,
+        at=now(),
+        limits=limits,
+        data_end=end,
+        is_of_issued=is_of_issued,
+        not_delivered=lacking,
+        models=_models(rows),
+        watched=watched,
+        overdue_days=max((waited - shortest).days, 0),
+    )
+    ours = {_REPORT: None} if (folder / _FINDINGS).exists() else {}
+    refuse_files_of_others(folder, [_REPORT], ours)
+    state = {"since": since, "judged_until": until and str(until)}
+    mode = Folder.open(out).file_mode
+    write_document(folder / _FINDINGS, state | _as_json(found), mode)
+    write_text(folder / _REPORT, render_monitor(found, summary.min_count), mode)
+    return Look(summary, found, folder / _REPORT)
 
 
 @contextmanager
-def planned(request: MonitorRequest, limits: Limits) -> Iterator[Planned[Summary]]:
-    trained = watched(request.model, early_settings(request)[1], request.task)
-    from_date, overrides = request.from_date or trained.from_date, (_TOO_EARLY, *request.overrides)
-    with evaluate.planned(replace(request, from_date=from_date, overrides=overrides)) as evaluating:
+def planned(request: MonitorRequest, limits: Limits) -> Iterator[Planned[Look]]:
+    home = Folder.open(request.model)
+    record = history.latest_passed(home, "train", early_settings(request)[1], request.task)
+    note = ModelNote.of(home, record)
+    start = request.from_date or day_after_training(home.root, history.trainer_of(home, record).id)
+    issued = first_risks(Issues.of_task(home, record.task), note)
+    issued = issued.filter(start <= _TIME) if request.from_date else issued
+    earliest = min(start, issued.select(_TIME.min().dt.truncate("1d")).item() or start)
+    overrides = (_TOO_EARLY, *request.overrides)
+    with evaluate.planned(replace(request, from_date=earliest, overrides=overrides)) as evaluating:
 
-        def run(runner: Runner) -> Summary:
-            summary = evaluating.run(runner)
-            _judge(request.out, Run(request.out, summary.run), trained, limits)
-            return summary
+        def run(runner: Runner) -> Look:
+            summary, plan = evaluating.run(runner), evaluating.plan
+            new = Run(request.out, summary.run).predictions()
+            new = new.filter(start <= _TIME, split="held_out")
+            own = pl.concat(by_horizon(new, model_name(plan.scorer), note))
+            look = _look(request.out, plan, summary, issued, own, limits)
+            if look.found.failure:
+                raise DataError("\n".join([*look.found.failure, f"Report: {look.report}"]))
+            if not look.found.is_judged:
+                logger.warning("%s", look.found.headline)
+            return look
 
         yield Planned(evaluating.plan, run)

@@ -2,14 +2,19 @@
 
 import errno
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from ehrpipe.config.convert import from_tree
 from ehrpipe.config.settings import OutputSettings
+from ehrpipe.config.task import Task
+from ehrpipe.durations import as_timedelta, horizon_key, parse_days
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.facts import Estimate
 from ehrpipe.model.scoring import Scorer
@@ -20,11 +25,19 @@ from ehrpipe.results.summary import Summary
 from ehrpipe.store.documents import write_document
 from ehrpipe.store.entries import digest_of, read_sealed, sealed
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.issues import KEY, Issue, Issues, Kind, merged, new_id
+from ehrpipe.store.issues import GONE, KEY, Issue, Issues, Kind, merged, new_id
 from ehrpipe.store.records import Record
 
 logger = logging.getLogger(__name__)
 
+# Who is listed, or asked for, depends on what has happened since the landmark. Until this share of
+# the horizon has passed, that bends the figures little.
+_FRESH_SHARE = 0.1
+_FIRST_RISKS: dict[str, Any] = {
+    **dict(zip(KEY, (pl.String, pl.Datetime("us"), pl.String), strict=True)),
+    **dict.fromkeys(("days", "risk", "held_out_auc"), pl.Float64),
+    "model": pl.String,
+}
 _LISTING: dict[str, Any] = {
     "issue": pl.String,
     "issued": pl.Datetime("us", "UTC"),
@@ -50,8 +63,19 @@ class ModelNote:
             name: {key: horizon["auc"] for key, horizon in outcome["horizons"].items()}
             for name, outcome in history.summary_of(record).metrics["outcomes"].items()
         }
-        task = history.question(history.config_of(trainer).task)
-        return cls(task, learnt_until(out, trainer).isoformat(), auc)
+        return cls(trainer.config["task"], learnt_until(out, trainer).isoformat(), auc)
+
+    @property
+    def question(self) -> dict[str, Any]:
+        """A risk means the same, whichever other horizons its model had."""
+
+        def timeless(tree: Any) -> Any:
+            if not isinstance(tree, dict):
+                return tree
+            return {key: timeless(part) for key, part in tree.items() if key != "horizons_days"}
+
+        task = from_tree(Task, self.task, lambda _: "an issued model's task")
+        return dict(timeless(history.question(task)))
 
 
 def model_name(model: Scorer) -> str:
@@ -156,3 +180,48 @@ def read_issued(
         if issue_id in (None, one):
             parts.append(_as_delivered(issue, merged(chains[one])))
     return pl.concat(parts, how="diagonal_relaxed")
+
+
+def by_horizon(rows: pl.DataFrame, model: str, note: ModelNote) -> Iterator[pl.DataFrame]:
+    """As the monitor takes them. `held_out_auc` is the lower end of that AUC's interval."""
+    for column in rows.select(r"^risk_\d+(d|h|min)$").columns:
+        days = parse_days(column.removeprefix("risk_"))
+        aucs = {name: own.get(horizon_key(days)) for name, own in note.auc.items()}
+        lows = {name: auc["low"] for name, auc in aucs.items() if auc}
+        yield rows.drop_nulls(column).select(
+            *KEY,
+            days=pl.lit(days, pl.Float64),
+            risk=column,
+            held_out_auc=pl.col("outcome").replace_strict(
+                lows, default=None, return_dtype=pl.Float64
+            ),
+            model=pl.lit(model),
+        )
+
+
+def _is_fresh(issue: Issue) -> pl.Expr:
+    if issue.kind == "scores" or issue.as_of is None:
+        return pl.lit(True)
+    chosen = datetime.fromisoformat(issue.as_of)
+    if issue.kind == "subject":  # one subject's records do not tell how far the data has come
+        chosen = issue.issued.astimezone().replace(tzinfo=None)
+    age_days = (chosen - pl.col("prediction_time")) / as_timedelta(1)
+    return age_days <= _FRESH_SHARE * pl.col("days")
+
+
+def first_risks(issues: Issues, current: ModelNote) -> pl.DataFrame:
+    """For each landmark, outcome and horizon, the first risk that was issued and is a fair test.
+
+    It is none if its model's training data reached that landmark, or if the task was then another.
+    """
+    notes: dict[str, ModelNote | None] = {}
+    found = [pl.DataFrame(schema=_FIRST_RISKS)]
+    for issue in map(issues.describe, issues.ids()):
+        if issue.model not in notes:
+            note = model_note(issues, issue.model)
+            notes[issue.model] = note if note and note.question == current.question else None
+        if note := notes[issue.model]:
+            is_later = pl.col("prediction_time") > datetime.fromisoformat(note.learnt_until)
+            rows = issues.stored(issue.id).filter(is_later, ~pl.col(GONE))
+            found += (own.filter(_is_fresh(issue)) for own in by_horizon(rows, issue.model, note))
+    return pl.concat(found).unique([*KEY, "days"], keep="first", maintain_order=True)

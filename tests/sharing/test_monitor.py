@@ -1,60 +1,74 @@
-"""The monitor's limits, on evaluations of a later year."""
+"""The monitor on a folder in service: which risks it judges, and when it cannot."""
 
-from datetime import datetime
+import shutil
+from datetime import datetime, timedelta
 
+import polars as pl
 import pytest
 
-import ehrpipe
-from ehrpipe.commands.monitor import Limits, days_overdue, find_breaches, watched
-from ehrpipe.store.documents import write_document
+from ehrpipe.api import carry_out
+from ehrpipe.commands import monitor
+from ehrpipe.config.mapping import FollowUp
+from ehrpipe.engine.request import Limits, MonitorRequest
+from ehrpipe.errors import DataError
+from ehrpipe.store.documents import read_document, write_document
 from tests.deliveries import LINEAR, hospital, run
 
 pytestmark = pytest.mark.slow
 
-LIMITS = Limits(0.5, 0.05, 0.5, 2, min_events=50)
+SETTINGS = (*LINEAR, "task.horizons_days=[365]")
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitor")
     data = hospital(folder / "data")
     with (data / "subjects.csv").open("a") as subjects, (data / "visits.csv").open("a") as visits:
         subjects.write("typo,1950-01-01,\n")
         visits.write("typo,typo,2220-01-01,2220-01-05\n")
-    run("run", data, folder / "out", *LINEAR, "task.horizons_days=[365]")
+    run("run", data, folder / "out", *SETTINGS)
     return folder / "out"
 
 
-@pytest.mark.parametrize(
-    ("subjects", "death_rates", "judged", "breach"),
-    [
-        (1200, (0.7, 0.1), 1, None),
-        (1200, (0.0, 0.0), 1, "0 landmarks have the outcome"),
-        (40, (0.0, 0.0), 0, None),
-    ],
-)
-def test_outcomes_that_stop_coming_are_a_breach_once_enough_were_expected(
-    model, tmp_path, subjects, death_rates, judged, breach
+@pytest.fixture
+def model(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "out")
+
+
+def look(data, model, **limits):
+    request = MonitorRequest(data, model, model / "monitor")
+    return carry_out(monitor.planned(request, Limits(**limits)), prefect=False)
+
+
+def test_it_starts_where_the_training_data_ended_whatever_was_mistyped(trained):
+    assert monitor.day_after_training(trained, "1") == datetime(2020, 1, 6)
+
+
+def test_where_nothing_was_issued_it_judges_the_current_model_until_the_data_stands_still(
+    model, tmp_path
 ):
-    data, trained = hospital(tmp_path / "data", subjects, 2021, death_rates), watched(model, None)
-    later = ehrpipe.evaluate(data, model, tmp_path / "out", from_date=trained.from_date)
-    found = find_breaches(later, trained.metrics, LIMITS)
-    assert (found[0], [breach in line for line in found[1]]) == (judged, [True] * bool(breach))
+    data = hospital(tmp_path / "later", year=2021)
+    found = look(data, model)
+    assert (found.found.is_judged, found.found.is_of_issued) == (True, False)
+    assert found.to_dict()["metrics"]["landmarks"] == 1200 and found.report.is_file()
+    state = found.report.with_name("ehrpipe-monitor.json")
+    write_document(state, read_document(state) | {"since": "2000-01-01T00:00:00+00:00"})
+    with pytest.raises(DataError, match="No newer landmark has reached a horizon"):
+        look(data, model)
 
 
-def test_it_starts_where_the_training_data_ended_whatever_was_mistyped(model):
-    assert watched(model, None).from_date == datetime(2020, 1, 6)
-
-
-def test_it_is_overdue_by_the_clock_or_by_the_span_of_the_new_landmarks(model, tmp_path):
-    out = tmp_path / "out"
-    note = out / "tasks" / "mortality" / "ehrpipe-monitor.json"
-    data = hospital(tmp_path / "data", 40, 2021)
+def test_a_late_first_look_with_too_few_outcomes_is_overdue(model, tmp_path):
+    data = hospital(tmp_path / "later", 40, 2021)
     with (data / "subjects.csv").open("a") as subjects, (data / "visits.csv").open("a") as visits:
         subjects.write("later,1950-01-01,\n")
         visits.write("later,later,2023-01-01,2023-01-05\n")
-    later = ehrpipe.evaluate(data, model, out, from_date=watched(model, None).from_date)
-    assert days_overdue(out, later, is_judged=False) == 730 - 365
-    write_document(note, {"since": "2000-01-01T00:00:00+00:00"})
-    assert days_overdue(out, later, is_judged=False) > 20 * 365
-    assert (days_overdue(out, later, is_judged=True), note.exists()) == (0, False)
+    with pytest.raises(DataError, match="not been judged for 730 days"):
+        look(data, model)
+
+
+def test_follow_up_that_runs_into_the_future_ends_with_the_data():
+    times = [datetime(2024, 1, 1) + timedelta(days=n) for n in range(60)]
+    labels = pl.DataFrame({"subject_id": map(str, times), "prediction_time": times})
+    labels = labels.with_columns(duration_days=365.0, event=0)
+    assert monitor.data_end(labels, FollowUp(days_after_landmark=365), 0) == times[-1]
+    assert monitor.data_end(labels, FollowUp("2999-01-01"), 7) == times[-8]
