@@ -38,6 +38,7 @@ from ehrpipe.store.folder import (
     hidden_folder,
     remove_abandoned,
 )
+from ehrpipe.store.issue_rows import stored_rows
 from ehrpipe.store.issues import Issues
 from ehrpipe.store.publish import published
 from ehrpipe.store.subject_rows import UNREADABLE, holds, holds_no_other, write_without
@@ -160,7 +161,7 @@ class _Sweep:
         inherits = set[str | None]()
         changes = []
         for issue in map(issues.describe, list(issues.ids())):
-            is_stored = issues.stored(issue.id)["subject_id"].is_in(self.ids).any()
+            is_stored = stored_rows(issues, issue.id)["subject_id"].is_in(self.ids).any()
             if is_stored or issue.base in inherits:
                 inherits.add(issue.id)
                 changes += [issue] if is_stored else []
@@ -168,8 +169,8 @@ class _Sweep:
                     self.note(self.found.copies_elsewhere, self.masked(issue.to))
         for issue in changes:
             self.note(self.found.removed_from, self.name(issues.root))
-            rows = issues.stored(issue.id).filter(~pl.col("subject_id").is_in(self.ids))
-            issues.write(replace(issue, to=issue.to and self.masked(issue.to)), rows)
+            rows = stored_rows(issues, issue.id).filter(~pl.col("subject_id").is_in(self.ids))
+            issues.write(replace(issue, to=issue.to and self.masked(issue.to)), rows.to_arrow())
 
     def copies(self, out: Folder, *, with_rejects: bool) -> None:
         """The lists of rows that were set aside have no IDs, so they go whole."""

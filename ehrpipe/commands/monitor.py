@@ -32,7 +32,8 @@ from ehrpipe.results.run import Run
 from ehrpipe.results.summary import Summary
 from ehrpipe.store.documents import read_document, write_document, write_text
 from ehrpipe.store.folder import Folder, now, task_folder
-from ehrpipe.store.issues import KEY, Issues
+from ehrpipe.store.issue_rows import KEY
+from ehrpipe.store.issues import Issues
 from ehrpipe.store.publish import refuse_files_of_others
 
 logger = logging.getLogger(__name__)

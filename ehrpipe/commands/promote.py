@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ehrpipe.config.convert import to_tree
 from ehrpipe.config.settings import Config
 from ehrpipe.engine.executor import Executor
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.facts import Estimate
-from ehrpipe.graphs import serving
 from ehrpipe.registry import history
-from ehrpipe.registry.comparison import CompareFacts, separate_losses
 from ehrpipe.registry.promotions import Action, Event, Standings
-from ehrpipe.registry.tuning import auc_gain
 from ehrpipe.store.entries import intact_entry
 from ehrpipe.store.folder import WAIT_SECONDS, Folder
 from ehrpipe.store.records import Record
+
+# What compares models is imported where it is used, so that `promote` and `rollback` start at once.
+if TYPE_CHECKING:
+    from ehrpipe.registry.comparison import CompareFacts
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,9 @@ _OF_THE_MODEL = ("splits", "inputs", "vocabulary", "model", "training")
 
 
 def _by_comparison(run: Executor, new: Record, rival: Record) -> tuple[Action, str]:
+    from ehrpipe.graphs import serving
+    from ehrpipe.registry.comparison import separate_losses
+
     settings, name = history.config_of(new).scoring, f"run {rival.trained_in}"
     found, margin = None, settings.promotion_margin
     with suppress(DamagedOutputError):  # a copy for a GPU may lack the files
@@ -50,7 +54,7 @@ def _by_comparison(run: Executor, new: Record, rival: Record) -> tuple[Action, s
     return in_doubt, f"There are too few events to compare it with {name} {basis}."
 
 
-def _told(found: CompareFacts, name: str, *, strict: bool) -> str:
+def _told(found: "CompareFacts", name: str, *, strict: bool) -> str:
     opening = f"It is {found.result} than"
     if found.result in ("worse", "cannot tell") and not strict:
         opening = "It is not clearly worse than"
@@ -125,6 +129,8 @@ def _differences(config: Config, other: Config) -> dict[str, Any]:
 
 
 def _against(out: Folder, line: ModelLine, record: Record, current: Record) -> ModelLine:
+    from ehrpipe.registry.tuning import auc_gain
+
     config, other = (history.config_of(history.trainer_of(out, run)) for run in (record, current))
     gain = None
     is_alike = history.question(config.task) == history.question(other.task) and (

@@ -14,13 +14,13 @@ from ehrpipe.store import records
 from ehrpipe.store.documents import read_document
 from ehrpipe.store.entries import Entry, file_digest
 from ehrpipe.store.folder import (
-    ISSUED,
     PROMOTIONS,
     PUBLISHED,
     WORK_FOLDERS,
     Folder,
     remove_abandoned,
 )
+from ehrpipe.store.issues import Issues
 from ehrpipe.store.publish import published
 
 logger = logging.getLogger(__name__)
@@ -61,15 +61,10 @@ def verify(out: Folder) -> tuple[int, list[str]]:
             read()
         except DamagedOutputError:
             damaged.append(name)
-    if (out.root / ISSUED).exists():
-        from ehrpipe.store.issues import Issues  # `train` needs this file where Polars is absent
-
-        for issues in Issues.of_all_tasks(out):
-            count, paths = issues.verify()
-            files += count
-            damaged += [
-                f"{path.relative_to(out.root)} (restore it from a backup)" for path in paths
-            ]
+    for issues in Issues.of_all_tasks(out):
+        count, paths = issues.verify()
+        files += count
+        damaged += [f"{path.relative_to(out.root)} (restore it from a backup)" for path in paths]
     copies = published(out)
     if copies is None and (out.root / PUBLISHED).exists():
         damaged.append(PUBLISHED)

@@ -25,7 +25,16 @@ from ehrpipe.results.summary import Summary
 from ehrpipe.store.documents import write_document
 from ehrpipe.store.entries import digest_of, read_sealed, sealed
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.issues import GONE, KEY, Issue, Issues, Kind, merged, new_id
+from ehrpipe.store.issue_rows import (
+    GONE,
+    KEY,
+    add_issue,
+    merged,
+    remove_older,
+    stored_rows,
+    whole_rows,
+)
+from ehrpipe.store.issues import Issue, Issues, Kind, new_id
 from ehrpipe.store.records import Record
 
 logger = logging.getLogger(__name__)
@@ -125,9 +134,9 @@ def keep_issued(
                     note = sealed(asdict(ModelNote.of(out, record)))
                     write_document(_note_path(issues, name), note, out.file_mode)
             issue = Issue(new_id(), record.task, kind, name, as_of, digest, len(rows), to, who())
-            issues.add(issue, kept.drop("embedding", "model", strict=False))
+            add_issue(issues, issue, kept.drop("embedding", "model", strict=False))
             if output.keep_issued_days:
-                issues.remove_older(output.keep_issued_days)
+                remove_older(issues, output.keep_issued_days)
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
@@ -153,8 +162,10 @@ def list_issued(root: Path, task: str | None = None) -> pl.DataFrame:
 
 def _as_delivered(issue: Issue, rows: pl.DataFrame) -> pl.DataFrame:
     order = ["rank"] if issue.kind == "worklist" else []
-    return rows.sort(*order, *KEY, nulls_last=True).with_columns(
-        model=pl.lit(issue.model), issue=pl.lit(issue.id)
+    return (
+        rows.drop(GONE)
+        .sort(*order, *KEY, nulls_last=True)
+        .with_columns(model=pl.lit(issue.model), issue=pl.lit(issue.id))
     )
 
 
@@ -169,14 +180,15 @@ def read_issued(
     if subject is None:
         issue_id = issue_id or max(found)
         issue = found[issue_id].describe(issue_id)
-        return _as_delivered(issue, found[issue_id].rows(issue))
+        return _as_delivered(issue, whole_rows(found[issue_id], issue))
     chains: dict[str | None, list[pl.DataFrame]] = {None: []}
     parts = []
     for one, own in sorted(found.items()):
         issue = own.describe(one)
         if issue.base not in chains:
             own.chain(issue)  # names the file that is missing
-        chains[one] = [*chains[issue.base], own.stored(one).filter(subject_id=subject.strip())]
+        rows = stored_rows(own, one).filter(subject_id=subject.strip())
+        chains[one] = [*chains[issue.base], rows]
         if issue_id in (None, one):
             parts.append(_as_delivered(issue, merged(chains[one])))
     return pl.concat(parts, how="diagonal_relaxed")
@@ -222,6 +234,6 @@ def first_risks(issues: Issues, current: ModelNote) -> pl.DataFrame:
             notes[issue.model] = note if note and note.question == current.question else None
         if note := notes[issue.model]:
             is_later = pl.col("prediction_time") > datetime.fromisoformat(note.learnt_until)
-            rows = issues.stored(issue.id).filter(is_later, ~pl.col(GONE))
+            rows = stored_rows(issues, issue.id).filter(is_later, ~pl.col(GONE))
             found += (own.filter(_is_fresh(issue)) for own in by_horizon(rows, issue.model, note))
     return pl.concat(found).unique([*KEY, "days"], keep="first", maintain_order=True)

@@ -1,0 +1,82 @@
+"""An issue's rows. Most of a night's scores are those of the night before, so a file may hold only
+the rows that differ from an earlier issue, its `base`.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+
+import polars as pl
+
+from ehrpipe.errors import DamagedOutputError
+from ehrpipe.store.issues import Issue, Issues, time_of
+
+KEY = ("subject_id", "prediction_time", "outcome")
+GONE = "ehrpipe_gone"  # marks a row of the base that this issue lacks
+
+_LONGEST_CHAIN = 60  # bounds the time to read an issue, and what one damaged file costs
+_FEWEST_TO_SHARE = 200  # rows; fewer take less room than a file's own structure
+_BASES_TRIED = 200
+
+
+def stored_rows(issues: Issues, issue_id: str) -> pl.DataFrame:
+    """The file's own: those that are new or changed, and those marked as gone."""
+    return pl.DataFrame(issues.table(issue_id))
+
+
+def merged(chain: list[pl.DataFrame]) -> pl.DataFrame:
+    """The rows of an issue, from the stored rows of its chain. None is marked as gone."""
+    rows = pl.concat(chain)
+    if len(chain) > 1:
+        rows = rows.unique(KEY, keep="last", maintain_order=True)
+    return rows.filter(~pl.col(GONE))
+
+
+def whole_rows(issues: Issues, issue: Issue) -> pl.DataFrame:
+    return merged([stored_rows(issues, issue_id) for issue_id in issues.chain(issue)])
+
+
+def _last_like(issues: Issues, issue: Issue) -> Issue | None:
+    for other in map(issues.describe, islice(issues.ids(newest_first=True), _BASES_TRIED)):
+        if (other.kind, other.model) == (issue.kind, issue.model):
+            return other if len(issues.chain(other)) < _LONGEST_CHAIN else None
+    return None
+
+
+def _changes(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame | None:
+    """None where changes cannot describe the new rows, or would save nothing."""
+    if old.schema != new.schema or any(len(rows) > rows.n_unique(KEY) for rows in (old, new)):
+        return None
+    changed = new.join(old, new.columns, "anti", nulls_equal=True, maintain_order="left")
+    gone = old.join(new, KEY, "anti", maintain_order="left").select(*KEY, pl.lit(True).alias(GONE))
+    changes = pl.concat([changed, gone], how="diagonal")
+    return changes if len(changes) < len(new) else None
+
+
+def add_issue(issues: Issues, issue: Issue, rows: pl.DataFrame) -> None:
+    """Under the lock. A damaged earlier issue is no base, and stops no scoring."""
+    rows = rows.with_columns(pl.lit(False).alias(GONE))
+    with suppress(DamagedOutputError):
+        base = _last_like(issues, issue) if len(rows) >= _FEWEST_TO_SHARE else None
+        if base and (changes := _changes(whole_rows(issues, base), rows)) is not None:
+            issue, rows = replace(issue, base=base.id), changes
+    issues.write(issue, rows.to_arrow())
+
+
+def remove_older(issues: Issues, days: float) -> None:
+    """Under the lock. An issue that stays is first made whole, if its base is to go."""
+    limit = datetime.now(UTC) - timedelta(days=days)
+    if not (oldest := next(issues.ids(), None)) or time_of(oldest) >= limit:
+        return
+    ids = list(issues.ids())
+    old = [issue_id for issue_id in ids if time_of(issue_id) < limit]
+    for issue_id in ids[len(old) :]:
+        with suppress(DamagedOutputError):  # `verify` reports it
+            issue = issues.describe(issue_id)
+            if issue.base and time_of(issue.base) < limit:
+                issues.write(replace(issue, base=None), whole_rows(issues, issue).to_arrow())
+    for path in map(issues.path, reversed(old)):  # so that a kill leaves none without its base
+        path.unlink()
+        with suppress(OSError):  # the day has others
+            path.parent.rmdir()
