@@ -9,9 +9,9 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,8 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
 from ehrpipe.engine.request import (
     EvaluateRequest,
+    Limits,
+    MonitorRequest,
     PredictRequest,
     PrepareRequest,
     PretrainRequest,
@@ -35,6 +37,7 @@ from ehrpipe.errors import UsageError
 if TYPE_CHECKING:
     import polars as pl
 
+    from ehrpipe.commands.forget import Forgotten
     from ehrpipe.commands.predict import Scores
     from ehrpipe.commands.promote import ModelLine
     from ehrpipe.engine.plan import Planned
@@ -279,6 +282,15 @@ def issued_scores(
     return read_issued(Path(out), issue, _text(subject), _text(task))
 
 
+def forget(out: Location, subject: str | int | Iterable[str | int]) -> "Forgotten":
+    """Remove one subject, or several, from every stored row, score and list. Models stay."""
+    from ehrpipe.commands.forget import forget as remove
+
+    if isinstance(subject, str) or not isinstance(subject, Iterable):
+        subject = [subject]
+    return remove(Path(out), [str(one) for one in subject])
+
+
 def evaluate(
     data: DataSource,
     model: Location,
@@ -294,6 +306,26 @@ def evaluate(
     summary = carry_out(planned(_request(EvaluateRequest, locals())), prefect=prefect)
     _log_warnings(summary)
     return open_run(out, summary.run)
+
+
+def monitor(
+    data: DataSource,
+    model: Location,
+    out: Location,
+    *,
+    from_date: str | date | None = None,
+    prefect: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Judge the risks that were issued. Raises `DataError` if they lie outside the limits.
+
+    `options` are those of `evaluate`, and the limits, such as `min_auc`.
+    """
+    from ehrpipe.commands.monitor import planned
+
+    limits = {one.name: options.pop(one.name) for one in fields(Limits) if one.name in options}
+    planning = planned(_request(MonitorRequest, locals()), with_options(Limits, limits))
+    return carry_out(planning, prefect=prefect).to_dict()
 
 
 def recalibrate(

@@ -142,6 +142,11 @@ def test_a_wrong_flag_is_named(call, arguments, message):
     assert code == 2 and message in errors
 
 
+def test_a_stray_value_is_not_quoted(call):
+    code, _, errors = call("forget", "out", "--subject", "P-111", "P-222", "--subjct=P-333")
+    assert code == 2 and "VALUE --subjct." in errors and "P-" not in errors
+
+
 def test_init_never_overwrites_a_config(call, clinic):
     before = (clinic / "ehrpipe.yaml").read_text()
     assert call("init", clinic)[0] == 2

@@ -20,6 +20,8 @@ INTERRUPTED = 130
 
 def _add_flag(parser: ArgumentParser, declared: Declared) -> None:
     kind, how = declared.kind, dict[str, Any](help=declared.option.help)
+    if kind in (int, float) and not declared.is_required:
+        how["help"] += f" Default: {declared.default}."
     if kind is bool:
         how["action"] = "store_true"
     else:
@@ -55,6 +57,19 @@ def _parser() -> ArgumentParser:
     return top
 
 
+def _options() -> dict[str, Any]:
+    """A stray value is not quoted, since it may be a subject's ID or hold a password."""
+    parser = _parser()
+    options, stray = parser.parse_known_args()
+    if stray:
+        words = (word.partition("=")[0] if word.startswith("--") else "VALUE" for word in stray)
+        parser.error(
+            f"unrecognized arguments: {' '.join(words)}. Give each value its own flag, and quote "
+            "one that holds spaces. `ehrpipe COMMAND --help` lists the flags."
+        )
+    return vars(options)
+
+
 def _repeat_lost_signal(lost: "sys.UnraisableHookArgs") -> None:
     """Python drops what a signal's handler raises while a destructor runs, so it is sent again."""
     # In a flow, Prefect's handler raises an exception of its own, which names the signal.
@@ -65,7 +80,7 @@ def _repeat_lost_signal(lost: "sys.UnraisableHookArgs") -> None:
 
 
 def main() -> None:
-    options = vars(_parser().parse_args())
+    options = _options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.unraisablehook = _repeat_lost_signal
     # OpenMP's threads spin while they wait. Where another process shares the cores, the default

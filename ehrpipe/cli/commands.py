@@ -21,6 +21,8 @@ from ehrpipe.engine.request import (
     Delivery,
     EvaluateRequest,
     ExistingOut,
+    Limits,
+    MonitorRequest,
     NoPrefect,
     Option,
     PredictRequest,
@@ -201,6 +203,13 @@ def evaluate(request: EvaluateRequest, no_prefect: NoPrefect = False) -> None:
     show_run(api.carry_out(planned(request), prefect=not no_prefect), request.out)
 
 
+def monitor(request: MonitorRequest, limits: Limits, no_prefect: NoPrefect = False) -> None:
+    """Judge the risks that were issued, and fail if they lie outside the limits."""
+    from ehrpipe.commands.monitor import planned
+
+    show("\n".join(api.carry_out(planned(request, limits), prefect=not no_prefect).lines()))
+
+
 def recalibrate(request: RecalibrateRequest, no_prefect: NoPrefect = False) -> None:
     """Write a model that ranks as before, and has the rates of labelled tables."""
     from ehrpipe.commands.recalibrate import planned
@@ -245,6 +254,16 @@ def inspect(
         show_table(title, rows, None if everything else 60)
 
 
+def forget(
+    out: ExistingOut,
+    subject: Annotated[
+        tuple[str, ...], Option("As it is spelled in the source. It may be repeated.", "ID", tuple)
+    ],
+) -> None:
+    """Remove a subject from every stored row, score and list. Models stay."""
+    show("\n".join(api.forget(out, subject).lines()))
+
+
 def verify(out: ExistingOut) -> None:
     """Hash every stored file again."""
     from ehrpipe.commands import upkeep
@@ -261,7 +280,7 @@ def verify(out: ExistingOut) -> None:
 
 
 def clean(
-    out: ExistingOut, keep: Annotated[int, Option("The newest runs. Default: 1.", "N", least=1)] = 1
+    out: ExistingOut, keep: Annotated[int, Option("The newest runs.", "N", least=1)] = 1
 ) -> None:
     """Remove what no kept run, model or pin needs."""
     from ehrpipe.commands import upkeep
@@ -273,7 +292,7 @@ def clean(
 
 def simulate(
     folder: Annotated[Path, Option("Where to write the tables.", "DIR", Path, flag=POSITIONAL)],
-    subjects: Annotated[int, Option("Default: 2000.", "N", least=1)] = 2000,
+    subjects: Annotated[int, Option("How many.", "N", least=1)] = 2000,
     seed: Annotated[int, Option("The same seed gives the same bytes.", least=0)] = 0,
     scenario: Annotated[
         Literal["hospital", "signal", "noise", "benchmark", "ward"],
@@ -332,12 +351,14 @@ COMMANDS = (
     train,
     predict,
     evaluate,
+    monitor,
     recalibrate,
     export_model,
     models,
     promote,
     rollback,
     inspect,
+    forget,
     verify,
     clean,
     simulate,

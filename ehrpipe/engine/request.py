@@ -226,7 +226,7 @@ class Worklist:
         datetime | None, Option("Of the list. Default: the end of the data.", "TIME", last_instant)
     ] = None
     top: Annotated[int | None, Option("List only so many subjects.", "N", least=1)] = None
-    reasons: Annotated[int, Option("For each subject. Default: 3.", "N", least=0)] = 3
+    reasons: Annotated[int, Option("For each subject.", "N", least=0)] = 3
     outcome: Annotated[str | None, Option("To rank by. Default: the first.", "NAME")] = None
     horizon_days: Annotated[
         float | None,
