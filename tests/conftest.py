@@ -2,6 +2,7 @@ import os
 import shutil
 from pathlib import Path
 
+import hypothesis  # noqa: F401  # or a command that runs in this process would hide it
 import pytest
 
 from ehrpipe.simulation.mimic import simulate
