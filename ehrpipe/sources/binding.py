@@ -17,10 +17,13 @@ from ehrpipe.sources.databases.fhir import is_ndjson
 from ehrpipe.sources.databases.query import TableMissingError, query_part
 from ehrpipe.sources.databases.snapshot import Limits
 from ehrpipe.sources.fields import code_needs, empty_cells, matching, needs, with_defaults
+from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.folders import loose_file
 from ehrpipe.sources.files.workbooks import without_notes
 from ehrpipe.sources.names import left_out, look_alike, match_files, table_key
 from ehrpipe.sources.parts import (
+    LINE,
+    MALFORMED,
     Header,
     Part,
     changed_during_read,
@@ -45,6 +48,20 @@ class BoundFile:
 
     def cells(self, missing_values: Sequence[str]) -> Iterator[pl.DataFrame]:
         return self.file.cells(self.header, self.keys, missing_values)
+
+    def listed_cells(self, missing_values: Sequence[str]) -> Iterator[pl.DataFrame]:
+        """Of a list of codes, which has no ledger to count a faulty row."""
+        for cells in self.cells(missing_values):
+            check_encoding(cells, self.file, self.header)
+            self.refuse_broken(cells.filter(MALFORMED))
+            yield cells
+
+    def refuse_broken(self, rows: pl.DataFrame) -> None:
+        if len(rows):
+            raise UsageError(
+                f"{self.name}, line {rows[LINE][0]}: a cell is missing or one too many. "
+                "Correct the row."
+            )
 
     def ensure_unchanged(self) -> None:
         if self.file.stamp() != self.stamp:
@@ -344,18 +361,12 @@ class _TableBinder:
             return ()
         other = [spec.text] if isinstance(spec, Descriptions) else code_needs(spec.ancestor)
         wanted = [(key, columns) for columns in (*code_needs(spec.code), *other)]
-        if self.is_own(key):
-            try:
-                found = self.parts(spec, source, wanted, key)
-            except UsageError as error:
-                self.note("table_present", error)
-                return ()
-            bound = [self.columns(file, wanted, self.note) for file in found]
-            return tuple(file for file in bound if file.header.names)
-        misfits: list[EhrpipeError] = []
+        is_own, misfits = self.is_own(key), list[EhrpipeError]()
+        note = self.note if is_own else lambda _, error: misfits.append(error)
         try:
-            found = self.parts(spec, source, wanted, key, optional=True)
-            bound = [self.columns(file, wanted, lambda _, e: misfits.append(e)) for file in found]
-        except (UsageError, DataError):
+            found = self.parts(spec, source, wanted, key, optional=not is_own)
+            bound = [self.columns(file, wanted, note) for file in found]
+        except (UsageError, DataError) as error:
+            note("table_present" if isinstance(error, UsageError) else "file_readable", error)
             return ()
         return () if misfits else tuple(file for file in bound if file.header.names)

@@ -10,12 +10,9 @@ import pyarrow.parquet as pq
 
 from ehrpipe.config.mapping import PLACEHOLDER, Events, Source
 from ehrpipe.engine.stage import stage
-from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import Binding, BoundFile
 from ehrpipe.sources.cells.code_templates import code_from
 from ehrpipe.sources.fields import as_template
-from ehrpipe.sources.files.decoding import check_encoding
-from ehrpipe.sources.parts import LINE, MALFORMED
 from ehrpipe.store.entries import Entry
 from ehrpipe.tensors.hierarchy import Rule
 
@@ -42,13 +39,7 @@ class LinkTable:
         yield _NO_LINKS
         for bound in self.files:
             header = replace(bound.header, spreads_lists=True)
-            for cells in bound.file.cells(header, bound.keys, self.missing_values):
-                check_encoding(cells, bound.file, header)
-                for line in cells.filter(MALFORMED)[LINE].head(1):
-                    raise UsageError(
-                        f"{bound.name}, line {line}: a cell is missing or one too many. "
-                        "Correct the row."
-                    )
+            for cells in replace(bound, header=header).listed_cells(self.missing_values):
                 yield cells.select(
                     code=code_from(cells.schema, self.code, spelling),
                     ancestor=code_from(cells.schema, self.ancestor, spelling),

@@ -18,7 +18,7 @@ import psycopg
 import pytest
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
-from ehrpipe.destinations import databases
+from ehrpipe.destinations import sql_tables
 from ehrpipe.destinations.urls import check_destination, for_task, write_to
 from ehrpipe.errors import ConnectionLostError, EhrpipeError, UsageError
 from ehrpipe.sources.databases.sql import quoted
@@ -124,9 +124,9 @@ def test_a_reader_sees_the_old_scores_until_the_new_are_whole(database, monkeypa
         seen.append(database.risks())
 
     write(database.table(), scores(0.25, "a"))
-    seen, insert = [], databases._Writer._insert
-    monkeypatch.setattr(databases, "_ROWS_PER_INSERT", 1)
-    monkeypatch.setattr(databases._Writer, "_insert", insert_and_look)
+    seen, insert = [], sql_tables._Writer._insert
+    monkeypatch.setattr(sql_tables, "_ROWS_PER_INSERT", 1)
+    monkeypatch.setattr(sql_tables._Writer, "_insert", insert_and_look)
     write(database.table(), scores(0.5))
     assert seen == [[("a", 0.25)]] * 2
 
@@ -197,9 +197,9 @@ def test_a_bad_destination_is_refused_before_any_work(url, tmp_path, caplog):
 
 
 def test_a_restart_during_a_write_is_a_lost_connection(postgres, url, monkeypatch):
-    table, insert = f"{url}?table=risks", databases._Writer._insert
+    table, insert = f"{url}?table=risks", sql_tables._Writer._insert
     write(table, scores(0.25, "a"))
-    monkeypatch.setattr(databases._Writer, "_insert", lambda *a: (postgres[1](), insert(*a)))
+    monkeypatch.setattr(sql_tables._Writer, "_insert", lambda *a: (postgres[1](), insert(*a)))
     with pytest.raises(ConnectionLostError):
         write(table, scores(0.5))
     assert sql(url, "SELECT risk_30d FROM risks") == [(0.25,)]
@@ -238,9 +238,9 @@ def test_a_bad_object_is_refused_before_any_work(s3):
 KILLED = """
 import sys, time
 import polars as pl
-from ehrpipe.destinations import databases, urls
-insert = databases._Writer._insert
-databases._Writer._insert = lambda *a: (insert(*a), print("begun", flush=True), time.sleep(600))
+from ehrpipe.destinations import sql_tables, urls
+insert = sql_tables._Writer._insert
+sql_tables._Writer._insert = lambda *a: (insert(*a), print("begun", flush=True), time.sleep(600))
 rows = pl.select(subject_id=pl.int_range(100_000).cast(pl.String), risk_30d=0.5, risk_6h=0.5)
 urls.write_to(sys.argv[1], rows, "model", 10)
 """

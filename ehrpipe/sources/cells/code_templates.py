@@ -10,8 +10,6 @@ from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import BoundFile
 from ehrpipe.sources.cells.text import EXPONENT_FORM, NO_TEXT, text
 from ehrpipe.sources.fields import as_template
-from ehrpipe.sources.files.decoding import check_encoding
-from ehrpipe.sources.parts import LINE, MALFORMED
 
 
 def _code_proper(schema: pl.Schema, template: str) -> pl.Expr:
@@ -71,21 +69,15 @@ def read_list(
     if not set(columns) <= set(bound.keys):
         wanted = " and ".join(f'"{column}"' for column in columns)
         raise UsageError(f"{name}: {purpose} needs a header line with {wanted}. Add it.")
-    blocks = list(bound.file.cells(bound.header, columns, ()))
-    for cells in blocks:
-        check_encoding(cells, bound.file, bound.header)
+    blocks = list(replace(bound, keys=tuple(columns)).listed_cells(()))
     if not sum(map(len, blocks)):
         raise UsageError(f"{name}: {purpose} has no rows. Fill it in.")
     rows = pl.concat(blocks, how="diagonal")
     rows = rows.with_columns(
         text(rows.schema, column).str.normalize("NFC").alias(column) for column in columns
     )
-    is_empty = pl.any_horizontal(pl.col(columns).is_null())
-    broken = rows.filter(pl.col(MALFORMED) | (is_empty & (not has_gaps)))
-    if len(broken):
-        raise UsageError(
-            f"{name}, line {broken[LINE][0]}: a cell is missing or one too many. Correct the row."
-        )
+    if not has_gaps:
+        bound.refuse_broken(rows.filter(pl.any_horizontal(pl.col(columns).is_null())))
     return rows.select(columns).drop_nulls().unique().sort(columns)
 
 

@@ -4,7 +4,9 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -93,6 +95,28 @@ def as_codes(column: pl.Series, survey: Survey) -> pl.Series:
     }
     is_floats = survey.ask(column.name, "whole_numbers", votes) == "floats"
     return without_float_ending(column) if is_floats else column
+
+
+def text_array(cells: Iterable[Any]) -> pa.Array:
+    return pa.array(map(as_text, cells), pa.string())
+
+
+def as_text(cell: Any) -> str | None:
+    match cell:
+        case None | str():
+            return cell
+        case bool():
+            return "true" if cell else "false"
+        case float():
+            return None if cell != cell else repr(cell).removesuffix(".0")
+        case Decimal():
+            digits = f"{cell:f}"
+            return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+        case bytes() | memoryview():
+            return cell.hex()
+        case date():
+            return cell.isoformat().replace("T", " ")
+    return str(cell)
 
 
 def typed_cells(

@@ -8,8 +8,8 @@ import polars as pl
 import pyarrow as pa
 
 from ehrpipe.errors import UsageError
+from ehrpipe.sources.cells.text import text_array
 from ehrpipe.sources.databases.snapshot import LivePart, Snapshot
-from ehrpipe.sources.databases.sql import text_array
 from ehrpipe.sources.parts import ROWS_PER_BLOCK
 
 

@@ -5,14 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from datetime import date
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from ehrpipe.errors import ConnectionLostError, DataError, EhrpipeError, UsageError
 from ehrpipe.locations import shown, without_secrets
+from ehrpipe.sources.cells.text import text_array
 from ehrpipe.sources.databases.conditions import Condition, Wanted
 from ehrpipe.sources.databases.snapshot import Limits, LivePart, Snapshot
 from ehrpipe.sources.databases.waiting import Link, linked
@@ -211,25 +210,3 @@ def text_batch(rows: Sequence[Sequence[Any]], columns: Sequence[str]) -> pa.Reco
     """Rows of Python objects as text, since their types can change from one row to the next."""
     cells = [text_array(column) for column in zip(*rows, strict=True)]
     return pa.record_batch(cells, names=list(columns))
-
-
-def text_array(cells: Iterable[Any]) -> pa.Array:
-    return pa.array(map(as_text, cells), pa.string())
-
-
-def as_text(cell: Any) -> str | None:
-    match cell:
-        case None | str():
-            return cell
-        case bool():
-            return "true" if cell else "false"
-        case float():
-            return None if cell != cell else repr(cell).removesuffix(".0")
-        case Decimal():
-            digits = f"{cell:f}"
-            return digits.rstrip("0").removesuffix(".") if "." in digits else digits
-        case bytes() | memoryview():
-            return cell.hex()
-        case date():
-            return cell.isoformat().replace("T", " ")
-    return str(cell)
