@@ -9,7 +9,7 @@ to          a path for the result, without its ending
 settings    those of --set, which every training is given
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import inputs
 from inputs import FEW, MIMIC, NEW, SIMULATED, Input
@@ -73,7 +73,7 @@ def scoring(name: str, command: str = "", function: str = "", flow: str = "", **
 
 PREPARED = ("prepare {simulated} --out {out}",)
 TRAINED = ("run {simulated} --out {out}",)
-RETRAINED = (*TRAINED, "train {out} --set model.kind=linear --set scoring.promotion=always")
+RETRAINED = (*TRAINED, "train {out} --set model.kind=boosted --set scoring.promotion=always")
 THREE_TASKS = (
     *TRAINED,
     "run {simulated} --out {out} --task readmission",
@@ -118,6 +118,7 @@ CASES = (
         function="for batch in run.batches('train', shuffle=True): pass",
         before=PREPARED,
         setup="import torch; run = ehrpipe.open_run(out)",
+        floors=(replace(READ, setup="import polars"),),
     ),
     scoring(
         "predict",

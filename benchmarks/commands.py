@@ -78,8 +78,8 @@ class Bench:
 
     def command(self, line: str, variables: dict, *, prefect: bool = False) -> list[str]:
         words = [word.format(**variables) for word in shlex.split(line)]
-        if words[0] in TRAININGS:
-            words += [f"--set={setting}" for setting in self.options.set]
+        if words[0] in TRAININGS:  # first, so that a case's own settings prevail
+            words[1:1] = [f"--set={setting}" for setting in self.options.set]
         if words[0] in WITH_PREFECT and not prefect:
             words.append("--no-prefect")
         return ["-m", "ehrpipe", *words]
