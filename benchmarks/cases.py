@@ -145,7 +145,14 @@ CASES = (
     ),
     scoring("night-1", flow=NIGHT, is_new=True),
     scoring("night-3", flow=NIGHT, is_new=True, before=THREE_TASKS, against="night-1"),
-    scoring("monitor", flow="flows.monitor(data, out, to)", is_new=True, before=ISSUED),
+    scoring(
+        "monitor",
+        "monitor {data} --model {out} --out {to}",
+        "ehrpipe.monitor(data, out, to)",
+        "flows.monitor(data, out, to)",
+        before=ISSUED,
+        is_new=True,
+    ),
     scoring(
         "evaluate",
         "evaluate {data} --model {out} --out {to}",

@@ -39,7 +39,16 @@ from measuring import FailedError, Measure, measure  # noqa: E402
 
 RELEASE_2 = "fda1192"
 WAYS = ("command", "prefect", "function", "flow")
-WITH_PREFECT = ("validate", "prepare", "run", "predict", "evaluate", "recalibrate", "demo")
+WITH_PREFECT = (
+    "validate",
+    "prepare",
+    "run",
+    "predict",
+    "evaluate",
+    "monitor",
+    "recalibrate",
+    "demo",
+)
 TRAININGS = ("run", "train", "pretrain", "demo")
 IMPORTS = {
     "ehrpipe.": "import ehrpipe",
@@ -93,10 +102,11 @@ class Bench:
         return self.options.work / self.name / hashlib.sha256(text.encode()).hexdigest()[:12]
 
     def made_by(self, lines: tuple[str, ...], given: dict) -> Path:
-        """A folder from an earlier benchmark is run again, so the store renews what is stale."""
+        """A first command is run again on the folder it left, and the store renews what is stale."""
         folder = self.kept(lines, given)
         if folder not in self.made:
-            if len(lines) > 1 and not folder.exists():
+            if len(lines) > 1:
+                shutil.rmtree(folder, ignore_errors=True)
                 shutil.copytree(self.made_by(lines[:-1], given), folder)
             self.start(self.command(lines[-1], given | {"out": folder}), f"before-{folder.name}")
             self.made.add(folder)

@@ -34,8 +34,8 @@ from ehrpipe.model.behrt.devices import (
     seed_generators,
     window_rule,
 )
-from ehrpipe.model.behrt.epochs import Optimiser
 from ehrpipe.model.behrt.network import Behrt
+from ehrpipe.model.behrt.optimiser import Optimiser
 from ehrpipe.model.behrt.survival import SurvivalLoss
 from ehrpipe.model.risks import time_bins
 from ehrpipe.tensors.batch import Batch
