@@ -19,15 +19,14 @@ INTERRUPTED = 130
 
 
 def _add_flag(parser: ArgumentParser, declared: Declared) -> None:
-    kind, how = declared.kind, dict[str, Any](help=declared.option.help)
-    if kind in (int, float) and not declared.is_required:
-        how["help"] += f" Default: {declared.default}."
+    kind, option = declared.kind, declared.option
+    how: dict[str, Any] = {"help": option.help, "metavar": option.shown}
     if kind is bool:
-        how["action"] = "store_true"
-    else:
-        how["metavar"] = declared.option.shown
-    if kind in (int, int | None, float):
-        how["type"] = float if kind is float else int
+        how = {"help": option.help, "action": "store_true"}
+    elif kind == int | None:
+        how |= {"type": int, "metavar": "N"}
+    elif kind in (int, float):
+        how = {"type": kind, "metavar": "N", "help": f"{option.help} Default: {declared.default}."}
     elif get_origin(kind) is tuple:
         how["action"] = "append"
     elif get_origin(kind) is Literal:

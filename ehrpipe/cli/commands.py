@@ -279,9 +279,7 @@ def verify(out: ExistingOut) -> None:
     show(f"All {count:,} files are whole.")
 
 
-def clean(
-    out: ExistingOut, keep: Annotated[int, Option("The newest runs.", "N", least=1)] = 1
-) -> None:
+def clean(out: ExistingOut, keep: Annotated[int, Option("The newest runs.", least=1)] = 1) -> None:
     """Remove what no kept run, model or pin needs."""
     from ehrpipe.commands import upkeep
     from ehrpipe.store.folder import Folder
@@ -292,7 +290,7 @@ def clean(
 
 def simulate(
     folder: Annotated[Path, Option("Where to write the tables.", "DIR", Path, flag=POSITIONAL)],
-    subjects: Annotated[int, Option("How many.", "N", least=1)] = 2000,
+    subjects: Annotated[int, Option("How many.", least=1)] = 2000,
     seed: Annotated[int, Option("The same seed gives the same bytes.", least=0)] = 0,
     scenario: Annotated[
         Literal["hospital", "signal", "noise", "benchmark", "ward"],
@@ -310,7 +308,7 @@ def export_study(
     out: ExistingOut,
     to: Annotated[Path, Option("The folder to write.", "DIR", Path)],
     run: Annotated[str | None, Option("Default: the latest that has metrics.", "ID")] = None,
-    min_count: Annotated[int | None, Option("Raises report.min_count.", "N", int)] = None,
+    min_count: Annotated[int | None, Option("Raises report.min_count.")] = None,
     task: TaskName = None,
 ) -> None:
     """Write Table 1, the figures, the coefficients and a TRIPOD+AI list, for a manuscript."""

@@ -225,8 +225,8 @@ class Worklist:
     as_of: Annotated[
         datetime | None, Option("Of the list. Default: the end of the data.", "TIME", last_instant)
     ] = None
-    top: Annotated[int | None, Option("List only so many subjects.", "N", least=1)] = None
-    reasons: Annotated[int, Option("For each subject.", "N", least=0)] = 3
+    top: Annotated[int | None, Option("List only so many subjects.", least=1)] = None
+    reasons: Annotated[int, Option("For each subject.", least=0)] = 3
     outcome: Annotated[str | None, Option("To rank by. Default: the first.", "NAME")] = None
     horizon_days: Annotated[
         float | None,
@@ -277,10 +277,12 @@ class EvaluateRequest(LabelledRequest):
     out: Annotated[Path, Option("A folder for the evaluation.", "DIR", Path)]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MonitorRequest(EvaluateRequest):
     command = "monitor"
 
+    model: Annotated[Path, Option("The output folder whose scores are judged.", "OUT", Path)]
+    _: KW_ONLY
     from_date: Annotated[
         datetime | None,
         Option("Default: the first that can be judged.", "DATE", first_instant, flag="--from"),
