@@ -3,7 +3,7 @@
 Pandera is imported late, since that takes time and a cached run needs none of it.
 """
 
-from functools import cache
+import re
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -40,9 +40,10 @@ def violations(name: str, frame: pl.DataFrame) -> str:
         frame = frame.with_columns(code=pl.when(pl.col("code").is_not_null()).then(nameless))
     types = (pl.Enum if isinstance(kind, pl.Enum) else kind for kind in frame.dtypes)
     layout = name, *frame.columns, *types, *(cells.has_nulls() for cells in frame)
-    if layout in _sound_layouts and (frame.is_empty() or not _broken(_on_values(name), frame)):
+    model = MODELS[name].to_schema()
+    if layout in _sound_layouts and (frame.is_empty() or _has_sound_values(model, frame)):
         return ""
-    if not (why := _broken(MODELS[name].to_schema(), frame)):
+    if not (why := _broken(model, frame)):
         _sound_layouts.add(layout)
     return why
 
@@ -60,19 +61,16 @@ def _broken(schema: "DataFrameSchema", frame: pl.DataFrame) -> str:
     return ""
 
 
-@cache
-def _on_values(name: str) -> "DataFrameSchema":
-    """The model without the columns that a layout says all of. A float may hold NaN for null."""
-    from ehrpipe.schemas.frames import MODELS
-
-    schema = MODELS[name].to_schema()
-    plain = [
-        key
-        for key, column in schema.columns.items()
-        if not (column.checks or column.unique)
-        and (column.nullable or not column.dtype.type.is_float())
-    ]
-    return schema.remove_columns(plain)
+def _has_sound_values(model: "DataFrameSchema", frame: pl.DataFrame) -> bool:
+    """The model's rules that a layout says nothing of, in a quarter of a whole validation's time."""
+    rules: list[tuple[Any, str | None]] = [(check, None) for check in model.checks]
+    for key, column in model.columns.items():
+        for cells in (frame[name] for name in frame.columns if re.fullmatch(key, name)):
+            has_nan = not column.nullable and cells.dtype.is_float() and cells.is_nan().any()
+            if has_nan or (column.unique and cells.is_duplicated().any()):
+                return False
+            rules += [(check, cells.name) for check in column.checks]
+    return all(check(frame.lazy(), name).check_passed.collect().item() for check, name in rules)
 
 
 def _violation(error: "SchemaError") -> str:

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from ehrpipe.schemas.lean_import import lean_import
@@ -42,7 +42,7 @@ with lean_import():
         InvalidExpectationConfigurationError,
     )
     from great_expectations.execution_engine import PandasExecutionEngine
-    from great_expectations.util import camel_to_snake
+    from great_expectations.util import camel_to_snake, convert_to_json_serializable
     from great_expectations.validator.validation_graph import ValidationGraph
 
 # A suite's validation result as JSON, in Great Expectations' own form.
@@ -53,6 +53,12 @@ BAD_ARGUMENTS = (ValueError, TypeError, InvalidExpectationConfigurationError)
 _COUNTS = ("element_count", "unexpected_count", "unexpected_percent", "missing_count")
 _ONE_AT_A_TIME = threading.Lock()  # the engine has one active batch, and the logger is global
 _ENGINE: Any = PandasExecutionEngine(caching=False)
+
+
+class _Needs(NamedTuple):
+    expectation: gxe.Expectation
+    written: Result  # its configuration
+    metrics: dict[str, Any]  # their IDs, by the names that it knows them by
 
 
 @dataclass(frozen=True)
@@ -73,9 +79,10 @@ class Suite:
         with _ONE_AT_A_TIME, _unlogged():
             _ENGINE.load_batch_data("rows", rows)
             try:
-                metrics, aborted = self._metrics.resolve(self._settings, show_progress_bars=False)
+                graph, needs = self._plan
+                metrics, aborted = graph.resolve(self._settings, show_progress_bars=False)
                 causes = [one["exception_info"].exception_message for one in aborted.values()]
-                results = [self._judged(one, metrics, causes) for one in self.expectations]
+                results = [self._judged(need, metrics, causes) for need in needs]
             finally:
                 _ENGINE.batch_manager.batch_data_cache.clear()
         return suite_result(self.name, results)
@@ -86,27 +93,33 @@ class Suite:
         return {"result_format": without_cells if self.on_patient_data else "COMPLETE"}
 
     @cached_property
-    def _metrics(self) -> ValidationGraph:
+    def _plan(self) -> tuple[ValidationGraph, list[_Needs]]:
         """What must be counted. Working that out takes longer than counting a patient's rows."""
-        graph = ValidationGraph(_ENGINE)
+        graph, needs = ValidationGraph(_ENGINE), []
         for one in self.expectations:
-            needs = one.get_validation_dependencies(_ENGINE, self._settings)
-            for metric in needs.get_metric_configurations():
+            metrics = one.get_validation_dependencies(_ENGINE, self._settings).metric_configurations
+            for metric in metrics.values():
                 graph.build_metric_dependency_graph(metric, self._settings)
-        return graph
+            ids = {name: metric.id for name, metric in metrics.items()}
+            needs.append(_Needs(one, one.configuration.to_json_dict(), ids))
+        return graph, needs
 
-    def _judged(self, one: gxe.Expectation, metrics: dict[Any, Any], causes: list[str]) -> Result:
+    def _judged(self, needs: _Needs, metrics: dict[Any, Any], causes: list[str]) -> Result:
         success, found, error = False, Result(), None
         try:
-            judged: Any = one.metrics_validate(metrics, self._settings, _ENGINE).to_json_dict()
-            success, found = bool(judged["success"]), judged["result"]
+            own = {name: metrics[key] for name, key in needs.metrics.items()}
+            # The method by which every expectation turns its metrics into a verdict.
+            judged: Any = needs.expectation._validate(own, self._settings, _ENGINE)
+            success, found = bool(judged["success"]), judged.get("result") or {}
         except Exception as raised:
             error = causes[0] if causes else str(raised)
         keep = _COUNTS if self.on_patient_data else (*_COUNTS, "unexpected_index_list")
         return {
             "success": success,
-            "expectation_config": one.configuration.to_json_dict(),
-            "result": {key: found[key] for key in keep if key in found},
+            "expectation_config": needs.written,
+            "result": {
+                key: convert_to_json_serializable(found[key]) for key in keep if key in found
+            },
             "meta": {},
             "exception_info": {
                 "raised_exception": error is not None,

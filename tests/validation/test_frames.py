@@ -100,6 +100,7 @@ def cell(column, row, value):
     ],
 )
 def test_a_broken_frame_is_refused_by_column_and_rule(exchanged, name, change, why):
+    contracts.validated(name, exchanged[1][name])  # so that its layout is known to be sound
     frame = change(exchanged[1][name])
     # A program, or its environment, may have switched Pandera off.
     with config_context(validation_enabled=False):
