@@ -4,15 +4,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike
+from scipy import sparse
 
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.hierarchies import Hierarchies, Links
 from ehrpipe.store.stage_frames import Frames, read_frame
 from ehrpipe.tables.ancestors import ancestors_by_rule, known_ones, rule_for
-from ehrpipe.tables.code_enums import as_enum
+from ehrpipe.tables.code_enums import as_enum, code_names
 from ehrpipe.tables.icd import GROUP, SHARED, shared_ancestors
 from ehrpipe.tables.links import LinkGraph
 from ehrpipe.tensors.hierarchy import MAX_ANCESTORS, Hierarchy
@@ -25,6 +29,12 @@ _STRAY_SHARE = 0.02  # an entry with no more than this of other codes' tokens is
 def _codes_in_use(kept: Iterable[Frames[Any]]) -> set[str]:
     frames = (read_frame(rows, name, "code") for rows in kept for name in ("events", "withheld"))
     return {code for frame in frames for code in frame["code"].unique()}
+
+
+def _counts(rows: ArrayLike, columns: ArrayLike, shape: tuple[int, int]) -> sparse.csr_array:
+    """How often each pair occurs."""
+    rows = np.asarray(rows)
+    return sparse.csr_array((np.ones(len(rows), np.int64), (rows, columns)), shape)
 
 
 class Ancestry:
@@ -80,13 +90,15 @@ class Ancestry:
 
     def holders(self, tokens: pl.DataFrame) -> pl.DataFrame:
         """The `rows` and `subjects` of each `code` and ancestor, counting its descendants too."""
-        tokens = tokens.group_by("code", "subject_index").agg(rows=pl.len())
-        codes = tokens["code"].unique()
-        above = pl.Series("up", [[code, *self.of(code)] for code in codes], pl.List(pl.String))
-        lines = pl.DataFrame([codes, above]).explode("up")
-        counts = tokens.join(lines.with_columns(as_enum(lines["up"])), "code").group_by(code="up")
-        totals = counts.agg(pl.sum("rows"), subjects=pl.col("subject_index").n_unique())
-        return totals.cast({"code": pl.String})
+        codes, subjects = as_enum(tokens["code"]), tokens["subject_index"].to_numpy()
+        lines = [[code, *self.of(code)] for code in code_names(codes)]
+        names = as_enum(pl.Series("code", list(chain.from_iterable(lines)), pl.String))
+        own = np.repeat(np.arange(len(lines)), list(map(len, lines)))
+        below = _counts(names.to_physical(), own, (len(code_names(names)), len(lines)))
+        held = _counts(codes.to_physical(), subjects, (len(lines), subjects.max(initial=0) + 1))
+        counts = below @ held  # (codes and ancestors, subjects)
+        totals = {"rows": counts.sum(axis=1), "subjects": np.diff(counts.indptr)}
+        return pl.DataFrame({"code": code_names(names), **totals}).filter(pl.col("rows") > 0)
 
     def listed(self, entries: Sequence[str]) -> dict[str, tuple[str, ...]]:
         """By entry, the codes below it in the tables that say nothing of patients."""

@@ -181,7 +181,7 @@ def _count_entries(rows: TrainRows, values: Vocabulary, ancestry: Ancestry) -> p
     ]
     if ancestry:
         counts.append(ancestry.holders(chosen).with_columns(part=pl.lit("ancestors")))
-    return pl.concat(counts)
+    return pl.concat(counts, how="vertical_relaxed")
 
 
 def _subjects(results: pl.DataFrame, *besides_code: str) -> pl.DataFrame:

@@ -15,6 +15,7 @@ from ehrpipe.engine.stage import frames_stage
 from ehrpipe.facts import Histogram
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import STEPS, Frames, InMemory, read_all_frames, read_frame
+from ehrpipe.tables.code_enums import count_codes
 from ehrpipe.tables.hiding import without_excluded
 from ehrpipe.tables.tokens import to_shard
 from ehrpipe.tensors.shards import SPLITS, Shard
@@ -154,8 +155,8 @@ def _unknown_codes(usage: pl.DataFrame, rare_share: float, *, frozen: bool) -> M
 def _codes_by_ancestor(tokens: pl.DataFrame, known: Vocabulary) -> Iterator[Measure]:
     """Such tokens are not [UNK], so no other check tells that the coding has changed."""
     if known.hierarchy:
-        counts = tokens.group_by("code", "code_id").len().filter(pl.col("code_id") != UNK)
-        placed = int(counts.filter(~pl.col("code").cast(pl.String).is_in(known.codes))["len"].sum())
+        counts = count_codes(tokens["code"].filter(tokens["code_id"] != UNK))
+        placed = int(counts.filter(~pl.col("code").is_in(known.codes))["rows"].sum())
         usual = round(known.hierarchy.stand_in_share * len(tokens))
         yield Measure("codes_by_ancestor", max(placed - usual, 0), len(tokens))
 
