@@ -9,7 +9,7 @@ least, which suits a few large ones. Validation picks the penalty of each, and t
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -25,6 +25,7 @@ from ehrpipe.model.tabular.descent import minimise
 from ehrpipe.model.tabular.examples import Examples
 from ehrpipe.model.tabular.features import Matrix
 from ehrpipe.model.tabular.risk_sets import RiskSets
+from ehrpipe.progress import progress
 
 PENALTIES = tuple(10_000 / 3**step for step in range(9))
 # Prior standard deviations, against that of a code's value. Age nearly always matters.
@@ -104,8 +105,10 @@ def fit_linear(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) -> 
         else:
             ordered = ordered[:0]
 
-    even = problem.follow_path(scales)
-    adapted = problem.follow_path(scales * _relevance(even.weights / scales, group), after=even)
+    with progress("Fitting the linear model", "penalties") as advance:
+        even = problem.follow_path(scales, advance=advance)
+        relevance = _relevance(even.weights / scales, group)
+        adapted = problem.follow_path(scales * relevance, after=even, advance=advance)
     weights = np.where((adapted.losses < even.losses)[:, None, None], adapted.weights, even.weights)
     columns = np.arange(len(names), dtype=np.int32)
     return [Coefficients(columns, w, np.zeros(len(w)), ordered) for w in weights.swapaxes(0, 1)]
@@ -144,7 +147,11 @@ class _Problem:
         self._curvature = np.maximum(squares - centring, 0)[:, None]
 
     def follow_path(
-        self, scales: Floats, penalties: Sequence[float] = PENALTIES, after: _Path | None = None
+        self,
+        scales: Floats,
+        penalties: Sequence[float] = PENALTIES,
+        after: _Path | None = None,
+        advance: Callable[[int], None] = lambda _: None,
     ) -> _Path:
         """Each score goes on to weaker penalties for as long as it gains on validation.
 
@@ -166,6 +173,7 @@ class _Problem:
                     for score, rows in zip(active, self._scores(weights), strict=True)
                 ]
             )
+            advance(1)
             gains = losses < best.losses[active]
             active, step = active[gains], step[gains]
             best.weights[active], best.losses[active] = weights[gains], losses[gains]

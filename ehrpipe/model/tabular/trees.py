@@ -5,7 +5,7 @@ Every tree is complete and of one depth. Node 0 is its root, and the children of
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib import import_module
@@ -21,6 +21,7 @@ from ehrpipe.indices import Indices, opens_run
 from ehrpipe.model.tabular.examples import Examples
 from ehrpipe.model.tabular.features import Matrix
 from ehrpipe.model.tabular.risk_sets import RiskSets
+from ehrpipe.progress import progress
 from ehrpipe.threads import in_threads
 
 if TYPE_CHECKING:
@@ -170,16 +171,17 @@ def fit_boosted(examples: Examples, risk_sets: Sequence[RiskSets], seed: int) ->
         is_dense = matrix.nnz > DENSE_SHARE * count * len(columns)
         parameters |= DENSE_PARAMETERS if is_dense else {"learning_rate": QUICK_RATE}
 
-    def boost(sets: RiskSets) -> list[list[Node]]:
+    def boost(sets: RiskSets, advance: Callable[[int], None]) -> list[list[Node]]:
         # A row's label is its number, by which the objective finds its follow-up.
         dataset = lightgbm.Dataset(matrix, np.arange(count), params=parameters).construct()
         if not any(dataset.feature_num_bin(column) > 1 for column in range(len(columns))):
             # No column parts two leaves' worth of landmarks, which LightGBM takes for an error.
             return [[{"leaf_value": 0}]] * len(folds)
-        return _boost(dataset, sets, folds, parameters)
+        return _boost(dataset, sets, folds, parameters, advance)
 
     at_once = min(os.cpu_count() or 1, MOST_AT_ONCE)
-    by_score = in_threads([partial(boost, sets) for sets in risk_sets], at_once)
+    with progress("Fitting the boosted trees", "trees") as advance:
+        by_score = list(in_threads([partial(boost, sets, advance) for sets in risk_sets], at_once))
     depth = parameters["max_depth"]
     models = [as_arrays(by_fold, columns, depth) for by_fold in zip(*by_score, strict=True)]
     used = np.unique(np.concatenate([model.columns for model in models]))
@@ -225,7 +227,11 @@ def _chance_of_draw(sets: RiskSets) -> Floats:
 
 
 def _boost(
-    dataset: "lightgbm.Dataset", risk_sets: RiskSets, folds: list[Flags], parameters: dict[str, Any]
+    dataset: "lightgbm.Dataset",
+    risk_sets: RiskSets,
+    folds: list[Flags],
+    parameters: dict[str, Any],
+    advance: Callable[[int], None],
 ) -> list[list[Node]]:
     """Each fold's trees. The folds stop together, when their summed loss no longer falls."""
     import lightgbm
@@ -258,7 +264,8 @@ def _boost(
         parts,
         feval=loss,
         callbacks=[
-            lightgbm.early_stopping(round(PATIENCE / parameters["learning_rate"]), verbose=False)
+            lightgbm.early_stopping(round(PATIENCE / parameters["learning_rate"]), verbose=False),
+            lambda _: advance(len(folds)),
         ],
         return_cvbooster=True,
     )
