@@ -102,7 +102,7 @@ class Bench:
         return self.options.work / self.name / hashlib.sha256(text.encode()).hexdigest()[:12]
 
     def made_by(self, lines: tuple[str, ...], given: dict) -> Path:
-        """A first command is run again on the folder it left, and the store renews what is stale."""
+        """A first command runs again on the folder it left, and the store renews what is stale."""
         folder = self.kept(lines, given)
         if folder not in self.made:
             if len(lines) > 1:
