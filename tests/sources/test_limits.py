@@ -10,6 +10,7 @@ import pytest
 from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import ConnectionLostError, UsageError
+from ehrpipe.sources.databases import duck
 from ehrpipe.sources.databases.extraction import with_extracts
 from ehrpipe.sources.databases.waiting import TimedOutError
 from ehrpipe.sources.listing import list_parts
@@ -64,6 +65,15 @@ def test_a_runaway_extract_stops_at_its_size_and_leaves_nothing(clinic, config, 
     message = refused(clinic, tmp_path / "out", *limited, config=config, error=UsageError)
     assert "the query for events: stopped at source.max_extract_gb, which is 0.001" in message
     assert not list(tmp_path.rglob("extract-*"))
+
+
+def test_a_runaway_sort_does_not_fill_the_disk(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(duck, "MEMORY_LIMIT", "64MB")
+    sorts = "source.events.events.query=SELECT n AS id, n AS code FROM range(1e12::BIGINT) t(n)"
+    with pytest.raises(UsageError, match=r"stopped at source\.max_extract_gb"):
+        read(
+            deliver(tmp_path / "data"), config, "source.max_extract_gb=0.01", f"{sorts} ORDER BY -n"
+        )
 
 
 @pytest.mark.parametrize("clinic", ["postgresql", "postgresql+psycopg"], indirect=True)
