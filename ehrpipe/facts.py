@@ -257,8 +257,11 @@ class Horizon(Scored, ExtraFigures):
     baselines: list[ComparedModel]
 
 
-class RiskGroup(Size, InStays):
+class Followed(Size, InStays):
     events: Count
+
+
+class RiskGroup(Followed):
     predicted: float
     at_risk: list[Count]
     observed: list[Estimate | None]
@@ -270,8 +273,7 @@ class RiskGroups(TypedDict):
     groups: list[RiskGroup]
 
 
-class Side(Size, InStays):
-    events: Count
+class Side(Followed):
     observed: Estimate | None
 
 

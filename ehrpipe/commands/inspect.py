@@ -14,7 +14,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
 from ehrpipe.results import tables
-from ehrpipe.results.tables import Subject
+from ehrpipe.results.subject import Subject
 from ehrpipe.sources.buckets import partition_of, stored_part
 from ehrpipe.sources.reading import load_part
 from ehrpipe.store.entries import Entry

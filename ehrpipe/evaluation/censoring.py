@@ -84,18 +84,11 @@ class Outcomes:
         influence[lost] += handed_on
         return np.asarray(influence)
 
-    def once(self) -> Floats:
-        return np.ones((1, len(self)))
-
     def in_stays(self) -> InStays:
         if self.stay is None or self.episode is None:
             return {}
         episodes = count_distinct(self.episode[self.is_case])
         return {"stays": count_distinct(self.stay), "episodes": episodes}
-
-
-def censoring_weights(outcomes: Outcomes, _: Floats) -> Floats:
-    return outcomes.weights[None]
 
 
 def sums_after(place: Integers, values: Floats | None, places: int) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 from ehrpipe.evaluation.censoring import Floats, Integers, Outcomes, count_subjects
 from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, group_by_risk
-from ehrpipe.facts import Estimate, RiskGroup, RiskGroups, Threshold
+from ehrpipe.facts import Estimate, Followed, RiskGroup, RiskGroups, Threshold
 
 ALERTED_BY_DEFAULT = (0.5, 0.2, 0.1, 0.05, 0.02)
 CURVE_POINTS = 25
@@ -70,6 +70,11 @@ def observed_curve(known: Outcomes, subject: Integers, days: Floats) -> list[Est
     return [(so_far / everyone).as_share(sample.subjects) for so_far in cases]
 
 
+def size_of(known: Outcomes, subject: Integers) -> Followed:
+    events, subjects = int(known.is_case.sum()), count_subjects(subject)
+    return {"landmarks": len(known), "subjects": subjects, "events": events, **known.in_stays()}
+
+
 def risk_groups(risk: Floats, known: Outcomes, subject: Integers) -> RiskGroups:
     """Groups of equal size, lowest first. Equal risks share one, and each has its own censoring."""
     group = group_by_risk(risk, known, MOST_RISK_GROUPS)
@@ -78,16 +83,14 @@ def risk_groups(risk: Floats, known: Outcomes, subject: Integers) -> RiskGroups:
     found: list[RiskGroup] = []
     for index in np.unique(group):
         rows = group == index
-        durations = np.sort(known.duration_days[rows])
+        own, whose = known[rows], subject[rows]
+        left = np.searchsorted(np.sort(own.duration_days), days)
         found.append(
             {
-                "landmarks": len(durations),
-                "subjects": count_subjects(subject, rows),
-                "events": int(known.is_case[rows].sum()),
-                **known[rows].in_stays(),
+                **size_of(own, whose),
                 "predicted": float(risk[rows].mean()),
-                "at_risk": (len(durations) - np.searchsorted(durations, days)).tolist(),
-                "observed": observed_curve(known[rows], subject[rows], days),
+                "at_risk": (len(own) - left).tolist(),
+                "observed": observed_curve(own, whose, days),
             }
         )
     return {"horizon_days": known.horizon_days, "days": days.tolist(), "groups": found}

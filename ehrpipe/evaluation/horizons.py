@@ -115,14 +115,15 @@ def measure(
     """Each outcome is scored on the landmarks that are at risk of it, at its own horizons."""
     if risks.shape != (shape := (len(landmarks), len(outcomes), len(horizons_days))):
         raise ValueError(f"risks has shape {risks.shape}, and the labels need {shape}")
+    outcome_horizons = outcome_horizons or [horizons_days] * len(outcomes)
     sampled = extras and _Sampled(landmarks, extras.inputs_of)
 
-    def of_outcome(outcome: int) -> OutcomeMetrics:
+    def of_outcome(outcome: int, advance: Callable[[int], None]) -> OutcomeMetrics:
         rows = landmarks.at_risk(outcome)
         at_risk, own = landmarks[rows], extras and extras[rows]
         subjects = count_subjects(at_risk.subject)
         found = OutcomeMetrics(landmarks=len(at_risk), subjects=subjects, horizons={})
-        own_days = outcome_horizons[outcome] if outcome_horizons else horizons_days
+        own_days = outcome_horizons[outcome]
         followed, watched = at_risk.outcomes(outcome, max(own_days)), watch and watch[rows]
         if fold is not None:
             followed = replace(followed, fold=fold[rows])
@@ -141,6 +142,7 @@ def measure(
                 scored[days] = known, risk
                 if watched and (alarms := _alarms(at_risk, known, risk, others, watched, outcome)):
                     horizon["alarms"] = alarms
+            advance(1)
         if sampled and scored:  # the longest horizon that has metrics stands for its outcome
             (known, risk), subject = scored[max(scored)], at_risk.person
             some, inputs = sampled.among(rows)
@@ -148,11 +150,8 @@ def measure(
             found["importance"] = importance(inputs, risk[some], known[some], subject[some])
         return found
 
-    by_outcome = {}
-    with progress("Evaluating", "outcomes", len(outcomes)) as advance:
-        for outcome, name in enumerate(outcomes):
-            by_outcome[name] = of_outcome(outcome)
-            advance(1)
+    with progress("Evaluating", "horizons", sum(map(len, outcome_horizons))) as advance:
+        by_outcome = {name: of_outcome(number, advance) for number, name in enumerate(outcomes)}
     first = by_outcome[outcomes[0]]["horizons"]
     metrics = Metrics(
         landmarks=len(landmarks),

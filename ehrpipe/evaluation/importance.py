@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes, count_subjects
-from ehrpipe.evaluation.decisions import observed_curve
+from ehrpipe.evaluation.decisions import observed_curve, size_of
 from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, logit
 from ehrpipe.facts import Estimate, Importance, ImportantTerm, Side, TermKind
 
@@ -93,15 +93,9 @@ def _odds_ratios(
     return [Estimate(value=value, low=low, high=high) for value, low, high in ends], residuals
 
 
-def _observed(rows: Flags, known: Outcomes, subject: Integers) -> Side:
-    (risk,) = observed_curve(known[rows], subject[rows], np.array([known.horizon_days]))
-    return {
-        "landmarks": int(rows.sum()),
-        "subjects": count_subjects(subject, rows),
-        "events": int(known.is_case[rows].sum()),
-        **known[rows].in_stays(),
-        "observed": risk,
-    }
+def _observed(known: Outcomes, subject: Integers) -> Side:
+    (risk,) = observed_curve(known, subject, np.array([known.horizon_days]))
+    return {**size_of(known, subject), "observed": risk}
 
 
 def importance(inputs: Inputs, risk: Floats, known: Outcomes, subject: Integers) -> Importance:
@@ -114,16 +108,15 @@ def importance(inputs: Inputs, risk: Floats, known: Outcomes, subject: Integers)
     axes, lengths, _ = np.linalg.svd(
         np.column_stack([np.ones(len(risk)), inputs.background]), full_matrices=False
     )
-    basis = axes[:, lengths > 1e-10 * lengths[0]]
+    basis = axes[:, lengths > 1e-6 * lengths[0]]  # the features have single precision
     chosen = _forward_selection(columns, basis, log_odds, is_usable)
     ratios, residuals = _odds_ratios(
         _beyond(basis, columns[:, chosen]), _beyond(basis, log_odds), subject
     )
     terms: list[ImportantTerm] = []
     for number, odds_ratio in zip(chosen, ratios, strict=True):
-        above, below = (
-            _observed(side, known, subject) for side in _sides(inputs.values[:, number])
-        )
+        sides = _sides(inputs.values[:, number])
+        above, below = (_observed(known[side], subject[side]) for side in sides)
         term = inputs.terms[number]
         terms.append(
             {

@@ -116,7 +116,7 @@ class Sample:
     def total(self, values: Floats | Flags | None = None) -> Statistic:
         """With no values, it counts the landmarks."""
         values = np.ones(len(self.subject)) if values is None else values
-        return self.statistic(values.sum(), values)
+        return self.statistic(values.sum(dtype=np.float64), values)
 
     def weighted(self, values: Floats | Flags) -> Statistic:
         """The sum, weighted for censoring. It allows for the error of the weights themselves."""

@@ -80,7 +80,6 @@ def estimate_metrics(
     risk: Floats,
     known: Outcomes,
     subject: Integers,
-    rng: object = None,
     rivals: Mapping[str, Floats] | None = None,
 ) -> dict[str, Estimate | None]:
     """The metrics by name, and each rival's figures and differences as "rival/name".
@@ -131,22 +130,28 @@ def fit_logistic(columns: Floats, sample: Sample, ridge: float = 0) -> list[Stat
     """The coefficients of a weighted regression of being a case on (columns, landmarks)."""
     is_case, weights = sample.known.is_case, sample.known.weights
     beta, penalty = np.zeros(len(columns)), ridge * np.eye(len(columns))
+    # `einsum` does without BLAS, whose threads cost 100 times the work on a busy machine.
+    log_odds = np.zeros(len(weights))
     for _ in range(100):
-        fitted = special.expit(beta @ columns)
+        fitted = special.expit(log_odds)
         spread = weights * fitted * (1 - fitted)
-        inverse = np.linalg.pinv(columns * spread @ columns.T + penalty, hermitian=True)
-        step = inverse @ (columns @ (weights * (is_case - fitted)) - penalty @ beta)
-        leap = np.abs(step @ columns).max()
-        beta += step / max(1, leap / 5)  # a full step overshoots where a few risks lie far out
+        curve = np.einsum("al,bl->ab", columns * spread, columns) + penalty
+        pull = np.einsum("cl,l->c", columns, weights * (is_case - fitted)) - penalty @ beta
+        inverse = np.linalg.pinv(curve, hermitian=True)
+        change = np.einsum("c,cl->l", inverse @ pull, columns)
+        leap = np.abs(change).max()
+        share = 1 / max(1, leap / 5)  # a full step overshoots where a few risks lie far out
+        beta += share * inverse @ pull
+        log_odds += share * change
         if leap < 1e-5:
             break
-    pulls = inverse @ columns
+    pulls = np.einsum("ac,cl->al", inverse, columns)
     # A landmark draws the fit towards itself, which makes its own error look too small.
     leverage = spread * (pulls * columns).sum(axis=0)
     errors = (is_case - fitted) / np.sqrt(1 - leverage.clip(max=0.99))
     return [
-        Statistic(float(value), sample.weighted(errors * pull).influence)
-        for value, pull in zip(beta, pulls, strict=True)
+        Statistic(float(value), sample.weighted(errors * own).influence)
+        for value, own in zip(beta, pulls, strict=True)
     ]
 
 

@@ -99,9 +99,7 @@ def _is_small(limit: int, *numbers: float) -> bool:
     return any(0 < round(number) < limit for number in numbers)
 
 
-def _has_small_side(
-    group: facts.Group | facts.ComparedScore | facts.RiskGroup | facts.Side, limit: int
-) -> bool:
+def _has_small_side(group: facts.Group | facts.ComparedScore | facts.Followed, limit: int) -> bool:
     """Its results would tell how many had the outcome, or how many had not."""
     events, subjects = group["events"], cast(int, group.get("subjects", 0))
     sides = events, group["landmarks"] - events

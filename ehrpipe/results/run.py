@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from ehrpipe.results.linear_model import FeatureMatrix, LinearModel
-    from ehrpipe.results.tables import Subject
+    from ehrpipe.results.subject import Subject
     from ehrpipe.tensors.batch import KeyedBatch
 
 _LACKS = {
@@ -128,7 +128,7 @@ class Run:
 
     def subject(self, subject_id: str | int) -> "Subject":
         """One subject's record and risks. The ID is spelled as in the source."""
-        from ehrpipe.results.tables import Subject
+        from ehrpipe.results.subject import Subject
 
         return Subject(self._out, self._with("tokens"), str(subject_id))
 
