@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ehrpipe.engine.executor import Executor
@@ -36,19 +35,21 @@ class Labelled:
 
 
 def scoring(
-    run: Executor, plan: "Plan", checked: "Checked", model: Digested[Path], wanted: Wanted
-) -> Entry[Any]:
+    run: Executor, plan: "Plan", checked: "Checked", wanted: Wanted
+) -> tuple[Entry[Any], Entry[Any] | None]:
+    """The risks, and the worklist if one is asked for."""
     assert checked.study
+    model = Digested(plan.scorer.address, plan.scorer.folder)
     shards, labels = checked.shards(run), checked.study.labels
     device, shortlist = plan.config.training.device, checked.study.shortlist
     risks = run.one(predict(model, shards, labels, wanted, device))
-    if not (plan.model and plan.worklist and shortlist):
-        return risks
+    if not (plan.worklist and shortlist):
+        return risks, None
     from ehrpipe.cohort.worklist import worklist
 
     records = checked.study.data.kept, checked.study.tokens
     job = worklist(model, risks, shards, labels, *records, shortlist, plan.worklist, device)
-    return run.one(job)
+    return risks, run.one(job)
 
 
 def comparison(run: Executor, new: Record, current: Record, margin: float) -> Entry[CompareFacts]:
