@@ -5,6 +5,7 @@ Importing Prefect takes seconds, during which the server can start. So this file
 
 import asyncio
 import fcntl
+import gc
 import http.client
 import os
 import secrets
@@ -117,6 +118,7 @@ def _host() -> None:
     """The server's process starts here, on a socket that its parent has already bound."""
     descriptor, temporary = int(sys.argv[1]), sys.argv[2] == "temporary"
     os.umask(0o077)  # or others could read its database, in a PREFECT_HOME that is open to them
+    gc.set_threshold(100_000)  # its imports make a million objects, and none is garbage
     from prefect.settings import get_current_settings, temporary_settings
 
     settings = get_current_settings()
@@ -126,14 +128,19 @@ def _host() -> None:
     import uvicorn
     from prefect.server.api import collections
     from prefect.server.api.server import create_app
+    from prefect.server.models import events
 
     # The UI's pages make the server fetch these from GitHub. With no address it uses its copies.
     collections.KNOWN_VIEWS.update(dict.fromkeys(collections.KNOWN_VIEWS, ""))
+    # Automations hold an event back until they have seen the one just before it. The scheduler
+    # sends none, so they would hear of a newly scheduled run 15 minutes late.
+    events._timing_is_tight = lambda occurred, initial_state: False
     _migrate(settings.home)
     # The UI is unpacked on the first start, by default into Prefect's own installation.
     unpacked = settings.server.ui.static_directory or str(settings.home / "ui")
     with temporary_settings({"server.ui.static_directory": unpacked}):
         app = create_app(ephemeral=temporary)
+    gc.freeze()
     config = uvicorn.Config(app, lifespan="on", log_level="error", timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 
@@ -146,6 +153,27 @@ def _migrate(home: Path) -> None:
     home.mkdir(0o700, parents=True, exist_ok=True)
     with FileLock(home / "ehrpipe-migration.lock"):
         asyncio.run(provide_database_interface().create_db())
+
+
+def require_server() -> None:
+    import httpx
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        url = client.api_url.copy_with(userinfo=b"")
+        if client.api_healthcheck() is not None:
+            raise UsageError(
+                f"No Prefect server answers at {url}. Start it, "
+                "unset PREFECT_API_URL (also in Prefect's profile), or run with --no-prefect."
+            )
+        try:
+            client.hello()  # the health check needs no password
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code == httpx.codes.UNAUTHORIZED:
+                raise UsageError(
+                    f"The Prefect server at {url} wants its password. Set PREFECT_API_AUTH_STRING "
+                    "to it. `ehrpipe serve` says where it keeps its own as it starts."
+                ) from None
 
 
 def _settings() -> "Settings":

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from datetime import datetime
@@ -17,12 +17,14 @@ from pydantic import BeforeValidator, Field
 
 from ehrpipe.commands import evaluate as evaluate_command
 from ehrpipe.commands import monitor as monitor_command
+from ehrpipe.commands import night as night_command
 from ehrpipe.commands import predict as predict_command
 from ehrpipe.commands import prepare as prepare_command
 from ehrpipe.commands import pretrain as pretrain_command
 from ehrpipe.commands import recalibrate as recalibrate_command
 from ehrpipe.commands import train as train_command
-from ehrpipe.commands.monitor import Limits, MonitorRequest
+from ehrpipe.commands.night import Failures, NightRequest
+from ehrpipe.commands.retrying import retried
 from ehrpipe.engine.plan import (
     Plan,
     Planned,
@@ -32,7 +34,9 @@ from ehrpipe.engine.plan import (
 from ehrpipe.engine.request import (
     Declared,
     EvaluateRequest,
+    Limits,
     ModelRequest,
+    MonitorRequest,
     Option,
     PredictRequest,
     PrepareRequest,
@@ -41,12 +45,13 @@ from ehrpipe.engine.request import (
     TrainRequest,
     ValidateRequest,
     Worklist,
+    as_destination,
     length_in_days,
     options_of,
     with_options,
 )
 from ehrpipe.errors import UsageError
-from ehrpipe.locations import HIDDEN, URL_VARIABLE, Data, as_data, as_parameter, is_url, shown
+from ehrpipe.locations import HIDDEN, Data, as_data, as_parameter, is_url, shown
 from ehrpipe.registry import history
 from ehrpipe.registry.model_copy import find_model
 from ehrpipe.report.performance import not_in_use
@@ -55,7 +60,7 @@ from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 
 from .handoff import Handoff, beating, train_elsewhere
-from .project import pin_name
+from .project import URL_VARIABLES, pin_name
 from .serve import require_extras
 from .tasks import TaskRunner, name_run, reporting
 
@@ -74,43 +79,44 @@ _WAIT = Declared(
     None,
     Option("For the folder's lock. Default: output.wait_seconds.", least=0),
 )
+_AS_TEXT = BeforeValidator(lambda at: os.fspath(at) if isinstance(at, os.PathLike) else at)
 # The types in which options travel through Prefect, where those are not their fields'.
 _SENT_AS: dict[Any, Any] = {
     float | None: float | str | None,
-    Data: Annotated[
-        str, BeforeValidator(lambda d: os.fspath(d) if isinstance(d, os.PathLike) else d)
-    ],
+    Data: Annotated[str, _AS_TEXT],
+    Path | str | None: Annotated[str | None, _AS_TEXT],
     # An unset variable in prefect.yaml becomes "".
     Path | None: Annotated[Path | None, BeforeValidator(lambda path: path or None)],
     datetime | None: str | None,
 }
 
 
-def with_password(url: str) -> str:
+def with_password(url: str, parameter: str = "data") -> str:
     """A deployment's URL has *** for each secret, and the worker's environment has the whole."""
+    variable = URL_VARIABLES[parameter]
     if deployment.id and shown(url) != url:
         raise UsageError(
-            f"data: the URL holds a password, which Prefect has now stored. Change it, deploy with "
-            f'"{shown(url)}", and give the workers the whole URL in {URL_VARIABLE}.'
+            f"{parameter}: the URL holds a password, which Prefect has now stored. Change it, "
+            f'deploy with "{shown(url)}", and give the workers the whole URL in {variable}.'
         )
-    whole = os.environ.get(URL_VARIABLE, "")
+    whole = os.environ.get(variable, "")
     if shown(whole) == url:
         return whole
     if HIDDEN in url and shown(url) == url:
-        raise UsageError(f"{url}: set {URL_VARIABLE} on the worker to this URL with its password.")
+        raise UsageError(f"{url}: set {variable} on the worker to this URL with its password.")
     return url
 
 
 def _without_password(store: Callable[[Parameters], Parameters], given: Parameters) -> Parameters:
     """Prefect shows the parameters in its UI. The flow itself still receives the whole URL."""
-    data = given.get("data")
-    return store(given | {"data": shown(data)} if is_url(data) else given)
+    return store({name: shown(value) if is_url(value) else value for name, value in given.items()})
 
 
 def _on_this_worker(given: Parameters) -> Parameters:
-    if "data" in given:
-        data = as_data(given["data"])
-        given["data"] = with_password(data) if isinstance(data, str) else data
+    for name, read in (("data", as_data), ("to", as_destination)):
+        if given.get(name):
+            place = read(given[name])
+            given[name] = with_password(place, name) if isinstance(place, str) else place
     for name, path in given.items():
         # A worker starts each run in a folder that nobody chose.
         if deployment.id and isinstance(path, Path) and not path.is_absolute():
@@ -203,9 +209,20 @@ def _with_task(request: Asked) -> Asked:
     return request
 
 
-def _run(planning: AbstractContextManager[Planned[Result]]) -> Result:
-    with planning as job, _runner(job.plan) as runner:
-        return job.run(runner)
+def _run(planned: Callable[..., AbstractContextManager[Planned[Result]]], *asked: object) -> Result:
+    def attempt() -> Result:
+        with planned(*asked) as job, _runner(job.plan) as runner:
+            return job.run(runner)
+
+    return retried(attempt)
+
+
+def _end(tasks: Iterable[str], failures: Failures) -> None:
+    """A notification shows the run's name and no error, so the name says which tasks failed."""
+    names = ", ".join(dict.fromkeys(failures or tasks))
+    name_run(f"{_first_name()}, {'failed for ' if failures else ''}{names}")
+    if failures:
+        raise failures.as_error()
 
 
 def run_as_flow(job: Planned[Result]) -> Result:
@@ -218,11 +235,18 @@ def run_as_flow(job: Planned[Result]) -> Result:
 
     options = list(options_of(type(request)))  # the required ones come first
     given = {declared.name: getattr(request, declared.name) for declared in options}
-    given |= {"data": as_parameter(request.data)}
+    given |= {name: as_parameter(given[name]) for name in URL_VARIABLES if given.get(name)}
     _prefect_flow(request.command, body, options, validate_parameters=False)(**given)
     return results[0]
 
 
+MaxAge = Annotated[
+    float | None,
+    Option(
+        "Fail if the data ends longer before the list's day, as 7 or 6h.",
+        read=partial(length_in_days, flag="max_age_days"),
+    ),
+]
 _PROCESSING = "data out preset config task overrides accept_drift"
 _READING = "preset config overrides wait_seconds accept_drift"
 
@@ -230,19 +254,19 @@ _READING = "preset config overrides wait_seconds accept_drift"
 @_deployable(_PROCESSING)
 def validate(request: ValidateRequest) -> Record:
     """Check a delivery and write the report."""
-    return _run(prepare_command.planned(request))
+    return _run(prepare_command.planned, request)
 
 
 @_deployable(_PROCESSING)
 def prepare(request: PrepareRequest) -> Record:
     """Validate, then write shards and labels."""
-    return _run(prepare_command.planned(request))
+    return _run(prepare_command.planned, request)
 
 
 @_deployable(_PROCESSING)
 def run(request: RunRequest) -> Record:
     """Validate, prepare, train and evaluate, in one process."""
-    return _run(prepare_command.planned(request))
+    return _run(prepare_command.planned, request)
 
 
 @_deployable(
@@ -260,8 +284,11 @@ def pipeline(request: PrepareRequest, handoff: Handoff) -> None:
             records.pin(folder, name, prepared.id, seconds)
             pins.callback(records.unpin, folder, name)
 
-        with prepare_command.planned(request, pin) as job, _runner(job.plan) as runner:
-            prepared = job.run(runner)
+        def prepare_here() -> tuple[Record, TaskRunner]:
+            with prepare_command.planned(request, pin) as job, _runner(job.plan) as runner:
+                return job.run(runner), runner
+
+        prepared, runner = retried(prepare_here)
         # The same runner draws the edges from the stages above. No fit goes to a cluster.
         fit_here = partial(train_command.fit_ahead, Folder.open(out), prepared, runner)
         train_elsewhere(out, prepared.id, handoff, fit_here)
@@ -289,7 +316,9 @@ def pretrain(request: TrainRequest) -> Record:
 @_deployable(f"data model to latest_only embeddings {_READING}")
 def score(request: PredictRequest) -> dict[str, Any]:
     """Score tables with the current model, or with that of the run named by scoring.model."""
-    return _run(predict_command.planned(_with_task(request))).summary.to_dict()
+    if request.to is None:
+        raise UsageError("to: say where the scores go: a file, or the URL of a table or an object.")
+    return _run(predict_command.planned, _with_task(request)).summary.to_dict()
 
 
 @_deployable(
@@ -300,31 +329,37 @@ def worklist(
     request: ModelRequest,
     folder: Annotated[Path, Option("Where each day's list is kept, as DATE.csv.")],
     asked: Worklist,
-    max_age_days: Annotated[
-        float | None,
-        Option(
-            "Fail if the data ends longer before the list's day, as 7 or 6h.",
-            read=partial(length_in_days, flag="max_age_days"),
-        ),
-    ] = Worklist.max_age_days,
+    max_age_days: MaxAge = None,
 ) -> dict[str, Any]:
     """Rank the living who are still at risk, with the current model."""
     to = folder / f"{asked.as_of or flow_run.scheduled_start_time:%Y-%m-%d}.csv"
     asked = replace(asked, max_age_days=max_age_days)
     listing = PredictRequest(**vars(request), to=to, worklist=asked)
-    return _run(predict_command.planned(_with_task(listing))).summary.to_dict()
+    return _run(predict_command.planned, _with_task(listing)).summary.to_dict()
+
+
+@_deployable("data model to folder")
+def night(request: NightRequest, asked: Worklist, max_age_days: MaxAge = None) -> dict[str, Any]:
+    """Read the delivery once, and write a worklist and scores for each task that has a model."""
+    day = (asked.as_of or flow_run.scheduled_start_time).date()
+    done = night_command.night(request, replace(asked, max_age_days=max_age_days), day, _runner)
+    _end([*done.lists, *done.scores], done.failures)
+    return {
+        task: {"worklist": done.lists[task].to_dict(), "scores": scores.to_dict()}
+        for task, scores in done.scores.items()
+    }
 
 
 @_deployable(f"data model out from_date {_READING}")
 def evaluate(request: EvaluateRequest) -> dict[str, Any]:
     """Hold a trained model's risks against the outcomes of labelled tables."""
-    return _run(evaluate_command.planned(_with_task(request))).to_dict()
+    return _run(evaluate_command.planned, _with_task(request)).to_dict()
 
 
 @_deployable(f"data model to from_date {_READING}")
 def recalibrate(request: RecalibrateRequest) -> dict[str, Any]:
     """Write a model that ranks as before, and has the rates of labelled tables."""
-    return _run(recalibrate_command.planned(_with_task(request))).to_dict()
+    return _run(recalibrate_command.planned, _with_task(request)).to_dict()
 
 
 @_deployable(
@@ -332,5 +367,10 @@ def recalibrate(request: RecalibrateRequest) -> dict[str, Any]:
     f"min_events {_READING}"
 )
 def monitor(request: MonitorRequest, limits: Limits) -> dict[str, Any]:
-    """Evaluate the current model on landmarks since its training, and fail if it has decayed."""
-    return _run(monitor_command.planned(_with_task(request), limits)).to_dict()
+    """Judge the risks that were issued for each task, and fail if they have decayed."""
+    results, failures = {}, Failures()
+    for task, own in night_command.for_each_task(request).items():
+        with failures.noted(task):
+            results[task] = _run(monitor_command.planned, own, limits).to_dict()
+    _end(results, failures)
+    return results.popitem()[1] if len(results) == 1 else results

@@ -18,13 +18,12 @@ from typing import Any, NoReturn
 
 from ehrpipe.config.settings import ExecutionSettings
 from ehrpipe.engine.plan import make_plan
-from ehrpipe.engine.request import Request
+from ehrpipe.engine.request import Request, ServeRequest
 from ehrpipe.errors import EhrpipeError, UsageError
-from ehrpipe.locations import URL_VARIABLE, as_parameter
+from ehrpipe.locations import as_parameter
 from ehrpipe.processes import tethered
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
-from ehrpipe.validation import gx_host
 
 from .hosting import (
     api_url,
@@ -34,9 +33,10 @@ from .hosting import (
     new_password,
     own_server_port,
     password_file,
+    require_server,
     running_server,
 )
-from .project import POOLS, pin_name, project_text
+from .project import POOLS, URL_VARIABLES, pin_name, project_text
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def server_for_command(execution: ExecutionSettings) -> Iterator[None]:
 
         if not settings.get_current_settings().api.url and server:
             logger.info("Starting a temporary Prefect server")
-            gx_host.start_second_process()  # this process would else only be waiting
+            import_module("ehrpipe.schemas.suites")  # slow, and we would else only be waiting
             server.wait_until_ready()
             ours = settings.temporary_settings(
                 {"api.url": server.api_url, "api.auth_string": password, "api.key": None}
@@ -92,7 +92,7 @@ def server_for_command(execution: ExecutionSettings) -> Iterator[None]:
             stack.enter_context(task_runs_stored())
         else:
             stack.enter_context(settings.temporary_settings(_login_to_serve()))
-            _require_answer()
+            require_server()
         stack.callback(flush_records)
         try:
             yield
@@ -118,52 +118,48 @@ def _import_prefect_quietly() -> None:
     import_module("ehrpipe.flows.pipelines")
 
 
-def _require_answer() -> None:
-    import httpx
-    from prefect import get_client
-
-    with get_client(sync_client=True) as client:
-        url = client.api_url.copy_with(userinfo=b"")
-        if client.api_healthcheck() is not None:
-            raise UsageError(
-                f"No Prefect server answers at {url}. Start it, "
-                "unset PREFECT_API_URL (also in Prefect's profile), or run with --no-prefect."
-            )
-        try:
-            client.hello()  # the health check needs no password
-        except httpx.HTTPStatusError as error:
-            if error.response.status_code == httpx.codes.UNAUTHORIZED:
-                raise UsageError(
-                    f"The Prefect server at {url} wants its password. Set PREFECT_API_AUTH_STRING "
-                    "to it. `ehrpipe serve` says where it keeps its own as it starts."
-                ) from None
-
-
-def serve(request: Request, out: Path, port: int, project: Path | None) -> NoReturn:
+def serve(request: ServeRequest) -> NoReturn:
     """A server, a worker for each pool and the deployments, until one ends or it is interrupted."""
     from prefect.settings import get_current_settings, temporary_settings
 
-    require_extras(make_plan(request).config.execution)  # better now than in tonight's run
+    from ehrpipe.commands.night import refuse_place
+
+    from . import alerts
+
+    # Better now than in tonight's run.
+    config, project = (
+        make_plan(Request(request.data, config=request.config)).config,
+        request.deployments,
+    )
+    require_extras(config.execution)
     if project and not project.is_file():
         raise UsageError(f"--deployments {project}: there is no such file. Correct the path.")
+    if request.to:
+        refuse_place(request.to, config.source.timeout_minutes)
+    receivers = alerts.receivers(request.notify)
     bypass_proxies_for_loopback()
-    places = {"DATA": request.data, "OUT": out, "CONFIG": request.config}
-    os.environ.update({f"EHRPIPE_{key}": as_parameter(p) for key, p in places.items() if p})
-    if isinstance(request.data, str):
-        os.environ[URL_VARIABLE] = request.data  # for the workers, which inherit it
+    for name in ("data", "out", "config", "to"):  # for `prefect deploy`, and for the workers
+        if place := getattr(request, name):
+            os.environ[f"EHRPIPE_{name.upper()}"] = as_parameter(place)
+        if isinstance(place, str):
+            os.environ[URL_VARIABLES[name]] = place
+    # With Prefect's 15 seconds, a busy machine would be enough to wake someone.
+    os.environ.setdefault("PREFECT_SERVER_SERVICES_LATE_RUNS_AFTER_SECONDS", "300")
     chosen = get_current_settings().server.api.auth_string
     password = chosen.get_secret_value() if chosen else kept_password()
     with ExitStack() as stack:
         logger.info("Starting the Prefect server")
         private = {"PREFECT_SERVER_API_AUTH_STRING": password}
-        server = stack.enter_context(running_server("full", port, private))
+        server = stack.enter_context(running_server("full", request.port, private))
         os.environ.update(PREFECT_API_URL=server.api_url, PREFECT_API_AUTH_STRING=password)
         stack.enter_context(
             temporary_settings({"api.url": server.api_url, "api.auth_string": password})
         )
         server.wait_until_ready()
         stack.enter_context(marked_as_own(server.port))
-        stack.callback(_close_runs, out)  # after the workers have stopped, and before the server
+        stack.callback(
+            _close_runs, request.out
+        )  # after the workers have stopped, and before the server
 
         logger.info("Starting the workers")
         processes = {"server": server.process}
@@ -179,6 +175,10 @@ def serve(request: Request, out: Path, port: int, project: Path | None) -> NoRet
                 project = Path(scratch, "prefect.yaml")
                 project.write_text(project_text(), encoding="utf-8")
             _deploy(project.absolute(), Path(scratch))
+        if receivers:
+            logger.info("Notifications: %s", "; ".join(alerts.tell(receivers)))
+        else:
+            logger.info("With --notify URL, someone is told of a run that fails or is missing.")
         address = server.api_url.removesuffix("/api")
         logger.info("Ready. The UI is at %s, and Ctrl-C stops it all.", address)
         login = ""

@@ -237,8 +237,7 @@ def serve(request: ServeRequest) -> None:
     """Run a Prefect server, workers and the scheduled deployments."""
     from ehrpipe.flows.serve import serve as run_until_stopped
 
-    delivery = Request(request.data, config=request.config)
-    run_until_stopped(delivery, request.out, request.port, request.deployments)
+    run_until_stopped(request)
 
 
 def inspect(

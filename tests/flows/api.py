@@ -1,6 +1,7 @@
 """A Prefect server's REST API, as the UI uses it."""
 
 import re
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
@@ -38,6 +39,33 @@ class Api:
         parameters = {k: str(v) if isinstance(v, Path) else v for k, v in parameters.items()}
         path = f"/deployments/{self.deployment(name)['id']}/create_flow_run"
         return self.call("POST", path, {"parameters": parameters})
+
+    def add_schedule(self, name, schedule, **parameters):
+        path = f"/deployments/{self.deployment(name)['id']}/schedules"
+        self.call("POST", path, [{"schedule": schedule, "parameters": parameters}])
+
+    def unschedule(self):
+        """The tests may be running at five in the morning."""
+        for deployment in self.find("deployments"):
+            for schedule in deployment["schedules"]:
+                self.call("DELETE", f"/deployments/{deployment['id']}/schedules/{schedule['id']}")
+
+    def scheduled(self, name, **parameters):
+        """A run that only the scheduler starts, in a few seconds."""
+        own = {"deployments": {"id": {"any_": [self.deployment(name)["id"]]}}}
+        earlier, due = {run["id"] for run in self.find("flow_runs", **own)}, datetime.now(UTC)
+
+        def new_runs():
+            nonlocal due
+            runs = [run for run in self.find("flow_runs", **own) if run["id"] not in earlier]
+            if not runs and datetime.now(UTC) > due:
+                # A busy scheduler may look only after the time has passed. Then it gets another.
+                due = datetime.now(UTC) + timedelta(seconds=6)
+                once = {"rrule": f"DTSTART:{due:%Y%m%dT%H%M%S}Z\nRRULE:FREQ=DAILY;COUNT=1"}
+                self.add_schedule(name, once, **parameters)
+            return runs
+
+        return eventually(new_runs, "a run is scheduled")[0]
 
     def ended(self, run):
         def final():

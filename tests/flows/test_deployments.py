@@ -13,7 +13,6 @@ import socket
 import sqlite3
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,10 +36,7 @@ from tests.flows.processes import Machine, eventually, on_log_line
 pytestmark = pytest.mark.slow
 
 WEEKLY = "pipeline/weekly"
-BRISK = {
-    "PREFECT_WORKER_QUERY_SECONDS": "1",
-    "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
-}
+BRISK = {"PREFECT_WORKER_QUERY_SECONDS": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +46,7 @@ def site(tmp_path_factory, machine, good_delivery):
     with machine.ehrpipe("serve", *options, **BRISK) as serve:
         api = Api(serve)
         deployed = api.find("deployments")
-        for deployment in deployed:  # the tests may be running at one in the morning
-            for schedule in deployment["schedules"]:
-                api.call("DELETE", f"/deployments/{deployment['id']}/schedules/{schedule['id']}")
+        api.unschedule()
         yield SimpleNamespace(api=api, out=out, serve=serve, deployed=deployed)
 
         # It is stopped in the middle of a run, which must end too.
@@ -83,22 +77,7 @@ def trainer_of(out):
 
 @pytest.fixture(scope="module")
 def weekly(site):
-    """The weekly deployment's first run, which only the scheduler starts."""
-    deployment = site.api.deployment(WEEKLY)["id"]
-    due = datetime.now(UTC)
-
-    def scheduled():
-        nonlocal due
-        runs = site.api.find("flow_runs", deployments={"id": {"any_": [deployment]}})
-        runs = [run for run in runs if run["auto_scheduled"]]
-        if not runs and datetime.now(UTC) > due:
-            # A busy scheduler may look only after the time has passed. Then it gets another.
-            due = datetime.now(UTC) + timedelta(seconds=8)
-            once = {"rrule": f"DTSTART:{due:%Y%m%dT%H%M%S}Z\nRRULE:FREQ=DAILY;COUNT=1"}
-            site.api.call("POST", f"/deployments/{deployment}/schedules", [{"schedule": once}])
-        return runs
-
-    run = site.api.ended(eventually(scheduled, "a run is scheduled")[0])
+    run = site.api.ended(site.api.start(WEEKLY))
     assert run["state_name"] == "Completed", site.api.log(run)
     return run
 
@@ -122,17 +101,22 @@ def call(site, machine):
 
 def test_the_deployments_have_their_pools_schedules_and_typed_parameters(site):
     found = {
-        (d["entrypoint"].rpartition(".")[2], d["work_pool_name"], len(d["schedules"]))
+        (
+            d["entrypoint"].rpartition(".")[2],
+            d["work_pool_name"],
+            sum(one["active"] for one in d["schedules"]),
+        )
         for d in site.deployed
     }
     assert found == {
         ("validate", "cpu", 0),
-        ("prepare", "cpu", 1),
+        ("prepare", "cpu", 0),
         ("pipeline", "cpu", 1),
         ("train", "gpu", 0),
         ("pretrain", "gpu", 0),
-        ("score", "cpu", 1),
-        ("worklist", "cpu", 1),
+        ("score", "cpu", 0),
+        ("worklist", "cpu", 0),
+        ("night", "cpu", 1),
         ("monitor", "cpu", 1),
     }
     form = site.api.deployment(WEEKLY)["parameter_openapi_schema"]
@@ -185,7 +169,7 @@ def test_everything_listens_on_loopback_only(site):
     assert site.serve.listening_on() == {"127.0.0.1"}
 
 
-def test_a_scheduled_run_prepares_on_cpu_and_trains_that_run_on_gpu(site, weekly):
+def test_the_pipeline_prepares_on_cpu_and_trains_that_run_on_gpu(site, weekly):
     (child,) = site.api.children(weekly)
     assert (weekly["work_pool_name"], child["work_pool_name"]) == ("cpu", "gpu")
     assert (child["state_name"], child["parameters"]["run"]) == ("Completed", "000001")
