@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     import polars as pl
 
     from ehrpipe.commands.forget import Forgotten
-    from ehrpipe.commands.predict import Scores
     from ehrpipe.commands.promote import ModelLine
     from ehrpipe.engine.plan import Planned
     from ehrpipe.model.scoring import Scorer
@@ -197,15 +196,6 @@ def _log_warnings(summary: "Summary") -> None:
         logger.warning("%s", line)
 
 
-def score(request: PredictRequest, *, prefect: bool) -> "Scores":
-    from ehrpipe.commands.predict import planned
-    from ehrpipe.store.folder import temporary_name
-
-    if request.to is None:
-        request = replace(request, to=temporary_name().with_suffix(".parquet"), keeps_files=False)
-    return carry_out(planned(request), prefect=prefect)
-
-
 def predict(
     data: DataSource,
     model: "Location | Model",
@@ -224,12 +214,15 @@ def predict(
     **options: Unpack[DeliveryOptions],
 ) -> "pl.DataFrame":
     """Score new tables. With `to`, the scores are also written there, with their report."""
+    from ehrpipe.commands.predict import planned
+
     asked = _request(Worklist, locals()).if_wanted(worklist)
     path = model._path if isinstance(model, Model) else model
     request = _request(PredictRequest, locals() | {"model": path, "latest_only": latest})
     if isinstance(model, Model):
         request = model._as_loaded(request, prefect=prefect)
-    scores = score(replace(request, worklist=asked, subject=_text(subject)), prefect=prefect)
+    request = replace(request, worklist=asked, subject=_text(subject))
+    scores = carry_out(planned(request), prefect=prefect)
     _log_warnings(scores.summary)
     return scores.rows
 

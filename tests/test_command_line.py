@@ -125,6 +125,18 @@ def test_each_command_on_a_folder_takes_the_task_that_is_named(call, clinic, tmp
     assert "no earlier model" in call("rollback", out, "--task", "readmission")[2]
 
 
+@pytest.mark.slow
+def test_one_subject_is_printed_and_then_forgotten(call, simulated, good, tmp_path):
+    out = shutil.copytree(good, tmp_path / "out")
+    subject = open_run(out).labels()["subject_id"][0]
+    code, printed, _ = call(
+        "predict", simulated, "--model", out, "--subject", subject, "--no-prefect"
+    )
+    assert code == 0 and subject in printed and "0 read" not in printed
+    code, printed, errors = call("forget", out, "--subject", subject)
+    assert code == 0 and "was removed" in printed and subject not in printed + errors
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -150,18 +150,18 @@ def predict(
     no_prefect: NoPrefect = False,
 ) -> None:
     """Score new tables with a trained model."""
+    from ehrpipe.commands.predict import files_of, planned
+
     if request.to is None and subject is None:
         raise UsageError("Say where the scores go with --to, or name one --subject.")
     request = replace(request, worklist=asked.if_wanted(worklist), subject=subject)
-    scores, to = api.score(request, prefect=not no_prefect), request.to
-    places = {}
-    if to:
-        places[counted(len(scores.rows), "subjects" if worklist else "predictions")] = shown(to)
-    if isinstance(to, Path):
-        places["Report"] = str(to.with_suffix(".report.html"))
-    show_summary(scores.summary, places)
-    if to is None:
+    scores = api.carry_out(planned(request), prefect=not no_prefect)
+    if request.to is None:
+        show_summary(scores.summary, {})
         show_table("Risks", scores.rows, None)
+        return
+    written = counted(len(scores.rows), "subjects" if worklist else "predictions")
+    show_summary(scores.summary, {written: shown(request.to), "Report": files_of(request).report})
 
 
 def models(out: ExistingOut, task: TaskName = None) -> None:

@@ -54,6 +54,18 @@ def _metrics(summary: "Summary") -> list[str]:
     return lines + [f"  warning: {line}" for line in left_out(summary)]
 
 
+def _counts(summary: "Summary") -> list[str]:
+    """None are kept of rows that were scored in memory."""
+    totals = [summary.rows] if summary.rows else summary.ledger.values()
+    if not totals:
+        return []
+    read, kept = (sum(rows[key] for rows in totals) for key in ("read", "kept"))
+    return [
+        ", ".join(counted(n, name) for name, n in summary.totals.items()),
+        f"Rows: {read:,} read = {kept:,} kept + {read - kept:,} set aside",
+    ]
+
+
 def show_summary(summary: "Summary", places: Mapping[str, Path | str]) -> None:
     from ehrpipe.report import pretraining
     from ehrpipe.report.findings import MISLEADING
@@ -63,12 +75,9 @@ def show_summary(summary: "Summary", places: Mapping[str, Path | str]) -> None:
     statuses = [check["status"] for check in summary.checks]
     warnings = [check for check in summary.checks if check["status"] == "warn"]
     warnings.sort(key=lambda check: check["category"] not in MISLEADING)
-    totals = [summary.rows] if summary.rows else summary.ledger.values()
-    read, kept = (sum(rows[key] for rows in totals) for key in ("read", "kept"))
     lines = [
         "",
-        ", ".join(counted(n, name) for name, n in summary.totals.items()),
-        f"Rows: {read:,} read = {kept:,} kept + {read - kept:,} set aside",
+        *_counts(summary),
         f"Checks: {statuses.count('pass')} pass, {len(warnings)} warn, "
         f"{statuses.count('not_applicable')} not applicable",
         *(f"  warning: {line}" for line in describe_checks(warnings)),

@@ -98,8 +98,6 @@ def addressed(plan: Plan, request: PredictRequest) -> Plan:
 @contextmanager
 def planned(request: PredictRequest) -> Iterator[Planned[Scores]]:
     find_model(request.model)  # before any folder is made
-    if not request.keeps_files:
-        request = replace(request, to=None)
     with work_folder(files_of(request).scores, request, "predict") as work:
         plan = addressed(plan_with_model(request, work, work.workspace()), request)
         yield Planned(plan, lambda runner: deliver(begin(plan, work, runner), request, plan))

@@ -257,7 +257,6 @@ class PredictRequest(ModelRequest):
     worklist: Worklist | None = None
     # No option, since Prefect would store the ID among a flow's parameters.
     subject: str | None = field(default=None, repr=False)
-    keeps_files: bool = True  # False where `to` is a scratch file, and the caller wants the rows
 
 
 @dataclass(frozen=True, kw_only=True)
