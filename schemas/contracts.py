@@ -62,7 +62,7 @@ def _broken(schema: "DataFrameSchema", frame: pl.DataFrame) -> str:
 
 
 def _has_sound_values(model: "DataFrameSchema", frame: pl.DataFrame) -> bool:
-    """The model's rules that a layout says nothing of, in a quarter of a whole validation's time."""
+    """The model's rules that a layout says nothing of, without the cost of the others."""
     rules: list[tuple[Any, str | None]] = [(check, None) for check in model.checks]
     for key, column in model.columns.items():
         for cells in (frame[name] for name in frame.columns if re.fullmatch(key, name)):

@@ -5,6 +5,7 @@ deep-copies every inherited field of its 370 models.
 """
 
 import copy
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -67,9 +68,14 @@ def lean_import() -> Iterator[None]:
         sys.modules.setdefault(module.__name__, module)
     # A new list, since other threads may be walking the old one.
     sys.meta_path, models.smart_deepcopy = [hider, *sys.meta_path], _inherited
+    if _unused:  # the process is ours. The import makes a million objects, and none is garbage
+        gc.disable()
     try:
         yield
     finally:
+        if _unused:
+            gc.freeze()
+            gc.enable()
         sys.meta_path = [finder for finder in sys.meta_path if finder is not hider]
         models.smart_deepcopy = deep_copy
         for module in late:

@@ -1,22 +1,36 @@
-"""The cohort: its attrition, its table by split, its curves, and whether it can be modelled."""
+"""The cohort: its attrition, its table by split, its curves, and whether it can be modelled.
+
+That takes outcomes, follow-up, filled splits and, inside a stay, times that are exact enough.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule
-from ehrpipe.cohort.partition import LANDMARK
+from ehrpipe.cohort.partition import (
+    LANDMARK,
+    PartitionTables,
+    holding,
+    is_of_kind,
+    partition_tables,
+)
 from ehrpipe.config.settings import SplitSettings
-from ehrpipe.config.task import Task
+from ehrpipe.config.task import Outcome, Task
 from ehrpipe.durations import in_words
 from ehrpipe.evaluation.censoring import cumulative_incidence
 from ehrpipe.evaluation.stays import find_episodes
+from ehrpipe.sources.reading import ReadFacts
+from ehrpipe.store.stage_frames import Frames, read_frame
+from ehrpipe.tables.moments import DEATH, END, START
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK, OCCURRED, outcome_columns
 from ehrpipe.tensors.shards import SPLITS
 from ehrpipe.validation.checks import Counts, Measure, list_names, summed
+from ehrpipe.validation.feeds import deaths_with_discharge
 from ehrpipe.validation.leaks import is_case
 
 _CURVE_POINTS = 120
@@ -181,10 +195,8 @@ def split_measures(
     else:
         rule = f"splits.by keeps each {splits.by} together, and there may be too few of them"
     is_hashed = not (splits.cut or splits.held_out_where)
-    needed = [
-        "train",
-        *["held_out"] * (not splits.folds and (splits.held_out > 0 or not is_hashed)),
-    ]
+    holds_out = not splits.folds and (splits.held_out > 0 or not is_hashed)
+    needed = ["train", "held_out"] if holds_out else ["train"]
     empty = [split for split in needed if not table[split]["landmarks"]]
     detail = f"The {' and '.join(empty)} split is empty: {rule}." if empty else ""
     yield Measure("splits_not_empty", len(empty), len(needed), detail)
@@ -247,3 +259,59 @@ def follow_up_measures(
     undecided = rule.is_per_subject and not rule.later_deaths and counts["missed_deaths"] > 0
     detail = handling if late else ""
     yield Measure("deaths_after_follow_up", late, counts["dead"], detail, advisory=not undecided)
+
+
+def _reach_into_stays(labelled: Frames[Any], ingested: Frames[Any]) -> bool:
+    """Whether some landmark lies in a stay, and after its first day."""
+    stays = read_frame(ingested, "stays").select(
+        "subject_id",
+        since=START.time.dt.truncate("1d") + timedelta(days=1),
+        until=pl.min_horizontal("end", "stale_at"),
+    )
+    landmarks = read_frame(labelled, "labels", "subject_id", LANDMARK.name)
+    return bool(holding(landmarks, stays)["since"].count())
+
+
+def timing_measures(
+    task: Task,
+    reads: Mapping[str, Frames[ReadFacts]],
+    labels: Sequence[Frames[Any]],
+    ingests: Sequence[Frames[Any]],
+) -> Iterator[Measure]:
+    """Rows that may have been coded at discharge matter only to a prediction during their stay.
+
+    An index date on the day of admission stands for the admission and what it was for.
+    """
+    unknown = {table: read.facts.counts.get("unknown_timing") for table, read in reads.items()}
+    if task.landmarks.kind == "visit_end" or not any(unknown.values()):
+        return
+    if task.landmarks.count_from_visit_start or any(map(_reach_into_stays, labels, ingests)):
+        for table, rows in unknown.items():
+            if rows:
+                yield Measure(f"timing_known:{table}", rows, reads[table].facts.rows)
+
+
+def _lack_an_hour(tables: PartitionTables, part: Outcome) -> pl.Series:
+    """For each time at which a plain outcome is recorded, whether it is only a date."""
+    if part.event == "death":
+        # A registry gives the later deaths by date alone, and `until` does not count those.
+        dead = deaths_with_discharge(tables)
+        return (dead.filter(DEATH.day <= END.day) if part.until else dead)["death_is_date"]
+    if part.event == "next_visit":
+        return tables.stays.filter(is_of_kind(part.visit_kinds))["start_is_date"]
+    return tables.occurrences(part)["time_is_date"]
+
+
+def hour_measures(task: Task, ingests: Sequence[Frames[Any]]) -> Iterator[Measure]:
+    """A date cannot say which of a day's landmarks an outcome followed within hours."""
+    in_hours, undated = [n for n in task.outcome_names if task.horizons_of(n)[0] < 1], []
+    for name in in_hours:
+        dates = pl.concat(
+            _lack_an_hour(tables, part)
+            for tables in map(partition_tables, ingests)
+            for part in task.parts(name)
+        )
+        if 2 * dates.sum() > len(dates):
+            undated.append(name)
+    if in_hours:
+        yield Measure("outcome_has_hour", len(undated), len(in_hours), list_names(undated))

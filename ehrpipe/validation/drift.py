@@ -47,9 +47,8 @@ def _shifted_tokens(now: Mapping[str, int], before: Mapping[str, int]) -> Measur
         (c for c in now if now[c] >= _COMMON and excess[c] > 0), key=lambda c: -excess[c]
     )
     shifted = round(sum(excess[code] for code in risen))
-    return Measure(
-        "code_frequencies", shifted, total, f"Up most: {list_names(risen[:3])}" * bool(shifted)
-    )
+    detail = f"Up most: {list_names(risen[:3])}" if shifted else ""
+    return Measure("code_frequencies", shifted, total, detail)
 
 
 def _event_rate(now: Snapshot, before: Snapshot) -> Measure:

@@ -61,6 +61,12 @@ class Feeds:
         return FeedProfile(shares, dict(self.silent_days))
 
 
+def deaths_with_discharge(tables: PartitionTables) -> pl.DataFrame:
+    """The subjects who died, each with the `end` of their last stay."""
+    discharges = tables.stays.group_by("subject_id").agg(END.time.max())
+    return tables.subjects.drop_nulls("death").join(discharges, "subject_id", "left")
+
+
 def _dated_rows(tables: PartitionTables, blocks: Sequence[str], cut: datetime) -> pl.DataFrame:
     """`feed`, `subject_id` and `time`. An input counts once a visit, and at that visit's end."""
     table = pl.lit(pl.Series(blocks, dtype=pl.String)).gather(pl.col("block"))
@@ -73,9 +79,7 @@ def _dated_rows(tables: PartitionTables, blocks: Sequence[str], cut: datetime) -
     else:
         feeds = tables.events.select("visit_index", "block").unique().with_columns(feed=table)
     visits, inputs = tables.visits.select("subject_id", time="end"), feeds.collect()
-    discharges = tables.stays.group_by("subject_id").agg(END.time.max())
-    dead = tables.subjects.drop_nulls("death").join(discharges, "subject_id", "left")
-    dead = dead.with_columns(time="death")
+    dead = deaths_with_discharge(tables).with_columns(time="death")
     named = {
         _STAYS: visits.filter(~tables.visits["is_day_visit"]),
         _OPEN_STAYS: tables.stays.filter(END.time == NEVER).with_columns(time="start"),

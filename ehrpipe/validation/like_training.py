@@ -188,8 +188,9 @@ def _codes(table: str, usual: TableProfile, counts: DeliveryCounts) -> Measure:
     # A subject's codes repeat, so a few of them say as much as all.
     trials = min(tokens, _CODES_OF_A_SUBJECT * counts.count(table, "subjects"))
     clear = chance_of_at_most(known * trials // max(tokens, 1), trials, known_share) <= _CHANCE
-    if counts.subjects == 1:  # who may have one rare code again and again
-        clear &= counts.count(table, "codes") >= _CODES_OF_A_SUBJECT
+    if counts.subjects == 1:  # whose rare disease may well fill a table with rare codes
+        knows_any = any(own["tokens"] > own["unknown"] for own in counts.tables.values())
+        clear &= not knows_any and counts.count(table, "codes") >= _CODES_OF_A_SUBJECT
     detail = f"The model knows {known:,} of {tokens:,} tokens, and usually {known_share:.0%}."
     missing = max(expected - known, 0)
     return Measure(f"training_codes:{table}", missing, expected, detail, advisory=not clear)
@@ -233,7 +234,8 @@ def familiarity_measures(
     for table, rates in usual.tables.items():
         absent = table not in counts.kept_rows
         unmapped = table not in mapped
-        detail = "The mapping has no block of this name." if unmapped else "It is missing." * absent
+        why = "The mapping has no block of this name." if unmapped else "It is missing."
+        detail = why if absent else ""
         yield Measure(f"training_table:{table}", int(absent), 1, detail, advisory=unmapped)
         if not absent:
             yield _volume(table, rates, counts)

@@ -26,7 +26,7 @@ from ehrpipe.store.stage_frames import Frames, InMemory, read_frame, scan_frame
 from ehrpipe.tables.ingest import IngestFacts
 from ehrpipe.tables.ledger import with_cohort_table
 from ehrpipe.tensors.vocabulary import Vocabulary
-from ehrpipe.validation import cohort_checks, gate, leaks, like_training, row_checks, timing_checks
+from ehrpipe.validation import cohort_checks, gate, leaks, like_training, row_checks
 from ehrpipe.validation.checks import Counts, Measure, Measured
 from ehrpipe.validation.drift import COHORT_TABLE, SNAPSHOT, Snapshot
 from ehrpipe.validation.feeds import Feeds, feed_measures
@@ -109,19 +109,15 @@ def _cohort_table_measures(built: Built, source: Source) -> Measured:
 
 
 def _outcome_measures(
-    built: Built,
-    counted: Counted,
-    task: Task,
-    by_outcome: Sequence[pl.DataFrame],
-    known: Vocabulary,
+    built: Built, counted: Counted, by_outcome: Sequence[pl.DataFrame], known: Vocabulary
 ) -> Iterator[Measure]:
     """Whether the labels are sound, and whether anything gives them away."""
-    labelled = [part.facts.counts for part in built.labels]
+    task, labelled = built.task, [part.facts.counts for part in built.labels]
     codes = read_frame(counted.ledger, "codes")
     commonest = codes.sort("rows", descending=True, maintain_order=True)["code"].first()
     deaths = sum(part.facts.counts["deaths_recorded"] for part in built.ingests)
     yield cohort_checks.outcomes_found(task, labelled, by_outcome, str(commonest or ""), deaths)
-    yield from timing_checks.hour_measures(task, built.ingests)
+    yield from cohort_checks.hour_measures(task, built.ingests)
     yield from cohort_checks.exclusion_measures(task, labelled)
     yield from cohort_checks.follow_up_measures(task, built.follow_up, labelled)
     usage = totals(counted.audits, "usage", "outcome", "code_id")
@@ -204,7 +200,7 @@ def profile(
         *listed.found,
         cohort_checks.empty_cohort(attrition),
         *task_code_measures(task, coded, scoring=scoring, trained=bool(model_profile)),
-        *timing_checks.timing_measures(task, results.reads, results.labels, ingested),
+        *cohort_checks.timing_measures(task, results.reads, results.labels, ingested),
     ]
     if not scoring:
         by_outcome = [
@@ -212,7 +208,7 @@ def profile(
         ]
         table = cohort_checks.cohort_table(landmarks, by_outcome)
         summary["outcomes"] = table["all"].get("episodes", table["all"]["outcomes"])
-        measures += _outcome_measures(results, counts, task, by_outcome, known)
+        measures += _outcome_measures(results, counts, by_outcome, known)
         summary |= {"cohort": table, "by_outcome": _each_outcome(results, task, by_outcome)}
         if not model_profile:
             shifted = splits.cut is not None and _has_shifted_dates(preset, ingested)

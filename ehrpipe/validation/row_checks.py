@@ -172,7 +172,7 @@ def table_measures(
         links = summed((facts["links"] for facts in ingests), table)
         # Setting these rows aside would let a later row change an earlier prediction.
         kept_anyway = {
-            "conflicting_rows": (doubts["reused_visit_ids"] * (table == "visits"), _REUSED),
+            "conflicting_rows": (doubts["reused_visit_ids"] if table == "visits" else 0, _REUSED),
             "other_subjects_visit": (links["kept_before_others_visit"], _BORROWED),
         }
         for reason in (name for name in NAMES if name in {*_reasons(table, source), *faults}):

@@ -26,7 +26,7 @@ Columns = dict[str, NDArray[Any]]
 
 _SLOTS_PER_BATCH = 2**17
 # A run of a suite costs 10 ms however few its rows, and about 12 bytes of memory for each cell.
-_CELLS_PER_RUN = 2**23
+_CELLS_PER_RUN = 2**21
 
 
 class Tested(NamedTuple):
