@@ -171,8 +171,8 @@ def deliver(
         columns, scored = ("subject_id", "prediction_time"), None
         wanted = Wanted(columns, request.latest_only and not until, request.embeddings)
         if _fits_in_memory(request, plan, run.executor.runner):
-            rows, checks = checked_risks(plan, wanted, work.workspace())
-            run.summary = replace(run.summary, checks=checks)
+            rows, steps = checked_risks(plan, wanted, work.workspace())
+            run.summary = replace(run.summary, checks=steps.checks, files=steps.digests)
         else:
             rows, scored = _stored_risks(run, plan, wanted)
         if until:

@@ -6,6 +6,7 @@ Each step calls the function that its stage calls, so both ways give the same ro
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from hashlib import sha256
 from pathlib import Path
 
 import polars as pl
@@ -68,6 +69,12 @@ class Chain:
 
     def _rows(self, table: str) -> pl.DataFrame:
         return self.reads[table].frames["rows"]
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of each table's rows as they were read, since frames have no bytes of their own."""
+        hashes = {name: self._rows(name).hash_rows().to_numpy() for name in self.reads}
+        return {name: sha256(rows.tobytes()).hexdigest() for name, rows in hashes.items()}
 
     @property
     def _file_names(self) -> dict[str, list[str]]:
@@ -163,8 +170,8 @@ class Chain:
         return measuring.refusal(self.binding, self.checks, self._found_in_rows.ledger is not None)
 
 
-def checked_risks(plan: Plan, wanted: Wanted, scratch: Path) -> tuple[pl.DataFrame, list[Check]]:
-    """The rows of the stage `predict`, and the checks. A delivery that fails them is refused.
+def checked_risks(plan: Plan, wanted: Wanted, scratch: Path) -> tuple[pl.DataFrame, Chain]:
+    """The rows of the stage `predict`, and how they came about. A faulty delivery is refused.
 
     Frames stay in memory. What must be fetched from elsewhere is copied into `scratch`.
     """
@@ -176,7 +183,7 @@ def checked_risks(plan: Plan, wanted: Wanted, scratch: Path) -> tuple[pl.DataFra
         scorer, device = plan.scorer, plan.config.training.device
         scorer = scorer if scorer.device == device else Scorer(scorer.folder, device)
         rows = steps.labels.frames["labels"].rechunk().to_arrow()
-        return pl.DataFrame(risk_table(scorer, steps.shard, rows, wanted)), steps.checks
+        return pl.DataFrame(risk_table(scorer, steps.shard, rows, wanted)), steps
     except Exception as error:
         safe = without_values(error, "predict")
     raise safe  # outside the handler, so that the original is not attached as context

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from ehrpipe import load_model
+from ehrpipe import issued, load_model
 from ehrpipe.cohort import steps
 from ehrpipe.engine.plan import plan_scoring
 from ehrpipe.engine.request import PredictRequest
@@ -164,6 +164,14 @@ def test_a_list_of_one_subject_needs_its_time(out, cohort):
     assert (
         listed["risk_90d"].to_list() == model.predict(data, subject="floats")["risk_90d"].to_list()
     )
+
+
+def test_what_was_issued_for_frames_has_their_digest(out, cohort):
+    model = load_model(out)
+    for subject in ("bare", "floats", "bare"):
+        model.predict(own(cohort[1], subject))
+    first, other, again = issued(out)["data_digest"][-3:]
+    assert first == again != other
 
 
 def test_the_limits_of_a_config_that_lies_with_the_data_count(out, tmp_path):

@@ -7,7 +7,6 @@ import pytest
 
 from ehrpipe import open_run
 from ehrpipe.errors import DataError, UsageError
-from ehrpipe.validation import tensor_checks
 from tests.deliveries import checks, deliver, raised, refused, validate
 from tests.validation.tables import SUBJECTS, added, cells, clean_tables, in_memory, written
 
@@ -91,17 +90,6 @@ REFUSED_BY = {
 }
 
 
-@pytest.fixture
-def without_tensor_suites(monkeypatch):
-    """They take half of the time, and no fault in a table reaches them."""
-
-    def skip(suite, arguments, tables):
-        list(tables)  # the slots' rows give those of the windows
-        return tensor_checks.Tested([], [])
-
-    monkeypatch.setattr(tensor_checks, "_check", skip)
-
-
 def test_clean_tables_raise_nothing(tmp_path):
     summary, refusal = in_memory(written(tmp_path, clean_tables()))
     assert (raised(summary), refusal) == ({}, None)
@@ -109,7 +97,6 @@ def test_clean_tables_raise_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(("check", "count", "table", "plant"), FAULTS, ids=[f[0] for f in FAULTS])
-@pytest.mark.usefixtures("without_tensor_suites")
 def test_a_planted_fault_is_caught_with_its_count(tmp_path, check, count, table, plant):
     tables = clean_tables()
     summary, refusal = in_memory(written(tmp_path, tables | {table: plant(tables[table])}))
@@ -161,7 +148,6 @@ def test_nothing_passes_on_zero_rows(tmp_path):
     assert on_nothing == {"not_applicable"}
 
 
-@pytest.mark.usefixtures("without_tensor_suites")
 def test_a_steward_can_move_thresholds_and_state_ranges(tmp_path):
     data = written(tmp_path, clean_tables())
     too_high = "validation.value_ranges={K: {max: 4.75}}"
@@ -173,7 +159,6 @@ def test_a_steward_can_move_thresholds_and_state_ranges(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("without_tensor_suites")
 def test_a_users_expectations_run_on_all_rows(tmp_path):
     data = written(tmp_path / "data", clean_tables())
     with (data / "ehrpipe.yaml").open("a") as config:
