@@ -36,7 +36,7 @@ def subject_hashes(subject_ids: pa.ChunkedArray) -> Indices:
 
 
 def person_hashes(label_files: Sequence[Path], subject: Indices) -> Indices:
-    """What folds and resamples keep together: a small group of `splits.by`, or else a subject.
+    """What folds and intervals keep together: a small group of `splits.by`, or else a subject.
 
     Where each stay is a subject, as in eICU, one death would otherwise count several times.
     """

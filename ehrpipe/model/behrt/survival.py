@@ -53,9 +53,10 @@ from ehrpipe.tensors.windows import WindowRule
 SMALL_COHORT_TOKENS = 150_000
 VERY_FEW_TUNING_CASES = 50
 
-# The most epochs, and the steps that each aims at. On small batches a step's cost hardly follows
-# their size, and a pretrained network or the mean of several does as well with fewer steps.
-FROM_NOTHING, FINE_TUNING, IN_FOLDS = (6, STEPS_PER_EPOCH), (3, 120), (5, 60)
+EPOCHS, TUNED_EPOCHS = 6, 3
+# On small batches a step's cost hardly follows their size, and the mean of several networks does
+# as well with fewer, larger ones.
+FOLD_EPOCHS, FOLD_STEPS_PER_EPOCH = 5, 60
 # Over steps, one task's labels want a lower rate than pretraining's many targets do. A cohort that
 # gives few batches an epoch keeps the full rate, or training would end before it had learnt.
 STEP_RATE_SHARE, FEW_BATCHES = 0.4, 100
@@ -193,9 +194,9 @@ class Trainer:
     def _phase(self, landmarks: int, places: int) -> Phase:
         training, settings, folds = self._spec.training, self.settings, self._folds
         tuned = None if training.freeze_encoder else self._pretrained
-        epochs, steps = FINE_TUNING if tuned else IN_FOLDS if folds.count > 1 else FROM_NOTHING
-        if settings.encoder != "steps":
-            epochs, steps = FROM_NOTHING
+        epochs, steps = TUNED_EPOCHS if tuned else EPOCHS, STEPS_PER_EPOCH
+        if folds.count > 1 and settings.encoder == "steps" and not tuned:
+            epochs, steps = FOLD_EPOCHS, FOLD_STEPS_PER_EPOCH
         rate, full = learning_rate(training, settings), full_batch_tokens(settings, self.device)
         tokens = batch_size(training, settings, places, full, steps)
         keeps_rate = (

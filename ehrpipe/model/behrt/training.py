@@ -126,7 +126,7 @@ class PretrainFacts:
     pretraining: Pretraining
 
 
-@stage(version=2, outlives_releases=True)
+@stage(version=3, outlives_releases=True)
 def pretrain(
     folder: Path,
     corpus: Entry[None],
@@ -151,7 +151,7 @@ def pretrain(
     return PretrainFacts(_trained(spec, machine.gpus, folder))
 
 
-@stage(version=8, outlives_releases=True)
+@stage(version=9, outlives_releases=True)
 def train(
     folder: Path,
     data: TrainingData,

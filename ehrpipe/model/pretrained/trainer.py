@@ -42,7 +42,7 @@ from ehrpipe.tensors.vocabulary import Vocabulary
 
 EPOCHS = 5
 # With fewer targets, later epochs no longer help the network to tell who will have them.
-FEW_TARGETS, EPOCHS_FOR_FEW = 25, 3
+FEW_TARGETS, EPOCHS_FOR_FEW = 25, 2
 BATCHES_FOR_RATES = 100
 
 
