@@ -129,7 +129,7 @@ class _Writer:
 
     def _in_transaction(self, work: Callable[[], None]) -> None:
         """Each wait for a lock is brief, since new readers would queue behind it."""
-        place = self.target.place
+        place, has_waited = self.target.place, False
         while not self.cancelled.is_set():
             try:
                 self._begin()
@@ -149,6 +149,9 @@ class _Writer:
                 )
                 remedy = _REMEDIES.get(kind, unknown)
                 raise UsageError(f"{place}: the scores cannot be written ({kind}). {remedy}")
+            if not has_waited:
+                logger.info("Waiting for another program to unlock %s", place)
+            has_waited = True
             self.cancelled.wait(1)
 
     def _rolls_back(self) -> bool:
