@@ -36,6 +36,7 @@ from ehrpipe.store.folder import (
     WORK_FOLDERS,
     Folder,
     hidden_folder,
+    is_work_folder,
     remove_abandoned,
 )
 from ehrpipe.store.issue_rows import stored_rows
@@ -272,10 +273,9 @@ class _Sweep:
             self.contents(folder)
 
     def contents(self, folder: Path) -> None:
-        for work in list(folder.glob(WORK_FOLDERS)):
-            if (work / MARKER).is_file():
-                with self.work_folder(folder / work.stem[1:]):
-                    pass
+        for work in filter(is_work_folder, list(folder.glob(WORK_FOLDERS))):
+            with self.work_folder(folder / work.stem[1:]):
+                pass
         for path in sorted(folder.glob(f"*{_SUMMARY}")):
             self.scores(path)
         if (folder / _MEDS_IDS).is_file():

@@ -40,12 +40,13 @@ def copy_file(source: Path, target: Path, mode: int) -> None:
         shutil.copyfile(source, aside)
 
 
-def to_json(document: dict[str, Any]) -> str:
-    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+def to_json(document: dict[str, Any], indent: int | None = 1) -> str:
+    """An indent takes Python's slow encoder."""
+    return json.dumps(document, indent=indent, allow_nan=False) + "\n"
 
 
-def versioned(document: dict[str, Any]) -> str:
-    return to_json({"format_version": FORMAT_VERSION, **document})
+def versioned(document: dict[str, Any], indent: int | None = 1) -> str:
+    return to_json({"format_version": FORMAT_VERSION, **document}, indent)
 
 
 def write_document(path: Path, document: dict[str, Any], mode: int = 0o600) -> None:

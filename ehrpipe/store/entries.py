@@ -125,7 +125,7 @@ def build_entry(
             "facts": facts,
         }
         # Not synced to the disk: whatever a power cut damages is found by its digest and rebuilt.
-        (aside / MANIFEST).write_text(versioned(sealed(manifest)), encoding="utf-8")
+        (aside / MANIFEST).write_text(versioned(sealed(manifest), None), encoding="utf-8")
         out.protect(aside)
         out.subfolder("store", location.parent.name)
         try:

@@ -246,13 +246,18 @@ def hidden_folder(
         yield work
 
 
+def is_work_folder(root: Path) -> bool:
+    """A user's own output folder may have the name of one."""
+    return (root / MARKER).is_file() and not (root.is_symlink() or (root / "runs").exists())
+
+
 def remove_abandoned(folders: Iterable[Path]) -> None:
     """The system frees the lock of a command that was killed, and so tells it from a live one."""
     from filelock import FileLock
 
     for root in list(folders):
         with suppress(OSError):  # it is in use, gone, or another user's
-            if (root / MARKER).is_file() and not (root.is_symlink() or (root / "runs").exists()):
+            if is_work_folder(root):
                 with FileLock(root / _LOCK, timeout=0):
                     _remove(root)
 

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ehrpipe.errors import DamagedOutputError, UsageError
-from ehrpipe.store.documents import read_document, write_document
+from ehrpipe.store.documents import read_document, versioned, write_document, write_text
 from ehrpipe.store.entries import FORGOTTEN, Entry, digest_of, read_sealed, sealed
 from ehrpipe.store.folder import MARKER, Folder
 from ehrpipe.store.upgrade import old_records
@@ -167,7 +167,7 @@ def named_record(out: Folder, run_id: str) -> Record:
 def write_record(out: Folder, record: Record) -> None:
     """The index is written last: a run exists once it is listed."""
     path = out.subfolder("runs") / f"{record.id}.json"
-    write_document(path, sealed(asdict(record)), out.file_mode)
+    write_text(path, versioned(sealed(vars(record)), indent=None), out.file_mode)
     write_run_ids(out, sorted({*run_ids(out), record.id}))
 
 

@@ -99,7 +99,8 @@ def read_frame(
 ) -> pl.DataFrame:
     """Unpacking takes time, above all that of times, so leave out the columns that are not used."""
     if isinstance(entry, InMemory):
-        return entry.frames[name].select(columns or pl.all()).drop(without)
+        rows = entry.frames[name]  # indexing runs no query, which counts for one patient
+        return rows[[column for column in columns or rows.columns if column not in without]]
     if without:
         columns = tuple(c for c in column_names(entry.file(_file(name))) if c not in without)
     rows, names = _read(entry, name, *columns), _code_names(entry, name, columns)
