@@ -62,7 +62,7 @@ class ModelNote:
     """What the monitor must know of a model, long after `clean` has removed it."""
 
     task: dict[str, Any]  # as it was defined
-    learnt_until: str  # the last landmark or outcome of its training data
+    learnt_until: str  # the last landmark or outcome that it learnt from
     auc: dict[str, dict[str, Estimate | None]]  # on `held_out`, by outcome and horizon
 
     @classmethod
@@ -73,6 +73,17 @@ class ModelNote:
             for name, outcome in history.summary_of(record).metrics["outcomes"].items()
         }
         return cls(trainer.config["task"], learnt_until(out, trainer).isoformat(), auc)
+
+    @classmethod
+    def load(cls, issues: Issues, model: str) -> "ModelNote | None":
+        try:
+            return cls(**read_sealed(issues.root / f"model-{model}.json"))
+        except DamagedOutputError:
+            return None
+
+    def save(self, issues: Issues, model: str) -> None:
+        path = issues.root / f"model-{model}.json"
+        write_document(path, sealed(asdict(self)), issues.out.file_mode)
 
     @property
     def question(self) -> dict[str, Any]:
@@ -90,17 +101,6 @@ class ModelNote:
 def model_name(model: Scorer) -> str:
     """As in the scores' column `model`."""
     return f"{model.about['run']}-{model.address[-8:]}"
-
-
-def _note_path(issues: Issues, model: str) -> Path:
-    return issues.root / f"model-{model}.json"
-
-
-def model_note(issues: Issues, model: str) -> ModelNote | None:
-    try:
-        return ModelNote(**read_sealed(_note_path(issues, model)))
-    except DamagedOutputError:
-        return None
 
 
 def keep_issued(
@@ -129,10 +129,9 @@ def keep_issued(
     issues = Issues.of_task(out, record.task)
     try:
         with issues.locked():
-            if model_note(issues, name) is None:
+            if ModelNote.load(issues, name) is None:
                 with suppress(DamagedOutputError, FileNotFoundError):  # a copy may lack the labels
-                    note = sealed(asdict(ModelNote.of(out, record)))
-                    write_document(_note_path(issues, name), note, out.file_mode)
+                    ModelNote.of(out, record).save(issues, name)
             issue = Issue(new_id(), record.task, kind, name, as_of, digest, len(rows), to, who())
             add_issue(issues, issue, kept.drop("embedding", "model", strict=False))
             if output.keep_issued_days:
@@ -230,7 +229,7 @@ def first_risks(issues: Issues, current: ModelNote) -> pl.DataFrame:
     found = [pl.DataFrame(schema=_FIRST_RISKS)]
     for issue in map(issues.describe, issues.ids()):
         if issue.model not in notes:
-            note = model_note(issues, issue.model)
+            note = ModelNote.load(issues, issue.model)
             notes[issue.model] = note if note and note.question == current.question else None
         if note := notes[issue.model]:
             is_later = pl.col("prediction_time") > datetime.fromisoformat(note.learnt_until)

@@ -46,7 +46,7 @@ def end_of_labels(labels: pl.DataFrame) -> datetime:
 
 def learnt_until(out: Folder, trainer: Record) -> datetime:
     """The model cannot have seen the fate of any later landmark."""
-    return end_of_labels(_trained_on(out, trainer))
+    return end_of_labels(_trained_on(out, trainer).filter(pl.col("split") != "held_out"))
 
 
 def learnt_subjects(out: Folder, record: Record) -> Digested[pl.DataFrame]:

@@ -23,6 +23,8 @@ from tests.deliveries import CASES, LINEAR, hospital, run
 pytestmark = pytest.mark.slow
 
 GONE = "=mrn 90210"  # a spreadsheet gets it with an apostrophe
+# The tests work on a copy of `out`, so all of these lie outside it.
+DELIVERED = ("out/scores.parquet", "elsewhere.csv", "out/lists/ward.csv")
 
 
 @cache
@@ -94,6 +96,7 @@ def test_no_file_names_the_subject_and_the_others_keep_their_rows(service, out, 
     before = [pl.read_parquet(out / name) for name in tables]
     listed = (out / "lists/ward.csv").read_text().splitlines()
     assert {"lists/ward.csv", *tables} < set(files_naming(GONE, out))
+    issues = ehrpipe.issued(out)
     with caplog.at_level(logging.DEBUG):
         found = forget(out, [f" {GONE} "])
 
@@ -103,6 +106,8 @@ def test_no_file_names_the_subject_and_the_others_keep_their_rows(service, out, 
     assert (out / "lists/ward.csv").read_text().splitlines() == [x for x in listed if GONE not in x]
     assert len(pl.read_parquet(out / "meds/metadata/subject_splits.parquet")) == 239
     assert found.learnt_by == ["run 000001 (second)", "run 000002 (mortality)"]
+    assert found.copies_elsewhere == [str(service / name) for name in DELIVERED]
+    assert [len(ehrpipe.issued_scores(out, one)) for one in issues["issue"][:2]] == [239, 239]
     assert found.files_of_others == found.settings == []
     assert GONE not in caplog.text + "".join(found.lines())
     assert forget(out, [GONE]).removed_from == []
@@ -191,3 +196,11 @@ def test_an_id_is_matched_as_the_readers_spell_it():
     assert as_read([" 007 ", "11.0"]) == {"007", "11", "11.0"}
     with pytest.raises(UsageError, match="give an ID"):
         as_read([" "])
+
+
+def test_a_setting_that_names_the_id_is_told_of_and_a_file_named_for_it_is_removed(tmp_path):
+    data, out = renamed(hospital(tmp_path / "data", 240), "s5", "X77"), tmp_path / "out"
+    run("run", data, out, *LINEAR, "source.subjects.where={id: {not: [s6]}}")
+    ehrpipe.predict(data, out, out / "X77.csv", subject="X77")
+    assert forget(out, ["X77", "s6"]).settings == ["source.subjects.where.id.not"]
+    assert files_naming("X77", out) == []

@@ -1,5 +1,7 @@
 """The record of what was issued."""
 
+import errno
+import getpass
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -7,10 +9,14 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+import ehrpipe
+from ehrpipe.commands import upkeep
 from ehrpipe.errors import DamagedOutputError
+from ehrpipe.registry.issued import ModelNote, first_risks
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.issue_rows import GONE, KEY, add_issue, remove_older, stored_rows, whole_rows
 from ehrpipe.store.issues import Issue, Issues
+from tests.deliveries import LINEAR, hospital, run
 
 
 def scores(first, last):
@@ -26,12 +32,11 @@ def scores(first, last):
     )
 
 
-def add(issues, rows, days_ago, model="000001-a"):
+def add(issues, rows, days_ago, model="000001-a", kind="scores", as_of=None):
     issue_id = f"{datetime.now(UTC) - timedelta(days=days_ago):%Y%m%dT%H%M%S.%f}-0000"
+    issue = Issue(issue_id, "t", kind, model, as_of, None, len(rows), None, "me")
     with issues.locked():
-        add_issue(
-            issues, Issue(issue_id, "t", "scores", model, None, None, len(rows), None, "me"), rows
-        )
+        add_issue(issues, issue, rows)
     return issue_id
 
 
@@ -80,3 +85,67 @@ def test_a_changed_byte_is_noticed_and_stops_no_later_scoring(issues):
         issues.table(first)
     assert_holds(issues, add(issues, scores(0, 501), 1), scores(0, 501))
     assert issues.verify() == (2, [issues.path(first)])
+
+
+def noted(issues, model, learnt_until, event="death", horizons=(30,)):
+    task = {"name": "t", "outcome": {"event": event}, "horizons_days": list(horizons)}
+    with issues.locked():
+        (note := ModelNote(task, learnt_until, {})).save(issues, model)
+    return note
+
+
+def test_a_landmark_is_judged_by_the_first_risk_of_a_model_that_had_not_reached_it(issues):
+    noted(issues, "other", "2019-01-01", event="next_visit")
+    noted(issues, "first", "2020-01-01T01:00")
+    current = noted(issues, "second", "2020-01-01T05:00", horizons=(30, 90))
+    add(issues, scores(0, 9), 3, "other")
+    add(issues, scores(0, 4), 2, "first")
+    add(issues, scores(0, 8), 1, "second")
+    assert first_risks(issues, current).select("subject_id", "model").rows() == [
+        ("s2", "first"),
+        ("s3", "first"),
+        ("s6", "second"),
+        ("s7", "second"),
+    ]
+
+
+@pytest.mark.parametrize(("kind", "judged"), [("scores", 100), ("worklist", 72), ("subject", 0)])
+def test_a_landmark_that_was_chosen_long_after_it_is_not_judged(issues, kind, judged):
+    note = noted(issues, "m", "2019-01-01")
+    add(issues, scores(0, 100), 1, "m", kind, as_of="2020-01-05T04:00")
+    assert len(first_risks(issues, note)) == judged
+
+
+@pytest.mark.slow
+def test_scores_lists_and_promotions_outlast_their_models(tmp_path, monkeypatch, caplog):
+    data, out = hospital(tmp_path / "data", 300), tmp_path / "out"
+    run("run", data, out, *LINEAR)
+    scored = ehrpipe.predict(data, out)
+    listed = ehrpipe.predict(data, out, tmp_path / "list.csv", worklist=True, top=5, reasons=1)
+    ehrpipe.predict(data, out, settings=["output.keep_issued=false"])
+    ehrpipe.export_model(out, tmp_path / "model.zip", allow_rare=True).predict(data)
+    for seed in (1, 2):
+        settings = [f"splits.seed={seed}", "scoring.promotion=always", "output.keep_runs=1"]
+        run("run", data, out, *LINEAR, *settings)
+    upkeep.clean(Folder.open(out))
+    ehrpipe.rollback(out)
+
+    first, second = ehrpipe.issued(out).to_dicts()
+    assert (first["kind"], first["rows"], first["model"]) == ("scores", 300, scored["model"][0])
+    assert (second["to"], second["as_of"]) == (str(tmp_path / "list.csv"), listed["as_of"][0])
+    assert first["data_digest"] == second["data_digest"] is not None
+    assert_frame_equal(ehrpipe.issued_scores(out, first["issue"]).drop("issue"), scored)
+    kept = ehrpipe.issued_scores(out).drop("issue")
+    assert_frame_equal(kept.head(5), listed)
+    assert kept["rank"].null_count() == len(kept) - 5 > 0
+    assert len(ehrpipe.issued_scores(out, subject=listed["subject_id"][0])) == 2
+    decisions = ehrpipe.promotions(out)
+    assert [one.action for one in decisions] == ["promoted"] * 3 + ["rolled back"]
+    assert all(one.by.startswith(f"{getpass.getuser()}@") for one in decisions)
+
+    def read_only(_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(Issues, "locked", read_only)
+    assert len(ehrpipe.predict(data, out)) == 300
+    assert "keeps no record of these scores" in caplog.text

@@ -6,12 +6,14 @@ from datetime import datetime, timedelta
 import polars as pl
 import pytest
 
+import ehrpipe
 from ehrpipe.api import carry_out
-from ehrpipe.commands import monitor
+from ehrpipe.commands import monitor, upkeep
 from ehrpipe.config.mapping import FollowUp
 from ehrpipe.engine.request import Limits, MonitorRequest
 from ehrpipe.errors import DataError
 from ehrpipe.store.documents import read_document, write_document
+from ehrpipe.store.folder import Folder
 from tests.deliveries import LINEAR, hospital, run
 
 pytestmark = pytest.mark.slow
@@ -44,6 +46,22 @@ def test_it_starts_where_the_training_data_ended_whatever_was_mistyped(trained):
     assert monitor.day_after_training(trained, "1") == datetime(2020, 1, 6)
 
 
+def test_a_model_that_learnt_the_outcomes_does_not_clear_the_risks_that_were_issued(
+    model, tmp_path
+):
+    data = hospital(tmp_path / "later", year=2021, death_rates=(0.1, 0.7))
+    first = ehrpipe.predict(data, model)["model"][0]
+    run("run", data, model, *SETTINGS, "scoring.promotion=always", accept_drift=True)
+    ehrpipe.train(model, settings=["training.seed=1", "scoring.promotion=always"])
+    ehrpipe.predict(data, model)
+    upkeep.clean(Folder.open(model))
+    with pytest.raises(DataError, match=r"the AUC is 0\.[12]"):
+        look(data, model)
+    found = read_document(model / "monitor/tasks/mortality/ehrpipe-monitor.json")
+    assert found["is_of_issued"]
+    assert found["models"] == [[first, "2021-01-05", "2021-01-05", 1200]]
+
+
 def test_where_nothing_was_issued_it_judges_the_current_model_until_the_data_stands_still(
     model, tmp_path
 ):
@@ -55,6 +73,12 @@ def test_where_nothing_was_issued_it_judges_the_current_model_until_the_data_sta
     write_document(state, read_document(state) | {"since": "2000-01-01T00:00:00+00:00"})
     with pytest.raises(DataError, match="No newer landmark has reached a horizon"):
         look(data, model)
+
+
+def test_just_after_a_training_there_is_nothing_to_judge_and_no_failure(model, tmp_path):
+    data = hospital(tmp_path / "same")
+    ehrpipe.predict(data, model)
+    assert "was not judged" in look(data, model).lines()[0]
 
 
 def test_a_late_first_look_with_too_few_outcomes_is_overdue(model, tmp_path):
