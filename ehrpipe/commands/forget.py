@@ -5,23 +5,23 @@ Nothing that it logs, raises, stores or returns holds an ID.
 
 import json
 import os
-import re
 import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.errors import UsageError
 from ehrpipe.registry.erasure import Erasure
+from ehrpipe.registry.forgotten import Forgotten, Search
 from ehrpipe.sources.cells.text import without_float_ending
 from ehrpipe.store import records
-from ehrpipe.store.documents import read_document, replacing, to_json, write_document, write_text
+from ehrpipe.store.documents import replacing, to_json, write_document, write_text
 from ehrpipe.store.entries import file_digest
 from ehrpipe.store.folder import (
     FAULTY_ROWS,
@@ -45,7 +45,8 @@ from ehrpipe.store.publish import published
 from ehrpipe.store.subject_rows import UNREADABLE, holds, holds_no_other, write_without
 from ehrpipe.store.upgrade.old_records import exported_files, holds_scores
 
-_UNDER_WAY = ".ehrpipe-forget.json"  # what was found so far, for the command that completes it
+__all__ = ["Forgotten", "forget"]
+
 _MEDS_IDS, _MEDS_FILES = "metadata/subject_ids.parquet", "metadata/ehrpipe_files.json"
 _SUMMARY = ".summary.json"  # how the name of a file of scores ends in that of its summary
 _SECTIONS = ("source", "task", "splits", "validation")  # of the settings, those that can name IDs
@@ -53,243 +54,171 @@ _SECTIONS = ("source", "task", "splits", "validation")  # of the settings, those
 Listed = dict[str, list[str] | None]  # our files with their digests; with None, any digest
 
 
-@dataclass
-class Forgotten:
-    """A path has [ID] in the place of an ID."""
-
-    removed_from: list[str] = field(default_factory=list)  # runs, files and tasks' issued scores
-    learnt_by: list[str] = field(default_factory=list)  # the models, which are kept
-    maybe_learnt_by: list[str] = field(default_factory=list)
-    settings: list[str] = field(default_factory=list)  # that still name the ID
-    copies_elsewhere: list[str] = field(default_factory=list)  # where its scores were delivered
-    files_of_others: list[str] = field(default_factory=list)  # in the folder, with its rows
-    not_searched: list[str] = field(default_factory=list)
-    was_interrupted: bool = False  # an earlier `forget`, whose findings are among these
-
-    def lines(self) -> list[str]:
-        opening = (
-            f"The subject was removed from {len(self.removed_from):,} runs, files and records."
-            if self.removed_from
-            else "No stored row has this ID. Check that it is spelled as in the source."
-        )
-        lists = {
-            "These models are kept, and learnt from the subject. Train again to replace them": (
-                self.learnt_by
-            ),
-            "These may have, since they began as another model or lack their labels": (
-                self.maybe_learnt_by
-            ),
-            "These settings of stored runs and their models still name the ID": self.settings,
-            "Its scores were also delivered here, out of this folder's reach": (
-                self.copies_elsewhere
-            ),
-            "These files have its rows, and were left, as they are not as ehrpipe wrote them": (
-                self.files_of_others
-            ),
-            "These are links, or cannot be read, and were not searched": self.not_searched,
-        }
-        lines = [opening]
-        if self.removed_from and not self.learnt_by + self.maybe_learnt_by:
-            lines.append("No stored model learnt from the subject.")
-        for heading, items in lists.items():
-            lines += [f"{heading}:", *(f"  {item}" for item in items)] if items else []
-        if self.was_interrupted:
-            lines.append(
-                "An earlier `forget` was cut short. If it was of another ID, run it again."
-            )
-        return [
-            *lines,
-            "Exports, zips, evaluations and backups outside this folder were not changed.",
-            "The source must drop the subject too, or the next run stores its rows again.",
-        ]
+# An output folder
 
 
-class _Sweep:
-    """One `forget`. A finding is stored before its evidence is removed."""
+def _output_folder(search: Search, out: Folder) -> None:
+    """Under its lock. The runs come last, since they tell that the rest is to be done."""
+    records.repair_index(out)
+    erasure, found = Erasure(out, search.ids), search.found
+    place = "" if out.root == search.top.root else f"{search.name(out.root)}: "
+    for run in erasure.runs:
+        keys = (key for name in _SECTIONS for key in search.keys_with_id(run.config[name], name))
+        search.note(found.settings, *(place + key for key in keys))
+        if any(map(search.an_id.search, run.summary.get("files") or ())):
+            search.note(found.settings, f"{place}the names of the delivery's files, in summaries")
+    for run, is_certain in erasure.learners():
+        models = found.learnt_by if is_certain else found.maybe_learnt_by
+        search.note(models, f"{place}run {run.id} ({run.task})")
+    search.note(found.removed_from, *(f"{place}run {run.id}" for run in erasure.affected))
+    for issues in Issues.of_all_tasks(out):
+        with issues.locked():
+            _issued(search, issues)
+            _remove_leftovers(issues.root.glob("*/.*"))
+    _copies(search, out, with_rejects=bool(erasure.affected))
+    erasure.carry_out()
 
-    def __init__(self, top: Folder, ids: Collection[str]) -> None:
-        self.top, self.ids, self.found = top, ids, Forgotten()
-        self._an_id = re.compile(rf"(?<![^\W_])({'|'.join(map(re.escape, ids))})(?![^\W_])")
-        with suppress(DamagedOutputError):
-            self.found = Forgotten(**read_document(top.root / _UNDER_WAY))
-            self.found.was_interrupted = True
 
-    def note(self, findings: list[str], *items: str) -> None:
-        if new := [item for item in dict.fromkeys(items) if item not in findings]:
-            findings += new
-            write_document(self.top.root / _UNDER_WAY, asdict(self.found), self.top.file_mode)
+def _issued(search: Search, issues: Issues) -> None:
+    inherits = set[str | None]()
+    changes = []
+    for issue in map(issues.describe, list(issues.ids())):
+        is_stored = stored_rows(issues, issue.id)["subject_id"].is_in(search.ids).any()
+        if is_stored or issue.base in inherits:
+            inherits.add(issue.id)
+            changes += [issue] if is_stored else []
+            if issue.to and not Path(issue.to).is_relative_to(search.top.root):
+                search.note(search.found.copies_elsewhere, search.masked(issue.to))
+    for issue in changes:
+        search.note(search.found.removed_from, search.name(issues.root))
+        rows = stored_rows(issues, issue.id).filter(~pl.col("subject_id").is_in(search.ids))
+        # One subject's scores may have gone to a file that is named for that subject.
+        to = search.masked(issue.to) if issue.to and rows.is_empty() else issue.to
+        issues.write(replace(issue, to=to), rows.to_arrow())
 
-    def masked(self, text: str) -> str:
-        return self._an_id.sub("[ID]", text)
 
-    def name(self, path: Path) -> str:
-        return self.masked(path.relative_to(self.top.root).as_posix())
+def _copies(search: Search, out: Folder, *, with_rejects: bool) -> None:
+    """The lists of rows that were set aside have no IDs, so they go whole."""
+    listed: Listed = dict(published(out) or {})
+    if not listed:  # the list is lost, and a run would take these for its own too
+        paths = [out.root / PREDICTIONS, *out.root.glob(f"{TASKS}/*/{PREDICTIONS}")]
+        ours = [path.relative_to(out.root).as_posix() for path in paths]
+        _tables(search, out.root, dict.fromkeys(ours), search.ids, lambda: None)
+        return
 
-    def keys_with_id(self, tree: Any, key: str) -> Iterator[str]:
-        if isinstance(tree, dict):
-            for name, part in tree.items():
-                yield from self.keys_with_id(part, f"{key}.{self.masked(name)}")
-        elif isinstance(tree, list):
-            for part in tree:
-                yield from self.keys_with_id(part, key)
-        elif isinstance(tree, str) and self._an_id.search(tree):
-            yield key
+    def save() -> None:
+        write_document(out.root / PUBLISHED, {"files": listed}, out.file_mode)
 
-    # An output folder
+    _tables(search, out.root, listed, search.ids, save)
+    for name in listed.keys() & {REJECTS, FAULTY_ROWS} if with_rejects else ():
+        if _is_ours(out.root / name, listed[name]):
+            (out.root / name).unlink()
+        del listed[name]
+        save()
 
-    def output_folder(self, out: Folder) -> None:
-        """Under its lock. The runs come last, since they tell that the rest is to be done."""
-        records.repair_index(out)
-        erasure, found = Erasure(out, self.ids), self.found
-        place = "" if out.root == self.top.root else f"{self.name(out.root)}: "
-        for run in erasure.runs:
-            keys = (key for name in _SECTIONS for key in self.keys_with_id(run.config[name], name))
-            self.note(found.settings, *(place + key for key in keys))
-            if any(map(self._an_id.search, run.summary.get("files") or ())):
-                self.note(found.settings, f"{place}the names of the delivery's files, in summaries")
-        for run, is_certain in erasure.learners():
-            models = found.learnt_by if is_certain else found.maybe_learnt_by
-            self.note(models, f"{place}run {run.id} ({run.task})")
-        self.note(found.removed_from, *(f"{place}run {run.id}" for run in erasure.affected))
-        for issues in Issues.of_all_tasks(out):
-            with issues.locked():
-                self.issued(issues)
-                self.leftovers(issues.root.glob("*/.*"))
-        self.copies(out, with_rejects=bool(erasure.affected))
-        erasure.carry_out()
 
-    def issued(self, issues: Issues) -> None:
-        inherits = set[str | None]()
-        changes = []
-        for issue in map(issues.describe, list(issues.ids())):
-            is_stored = stored_rows(issues, issue.id)["subject_id"].is_in(self.ids).any()
-            if is_stored or issue.base in inherits:
-                inherits.add(issue.id)
-                changes += [issue] if is_stored else []
-                if issue.to and not Path(issue.to).is_relative_to(self.top.root):
-                    self.note(self.found.copies_elsewhere, self.masked(issue.to))
-        for issue in changes:
-            self.note(self.found.removed_from, self.name(issues.root))
-            rows = stored_rows(issues, issue.id).filter(~pl.col("subject_id").is_in(self.ids))
-            issues.write(replace(issue, to=issue.to and self.masked(issue.to)), rows.to_arrow())
+# Files among the user's own
 
-    def copies(self, out: Folder, *, with_rejects: bool) -> None:
-        """The lists of rows that were set aside have no IDs, so they go whole."""
-        listed: Listed = dict(published(out) or {})
-        if not listed:  # the list is lost, and a run would take these for its own too
-            paths = [out.root / PREDICTIONS, *out.root.glob(f"{TASKS}/*/{PREDICTIONS}")]
-            ours = [path.relative_to(out.root).as_posix() for path in paths]
-            self.tables(out.root, dict.fromkeys(ours), self.ids, lambda: None)
-            return
 
-        def save() -> None:
-            write_document(out.root / PUBLISHED, {"files": listed}, out.file_mode)
-
-        self.tables(out.root, listed, self.ids, save)
-        for name in listed.keys() & {REJECTS, FAULTY_ROWS} if with_rejects else ():
-            if _is_ours(out.root / name, listed[name]):
-                (out.root / name).unlink()
-            del listed[name]
+def _tables(
+    search: Search, folder: Path, listed: Listed, ids: Collection[str], save: Callable[[], None]
+) -> None:
+    """`save` stores the list, which at every moment has the digest of what is there."""
+    for name, digests in listed.items():
+        if not _is_ours(path := folder / name, digests):
+            continue
+        if holds(path, ids):
+            search.note(search.found.removed_from, search.name(path))
+            with replacing(path, stat.S_IMODE(path.stat().st_mode)) as aside:
+                write_without(path, ids, aside)
+                listed[name] = digests = [file_digest(path), file_digest(aside)]
+                save()
+        if digests and len(digests) > 1:
+            listed[name] = [file_digest(path)]
             save()
 
-    # Files among the user's own
 
-    def tables(
-        self, folder: Path, listed: Listed, ids: Collection[str], save: Callable[[], None]
-    ) -> None:
-        """`save` stores the list, which at every moment has the digest of what is there."""
-        for name, digests in listed.items():
-            if not _is_ours(path := folder / name, digests):
-                continue
-            if holds(path, ids):
-                self.note(self.found.removed_from, self.name(path))
-                with replacing(path, stat.S_IMODE(path.stat().st_mode)) as aside:
-                    write_without(path, ids, aside)
-                    listed[name] = digests = [file_digest(path), file_digest(aside)]
-                    save()
-            if digests and len(digests) > 1:
-                listed[name] = [file_digest(path)]
-                save()
-
-    def scores(self, path: Path) -> None:
-        """`path` may be the summary that `predict` left beside them."""
-        with ExitStack() as locks:
-            for name in _scores_beside(path)[1]:  # or a `predict` might replace them meanwhile
-                locks.enter_context(self.work_folder(path.with_name(name)))
-            summary, listed = _scores_beside(path)
-            if not summary:
-                return
-            stem, mode = path.name.removesuffix(_SUMMARY), stat.S_IMODE(path.stat().st_mode)
-            files = [file for name in listed if (file := path.with_name(name)).exists()]
-            ours = [file for file in files if _is_ours(file, listed[file.name])]
-            if self.found.removed_from or any(holds(file, self.ids) for file in ours):
-                path.with_name(f"{stem}.{FAULTY_ROWS}").unlink(missing_ok=True)
-            is_theirs = all(file in ours and holds_no_other(file, self.ids) for file in files)
-            if is_theirs and self._an_id.search(stem):  # even its name tells of the subject
-                self.note(self.found.removed_from, *map(self.name, ours))
-                for file in (*ours, path.with_name(f"{stem}.report.html"), path):
-                    file.unlink(missing_ok=True)
-                return
-
-            def save() -> None:
-                if summary.get("written"):
-                    write_text(path, to_json(summary), mode)
-
-            self.tables(path.parent, listed, self.ids, save)
-
-    def work_folder(self, beside: Path) -> AbstractContextManager[Folder]:
-        """It waits for a command that is using that folder, and removes the folder at the end."""
-        return hidden_folder(beside, "forget", shared=self.top.shared, wait_seconds=WAIT_SECONDS)
-
-    def meds_export(self, folder: Path) -> None:
-        listed: Listed = _json_object(folder / _MEDS_FILES) or dict.fromkeys(exported_files(folder))
-        if _MEDS_IDS not in listed:
+def _scores(search: Search, path: Path) -> None:
+    """`path` may be the summary that `predict` left beside them."""
+    with ExitStack() as locks:
+        for name in _scores_beside(path)[1]:  # or a `predict` might replace them meanwhile
+            locks.enter_context(_work_folder(search, path.with_name(name)))
+        summary, listed = _scores_beside(path)
+        if not summary:
             return
-        known = pl.read_parquet(folder / _MEDS_IDS, glob=False, hive_partitioning=False)
-        ids = known.filter(pl.col("source_id").is_in(self.ids))["subject_id"].cast(pl.String)
-        listed[_MEDS_IDS] = listed.pop(_MEDS_IDS)  # last, since it leads to the others' rows
+        stem, mode = path.name.removesuffix(_SUMMARY), stat.S_IMODE(path.stat().st_mode)
+        files = [file for name in listed if (file := path.with_name(name)).exists()]
+        ours = [file for file in files if _is_ours(file, listed[file.name])]
+        if search.found.removed_from or any(holds(file, search.ids) for file in ours):
+            path.with_name(f"{stem}.{FAULTY_ROWS}").unlink(missing_ok=True)
+        is_theirs = all(file in ours and holds_no_other(file, search.ids) for file in files)
+        if is_theirs and search.an_id.search(stem):  # even its name tells of the subject
+            search.note(search.found.removed_from, *map(search.name, ours))
+            for file in (*ours, path.with_name(f"{stem}.report.html"), path):
+                file.unlink(missing_ok=True)
+            return
 
         def save() -> None:
-            if (folder / _MEDS_FILES).exists():
-                write_text(folder / _MEDS_FILES, json.dumps(listed, indent=1), self.top.file_mode)
+            if summary.get("written"):
+                write_text(path, to_json(summary), mode)
 
-        self.tables(folder, listed, ids.to_list(), save)
+        _tables(search, path.parent, listed, search.ids, save)
 
-    def leftovers(self, paths: Iterator[Path]) -> None:
-        for path in [path for path in paths if UNFINISHED.fullmatch(path.name)]:
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
 
-    def folder(self, folder: Path) -> None:
-        """With all the folders in it. Links are not followed."""
-        if not (folder / MARKER).is_file():
-            self.contents(folder)
-            return
-        out = Folder.open(folder)
-        with out.locked("forget", WAIT_SECONDS):
-            self.output_folder(out)
-            self.contents(folder)
+def _work_folder(search: Search, beside: Path) -> AbstractContextManager[Folder]:
+    """It waits for a command that is using that folder, and removes the folder at the end."""
+    return hidden_folder(beside, "forget", shared=search.top.shared, wait_seconds=WAIT_SECONDS)
 
-    def contents(self, folder: Path) -> None:
-        for work in filter(is_work_folder, list(folder.glob(WORK_FOLDERS))):
-            with self.work_folder(folder / work.stem[1:]):
-                pass
-        for path in sorted(folder.glob(f"*{_SUMMARY}")):
-            self.scores(path)
-        if (folder / _MEDS_IDS).is_file():
-            self.meds_export(folder)
-        self.leftovers(folder.glob(".*"))
-        for path in sorted(folder.iterdir()):
-            if path.is_symlink() or not os.access(path, os.R_OK):
-                self.note(self.found.not_searched, self.name(path))
-            elif path.is_dir() and path.name != ISSUED:
-                self.folder(path)
-            elif path.is_file():
-                with suppress(*UNREADABLE):
-                    if holds(path, self.ids):
-                        self.note(self.found.files_of_others, self.name(path))
+
+def _meds_export(search: Search, folder: Path) -> None:
+    listed: Listed = _json_object(folder / _MEDS_FILES) or dict.fromkeys(exported_files(folder))
+    if _MEDS_IDS not in listed:
+        return
+    known = pl.read_parquet(folder / _MEDS_IDS, glob=False, hive_partitioning=False)
+    ids = known.filter(pl.col("source_id").is_in(search.ids))["subject_id"].cast(pl.String)
+    listed[_MEDS_IDS] = listed.pop(_MEDS_IDS)  # last, since it leads to the others' rows
+
+    def save() -> None:
+        if (folder / _MEDS_FILES).exists():
+            write_text(folder / _MEDS_FILES, json.dumps(listed, indent=1), search.top.file_mode)
+
+    _tables(search, folder, listed, ids.to_list(), save)
+
+
+def _remove_leftovers(paths: Iterator[Path]) -> None:
+    for path in [path for path in paths if UNFINISHED.fullmatch(path.name)]:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _folder(search: Search, folder: Path) -> None:
+    """With all the folders in it. Links are not followed."""
+    if not (folder / MARKER).is_file():
+        _contents(search, folder)
+        return
+    out = Folder.open(folder)
+    with out.locked("forget", WAIT_SECONDS):
+        _output_folder(search, out)
+        _contents(search, folder)
+
+
+def _contents(search: Search, folder: Path) -> None:
+    for path in sorted(folder.glob(f"*{_SUMMARY}")):
+        _scores(search, path)
+    if (folder / _MEDS_IDS).is_file():
+        _meds_export(search, folder)
+    _remove_leftovers(folder.glob(".*"))
+    for path in sorted(folder.iterdir()):
+        if path.is_symlink() or not os.access(path, os.R_OK):
+            search.note(search.found.not_searched, search.name(path))
+        elif path.is_dir() and path.name != ISSUED:
+            _folder(search, path)
+        elif path.is_file():
+            with suppress(*UNREADABLE):
+                if holds(path, search.ids):
+                    search.note(search.found.files_of_others, search.name(path))
 
 
 def _scores_beside(path: Path) -> tuple[dict[str, Any], Listed]:
@@ -323,9 +252,12 @@ def as_read(subjects: Sequence[str]) -> set[str]:
 def forget(root: Path, subjects: Sequence[str]) -> Forgotten:
     out, ids = Folder.open(root), as_read(subjects)
     with out.locked("forget", WAIT_SECONDS), out.fitting():
-        sweep = _Sweep(out, ids)
-        sweep.output_folder(out)
-        sweep.contents(out.root)
+        search = Search(out, ids)
+        # First, since a scoring that is under way may still add the subject's rows.
+        for work in filter(is_work_folder, list(out.root.rglob(WORK_FOLDERS))):
+            with _work_folder(search, work.with_name(work.stem[1:])):
+                pass
+        _output_folder(search, out)
+        _contents(search, out.root)
         remove_abandoned(Path(tempfile.gettempdir()).glob(".ehrpipe-*.work"))
-        (out.root / _UNDER_WAY).unlink(missing_ok=True)
-    return sweep.found
+        return search.finish()
