@@ -41,7 +41,7 @@ class Forgotten:
                 self.maybe_learnt_by
             ),
             "These settings of stored runs and their models still name the ID": self.settings,
-            "Its scores were also delivered here, out of this folder's reach": (
+            "Its scores also went here. Remove them, unless the next scoring replaces them": (
                 self.copies_elsewhere
             ),
             "These files have its rows, and were left, as they are not as ehrpipe wrote them": (

@@ -6,6 +6,7 @@ the names in a file beside them, and rows of several partitions meet only as tex
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -81,17 +82,26 @@ def _read(entry: Entry[Any], name: str, *columns: str) -> pl.DataFrame:
     return pl.DataFrame(read_table(entry.file(_file(name)), columns))
 
 
-def _code_names(entry: Entry[Any], name: str, columns: tuple[str, ...]) -> pl.Series | None:
-    if _file(f"{name}-codes") not in entry.files or (columns and "code" not in columns):
+@lru_cache(maxsize=8)
+def _stored_codes(path: Path, digest: str) -> pl.Series:
+    """Several stages read a partition's events, and building a large Enum takes time."""
+    names = pl.DataFrame(read_table(path)).to_series()
+    return enum_at(names, pl.int_range(len(names), eager=True))
+
+
+def _codes(entry: Entry[Any], name: str, columns: tuple[str, ...]) -> pl.Series | None:
+    """Each of a frame's codes once, as an Enum."""
+    file = _file(f"{name}-codes")
+    if file not in entry.files or (columns and "code" not in columns):
         return None
-    return _read(entry, f"{name}-codes").to_series()
+    return _stored_codes(entry.file(file), entry.files[file])
 
 
 def scan_frame(entry: Frames[Any], name: str, *columns: str) -> pl.LazyFrame:
     if isinstance(entry, InMemory):
         return read_frame(entry, name, *columns).lazy()
-    rows, names = _scan(entry, name, *columns), _code_names(entry, name, columns)
-    return rows if names is None else rows.with_columns(pl.col("code").cat.to(pl.Enum(names)))
+    rows, codes = _scan(entry, name, *columns), _codes(entry, name, columns)
+    return rows if codes is None else rows.with_columns(pl.col("code").cat.to(codes.dtype))
 
 
 def read_frame(
@@ -103,8 +113,8 @@ def read_frame(
         return rows[[column for column in columns or rows.columns if column not in without]]
     if without:
         columns = tuple(c for c in column_names(entry.file(_file(name))) if c not in without)
-    rows, names = _read(entry, name, *columns), _code_names(entry, name, columns)
-    return rows if names is None else rows.with_columns(enum_at(names, rows["code"]))
+    rows, codes = _read(entry, name, *columns), _codes(entry, name, columns)
+    return rows if codes is None else rows.with_columns(codes.gather(rows["code"]))
 
 
 def _frame_names(entry: Frames[Any]) -> list[str]:

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from ehrpipe.commands.predict import ScoreFiles
-from ehrpipe.commands.promote import _question
 from ehrpipe.config.task import Outcome, Task
+from ehrpipe.registry.history import question
 
 
 def test_the_order_of_its_codes_makes_no_other_task():
     first, again, other = (Task("t", Outcome(codes)) for codes in [("A", "B"), ("B", "A"), ("A",)])
-    assert _question(first) == _question(again) != _question(other)
+    assert question(first) == question(again) != question(other)
 
 
 @pytest.mark.parametrize("name", ["ward-2021-03-01.csv", "list_20210301.csv", "2021_03_01.parquet"])
