@@ -105,17 +105,17 @@ def _look(
     out: Path, plan: Plan, summary: Summary, issued: pl.DataFrame, own: pl.DataFrame, limits: Limits
 ) -> Look:
     """`own` are the current model's risks."""
-    labels = Run(out, summary.run).labels().select(*KEY, "duration_days", "event")
+    labels = Run(out, summary.run).labels().select(*KEY, "duration_days", "event", "split")
     end = data_end(labels, plan.config.source.follow_up_ends, limits.outcome_delay_days)
     shortest = as_timedelta(min(plan.config.task.all_horizons))
-    first = pl.concat([issued, own]).join(labels, KEY).select(_TIME.min()).item()
 
     def judged(risks: pl.DataFrame) -> tuple[pl.DataFrame, list[Watched], timedelta]:
-        """With how much of the data's time has gone unjudged."""
+        """With how long the oldest landmark has waited that is newer than all that were judged."""
         rows = risks.join(labels, KEY)
         watched = watch(rows, end, limits) if end else []
-        unjudged = end - (_judged_until(watched) or first or end) if end else timedelta()
-        return rows, watched, unjudged
+        waiting = labels.filter((_judged_until(watched) or datetime.min) < _TIME, split="held_out")
+        oldest = waiting.select(_TIME.min()).item()
+        return rows, watched, end - oldest if end and oldest else timedelta()
 
     rows, watched, unjudged = judged(issued)
     is_of_issued = True

@@ -26,10 +26,13 @@ State = Literal["within", "outside", "undecided"]
 
 _TIME, _DURATION = pl.col("prediction_time"), pl.col("duration_days")
 _SECOND = 1 / 86_400  # in days; the data's end is known no better
-_LONGEST_DAYS = 365  # a stretch grows no further, so that a model that was replaced is let go
+# A stretch that has both grows no further, so that a model that was replaced is let go.
+_LONGEST_DAYS, _MOST_MIN_EVENTS = 365, 8
 _SHORTEST_SHARE = 0.25  # of the horizon, or too few landmarks would reach it beside the newer ones
 _MOST_PERIODS = 26
+_FEWEST_EXPECTED = 5  # outcomes, for a period to have figures
 _PERIODS = {"day": "1d", "week": "1w", "month": "1mo", "quarter": "1q", "year": "1y"}
+_PERIODS |= {f"{years} years": f"{years}y" for years in (2, 5, 10)}
 _UPPER_COUNT_OF_NONE = -math.log(0.025)  # Poisson's 95% limit, where no outcome was seen
 
 
@@ -117,7 +120,8 @@ def _measure(rows: pl.DataFrame, days: float, limits: Limits) -> Stretch:
     subject, risk = rows["subject_id"].rank("dense").to_numpy(), rows["risk"].to_numpy()
     sample, expected = Sample(known, subject), float(rows["expected"].sum())
     auc = ratio = None
-    if max(expected, rows["observed"].sum()) >= min(FEWEST_SUBJECTS, limits.min_events):
+    # Not where a few are observed, or the periods that have figures would be the unlucky ones.
+    if expected >= _FEWEST_EXPECTED or max(expected, rows["observed"].sum()) >= limits.min_events:
         auc = None if shortfall(known, subject) else weighted_auc(risk, sample).as_chance()
         ratio = (sample.weighted(known.is_case) / sample.total(risk)).as_positive()
         if not known.is_case.any():
@@ -140,7 +144,9 @@ def _stretches(rows: pl.DataFrame, days: float, limits: Limits) -> Iterator[Stre
         start = min(start, times[0] - as_timedelta(_SHORTEST_SHARE * days))
         if len(own := rows.filter(start <= _TIME)) > size:
             yield _measure(own, days, limits)
-        if (times[0] - start).days >= _LONGEST_DAYS:
+        if (
+            times[0] - start
+        ).days >= _LONGEST_DAYS and wanted >= _MOST_MIN_EVENTS * limits.min_events:
             return
         wanted, size = 2 * wanted, len(own)
 
@@ -176,7 +182,7 @@ def _period(rows: pl.DataFrame) -> str:
     counts = {
         n: len(pl.date_range(first, last, every, eager=True)) for n, every in _PERIODS.items()
     }
-    return next((name for name, count in counts.items() if count <= most), "year")
+    return next((name for name, count in counts.items() if count <= most), "10 years")
 
 
 def watch(rows: pl.DataFrame, end: datetime, limits: Limits) -> list[Watched]:

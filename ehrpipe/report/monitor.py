@@ -63,7 +63,7 @@ def _course(
         plot.line([(middle, found["low"]), (middle, found["high"])], "first thin")
         tip = f"{own.first} to {own.last}: {estimate(found, 2)}"
         plot.dot((middle, found["value"]), tip, "first")
-    caption = f"In the last {one.period} that has figures, {estimate(points[-1][1], 2)}."
+    caption = f"The latest is {estimate(points[-1][1], 2)}."
     legend = [("first", f"By {one.period}, with 95% interval"), ("guide", "Limit")]
     return finished(title, caption, axes=(_AXIS, measure), legend=legend)
 

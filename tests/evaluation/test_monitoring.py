@@ -99,3 +99,11 @@ def test_the_report_draws_three_figures_and_escapes_names():
     page = render_monitor(Monitored("t", "000001", at, Limits(), END, True, 0, [], watched, 0))
     assert page.count("<svg") == 3 and "<b>" not in page
     assert "The model is outside its limits." in page
+
+
+def test_a_small_hospital_is_judged_on_as_many_years_as_it_needs():
+    def over_20_years(rows):
+        return rows.with_columns(prediction_time=START + (pl.col("prediction_time") - START) * 20)
+
+    end = START + (END - START) * 20
+    assert all(breaches(over_20_years(hospital(seed, factor=2)), end) for seed in range(10))
