@@ -37,10 +37,10 @@ from ehrpipe.errors import UsageError
 if TYPE_CHECKING:
     import polars as pl
 
-    from ehrpipe.commands.forget import Forgotten
     from ehrpipe.commands.promote import ModelLine
     from ehrpipe.engine.plan import Planned
     from ehrpipe.model.scoring import Scorer
+    from ehrpipe.registry.forgotten import Forgotten
     from ehrpipe.registry.promotions import Event
     from ehrpipe.results.run import Run
     from ehrpipe.results.summary import Summary
