@@ -62,12 +62,12 @@ def audit_times(
         maintain_order="left",
     )
     # A token is seen by its own visit's landmark and by all later ones.
-    next_landmark = pl.col("prediction_time").backward_fill().over("subject_index")
-    soonest = next_landmark.cum_min(reverse=True).over("subject_index")
+    soonest = pl.col("prediction_time").fill_null(NEVER).cum_min(reverse=True).over("subject_index")
+    landmarks = landmarks.select("end", soonest=soonest)
     # A visit's end and length are input too, so if it ends after a landmark that sees it, all its
     # tokens are late. The tokens of a visit that no landmark sees are never due.
-    deadline = pl.when(pl.col("end") > soonest).then(datetime.min).otherwise(soonest)
-    deadlines = landmarks.select(deadline.fill_null(NEVER)).to_series()
+    deadline = pl.when(pl.col("end") > pl.col("soonest")).then(datetime.min).otherwise("soonest")
+    deadlines = landmarks.select(deadline).to_series()
     due = pl.lit(deadlines.gather(tokens["visit_index"]))
     is_late = (pl.col("known_at") > due) | (pl.col("last_known_at") > due)
     late, seen = tokens.select(late=is_late.sum(), seen=(due < NEVER).sum()).row(0)
