@@ -45,8 +45,6 @@ from ehrpipe.store.publish import published
 from ehrpipe.store.subject_rows import UNREADABLE, holds, holds_no_other, write_without
 from ehrpipe.store.upgrade.old_records import exported_files, holds_scores
 
-__all__ = ["Forgotten", "forget"]
-
 _MEDS_IDS, _MEDS_FILES = "metadata/subject_ids.parquet", "metadata/ehrpipe_files.json"
 _SUMMARY = ".summary.json"  # how the name of a file of scores ends in that of its summary
 _SECTIONS = ("source", "task", "splits", "validation")  # of the settings, those that can name IDs

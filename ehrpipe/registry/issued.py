@@ -132,7 +132,8 @@ def keep_issued(
             if ModelNote.load(issues, name) is None:
                 with suppress(DamagedOutputError, FileNotFoundError):  # a copy may lack the labels
                     ModelNote.of(out, record).save(issues, name)
-            issue = Issue(new_id(), record.task, kind, name, as_of, digest, len(rows), to, who())
+            about = record.task, kind, name, as_of, digest, len(rows), to, who()
+            issue = Issue(new_id(kind), *about)
             add_issue(issues, issue, kept.drop("embedding", "model", strict=False))
             if output.keep_issued_days:
                 remove_older(issues, output.keep_issued_days)

@@ -17,7 +17,7 @@ GONE = "ehrpipe_gone"  # marks a row of the base that this issue lacks
 
 _LONGEST_CHAIN = 60  # bounds the time to read an issue, and what one damaged file costs
 _FEWEST_TO_SHARE = 200  # rows; fewer take less room than a file's own structure
-_BASES_TRIED = 200
+_BASES_TRIED = 10
 
 
 def stored_rows(issues: Issues, issue_id: str) -> pl.DataFrame:
@@ -38,8 +38,10 @@ def whole_rows(issues: Issues, issue: Issue) -> pl.DataFrame:
 
 
 def _last_like(issues: Issues, issue: Issue) -> Issue | None:
-    for other in map(issues.describe, islice(issues.ids(newest_first=True), _BASES_TRIED)):
-        if (other.kind, other.model) == (issue.kind, issue.model):
+    """Its name tells an issue's kind, so a day of requests for one subject opens no file."""
+    of_its_kind = (one for one in issues.ids(newest_first=True) if f"-{issue.kind}-" in one)
+    for other in map(issues.describe, islice(of_its_kind, _BASES_TRIED)):
+        if other.model == issue.model:
             return other if len(issues.chain(other)) < _LONGEST_CHAIN else None
     return None
 

@@ -29,7 +29,7 @@ _FOOTER = b"ehrpipe_issue"
 
 @dataclass(frozen=True)
 class Issue:
-    id: str  # starts with the time of issue, in UTC
+    id: str  # the time of issue in UTC, the kind, and a few random digits
     task: str
     kind: Kind
     model: str
@@ -45,8 +45,8 @@ class Issue:
         return time_of(self.id)
 
 
-def new_id() -> str:
-    return f"{datetime.now(UTC):{_ID_TIME}}-{secrets.token_hex(2)}"
+def new_id(kind: Kind) -> str:
+    return f"{datetime.now(UTC):{_ID_TIME}}-{kind}-{secrets.token_hex(2)}"
 
 
 def time_of(issue_id: str) -> datetime:
@@ -77,7 +77,7 @@ class Issues:
 
     def ids(self, *, newest_first: bool = False) -> Iterator[str]:
         for day in sorted(self.root.glob("[0-9]" * 8), reverse=newest_first):
-            paths = day.glob(f"{day.name}T{'[0-9]' * 6}.{'[0-9]' * 6}-????.parquet")
+            paths = day.glob(f"{day.name}T{'[0-9]' * 6}.{'[0-9]' * 6}-*.parquet")
             yield from sorted((path.stem for path in paths), reverse=newest_first)
 
     @contextmanager

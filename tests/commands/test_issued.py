@@ -33,7 +33,7 @@ def scores(first, last):
 
 
 def add(issues, rows, days_ago, model="000001-a", kind="scores", as_of=None):
-    issue_id = f"{datetime.now(UTC) - timedelta(days=days_ago):%Y%m%dT%H%M%S.%f}-0000"
+    issue_id = f"{datetime.now(UTC) - timedelta(days=days_ago):%Y%m%dT%H%M%S.%f}-{kind}-0000"
     issue = Issue(issue_id, "t", kind, model, as_of, None, len(rows), None, "me")
     with issues.locked():
         add_issue(issues, issue, rows)
@@ -58,6 +58,13 @@ def test_each_night_reads_back_whole_though_only_its_changes_are_stored(issues):
     assert [len(issues.table(one)) for one in ids] == [1000, 15, 6]
     for one, rows in zip(ids, nights, strict=True):
         assert_holds(issues, one, rows)
+
+
+def test_requests_for_one_subject_do_not_make_the_next_night_whole(issues):
+    add(issues, scores(0, 500), 3)
+    for number in range(20):
+        add(issues, scores(number, number + 1), 2, kind="subject")
+    assert len(issues.table(add(issues, scores(0, 501), 1))) == 1
 
 
 @pytest.mark.parametrize(
