@@ -60,7 +60,8 @@ def _target(url: str) -> _Target:
     query = rest.partition("?")[2]
     pairs = [pair.partition("=") for pair in query.split("&") if pair]
     own = {key: unquote(value) for key, _, value in pairs if key in ("table", "schema")}
-    others = "&".join("".join(pair) for pair in pairs if pair[0] not in own)
+    # With autocommit, a driver would make the deletion final before the new rows are there.
+    others = "&".join("".join(p) for p in pairs if p[0] not in own and p[0].lower() != "autocommit")
     file = sqlite.path_in(url) if scheme.partition("+")[0] == "sqlite" else None
     schema, name = own.get("schema"), own.get("table", "")
     if "." in name and not (schema or file):

@@ -141,6 +141,15 @@ def test_a_refused_row_is_not_quoted_and_the_old_scores_stay(database):
     assert database.risks() == [("a", 0.25)]
 
 
+def test_autocommit_in_the_url_does_not_end_the_transaction(url):
+    table = f"{url.replace('postgresql', 'postgresql+psycopg', 1)}?autocommit=true&table=risks"
+    write(table, scores(0.25, "a"))
+    sql(url, "CREATE UNIQUE INDEX once ON risks (subject_id)")
+    with pytest.raises(UsageError, match="cannot be written"):
+        write(table, scores(0.5, "b", "b"))
+    assert sql(url, "SELECT subject_id, risk_30d FROM risks") == [("a", 0.25)]
+
+
 def test_a_wait_for_a_lock_ends_at_the_deadline_and_writes_nothing_later(database):
     write(database.table(), scores(0.25, "a"))
     with closing(database.connect()) as other:
