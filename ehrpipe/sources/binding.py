@@ -95,6 +95,7 @@ class BoundTable:
     hierarchy: tuple[BoundFile, ...] = ()  # the table of its codes' ancestors
     needs_hierarchy: bool = False  # the user named that table, and no preset or model
     is_one_subject: bool = False  # then its cells are too few to outvote the model's dialects
+    is_settled: bool = False  # then `dialects` are the whole delivery's, and no cell votes
 
     @property
     def missing_values(self) -> list[str]:

@@ -17,12 +17,13 @@ from ehrpipe.sources.binding import Binding, BoundFile, BoundTable
 from ehrpipe.sources.cells.text import exact_text, first_text, typed_cells, without_float_ending
 from ehrpipe.sources.databases.conditions import Wanted
 from ehrpipe.sources.databases.dataframes import Frame
-from ehrpipe.sources.databases.snapshot import LivePart, Snapshot
+from ehrpipe.sources.databases.snapshot import LivePart, Snapshot, extract
 from ehrpipe.sources.databases.sql import Relation
 from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.folders import SourceFile
 from ehrpipe.sources.files.object_stores import local
 from ehrpipe.sources.parts import LINE, OF_OTHERS, Header, column_key
+from ehrpipe.sources.reading import surveyed
 
 _IDS_PER_QUERY = 300  # SQL Server takes 2,100 parameters, and SQLite 1,000 terms
 
@@ -149,6 +150,21 @@ def _with_others(own: BoundTable, search: _Search, subject: str) -> BoundTable:
     return replace(own, files=tuple(files))
 
 
+def _spelled_as_in_batch(own: BoundTable, whole: BoundTable, snapshot: Snapshot) -> BoundTable:
+    """`01/02/2024` means what the other subjects' dates say, whatever the model was trained on."""
+
+    def at_hand(bound: BoundFile) -> BoundFile:
+        part = local(bound.file, snapshot)
+        if isinstance(part, LivePart) and not isinstance(part, Frame):  # frames stay off the disk
+            part = extract(part, bound.header.names_of(bound.keys), snapshot)
+        return replace(bound, file=part)
+
+    if not surveyed(own).needs_other_rows:
+        return own
+    survey = surveyed(replace(whole, files=tuple(map(at_hand, whole.files))))
+    return replace(own, dialects=survey.settle(whole.column_place), is_settled=True)
+
+
 def of_one_subject(binding: Binding, subject: str, snapshot: Snapshot) -> Binding:
     whole = binding.tables
     if any(isinstance(table.files[0].file, Chosen) for table in whole.values()):
@@ -175,7 +191,8 @@ def of_one_subject(binding: Binding, subject: str, snapshot: Snapshot) -> Bindin
     if visit_id and named:
         search = _Search(whole["visits"], visit_id, sorted(named), snapshot)
         tables["visits"] = _with_others(tables["visits"], search, subject)
-    return replace(binding, tables={name: tables[name] for name in whole})
+    tables = {name: _spelled_as_in_batch(tables[name], whole[name], snapshot) for name in whole}
+    return replace(binding, tables=tables)
 
 
 def _unknown_subject() -> UsageError:

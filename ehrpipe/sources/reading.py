@@ -1,5 +1,6 @@
 """Reads a table: its files become typed rows, in partitions of subjects, under one dialect."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
@@ -54,7 +55,8 @@ def _crosswalk(bound: BoundTable) -> pl.DataFrame | None:
 
 def read_rows(bound: BoundTable, write: Callable[[Iterator[pl.DataFrame]], object]) -> ReadFacts:
     """Hands the blocks to `write`. A second call must replace what the first wrote."""
-    survey, crosswalk = Survey(bound.dialects, bound.is_one_subject), _crosswalk(bound)
+    survey = Survey(bound.dialects, bound.is_one_subject, closed=bound.is_settled)
+    crosswalk = _crosswalk(bound)
 
     def one_pass() -> Tally:
         reader = RowReader(bound, Tally(survey), crosswalk)
@@ -73,6 +75,13 @@ def read_rows(bound: BoundTable, write: Callable[[Iterator[pl.DataFrame]], objec
     )
     names = [file.name for file in bound.files]
     return ReadFacts(counts.pop("rows", 0), dict(sorted(counts.items())), names, dialects)
+
+
+def surveyed(bound: BoundTable) -> Survey:
+    """The votes of all its cells. No row is kept."""
+    survey = Survey(bound.dialects)
+    deque(_blocks(RowReader(bound, Tally(survey), None)), maxlen=0)
+    return survey
 
 
 def _is_small(bound: BoundTable) -> bool:

@@ -184,3 +184,40 @@ def test_one_subjects_cells_do_not_outvote_the_models_dialect(plan_in):
     events = replace(with_extracts(plan.binding, None, "11").tables["events"], dialects=stored)
     rows = read_in_memory(events, None).frames["rows"]
     assert set(rows.select("code", "time_is_date").rows()) == {("250.0", False), ("1.0", False)}
+
+
+def trained_on(plan, dialects):
+    tables = plan.binding.tables
+    return replace(
+        plan.binding, tables=tables | {"events": replace(tables["events"], dialects=dialects)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "column", "own", "others", "stored"),
+    [
+        ("sqlite", "time", "01/02/2020", "01/13/2020", {"time": {"day_order": "day_first"}}),
+        ("csv", "time", "01/02/2020", "01/13/2020", {}),
+        ("polars", "time", "2020-01-02 00:00", "2020-01-03 00:00", {"time|": {"midnight": "time"}}),
+        ("parquet", "value", "1.250", "80,5", {"value": {"decimal": "point"}}),
+        ("polars", "code", "250.0", "401.9", {"code": {"whole_numbers": "floats"}}),
+    ],
+)
+def test_a_cell_that_can_be_read_in_two_ways_is_read_as_in_the_batch(
+    plan_in, kind, column, own, others, stored
+):
+    events = {"id": ["11"] + ["110"] * 30, "visit": "1", "code": "X", column: [own] + [others] * 30}
+    binding = trained_on(plan_in(kind, tables=DELIVERY | {"events": pl.DataFrame(events)}), stored)
+    batch, alone = (
+        read_in_memory(with_extracts(binding, None, subject).tables["events"], None).frames["rows"]
+        for subject in (None, "11")
+    )
+    assert alone.equals(batch.head(1))
+
+
+@pytest.mark.parametrize(("own", "reads_others"), [("13/02/2020", False), ("01/02/2020", True)])
+def test_other_subjects_are_read_only_if_the_own_cells_leave_doubt(plan_in, own, reads_others):
+    events = pl.DataFrame({"id": ["11", "110"], "code": "X", "time": [own, "14/02/2020"]})
+    plan = plan_in("polars", tables=DELIVERY | {"events": events})
+    binding = with_extracts(trained_on(plan, {"time": {"day_order": "day_first"}}), None, "11")
+    assert binding.tables["events"].is_settled is reads_others

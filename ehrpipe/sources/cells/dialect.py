@@ -105,6 +105,16 @@ class Survey:
         return dialects
 
     @property
+    def needs_other_rows(self) -> bool:
+        """Of a few rows: they do not show that their table is still spelled as in training."""
+        return any(
+            _leader(question, votes)
+            != self.stored.get(column, {}).get(question, _ANSWERS[question][0])
+            for (column, question), votes in self.votes.items()
+            if any(votes.values())
+        )
+
+    @property
     def changed_its_answer(self) -> bool:
         return any(
             answer != (self._answer(column, question) or _ANSWERS[question][0])
