@@ -127,21 +127,25 @@ def _automations(
             )
 
 
+def _what_it_does(automation: AutomationCore) -> object:
+    return automation.name, automation.trigger, automation.actions
+
+
 def tell(blocks: Mapping[str, Block]) -> list[str]:
     """From now on these are told, and no others of ours. Gives the automations' names."""
     with get_client(sync_client=True) as client:
         documents = [
             (block, cast(UUID, block.save(name, overwrite=True))) for name, block in blocks.items()
         ]
-        present = {one.name: one for one in client.read_automations() if one.name.startswith(_OURS)}
+        present = [one for one in client.read_automations() if one.name.startswith(_OURS)]
         wanted = list(_automations(client, documents))
+        # One that is as it should be is left alone, so that its clock runs on.
         for new in wanted:
-            if not (old := present.pop(new.name, None)):
+            if _what_it_does(new) not in map(_what_it_does, present):
                 client.create_automation(new)
-            elif (old.trigger, old.actions) != (new.trigger, new.actions):
-                client.update_automation(old.id, new)  # which restarts its clock
-        for old in present.values():
-            client.delete_automation(old.id)
+        for old in present:
+            if _what_it_does(old) not in map(_what_it_does, wanted):
+                client.delete_automation(old.id)
         for document in client.read_block_documents(include_secrets=False):
             if (document.name or "").startswith(_OURS) and document.name not in blocks:
                 client.delete_block_document(document.id)

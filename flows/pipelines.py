@@ -185,11 +185,11 @@ def _deployable(order: str) -> Callable[[Callable[..., Result]], Flow[..., Resul
 
 
 @contextmanager
-def _runner(plan: Plan) -> Iterator[TaskRunner]:
+def _runner(plan: Plan, here: TaskRunner | None = None) -> Iterator[TaskRunner]:
     """Jobs run in the flow's own process, or on a Dask cluster."""
     name_run(f"{_first_name()}, {plan.config.task.name}")
     if not plan.config.execution.dask_address:
-        yield TaskRunner()
+        yield here or TaskRunner()
         return
     require_extras(plan.config.execution)
     from .cluster import connected
@@ -342,7 +342,8 @@ def worklist(
 def night(request: NightRequest, asked: Worklist, max_age_days: MaxAge = None) -> dict[str, Any]:
     """Read the delivery once, and write a worklist and scores for each task that has a model."""
     day = (asked.as_of or flow_run.scheduled_start_time).date()
-    done = night_command.night(request, replace(asked, max_age_days=max_age_days), day, _runner)
+    asked, runners = replace(asked, max_age_days=max_age_days), partial(_runner, here=TaskRunner())
+    done = night_command.night(request, asked, day, runners)
     _end([*done.lists, *done.scores], done.failures)
     return {
         task: {"worklist": done.lists[task].to_dict(), "scores": scores.to_dict()}

@@ -209,13 +209,15 @@ def arguments_for(out: Folder, job: Job[Any]) -> dict[str, Any]:
 class TaskRunner(Runner):
     def __init__(self) -> None:
         self._task_runs: dict[str, UUID | None] = {}  # by label
+        self._by_key: dict[str, UUID | None] = {}
         # Prefect knows a result by its id(). Were one freed, whatever got that id next would be
         # taken for it, and would draw a false edge.
         self._results: list[JobResult] = []
         self._finished = finished_task_runs.get()
 
     def _note(self, job: Job[Any], state: State[Any]) -> None:
-        run = self._task_runs[job.label] = state.state_details.task_run_id
+        run = state.state_details.task_run_id
+        self._task_runs[job.label] = self._by_key[job.key] = run
         if run and self._finished is not None:
             self._finished.append(run)
 
@@ -244,6 +246,9 @@ class TaskRunner(Runner):
         return in_threads([partial(attempt, job, copy_context()) for job in jobs], workers)
 
     def reused(self, job: Job[Any]) -> None:
+        if job.key in self._by_key:  # as for a night's second task. The flow shows it once.
+            self._task_runs[job.label] = self._by_key[job.key]
+            return
         state = task_for(job)(_cached, wait_for=self.upstream(job), return_state=True)
         self._note(job, state)
 

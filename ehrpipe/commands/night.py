@@ -96,16 +96,19 @@ def for_each_task(request: Asked) -> dict[str, Asked]:
     return {task: replace(request if task == pinned else unpinned, task=task) for task in tasks}
 
 
-def places(request: NightRequest, task: str) -> tuple[Path | str, Path]:
+def first_task(out: Folder) -> str | None:
+    """That ever had a model here."""
+    return next((e.task for e in Standings.read(out).events if e.action == "promoted"), None)
+
+
+def places(request: NightRequest, task: str, first: str | None) -> tuple[Path | str, Path]:
     """Of a task's scores and lists.
 
     The folder's first task keeps the plain names, so that a second leaves no stale file behind.
     """
-    events = Standings.read(Folder.open(request.model)).events
-    first = next((event.task for event in events if event.action == "promoted"), task)
     to = str(request.to or request.model / "scores.parquet")
     folder = str(request.folder or request.model / "worklists")
-    if task != first:
+    if first not in (None, task):
         to = to if _TASK in to else _END_OF_NAME.sub(rf"\g<0>_{_TASK}", to, count=1)
         folder = folder if _TASK in folder else f"{folder}/{_TASK}"
     name = Path(task_folder(task)).name
@@ -193,9 +196,9 @@ def _spoils_scores(listed: Summary) -> bool:
 
 def night(request: NightRequest, asked: Worklist, day: date, runners: Runners) -> Night:
     """The lists are named for `day`. They all come first: a write-back may have to wait."""
-    scoring, listing = {}, {}
+    scoring, listing, first = {}, {}, first_task(Folder.open(request.model))
     for task, own in for_each_task(request).items():
-        to, folder = places(own, task)
+        to, folder = places(own, task, first)
         shared = {part.name: getattr(own, part.name) for part in fields(ModelRequest)}
         scoring[task] = PredictRequest(**shared, to=to, latest_only=own.latest_only)
         listing[task] = PredictRequest(**shared, to=folder / f"{day:%Y-%m-%d}.csv", worklist=asked)

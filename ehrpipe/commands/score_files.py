@@ -101,9 +101,9 @@ class ScoreFiles:
             if scores:
                 written[name] = listed[name]
             if scores or not earlier:
-                unsure = replace(summary, status="unfinished", finished=None, scored=None)
                 self.report.unlink(missing_ok=True)
-                self._write(replace(unsure, written=written), work.file_mode)
+                unsure = replace(summary, status="unfinished", finished=None, scored=None)
+                self._write(replace(unsure, written=written, checks=[], model=None), work.file_mode)
 
         publish(
             Folder(self.scores.parent, work.shared),

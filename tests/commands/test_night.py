@@ -84,7 +84,8 @@ def test_every_task_gets_what_predict_gives_from_rows_that_are_read_once(site, m
 )
 def test_the_first_task_keeps_the_plain_name_and_others_add_theirs(trained, to, first, second):
     request = NightRequest({}, trained, to=to)
-    scores, folders = zip(*(night.places(request, task) for task in wards.TASKS), strict=True)
+    places = (night.places(request, task, "mortality") for task in wards.TASKS)
+    scores, folders = zip(*places, strict=True)
     assert list(map(str, scores)) == [first, second]
     assert folders == (trained / "worklists", trained / "worklists" / "readmission")
 

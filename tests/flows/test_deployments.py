@@ -28,7 +28,7 @@ from ehrpipe.commands.upkeep import clean
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.store import records
 from ehrpipe.store.folder import Folder
-from tests.deliveries import LINEAR, hospital
+from tests.deliveries import LINEAR
 from tests.flows.api import Api
 from tests.flows.cohorts import ENDLESS, MARKER, deliver, files_with_marker, summary_of
 from tests.flows.processes import Machine, eventually, on_log_line
@@ -283,29 +283,13 @@ def test_a_program_gives_a_flow_its_parameters_by_position(
     assert summary["scored"] == scores["subject_id"].n_unique() and "embedding" in scores
 
 
-def test_the_loop_trains_a_model_lists_with_it_and_sees_it_decay(call, tmp_path):
-    out, data = tmp_path / "out", hospital(tmp_path / "data")
-
-    def ended(name, **parameters):
-        run = call(name, data=data, **parameters)
-        return run["state_name"], run["state"]["message"]
-
-    assert ended("prepare/nightly", out=out, overrides=LINEAR)[0] == "Completed"
-    assert call("train/gpu", out=out)["state_name"] == "Completed"
-
-    lists = {"model": out, "folder": out / "worklists", "as_of": "2020-02-01", "top": 5}
-    assert ended("worklist/nightly", **lists)[0] == "Completed"
-    listed = pl.read_csv(out / "worklists" / "2020-02-01.csv")
-    assert len(listed) == 5 and listed["model"].str.starts_with("000002").all()
-
-    assert call("pretrain/gpu", out=out, overrides=["model.size=tiny"])["state_name"] == "Completed"
-    assert (out / "tasks" / "pretraining" / "report.html").is_file()
-
-    watch = {"model": out, "out": out / "monitor"}
-    assert ended("monitor/weekly", **watch)[0] == "Completed"  # nothing has happened since
-    data = hospital(tmp_path / "later", year=2021, death_rates=(0.1, 0.1))
-    state, message = ended("monitor/weekly", **watch)
-    assert state == "Failed" and "the AUC is" in message and "observed over expected" in message
+def test_the_deployments_that_no_schedule_starts_still_run(call, trained):
+    assert call("prepare/nightly", out=trained)["state_name"] == "Completed"
+    lists = {"model": trained, "folder": trained / "lists", "as_of": "2150-02-01"}
+    assert call("worklist/nightly", **lists, accept_drift=True)["state_name"] == "Completed"
+    assert (trained / "lists" / "2150-02-01.csv").is_file()
+    assert call("pretrain/gpu", out=trained)["state_name"] == "Completed"
+    assert (trained / "tasks" / "pretraining" / "report.html").is_file()
 
 
 def test_a_deployment_waits_for_the_lock(call, trained):

@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import polars as pl
 import pytest
-from ehrpipe.flows import alerts
+from ehrpipe.flows import alerts, pipelines
 
-from ehrpipe.errors import UsageError
+from ehrpipe.errors import DataError, UsageError
 from ehrpipe.registry.issued import list_issued
 from tests import servers
 from tests.deliveries import LINEAR
@@ -182,6 +182,15 @@ def test_no_failure_goes_untold_and_no_good_list_is_lost(site):
     logs = [site.serve.log, *site.machine.home.glob("prefect.db*")]
     for secret in (SECRET, servers.PASSWORD):
         assert [path for path in logs if secret.encode() in path.read_bytes()] == []
+
+
+def test_the_monitor_looks_at_every_task_and_names_those_that_fail(site):
+    asked = site.api.deployment("monitor/weekly")["parameters"] | {"data": site.url}
+    with site.machine.here(site.api.url, site.api.password), pytest.raises(DataError) as caught:
+        pipelines.monitor(**asked, from_date="2020-01-01", min_events=5, min_auc=0.99)
+    for task in wards.TASKS:
+        assert f'The task "{task}" failed.' in str(caught.value)
+        assert (site.out / "monitor" / "tasks" / task / "monitor.html").is_file()
 
 
 def test_setting_up_again_changes_only_what_differs(site):

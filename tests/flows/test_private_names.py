@@ -22,6 +22,12 @@ def test_the_server_still_takes_its_github_addresses_from_known_views():
     assert collections.KNOWN_VIEWS and "KNOWN_VIEWS[" in source
 
 
+def test_the_server_still_asks_whether_an_event_follows_another():
+    from prefect.server.models import events
+
+    assert "if _timing_is_tight(occurred, initial_state)" in inspect.getsource(events)
+
+
 def test_a_server_can_still_be_made_and_its_database_migrated():
     from prefect.server.api.server import create_app
     from prefect.server.database import PrefectDBInterface, provide_database_interface
