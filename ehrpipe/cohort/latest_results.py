@@ -3,11 +3,13 @@
 It goes by the tokens that the landmark reads, so it shows nothing that the model could not see.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import polars as pl
 
+from ehrpipe.model.reasons import Reason
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import CODE_AS_TEXT, verified_frame, visits_of_tokens
@@ -112,12 +114,18 @@ class Records:
         )
 
 
-def explanation(
-    scorer: Scorer, shard: Shard, records: Records, visit_index: int, outcome: int
-) -> pl.DataFrame:
-    """A row for each test, diagnosis or trait, with those that move the risk most first."""
-    latest = records.latest(pl.Series([visit_index], dtype=pl.UInt32), scorer.vocabulary)
-    reasons = scorer.reasons(shard, visit_index, outcome, dict(latest["entry", "code"].rows()))
+def explanations(
+    scorer: Scorer, shard: Shard, records: Records, visit_index: Sequence[int], outcome: int
+) -> Iterator[pl.DataFrame]:
+    """For each visit, a row for each test, diagnosis or trait, by how much it moves the risk."""
+    latest = records.latest(pl.Series(visit_index, dtype=pl.UInt32), scorer.vocabulary)
+    by_landmark = latest.partition_by("landmark", as_dict=True)
+    each = [by_landmark.get((visit,), latest.clear()) for visit in visit_index]
+    tests = [dict(own["entry", "code"].rows()) for own in each]
+    return map(_with_results, scorer.reasons_of_each(shard, visit_index, outcome, tests), each)
+
+
+def _with_results(reasons: list[Reason], latest: pl.DataFrame) -> pl.DataFrame:
     moves = pl.DataFrame(
         [(reason.code, reason.description, reason.risk_added) for reason in reasons],
         {"code": pl.String, "description": pl.String, "risk_added": pl.Float64},

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from ehrpipe.cohort.follow_up import FollowUpRule
-from ehrpipe.cohort.latest_results import Records, explanation
+from ehrpipe.cohort.latest_results import Records, explanations
 from ehrpipe.cohort.partition import KNOWN, LANDMARK, PartitionTables, partition_tables
 from ehrpipe.cohort.repeats import is_in_window
 from ehrpipe.config.convert import suggestion
@@ -239,8 +239,9 @@ def worklist(
         for (number,), own in explained.join(places, "subject_id").group_by("shard"):
             shard = open_shard(shards[number].folder)
             records = Records.read(kept_rows[number], tokens[number], own["subject_id"])
-            for subject, visit, _ in own.rows():
-                found = explanation(scorer, shard, records, visit, shortlist.outcome)
+            visits = own["visit_index"].to_list()
+            each = explanations(scorer, shard, records, visits, shortlist.outcome)
+            for subject, found in zip(own["subject_id"], each, strict=True):
                 reasons[subject] = _in_words(found, asked.reasons)
                 advance(1)
     listed = rows.select(

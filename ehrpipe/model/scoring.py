@@ -7,9 +7,8 @@ torch: a member is built when it first scores.
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,9 +19,10 @@ from ehrpipe.config.convert import from_tree
 from ehrpipe.config.task import Task
 from ehrpipe.errors import UsageError
 from ehrpipe.facts import ModelFacts
-from ehrpipe.indices import Indices, offsets_of
+from ehrpipe.indices import Indices
 from ehrpipe.model.calibration import Calibration
 from ehrpipe.model.families import Member, logits_by_member, open_member
+from ehrpipe.model.reasons import Reason, find_reasons
 from ehrpipe.model.risks import Logits, Risks, as_one_cause, contained_outcomes, time_bins
 from ehrpipe.model.stored_files import BLEND, SETUP, crosswalk_file, damage_in, read_model_files
 from ehrpipe.model.training_profile import TrainingProfile
@@ -30,25 +30,10 @@ from ehrpipe.store.documents import read_document, versioned
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.tensors.shards import (
-    DEFAULTS,
-    TOKEN_ARRAYS,
-    TRAIT_ARRAYS,
     Shard,
-    join_shards,
     record_at,
 )
-from ehrpipe.tensors.vocabulary import EMPTY, Vocabulary
-
-EXPLAINED_TOKENS = 2_000_000  # of the copies of a record that are scored at once
-
-
-@dataclass(frozen=True)
-class Reason:
-    code: str  # never with a bin
-    description: str | None
-    risk_added: float  # at the longest horizon: the risk less the risk without this code
-    is_trait: bool
-    index: int  # of its last token, into the vocabulary's traits or else its codes
+from ehrpipe.tensors.vocabulary import Vocabulary
 
 
 class Scorer:
@@ -206,26 +191,19 @@ class Scorer:
         A code's bins are one reason. So are its results in words, if `tests` gives the code of
         each. It describes the model, and says nothing of cause and effect.
         """
-        record, vocabulary = record_at(shard, _visits(shard, [visit_index])), self.vocabulary
-        members: dict[tuple[str, bool], list[int]] = {}
-        for is_trait, held in enumerate((record.codes[record.codes != EMPTY], record.trait_codes)):
-            names = vocabulary.traits if is_trait else vocabulary.codes
-            for index in dict.fromkeys(held[::-1].tolist()):
-                entry = vocabulary.base_code(names[index])
-                code = (tests or {}).get(entry, entry)
-                members.setdefault((code, bool(is_trait)), []).append(index)
-        variants = (
-            _without_traits(record, np.isin(record.trait_codes, own))
-            if is_trait
-            else _without_tokens(record, np.isin(record.codes, own))
-            for (_, is_trait), own in members.items()
-        )
-        changes = self._changes(record, variants, outcome)
-        found = (
-            Reason(code, self.descriptions.get(code), change, is_trait, own[0])
-            for ((code, is_trait), own), change in zip(members.items(), changes, strict=True)
-        )
-        return sorted(found, key=lambda reason: (-abs(reason.risk_added), reason.code))
+        return next(self.reasons_of_each(shard, [visit_index], outcome, [tests or {}]))
+
+    def reasons_of_each(
+        self, shard: Shard, visit_index: ArrayLike, outcome: int, tests: Sequence[Mapping[str, str]]
+    ) -> Iterator[list[Reason]]:
+        """As `reasons`, for several visits. Scored together they take far less time."""
+        longest = self.horizons_days.index(max(self.outcome_horizons[outcome]))
+
+        def risks(records: Shard) -> NDArray[np.float64]:
+            return self.risks(records, records.subject_offsets[1:] - 1, outcome)[:, longest]
+
+        records = [record_at(shard, visit) for visit in _visits(shard, visit_index)[:, None]]
+        return find_reasons(records, tests, risks, self.vocabulary, self.descriptions)
 
     def explain(
         self, shard: Shard, visit_index: int, top: int = 5, outcome: int = 0
@@ -240,17 +218,6 @@ class Scorer:
         """As `explain`, for static traits. Their IDs are positions in `vocabulary.traits`."""
         found = self.reasons(shard, visit_index, outcome)
         return [(one.index, one.risk_added) for one in found if one.is_trait][:top]
-
-    def _changes(self, record: Shard, variants: Iterator[Shard], outcome: int) -> list[float]:
-        def risks(records: Shard) -> NDArray[np.float64]:
-            last_visits = records.subject_offsets[1:] - 1
-            longest = self.horizons_days.index(max(self.outcome_horizons[outcome]))
-            return self.risks(records, last_visits, outcome)[:, longest]
-
-        [whole], changes = risks(record), []
-        while some := list(islice(variants, EXPLAINED_TOKENS // len(record.codes) + 1)):
-            changes += (whole - risks(join_shards(some))).tolist()
-        return changes
 
 
 def write_setup(
@@ -269,29 +236,8 @@ def write_setup(
     (folder / SETUP).write_text(versioned(setup), encoding="utf-8")
 
 
-# A record, and the same record without some of its codes.
-
-
 def _visits(shard: Shard, visit_index: ArrayLike) -> Indices:
     visits = np.asarray(visit_index, dtype=np.int64)
     if ((visits < 0) | (visits >= len(shard.gap_days))).any():
         raise IndexError(f"visit_index must lie among the shard's {len(shard.gap_days)} visits")
     return visits
-
-
-def _without_tokens(record: Shard, removed: NDArray[np.bool_]) -> Shard:
-    """A visit that loses all its tokens holds [EMPTY]."""
-    kept, starts = ~removed, record.visit_offsets[:-1]
-    emptied = starts[~np.logical_or.reduceat(kept, starts)]
-    kept[emptied] = True
-    arrays = {name: getattr(record, name).copy() for name in TOKEN_ARRAYS if record.holds(name)}
-    blank = {"codes": EMPTY} | DEFAULTS
-    for name in arrays.keys() & blank.keys():
-        arrays[name][emptied] = blank[name]
-    arrays = {name: array[kept] for name, array in arrays.items()}
-    return replace(record, visit_offsets=offsets_of(kept)[record.visit_offsets], **arrays)
-
-
-def _without_traits(record: Shard, removed: NDArray[np.bool_]) -> Shard:
-    arrays = {name: getattr(record, name)[~removed] for name in TRAIT_ARRAYS}
-    return replace(record, trait_offsets=offsets_of(~removed)[record.trait_offsets], **arrays)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ehrpipe.cohort.latest_results import Records, explanation
+from ehrpipe.cohort.latest_results import Records, explanations
 from ehrpipe.durations import in_words
 from ehrpipe.engine.request import last_instant, length_in_days
 from ehrpipe.errors import UsageError
@@ -123,7 +123,7 @@ class Subject:
         visit_index = self._landmark(at, number)["visit_index"].item()
         entries = self._entry("ingest"), self._entry("tokens")
         records = Records.read(*entries, pl.Series([self._subject_id]))
-        rows = explanation(self._scorer, self._shard, records, visit_index, number)
+        [rows] = explanations(self._scorer, self._shard, records, [visit_index], number)
         return rows.head(top).with_columns(self._description())
 
     def outlook(
