@@ -12,8 +12,8 @@ import polars as pl
 from ehrpipe.durations import risk_column
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.censoring import Outcomes
-from ehrpipe.evaluation.smooth_calibration import smooth_calibration
-from ehrpipe.facts import Estimate
+from ehrpipe.evaluation.intervals import Sample
+from ehrpipe.evaluation.smooth_calibration import Curve, smooth_calibration
 from ehrpipe.registry import history
 from ehrpipe.report.manuscript import Study, manuscript
 from ehrpipe.results import tables
@@ -51,7 +51,7 @@ def _run_to_export(out: Folder, run_id: str | None, task: str | None) -> Record:
 
 def _curves(
     out: Folder, record: Record, summary: Summary, subjects: pl.DataFrame
-) -> Iterator[tuple[tuple[str, float], list[tuple[float, Estimate]]]]:
+) -> Iterator[tuple[tuple[str, float], Curve]]:
     """On the landmarks of the run's metrics, with the clusters of its intervals."""
     labels = tables.labels(out, record).select("duration_days", "event")
     people = subjects.select("subject_id", person=pl.coalesce("^split_group$", "subject_id"))
@@ -64,7 +64,10 @@ def _curves(
         for days in (each["days"] for each in result["horizons"].values() if not each["note"]):
             known = Outcomes(own["duration_days"].to_numpy(), own["event"].to_numpy(), days)
             risk = own[risk_column(days)].to_numpy()
-            yield (outcome, days), smooth_calibration(risk, known, person, summary.min_count)
+            yield (
+                (outcome, days),
+                smooth_calibration(risk, Sample(known, person), summary.min_count),
+            )
 
 
 def _linear_model(out: Folder, record: Record, limit: int) -> dict[str, pl.DataFrame]:

@@ -9,16 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ehrpipe.evaluation.censoring import (
-    Flags,
-    Floats,
-    Integers,
-    Outcomes,
-    count_distinct,
-    count_subjects,
-)
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers, count_distinct
 from ehrpipe.evaluation.decisions import default_thresholds
-from ehrpipe.evaluation.intervals import Sample, Statistic
+from ehrpipe.evaluation.intervals import TAIL, Sample, Statistic
 from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
 from ehrpipe.evaluation.stays import Stays, microseconds
 from ehrpipe.facts import Alarm, AlarmFigures, Alarms, Estimate
@@ -64,10 +57,8 @@ def matching_threshold(
 def _median_lead(catches: Integers, sample: Sample) -> Estimate:
     """Woodruff's interval: that of the share which lies below the median, read off in days."""
     catches = catches[np.argsort(sample.known.duration_days[catches], kind="stable")]
-    leads, own = (
-        sample.known.duration_days[catches],
-        Sample(sample.known[catches], sample.subject[catches]),
-    )
+    own = sample[catches]
+    leads = own.known.duration_days
     below = own.total(np.arange(len(leads)) < len(leads) / 2) / own.total()
     reach = min(math.prod(below.error()), 0.5)
     value, low, high = (
@@ -79,14 +70,13 @@ def _median_lead(catches: Integers, sample: Sample) -> Estimate:
 def as_alarm(
     risk: Floats,
     clock: Floats | None,
-    known: Outcomes,
+    sample: Sample,
     stays: Stays,
-    person: Integers,
     thresholds: Sequence[float],
     silence_days: float | None,
 ) -> Alarms:
     """All of these landmarks lie inside stays. `clock` is the risk from time in the stay alone."""
-    episode, sample = known.episode, Sample(known, person)
+    known, episode = sample.known, sample.known.episode
     assert episode is not None
     if clock is not None:
         # All stays share the clock's risks, so a threshold would ring in all of them or in none.
@@ -107,19 +97,21 @@ def as_alarm(
         alerts = alerts_of(score >= threshold, stays, silence_days)
         right = alerts[known.is_case[alerts]]
         catches = first_of_episodes(right)
-        alerted, helped = count_subjects(person, alerts), count_subjects(person, catches)
-        caught = sample.total(flags(catches)) / episodes
+        rung, helped = sample.total(flags(alerts)), sample.total(flags(catches))
         share_right = sample.weighted(flags(right)) / sample.weighted(flags(alerts))
+        caught, rate = helped / episodes, (rung / days * 100).as_positive()
+        if rate and not len(alerts):
+            rate["high"] = -math.log(TAIL) / days.value * 100  # Poisson's limit
         figures = AlarmFigures(
             threshold=threshold,
             alerts=len(alerts),
             right_alerts=len(right),
             stays_alerted=count_distinct(stays.stay[alerts]),
             episodes_caught=len(catches),
-            alerts_per_100_days=(sample.total(flags(alerts)) / days * 100).as_positive(),
-            caught=caught.as_share(count_subjects(person, firsts)),
-            right=share_right.as_share(alerted) if alerted >= FEWEST_SUBJECTS else None,
-            lead_days=_median_lead(catches, sample) if helped >= FEWEST_SUBJECTS else None,
+            alerts_per_100_days=rate,
+            caught=caught.as_share(),
+            right=share_right.as_share() if rung.subjects >= FEWEST_SUBJECTS else None,
+            lead_days=_median_lead(catches, sample) if helped.subjects >= FEWEST_SUBJECTS else None,
         )
         return figures, caught
 
@@ -129,11 +121,8 @@ def as_alarm(
             return {**figures, "clock": None, "caught_difference": None}
         level = matching_threshold(clock, stays, silence_days, figures["alerts"])
         by_clock, its_caught = ringing(clock, level)
-        return {
-            **figures,
-            "clock": by_clock,
-            "caught_difference": (caught - its_caught).as_number(),
-        }
+        gain = (caught - its_caught).as_number(-1, 1)
+        return {**figures, "clock": by_clock, "caught_difference": gain}
 
     return {
         "silence_days": silence_days,

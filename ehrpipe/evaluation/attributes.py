@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes, count_subjects
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers
 from ehrpipe.evaluation.decisions import at_thresholds, curve_thresholds
 from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.metrics import (
@@ -39,12 +39,11 @@ class Attribute:
         return replace(self, index=self.index[rows])
 
 
-def _subgroups(attribute: Attribute, subject: Integers) -> Iterator[tuple[str, Flags]]:
+def _subgroups(attribute: Attribute, sample: Sample) -> Iterator[tuple[str, Flags]]:
     """The commonest values, by name. One that a single subject has could be an identifier."""
     index = attribute.index
-    place = np.unique(subject, return_inverse=True)[1]
-    pairs = np.unique((index * len(place) + place)[index >= 0])
-    subjects = np.bincount(pairs // max(len(place), 1), minlength=len(attribute.values))
+    pairs = np.unique((index * sample.subjects + sample.subject)[index >= 0])
+    subjects = np.bincount(pairs // max(sample.subjects, 1), minlength=len(attribute.values))
     shared: list[int] = np.flatnonzero(subjects > 1).tolist()
     common = sorted(shared, key=lambda n: (-subjects[n], attribute.values[n]))
     named = sorted(common[:MOST_VALUES], key=lambda number: attribute.values[number])
@@ -54,15 +53,10 @@ def _subgroups(attribute: Attribute, subject: Integers) -> Iterator[tuple[str, F
     yield NOT_RECORDED, index < 0
 
 
-def by_attribute(
-    attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats
-) -> list[Subgroup]:
+def by_attribute(attribute: Attribute, risk: Floats, sample: Sample) -> list[Subgroup]:
     return [
-        {
-            **score_group(name, rows, risk, known, subject),
-            "subjects": count_subjects(subject, rows),
-        }
-        for name, rows in _subgroups(attribute, subject)
+        {**score_group(name, rows, risk, sample), "subjects": sample.count(rows)}
+        for name, rows in _subgroups(attribute, sample)
         if rows.any()
     ]
 
@@ -97,42 +91,40 @@ def find_placeholders(score: Floats) -> list[float]:
     return found.tolist() if len(found) < len(scale) else []
 
 
-def _as_risk(score: Floats, risk: Floats, known: Outcomes, subject: Integers) -> AsRisk:
-    scored, cuts = score_risks(score, known, subject, {})[0], curve_thresholds(risk)
+def _as_risk(score: Floats, risk: Floats, sample: Sample) -> AsRisk:
+    scored, cuts = score_risks(score, sample.known, sample.subject, {})[0], curve_thresholds(risk)
     return {
         "observed_expected": scored["observed_expected"],
         "calibration_slope": scored["calibration_slope"],
-        "calibration": calibration_groups(score, known),
-        "decision_curve": at_thresholds(score, known, subject, cuts),
-        "model_decision_curve": at_thresholds(risk, known, subject, cuts),
+        "calibration": calibration_groups(score, sample.known),
+        "decision_curve": at_thresholds(score, sample, cuts),
+        "model_decision_curve": at_thresholds(risk, sample, cuts),
     }
 
 
-def against_score(
-    attribute: Attribute, known: Outcomes, subject: Integers, risk: Floats
-) -> ComparedScore:
+def against_score(attribute: Attribute, risk: Floats, sample: Sample) -> ComparedScore:
     """The model and the score, both on the landmarks that have the score."""
     score = read_score(attribute)
     placeholders = [] if attribute.is_computed else find_placeholders(score)
     is_missing = (attribute.index < 0) | np.isin(score, placeholders)
     rows = ~np.isnan(score) & ~is_missing
-    score, known, subject, risk = score[rows], known[rows], subject[rows], risk[rows]
+    score, risk, sample = score[rows], risk[rows], sample[rows]
     is_probability = len(np.unique(score)) > 2 and bool(((score >= 0) & (score <= 1)).all())
 
-    note = shortfall(known, subject) if rows.any() else "No landmark has a number for it."
-    sample, found = Sample(known, subject), dict[str, Estimate | None]()
+    known, found = sample.known, dict[str, Estimate | None]()
+    note = shortfall(known, sample.subject) if rows.any() else "No landmark has a number for it."
     measures = {"auc": weighted_auc} | ({"brier": brier_score} if is_probability else {})
     for name, measure in () if note else measures.items():
         ours, theirs = measure(risk, sample), measure(score, sample)
         found[f"model_{name}"], found[name] = ours.as_chance(), theirs.as_chance()
-        found[f"{name}_difference"] = (ours - theirs).as_number()
+        found[f"{name}_difference"] = (ours - theirs).as_gain()
     # Beating a score that was read upside down would mean nothing.
     if (auc := found.get("auc")) and auc["high"] < 0.5:
         note = (
             "Its higher values go with fewer outcomes. If low values are meant to be the bad "
             "ones, negate it in a `query`."
         )
-    as_risk = _as_risk(score, risk, known, subject) if is_probability and found else AsRisk()
+    as_risk = _as_risk(score, risk, sample) if is_probability and found else AsRisk()
     return {
         **as_risk,
         "name": attribute.name,

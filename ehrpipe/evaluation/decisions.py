@@ -1,13 +1,14 @@
 """What a decision rests on: what follows from an alert, and what became of each risk group."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from ehrpipe.evaluation.censoring import Floats, Integers, Outcomes, count_subjects
+from ehrpipe.evaluation.censoring import Flags, Floats
 from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, group_by_risk
-from ehrpipe.facts import Estimate, Followed, RiskGroup, RiskGroups, Threshold
+from ehrpipe.facts import Estimate, RiskGroup, RiskGroups, Threshold
 
 ALERTED_BY_DEFAULT = (0.5, 0.2, 0.1, 0.05, 0.02)
 CURVE_POINTS = 25
@@ -34,63 +35,60 @@ def curve_thresholds(risk: Floats) -> list[float]:
     return [threshold for threshold in steps if threshold < 1]
 
 
-def at_thresholds(
-    risk: Floats, known: Outcomes, subject: Integers, thresholds: Sequence[float]
-) -> list[Threshold]:
+def at_thresholds(risk: Floats, sample: Sample, thresholds: Sequence[float]) -> list[Threshold]:
     """A risk equal to the threshold alerts. An alert before a competing event is a false one."""
-    sample, sides = Sample(known, subject), (known.is_case, ~known.is_case)
-    everyone, (all_true, all_false) = sample.total(), map(sample.weighted, sides)
-    cases, others = (count_subjects(subject, rows) for rows in sides)
+    is_case, everyone = sample.known.is_case, sample.total()
+    cases, others = sample.weighted(is_case), sample.weighted(~is_case)
 
     def at(threshold: float) -> Threshold:
         alerts, odds = risk >= threshold, threshold / (1 - threshold)
-        true, false = (sample.weighted(alerts & rows) for rows in sides)
-        alerted = count_subjects(subject, alerts)
-        ppv = (true / (true + false)).as_share(alerted)
+        alerted, settled = sample.total(alerts), sample.weighted(alerts)
+        true = sample.weighted(alerts & is_case)
+        false = settled - true
         return {
             "threshold": threshold,
             "alerts": int(alerts.sum()),
-            "events": int((alerts & known.is_case).sum()),
-            "alerted": (sample.total(alerts) / everyone).as_share(sample.subjects),
-            "sensitivity": (true / all_true).as_share(cases),
-            "specificity": ((all_false - false) / all_false).as_share(others),
-            "ppv": ppv if alerted >= FEWEST_SUBJECTS else None,
-            "net_benefit": ((true - false * odds) / everyone).as_number(),
-            "net_benefit_of_all": ((all_true - all_false * odds) / everyone).as_number(),
+            "events": int((alerts & is_case).sum()),
+            "alerted": (alerted / everyone).as_share(),
+            "sensitivity": (true / cases).as_share(),
+            "specificity": ((others - false) / others).as_share(),
+            "ppv": (true / settled).as_share() if alerted.subjects >= FEWEST_SUBJECTS else None,
+            "net_benefit": ((true - false * odds) / everyone).as_number(-odds, 1),
+            "net_benefit_of_all": ((cases - others * odds) / everyone).as_number(-odds, 1),
         }
 
     return [at(threshold) for threshold in thresholds]
 
 
-def observed_curve(known: Outcomes, subject: Integers, days: Floats) -> list[Estimate | None]:
+def observed_curve(sample: Sample, days: Iterable[float]) -> list[Estimate | None]:
     """The Aalen-Johansen risk by each of `days`, none of which lies past the horizon."""
-    sample = Sample(known, subject)
-    everyone = sample.total()
-    cases = (sample.weighted(known.is_case & (known.duration_days <= day)) for day in days)
-    return [(so_far / everyone).as_share(sample.subjects) for so_far in cases]
+    known, everyone, known_until = sample.known, sample.total(), np.zeros(sample.subjects)
+    np.maximum.at(known_until, sample.subject, np.where(known.weights, np.inf, known.duration_days))
+
+    def by(day: float) -> Estimate | None:
+        cases = sample.weighted(known.is_case & (known.duration_days <= day))
+        # Where none has had the outcome, only those still followed vouch for that.
+        return replace(cases / everyone, subjects=int((known_until >= day).sum())).as_share()
+
+    return [by(day) for day in days]
 
 
-def size_of(known: Outcomes, subject: Integers) -> Followed:
-    events, subjects = int(known.is_case.sum()), count_subjects(subject)
-    return {"landmarks": len(known), "subjects": subjects, "events": events, **known.in_stays()}
-
-
-def risk_groups(risk: Floats, known: Outcomes, subject: Integers) -> RiskGroups:
+def risk_groups(risk: Floats, sample: Sample) -> RiskGroups:
     """Groups of equal size, lowest first. Equal risks share one, and each has its own censoring."""
+    known = sample.known
     group = group_by_risk(risk, known, MOST_RISK_GROUPS)
     spans = (span for span in _SHORTER_SPANS_DAYS if span >= known.duration_days.max())
     days = np.linspace(0, min([known.horizon_days, *spans]), CURVE_STEPS + 1)
-    found: list[RiskGroup] = []
-    for index in np.unique(group):
-        rows = group == index
-        own, whose = known[rows], subject[rows]
-        left = np.searchsorted(np.sort(own.duration_days), days)
-        found.append(
-            {
-                **size_of(own, whose),
-                "predicted": float(risk[rows].mean()),
-                "at_risk": (len(own) - left).tolist(),
-                "observed": observed_curve(own, whose, days),
-            }
-        )
-    return {"horizon_days": known.horizon_days, "days": days.tolist(), "groups": found}
+
+    def followed(rows: Flags) -> RiskGroup:
+        own = sample[rows]
+        left = np.searchsorted(np.sort(own.known.duration_days), days)
+        return {
+            **own.size(),
+            "predicted": float(risk[rows].mean()),
+            "at_risk": (rows.sum() - left).tolist(),
+            "observed": observed_curve(own, days),
+        }
+
+    groups = [followed(group == index) for index in np.unique(group)]
+    return {"horizon_days": known.horizon_days, "days": days.tolist(), "groups": groups}

@@ -14,14 +14,7 @@ from numpy.typing import NDArray
 from ehrpipe.durations import horizon_key
 from ehrpipe.evaluation.alarms import as_alarm
 from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute
-from ehrpipe.evaluation.censoring import (
-    Flags,
-    Floats,
-    Integers,
-    Outcomes,
-    count_distinct,
-    count_subjects,
-)
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers, count_distinct, count_subjects
 from ehrpipe.evaluation.decisions import (
     at_thresholds,
     curve_thresholds,
@@ -29,6 +22,7 @@ from ehrpipe.evaluation.decisions import (
     risk_groups,
 )
 from ehrpipe.evaluation.importance import Inputs, importance
+from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.label_arrays import Landmarks
 from ehrpipe.evaluation.metrics import (
     calibration_groups,
@@ -134,20 +128,20 @@ def measure(
         scored = {}
         for days in own_days:
             cell = rows, outcome, horizons_days.index(days)
-            known, risk = replace(followed, horizon_days=days), risks[cell]
-            others = [rival[cell] for rival in rivals]
-            horizon = _horizon(at_risk, known, risk, others, own)
+            sample = Sample(replace(followed, horizon_days=days), at_risk.person)
+            risk, others = risks[cell], [rival[cell] for rival in rivals]
+            horizon = _horizon(at_risk, risk, sample, others, own)
             found["horizons"][horizon_key(days)] = horizon
             if not horizon["note"]:
-                scored[days] = known, risk
-                if watched and (alarms := _alarms(at_risk, known, risk, others, watched, outcome)):
+                scored[days] = risk, sample
+                if watched and (alarms := _alarms(risk, sample, others, watched, outcome)):
                     horizon["alarms"] = alarms
             advance(1)
         if sampled and scored:  # the longest horizon that has metrics stands for its outcome
-            (known, risk), subject = scored[max(scored)], at_risk.person
+            risk, sample = scored[max(scored)]
             some, inputs = sampled.among(rows)
-            found["risk_groups"] = risk_groups(risk, known, subject)
-            found["importance"] = importance(inputs, risk[some], known[some], subject[some])
+            found["risk_groups"] = risk_groups(risk, sample)
+            found["importance"] = importance(inputs, risk[some], sample[some])
         return found
 
     with progress("Evaluating", "horizons", sum(map(len, outcome_horizons))) as advance:
@@ -188,15 +182,11 @@ class _Sampled:
 
 
 def _horizon(
-    landmarks: Landmarks,
-    known: Outcomes,
-    risk: Floats,
-    rivals: Sequence[Rival],
-    extras: Extras | None,
+    landmarks: Landmarks, risk: Floats, sample: Sample, rivals: list[Rival], extras: Extras | None
 ) -> Horizon:
-    subject = landmarks.person
+    known = sample.known
     others = {rival.name: rival.risks for rival in rivals if rival.risks is not None}
-    overall, found = score_risks(risk, known, subject, others)
+    overall, found = score_risks(risk, known, sample.subject, others)
 
     def compared(rival: Rival) -> ComparedModel:
         gain = found.get(f"{rival.name}/auc_difference")
@@ -212,12 +202,11 @@ def _horizon(
         }
 
     def by(groups: Iterable[tuple[str, Flags]]) -> list[Group]:
-        filled = ((name, rows) for name, rows in groups if rows.any())
-        return [score_group(name, rows, risk, known, subject) for name, rows in filled]
+        return [score_group(name, rows, risk, sample) for name, rows in groups if rows.any()]
 
     more = ExtraFigures()
     if extras and not overall["note"]:
-        more = _decisions(known, subject, risk, extras)
+        more = _decisions(risk, sample, extras)
     if extras and extras.times is not None:
         more["periods"] = by(calendar_periods(extras.times))
     return {
@@ -231,33 +220,28 @@ def _horizon(
     }
 
 
-def _decisions(known: Outcomes, subject: Integers, risk: Floats, extras: Extras) -> ExtraFigures:
+def _decisions(risk: Floats, sample: Sample, extras: Extras) -> ExtraFigures:
     chosen = sorted(set(extras.thresholds)) or default_thresholds(risk)
-    results = at_thresholds(risk, known, subject, [*chosen, *curve_thresholds(risk)])
+    results = at_thresholds(risk, sample, [*chosen, *curve_thresholds(risk)])
     return {
         "thresholds": results[: len(chosen)],
         "decision_curve": results[len(chosen) :],
-        "subgroups": {by.name: by_attribute(by, known, subject, risk) for by in extras.groups},
-        "scores": [against_score(score, known, subject, risk) for score in extras.scores],
+        "subgroups": {by.name: by_attribute(by, risk, sample) for by in extras.groups},
+        "scores": [against_score(score, risk, sample) for score in extras.scores],
     }
 
 
 def _alarms(
-    landmarks: Landmarks,
-    known: Outcomes,
-    risk: Floats,
-    rivals: Sequence[Rival],
-    watch: Watch,
-    outcome: int,
+    risk: Floats, sample: Sample, rivals: Sequence[Rival], watch: Watch, outcome: int
 ) -> Alarms | None:
     """None where the landmarks inside stays are too few of them to support a metric."""
     rows = watch.stays.stay >= 0
-    known, person = known[rows], landmarks.person[rows]
-    if shortfall(known, person):
+    sample, stays = sample[rows], watch.stays[rows]
+    if shortfall(sample.known, sample.subject):
         return None
     clock = next((rival[rows].risks for rival in rivals if rival.name == CLOCK), None)
-    thresholds, stays = watch.thresholds[outcome, known.horizon_days], watch.stays[rows]
-    return as_alarm(risk[rows], clock, known, stays, person, thresholds, watch.silence_days)
+    thresholds = watch.thresholds[outcome, sample.known.horizon_days]
+    return as_alarm(risk[rows], clock, sample, stays, thresholds, watch.silence_days)
 
 
 def _groups(landmarks: Landmarks) -> Iterator[tuple[str, Flags]]:

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes, count_subjects
-from ehrpipe.evaluation.decisions import observed_curve, size_of
+from ehrpipe.evaluation.censoring import Flags, Floats
+from ehrpipe.evaluation.decisions import observed_curve
+from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, logit
 from ehrpipe.facts import Estimate, Importance, ImportantTerm, Side, TermKind
 
 MOST_TERMS = 12
 LEAST_GAIN = 0.002  # of the variance of the log odds, for a term to be worth a line
-_NORMAL_QUANTILE = 1.959964
 
 
 @dataclass(frozen=True)
@@ -81,27 +81,23 @@ def _beyond(basis: Floats, values: Floats) -> Floats:
     return np.asarray(values - basis @ (basis.T @ values))
 
 
-def _odds_ratios(
-    columns: Floats, target: Floats, subject: Integers
-) -> tuple[list[Estimate], Floats]:
+def _odds_ratios(columns: Floats, target: Floats, sample: Sample) -> tuple[list[Estimate], Floats]:
     """Least squares, with sandwich errors clustered by subject; and the residuals."""
     solver = np.linalg.pinv(columns)
     slopes = solver @ target
-    residuals, cluster = target - columns @ slopes, np.unique(subject, return_inverse=True)[1]
-    errors = [np.linalg.norm(np.bincount(cluster, row * residuals)) for row in solver]
-    ends = np.exp(slopes[:, None] + np.outer(errors, [0, -1, 1]) * _NORMAL_QUANTILE).tolist()
+    residuals = target - columns @ slopes
+    reaches = [np.prod(sample.total(row * residuals).error()) for row in solver]
+    ends = np.exp(slopes[:, None] + np.outer(reaches, [0, -1, 1])).tolist()
     return [Estimate(value=value, low=low, high=high) for value, low, high in ends], residuals
 
 
-def _observed(known: Outcomes, subject: Integers) -> Side:
-    (risk,) = observed_curve(known, subject, np.array([known.horizon_days]))
-    return {**size_of(known, subject), "observed": risk}
+def _observed(sample: Sample) -> Side:
+    return {**sample.size(), "observed": observed_curve(sample, [sample.known.horizon_days])[0]}
 
 
-def importance(inputs: Inputs, risk: Floats, known: Outcomes, subject: Integers) -> Importance:
+def importance(inputs: Inputs, risk: Floats, sample: Sample) -> Importance:
     def is_usable(number: int) -> bool:
-        sides = _sides(inputs.values[:, number])
-        return min(count_subjects(subject, side) for side in sides) >= FEWEST_SUBJECTS
+        return min(map(sample.count, _sides(inputs.values[:, number]))) >= FEWEST_SUBJECTS
 
     log_odds, columns = logit(risk), np.where(np.isnan(inputs.values), 0, inputs.values)
     variation = float(log_odds.var() * len(risk))
@@ -111,26 +107,23 @@ def importance(inputs: Inputs, risk: Floats, known: Outcomes, subject: Integers)
     basis = axes[:, lengths > 1e-6 * lengths[0]]  # the features have single precision
     chosen = _forward_selection(columns, basis, log_odds, is_usable)
     ratios, residuals = _odds_ratios(
-        _beyond(basis, columns[:, chosen]), _beyond(basis, log_odds), subject
+        _beyond(basis, columns[:, chosen]), _beyond(basis, log_odds), sample
     )
-    terms: list[ImportantTerm] = []
-    for number, odds_ratio in zip(chosen, ratios, strict=True):
-        sides = _sides(inputs.values[:, number])
-        above, below = (_observed(known[side], subject[side]) for side in sides)
-        term = inputs.terms[number]
-        terms.append(
-            {
-                "code": term.code,
-                "description": term.description,
-                "kind": term.kind,
-                "odds_ratio": odds_ratio,
-                "with": above,
-                "without": below,
-            }
-        )
+
+    def described(number: int, odds_ratio: Estimate) -> ImportantTerm:
+        term, (above, below) = inputs.terms[number], _sides(inputs.values[:, number])
+        return {
+            "code": term.code,
+            "description": term.description,
+            "kind": term.kind,
+            "odds_ratio": odds_ratio,
+            "with": _observed(sample[above]),
+            "without": _observed(sample[below]),
+        }
+
     return {
-        "horizon_days": known.horizon_days,
+        "horizon_days": sample.known.horizon_days,
         "landmarks": len(risk),
         "explained": 1 - float(residuals @ residuals) / variation if variation > 1e-9 else None,
-        "terms": terms,
+        "terms": list(map(described, chosen, ratios)),
     }

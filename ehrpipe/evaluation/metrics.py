@@ -62,9 +62,9 @@ def score_risks(
     return {**scored, **known.in_stays()}, found
 
 
-def score_group(name: str, rows: Flags, risk: Floats, known: Outcomes, subject: Integers) -> Group:
+def score_group(name: str, rows: Flags, risk: Floats, sample: Sample) -> Group:
     """A group has its own censoring weights."""
-    scored, _ = score_risks(risk[rows], known[rows], subject[rows], {})
+    scored, _ = score_risks(risk[rows], sample.known[rows], sample.subject[rows], {})
     return {"name": name, "landmarks": int(rows.sum()), **scored}
 
 
@@ -87,19 +87,16 @@ def estimate_metrics(
     A landmark with a competing event is a control: its outcome can no longer occur.
     """
     sample = Sample(known, subject)
-    cases, auc, brier = (
-        sample.weighted(known.is_case),
-        weighted_auc(risk, sample),
-        brier_score(risk, sample),
-    )
+    cases = sample.weighted(known.is_case)
+    auc, brier = weighted_auc(risk, sample), brier_score(risk, sample)
     observed = cases / sample.total()
     spread = observed.value * (1 - observed.value)  # the Brier score of one risk for all
-    unskilled = brier / Statistic(spread, (1 - 2 * observed.value) * observed.influence)
+    unskilled = Statistic(spread, (1 - 2 * observed.value) * observed.influence, sample.subjects)
     found = {
         "concordance": concordance(risk, sample).as_chance(),
         "auc": auc.as_chance(),
         "brier": brier.as_chance(),
-        "brier_skill": Statistic(1 - unskilled.value, -unskilled.influence).as_number(),
+        "brier_skill": ((unskilled - brier) / unskilled).as_gain(lowest=1 - 1 / (spread or 1)),
         "observed_expected": (cases / sample.total(risk)).as_positive(),
         "calibration_slope": calibration_slope(risk, sample),
     }
@@ -108,8 +105,8 @@ def estimate_metrics(
         found |= {
             f"{name}/auc": its_auc.as_chance(),
             f"{name}/brier": its_brier.as_chance(),
-            f"{name}/auc_difference": (auc - its_auc).as_number(),
-            f"{name}/brier_difference": (brier - its_brier).as_number(),
+            f"{name}/auc_difference": (auc - its_auc).as_gain(),
+            f"{name}/brier_difference": (brier - its_brier).as_gain(),
             f"{name}/observed_expected": (cases / sample.total(other)).as_positive(),
         }
     return found

@@ -27,17 +27,23 @@ def _rank(score: Floats) -> Integers:
     return np.unique(score, return_inverse=True)[1]
 
 
+def _of_pairs(sample: Sample, terms: Floats, weighted: Floats) -> Statistic:
+    """A sum over pairs, each of which is in the terms of both its landmarks."""
+    known = sample.known
+    sides = known.weights * known.is_case, known.weights * ~known.is_case
+    influence = terms + known.influence_through_weights(weighted)
+    # So many pairs share no subject, and are independent.
+    return sample.statistic(terms.sum() / 2, influence, min(map(sample.count, sides)))
+
+
 def weighted_auc(score: Floats, sample: Sample) -> Statistic:
     """The time-dependent AUC."""
     known, rank = sample.known, _rank(score)
     cases, controls = known.weights * known.is_case, known.weights * ~known.is_case
     fold = np.zeros(len(rank), np.int64) if known.fold is None else known.fold
     pairs = cases * np.bincount(fold, controls)[fold] + controls * np.bincount(fold, cases)[fold]
-    won, everything = (
-        sample.statistic(terms.sum() / 2, terms + known.influence_through_weights(terms))
-        for terms in (_won(rank, cases, controls, fold).sum(axis=0), pairs)
-    )
-    return won / everything
+    won = _won(rank, cases, controls, fold).sum(axis=0)
+    return _of_pairs(sample, won, won) / _of_pairs(sample, pairs, pairs)
 
 
 def concordance(score: Floats, sample: Sample) -> Statistic:
@@ -66,8 +72,7 @@ def concordance(score: Floats, sample: Sample) -> Statistic:
     def total(outlasting: Floats, rivalling: Floats) -> Statistic:
         terms = outlasting.sum(axis=0) + rivalling.sum(axis=0)
         # A case's weight counts twice against one that outlasted it, whose own does not count.
-        weighted = 2 * outlasting[0] + rivalling.sum(axis=0)
-        return sample.statistic(terms.sum() / 2, terms + known.influence_through_weights(weighted))
+        return _of_pairs(sample, terms, 2 * outlasting[0] + rivalling.sum(axis=0))
 
     won, pairs = map(total, outlasting, rivalling)
     return won / pairs

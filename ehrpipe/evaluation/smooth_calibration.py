@@ -4,10 +4,12 @@ The curve is a logistic regression on a restricted cubic spline of the risk's lo
 weighted for censoring as the metrics are, and a competing event makes a control.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import special
 
-from ehrpipe.evaluation.censoring import Floats, Integers, Outcomes, count_subjects
+from ehrpipe.evaluation.censoring import Floats
 from ehrpipe.evaluation.intervals import Sample, Statistic
 from ehrpipe.evaluation.metrics import fit_logistic, logit
 from ehrpipe.facts import Estimate
@@ -18,6 +20,8 @@ _KNOT_QUANTILES = {3: (0.1, 0.5, 0.9), 4: (0.05, 0.35, 0.65, 0.95)}
 _HIGHEST = 0.98  # beyond it the log odds run away, and the curve would end in a spike
 _RIDGE = 1e-3  # keeps the curve finite where the risks part cases from controls
 
+Curve = Sequence[tuple[float, Estimate]]  # predicted risks, each with the observed one
+
 
 def _spline(x: Floats, knots: Floats) -> Floats:
     """(len(x), columns): straight beyond the outer knots, and throughout with fewer than three."""
@@ -27,21 +31,19 @@ def _spline(x: Floats, knots: Floats) -> Floats:
     return np.column_stack([np.ones_like(x), x, *(cube - cubes[-1] for cube in cubes[:-1])])
 
 
-def smooth_calibration(
-    risk: Floats, known: Outcomes, subject: Integers, fewest: int = 1
-) -> list[tuple[float, Estimate]]:
-    """Predicted risks, each with the observed one. Empty where the risks hardly vary.
+def smooth_calibration(risk: Floats, sample: Sample, fewest: int = 1) -> Curve:
+    """Empty where the risks hardly vary.
 
     It leaves out 1% of the landmarks at each end, and at least `fewest`.
     """
     tail = max(0.01, fewest / len(risk))
-    enough = count_subjects(subject, known.is_case) >= CASES_FOR_FOUR_KNOTS
+    enough = sample.count(sample.known.is_case) >= CASES_FOR_FOUR_KNOTS
     knots = np.unique(np.quantile(logit(risk), _KNOT_QUANTILES[4 if enough else 3]))
     lowest, highest = np.quantile(np.minimum(risk, _HIGHEST), [min(tail, 0.5), max(1 - tail, 0.5)])
     if len(knots) < 2 or lowest == highest:
         return []
     grid = np.linspace(lowest, highest, POINTS)
-    fit = fit_logistic(_spline(logit(risk), knots).T, Sample(known, subject), _RIDGE)
+    fit = fit_logistic(_spline(logit(risk), knots).T, sample, _RIDGE)
     beta, influence = np.array([b.value for b in fit]), np.array([b.influence for b in fit])
     return [
         (float(predicted), Estimate(value=value, low=low, high=high))

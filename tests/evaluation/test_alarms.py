@@ -11,6 +11,7 @@ from ehrpipe.evaluation import alarms
 from ehrpipe.evaluation.alarms import alerts_of, as_alarm, matching_threshold
 from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.evaluation.horizons import measure
+from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.stays import DAY, find_episodes, find_stays
 from ehrpipe.evaluation.watching import clock_risks
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of, on_a_ward
@@ -84,7 +85,9 @@ def test_the_figures_equal_plain_loops(subjects, threshold, horizon, silence, on
     risk, known, stays, subject = as_arrays(subjects, 1 / 24 if on_grid else None, horizon)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(alarms, "FEWEST_SUBJECTS", 1)
-        found = as_alarm(risk, None, known, stays, subject, [threshold], silence and silence / 24)
+        found = as_alarm(
+            risk, None, Sample(known, subject), stays, [threshold], silence and silence / 24
+        )
     (row,) = found["thresholds"]
     counts, figures = by_loops(subjects, threshold, horizon, silence, on_grid)
     own = (row[key] for key in ("alerts", "right_alerts", "stays_alerted", "episodes_caught"))
@@ -121,7 +124,9 @@ def test_alerts_that_are_censored_count_neither_as_right_nor_as_false():
     subject, time = np.arange(60), np.full(60, DAY)
     stays = find_stays(subject, time, np.ones(60), None)
     known = Outcomes(days, event, 1, stays.stay, find_episodes(subject, time, days, event))
-    (row,) = as_alarm(np.full(60, 0.5), None, known, stays, subject, [0.5], None)["thresholds"]
+    (row,) = as_alarm(np.full(60, 0.5), None, Sample(known, subject), stays, [0.5], None)[
+        "thresholds"
+    ]
     assert row["right"]["value"] == pytest.approx(0.25)
 
 
@@ -130,11 +135,21 @@ def test_intervals_are_by_subject_so_copies_of_a_stay_do_not_narrow_them():
     stays = [({1: rng.choice(LEVELS)}, {int(rng.integers(2, 9))}) for _ in range(100)]
 
     def caught(copies):
-        risk, *rest = as_arrays([[stay] * copies for stay in stays], None, LONGEST_HOURS)
-        return as_alarm(risk, None, *rest, [0.2], None)["thresholds"][0]["caught"]
+        risk, known, own, subject = as_arrays(
+            [[stay] * copies for stay in stays], None, LONGEST_HOURS
+        )
+        return as_alarm(risk, None, Sample(known, subject), own, [0.2], None)["thresholds"][0][
+            "caught"
+        ]
 
     assert caught(3) == caught(1)
     assert caught(1)["high"] - caught(1)["low"] == pytest.approx(2 * 1.96 * 0.047, rel=0.2)
+
+
+def test_an_alarm_that_never_rang_may_yet_ring():
+    risk, known, stays, subject = as_arrays([[({24: 0.1}, {26})]] * 50, None, LONGEST_HOURS)
+    (row,) = as_alarm(risk, None, Sample(known, subject), stays, [0.9], None)["thresholds"]
+    assert row["alerts_per_100_days"] == {"value": 0, "low": 0, "high": pytest.approx(7.38, 0.01)}
 
 
 def test_the_clock_learns_a_risk_that_falls_and_rises_again():

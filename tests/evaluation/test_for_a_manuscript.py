@@ -3,6 +3,7 @@ import pytest
 from scipy import special
 
 from ehrpipe.evaluation.censoring import Outcomes
+from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.sample_size import r_squared_of, subjects_needed
 from ehrpipe.evaluation.smooth_calibration import smooth_calibration
 
@@ -18,7 +19,8 @@ def censored_cohort(truth, size=4000):
     risk = special.expit(rng.normal(-1, 1, size))
     occurs = np.where(rng.random(size) < truth(risk), rng.uniform(0, 30, size), np.inf)
     leaves = np.minimum(rng.uniform(0, 60, size), 30)
-    return risk, Outcomes(np.minimum(occurs, leaves), 1 * (occurs <= leaves), 30), np.arange(size)
+    known = Outcomes(np.minimum(occurs, leaves), 1 * (occurs <= leaves), 30)
+    return risk, Sample(known, np.arange(size))
 
 
 @pytest.mark.parametrize("truth", [lambda risk: risk, lambda risk: risk / 2])
@@ -29,7 +31,7 @@ def test_the_smooth_curve_finds_the_true_risk_through_censoring(truth):
 
 
 def test_the_curve_leaves_out_the_extremes_and_equal_risks_have_none():
-    risk, known, subject = censored_cohort(lambda risk: risk, 200)
-    curve = smooth_calibration(risk, known, subject, fewest=11)
+    risk, sample = censored_cohort(lambda risk: risk, 200)
+    curve = smooth_calibration(risk, sample, fewest=11)
     assert min((risk < curve[0][0]).sum(), (risk > curve[-1][0]).sum()) >= 11
-    assert smooth_calibration(np.full(200, 0.3), known, subject) == []
+    assert smooth_calibration(np.full(200, 0.3), sample) == []

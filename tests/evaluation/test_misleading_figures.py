@@ -12,6 +12,7 @@ from ehrpipe.config.task import Landmarks, Outcome, Task
 from ehrpipe.errors import DataError
 from ehrpipe.evaluation.attributes import Attribute, against_score, find_placeholders
 from ehrpipe.evaluation.horizons import measure
+from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.model.risks import contained_outcomes, raised_to_parts
 from ehrpipe.model.training_set import reach_days, refuse_unreached
 from ehrpipe.report.figures import decision_curve
@@ -55,7 +56,7 @@ def test_a_placeholder_counts_as_no_score():
     landmarks, risks = draw_landmarks(300)
     known, risk, index = landmarks.outcomes(0, 365), risks.ravel(), np.arange(300)
     marked, empty = (
-        against_score(Attribute("s", [*map(str, risk), "-1"], own), known, index, risk)
+        against_score(Attribute("s", [*map(str, risk), "-1"], own), risk, Sample(known, index))
         for own in (np.where(index % 3, index, 300), np.where(index % 3, index, -1))
     )
     assert marked == empty | {"placeholders": ["-1"]} and marked["brier"]
