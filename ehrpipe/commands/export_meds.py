@@ -18,14 +18,12 @@ from ehrpipe.durations import horizon_key, short_name
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.registry import history
-from ehrpipe.results import tables
+from ehrpipe.results.tables import Partition, StoredRun
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.documents import write_text
 from ehrpipe.store.entries import file_digest
 from ehrpipe.store.folder import Folder, hidden_folder
 from ehrpipe.store.publish import Written, publish, refuse_files_of_others
-from ehrpipe.store.records import Record
-from ehrpipe.store.stage_frames import verified_frame
 from ehrpipe.store.upgrade.old_records import exported_files
 from ehrpipe.tables.hiding import without_excluded
 from ehrpipe.tables.moments import DEATH, in_days
@@ -58,10 +56,7 @@ def _write(rows: pl.DataFrame, path: Path) -> None:
     }
     table = rows.to_arrow()
     schema = pa.schema(
-        (
-            field.name,
-            field.type if field.name == "text_value" else plain.get(field.type, field.type),
-        )
+        field if field.name == "text_value" else field.with_type(plain.get(field.type, field.type))
         for field in table.schema
     )
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,19 +87,19 @@ def _results(rows: pl.DataFrame, time: pl.Expr) -> pl.DataFrame:
     )
 
 
-def _events(out: Folder, record: Record, index: int, subjects: pl.DataFrame) -> pl.DataFrame:
+def _events(partition: Partition, subjects: pl.DataFrame) -> pl.DataFrame:
     """The inputs, each at the time from which it is known. `input: false` blocks stay out."""
-
-    def frame(name: str) -> pl.DataFrame:
-        return tables.partition_frame(out, record, "ingest", name, index)
-
-    events, static = frame("events"), pl.lit(None, TIME)
-    owners = frame("visits").select("subject_id", visit_start="start", visit_end="end")
+    events, static = partition.frame("ingest", "events"), pl.lit(None, TIME)
+    owners = partition.frame("ingest", "visits").select(
+        "subject_id", visit_start="start", visit_end="end"
+    )
     events = events.with_columns(KNOWN.renamed("time")).hstack(owners[events["visit_index"]])
     sexed = subjects.filter(pl.col("sex") != "unknown")
     sexes = sexed.select("subject_id", code="SEX//" + pl.col("sex"), time=static)
-    traits = [sexes, _results(frame("traits"), static)]
-    in_open_stays = frame("withheld").filter("is_input").with_columns(visit_end=static)
+    traits = [sexes, _results(partition.frame("ingest", "traits"), static)]
+    in_open_stays = (
+        partition.frame("ingest", "withheld").filter("is_input").with_columns(visit_end=static)
+    )
     dead = subjects.drop_nulls("death")
     rows = [
         pl.DataFrame(schema=_DATA),
@@ -192,51 +187,42 @@ def _by_subject_alone(subjects: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFr
     return subjects.with_columns(keeps.then("split").otherwise(pl.lit("held_out")))
 
 
-def _export(out: Folder, record: Record, folder: Path) -> dict[str, Any]:
-    parts = [verified_frame(entry, "subjects") for entry in record.entries(out, "tokens")]
+def _export(run: StoredRun, folder: Path) -> dict[str, Any]:
+    parts = [partition.frame("tokens", "subjects") for partition in run.partitions]
     ids = _with_meds_ids(pl.concat(parts).select("subject_id", "split")).sort("meds_id")
-    config = history.config_of(record)
-    labels = tables.labels(out, record).select(
-        "subject_id", "prediction_time", "duration_days", "event", "split", "outcome"
-    )
+    columns = "subject_id", "prediction_time", "duration_days", "event", "split", "outcome"
+    config, labels = run.config, run.labels().select(columns)
     if config.splits.cut:
         ids = _by_subject_alone(ids, labels)
     codes, count = pl.Series("code", [], pl.String), 0
-    for index, subjects in enumerate(parts):
-        events = _events(out, record, index, subjects).join(
-            ids, "subject_id", maintain_order="left"
-        )
+    for partition, subjects in zip(run.partitions, parts, strict=True):
+        events = _events(partition, subjects).join(ids, "subject_id", maintain_order="left")
         events = without_excluded(events, config.inputs.exclude)
         events = events.sort("meds_id", "time", maintain_order=True)
         codes, count = pl.concat([codes, events["code"]]).unique(), count + len(events)
         for (split,), rows in events.partition_by("split", as_dict=True).items():
             data = rows.select(_SUBJECT, *list(_DATA)[1:])
-            _write(data, folder / "data" / str(split) / f"{index}.parquet")
-    described = codes.to_frame().join(tables.descriptions(out, record), "code", "left").sort("code")
+            _write(data, folder / "data" / str(split) / f"{partition.index}.parquet")
+    described = codes.to_frame().join(run.descriptions, "code", "left").sort("code")
     parents = pl.lit(None, pl.List(pl.String))
     _write(described.with_columns(parent_codes=parents), folder / "metadata/codes.parquet")
     _write(ids.select(_SUBJECT, "split"), folder / "metadata/subject_splits.parquet")
     _write(ids.select(_SUBJECT, source_id="subject_id"), folder / "metadata/subject_ids.parquet")
     # A later landmark of a subject who was learnt from would pass for training data.
     exported = labels.join(ids, ["subject_id", "split"])
-    facts = {
-        "subjects": len(ids),
-        "events": count,
+    left_out = {
         "censored_left_out": _labels(exported, config, folder),
         "later_left_out": len(labels) - len(exported),
     }
     dataset = {
-        "dataset_name": history.summary_of(record).preset or "ehrpipe export",
+        "dataset_name": run.summary.preset or "ehrpipe export",
         "etl_name": "ehrpipe",
         "etl_version": __version__,
         "meds_version": "0.4.1",
     }
     (folder / DATASET).write_text(json.dumps(dataset, indent=1), encoding="utf-8")
-    task = history.summary_of(record).task | {
-        key: facts[key] for key in ("censored_left_out", "later_left_out")
-    }
-    (folder / TASK).write_text(json.dumps(task, indent=1), encoding="utf-8")
-    return facts | {"run": record.id, "warning": history.staleness(out, record)}
+    (folder / TASK).write_text(json.dumps(run.summary.task | left_out, indent=1), encoding="utf-8")
+    return {"subjects": len(ids), "events": count, **left_out}
 
 
 def _earlier_export(to: Path) -> Written:
@@ -281,7 +267,7 @@ def export_meds(root: Path, to: Path, task: str | None = None) -> dict[str, Any]
     record = history.latest_passed(out, "vocabulary", task=task)
     _earlier_export(to)  # to refuse before the work is done
     with hidden_folder(to, "export-meds", shared=out.shared) as work:
-        facts = _export(out, record, work.root / "new")
+        facts = _export(StoredRun(out, record), work.root / "new")
         out.protect(work.root / "new")
         _move_into(work.root / "new", Folder(to, out.shared))
-    return facts
+    return facts | {"run": record.id, "warning": history.staleness(out, record)}

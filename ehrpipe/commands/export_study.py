@@ -9,23 +9,19 @@ from pathlib import Path
 
 import polars as pl
 
-from ehrpipe.durations import risk_column
 from ehrpipe.errors import UsageError
-from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.smooth_calibration import Curve, smooth_calibration
 from ehrpipe.registry import history
 from ehrpipe.report.manuscript import Study, manuscript
-from ehrpipe.results import tables
 from ehrpipe.results.characteristics import characteristics
 from ehrpipe.results.linear_model import coefficients
-from ehrpipe.results.summary import Summary
-from ehrpipe.store import records
+from ehrpipe.results.run import find_run
+from ehrpipe.results.tables import StoredRun
 from ehrpipe.store.documents import write_text
 from ehrpipe.store.folder import Folder, hidden_folder
 from ehrpipe.store.publish import Written, publish
 from ehrpipe.store.records import Record
-from ehrpipe.tensors.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -36,47 +32,25 @@ def _has_metrics(record: Record) -> bool:
     return record.passed and record.has("predict") and bool(record.summary.get("metrics"))
 
 
-def _run_to_export(out: Folder, run_id: str | None, task: str | None) -> Record:
-    record: Record | None
-    if run_id:
-        record = records.named_record(out, run_id)
-        history.refuse_other_task(task, record.config["task"], f"run {record.id}")
-    else:
-        record = history.run_to_read(out, task, _has_metrics)
-    if not (record and _has_metrics(record)):
-        where = f"Run {run_id} in {out.root}" if run_id else out.root
-        raise UsageError(f"{where} has no measured model. Run `ehrpipe train` first.")
-    return record
-
-
-def _curves(
-    out: Folder, record: Record, summary: Summary, subjects: pl.DataFrame
-) -> Iterator[tuple[tuple[str, float], Curve]]:
+def _curves(run: StoredRun, fewest: int) -> Iterator[tuple[tuple[str, float], Curve]]:
     """On the landmarks of the run's metrics, with the clusters of its intervals."""
-    labels = tables.labels(out, record).select("duration_days", "event")
-    people = subjects.select("subject_id", person=pl.coalesce("^split_group$", "subject_id"))
-    rows = tables.predictions(out, record).select("subject_id", "split", "outcome", "^risk_.*$")
-    rows = rows.hstack(labels).filter(split="held_out")
-    rows = rows.join(people.unique("subject_id"), "subject_id", maintain_order="left")
-    for outcome, result in summary.metrics["outcomes"].items():
-        own = rows.filter(outcome=outcome)
-        person = own["person"].rank("dense").cast(pl.Int64).to_numpy()
-        for days in (each["days"] for each in result["horizons"].values() if not each["note"]):
-            known = Outcomes(own["duration_days"].to_numpy(), own["event"].to_numpy(), days)
-            risk = own[risk_column(days)].to_numpy()
-            yield (
-                (outcome, days),
-                smooth_calibration(risk, Sample(known, person), summary.min_count),
-            )
+    task, risks = run.config.task, run.risks()
+    for number, outcome in enumerate(task.outcome_names):
+        rows = run.is_judged() & run.landmarks.at_risk(number)
+        own, horizons = run.landmarks[rows], run.summary.metrics["outcomes"][outcome]["horizons"]
+        for days in (each["days"] for each in horizons.values() if not each["note"]):
+            risk = risks[rows, number, task.all_horizons.index(days)]
+            sample = Sample(own.outcomes(number, days), own.person)
+            yield (outcome, days), smooth_calibration(risk, sample, fewest)
 
 
-def _linear_model(out: Folder, record: Record, limit: int) -> dict[str, pl.DataFrame]:
+def _linear_model(run: StoredRun, limit: int) -> dict[str, pl.DataFrame]:
     """Whole or not at all, since a formula with terms left out would give wrong risks."""
     try:
-        model = coefficients(out, record)
+        model = coefficients(run)
     except UsageError:  # it has no linear member
         return {}
-    rare = Vocabulary.load(record.entry(out, "vocabulary").folder).count_rare(limit)
+    rare = run.vocabulary.count_rare(limit)
     if limit > 1 and (rare is None or rare["codes"] or rare["traits"]):
         logger.warning(
             "warning: the coefficients are left out, since they may name codes of fewer than %d "
@@ -105,15 +79,16 @@ def export_study(
         raise UsageError("--min-count: must be at least 1.")
     if to.exists() and not to.is_dir():
         raise UsageError(f"--to {to}: is a file. Give a folder.")
-    record = _run_to_export(out, run_id, task)
+    record = find_run(out, run_id, task, _has_metrics)
+    if not (record and _has_metrics(record)):
+        where = f"Run {run_id} in {out.root}" if run_id else out.root
+        raise UsageError(f"{where} has no measured model. Run `ehrpipe train` first.")
     if not run_id and (warning := history.staleness(out, record)):
         logger.warning("%s", warning)
-    summary = history.summary_of(record)
-    summary = replace(summary, min_count=max(summary.min_count, min_count or 1))
-    subjects = characteristics(out, record)
-    curves = dict(_curves(out, record, summary, subjects.landmarks))
-    model = _linear_model(out, record, summary.min_count)
-    files = manuscript(Study(summary, subjects, curves, model))
+    run = StoredRun(out, record)
+    limit = max(run.summary.min_count, min_count or 1)
+    summary, curves = replace(run.summary, min_count=limit), dict(_curves(run, limit))
+    files = manuscript(Study(summary, characteristics(run), curves, _linear_model(run, limit)))
     target = Folder(to, out.shared)
 
     def note(written: Written) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -13,19 +12,15 @@ from ehrpipe.durations import in_words, risk_column
 from ehrpipe.errors import UsageError
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
-from ehrpipe.results import tables
 from ehrpipe.results.subject import Subject
+from ehrpipe.results.tables import Partition, StoredRun
 from ehrpipe.sources.buckets import partition_of, stored_part
 from ehrpipe.sources.reading import load_part
-from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
-from ehrpipe.store.records import Record
-from ehrpipe.store.stage_frames import verified_frame
 from ehrpipe.tables.moments import Moment
 from ehrpipe.tables.tokens import shard_of
 from ehrpipe.tensors.labels import CENSORED, COMPETING, OCCURRED
 from ehrpipe.tensors.shards import Shard
-from ehrpipe.tensors.vocabulary import Vocabulary
 from ehrpipe.tensors.windows import pad_windows, plan_windows
 
 Section = tuple[str, pl.DataFrame]
@@ -48,10 +43,10 @@ def _readable(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.select(column.name for column in rows if column.count())
 
 
-def _source_rows(out: Folder, record: Record, subject: pl.Expr, index: int) -> Iterator[Section]:
-    aside = tables.partition_frame(out, record, "ingest", "set_aside", index)
-    for table in history.summary_of(record).ledger:
-        entry = record.entry(out, f"read/{table}")
+def _source_rows(partition: Partition, subject: pl.Expr) -> Iterator[Section]:
+    aside, index = partition.frame("ingest", "set_aside"), partition.index
+    for table in partition.run.summary.ledger:
+        entry = partition.run.entry(f"read/{table}")
         entry.verified(stored_part(entry, index))
         rows = load_part(entry, index).rows().filter(subject).drop("reason")
         rows = rows.with_columns(file=pl.Series(entry.facts["files"]).gather(rows["file"]))
@@ -63,9 +58,9 @@ def _source_rows(out: Folder, record: Record, subject: pl.Expr, index: int) -> I
             yield f"Source rows: {table}", _readable(rows.select("file", "line", fate, rest))
 
 
-def _tensors(shard: Shard, subject_index: int, record: Record) -> pl.DataFrame:
-    trained = history.summary_of(record).model  # `train --set` may have changed the window since
-    model = ModelSettings(**trained["settings"]) if trained else history.config_of(record).network
+def _tensors(shard: Shard, subject_index: int, run: StoredRun) -> pl.DataFrame:
+    trained = run.summary.model  # `train --set` may have changed the window since
+    model = ModelSettings(**trained["settings"]) if trained else run.config.network
     windows = plan_windows(shard, model.window)
     lines = []
     for number, row in enumerate(np.flatnonzero(windows.subjects == subject_index)):
@@ -76,9 +71,8 @@ def _tensors(shard: Shard, subject_index: int, record: Record) -> pl.DataFrame:
 
 
 def _risks(
-    model: Entry[Any], subject: Subject, shard: Shard, labels: pl.DataFrame, outcome: int
+    scorer: Scorer, subject: Subject, shard: Shard, labels: pl.DataFrame, outcome: int
 ) -> Iterator[Section]:
-    scorer = Scorer(model.verified())
     horizons = scorer.outcome_horizons[outcome]
     risks = pl.DataFrame(
         scorer.risks(shard, labels["visit_index"].to_numpy(), outcome),
@@ -102,54 +96,50 @@ def trace(root: Path, subject_id: str, task: str | None = None) -> Iterator[Sect
     record = history.run_to_read(out, task, lambda run: run.has("profile"))
     if record is None:
         raise UsageError(f"{root} has no tokens yet. Run `ehrpipe validate` first.")
-    index = partition_of(subject_id, len(record.of("tokens")))
+    run = StoredRun(out, record)
+    partition = run.partitions[partition_of(subject_id, len(run.partitions))]
     subject = pl.col("subject_id") == subject_id
-    sources = list(_source_rows(out, record, subject, index))
+    sources = list(_source_rows(partition, subject))
     if not sources:
         raise UsageError(
             f"--subject: no row of run {record.id} has this ID. Spell it as the source does, "
             "with any leading zeros."
         )
-    summary = history.summary_of(record)
-    about = {"run": record.id, "command": summary.command, "status": summary.status}
+    about = {"run": record.id, "command": record.command, "status": run.summary.status}
     yield "Run", pl.DataFrame(about)
     yield from sources
-    ingested, tokenised = (
-        tables.partition_entry(out, record, stage, index) for stage in ("ingest", "tokens")
-    )
-    visits = verified_frame(ingested, "visits").filter(subject)
+    visits = partition.frame("ingest", "visits").filter(subject)
     if len(visits):
         shown = visits.select("visit_id", "end", "end_is_date", "age", "is_day_visit")
         yield "Visits", _readable(shown)
-    inputs = tables.input_visits(out, record, index).filter(subject)
+    inputs = partition.steps().filter(subject)
     if inputs.is_empty():
         return
-    config = history.config_of(record)
-    if config.step_days:  # from here on, a `visit_id` is one of these
+    if run.config.step_days:  # from here on, a `visit_id` is one of these
         yield "Steps", _readable(inputs.select("visit_id", "end", "end_is_date", "is_partial"))
-    tokens, title = tables.partition_tokens(out, record, index).filter(subject), "Tokens"
+    tokens, title = partition.tokens().filter(subject), "Tokens"
     # Inside stays, each landmark is listed with all that it reads.
     if "prediction_time" in tokens.columns and len(tokens):
         last = tokens.select(pl.max("prediction_time")).item()
         tokens = tokens.filter(prediction_time=last).drop("prediction_time")
         title = f"Tokens known at the last landmark, {last:%F %T}"
     yield title, _readable(tokens.drop("visit_end", "is_day_visit"))
-    tokenised.verified()
-    shard = shard_of(ingested, tokenised, Vocabulary.load(record.entry(out, "vocabulary").folder))
-    yield "Tensors", _tensors(shard, inputs["subject_index"][-1], record)
+    (tokenised := partition.entry("tokens")).verified()
+    shard = shard_of(partition.entry("ingest"), tokenised, run.vocabulary)
+    yield "Tensors", _tensors(shard, inputs["subject_index"][-1], run)
 
-    outcomes = config.task.outcome_names
-    labels = tables.partition_frame(out, record, "labels", "labels", index).filter(subject)
+    outcomes = run.config.task.outcome_names
+    labels = partition.frame("labels", "labels").filter(subject)
     labels = per_outcome(labels.lazy(), outcomes).collect()
     for number, name in enumerate(outcomes):
         at_risk = labels.filter(outcome=name)
         shown = at_risk.select(
             "visit_id",
             "prediction_time",
-            pl.col("duration_days").round(3 if config.task.horizons_of(name)[0] % 1 else 2),
+            pl.col("duration_days").round(3 if run.config.task.horizons_of(name)[0] % 1 else 2),
             pl.col("event").replace_strict(_EVENTS, return_dtype=pl.String),
             "split",
         )
         yield f"Labels: {name}", shown
-        if (model := history.scoring_model(out, record)) and len(at_risk):
-            yield from _risks(model, Subject(out, record, subject_id), shard, at_risk, number)
+        if run.model and len(at_risk):
+            yield from _risks(run.model, Subject(run, subject_id), shard, at_risk, number)

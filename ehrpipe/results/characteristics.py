@@ -5,13 +5,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from ehrpipe.cohort.latest_results import Records
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.model.tabular.examples import FEWEST_LANDMARKS
-from ehrpipe.registry import history
-from ehrpipe.results import tables
-from ehrpipe.store.folder import Folder
-from ehrpipe.store.records import Record
+from ehrpipe.results.tables import StoredRun
 from ehrpipe.store.stage_frames import verified_frame
 from ehrpipe.tensors.vocabulary import Vocabulary, scale_name
 
@@ -39,47 +35,45 @@ def _in_usual_unit(results: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFram
     return results.filter(pl.col("is_usual") | pl.col("value").is_null()).drop("is_usual")
 
 
-def _first_landmarks(out: Folder, record: Record) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
+def _first_landmarks(run: StoredRun) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
     """For each partition, those labels and their latest results. `row` counts all label rows."""
-    vocabulary, start = Vocabulary.load(record.entry(out, "vocabulary").verified()), 0
-    for index, entry in enumerate(tables.label_entries(out, record)):
+    start = 0
+    for partition, entry in zip(run.partitions, run.label_entries(), strict=True):
         labels = verified_frame(entry, "labels").with_row_index("row", start)
         start += len(labels)
-        if record.has("unseen"):  # an evaluation leaves out what its model learnt from
+        if run.record.has("unseen"):  # an evaluation leaves out what its model learnt from
             labels = labels.filter(split="held_out")
         labels = labels.filter(pl.struct("subject_id", "split").is_first_distinct())
-        kept, tokens = (tables.partition_entry(out, record, s, index) for s in ("ingest", "tokens"))
         places = labels.select("row", landmark=pl.col("visit_index").cast(pl.UInt32))
-        records = Records.read(kept, tokens, labels["subject_id"])
-        latest = records.latest(places["landmark"], vocabulary).join(places, "landmark")
-        yield labels, _in_usual_unit(latest, vocabulary)
+        records = partition.records(labels["subject_id"])
+        latest = records.latest(places["landmark"], run.vocabulary).join(places, "landmark")
+        yield labels, _in_usual_unit(latest, run.vocabulary)
 
 
-def _count_entries(out: Folder, record: Record) -> pl.DataFrame:
+def _count_entries(run: StoredRun) -> pl.DataFrame:
     """Commonest first. It is a pass of its own, so that only the chosen entries need memory."""
     counts = pl.concat(
         latest.group_by("entry").agg(subjects=pl.len(), values=pl.col("value").count())
-        for _, latest in _first_landmarks(out, record)
+        for _, latest in _first_landmarks(run)
     )
     counts = counts.group_by("entry").sum()
     counts = counts.with_columns(has_values=2 * pl.col("values") >= pl.col("subjects"))
     return counts.sort("has_values", "subjects", "entry", descending=[True, True, False])
 
 
-def characteristics(out: Folder, record: Record) -> Characteristics:
-    counts, settings = _count_entries(out, record), history.config_of(record).evaluation
+def characteristics(run: StoredRun) -> Characteristics:
+    counts, settings = _count_entries(run), run.config.evaluation
     chosen = counts.filter(pl.int_range(pl.len()).over("has_values") < MOST_CODES)
     parts = [
-        (labels, latest.join(chosen, "entry", "semi"))
-        for labels, latest in _first_landmarks(out, record)
+        (labels, latest.join(chosen, "entry", "semi")) for labels, latest in _first_landmarks(run)
     ]
     landmarks, results = (pl.concat(frames) for frames in zip(*parts, strict=True))
     indices = pl.DataFrame()
-    if record.has("comorbidity"):
-        stored = pl.read_parquet(record.entry(out, "comorbidity").verified() / "indices.parquet")
+    if comorbidity := run.verified("comorbidity"):
+        stored = pl.read_parquet(comorbidity.file("indices.parquet"))
         indices = stored[landmarks["row"]].select(n for n in settings.compare if n in stored)
     stands_in = pl.col("stands_in").any().over("entry")
-    test = pl.coalesce(tables.description_of_code(out, record), "code")
+    test = pl.coalesce(run.description_of_code(), "code")
     results = chosen.join(results, "entry", maintain_order="left").select(
         "unit",
         row=pl.lit(landmarks["row"]).search_sorted(pl.col("row")),

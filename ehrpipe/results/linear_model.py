@@ -12,14 +12,11 @@ from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.tabular.features import MEANINGS, TREND_DAYS, Features
 from ehrpipe.model.tabular.linear import Coefficients, with_orders
 from ehrpipe.model.tabular.proportional import LOG_HAZARD_RANGE, ProportionalHazards
-from ehrpipe.registry import history
-from ehrpipe.store.folder import Folder
-from ehrpipe.store.records import Record
+from ehrpipe.results.tables import StoredRun
 from ehrpipe.store.training_data import training_data
 from ehrpipe.tables.hiding import AGE
 from ehrpipe.tensors.labels import read_labels
 from ehrpipe.tensors.shards import open_shard
-from ehrpipe.tensors.vocabulary import Vocabulary
 
 _HIDDEN_AGE = -6  # the feature of everyone, as if aged 0, and so a part of the intercept
 _ORDER = "1 if it was first seen in an earlier visit than the other, -1 if in a later one, else 0"
@@ -40,16 +37,10 @@ class FeatureMatrix:
     keys: pl.DataFrame  # of its rows: `subject_id`, `prediction_time` and `split`
 
 
-def _linear(out: Folder, record: Record) -> tuple[Scorer, ProportionalHazards, Coefficients] | None:
-    entry = history.scoring_model(out, record)
-    scorer = Scorer(entry.verified(), "cpu") if entry else None
+def _linear(scorer: Scorer | None) -> tuple[ProportionalHazards, Coefficients] | None:
     member = scorer.member("linear") if scorer and "linear" in scorer.weights else None
-    if (
-        scorer
-        and isinstance(member, ProportionalHazards)
-        and isinstance(member.terms, Coefficients)
-    ):
-        return scorer, member, member.terms
+    if isinstance(member, ProportionalHazards) and isinstance(member.terms, Coefficients):
+        return member, member.terms
     return None
 
 
@@ -62,12 +53,12 @@ def _orders(features: Features, fit: Coefficients) -> list[tuple[str, str]]:
     return [(first, f"before {second}") for first, second in combinations(codes, 2)]
 
 
-def coefficients(out: Folder, record: Record) -> LinearModel:
-    if (found := _linear(out, record)) is None:
+def coefficients(run: StoredRun) -> LinearModel:
+    if not (scorer := run.model) or not (found := _linear(scorer)):
         raise UsageError(
-            f"Run {record.id} has no linear model. Train with model.kind=linear or blend."
+            f"Run {run.record.id} has no linear model. Train with model.kind=linear or blend."
         )
-    scorer, member, fit = found
+    member, fit = found
     features = Features(scorer.vocabulary, trend_days=TREND_DAYS)
     named = [("", "intercept"), *(features.names[c] for c in fit.columns), *_orders(features, fit)]
     by_score = np.column_stack([fit.intercepts, fit.weights])
@@ -115,9 +106,9 @@ def coefficients(out: Folder, record: Record) -> LinearModel:
     return LinearModel(terms, pl.DataFrame(rows, schema_overrides={"score": pl.Int64}))
 
 
-def features(out: Folder, record: Record) -> FeatureMatrix:
-    prepared = training_data(out, record).prepared
-    columns = Features(Vocabulary.load(prepared.vocabulary), trend_days=TREND_DAYS)
+def features(run: StoredRun) -> FeatureMatrix:
+    prepared = training_data(run.out, run.record).prepared
+    columns = Features(run.vocabulary, trend_days=TREND_DAYS)
     blocks = []
     for folder, labels in zip(prepared.shards, prepared.labels, strict=True):
         visits = read_labels(labels, ["visit_index"])[0].to_numpy()
@@ -125,8 +116,8 @@ def features(out: Folder, record: Record) -> FeatureMatrix:
         places = np.concatenate([np.empty(0, np.int64), *(own for own, _ in parts)])
         blocks.append(columns.stacked([block for _, block in parts])[np.argsort(places)])
     matrix, names = columns.stacked(blocks), columns.names
-    if found := _linear(out, record):
-        fit = found[2]
+    if found := _linear(run.model):
+        fit = found[1]
         orders = with_orders(matrix[:, fit.columns], fit.ordered)[:, len(fit.columns) :]
         matrix, names = sparse.hstack([matrix, orders], "csr"), names + _orders(columns, fit)
     keys = pl.DataFrame(read_labels(prepared.labels, ["subject_id", "prediction_time", "split"]))

@@ -10,15 +10,10 @@ from ehrpipe.durations import risk_column
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.censoring import Flags, Floats
 from ehrpipe.evaluation.horizons import Rival
-from ehrpipe.evaluation.label_arrays import predicted_risks, read_landmarks
 from ehrpipe.model.families import PRIOR_USE_FIT
-from ehrpipe.model.scoring import Scorer
-from ehrpipe.registry import history
 from ehrpipe.results.held_out import Trial, judge
 from ehrpipe.results.summary import Summary
-from ehrpipe.store.folder import Folder
-from ehrpipe.store.records import Record
-from ehrpipe.store.training_data import training_data
+from ehrpipe.results.tables import StoredRun
 from ehrpipe.tensors.labels import NOT_AT_RISK, Prepared, read_labels
 
 _KEYS: dict[str, Any] = {
@@ -83,52 +78,24 @@ def _risks(frame: Any, prepared: Prepared, needed: Flags) -> Floats:
     return risks
 
 
-def _trial(out: Folder, record: Record) -> Trial:
-    data, models = training_data(out, record), {}
-    if record.has("unseen"):
-        data = replace(data, labels=tuple(record.entries(out, "unseen")))
-    if (label := f"fit/{PRIOR_USE_FIT}") in record.outputs:
-        models[PRIOR_USE_FIT] = record.entry(out, label)
-    for entry in (*data.labels, *models.values()):
-        entry.verified()
-    return Trial(data, models)
+def _trial(run: StoredRun) -> Trial:
+    fit = run.verified(f"fit/{PRIOR_USE_FIT}")
+    return Trial(run.data, {PRIOR_USE_FIT: fit} if fit else {})
 
 
-def evaluate_outside(out: Folder, record: Record, frame: Any, name: str) -> Summary:
-    config, summary, own = (
-        history.config_of(record),
-        history.summary_of(record),
-        _trial(out, record),
-    )
-    trials = [_trial(out, record.fold(n)) for n in range(config.splits.folds or 0)] or [own]
-    prepared = own.data.prepared
-    landmarks = read_landmarks(prepared)
-    is_judged = landmarks.in_split("held_out") | bool(config.splits.folds)
-    risks = _risks(frame, prepared, is_judged[:, None] & (landmarks.event != NOT_AT_RISK))
-
+def evaluate_outside(run: StoredRun, frame: Any, name: str) -> Summary:
+    record, landmarks, is_judged = run.record, run.landmarks, run.is_judged()
+    folds = [StoredRun(run.out, record.fold(n)) for n in range(run.config.splits.folds or 0)]
+    trials = [_trial(each) for each in folds or [run]]
+    risks = _risks(frame, run.data.prepared, is_judged[:, None] & (landmarks.event != NOT_AT_RISK))
     rivals, texts = [], dict[str, str]()
-    if model := history.scoring_model(out, record):
-        texts, predictions = Scorer(model.verified()).descriptions, record.entry(out, "predict")
-        predictions.verified()
-        ours = predicted_risks(predictions, prepared, landmarks)[is_judged]
+    if run.model:
+        texts, ours = run.model.descriptions, run.risks()[is_judged]
         rivals.append(Rival(f"the model of run {record.trained_in}", "baselines", ours))
-    indices = record.entry(out, "comorbidity") if record.has("comorbidity") else None
-    if indices:
-        indices.verified()
-    metrics = judge(
-        own.data,
-        landmarks,
-        risks,
-        trials,
-        rivals,
-        texts,
-        config.evaluation,
-        "cpu",
-        indices,
-        by_period=record.command == "evaluate",
-    )
+    rest = texts, run.config.evaluation, "cpu", run.verified("comorbidity")
+    metrics = judge(run.data, landmarks, risks, trials, rivals, *rest, record.command == "evaluate")
     told = (
         f'These are the risks of "{name}", which were made outside ehrpipe. Nothing here can tell '
         "whether it learnt from the held-out landmarks or from their future."
     )
-    return replace(summary, metrics=metrics, model=None, evaluated=None, validation=told)
+    return replace(run.summary, metrics=metrics, model=None, evaluated=None, validation=told)

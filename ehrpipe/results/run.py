@@ -1,7 +1,7 @@
 """A finished run, as `ehrpipe.open_run` gives it."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from ehrpipe.results.linear_model import FeatureMatrix, LinearModel
     from ehrpipe.results.subject import Subject
+    from ehrpipe.results.tables import StoredRun
     from ehrpipe.tensors.batch import KeyedBatch
 
 _LACKS = {
@@ -36,6 +37,17 @@ class Evaluation:
     report: str = field(repr=False)  # a whole HTML page
 
 
+def find_run(
+    out: Folder, run_id: str | None, task: str | None, wanted: Callable[[Record], bool]
+) -> Record | None:
+    """The one that is named, or else the task's latest of those that are wanted."""
+    if not run_id:
+        return history.run_to_read(out, task, wanted)
+    record = records.named_record(out, run_id)
+    history.refuse_other_task(task, record.config["task"], f"run {record.id}")
+    return record
+
+
 class Run:
     """A run in an output folder. Every file is checked against its digest when read.
 
@@ -45,12 +57,7 @@ class Run:
 
     def __init__(self, out: Path, run_id: str | None = None, task: str | None = None) -> None:
         self._out = Folder.open(out)
-        record: Record | None
-        if run_id:
-            record = records.named_record(self._out, run_id)
-            history.refuse_other_task(task, record.config["task"], f"run {record.id}")
-        else:
-            record = history.run_to_read(self._out, task)
+        record = find_run(self._out, run_id, task, lambda _: True)
         if record is None:
             raise UsageError(f"{out}: no run has finished here yet. Run the command again.")
         self._latest = record
@@ -88,49 +95,48 @@ class Run:
             )
         return self._data
 
+    def _stored(self, record: Record) -> "StoredRun":
+        from ehrpipe.results.tables import StoredRun  # `summary` needs no Polars
+
+        return StoredRun(self._out, record)
+
     def tokens(self) -> "pl.DataFrame":
         """Uncapped, in sequence order. `code` is kept where `code_id` is that of [UNK]."""
-        from ehrpipe.results import tables
-
-        return tables.tokens(self._out, self._with("tokens"))
+        return self._stored(self._with("tokens")).tokens()
 
     def labels(self) -> "pl.DataFrame":
         """A row a landmark and outcome. `event` is 0 for censored, 1 occurred and 2 competing."""
-        from ehrpipe.results import tables
-
-        return tables.labels(self._out, self._with("labels"))
+        return self._stored(self._with("labels")).labels()
 
     def predictions(self) -> "pl.DataFrame":
         """The risk at each horizon, row for row with `labels`."""
-        from ehrpipe.results import tables
-
-        return tables.predictions(self._out, self._with("predict"))
+        return self._stored(self._with("predict")).predictions()
 
     def coefficients(self) -> "LinearModel":
         """The linear model whole: its `terms`, and its `baseline` hazard."""
         from ehrpipe.results.linear_model import coefficients
 
-        return coefficients(self._out, self._with("predict"))
+        return coefficients(self._stored(self._with("predict")))
 
     def features(self) -> "FeatureMatrix":
         """What the linear and boosted families read: a sparse row for each landmark."""
         from ehrpipe.results.linear_model import features
 
-        return features(self._out, self._with("shards"))
+        return features(self._stored(self._with("shards")))
 
     def evaluate(self, frame: Any, *, name: str = "outside risks") -> "Evaluation":
         """Judges risks that are laid out like `predictions`, beside the run's own model."""
         from ehrpipe.report.page import render_report
         from ehrpipe.results.outside import evaluate_outside
 
-        summary = evaluate_outside(self._out, self._with("shards"), frame, name)
+        summary = evaluate_outside(self._stored(self._with("shards")), frame, name)
         return Evaluation(summary.metrics, render_report(summary))
 
     def subject(self, subject_id: str | int) -> "Subject":
         """One subject's record and risks. The ID is spelled as in the source."""
         from ehrpipe.results.subject import Subject
 
-        return Subject(self._out, self._with("tokens"), str(subject_id))
+        return Subject(self._stored(self._with("tokens")), str(subject_id))
 
     def batches(
         self, split: str, *, batch_size: int | None = None, shuffle: bool = False, seed: int = 0

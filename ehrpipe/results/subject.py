@@ -8,23 +8,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ehrpipe.cohort.latest_results import Records, explanations
+from ehrpipe.cohort.latest_results import explanations
 from ehrpipe.durations import in_words
 from ehrpipe.engine.request import last_instant, length_in_days
 from ehrpipe.errors import UsageError
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.stored_files import PRETRAINED
-from ehrpipe.registry import history
-from ehrpipe.results.tables import (
-    description_of_code,
-    input_visits,
-    partition_entry,
-    partition_frame,
-)
+from ehrpipe.results.tables import StoredRun
 from ehrpipe.sources.buckets import partition_of
-from ehrpipe.store.entries import Entry
-from ehrpipe.store.folder import Folder
-from ehrpipe.store.records import Record
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 from ehrpipe.tensors.shards import Shard, open_shard
 from ehrpipe.tensors.vocabulary import Vocabulary
@@ -48,18 +39,18 @@ _TIMELINE: dict[str, Any] = {
 class Subject:
     """`at` picks the latest landmark up to that time, and `outcome` defaults to the first."""
 
-    def __init__(self, out: Folder, record: Record, subject_id: str) -> None:
-        self._out, self._record, self._subject_id = out, record, subject_id
-        self._partition = partition_of(subject_id, len(record.of("tokens")))
+    def __init__(self, run: StoredRun, subject_id: str) -> None:
+        self._run, self._subject_id = run, subject_id
+        self._partition = run.partitions[partition_of(subject_id, len(run.partitions))]
         self._is_subject = pl.col("subject_id") == subject_id
-        if self._frame("tokens", "subjects").filter(self._is_subject).is_empty():
+        if self._rows("tokens", "subjects").is_empty():
             raise UsageError(
-                f"No subject of run {record.id} has this ID. Spell it as the source does, with any "
-                "leading zeros. `ehrpipe inspect` also shows a subject who was set aside."
+                f"No subject of run {run.record.id} has this ID. Spell it as the source does, with "
+                "any leading zeros. `ehrpipe inspect` also shows a subject who was set aside."
             )
 
     def __repr__(self) -> str:
-        return f"<Subject of run {self._record.id}>"
+        return f"<Subject of run {self._run.record.id}>"
 
     def _repr_html_(self) -> str:
         from ehrpipe.report.notebook import subject_html
@@ -68,10 +59,10 @@ class Subject:
 
     def _risks_over_time(self) -> dict[str, pl.DataFrame]:
         """By title: each outcome's risk at its longest horizon, at every landmark."""
-        if not (self._record.has("shards") and history.scoring_model(self._out, self._record)):
+        if not (self._run.record.has("shards") and self._run.model):
             return {}
         scorer, found = self._scorer, {}
-        rows = self._frame("labels", "labels").filter(self._is_subject)
+        rows = self._rows("labels", "labels")
         risks = scorer.all_risks(self._shard, rows["visit_index"].to_numpy())
         for number, name in enumerate(scorer.outcomes):
             days = max(scorer.outcome_horizons[number])
@@ -83,12 +74,13 @@ class Subject:
 
     def timeline(self) -> pl.DataFrame:
         """Every event that was kept, by the time it became known. Traits have none, and lead."""
-        visits = self._frame("ingest", "visits").with_row_index("visit_index")
+        visits = self._partition.frame("ingest", "visits").with_row_index("visit_index")
         own = visits.filter(self._is_subject).select("visit_index", "visit_id")
-        events = self._frame("ingest", "events").join(own, "visit_index", maintain_order="left")
+        events = self._partition.frame("ingest", "events").join(
+            own, "visit_index", maintain_order="left"
+        )
         parts = [pl.DataFrame(schema=_TIMELINE), events.rename({"known_at": "time"})]
-        for name in ("traits", "withheld"):
-            parts.append(self._frame("ingest", name).filter(self._is_subject))
+        parts += [self._rows("ingest", name) for name in ("traits", "withheld")]
         rows = pl.concat(
             (
                 part.select(pl.col(n).cast(kind) for n, kind in _TIMELINE.items() if n in part)
@@ -96,7 +88,9 @@ class Subject:
             ),
             how="diagonal",
         )
-        described = rows.with_columns(pl.col("is_input").fill_null(True), self._description())
+        described = rows.with_columns(
+            pl.col("is_input").fill_null(True), self._run.description_of_code()
+        )
         return described.sort("time", maintain_order=True)
 
     def survival_curve(self, at: Instant = None, outcome: str | None = None) -> pl.DataFrame:
@@ -121,10 +115,9 @@ class Subject:
         """
         number = self._outcome(outcome)
         visit_index = self._landmark(at, number)["visit_index"].item()
-        entries = self._entry("ingest"), self._entry("tokens")
-        records = Records.read(*entries, pl.Series([self._subject_id]))
+        records = self._partition.records(pl.Series([self._subject_id]))
         [rows] = explanations(self._scorer, self._shard, records, [visit_index], number)
-        return rows.head(top).with_columns(self._description())
+        return rows.head(top).with_columns(self._run.description_of_code())
 
     def outlook(
         self, days: float | str = 365, at: Instant = None, prefix: str | None = None, top: int = 10
@@ -136,7 +129,7 @@ class Subject:
         from ehrpipe.model.pretrained.outlook import first_code_risks
 
         folder = self._pretrained()
-        steps = input_visits(self._out, self._record, self._partition).with_row_index()
+        steps = self._partition.steps().with_row_index()
         steps = steps.filter(
             self._is_subject,
             ~pl.coalesce("^is_partial$", False),
@@ -151,40 +144,34 @@ class Subject:
             prefix = _DIAGNOSIS if has_diagnoses else ""
         rows = pl.DataFrame([*risks.items()], {"code": pl.String, "risk": pl.Float64}, orient="row")
         rows = rows.filter(pl.col("code").str.starts_with(prefix)).sort("risk", descending=True)
-        return rows.head(top).select("code", self._description(), "risk", prediction_time=end)
+        return rows.head(top).select(
+            "code", self._run.description_of_code(), "risk", prediction_time=end
+        )
 
     def _pretrained(self) -> Path:
         """The folder of the network that the run's model started from, or of the run's own."""
-        entries = [history.scoring_model(self._out, self._record)]
-        if self._record.has("pretrain"):
-            entries.append(self._record.entry(self._out, "pretrain"))
-        for entry in entries:
-            if entry and PRETRAINED in entry.files:
-                return entry.verified()
+        model = self._run.model
+        if model and (model.folder / PRETRAINED).is_file():
+            return model.folder
+        if (own := self._run.verified("pretrain")) and PRETRAINED in own.files:
+            return own.folder
         raise UsageError(
-            f"Run {self._record.id} has no pretrained network. Run `ehrpipe pretrain`, and open "
-            "that run."
+            f"Run {self._run.record.id} has no pretrained network. Run `ehrpipe pretrain`, and "
+            "open that run."
         )
 
-    def _entry(self, stage: str) -> Entry[Any]:
-        return partition_entry(self._out, self._record, stage, self._partition)
+    def _rows(self, stage: str, name: str) -> pl.DataFrame:
+        return self._partition.frame(stage, name).filter(self._is_subject)
 
-    def _frame(self, stage: str, name: str) -> pl.DataFrame:
-        return partition_frame(self._out, self._record, stage, name, self._partition)
-
-    def _description(self) -> pl.Expr:
-        return description_of_code(self._out, self._record)
-
-    @cached_property
+    @property
     def _scorer(self) -> Scorer:
-        model = history.scoring_model(self._out, self._record)
-        if model is None:
-            raise UsageError(f"Run {self._record.id} has no model. Run `ehrpipe train`.")
-        return Scorer(model.verified(), "cpu")
+        if self._run.model is None:
+            raise UsageError(f"Run {self._run.record.id} has no model. Run `ehrpipe train`.")
+        return self._run.model
 
     @cached_property
     def _shard(self) -> Shard:
-        return open_shard(self._entry("shards").verified())
+        return open_shard(self._partition.entry("shards").verified())
 
     def _outcome(self, name: str | None) -> int:
         names = self._scorer.outcomes
@@ -193,8 +180,7 @@ class Subject:
         return 0 if name is None else names.index(name)
 
     def _landmark(self, at: Instant, outcome: int) -> pl.DataFrame:
-        rows = self._frame("labels", "labels").filter(
-            self._is_subject,
+        rows = self._rows("labels", "labels").filter(
             pl.col(outcome_columns(outcome)[1]) != NOT_AT_RISK,
             pl.col("prediction_time") <= last_instant(at, "at") if at else True,
         )

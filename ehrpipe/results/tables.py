@@ -1,81 +1,168 @@
-"""A run's stored tables as users see them. They hold patient data."""
+"""What a run has stored, read and checked against its digests. It holds patient data."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from ehrpipe.cohort.labelling import per_outcome
-from ehrpipe.cohort.latest_results import BIN
+from ehrpipe.cohort.latest_results import BIN, Records
 from ehrpipe.config.mapping import ATTRIBUTE
+from ehrpipe.config.settings import Config
+from ehrpipe.evaluation.censoring import Flags, Floats
+from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
 from ehrpipe.indices import run_offsets, spans
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
+from ehrpipe.results.summary import Summary
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import Record
 from ehrpipe.store.stage_frames import CODE_AS_TEXT, verified_frame, visits_of_tokens
+from ehrpipe.store.training_data import TrainingData, training_data
 from ehrpipe.store.upgrade.old_frames import with_outcome
 from ehrpipe.tensors.shards import visits_read
+from ehrpipe.tensors.vocabulary import Vocabulary
 
 
-def partition_entry(out: Folder, record: Record, stage: str, index: int) -> Entry[Any]:
-    return record.entry(out, f"{stage}/{index:03d}")
+@dataclass(frozen=True)
+class Partition:
+    """The part of a run's tables that holds some of its subjects."""
+
+    run: "StoredRun"
+    index: int
+
+    def entry(self, stage: str) -> Entry[Any]:
+        return self.run.entry(f"{stage}/{self.index:03d}")
+
+    def frame(self, stage: str, name: str) -> pl.DataFrame:
+        return verified_frame(self.entry(stage), name).with_columns(CODE_AS_TEXT)
+
+    def steps(self) -> pl.DataFrame:
+        """The visits or steps that the `visit_index` of its tokens points into."""
+        return verified_frame(*visits_of_tokens(self.entry("ingest"), self.entry("tokens")))
+
+    def records(self, subject_ids: pl.Series) -> Records:
+        return Records.read(self.entry("ingest"), self.entry("tokens"), subject_ids)
+
+    def tokens(self) -> pl.DataFrame:
+        """Steps on a grid are listed once. Other landmarks inside stays each get all that they
+        read, so that no row shows what came after its `prediction_time`."""
+        rows, visits, config = self.frame("tokens", "tokens"), self.steps(), self.run.config
+        if config.task.landmarks.kind != "visit_end" and not config.step_days:
+            rows = _as_read(rows, visits, self.frame("labels", "labels"))
+        owners = visits.select("subject_id", "is_day_visit", "^(is_partial)$", visit_end="end")
+        return rows.hstack(owners[rows["visit_index"]]).select(
+            "subject_id",
+            "visit_id",
+            pl.col("age").cast(pl.Int32),
+            "code",
+            "code_id",
+            "known_at",
+            "visit_end",
+            "is_day_visit",
+            "prediction_time" if "prediction_time" in rows.columns else "^is_partial$",
+            self.run.description_of_code(),
+        )
 
 
-def partition_frame(out: Folder, record: Record, stage: str, name: str, index: int) -> pl.DataFrame:
-    rows = verified_frame(partition_entry(out, record, stage, index), name)
-    return rows.with_columns(CODE_AS_TEXT)
+@dataclass(frozen=True)
+class StoredRun:
+    out: Folder
+    record: Record
 
+    @cached_property
+    def config(self) -> Config:
+        return history.config_of(self.record)
 
-def input_visits(out: Folder, record: Record, index: int) -> pl.DataFrame:
-    """The visits that the `visit_index` of a partition's tokens points into."""
-    entries = (partition_entry(out, record, stage, index) for stage in ("ingest", "tokens"))
-    return verified_frame(*visits_of_tokens(*entries))
+    @cached_property
+    def summary(self) -> Summary:
+        return history.summary_of(self.record)
 
+    def entry(self, label: str) -> Entry[Any]:
+        return self.record.entry(self.out, label)
 
-def descriptions(out: Folder, record: Record) -> pl.DataFrame:
-    if record.has("describe"):
-        return verified_frame(record.entry(out, "describe"), "descriptions")
-    texts = {}
-    if record.has(history.KEPT_MODEL):
-        kept = record.entry(out, history.KEPT_MODEL).verified()
-        texts = Scorer(kept).descriptions
-    schema = {"code": pl.String, "description": pl.String}
-    return pl.DataFrame(list(texts.items()), schema, orient="row")
+    def verified(self, label: str) -> Entry[Any] | None:
+        """None if the run has no such entry."""
+        if entry := self.entry(label) if label in self.record.outputs else None:
+            entry.verified()
+        return entry
 
+    @cached_property
+    def partitions(self) -> list[Partition]:
+        return [Partition(self, index) for index in range(len(self.record.of("tokens")))]
 
-def description_of_code(out: Folder, record: Record) -> pl.Expr:
-    """A code with a bin has the description of the plain code."""
-    described, code = descriptions(out, record), pl.col("code")
-    found = (
-        spelled.replace_strict(described["code"], described["description"], default=None)
-        for spelled in (code, code.str.replace(BIN, ""))
-    )
-    return pl.coalesce(*found).cast(pl.String).alias("description")
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.load(self.entry("vocabulary").verified())
 
+    @cached_property
+    def model(self) -> Scorer | None:
+        """The one that gave the run's risks: its own, or the one that it evaluated."""
+        entry = history.scoring_model(self.out, self.record)
+        return Scorer(entry.verified(), "cpu") if entry else None
 
-def partition_tokens(out: Folder, record: Record, index: int) -> pl.DataFrame:
-    """Steps on a grid are listed once. Other landmarks inside stays each get all that they read,
-    so that no row shows what came after its `prediction_time`."""
-    rows = partition_frame(out, record, "tokens", "tokens", index)
-    visits, config = input_visits(out, record, index), history.config_of(record)
-    if config.task.landmarks.kind != "visit_end" and not config.step_days:
-        rows = _as_read(rows, visits, partition_frame(out, record, "labels", "labels", index))
-    owners = visits.select("subject_id", "is_day_visit", "^(is_partial)$", visit_end="end")
-    return rows.hstack(owners[rows["visit_index"]]).select(
-        "subject_id",
-        "visit_id",
-        pl.col("age").cast(pl.Int32),
-        "code",
-        "code_id",
-        "known_at",
-        "visit_end",
-        "is_day_visit",
-        "prediction_time" if "prediction_time" in rows.columns else "^is_partial$",
-        description=description_of_code(out, record),
-    )
+    @cached_property
+    def descriptions(self) -> pl.DataFrame:
+        if self.record.has("describe"):
+            return verified_frame(self.entry("describe"), "descriptions")
+        texts = (
+            self.model.descriptions if self.record.has(history.KEPT_MODEL) and self.model else {}
+        )
+        schema = {"code": pl.String, "description": pl.String}
+        return pl.DataFrame(list(texts.items()), schema, orient="row")
+
+    def description_of_code(self) -> pl.Expr:
+        """A code with a bin has the description of the plain code."""
+        described, code = self.descriptions, pl.col("code")
+        found = (
+            spelled.replace_strict(described["code"], described["description"], default=None)
+            for spelled in (code, code.str.replace(BIN, ""))
+        )
+        return pl.coalesce(*found).cast(pl.String).alias("description")
+
+    def tokens(self) -> pl.DataFrame:
+        return _by_subject([partition.tokens() for partition in self.partitions])
+
+    def label_entries(self) -> list[Entry[Any]]:
+        """An evaluation leaves out the landmarks that its model learnt from."""
+        return self.record.entries(self.out, "unseen" if self.record.has("unseen") else "labels")
+
+    def labels(self) -> pl.DataFrame:
+        rows = _by_subject([verified_frame(entry, "labels") for entry in self.label_entries()])
+        rows = per_outcome(rows.lazy(), self.config.task.outcome_names).collect()
+        return rows.select(
+            *("subject_id", "prediction_time", "duration_days", "event", "split", "visit_id"),
+            *("outcome", "source_visit_id"),
+            pl.col(f"^{ATTRIBUTE}.*$").name.map(lambda name: name.removeprefix(ATTRIBUTE)),
+        )
+
+    def predictions(self) -> pl.DataFrame:
+        rows = _by_subject([verified_frame(self.entry("predict"), "predictions")])
+        return with_outcome(rows, self.record.task)
+
+    # The same as arrays, in the order of the label files
+
+    @cached_property
+    def data(self) -> TrainingData:
+        labels = tuple(self.label_entries())
+        for entry in labels:
+            entry.verified()
+        return replace(training_data(self.out, self.record), labels=labels)
+
+    @cached_property
+    def landmarks(self) -> Landmarks:
+        return read_landmarks(self.data.prepared)
+
+    def is_judged(self) -> Flags:
+        """With folds, every landmark was held out once."""
+        return self.landmarks.in_split("held_out") | bool(self.config.splits.folds)
+
+    def risks(self) -> Floats:
+        (entry := self.entry("predict")).verified()
+        return predicted_risks(entry, self.data.prepared, self.landmarks)
 
 
 def _as_read(tokens: pl.DataFrame, visits: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
@@ -94,26 +181,3 @@ def _as_read(tokens: pl.DataFrame, visits: pl.DataFrame, labels: pl.DataFrame) -
 def _by_subject(frames: list[pl.DataFrame]) -> pl.DataFrame:
     """In an order that partitions do not affect."""
     return pl.concat(frames).sort("subject_id", maintain_order=True)
-
-
-def tokens(out: Folder, record: Record) -> pl.DataFrame:
-    return _by_subject([partition_tokens(out, record, p) for p in range(len(record.of("tokens")))])
-
-
-def label_entries(out: Folder, record: Record) -> Sequence[Entry[Any]]:
-    return record.entries(out, "unseen" if record.has("unseen") else "labels")
-
-
-def labels(out: Folder, record: Record) -> pl.DataFrame:
-    rows = _by_subject([verified_frame(entry, "labels") for entry in label_entries(out, record)])
-    rows = per_outcome(rows.lazy(), history.config_of(record).task.outcome_names).collect()
-    return rows.select(
-        *("subject_id", "prediction_time", "duration_days", "event", "split", "visit_id"),
-        *("outcome", "source_visit_id"),
-        pl.col(f"^{ATTRIBUTE}.*$").name.map(lambda name: name.removeprefix(ATTRIBUTE)),
-    )
-
-
-def predictions(out: Folder, record: Record) -> pl.DataFrame:
-    rows = _by_subject([verified_frame(record.entry(out, "predict"), "predictions")])
-    return with_outcome(rows, record.task)

@@ -155,6 +155,22 @@ def test_an_evaluation_describes_only_the_subjects_that_it_judged(out, tmp_path)
     assert sizes == (str(judged.summary["metrics"]["subjects"]),) and int(sizes[0]) < SUBJECTS
 
 
+def test_a_calibration_band_is_clustered_by_subject_where_whole_sites_are_held_out(tmp_path):
+    subjects, visits, events = ["id,birth,death,site"], ["id,visit,start,end"], ["id,visit,code"]
+    for n in range(SUBJECTS):
+        subjects.append(f"{n},{1940 + n % 30}-01-01,{'2020-06-01' if dies(n) else ''},{n // 100}")
+        visits.append(f"{n},{n},2020-01-01,2020-01-02")
+        events.append(f"{n},{n},{('WELL', 'SICK')[n % 2]}")
+    tables = {"subjects": subjects, "visits": visits, "events": events}
+    data = deliver(tmp_path / "data", **{name: "\n".join(own) for name, own in tables.items()})
+    sites = "source.subjects.attributes=[site]", "splits={by: site, folds: 3, tuning: 0}"
+    run("run", data, tmp_path / "out", *LINEAR, FEW_OUTCOMES, *sites)
+    study = ehrpipe.export_study(tmp_path / "out", tmp_path / "study")[-1].parent
+    rows = pl.read_csv(study / "figures/calibration_365d.csv")
+    low, high = (rows.filter(drawn_as=f"band, {end}")["Observed risk"] for end in ("low", "high"))
+    assert (high - low).min() > 0.05  # the three sites are so alike that they would give no width
+
+
 def test_a_folder_with_no_model_is_refused(tmp_path):
     run("prepare", deliver(tmp_path / "data"), tmp_path / "out")
     with pytest.raises(UsageError, match="has no measured model"):
