@@ -208,7 +208,7 @@ class EvaluateFacts:
     metrics: Metrics
 
 
-@stage(version=10)
+@stage(version=11)
 def evaluate(
     folder: Path,
     data: TrainingData,
