@@ -22,7 +22,7 @@ from ehrpipe.destinations.files import flattened
 from ehrpipe.errors import ConnectionLostError, EhrpipeError, UsageError, needs_extra
 from ehrpipe.locations import shown, split_url
 from ehrpipe.sources.databases import alchemy, postgres, sql, sqlite
-from ehrpipe.sources.databases.waiting import linked
+from ehrpipe.sources.databases.deadlines import linked
 
 logger = logging.getLogger(__name__)
 

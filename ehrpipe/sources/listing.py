@@ -7,7 +7,7 @@ from ehrpipe.config.mapping import Source
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import Data, is_broken_url, is_url, shown, split_url
 from ehrpipe.sources.databases import duck, postgres, sqlite
-from ehrpipe.sources.databases.dataframes import list_frames
+from ehrpipe.sources.databases.snapshot import list_frames
 from ehrpipe.sources.databases.sql import Database
 from ehrpipe.sources.files import object_stores, sas, workbooks
 from ehrpipe.sources.files.folders import SourceFile, list_files, loose_file

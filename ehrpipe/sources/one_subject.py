@@ -15,10 +15,8 @@ from ehrpipe.config.mapping import Columns, Events
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import Binding, BoundFile, BoundTable
 from ehrpipe.sources.cells.text import exact_text, first_text, typed_cells, without_float_ending
-from ehrpipe.sources.databases.conditions import Wanted
-from ehrpipe.sources.databases.dataframes import Frame
-from ehrpipe.sources.databases.snapshot import LivePart, Snapshot, extract
-from ehrpipe.sources.databases.sql import Relation
+from ehrpipe.sources.databases.snapshot import Frame, LivePart, Snapshot, cells_within, extract
+from ehrpipe.sources.databases.sql import Read, Relation
 from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.folders import SourceFile
 from ehrpipe.sources.files.object_stores import local
@@ -102,24 +100,23 @@ class _Search:
 
     def _candidates(self, bound: BoundFile) -> Iterator[pl.DataFrame]:
         keys, missing = _keys_in(bound, self.columns), self.table.missing_values
-        part, header, names = bound.file, bound.header, bound.header.names_of(bound.keys)
+        part, header = bound.file, bound.header
         if isinstance(part, Relation):
+            columns, id_columns = tuple(header.names_of(bound.keys)), tuple(header.names_of(keys))
             for start in range(0, len(self.ids), _IDS_PER_QUERY):
                 some = replace(self, ids=self.ids[start : start + _IDS_PER_QUERY])
-                wanted = Wanted(tuple(header.names_of(keys)), tuple(some.ids))
-                batches = replace(part, wanted=wanted).batches(names, self.snapshot)
+                read = Read(part.name, part.sql, columns, id_columns, tuple(some.ids))
+                batches = part.database.batches(read, self.snapshot)
                 yield from map(some._matching, typed_cells(part.name, batches, missing))
         elif isinstance(part, Frame):
             lines = self._lines(replace(bound, keys=keys), missing)
             for cells in part.rows_at(lines - 1).cells(header, bound.keys, missing):
                 yield cells.with_columns(lines.gather(cells[LINE] - 1))
-        elif isinstance(part, LivePart):
-            yield from typed_cells(part.name, part.batches(names, self.snapshot), missing)
-        elif isinstance(part, SourceFile) and not header.delimiter:  # Parquet
+        elif type(part) is SourceFile and not header.delimiter:  # Parquet
             lines = self._lines(replace(bound, keys=keys), missing)
             yield from part.cells(replace(header, only_lines=tuple(lines)), bound.keys, missing)
         else:
-            yield from bound.cells(missing)
+            yield from cells_within(self.snapshot, part, header, bound.keys, missing)
 
     def _lines(self, bound: BoundFile, missing: Sequence[str]) -> pl.Series:
         found = (self._matching(cells)[LINE] for cells in bound.cells(missing))

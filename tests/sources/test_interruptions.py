@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ehrpipe.sources.databases import waiting
+from ehrpipe.sources.databases import deadlines
 from tests.flows.processes import eventually
 from tests.sources.connected import execute, query
 
@@ -49,11 +49,11 @@ def test_an_interruption_ends_a_query(tmp_path, name):
 
 
 def test_a_driver_that_cannot_cancel_is_not_waited_for(monkeypatch):
-    monkeypatch.setattr(waiting, "_CANCEL_SECONDS", 0.2)
+    monkeypatch.setattr(deadlines, "_CANCEL_SECONDS", 0.2)
     running, answered = threading.Event(), threading.Event()
     with interrupted(once=running.is_set):
         try:
-            with waiting.linked("labs", nullcontext(SimpleNamespace()), 10) as link:
+            with deadlines.linked("labs", nullcontext(SimpleNamespace()), 10) as link:
                 link.call("labs", lambda _: (running.set(), answered.wait(600)))
         finally:
             answered.set()

@@ -11,8 +11,8 @@ from ehrpipe.engine.plan import make_plan
 from ehrpipe.engine.request import Request
 from ehrpipe.errors import ConnectionLostError, UsageError
 from ehrpipe.sources.databases import duck
+from ehrpipe.sources.databases.deadlines import TimedOutError
 from ehrpipe.sources.databases.extraction import with_extracts
-from ehrpipe.sources.databases.waiting import TimedOutError
 from ehrpipe.sources.listing import list_parts
 from tests import servers
 from tests.deliveries import MAPPING, deliver, refused

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.locations import shown, split_url, without_secrets
 from ehrpipe.sources.databases import sql
-from ehrpipe.sources.databases.conditions import EVERY_ROW, Condition
+from ehrpipe.sources.databases.id_conditions import EVERY_ROW, Condition
 from ehrpipe.sources.databases.postgres import Transaction, not_allowed, row_security
 from ehrpipe.sources.databases.snapshot import Snapshot, sum_of_row_hashes
 
@@ -121,7 +121,7 @@ class AlchemySession(sql.Session):
         return EVERY_ROW
 
     def _result(self, read: sql.Read) -> Any:
-        read = read._replace(relation=_without_marks(read.relation))
+        read = replace(read, relation=_without_marks(read.relation))
         has_id = partial(self._has_id, read.relation)
         select, values = read.select(map(self._cell, read.columns), ":id{}", has_id)
         parameters = {f"id{number}": value for number, value in enumerate(values, start=1)}

@@ -1,7 +1,7 @@
 """DuckDB, shut off from files and hosts. It reads its own database files, and runs queries."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,9 @@ import pyarrow as pa
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.cells.text import nested_column
 from ehrpipe.sources.databases import sql
-from ehrpipe.sources.databases.conditions import EVERY_ROW, Condition
+from ehrpipe.sources.databases.deadlines import linked
+from ehrpipe.sources.databases.id_conditions import EVERY_ROW, Condition
 from ehrpipe.sources.databases.snapshot import Limits, Snapshot
-from ehrpipe.sources.databases.waiting import Link, linked
 from ehrpipe.sources.parts import ROWS_PER_BLOCK
 
 MEMORY_LIMIT = "2GB"  # beyond it, joins and sorts spill to the scratch folder
@@ -105,15 +105,24 @@ def _selected(name: str, column: str, kind: str) -> str:
     return f"{cell} AS {alias}"
 
 
-def sandbox(
-    name: str,
+def planned_columns(name: str, relation: str, setup: Iterable[str]) -> tuple[str, ...]:
+    with linked(name, _shut_off(setup, (), None), Limits().timeout_minutes) as link:
+        return link.call(name, lambda session: session.columns(name, relation))
+
+
+def run(
+    read: sql.Read,
     setup: Iterable[str] = (),
     files: Iterable[Path] = (),
     snapshot: Snapshot | None = None,
-) -> AbstractContextManager[Link[sql.Session]]:
+) -> Iterator[pa.RecordBatch]:
     """After the statements of `setup`, nothing but these files can be opened."""
     limits = snapshot.limits if snapshot else Limits()
-    return linked(name, _shut_off(setup, files, snapshot), limits.timeout_minutes)
+    connecting = linked(read.name, _shut_off(setup, files, snapshot), limits.timeout_minutes)
+    with ExitStack() as stack:
+        if snapshot:
+            snapshot.push(stack)  # an interruption between two batches does not pass through here
+        yield from sql.batches_of(stack.enter_context(connecting), read, limits)
 
 
 @contextmanager
@@ -155,7 +164,4 @@ def connect(path: str, snapshot: Snapshot | None) -> Iterator[sql.Session]:
         with _shut_off([attach, "USE ehrpipe_data"], [], snapshot) as session:
             yield session
     except duckdb.Error as error:
-        raise UsageError(
-            f"{path}: DuckDB cannot read it ({type(error).__name__}). Close any program that is "
-            "writing to it, or copy it again."
-        ) from None
+        raise sql.unreadable_file(path, "DuckDB", type(error).__name__) from None

@@ -2,15 +2,15 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import polars as pl
+
 from ehrpipe.sources.binding import Binding, BoundFile
-from ehrpipe.sources.databases.dataframes import Frame
 from ehrpipe.sources.databases.fhir import unread_resources
 from ehrpipe.sources.databases.query import Query
-from ehrpipe.sources.databases.snapshot import LivePart, Snapshot, extract
+from ehrpipe.sources.databases.snapshot import Frame, LivePart, Snapshot, extract
 from ehrpipe.sources.databases.sql import Relation, hold
 from ehrpipe.sources.files.object_stores import local
 from ehrpipe.sources.one_subject import of_one_subject
@@ -34,7 +34,7 @@ def with_extracts(binding: Binding, folder: Path | None, subject: str | None = N
         if subject is not None:
             binding = of_one_subject(binding, subject, snapshot)
         extracts: dict[object, Part] = {
-            part: _in_file(part, names, snapshot) if folder else _in_memory(part, names, snapshot)
+            part: _extracted(part, names, snapshot, on_disk=folder is not None)
             for part, names in _live_columns(binding).items()
         }
 
@@ -68,13 +68,13 @@ def _live_columns(binding: Binding) -> dict[LivePart, list[str]]:
     return {part: list(names) for part, names in columns.items()}
 
 
-def _in_file(part: LivePart, columns: Sequence[str], snapshot: Snapshot) -> Part:
-    stored = extract(part, columns, snapshot)
-    logger.info("Rows extracted from %s: %s", part.name, f"{stored.rows:,}")
-    return stored
-
-
-def _in_memory(part: LivePart, columns: Sequence[str], snapshot: Snapshot) -> Part:
+def _extracted(part: LivePart, columns: list[str], snapshot: Snapshot, *, on_disk: bool) -> Part:
+    if on_disk:
+        stored = extract(part, columns, snapshot)
+        logger.info("Rows extracted from %s: %s", part.name, f"{stored.rows:,}")
+        return stored
     if isinstance(part, Frame):
         return part
-    return Frame.of_batches(part.name, columns, part.batches(columns, snapshot))
+    blocks = [pl.DataFrame(batch) for batch in part.batches(columns, snapshot)]
+    rows = pl.concat(blocks) if blocks else pl.DataFrame(schema=dict.fromkeys(columns, pl.String))
+    return Frame(part.name, tuple(columns), rows.lazy())

@@ -94,11 +94,9 @@ def write_resources(files: Sequence[PackedFile], snapshot: Snapshot) -> Path:
     changed = pl.Series(dtype=pl.Int64)
     with _writer(path, _RESOURCES) as writer:
         read = sql.Read("the export", f"({_HISTORY})", ("number", *_RESOURCES))
-        with duck.sandbox(read.name, setup, [delivered], snapshot) as link:
-            for batch in sql.batches_of(link, read, snapshot.limits):
-                rows = pl.DataFrame(batch)
-                changed.append(rows.drop_in_place("number"))
-                writer.write_table(rows.drop_nulls().to_arrow())
+        for rows in map(pl.DataFrame, duck.run(read, setup, [delivered], snapshot)):
+            changed.append(rows.drop_in_place("number"))
+            writer.write_table(rows.drop_nulls().to_arrow())
         if len(changed):
             for rows in _lines_without(delivered, changed):
                 writer.write_table(rows.to_arrow())

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
@@ -20,7 +21,7 @@ from ehrpipe.errors import DataError, EhrpipeError, UsageError, needs_extra
 from ehrpipe.locations import split_url
 from ehrpipe.sources.cells.text import nested_column
 from ehrpipe.sources.databases import sql
-from ehrpipe.sources.databases.conditions import EVERY_ROW, Condition
+from ehrpipe.sources.databases.id_conditions import EVERY_ROW, Condition
 from ehrpipe.sources.databases.snapshot import Snapshot
 from ehrpipe.sources.databases.sql import Read, quoted
 
@@ -179,13 +180,10 @@ class PostgresSession(sql.Session):
         return tuple(self._schema(name, f"SELECT * FROM {relation}").names)
 
     def batches(self, read: Read) -> Iterator[pa.RecordBatch]:
-        def has_id(column: str, condition: Condition) -> str:
-            return _has_id(name, schema.field(column), condition)
-
-        name, relation, columns, _ = read
-        schema = self._schema(name, f"SELECT {', '.join(map(quoted, columns))} FROM {relation}")
+        name, selected = read.name, ", ".join(map(quoted, read.columns))
+        schema = self._schema(name, f"SELECT {selected} FROM {read.relation}")
         cells = (f"{_cell(name, column)} AS {quoted(column.name)}" for column in schema)
-        select, parameters = read.select(cells, "${}", has_id)
+        select, parameters = read.select(cells, "${}", partial(_has_id, name, schema))
         with self._translated(name, reads_rows=True), self.connection.cursor() as cursor:
             cursor.execute(select, parameters or None)
             yield from cursor.fetch_record_batch()
@@ -214,8 +212,9 @@ def _type_name(column: pa.Field) -> bytes:
     return bytes((column.metadata or {}).get(b"ADBC:postgresql:typname", b""))
 
 
-def _has_id(name: str, column: pa.Field, condition: Condition) -> str:
-    kind, cell = column.type, quoted(column.name)
+def _has_id(name: str, schema: pa.Schema, key: str, condition: Condition) -> str:
+    column = schema.field(key)
+    kind, cell = column.type, quoted(key)
     if pa.types.is_timestamp(kind):
         return EVERY_ROW
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or _type_name(column) == b"numeric":

@@ -6,7 +6,6 @@ DuckDB never opens the data. The tables are read as any others are, and it sees 
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import chain
@@ -22,9 +21,8 @@ from ehrpipe.config.layers import PRESETS, preset_layer
 from ehrpipe.config.mapping import Source
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.cells.filters import spellings
-from ehrpipe.sources.cells.text import typed_cells
 from ehrpipe.sources.databases import duck, fhir, sql
-from ehrpipe.sources.databases.snapshot import LivePart, Snapshot
+from ehrpipe.sources.databases.snapshot import LivePart, Snapshot, cells_within
 from ehrpipe.sources.databases.sql import Relation
 from ehrpipe.sources.fields import SODIUM, empty_cells, sodium_columns
 from ehrpipe.sources.files.compression import PackedFile
@@ -74,14 +72,10 @@ class Input:
         part = local(self.part, snapshot)
         missing = [text for text in self.missing_values if text != SODIUM or not self.with_sodium]
         others = [key for key in self.keys if key not in self.with_sodium and self.with_sodium]
-        if isinstance(part, LivePart):
-            blocks = typed_cells(part.name, part.batches(names, snapshot), missing)
-        else:
-            blocks = part.cells(self.header, self.keys, missing)
         schema = pa.schema([(name, pa.large_string()) for name in names])
         assumed: set[str] = set()
         with pq.ParquetWriter(path, schema) as writer:
-            for block in blocks:
+            for block in cells_within(snapshot, part, self.header, self.keys, missing):
                 if block[MALFORMED].any():
                     raise DataError(
                         f"{part.name}, line {block.filter(MALFORMED)[LINE][0]}: the row has too "
@@ -110,8 +104,7 @@ class Query(LivePart):
     def planned_columns(self) -> tuple[str, ...]:
         views = {name: [one.empty_view() for one in inputs] for name, inputs in self.views}
         views |= {("", kind): [fhir.EMPTY_VIEW] for kind in self.resource_types}
-        with duck.sandbox(self.name, self._setup(views)) as link:
-            return link.call(self.name, lambda session: session.columns(self.name, self.relation))
+        return duck.planned_columns(self.name, self.relation, self._setup(views))
 
     def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
         views: dict[TableName, list[str]] = {}
@@ -127,11 +120,8 @@ class Query(LivePart):
                 f"WHERE type = {sql.literal(kind)}"
             ]
             paths.append(resources)
-        with ExitStack() as stack:
-            snapshot.push(stack)  # an interruption between two batches does not pass through here
-            link = stack.enter_context(duck.sandbox(self.name, self._setup(views), paths, snapshot))
-            read = sql.Read(self.name, self.relation, tuple(columns))
-            yield from sql.batches_of(link, read, snapshot.limits)
+        read = sql.Read(self.name, self.relation, tuple(columns))
+        yield from duck.run(read, self._setup(views), paths, snapshot)
 
     def assumed_encoding(self, snapshot: Snapshot) -> frozenset[str]:
         copies = [one.copy(snapshot) for _, inputs in self.views for one in inputs]
@@ -179,10 +169,7 @@ def visible_keys(header: Header) -> tuple[str, ...]:
 def named_tables(name: str, relation: str) -> tuple[list[TableName], set[str]]:
     """The tables that a query names, and the names that it defines with WITH, in lower case."""
     parse = f"(SELECT json_serialize_sql({sql.literal(f'SELECT * FROM {relation}')}) AS tree)"
-    with duck.sandbox(name) as link:
-        (batch,) = link.stream(
-            name, lambda session: session.batches(sql.Read(name, parse, ("tree",)))
-        )
+    (batch,) = duck.run(sql.Read(name, parse, ("tree",)))
     tables: dict[TableName, None] = {}
     defined: set[str] = set()
 

@@ -4,9 +4,9 @@ A command reads each of them once, into an `Extract` on the disk, and its stages
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -19,8 +19,8 @@ import pyarrow.parquet as pq
 
 from ehrpipe.config.mapping import Source
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.cells.text import typed_cells
-from ehrpipe.sources.parts import ROWS_PER_BLOCK, Header
+from ehrpipe.sources.cells.text import text_array, typed_cells
+from ehrpipe.sources.parts import ROWS_PER_BLOCK, Header, Part
 from ehrpipe.store.entries import digest_of
 from ehrpipe.store.folder import hidden_folder, temporary_name
 
@@ -81,14 +81,67 @@ class LivePart(ABC):
         self, header: Header, keys: Sequence[str], missing_values: Sequence[str]
     ) -> Iterator[pl.DataFrame]:
         with Snapshot() as snapshot:
-            batches = self.batches(header.names_of(keys), snapshot)
-            yield from typed_cells(self.name, batches, missing_values)
+            yield from cells_within(snapshot, self, header, keys, missing_values)
 
     def fingerprint(self) -> str:
         return uuid4().hex  # nothing that was read from it directly may be reused
 
     def stamp(self) -> str:
         return "live"
+
+
+def cells_within(
+    snapshot: Snapshot, part: Part, header: Header, keys: Sequence[str], missing: Sequence[str]
+) -> Iterator[pl.DataFrame]:
+    """As `Part.cells`, but those of a live part agree with all else that the snapshot reads."""
+    if isinstance(part, LivePart):
+        return typed_cells(part.name, part.batches(header.names_of(keys), snapshot), missing)
+    return part.cells(header, keys, missing)
+
+
+@dataclass(frozen=True, eq=False)
+class Frame(LivePart):
+    has_row_order = True
+
+    name: str
+    columns: tuple[str, ...]
+    frame: Any = field(repr=False)
+
+    def rows_at(self, positions: pl.Series) -> "Frame":
+        if isinstance(self.frame, pl.LazyFrame):
+            return replace(self, frame=self.frame.select(pl.all().gather(positions)))
+        return replace(self, frame=self.frame.iloc[positions.to_numpy()])
+
+    def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
+        if isinstance(self.frame, pl.LazyFrame):
+            table = self.frame.select(pl.selectors.by_name(columns)).collect().to_arrow()
+        else:
+            cells = [_from_pandas(self.frame.iloc[:, self.columns.index(name)]) for name in columns]
+            table = pa.table(cells, names=list(columns))
+        yield from table.to_batches(ROWS_PER_BLOCK)
+
+
+def _from_pandas(column: Any) -> pa.Array:
+    if column.dtype.name in ("object", "category") or column.dtype.name.startswith("period"):
+        # Such a column can hold numbers, text and dates side by side.
+        return text_array(column.astype(object).where(column.notna(), None))
+    return pa.array(column, from_pandas=True)
+
+
+def list_frames(frames: Mapping[str, Any]) -> list[Frame]:
+    parts = []
+    for name, frame in frames.items():
+        if isinstance(frame, pl.DataFrame | pl.LazyFrame):
+            parts.append(Frame(str(name), tuple(frame.collect_schema()), frame.lazy()))
+        elif hasattr(frame, "iloc") and hasattr(frame, "columns"):
+            levels = [level for level in frame.index.names if level and level not in frame.columns]
+            flat = frame.reset_index(levels) if levels else frame
+            parts.append(Frame(str(name), tuple(map(str, flat.columns)), flat))
+        else:
+            raise UsageError(
+                f'data["{name}"] is a {type(frame).__name__}. Give a Polars or pandas frame.'
+            )
+    return parts
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
 from ehrpipe.errors import ConnectionLostError, DataError, EhrpipeError, UsageError
 from ehrpipe.locations import shown, without_secrets
 from ehrpipe.sources.cells.text import text_array
-from ehrpipe.sources.databases.conditions import Condition, Wanted
+from ehrpipe.sources.databases.deadlines import Link, linked
+from ehrpipe.sources.databases.id_conditions import Condition
 from ehrpipe.sources.databases.snapshot import Limits, LivePart, Snapshot
-from ehrpipe.sources.databases.waiting import Link, linked
 
 ROWS_PER_FETCH = 50_000  # of drivers that give Python objects
 
@@ -23,21 +23,25 @@ _QUOTED = r"""\b[eE]'(?:[^'\\]|\\.)*'|'[^']*'|"[^"]*"|`[^`]*`|\$(\w*)\$.*?\$\1\$
 _COMMENT_OR_QUOTED = re.compile(f"{_COMMENT}|{_QUOTED}", re.DOTALL)
 
 
-class Read(NamedTuple):
+@dataclass(frozen=True)
+class Read:
+    """Every row, or only those with one of the `ids` in one of the `id_columns`."""
+
     name: str
     relation: str
     columns: tuple[str, ...]
-    wanted: Wanted | None = None  # every row
+    id_columns: tuple[str, ...] = ()
+    ids: tuple[str, ...] = field(default=(), repr=False)
 
     def select(
         self, cells: Iterable[str], mark: str, has_id: Callable[[str, Condition], str]
     ) -> tuple[str, list[object]]:
         """The statement and its parameters. `mark` spells one, with {} for its number from 1."""
         select = f"SELECT {', '.join(cells)} FROM {self.relation}"
-        if not self.wanted:
+        if not self.id_columns:
             return select, []
-        condition = Condition(self.wanted.ids, mark)
-        tests = (f"({has_id(column, condition)})" for column in self.wanted.columns)
+        condition = Condition(self.ids, mark)
+        tests = (f"({has_id(column, condition)})" for column in self.id_columns)
         return f"{select} WHERE {' OR '.join(tests)}", condition.parameters
 
 
@@ -102,6 +106,9 @@ class Database:
         connecting = self._linked(snapshot, snapshot.limits.timeout_minutes)
         return snapshot.once(self, lambda: snapshot.enter_context(connecting))
 
+    def batches(self, read: Read, snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
+        return batches_of(self.link(snapshot), read, snapshot.limits)
+
 
 def batches_of(link: Link[Session], read: Read, limits: Limits) -> Iterator[pa.RecordBatch]:
     size = 0
@@ -120,11 +127,9 @@ class Relation(LivePart):
     columns: tuple[str, ...]
     database: Database
     sql: str
-    wanted: Wanted | None = None
 
     def batches(self, columns: Sequence[str], snapshot: Snapshot) -> Iterator[pa.RecordBatch]:
-        read = Read(self.name, self.sql, tuple(columns), self.wanted)
-        return batches_of(self.database.link(snapshot), read, snapshot.limits)
+        return self.database.batches(Read(self.name, self.sql, tuple(columns)), snapshot)
 
 
 def hold(wanted: Sequence[tuple[Relation, Iterable[str]]], snapshot: Snapshot) -> None:
@@ -185,6 +190,13 @@ def cannot_connect(url: str, message: str) -> EhrpipeError:
 def connection_lost(name: str, url: str) -> EhrpipeError:
     return ConnectionLostError(
         f"{shown(url)}: the connection was lost while reading {name}. Run the command again."
+    )
+
+
+def unreadable_file(path: str, program: str, cause: object) -> UsageError:
+    return UsageError(
+        f"{path}: {program} cannot read it ({cause}). Close any program that is writing to it, "
+        "or copy it again."
     )
 
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.databases import sql
-from ehrpipe.sources.databases.conditions import Condition
+from ehrpipe.sources.databases.id_conditions import Condition
 from ehrpipe.sources.databases.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class SqliteSession(sql.Session):
         except sqlite3.Error as error:
             if error.sqlite_errorname.startswith("SQLITE_BUSY"):
                 return False
-            raise _unreadable(self.path, error) from None
+            raise sql.unreadable_file(self.path, "SQLite", error) from None
         return True
 
     def tables(self) -> Iterable[tuple[str, str, tuple[str, ...]]]:
@@ -111,13 +111,6 @@ def _authorise(action: int, table: str | None, *_: str | None) -> int:
     return sqlite3.SQLITE_OK if action in _READING or declares else sqlite3.SQLITE_DENY
 
 
-def _unreadable(path: str, error: sqlite3.Error) -> UsageError:
-    return UsageError(
-        f"{path}: SQLite cannot read it ({error}). Close any program that is writing to it, "
-        "or copy it again."
-    )
-
-
 def path_in(url: str) -> Path:
     """As in SQLAlchemy, three slashes start a relative path and four an absolute one."""
     return Path(unquote(url.partition(":///")[2].partition("?")[0]))
@@ -129,6 +122,6 @@ def connect(path: str, snapshot: Snapshot | None) -> Iterator[SqliteSession]:
     try:
         connection = sqlite3.connect(address, timeout=0.5, uri=True, check_same_thread=False)
     except sqlite3.Error as error:
-        raise _unreadable(path, error) from None
+        raise sql.unreadable_file(path, "SQLite", error) from None
     with closing(connection):
         yield SqliteSession(connection, path)

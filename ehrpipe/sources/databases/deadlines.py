@@ -3,13 +3,12 @@
 Python handles no signal while a driver waits, so each connection lives in a thread of its own.
 """
 
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from queue import SimpleQueue
 from threading import Thread
+from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
 from ehrpipe.errors import EhrpipeError, UsageError
@@ -32,63 +31,47 @@ T = TypeVar("T")
 S = TypeVar("S", bound=Cancellable)
 
 
-@dataclass(frozen=True)
-class _Deadline:
-    name: str
-    minutes: float
-    start: float = field(default_factory=time.monotonic)
+class Link(Generic[S]):
+    """A session in its thread. `name` says in an error what took too long."""
 
-    def result_of(self, future: Future[T]) -> T:
-        while (seconds := self.start + 60 * self.minutes - time.monotonic()) > 0:
-            if wait([future], timeout=min(seconds, 1)).done:
-                return future.result()
-        raise TimedOutError(
-            f"{self.name}: stopped after source.timeout_minutes, which is {self.minutes:g}. "
-            "A query is slow, or waits for a lock that another program holds. Correct the query, "
-            "end that program, or raise the setting."
-        )
+    session: S
 
+    def __init__(self, timeout_minutes: float) -> None:
+        self.minutes = timeout_minutes
+        self.jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        # Unlike a pool's thread, it lets the program end while a driver still waits.
+        Thread(target=self._do_jobs, daemon=True).start()
 
-class _Worker:
-    """Unlike a pool's thread, it lets the program end while a driver still waits."""
-
-    def __init__(self) -> None:
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        Thread(target=self._run, daemon=True).start()
-
-    def _run(self) -> None:
-        for future, work in iter(self._jobs.get, None):
+    def _do_jobs(self) -> None:
+        for future, work in iter(self.jobs.get, None):
             try:
                 future.set_result(work())
             except BaseException as error:  # a panic in Polars is no Exception
                 future.set_exception(error)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        self._jobs.put((future := Future[T](), work))
+        self.jobs.put((future := Future[T](), work))
         return future
 
-    def end(self) -> None:
-        self._jobs.put(None)
-
-
-@dataclass(frozen=True)
-class Link(Generic[S]):
-    """A session in its thread. `name` says in an error what took too long."""
-
-    session: S
-    worker: _Worker
-    timeout_minutes: float
+    def result_of(self, name: str, future: Future[T], start: float) -> T:
+        while (seconds := start + 60 * self.minutes - monotonic()) > 0:
+            if wait([future], timeout=min(seconds, 1)).done:
+                return future.result()
+        raise TimedOutError(
+            f"{name}: stopped after source.timeout_minutes, which is {self.minutes:g}. "
+            "A query is slow, or waits for a lock that another program holds. Correct the query, "
+            "end that program, or raise the setting."
+        )
 
     def call(self, name: str, work: Callable[[S], T]) -> T:
-        deadline = _Deadline(name, self.timeout_minutes)
-        return deadline.result_of(self.worker.submit(lambda: work(self.session)))
+        return self.result_of(name, self.submit(lambda: work(self.session)), monotonic())
 
     def stream(self, name: str, generator: Callable[[S], Iterator[T]]) -> Iterator[T]:
         """One deadline for all the items. The next is made while the last is in use."""
-        deadline, items = _Deadline(name, self.timeout_minutes), generator(self.session)
-        upcoming = self.worker.submit(lambda: next(items, None))
-        while (item := deadline.result_of(upcoming)) is not None:
-            upcoming = self.worker.submit(lambda: next(items, None))
+        start, items = monotonic(), generator(self.session)
+        upcoming = self.submit(lambda: next(items, None))
+        while (item := self.result_of(name, upcoming, start)) is not None:
+            upcoming = self.submit(lambda: next(items, None))
             yield item
 
     def cancel(self) -> None:
@@ -99,7 +82,7 @@ class Link(Generic[S]):
                 with suppress(Exception):
                     self.session.cancel()
 
-        idle = self.worker.submit(lambda: None)
+        idle = self.submit(lambda: None)
         canceller = Thread(target=until_idle, daemon=True)
         canceller.start()  # in a thread, as cancelling can itself hang on a lost server
         canceller.join(_CANCEL_SECONDS)
@@ -110,14 +93,14 @@ def linked(
     name: str, connecting: AbstractContextManager[S], timeout_minutes: float
 ) -> Iterator[Link[S]]:
     """However the block ends, its query is cancelled. A server would else run it to its end."""
-    worker, stack, link = _Worker(), ExitStack(), None
+    link, stack = Link[S](timeout_minutes), ExitStack()
     try:
-        opened = worker.submit(lambda: stack.enter_context(connecting))
-        link = Link(_Deadline(name, timeout_minutes).result_of(opened), worker, timeout_minutes)
+        opened = link.submit(lambda: stack.enter_context(connecting))
+        link.session = link.result_of(name, opened, monotonic())
         yield link
     finally:
-        if link:
+        if hasattr(link, "session"):
             link.cancel()
-        closed = worker.submit(stack.close)
-        worker.end()
+        closed = link.submit(stack.close)
+        link.jobs.put(None)
         wait([closed], timeout=_CANCEL_SECONDS)

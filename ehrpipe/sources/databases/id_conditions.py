@@ -14,14 +14,6 @@ EVERY_ROW = "1 = 1"
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The rows that have one of these IDs in one of these columns."""
-
-    columns: tuple[str, ...]
-    ids: tuple[str, ...] = field(repr=False)
-
-
-@dataclass(frozen=True)
 class Condition:
     """Gives SQL for a cell of each type, and collects the parameters that this SQL names."""
 
