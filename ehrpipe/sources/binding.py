@@ -1,6 +1,6 @@
 """Fits a mapping to the files at hand, and collects everything that does not fit."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
@@ -14,13 +14,19 @@ from ehrpipe.errors import DataError, EhrpipeError, UsageError
 from ehrpipe.sources.cells.dialect import Dialect
 from ehrpipe.sources.cells.filters import spellings
 from ehrpipe.sources.databases.fhir import is_ndjson
-from ehrpipe.sources.databases.query import TableMissingError, query_part
+from ehrpipe.sources.databases.query import Query, TableMissingError, query_part
 from ehrpipe.sources.databases.snapshot import Limits
 from ehrpipe.sources.fields import code_needs, empty_cells, matching, needs, with_defaults
 from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.folders import loose_file
+from ehrpipe.sources.files.table_names import (
+    base_name,
+    left_out,
+    look_alike,
+    match_files,
+    table_key,
+)
 from ehrpipe.sources.files.workbooks import without_notes
-from ehrpipe.sources.names import left_out, look_alike, match_files, table_key
 from ehrpipe.sources.parts import (
     LINE,
     MALFORMED,
@@ -31,6 +37,8 @@ from ehrpipe.sources.parts import (
     empty_table,
     is_row_of_data,
 )
+
+Wanted = Sequence[tuple[str, Columns]]  # each config key, with the columns of which it needs one
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,11 @@ class BoundFile:
     stamp: str = field(compare=False)
     assumed_encoding: frozenset[str] = field(default=frozenset(), compare=False)  # under a query
     lists_landmarks: bool = field(default=False, compare=False)  # as a cohort file does
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The names of the delivery's parts from which its rows come."""
+        return self.file.reads if isinstance(self.file, Query) else (self.name,)
 
     def cells(self, missing_values: Sequence[str]) -> Iterator[pl.DataFrame]:
         return self.file.cells(self.header, self.keys, missing_values)
@@ -139,14 +152,6 @@ class Binding:
     unread_parts: dict[str, list[str]] = field(default_factory=dict)  # those like a table's own
 
 
-def config_keys(name: str, table: Table) -> Keys:
-    if isinstance(table, Events):
-        return ("source", "events", name)
-    if name == "landmarks":
-        return ("task", name)
-    return ("source", "follow_up_ends", "periods") if name == "follow_up" else ("source", name)
-
-
 def bind(
     source: Source,
     files: Sequence[Part],
@@ -155,37 +160,19 @@ def bind(
 ) -> Binding:
     """`dialects` are those that a model stores, by table."""
     binding = Binding(Limits(source.timeout_minutes, source.max_extract_gb))
-    for name, table in source.tables.items():
-        binder = _TableBinder(
-            binding, files, layer, name, config_keys(name, table), source.encoding
-        )
-        binder.bind(with_defaults(table, source), source, (dialects or {}).get(name, {}))
-    read = {
-        name
-        for table in binding.tables.values()
-        for bound in table.all_files
-        for name in getattr(bound.file, "reads", (bound.name,))  # a query reads other parts
-    }
+    binders = [
+        _TableBinder(binding, files, layer, source, name, with_defaults(table, source))
+        for name, table in source.tables.items()
+    ]
+    for binder in binders:
+        binder.bind((dialects or {}).get(binder.name, {}))
+    used = (bound for table in binding.tables.values() for bound in table.all_files)
+    read = {name for bound in used for name in bound.reads}
     unread = [file for file in files if file.name not in read]
-    by_name = {file.name: file for file in files}
     binding.unread = [file.name for file in unread]
-    for name, bound_table in list(binding.tables.items()):
-        own = [n for file in bound_table.files for n in getattr(file.file, "reads", (file.name,))]
-        # FHIR files go by their contents, so there a name that is alike means nothing.
-        own = [n for n in own if not is_ndjson(n)]
-        binding.unread_parts[name] = look_alike(unread, own, bound_table.table.file)
-        alike = [by_name[file] for file in binding.unread_parts[name]]
-        parts = [by_name[file] for file in own if file in by_name]
-        table, keys = bound_table.table, bound_table.files[0].keys
-        if other := left_out(alike, parts, table.file, () if table.query else keys):
-            place = config_keys(name, table)
-            error = UsageError(
-                f"{layer(place).origin}, {'.'.join(place)}: {other.name} looks like a part of this "
-                "table, but would not be read, and is no copy of a file that is. Move it out of "
-                "the data, or list in `file` the files to read, each with its folder and ending."
-            )
-            binding.problems.append(Problem("table_present", name, error))
-            del binding.tables[name]
+    for binder in binders:
+        if binder.name in binding.tables:
+            binder.refuse_left_out(unread)
     return binding
 
 
@@ -199,14 +186,27 @@ def bind_whole(file: Part, wanted: Sequence[str], encoding: str | None = None) -
     return BoundFile(file.name, file.fingerprint(), header, tuple(keys), file, before)
 
 
+def _failed_check(error: EhrpipeError) -> str:
+    return "table_present" if isinstance(error, UsageError) else "file_readable"
+
+
 @dataclass(frozen=True)
 class _TableBinder:
     binding: Binding
     files: Sequence[Part]
     layer: Callable[[Keys], Layer]
+    source: Source
     name: str
-    keys: Keys
-    encoding: str | None
+    table: Table
+
+    @property
+    def keys(self) -> Keys:
+        """Where the table stands in the config."""
+        if isinstance(self.table, Events):
+            return ("source", "events", self.name)
+        if self.name == "follow_up":
+            return ("source", "follow_up_ends", "periods")
+        return ("task" if self.name == "landmarks" else "source", self.name)
 
     def place(self, key: str) -> str:
         keys = ("source", "follow_up_ends") if key == "follow_up" else (*self.keys, key)
@@ -217,7 +217,8 @@ class _TableBinder:
     def note(self, check: str, error: EhrpipeError) -> None:
         self.binding.problems.append(Problem(check, self.name, error))
 
-    def bind(self, table: Table, source: Source, dialects: dict[str, Dialect]) -> None:
+    def bind(self, dialects: dict[str, Dialect]) -> None:
+        table, source = self.table, self.source
         # A preset lists every table its format can have. A user's own mapping means what it says.
         may_lack = isinstance(table, Events) or self.name in ("deaths", "follow_up")
         optional = (
@@ -228,21 +229,16 @@ class _TableBinder:
         column = follow_up.at if follow_up.rule == "column" and self.name == "subjects" else None
         wanted = [(key, columns) for key, columns in needs(table, column) if columns]
         try:
-            found = self.parts(table, source, wanted, "file", optional=optional)
+            found = self.parts(table, wanted, "file", optional=optional)
             if not found:
                 self.binding.absent.append(self.name)
                 return
             walk = table.crosswalk if isinstance(table, Events) else None
             crosswalk = self.require(walk, "crosswalk")[0] if walk else None
-        except UsageError as error:
-            self.note("table_present", error)
+        except (UsageError, DataError) as error:
+            self.note(_failed_check(error), error)
             return
-        except DataError as error:
-            self.note("file_readable", error)
-            return
-        self.binding.columns_needed[self.name] = len({columns for _, columns in wanted}) * len(
-            found
-        )
+        self.binding.columns_needed[self.name] = len(found) * len({names for _, names in wanted})
         problems = len(self.binding.problems)
         try:
             files = [self.columns(file, wanted, self.note) for file in dict.fromkeys(found)]
@@ -257,10 +253,10 @@ class _TableBinder:
                 Conventions(
                     source.missing_values, source.decimal, source.time_zone, source.century_from
                 ),
-                bind_whole(crosswalk, ("from", "to"), self.encoding) if crosswalk else None,
-                self.aid(table, source, "descriptions"),
+                bind_whole(crosswalk, ("from", "to"), source.encoding) if crosswalk else None,
+                self.aid("descriptions"),
                 dialects,
-                self.aid(table, source, "ancestors"),
+                self.aid("ancestors"),
                 self.is_own("ancestors"),
             )
         except DataError as error:
@@ -269,14 +265,26 @@ class _TableBinder:
         if len(self.binding.problems) == problems:
             self.binding.tables[self.name] = bound
 
+    def refuse_left_out(self, unread: Sequence[Part]) -> None:
+        table, files = self.table, self.binding.tables[self.name].files
+        # FHIR files go by their contents, so there a name that is alike means nothing.
+        own = [name for bound in files for name in bound.reads if not is_ndjson(name)]
+        alike = look_alike(unread, own, table.file)
+        self.binding.unread_parts[self.name] = [file.name for file in alike]
+        by_name = {file.name: file for file in self.files}
+        parts = [by_name[name] for name in own if name in by_name]
+        if other := left_out(alike, parts, table.file, () if table.query else files[0].keys):
+            error = UsageError(
+                f"{self.layer(self.keys).origin}, {'.'.join(self.keys)}: {other.name} looks like a "
+                "part of this table, but would not be read, and is no copy of a file that is. Move "
+                "it out of the data, or list in `file` the files to read, each with its folder and "
+                "ending."
+            )
+            self.note("table_present", error)
+            del self.binding.tables[self.name]
+
     def parts(
-        self,
-        spec: Table | Descriptions | Ancestors,
-        source: Source,
-        wanted: Iterable[tuple[str, Columns]],
-        key: str,
-        *,
-        optional: bool = False,
+        self, spec: Table | Descriptions | Ancestors, wanted: Wanted, key: str, *, optional: bool
     ) -> list[Part]:
         """What its `file` or `query` stands for. Only an optional table may have no parts."""
         mapped = [column for _, columns in wanted for column in columns]
@@ -287,7 +295,7 @@ class _TableBinder:
             return without_notes(found, mapped)
         name = f"the query for {self.name}" + ("" if key == "file" else f" ({key})")
         try:
-            return [query_part(name, spec.query, self.files, source, mapped)]
+            return [query_part(name, spec.query, self.files, self.source, mapped)]
         except TableMissingError:
             if optional:
                 return []
@@ -306,19 +314,17 @@ class _TableBinder:
     def require(self, pattern: str, key: str) -> list[Part]:
         if found := self.find(pattern, key):
             return found
-        names = {table_key(file.name).rpartition("/")[2] for file in self.files}
+        names = {base_name(file.name) for file in self.files}
         remedy = suggestion(table_key(pattern), names) or "Add the file, or correct the mapping."
         raise UsageError(f'{self.place(key)}: the data holds no table "{pattern}". {remedy}')
 
     def columns(
-        self,
-        file: Part,
-        wanted: Iterable[tuple[str, Columns]],
-        note: Callable[[str, EhrpipeError], None],
+        self, file: Part, wanted: Wanted, note: Callable[[str, EhrpipeError], None]
     ) -> BoundFile:
         before = file.stamp()
         needed = {columns: key for key, columns in wanted}
-        header = file.header([column for columns in needed for column in columns], self.encoding)
+        mapped = [column for columns in needed for column in columns]
+        header = file.header(mapped, self.source.encoding)
         available = [column_key(name) for name in header.names]
         found = {
             columns: [key for name in columns for key in matching(column_key(name), available)]
@@ -336,7 +342,7 @@ class _TableBinder:
             elif not hits and not all(name.endswith("?") for name in columns):
                 names = header.names if keys else ()  # with no known name, it may be a row of data
                 remedy = suggestion(columns[0], names) or "Export it, or correct the mapping."
-                if header.delimiter and not columns[0].isascii() and not self.encoding:
+                if header.delimiter and not columns[0].isascii() and not self.source.encoding:
                     remedy += " If the file is not UTF-8, set source.encoding."
                 either = '" or "'.join(columns)
                 problem = f'has no column "{either}". {remedy}'
@@ -355,9 +361,9 @@ class _TableBinder:
         origins = ((*self.keys, key, origin) for origin in ("file", "query"))
         return any(self.layer(keys).gives(keys) and self.layer(keys).folder for keys in origins)
 
-    def aid(self, table: Table, source: Source, key: str) -> tuple[BoundFile, ...]:
+    def aid(self, key: str) -> tuple[BoundFile, ...]:
         """The table of `descriptions` or `ancestors`. A preset's that does not fit is skipped."""
-        spec: Descriptions | Ancestors | None = getattr(table, key, None)
+        spec: Descriptions | Ancestors | None = getattr(self.table, key, None)
         if spec is None or not (spec.file or spec.query):
             return ()
         other = [spec.text] if isinstance(spec, Descriptions) else code_needs(spec.ancestor)
@@ -365,9 +371,9 @@ class _TableBinder:
         is_own, misfits = self.is_own(key), list[EhrpipeError]()
         note = self.note if is_own else lambda _, error: misfits.append(error)
         try:
-            found = self.parts(spec, source, wanted, key, optional=not is_own)
+            found = self.parts(spec, wanted, key, optional=not is_own)
             bound = [self.columns(file, wanted, note) for file in found]
         except (UsageError, DataError) as error:
-            note("table_present" if isinstance(error, UsageError) else "file_readable", error)
+            note(_failed_check(error), error)
             return ()
         return () if misfits else tuple(file for file in bound if file.header.names)

@@ -1,10 +1,13 @@
-"""A task's sets of codes against the mapping: their lists are read, and their blocks checked."""
+"""Lists of codes that come with a config, and a task's sets of codes against the mapping."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import polars as pl
 
 from ehrpipe.config.code_sets import CodeList, CodeSet, range_ends
 from ehrpipe.config.convert import suggestion
@@ -12,8 +15,8 @@ from ehrpipe.config.layers import Layer, deciding_layer
 from ehrpipe.config.mapping import Events, Source
 from ehrpipe.config.task import Task
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.binding import bind_whole
-from ehrpipe.sources.cells.code_templates import read_list
+from ehrpipe.sources.binding import BoundFile, bind_whole
+from ehrpipe.sources.cells.text import text
 from ehrpipe.sources.fields import code_starts
 from ehrpipe.sources.files.decoding import line_blocks
 from ehrpipe.sources.files.folders import is_parquet, loose_file
@@ -22,6 +25,29 @@ from ehrpipe.sources.parts import column_key
 # A list may hold ranges among its codes. Outside ICD, 2160-0 is one code.
 _RANGE_WITH_LETTERS = r"[A-Za-z]\d\d[\w.]*\s*[-\u2013]\s*[A-Za-z]\d\d[\w.]*"
 _ICD_RANGE = r"[A-Za-z]?\d[\w.]*\s*[-\u2013]\s*[A-Za-z]?\d[\w.]*"
+
+
+def read_list(
+    bound: BoundFile, columns: Sequence[str], purpose: str, *, has_gaps: bool = False
+) -> pl.DataFrame:
+    """These columns of a crosswalk or a code list, of which no row may be lost.
+
+    A list `has_gaps` if its empty cells belong to rows that are about another of its columns.
+    """
+    name = bound.file.name
+    if not set(columns) <= set(bound.keys):
+        wanted = " and ".join(f'"{column}"' for column in columns)
+        raise UsageError(f"{name}: {purpose} needs a header line with {wanted}. Add it.")
+    blocks = list(replace(bound, keys=tuple(columns)).listed_cells(()))
+    if not sum(map(len, blocks)):
+        raise UsageError(f"{name}: {purpose} has no rows. Fill it in.")
+    rows = pl.concat(blocks, how="diagonal")
+    rows = rows.with_columns(
+        text(rows.schema, column).str.normalize("NFC").alias(column) for column in columns
+    )
+    if not has_gaps:
+        bound.refuse_broken(rows.filter(pl.any_horizontal(pl.col(columns).is_null())))
+    return rows.select(columns).drop_nulls().unique().sort(columns)
 
 
 def _listed_codes(listing: CodeList, folder: Path, place: str) -> list[str]:
@@ -81,7 +107,7 @@ def _loaded(source: Source, layers: Sequence[Layer], key: str, wanted: CodeSet) 
     listed = dict.fromkeys(code for code in codes if wanted.block and re.fullmatch(shape, code))
     codes, ranges = tuple(code for code in codes if code not in listed), (*wanted.ranges, *listed)
     try:
-        ends = [end for text in ranges for end in range_ends(text)]
+        ends = [end for spelled in ranges for end in range_ends(spelled)]
     except ValueError as error:
         raise UsageError(f"{place}.{error}") from None
     for name in wanted.block:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 
 from ehrpipe.config.layers import PRESETS, combine, preset_layer, task_layer
+from ehrpipe.config.mapping import Source
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.databases.fhir import may_be_fhir
 from ehrpipe.sources.databases.query import query_part
 from ehrpipe.sources.fields import needs, with_defaults
-from ehrpipe.sources.names import match_files
+from ehrpipe.sources.files.table_names import match_files
 from ehrpipe.sources.parts import Part, column_key, is_row_of_data
 
 
@@ -21,9 +22,8 @@ def _may_name_one(query: str, files: Sequence[Part]) -> bool:
     )
 
 
-def _fit(preset: str, files: Sequence[Part]) -> tuple[int, int]:
+def _fit(preset: str, source: Source, files: Sequence[Part]) -> tuple[int, int]:
     """How many of its subject and visit tables have all their columns, and how many columns."""
-    source = combine([preset_layer(preset), task_layer("mortality")]).source
     whole = columns_found = 0
     for table in filter(None, (source.subjects, source.visits)):
         wanted = [
@@ -49,27 +49,25 @@ def _fit(preset: str, files: Sequence[Part]) -> tuple[int, int]:
 
 def detect_preset(files: Sequence[Part]) -> str | None:
     """The one that fits best, even with a table missing, so that the error can name that table."""
-    fits = sorted(((_fit(preset, files), preset) for preset in PRESETS), reverse=True)
+    sources = {p: combine([preset_layer(p), task_layer("mortality")]).source for p in PRESETS}
+    fits = sorted(((_fit(p, source, files), p) for p, source in sources.items()), reverse=True)
     (best, preset), (second, _) = fits[:2]
     if not best[1]:
-        _refuse_tables_without_headers(files)
+        for source in sources.values():
+            _refuse_tables_without_headers(source, files)
     return preset if best[0] and best > second else None
 
 
-def _refuse_tables_without_headers(files: Sequence[Part]) -> None:
+def _refuse_tables_without_headers(source: Source, files: Sequence[Part]) -> None:
     """OMOP is often delivered so. Its files' names then fit a preset, and their columns none."""
-    for preset in PRESETS:
-        source = combine([preset_layer(preset), task_layer("mortality")]).source
-        names = [name for t in (source.subjects, source.visits) if t for name in t.file[:1]]
-        found = [match_files(files, name, preset, strict=False)[:1] for name in names]
-        if len(found) < 2 or not all(found):
-            continue
-        try:
-            headers = [file.header() for (file,) in found]
-        except (UsageError, DataError):
-            continue
-        if all(header.delimiter and is_row_of_data(header.names) for header in headers):
-            raise UsageError(
-                f"{' and '.join(file.name for (file,) in found)} have no header line. "
-                "Export the tables with the names of their columns."
-            )
+    names = [name for t in (source.subjects, source.visits) if t for name in t.file[:1]]
+    found = [file for name in names for file in match_files(files, name, "", strict=False)[:1]]
+    try:
+        headers = [file.header() for file in found] if len(found) == 2 else []
+    except (UsageError, DataError):
+        return
+    if headers and all(header.delimiter and is_row_of_data(header.names) for header in headers):
+        raise UsageError(
+            f"{' and '.join(file.name for file in found)} have no header line. "
+            "Export the tables with the names of their columns."
+        )

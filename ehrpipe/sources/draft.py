@@ -12,7 +12,7 @@ from ehrpipe.config.mapping import MISSING_VALUES, RESERVED_TABLES
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.cells.sexes import FEMALE_WORDS, MALE_WORDS, OMOP_CONCEPTS
 from ehrpipe.sources.cells.text import exact_text
-from ehrpipe.sources.names import match_files, may_hold_rows, table_key
+from ehrpipe.sources.files.table_names import base_name, match_files, may_hold_rows, table_key
 from ehrpipe.sources.parts import Part, column_key, is_row_of_data
 
 UNSETTLED = "# FILL IN:"
@@ -102,8 +102,7 @@ class _Table:
 
     @property
     def name(self) -> str:
-        stem = table_key(self.files[0]).rpartition("/")[2]
-        return "_".join(re.findall(r"[a-z]+", stem)[:3]) or "table"
+        return "_".join(re.findall(r"[a-z]+", base_name(self.files[0]))[:3]) or "table"
 
     def guesses(self, field: str) -> list[str]:
         fitting = (

@@ -14,7 +14,8 @@ import polars as pl
 from ehrpipe.config.mapping import Columns, Events
 from ehrpipe.errors import UsageError
 from ehrpipe.sources.binding import Binding, BoundFile, BoundTable
-from ehrpipe.sources.cells.text import exact_text, first_text, typed_cells, without_float_ending
+from ehrpipe.sources.cells.text import exact_text, first_text, without_float_ending
+from ehrpipe.sources.cells.typed_columns import typed_cells
 from ehrpipe.sources.databases.snapshot import Frame, LivePart, Snapshot, cells_within, extract
 from ehrpipe.sources.databases.sql import Read, Relation
 from ehrpipe.sources.files.decoding import check_encoding

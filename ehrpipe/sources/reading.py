@@ -18,16 +18,16 @@ from ehrpipe.progress import progress
 from ehrpipe.schemas.reasons import Reason, first_reason
 from ehrpipe.sources.binding import Binding, BoundFile, BoundTable, Problem
 from ehrpipe.sources.buckets import part_name, read_bucket, read_ids, stored_part, write_buckets
-from ehrpipe.sources.cells.code_templates import read_list
 from ehrpipe.sources.cells.dialect import Dialect, Survey, Tally
+from ehrpipe.sources.cells.row_reader import FILE, RowReader
 from ehrpipe.sources.cells.time_fields import refuse_short_years
 from ehrpipe.sources.cells.times import TIME
+from ehrpipe.sources.code_lists import read_list
 from ehrpipe.sources.files.csv_rows import read_together
 from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.folders import SourceFile
 from ehrpipe.sources.parts import LINE, MALFORMED, ROWS_PER_BLOCK, gathered
 from ehrpipe.sources.row_groups import RowGroups
-from ehrpipe.sources.rows import FILE, RowReader
 from ehrpipe.store.entries import Entry, digest_of
 from ehrpipe.store.stage_frames import Frames, InMemory
 from ehrpipe.threads import one_ahead
@@ -84,17 +84,12 @@ def surveyed(bound: BoundTable) -> Survey:
     return survey
 
 
-def _is_small(bound: BoundTable) -> bool:
-    """Then a thread would cost more than it gains."""
-    return sum(file.header.rows for file in bound.files) < ROWS_PER_BLOCK // 2
-
-
 def _blocks(reader: RowReader) -> Iterator[pl.DataFrame]:
     """At least one, so that an empty table still has its columns."""
     is_empty = True
     # Typing a block costs much the same however few rows it has.
     blocks = gathered(_cells(reader.bound, reader.tally.survey), ROWS_PER_BLOCK // 2)
-    for cells in blocks if _is_small(reader.bound) else one_ahead(blocks):
+    for cells in one_ahead(blocks):
         is_empty = False
         reader.tally.counts["rows"] += len(cells)
         yield reader.rows(cells)

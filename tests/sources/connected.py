@@ -10,8 +10,8 @@ import psycopg
 from ehrpipe.config.layers import combine, preset_layer, task_layer
 from ehrpipe.sources.databases.query import query_part
 from ehrpipe.sources.databases.snapshot import Snapshot, extract
+from ehrpipe.sources.files.table_names import match_files
 from ehrpipe.sources.listing import list_parts
-from ehrpipe.sources.names import match_files
 from ehrpipe.sources.parts import column_key
 
 FHIR = combine([preset_layer("fhir"), task_layer("mortality")]).source

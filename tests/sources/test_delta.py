@@ -9,8 +9,8 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from ehrpipe.errors import DataError
+from ehrpipe.sources.files.table_names import match_files
 from ehrpipe.sources.listing import list_parts
-from ehrpipe.sources.names import match_files
 from tests.sources.connected import cells_of
 
 ROWS = pa.table({"code": ["A", "B", "C"], "system": ["ICD 9/%41", "ICD10", None]})

@@ -14,7 +14,7 @@ import pytest
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.binding import bind_whole
-from ehrpipe.sources.cells.code_templates import read_list
+from ehrpipe.sources.code_lists import read_list
 from ehrpipe.sources.files import csv_rows, decoding
 from ehrpipe.sources.files.folders import loose_file
 from tests.engine import named_reasons

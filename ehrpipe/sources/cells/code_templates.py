@@ -1,4 +1,4 @@
-"""Codes from templates, their normalisation, and the lists that come with a config."""
+"""Codes from templates, their normalisation, and crosswalks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,8 +6,6 @@ from dataclasses import replace
 import polars as pl
 
 from ehrpipe.config.mapping import PLACEHOLDER, Events
-from ehrpipe.errors import UsageError
-from ehrpipe.sources.binding import BoundFile
 from ehrpipe.sources.cells.text import EXPONENT_FORM, NO_TEXT, text
 from ehrpipe.sources.fields import as_template
 
@@ -56,29 +54,6 @@ def is_damaged(schema: pl.Schema, block: Events) -> pl.Expr:
     """As `1.09E+15`, different codes look alike."""
     whole = code_from(schema, block.code, replace(block, strip_dots=False, prefix_length=None))
     return whole.str.contains(rf"(^|[^\w.,]){EXPONENT_FORM}").fill_null(False)
-
-
-def read_list(
-    bound: BoundFile, columns: Sequence[str], purpose: str, *, has_gaps: bool = False
-) -> pl.DataFrame:
-    """These columns of a crosswalk or a code list, of which no row may be lost.
-
-    A list `has_gaps` if its empty cells belong to rows that are about another of its columns.
-    """
-    name = bound.file.name
-    if not set(columns) <= set(bound.keys):
-        wanted = " and ".join(f'"{column}"' for column in columns)
-        raise UsageError(f"{name}: {purpose} needs a header line with {wanted}. Add it.")
-    blocks = list(replace(bound, keys=tuple(columns)).listed_cells(()))
-    if not sum(map(len, blocks)):
-        raise UsageError(f"{name}: {purpose} has no rows. Fill it in.")
-    rows = pl.concat(blocks, how="diagonal")
-    rows = rows.with_columns(
-        text(rows.schema, column).str.normalize("NFC").alias(column) for column in columns
-    )
-    if not has_gaps:
-        bound.refuse_broken(rows.filter(pl.any_horizontal(pl.col(columns).is_null())))
-    return rows.select(columns).drop_nulls().unique().sort(columns)
 
 
 def cross(rows: pl.DataFrame, crosswalk: pl.DataFrame) -> pl.DataFrame:

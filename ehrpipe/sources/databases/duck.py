@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.cells.text import nested_column
+from ehrpipe.sources.cells.typed_columns import nested_column
 from ehrpipe.sources.databases import sql
 from ehrpipe.sources.databases.deadlines import linked
 from ehrpipe.sources.databases.id_conditions import EVERY_ROW, Condition

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from ehrpipe.errors import DataError, EhrpipeError, UsageError, needs_extra
 from ehrpipe.locations import split_url
-from ehrpipe.sources.cells.text import nested_column
+from ehrpipe.sources.cells.typed_columns import nested_column
 from ehrpipe.sources.databases import sql
 from ehrpipe.sources.databases.id_conditions import EVERY_ROW, Condition
 from ehrpipe.sources.databases.snapshot import Snapshot

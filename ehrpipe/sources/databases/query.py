@@ -28,8 +28,8 @@ from ehrpipe.sources.fields import SODIUM, empty_cells, sodium_columns
 from ehrpipe.sources.files.compression import PackedFile
 from ehrpipe.sources.files.decoding import check_encoding
 from ehrpipe.sources.files.object_stores import local
+from ehrpipe.sources.files.table_names import base_name, match_files, may_hold_rows
 from ehrpipe.sources.files.workbooks import without_notes
-from ehrpipe.sources.names import match_files, may_hold_rows, table_key
 from ehrpipe.sources.parts import (
     LINE,
     MALFORMED,
@@ -220,7 +220,7 @@ def query_part(
         part for part in parts if others and may_hold_rows(part) and fhir.holds_resources(part)
     ]
     if others and not export:
-        names = {table_key(part.name).rpartition("/")[2] for part in files}
+        names = {base_name(part.name) for part in files}
         remedy = suggestion(others[0], names) or "Add it, or correct the query."
         raise TableMissingError(f'{name}: the data holds no table "{others[0]}". {remedy}')
     reads = [one.part.name for inputs in views.values() for one in inputs]

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from ehrpipe.config.mapping import Source
 from ehrpipe.errors import UsageError
-from ehrpipe.sources.cells.text import text_array, typed_cells
+from ehrpipe.sources.cells.typed_columns import text_array, typed_cells
 from ehrpipe.sources.parts import ROWS_PER_BLOCK, Header, Part
 from ehrpipe.store.entries import digest_of
 from ehrpipe.store.folder import hidden_folder, temporary_name

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ehrpipe.errors import ConnectionLostError, DataError, EhrpipeError, UsageError
 from ehrpipe.locations import shown, without_secrets
-from ehrpipe.sources.cells.text import text_array
+from ehrpipe.sources.cells.typed_columns import text_array
 from ehrpipe.sources.databases.deadlines import Link, linked
 from ehrpipe.sources.databases.id_conditions import Condition
 from ehrpipe.sources.databases.snapshot import Limits, LivePart, Snapshot

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from ehrpipe.errors import DataError, UsageError, needs_extra
-from ehrpipe.sources.cells.text import as_text
+from ehrpipe.sources.cells.typed_columns import as_text
 from ehrpipe.sources.files.compression import LocalBlob, PackedFile
 
 Partition = tuple[tuple[str, str | None], ...]  # columns that a file lacks, each with its one cell

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ehrpipe.errors import DataError
-from ehrpipe.sources.cells.text import nested_column, typed_cells
+from ehrpipe.sources.cells.typed_columns import nested_column, typed_cells
 from ehrpipe.sources.files.compression import PackedFile, refuse_expansion
 from ehrpipe.sources.parts import ROWS_PER_BLOCK, Header
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 import polars as pl
 
 from ehrpipe.errors import DataError, needs_extra
-from ehrpipe.sources.cells.text import typed_cells
+from ehrpipe.sources.cells.typed_columns import typed_cells
 from ehrpipe.sources.files.folders import SourceFile
 from ehrpipe.sources.parts import Header
 

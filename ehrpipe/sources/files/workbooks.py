@@ -19,7 +19,7 @@ from typing import IO, Any
 import polars as pl
 
 from ehrpipe.errors import DataError, UsageError, needs_extra
-from ehrpipe.sources.cells.text import as_text
+from ehrpipe.sources.cells.typed_columns import as_text
 from ehrpipe.sources.files.compression import PackedFile, refuse_expansion
 from ehrpipe.sources.files.folders import SourceFile
 from ehrpipe.sources.parts import Header, Part, column_key

@@ -5,6 +5,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from io import BufferedIOBase
+from typing import cast
 
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.sources.files.folders import ENDINGS, SourceFile, is_parquet, is_superseded
@@ -33,6 +35,10 @@ def table_key(name: str) -> str:
     """A path without case, stray spaces, or the endings that say how it was saved."""
     parts = name.lower().replace("\\", "/").split("/")
     return "/".join(ENDINGS.sub("", part.strip()).strip() for part in parts if part != ".")
+
+
+def base_name(name: str) -> str:
+    return table_key(name).rpartition("/")[2]
 
 
 def may_hold_rows(part: Part) -> bool:
@@ -122,13 +128,15 @@ def _stem(name: str, levels: int = 1) -> str | None:
     return None
 
 
-def look_alike(unread: Sequence[Part], read: Collection[str], patterns: Sequence[str]) -> list[str]:
+def look_alike(
+    unread: Sequence[Part], read: Collection[str], patterns: Sequence[str]
+) -> list[Part]:
     """The unread files whose names suggest that they belong to the table of these."""
     stems = {*map(_stem, read), *(_stem(pattern, 2) for pattern in patterns)} - {None}
     alike = {file for file in unread if _stem(file.name, 2) in stems}
     for pattern in patterns:
         alike.update(match_files(unread, table_key(pattern), "", strict=False))
-    return [file.name for file in unread if file in alike and may_hold_rows(file)]
+    return [file for file in unread if file in alike and may_hold_rows(file)]
 
 
 def left_out(
@@ -146,7 +154,7 @@ def left_out(
     if patterns and not loose:
         return None
     globs = [pattern for pattern in loose if "*" in pattern or "?" in pattern]
-    is_chosen = any(re.search(r"\d|/", name) for name in loose or [_base(files[0])])
+    is_chosen = any(re.search(r"\d|/", name) for name in loose or [base_name(files[0].name)])
     keys = set(keys or map(column_key, files[0].header().names))
     places, stems = {table_key(file.name) for file in files}, {_stem(file.name) for file in files}
 
@@ -165,7 +173,8 @@ def left_out(
                 not is_chosen
                 and 2 * len(keys & set(map(column_key, file.header(keys).names))) > len(keys)
             ):
-                twins = (f for f in files if f.size == file.size or _base(f) == _base(file))
+                base = base_name(file.name)
+                twins = (f for f in files if f.size == file.size or base_name(f.name) == base)
                 if _digest(file) not in map(_digest, twins):
                     return file
         except (DataError, UsageError):
@@ -174,13 +183,6 @@ def left_out(
     return None
 
 
-def _base(file: Part) -> str:
-    return table_key(file.name).rpartition("/")[2]
-
-
 def _digest(file: SourceFile) -> bytes:
-    digest = hashlib.sha256()
     with file.open() as stream:
-        while chunk := stream.read(2**22):
-            digest.update(chunk)
-    return digest.digest()
+        return hashlib.file_digest(cast(BufferedIOBase, stream), "sha256").digest()
