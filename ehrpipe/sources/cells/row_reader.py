@@ -49,10 +49,6 @@ _FAMILY = r"^[^/]+/(/[A-Z][A-Z\d_]*/)?"
 _IDS = ("subject_id", "visit_id")
 
 
-def _starts_run(ids: pl.Series) -> pl.Series:
-    return ids.ne_missing(ids.shift())
-
-
 @dataclass(frozen=True)
 class RowReader:
     """Types the blocks of one table, and counts into its tally."""
@@ -115,7 +111,7 @@ class RowReader:
             file=FILE,
         )
         for name in _IDS:
-            if name in rows and has_marks(rows[name].filter(_starts_run(rows[name]))):
+            if name in rows and has_marks(rows[name]):
                 damaged = Reason.DAMAGED_ID.where(pl.col(name).str.contains(f"^{EXPONENT_FORM}"))
                 rows = rows.with_columns(
                     first_reason("reason", damaged), without_float_ending(rows[name])
