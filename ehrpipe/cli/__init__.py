@@ -87,7 +87,7 @@ def main() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # This process is ours. Its libraries make a million objects on import, and none is garbage.
     gc.set_threshold(100_000)
-    in_own_process()
+    in_own_process.set()
     try:
         with showing_progress():
             with_options(options.pop("action"), options)
