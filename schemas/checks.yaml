@@ -2,7 +2,8 @@
 # `warn` and fails when it is above `fail`; 1 means never, and `fail` defaults to it. A config
 # changes these under validation.thresholds, except for `fixed` checks, which are invariants.
 # Where one subject is scored, a check with `alone: skip` is not applicable, since it is about a
-# population, and one with `alone: warn` cannot fail.
+# population, and one with `alone: warn` cannot fail. A `fail` between 0 and 0.5 then becomes
+# 0.5, or 1 for a few faults: see `limits_of_one_subject`.
 conformance:
   table_present: {title: The table is there, unit: tables, fail: 0,
     remedy: "The table is missing. Deliver it or, to do without a block of events, set source.events.NAME to null."}
@@ -20,7 +21,7 @@ conformance:
     remedy: "The digits are lost. Export IDs and codes as text, without saving the file from a spreadsheet."}
   assumed_encoding: {title: Text is UTF-8 or in a stated encoding, unit: columns,
     remedy: "These columns were read as Windows-1252. Set source.encoding to cp1252 if that is right, or else to their encoding."}
-  unclear_sex: {title: Each sex is understood, unit: rows, fail: 0.05,
+  unclear_sex: {title: Each sex is understood, unit: rows, alone: warn, fail: 0.05,
     remedy: "These subjects count as of unknown sex, and the others may be misread. State the coding: source.subjects.sex: {column: NAME, female: [...], male: [...]}."}
   contradicted_times: {title: A datetime agrees with the date beside it, unit: rows,
     remedy: "The date was used or, for an event, the later of the two. Correct the export, or set source.time_zone if the datetimes are in UTC."}

@@ -20,6 +20,7 @@ SuiteResult = dict[str, Any]  # what a suite of Great Expectations found, in its
 REFUSING = ("fail", "error")  # a check with such a status refuses the delivery
 NEEDS_MANY = "One subject cannot tell."
 _LIMITED_BY_FAULTY_SHARE = ("faulty_rows", "lost_deaths", "changing_traits")
+_MOST, _FEW_FAULTS = 0.5, 4  # of one subject's rows
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,26 @@ def limits(measure: Measure, settings: ValidationSettings) -> tuple[float, float
             warn = warn if threshold.warn is None else threshold.warn
             fail = fail if threshold.fail is None else threshold.fail
     return float(warn), float(fail)
+
+
+def limits_of_one_subject(
+    measures: Sequence[Measure], settings: ValidationSettings
+) -> list[tuple[float, float]]:
+    """The small share of faults that a delivery may have can be a large one of a subject's rows.
+
+    Such a check then fails only if most of what it looked at is wrong, and that is more than a few.
+    A subject with as many faulty rows as sound ones, or whose death is lost, gets no such grace.
+    """
+    rows = [measure for measure in measures if measure.kind == "faulty_rows"]
+    is_ordinary = sum(m.failed for m in rows) < _MOST * sum(m.total for m in rows)
+
+    def own(measure: Measure) -> tuple[float, float]:
+        warn, fail = limits(measure, settings)
+        if is_ordinary and 0 < fail < _MOST and measure.kind != "lost_deaths":
+            return min(warn, fail), _MOST if measure.failed > _FEW_FAULTS else 1
+        return warn, fail
+
+    return list(map(own, measures))
 
 
 def of_one_subject(measure: Measure) -> Measure:

@@ -19,6 +19,7 @@ from ehrpipe.validation.checks import (
     as_check,
     catalogue,
     limits,
+    limits_of_one_subject,
     of_one_subject,
     sum_measures,
 )
@@ -30,7 +31,7 @@ class Verdict:
 
 
 def apply_thresholds(
-    found: Sequence[Measure], settings: ValidationSettings
+    found: Sequence[Measure], settings: ValidationSettings, *, is_one_subject: bool = False
 ) -> tuple[list[Check], SuiteResult]:
     """One check a name, in the order of checks.yaml."""
     import pandas as pd
@@ -39,7 +40,12 @@ def apply_thresholds(
 
     order = list(catalogue())
     measures = sorted(sum_measures(found), key=lambda measure: order.index(measure.kind))
-    shares = [(m.failed / max(m.total, 1), *limits(m, settings)) for m in measures]
+    if is_one_subject:
+        measures = list(map(of_one_subject, measures))
+        bounds = limits_of_one_subject(measures, settings)
+    else:
+        bounds = [limits(measure, settings) for measure in measures]
+    shares = [(m.failed / max(m.total, 1), *own) for m, own in zip(measures, bounds, strict=True)]
     columns, names = ["share", "warn_above", "fail_above"], [measure.name for measure in measures]
     result = suites.delivery().run(pd.DataFrame(shares, names, columns))
     warned, failed = (set(one["result"]["unexpected_index_list"]) for one in result["results"])
@@ -50,7 +56,7 @@ def apply_thresholds(
     return checks, result
 
 
-@frames_stage(version=7)
+@frames_stage(version=8)
 def validate(
     tables_found: Sequence[Measure],
     results: Sequence[Frames[Measured]],
@@ -65,8 +71,7 @@ def validate(
     found = [*tables_found, *(measure for entry in results for measure in entry.facts.found)]
     if now := drift.read_snapshot(profile):
         found += drift.drift_measures(now, drift.read_snapshot(baseline.profile))
-    found = list(map(of_one_subject, found)) if is_one_subject else found
-    checks, of_shares = apply_thresholds(found, validation_settings)
+    checks, of_shares = apply_thresholds(found, validation_settings, is_one_subject=is_one_subject)
     checks = drift.accepting(checks) if baseline.accepted else checks
     by_suite = defaultdict(list)
     for result in (result for entry in results for result in entry.facts.suites):

@@ -130,6 +130,15 @@ def test_faults_in_the_subjects_rows_refuse(out, cohort, table, change, check):
         load_model(out).predict(frames, settings={"validation.max_faulty_share": 0.01})
 
 
+def test_a_faulty_row_among_sound_ones_is_set_aside_as_in_the_batch(out, cohort, caplog):
+    model, frames = load_model(out), own(cohort[1], "midnights")
+    sound = model.predict(frames)
+    unborn = frames["events"].head(1).with_columns(time=pl.lit("1900-01-01 08:00:00"))
+    frames["events"] = pl.concat([frames["events"], unborn])
+    assert_frame_equal(model.predict(frames), sound)
+    assert "before_birth:events: 1 of 26 rows" in caplog.text
+
+
 def test_a_table_that_is_left_out_is_no_table_without_rows(out, cohort):
     frames = own(cohort[1], "bare")
     del frames["events"]
