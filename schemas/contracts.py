@@ -4,6 +4,8 @@ Pandera is imported late, since that takes time and a cached run needs none of i
 """
 
 import re
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -12,10 +14,13 @@ from ehrpipe.errors import EhrpipeError
 
 if TYPE_CHECKING:
     from pandera.errors import SchemaError
-    from pandera.polars import DataFrameSchema
+    from pandera.polars import Check, DataFrameSchema
 
-# The names, types and nulls with which a frame has passed. Pandera need not see them again.
-_sound_layouts: set[tuple[Any, ...]] = set()
+Rule = Callable[[pl.DataFrame], bool]
+
+# By the names, types and nulls with which a frame has passed, the rules that are about its values.
+# Those alone are tested the next time, since Pandera takes milliseconds for the smallest frame.
+_rules_left: dict[tuple[Any, ...], list[Rule]] = {}
 
 
 def validated(name: str, frame: pl.DataFrame) -> pl.DataFrame:
@@ -34,17 +39,14 @@ def violations(name: str, frame: pl.DataFrame) -> str:
 
     if name not in MODELS:
         return "schemas/frames.py has no model of it"
-    if isinstance(frame.schema.get("code"), pl.Enum):
-        # Pandera would hash and print every category several times. No rule reads their names.
-        nameless = pl.lit("", pl.Enum([""]))
-        frame = frame.with_columns(code=pl.when(pl.col("code").is_not_null()).then(nameless))
     types = (pl.Enum if isinstance(kind, pl.Enum) else kind for kind in frame.dtypes)
     layout = name, *frame.columns, *types, *(cells.has_nulls() for cells in frame)
-    model = MODELS[name].to_schema()
-    if layout in _sound_layouts and (frame.is_empty() or _has_sound_values(model, frame)):
+    rules = _rules_left.get(layout)
+    if rules is not None and (frame.is_empty() or all(holds(frame) for holds in rules)):
         return ""
+    model = MODELS[name].to_schema()
     if not (why := _broken(model, frame)):
-        _sound_layouts.add(layout)
+        _rules_left[layout] = list(_rules_on_values(model, frame.schema))
     return why
 
 
@@ -52,6 +54,10 @@ def _broken(schema: "DataFrameSchema", frame: pl.DataFrame) -> str:
     from pandera.config import ValidationDepth, config_context
     from pandera.errors import SchemaErrors
 
+    if isinstance(frame.schema.get("code"), pl.Enum):
+        # Pandera would hash and print every category several times. No rule reads their names.
+        nameless = pl.lit("", pl.Enum([""]))
+        frame = frame.with_columns(code=pl.when(pl.col("code").is_not_null()).then(nameless))
     # The explicit context overrides environment variables that would switch Pandera off.
     with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
         try:
@@ -61,16 +67,40 @@ def _broken(schema: "DataFrameSchema", frame: pl.DataFrame) -> str:
     return ""
 
 
-def _has_sound_values(model: "DataFrameSchema", frame: pl.DataFrame) -> bool:
-    """The model's rules that a layout says nothing of, without the cost of the others."""
-    rules: list[tuple[Any, str | None]] = [(check, None) for check in model.checks]
+def _rules_on_values(model: "DataFrameSchema", columns: pl.Schema) -> Iterator[Rule]:
+    for check in model.checks:
+        yield _as_rule(check, "*")
     for key, column in model.columns.items():
-        for cells in (frame[name] for name in frame.columns if re.fullmatch(key, name)):
-            has_nan = not column.nullable and cells.dtype.is_float() and cells.is_nan().any()
-            if has_nan or (column.unique and cells.is_duplicated().any()):
-                return False
-            rules += [(check, cells.name) for check in column.checks]
-    return all(check(frame.lazy(), name).check_passed.collect().item() for check, name in rules)
+        for name in filter(re.compile(key).fullmatch, columns):
+            if columns[name].is_float() and not column.nullable:
+                yield partial(_has_no_nan, name)
+            if column.unique:
+                yield partial(_is_unique, name)
+            yield from (_as_rule(check, name) for check in column.checks)
+
+
+def _as_rule(check: "Check", column: str) -> Rule:
+    """The check's own function, without the gathering of the cells that fail."""
+    from pandera.backends.polars.checks import PolarsCheckBackend
+    from pandera.polars import PolarsData
+
+    verdicts = PolarsCheckBackend(check).check_fn
+    if check.name and check.is_builtin_check(check.name):  # its copy may not know of Polars
+        verdicts = partial(check.get_builtin_check_fn(check.name), **check.statistics)
+
+    def holds(frame: pl.DataFrame) -> bool:
+        found = verdicts(PolarsData(frame.lazy(), column)).collect(engine="in-memory")
+        return all(cells.all() for cells in found)
+
+    return holds
+
+
+def _has_no_nan(name: str, frame: pl.DataFrame) -> bool:
+    return not frame[name].is_nan().any()
+
+
+def _is_unique(name: str, frame: pl.DataFrame) -> bool:
+    return frame[name].n_unique() == len(frame)
 
 
 def _violation(error: "SchemaError") -> str:

@@ -82,7 +82,7 @@ def _read(entry: Entry[Any], name: str, *columns: str) -> pl.DataFrame:
     return pl.DataFrame(read_table(entry.file(_file(name)), columns))
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def _stored_codes(path: Path, digest: str) -> pl.Series:
     """Several stages read a partition's events, and building a large Enum takes time."""
     names = pl.DataFrame(read_table(path)).to_series()

@@ -1,7 +1,7 @@
 """Which entry of the vocabulary stands for a code: its own, or its nearest known ancestor's."""
 
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 import polars as pl
@@ -26,8 +26,11 @@ def ids_in(names: pl.Series, listed: tuple[str, ...], first: int, *, default: in
 
 def rule_for(name: str, rules: Sequence[Rule]) -> Rule | None:
     """That of the template which says most of the name. Of equals, the first."""
-    fitting = (rule for rule in rules if name.startswith(rule.start))
-    return max(fitting, key=lambda rule: len(rule.start), default=None)
+    best = None
+    for rule in rules:
+        if name.startswith(rule.start) and (best is None or len(rule.start) > len(best.start)):
+            best = rule
+    return best
 
 
 @lru_cache(maxsize=2**17)  # each partition asks for most of the same codes
@@ -50,9 +53,11 @@ def ancestors_by_rule(name: str, rule: Rule) -> list[str]:
 
 def known_ones(
     ancestors: Iterable[str], entries: Container[str], equivalents: Mapping[str, str]
-) -> list[str]:
-    named = [equivalents.get(ancestor, ancestor) for ancestor in ancestors]
-    return [name for name in dict.fromkeys(named) if name in entries]
+) -> Iterator[str]:
+    """Nearest first. A group and its equivalent give one entry twice."""
+    for ancestor in ancestors:
+        if (name := equivalents.get(ancestor, ancestor)) in entries:
+            yield name
 
 
 def stand_in(code: str, vocabulary: Vocabulary, entries: Container[str]) -> str | None:
@@ -63,7 +68,7 @@ def stand_in(code: str, vocabulary: Vocabulary, entries: Container[str]) -> str 
         return listed
     rule = rule_for(code, hierarchy.rules)
     above = hierarchy.ancestors.get(code) or (ancestors_by_rule(code, rule) if rule else ())
-    return next(iter(known_ones(above, entries, hierarchy.equivalents)), None)
+    return next(known_ones(above, entries, hierarchy.equivalents), None)
 
 
 def code_ids(names: pl.Series, vocabulary: Vocabulary) -> pl.Series:
@@ -74,6 +79,7 @@ def code_ids(names: pl.Series, vocabulary: Vocabulary) -> pl.Series:
     if vocabulary.hierarchy is None or unknown.is_empty():
         return ids
     entries = set(vocabulary.codes[first:])
-    found = [stand_in(vocabulary.base_code(name), vocabulary, entries) for name in names[unknown]]
+    bases = map(vocabulary.base_code, names[unknown].to_list())
+    found = [stand_in(code, vocabulary, entries) for code in bases]
     placed = ids_in(pl.Series(found, dtype=pl.String), vocabulary.codes, first, default=UNK)
     return ids.scatter(unknown, placed.fill_null(UNK))

@@ -1,7 +1,7 @@
 """Adds to a vocabulary the ancestors that enough subjects of `train` have."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -34,7 +34,7 @@ def _codes_in_use(kept: Iterable[Frames[Any]]) -> set[str]:
 def _counts(rows: ArrayLike, columns: ArrayLike, shape: tuple[int, int]) -> sparse.csr_array:
     """How often each pair occurs."""
     rows = np.asarray(rows)
-    return sparse.csr_array((np.ones(len(rows), np.int64), (rows, columns)), shape)
+    return sparse.csr_array((np.ones(len(rows), np.int32), (rows, columns)), shape)
 
 
 class Ancestry:
@@ -43,6 +43,8 @@ class Ancestry:
     def __init__(self, hierarchies: Hierarchies, kept: Iterable[Frames[Any]]) -> None:
         self.rules = hierarchies.rules
         self._found: dict[str, list[str]] = {}
+        self._numbers: dict[str, int] = {}  # of codes and ancestors, in the order of their coming
+        self._lines: dict[str, list[int]] = {}  # by code, its own number and its ancestors'
         self._graphs: list[tuple[Links, LinkGraph]] = []
         self._linked: dict[str, LinkGraph] = {}
         in_use = _codes_in_use(kept) if hierarchies.tables else set()
@@ -76,29 +78,37 @@ class Ancestry:
         return self._found[code]
 
     def _looked_up(self, code: str) -> list[str]:
-        listed, graph = [], self._linked.get(code)
-        if graph:
-            listed = graph.ancestors(code)
-            for ancestor in listed:
-                self._linked.setdefault(ancestor, graph)
-        ruled: list[str] = []
-        for name in (code, *listed):
-            if (rule := rule_for(name, self.rules)) and (ruled := ancestors_by_rule(name, rule)):
-                break
+        graph = self._linked.get(code)
+        if graph is None:
+            return [name for name in self._by_rule(code) if name not in SPECIAL_CODES]
+        listed = graph.ancestors(code)
+        for ancestor in listed:
+            self._linked.setdefault(ancestor, graph)
+        ruled = next(filter(None, map(self._by_rule, (code, *listed))), [])
         own = {code, *SPECIAL_CODES}
         return [name for name in dict.fromkeys(listed + ruled) if name not in own]
+
+    def _by_rule(self, code: str) -> list[str]:
+        rule = rule_for(code, self.rules)
+        return ancestors_by_rule(code, rule) if rule else []
 
     def holders(self, tokens: pl.DataFrame) -> pl.DataFrame:
         """The `rows` and `subjects` of each `code` and ancestor, counting its descendants too."""
         codes, subjects = as_enum(tokens["code"]), tokens["subject_index"].to_numpy()
-        lines = [[code, *self.of(code)] for code in code_names(codes)]
-        names = as_enum(pl.Series("code", list(chain.from_iterable(lines)), pl.String))
+        lines = [self._lines.get(code) or self._line(code) for code in code_names(codes).to_list()]
+        above = np.fromiter(chain.from_iterable(lines), np.int32)
         own = np.repeat(np.arange(len(lines)), list(map(len, lines)))
-        below = _counts(names.to_physical(), own, (len(code_names(names)), len(lines)))
+        below = _counts(above, own, (len(self._numbers), len(lines)))
         held = _counts(codes.to_physical(), subjects, (len(lines), subjects.max(initial=0) + 1))
         counts = below @ held  # (codes and ancestors, subjects)
         totals = {"rows": counts.sum(axis=1), "subjects": np.diff(counts.indptr)}
-        return pl.DataFrame({"code": code_names(names), **totals}).filter(pl.col("rows") > 0)
+        names = pl.Series(list(self._numbers), dtype=pl.String)
+        return pl.DataFrame({"code": names, **totals}).filter(pl.col("rows") > 0)
+
+    def _line(self, code: str) -> list[int]:
+        numbers = self._numbers
+        self._lines[code] = [numbers.setdefault(n, len(numbers)) for n in (code, *self.of(code))]
+        return self._lines[code]
 
     def listed(self, entries: Sequence[str]) -> dict[str, tuple[str, ...]]:
         """By entry, the codes below it in the tables that say nothing of patients."""
@@ -121,7 +131,7 @@ class Ancestry:
         entries, delivered = set(vocabulary.codes[len(SPECIAL_CODES) :]), {}
         for code in self._in_tables:
             if code not in entries and code not in known.entry_of_listed:
-                for entry in known_ones(self.of(code), entries, known.equivalents)[:1]:
+                if entry := next(known_ones(self.of(code), entries, known.equivalents), None):
                     delivered[code] = entry
         rules = tuple(dict.fromkeys([*known.rules, *self.rules]))
         if (rules, delivered) == (known.rules, vocabulary.delivered):
@@ -136,17 +146,17 @@ def _equivalents(
 
     The other revision's codes then get that entry, with all that was learnt for it.
     """
-    below = defaultdict[str, set[str]](set)
+    below: dict[str, list[str]] = {name: [] for name in common}
     for code in codes:
-        for name in (code, *ancestry.of(code)):
-            below[name].add(code)
-    twins: dict[frozenset[str], str] = {}
+        for name in below.keys() & (code, *ancestry.of(code)):
+            below[name].append(code)
+    twins: dict[tuple[str, ...], str] = {}
     for name in sorted(common, key=lambda name: (-len(ancestry.of(name)), name)):
         is_icd = any(ancestor.startswith(GROUP) for ancestor in ancestry.of(name))
         if is_icd and not name.startswith(GROUP):
-            twins.setdefault(frozenset(below[name]), name)
+            twins.setdefault(tuple(below[name]), name)
     groups = (name for name in sorted(common) if name.startswith(GROUP))
-    return {name: twin for name in groups if (twin := twins.get(frozenset(below[name])))}
+    return {name: twin for name in groups if (twin := twins.get(tuple(below[name])))}
 
 
 def with_ancestors(
@@ -161,15 +171,18 @@ def with_ancestors(
     assert vocabulary.subjects
     own, kept = vocabulary.base_codes[len(SPECIAL_CODES) :], set(vocabulary.codes)
     base_of = {token: vocabulary.base_code(token) for token in tokens}
-    ancestors = {ancestor for code in base_of.values() for ancestor in ancestry.of(code)}
+    ancestors = set(chain.from_iterable(map(ancestry.of, base_of.values())))
     equivalents = _equivalents(ancestry, set(base_of.values()), common)
     allowed = {*own, *(name for name in common if name in ancestors)} - equivalents.keys()
 
-    @cache
-    def line(code: str) -> list[str]:
+    def entries_above(code: str) -> Iterator[str]:
         # A group's twin may be the code itself, or lie below it.
         found = known_ones(ancestry.of(code), allowed, equivalents)
-        return [name for name in found if name != code and code not in ancestry.of(name)]
+        return (name for name in found if name != code and code not in ancestry.of(name))
+
+    @cache
+    def line(code: str) -> list[str]:
+        return list(dict.fromkeys(entries_above(code)))
 
     rows, strays = Counter[str](), Counter[str]()  # by the entry that the tokens get
     for token, count in tokens.items():
@@ -177,10 +190,9 @@ def with_ancestors(
         if token in kept or (token in allowed and token in ancestors):
             rows[base] += count
             strays[base] += 0 if token in kept else count
-        else:
-            for entry in line(base)[:1]:
-                rows[entry] += count
-                strays[entry] += count
+        elif entry := next(entries_above(base), None):
+            rows[entry] += count
+            strays[entry] += count
     # An ancestor that no token reaches would be an entry with nothing learnt.
     reached = {*rows, *(name for entry in rows for name in line(entry)[:MAX_ANCESTORS])}
     above = {name for code in reached for name in line(code) if name in reached}

@@ -25,6 +25,7 @@ _SHAPES = {
     "10": re.compile(r"[A-Z]\d[\dA-Z](\.?[\dA-Z]{1,4})?"),
 }
 _PROCEDURE_9, _PROCEDURE_10 = re.compile(r"\d\d\.?\d{1,2}"), re.compile(r"[\dA-Z]{7}")
+_ONLY_PROCEDURE = re.compile(r"\d\d\.\d\d?")
 
 
 @cache
@@ -177,13 +178,20 @@ def _of_procedure(family: str, code: str) -> list[str]:
     return _shortened(family, code, (4, 3, 2)) if _PROCEDURE_10.fullmatch(code.upper()) else []
 
 
+@cache
+def _named_by(family: str) -> tuple[bool, str | None]:
+    """Whether its codes are procedures, and their revision."""
+    named = _REVISION.search(family)
+    return bool(_PROCEDURES.search(family)), named[1] if named else None
+
+
 def icd_ancestors(family: str, code: str, *, is_procedure: bool = False) -> list[str]:
     """Nearest first. `family` is the text before the code proper, and may name the revision."""
-    if is_procedure or _PROCEDURES.search(family) or re.fullmatch(r"\d\d\.\d\d?", code):
+    of_procedures, revision = _named_by(family)
+    if is_procedure or of_procedures or _ONLY_PROCEDURE.fullmatch(code):
         return _of_procedure(family, code)
     upper = code.upper()
-    named = _REVISION.search(family)
-    revision = named[1] if named else _revision_of(upper)
+    revision = revision or _revision_of(upper)
     plain = upper.replace(".", "")
     if revision is None:
         return _shortened(family, code, (4, 3)) if _SHAPES["9"].fullmatch(upper) else []

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -50,7 +50,7 @@ class Measured:
     def of(
         cls, measures: Iterable[Measure], suites: Sequence[SuiteResult] = (), **summary: Any
     ) -> "Measured":
-        return cls([asdict(measure) for measure in measures], summary, list(suites))
+        return cls([dict(vars(measure)) for measure in measures], summary, list(suites))
 
     @property
     def found(self) -> list[Measure]:
@@ -152,7 +152,10 @@ def sum_measures(measures: Iterable[Measure]) -> list[Measure]:
     """One measure a name, over all partitions."""
     totals: dict[str, Measure] = {}
     for measure in measures:
-        before = totals.get(measure.name, replace(measure, failed=0, total=0))
+        before = totals.get(measure.name)
+        if before is None:
+            totals[measure.name] = measure
+            continue
         totals[measure.name] = replace(
             before,
             failed=before.failed + measure.failed,

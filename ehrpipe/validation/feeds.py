@@ -5,9 +5,11 @@ feed is held against its own past, and a model of any age is therefore protected
 """
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ _STAYS, _OPEN_STAYS, _VISITS, _LAST_VISITS = "visits", "visits open", "visits al
 # Hospitals know of deaths on their wards, and learn of the others from a registry.
 _DEATHS, _LATER_DEATHS = "deaths", "deaths outside a stay"
 
+_NO_DAYS = np.empty(0, np.int32)
 _LAG_DAYS, _YEAR = 7, 365
 _CHANCE = 1e-4  # low, since the same feeds are judged every night
 _TRICKLE = 0.1  # of the usual rows: a few that still come do not make a feed run
@@ -67,18 +70,11 @@ def deaths_with_discharge(tables: PartitionTables) -> pl.DataFrame:
     return tables.subjects.drop_nulls("death").join(discharges, "subject_id", "left")
 
 
-def _dated_rows(tables: PartitionTables, blocks: Sequence[str], cut: datetime) -> pl.DataFrame:
-    """`feed`, `subject_id` and `time`. An input counts once a visit, and at that visit's end."""
-    table = pl.lit(pl.Series(blocks, dtype=pl.String)).gather(pl.col("block"))
-    if len(blocks) == 1:  # as in MEDS, where the first part of a code tells its source
-        family = pl.col("code").cast(pl.String).str.extract("^([^/]+)//")
-        feeds = tables.events.select("visit_index", feed=family).unique()
-        feeds = feeds.with_columns(
-            feed=pl.concat_str(pl.lit(blocks[0]), "feed", separator=" ", ignore_nulls=True)
-        )
-    else:
-        feeds = tables.events.select("visit_index", "block").unique().with_columns(feed=table)
-    visits, inputs = tables.visits.select("subject_id", time="end"), feeds.collect()
+def _dated_rows(
+    tables: PartitionTables, blocks: Sequence[str], cut: datetime
+) -> dict[str, pl.DataFrame]:
+    """By feed, `subject_id` and `time`. An input counts once a visit, and at that visit's end."""
+    visits = tables.visits.select("subject_id", time="end")
     dead = deaths_with_discharge(tables).with_columns(time="death")
     named = {
         _STAYS: visits.filter(~tables.visits["is_day_visit"]),
@@ -88,13 +84,17 @@ def _dated_rows(tables: PartitionTables, blocks: Sequence[str], cut: datetime) -
         _DEATHS: dead,
         _LATER_DEATHS: dead.filter((DEATH.day > END.day).fill_null(True)),
     }
-    hidden = tables.withheld.filter(~pl.col("is_input")).unique(["subject_id", "block", "time"])
-    frames = [
-        visits[inputs["visit_index"]].with_columns(inputs["feed"]),
-        hidden.with_columns(feed=table),
-        *(rows.with_columns(feed=pl.lit(name)) for name, rows in named.items()),
-    ]
-    return pl.concat(rows.select("feed", "subject_id", "time") for rows in frames)
+    # In a lone block, as in MEDS, the first part of a code tells its source.
+    family = pl.col("code").cast(pl.String).str.extract("^([^/]+)//")
+    inputs = tables.events.select("visit_index", feed="block" if blocks[1:] else family)
+    for (feed,), rows in inputs.unique().collect().group_by("feed"):
+        name = blocks[feed] if blocks[1:] else f"{blocks[0]} {feed}" if feed else blocks[0]
+        named[name] = visits[rows["visit_index"]]
+    hidden = tables.withheld.filter(~pl.col("is_input")).select("block", *visits.columns).unique()
+    for (block,), rows in hidden.group_by("block"):
+        own = named.get(blocks[block], visits.clear())
+        named[blocks[block]] = pl.concat([own, rows.drop("block")])
+    return {feed: rows for feed, rows in named.items() if len(rows)}
 
 
 def _from_each_day(counts: np.ndarray) -> np.ndarray:
@@ -130,30 +130,37 @@ def count_feeds(
     partitions: Iterable[PartitionTables], blocks: Sequence[str], until: datetime | None
 ) -> Feeds:
     """A worklist reads nothing from `until` on."""
-    subjects, held, dated, cut = 0, [], [], until or datetime.max
+    subjects, cut = 0, until or datetime.max
+    holders, dated = Counter[str](), defaultdict[str, list[np.ndarray]](list)
     for tables in partitions:
-        rows = _dated_rows(tables, blocks, cut)
         subjects += len(tables.subjects)
-        held.append(rows.group_by("feed").agg(pl.col("subject_id").n_unique()))
-        dated.append(rows.filter(EVENT.time < cut).group_by("feed", day=EVENT.day).len())
-    holders = dict(pl.concat(held).group_by("feed").sum().sort("feed").rows())
-    by_day = pl.concat(dated).group_by("feed", pl.col("day").to_physical()).sum()
-    day = np.unique(by_day["day"].to_numpy())
+        for feed, rows in _dated_rows(tables, blocks, cut).items():
+            holders[feed] += rows["subject_id"].n_unique()
+            days = rows.select(EVENT.day.filter(EVENT.time < cut).to_physical())
+            dated[feed].append(days.to_series().to_numpy())
+    every = np.concatenate([_NO_DAYS, *chain.from_iterable(dated.values())])
+    day = pl.Series(every).unique().sort().to_numpy()
 
     def daily(feed: str) -> np.ndarray:
-        own = by_day.filter(feed=feed)
-        return np.bincount(np.searchsorted(day, own["day"]), own["len"], len(day))
+        own = np.sort(np.concatenate([_NO_DAYS, *dated[feed]]))
+        return np.diff(np.searchsorted(own, day, "right"), prepend=0).astype(np.float64)
 
     visits, last = daily(_VISITS), daily(_LAST_VISITS)
 
     def silence(feed: str, more: np.ndarray | int = 0) -> int:
-        if not len(day) or holders.get(feed, 0) < _ENOUGH_SUBJECTS:
+        if not len(day) or holders[feed] < _ENOUGH_SUBJECTS:
             return 0
         return _silent_days(day, daily(feed), visits + more, last + more)
 
     judged = sorted(holders.keys() - {_OPEN_STAYS, _VISITS, _LAST_VISITS})
     stopped = {feed: days for feed in judged if (days := silence(feed))}
-    return Feeds(blocks, subjects, holders, stopped, silence(_STAYS, daily(_OPEN_STAYS)))
+    return Feeds(
+        blocks,
+        subjects,
+        dict(sorted(holders.items())),
+        stopped,
+        silence(_STAYS, daily(_OPEN_STAYS)),
+    )
 
 
 def _chooses_landmarks(name: str, block: Events, task: Task) -> bool:

@@ -107,7 +107,7 @@ def shard_frames(shard: Shard, vocabulary: Vocabulary) -> dict[str, pl.DataFrame
 
 
 def _count_values(
-    values: pl.DataFrame, known: Vocabulary, stated: Mapping[str, Range]
+    kept: Frames[Any], known: Vocabulary, stated: Mapping[str, Range]
 ) -> pl.DataFrame:
     """Per code: its values, and those outside its stated range or very far from its usual ones."""
     ranges: dict[str, tuple[float | None, float | None]] = {}
@@ -117,6 +117,9 @@ def _count_values(
             margin = _OUTLIER_SPREADS * (edges[-1] - edges[0])
             ranges[code] = (edges[0] - margin, edges[-1] + margin)
     ranges |= {code: (limit.min, limit.max) for code, limit in stated.items()}
+    if not ranges:
+        return pl.DataFrame(schema={"code": pl.String, "rows": pl.UInt32, "outside": pl.UInt32})
+    values = read_frame(kept, "events", "code", "value")
     schema = {"code": pl.String, "low": pl.Float32, "high": pl.Float32}
     limits = pl.DataFrame([(code, *r) for code, r in ranges.items()], schema, orient="row")
     outside = (pl.col("value") < pl.col("low")) | (pl.col("value") > pl.col("high"))
@@ -132,13 +135,18 @@ def _implausible_values(values: pl.DataFrame) -> Measure:
     return Measure("implausible_values", failed, total, list_names(odd["code"]))
 
 
-def _code_splits(tokens: pl.DataFrame, is_learnt: pl.Series) -> pl.DataFrame:
-    """`is_learnt` says of each visit whether the model may learn from it."""
-    rows = tokens.select("code_id", is_learnt=is_learnt.gather(tokens["visit_index"]))
-    counts = rows.group_by("code_id").agg(
-        in_train=pl.col("is_learnt").sum(), elsewhere=(~pl.col("is_learnt")).sum()
+def _code_splits(tokens: pl.DataFrame, is_learnt: pl.Series, codes: int) -> pl.DataFrame:
+    """`is_learnt` says of each visit whether the model may learn from it.
+
+    The IDs that are out of range count as one, since a suite reports them.
+    """
+    ids = tokens["code_id"].to_numpy().astype(np.uint32).clip(max=codes)
+    learnt = np.bincount(ids[is_learnt.gather(tokens["visit_index"]).to_numpy()], None, codes + 1)
+    every = np.bincount(ids, None, codes + 1)
+    used = np.flatnonzero(every)
+    return pl.DataFrame(
+        {"code_id": used, "in_train": learnt[used], "elsewhere": (every - learnt)[used]}
     )
-    return counts.cast(pl.Int64).sort("code_id")
 
 
 def _unknown_codes(usage: pl.DataFrame, rare_share: float, *, frozen: bool) -> Measure:
@@ -208,10 +216,9 @@ def gate(
     in_train = pl.Series(shard.split == SPLITS.index("train")).gather(visits["subject_index"])
     # With a split by date, a training subject's later visits are held out like any others.
     is_learnt = in_train & (visits["end"] < (limits.cut or datetime.max))
-    values = read_frame(rows, "events", "code", "value")
     counts = {
-        "code_splits": _code_splits(token_rows, is_learnt),
-        "values": _count_values(values, known, limits.value_ranges),
+        "code_splits": _code_splits(token_rows, is_learnt, len(known)),
+        "values": _count_values(rows, known, limits.value_ranges),
         "block_counts": like_training.count_tables(token_rows, traits, in_train, known),
         "tails": like_training.count_tails(token_rows, traits, known),
         "trait_levels": leaks.trait_levels(shard),

@@ -78,7 +78,7 @@ def validate(
         by_suite[result["suite_name"]].append(result)
     own = [entry.facts for entry in expectations]
     suites = (of_shares, *map(merged, by_suite.values()), *(one.result for one in own))
-    texts = {f"gx/{result['suite_name']}.json": json.dumps(result, indent=1) for result in suites}
+    texts = {f"gx/{result['suite_name']}.json": json.dumps(result) for result in suites}
     checks += [one.of_one_subject if is_one_subject else one.check for one in own]
     return InMemory({}, Verdict(checks), texts)
 
