@@ -44,7 +44,6 @@ Results = TypeVar(
     "Results", bound=facts.Scored | facts.Compared | facts.Threshold | facts.AlarmFigures
 )
 Rung = TypeVar("Rung", facts.Alarm, facts.AlarmFigures)
-Counted = TypeVar("Counted", facts.Group, facts.Subgroup, facts.ComparedScore)
 
 _fields_of: Callable[[Any], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 
@@ -65,7 +64,10 @@ def coarse(number: int, limit: int) -> int:
 
 
 def rounded(part: Part, kind: type[Part], limit: int) -> Part:
-    """Goes by the declared types. A key that has none is dropped, and an unknown type refused."""
+    """Goes by the declared types. A key that has none is dropped, and an unknown type refused.
+
+    A part whose type is in `_IN_STEPS` goes through that function first, wherever it stands.
+    """
 
     def walk(value: Any, kind: Any) -> Any:
         outer, inner = get_origin(kind), get_args(kind)
@@ -83,6 +85,7 @@ def rounded(part: Part, kind: type[Part], limit: int) -> Part:
         if outer is dict:
             return {key: walk(item, inner[1]) for key, item in value.items()}
         if is_typeddict(kind):
+            value = _IN_STEPS[kind](value, limit) if kind in _IN_STEPS else value
             return {k: walk(value[k], own) for k, own in _fields_of(kind).items() if k in value}
         if is_dataclass(kind):
             own = {k: walk(getattr(value, k), own) for k, own in _fields_of(kind).items()}
@@ -127,22 +130,19 @@ def _histogram(histogram: facts.Histogram, limit: int) -> facts.Histogram:
     return [(value, n * limit) for (value, _), n in zip(histogram, gained, strict=True) if n]
 
 
-def _cohort(splits: dict[str, facts.Split], limit: int) -> dict[str, facts.Split]:
-    return {
-        name: {**split, "median_age": None, "median_visits_so_far": None}
-        if split["subjects"] < limit
-        else split
-        for name, split in splits.items()
-    }
+def _split(split: facts.Split, limit: int) -> facts.Split:
+    if split["subjects"] >= limit:
+        return split
+    return {**split, "median_age": None, "median_visits_so_far": None}
 
 
-def _outcome_cohort(outcome: facts.OutcomeCohort, limit: int) -> facts.OutcomeCohort:
-    curves, whole = outcome["incidence"], outcome["incidence"]["at_risk"][0]
+def _incidence(curves: facts.Incidence, limit: int) -> facts.Incidence:
     shown: facts.Incidence = {"days": curves["days"], "at_risk": curves["at_risk"]}
+    whole = curves["at_risk"][0]
     for cause in ("outcome", "competing"):
         if cause in curves and curves[cause][-1] * whole >= limit:
             shown[cause] = [_step(risk, whole, limit) for risk in curves[cause]]
-    return {**outcome, "cohort": _cohort(outcome["cohort"], limit), "incidence": shown}
+    return shown
 
 
 def _check(check: facts.Check, limit: int) -> facts.Check:
@@ -158,40 +158,30 @@ def _without_results(part: Results) -> Results:
     return cast(Results, {**part, **nothing, "note": part.get("note") or TOO_FEW})
 
 
-def _groups(groups: Sequence[Counted], limit: int) -> list[Counted]:
-    return [_without_results(g) if _has_small_side(g, limit) else g for g in groups]
+def _group(group: facts.Group, limit: int) -> facts.Group:
+    return _without_results(group) if _has_small_side(group, limit) else group
 
 
-def _calibration(
-    points: Sequence[facts.CalibrationPoint], limit: int
-) -> list[facts.CalibrationPoint]:
+def _calibration(points: list[facts.CalibrationPoint], limit: int) -> list[facts.CalibrationPoint]:
     """Neighbours are joined until each has enough with the outcome, and enough without."""
-    joined: list[list[facts.CalibrationPoint]] = []
+    joined: list[tuple[int, float, float]] = []  # the landmarks, and the outcomes expected and seen
 
-    def size(run: Sequence[facts.CalibrationPoint]) -> int:
-        return sum(point["landmarks"] for point in run)
+    def last_is_small() -> bool:
+        size, _, seen = joined[-1]
+        return min(seen, size - seen) < limit
 
-    def total(
-        run: Sequence[facts.CalibrationPoint], key: Literal["observed", "predicted"]
-    ) -> float:
-        return sum(point["landmarks"] * point[key] for point in run)
-
-    def is_enough(run: Sequence[facts.CalibrationPoint]) -> bool:
-        return min(total(run, "observed"), size(run) - total(run, "observed")) >= limit
+    def add(size: int, expected: float, seen: float, *, to_last: bool) -> None:
+        last = joined.pop() if to_last else (0, 0, 0)
+        joined.append((last[0] + size, last[1] + expected, last[2] + seen))
 
     for point in points:
-        if not joined or is_enough(joined[-1]):
-            joined.append([])
-        joined[-1].append(point)
-    if len(joined) > 1 and not is_enough(joined[-1]):
-        joined[-2:] = [joined[-2] + joined[-1]]
+        size, to_last = point["landmarks"], bool(joined) and last_is_small()
+        add(size, size * point["predicted"], size * point["observed"], to_last=to_last)
+    if joined[1:] and last_is_small():
+        add(*joined.pop(), to_last=True)
     return [
-        {
-            "landmarks": size(run),
-            "predicted": total(run, "predicted") / size(run),
-            "observed": _step(total(run, "observed") / size(run), size(run), limit),
-        }
-        for run in joined
+        {"landmarks": n, "predicted": expected / n, "observed": _step(seen / n, n, limit)}
+        for n, expected, seen in joined
     ]
 
 
@@ -241,38 +231,33 @@ def _alarms(alarms: facts.Alarms, limit: int) -> facts.Alarms:
 
 
 def _score(score: facts.ComparedScore, limit: int) -> facts.ComparedScore:
-    if "calibration" not in score:
-        return score
+    if _has_small_side(score, limit):
+        hidden = _without_results(score)
+        return {**hidden, "calibration": [], "decision_curve": [], "model_decision_curve": []}
     shown, size = score.copy(), (score["events"], score["landmarks"])
-    is_hidden = _has_small_side(score, limit)
-    shown["calibration"] = [] if is_hidden else _calibration(score["calibration"], limit)
-    for curve in ("decision_curve", "model_decision_curve"):
-        shown[curve] = [] if is_hidden else [_threshold(row, *size, limit) for row in score[curve]]
+    if "calibration" in score:
+        shown["calibration"] = _calibration(score["calibration"], limit)
+        for curve in ("decision_curve", "model_decision_curve"):
+            shown[curve] = [_threshold(row, *size, limit) for row in score[curve]]
     return shown
 
 
 def _horizon(horizon: facts.Horizon, landmarks: int, limit: int) -> facts.Horizon:
     events, shown = horizon["events"], horizon.copy()
+    # The value of an attribute that few subjects have could point to them.
+    shown["subgroups"] = {
+        name: [group for group in own if group["subjects"] >= limit]
+        for name, own in horizon.get("subgroups", {}).items()
+    }
     if horizon["note"] or _is_small(limit, events, landmarks - events, horizon.get("episodes", 0)):
         shown.pop("alarms", None)
         for role in ("members", "baselines"):
             shown[role] = list(map(_without_results, horizon[role]))
         return _without_results(shown)
-    if "alarms" in horizon:
-        shown["alarms"] = _alarms(horizon["alarms"], limit)
     shown["calibration"] = _calibration(horizon["calibration"], limit)
-    shown["scores"] = [_score(score, limit) for score in _groups(horizon.get("scores", ()), limit)]
-    for groups in ("groups", "periods"):
-        if groups in horizon:
-            shown[groups] = _groups(horizon[groups], limit)
     for rows in ("thresholds", "decision_curve"):
         if rows in horizon:
             shown[rows] = [_threshold(row, events, landmarks, limit) for row in horizon[rows]]
-    # The value of an attribute that few subjects have could point to them.
-    shown["subgroups"] = {
-        name: _groups([group for group in own if group["subjects"] >= limit], limit)
-        for name, own in horizon.get("subgroups", {}).items()
-    }
     return shown
 
 
@@ -286,49 +271,50 @@ def _side(side: facts.Side, limit: int) -> facts.Side:
     return {**side, "observed": _share(risk, side["landmarks"], limit)}
 
 
-def _outcome_metrics(found: facts.OutcomeMetrics, limit: int) -> facts.OutcomeMetrics:
-    shown, horizons = found.copy(), found["horizons"].items()
-    shown["horizons"] = {days: _horizon(own, found["landmarks"], limit) for days, own in horizons}
-    if curves := found.get("risk_groups"):
-        groups = [_risk_group(group, limit) for group in curves["groups"]]
-        shown["risk_groups"] = {**curves, "groups": groups}
-    if importance := found.get("importance"):
-        terms: list[facts.ImportantTerm] = [
-            {**term, "with": _side(term["with"], limit), "without": _side(term["without"], limit)}
-            for term in importance["terms"]
-            if min(term["with"]["subjects"], term["without"]["subjects"]) >= limit
-        ]
-        shown["importance"] = {**importance, "terms": terms}
-    return shown
+def _importance(found: facts.Importance, limit: int) -> facts.Importance:
+    def is_common(term: facts.ImportantTerm) -> bool:
+        return min(term["with"]["subjects"], term["without"]["subjects"]) >= limit
+
+    return {**found, "terms": list(filter(is_common, found["terms"]))}
+
+
+def _outcome(found: facts.OutcomeMetrics, limit: int) -> facts.OutcomeMetrics:
+    horizons, size = found["horizons"].items(), found["landmarks"]
+    return {**found, "horizons": {days: _horizon(own, size, limit) for days, own in horizons}}
 
 
 def _metrics(metrics: facts.Metrics, limit: int) -> facts.Metrics:
-    if not metrics:
-        return metrics
-    outcomes = {name: _outcome_metrics(own, limit) for name, own in metrics["outcomes"].items()}
-    return {
-        **metrics,
-        "outcomes": outcomes,
-        "horizons": next(iter(outcomes.values()))["horizons"],
-        "new_subjects": _metrics(metrics.get("new_subjects", {}), limit),
-    }
+    """Its `horizons` are those of the first outcome."""
+    first = next(iter(metrics.get("outcomes", {}).values()), None)
+    return {**metrics, "horizons": _outcome(first, limit)["horizons"]} if first else metrics
+
+
+def _pretraining(found: facts.Pretraining, limit: int) -> facts.Pretraining:
+    """A group of targets can be a single code."""
+    return {**found, "groups": []} if found and limit > SUBJECTS_OF_A_TARGET else found
+
+
+_IN_STEPS: dict[type, Callable[[Any, int], Any]] = {
+    facts.Split: _split,
+    facts.Incidence: _incidence,
+    facts.Metrics: _metrics,
+    facts.OutcomeMetrics: _outcome,
+    facts.Group: _group,
+    facts.Subgroup: _group,
+    facts.ComparedScore: _score,
+    facts.Alarms: _alarms,
+    facts.RiskGroup: _risk_group,
+    facts.Importance: _importance,
+    facts.Side: _side,
+    facts.Pretraining: _pretraining,
+}
 
 
 def without_small_counts(summary: Summary) -> Summary:
     limit = summary.min_count
     if limit <= 1:
         return summary
-    in_steps = replace(
-        summary,
-        cohort=summary.cohort and _cohort(summary.cohort, limit),
-        by_outcome=[_outcome_cohort(each, limit) for each in summary.by_outcome or ()],
-        metrics=_metrics(summary.metrics, limit),
-    )
-    shown = rounded(in_steps, Summary, limit)
-    if limit > SUBJECTS_OF_A_TARGET:  # a group of targets can be a single code
-        for pretraining in (shown.pretraining, (shown.model or {}).get("pretraining")):
-            if pretraining:
-                pretraining["groups"] = []
+    shown = rounded(summary, Summary, limit)
     if shown.evaluated and shown.model:  # its warnings are worded again, with the rounded counts
         seen, borrowed = shown.evaluated["learnt_from"], shown.model["from_another_model"]
         shown.evaluated["warnings"] = describe_overlap(

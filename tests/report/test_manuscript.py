@@ -16,13 +16,13 @@ from ehrpipe.report.manuscript import Study, manuscript
 from ehrpipe.results.characteristics import Characteristics
 from ehrpipe.tensors.labels import outcome_columns
 from tests.evaluation.cohorts import draw_landmarks, on_a_ward
-from tests.report.summaries import trained
+from tests.report.summaries import decided, trained
 
 NAME = "old <risk> & a name that is much too long for one line of a legend"
 
 
-def exported(metrics):
-    summary = trained(metrics=metrics)
+def exported(metrics, min_count=1):
+    summary = trained(metrics=metrics, min_count=min_count)
     (outcome,) = metrics["outcomes"]
     by_outcome = [{**summary.by_outcome[0], "name": outcome, "cohort": summary.cohort}]
     summary = replace(summary, task={**summary.task, "outcomes": [outcome]}, by_outcome=by_outcome)
@@ -74,3 +74,12 @@ def test_an_existing_risk_has_its_own_calibration_and_net_benefit():
     own = {row["threshold"]: 100 * row["net_benefit"]["value"] for row in score["decision_curve"]}
     np.testing.assert_allclose(points[:, 1], [own[threshold] for threshold in points[:, 0]])
     assert len(points) > 10
+
+
+def test_a_horizon_with_too_few_outcomes_to_show_gives_nothing_of_its_groups():
+    metrics = decided().metrics
+    limit = metrics["horizons"]["365"]["events"] + 1
+    assert "Tiny clinic" in exported(metrics)["metrics.csv"]
+    rows = pl.read_csv(io.StringIO(exported(metrics, limit)["metrics.csv"]))
+    assert "site: <i>North" in rows["group"] and "site: Tiny clinic" not in rows["group"]
+    assert rows["value"].is_null().all()
