@@ -8,7 +8,7 @@ from ehrpipe.facts import Fit, ModelFacts, Privacy, Recalibration, TaskInWords
 from ehrpipe.model.families import FAMILIES
 from ehrpipe.report import findings, performance
 from ehrpipe.report.formatting import count, counted, days, decimal, estimate, listed, task_horizons
-from ehrpipe.report.markdown import markdown_text, metrics_table
+from ehrpipe.report.markdown import markdown_text, metrics_table, paragraphs
 from ehrpipe.report.small_counts import without_small_counts
 from ehrpipe.results.summary import Summary
 from ehrpipe.tensors.vocabulary import MIN_SUBJECTS
@@ -45,10 +45,8 @@ def _data(summary: Summary, model: ModelFacts) -> str:
     if not cohort or summary.evaluated:
         return f"See the report of run {model['run']}, which trained the model."
     train, tuning, held_out = (cohort[split] for split in ("train", "tuning", "held_out"))
-    learnt, outcomes = (
-        counted(train["landmarks"], "landmarks"),
-        counted(train["outcomes"], "outcomes"),
-    )
+    learnt = counted(train["landmarks"], "landmarks")
+    outcomes = counted(train["outcomes"], "outcomes")
     if "stays" in train:
         learnt += f" in {counted(train['stays'], 'stays')}"
         outcomes = counted(train["episodes"], "episodes")
@@ -149,27 +147,24 @@ def site_rates(model: ModelFacts) -> Iterator[str]:
 def entries(summary: Summary) -> dict[str, str]:
     model, task = summary.model or {}, summary.task
     weights = [f"{FAMILIES[name].title} {weight:.0%}" for name, weight in model["weights"].items()]
-    hidden = listed(task.get("excluded", ()))
-    return {
+    found = {
         "Data": _data(summary, model),
         "Task": f"{task['outcome']} The risk is given within {task_horizons(task)} of a landmark.",
         "Landmarks": task["landmarks"],
         "Censoring rule": summary.follow_up or f"See the report of run {model['run']}.",
         "In use": model["reason"],
         "Weights of the members": f"{listed(weights)}.",
-        **(
-            {"BEHRT": _architecture(model, task), "BEHRT's training": _training(model)}
-            if "behrt" in model["members"]
-            else {}
-        ),
-        **{
-            FAMILIES[name].title.capitalize(): _family(name, fit, task)
-            for name, fit in model["fitted"].items()
-        },
-        **({"Hidden from the model": f"{hidden}, also from the baselines."} if hidden else {}),
-        "Recalibration": _recalibration(model["recalibration"]),
-        **({"Another site's rates": " ".join(site_rates(model))} if "site_rates" in model else {}),
     }
+    if "behrt" in model["members"]:
+        found |= {"BEHRT": _architecture(model, task), "BEHRT's training": _training(model)}
+    for name, fit in model["fitted"].items():
+        found[FAMILIES[name].title.capitalize()] = _family(name, fit, task)
+    if hidden := listed(task.get("excluded", ())):
+        found["Hidden from the model"] = f"{hidden}, also from the baselines."
+    found["Recalibration"] = _recalibration(model["recalibration"])
+    if "site_rates" in model:
+        found["Another site's rates"] = " ".join(site_rates(model))
+    return found
 
 
 def limits(summary: Summary) -> Iterator[str]:
@@ -269,7 +264,7 @@ def training_card(summary: Summary, settings: Mapping[str, Any], privacy: Privac
         f"No code, text, unit, bin edge or scale in it rests on fewer than {MIN_SUBJECTS} subjects."
     )
     reassurance = [] if describe_rare(privacy["rare"]) else [nothing_rare]
-    parts = [
+    return paragraphs(
         f"# Model card: {markdown_text(summary.task['name'])}",
         "This model is for research. It is not validated for care, and must not guide a decision "
         f"about a patient. It was trained with ehrpipe {summary.ehrpipe}.",
@@ -285,18 +280,16 @@ def training_card(summary: Summary, settings: Mapping[str, Any], privacy: Privac
         "The zip holds no row and no ID of any patient. Like any model's weights, these were "
         "learnt from patients, and carry no formal guarantee of privacy.",
         _bullets([*reassurance, *privacy_warnings(privacy)]),
-    ]
-    return "\n\n".join(parts) + "\n"
+    )
 
 
 def with_site_rates(text: str, model: ModelFacts) -> str:
     """The card, with the latest recalibration in the place of any earlier one."""
     if "site_rates" not in model:
         return text
-    parts = [
+    return paragraphs(
         text.partition(f"\n{_RECALIBRATED}\n")[0].rstrip(),
         _RECALIBRATED,
         "The risks now have another site's rates. The figures above are from before that.",
         _bullets(site_rates(model)),
-    ]
-    return "\n\n".join(parts) + "\n"
+    )

@@ -13,7 +13,7 @@ from ehrpipe.facts import AttritionStep, Estimate, OutcomeMetrics, Size, Split
 from ehrpipe.report import figures, histograms, performance, pretraining, table_one, tripod
 from ehrpipe.report.first_page import FirstPage, first_page
 from ehrpipe.report.formatting import Few, count, days
-from ehrpipe.report.markdown import markdown_table, markdown_text
+from ehrpipe.report.markdown import markdown_table, markdown_text, paragraphs
 from ehrpipe.report.small_counts import notice, without_small_counts
 from ehrpipe.report.standalone import flow_diagram, standalone
 from ehrpipe.report.svg import Figure
@@ -186,7 +186,7 @@ def _overview(shown: Summary, first: FirstPage, parts: Sequence[str]) -> str:
     )
     lines = [first.question, *verdicts, *first.cautions, *first.results, notice(shown.min_count)]
     title = f"# Study: {markdown_text(shown.task['name'])} (run {shown.run})"
-    return "\n\n".join([title, *(markdown_text(line) for line in lines if line), *parts]) + "\n"
+    return paragraphs(title, *(markdown_text(line) for line in lines if line), *parts)
 
 
 def _section(title: str, rows: pl.DataFrame) -> str:

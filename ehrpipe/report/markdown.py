@@ -2,9 +2,9 @@
 
 import html
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from ehrpipe.facts import Estimate
+from ehrpipe.facts import Compared, Estimate
 from ehrpipe.report import findings, performance, pretraining
 from ehrpipe.report.first_page import first_page
 from ehrpipe.report.formatting import ABSENT, count, estimate, percent, rate, visible
@@ -36,8 +36,9 @@ def metrics_table(scored: Sequence[TitledHorizon], *, with_counts: bool) -> str:
     return markdown_table(["With 95% intervals", *(h["title"] for h in scored)], rows)
 
 
-def _rounding(summary: Summary) -> list[str]:
-    return [text] if (text := notice(summary.min_count)) else []
+def paragraphs(*parts: str | None) -> str:
+    """Of those that are not empty. They are Markdown already."""
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def verdict_markdown(summary: Summary) -> str:
@@ -57,7 +58,7 @@ def verdict_markdown(summary: Summary) -> str:
     ]
     if rows:
         parts.append(markdown_table(["Status", "Check", "Found", "Detail", "What to do"], rows))
-    return "\n\n".join([*parts, *_rounding(summary)]) + "\n"
+    return paragraphs(*parts, notice(summary.min_count))
 
 
 def ledger_markdown(summary: Summary) -> str:
@@ -71,7 +72,7 @@ def ledger_markdown(summary: Summary) -> str:
     ]
     header = ["Table", "Read", "Kept", "Set aside: faulty", "Set aside: no fault"]
     body = markdown_table(header, rows) if rows else "The run stopped before rows were counted."
-    return "\n\n".join(["## Row ledger", body, *_rounding(summary)]) + "\n"
+    return paragraphs("## Row ledger", body, notice(summary.min_count))
 
 
 def _per_100(found: Estimate | None) -> str:
@@ -80,82 +81,57 @@ def _per_100(found: Estimate | None) -> str:
     return f"{percent(found['value'])} ({percent(found['low'])} to {percent(found['high'])})"
 
 
-def _decision_tables(scored: Sequence[TitledHorizon]) -> list[str]:
-    thresholds = [
-        [horizon["title"], rate(row["threshold"]), *map(_per_100, shares)]
-        for horizon in scored
-        for row in horizon.get("thresholds", ())
-        for shares in [(row["alerted"], row["sensitivity"], row["ppv"])]
-    ]
-    scores = [
-        [
-            horizon["title"],
-            score["name"],
-            estimate(score["auc"]),
-            estimate(score["auc_difference"], signed=True),
-            score["note"] or score["verdict"] or "not compared",
-        ]
-        for horizon in scored
-        for score in horizon.get("scores", ())
-    ]
-    tables = (
-        (["Existing score", "Its AUC", "The gain", "Verdict"], scores),
-        (["Alert from", "Alerts per 100", "Sensitivity, %", "Predictive value, %"], thresholds),
-    )
-    return [markdown_table(["Horizon", *header], rows) for header, rows in tables if rows]
+def _against(rival: Compared) -> list[str]:
+    return [estimate(rival["auc"]), estimate(rival["auc_difference"], signed=True)]
 
 
-def _alarm_table(scored: Sequence[TitledHorizon]) -> list[str]:
-    rows = [
-        [
-            horizon["title"],
-            rate(row["threshold"]),
-            estimate(row["alerts_per_100_days"], 1),
-            *map(_per_100, (row["caught"], row["right"])),
-            estimate(performance.lead_time(row["lead_days"], horizon["days"]), 1),
-            performance.lead_unit(horizon["days"])[0],
-        ]
-        for horizon in scored
-        if "alarms" in horizon
-        for row in horizon["alarms"]["thresholds"]
-    ]
-    if not rows:
-        return []
-    header = ["Horizon", "Alarm from", "Alerts per 100 patient-days", "Episodes caught, %"]
-    table = markdown_table([*header, "Alerts right, %", "Median lead time", "In"], rows)
-    return [performance.alarm_rule(performance.with_alarms(scored)[0]["alarms"]), table]
+def _tables(scored: Sequence[TitledHorizon]) -> Iterator[str]:
+    """Each has the rows of all horizons."""
+
+    def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+        return markdown_table(["Horizon", *header], rows) if rows else ""
+
+    rivals, alarms, scores, thresholds = [], [], [], []
+    for horizon in scored:
+        title, days = horizon["title"], horizon["days"]
+        for name, rival in performance.rivals(horizon).items():
+            verdict = rival["verdict"] or rival["note"] or "not compared"
+            rivals.append([title, name, *_against(rival), verdict])
+        for alarm in horizon["alarms"]["thresholds"] if "alarms" in horizon else ():
+            rung = rate(alarm["threshold"]), estimate(alarm["alerts_per_100_days"], 1)
+            caught = _per_100(alarm["caught"]), _per_100(alarm["right"])
+            lead = estimate(performance.lead_time(alarm["lead_days"], days), 1)
+            alarms.append([title, *rung, *caught, lead, performance.lead_unit(days)[0]])
+        for score in horizon.get("scores", ()):
+            verdict = score["note"] or score["verdict"] or "not compared"
+            scores.append([title, score["name"], *_against(score), verdict])
+        for row in horizon.get("thresholds", ()):
+            shares = row["alerted"], row["sensitivity"], row["ppv"]
+            thresholds.append([title, rate(row["threshold"]), *map(_per_100, shares)])
+
+    yield table(["Against", "Its AUC", "The gain", "Verdict"], rivals)
+    if alarms:
+        yield performance.alarm_rule(performance.with_alarms(scored)[0]["alarms"])
+    header = ["Alarm from", "Alerts per 100 patient-days", "Episodes caught, %", "Alerts right, %"]
+    yield table([*header, "Median lead time", "In"], alarms)
+    yield table(["Existing score", "Its AUC", "The gain", "Verdict"], scores)
+    header = ["Alert from", "Alerts per 100", "Sensitivity, %", "Predictive value, %"]
+    yield table(header, thresholds)
 
 
 def metrics_markdown(summary: Summary) -> str:
     """Empty for a run with no metrics."""
     summary = without_small_counts(summary)
-    horizons = performance.horizons(summary)
-    if not horizons:
+    if not (horizons := performance.horizons(summary)):
         return ""
-    parts = [f"## {performance.title(summary)}", markdown_text(performance.headline(summary))]
-    if kept_out := performance.not_in_use(summary):
-        parts.append(markdown_text(kept_out))
-    if doubt := performance.contamination(summary):
-        parts.append(markdown_text(doubt))
-    if scored := [horizon for horizon in horizons if not horizon["note"]]:
-        parts.append(metrics_table(scored, with_counts=True))
-    parts += [
-        f"At {markdown_text(h['title'])}: {markdown_text(h['note'])}" for h in horizons if h["note"]
-    ]
-    rows = [
-        [
-            horizon["title"],
-            name,
-            estimate(rival["auc"]),
-            estimate(rival["auc_difference"], signed=True),
-            rival["verdict"] or rival["note"] or "not compared",
-        ]
-        for horizon in scored
-        for name, rival in performance.rivals(horizon).items()
-    ]
-    if rows:
-        parts.append(markdown_table(["Horizon", "Against", "Its AUC", "The gain", "Verdict"], rows))
-    parts += [*_alarm_table(scored), *_decision_tables(scored)]
-    return (
-        "\n\n".join([*parts, *_rounding(summary), "For research. Not validated for care."]) + "\n"
+    scored = [horizon for horizon in horizons if not horizon["note"]]
+    cautions = performance.not_in_use(summary), performance.contamination(summary)
+    return paragraphs(
+        f"## {performance.title(summary)}",
+        *(markdown_text(text) for text in (performance.headline(summary), *cautions) if text),
+        metrics_table(scored, with_counts=True) if scored else None,
+        *(markdown_text(f"At {h['title']}: {h['note']}") for h in horizons if h["note"]),
+        *_tables(scored),
+        notice(summary.min_count),
+        "For research. Not validated for care.",
     )
