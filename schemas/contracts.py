@@ -86,7 +86,7 @@ def _as_rule(check: "Check", column: str) -> Rule:
 
     verdicts = PolarsCheckBackend(check).check_fn
     if check.name and check.is_builtin_check(check.name):  # its copy may not know of Polars
-        verdicts = partial(check.get_builtin_check_fn(check.name), **check.statistics)
+        verdicts = partial(check.get_builtin_check_fn(check.name), **check.statistics or {})
 
     def holds(frame: pl.DataFrame) -> bool:
         found = verdicts(PolarsData(frame.lazy(), column)).collect(engine="in-memory")

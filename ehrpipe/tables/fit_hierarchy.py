@@ -130,9 +130,10 @@ class Ancestry:
             return vocabulary
         entries, delivered = set(vocabulary.codes[len(SPECIAL_CODES) :]), {}
         for code in self._in_tables:
-            if code not in entries and code not in known.entry_of_listed:
-                if entry := next(known_ones(self.of(code), entries, known.equivalents), None):
-                    delivered[code] = entry
+            if code in entries or code in known.entry_of_listed:
+                continue
+            if entry := next(known_ones(self.of(code), entries, known.equivalents), None):
+                delivered[code] = entry
         rules = tuple(dict.fromkeys([*known.rules, *self.rules]))
         if (rules, delivered) == (known.rules, vocabulary.delivered):
             return vocabulary

@@ -136,8 +136,8 @@ def count_feeds(
         subjects += len(tables.subjects)
         for feed, rows in _dated_rows(tables, blocks, cut).items():
             holders[feed] += rows["subject_id"].n_unique()
-            days = rows.select(EVENT.day.filter(EVENT.time < cut).to_physical())
-            dated[feed].append(days.to_series().to_numpy())
+            numbers = rows.select(EVENT.day.filter(EVENT.time < cut).to_physical())
+            dated[feed].append(numbers.to_series().to_numpy())
     every = np.concatenate([_NO_DAYS, *chain.from_iterable(dated.values())])
     day = pl.Series(every).unique().sort().to_numpy()
 
