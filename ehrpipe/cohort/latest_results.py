@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import polars as pl
 
-from ehrpipe.model.reasons import Reason
+from ehrpipe.model.explaining import Reason
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.store.entries import Entry
 from ehrpipe.store.stage_frames import CODE_AS_TEXT, verified_frame, visits_of_tokens

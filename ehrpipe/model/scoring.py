@@ -21,8 +21,8 @@ from ehrpipe.errors import UsageError
 from ehrpipe.facts import ModelFacts
 from ehrpipe.indices import Indices
 from ehrpipe.model.calibration import Calibration
+from ehrpipe.model.explaining import Reason, find_reasons
 from ehrpipe.model.families import Member, logits_by_member, open_member
-from ehrpipe.model.reasons import Reason, find_reasons
 from ehrpipe.model.risks import Logits, Risks, as_one_cause, contained_outcomes, time_bins
 from ehrpipe.model.stored_files import BLEND, SETUP, crosswalk_file, damage_in, read_model_files
 from ehrpipe.model.training_profile import TrainingProfile

@@ -12,9 +12,9 @@ import torch
 from ehrpipe.config.model import ModelSettings, TrainingSettings
 from ehrpipe.model.behrt import predictor as behrt_predictor
 from ehrpipe.model.behrt import survival
+from ehrpipe.model.behrt.building_blocks import Transformer
 from ehrpipe.model.behrt.devices import compiled, prefetched, window_rule
 from ehrpipe.model.behrt.distributed import TrainingSpec
-from ehrpipe.model.behrt.layers import Transformer
 from ehrpipe.model.behrt.network import Behrt, ReadTarget
 from ehrpipe.model.pretrained.heads import Pretrained
 from ehrpipe.model.pretrained.targets import DEATH, Futures

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ehrpipe.config.model import SIZES, ModelSettings, TrainingSettings, network_settings
-from ehrpipe.model.behrt.layers import Dropout, Transformer
+from ehrpipe.model.behrt.building_blocks import Dropout, Transformer
 from ehrpipe.model.behrt.masked_codes import hide_codes
 from ehrpipe.model.behrt.token_encoder import MAX_VISITS
 from ehrpipe.tensors.batch import Inputs

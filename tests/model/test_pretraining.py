@@ -15,8 +15,8 @@ from ehrpipe.model.behrt.borrowing import Source
 from ehrpipe.model.behrt.devices import window_rule
 from ehrpipe.model.pretrained.corpus import Followed, with_idle_steps
 from ehrpipe.model.pretrained.heads import FIRST, REPEAT, STEPS_AHEAD, Pretrained, ValueHead
-from ehrpipe.model.pretrained.reading import read_targets
 from ehrpipe.model.pretrained.targets import MOST_CODES, Futures, Targets, choose_targets
+from ehrpipe.model.pretrained.task_heads import read_targets
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.tensors.batch import Inputs
 from ehrpipe.tensors.hierarchy import Hierarchy

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ehrpipe.config.model import ModelSettings
-from ehrpipe.model.behrt.layers import (
+from ehrpipe.model.behrt.building_blocks import (
     AgeEmbedding,
     Dropout,
     Encoded,

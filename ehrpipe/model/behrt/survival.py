@@ -33,7 +33,7 @@ from ehrpipe.model.behrt.predictor import save_networks
 from ehrpipe.model.behrt.step_encoder import StepEncoder
 from ehrpipe.model.hazards import crude_logits, event_cells, exposure, hazard_loss
 from ehrpipe.model.pretrained.heads import ValueHead, value_loss
-from ehrpipe.model.pretrained.reading import (
+from ehrpipe.model.pretrained.task_heads import (
     copy_heads,
     read_targets,
     refuse_uncovered,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ehrpipe.config.model import Attention, ModelSettings, Pooling
-from ehrpipe.model.behrt.layers import (
+from ehrpipe.model.behrt.building_blocks import (
     AgeEmbedding,
     Dropout,
     Encoded,
