@@ -67,7 +67,7 @@ def _counts(summary: "Summary") -> list[str]:
 
 
 def show_summary(summary: "Summary", places: Mapping[str, Path | str]) -> None:
-    from ehrpipe.report import pretraining
+    from ehrpipe.report import pretrained_skill
     from ehrpipe.report.findings import MISLEADING
     from ehrpipe.report.performance import contamination
     from ehrpipe.results.wording import describe_checks
@@ -82,8 +82,8 @@ def show_summary(summary: "Summary", places: Mapping[str, Path | str]) -> None:
         f"{statuses.count('not_applicable')} not applicable",
         *(f"  warning: {line}" for line in describe_checks(warnings)),
     ]
-    if pretrained := pretraining.facts_of(summary):
-        lines += [pretraining.described(pretrained), pretraining.skill(pretrained)]
+    if pretrained := pretrained_skill.facts_of(summary):
+        lines += [pretrained_skill.described(pretrained), pretrained_skill.skill(pretrained)]
     if summary.command in ("run", "train") and "pretraining_note" in (summary.model or {}):
         lines.append((summary.model or {})["pretraining_note"])
     lines += _metrics(summary)

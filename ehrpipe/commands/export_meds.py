@@ -18,7 +18,7 @@ from ehrpipe.durations import horizon_key, short_name
 from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.registry import history
-from ehrpipe.results.tables import Partition, StoredRun
+from ehrpipe.results.stored_run import Partition, StoredRun
 from ehrpipe.sources.cells.times import TIME
 from ehrpipe.store.documents import write_text
 from ehrpipe.store.entries import file_digest

@@ -10,14 +10,14 @@ from pathlib import Path
 import polars as pl
 
 from ehrpipe.errors import UsageError
+from ehrpipe.evaluation.calibration_fit import Curve, smooth_calibration
 from ehrpipe.evaluation.intervals import Sample
-from ehrpipe.evaluation.smooth_calibration import Curve, smooth_calibration
 from ehrpipe.registry import history
-from ehrpipe.report.manuscript import Study, manuscript
+from ehrpipe.report.manuscript.study_files import Study, manuscript
 from ehrpipe.results.characteristics import characteristics
 from ehrpipe.results.linear_model import coefficients
 from ehrpipe.results.run import find_run
-from ehrpipe.results.tables import StoredRun
+from ehrpipe.results.stored_run import StoredRun
 from ehrpipe.store.documents import write_text
 from ehrpipe.store.folder import Folder, hidden_folder
 from ehrpipe.store.publish import Written, publish

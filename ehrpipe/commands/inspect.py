@@ -12,8 +12,8 @@ from ehrpipe.durations import in_words, risk_column
 from ehrpipe.errors import UsageError
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.registry import history
+from ehrpipe.results.stored_run import Partition, StoredRun
 from ehrpipe.results.subject import Subject
-from ehrpipe.results.tables import Partition, StoredRun
 from ehrpipe.sources.buckets import partition_of, stored_part
 from ehrpipe.sources.reading import load_part
 from ehrpipe.store.folder import Folder

@@ -7,17 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ehrpipe.evaluation.calibration_fit import calibration_groups
 from ehrpipe.evaluation.censoring import Flags, Floats, Integers
 from ehrpipe.evaluation.decisions import at_thresholds, curve_thresholds
 from ehrpipe.evaluation.intervals import Sample
-from ehrpipe.evaluation.metrics import (
-    brier_score,
-    calibration_groups,
-    score_group,
-    score_risks,
-    shortfall,
-    verdict_of,
-)
+from ehrpipe.evaluation.metrics import brier_score, score_group, score_risks, shortfall, verdict_of
 from ehrpipe.evaluation.ranking import weighted_auc
 from ehrpipe.facts import AsRisk, ComparedScore, Estimate, Subgroup
 

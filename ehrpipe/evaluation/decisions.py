@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ehrpipe.evaluation.calibration_fit import group_by_risk
 from ehrpipe.evaluation.censoring import Flags, Floats
 from ehrpipe.evaluation.intervals import Sample
-from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, group_by_risk
+from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
 from ehrpipe.facts import Estimate, RiskGroup, RiskGroups, Threshold
 
 ALERTED_BY_DEFAULT = (0.5, 0.2, 0.1, 0.05, 0.02)

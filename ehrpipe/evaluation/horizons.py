@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ehrpipe.durations import horizon_key
 from ehrpipe.evaluation.alarms import as_alarm
 from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute
+from ehrpipe.evaluation.calibration_fit import calibration_groups
 from ehrpipe.evaluation.censoring import Flags, Floats, Integers, count_distinct, count_subjects
 from ehrpipe.evaluation.decisions import (
     at_thresholds,
@@ -24,13 +25,7 @@ from ehrpipe.evaluation.decisions import (
 from ehrpipe.evaluation.importance import Inputs, importance
 from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.label_arrays import Landmarks
-from ehrpipe.evaluation.metrics import (
-    calibration_groups,
-    score_group,
-    score_risks,
-    shortfall,
-    verdict_of,
-)
+from ehrpipe.evaluation.metrics import score_group, score_risks, shortfall, verdict_of
 from ehrpipe.evaluation.stays import Stays, find_episodes
 from ehrpipe.facts import (
     Alarms,

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ehrpipe.evaluation.calibration_fit import logit
 from ehrpipe.evaluation.censoring import Flags, Floats
 from ehrpipe.evaluation.decisions import observed_curve
 from ehrpipe.evaluation.intervals import Sample
-from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS, logit
+from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
 from ehrpipe.facts import Estimate, Importance, ImportantTerm, Side, TermKind
 
 MOST_TERMS = 12

@@ -3,26 +3,17 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy import special
 
 from ehrpipe.durations import in_words
-from ehrpipe.evaluation.censoring import (
-    Flags,
-    Floats,
-    Integers,
-    Outcomes,
-    count_subjects,
-    cumulative_incidence,
-)
+from ehrpipe.evaluation.calibration_fit import calibration_slope
+from ehrpipe.evaluation.censoring import Flags, Floats, Integers, Outcomes, count_subjects
 from ehrpipe.evaluation.intervals import Sample, Statistic
 from ehrpipe.evaluation.ranking import concordance, weighted_auc
-from ehrpipe.facts import CalibrationPoint, Estimate, Group, Scored, Standing
+from ehrpipe.facts import Estimate, Group, Scored, Standing
 from ehrpipe.tensors.labels import CENSORED, COMPETING
 
 # Counted in subjects: one death can be the outcome of dozens of landmarks.
 FEWEST_SUBJECTS = 10
-MOST_CALIBRATION_GROUPS = 10
-CASES_PER_GROUP = 10
 
 
 def shortfall(outcomes: Outcomes, subject: Integers) -> str | None:
@@ -114,78 +105,3 @@ def estimate_metrics(
 
 def brier_score(risk: Floats, sample: Sample) -> Statistic:
     return sample.weighted((sample.known.is_case - risk) ** 2) / sample.total()
-
-
-# Calibration: whether the risks are of the right size
-
-
-def logit(risk: Floats) -> Floats:
-    return np.asarray(special.logit(np.clip(risk, 1e-9, 1 - 1e-9), dtype=np.float64))
-
-
-def fit_logistic(columns: Floats, sample: Sample, ridge: float = 0) -> list[Statistic]:
-    """The coefficients of a weighted regression of being a case on (columns, landmarks)."""
-    is_case, weights = sample.known.is_case, sample.known.weights
-    beta, penalty = np.zeros(len(columns)), ridge * np.eye(len(columns))
-    # `einsum` does without BLAS, whose threads cost 100 times the work on a busy machine.
-    log_odds = np.zeros(len(weights))
-    for _ in range(100):
-        fitted = special.expit(log_odds)
-        spread = weights * fitted * (1 - fitted)
-        curve = np.einsum("al,bl->ab", columns * spread, columns) + penalty
-        pull = np.einsum("cl,l->c", columns, weights * (is_case - fitted)) - penalty @ beta
-        inverse = np.linalg.pinv(curve, hermitian=True)
-        change = np.einsum("c,cl->l", inverse @ pull, columns)
-        leap = np.abs(change).max()
-        share = 1 / max(1, leap / 5)  # a full step overshoots where a few risks lie far out
-        beta += share * inverse @ pull
-        log_odds += share * change
-        if leap < 1e-5:
-            break
-    pulls = np.einsum("ac,cl->al", inverse, columns)
-    # A landmark draws the fit towards itself, which makes its own error look too small.
-    leverage = spread * (pulls * columns).sum(axis=0)
-    errors = (is_case - fitted) / np.sqrt(1 - leverage.clip(max=0.99))
-    return [
-        Statistic(float(value), sample.weighted(errors * own).influence)
-        for value, own in zip(beta, pulls, strict=True)
-    ]
-
-
-def calibration_slope(risk: Floats, sample: Sample) -> Estimate | None:
-    """None where the risks part cases from controls, or are all equal."""
-    known, log_odds = sample.known, logit(risk)
-    cases, controls = log_odds[known.is_case], log_odds[~known.is_case & (known.weights > 0)]
-    if not (
-        cases.min(initial=np.inf) < controls.max(initial=-np.inf)
-        and controls.min(initial=np.inf) < cases.max(initial=-np.inf)
-    ):
-        return None
-    spread = float(log_odds.std())
-    columns = np.stack([np.ones(len(risk)), (log_odds - log_odds.mean()) / spread])
-    return (fit_logistic(columns, sample)[1] * (1 / spread)).as_number()
-
-
-def group_by_risk(risk: Floats, outcomes: Outcomes, most: int) -> Integers:
-    """Each landmark's group, by quantile of risk. Few cases give few groups."""
-    groups = int(np.clip(outcomes.is_case.sum() // CASES_PER_GROUP, 2, most))
-    return np.searchsorted(np.quantile(risk, np.arange(1, groups) / groups), risk)
-
-
-def calibration_groups(risk: Floats, outcomes: Outcomes) -> list[CalibrationPoint]:
-    """Mean predicted and Aalen-Johansen risk by quantile of risk. Equal risks share a group."""
-    group = group_by_risk(risk, outcomes, MOST_CALIBRATION_GROUPS)
-    points: list[CalibrationPoint] = []
-    for index in np.unique(group):
-        rows = group == index
-        observed = cumulative_incidence(
-            outcomes.duration_days[rows], outcomes.event[rows], outcomes.horizon_days
-        )
-        points.append(
-            {
-                "predicted": float(risk[rows].mean()),
-                "observed": float(observed),
-                "landmarks": int(rows.sum()),
-            }
-        )
-    return points

@@ -1,1 +1,1 @@
-"""The HTML report and its figures."""
+"""A summary in words and pictures: the HTML report, Markdown, the model card and notebooks."""

@@ -96,3 +96,7 @@ def task_horizons(task: TaskInWords) -> str:
     if own := task.get("outcome_horizons"):
         return listed([f"{days(horizons)} ({name})" for name, horizons in own.items()])
     return days(task["horizons_days"])
+
+
+def longest_days(task: TaskInWords, outcome: str) -> float:
+    return max(task.get("outcome_horizons", {}).get(outcome, task["horizons_days"]))

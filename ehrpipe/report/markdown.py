@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ehrpipe.facts import Compared, Estimate
-from ehrpipe.report import findings, performance, pretraining
+from ehrpipe.report import findings, performance, pretrained_skill
 from ehrpipe.report.first_page import first_page
 from ehrpipe.report.formatting import ABSENT, count, estimate, percent, rate, visible
 from ehrpipe.report.performance import TitledHorizon
@@ -49,8 +49,10 @@ def verdict_markdown(summary: Summary) -> str:
         parts.append(f"The reason: {markdown_text(message)}")
     if first.model:
         parts += [f"## {markdown_text(first.model.headline)}", *map(markdown_text, first.results)]
-    if pretrained := pretraining.facts_of(summary):
-        parts.append(f"{pretraining.described(pretrained)} {pretraining.skill(pretrained)}")
+    if pretrained := pretrained_skill.facts_of(summary):
+        parts.append(
+            f"{pretrained_skill.described(pretrained)} {pretrained_skill.skill(pretrained)}"
+        )
     rows = [
         [findings.STATUSES[c["status"]], c["name"], findings.extent(c), c["detail"], c["remedy"]]
         for finding in (*actions.failures, *actions.misleading, *actions.warnings)

@@ -11,7 +11,8 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from ehrpipe.report import card, figures, findings, formatting, histograms, performance, pretraining
+from ehrpipe.report import card, findings, formatting, performance, pretrained_skill
+from ehrpipe.report.figures import curves, histograms
 from ehrpipe.report.first_page import first_page
 from ehrpipe.report.small_counts import notice, without_small_counts
 from ehrpipe.results.summary import Summary
@@ -51,11 +52,11 @@ def _environment() -> jinja2.Environment:
         "style": Markup(style),
         "style_digest": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         "card": card,
-        "figures": figures,
+        "curves": curves,
         "findings": findings,
         "histograms": histograms,
         "performance": performance,
-        "pretraining": pretraining,
+        "pretrained_skill": pretrained_skill,
         "in_brackets": formatting.in_brackets,
         "percent": formatting.percent,
         "rate": formatting.rate,
@@ -71,8 +72,8 @@ def _environment() -> jinja2.Environment:
         "with_code": _with_code,
         "moment": _moment,
         "with_thresholds": performance.with_thresholds,
-        "decision_curve": figures.decision_curve,
-        "calibration": figures.calibration,
+        "decision_curve": curves.decision_curve,
+        "calibration": curves.calibration,
     }
     environment.globals["show"] = environment.get_template("macros.html").module
     return environment
@@ -88,6 +89,6 @@ def render_report(summary: Summary) -> str:
         scoring=summary.command == "predict",
         rounding=notice(summary.min_count),
         first=first_page(summary),
-        pretrained=pretraining.facts_of(shown),
+        pretrained=pretrained_skill.facts_of(shown),
         horizons=performance.horizons(shown),
     )

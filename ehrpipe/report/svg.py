@@ -42,9 +42,15 @@ def round_levels(low: float, high: float, least_step: float = 0) -> list[float]:
 class Figure:
     title: str
     caption: str
-    svg: Markup
+    parts: Sequence[Markup]
+    width: int
+    height: int
     legend: Sequence[tuple[str, str]]  # style and name
     rows: Sequence[dict[str, str | float]]  # what is drawn, as a table
+
+    @property
+    def svg(self) -> Markup:
+        return picture(self.parts, self.width, self.height, f"{self.title}. {self.caption}", "plot")
 
 
 @dataclass
@@ -134,7 +140,6 @@ class Plot:
             frame.append(element("text", "Landmarks at risk", x=0, y=y - 16, style="start strong"))
             frame += [element("text", n, x=self._x(day), y=y, style="strong") for day, n in at_risk]
         height = self.height + _ROW_HEIGHT * bool(at_risk)
-        svg = picture([*frame, *self.parts], self.width, height, f"{title}. {caption}", "plot")
         names = {style.split()[0]: name for style, name in legend}
         rows = [
             {"series": names.get(style.split()[0], ""), "drawn_as": kind, axes[0]: x, axes[1]: y}
@@ -142,4 +147,4 @@ class Plot:
             if style != "guide"
         ]
         rows += [{"drawn_as": "at risk", axes[0]: x, "Landmarks at risk": n} for x, n in at_risk]
-        return Figure(title, caption, svg, legend, rows)
+        return Figure(title, caption, [*frame, *self.parts], self.width, height, legend, rows)

@@ -1,1 +1,1 @@
-"""What commands left behind: summaries, runs, and which run or model is current."""
+"""What a run found: its metrics and summary, and all that `open_run` gives."""

@@ -7,7 +7,7 @@ import polars as pl
 
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.model.tabular.examples import FEWEST_LANDMARKS
-from ehrpipe.results.tables import StoredRun
+from ehrpipe.results.stored_run import StoredRun
 from ehrpipe.store.stage_frames import verified_frame
 from ehrpipe.tensors.vocabulary import Vocabulary, scale_name
 

@@ -12,7 +12,7 @@ from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.tabular.features import MEANINGS, TREND_DAYS, Features
 from ehrpipe.model.tabular.linear import Coefficients, with_orders
 from ehrpipe.model.tabular.proportional import LOG_HAZARD_RANGE, ProportionalHazards
-from ehrpipe.results.tables import StoredRun
+from ehrpipe.results.stored_run import StoredRun
 from ehrpipe.store.training_data import training_data
 from ehrpipe.tables.hiding import AGE
 from ehrpipe.tensors.labels import read_labels

@@ -12,8 +12,8 @@ from ehrpipe.evaluation.censoring import Flags, Floats
 from ehrpipe.evaluation.horizons import Rival
 from ehrpipe.model.families import PRIOR_USE_FIT
 from ehrpipe.results.held_out import Trial, judge
+from ehrpipe.results.stored_run import StoredRun
 from ehrpipe.results.summary import Summary
-from ehrpipe.results.tables import StoredRun
 from ehrpipe.tensors.labels import NOT_AT_RISK, Prepared, read_labels
 
 _KEYS: dict[str, Any] = {

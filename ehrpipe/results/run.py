@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     import polars as pl
 
     from ehrpipe.results.linear_model import FeatureMatrix, LinearModel
+    from ehrpipe.results.stored_run import StoredRun
     from ehrpipe.results.subject import Subject
-    from ehrpipe.results.tables import StoredRun
     from ehrpipe.tensors.batch import KeyedBatch
 
 _LACKS = {
@@ -96,7 +96,7 @@ class Run:
         return self._data
 
     def _stored(self, record: Record) -> "StoredRun":
-        from ehrpipe.results.tables import StoredRun  # `summary` needs no Polars
+        from ehrpipe.results.stored_run import StoredRun  # `summary` needs no Polars
 
         return StoredRun(self._out, record)
 

@@ -14,7 +14,7 @@ from ehrpipe.engine.request import last_instant, length_in_days
 from ehrpipe.errors import UsageError
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.model.stored_files import PRETRAINED
-from ehrpipe.results.tables import StoredRun
+from ehrpipe.results.stored_run import StoredRun
 from ehrpipe.sources.buckets import partition_of
 from ehrpipe.tensors.labels import NOT_AT_RISK, outcome_columns
 from ehrpipe.tensors.shards import Shard, open_shard

@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
+from ehrpipe.evaluation.calibration_fit import logit
 from ehrpipe.evaluation.horizons import Extras, Rival, measure
 from ehrpipe.evaluation.importance import Inputs, Term
-from ehrpipe.evaluation.metrics import logit
 from ehrpipe.tensors.labels import NOT_AT_RISK
 from tests.evaluation.cohorts import COMPARISONS, METRICS, draw_landmarks, landmarks_of
 

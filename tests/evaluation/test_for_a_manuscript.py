@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy import special
 
+from ehrpipe.evaluation.calibration_fit import smooth_calibration
 from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.evaluation.intervals import Sample
-from ehrpipe.evaluation.sample_size import r_squared_of, subjects_needed
-from ehrpipe.evaluation.smooth_calibration import smooth_calibration
+from ehrpipe.report.manuscript.sample_size import r_squared_of, subjects_needed
 
 
 def test_rileys_criteria_give_the_worked_example_of_pmsampsize():

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
+from ehrpipe.evaluation.calibration_fit import fit_logistic
 from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.evaluation.decisions import at_thresholds, observed_curve
 from ehrpipe.evaluation.intervals import Sample
-from ehrpipe.evaluation.metrics import brier_score, estimate_metrics, fit_logistic
+from ehrpipe.evaluation.metrics import brier_score, estimate_metrics
 from ehrpipe.evaluation.ranking import concordance, weighted_auc
 
 

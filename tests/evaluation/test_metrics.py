@@ -5,8 +5,9 @@ import pytest
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
+from ehrpipe.evaluation.calibration_fit import calibration_groups, logit
 from ehrpipe.evaluation.censoring import Outcomes, cumulative_incidence
-from ehrpipe.evaluation.metrics import calibration_groups, estimate_metrics, logit
+from ehrpipe.evaluation.metrics import estimate_metrics
 from ehrpipe.evaluation.ranking import auc
 
 

@@ -15,7 +15,7 @@ from ehrpipe.evaluation.horizons import measure
 from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.model.risks import contained_outcomes, raised_to_parts
 from ehrpipe.model.training_set import reach_days, refuse_unreached
-from ehrpipe.report.figures import decision_curve
+from ehrpipe.report.figures.curves import decision_curve
 from ehrpipe.tensors.folds import person_hashes
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of
 

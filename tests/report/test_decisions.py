@@ -12,7 +12,7 @@ from ehrpipe.errors import UsageError
 from ehrpipe.evaluation.attributes import Attribute
 from ehrpipe.evaluation.horizons import Extras, measure
 from ehrpipe.evaluation.importance import Inputs
-from ehrpipe.report import figures
+from ehrpipe.report.figures import curves
 from ehrpipe.report.small_counts import without_small_counts
 from tests.deliveries import deliver, edit_table, run
 from tests.evaluation.cohorts import draw_landmarks
@@ -53,7 +53,7 @@ def test_the_decision_curve_names_only_thresholds_at_which_the_model_clearly_win
         return {"threshold": threshold, "net_benefit": benefit, "net_benefit_of_all": rival}
 
     curve = [row(0.1, 0.2, 0.21), row(0.2, 0.1, 0.05), row(0.3, 0.05, -0.1), row(0.4, -0.01, -1)]
-    figure = figures.decision_curve({"days": 30, "decision_curve": curve})
+    figure = curves.decision_curve({"days": 30, "decision_curve": curve})
     assert figure.caption.endswith("at 20% to 30%.")
     heights = [
         line.attrib["points"] for line in ElementTree.fromstring(figure.svg).iter("polyline")

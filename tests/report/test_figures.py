@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ehrpipe.facts import Histogram
-from ehrpipe.report import figures, histograms
+from ehrpipe.report.figures import curves, histograms
+from ehrpipe.report.svg import Figure
 from tests.report.summaries import horizon, page, trained, validated
 
 
@@ -18,7 +19,7 @@ def tallies(largest: int) -> st.SearchStrategy[list[tuple[int, int]]]:
     return counts.map(lambda found: sorted(found.items()))
 
 
-def marks_lie_inside(figure: figures.Figure) -> bool:
+def marks_lie_inside(figure: Figure) -> bool:
     svg = ElementTree.fromstring(figure.svg)
     width, height = map(float, svg.attrib["viewBox"].split()[2:])
     points = [(m.attrib["x"], m.attrib["y"]) for m in svg.iter("rect")]
@@ -73,29 +74,29 @@ def test_any_histogram_is_drawn_inside_its_frame(sizes: Histogram) -> None:
 
 
 @pytest.mark.parametrize(
-    "curves",
+    "risks",
     [
         {"outcome": [0, 0, 0]},
         {"outcome": [0, 1, 1]},
         {"outcome": [0, 0, 0.1], "competing": [0, 0, 0.9]},
     ],
 )
-def test_incidence_is_drawn_inside_its_frame(curves: dict[str, Any]) -> None:
-    figure = figures.incidence({"days": [0, 15, 30], "at_risk": [9, 5, 1], **curves}, "death", None)
+def test_incidence_is_drawn_inside_its_frame(risks: dict[str, Any]) -> None:
+    figure = curves.incidence({"days": [0, 15, 30], "at_risk": [9, 5, 1], **risks}, "death", None)
     assert figure and marks_lie_inside(figure)
-    assert figure.svg.count("<polyline") == len(curves)
+    assert figure.svg.count("<polyline") == len(risks)
 
 
 def test_incidence_stops_where_nobody_is_left_at_risk() -> None:
-    curves = {"days": [0, 10, 20, 30], "at_risk": [4, 0, 0, 0], "outcome": [0, 0.25, 0.25, 0.25]}
-    figure = figures.incidence(curves, None, None)
+    risks = {"days": [0, 10, 20, 30], "at_risk": [4, 0, 0, 0], "outcome": [0, 0.25, 0.25, 0.25]}
+    figure = curves.incidence(risks, None, None)
     assert figure and "25.0% of landmarks by day 10 " in figure.caption
 
 
 def test_a_single_epoch_and_a_single_group_are_drawn_inside_their_frames() -> None:
     drawn = [
-        *figures.learning_curves(trained().model),
-        figures.calibration(horizon(30)),
+        *curves.learning_curves(trained().model),
+        curves.calibration(horizon(30)),
     ]
     assert len(drawn) == 3 and all(map(marks_lie_inside, drawn))
 

@@ -12,7 +12,7 @@ import pytest
 from ehrpipe.evaluation.attributes import Attribute
 from ehrpipe.evaluation.horizons import Extras, measure
 from ehrpipe.evaluation.importance import Inputs
-from ehrpipe.report.manuscript import Study, manuscript
+from ehrpipe.report.manuscript.study_files import Study, manuscript
 from ehrpipe.results.characteristics import Characteristics
 from ehrpipe.tensors.labels import outcome_columns
 from tests.evaluation.cohorts import draw_landmarks, on_a_ward

@@ -8,14 +8,16 @@ from typing import Any
 import polars as pl
 
 from ehrpipe.durations import short_name
-from ehrpipe.evaluation import sample_size
-from ehrpipe.facts import AttritionStep, Estimate, OutcomeMetrics, Size, Split
-from ehrpipe.report import figures, histograms, performance, pretraining, table_one, tripod
+from ehrpipe.evaluation.calibration_fit import Curve
+from ehrpipe.facts import AttritionStep, OutcomeMetrics, Size, Split
+from ehrpipe.report import performance, pretrained_skill
+from ehrpipe.report.figures import curves, histograms
+from ehrpipe.report.figures.standalone import flow_diagram, standalone
 from ehrpipe.report.first_page import FirstPage, first_page
-from ehrpipe.report.formatting import Few, count, days
+from ehrpipe.report.formatting import count, days, longest_days
+from ehrpipe.report.manuscript import sample_size, table_one, tripod
 from ehrpipe.report.markdown import markdown_table, markdown_text, paragraphs
 from ehrpipe.report.small_counts import notice, without_small_counts
-from ehrpipe.report.standalone import flow_diagram, standalone
 from ehrpipe.report.svg import Figure
 from ehrpipe.results.characteristics import Characteristics
 from ehrpipe.results.summary import Summary
@@ -29,7 +31,7 @@ _NOTHING = dict.fromkeys(("value", "low", "high"))
 class Study:
     summary: Summary  # with the true counts
     subjects: Characteristics
-    curves: Mapping[tuple[str, float], Sequence[tuple[float, Estimate]]]  # by outcome and horizon
+    curves: Mapping[tuple[str, float], Curve]  # by outcome and horizon
     model: Mapping[str, pl.DataFrame]  # the linear model's tables, by the stems of their files
 
 
@@ -58,11 +60,6 @@ def _suffixes(summary: Summary) -> dict[str, str]:
     return {name: f"_{n}_{_slug(name)}" if names[1:] else "" for n, name in enumerate(names, 1)}
 
 
-def _longest_days(summary: Summary, outcome: str) -> float:
-    own = summary.task.get("outcome_horizons", {})
-    return max(own.get(outcome, summary.task["horizons_days"]))
-
-
 def _model_figures(
     study: Study, result: OutcomeMetrics, outcome: str, suffix: str
 ) -> Iterator[tuple[str, Figure | None]]:
@@ -70,32 +67,30 @@ def _model_figures(
     for horizon in scored:
         at = f"{suffix}_{short_name(horizon['days'])}"
         curve = study.curves[outcome, horizon["days"]]
-        yield f"calibration{at}", figures.calibration(horizon, curve)
+        yield f"calibration{at}", curves.calibration(horizon, curve)
         if "decision_curve" in horizon:
-            yield f"decision_curve{at}", figures.decision_curve(horizon)
+            yield f"decision_curve{at}", curves.decision_curve(horizon)
         for number, score in enumerate(horizon.get("scores", ()), 1):
             stems = (f"{kind}{at}_score_{number}" for kind in ("calibration", "decision_curve"))
-            yield from zip(stems, figures.against_risk(horizon, score), strict=False)
+            yield from zip(stems, curves.against_risk(horizon, score), strict=False)
         if "alarms" in horizon:
-            yield f"alarms{at}", figures.workload_curve(horizon)
+            yield f"alarms{at}", curves.workload_curve(horizon)
     if scored and "risk_groups" in result:
-        yield f"risk_groups{suffix}", figures.incidence_by_risk(result["risk_groups"])
+        yield f"risk_groups{suffix}", curves.incidence_by_risk(result["risk_groups"])
 
 
 def _figures(study: Study, shown: Summary) -> Iterator[tuple[str, Figure | None]]:
     suffixes = _suffixes(shown)
     for figure in histograms.shapes(shown):
         yield _slug(figure.title), figure
-    for each in shown.by_outcome or ():
-        name = each["name"] if suffixes[each["name"]] else None
-        curves = figures.incidence(each["incidence"], each["competing"], name)
-        yield f"incidence{suffixes[each['name']]}", curves
+    for outcome, incidence in curves.incidences(shown).items():
+        yield f"incidence{suffixes[outcome]}", incidence
     for outcome, suffix in suffixes.items():
         for stem, own in _model_figures(study, shown.metrics["outcomes"][outcome], outcome, suffix):
             yield stem, replace(own, title=f"{own.title}: {outcome}") if own and suffix else own
     learnt = {"learning": None if shown.evaluated else shown.model}
-    for name, facts in (learnt | {"pretraining": pretraining.facts_of(shown)}).items():
-        for number, figure in enumerate(figures.learning_curves(facts) if facts else (), 1):
+    for name, facts in (learnt | {"pretraining": pretrained_skill.facts_of(shown)}).items():
+        for number, figure in enumerate(curves.learning_curves(facts) if facts else (), 1):
             yield f"{name}_curves_{number}", figure
 
 
@@ -138,45 +133,15 @@ def _thresholds(shown: Summary) -> Iterator[dict[str, Any]]:
                     yield where | {"metric": key, **(row[key] or _NOTHING)}
 
 
-def _sample_sizes(shown: Summary, predictors: int) -> Iterator[dict[str, Any]]:
-    """One parameter for each predictor is the least that any of the families has."""
-    parameters = predictors + len({"age", "sex"} - set(shown.task.get("excluded", ())))
-    for outcome in shown.by_outcome or ():
-        name, risk = outcome["name"], outcome["incidence"].get("outcome", [0])[-1]
-        sizes = [outcome["cohort"][split]["subjects"] for split in ("train", "tuning")]
-        available = sum(size for size in sizes if not isinstance(size, Few))
-        if not 0 < risk < 1:
-            continue
-        usual = sample_size.USUAL_SHARE * sample_size.highest_r_squared(risk)
-        assumed = {f"{sample_size.USUAL_SHARE:.0%} of the highest": usual}
-        for horizon in shown.metrics["outcomes"][name]["horizons"].values():
-            auc = horizon["auc"] and horizon["auc"]["value"]
-            if auc and 0.5 < auc < 1 and horizon["days"] == _longest_days(shown, name):
-                assumed[f"the AUC of {auc:.2f}"] = sample_size.r_squared_of(auc, risk)
-        for source, r_squared in assumed.items():
-            needed = sample_size.subjects_needed(parameters, risk, r_squared)
-            yield {
-                "outcome": name,
-                "days": _longest_days(shown, name),
-                "risk": round(risk, 4),
-                "parameters": parameters,
-                "r_squared": round(r_squared, 4),
-                "r_squared_from": source,
-                **{f"needed_for_{criterion}": size for criterion, size in needed.items()},
-                "available": available,
-                "enough": available >= max(needed.values()),
-            }
-
-
 def _tables(study: Study, shown: Summary) -> Iterator[tuple[str, str, pl.DataFrame]]:
     """Those of the overview, each with the stem of its file and its title."""
     limit, suffixes = shown.min_count, _suffixes(shown)
     yield "table1_by_split", "Table 1, by split", table_one.by_split(study.subjects, limit)
     for number, (name, suffix) in enumerate(suffixes.items()):
-        within = _longest_days(shown, name)
+        within = longest_days(shown.task, name)
         table = table_one.by_outcome(study.subjects, number, within, limit)
         yield f"table1_by_outcome{suffix}", f"Table 1, by {name} at {days([within])}", table
-    if not shown.evaluated and (sizes := list(_sample_sizes(shown, study.subjects.predictors))):
+    if not shown.evaluated and (sizes := list(sample_size.rows(shown, study.subjects.predictors))):
         yield "sample_size", "Riley's criteria for the sample's size", _frame(sizes)
 
 

@@ -1,4 +1,4 @@
-"""The figures of outcomes and of a model. A caption gives the main numbers, for all readers."""
+"""The figures of outcomes and of a model."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from markupsafe import Markup
 
+from ehrpipe.evaluation.calibration_fit import Curve
 from ehrpipe.facts import (
     AlarmFigures,
     ComparedScore,
@@ -31,10 +32,6 @@ _GROUPS = {
     2: (("first", "Lower"), ("second", "Higher")),
     3: (("first", "Lowest"), ("third", "Middle"), ("second", "Highest")),
     4: (("first", "Lowest"), ("third", "Low"), ("fourth", "High"), ("second", "Highest")),
-}
-_PHASES = {
-    "survival": "Learning curves: survival",
-    "pretraining": "Learning curves: pretraining",
 }
 
 
@@ -73,13 +70,12 @@ def _stairs(grid: Sequence[float], risks: Sequence[float]) -> list[Point]:
     return [(grid[i], risks[j]) for i in range(len(risks)) for j in (max(i - 1, 0), i)]
 
 
-def incidences(summary: Summary) -> list[Figure]:
-    outcomes = summary.by_outcome or []
-    drawn = (
-        incidence(each["incidence"], each["competing"], each["name"] if outcomes[1:] else None)
-        for each in outcomes
-    )
-    return [figure for figure in drawn if figure]
+def incidences(summary: Summary) -> dict[str, Figure | None]:
+    outcomes = {each["name"]: each for each in summary.by_outcome or ()}
+    return {
+        name: incidence(each["incidence"], each["competing"], name if len(outcomes) > 1 else None)
+        for name, each in outcomes.items()
+    }
 
 
 def incidence(curves: Incidence, competing: str | None, name: str | None) -> Figure | None:
@@ -210,10 +206,7 @@ def incidence_by_risk(curves: RiskGroups) -> Figure | None:
     return plot.figure(title, caption, _day_ticks(grid, grid), _incidence_axes(unit), legend)
 
 
-def calibration(
-    horizon: Horizon, curve: Sequence[tuple[float, Estimate]] = (), of: str = ""
-) -> Figure:
-    """`curve` is a smooth one: predicted risks, each with the observed risk."""
+def calibration(horizon: Horizon, curve: Curve = (), of: str = "") -> Figure:
     groups, whose = horizon["calibration"], f" of “{of}”" if of else ""
     title = f"Calibration{whose} at {days([horizon['days']])}"
     points: list[Point] = [(group["predicted"], group["observed"]) for group in groups]
@@ -301,7 +294,7 @@ def _learning_curve(phase: str, epochs: Sequence[Epoch], kept: int | None) -> Fi
         for epoch, loss in points:
             plot.dot((epoch, loss), f"Epoch {epoch}: {loss:.4f} on {name}", style)
     last = ", ".join(f"{points[-1][1]:.4f} on {name}" for (_, name), points in series.items())
-    title = _PHASES[phase]
+    title = f"Learning curves: {phase}"
     caption = f"Loss after {counted(len(epochs), 'epochs')}: {last}."
     every = math.ceil(len(epochs) / MOST_TICKS)
     ticks = [(float(epoch), str(epoch)) for epoch in range(every, len(epochs) + 1, every)]

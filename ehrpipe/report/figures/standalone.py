@@ -67,8 +67,7 @@ def _wrapped(text: str, width: float) -> list[str]:
 
 def standalone(figure: Figure) -> str:
     """With its title and legend. The caption is left to the manuscript."""
-    opening, _, rest = str(figure.svg).partition(">")
-    width, height = map(int, opening.split('"')[1].split()[2:])
+    width, height = figure.width, figure.height
     parts, x, y = [], 0.0, 0
     for line in _wrapped(figure.title, width * 0.9):
         y += _LINE
@@ -85,7 +84,7 @@ def standalone(figure: Figure) -> str:
             y += _LINE if number else 0
             parts.append(element("text", line, x=x + 27, y=y - 2, style="start"))
         x += length
-    plot = element("g", Markup(rest.removesuffix("</svg>")), transform=f"translate(0 {y})")
+    plot = element("g", Markup().join(figure.parts), transform=f"translate(0 {y})")
     return _document([*parts, plot], width, height + y, f"{figure.title}. {figure.caption}")
 
 

@@ -1,4 +1,4 @@
-"""The figures of a delivery's shape. A caption gives their main numbers."""
+"""The figures of a delivery's shape."""
 
 import calendar
 import math
@@ -126,9 +126,8 @@ def _volume(visits_per_month: Histogram) -> Figure:
     for place, bar in enumerate(bars):
         if bar.count:
             name = "From " * (months > 12) + _period_name(bar.first, months)
-            plot.bar(
-                place, place + 1, bar.count, f"{name}: {counted(bar.count, 'visits')}", "first"
-            )
+            tip = f"{name}: {counted(bar.count, 'visits')}"
+            plot.bar(place, place + 1, bar.count, tip, "first")
     steps = (1, 2, 3, 6, 12, 24) if months == 1 else (1, 2, 4, 12) if months == 3 else (1, 2, 5, 10)
     every = next((step for step in steps if len(bars) <= 7 * step), steps[-1])
     # A bar of one named period is labelled at its middle, and one of many years at its start.

@@ -1,0 +1,1 @@
+"""The figures, as SVG. A caption gives the main numbers, for all readers."""

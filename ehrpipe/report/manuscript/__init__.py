@@ -1,0 +1,1 @@
+"""The tables, figures and checklist that `export-study` writes."""
