@@ -278,17 +278,17 @@ class Side(Followed):
 
 
 TermKind = Literal["presence", "latest visit", "value"]
-ImportantTerm = TypedDict(
-    "ImportantTerm",
-    {
-        "code": str,
-        "description": str | None,
-        "kind": TermKind,
-        "odds_ratio": Estimate,
-        "with": Side,
-        "without": Side,
-    },
-)
+Sides = TypedDict("Sides", {"with": Side, "without": Side})
+
+
+class Term(TypedDict):
+    code: str
+    description: str | None
+    kind: TermKind
+
+
+class ImportantTerm(Term, Sides):
+    odds_ratio: Estimate
 
 
 class Importance(TypedDict):

@@ -14,17 +14,10 @@ from ehrpipe.evaluation.censoring import Flags, Floats
 from ehrpipe.evaluation.decisions import observed_curve
 from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.metrics import FEWEST_SUBJECTS
-from ehrpipe.facts import Estimate, Importance, ImportantTerm, Side, TermKind
+from ehrpipe.facts import Estimate, Importance, ImportantTerm, Side, Term
 
 MOST_TERMS = 12
 LEAST_GAIN = 0.002  # of the variance of the log odds, for a term to be worth a line
-
-
-@dataclass(frozen=True)
-class Term:
-    code: str
-    description: str | None
-    kind: TermKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,15 +105,8 @@ def importance(inputs: Inputs, risk: Floats, sample: Sample) -> Importance:
     )
 
     def described(number: int, odds_ratio: Estimate) -> ImportantTerm:
-        term, (above, below) = inputs.terms[number], _sides(inputs.values[:, number])
-        return {
-            "code": term.code,
-            "description": term.description,
-            "kind": term.kind,
-            "odds_ratio": odds_ratio,
-            "with": _observed(sample[above]),
-            "without": _observed(sample[below]),
-        }
+        above, below = (_observed(sample[side]) for side in _sides(inputs.values[:, number]))
+        return {**inputs.terms[number], "odds_ratio": odds_ratio, "with": above, "without": below}
 
     return {
         "horizon_days": sample.known.horizon_days,

@@ -16,11 +16,11 @@ from ehrpipe.engine.stage import stage
 from ehrpipe.evaluation.attributes import Attribute
 from ehrpipe.evaluation.censoring import Floats, Integers, cumulative_incidence
 from ehrpipe.evaluation.horizons import CLOCK, Extras, Rival, measure
-from ehrpipe.evaluation.importance import Inputs, Term
+from ehrpipe.evaluation.importance import Inputs
 from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
 from ehrpipe.evaluation.stays import Stays
 from ehrpipe.evaluation.watching import clock_rival, read_stays, watch_over
-from ehrpipe.facts import Metrics, TermKind
+from ehrpipe.facts import Metrics, Term, TermKind
 from ehrpipe.model.families import PRIOR_USE_FIT, member_risks
 from ehrpipe.model.tabular.features import PERSON, Features
 from ehrpipe.store.entries import Entry
@@ -82,7 +82,7 @@ def _inputs(prepared: Prepared, descriptions: Mapping[str, str], landmarks: Land
     places = {features.names[column]: place for place, column in enumerate(commonest)}
     terms = []
     for (code, feature), place in places.items():
-        terms.append(Term(code, descriptions.get(code), _KINDS[feature]))
+        terms.append(Term(code=code, description=descriptions.get(code), kind=_KINDS[feature]))
         if feature in _PRESENCE_OF:
             values[values[:, places[code, _PRESENCE_OF[feature]]] == 0, place] = np.nan
     return Inputs(terms, values, matrix[:, : len(PERSON)].toarray().astype(np.float64))
@@ -95,9 +95,8 @@ def _rival(
     facts = entry.facts if isinstance(entry.facts, dict) else vars(entry.facts)
     if name != "behrt" and facts["landmarks"] < facts["available"]:
         note = "Fitted on a sample of the landmarks, to bound its memory."
-    return Rival(
-        name, "members", member_risks(entry.folder, name, prepared, landmarks, device), note
-    )
+    risks = member_risks(entry.folder, name, prepared, landmarks, device)
+    return Rival(name, "members", risks, note)
 
 
 def _crude_risks(train: Landmarks, prepared: Prepared) -> Floats:

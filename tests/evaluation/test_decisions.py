@@ -10,8 +10,9 @@ from ehrpipe.evaluation import attributes, decisions
 from ehrpipe.evaluation.attributes import Attribute, against_score, by_attribute, read_score
 from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.evaluation.decisions import observed_curve, risk_groups
-from ehrpipe.evaluation.importance import Inputs, Term, importance
+from ehrpipe.evaluation.importance import Inputs, importance
 from ehrpipe.evaluation.intervals import Sample
+from ehrpipe.facts import Term
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of
 
 HORIZON = 300
@@ -232,7 +233,10 @@ def test_the_terms_that_made_the_risks_are_found_with_their_sizes(cohort):
     strong, idle = rng.random((2, 300)) < 0.4
     value[:60], rare = np.nan, np.arange(300) < 10  # five subjects
     columns = {"idle": idle, "of old age": age > 0, "value": value, "rare": rare, "strong": strong}
-    terms = [Term(name, None, "value" if name == "value" else "presence") for name in columns]
+    terms = [
+        Term(code=name, description=None, kind="value" if name == "value" else "presence")
+        for name in columns
+    ]
     log_odds = age + 2 * strong - 0.5 * np.nan_to_num(value) + 0.2 * rare + noise / 10 - 2
     inputs = Inputs(terms, np.column_stack(list(columns.values())), age[:, None])
     found = importance(inputs, 1 / (1 + np.exp(-log_odds)), Sample(known, landmarks.subject))
@@ -257,7 +261,9 @@ def test_the_terms_that_made_the_risks_are_found_with_their_sizes(cohort):
 def test_a_value_counts_even_where_all_lie_above_the_median_of_training(cohort):
     landmarks, known, _ = cohort
     nodes = np.repeat([0.5, 1, 2], 100)
-    inputs = Inputs([Term("nodes", None, "value")], nodes[:, None], np.zeros((300, 1)))
+    inputs = Inputs(
+        [Term(code="nodes", description=None, kind="value")], nodes[:, None], np.zeros((300, 1))
+    )
     (term,) = importance(inputs, nodes / 4, Sample(known, landmarks.subject))["terms"]
     assert (term["with"]["landmarks"], term["without"]["landmarks"]) == (100, 200)
 
@@ -266,5 +272,7 @@ def test_a_value_counts_even_where_all_lie_above_the_median_of_training(cohort):
 def test_equal_risks_have_no_term(cohort, codes):
     landmarks, known, _ = cohort
     values = np.tile(np.arange(300)[:, None] % 2.0, codes)
-    inputs = Inputs([Term("x", None, "presence")] * codes, values, np.zeros((300, 1)))
+    inputs = Inputs(
+        [Term(code="x", description=None, kind="presence")] * codes, values, np.zeros((300, 1))
+    )
     assert importance(inputs, np.full(300, 0.2), Sample(known, landmarks.subject))["terms"] == []

@@ -7,7 +7,8 @@ import pytest
 
 from ehrpipe.evaluation.calibration_fit import logit
 from ehrpipe.evaluation.horizons import Extras, Rival, measure
-from ehrpipe.evaluation.importance import Inputs, Term
+from ehrpipe.evaluation.importance import Inputs
+from ehrpipe.facts import Term
 from ehrpipe.tensors.labels import NOT_AT_RISK
 from tests.evaluation.cohorts import COMPARISONS, METRICS, draw_landmarks, landmarks_of
 
@@ -118,7 +119,9 @@ def test_outcomes_share_the_search_for_what_matters_unless_few_are_at_risk():
     def inputs_of(some):
         asked.append(len(some))
         values = logit(TRUTH[some.visit_index, 0])
-        return Inputs([Term("truth", None, "value")], values, np.empty((len(some), 0)))
+        return Inputs(
+            [Term(code="truth", description=None, kind="value")], values, np.empty((len(some), 0))
+        )
 
     found = measure(landmarks, np.tile(TRUTH, (3, 1)), "abc", [365], extras=Extras(inputs_of))
     searches = [own["importance"] for own in found["outcomes"].values()]

@@ -11,7 +11,8 @@ from ehrpipe.config.convert import to_tree
 from ehrpipe.config.settings import ModelSettings
 from ehrpipe.evaluation.attributes import Attribute
 from ehrpipe.evaluation.horizons import Extras, measure
-from ehrpipe.evaluation.importance import Inputs, Term
+from ehrpipe.evaluation.importance import Inputs
+from ehrpipe.facts import Term
 from ehrpipe.report.markdown import ledger_markdown, metrics_markdown, verdict_markdown
 from ehrpipe.report.page import render_report
 from ehrpipe.results.summary import Summary
@@ -187,7 +188,7 @@ def _measured() -> dict[str, Any]:
         "site", ["<i>North", "South", "Tiny clinic"], np.repeat([0, 1, 2], [300, 294, 6])
     )
     age = Attribute("age score", list(map(str, range(100))), landmarks.age_years)
-    term = Term("DX//A41", "<i>Sepsis</i>", "presence")
+    term = Term(code="DX//A41", description="<i>Sepsis</i>", kind="presence")
     inputs = Inputs([term], 1.0 * (risks[:, 0] > 0.3), landmarks.age_years[:, None])
     extras = Extras(lambda _: inputs, [0.2, 0.99], groups=[site], scores=[age])
     return measure(landmarks, risks, ["death"], [365], extras=extras)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Literal
 
 from markupsafe import Markup
 
@@ -66,6 +67,10 @@ def _day_ticks(grid: Sequence[float], numbers: Sequence[float]) -> list[Tick]:
     return [(grid[mark], count(numbers[mark])) for mark in marks]
 
 
+def _along(curve: Curve, end: End, scale: float = 1) -> list[Point]:
+    return [(x, scale * found[end]) for x, found in curve]
+
+
 def _stairs(grid: Sequence[float], risks: Sequence[float]) -> list[Point]:
     return [(grid[i], risks[j]) for i in range(len(risks)) for j in (max(i - 1, 0), i)]
 
@@ -100,10 +105,6 @@ def incidence(curves: Incidence, competing: str | None, name: str | None) -> Fig
     return plot.figure(title, caption, ticks, _incidence_axes(unit), legend, beneath)
 
 
-# A threshold, with the net benefit of the model and that of alerting on all.
-Benefit = tuple[float, Estimate, Estimate]
-
-
 class DrawnGroup(RiskGroup):
     style: str
     name: str
@@ -120,10 +121,10 @@ def _down_to(floor: float, points: Sequence[Point]) -> list[Point]:
     return inside
 
 
-def _useful_thresholds(curve: Sequence[Benefit]) -> str:
+def _useful_thresholds(curve: Curve, of_all: Curve) -> str:
     """The longest run of thresholds at which even the low end of the interval beats both rivals."""
     runs: list[list[str]] = [[]]
-    for threshold, model, everyone in curve:
+    for (threshold, model), (_, everyone) in zip(curve, of_all, strict=True):
         if model["low"] > max(everyone["value"], 0):
             runs[-1].append(rate(threshold))
         elif runs[-1]:
@@ -134,41 +135,33 @@ def _useful_thresholds(curve: Sequence[Benefit]) -> str:
     return f"The model clearly beats alerting on all and on none at {span}."
 
 
-def _benefits(rows: Sequence[Threshold]) -> list[Benefit]:
-    return [
-        (row["threshold"], row["net_benefit"], row["net_benefit_of_all"])
-        for row in rows
-        if row["net_benefit"] and row["net_benefit_of_all"]
-    ]
+def _benefits(rows: Sequence[Threshold], of: Literal["net_benefit", "net_benefit_of_all"]) -> Curve:
+    return [(row["threshold"], found) for row in rows if (found := row[of])]
 
 
 def decision_curve(horizon: Horizon, score: ComparedScore | None = None) -> Figure | None:
     """Beside an existing risk, it is of the landmarks that have one."""
-    curve = _benefits(score["model_decision_curve"] if score else horizon["decision_curve"])
+    rows = score["model_decision_curve"] if score else horizon["decision_curve"]
+    curve, of_all = _benefits(rows, "net_benefit"), _benefits(rows, "net_benefit_of_all")
     if len(curve) < 2:
         return None
-
-    def points(end: End) -> list[Point]:
-        return [(threshold, 100 * benefit[end]) for threshold, benefit, _ in curve]
-
-    model = points("value")
-    everyone = [(threshold, 100 * benefit["value"]) for threshold, _, benefit in curve]
-    own = _benefits(score["decision_curve"]) if score else []
-    existing = [(x, 100 * benefit["value"]) for x, benefit, _ in own if x <= curve[-1][0]]
-    top = max(y for _, y in (*everyone, *existing, *points("high"), (0, 0.01)))
+    own = _benefits(score["decision_curve"], "net_benefit") if score else []
+    model, everyone, existing = (_along(each, "value", 100) for each in (curve, of_all, own))
+    existing, high = [at for at in existing if at[0] <= curve[-1][0]], _along(curve, "high", 100)
+    top = max(y for _, y in (*everyone, *existing, *high, (0, 0.01)))
     levels = round_levels(min(-top / 10, *(y for _, y in model)), top)
     ticks = percent_ticks(curve[-1][0])
     plot = Plot((0, ticks[-1][0]), [(y, f"{y:g}") for y in levels], width=310, height=270)
-    low = [(x, max(y, levels[0])) for x, y in points("low")]
-    plot.band(low, points("high"), "first")
+    plot.band([(x, max(y, levels[0])) for x, y in _along(curve, "low", 100)], high, "first")
     plot.line([(0, 0), (ticks[-1][0], 0)], "guide")
     plot.line(_down_to(levels[0], everyone), "second")
     plot.line(model, "first")
-    title, caption = f"Decision curve at {days([horizon['days']])}", _useful_thresholds(curve)
+    title = f"Decision curve at {days([horizon['days']])}"
     legend = [("first", "Model"), ("second", "All"), ("guide", "None")]
     if score:
         plot.line([(x, max(y, levels[0])) for x, y in existing], "third")
         title, legend = f"{title}, beside “{score['name']}”", [*legend, ("third", score["name"])]
+    caption = _useful_thresholds(curve, of_all)
     return plot.figure(title, caption, ticks, ("Threshold", "Net benefit per 100"), legend)
 
 
@@ -210,20 +203,16 @@ def calibration(horizon: Horizon, curve: Curve = (), of: str = "") -> Figure:
     groups, whose = horizon["calibration"], f" of “{of}”" if of else ""
     title = f"Calibration{whose} at {days([horizon['days']])}"
     points: list[Point] = [(group["predicted"], group["observed"]) for group in groups]
-
-    def smooth(end: End) -> list[Point]:
-        return [(predicted, observed[end]) for predicted, observed in curve]
-
-    most = max(map(max, (*points, *smooth("value"))))
-    reach = max((high for _, high in smooth("high")), default=0)
+    smooth, high = _along(curve, "value"), _along(curve, "high")
+    most, reach = max(map(max, (*points, *smooth))), max((y for _, y in high), default=0)
     ticks = percent_ticks(max(most, min(reach, 1.5 * most)))  # a wider band is cut off
     top = ticks[-1][0]
     plot = Plot((0, top), ticks, width=310, height=292)
     plot.line([(0, 0), (top, top)], "guide")
     style, legend = "first", []
     if curve:
-        plot.band(smooth("low"), smooth("high"), "first")
-        plot.line(smooth("value"), "first")
+        plot.band(_along(curve, "low"), high, "first")
+        plot.line(smooth, "first")
         style, legend = "second", [("first", "Smooth, with 95% band"), ("second dots", "Groups")]
     else:
         plot.line(points, "first thin")

@@ -2,6 +2,7 @@
 
 import calendar
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -35,11 +36,8 @@ def _fill(histogram: Histogram, starts: Sequence[int]) -> list[Bar]:
 
 def median(histogram: Histogram) -> float:
     running = list(accumulate(n for _, n in histogram))
-    middle = [
-        next(value for (value, _), seen in zip(histogram, running, strict=True) if seen > rank)
-        for rank in ((running[-1] - 1) // 2, running[-1] // 2)
-    ]
-    return sum(middle) / 2
+    ranks = (running[-1] - 1) // 2, running[-1] // 2
+    return sum(histogram[bisect_right(running, rank)][0] for rank in ranks) / 2
 
 
 def size_bars(histogram: Histogram, limit: int | None = None) -> list[Bar]:
