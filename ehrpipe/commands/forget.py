@@ -39,10 +39,10 @@ from ehrpipe.store.folder import (
     is_work_folder,
     remove_abandoned,
 )
-from ehrpipe.store.issue_rows import stored_rows
+from ehrpipe.store.issue_rows import of_subjects, stored_rows
 from ehrpipe.store.issues import Issues
 from ehrpipe.store.publish import published
-from ehrpipe.store.subject_rows import UNREADABLE, holds, holds_no_other, write_without
+from ehrpipe.store.subject_rows import UNREADABLE, held, holds_no_other, write_without
 from ehrpipe.store.upgrade.old_records import exported_files, holds_scores
 
 _MEDS_IDS, _MEDS_FILES = "metadata/subject_ids.parquet", "metadata/ehrpipe_files.json"
@@ -59,6 +59,7 @@ def _output_folder(search: Search, out: Folder) -> None:
     """Under its lock. The runs come last, since they tell that the rest is to be done."""
     records.repair_index(out)
     erasure, found = Erasure(out, search.ids), search.found
+    search.met |= erasure.met
     place = "" if out.root == search.top.root else f"{search.name(out.root)}: "
     for run in erasure.runs:
         keys = (key for name in _SECTIONS for key in search.keys_with_id(run.config[name], name))
@@ -78,15 +79,12 @@ def _output_folder(search: Search, out: Folder) -> None:
 
 
 def _issued(search: Search, issues: Issues) -> None:
-    inherits = set[str | None]()
     changes = []
-    for issue in map(issues.describe, list(issues.ids())):
-        is_stored = stored_rows(issues, issue.id)["subject_id"].is_in(search.ids).any()
-        if is_stored or issue.base in inherits:
-            inherits.add(issue.id)
-            changes += [issue] if is_stored else []
-            if issue.to and not Path(issue.to).is_relative_to(search.top.root):
-                search.note(search.found.copies_elsewhere, search.masked(issue.to))
+    for issue, chain in of_subjects(issues, search.ids):
+        search.met.update(chain[-1]["subject_id"])
+        changes += [issue] if len(chain[-1]) else []
+        if issue.to and not Path(issue.to).is_relative_to(search.top.root):
+            search.note(search.found.copies_elsewhere, search.masked(issue.to))
     for issue in changes:
         search.note(search.found.removed_from, search.name(issues.root))
         rows = stored_rows(issues, issue.id).filter(~pl.col("subject_id").is_in(search.ids))
@@ -125,7 +123,8 @@ def _tables(
     for name, digests in listed.items():
         if not _is_ours(path := folder / name, digests):
             continue
-        if holds(path, ids):
+        if met := held(path, ids):
+            search.met |= met
             search.note(search.found.removed_from, search.name(path))
             with replacing(path, stat.S_IMODE(path.stat().st_mode)) as aside:
                 write_without(path, ids, aside)
@@ -147,11 +146,12 @@ def _scores(search: Search, path: Path) -> None:
         stem, mode = path.name.removesuffix(_SUMMARY), stat.S_IMODE(path.stat().st_mode)
         files = [file for name in listed if (file := path.with_name(name)).exists()]
         ours = [file for file in files if _is_ours(file, listed[file.name])]
-        if search.found.removed_from or any(holds(file, search.ids) for file in ours):
+        if search.found.removed_from or any(held(file, search.ids) for file in ours):
             path.with_name(f"{stem}.{FAULTY_ROWS}").unlink(missing_ok=True)
         is_theirs = all(file in ours and holds_no_other(file, search.ids) for file in files)
         if is_theirs and search.an_id.search(stem):  # even its name tells of the subject
             search.note(search.found.removed_from, *map(search.name, ours))
+            search.met.update(*(held(file, search.ids) for file in ours))
             for file in (*ours, path.with_name(f"{stem}.report.html"), path):
                 file.unlink(missing_ok=True)
             return
@@ -215,7 +215,7 @@ def _contents(search: Search, folder: Path) -> None:
             _folder(search, path)
         elif path.is_file():
             with suppress(*UNREADABLE):
-                if holds(path, search.ids):
+                if held(path, search.ids):
                     search.note(search.found.files_of_others, search.name(path))
 
 
@@ -252,10 +252,11 @@ def forget(root: Path, subjects: Sequence[str]) -> Forgotten:
     with out.locked("forget", WAIT_SECONDS), out.fitting():
         search = Search(out, ids)
         # First, since a scoring that is under way may still add the subject's rows.
+        out.await_scorings(WAIT_SECONDS)
         for work in filter(is_work_folder, list(out.root.rglob(WORK_FOLDERS))):
             with _work_folder(search, work.with_name(work.stem[1:])):
                 pass
         _output_folder(search, out)
         _contents(search, out.root)
         remove_abandoned(Path(tempfile.gettempdir()).glob(".ehrpipe-*.work"))
-        return search.finish()
+        return search.finish([as_read([one]) for one in subjects])

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -59,10 +59,16 @@ def files_of(request: PredictRequest) -> ScoreFiles:
     return ScoreFiles((home / _DELIVERED / name).resolve(), are_elsewhere=True)
 
 
-def work_folder(to: Path, request: ModelRequest, command: str) -> AbstractContextManager[Folder]:
-    output = early_settings(request)[0]
+@contextmanager
+def work_folder(to: Path, request: ModelRequest, command: str) -> Iterator[Folder]:
+    """A `forget` in the model's folder waits until it is left."""
+    home, output = find_model(request.model), early_settings(request)[0]
     shared = bool(output.shared_with_group)
-    return hidden_folder(to, command, shared=shared, wait_seconds=output.wait_seconds)
+    with (
+        home.scoring() if isinstance(home, Folder) else nullcontext(),
+        hidden_folder(to, command, shared=shared, wait_seconds=output.wait_seconds) as work,
+    ):
+        yield work
 
 
 def plan_with_model(request: ModelRequest, work: Folder, folder: Path) -> Plan:
@@ -97,7 +103,6 @@ def addressed(plan: Plan, request: PredictRequest) -> Plan:
 
 @contextmanager
 def planned(request: PredictRequest) -> Iterator[Planned[Scores]]:
-    find_model(request.model)  # before any folder is made
     with work_folder(files_of(request).scores, request, "predict") as work:
         plan = addressed(plan_with_model(request, work, work.workspace()), request)
         yield Planned(plan, lambda runner: deliver(begin(plan, work, runner), request, plan))

@@ -20,7 +20,7 @@ from ehrpipe.store.entries import Entry, build_entry
 from ehrpipe.store.folder import Folder
 from ehrpipe.store.records import ERASED, Record
 from ehrpipe.store.stage_frames import read_frame
-from ehrpipe.store.subject_rows import UNREADABLE, holds, write_without
+from ehrpipe.store.subject_rows import UNREADABLE, held, write_without
 
 # These stages store weights, codes and totals. Any other, also a new one, is taken to store rows.
 _WITHOUT_ROWS = (
@@ -51,6 +51,7 @@ class Erasure:
 
     def __init__(self, out: Folder, ids: Collection[str]) -> None:
         self.out, self.ids = out, ids
+        self.met: set[str] = set()  # the IDs that some run has
         self.runs = list(records.newest_first(out, skip_damaged=True))
         addresses = {at for run in self.runs for at in _with_rows(run)}
         suspect = {at for at in addresses if _stage(at) in _COPIED and self._may_hold(at)}
@@ -62,9 +63,11 @@ class Erasure:
     def _may_hold(self, address: str) -> bool:
         try:
             entry = self._entry(address)
-            return any(holds(entry.path(name), self.ids) for name in entry.files)
+            met = {one for name in entry.files for one in held(entry.path(name), self.ids)}
         except (DamagedOutputError, *UNREADABLE):
             return True
+        self.met |= met
+        return bool(met)
 
     def learners(self) -> Iterator[tuple[Record, bool]]:
         """The runs that trained on these subjects, and with False, those that may have."""
@@ -86,7 +89,7 @@ class Erasure:
             if not (run.has("pretrain") and run.has("futures")):
                 return False
             futures = run.entry(self.out, "futures")  # it has no subject of `held_out`
-            return any(holds(futures.path(name), self.ids) for name in futures.files)
+            return any(held(futures.path(name), self.ids) for name in futures.files)
         except (DamagedOutputError, *UNREADABLE):
             return None
 
@@ -113,7 +116,7 @@ class Erasure:
 
         def fill(folder: Path) -> dict[str, Any]:
             for name in (name for name in entry.files if name.endswith(_COPIED[stage])):
-                if holds(entry.path(name), self.ids):
+                if held(entry.path(name), self.ids):
                     write_without(entry.file(name), self.ids, folder / name)
                 else:
                     shutil.copyfile(entry.file(name), folder / name)

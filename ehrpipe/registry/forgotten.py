@@ -1,7 +1,7 @@
 """What `forget` finds. None of it holds an ID, so it can be stored and shown."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -25,14 +25,15 @@ class Forgotten:
     copies_elsewhere: list[str] = field(default_factory=list)  # where its scores were delivered
     files_of_others: list[str] = field(default_factory=list)  # in the folder, with its rows
     not_searched: list[str] = field(default_factory=list)
+    unknown: list[int] = field(default_factory=list)  # which IDs no row had, counted from 1
     was_interrupted: bool = False  # an earlier `forget`, whose findings are among these
 
     def lines(self) -> list[str]:
-        opening = (
-            f"The subject was removed from {len(self.removed_from):,} runs, files and records."
-            if self.removed_from
-            else "No stored row has this ID. Check that it is spelled as in the source."
-        )
+        check = "Check the spelling, unless an earlier `forget` has removed the rows."
+        lines = [f"No stored row has this ID. {check}"]
+        if self.removed_from:
+            lines = [f"Rows were removed from {len(self.removed_from):,} runs, files and records."]
+            lines += [f"No stored row has ID {n} of those given. {check}" for n in self.unknown]
         lists = {
             "These models are kept, and learnt from the subject. Train again to replace them": (
                 self.learnt_by
@@ -49,7 +50,6 @@ class Forgotten:
             ),
             "These are links, or cannot be read, and were not searched": self.not_searched,
         }
-        lines = [opening]
         if self.removed_from and not self.learnt_by + self.maybe_learnt_by:
             lines.append("No stored model learnt from the subject.")
         for heading, items in lists.items():
@@ -70,6 +70,7 @@ class Search:
 
     def __init__(self, top: Folder, ids: Collection[str]) -> None:
         self.top, self.ids, self.found = top, ids, Forgotten()
+        self.met: set[str] = set()  # the IDs that some row had
         self.an_id = re.compile(rf"(?<![^\W_])({'|'.join(map(re.escape, ids))})(?![^\W_])")
         with suppress(DamagedOutputError):
             self.found = Forgotten(**read_document(top.root / _UNDER_WAY))
@@ -96,6 +97,8 @@ class Search:
         elif isinstance(tree, str) and self.an_id.search(tree):
             yield key
 
-    def finish(self) -> Forgotten:
+    def finish(self, spellings: Sequence[set[str]]) -> Forgotten:
+        """`spellings` are those of each ID that was given."""
+        self.found.unknown = [n for n, own in enumerate(spellings, 1) if not own & self.met]
         (self.top.root / _UNDER_WAY).unlink(missing_ok=True)
         return self.found

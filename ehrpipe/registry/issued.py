@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
+from ehrpipe.cohort.worklist import find_end
 from ehrpipe.config.convert import from_tree
 from ehrpipe.config.settings import OutputSettings
 from ehrpipe.config.task import Task
@@ -30,8 +34,8 @@ from ehrpipe.store.issue_rows import (
     KEY,
     add_issue,
     merged,
+    of_subjects,
     remove_older,
-    stored_rows,
     whole_rows,
 )
 from ehrpipe.store.issues import Issue, Issues, Kind, new_id
@@ -42,6 +46,7 @@ logger = logging.getLogger(__name__)
 # Who is listed, or asked for, depends on what has happened since the landmark. Until this share of
 # the horizon has passed, that bends the figures little.
 _FRESH_SHARE = 0.1
+_CHOSEN = "ehrpipe_chosen"
 _FIRST_RISKS: dict[str, Any] = {
     **dict(zip(KEY, (pl.String, pl.Datetime("us"), pl.String), strict=True)),
     **dict.fromkeys(("days", "risk", "held_out_auc"), pl.Float64),
@@ -103,6 +108,15 @@ def model_name(model: Scorer) -> str:
     return f"{model.about['run']}-{model.address[-8:]}"
 
 
+def _last_landmark(rows: pl.DataFrame, kind: Kind) -> str | None:
+    """But for mistyped dates, which one subject's rows cannot show."""
+    if rows.is_empty():
+        return None
+    times = rows.select("subject_id", time="prediction_time")
+    last: datetime = max(times["time"]) if kind == "subject" else find_end(times).time
+    return last.isoformat()
+
+
 def keep_issued(
     model: Scorer,
     summary: Summary,
@@ -120,8 +134,7 @@ def keep_issued(
     if not (model.origin and output.keep_issued):
         return
     (out, record), name = model.origin, model_name(model)
-    last = rows["prediction_time"].max()
-    as_of = summary.as_of or (str(last).replace(" ", "T") if last else None)
+    as_of = summary.as_of or _last_landmark(rows, kind)
     digest = digest_of(sorted(summary.files.items())) if summary.files else None
     kept = rows
     if scored is not None:
@@ -154,7 +167,7 @@ def _of_tasks(root: Path, task: str | None) -> list[Issues]:
 
 
 def list_issued(root: Path, task: str | None = None) -> pl.DataFrame:
-    found = [own.describe(issue_id) for own in _of_tasks(root, task) for issue_id in own.ids()]
+    found = [issue for own in _of_tasks(root, task) for issue, _ in own.each([])]
     rows = [asdict(issue) | {"issue": issue.id, "issued": issue.issued} for issue in found]
     as_of = pl.col("as_of").str.to_datetime("%FT%T%.f", time_unit="us")
     return pl.DataFrame(rows, _LISTING).with_columns(as_of).sort("issue")
@@ -173,25 +186,21 @@ def read_issued(
     root: Path, issue_id: str | None = None, subject: str | None = None, task: str | None = None
 ) -> pl.DataFrame:
     """The rows of one issue, or a subject's rows in every issue, or else the newest issue."""
-    found = {one: own for own in _of_tasks(root, task) for one in own.ids()}
+    tasks = _of_tasks(root, task)
+    found = {one: own for own in tasks for one in own.ids()}
     if issue_id not in (None, *found) or not found:
         problem = "no such issue" if issue_id else "no issued scores"
         raise UsageError(f"{root} has {problem}. `ehrpipe.issued` lists those that it has.")
-    if subject is None:
+    if issue_id or subject is None:
         issue_id = issue_id or max(found)
         issue = found[issue_id].describe(issue_id)
-        return _as_delivered(issue, whole_rows(found[issue_id], issue))
-    chains: dict[str | None, list[pl.DataFrame]] = {None: []}
-    parts = []
-    for one, own in sorted(found.items()):
-        issue = own.describe(one)
-        if issue.base not in chains:
-            own.chain(issue)  # names the file that is missing
-        rows = stored_rows(own, one).filter(subject_id=subject.strip())
-        chains[one] = [*chains[issue.base], rows]
-        if issue_id in (None, one):
-            parts.append(_as_delivered(issue, merged(chains[one])))
-    return pl.concat(parts, how="diagonal_relaxed")
+        rows = _as_delivered(issue, whole_rows(found[issue_id], issue))
+        return rows if subject is None else rows.filter(subject_id=subject.strip())
+    chains = (chain for own in tasks for chain in of_subjects(own, [subject.strip()]))
+    parts = [_as_delivered(issue, merged(chain)) for issue, chain in chains]
+    if not parts:
+        return read_issued(root, max(found), subject, task)  # for its columns
+    return pl.concat(parts, how="diagonal_relaxed").sort("issue", maintain_order=True)
 
 
 def by_horizon(rows: pl.DataFrame, model: str, note: ModelNote) -> Iterator[pl.DataFrame]:
@@ -202,6 +211,7 @@ def by_horizon(rows: pl.DataFrame, model: str, note: ModelNote) -> Iterator[pl.D
         lows = {name: auc["low"] for name, auc in aucs.items() if auc}
         yield rows.drop_nulls(column).select(
             *KEY,
+            pl.col(f"^{_CHOSEN}$"),
             days=pl.lit(days, pl.Float64),
             risk=column,
             held_out_auc=pl.col("outcome").replace_strict(
@@ -211,14 +221,21 @@ def by_horizon(rows: pl.DataFrame, model: str, note: ModelNote) -> Iterator[pl.D
         )
 
 
-def _is_fresh(issue: Issue) -> pl.Expr:
-    if issue.kind == "scores" or issue.as_of is None:
-        return pl.lit(True)
-    chosen = datetime.fromisoformat(issue.as_of)
+def _chosen_at(issue: Issue) -> datetime | None:
+    """When its landmarks were picked from the others. None if it has them all."""
     if issue.kind == "subject":  # one subject's records do not tell how far the data has come
-        chosen = issue.issued.astimezone().replace(tzinfo=None)
-    age_days = (chosen - pl.col("prediction_time")) / as_timedelta(1)
-    return age_days <= _FRESH_SHARE * pl.col("days")
+        return issue.issued.astimezone().replace(tzinfo=None)
+    return datetime.fromisoformat(issue.as_of) if issue.as_of and issue.kind != "scores" else None
+
+
+def _together(stored: list[tuple[Issue, pa.Table]]) -> pl.DataFrame:
+    """In Arrow, since a frame for each of a day's requests would take ten times as long."""
+    tables = []
+    for issue, table in stored:
+        names = [name for name in table.column_names if name.startswith("risk_")]
+        chosen = pa.repeat(pa.scalar(_chosen_at(issue), pa.timestamp("us")), len(table))
+        tables.append(table.select([*KEY, GONE, *names]).append_column(_CHOSEN, chosen))
+    return pl.DataFrame(pa.concat_tables(tables, promote_options="permissive").combine_chunks())
 
 
 def first_risks(issues: Issues, current: ModelNote) -> pl.DataFrame:
@@ -226,14 +243,19 @@ def first_risks(issues: Issues, current: ModelNote) -> pl.DataFrame:
 
     It is none if its model's training data reached that landmark, or if the task was then another.
     """
-    notes: dict[str, ModelNote | None] = {}
+
+    @cache
+    def note_of(model: str) -> ModelNote | None:
+        note = ModelNote.load(issues, model)
+        return note if note and note.question == current.question else None
+
+    age_days = (pl.col(_CHOSEN) - pl.col("prediction_time")) / as_timedelta(1)
+    is_fresh = (age_days <= _FRESH_SHARE * pl.col("days")).fill_null(True)
     found = [pl.DataFrame(schema=_FIRST_RISKS)]
-    for issue in map(issues.describe, issues.ids()):
-        if issue.model not in notes:
-            note = ModelNote.load(issues, issue.model)
-            notes[issue.model] = note if note and note.question == current.question else None
-        if note := notes[issue.model]:
+    by_day = groupby(issues.each(), lambda stored: (stored[0].issued.date(), stored[0].model))
+    for (_, model), stored in by_day:
+        if note := note_of(model):
             is_later = pl.col("prediction_time") > datetime.fromisoformat(note.learnt_until)
-            rows = stored_rows(issues, issue.id).filter(is_later, ~pl.col(GONE))
-            found += (own.filter(_is_fresh(issue)) for own in by_horizon(rows, issue.model, note))
+            rows = _together(list(stored)).filter(is_later, ~pl.col(GONE))
+            found += (own.filter(is_fresh).drop(_CHOSEN) for own in by_horizon(rows, model, note))
     return pl.concat(found).unique([*KEY, "days"], keep="first", maintain_order=True)

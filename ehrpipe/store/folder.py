@@ -38,6 +38,7 @@ WAIT_SECONDS = 3600  # that a command with no settings waits for a run that hold
 UNFINISHED = re.compile(rf"\..+\.[a-z0-9_]{{8}}{re.escape(PARTIAL)}(\.old)?")
 _PLAIN_NAME = re.compile(r"\w([\w .-]{0,58}\w)?")
 _KEY = re.compile("[0-9a-f]{24}")
+_SCORING = ".scoring"
 
 
 def now() -> str:
@@ -181,6 +182,31 @@ class Folder:
 
         with FileLock(self.root / ".fitting", wait_seconds, mode=self.file_mode):
             yield
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Held while a model of this folder scores, wherever to. Each scoring has its own lock."""
+        from filelock import FileLock
+
+        with ExitStack() as stack:
+            with suppress(OSError):  # a folder that cannot be written keeps no scores either
+                path = self.subfolder("work") / f"{uuid4().hex}{_SCORING}"
+                stack.enter_context(FileLock(path, mode=self.file_mode))
+                stack.callback(path.unlink, missing_ok=True)
+            yield
+
+    def await_scorings(self, wait_seconds: float) -> None:
+        """Those that have begun. It also clears away the locks of those that were killed."""
+        from filelock import FileLock, Timeout
+
+        for path in list(self.root.glob(f"work/*{_SCORING}")):
+            try:
+                with FileLock(path, wait_seconds, mode=self.file_mode):
+                    path.unlink(missing_ok=True)
+            except Timeout:
+                raise UsageError(
+                    f"A model of {self.root} is still scoring. Try again when that has ended."
+                ) from None
 
     def _holder(self) -> str:
         try:

@@ -15,10 +15,10 @@ from typing import Literal
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ehrpipe.errors import DamagedOutputError
+from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.store.documents import parse_document, replacing, versioned
 from ehrpipe.store.entries import sealed, unsealed
-from ehrpipe.store.folder import ISSUED, Folder, task_folder
+from ehrpipe.store.folder import ISSUED, WAIT_SECONDS, Folder, task_folder
 
 # Every landmark, each subject's latest, a worklist, or one subject on request.
 Kind = Literal["scores", "latest", "worklist", "subject"]
@@ -83,32 +83,43 @@ class Issues:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """For a moment only. Scoring does not wait for a training that holds the whole folder."""
-        from filelock import FileLock
+        from filelock import FileLock, Timeout
 
-        with FileLock(self.out.subfolder(ISSUED, self.name) / ".lock", mode=self.out.file_mode):
-            yield
-
-    @contextmanager
-    def _opened(self, issue_id: str) -> Iterator[pq.ParquetFile]:
+        path = self.out.subfolder(ISSUED, self.name) / ".lock"
         try:
-            with pq.ParquetFile(self.path(issue_id), page_checksum_verification=True) as file:
-                yield file
+            with FileLock(path, WAIT_SECONDS, mode=self.out.file_mode):
+                yield
+        except Timeout:
+            raise UsageError(
+                f"{path} has been held for an hour. End the scoring or `forget` that hangs."
+            ) from None
+
+    def read(self, issue_id: str, columns: list[str] | None = None) -> tuple[Issue, pa.Table]:
+        """The rows are the file's own."""
+        path = self.path(issue_id)
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                about = unsealed(parse_document(file.metadata.metadata[_FOOTER], path), path)
+                return Issue(**about), file.read(columns, use_threads=False)
         except PermissionError:
             raise
         except (OSError, KeyError, TypeError, ValueError, pa.ArrowException, DamagedOutputError):
             raise DamagedOutputError(
-                f"{self.path(issue_id)}: is missing or damaged. Restore it from a backup, or "
+                f"{path}: is missing or damaged. Restore it from a backup, or "
                 "delete it and the later files that `ehrpipe verify` then lists."
             ) from None
 
     def describe(self, issue_id: str) -> Issue:
-        with self._opened(issue_id) as file:
-            text, path = file.metadata.metadata[_FOOTER], self.path(issue_id)
-            return Issue(**unsealed(parse_document(text, path), path))
+        return self.read(issue_id, [])[0]
 
-    def table(self, issue_id: str) -> pa.Table:
-        with self._opened(issue_id) as file:
-            return file.read()
+    def each(self, columns: list[str] | None = None) -> Iterator[tuple[Issue, pa.Table]]:
+        """Oldest first. It needs no lock, and passes over those that expire meanwhile."""
+        for issue_id in self.ids():
+            try:
+                yield self.read(issue_id, columns)
+            except DamagedOutputError:
+                if self.path(issue_id).exists():
+                    raise
 
     def chain(self, issue: Issue) -> list[str]:
         """The files that make up an issue, oldest first."""
@@ -119,10 +130,10 @@ class Issues:
         ids, whole = list(self.ids()), set[str | None]({None})
         for issue_id in ids:
             with suppress(DamagedOutputError):
-                self.table(issue_id)
-                if self.describe(issue_id).base in whole:
+                if self.read(issue_id)[0].base in whole:
                     whole.add(issue_id)
-        return len(ids), [self.path(issue_id) for issue_id in ids if issue_id not in whole]
+        paths = (self.path(issue_id) for issue_id in ids if issue_id not in whole)
+        return len(ids), [path for path in paths if path.exists()]  # or else it has just expired
 
     def write(self, issue: Issue, rows: pa.Table) -> None:
         """Under the lock."""

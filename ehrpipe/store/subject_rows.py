@@ -31,34 +31,37 @@ def _columns(path: Path) -> list[str]:
     return column_names(path) if path.suffix in (".arrow", STREAM) else []
 
 
-def _is_theirs(path: Path, ids: Collection[str]) -> pl.Series:
-    """By row. Empty for a file that is no table of subjects."""
+def _whose(path: Path, ids: Collection[str]) -> pl.Series:
+    """By row, one of the IDs or null. Empty for a file that is no table of subjects."""
     columns, wanted = _columns(path), pl.DataFrame({"id": list(ids)}, {"id": pl.String})
     name = next((name for name in _ID_COLUMNS if name in columns), None)
     if name is None:
-        return pl.Series(dtype=pl.Boolean)
+        return pl.Series(dtype=pl.String)
+    spellings = {one: one for one in ids}
     if path.suffix.lower() == ".csv":
         rows = _read_csv(path).select(name).collect()
-        wanted = pl.concat([wanted, wanted.select(for_spreadsheets("id"))])
+        spellings |= zip(wanted.select(for_spreadsheets("id")).to_series(), ids, strict=True)
     elif path.suffix.lower() == ".parquet":
         rows = pl.DataFrame(pq.ParquetFile(path).read([name]))
     else:
         rows = pl.DataFrame(read_table(path, [name]))
-    return rows.select(_ID_COLUMNS[name].is_in(wanted["id"].implode()).fill_null(False)).to_series()
+    whose = _ID_COLUMNS[name].replace_strict(spellings, default=None, return_dtype=pl.String)
+    return rows.select(whose).to_series()
 
 
-def holds(path: Path, ids: Collection[str]) -> bool:
-    return _is_theirs(path, ids).any()
+def held(path: Path, ids: Collection[str]) -> set[str]:
+    """Those of the IDs that have a row there."""
+    return set(_whose(path, ids).drop_nulls().unique())
 
 
 def holds_no_other(path: Path, ids: Collection[str]) -> bool:
-    is_theirs = _is_theirs(path, ids)
-    return is_theirs.any() and is_theirs.all()
+    whose = _whose(path, ids)
+    return not (whose.is_empty() or whose.has_nulls())
 
 
 def write_without(path: Path, ids: Collection[str], to: Path) -> None:
     """In the format of `path`, with its types and its footer."""
-    is_kept = ~_is_theirs(path, ids)
+    is_kept = _whose(path, ids).is_null()
     if path.suffix.lower() == ".csv":
         _read_csv(path).collect().filter(is_kept).write_csv(to)
     elif path.suffix.lower() == ".parquet":

@@ -5,15 +5,17 @@ import os
 import re
 import shutil
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from threading import Event
 
 import polars as pl
 import pyarrow as pa
 import pytest
 
 import ehrpipe
-from ehrpipe.commands import upkeep
+from ehrpipe.commands import predict, upkeep
 from ehrpipe.commands.export_meds import export_meds
 from ehrpipe.commands.forget import as_read, forget
 from ehrpipe.errors import DamagedOutputError, UsageError
@@ -147,6 +149,33 @@ def test_a_file_that_was_edited_or_copied_is_named_and_left_as_it_is(out):
 def test_an_id_that_nothing_has_changes_no_result(out):
     assert forget(out, ["nobody"]).lines()[0].startswith("No stored row has this ID")
     assert len(ehrpipe.open_run(out).tokens()) and (out / "faulty_rows.csv").exists()
+
+
+def test_a_mistyped_id_among_others_is_told_of_by_its_place(out):
+    found = forget(out, [GONE, "s7O", "s70"])
+    assert found.unknown == [2] and "No stored row has ID 2 of those given" in found.lines()[1]
+
+
+def test_it_waits_for_a_scoring_that_goes_to_another_folder(service, out, tmp_path, monkeypatch):
+    keep, wait, forgetting, is_waiting = predict.keep_issued, Folder.await_scorings, [], Event()
+
+    def waiting(folder, seconds):
+        with pytest.raises(UsageError, match="is still scoring"):
+            wait(folder, 0)
+        is_waiting.set()
+        wait(folder, seconds)
+
+    def kept_late(*given, **options):
+        forgetting.append(pool.submit(forget, out, [GONE]))
+        assert is_waiting.wait(60)
+        keep(*given, **options)
+
+    monkeypatch.setattr(Folder, "await_scorings", waiting)
+    monkeypatch.setattr(predict, "keep_issued", kept_late)
+    with ThreadPoolExecutor() as pool:
+        ehrpipe.predict(service / "data", out, tmp_path / "late.csv", task="mortality", latest=True)
+    assert str(tmp_path / "late.csv") in forgetting[0].result().copies_elsewhere
+    assert_is_whole_without_the_subject(out)
 
 
 def test_a_kill_at_any_step_is_completed_by_running_it_again(out, tmp_path, monkeypatch):
