@@ -27,7 +27,7 @@ from ehrpipe.evaluation.monitoring import Monitored, Watched, watch
 from ehrpipe.registry import history
 from ehrpipe.registry.issued import ModelNote, by_horizon, first_risks, model_name
 from ehrpipe.registry.unseen import end_of_labels
-from ehrpipe.report.monitor import render_monitor
+from ehrpipe.report.monitor_page import render_monitor
 from ehrpipe.results.run import Run
 from ehrpipe.results.summary import Summary
 from ehrpipe.store.documents import read_document, write_document, write_text

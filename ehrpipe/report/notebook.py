@@ -8,11 +8,11 @@ import polars as pl
 from ehrpipe.report import performance
 from ehrpipe.report.figures.curves import percent_ticks
 from ehrpipe.report.figures.standalone import standalone
+from ehrpipe.report.figures.svg import Figure, Plot, Tick
 from ehrpipe.report.first_page import first_page
 from ehrpipe.report.formatting import percent
 from ehrpipe.report.page import template
 from ehrpipe.report.small_counts import notice, without_small_counts
-from ehrpipe.report.svg import Figure, Plot, Tick
 from ehrpipe.results.summary import Summary
 
 MOST_LANES = 15

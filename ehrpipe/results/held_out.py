@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.config.settings import INDICES, EvaluationSettings
 from ehrpipe.engine.stage import stage
+from ehrpipe.evaluation.alarm_setup import clock_rival, read_stays, watch_over
 from ehrpipe.evaluation.attributes import Attribute
 from ehrpipe.evaluation.censoring import Floats, Integers, cumulative_incidence
 from ehrpipe.evaluation.horizons import CLOCK, Extras, Rival, measure
 from ehrpipe.evaluation.importance import Inputs
 from ehrpipe.evaluation.label_arrays import Landmarks, predicted_risks, read_landmarks
 from ehrpipe.evaluation.stays import Stays
-from ehrpipe.evaluation.watching import clock_rival, read_stays, watch_over
 from ehrpipe.facts import Metrics, Term, TermKind
 from ehrpipe.model.families import PRIOR_USE_FIT, member_risks
 from ehrpipe.model.tabular.features import PERSON, Features

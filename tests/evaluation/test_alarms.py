@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ehrpipe.evaluation import alarms
+from ehrpipe.evaluation.alarm_setup import clock_risks
 from ehrpipe.evaluation.alarms import alerts_of, as_alarm, matching_threshold
 from ehrpipe.evaluation.censoring import Outcomes
 from ehrpipe.evaluation.horizons import measure
 from ehrpipe.evaluation.intervals import Sample
 from ehrpipe.evaluation.stays import DAY, find_episodes, find_stays
-from ehrpipe.evaluation.watching import clock_risks
 from tests.evaluation.cohorts import draw_landmarks, landmarks_of, on_a_ward
 
 HOUR = DAY // 24

@@ -9,7 +9,7 @@ import pytest
 from ehrpipe.engine.request import Limits
 from ehrpipe.evaluation.monitoring import Monitored, watch
 from ehrpipe.evaluation.ranking import auc
-from ehrpipe.report.monitor import render_monitor
+from ehrpipe.report.monitor_page import render_monitor
 
 START, DAYS = datetime(2024, 1, 1), 30
 END = START + timedelta(days=365)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ehrpipe.facts import Histogram
 from ehrpipe.report.figures import curves, histograms
-from ehrpipe.report.svg import Figure
+from ehrpipe.report.figures.svg import Figure
 from tests.report.summaries import horizon, page, trained, validated
 
 

@@ -22,8 +22,17 @@ from ehrpipe.facts import (
     RiskGroups,
     Threshold,
 )
+from ehrpipe.report.figures.svg import (
+    MOST_TICKS,
+    Figure,
+    Plot,
+    Point,
+    Tick,
+    element,
+    picture,
+    round_levels,
+)
 from ehrpipe.report.formatting import Few, count, counted, days, percent, rate, share
-from ehrpipe.report.svg import MOST_TICKS, Figure, Plot, Point, Tick, element, picture, round_levels
 from ehrpipe.results.summary import Summary
 
 _LONGEST_AXIS_IN_HOURS_DAYS = 2

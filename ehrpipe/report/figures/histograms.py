@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from ehrpipe.facts import Histogram
+from ehrpipe.report.figures.svg import MOST_TICKS, Figure, Plot, round_levels
 from ehrpipe.report.formatting import count, counted, share
-from ehrpipe.report.svg import MOST_TICKS, Figure, Plot, round_levels
 from ehrpipe.results.summary import Summary
 
 _MOST_SINGLE_VALUES = 80

@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 from markupsafe import Markup
 
 from ehrpipe.facts import AttritionStep, Size
+from ehrpipe.report.figures.svg import Figure, element, picture
 from ehrpipe.report.formatting import counted, visible
-from ehrpipe.report.svg import Figure, element, picture
 
 _INK, _QUIET = "#1b2430", "#566170"
 _COLOURS = {"first": "#2563a8", "second": "#c2600a", "third": "#1c8573", "fourth": "#7b4fa6"}

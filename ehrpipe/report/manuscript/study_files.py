@@ -13,12 +13,12 @@ from ehrpipe.facts import AttritionStep, OutcomeMetrics, Size, Split
 from ehrpipe.report import performance, pretrained_skill
 from ehrpipe.report.figures import curves, histograms
 from ehrpipe.report.figures.standalone import flow_diagram, standalone
+from ehrpipe.report.figures.svg import Figure
 from ehrpipe.report.first_page import FirstPage, first_page
 from ehrpipe.report.formatting import count, days, longest_days
 from ehrpipe.report.manuscript import sample_size, table_one, tripod
 from ehrpipe.report.markdown import markdown_table, markdown_text, paragraphs
 from ehrpipe.report.small_counts import notice, without_small_counts
-from ehrpipe.report.svg import Figure
 from ehrpipe.results.characteristics import Characteristics
 from ehrpipe.results.summary import Summary
 from ehrpipe.store.stage_frames import for_spreadsheets

@@ -8,10 +8,10 @@ import polars as pl
 
 from ehrpipe.evaluation.monitoring import Monitored, Stretch, Watched
 from ehrpipe.facts import Estimate
+from ehrpipe.report.figures.svg import Figure, Plot, Point, Tick, round_levels
 from ehrpipe.report.formatting import counted, estimate
 from ehrpipe.report.page import template
 from ehrpipe.report.small_counts import coarse, notice
-from ehrpipe.report.svg import Figure, Plot, Point, Tick, round_levels
 
 _WIDTH, _HEIGHT = 380, 230
 _MOST_TICKS = 5
