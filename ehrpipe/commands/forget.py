@@ -79,6 +79,8 @@ def _output_folder(search: Search, out: Folder) -> None:
 
 
 def _issued(search: Search, issues: Issues) -> None:
+    for note in map(_json_object, issues.notes()):  # they outlast their runs
+        search.note(search.found.settings, *search.keys_with_id(note.get("task"), "task"))
     changes = []
     for issue, chain in of_subjects(issues, search.ids):
         search.met.update(chain[-1]["subject_id"])

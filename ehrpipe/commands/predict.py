@@ -90,11 +90,12 @@ def addressed(plan: Plan, request: PredictRequest) -> Plan:
     files.refuse_files_of_others()
     if isinstance(request.to, str):
         check_destination(request.to, plan.config.source.timeout_minutes)
-        if request.subject and (earlier := files.earlier()) and (earlier.subjects or 0) > 1:
-            raise UsageError(
-                f"--to {shown(request.to)}: one subject's risks would replace those of all. "
-                "Choose another table, or leave out --to."
-            )
+    earlier = files.earlier() if request.subject else None
+    if earlier and (earlier.subjects or 0) > 1 and (files.are_elsewhere or files.hold_a_result()):
+        raise UsageError(
+            f"--to {shown(request.to)}: one subject's risks would replace those of all. "
+            "Choose another name, or leave out --to."
+        )
     if asked:
         ranked_by(asked, plan.config.task)  # refuses names that the model lacks
         asked = replace(asked, named_day=files.named_day)

@@ -82,13 +82,12 @@ class ModelNote:
     @classmethod
     def load(cls, issues: Issues, model: str) -> "ModelNote | None":
         try:
-            return cls(**read_sealed(issues.root / f"model-{model}.json"))
+            return cls(**read_sealed(issues.note_path(model)))
         except DamagedOutputError:
             return None
 
     def save(self, issues: Issues, model: str) -> None:
-        path = issues.root / f"model-{model}.json"
-        write_document(path, sealed(asdict(self)), issues.out.file_mode)
+        write_document(issues.note_path(model), sealed(asdict(self)), issues.out.file_mode)
 
     @property
     def question(self) -> dict[str, Any]:
@@ -246,7 +245,12 @@ def first_risks(issues: Issues, current: ModelNote) -> pl.DataFrame:
 
     @cache
     def note_of(model: str) -> ModelNote | None:
-        note = ModelNote.load(issues, model)
+        if (note := ModelNote.load(issues, model)) is None:
+            logger.warning(
+                "warning: %s is missing or damaged, so that model's risks are not judged. "
+                "Restore it from a backup.",
+                issues.note_path(model),
+            )
         return note if note and note.question == current.question else None
 
     age_days = (pl.col(_CHOSEN) - pl.col("prediction_time")) / as_timedelta(1)

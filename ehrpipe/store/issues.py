@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.store.documents import parse_document, replacing, versioned
-from ehrpipe.store.entries import sealed, unsealed
+from ehrpipe.store.entries import read_sealed, sealed, unsealed
 from ehrpipe.store.folder import ISSUED, WAIT_SECONDS, Folder, task_folder
 
 # Every landmark, each subject's latest, a worklist, or one subject on request.
@@ -75,6 +75,13 @@ class Issues:
     def path(self, issue_id: str) -> Path:
         return self.root / issue_id[:8] / f"{issue_id}.parquet"
 
+    def note_path(self, model: str) -> Path:
+        """What the monitor must know of a model that has issued scores."""
+        return self.root / f"model-{model}.json"
+
+    def notes(self) -> list[Path]:
+        return sorted(self.root.glob(self.note_path("*").name))
+
     def ids(self, *, newest_first: bool = False) -> Iterator[str]:
         for day in sorted(self.root.glob("[0-9]" * 8), reverse=newest_first):
             paths = day.glob(f"{day.name}T{'[0-9]' * 6}.{'[0-9]' * 6}-*.parquet")
@@ -126,14 +133,17 @@ class Issues:
         return [*self.chain(self.describe(issue.base)), issue.id] if issue.base else [issue.id]
 
     def verify(self) -> tuple[int, list[Path]]:
-        """How many issues there are, and which are damaged or rest on one that is."""
-        ids, whole = list(self.ids()), set[str | None]({None})
-        for issue_id in ids:
+        """How many files there are, and which are damaged or rest on one that is."""
+        paths, whole = [*self.notes(), *map(self.path, self.ids())], set[str | None]({None})
+        for path in paths:
             with suppress(DamagedOutputError):
-                if self.read(issue_id)[0].base in whole:
-                    whole.add(issue_id)
-        paths = (self.path(issue_id) for issue_id in ids if issue_id not in whole)
-        return len(ids), [path for path in paths if path.exists()]  # or else it has just expired
+                if path.suffix == ".json":
+                    read_sealed(path)
+                elif self.read(path.stem)[0].base not in whole:
+                    continue
+                whole.add(path.stem)
+        # One that is gone has just expired.
+        return len(paths), [path for path in paths if path.stem not in whole and path.exists()]
 
     def write(self, issue: Issue, rows: pa.Table) -> None:
         """Under the lock."""

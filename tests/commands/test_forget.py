@@ -19,7 +19,9 @@ from ehrpipe.commands import predict, upkeep
 from ehrpipe.commands.export_meds import export_meds
 from ehrpipe.commands.forget import as_read, forget
 from ehrpipe.errors import DamagedOutputError, UsageError
+from ehrpipe.registry.issued import ModelNote
 from ehrpipe.store.folder import Folder
+from ehrpipe.store.issues import Issues
 from tests.deliveries import CASES, LINEAR, hospital, run
 
 pytestmark = pytest.mark.slow
@@ -154,6 +156,12 @@ def test_an_id_that_nothing_has_changes_no_result(out):
 def test_a_mistyped_id_among_others_is_told_of_by_its_place(out):
     found = forget(out, [GONE, "s7O", "s70"])
     assert found.unknown == [2] and "No stored row has ID 2 of those given" in found.lines()[1]
+
+
+def test_the_task_of_a_model_that_is_gone_is_searched_for_the_id(out):
+    note = ModelNote({"landmarks": {"query": "SELECT * FROM cohort WHERE id <> 'X9'"}}, "", {})
+    note.save(Issues.of_task(Folder.open(out), "mortality"), "gone")
+    assert forget(out, ["X9"]).settings == ["task.landmarks.query"]
 
 
 def test_it_waits_for_a_scoring_that_goes_to_another_folder(service, out, tmp_path, monkeypatch):

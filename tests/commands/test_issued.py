@@ -170,6 +170,15 @@ def test_a_landmark_that_was_chosen_long_after_it_is_not_judged(issues, kind, ju
     assert len(first_risks(issues, note)) == judged
 
 
+def test_a_model_whose_note_is_damaged_is_not_passed_over_in_silence(issues, caplog):
+    note = noted(issues, "m", "2019-01-01")
+    add(issues, scores(0, 9), 1, "m")
+    assert issues.verify() == (2, [])
+    issues.note_path("m").write_text("{}")
+    assert issues.verify() == (2, [issues.note_path("m")])
+    assert first_risks(issues, note).is_empty() and "risks are not judged" in caplog.text
+
+
 def test_each_issue_of_a_day_is_fresh_by_its_own_time(issues):
     note = noted(issues, "m", "2019-01-01")
     add(issues, scores(0, 1), 1.000002, "m", "latest", as_of="2021-01-01")

@@ -138,8 +138,9 @@ def test_scores_are_kept_before_they_leave_and_a_lost_write_is_repeated(site, mo
     assert rows == subjects == done.scores["mortality"].scored and last.startswith(str(DAY))
     assert len(list(site.out.glob("delivered/risks_*.report.html"))) == 1
 
-    with pytest.raises(UsageError, match="would replace those of all"):
-        ehrpipe.predict(wards.tables(), site.out, to, subject="s1", task="mortality")
+    for place in (to, site.out / f"worklists/{DAY}.csv"):
+        with pytest.raises(UsageError, match="would replace those of all"):
+            ehrpipe.predict(wards.tables(), site.out, place, subject="s1", task="mortality")
 
 
 @pytest.mark.parametrize(("error", "attempts"), [(ConnectionLostError, 3), (DataError, 1)])
