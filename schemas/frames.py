@@ -15,7 +15,6 @@ from ehrpipe.schemas.reasons import NAMES
 from ehrpipe.config.mapping import ATTRIBUTE
 from ehrpipe.tensors.labels import COMPETING, NOT_AT_RISK
 from ehrpipe.tensors.shards import INPUTS, SEXES, SPLITS, SUMMARIES
-from ehrpipe.tensors.windows import TENSORS
 
 # Pandera would else gather every failing cell, which takes minutes for millions of them.
 Field = partial(pa.Field, n_failure_cases=1)
@@ -320,20 +319,6 @@ class ShardTraits(pa.DataFrameModel):
     value: pl.Float32 = Field(nullable=True, gt=-math.inf, lt=math.inf)
 
 
-class WindowRows(pa.DataFrameModel):
-    """A row per window. The `windows` suite judges the values."""
-
-    sizes: pl.Int64 = Field(alias=r"^(\w+_length|token_count|mask_sum)$", regex=True)
-    first_visit_id: pl.Int32
-    first_mask: pl.UInt8
-
-
-class PaddingRows(pa.DataFrameModel):
-    """A row per slot of padding. The `padding` suite judges the values, also those that are NaN."""
-
-    tensors: pl.Float32 = _optional("|".join([*TENSORS["token"], "pad_value"]))
-
-
 class CodeCounts(pa.DataFrameModel):
     """How many events have each code."""
 
@@ -473,8 +458,6 @@ MODELS: dict[str, type[pa.DataFrameModel]] = {
     "futures": Futures,
     "shard_visits": ShardVisits,
     "shard_traits": ShardTraits,
-    "windows": WindowRows,
-    "padding": PaddingRows,
     "codes": CodeCounts,
     "values": ValueCounts,
     "code_splits": CodeSplits,

@@ -2,7 +2,7 @@
 
     The data set:  read -> ingest -> check-rows -> ledger -> describe
                               |--> feeds
-                              '--> vocabulary -> tokens -> gate -> windows
+                              '--> vocabulary -> tokens -> gate -> token-totals
 
     A task:        ingest -> labels -> audit -> profile -> validate -> shards
                                 gate ----^     (expect) ------^

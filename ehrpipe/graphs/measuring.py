@@ -42,13 +42,13 @@ class Found:
 
     partitions: Sequence[Frames[Measured]] = ()
     ledger: Frames[Measured] | None = None  # None where no study can be built on the rows
-    windows: Frames[Measured] | None = None
+    tokens: Frames[Measured] | None = None
     profile: Frames[Measured] | None = None
 
     @property
     def totals(self) -> list[Frames[Measured]]:
         """Over all partitions. They hold the fields of the summary."""
-        return [total for total in (self.ledger, self.windows, self.profile) if total]
+        return [total for total in (self.ledger, self.tokens, self.profile) if total]
 
     @property
     def keeps_contracts(self) -> bool:
@@ -60,8 +60,8 @@ def _kept(ingests: Sequence[Frames[Any]]) -> list[Frames[Any]]:
     return [kept_rows(rows) if isinstance(rows, Entry) else rows for rows in ingests]
 
 
-def _only(parts: Sequence[Frames[Any]], name: str) -> list[Frames[Any]]:
-    return [only_frames(part, name) if isinstance(part, Entry) else part for part in parts]
+def _only(parts: Sequence[Frames[Any]], *names: str) -> list[Frames[Any]]:
+    return [only_frames(part, *names) if isinstance(part, Entry) else part for part in parts]
 
 
 def of_rows(
@@ -93,27 +93,25 @@ def of_study(run: Executor | WithoutStore, plan: Plan, found: Found, built: Buil
     if not found.keeps_contracts:
         return found
 
-    windowing = gate.windows(gates, codes, window, config.vocabulary.from_ is not None)
+    totalling = gate.token_totals(gates, codes, config.vocabulary.from_ is not None)
     if not plan.has_task:
-        return replace(found, windows=run.one(windowing))
+        return replace(found, tokens=run.one(totalling))
 
     traits = _only(gates, "trait_levels")
     rules = config.task, config.splits.cut, built.follow_up.rule != "unknown"
     until = built.shortlist.cut if built.shortlist else None
     jobs: list[Job[Any]] = [
-        windowing,
+        totalling,
         feeds.feeds(kept, built.ingests[0].facts.counts["blocks"], until),
         *(leaks.audit(kept[p], tokens[p], traits[p], built.labels[p], *rules).of(p) for p in parts),
     ]
-    windows, fed, *audits = run.all(jobs)
-    found = replace(found, partitions=[*found.partitions, *audits], windows=windows)
+    total, fed, *audits = run.all(jobs)
+    found = replace(found, partitions=[*found.partitions, *audits], tokens=total)
     if not (found.ledger and found.keeps_contracts):
         return found
 
-    counted, usual = (
-        Counted(found.ledger, fed, gates, audits),
-        plan.model.profile if plan.model else None,
-    )
+    counted = Counted(found.ledger, fed, _only(gates, "block_counts", "tails"), audits)
+    usual = plan.model.profile if plan.model else None
     return replace(found, profile=run.one(profile(built, counted, Design.of(config), usual)))
 
 

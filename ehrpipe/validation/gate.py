@@ -180,7 +180,7 @@ def _vocabulary_from_train(usage: pl.DataFrame, known: Vocabulary, *, frozen: bo
     return Measure("vocabulary_from_train", len(foreign), total, list_names(foreign))
 
 
-@frames_stage(version=14)
+@frames_stage(version=15)
 def gate(
     rows: Frames[Any],
     tokens: Frames[Any],
@@ -204,8 +204,10 @@ def gate(
     visits = frames.get(STEPS, timeline)
     shard = to_shard(token_rows, visits, frames["subjects"], traits, known)
     planned = plan_windows(shard, window)
-    stored = tensor_checks.check_tokens(token_rows, len(known))
-    padded, other_rows = tensor_checks.check_slots(shard, planned, len(known))
+    tested = [
+        tensor_checks.check_tokens(token_rows, len(known)),
+        *tensor_checks.check_windows(shard, planned, len(known), window.most_tokens),
+    ]
     too_old = int((visits["age_years"] > limits.max_age).sum())
     measures += [
         *contract_measures(shard_frames(shard, known)),
@@ -224,47 +226,29 @@ def gate(
         "trait_levels": leaks.trait_levels(shard),
     }
     measured = Measured.of(
-        [*measures, *stored.measures, *padded.measures],
-        [*stored.results, *padded.results],
+        [*measures, *(measure for suite in tested for measure in suite.measures)],
+        [result for suite in tested for result in suite.results],
         tokens=len(token_rows),
         histograms=_histograms(shard, timeline),
-        windows=len(planned.lengths),
     )
-    counts |= {name: pl.DataFrame(columns) for name, columns in other_rows.items()}
     return with_counts(measured, **counts)
 
 
-@frames_stage(version=5)
-def windows(
+@frames_stage(version=1, name="token-totals")
+def token_totals(
     gates: Sequence[Frames[Measured]],
     vocabulary: Entry[Any] | Vocabulary,
-    window: WindowRule,
     frozen_vocabulary: bool,
 ) -> InMemory[Measured]:
-    """Of all partitions: the suites on windows and padding, and the totals of the gates' counts.
-
-    A partition has few such rows, and a suite takes as long to start as to test very many.
-    A frozen vocabulary was not fitted to this delivery.
-    """
-    from ehrpipe.validation import tensor_checks
-
-    def tables(name: str) -> Iterator[tensor_checks.Columns]:
-        for part in (part for part in gates if part.facts.summary["windows"]):
-            yield {column.name: column.to_numpy() for column in read_frame(part, name)}
-
-    whole = tensor_checks.check_windows(tables("windows"), window.most_tokens)
-    padding = tensor_checks.check_padding(tables("padding"))
+    """The totals of the gates' counts. A frozen vocabulary was not fitted to this delivery."""
     usage, known = totals(gates, "code_splits", "code_id"), loaded(vocabulary)
     measures = [
-        *whole.measures,
-        *padding.measures,
         _implausible_values(totals(gates, "values", "code")),
         _unknown_codes(usage, known.rare_share, frozen=frozen_vocabulary),
         _vocabulary_from_train(usage, known, frozen=frozen_vocabulary),
     ]
     measured = Measured.of(
         measures,
-        [*whole.results, *padding.results],
         tokens=sum(part.facts.summary["tokens"] for part in gates),
         vocabulary=len(known),
         histograms=_sum_histograms(part.facts.summary["histograms"] for part in gates),

@@ -62,7 +62,7 @@ class Counted:
 
     ledger: Frames[Measured]
     feeds: Frames[Feeds]
-    gates: Sequence[Frames[Measured]]
+    gates: Sequence[Frames[Any]]
     audits: Sequence[Frames[Measured]]
 
 

@@ -94,40 +94,28 @@ def check_tokens(tokens: pl.DataFrame, vocabulary_size: int) -> Tested:
     return _check(suites.tokens(vocabulary_size), [token_rows(tokens)])
 
 
-def check_slots(
-    shard: Shard, windows: Windows, vocabulary_size: int
-) -> tuple[Tested, dict[str, Columns]]:
-    """On the arrays of `pad_windows`, which is where the model's batches come from.
+def check_windows(
+    shard: Shard, windows: Windows, vocabulary_size: int, max_length: int
+) -> tuple[Tested, Tested, Tested]:
+    """The windows, their real slots and their padding, as `pad_windows` gives them to the model."""
+    whole, padding = list[Columns](), list[Columns]()
 
-    It tests the real slots, and gives the rows for the suites `windows` and `padding`, if any.
-    """
-    other_rows = defaultdict[str, list[Columns]](list)
-
-    def real_slots() -> Iterator[Columns]:
+    def real_slots() -> Iterator[Columns]:  # too many to hold at once
         for rows in length_buckets(windows.lengths, _SLOTS_PER_BATCH):
             padded = pad_windows(shard, windows, rows)
-            real, padding = slot_rows(padded)
-            other_rows["windows"].append(window_rows(padded, windows.lengths[rows]))
-            other_rows["padding"].append(padding)
+            real, others = slot_rows(padded)
+            whole.append(window_rows(padded, windows.lengths[rows]))
+            padding.append(others)
             yield real
 
-    tested = _check(suites.real_slots(vocabulary_size), real_slots())
-    return tested, {name: _joined(tables) for name, tables in other_rows.items()}
-
-
-def check_windows(tables: Iterable[Columns], max_length: int) -> Tested:
-    return _check(suites.windows(max_length), tables)
-
-
-def check_padding(tables: Iterable[Columns]) -> Tested:
-    return _check(suites.padding(), tables)
+    real = _check(suites.real_slots(vocabulary_size), real_slots())
+    return _check(suites.windows(max_length), whole), real, _check(suites.padding(), padding)
 
 
 def _check(suite: suites.Suite, tables: Iterable[Columns]) -> Tested:
     results, total = [], 0
     for some in _per_run(tables):
-        # Great Expectations compares 64-bit numbers in bulk, and all others one by one in Python.
-        rows = pd.DataFrame(_joined(some, widened=True), copy=False)
+        rows = _joined(some)
         if len(rows):
             results.append(suite.run(rows))
             total += len(rows)
@@ -150,12 +138,14 @@ def _per_run(tables: Iterable[Columns]) -> Iterator[list[Columns]]:
         yield some
 
 
-def _joined(tables: Sequence[Columns], *, widened: bool = False) -> Columns:
+def _joined(tables: Sequence[Columns]) -> pd.DataFrame:
+    """Great Expectations compares 64-bit numbers in bulk, and all others one by one in Python."""
+
     def column(name: str) -> NDArray[Any]:
         wide = np.float64 if tables[0][name].dtype.kind == "f" else np.int64
-        return np.concatenate([table[name] for table in tables], dtype=wide if widened else None)
+        return np.concatenate([table[name] for table in tables], dtype=wide)
 
-    return {name: column(name) for name in tables[0]}
+    return pd.DataFrame({name: column(name) for name in tables[0]}, copy=False)
 
 
 def _measures(result: SuiteResult, table: str, total: int, unit: str) -> Iterator[Measure]:

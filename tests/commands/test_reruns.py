@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 MODEL = {"train", "blend", "freeze", "predict", "tuning", "evaluate"}
 OF_A_TASK = {"labels", "audit", "profile", "validate"}
-OF_TOKENS = {"tokens", "gate", "windows", "shards"}
+OF_TOKENS = {"tokens", "gate", "token-totals", "shards"}
 
 
 def ran(result):
@@ -42,7 +42,7 @@ def test_an_unchanged_run_reruns_nothing_even_from_a_copy(simulated, trained, tm
         (
             "prepare",
             "model.max_length=32",
-            {"gate", "windows", "validate"},
+            {"gate", "token-totals", "validate"},
             ("gate", "window changed"),
         ),
     ],

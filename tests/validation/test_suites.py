@@ -52,9 +52,7 @@ def broken(*tested):
 
 def check_windows():
     windows = plan_windows(SHARD, WindowRule(8))
-    real, rows = tensor_checks.check_slots(SHARD, windows, VOCABULARY)
-    whole = tensor_checks.check_windows([rows["windows"]], 8)
-    return whole, real, tensor_checks.check_padding([rows["padding"]])
+    return tensor_checks.check_windows(SHARD, windows, VOCABULARY, 8)
 
 
 def slot(tensor, row, position, value):
