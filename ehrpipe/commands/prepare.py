@@ -13,7 +13,7 @@ from ehrpipe.engine.plan import Plan, Planned, make_plan
 from ehrpipe.engine.request import ValidateRequest
 from ehrpipe.errors import DamagedOutputError
 from ehrpipe.graphs import learning
-from ehrpipe.graphs.folds import prepare_folds
+from ehrpipe.graphs.cross_validation import prepare_folds
 from ehrpipe.registry import history
 from ehrpipe.store import records
 from ehrpipe.store.entries import Entry, intact_entry
