@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import reduce
 
 import numpy as np
 import polars as pl
@@ -75,6 +76,16 @@ class Placed:
     withheld: pl.DataFrame  # timed events of open visits, and all events that are no input
     lines: Lines  # of all rows but those in `kept`, which may yet prove to be repeats
     counts: dict[str, int]
+
+    def joined(self, other: "Placed") -> "Placed":
+        """With other rows of its block, none of which is in a visit."""
+        return Placed(
+            self.kept,
+            pl.concat([self.traits, other.traits]),
+            pl.concat([self.withheld, other.withheld]),
+            self.lines + other.lines,
+            self.counts | other.counts,
+        )
 
 
 def _linked(
@@ -154,32 +165,38 @@ def place_events(
     if not block.input:
         return _kept_from_input(rows, traits, counts)
 
-    hidden = Placed(NO_EVENTS, NO_EVENTS, NO_WITHHELD, Lines.of(rows.clear()), counts)
+    others = []
     if block.not_input:
-        hidden = _kept_from_input(rows.filter("not_input"), traits.filter("not_input"), counts)
+        hidden = rows.filter("not_input"), traits.filter("not_input")
+        others.append(_kept_from_input(*hidden, {}))
         rows, traits = rows.remove("not_input"), traits.remove("not_input")
+    if len(traits):
+        others.append(_as_traits(traits))
     rows = _in_visits(rows, stays)
-    traits = traits.with_columns(first_reason("reason", Reason.CONFLICTING_ROWS.where(_CHANGES)))
-    changing = traits.filter(~IS_KEPT).n_unique(["subject_id", "code"])
-    counts |= {"traits": traits.n_unique(["subject_id", "code"]), "changing_traits": changing}
-    rolled_up = traits.filter(IS_KEPT, pl.col("source_code").is_not_null())
+    aside = rows.filter(~IS_KEPT)
     # In an open stay, a row that waits for the discharge is no input yet, but may be an outcome.
     waits = (
         (END.time == NEVER) & pl.col("at_discharge") if block.known_at_discharge else pl.lit(False)
     )
-    withheld = [
-        hidden.withheld,
-        _withheld(rows.filter(has_reason(Reason.OPEN_VISIT)), is_input=~waits.fill_null(False)),
-        _withheld(_from_birth(rolled_up), is_input=False),
-    ]
-    traits = mark_repeats(traits, "subject_id", "code", *RESULT)
-    return Placed(
-        kept=_kept(rows),
-        traits=_kept(traits).cast({"code": pl.String}),
-        withheld=pl.concat(withheld),
-        lines=Lines.of(pl.concat([rows.filter(~IS_KEPT), traits])) + hidden.lines,
-        counts=counts,
+    withheld = _withheld(
+        aside.filter(has_reason(Reason.OPEN_VISIT)), is_input=~waits.fill_null(False)
     )
+    counts |= {"traits": 0, "changing_traits": 0}
+    placed = Placed(_kept(rows), NO_EVENTS, withheld, Lines.of(aside), counts)
+    return reduce(Placed.joined, others, placed)
+
+
+def _as_traits(rows: pl.DataFrame) -> Placed:
+    rows = rows.with_columns(first_reason("reason", Reason.CONFLICTING_ROWS.where(_CHANGES)))
+    counts = {
+        "traits": rows.n_unique(["subject_id", "code"]),
+        "changing_traits": rows.filter(~IS_KEPT).n_unique(["subject_id", "code"]),
+    }
+    rolled_up = rows.filter(IS_KEPT, pl.col("source_code").is_not_null())
+    withheld = _withheld(_from_birth(rolled_up), is_input=False)
+    rows = mark_repeats(rows, "subject_id", "code", *RESULT)
+    traits = _kept(rows).cast({"code": pl.String})
+    return Placed(NO_EVENTS, traits, withheld, Lines.of(rows), counts)
 
 
 def _when_known(rows: pl.DataFrame, block: Events) -> pl.DataFrame:
