@@ -51,6 +51,8 @@ Result = dict[str, Any]
 BAD_ARGUMENTS = (ValueError, TypeError, InvalidExpectationConfigurationError)
 
 _COUNTS = ("element_count", "unexpected_count", "unexpected_percent", "missing_count")
+# The metrics that gather the cells that fail. No result keeps those, so they are not worked out.
+_CELLS = (".unexpected_values", ".unexpected_index_query")
 _ONE_AT_A_TIME = threading.Lock()  # the engine has one active batch, and the logger is global
 _ENGINE: Any = PandasExecutionEngine(caching=False)
 
@@ -98,8 +100,9 @@ class Suite:
         graph, needs = ValidationGraph(_ENGINE), []
         for one in self.expectations:
             metrics = one.get_validation_dependencies(_ENGINE, self._settings).metric_configurations
-            for metric in metrics.values():
-                graph.build_metric_dependency_graph(metric, self._settings)
+            for name, metric in metrics.items():
+                if not name.endswith(_CELLS):
+                    graph.build_metric_dependency_graph(metric, self._settings)
             ids = {name: metric.id for name, metric in metrics.items()}
             needs.append(_Needs(one, one.configuration.to_json_dict(), ids))
         return graph, needs
@@ -107,7 +110,10 @@ class Suite:
     def _judged(self, needs: _Needs, metrics: dict[Any, Any], causes: list[str]) -> Result:
         success, found, error = False, Result(), None
         try:
-            own = {name: metrics[key] for name, key in needs.metrics.items()}
+            own = {
+                name: [] if name.endswith(_CELLS) else metrics[key]
+                for name, key in needs.metrics.items()
+            }
             # The method by which every expectation turns its metrics into a verdict.
             judged: Any = needs.expectation._validate(own, self._settings, _ENGINE)
             success, found = bool(judged["success"]), judged.get("result") or {}
