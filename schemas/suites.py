@@ -110,7 +110,7 @@ class Suite:
     def _judged(self, needs: _Needs, metrics: dict[Any, Any], causes: list[str]) -> Result:
         success, found, error = False, Result(), None
         try:
-            own = {
+            own: dict[str, Any] = {
                 name: [] if name.endswith(_CELLS) else metrics[key]
                 for name, key in needs.metrics.items()
             }
