@@ -89,7 +89,7 @@ def _blocks(reader: RowReader) -> Iterator[pl.DataFrame]:
     is_empty = True
     # Typing a block costs much the same however few rows it has.
     blocks = gathered(_cells(reader.bound, reader.tally.survey), ROWS_PER_BLOCK // 2)
-    for cells in one_ahead(blocks):
+    for cells in blocks if reader.bound.is_one_subject else one_ahead(blocks):
         is_empty = False
         reader.tally.counts["rows"] += len(cells)
         yield reader.rows(cells)
