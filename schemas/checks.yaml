@@ -174,7 +174,7 @@ drift:
   event_rate: {title: The outcome's rate is steady, unit: outcomes, alone: skip, warn: 0.25, fail: 0.5, remedy: *drift}
   training_table: {title: The model's table was delivered, unit: tables, fail: 0,
     remedy: &unlike "Check the export. To score it as it is, run again with --accept-drift."}
-  training_volume: {title: The table is as full as in training, unit: rows, alone: skip, warn: 0.5, fail: 0.8,
+  training_volume: {title: The table is as full as in training, unit: rows, alone: warn, warn: 0.5, fail: 0.8,
     remedy: *unlike}
   training_codes: {title: The model knows the table's codes, unit: tokens, warn: 0.25, fail: 0.6,
     remedy: *unlike}

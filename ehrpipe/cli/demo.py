@@ -39,5 +39,6 @@ def demo(
     listed = model.predict(tables, worklist, worklist=True, top=LISTED, reasons=1)
     shown = listed.select("rank", "subject_id", "outcome", "^risk_.*$", "reasons")
     show_table(f"\nThe patients at highest risk, in {worklist}", shown, None)
-    another = ["ehrpipe", "run", str(tables), "--out", str(out), "--task", "readmission"]
+    another = ["ehrpipe", "run", str(tables), "--out", str(out), "--task", "mortality"]
+    another += ["--set", "source.events.labs=null"]  # as in demo.yaml, so no row is checked again
     show(f"Another question starts from the same pretraining:\n  {shlex.join(another)}")

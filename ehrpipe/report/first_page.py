@@ -155,9 +155,15 @@ def _model_verdict(summary: Summary, kinds: dict[str, str], *, is_in_doubt: bool
     names = [name or "the outcome" for name, kind in kinds.items() if kind == gravest]
     tone, headline = _FINDINGS[gravest]
     joint = "or" if tone == "fail" else "and"
-    headline = headline.format(
-        counted(len(names), "outcomes") if names[3:] else listed(names, joint)
-    )
+
+    def in_words(some: list[str]) -> str:
+        return counted(len(some), "outcomes") if some[3:] else listed(some, joint)
+
+    if gravest == "doubts" and "sound" in kinds.values():
+        good = [name for name, kind in kinds.items() if kind in ("doubts", "sound")]
+        headline = f"{headline.format(in_words(good))} for {in_words(names)}"
+    else:
+        headline = headline.format(in_words(names))
     tested = f"It was tested on {counted(summary.metrics['subjects'], 'patients')}."
     return Verdict(tone, headline, f"{tested} {plain(summary.validation or '')}".strip())
 

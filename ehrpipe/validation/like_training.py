@@ -20,8 +20,9 @@ from ehrpipe.model.training_profile import (
 )
 from ehrpipe.tables.value_ranks import normal_scores
 from ehrpipe.tensors.vocabulary import EMPTY, UNK, Vocabulary, unit_key
-from ehrpipe.validation.checks import Measure, list_names
+from ehrpipe.validation.checks import NEEDS_MANY, Measure, list_names
 
+_NEARLY_ALL = 0.9  # of the subjects
 _CHANCE = 1e-3  # what a sound delivery would show less often than this is taken for a fault
 _ENOUGH_SUBJECTS = 10
 _TAIL_SCORE = 1.6  # a normal score beyond which lie about 5% of the training values
@@ -168,6 +169,11 @@ def chance_of_at_most(seen: int, trials: int, share: float) -> float:
 def _volume(table: str, usual: TableProfile, counts: DeliveryCounts) -> Measure:
     """Rows come in bunches, so it is the number of subjects that decides whether we can tell."""
     rows, expected = counts.kept_rows[table], round(usual.rows_each * counts.size(table))
+    if counts.subjects == 1:
+        is_unusual = not rows and usual.subject_share >= _NEARLY_ALL
+        detail = f"This subject has no row, and {usual.subject_share:.0%} of training's had some."
+        measure = Measure(f"training_volume:{table}", 1, 1, detail, advisory=True, unit="tables")
+        return measure if is_unusual else Measure(measure.name, 0, 0, NEEDS_MANY)
     is_whole = counts.scored_subjects is None or table in counts.static
     with_tokens = counts.subjects if is_whole else counts.scored_subjects or 0
     with_rows = with_tokens if counts.rows_per_visit else counts.subjects
@@ -188,9 +194,8 @@ def _codes(table: str, usual: TableProfile, counts: DeliveryCounts) -> Measure:
     # A subject's codes repeat, so a few of them say as much as all.
     trials = min(tokens, _CODES_OF_A_SUBJECT * counts.count(table, "subjects"))
     clear = chance_of_at_most(known * trials // max(tokens, 1), trials, known_share) <= _CHANCE
-    if counts.subjects == 1:  # whose rare disease may well fill a table with rare codes
-        knows_any = any(own["tokens"] > own["unknown"] for own in counts.tables.values())
-        clear &= not knows_any and counts.count(table, "codes") >= _CODES_OF_A_SUBJECT
+    if counts.subjects == 1:  # whose rare disease may well fill most of a table with rare codes
+        clear &= not known and counts.count(table, "codes") >= _CODES_OF_A_SUBJECT
     detail = f"The model knows {known:,} of {tokens:,} tokens, and usually {known_share:.0%}."
     missing = max(expected - known, 0)
     return Measure(f"training_codes:{table}", missing, expected, detail, advisory=not clear)

@@ -13,6 +13,7 @@ from ehrpipe.engine.plan import plan_scoring
 from ehrpipe.engine.request import PredictRequest
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.scoring import Scorer
+from ehrpipe.simulation.mimic import simulate
 from tests.cohort.wards import wards
 from tests.deliveries import LINEAR, ehrpipe, raised, run
 
@@ -108,11 +109,11 @@ def test_the_command_says_which_checks_one_subject_does_not_allow(out, cohort, t
     assert pl.read_csv(to)["subject_id"].to_list() == ["bare"]
     text = to.with_suffix(".summary.json").read_text()
     status = {check["name"]: check["status"] for check in json.loads(text)["checks"]}
-    for name in ("table_has_rows:events", "training_volume:events", "feed_running:events"):
+    for name in ("table_has_rows:events", "feed_running:events"):
         assert status[name] == "not_applicable"
     for name in ("monotone_visit_ids:tokens", "aligned_lengths:windows", "contract:tokens"):
         assert status[name] == "pass"
-    assert not raised(json.loads(text))
+    assert list(raised(json.loads(text))) == ["training_volume:events"]  # nearly all have events
     assert "bare" not in text + done.stderr
 
 
@@ -128,6 +129,22 @@ def test_faults_in_the_subjects_rows_refuse(out, cohort, table, change, check):
     frames[table] = frames[table].with_columns(**change)
     with pytest.raises(DataError, match=check):
         load_model(out).predict(frames, settings={"validation.max_faulty_share": 0.01})
+
+
+def test_a_table_of_unknown_codes_refuses_though_another_tables_are_known(tmp_path):
+    simulate(tmp_path / "data", 200)
+    run("run", tmp_path / "data", tmp_path / "out", *LINEAR)
+    files = {path.name.partition(".")[0]: path for path in (tmp_path / "data/hosp").glob("*.csv*")}
+    frames = {name: pl.read_csv(path, infer_schema=False) for name, path in files.items()}
+    subject = frames["diagnoses_icd"]["subject_id"].mode().min()
+    frames = {n: f.filter(subject_id=subject) for n, f in frames.items() if "subject_id" in f}
+    model = load_model(tmp_path / "out")
+    assert len(model.predict(frames))
+    frames["diagnoses_icd"] = frames["diagnoses_icd"].with_columns(
+        icd_code="??" + pl.col("icd_code")
+    )
+    with pytest.raises(DataError, match="training_codes:diagnoses"):
+        model.predict(frames)
 
 
 def test_a_faulty_row_among_sound_ones_is_set_aside_as_in_the_batch(out, cohort, caplog):

@@ -57,6 +57,12 @@ def test_a_good_outcome_cannot_hide_a_bad_one():
     assert "not shown to predict stroke better" in first_page(summary).model.headline
 
 
+def test_a_reservation_about_one_outcome_does_not_hide_that_the_others_are_sound():
+    doubtful = horizon(30) | SOUND | {"observed_expected": estimate(1.4)}
+    headline = first_page(with_outcomes(death=horizon(30) | SOUND, stroke=doubtful)).model.headline
+    assert headline.endswith("death and stroke better than chance, with reservations for stroke")
+
+
 @pytest.mark.parametrize("min_count", [1, 11])
 def test_an_outcome_that_got_no_model_says_so(min_count):
     summary = trained(horizon(30, "Too few events."), min_count=min_count)
