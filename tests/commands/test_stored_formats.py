@@ -5,7 +5,17 @@ import shutil
 import polars as pl
 import pytest
 
-from ehrpipe import models, open_run, promote, rollback, train
+from ehrpipe import (
+    issued,
+    issued_scores,
+    models,
+    open_run,
+    predict,
+    promote,
+    promotions,
+    rollback,
+    train,
+)
 from ehrpipe.commands import upkeep
 from ehrpipe.commands.inspect import trace
 from ehrpipe.errors import UsageError
@@ -85,3 +95,31 @@ def test_a_shared_model_of_format_2_keeps_its_risks(tmp_path):
     """It is a blend of all three families, with values, traits and two outcomes."""
     shutil.unpack_archive(CASES / "format-2.zip", tmp_path)
     assert_gives_the_stored_risks(tmp_path, "model.zip")
+
+
+def test_a_folder_of_format_3_keeps_its_pretraining_its_tasks_and_what_was_issued(tmp_path):
+    """Readmission is read from the pretrained heads, and the blend for mortality is a zip too."""
+    shutil.unpack_archive(CASES / "format-3.zip", tmp_path)
+    data, out = tmp_path / "data", tmp_path / "out"
+    assert upkeep.verify(Folder.open(out))[1] == []
+    assert [(event.task, event.by) for event in promotions(out)] == [
+        ("readmission", "ehrpipe@localhost"),
+        ("mortality", "ehrpipe@localhost"),
+    ]
+    issues, stored = issued(out), open_run(out, task="mortality")
+    assert issues["kind"].to_list() == ["scores", "scores", "worklist"]
+    repeated = issued_scores(out, issues["issue"][1])  # stored as changes to the first
+    assert sorted(repeated["risk_365d"]) == pytest.approx(sorted(stored.predictions()["risk_365d"]))
+    assert issued_scores(out, issues["issue"][2])["rank"].drop_nulls().len() == 5
+    assert len(stored.subject(stored.labels()["subject_id"][0]).outlook(days=365)) > 0
+
+    for model, task, risk in (
+        (out, "readmission", "risk_30d"),
+        (out, "mortality", "risk_365d"),
+        (tmp_path / "model.zip", "mortality", "risk_365d"),
+    ):
+        before = open_run(out, task=task).predictions()
+        again = before.join(predict(data, model, task=task), ["subject_id", "prediction_time"])
+        assert again[f"{risk}_right"].to_list() == pytest.approx(before[risk].to_list(), abs=1e-5)
+    retrained = train(out, task="mortality", settings=["training.seed=3"]).summary
+    assert retrained["model"]["pretrained"]
