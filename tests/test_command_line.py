@@ -134,7 +134,7 @@ def test_one_subject_is_printed_and_then_forgotten(call, simulated, good, tmp_pa
     )
     assert code == 0 and subject in printed and "0 read" not in printed
     code, printed, errors = call("forget", out, "--subject", subject)
-    assert code == 0 and "was removed" in printed and subject not in printed + errors
+    assert code == 0 and "Rows were removed" in printed and subject not in printed + errors
 
 
 @pytest.mark.parametrize(

@@ -79,19 +79,19 @@ def test_a_broken_delivery_is_refused_unless_its_drift_is_accepted(
 
 
 @pytest.mark.parametrize(
-    ("subjects", "changes"),
+    ("subjects", "changes", "warnings"),
     [
-        (1, {}),
-        (1, {"labs": lambda rows: rows.clear()}),
-        (60, {"labs": lambda rows: rows.with_columns(unit=pl.lit("µg / l"))}),
+        (1, {}, []),
+        (1, {"labs": lambda rows: rows.clear()}, ["training_volume:labs"]),  # all others had some
+        (60, {"labs": lambda rows: rows.with_columns(unit=pl.lit("µg / l"))}, []),
     ],
 )
-def test_a_sound_delivery_passes_however_small(model, tmp_path, subjects, changes):
+def test_a_sound_delivery_passes_however_small(model, tmp_path, subjects, changes, warnings):
     summary = predicted(
         delivered(tmp_path / "data", subjects, **changes), model, tmp_path / "s.csv"
     )
     assert summary["scored"] == 3 * subjects
-    assert [name for name in raised(summary) if name.startswith("training_")] == []
+    assert [name for name in raised(summary) if name.startswith("training_")] == warnings
 
 
 def test_a_model_of_format_1_refuses_a_delivery_without_its_table(tmp_path):
