@@ -117,5 +117,4 @@ def evaluating(run: Executor, plan: "Plan", labelled: Labelled, record: Record) 
 
 
 def recalibrating(run: Executor, plan: "Plan", labelled: Labelled) -> RecalibrateFacts:
-    seed = plan.config.training.seed
-    return run.one(recalibrate(labelled.data, labelled.predictions, seed)).facts
+    return run.one(recalibrate(labelled.data, labelled.predictions)).facts

@@ -226,9 +226,7 @@ class RecalibrateFacts:
 
 
 @stage(version=4)
-def recalibrate(
-    folder: Path, data: TrainingData, predictions: Entry[Any], seed: int
-) -> RecalibrateFacts:
+def recalibrate(folder: Path, data: TrainingData, predictions: Entry[Any]) -> RecalibrateFacts:
     prepared = data.prepared
     landmarks = read_landmarks(prepared)
     risks, factors, gain = predicted_risks(predictions, prepared, landmarks), [], {}
