@@ -200,7 +200,7 @@ def can_be_built(source: Source, binding: Binding, reads: Mapping[str, Frames[Re
     return has_rows and all(problem.table in source.events for problem in binding.problems)
 
 
-@stage(version=7)
+@stage(version=8)
 def read(
     folder: Path,
     input_files: Digested[tuple[BoundFile, ...]],

@@ -128,6 +128,7 @@ def test_flags_and_filters_ignore_letter_case(plan_with):
         ("female", "1 0", ["F", "M"], False),
         ("is_male", "TRUE false", ["M", "F"], False),
         ("female", "t f", ["F", "M"], False),
+        ("female", "F M", ["F", "M"], False),
         ("sex", "1 0", ["M", None], True),
         ("sex", "M H", ["M", None], True),
         ("sex", "1 2 0", ["M", "F", None], False),

@@ -215,6 +215,22 @@ def test_a_cell_that_can_be_read_in_two_ways_is_read_as_in_the_batch(
     assert alone.equals(batch.head(1))
 
 
+@pytest.mark.parametrize(("other", "sex"), [("M", "F"), ("T", "M"), ("F", None)])
+def test_a_lone_f_in_a_column_called_female_means_what_it_does_in_the_batch(plan_in, other, sex):
+    people = {"id": ["11", "110"], "birth": "1950-01-01", "death": None, "female": ["F", other]}
+    tables = DELIVERY | {"subjects": pl.DataFrame(people, schema_overrides={"death": pl.String})}
+    binding = plan_in("polars", "source.subjects.sex=female", tables=tables).binding
+
+    def alone():
+        return read_in_memory(with_extracts(binding, None, "11").tables["subjects"], None)
+
+    if sex:
+        assert alone().frames["rows"]["sex"].to_list() == [sex]
+    else:
+        with pytest.raises(UsageError, match="false or female"):
+            alone()
+
+
 @pytest.mark.parametrize(("own", "reads_others"), [("13/02/2020", False), ("01/02/2020", True)])
 def test_other_subjects_are_read_only_if_the_own_cells_leave_doubt(plan_in, own, reads_others):
     events = pl.DataFrame({"id": ["11", "110"], "code": "X", "time": [own, "14/02/2020"]})

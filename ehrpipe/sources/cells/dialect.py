@@ -12,7 +12,7 @@ from typing import Literal
 
 from ehrpipe.errors import UsageError
 
-Question = Literal["day_order", "decimal", "whole_numbers", "encoding", "midnight"]
+Question = Literal["day_order", "decimal", "whole_numbers", "encoding", "midnight", "letter_f"]
 Dialect = dict[str, str]  # a column's answer to each question that its cells settled
 
 # Besides a vote for an answer, a cell can be counted as one of these.
@@ -27,12 +27,14 @@ _ANSWERS: dict[Question, tuple[str, str]] = {
     "encoding": ("utf-8", "cp1252"),
     # A cell at midnight votes for the second, and any other for the first.
     "midnight": ("time", "date"),
+    "letter_f": ("false", "female"),  # in a column called `female`
 }
 _REFUSALS: dict[Question, str] = {
     "day_order": "whether the day or the month comes first. "
     'Set source.time_format, for example to "%d/%m/%Y" or "%m/%d/%Y".',
     "decimal": "whether a comma or a point marks the decimals. "
     "Set source.decimal to comma or point.",
+    "letter_f": "whether F means false or female. State the coding in source.subjects.sex.",
 }
 _STRAY_SHARE = 0.01  # votes this rare are taken for typing errors
 _TOO_MANY_MIDNIGHTS = 20  # for chance, in a column that had times of day in training

@@ -121,7 +121,7 @@ class RowReader:
         for name, tests in flag_fields(table).items():
             rows = rows.with_columns(self._flag(cells, name, tests))
         if isinstance(table, Subjects):
-            sexes, unclear = read_sexes(rows["sex"], table.sex)
+            sexes, unclear = read_sexes(rows["sex"], table.sex, self.tally.survey)
             self.tally.counts["sexes"] += rows["sex"].filter(cells[_USED]).count()
             self.tally.counts.update(f"sex_{sex}" for sex in sexes.drop_nulls().unique())
             self.tally.counts["unclear_sex"] += int((unclear & cells[_USED]).sum())
