@@ -25,12 +25,7 @@ from ehrpipe.commands import recalibrate as recalibrate_command
 from ehrpipe.commands import train as train_command
 from ehrpipe.commands.night import Failures, NightRequest
 from ehrpipe.commands.retrying import retried
-from ehrpipe.engine.plan import (
-    Plan,
-    Planned,
-    configured_task,
-    early_settings,
-)
+from ehrpipe.engine.plan import Plan, Planned, configured_task
 from ehrpipe.engine.request import (
     Declared,
     EvaluateRequest,
@@ -50,6 +45,7 @@ from ehrpipe.engine.request import (
     options_of,
     with_options,
 )
+from ehrpipe.engine.scoring_plan import early_settings
 from ehrpipe.errors import UsageError
 from ehrpipe.locations import HIDDEN, Data, as_data, as_parameter, is_url, shown
 from ehrpipe.registry import history

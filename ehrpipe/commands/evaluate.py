@@ -15,8 +15,9 @@ from ehrpipe.commands.checking import check_delivery
 from ehrpipe.commands.predict import plan_with_model
 from ehrpipe.commands.recording import Recording, recording
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.plan import Plan, Planned, early_settings
+from ehrpipe.engine.plan import Plan, Planned
 from ehrpipe.engine.request import EvaluateRequest, LabelledRequest
+from ehrpipe.engine.scoring_plan import early_settings
 from ehrpipe.engine.stage import Digested
 from ehrpipe.errors import DamagedOutputError, UsageError
 from ehrpipe.facts import Evaluated

@@ -20,8 +20,9 @@ from ehrpipe.commands import evaluate
 from ehrpipe.config.mapping import FollowUp
 from ehrpipe.durations import as_timedelta
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.plan import Plan, Planned, early_settings
+from ehrpipe.engine.plan import Plan, Planned
 from ehrpipe.engine.request import Limits, MonitorRequest
+from ehrpipe.engine.scoring_plan import early_settings
 from ehrpipe.errors import DamagedOutputError, DataError
 from ehrpipe.evaluation.monitoring import Monitored, Watched, watch
 from ehrpipe.registry import history

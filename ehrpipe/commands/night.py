@@ -19,8 +19,9 @@ from ehrpipe.commands.score_files import ScoreFiles
 from ehrpipe.config.mapping import CROSSWALK, MAX_DAYS, Events
 from ehrpipe.destinations.urls import check_destination, for_task
 from ehrpipe.engine.executor import Runner
-from ehrpipe.engine.plan import Plan, early_settings
+from ehrpipe.engine.plan import Plan
 from ehrpipe.engine.request import ModelRequest, Option, PredictRequest, Worklist, as_destination
+from ehrpipe.engine.scoring_plan import early_settings
 from ehrpipe.errors import (
     ConnectionLostError,
     DataError,

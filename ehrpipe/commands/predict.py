@@ -19,8 +19,9 @@ from ehrpipe.commands.score_files import ScoreFiles
 from ehrpipe.destinations.files import write_file
 from ehrpipe.destinations.urls import check_destination, write_to
 from ehrpipe.engine.executor import Executor, Runner
-from ehrpipe.engine.plan import Plan, Planned, early_settings, plan_scoring
+from ehrpipe.engine.plan import Plan, Planned
 from ehrpipe.engine.request import ModelRequest, PredictRequest
+from ehrpipe.engine.scoring_plan import early_settings, plan_scoring
 from ehrpipe.errors import UsageError
 from ehrpipe.graphs import serving
 from ehrpipe.graphs.memory import checked_risks

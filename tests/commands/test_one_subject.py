@@ -9,8 +9,8 @@ from polars.testing import assert_frame_equal
 
 from ehrpipe import issued, load_model
 from ehrpipe.cohort import steps
-from ehrpipe.engine.plan import plan_scoring
 from ehrpipe.engine.request import PredictRequest
+from ehrpipe.engine.scoring_plan import plan_scoring
 from ehrpipe.errors import DataError, UsageError
 from ehrpipe.model.scoring import Scorer
 from ehrpipe.simulation.mimic import simulate
