@@ -75,7 +75,12 @@ def service(tmp_path_factory):
     ehrpipe.predict(data, to=out / "lists/ward.csv", worklist=True, reasons=0, **model)
     ehrpipe.evaluate(data, out=out / "monitor", **model)
     export_meds(out, out / "meds")
-    for name in ("work/.entry.a1b2c3d4.partial/x", "lists/.ward.csv.a1b2c3d4.partial"):
+    for name in (
+        "work/.entry.a1b2c3d4.partial/x",
+        "lists/.ward.csv.a1b2c3d4.partial",
+        "meds/.rows.parquet.a1b2c3d4.partial",
+        "ehrpipe-issued/mortality/20200101/.scores.parquet.a1b2c3d4.partial",
+    ):
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_text(GONE)
     for name in (".old.csv.work/ehrpipe-runs.json", f"checkpoints/{'a' * 24}/state"):
